@@ -1,0 +1,1 @@
+"""Plain data that describes a step. Everything shown reads this; it imports no torch, ORT or IPython."""

@@ -1,0 +1,89 @@
+"""One training or inference step as a graph of nodes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Phase = Literal["forward", "backward"]
+RunsIn = Literal["ort", "pythonop", "torch"]
+Stage = Literal["exported", "gradient", "optimized", "forward", "backward"]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class PythonOpInfo:
+    """What crossed the boundary of one call of a custom autograd Function."""
+
+    qualified_name: str
+    arguments: tuple[TensorInfo | str, ...]  # in call order; a non-tensor is its shortened repr
+    saved: tuple[TensorInfo, ...]
+    bytes_in: int
+    bytes_out: int
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One operator in one pass. An ORT node is a real ONNX node of the session that ran."""
+
+    id: str
+    op: str  # ONNX operator, PyTorch operator, or the Function's class name (in both passes)
+    phase: Phase
+    runs_in: RunsIn
+    module: str  # a named_modules() path
+    reason: str = ""  # why it is not in ORT
+    recomputed: bool = False
+    inputs: tuple[str, ...] = ()  # ids of the nodes that feed it within the same pass
+    input_shapes: tuple[TensorInfo, ...] = ()
+    shapes: tuple[TensorInfo, ...] = ()  # of its outputs
+    stashed_bytes: int = 0  # kept from this node until backward; each buffer is counted at one node
+    source: str = ""  # "file:line"
+    attributes: Mapping[str, str] = field(default_factory=dict)
+    counterpart: str | None = None  # on a backward node: the forward node that it differentiates or repeats
+    region: str | None = None  # a key of Step.regions
+    onnx_name: str = ""  # its name in the region's ONNX models
+    flops: int = 0
+    seconds: float | None = None  # measured by ORT's profiler, on request
+    python_op: PythonOpInfo | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """One call of a piece of the model that ORT runs as a forward and a backward session."""
+
+    id: str
+    module: str
+    stages: tuple[Stage, ...]  # fewer without gradients
+    onnx: Callable[[Stage], bytes] = field(repr=False, compare=False)  # a model that a plain InferenceSession runs
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Forward nodes in the order they ran, then backward nodes in the order they run."""
+
+    model: str  # class name
+    nodes: tuple[Node, ...]
+    regions: Mapping[str, Region]
+    modules: Mapping[str, str]  # named_modules() path -> class name
+    training: bool
+    grad_enabled: bool
+    gradients: str  # who derived the backward graphs: "ort" or "torch"
+    ort_operators: int  # PyTorch operators of the forward pass that ORT ran
+    notes: tuple[str, ...] = ()
+
+    @property
+    def stashed_bytes(self) -> int:
+        return sum(node.stashed_bytes for node in self.nodes)

@@ -1,0 +1,90 @@
+"""The meeting point of capture and engine: what one call of a wrapped model did."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ._model.step import PythonOpInfo, TensorInfo
+
+Port = tuple[int, int]  # an event's index in the recording, and the index of one of its outputs
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where an operator was written. Capture puts one in `node.meta["origin"]` of every traced node."""
+
+    modules: tuple[tuple[str, str], ...]  # (local name, class name), outermost first; never empty
+    source: str  # "file:line"
+
+
+class Scope(Protocol):
+    """Turns an Origin's local names into named_modules() paths, since one graph can serve many modules.
+
+    Scopes are hashable, and equal on every call that comes through the same modules.
+    """
+
+    def path(self, local_name: str) -> str: ...
+
+
+@dataclass(slots=True)
+class PythonOpCall:
+    name: str
+    module: str
+    source: str
+    info: PythonOpInfo
+    outputs: tuple[TensorInfo, ...]
+    differentiable: bool
+    stashed_bytes: int  # of saved tensors, weights aside
+    inputs: tuple[Port | None, ...]
+    flops: int = 0
+
+
+@dataclass(slots=True)
+class LooseOp:
+    """A PyTorch operator that ran outside every traced graph."""
+
+    name: str
+    module: str
+    source: str
+    reason: str
+    outputs: tuple[TensorInfo, ...]
+    differentiable: bool
+    inputs: tuple[Port | None, ...]
+    flops: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Build:
+    kind: Literal["gradient graph", "forward graph", "session"]
+    cause: str  # in plain words; says why when no new trace explains it
+    seconds: float
+
+
+@dataclass(slots=True)
+class Recording:
+    """Holds no tensor alive."""
+
+    training: bool
+    grad_enabled: bool
+    choices: Any  # the engine's recompute choices, fixed for the length of the call
+    events: list[Any] = field(default_factory=list)  # PythonOpCall, LooseOp and the engine's GraphCall, in order
+    builds: list[Build] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # for the report: a cache bound reached, a failed check
+    _producers: WeakIdKeyDictionary | None = None
+
+    def port_of(self, value: object) -> Port | None:
+        return self._producers.get(value) if self._producers and isinstance(value, torch.Tensor) else None
+
+    def add(self, event: object, outputs: tuple[object, ...] | list[object]) -> None:
+        if self._producers is None:
+            self._producers = WeakIdKeyDictionary()
+        for index, output in enumerate(outputs):
+            if isinstance(output, torch.Tensor):
+                self._producers[output] = len(self.events), index
+        self.events.append(event)
+
+    def rerun(self) -> "Recording":
+        """For code that a checkpoint runs again in backward, which must stash what the first run stashed."""
+        return Recording(self.training, self.grad_enabled, self.choices)
