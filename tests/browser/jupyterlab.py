@@ -1,0 +1,152 @@
+"""A real JupyterLab on loopback, driven through headless Chromium."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import nbformat
+from playwright.sync_api import sync_playwright
+
+REPOSITORY = Path(__file__).parents[2]
+LAPTOP = {"width": 1440, "height": 900}
+PATIENCE_MS = 120_000
+QUIET_CHROMIUM = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},  # keeps off-screen outputs in the DOM
+}
+
+
+@dataclass
+class Server:
+    url: str
+    token: str
+    notebooks: Path
+    browser: object
+
+
+@contextmanager
+def serve(folder):
+    """Start JupyterLab and Chromium, with all their files under `folder`."""
+    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if chromium is None:
+        raise RuntimeError("The browser tests need chromium on PATH.")
+    folder, token = Path(folder), secrets.token_hex()
+    (folder / "notebooks").mkdir(parents=True)
+    for plugin, values in SETTINGS.items():
+        path = folder / "config/lab/user-settings/@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        path.parent.mkdir(parents=True)
+        path.write_text(json.dumps(values))
+    environment = os.environ | {
+        "JUPYTER_CONFIG_DIR": str(folder / "config"),
+        "JUPYTER_DATA_DIR": str(folder / "data"),
+        "JUPYTER_RUNTIME_DIR": str(folder / "runtime"),
+        "IPYTHONDIR": str(folder / "ipython"),
+        "JUPYTER_TOKEN": token,
+        "PYTHONPATH": str(REPOSITORY),
+    }
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
+    offline = ["--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
+    with (folder / "server.log").open("w") as log:
+        command = [sys.executable, "-m", "jupyterlab", *options, *offline]
+        process = subprocess.Popen(command, cwd=folder / "notebooks", env=environment, stdout=log, stderr=log)
+    try:
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_CHROMIUM)
+            yield Server(_address(process, folder), token, folder / "notebooks", browser)
+    finally:
+        process.terminate()
+        process.wait(30)
+
+
+def _address(process, folder):
+    deadline = time.monotonic() + PATIENCE_MS / 1000
+    while process.poll() is None and time.monotonic() < deadline:
+        for path in (folder / "runtime").glob("jpserver-*.json"):
+            if (text := path.read_text()).endswith("}"):
+                return f"http://127.0.0.1:{json.loads(text)['port']}"
+        time.sleep(0.2)
+    raise RuntimeError(f"JupyterLab did not start:\n{(folder / 'server.log').read_text()}")
+
+
+@contextmanager
+def open_lab(server, **context_options):
+    """A fresh page, whose kernels are shut down at the end."""
+    context = server.browser.new_context(**{"viewport": LAPTOP, **context_options})
+    context.set_default_timeout(PATIENCE_MS)
+    lab = Lab(server, context)
+    try:
+        yield lab
+    finally:
+        lab.page.close()
+        headers = {"Authorization": f"token {server.token}"}
+        for session in context.request.get(f"{server.url}/api/sessions", headers=headers).json():
+            context.request.delete(f"{server.url}/api/sessions/{session['id']}", headers=headers)
+        context.close()
+
+
+class Lab:
+    """One notebook in one page. `problems` lists console errors and requests aimed off loopback."""
+
+    def __init__(self, server, context):
+        self.server, self.page, self.problems = server, context.new_page(), []
+        context.route(_is_outside, self._block)
+        self.page.on("pageerror", lambda error: self.problems.append(f"page error: {error}"))
+        self.page.on("console", self._note_console)
+
+    def run(self, *sources):
+        """Open a new notebook, run these cells, and return the output area of each."""
+        name = f"test-{secrets.token_hex(3)}"
+        kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata={"kernelspec": kernel})
+        nbformat.write(notebook, self.server.notebooks / f"{name}.ipynb")
+        self.page.goto(f"{self.server.url}/lab/workspaces/{name}/tree/{name}.ipynb?token={self.server.token}")
+        self.page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
+        self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+        return [self.execute(source) for source in sources]
+
+    def execute(self, source):
+        """Run one more cell to its end, and return its output area."""
+        index, error = self.page.evaluate(
+            """async (source) => {
+                const notebook = jupyterapp.shell.currentWidget.content;
+                const index = notebook.widgets.length - 1;
+                notebook.model.sharedModel.insertCell(index, {cell_type: "code", source});
+                notebook.activeCellIndex = index;
+                await jupyterapp.commands.execute("notebook:run-cell");
+                const error = notebook.widgets[index].model.outputs.toJSON().find((o) => o.output_type === "error");
+                return [index, error ? error.traceback.join("\\n") : null];
+            }""",
+            source,
+        )
+        assert error is None, error
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index).locator(".jp-Cell-outputArea")
+
+    def set_theme(self, theme):
+        name = f"JupyterLab {theme.title()}"
+        self.page.evaluate("(theme) => jupyterapp.commands.execute('apputils:change-theme', {theme})", name)
+        self.page.wait_for_selector(f"body[data-jp-theme-name='{name}']", state="attached")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
+    def _block(self, route):
+        self.problems.append(f"request off loopback: {route.request.url}")
+        route.abort()
+
+    def _note_console(self, message):
+        if message.type == "error":
+            self.problems.append(f"console error: {message.text} ({message.location['url'][:200]})")
+
+
+def _is_outside(url):
+    parts = urlsplit(url)
+    return parts.scheme in ("http", "https") and parts.hostname != "127.0.0.1"
