@@ -1,7 +1,32 @@
-"""Train PyTorch models on ONNX Runtime, and see what happens."""
+"""Train PyTorch models on ONNX Runtime, and see what happens.
 
+model = ortlab.wrap(model)    # in a notebook: %load_ext ortlab, then %ort_wrap model
+model(x).sum().backward()     # ONNX Runtime runs forward and backward
+print(ortlab.report(model))   # where the step ran, and why
+"""
+
+import sys
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = [
+    "Comparison",
+    "OrtlabError",
+    "OrtlabWarning",
+    "StrictError",
+    "compare",
+    "doctor",
+    "graph",
+    "panel",
+    "plans",
+    "report",
+    "save_page",
+    "set_recompute",
+    "transitions",
+    "unwrap",
+    "wrap",
+]
 
 # Names resolve on first use, so that `%load_ext ortlab` imports neither torch nor ORT.
 _HOMES = {
@@ -14,14 +39,47 @@ _HOMES = {
     "graph": "_notebook.graph",
     "panel": "_notebook.panel",
     "compare": "_comparison.compare",
+    "Comparison": "_comparison.result",
+    "save_page": "_sharing.page",
+    "doctor": "_doctor.checkup",
     "OrtlabError": "_errors",
     "StrictError": "_errors",
     "OrtlabWarning": "_errors",
 }
-__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from ._capture.transitions import transitions
+    from ._capture.wrapping import unwrap, wrap
+    from ._comparison.compare import compare
+    from ._comparison.result import Comparison
+    from ._doctor.checkup import doctor
+    from ._errors import OrtlabError, OrtlabWarning, StrictError
+    from ._inspection import plans, report, set_recompute
+    from ._notebook.graph import graph
+    from ._notebook.panel import panel
+    from ._sharing.page import save_page
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ortlab' has no attribute {name!r}")
+        value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name == "wrap" and "ipykernel" in sys.modules:
+            from ._notebook.progress import show_progress_in_cells
+
+            show_progress_in_cells()
+        globals()[name] = value
+        return value
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ortlab' has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """`%load_ext ortlab` calls this to register the `%ort_*` magics."""
+    from ._notebook.magics import OrtMagics
+
+    shell.register_magics(OrtMagics)

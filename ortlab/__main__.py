@@ -1,0 +1,76 @@
+"""The `ortlab` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import ortlab
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return options.run(options)
+    except (ortlab.OrtlabError, OSError) as error:
+        print(f"ortlab {options.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ortlab", description="Train PyTorch models on ONNX Runtime in Jupyter.")
+    parser.add_argument("--version", action="version", version=f"ortlab {ortlab.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    doctor = commands.add_parser("doctor", help="check the installation, and name the command that mends it")
+    doctor.set_defaults(run=_doctor)
+
+    tutorials = commands.add_parser("tutorials", help="copy the tutorials and their data into a folder")
+    tutorials.add_argument("folder", type=Path, metavar="DIR", help="made if missing; no file in it is overwritten")
+    tutorials.set_defaults(run=_tutorials)
+
+    publish = commands.add_parser("publish", help="write a copy of a notebook that reads without a kernel")
+    publish.add_argument("notebook", type=Path, metavar="NOTEBOOK")
+    publish.add_argument("-o", "--output", type=Path, help="an .html or .ipynb file (default: NOTEBOOK as .html)")
+    publish.add_argument("--execute", action="store_true", help="run the notebook first, in its own folder")
+    publish.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="limit for one cell (default: none)")
+    publish.set_defaults(run=_publish)
+    return parser
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number of seconds above 0, not {text!r}")
+    return int(text)
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    checkup = ortlab.doctor()
+    print(checkup)
+    return 0 if checkup.ok else 1
+
+
+def _tutorials(options: argparse.Namespace) -> int:
+    from ._sharing.course import copy_course
+
+    copied, kept = copy_course(options.folder)
+    for path in kept:
+        print(f"Kept your {path}")
+    print(f"Copied {len(copied)} files. Open them with: jupyter lab {options.folder}")
+    return 0
+
+
+def _publish(options: argparse.Namespace) -> int:
+    from ._sharing.publish import publish
+
+    output = options.output or options.notebook.with_name(f"{options.notebook.stem}.html")
+    for note in publish(options.notebook, output, execute=options.execute, timeout=options.timeout):
+        print(f"Note: {note}", file=sys.stderr)
+    print(f"Wrote {output}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

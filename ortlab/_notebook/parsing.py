@@ -1,0 +1,122 @@
+"""The line of a magic: flags, plain words, and a Python expression that must reach `eval` untouched."""
+
+import argparse
+import ast
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.core.error import UsageError
+
+_STRING = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+_PIECE = re.compile(rf"{_STRING}|.", re.DOTALL)
+_QUOTED_WORD = re.compile(rf"(--[\w-]+=)?({_STRING})")
+
+
+def split_words(line: str) -> Iterator[str]:
+    """Splits at spaces outside brackets and quotes, so `model(x, max(1, -2))` is one word. Drops a comment."""
+    word, depth = "", 0
+    for piece in _PIECE.findall(line):
+        if piece == "#" and not word:
+            return
+        depth += (piece in "([{") - (piece in ")]}")
+        if depth > 0 or not piece.isspace():
+            word += piece
+        elif word:
+            yield word
+            word = ""
+    if word:
+        yield word
+
+
+def parse_line(parser: argparse.ArgumentParser, line: str, expand: Callable[[str], str]) -> argparse.Namespace:
+    """Flags may stand before or after the expression. `expand` fills in `{name}` and `$name`, outside calls."""
+    words = []
+    for word in split_words(line):
+        if quoted := _QUOTED_WORD.fullmatch(word):
+            word = (quoted[1] or "") + quoted[2][1:-1]
+        words.append(word if "(" in word else expand(word))
+    return parser.parse_intermixed_args(words)
+
+
+def read_spec(words: list[str]) -> str | list[str]:
+    """A recompute spec, from `50%`, `Gelu+ blocks.*.mlp`, `Gelu+,Softmax+` or `["Gelu+", "Softmax+"]`."""
+    entries = [entry for word in words for entry in _entries_of(word)]
+    return entries[0] if len(entries) == 1 else entries
+
+
+def _entries_of(word: str) -> list[str]:
+    if not word.startswith("["):
+        return [entry for entry in word.split(",") if entry]
+    try:
+        return list(ast.literal_eval(word))
+    except (SyntaxError, ValueError, TypeError):
+        raise UsageError(f"{word} is not a list of strings") from None
+
+
+def sizes(text: str) -> list[int]:
+    return [int(size) for size in text.strip("[]").split(",")]
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A model, and the call of it if one was written. The call has not run yet."""
+
+    name: str
+    model: Any
+    function: Any = None  # the model, or one of its methods
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] | None = None
+
+    def run(self) -> None:
+        if self.function is not None:
+            self.function(*self.args, **(self.kwargs or {}))
+
+
+def find_target(source: str, namespace: dict[str, Any]) -> Target:
+    """Reads `model`, `learner.model`, `model(**batch)` or `model.generate(prompt)`."""
+    from torch.nn import Module
+
+    tree = _parse(source)
+    if not isinstance(tree, ast.Call):
+        name, value = source, evaluate(source, namespace)
+    else:
+        name = ast.unparse(tree.func)
+        function = evaluate(name, namespace)
+        model = getattr(function, "__self__", function)
+        args, kwargs = evaluate(_arguments_of(tree), namespace)
+        if isinstance(model, Module):
+            return Target(name if model is function else name.rpartition(".")[0], model, function, args, kwargs)
+        name, value = source, function(*args, **kwargs)
+    if not isinstance(value, Module):
+        kind = (
+            "class, not an instance of it" if isinstance(value, type) else f"{type(value).__name__}, not an nn.Module"
+        )
+        raise UsageError(f"{name} is a {kind}")
+    return Target(name, value)
+
+
+def evaluate(source: str, namespace: dict[str, Any]) -> Any:
+    try:
+        return eval(compile(ast.Expression(_parse(source)), "<magic>", "eval"), namespace)
+    except (NameError, AttributeError, LookupError) as error:
+        if error.__traceback__ and error.__traceback__.tb_next and error.__traceback__.tb_next.tb_next:
+            raise  # from inside the user's own code, where the traceback helps
+        raise UsageError(f"{type(error).__name__}: {error}") from None
+
+
+def is_assignable(source: str) -> bool:
+    return isinstance(_parse(source), ast.Name | ast.Attribute | ast.Subscript)
+
+
+def _arguments_of(call: ast.Call) -> str:
+    collect = _parse("lambda *args, **kwargs: (args, kwargs)")
+    return ast.unparse(ast.Call(collect, call.args, call.keywords))
+
+
+def _parse(source: str) -> ast.expr:
+    try:
+        return ast.parse(source, mode="eval").body
+    except SyntaxError as error:
+        raise UsageError(f"{source} is not a Python expression: {error.msg}") from None

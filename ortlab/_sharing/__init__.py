@@ -1,0 +1,1 @@
+"""Notebooks and pages that others can read without a kernel."""
