@@ -1,0 +1,1 @@
+"""From `wrapped(x)` to traced graphs: the wrapper, tracing, PythonOps and transitions."""

@@ -1,0 +1,146 @@
+"""One call of a wrapped model, from its start to its recording."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from .._errors import StrictError
+from .._recording import Recording
+from .._torch_internals import dispatch, frames, modules
+from . import progress
+from .loose import LooseOps
+from .state import State
+
+if TYPE_CHECKING:
+    from .methods import MethodCall
+
+
+class _Current(threading.local):
+    call: "Call | None" = None
+    method: "MethodCall | None" = None
+
+
+current = _Current()
+
+
+@frames.untraced
+def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if current.call is not None:  # a wrapper within a wrapped model is a plain part of it
+        return function(*args, **kwargs)
+    return _call_outermost(state, function, args, kwargs)
+
+
+@frames.untraced_with_callees
+def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    method = current.method
+    call = None if method is not None and method.state is state else Call.begin(state)
+    if call is None:
+        result = method.run(state.model, function, args, kwargs)  # type: ignore[union-attr]
+    else:
+        try:
+            result = call.run(function, args, kwargs)
+        except BaseException:
+            call.end(succeeded=False)
+            raise
+        call.end(succeeded=True)
+    if not dispatch.foreign_state():
+        state.last_inputs = tuple(map(_detached, args)), {name: _detached(value) for name, value in kwargs.items()}
+    return result
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach() if value.requires_grad else value
+    if value is None or not any(getattr(leaf, "requires_grad", False) for leaf in modules.tree_leaves(value)):
+        return value
+    return modules.tree_map_only(torch.Tensor, torch.Tensor.detach, value)
+
+
+def _on_new_frame(frame: frames.Frame, cache_entry: Any, frame_state: Any) -> frames.Verdict:
+    """Dynamo calls this for each Python frame that has no valid trace. Its caches hold it, so it holds no wrapper."""
+    call = current.call
+    return call.state.tracer.decide(call, frame) if call else frames.SKIP_ONCE
+
+
+class Call:
+    __slots__ = ("announced", "causes", "loose", "obstacles", "recording", "state", "trace_seconds", "traced")
+
+    def __init__(self, state: State, recording: Recording) -> None:
+        self.state = state
+        self.recording = recording
+        self.loose: LooseOps | None = None  # set while operators outside the graphs are watched
+        self.causes: list[str] = []  # of new traces
+        self.trace_seconds = 0.0
+        self.traced: set[int] = set()  # ids of the code objects traced in this call
+        self.obstacles: list[CodeType] = []  # code that could not be traced, perhaps only because of a bad input
+        self.announced = False
+
+    @classmethod
+    def begin(cls, state: State) -> "Call":
+        return cls(state, state.engine.begin_call(state.model.training))
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls the function with its frames traced. A checkpoint within it comes here again."""
+        tracer = self.state.tracer
+        outer, outer_loose = current.call, self.loose
+        if outer is None and (excuse := self._excuse()):
+            return self._run_plain(excuse, function, args, kwargs)
+        outer_callback, outer_cache = frames.set_callback(None), frames.set_cache(tracer.cache)
+        try:
+            current.call, self.loose = self, None
+            if tracer.needs_watching:
+                self.watch()
+            frames.set_callback(_on_new_frame)
+            return function(*args, **kwargs)
+        finally:
+            frames.set_callback(None)
+            current.call = outer
+            frames.set_cache(outer_cache)
+            loose, self.loose = self.loose, outer_loose
+            if loose is not None:
+                loose.close()
+            frames.set_callback(outer_callback)
+
+    def watch(self) -> None:
+        if self.loose is None:
+            self.state.tracer.reopen_boundaries()
+            self.loose = LooseOps(self.state, self.recording)
+            self.loose.open()
+
+    def announce(self, message: str) -> None:
+        self.announced = True
+        progress.announce(message)
+
+    def end(self, *, succeeded: bool) -> None:
+        self.settle(succeeded=succeeded)
+        if succeeded:
+            self.state.engine.finish_call(self.recording)
+
+    def settle(self, *, succeeded: bool) -> None:
+        """Books what was traced and built."""
+        self.state.tracer.settle(self, succeeded=succeeded)
+        if self.causes or self.recording.builds:
+            self.state.log.add(self.causes, self.trace_seconds, self.recording.builds)
+        if self.announced:
+            progress.announce(None)
+
+    def _excuse(self) -> str | None:
+        """Why this call must be plain PyTorch, if it must."""
+        state = self.state
+        if state.may_be_lazy:
+            state.may_be_lazy = any(map(is_lazy, itertools.chain(state.model.parameters(), state.model.buffers())))
+            if state.may_be_lazy and not state.tracer.has_run:
+                return "lazy modules had yet to create their weights"
+        foreign = dispatch.foreign_state()
+        return foreign and f"{foreign} was active, which must see PyTorch's own operators"
+
+    def _run_plain(self, excuse: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.state.engine.options.strict:
+            raise StrictError(f"the whole call would run in PyTorch: {excuse}")
+        self.recording.notes.append(f"The whole call ran in PyTorch: {excuse}.")
+        return function(*args, **kwargs)

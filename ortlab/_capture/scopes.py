@@ -1,0 +1,133 @@
+"""Which module an operator belongs to, when one trace serves many modules."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._recording import Origin
+from .._torch_internals import conversion, frames, modules
+
+_FROM_ROOT = "root"
+
+
+class ModulePaths:
+    """named_modules() paths of one model. A wrapper and its model, which share a __dict__, are one module."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._paths: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self._strangers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._scopes: dict[tuple[str, ...], PathScope] = {}
+
+    def refresh(self) -> None:
+        self._paths = {id(vars(each)): (weakref.ref(each), path) for path, each in self.model.named_modules()}
+
+    def find(self, module: object) -> str | None:
+        if not isinstance(module, nn.Module):
+            return None
+        known = self._paths.get(id(vars(module)))
+        if known is not None and known[0]() is not None:
+            return known[1]
+        if id(module) in self._strangers:
+            return None
+        self._strangers[id(module)] = module
+        self.refresh()  # a layer can be replaced by an equal one without a new trace
+        return self.find(module)
+
+    def running(self, frame: FrameType | None) -> str:
+        return self.find(modules.running_module(frame)) or ""
+
+    def scope(self, anchors: tuple[str, ...]) -> "PathScope":
+        return self._scopes.get(anchors) or self._scopes.setdefault(anchors, PathScope(weakref.ref(self), anchors))
+
+    def reopen_layers(self) -> None:
+        for layer_class in {type(module) for module in self.model.modules()}:
+            if inspect.isfunction(layer_class.forward) and modules.is_layer_code(layer_class.forward.__code__):
+                frames.reopen(layer_class.forward.__code__)
+
+
+class PathScope:
+    """Resolves local names of the form "anchor:path below it"."""
+
+    def __init__(self, paths: "weakref.ref[ModulePaths]", anchors: tuple[str, ...]) -> None:
+        self._paths = paths
+        self._anchors = {_FROM_ROOT: ""} | {str(index): path for index, path in enumerate(anchors)}
+        self._resolved: dict[str, str] = {}
+
+    def path(self, local_name: str) -> str:
+        if local_name not in self._resolved:
+            anchor, _, below = local_name.partition(":")
+            self._resolved[local_name] = self._canonical(".".join(filter(None, (self._anchors[anchor], below))))
+        return self._resolved[local_name]
+
+    def _canonical(self, path: str) -> str:
+        """A module with two parents is listed under the first."""
+        paths = self._paths()
+        try:
+            return (paths and paths.find(paths.model.get_submodule(path))) or path
+        except AttributeError:
+            return path
+
+
+class Anchors:
+    """The modules from which one trace reaches all others: the frame's own, then any that local variables hold."""
+
+    def __init__(self, paths: ModulePaths, variables: Mapping[str, Any], running: nn.Module | None) -> None:
+        self._paths = paths
+        self._modules = {name: value for name, value in variables.items() if paths.find(value) is not None}
+        self._has_self = "self" in self._modules
+        self._owner = self._modules.get("self", running if paths.find(running) is not None else paths.model)
+        self._variables: dict[str, str] = {}  # those in use beside the owner, with their paths when traced
+        self._members: dict[int, dict[int, tuple[str, str]]] = {}
+        self.owner_path = paths.find(self._owner) or ""
+        self.title = self.owner_path or type(self._owner).__name__
+
+    def annotate(self, graph: torch.fx.GraphModule) -> None:
+        own = ("0:", type(self._owner).__name__)
+        for node in graph.graph.nodes:
+            if node.op != "placeholder":
+                called = (self._local_name(*module) for module in conversion.called_modules(node))
+                stack = dict.fromkeys([own, *filter(None, called)])
+                node.meta["origin"] = Origin(tuple(stack), node.meta.get("source", ""))
+
+    def forget_modules(self) -> None:
+        """A trace must not keep a replaced layer alive."""
+        self._modules, self._members, self._owner = {}, {}, self._paths.model
+
+    def scope(self, code: CodeType | None) -> PathScope:
+        """The scope of the innermost running frame of `code`."""
+        paths = self._paths
+        frame: FrameType | None = modules.caller_frame()
+        if not (self._has_self or self._variables):
+            return paths.scope((paths.running(frame),))
+        while frame is not None and frame.f_code is not code:
+            frame = frame.f_back
+        variables = frame.f_locals if frame else {}
+        owner = paths.find(variables.get("self")) if self._has_self else None
+        anchors = [paths.running(frame) if owner is None else owner]
+        for name, traced_path in self._variables.items():
+            anchors.append(paths.find(variables.get(name)) or traced_path)
+        if sys.version_info < (3, 13):
+            variables.clear()  # a snapshot, which would keep the frame's tensors alive
+        return paths.scope(tuple(anchors))
+
+    def _local_name(self, identity: int, variable: str) -> tuple[str, str] | None:
+        holder = self._modules.get(variable) if variable != "self" else None
+        if holder is not None and (found := self._below(holder).get(identity)):
+            self._variables.setdefault(variable, self._paths.find(holder) or "")
+            return f"{1 + list(self._variables).index(variable)}:{found[0]}", found[1]
+        for anchor, module in ("0", self._owner), (_FROM_ROOT, self._paths.model):
+            if found := self._below(module).get(identity):
+                return f"{anchor}:{found[0]}", found[1]
+        return None
+
+    def _below(self, module: nn.Module) -> dict[int, tuple[str, str]]:
+        if id(module) not in self._members:
+            self._members[id(module)] = {id(each): (path, type(each).__name__) for path, each in module.named_modules()}
+        return self._members[id(module)]

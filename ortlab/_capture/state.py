@@ -1,0 +1,34 @@
+"""What a wrapper holds beside the model's own state."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from .._engine import Engine
+    from .tracer import Tracer
+    from .transitions import TransitionLog
+
+STATE_SLOT = "_ortlab_state"
+
+
+class State:
+    def __init__(self, model: nn.Module, engine: "Engine", tracer: "Tracer", log: "TransitionLog") -> None:
+        self.model = model
+        self.engine = engine
+        self.tracer = tracer
+        self.log = log
+        self.transitions = log.entries
+        self.last_inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # detached
+        self.may_be_lazy = True  # until a call finds every weight initialized
+
+
+def is_wrapped(value: object) -> bool:
+    return isinstance(value, nn.Module) and STATE_SLOT in vars(type(value))
+
+
+def state_of(wrapped: object) -> State:
+    if not is_wrapped(wrapped):
+        hint = "; call ortlab.wrap(model) first and use its result" if isinstance(wrapped, nn.Module) else ""
+        raise TypeError(f"expected a wrapped model, got a plain {type(wrapped).__name__}{hint}")
+    return getattr(wrapped, STATE_SLOT)

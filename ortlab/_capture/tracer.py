@@ -1,0 +1,201 @@
+"""Decides, frame by frame, what is traced, and hands the graphs to the engine."""
+
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._engine import Engine
+from .._torch_internals import conversion, dispatch, frames, modules
+from . import boundaries, wording
+from .calls import Call, current
+from .scopes import Anchors, ModulePaths
+
+# Bounds for each Python function of one wrapper. Past them it runs as plain Python, and what it calls is still traced.
+MAX_TRACING_CALLS = 32  # calls of the model that traced it
+MAX_TRACES = 256  # in all; one function may serve many unequal layers
+_CONSTANT_NUMBER_CHANGES = 2  # calls with a changed Python number, before such numbers become inputs of the graph
+
+
+@dataclass(slots=True)
+class _Function:
+    """What is known of one code object."""
+
+    code: CodeType
+    traces: int = 0
+    tracing_calls: int = 0
+    number_changes: int = 0
+    given_up: bool = False
+    last_run: CodeType | None = None  # the trace that served it last
+
+
+@dataclass(slots=True, weakref_slot=True)
+class _Trace:
+    function: _Function
+    program: Callable[..., Any]
+    anchors: Anchors
+    code: CodeType | None = None  # Dynamo's replacement for the function
+
+
+class Tracer:
+    def __init__(self, model: nn.Module, engine: Engine) -> None:
+        self.cache = frames.new_cache()
+        self.paths = ModulePaths(model)
+        self.has_run = False
+        self.has_gaps = False  # whether any Python runs outside the traces
+        self.needs_watching = True
+        self.reasons: dict[int, str] = {}  # by id of running code: why its own operators stay in PyTorch
+        self._engine = engine
+        self._history = conversion.History()
+        self._functions: dict[int, _Function] = {}
+        self._traces: list[_Trace] = []
+        self._generated: dict[int, CodeType] = {}
+        self._cached: list[CodeType] = []
+        self._notes: list[str] = []
+        weakref.finalize(self, frames.release_cache, self.cache, self._cached).atexit = False
+
+    def decide(self, call: Call, frame: frames.Frame) -> frames.Verdict:
+        code = frame.f_code
+        if handler := boundaries.HANDLERS.get(id(code)):
+            self._open_gap(call)
+            self._cached.append(code)
+            return frames.redirect(code, handler)
+        if code is modules.RUN_BACKWARD:
+            return frames.SKIP_WITH_CALLEES
+        if modules.is_module_plumbing(code):
+            return frames.SKIP
+        if not conversion.is_traceable(code):
+            self._note_untraced(call)
+            return frames.SKIP
+        if dispatch.foreign_state(call.loose.watcher if call.loose else None):
+            return frames.SKIP_ONCE_WITH_CALLEES
+        function = self._functions.setdefault(id(code), _Function(code))
+        if not function.given_up and self._is_at_bound(call, function):
+            function.given_up = True
+            self.reasons[id(code)] = f"{wording.place(code)} reached its bound on traces"
+            self._notes.append(wording.bound_note(code, function.traces))
+        if function.given_up:
+            self._open_gap(call)
+            return frames.TRACE_NO_MORE if function.traces else frames.SKIP
+        if any(code is obstacle for obstacle in call.obstacles):
+            return frames.SKIP_ONCE
+        paused = call.loose is not None and call.loose.watcher.stop()
+        try:
+            return self._trace(call, function, frame)
+        finally:
+            if paused and call.loose:
+                call.loose.watcher.start()
+
+    def settle(self, call: Call, *, succeeded: bool) -> None:
+        """A frame is given up only after a call that succeeds: in one that fails, the input was at fault."""
+        if succeeded:
+            for code in call.obstacles:
+                self._functions[id(code)].given_up = True
+            self.has_run = True
+            self.needs_watching = self.has_gaps or not self._traces
+            call.recording.notes.extend(self._notes)
+
+    def reopen_boundaries(self) -> None:
+        for code in boundaries.CODES:
+            frames.reopen(code)
+
+    def _is_at_bound(self, call: Call, function: _Function) -> bool:
+        is_new_call = id(function.code) not in call.traced
+        return function.traces >= MAX_TRACES or (is_new_call and function.tracing_calls >= MAX_TRACING_CALLS)
+
+    def _open_gap(self, call: Call) -> None:
+        if not self.has_gaps:
+            self.paths.reopen_layers()
+        self.has_gaps = self.needs_watching = True
+        call.watch()
+
+    def _note_untraced(self, call: Call) -> None:
+        """What a trace's own code calls, such as the constructor of its result, is no gap."""
+        frame = None if self.has_gaps else modules.caller_frame()
+        while frame is not None:
+            if id(frame.f_code) in self._generated:
+                return
+            frame = frame.f_back
+        self._open_gap(call)
+
+    def _trace(self, call: Call, function: _Function, frame: frames.Frame) -> frames.Verdict:
+        start, code = time.perf_counter(), function.code
+        self.paths.refresh()
+        anchors = Anchors(self.paths, frame.f_locals, modules.running_module(modules.caller_frame()))
+        change = self._what_changed(function, frame, anchors)
+        if id(code) not in call.traced:
+            function.number_changes += change.is_number
+        call.announce(f"Tracing {anchors.title}")
+        made: list[_Trace] = []
+
+        def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+            anchors.annotate(graph)
+            made.append(_Trace(function, self._engine.compile(graph, example_inputs), anchors))
+            return _runner(weakref.ref(made[-1]))
+
+        symbolic_numbers = function.number_changes >= _CONSTANT_NUMBER_CHANGES
+        try:
+            result = conversion.convert(frame, backend, self._history, symbolic_numbers=symbolic_numbers)
+        except conversion.Untraceable as error:
+            self.reasons[id(code)] = wording.untraced_reason(code, error.obstacle)
+            call.obstacles.append(code)
+            self._open_gap(call)
+            return frames.SKIP_ONCE
+        finally:
+            anchors.forget_modules()
+            call.trace_seconds += time.perf_counter() - start
+        if result.code is None:
+            if result.graph_break:
+                self.reasons[id(code)] = wording.untraced_reason(code, result.graph_break)
+            call.obstacles.append(code)
+            self._note_untraced(call)
+            return frames.SKIP_ONCE
+        self._keep(call, function, result, made)
+        call.causes.append(change.words if self.has_run else "first call")
+        call.announce("Building ONNX Runtime sessions")
+        return result.verdict
+
+    def _keep(self, call: Call, function: _Function, result: conversion.Conversion, made: list[_Trace]) -> None:
+        assert result.code is not None
+        for trace in made:
+            trace.code = result.code
+        self._traces += made
+        self._generated[id(result.code)] = result.code
+        self._cached.append(function.code)
+        function.traces += 1
+        function.tracing_calls += id(function.code) not in call.traced
+        call.traced.add(id(function.code))
+        if result.graph_break:
+            self.reasons[id(result.code)] = wording.break_reason(result.graph_break)
+            self._open_gap(call)
+
+    def _what_changed(self, function: _Function, frame: frames.Frame, anchors: Anchors) -> wording.Change:
+        entries = frames.cache_entries(function.code, self.cache)
+        if not entries:
+            return wording.Change("", is_number=False)
+        entry = next((entry for entry in entries if entry.code is function.last_run), entries[-1])
+        return wording.describe_change(conversion.failed_guard(entry, frame), frame, anchors.owner_path)
+
+
+def _runner(reference: "weakref.ref[_Trace]") -> Callable[..., Any]:
+    """Dynamo stores the result among the user's globals, so it must keep no engine alive."""
+
+    def run_graph(*args: Any) -> Any:
+        trace, call = reference(), current.call
+        assert trace is not None and call is not None
+        trace.function.last_run = trace.code
+        scope = trace.anchors.scope(trace.code)
+        loose = call.loose
+        paused = loose is not None and loose.watcher.stop()
+        try:
+            return trace.program(call.recording, scope, *args)
+        finally:
+            if paused and loose:
+                loose.watcher.start()
+
+    return run_graph

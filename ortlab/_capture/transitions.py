@@ -1,0 +1,49 @@
+"""The log of calls that had to trace or build."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from .._model.units import format_seconds
+from .._recording import Build
+from .state import state_of
+
+MAX_ENTRIES = 1000  # the latest are kept
+_MAX_CAUSES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Transition:
+    """What changed before one call, and what it cost."""
+
+    reason: str
+    seconds: float
+    needed: tuple[str, ...]  # of "trace", "gradient graph", "forward graph", "session"
+
+    def __str__(self) -> str:
+        return f"{self.reason}: new {', '.join(self.needed)} in {format_seconds(self.seconds)}"
+
+
+class TransitionLog:
+    def __init__(self) -> None:
+        self.entries: list[Transition] = []
+
+    def add(self, trace_causes: Sequence[str], trace_seconds: float, builds: Sequence[Build]) -> None:
+        """A new trace explains the builds that follow from it. An empty cause is code met for the first time."""
+        causes = list(dict.fromkeys(filter(None, trace_causes or [build.cause for build in builds])))
+        reason = "; ".join(causes[:_MAX_CAUSES]) or "the model took a path that it had not taken before"
+        needed = dict.fromkeys(["trace"] * bool(trace_causes) + [build.kind for build in builds])
+        self.entries.append(Transition(reason, trace_seconds + sum(build.seconds for build in builds), tuple(needed)))
+        del self.entries[:-MAX_ENTRIES]
+
+
+def transitions(wrapped: nn.Module) -> list[Transition]:
+    """Lists the calls that had to trace or build, oldest first.
+
+        for transition in ortlab.transitions(wrapped):
+            print(transition)  # switched to eval mode: new trace, gradient graph, session in 0.3 s
+
+    Each has `.reason` in plain words, `.seconds`, and `.needed`.
+    """
+    return list(state_of(wrapped).transitions)

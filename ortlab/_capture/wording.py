@@ -1,0 +1,140 @@
+"""Puts Dynamo's graph breaks and failed guards into plain words."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+
+from .._torch_internals.conversion import Obstacle
+from .._torch_internals.frames import Frame
+
+_OBSTACLES = {
+    r"a custom autograd Function": "a custom autograd Function",
+    r"a tensor hook": "a tensor hook",
+    r"a torch.func transform": "a torch.func transform",
+    r"checkpoint": "a checkpoint",
+    r"RNN|LSTM": "a recurrent layer",
+    r"[Dd]ata.dependent (branching|jump|assert)|generic_jump": "a branch on a tensor's value",
+    r"Dynamic shape operator|[Dd]ynamic slicing|dynamic_output_shape": "a shape that depends on a tensor's values",
+    r"item\(\)|tolist|[Dd]ata.dependent|non-Tensor": "a tensor's value that is read into Python",
+    r"[Nn]um[Pp]y": "NumPy",
+    r"builtin.*`?print": "a print",
+    r"[Ll]ogg(er|ing)": "logging",
+    r"backward hook|[Bb]ackwards? hooks": "a backward hook",
+    r"autograd\.grad|Tensor\.backward": "a backward pass",
+    r"compiler\.disable": "a function under torch.compiler.disable",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    words: str
+    is_number: bool = False  # a Python int or float took another value
+
+
+def place(code: CodeType) -> str:
+    name = re.sub(r"torch_dynamo_resume_in_|_at_\d+", "", code.co_qualname)
+    return f"{name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+
+
+def bound_note(code: CodeType, traces: int) -> str:
+    return (
+        f"{place(code)} was traced {traces} times, which is its bound. Where no earlier trace fits, it now runs as "
+        "plain Python, and the modules that it calls are traced one by one. ortlab.transitions shows what kept changing."
+    )
+
+
+def break_reason(obstacle: Obstacle) -> str:
+    return f"tracing stops at {_name(obstacle)}"
+
+
+def untraced_reason(code: CodeType, obstacle: Obstacle) -> str:
+    where = f" at {Path(obstacle.source).name}" if obstacle.source else ""
+    cannot_resume = re.search(r"in (a |for/while )?loop|cannot resume|try block", obstacle.message)
+    why = "; tracing cannot resume within a loop or a `try` block" if cannot_resume else ""
+    return f"{place(code)} runs as plain Python because of {_name(obstacle)}{where}{why}"
+
+
+def _name(obstacle: Obstacle) -> str:
+    message = re.sub(r"(?m)^\s*(Hint|For more details).*$", "", obstacle.message.split("from user code:")[0])
+    for pattern, words in _OBSTACLES.items():
+        if re.search(pattern, message):
+            return words
+    headline = message.strip().split("\n")[0].rstrip(".")[:100]
+    return f"Python that cannot be traced ({headline})"
+
+
+def describe_change(guard: str, frame: Frame, owner: str) -> Change:
+    """`owner` is the path of the module that the frame calls `self`."""
+    guard = re.split(r"\s+#\s|\s*\(HINT", guard)[0].strip()
+    if match := re.match(
+        r"tensor '(.+?)' (.+?) mismatch(?: at index (\d+))?\. expected (.+?)(?:, actual (.+))?$", guard
+    ):
+        expression, aspect, index, before, after = match.groups()
+        return Change(_tensor_change(_spell(expression, owner), aspect, index, before, after))
+    if guard.startswith("GLOBAL_STATE"):
+        return Change(_global_change(guard))
+    if "_hooks" in guard:
+        module = _spell(re.search(r"[\w\[\]'.]*(?=\._\w*hooks)|$", guard)[0], owner)  # type: ignore[index]
+        return Change("global module hooks changed" if "_global_" in guard else f"the hooks of {module} changed")
+    if match := re.match(r"(?:___check_obj_id\()?(\S+)\.training\b", guard):
+        mode = "train" if _value(f"{match[1]}.training", frame) else "eval"
+        return Change(f"{_spell(match[1], owner)} switched to {mode} mode")
+    if match := re.match(r"([^\s(]+) (?:==|is) (.+)$", guard):
+        value = _value(match[1], frame)
+        if value is None or isinstance(value, bool | int | float | str):
+            words = f"{_spell(match[1], owner)} changed from {match[2][:40]} to {repr(value)[:40]}"
+            return Change(words, is_number=type(value) in (int, float))
+        return Change(f"{_spell(match[1], owner)} changed from {match[2][:40]} to a {type(value).__name__}")
+    if match := re.search(r"([\w\[\]'.]+)\.(size|stride)\(\)\[(\d+)\]", guard):
+        return Change(f"the {match[2]} of {_spell(match[1], owner)} in dimension {match[3]} left the traced range")
+    if match := re.match(r"len\((.+?)\) [=!]= \d+|not (\S+)$|KeyError on (.+)\[", guard):
+        return Change(f"the items of {_spell(next(filter(None, match.groups())), owner)} changed")
+    if match := re.match(r"___check_(?:type|obj)_id\(([^,]+),|expected type of '(.+?)' to be", guard):
+        return Change(f"{_spell(match[1] or match[2], owner)} was replaced")
+    return Change(f"an assumption of the last trace no longer holds ({_spell(guard, owner)[:120] or 'unknown'})")
+
+
+def _tensor_change(name: str, aspect: str, index: str | None, before: str, after: str | None) -> str:
+    if aspect == "requires_grad":
+        return f"{name} {'no longer needs' if before.endswith('1') else 'now needs'} gradients"
+    if aspect == "dispatch key set":
+        return f"the device, autocast state or inference mode of {name} changed"
+    aspect = {"rank": "number of dimensions"}.get(aspect, aspect)
+    dimension = f" in dimension {index}" if index else ""
+    return f"the {aspect} of {name}{dimension} changed from {_dtype(before)} to {_dtype(after or 'another')}"
+
+
+def _dtype(name: str) -> str:
+    name = name.split(".")[0]
+    return {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}.get(name, name)
+
+
+def _global_change(guard: str) -> str:
+    settings = guard.partition(":")[2].split()
+    if "grad_mode" in settings:
+        return f"gradients were switched {'on' if torch.is_grad_enabled() else 'off'}"
+    return f"a global setting of PyTorch changed ({', '.join(settings)})"
+
+
+def _spell(expression: str, owner: str) -> str:
+    """`self._modules['fc']._parameters['weight']` becomes `fc.weight`."""
+    text = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", expression)
+    text = re.sub(r"\._(?:modules|parameters|buffers)\b", "", text)
+    text = re.sub(r"G\['(\w+)'\]", r"the global \1", text)
+    text = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", text)
+    text = re.sub(r"\bargs\[(\d+)\]", lambda match: f"argument {int(match[1]) + 1}", text)
+    text = re.sub(r"___stack\d+", "an intermediate value", text)
+    text = re.sub(r"\bself\.", f"{owner}." if owner else "", text)
+    return re.sub(r"\bself\b", owner or "the model", text)
+
+
+def _value(expression: str, frame: Frame) -> Any:
+    """Dynamo's expression for where a guarded value is found: attributes and items, starting from a variable."""
+    try:
+        return eval(expression, {"G": frame.f_globals}, dict(frame.f_locals))
+    except Exception:
+        return ...

@@ -1,0 +1,134 @@
+"""`wrap` and `unwrap`, and the class of a wrapper."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from .._engine import Engine
+from .._torch_internals import frames, modules
+from . import calls
+from .methods import capturing_methods
+from .state import STATE_SLOT, State, is_wrapped, state_of
+from .tracer import Tracer
+from .transitions import TransitionLog
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def wrap(
+    model: _Model, *, recompute: Any = "off", fast: bool = False, strict: bool = False, gradients: str | None = None
+) -> _Model:
+    """Returns the model with its forward and backward running on ONNX Runtime.
+
+        wrapped = ortlab.wrap(model)
+        wrapped(x).sum().backward()
+
+    The result is an instance of the model's class and shares all state with `model`, which stays plain PyTorch.
+    Wrapping a wrapper gives it the new options.
+
+    recompute: which activations to rebuild in backward rather than keep; see `set_recompute`.
+    fast: allows PyTorch's operators where they are faster, and cheaper dropout masks.
+    strict: raises StrictError where tensor work would be left in PyTorch.
+    gradients: who derives the backward graphs, "ort" or "torch"; by default ORT, if its training build is installed.
+    """
+    options: dict[str, Any] = {"recompute": recompute, "fast": fast, "strict": strict, "gradients": gradients}
+    if is_wrapped(model):
+        state_of(model).engine.configure(**options)
+        return model
+    _check_wrappable(model)
+    engine = Engine(model, **options)
+    wrapper = object.__new__(_wrapper_class(type(model)))
+    object.__setattr__(wrapper, "__dict__", vars(model))
+    object.__setattr__(wrapper, STATE_SLOT, State(model, engine, Tracer(model, engine), TransitionLog()))
+    return wrapper
+
+
+def unwrap(wrapped: _Model) -> _Model:
+    """Returns the plain model, with everything it has learned.
+
+        model = ortlab.unwrap(wrapped)
+
+    A plain model is returned as it is.
+    """
+    if not isinstance(wrapped, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(wrapped).__name__}")
+    return state_of(wrapped).model if is_wrapped(wrapped) else wrapped  # type: ignore[return-value]
+
+
+def _check_wrappable(model: object) -> None:
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise TypeError(f"expected a model, got the class {model.__name__}; make an instance first")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("a TorchScript module has no Python to trace; wrap the module that it was made from")
+    if modules.is_compiled(model):
+        raise TypeError("this model comes from torch.compile; wrap the module that it was made from")
+
+
+class _Wrapper:
+    """Comes before the model's class among a wrapper's bases."""
+
+    __slots__ = ()
+    _ortlab_state: State
+
+    def __init_subclass__(cls) -> None:
+        """The model's class may keep a registry of its subclasses, in which a wrapper has no place."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.__bases__[1](*args, **kwargs)  # `type(self)(...)`, as in a slice of a Sequential, is a plain model
+
+    @frames.untraced
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # part of a larger trace, ours or the user's
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        state = self._ortlab_state
+        return calls.call_model(state, state.model, args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rewrap, (self._ortlab_state.model, _options_of(self))
+
+    def __copy__(self) -> Any:
+        return _rewrap(copy.copy(self._ortlab_state.model), _options_of(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        model = copy.deepcopy(self._ortlab_state.model, memo)
+        return memo[id(self)] if id(self) in memo else _rewrap(model, _options_of(self))  # the model may refer to us
+
+
+def _options_of(wrapper: _Wrapper) -> dict[str, Any]:
+    return dataclasses.asdict(wrapper._ortlab_state.engine.options)
+
+
+def _rewrap(model: nn.Module, options: dict[str, Any]) -> nn.Module:
+    """Saved files name this function."""
+    return wrap(model, **options)
+
+
+def _wrapper_class(base: type[_Model]) -> type[_Model]:
+    """Takes the base's name, which libraries write into saved configurations."""
+    members: dict[str, Any] = capturing_methods(base)
+    members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    members["__slots__"] = (STATE_SLOT,)
+    if inspect.isfunction(base.forward) and base.forward is not nn.Module.forward:
+        members["forward"] = _captured_forward(base.forward)
+    return types.new_class(base.__name__, (_Wrapper, base), exec_body=lambda namespace: namespace.update(members))
+
+
+def _captured_forward(plain_forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plain_forward)
+    @frames.untraced
+    def forward(self: _Wrapper, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return plain_forward(self, *args, **kwargs)
+        state = self._ortlab_state
+        return calls.call_model(state, types.MethodType(plain_forward, state.model), args, kwargs)
+
+    return forward

@@ -1,0 +1,109 @@
+"""PyTorch's dispatcher: watching operators, counting their FLOPs, and states in which ORT must not run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch.autograd import forward_ad
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from .frames import untraced_with_callees
+
+Operator = torch._ops.OpOverload
+_depth = torch._C._len_torch_dispatch_stack
+_push = torch._C._push_on_torch_dispatch_stack
+_pop = torch._C._pop_torch_dispatch_stack
+_mode_at = torch._C._get_dispatch_stack_at
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+
+
+class Watcher(TorchDispatchMode):
+    """Passes every operator through `observe(operator, args, kwargs)`. Dynamo and its guards do not see it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observe: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._observe = observe
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the decorator below does it for less
+
+    @untraced_with_callees
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, Operator):
+            return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled() and _is_composite(func):  # elsewhere, autograd has taken it apart
+            _push(self)
+            try:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+            finally:
+                _pop(None)
+        return self._observe(func, args, kwargs)
+
+    def start(self) -> None:
+        _push(self)
+
+    def stop(self) -> bool:
+        """Does nothing and returns False unless this is the innermost mode."""
+        depth = _depth()
+        if depth and _mode_at(depth - 1) is self:
+            _pop(None)
+            return True
+        return False
+
+
+def _is_composite(operator: Operator) -> bool:
+    name, has_kernel = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    return torch._C._dispatch_has_kernel(name) and has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")
+
+
+def operator_name(operator: Operator) -> str:
+    name = operator.overloadpacket.__name__
+    return "item" if name == "_local_scalar_dense" else name
+
+
+def operator_flops(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
+    formula = flop_registry.get(operator.overloadpacket)
+    if operator.overloadpacket is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
+        query, key, value = args[:3]
+        return 2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1])
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def foreign_state(watcher: Watcher | None = None) -> str | None:
+    """Names what is active that must see PyTorch's own operators, if anything is."""
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    if torch._C._is_tracing() or is_fx_symbolic_tracing():
+        return "another tracer"
+    depth = _depth()
+    if depth and (depth > 1 or _mode_at(0) is not watcher):
+        return "a dispatch mode, such as a FLOP counter,"
+    if torch._C._len_torch_function_stack():
+        modes = _get_current_function_mode_stack()
+        return None if all(isinstance(mode, DeviceContext) for mode in modes) else "a torch function mode"
+    return None
+
+
+def saved_tensors(output: torch.Tensor) -> tuple[torch.Tensor | None, ...] | None:
+    """What the Function that made `output` saved; None if reading it would call a hook, such as a checkpoint's."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+        return None
+    try:
+        return getattr(output.grad_fn, "saved_tensors", None)
+    except RuntimeError:  # the user hears of an edited tensor in backward, as in plain PyTorch
+        return None

@@ -1,0 +1,134 @@
+"""Dynamo's hook into Python's frame evaluation: the frame callback, its answers, and its per-code cache."""
+
+import inspect
+import threading
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, TypeVar
+
+from torch._C._dynamo import eval_frame
+from torch._dynamo import eval_frame as contexts
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.guards import DeletedGuardManagerWrapper, GuardManagerWrapper
+from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy, GuardedCode
+from torch._guards import CompileId
+
+Frame = DynamoFrameType
+Verdict = ConvertFrameReturn
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Both are per thread, and return what was set before. A cache holds one wrapper's traces, apart from all others.
+set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
+set_cache: Callable[[int], int] = eval_frame.set_eval_frame_isolate_recompiles_id
+
+_DEFAULT, _SKIP, _RUN_ONLY = FrameAction.DEFAULT, FrameAction.SKIP, FrameAction.RUN_ONLY
+SKIP_ONCE = Verdict(FrameExecStrategy(_SKIP, _DEFAULT), apply_to_code=False)
+SKIP_ONCE_WITH_CALLEES = Verdict(FrameExecStrategy(_SKIP, _SKIP), apply_to_code=False)
+SKIP = Verdict(FrameExecStrategy(_SKIP, _DEFAULT))
+SKIP_WITH_CALLEES = Verdict(FrameExecStrategy(_SKIP, _SKIP))
+TRACE_NO_MORE = Verdict(FrameExecStrategy(_RUN_ONLY, _DEFAULT))  # earlier traces still serve
+
+_DEAD_ENTRIES_TOLERATED = 64
+_with_dead_entries: list[CodeType] = []
+
+
+def untraced(function: _Function) -> _Function:
+    """Keeps every frame callback away from the function, but not from what it calls."""
+    eval_frame.set_code_exec_strategy(function.__code__, SKIP.frame_exec_strategy)
+    return function
+
+
+def untraced_with_callees(function: _Function) -> _Function:
+    eval_frame.set_code_exec_strategy(function.__code__, SKIP_WITH_CALLEES.frame_exec_strategy)
+    return function
+
+
+def reopen(code: CodeType) -> None:
+    """torch.compile hides code that it skips from every cache. It decides again when it next meets the code."""
+    eval_frame.set_code_exec_strategy(code, FrameExecStrategy(_DEFAULT, _DEFAULT))
+
+
+def redirect(code: CodeType, handler: Callable[[dict[str, Any]], Any]) -> Verdict:
+    """From now on, in the current cache, `code` is replaced by `handler(its arguments and free variables)`."""
+    arguments = inspect.getargs(code)
+    parameters = arguments.args[: code.co_argcount]
+    keywords = arguments.args[code.co_argcount :]
+    parameters += [f"*{arguments.varargs or ''}"] if arguments.varargs or keywords else []
+    parameters += keywords + ([f"**{arguments.varkw}"] if arguments.varkw else [])
+    # The interpreter copies the old frame's slots into the new one, so cells and free variables must line up.
+    cells = [name for name in code.co_cellvars if name not in code.co_varnames]
+    source = (
+        f"def outer({', '.join(code.co_freevars)}):\n"
+        f"    def redirected({', '.join(parameters)}):\n"
+        f"        return (0, 'handler')[bool(locals())](locals())\n"
+        f"        {' = '.join([*cells, '_'])} = None\n"
+        f"        lambda: [{', '.join([*code.co_freevars, *code.co_cellvars])}]\n"
+    )
+    stub = _inner_code(_inner_code(compile(source, "<ortlab>", "exec")))
+    constants = tuple((0, handler) if constant == (0, "handler") else constant for constant in stub.co_consts)
+    stub = stub.replace(co_consts=constants, co_name=code.co_name)
+    always: Any = GuardManagerWrapper()
+    guarded = GuardedCode(stub, always, CompileId(frame_id=0, frame_compile_id=0))
+    return Verdict(FrameExecStrategy(_DEFAULT, _SKIP), guarded_code=guarded)
+
+
+def _inner_code(code: CodeType) -> CodeType:
+    return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+
+
+def new_cache() -> int:
+    _sweep()
+    return next(contexts._next_isolate_recompiles_id)
+
+
+def cache_entries(code: CodeType, cache: int) -> list[Any]:
+    return [entry for entry in eval_frame._get_cache_entries_for_region(code, cache) if _is_live(entry)]
+
+
+def release_cache(cache: int, codes: list[CodeType]) -> None:
+    """Entries hang on code objects that outlive the wrapper, such as `nn.Linear.forward`."""
+    for code in codes:
+        for entry in cache_entries(code, cache):
+            entry.guard_manager.extra_state.invalidate(entry, DeletedGuardManagerWrapper("its wrapper was deleted"))
+    _with_dead_entries.extend(codes)
+
+
+def _is_live(entry: Any) -> bool:
+    return not isinstance(entry.guard_manager, DeletedGuardManagerWrapper)
+
+
+def _sweep() -> None:
+    """Dead entries count against the limits of the user's torch.compile. A finalizer is no safe place to drop them."""
+    with compile_lock:
+        while _with_dead_entries:
+            code = _with_dead_entries.pop()
+            crowded = eval_frame._get_total_cache_entry_count(code) >= _DEAD_ENTRIES_TOLERATED
+            if crowded and not any(map(_is_live, eval_frame._debug_get_cache_entry_list(code))):
+                eval_frame.reset_code(code)
+
+
+class _OldestFirst:
+    """While held, the oldest trace that fits is the one that runs.
+
+    Dynamo prefers the most recently used, so a checkpoint's second run could pick another trace than its first,
+    and save other tensors.
+    """
+
+    def __init__(self) -> None:
+        self._holders = 0
+        self._lock = threading.Lock()
+
+    def acquire(self) -> None:
+        with self._lock:
+            if not self._holders:
+                eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+            self._holders += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                eval_frame._set_lru_cache(True)  # type: ignore[attr-defined]
+
+
+oldest_first = _OldestFirst()

@@ -1,0 +1,60 @@
+"""The private parts of nn.Module's call path, and the torch functions at which capture steps in."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
+_MODULE_CALL = nn.Module._call_impl.__code__
+_MODULE_FILE = _MODULE_CALL.co_filename
+_LAYERS_FOLDER = str(Path(_MODULE_FILE).parent)
+
+FUNCTION_APPLY: Any = vars(torch.autograd.Function)["apply"].__func__
+CHECKPOINT: Any = checkpoint.__wrapped__  # type: ignore[attr-defined]
+DYNAMO_DISABLED_CALL: CodeType = checkpoint.__code__  # shared by all that torch hides from Dynamo; `fn` says which
+RUN_BACKWARD: CodeType = torch.autograd.graph._engine_run_backward.__code__
+CALL_OVERRIDE = "_compiled_call_impl"  # in a module's __dict__, runs in place of its hooks and forward
+
+
+def call_past_override(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def is_module_plumbing(code: CodeType) -> bool:
+    return code.co_filename == _MODULE_FILE
+
+
+def is_layer_code(code: CodeType) -> bool:
+    """A forward of torch.nn, or a function of torch.nn.functional."""
+    if code.co_filename == nn.functional.__file__:
+        return not code.co_name.startswith(("_", "<"))
+    if not code.co_filename.startswith(_LAYERS_FOLDER) or is_module_plumbing(code):
+        return False
+    return code.co_name.endswith(("forward", "_block")) or code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
+
+
+def running_module(frame: FrameType | None) -> nn.Module | None:
+    """The innermost module that is being called, as seen from `frame`."""
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def caller_frame() -> FrameType:
+    return sys._getframe(2)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, OptimizedModule)
