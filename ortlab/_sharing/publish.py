@@ -61,8 +61,9 @@ def _read(path: Path) -> NotebookNode:
         raise OrtlabError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise OrtlabError(f"{path} is not a notebook: its JSON is broken ({error})") from None
-    if not isinstance(content, dict) or "nbformat" not in content:
-        raise OrtlabError(f"{path} is not a notebook: it is JSON without an nbformat entry")
+    version = [content.get("nbformat"), content.get("nbformat_minor", 0)] if isinstance(content, dict) else [None]
+    if not all(isinstance(number, int) for number in version):
+        raise OrtlabError(f"{path} is not a notebook: it needs whole numbers as nbformat and nbformat_minor")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of missing and repeated cell ids, which `normalize` mends

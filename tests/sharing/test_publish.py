@@ -1,0 +1,131 @@
+import json
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
+
+from ortlab.__main__ import main
+
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+VIEW = "application/vnd.jupyter.widget-view+json"
+WIDGET = {VIEW: {"model_id": "1"}, "image/svg+xml": "<svg/>", "image/png": PIXEL, "text/plain": "a graph"}
+
+
+@pytest.fixture
+def source(tmp_path):
+    cells = [new_markdown_cell("# Größe"), new_code_cell("graph", outputs=[new_output("display_data", WIDGET)])]
+    return write(tmp_path / "my work.ipynb", *cells)
+
+
+def write(path, *cells, **metadata):
+    nbformat.write(new_notebook(cells=list(cells), metadata=metadata), path)
+    return path
+
+
+def publish(*words):
+    return main(["publish", *map(str, words)])
+
+
+def test_a_notebook_keeps_the_png_of_a_widget(source, tmp_path):
+    before = source.read_bytes()
+    assert publish(source, "-o", tmp_path / "out.ipynb") == 0
+    (output,) = nbformat.read(tmp_path / "out.ipynb", 4).cells[1].outputs
+    assert output.data == {"image/png": PIXEL, "text/plain": "a graph"}
+    assert source.read_bytes() == before
+
+
+def test_the_default_is_one_page_that_fetches_nothing(source, capsys):
+    assert publish(source) == 0
+    page = source.with_suffix(".html").read_text(encoding="utf-8")
+    assert "Größe" in page
+    assert "data:image/svg+xml" in page
+    assert not any(word in page for word in ("<script", "<link", 'src="http', "url(http"))
+    assert capsys.readouterr().err == ""
+
+
+def test_it_says_what_a_reader_will_miss(tmp_path, capsys):
+    source = write(tmp_path / "a.ipynb", new_markdown_cell("![plot](gone.png)"), new_code_cell("1"))
+    assert publish(source) == 0
+    notes = capsys.readouterr().err
+    assert "gone.png is not inside the page" in notes
+    assert "--execute" in notes
+
+
+def test_execution_runs_in_the_folder_and_freezes_other_widgets(tmp_path):
+    (tmp_path / "beside.txt").write_text("found")
+    code = """
+import ipywidgets as w
+out = w.Output()
+display(w.VBox([w.IntSlider(7, description="depth"), w.Password("secret"), out]))
+with out: print(open("beside.txt").read())
+"""
+    assert publish(write(tmp_path / "a.ipynb", new_code_cell(code)), "--execute", "-o", tmp_path / "b.ipynb") == 0
+    published = nbformat.read(tmp_path / "b.ipynb", 4)
+    shown = [output.get("text") or output.data["text/plain"] for output in published.cells[0].outputs]
+    assert shown == ["depth: 7", "found\n"]
+    assert "widgets" not in published.metadata
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("1 / 0", "failed: ZeroDivisionError"),
+        ("import os; os._exit(1)", "kernel died"),
+        ("import time; time.sleep(60)", "more than 3 s"),
+    ],
+)
+def test_a_failing_cell_is_named_and_the_earlier_copy_stays(tmp_path, capsys, code, cause):
+    source = write(tmp_path / "a.ipynb", new_markdown_cell("title"), new_code_cell(code))
+    source.with_suffix(".html").write_text("earlier")
+    assert publish(source, "--execute", "--timeout", 3) == 1
+    error = capsys.readouterr().err
+    assert cause in error
+    assert "cell 2" in error
+    assert source.with_suffix(".html").read_text() == "earlier"
+
+
+def test_the_input_is_never_overwritten_under_any_name(source, tmp_path, capsys):
+    before = source.read_bytes()
+    (tmp_path / "link.ipynb").symlink_to(source)
+    for name in source, tmp_path / "link.ipynb":
+        assert publish(source, "-o", name) == 1
+        assert "never overwritten" in capsys.readouterr().err
+    assert source.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["out.pdf", "missing/out.html"])
+def test_a_bad_destination_is_refused(source, tmp_path, capsys, name):
+    assert publish(source, "-o", tmp_path / name) == 1
+    assert "cannot write" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\x89PNG\xff\xfe",
+        b'{"cells": [',
+        b"[]",
+        b'{"nbformat": 4, "nbformat_minor": 5, "metadata": {}}',
+        b'{"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": [7]}',
+        b'{"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": [{"cell_type": "code"}]}',
+        b'{"nbformat": 99, "nbformat_minor": 0, "metadata": {}, "cells": []}',
+    ],
+)
+def test_a_broken_notebook_gets_one_line(tmp_path, capsys, content):
+    (tmp_path / "a.ipynb").write_bytes(content)
+    assert publish(tmp_path / "a.ipynb") == 1
+    error = capsys.readouterr().err
+    assert "a.ipynb is not a" in error
+    assert error.count("\n") == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["a.ipynb"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_notebook_saved_on_windows_without_cell_ids_is_read(source, tmp_path, encoding):
+    content = json.loads(source.read_bytes())
+    for cell in content["cells"]:
+        del cell["id"]
+    source.write_text(json.dumps(content, indent=1, ensure_ascii=False), encoding=encoding, newline="\r\n")
+    assert publish(source, "-o", tmp_path / "out.ipynb") == 0
+    assert nbformat.read(tmp_path / "out.ipynb", 4).cells[0].source == "# Größe"
