@@ -1,0 +1,1 @@
+"""Renderers of the data model. They import no torch, ORT or IPython."""

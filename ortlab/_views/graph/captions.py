@@ -1,0 +1,124 @@
+"""The words on cards and frames, shared by the picture and the text tree."""
+
+import os.path
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..._model.step import Node, Phase, RunsIn, TensorInfo
+from ..._model.units import format_bytes
+from .items import Item, relative
+from .outline import Outline, Row
+
+ENGINES: dict[RunsIn, str] = {"ort": "ORT", "pythonop": "PythonOp", "torch": "PyTorch"}
+PLUMBING = frozenset(
+    {"Cast", "Concat", "Constant", "Expand", "Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze"}
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Caption:
+    title: str
+    note: str = ""
+    figure: str = ""  # at the right end
+    second_line: str = ""
+
+
+def card_caption(outline: Outline, row: Row, phase: Phase, nodes: Sequence[Node]) -> Caption:
+    item = row.item
+    if item.kind == "operator":
+        return _node_caption(nodes[0])
+    title = name_of(item, row.within, phase)
+    if phase == "forward":
+        shapes = nodes[-1].shapes[:1]
+        return Caption(title, class_of(outline, item) or main_operators(nodes), "".join(map(shape_of, shapes)))
+    return Caption(title, main_operators(nodes))
+
+
+def _node_caption(node: Node) -> Caption:
+    if node.runs_in != "pythonop":
+        note = "recomputed" if node.recomputed else "PyTorch" if node.runs_in == "torch" else ""
+        return Caption(node.op, note, "".join(map(shape_of, node.shapes[:1])))
+    info = node.python_op
+    if info is None:
+        return Caption(node.op, kind_of(node))
+    if node.phase == "forward":
+        crossing = f"{format_bytes(info.bytes_in)} in, {format_bytes(info.bytes_out)} out"
+        return Caption(node.op, kind_of(node), crossing, f"({', '.join(map(str, info.arguments))})")
+    return Caption(node.op, kind_of(node), "", f"saved: {', '.join(map(str, info.saved)) or 'nothing'}")
+
+
+def kind_of(node: Node) -> str:
+    return "PythonOpGrad" if (node.runs_in, node.phase) == ("pythonop", "backward") else ENGINES[node.runs_in]
+
+
+def name_of(item: Item, within: str, phase: Phase = "forward") -> str:
+    if item.kind == "module":
+        return relative(item.module, within) or item.module or "model"
+    if item.kind == "operator":
+        return (item.side(phase) or item.nodes)[0].op
+    first, last = item.children[0], item.children[-1]
+    if all(child.kind == "module" for child in item.children):
+        return _span(name_of(first, within), name_of(last, within))
+    if item.kind == "repeat":
+        return name_of(first, within, phase)
+    modules = [name_of(child, within) for child in item.children if child.kind == "module"]
+    return _span(modules[0], modules[-1]) if modules else counted(len(item.side(phase) or item.nodes), "operator")
+
+
+def _span(first: str, last: str) -> str:
+    """("blocks.0", "blocks.11") -> "blocks.0–11"."""
+    shared = os.path.commonprefix([first, last]).rfind(".") + 1
+    return first if first == last else f"{first}–{last[shared:]}"
+
+
+def class_of(outline: Outline, item: Item) -> str:
+    if item.kind == "repeat":
+        return class_of(outline, item.children[0])
+    return outline.step.modules.get(item.module, "") if item.kind == "module" else ""
+
+
+def main_operators(nodes: Sequence[Node], most: int = 4) -> str:
+    """Their operators by name, those that do real work first."""
+    flops: Counter[str] = Counter()
+    for node in nodes:
+        flops[node.op] += node.flops
+    ranked = sorted(flops, key=lambda op: (op in PLUMBING, not op.endswith("Grad"), -flops[op]))
+    return ", ".join(ranked[:most] + ["…"] * (len(ranked) > most))
+
+
+def main_engine(nodes: Sequence[Node]) -> RunsIn:
+    """Where most of their work ran."""
+    engines = dict.fromkeys(node.runs_in for node in nodes)
+    work = {engine: [node.flops for node in nodes if node.runs_in == engine] for engine in engines}
+    return max(work, key=lambda engine: (sum(work[engine]), len(work[engine])))
+
+
+def shape_of(info: TensorInfo) -> str:
+    return "×".join(map(str, info.shape)) or "scalar"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def heading(outline: Outline) -> str:
+    return f"{outline.step.model}.{outline.module}" if outline.module else outline.step.model
+
+
+def summary(outline: Outline) -> str:
+    step, root = outline.step, outline.root
+    parts = ["train" if step.training else "eval"] + ["no_grad"] * (not step.grad_enabled)
+    if root.backward:
+        parts.append(f"{len(root.forward):,} forward and {counted(len(root.backward), 'backward node')}")
+        parts.append(f"{format_bytes(root.stashed_bytes)} stashed")
+    else:
+        parts.append(counted(len(root.forward), "forward node"))
+    if recomputed := sum(node.recomputed for node in root.backward):
+        parts.append(f"{recomputed:,} recomputed")
+    return " · ".join(parts)
+
+
+def printable(text: str) -> str:
+    """Control characters would break XML, and steer a terminal."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)

@@ -1,0 +1,88 @@
+"""Colours and type of the picture, in light and dark."""
+
+from typing import Literal
+
+Theme = Literal["light", "dark", "auto"]
+
+_COLOURS = {  # name: (light, dark)
+    "paper": ("#ffffff", "#14171c"),
+    "panel": ("#f7f8fa", "#1b1f26"),
+    "ink": ("#1b2330", "#e8ecf2"),
+    "muted": ("#596579", "#a0abbb"),
+    "rule": ("#d5dae3", "#39414e"),
+    "wire": ("#8490a3", "#7a8699"),
+    "ort": ("#2f6fdb", "#6ea4ff"),
+    "ort_edge": ("#a5c1f0", "#36568c"),
+    "ort_fill": ("#ecf3fe", "#1a2941"),
+    "pythonop": ("#7d3ad6", "#c09bff"),
+    "pythonop_fill": ("#f2e9ff", "#31224d"),
+    "torch": ("#c4530a", "#ffa45e"),
+    "torch_fill": ("#fff3e6", "#3a2715"),
+    "stash": ("#09725f", "#62dcc0"),
+    "stash_fill": ("#c3ebe0", "#174a41"),
+    "recomputed": ("#c2256e", "#ff8dbb"),
+    "recomputed_fill": ("#fdebf3", "#3d1d2d"),
+    "heat_stash": ("#2cc7a0", "#0f8068"),
+    "heat_time": ("#ff8a5c", "#b5431c"),
+    "focus": ("#111827", "#ffffff"),
+    "match": ("#eab308", "#facc15"),
+}
+FONTS = "'Helvetica Neue', Arial, 'Liberation Sans', sans-serif"
+
+# Plain selectors and literal colours, since resvg and drawing programs know no CSS variables.
+_RULES = """
+text | font-family: {fonts}; font-size: 12px; fill: {ink}
+.og-paper | fill: {paper}
+.og-heading | font-size: 16px; font-weight: 700
+.og-title | font-weight: 700
+.og-muted | fill: {muted}; font-size: 11px
+.og-column | fill: {muted}; font-size: 10.5px; font-weight: 700; letter-spacing: 1px
+.og-notice | fill: {torch}
+.og-frame | fill: {wire}; fill-opacity: 0.055; stroke: {rule}
+.og-band | fill: {wire}; fill-opacity: 0.09
+.og-pill | fill: {paper}; stroke: {rule}
+.og-times rect | fill: {ink}
+.og-times text | fill: {paper}; font-size: 10.5px; font-weight: 700
+.og-chevron | fill: none; stroke: {muted}; stroke-width: 1.5; stroke-linecap: round; stroke-linejoin: round
+.og-line | fill: none; stroke: {wire}; stroke-width: 1.2
+.og-arrow | fill: {wire}
+.og-rebuilt .og-line | stroke: {recomputed}; stroke-opacity: 0.7
+.og-rebuilt .og-arrow | fill: {recomputed}
+.og-pairing | stroke: {wire}; stroke-opacity: 0.6; stroke-dasharray: 1 4; stroke-linecap: round
+.og-boundary | stroke: {pythonop}; stroke-width: 1.5
+.og-ribbon | fill: {stash_fill}
+.og-badge rect | fill: {paper}; stroke: {stash}; stroke-opacity: 0.55
+.og-badge text | fill: {stash}; font-size: 10.5px; font-weight: 700
+.og-ort .og-box | fill: {ort_fill}; stroke: {ort_edge}
+.og-pythonop .og-box | fill: {pythonop_fill}; stroke: {pythonop}; stroke-width: 1.8
+.og-torch .og-box | fill: {torch_fill}; stroke: {torch}; stroke-dasharray: 4 2.5
+.og-rebuilt .og-box | fill: {recomputed_fill}; stroke: {recomputed}; stroke-opacity: 0.6
+.og-heated .og-box | fill: {paper}
+.og-heated .og-muted | fill: {ink}
+.og-heat-stash | fill: {heat_stash}
+.og-heat-time | fill: {heat_time}
+.og-mark-ort | fill: {ort}
+.og-mark-pythonop | fill: {pythonop}
+.og-mark-torch | fill: {torch}
+.og-mark-recomputed | fill: {recomputed}
+.og-turn | fill: none; stroke: {recomputed}; stroke-width: 1.6
+.og-count | font-size: 10.5px; font-weight: 700
+"""
+
+
+def palette(theme: Theme) -> dict[str, str]:
+    return {name: pair[theme == "dark"] for name, pair in _COLOURS.items()}
+
+
+def stylesheet(theme: Theme) -> str:
+    """Rules that apply only inside an element of class `og-<theme>`."""
+    if theme not in ("light", "dark", "auto"):
+        raise ValueError(f"theme must be 'light', 'dark' or 'auto', not {theme!r}")
+    if theme == "auto":
+        return f"{_rules('auto', 'light')}@media (prefers-color-scheme: dark){{{_rules('auto', 'dark')}}}"
+    return _rules(theme, theme)
+
+
+def _rules(scope: Theme, theme: Theme) -> str:
+    rules = (line.split(" | ") for line in _RULES.format(fonts=FONTS, **palette(theme)).strip().splitlines())
+    return "".join(f".og-{scope} {selector}{{{body}}}" for selector, body in rules)
