@@ -2,7 +2,7 @@
 
 import json
 from functools import cache
-from importlib.metadata import distribution
+from importlib import resources
 from typing import Any
 
 MOST_NODES = 3000  # Netron lays out in the page's own thread
@@ -28,4 +28,4 @@ def _manual() -> list[dict[str, Any]]:
 
 
 def _read(name: str) -> str:
-    return distribution("netron").locate_file(f"netron/{name}").read_text(encoding="utf-8")
+    return (resources.files("netron") / name).read_text(encoding="utf-8")

@@ -162,6 +162,7 @@ class GraphView {
     const { id, details } = this.model.get("selection");
     this.find(".og-details").innerHTML = details;
     this.highlight(this.cards.find((card) => card.dataset.id === id));
+    this.wantsReveal = false;
   }
 
   highlight(chosen) {

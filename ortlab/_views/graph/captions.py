@@ -1,6 +1,5 @@
 """The words on cards and frames, shared by the picture and the text tree."""
 
-import os.path
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,9 +10,7 @@ from .items import Item, relative
 from .outline import Outline, Row
 
 ENGINES: dict[RunsIn, str] = {"ort": "ORT", "pythonop": "PythonOp", "torch": "PyTorch"}
-PLUMBING = frozenset(
-    {"Cast", "Concat", "Constant", "Expand", "Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze"}
-)  # fmt: skip
+PLUMBING = {"Cast", "Constant", "Expand", "Identity", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +64,9 @@ def name_of(item: Item, within: str, phase: Phase = "forward") -> str:
 
 
 def _span(first: str, last: str) -> str:
-    """("blocks.0", "blocks.11") -> "blocks.0–11"."""
-    shared = os.path.commonprefix([first, last]).rfind(".") + 1
-    return first if first == last else f"{first}–{last[shared:]}"
+    """A range that names the parent once."""
+    parent = first[: first.rfind(".") + 1]
+    return first if first == last else f"{first}–{last.removeprefix(parent)}"
 
 
 def class_of(outline: Outline, item: Item) -> str:

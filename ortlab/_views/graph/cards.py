@@ -98,7 +98,10 @@ def draw_heading(outline: Outline, layout: Layout, band: Band) -> Markup:
         times, hint = "fold", "Fold them into one"
     elif row.repeat:
         times, hint = f"×{len(row.repeat.children)}", "Sizes inside are for this one. Click to list them all"
-    whole = width + (badge_width(times) - 2 if times else 0)
+    # The badges inside a repeat's frame count one member, so its heading gives the sum.
+    is_sample = row.repeat and row.repeat is not row.item and row.repeat.stashed_bytes
+    total = f"{format_bytes(row.repeat.stashed_bytes)} in all" if row.repeat and is_sample else ""
+    whole = width + (badge_width(times) - 2 if times else 0) + (text_width(total, 11) + 12 if total else 0)
     left = (layout.width - whole) / 2
     parts = [
         tag("title", "", row.item.module),
@@ -108,6 +111,8 @@ def draw_heading(outline: Outline, layout: Layout, band: Band) -> Markup:
     ]
     if row.repeat:
         parts.append(_times(times, left + width - 4, middle, row.repeat.key, hint))
+    if total:
+        parts.append(text("og-total", left + width + badge_width(times) + 2, middle, total))
     key = row.item.key
     data = {"data_id": f"frame:{key}", "data_key": key, "data_extent": band.bottom - band.top}
     return tag("g", "og-opened", *parts, **data, aria_label=f"{title}, {note}, expanded")

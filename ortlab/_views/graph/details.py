@@ -59,6 +59,7 @@ def node_details(item: Item, node: Node) -> Markup:
         ]
     else:
         parts.append(_section("Inputs", map(str, node.input_shapes)))
+    others = item.backward if is_forward else item.forward
     other_pass = "Backward" if is_forward else "Repeats" if node.recomputed else "Gradient of"
     return _panel(
         node.op,
@@ -67,7 +68,7 @@ def node_details(item: Item, node: Node) -> Markup:
         _section("Outputs", map(str, node.shapes)),
         _section("Why not in ORT", [node.reason], "og-prose"),
         _section("Attributes", (f"{name} = {value}" for name, value in node.attributes.items())),
-        _section(other_pass, _tally(other.op for other in (item.backward if is_forward else item.forward))),
+        _section(other_pass, _tally(f"{other.op} ({kind_of(other)})" if info else other.op for other in others)),
         _section("Source", [node.source]),
         _section("ONNX name", [node.onnx_name]),
     )
@@ -76,7 +77,11 @@ def node_details(item: Item, node: Node) -> Markup:
 def _totals(item: Item) -> list[Markup]:
     recomputed = sum(node.recomputed for node in item.backward)
     python_ops = (node.op for node in item.forward if node.runs_in == "pythonop")
-    left_out = (f"{node.op}: {node.reason}" for node in item.forward if node.runs_in == "torch")
+    left_out: dict[str, list[str]] = {}
+    for node in item.forward:
+        if node.runs_in == "torch":
+            left_out.setdefault(node.reason, []).append(node.op)
+    reasons = [f"{', '.join(_tally(ops))}: {reason}" for reason, ops in left_out.items()]
     return [
         _shares(item.nodes),
         _fact("Stashed", format_bytes(item.stashed_bytes) if item.backward else ""),
@@ -84,7 +89,7 @@ def _totals(item: Item) -> list[Markup]:
         _fact("Forward time", _time(item.forward)),
         _fact("Backward time", _time(item.backward)),
         _section("PythonOps", _tally(python_ops)),
-        _section("Left in PyTorch", _tally(left_out), "og-prose"),
+        _section("Left in PyTorch", _tally(reasons), "og-prose"),
     ]
 
 

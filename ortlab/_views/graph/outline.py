@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import pairwise
 
 from ..._model.step import Node, Step
 from .items import Item, is_within
@@ -95,7 +96,7 @@ class Outline:
     def reveal(self, key: str) -> None:
         way = self._ways[key]
         needed = {outer.key for outer in way[:-1]}
-        for outer, inner in zip(way, way[1:-1], strict=False):
+        for outer, inner in pairwise(way[:-1]):
             if outer.kind == "repeat" and inner is outer.children[0]:
                 needed.remove(outer.key)
         try:

@@ -37,6 +37,7 @@ text | font-family: {fonts}; font-size: 12px; fill: {ink}
 .og-title | font-weight: 700
 .og-muted | fill: {muted}; font-size: 11px
 .og-column | fill: {muted}; font-size: 10.5px; font-weight: 700; letter-spacing: 1px
+.og-total | fill: {stash}; font-size: 11px
 .og-notice | fill: {torch}
 .og-frame | fill: {wire}; fill-opacity: 0.055; stroke: {rule}
 .og-band | fill: {wire}; fill-opacity: 0.09

@@ -6,7 +6,7 @@ from ..._model.step import RunsIn
 from ..._model.units import format_bytes
 from .captions import heading, summary
 from .cards import Color, Heat, card_id, draw_card, draw_heading
-from .layout import CARD_WIDTH, GUTTER, MARGIN, Band, Layout, Wire, lay_out
+from .layout import CARD_WIDTH, GUTTER, MARGIN, Band, Wire, lay_out
 from .outline import Outline
 from .shapes import Markup, badge, badge_width, box, mark, shortened, tag, text, text_width
 from .style import Theme, stylesheet
@@ -116,10 +116,10 @@ def _bridge(band: Band, largest: int) -> Markup:
     item, left, middle = band.row.item, MARGIN + CARD_WIDTH, (band.top + band.bottom) / 2
     parts = []
     if not item.children and len(item.backward) > 1:
+        top, bottom, centre, right = band.top - 2, band.bottom + 2, left + GUTTER / 2, left + GUTTER
         outline = (
-            f"M{left} {middle - 8:g}C{left + 70} {middle - 8:g} {left + 60} {band.top - 3:g} {left + GUTTER} {band.top - 3:g}"
-            f"h{CARD_WIDTH + 3}V{band.bottom + 3:g}h{-CARD_WIDTH - 3}"
-            f"C{left + 60} {band.bottom + 3:g} {left + 70} {middle + 8:g} {left} {middle + 8:g}z"
+            f"M{left} {middle - 8}C{centre} {middle - 8} {centre} {top} {right} {top}h{CARD_WIDTH - 4}"
+            f"V{bottom}H{right}C{centre} {bottom} {centre} {middle + 8} {left} {middle + 8}z"
         )
         parts.append(tag("path", "og-band", d=outline))
     if stashed := item.stashed_bytes:
@@ -127,7 +127,7 @@ def _bridge(band: Band, largest: int) -> Markup:
         parts.append(tag("rect", "og-ribbon", x=left, y=middle - thickness / 2, width=GUTTER, height=thickness))
     is_python_op = not item.children and item.nodes[0].runs_in == "pythonop"
     if item.forward and item.backward and (is_python_op or not parts):
-        parts.append(tag("path", "og-boundary" if is_python_op else "og-pairing", d=f"M{left} {middle:g}h{GUTTER}"))
+        parts.append(tag("path", "og-boundary" if is_python_op else "og-pairing", d=f"M{left} {middle}h{GUTTER}"))
     if stashed:
         words = format_bytes(stashed)
         parts.append(badge("og-badge og-stash", words, left + (GUTTER - badge_width(words)) / 2, middle))
