@@ -1,0 +1,1 @@
+"""Runs steps and measures them, leaving the model as it was."""

@@ -1,0 +1,93 @@
+"""Runs one task on one model from the same starting point, again and again."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ..._model.step import Step
+from ..._run.memory import unpooled
+from ..records import Memory, Sample
+from .agreement import Numbers
+from .contenders import Engaged, as_it_is
+from .eager import eager_step
+from .gauges import gauge_for
+from .memory import measure_memory
+from .state import Snapshot
+from .task import Run, Task, Watcher
+from .timing import settle
+
+_LEARNING_RATE = 3e-4
+
+
+@dataclass(frozen=True)
+class Bench:
+    model: torch.nn.Module
+    task: Task
+    snapshot: Snapshot
+    training: bool | None = None  # a mode to try in place of the model's own
+
+    def rewind(self) -> None:
+        self.snapshot.rewind()
+        if self.training is not None and self.training != self.model.training:
+            self.model.train(self.training)
+
+    def step(self, engaged: Engaged, watcher: Watcher | None = None) -> Run:
+        self.snapshot.clear_gradients()
+        with engaged() as module:
+            return self.task.run(module, watcher)
+
+    def fresh_step(self, engaged: Engaged, watcher: Watcher | None = None) -> Run:
+        self.rewind()
+        return self.step(engaged, watcher)
+
+    def scouting_step(self) -> Run:
+        """A plain step that also adds to the snapshot whatever it touches outside the model."""
+        if self.task.step is not None:
+            self.snapshot.keep_optimizers()
+        with self.snapshot.widening():
+            return self.fresh_step(as_it_is(self.model), _Scout(self.snapshot))
+
+    def numbers(self, engaged: Engaged) -> tuple[Numbers, Sample]:
+        numbers = Numbers(self.model)
+        run = self.fresh_step(engaged, numbers)
+        numbers.finish(run)
+        return numbers, run.sample()
+
+    def turn(self, engaged: Engaged, round_index: int, repeats: int) -> list[Sample]:
+        self.rewind()
+        settle()
+        # A short step would feel the cold caches, and the user's own may first have to make its optimizer's state.
+        if repeats > 1 or self.task.step is not None:
+            self.step(engaged)
+        return [self.step(engaged).sample(round_index) for _ in range(repeats)]
+
+    def memory(self, engaged: Engaged) -> Memory:
+        with unpooled():
+            self.fresh_step(engaged)
+            return measure_memory(self.model, partial(self.step, engaged), gauge_for(self.model))
+
+    def plain_profile(self) -> Step:
+        self.rewind()
+        return eager_step(self.model, partial(self.task.run, self.model))
+
+    def train(self, engaged: Engaged, steps: int) -> list[float]:
+        self.rewind()
+        optimizer = None if self.task.step else torch.optim.Adam(self.model.parameters(), lr=_LEARNING_RATE)
+        losses = []
+        for _ in range(steps):
+            loss = self.step(engaged).loss
+            losses.append(math.nan if loss is None else loss.item())
+            if optimizer:
+                optimizer.step()
+        return losses
+
+
+class _Scout(Watcher):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def before_backward(self, roots: Sequence[torch.Tensor]) -> None:
+        self._snapshot.keep_leaves(roots)

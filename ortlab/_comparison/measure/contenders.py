@@ -1,0 +1,89 @@
+"""The ways to run one model. All of them share its weights, so the user's optimizer and hooks keep working."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ..._capture.state import state_of
+from ..._capture.wrapping import wrap
+from ..._inspection import set_recompute
+from ..._options import Options
+from ..records import Entry
+
+PEERS = ("checkpoint", "compile")
+Engaged = Callable[[], AbstractContextManager[torch.nn.Module]]  # gives the module to call, for one step
+
+
+@dataclass(frozen=True)
+class Contender:
+    entry: Entry
+    engaged: Engaged
+    exact_random: bool = True  # draws the random numbers that PyTorch would
+
+
+def line_up(model: torch.nn.Module, settings: Sequence[Mapping[str, Any]], peers: Sequence[str]) -> list[Contender]:
+    """Plain PyTorch comes first. The wrappers are new, so the user's own keeps its caches, log and choices."""
+    contenders = [Contender(Entry("PyTorch", "pytorch"), as_it_is(model))]
+    wrappers: dict[str, Callable[[], torch.nn.Module]] = {}
+    for options in {spell(each): dict(each) for each in map(without_defaults, settings)}.values():
+        traced = {name: value for name, value in options.items() if name != "recompute"}
+        entry = Entry(f"ortlab {spell(options)}".strip(), "ortlab", options, reused_trace=spell(traced) in wrappers)
+        wrapper = wrappers.setdefault(spell(traced), cache(partial(wrap, model, **traced)))
+        engaged = partial(_recomputing, wrapper, options.get("recompute", "off"))
+        contenders.append(Contender(entry, engaged, exact_random=not options.get("fast")))
+    if "checkpoint" in peers:
+        contenders.append(Contender(Entry("checkpoint", "checkpoint"), partial(_checkpointed, model)))
+    if "compile" in peers:
+        compiled = cache(partial(torch.compile, model, isolate_recompiles=True))
+        contenders.append(Contender(Entry("torch.compile", "compile"), lambda: nullcontext(compiled()), False))
+    return contenders
+
+
+def as_it_is(module: torch.nn.Module) -> Engaged:
+    return lambda: nullcontext(module)
+
+
+def without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = asdict(Options())
+    return {name: options[name] for name in defaults if options.get(name) not in (None, defaults[name])}
+
+
+def spell(options: Mapping[str, Any]) -> str:
+    words = {name: ",".join(value) if isinstance(value, tuple) else value for name, value in options.items()}
+    return " ".join(name if value is True else f"{name}={value}" for name, value in words.items())
+
+
+@contextmanager
+def _recomputing(wrapper: Callable[[], torch.nn.Module], spec: Any) -> Iterator[torch.nn.Module]:
+    if state_of(wrapper()).engine.options.recompute != spec:
+        set_recompute(wrapper(), spec)
+    yield wrapper()
+
+
+@contextmanager
+def _checkpointed(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    if not (blocks := list(_repeated_blocks(model))):
+        raise ValueError(f"{type(model).__name__} has no repeated blocks to checkpoint")
+    with ExitStack() as stack:
+        for block in dict.fromkeys(blocks):
+            forward = partial(checkpoint, block.forward, use_reentrant=False)
+            stack.enter_context(mock.patch.object(block, "forward", forward))
+        yield model
+
+
+def _repeated_blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The outermost modules that are made of layers and have a sibling of their class."""
+    counts = Counter(type(child) for child in module.children())
+    for child in module.children():
+        callable_block = any(child.children()) and type(child).forward is not torch.nn.Module.forward
+        if callable_block and counts[type(child)] > 1:
+            yield child
+        else:
+            yield from _repeated_blocks(child)

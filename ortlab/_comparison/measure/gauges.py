@@ -1,0 +1,59 @@
+"""Ways to read how many bytes the process is using, whichever library allocated them."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import psutil
+import torch
+
+
+@dataclass(frozen=True, slots=True)
+class Gauge:
+    read: Callable[[], int]
+    method: str
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    ]
+
+
+def gauge_for(model: torch.nn.Module) -> Gauge:
+    for parameter in model.parameters():
+        if parameter.is_cuda:
+            read = partial(torch.cuda.memory_allocated, parameter.device)
+            return Gauge(read, f"bytes allocated on {parameter.device}, sampled through the step")
+    return _malloc_gauge() or resident_gauge()
+
+
+def resident_gauge() -> Gauge:
+    process = psutil.Process()
+    return Gauge(
+        lambda: process.memory_info().rss,
+        "growth of resident memory, sampled through the step; only a lower bound, since this system's allocator "
+        "cannot be read and may reuse memory that it already holds",
+    )
+
+
+@cache
+def _malloc_gauge() -> Gauge | None:
+    """glibc's own count, if it is there and PyTorch allocates through it."""
+    try:
+        mallinfo = ctypes.PyDLL(None).mallinfo2  # PyDLL keeps the GIL, so a reading and its time belong together
+    except (AttributeError, OSError, TypeError):
+        return None
+    mallinfo.restype = _MallocInfo
+
+    def read() -> int:
+        info = mallinfo()
+        return info.uordblks + info.hblkhd
+
+    before = read()
+    probe = torch.empty(1 << 26, dtype=torch.uint8, device="cpu")
+    if read() - before < probe.nbytes // 2:
+        return None
+    return Gauge(read, "bytes that malloc has handed to PyTorch and ORT, sampled through the step")

@@ -1,0 +1,145 @@
+"""Remembers all that a step can change, to start every contender alike and to leave no trace."""
+
+import gc
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+
+class Snapshot:
+    """Of a model's weights, buffers, gradients, modes and plain attributes, and of the random generators.
+
+    `rewind` goes back to it with no gradients; the user's own stay aside until the `with` block ends.
+    """
+
+    def __init__(self, model: torch.nn.Module, outside: Iterable[Any] = ()) -> None:
+        self.outside = list(outside)  # modules and tensors that the step was seen to use besides the model's
+        self._seen: dict[int, Any] = {}
+        self._undo: list[Callable[[], object]] = []
+        self._gradients: dict[torch.Tensor, tuple[torch.Tensor | None, bool]] = {}
+        self._keep((model, torch.default_generator, *self.outside))
+        self._undo += partial(random.setstate, random.getstate()), partial(np.random.set_state, np.random.get_state())
+        for device in {parameter.device for parameter in model.parameters() if parameter.is_cuda}:
+            self._undo.append(partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device))
+
+    def __enter__(self) -> "Snapshot":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.rewind()
+            for tensor, (gradient, _required) in self._gradients.items():
+                tensor.grad = gradient
+        except KeyboardInterrupt:  # an impatient second interrupt must not leave the job half done
+            self.__exit__()
+            raise
+
+    def rewind(self) -> None:
+        for undo in self._undo:
+            undo()
+        for tensor, (_, required) in self._gradients.items():
+            tensor.requires_grad_(required)
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        for tensor in self._gradients:
+            tensor.grad = None
+
+    def keep_optimizers(self) -> None:
+        """Nothing leads from a model to its optimizer and scheduler, so all that are alive are looked up."""
+        for found in gc.get_objects():
+            if issubclass(type(found), torch.optim.Optimizer):
+                for group in getattr(found, "param_groups", ()):
+                    self._keep_container(group)
+                    for parameter in group["params"]:
+                        self._keep_gradient(parameter)
+            elif issubclass(type(found), LRScheduler | torch.amp.GradScaler):
+                self._keep(vars(found))
+
+    @contextmanager
+    def widening(self) -> Iterator[None]:
+        """Takes in each further module and optimizer just before the step first uses it."""
+        with (
+            register_module_forward_pre_hook(lambda module, _: self._widen(module)),
+            register_optimizer_step_pre_hook(lambda optimizer, *_: self._keep(vars(optimizer))),
+        ):
+            yield
+
+    def keep_leaves(self, roots: Iterable[torch.Tensor]) -> None:
+        """Takes in the gradient of every tensor that a backward from `roots` would reach."""
+        pending, seen = [root.grad_fn for root in roots], set()
+        while pending:
+            if (node := pending.pop()) is None or node in seen:
+                continue
+            seen.add(node)
+            pending += (parent for parent, _ in node.next_functions)
+            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
+                self._widen(leaf)
+
+    def _widen(self, value: Any) -> None:
+        if id(value) in self._seen:
+            return
+        known = len(self._gradients)
+        self.outside.append(value)
+        self._keep(value)
+        for tensor in islice(self._gradients, known, None):
+            tensor.grad = None
+
+    def _keep(self, value: Any) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            self._keep_gradient(value)
+            if value.layout == torch.strided and not value.is_meta:
+                self._undo.append(partial(_put_back, value, value.data, value.detach().clone()))
+        elif isinstance(value, torch.Generator):
+            self._undo.append(partial(value.set_state, value.get_state()))
+        elif isinstance(value, torch.nn.Module):
+            self._keep(vars(value))
+        elif isinstance(value, dict | list | deque | tuple):
+            if not isinstance(value, tuple):
+                self._keep_container(value)
+            for child in value.values() if isinstance(value, dict) else value:
+                self._keep(child)
+
+    def _keep_container(self, container: dict | list | deque) -> None:
+        # Prepended, so that where a container is kept twice its older contents win.
+        self._undo.insert(0, partial(_refill, container, _flat(container)))
+
+    def _keep_gradient(self, tensor: torch.Tensor) -> None:
+        if tensor.is_leaf and tensor not in self._gradients:
+            self._gradients[tensor] = tensor.grad, tensor.requires_grad
+
+
+def _put_back(tensor: torch.Tensor, data: torch.Tensor, values: torch.Tensor) -> None:
+    # Going through `.data` leaves the version alone, so a backward that the user has pending still runs.
+    if not torch.equal(data, values):
+        data.copy_(values)
+    if tensor.data_ptr() != data.data_ptr():
+        tensor.data = data
+
+
+def _flat(container: dict | list | deque) -> list[Any]:
+    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: dict | list | deque, contents: list[Any]) -> None:
+    if list(map(id, _flat(container))) == list(map(id, contents)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(contents[::2], contents[1::2], strict=True):
+            container[key] = value
+    else:
+        container.extend(contents)

@@ -1,0 +1,1 @@
+"""Words, tables and figures made from the records alone; nothing here imports torch."""

@@ -1,0 +1,126 @@
+"""The four answers that open a comparison."""
+
+from dataclasses import dataclass
+
+from ..._model.units import format_bytes, format_seconds
+from ..records import Entry, Findings, ModuleTime
+from ..speed import Speedup, speedup, typical
+
+_WORTHWHILE_SAVING = 0.9  # of PyTorch's peak
+_NOTABLE_CHANGE = 0.01  # of the step
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    question: str
+    headline: str
+    detail: str
+    tone: str = "plain"  # or "good" or "bad"
+
+    @property
+    def text(self) -> str:
+        return f"{self.question} {self.headline}. {self.detail}".strip()
+
+
+def summarize(findings: Findings) -> list[Answer]:
+    plain, *others = findings.finished
+    if not (wrapped := [entry for entry in others if entry.kind == "ortlab"]):
+        return [Answer("Is it right?", "Unknown", "No ortlab contender finished.", "bad")]
+    answers = _rightness(wrapped), _speed(plain, wrapped[0]), _memory(plain, wrapped[0]), _advice(plain, others)
+    return [answer for answer in answers if answer]
+
+
+def wrap_line(options: dict, name: str = "model") -> str:
+    values = {key: list(value) if isinstance(value, tuple) else value for key, value in options.items()}
+    return f"ortlab.wrap({', '.join([name, *(f'{key}={value!r}' for key, value in values.items())])})"
+
+
+def largest(times: dict[str, float], count: int) -> list[tuple[str, float]]:
+    return sorted(times.items(), key=lambda item: -item[1])[:count]
+
+
+def _rightness(wrapped: list[Entry]) -> Answer:
+    question = "Is it right?"
+    checked = [(entry, entry.agreement) for entry in wrapped if entry.agreement]
+    skipped = [entry.name for entry, agreement in checked if agreement.verdict == "not comparable"]
+    aside = f" Not comparable, for drawing other random numbers: {', '.join(skipped)}." if skipped else ""
+    found = [
+        (difference, entry)
+        for entry, agreement in checked
+        if entry.name not in skipped
+        for difference in agreement.differences.values()
+    ]
+    if not found:
+        return Answer(question, "Unchecked", aside.strip() or "The step gave no loss, output or gradient to compare.")
+    worst, entry = max(found, key=lambda pair: pair[0].relative / pair[0].tolerance)
+    size = f"{worst.relative:.0e} of the tensor's scale, at {worst.where}"
+    if worst.relative > worst.tolerance:
+        return Answer(question, "No", f"{entry.name} is off by {size}.{aside}", "bad")
+    detail = f"The largest error is {size}." if worst.relative else "The numbers are the same, bit for bit."
+    return Answer(question, "Yes, it matches PyTorch", detail + aside, "good")
+
+
+def _speed(plain: Entry, entry: Entry) -> Answer:
+    gain, base = speedup(plain.samples, entry.samples), typical(plain.samples)
+    detail = f"{entry.name} takes {format_seconds(typical(entry.samples))} a step, PyTorch {format_seconds(base)}."
+    if entry.ort_share is not None and entry.ort_share < 0.5:
+        detail += f" Only {entry.ort_share:.0%} of its FLOPs ran in ORT."
+    if gain.verdict in ("faster", "slower") and entry.modules:
+        detail += _cause(plain, entry, sign=1 if gain.verdict == "slower" else -1)
+    headline = {"faster": f"Yes, {gain}", "slower": f"No, {gain}"}.get(gain.verdict, gain.verdict.capitalize())
+    return Answer("Is it faster?", headline, detail, {"faster": "good", "slower": "bad"}.get(gain.verdict, "plain"))
+
+
+def outside_operators(plain: Entry, entry: Entry) -> float:
+    """The part of the measured change in step time that the two profiles do not account for."""
+    return typical(entry.samples) - typical(plain.samples) - sum(row.change for row in entry.modules)
+
+
+def _cause(plain: Entry, entry: Entry, sign: int) -> str:
+    row: ModuleTime = max(entry.modules, key=lambda row: sign * row.change)
+    verb, outside = "loses" if sign > 0 else "gains", sign * outside_operators(plain, entry)
+    if outside > sum(max(0, sign * each.change) for each in entry.modules):
+        return f" It {verb} most outside the operators, in the cost of each call."
+    if sign * row.change < _NOTABLE_CHANGE * typical(plain.samples):
+        return ""
+    ((op, _),) = largest(row.ortlab if sign > 0 else row.pytorch, 1)
+    return f" It {verb} most in {row.module} ({format_seconds(abs(row.change))}), where {op} took longest."
+
+
+def _memory(plain: Entry, entry: Entry) -> Answer | None:
+    if plain.memory is None or entry.memory is None:
+        return None
+    memory, peak = entry.memory, entry.memory.at_peak
+    parts = {"activations": peak.activations, "weights": memory.weights, "gradients": peak.gradients}
+    split = ", ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
+    detail = f"{entry.name} peaks with {split}. PyTorch peaks at {format_bytes(plain.memory.peak)}."
+    return Answer(
+        "Where is the memory?", f"{format_bytes(memory.peak)}, mostly {max(parts, key=parts.__getitem__)}", detail
+    )
+
+
+def _advice(plain: Entry, others: list[Entry]) -> Answer:
+    trusted = [entry for entry in others if entry.agreement and entry.agreement.verdict != "differs"]
+    gains: dict[str, Speedup] = {entry.name: speedup(plain.samples, entry.samples) for entry in trusted}
+    advice = []
+    if faster := [entry for entry in trusted if gains[entry.name].verdict == "faster"]:
+        best = max(faster, key=lambda entry: gains[entry.name].ratio)
+        advice.append((best, "speed", f"{_how(best)} is {gains[best.name]}."))
+    weighed = [(entry.memory, entry) for entry in trusted if entry.memory]
+    if plain.memory and plain.memory.activations and weighed:
+        memory, best = min(weighed, key=lambda pair: pair[0].peak)
+        if memory.peak <= _WORTHWHILE_SAVING * plain.memory.peak:
+            share, gain = memory.activations / plain.memory.activations, gains[best.name]
+            cost = gain if gain.verdict in ("faster", "slower") else f"speed: {gain}"
+            saving = f"peaks at {format_bytes(memory.peak)}, with {share:.0%} of PyTorch's activations"
+            advice.append((best, "memory", f"{_how(best)} {saving} ({cost})."))
+    question = "What should I switch on?"
+    if not advice:
+        return Answer(question, "Nothing", "No contender was shown to beat plain PyTorch on this step.")
+    headline = "; ".join(f"{entry.name.removeprefix('ortlab ')} for {goal}" for entry, goal, _ in advice)
+    return Answer(question, headline, " ".join(sentence for _, _, sentence in advice))
+
+
+def _how(entry: Entry) -> str:
+    peers = {"checkpoint": "torch.utils.checkpoint on each block", "compile": "torch.compile(model)"}
+    return peers.get(entry.kind) or wrap_line(entry.options)

@@ -1,0 +1,123 @@
+"""The contenders side by side: as data, as cells of words, and as plain text."""
+
+import textwrap
+from collections import defaultdict
+from dataclasses import asdict
+from typing import Any
+
+from ..._model.units import format_bytes, format_seconds
+from ..records import Entry, Findings
+from ..speed import speedup, typical
+from .summary import summarize
+
+_BLANK = "–"
+
+
+def as_rows(findings: Findings) -> list[dict[str, Any]]:
+    plain = findings.entries[0]
+    blank = dict.fromkeys(_measured(plain, plain))
+    return [
+        {"name": entry.name, "error": entry.error, **(blank if entry.error else _measured(plain, entry))}
+        for entry in findings.entries
+    ]
+
+
+def _measured(plain: Entry, entry: Entry) -> dict[str, Any]:
+    gain, memory = speedup(plain.samples, entry.samples), entry.memory
+    row = {
+        "step_seconds": typical(entry.samples),
+        "forward_seconds": typical(entry.samples, "forward"),
+        "backward_seconds": typical(entry.samples, "backward"),
+        "first_call_seconds": entry.first_seconds,
+        "speedup": gain.ratio,
+        "speedup_low": gain.low,
+        "speedup_high": gain.high,
+        "speed": None if entry is plain else gain.verdict,
+        "peak_bytes": memory and memory.peak,
+        "weight_bytes": memory and memory.weights,
+        "gradient_bytes": memory and max(moment.gradients for moment in memory.timeline),
+        "activation_bytes": memory and memory.activations,
+        "kept_bytes": memory and memory.kept,
+        "ort_share": entry.ort_share,
+        "agreement": entry.agreement and entry.agreement.verdict,
+    }
+    for group in "outputs", "gradients", "buffers":
+        difference = entry.agreement.differences.get(group) if entry.agreement else None
+        row[f"{group[:-1]}_error"] = difference and difference.relative
+        row[f"{group[:-1]}_error_at"] = difference and difference.where
+    return row | {
+        "samples": [asdict(sample) for sample in entry.samples],
+        "modules": [asdict(module) for module in entry.modules],
+        "sweep": [asdict(point) for point in entry.sweep],
+        "losses": list(entry.losses),
+    }
+
+
+def cells(findings: Findings) -> list[dict[str, str]]:
+    """For each contender that finished, its words by column. Columns that say nothing are left out."""
+    rows = [_cells(findings.entries[0], entry) for entry in findings.finished]
+    columns = [column for column in rows[0] if any(row[column] != _BLANK for row in rows)]
+    return [{column: row[column] for column in columns} for row in rows]
+
+
+def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
+    gain, memory, agreement = speedup(plain.samples, entry.samples), entry.memory, entry.agreement
+    backward = typical(entry.samples, "backward")
+    numbers = agreement.verdict if agreement else _BLANK
+    if agreement and numbers in ("matches", "differs"):
+        worst = max(difference.relative for difference in agreement.differences.values())
+        numbers += f" ({worst:.0e})" if worst else " exactly"
+    return {
+        "contender": entry.name,
+        "step": format_seconds(typical(entry.samples)),
+        "against PyTorch": _BLANK if entry is plain else str(gain),
+        "forward": format_seconds(typical(entry.samples, "forward")),
+        "backward": format_seconds(backward) if backward else _BLANK,
+        "first call": format_seconds(entry.first_seconds or 0) + "*" * entry.reused_trace,
+        "peak": format_bytes(memory.peak) if memory else _BLANK,
+        "activations": format_bytes(memory.activations) if memory else _BLANK,
+        "in ORT": _BLANK if entry.ort_share is None else f"{entry.ort_share:.0%}",
+        "numbers": numbers,
+    }
+
+
+def heading(findings: Findings) -> str:
+    setup = findings.setup
+    threads = findings.environment.get("threads", "?")
+    parts = setup.inputs, setup.mode, f"loss: {setup.loss}", f"{threads} thread{'s' * (threads != '1')}"
+    return " · ".join(filter(None, parts))
+
+
+def problems(findings: Findings) -> list[str]:
+    failures = [f"{entry.name} failed: {entry.error}" for entry in findings.entries if entry.error]
+    failed_points = defaultdict(list)
+    for entry in findings.entries:
+        for point in entry.sweep:
+            if point.error:
+                failed_points[point.axis, point.size, point.error].append(entry.name)
+    for (axis, size, error), names in failed_points.items():
+        failures.append(f"At {axis} {size}, {', '.join(names)} failed: {error}")
+    return failures + findings.notes
+
+
+def footnote(findings: Findings) -> str:
+    reused = any(entry.reused_trace for entry in findings.finished)
+    notes = ["* Reused the trace of a contender above."] * reused
+    if method := findings.setup.memory_method:
+        notes.append(f"Memory: {method}.")
+    return " ".join(notes)
+
+
+def as_text(findings: Findings) -> str:
+    rows = cells(findings)
+    grid = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    table = ["  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in grid]
+    answers = [textwrap.fill(answer.text, 110, subsequent_indent="  ") for answer in summarize(findings)]
+    blocks = (
+        [f"{findings.setup.model}: {heading(findings)}"],
+        answers,
+        [*table, textwrap.fill(footnote(findings), 110)],
+        problems(findings),
+    )
+    return "\n\n".join("\n".join(block).rstrip() for block in blocks if block)
