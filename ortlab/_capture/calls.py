@@ -91,12 +91,18 @@ class Call:
         if outer is None and (excuse := self._excuse()):
             return self._run_plain(excuse, function, args, kwargs)
         outer_callback, outer_cache = frames.set_callback(None), frames.set_cache(tracer.cache)
+        grad_enabled, autocast = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
         try:
             current.call, self.loose = self, None
             if tracer.needs_watching:
                 self.watch()
             frames.set_callback(_on_new_frame)
             return function(*args, **kwargs)
+        except BaseException:
+            frames.set_callback(None)
+            torch.set_grad_enabled(grad_enabled)  # a `with` block within a graph has no exit on the way out
+            torch.set_autocast_enabled("cpu", autocast)
+            raise
         finally:
             frames.set_callback(None)
             current.call = outer

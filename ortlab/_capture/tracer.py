@@ -44,6 +44,7 @@ class _Trace:
 
 class Tracer:
     def __init__(self, model: nn.Module, engine: Engine) -> None:
+        conversion.warm_up()
         self.cache = frames.new_cache()
         self.paths = ModulePaths(model)
         self.has_run = False
@@ -51,6 +52,7 @@ class Tracer:
         self.needs_watching = True
         self.reasons: dict[int, str] = {}  # by id of running code: why its own operators stay in PyTorch
         self._engine = engine
+        self._was_training: bool | None = None
         self._history = conversion.History()
         self._functions: dict[int, _Function] = {}
         self._traces: list[_Trace] = []
@@ -80,7 +82,7 @@ class Tracer:
             self.reasons[id(code)] = f"{wording.place(code)} reached its bound on traces"
             self._notes.append(wording.bound_note(code, function.traces))
         if function.given_up:
-            self._open_gap(call)
+            self._note_untraced(call)
             return frames.TRACE_NO_MORE if function.traces else frames.SKIP
         if any(code is obstacle for obstacle in call.obstacles):
             return frames.SKIP_ONCE
@@ -96,7 +98,7 @@ class Tracer:
         if succeeded:
             for code in call.obstacles:
                 self._functions[id(code)].given_up = True
-            self.has_run = True
+            self.has_run, self._was_training = True, call.recording.training
             self.needs_watching = self.has_gaps or not self._traces
             call.recording.notes.extend(self._notes)
 
@@ -179,7 +181,8 @@ class Tracer:
         if not entries:
             return wording.Change("", is_number=False)
         entry = next((entry for entry in entries if entry.code is function.last_run), entries[-1])
-        return wording.describe_change(conversion.failed_guard(entry, frame), frame, anchors.owner_path)
+        guard, changed_mode = conversion.failed_guard(entry, frame), self._was_training != self.paths.model.training
+        return wording.describe_change(guard, frame, anchors.owner_path, model_changed_mode=changed_mode)
 
 
 def _runner(reference: "weakref.ref[_Trace]") -> Callable[..., Any]:

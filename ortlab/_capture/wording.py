@@ -11,10 +11,15 @@ import torch
 from .._torch_internals.conversion import Obstacle
 from .._torch_internals.frames import Frame
 
+_OWN_BREAKS = (
+    "a custom autograd Function",
+    "a tensor hook",
+    "a torch.func transform",
+    "a cached function",
+    "an operator whose failure may be caught",
+)
 _OBSTACLES = {
-    r"a custom autograd Function": "a custom autograd Function",
-    r"a tensor hook": "a tensor hook",
-    r"a torch.func transform": "a torch.func transform",
+    **{words: words for words in _OWN_BREAKS},
     r"checkpoint": "a checkpoint",
     r"RNN|LSTM": "a recurrent layer",
     r"[Dd]ata.dependent (branching|jump|assert)|generic_jump": "a branch on a tensor's value",
@@ -27,6 +32,7 @@ _OBSTACLES = {
     r"autograd\.grad|Tensor\.backward": "a backward pass",
     r"compiler\.disable": "a function under torch.compiler.disable",
 }
+_ARGUMENTS = {"args": "the number of arguments", "kwargs": "the keyword arguments"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +49,7 @@ def place(code: CodeType) -> str:
 def bound_note(code: CodeType, traces: int) -> str:
     return (
         f"{place(code)} was traced {traces} times, which is its bound. Where no earlier trace fits, it now runs as "
-        "plain Python, and the modules that it calls are traced one by one. ortlab.transitions shows what kept changing."
+        "plain Python, and the modules that it calls are traced one by one. The transitions show what kept changing."
     )
 
 
@@ -67,7 +73,7 @@ def _name(obstacle: Obstacle) -> str:
     return f"Python that cannot be traced ({headline})"
 
 
-def describe_change(guard: str, frame: Frame, owner: str) -> Change:
+def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode: bool) -> Change:
     """`owner` is the path of the module that the frame calls `self`."""
     guard = re.split(r"\s+#\s|\s*\(HINT", guard)[0].strip()
     if match := re.match(
@@ -82,7 +88,7 @@ def describe_change(guard: str, frame: Frame, owner: str) -> Change:
         return Change("global module hooks changed" if "_global_" in guard else f"the hooks of {module} changed")
     if match := re.match(r"(?:___check_obj_id\()?(\S+)\.training\b", guard):
         mode = "train" if _value(f"{match[1]}.training", frame) else "eval"
-        return Change(f"{_spell(match[1], owner)} switched to {mode} mode")
+        return Change(f"{'the model' if model_changed_mode else _spell(match[1], owner)} switched to {mode} mode")
     if match := re.match(r"([^\s(]+) (?:==|is) (.+)$", guard):
         value = _value(match[1], frame)
         if value is None or isinstance(value, bool | int | float | str):
@@ -92,7 +98,8 @@ def describe_change(guard: str, frame: Frame, owner: str) -> Change:
     if match := re.search(r"([\w\[\]'.]+)\.(size|stride)\(\)\[(\d+)\]", guard):
         return Change(f"the {match[2]} of {_spell(match[1], owner)} in dimension {match[3]} left the traced range")
     if match := re.match(r"len\((.+?)\) [=!]= \d+|not (\S+)$|KeyError on (.+)\[", guard):
-        return Change(f"the items of {_spell(next(filter(None, match.groups())), owner)} changed")
+        name = _spell(next(filter(None, match.groups())), owner)
+        return Change(f"{_ARGUMENTS.get(name, f'the items of {name}')} changed")
     if match := re.match(r"___check_(?:type|obj)_id\(([^,]+),|expected type of '(.+?)' to be", guard):
         return Change(f"{_spell(match[1] or match[2], owner)} was replaced")
     return Change(f"an assumption of the last trace no longer holds ({_spell(guard, owner)[:120] or 'unknown'})")
@@ -100,7 +107,7 @@ def describe_change(guard: str, frame: Frame, owner: str) -> Change:
 
 def _tensor_change(name: str, aspect: str, index: str | None, before: str, after: str | None) -> str:
     if aspect == "requires_grad":
-        return f"{name} {'no longer needs' if before.endswith('1') else 'now needs'} gradients"
+        return f"{name} {'no longer needs' if before.endswith(('1', 'True')) else 'now needs'} gradients"
     if aspect == "dispatch key set":
         return f"the device, autocast state or inference mode of {name} changed"
     aspect = {"rank": "number of dimensions"}.get(aspect, aspect)
@@ -124,6 +131,7 @@ def _spell(expression: str, owner: str) -> str:
     """`self._modules['fc']._parameters['weight']` becomes `fc.weight`."""
     text = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", expression)
     text = re.sub(r"\._(?:modules|parameters|buffers)\b", "", text)
+    text = re.sub(r"G\['__import_\w+'\]\.(\w+)", r"the global \1", text)
     text = re.sub(r"G\['(\w+)'\]", r"the global \1", text)
     text = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", text)
     text = re.sub(r"\bargs\[(\d+)\]", lambda match: f"argument {int(match[1]) + 1}", text)

@@ -1,6 +1,8 @@
 """Runs Dynamo's converter on one frame. Every setting and patch lasts for that one conversion."""
 
 import contextlib
+import functools
+import importlib
 import logging
 import os
 import re
@@ -9,19 +11,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch._inductor.config  # the first conversion would import it, on the user's clock
-from torch._dynamo import config, convert_frame, exc, guards, output_graph, pgo, trace_rules
+from torch._dynamo import config, convert_frame, exc, guards, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
-from torch._dynamo.variables import builder
-from torch._dynamo.variables.misc import AutogradFunctionVariable
-from torch._dynamo.variables.tensor import TensorVariable
+from torch._logging._internal import trace_log
 
 from .frames import Frame, Verdict
 from .modules import TORCH_FOLDER, is_layer_code
+from .patches import patched
 
 Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -76,6 +76,14 @@ class History:
     frames: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
 
 
+@functools.cache
+def warm_up() -> None:
+    """Does the imports that would otherwise slow the first call."""
+    torch.compiler.list_backends()
+    importlib.import_module("torch._inductor.config")
+    trace_rules.get_torch_obj_rule_map()
+
+
 def is_traceable(code: CodeType) -> bool:
     """Dynamo leaves torch.nn's own code alone unless user code calls it within a trace; we want it everywhere."""
     return is_layer_code(code) or not trace_rules.check(code)
@@ -91,15 +99,25 @@ def convert(frame: Frame, backend: Backend, history: History, *, symbolic_number
                 raise Untraceable(Obstacle("a torch.func transform", node.meta["source"]))
         return backend(graph, example_inputs)
 
-    hooks = Hooks()
+    hooks, frame_state = Hooks(), history.frames[id(frame.f_code)]
     converter: Any = convert_frame.ConvertFrameAssert(checked_backend, one_graph=False)
-    if not is_layer_code(frame.f_code):
-        converter = convert_frame.CatchErrorsWrapper(converter, hooks)
-    extra = (hooks,) if isinstance(converter, convert_frame.ConvertFrameAssert) else ()
-    settings = _SETTINGS | {"specialize_float": not symbolic_numbers, "allow_unspec_int_on_nn_module": symbolic_numbers}
+    settings = _SETTINGS | {
+        "specialize_float": not symbolic_numbers,
+        "allow_unspec_int_on_nn_module": symbolic_numbers,
+        "allow_empty_graphs": frame.f_code.co_name == "forward",  # it may have work to do in another mode
+    }
     try:
-        with convert_frame.compile_lock, _silence(), config.patch(settings), _patches(history, breaks):
-            verdict = converter(frame, None, *extra, history.frames[id(frame.f_code)])
+        with (
+            convert_frame.compile_lock,
+            _silence(),
+            config.patch(settings),
+            patch.object(pgo, "_CODE_STATE", history.sizes),
+            patched(lambda reason: breaks.append(_obstacle(reason.reason, reason.user_stack))),
+        ):
+            if is_layer_code(frame.f_code):
+                verdict = converter(frame, None, hooks, frame_state)
+            else:  # with the checks that would turn layer code away
+                verdict = convert_frame.CatchErrorsWrapper(converter, hooks)(frame, None, frame_state)
     except exc.BackendCompilerFailed as failure:
         raise failure.inner_exception from None
     except Exception as error:
@@ -113,7 +131,7 @@ def convert(frame: Frame, backend: Backend, history: History, *, symbolic_number
 def failed_guard(entry: Any, frame: Frame) -> str:
     """The first condition of an earlier trace that the frame does not meet, as Dynamo spells it."""
     try:
-        with _silence():
+        with convert_frame.compile_lock, _silence():
             reason = guards.get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, entry.backend)
     except Exception:  # a guard may read an attribute that is gone
         return ""
@@ -135,60 +153,10 @@ def _obstacle(message: str, stack: Sequence[Any]) -> Obstacle:
 
 @contextlib.contextmanager
 def _silence() -> Iterator[None]:
-    before = logging.root.manager.disable
-    try:
-        if "TORCH_LOGS" not in os.environ:
-            logging.disable(logging.CRITICAL)
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
-
-
-def _break_at(what: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise exc.Unsupported(what, what)
-
-    return refuse
-
-
-@contextlib.contextmanager
-def _patches(history: History, breaks: list[Obstacle]) -> Iterator[None]:
-    """Safe under the compile lock, which every torch.compile takes too."""
-    call_method = AutogradFunctionVariable.call_method
-    compile_subgraph = output_graph.OutputGraph.compile_subgraph
-    create_node = output_graph.SubgraphTracer.create_node
-    break_at_function = _break_at("a custom autograd Function")
-
-    def call_function_method(self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        return break_at_function() if name == "apply" else call_method(self, tx, name, *args, **kwargs)
-
-    def note_break(self: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
-        if reason.graph_break:
-            breaks.append(_obstacle(reason.reason, reason.user_stack))
-        return compile_subgraph(self, tx, reason, *args, **kwargs)
-
-    def create_located_node(self: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:
-        node = create_node(self, *args, **kwargs)
-        innermost = tx = self.output_graph.current_tx
-        while tx is not None and tx.f_code.co_filename.startswith(TORCH_FOLDER):
-            tx = getattr(tx, "parent", None)
-        tx = tx or innermost
-        node.meta["source"] = f"{tx.f_code.co_filename}:{tx.lineno}"
-        node.meta["stack_trace"] = ""  # or Dynamo formats a traceback for every node
-        return node
-
-    replacements: list[tuple[object, str, object]] = [
-        (pgo, "_CODE_STATE", history.sizes),
-        (AutogradFunctionVariable, "call_apply", break_at_function),
-        (AutogradFunctionVariable, "call_method", call_function_method),
-        (TensorVariable, "_method_register_hook", _break_at("a tensor hook")),
-        (builder, "is_utils_checkpoint", lambda value: False),
-        (output_graph.OutputGraph, "compile_subgraph", note_break),
-        (output_graph.SubgraphTracer, "create_node", create_located_node),
-        (convert_frame, "get_and_maybe_log_recompilation_reasons", lambda *args, **kwargs: []),
-    ]
     with contextlib.ExitStack() as stack:
-        for owner, name, replacement in replacements:
-            stack.enter_context(patch.object(owner, name, replacement))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if not os.environ.keys() & {"TORCH_LOGS", "TORCH_TRACE"}:
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.CRITICAL)
+            stack.enter_context(patch.object(trace_log, "handlers", []))  # this one ignores `logging.disable`
         yield

@@ -1,0 +1,112 @@
+"""Errors and interrupts are the user's own, and leave the wrapper as good as new."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import ortlab
+from ortlab._capture.state import state_of
+from ortlab._recording import LooseOp
+from tests.parity.harness import WIDTH, Sandwich, Twins, rows
+
+from .helpers import Block, Tower, events, notes
+
+
+def picky(self, h):
+    assert len(h) != 2, "not two"
+    if len(h) == 3:
+        raise ValueError("not three")
+    return h.sin()
+
+
+@pytest.mark.parametrize("x", [torch.ones(4, WIDTH + 1), rows().double(), rows(2), rows(3), None], ids=range(5))
+def test_a_mistake_raises_pytorchs_error_and_costs_nothing_later(x, capfd):
+    twins = Twins(Sandwich(picky))
+    with pytest.raises((RuntimeError, AssertionError, ValueError, TypeError)) as expected:
+        twins.plain(x)
+    with pytest.raises(expected.type) as actual:
+        twins.wrapped(x)
+    assert (actual.type, str(actual.value)) == (expected.type, str(expected.value))
+    twins.step(rows())
+    assert not events(twins.wrapped, LooseOp)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_error_inside_no_grad_leaves_gradients_on():
+    def filling(self, h, index):
+        with torch.no_grad():
+            picked = h[index]
+        return h + picked
+
+    wrapped = ortlab.wrap(Sandwich(filling))
+    with pytest.raises(IndexError):
+        wrapped(rows(), torch.tensor([99]))
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("countdown", [0, 2])
+def test_an_interrupt_during_tracing(countdown, monkeypatch):
+    twins = Twins(Tower([Block(), Block()]))
+    engine = state_of(twins.wrapped).engine
+    compile_graph, remaining = engine.compile, iter(range(countdown, -99, -1))
+
+    def interrupted(*args):
+        if next(remaining) == 0:
+            raise KeyboardInterrupt
+        return compile_graph(*args)
+
+    monkeypatch.setattr(engine, "compile", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        twins.wrapped(rows())
+    assert not torch.compiler.is_compiling()
+    twins.step(rows())
+    assert [event.name for event in events(twins.wrapped, LooseOp)] == ["add", "add"]
+
+
+def dual(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+
+
+def counted(model, x):
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    return counter.get_total_flops()
+
+
+def overridden(model, x):
+    with BaseTorchFunctionMode():
+        return model(x)
+
+
+FOREIGN = {
+    "torch.func": lambda model, x: torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(x),
+    "forward-mode": dual,
+    "dispatch mode": counted,
+    "function mode": overridden,
+    "another tracer": lambda model, x: torch.jit.trace(model, x, check_trace=False)(x + 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+@pytest.mark.parametrize("name", FOREIGN)
+def test_other_tools_see_plain_pytorch(name):
+    twins, x = Twins(Sandwich()), rows()
+    twins.agree(lambda model: FOREIGN[name](model, x), in_ort=False)
+    assert name in notes(twins.wrapped)
+    twins.step(x)
+    assert not notes(twins.wrapped)
+
+
+def test_strict_refuses_a_call_that_would_be_plain():
+    with pytest.raises(ortlab.StrictError, match="dispatch mode"):
+        counted(ortlab.wrap(Sandwich(), strict=True), rows())
+
+
+def test_a_default_device_and_substituted_weights_keep_ort():
+    twins, x, weight = Twins(Sandwich()), rows(), torch.ones(3, WIDTH)
+    with torch.device("cpu"):
+        twins.step(x)
+    twins.agree(lambda model: torch.func.functional_call(model, {"top.weight": weight}, x))

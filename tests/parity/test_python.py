@@ -1,0 +1,133 @@
+"""Python inside forward keeps its meaning."""
+
+import functools
+import logging
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from .harness import WIDTH, Sandwich, Twins, rows
+
+
+def test_a_branch_on_values():
+    twins = Twins(Sandwich(lambda self, h, switch: h.exp() if switch.item() else h.sin()))
+    for switch in True, False, True:
+        twins.step(rows(), torch.tensor(switch))
+
+
+def test_a_shape_that_depends_on_values():
+    twins = Twins(Sandwich(lambda self, h: h[h[:, 1] > h[:, 1].min()].cos()))
+    for count in 5, 8, 3:
+        twins.step(rows(count))
+
+
+def test_state_changes_once_a_call():
+    def filling(self, h):
+        self.count += 1
+        self.history.append(h.detach())
+        self.average = 0.9 * self.average + 0.1 * h.detach().mean(0)
+        return self.count * h - self.average
+
+    model = Sandwich(filling, count=0, history=[])
+    model.register_buffer("average", torch.zeros(WIDTH))
+    twins = Twins(model)
+    for _ in range(6):
+        twins.step(rows())
+    assert twins.model.count == len(twins.model.history) == 6
+
+
+def test_prints_logs_and_warnings_happen_once_a_call(capsys, caplog):
+    logger = logging.getLogger("a model")
+
+    def filling(self, h):
+        logger.warning("logged %d", 1)
+        print("printed")
+        warnings.warn("warned", stacklevel=1)
+        return h.sin()
+
+    twins = Twins(Sandwich(filling))
+    with pytest.warns(UserWarning, match="warned") as caught:
+        for _ in range(2):
+            twins.step(rows())
+    assert capsys.readouterr().out.split() == ["printed"] * 4
+    assert caplog.messages == ["logged 1"] * 4
+    assert len(caught) == 4
+
+
+def seeded_inside(self, h):
+    torch.manual_seed(3)
+    return h + torch.rand_like(h)
+
+
+def hooked_inside(self, h):
+    h.register_hook(lambda grad: grad.sign())
+    return h.sin()
+
+
+def failure_is_caught(self, h):
+    try:
+        return h @ torch.linalg.cholesky(-torch.eye(WIDTH))
+    except torch.linalg.LinAlgError:
+        return h.cos()
+
+
+def gradient_inside(self, h):
+    (force,) = torch.autograd.grad(self.bottom(h).tanh().sum(), h, create_graph=True)
+    return force
+
+
+def no_grad_inside(self, h):
+    with torch.no_grad():
+        scale = self.bottom(h)
+    return h * scale
+
+
+FILLINGS = {
+    "python's random": lambda self, h: h * random.uniform(1, 2) if random.random() < 0.5 else h,
+    "manual_seed": seeded_inside,
+    "a generator": lambda self, h: h + torch.randn(h.shape, generator=torch.Generator().manual_seed(1)),
+    "a distribution": lambda self, h: torch.distributions.Normal(h, 1.0).rsample(),
+    "numpy": lambda self, h: h * float(h.detach().numpy().std()),
+    "a tensor hook": hooked_inside,
+    "a caught failure": failure_is_caught,
+    "autograd.grad": gradient_inside,
+    "no_grad": no_grad_inside,
+    "vmap": lambda self, h: torch.func.vmap(self.bottom)(h).sin(),
+    "jacrev": lambda self, h: torch.func.jacrev(self.bottom)(h[0]),
+    "a disabled function": lambda self, h: torch.compiler.disable(self.bottom.forward)(h),
+}
+
+
+@pytest.mark.parametrize("name", FILLINGS)
+def test_filling(name):
+    twins = Twins(Sandwich(FILLINGS[name]))
+    for _ in range(2):
+        twins.step(rows())
+
+
+def test_a_cached_tensor_is_drawn_once():
+    @functools.cache
+    def projection():
+        return torch.randn(WIDTH, WIDTH)
+
+    projection()
+    twins = Twins(Sandwich(lambda self, h: h @ projection()))
+    twins.step(rows())
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_recurrent_layers(kind):
+    def filling(self, h):
+        packed = nn.utils.rnn.pack_sequence([h, h[:2]])
+        return self.recurrent(h[:, None])[0][:, 0] + self.recurrent(packed)[0].data[:4]
+
+    Twins(Sandwich(filling, recurrent=kind(WIDTH, WIDTH))).step(rows())
+
+
+def test_lazy_layers_draw_the_same_weights():
+    twins = Twins(nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.LazyLinear(2)))
+    twins.step(rows(), in_ort=False)
+    twins.step(rows())

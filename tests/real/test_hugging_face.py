@@ -1,0 +1,82 @@
+import json
+
+import peft
+import pytest
+import torch
+import transformers as hub
+
+import ortlab
+from tests.parity.harness import Twins, assert_close
+
+from . import models
+from .models import share_outside_pytorch, training_step
+
+
+@pytest.mark.parametrize("name", ["t5", "vit", "resnet", "whisper", "mixtral"])
+def test_a_training_step(name):
+    model, batch = getattr(models, name)()
+    twins = Twins(model.train())
+    twins.agree(training_step(batch))
+    assert share_outside_pytorch(twins, training_step(batch)) > 0.9
+
+
+def test_new_lengths_and_batch_sizes_settle():
+    twins = Twins(models.distilbert()[0].train())
+    for size, length in (3, 8), (4, 9), (5, 12), (2, 30), (7, 7):
+        twins.agree(training_step(models.text(size, length) | {"labels": torch.ones(size, dtype=torch.long)}))
+    assert len(ortlab.transitions(twins.wrapped)) == 2
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_trainer(checkpointing, tmp_path):
+    model, batch = models.distilbert()
+    examples = [{name: values[index % 3] for name, values in batch.items()} for index in range(6)]
+    arguments = hub.TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=3,
+        num_train_epochs=1,
+        optim="sgd",
+        learning_rate=0.1,
+        gradient_checkpointing=checkpointing,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    twins = Twins(model)
+    twins.agree(lambda model: hub.Trainer(model, arguments, train_dataset=examples).train().training_loss)
+    assert share_outside_pytorch(twins, training_step(batch)) > 0.9
+
+
+def test_save_pretrained(tmp_path):
+    model, _ = models.llama()
+    ortlab.wrap(model).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+    assert_close(hub.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(("name", "options"), [("llama", {"do_sample": True}), ("t5", {"num_beams": 2})])
+def test_generate(name, options):
+    def generate(count):
+        return lambda model: model.generate(prompt, min_new_tokens=count, max_new_tokens=count, **options)
+
+    model, batch = getattr(models, name)()
+    twins, prompt = Twins(model.eval()), batch["input_ids"]
+    twins.agree(generate(5))
+    settled = ortlab.transitions(twins.wrapped)
+    twins.agree(generate(12))
+    assert ortlab.transitions(twins.wrapped) == settled
+    assert share_outside_pytorch(twins, generate(5)) > 0.9
+
+
+def test_lora():
+    model, batch = models.llama()
+    config = peft.LoraConfig(r=2, lora_dropout=0.1, init_lora_weights=False, task_type="CAUSAL_LM")
+    twins = Twins(peft.get_peft_model(model, config).train())
+    twins.agree(training_step(batch))
+    assert share_outside_pytorch(twins, training_step(batch)) > 0.9
+
+    def without_the_adapter(model):
+        with model.disable_adapter(), torch.no_grad():
+            return model(**batch).logits
+
+    twins.agree(without_the_adapter)
