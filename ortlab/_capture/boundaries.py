@@ -73,7 +73,7 @@ def _apply_function(call: Call, variables: dict[str, Any]) -> Any:
         inputs=ports,
         flops=flops,
     )
-    recording.add(event, results)
+    recording.add(event, tuple(results))
     return result
 
 

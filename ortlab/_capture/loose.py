@@ -73,7 +73,7 @@ class LooseOps:
             inputs=tuple(map(recording.port_of, operands)),
             flops=flops,
         )
-        recording.add(event, outputs)
+        recording.add(event, tuple(outputs))
 
     def _observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = dispatch.operator_name(operator)
@@ -83,6 +83,8 @@ class LooseOps:
         if is_view and self._recording.port_of(args[0]) is None:  # other views link the events of the step
             return operator(*args, **kwargs)
         frame = modules.caller_frame()
+        if name == "item" and modules.is_guard(frame.f_back):
+            return operator(*args, **kwargs)
         reason = self._reason(frame)
         if not is_view:
             self.refuse_if_strict(name, reason, frame)

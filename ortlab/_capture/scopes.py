@@ -82,7 +82,8 @@ class Anchors:
         self._paths = paths
         self._modules = {name: value for name, value in variables.items() if paths.find(value) is not None}
         self._has_self = "self" in self._modules
-        self._owner = self._modules.get("self", running if paths.find(running) is not None else paths.model)
+        outer = paths.model if running is None or paths.find(running) is None else running
+        self._owner = self._modules.get("self", outer)
         self._variables: dict[str, str] = {}  # those in use beside the owner, with their paths when traced
         self._members: dict[int, dict[int, tuple[str, str]]] = {}
         self.owner_path = paths.find(self._owner) or ""

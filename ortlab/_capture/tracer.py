@@ -1,5 +1,6 @@
 """Decides, frame by frame, what is traced, and hands the graphs to the engine."""
 
+import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from .._torch_internals import conversion, dispatch, frames, modules
 from . import boundaries, wording
 from .calls import Call, current
 from .scopes import Anchors, ModulePaths
+from .splitting import split_at_loops
 
 # Bounds for each Python function of one wrapper. Past them it runs as plain Python, and what it calls is still traced.
 MAX_TRACING_CALLS = 32  # calls of the model that traced it
@@ -31,6 +33,7 @@ class _Function:
     tracing_calls: int = 0
     number_changes: int = 0
     given_up: bool = False
+    split: CodeType | None = None  # runs in its place, with parts that are traced one by one
     last_run: CodeType | None = None  # the trace that served it last
 
 
@@ -67,7 +70,8 @@ class Tracer:
             self._open_gap(call)
             self._cached.append(code)
             return frames.redirect(code, handler)
-        if code is modules.RUN_BACKWARD:
+        if modules.is_opaque(code):
+            self._note_untraced(call)
             return frames.SKIP_WITH_CALLEES
         if modules.is_module_plumbing(code):
             return frames.SKIP
@@ -95,9 +99,15 @@ class Tracer:
 
     def settle(self, call: Call, *, succeeded: bool) -> None:
         """A frame is given up only after a call that succeeds: in one that fails, the input was at fault."""
+        for code in call.obstacles:
+            function = self._functions[id(code)]
+            function.given_up = succeeded and function.split is None
+            if not succeeded:
+                for entry in frames.cache_entries(code, self.cache):
+                    if entry.code is function.split:
+                        frames.discard(entry)
+                function.split = None
         if succeeded:
-            for code in call.obstacles:
-                self._functions[id(code)].given_up = True
             self.has_run, self._was_training = True, call.recording.training
             self.needs_watching = self.has_gaps or not self._traces
             call.recording.notes.extend(self._notes)
@@ -141,19 +151,17 @@ class Tracer:
             return _runner(weakref.ref(made[-1]))
 
         symbolic_numbers = function.number_changes >= _CONSTANT_NUMBER_CHANGES
+        split = functools.cache(lambda: split_at_loops(code, frame.f_globals))
         try:
-            result = conversion.convert(frame, backend, self._history, symbolic_numbers=symbolic_numbers)
+            result = conversion.convert(
+                frame, backend, self._history, symbolic_numbers=symbolic_numbers, may_break=lambda: split() is None
+            )
         except conversion.Untraceable as error:
-            self.reasons[id(code)] = wording.untraced_reason(code, error.obstacle)
-            call.obstacles.append(code)
-            self._open_gap(call)
-            return frames.SKIP_ONCE
+            return self._leave_to_python(call, function, error.obstacle, split())
         finally:
             anchors.forget_modules()
             call.trace_seconds += time.perf_counter() - start
         if result.code is None:
-            if result.graph_break:
-                self.reasons[id(code)] = wording.untraced_reason(code, result.graph_break)
             call.obstacles.append(code)
             self._note_untraced(call)
             return frames.SKIP_ONCE
@@ -161,6 +169,18 @@ class Tracer:
         call.causes.append(change.words if self.has_run else "first call")
         call.announce("Building ONNX Runtime sessions")
         return result.verdict
+
+    def _leave_to_python(
+        self, call: Call, function: _Function, obstacle: conversion.Obstacle, split: CodeType | None
+    ) -> frames.Verdict:
+        call.obstacles.append(function.code)
+        self._open_gap(call)
+        self.reasons[id(split or function.code)] = wording.untraced_reason(function.code, obstacle)
+        if split is None:
+            return frames.SKIP_ONCE
+        function.split = self._generated[id(split)] = split
+        self._cached.append(function.code)
+        return frames.substitute(split)
 
     def _keep(self, call: Call, function: _Function, result: conversion.Conversion, made: list[_Trace]) -> None:
         assert result.code is not None

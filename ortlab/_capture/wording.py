@@ -10,11 +10,12 @@ import torch
 
 from .._torch_internals.conversion import Obstacle
 from .._torch_internals.frames import Frame
+from .splitting import PART_PREFIX
 
 _OWN_BREAKS = (
     "a custom autograd Function",
     "a tensor hook",
-    "a torch.func transform",
+    "a transform or higher-order operator",
     "a cached function",
     "an operator whose failure may be caught",
 )
@@ -42,7 +43,7 @@ class Change:
 
 
 def place(code: CodeType) -> str:
-    name = re.sub(r"torch_dynamo_resume_in_|_at_\d+", "", code.co_qualname)
+    name = re.sub(rf"torch_dynamo_resume_in_|_at_\d+|(\.<locals>\.)?{PART_PREFIX}\w+$", "", code.co_qualname)
     return f"{name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
 
 
@@ -80,6 +81,9 @@ def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode:
         r"tensor '(.+?)' (.+?) mismatch(?: at index (\d+))?\. expected (.+?)(?:, actual (.+))?$", guard
     ):
         expression, aspect, index, before, after = match.groups()
+        if aspect == "requires_grad":
+            needs = "now needs" if _value(f"{expression}.requires_grad", frame) else "no longer needs"
+            return Change(f"{_spell(expression, owner)} {needs} gradients")
         return Change(_tensor_change(_spell(expression, owner), aspect, index, before, after))
     if guard.startswith("GLOBAL_STATE"):
         return Change(_global_change(guard))
@@ -106,8 +110,6 @@ def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode:
 
 
 def _tensor_change(name: str, aspect: str, index: str | None, before: str, after: str | None) -> str:
-    if aspect == "requires_grad":
-        return f"{name} {'no longer needs' if before.endswith(('1', 'True')) else 'now needs'} gradients"
     if aspect == "dispatch key set":
         return f"the device, autocast state or inference mode of {name} changed"
     aspect = {"rank": "number of dimensions"}.get(aspect, aspect)

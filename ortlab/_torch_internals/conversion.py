@@ -45,7 +45,6 @@ _SETTINGS = {
     "log_compilation_metrics": False,
     "run_gc_after_compile": False,
 }
-_TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,18 +88,19 @@ def is_traceable(code: CodeType) -> bool:
     return is_layer_code(code) or not trace_rules.check(code)
 
 
-def convert(frame: Frame, backend: Backend, history: History, *, symbolic_numbers: bool) -> Conversion:
-    """Raises Untraceable if the frame must run as plain Python."""
+def convert(
+    frame: Frame, backend: Backend, history: History, *, symbolic_numbers: bool, may_break: Callable[[], bool]
+) -> Conversion:
+    """Raises Untraceable if the frame must run as plain Python. `may_break` is asked at a graph break."""
     breaks: list[Obstacle] = []
 
-    def checked_backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        for node in graph.graph.nodes:
-            if (getattr(node.target, "__module__", None) or "").startswith(_TRANSFORM_MODULES):
-                raise Untraceable(Obstacle("a torch.func transform", node.meta["source"]))
-        return backend(graph, example_inputs)
+    def on_break(reason: Any) -> None:
+        breaks.append(_obstacle(reason.reason, reason.user_stack))
+        if not may_break():
+            raise Untraceable(breaks[-1])
 
     hooks, frame_state = Hooks(), history.frames[id(frame.f_code)]
-    converter: Any = convert_frame.ConvertFrameAssert(checked_backend, one_graph=False)
+    converter: Any = convert_frame.ConvertFrameAssert(backend, one_graph=False)
     settings = _SETTINGS | {
         "specialize_float": not symbolic_numbers,
         "allow_unspec_int_on_nn_module": symbolic_numbers,
@@ -112,7 +112,7 @@ def convert(frame: Frame, backend: Backend, history: History, *, symbolic_number
             _silence(),
             config.patch(settings),
             patch.object(pgo, "_CODE_STATE", history.sizes),
-            patched(lambda reason: breaks.append(_obstacle(reason.reason, reason.user_stack))),
+            patched(on_break),
         ):
             if is_layer_code(frame.f_code):
                 verdict = converter(frame, None, hooks, frame_state)
@@ -121,10 +121,11 @@ def convert(frame: Frame, backend: Backend, history: History, *, symbolic_number
     except exc.BackendCompilerFailed as failure:
         raise failure.inner_exception from None
     except Exception as error:
-        raise Untraceable(_obstacle(str(error), getattr(error, "real_stack", None) or ())) from None
+        obstacle = breaks[-1] if breaks else _obstacle(str(error), getattr(error, "real_stack", None) or ())
+        raise Untraceable(obstacle) from None
     code = verdict.guarded_code.code if verdict.guarded_code else None
     if code is None and not breaks and "graph break" in (verdict.skip_reason or "").lower():
-        breaks.append(Obstacle(verdict.skip_reason, ""))
+        raise Untraceable(Obstacle(verdict.skip_reason, ""))
     return Conversion(verdict, code, breaks[-1] if breaks else None)
 
 

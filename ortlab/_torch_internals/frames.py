@@ -66,10 +66,16 @@ def redirect(code: CodeType, handler: Callable[[dict[str, Any]], Any]) -> Verdic
     )
     stub = _inner_code(_inner_code(compile(source, "<ortlab>", "exec")))
     constants = tuple((0, handler) if constant == (0, "handler") else constant for constant in stub.co_consts)
-    stub = stub.replace(co_consts=constants, co_name=code.co_name)
+    verdict = substitute(stub.replace(co_consts=constants, co_name=code.co_name))
+    verdict.frame_exec_strategy = FrameExecStrategy(_DEFAULT, _SKIP)
+    return verdict
+
+
+def substitute(replacement: CodeType) -> Verdict:
+    """From now on, in the current cache, `replacement` runs for the frame wherever no earlier trace fits."""
     always: Any = GuardManagerWrapper()
-    guarded = GuardedCode(stub, always, CompileId(frame_id=0, frame_compile_id=0))
-    return Verdict(FrameExecStrategy(_DEFAULT, _SKIP), guarded_code=guarded)
+    guarded = GuardedCode(replacement, always, CompileId(frame_id=0, frame_compile_id=0))
+    return Verdict(FrameExecStrategy(_DEFAULT, _DEFAULT), guarded_code=guarded)
 
 
 def _inner_code(code: CodeType) -> CodeType:
@@ -89,8 +95,12 @@ def release_cache(cache: int, codes: list[CodeType]) -> None:
     """Entries hang on code objects that outlive the wrapper, such as `nn.Linear.forward`."""
     for code in codes:
         for entry in cache_entries(code, cache):
-            entry.guard_manager.extra_state.invalidate(entry, DeletedGuardManagerWrapper("its wrapper was deleted"))
+            discard(entry)
     _with_dead_entries.extend(codes)
+
+
+def discard(entry: Any) -> None:
+    entry.guard_manager.extra_state.invalidate(entry, DeletedGuardManagerWrapper("discarded by ortlab"))
 
 
 def _is_live(entry: Any) -> bool:

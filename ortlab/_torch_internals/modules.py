@@ -18,6 +18,8 @@ TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
 _MODULE_CALL = nn.Module._call_impl.__code__
 _MODULE_FILE = _MODULE_CALL.co_filename
 _LAYERS_FOLDER = str(Path(_MODULE_FILE).parent)
+_TRANSFORMS = "_functorch/apis.py", "_functorch/eager_transforms.py", "_functorch/vmap.py", "_higher_order_ops"
+_OPAQUE_PATHS = tuple(str(Path(TORCH_FOLDER, name)) for name in _TRANSFORMS)
 
 FUNCTION_APPLY: Any = vars(torch.autograd.Function)["apply"].__func__
 CHECKPOINT: Any = checkpoint.__wrapped__  # type: ignore[attr-defined]
@@ -32,6 +34,11 @@ def call_past_override(module: nn.Module) -> Callable[..., Any]:
 
 def is_module_plumbing(code: CodeType) -> bool:
     return code.co_filename == _MODULE_FILE
+
+
+def is_opaque(code: CodeType) -> bool:
+    """A backward pass, a transform or a higher-order operator: nothing that it calls may be traced."""
+    return code is RUN_BACKWARD or code.co_filename.startswith(_OPAQUE_PATHS)
 
 
 def is_layer_code(code: CodeType) -> bool:
@@ -50,6 +57,11 @@ def running_module(frame: FrameType | None) -> nn.Module | None:
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
+
+
+def is_guard(frame: FrameType | None) -> bool:
+    """Whether the frame is one of Dynamo's checks that a trace still fits."""
+    return frame is not None and frame.f_code.co_filename == "<string>" and frame.f_code.co_varnames[:1] == ("L",)
 
 
 def caller_frame() -> FrameType:

@@ -12,13 +12,16 @@ from torch._dynamo import convert_frame, exc
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.source import GlobalSource
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import ConstantVariable, builder
+from torch._dynamo.variables.ctx_manager import DualLevelContextManager
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.higher_order_ops import TorchHigherOrderOperatorVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable, LoggingLoggerVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._dynamo.variables.tensor import TensorVariable
 
-from .modules import TORCH_FOLDER
+from .modules import TORCH_FOLDER, is_opaque
 
 _LOG_METHOD = re.compile(r"(debug|info|warning|error|critical)(_once|_advice)?")
 _FAILS_BY_VALUE = re.compile(r"(linalg_)?(cholesky|inv|inverse|solve|lstsq|svd|eig|eigh|eigvalsh|pinv|multinomial)")
@@ -46,6 +49,14 @@ def _break_at_apply(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwa
 
 def _break_at_hook(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     _break_at("a tensor hook")
+
+
+def _break_at_higher_order(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    _break_at("a transform or higher-order operator")
+
+
+def _break_at_opaque_code(plain: Any, function: Any) -> Any:
+    return _break_at_higher_order(plain) if is_opaque(function.get_code()) else plain(function)
 
 
 def _break_at_cached_tensors(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,6 +109,9 @@ def patched(on_break: Callable[[Any], None]) -> Iterator[None]:
     replacements: list[tuple[object, str, Callable[..., Any]]] = [
         (AutogradFunctionVariable, "call_apply", _break_at_function),
         (AutogradFunctionVariable, "call_method", _break_at_apply),
+        (TorchHigherOrderOperatorVariable, "make", _break_at_higher_order),
+        (InliningInstructionTranslator, "check_inlineable", _break_at_opaque_code),
+        (DualLevelContextManager, "enter", _break_at_higher_order),
         (TensorVariable, "_method_register_hook", _break_at_hook),
         (WrapperUserFunctionVariable, "call_function", _break_at_cached_tensors),
         (LoggingLoggerVariable, "call_method", _defer_logging),

@@ -26,7 +26,7 @@ class Block(nn.Module):
 
 
 class Tower(nn.Module):
-    """Its loop holds a graph break, so its own forward cannot be traced."""
+    """Its loop holds a graph break, so its own forward is traced in parts."""
 
     def __init__(self, blocks):
         super().__init__()

@@ -62,7 +62,7 @@ def test_an_interrupt_during_tracing(countdown, monkeypatch):
         twins.wrapped(rows())
     assert not torch.compiler.is_compiling()
     twins.step(rows())
-    assert [event.name for event in events(twins.wrapped, LooseOp)] == ["add", "add"]
+    assert not events(twins.wrapped, LooseOp)
 
 
 def dual(model, x):

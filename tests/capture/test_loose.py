@@ -31,22 +31,23 @@ def test_an_operator_has_its_line_and_reason(name):
         ortlab.wrap(wrapped, strict=True)(rows())
 
 
-class Looping(Block):
+class Guarded(Block):
     def forward(self, x):
-        for _ in range(1):
-            x = Double.apply(x) @ self.linear.weight
-        return x
+        try:
+            return Double.apply(x) @ self.linear.weight
+        finally:
+            self.has_run = True
 
 
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
 def test_a_frame_that_cannot_be_traced(context):
-    wrapped = ortlab.wrap(Sandwich(lambda self, h: self.inner(h), inner=Looping()))
+    wrapped = ortlab.wrap(Sandwich(lambda self, h: self.inner(h), inner=Guarded()))
     with context():
         wrapped(rows())
     [event] = events(wrapped, LooseOp)
     assert (event.name, event.module, event.flops) == ("mm", "inner", 2 * 4 * WIDTH * WIDTH)
     assert event.differentiable == (context is torch.enable_grad)
-    assert "Looping.forward" in event.reason and "custom autograd Function" in event.reason and "loop" in event.reason
+    assert "Guarded.forward" in event.reason and "custom autograd Function" in event.reason
 
 
 def test_strict_allows_views_and_metadata():
@@ -72,7 +73,7 @@ def test_paths_follow_replaced_and_shared_layers():
     wrapped.blocks[1] = Block()
     wrapped.blocks[1].norm = wrapped.blocks[0].norm
     wrapped(rows())
-    assert modules_in_ort(wrapped) == {"blocks.0.norm", "blocks.0.linear", "blocks.1.linear", "head"}
+    assert modules_in_ort(wrapped) == {"", "blocks.0.norm", "blocks.0.linear", "blocks.1.linear", "head"}
 
 
 class Autoencoder(nn.Module):

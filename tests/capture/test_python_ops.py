@@ -56,7 +56,7 @@ def test_its_python_runs_once_a_call_in_every_block(gradients):
         assert calls == [torch.Tensor] * 3 * count
     assert [call.module for call in events(wrapped, PythonOpCall)] == ["blocks.0", "blocks.1", "blocks.2"]
     layers = {f"blocks.{index}.{name}" for index in range(3) for name in ("norm", "linear")}
-    assert modules_in_ort(wrapped) == layers | {"head"}
+    assert modules_in_ort(wrapped) == layers | {"", "head"}
 
 
 def test_unsaved_inputs_are_freed_by_the_end_of_forward():

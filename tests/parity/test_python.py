@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from .harness import WIDTH, Sandwich, Twins, rows
 
@@ -85,7 +86,13 @@ def no_grad_inside(self, h):
     return h * scale
 
 
+def tangent_inside(self, h):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(self.bottom(forward_ad.make_dual(h, h)).sin()).tangent
+
+
 FILLINGS = {
+    "forward-mode": tangent_inside,
     "python's random": lambda self, h: h * random.uniform(1, 2) if random.random() < 0.5 else h,
     "manual_seed": seeded_inside,
     "a generator": lambda self, h: h + torch.randn(h.shape, generator=torch.Generator().manual_seed(1)),
@@ -97,6 +104,7 @@ FILLINGS = {
     "no_grad": no_grad_inside,
     "vmap": lambda self, h: torch.func.vmap(self.bottom)(h).sin(),
     "jacrev": lambda self, h: torch.func.jacrev(self.bottom)(h[0]),
+    "torch.cond": lambda self, h: torch.cond(h.sum() > 0, lambda t: t.sin(), lambda t: t.cos(), (h,)),
     "a disabled function": lambda self, h: torch.compiler.disable(self.bottom.forward)(h),
 }
 
