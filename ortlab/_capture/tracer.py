@@ -99,6 +99,7 @@ class Tracer:
 
     def settle(self, call: Call, *, succeeded: bool) -> None:
         """A frame is given up only after a call that succeeds: in one that fails, the input was at fault."""
+        self._history.doomed.clear()
         for code in call.obstacles:
             function = self._functions[id(code)]
             function.given_up = succeeded and function.split is None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import logging
 import os
 import re
@@ -21,7 +22,7 @@ from torch._logging._internal import trace_log
 
 from .frames import Frame, Verdict
 from .modules import TORCH_FOLDER, is_layer_code
-from .patches import patched
+from .patches import CallSite, patched
 
 Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -73,6 +74,8 @@ class History:
 
     sizes: Any = field(default_factory=lambda: defaultdict(pgo.CodeState))
     frames: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    # Calls on the way to a graph break met in this call of the model. Each enclosing frame would find it anew.
+    doomed: dict[CallSite, Obstacle] = field(default_factory=dict)
 
 
 @functools.cache
@@ -94,8 +97,23 @@ def convert(
     """Raises Untraceable if the frame must run as plain Python. `may_break` is asked at a graph break."""
     breaks: list[Obstacle] = []
 
+    foreseen: list[Obstacle] = []
+
+    def is_doomed(site: CallSite) -> bool:
+        foreseen.extend([history.doomed[site]] if site in history.doomed else [])
+        return site in history.doomed
+
+    def obstacle_of(message: str, stack: Sequence[Any]) -> Obstacle:
+        if foreseen:
+            return foreseen[0]
+        users = [entry for entry in stack if not entry.filename.startswith(TORCH_FOLDER)] or stack
+        obstacle = Obstacle(message, f"{users[-1].filename}:{users[-1].lineno}" if users else "")
+        for caller, callee in itertools.pairwise(stack[1:]):
+            history.doomed[caller.filename, caller.lineno, callee.filename, callee.name] = obstacle
+        return obstacle
+
     def on_break(reason: Any) -> None:
-        breaks.append(_obstacle(reason.reason, reason.user_stack))
+        breaks.append(obstacle_of(reason.reason, reason.user_stack))
         if not may_break():
             raise Untraceable(breaks[-1])
 
@@ -112,7 +130,7 @@ def convert(
             _silence(),
             config.patch(settings),
             patch.object(pgo, "_CODE_STATE", history.sizes),
-            patched(on_break),
+            patched(on_break, is_doomed),
         ):
             if is_layer_code(frame.f_code):
                 verdict = converter(frame, None, hooks, frame_state)
@@ -121,7 +139,7 @@ def convert(
     except exc.BackendCompilerFailed as failure:
         raise failure.inner_exception from None
     except Exception as error:
-        obstacle = breaks[-1] if breaks else _obstacle(str(error), getattr(error, "real_stack", None) or ())
+        obstacle = breaks[-1] if breaks else obstacle_of(str(error), getattr(error, "real_stack", None) or ())
         raise Untraceable(obstacle) from None
     code = verdict.guarded_code.code if verdict.guarded_code else None
     if code is None and not breaks and "graph break" in (verdict.skip_reason or "").lower():
@@ -145,11 +163,6 @@ def called_modules(node: torch.fx.Node) -> Iterator[tuple[int, str]]:
         identity, variable = re.match(r"\d+", key), re.search(r"L\['(\w+)'\]", expression)
         if identity:
             yield int(identity[0]), variable[1] if variable else ""
-
-
-def _obstacle(message: str, stack: Sequence[Any]) -> Obstacle:
-    users = [entry for entry in stack if not entry.filename.startswith(TORCH_FOLDER)] or stack
-    return Obstacle(message, f"{users[-1].filename}:{users[-1].lineno}" if users else "")
 
 
 @contextlib.contextmanager

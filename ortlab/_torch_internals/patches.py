@@ -12,7 +12,7 @@ from torch._dynamo import convert_frame, exc
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.source import GlobalSource
-from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, builder
 from torch._dynamo.variables.ctx_manager import DualLevelContextManager
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
@@ -23,6 +23,7 @@ from torch._dynamo.variables.tensor import TensorVariable
 
 from .modules import TORCH_FOLDER, is_opaque
 
+CallSite = tuple[str, int, str, str]  # the caller's file and line, the callee's file and name
 _LOG_METHOD = re.compile(r"(debug|info|warning|error|critical)(_once|_advice)?")
 _FAILS_BY_VALUE = re.compile(r"(linalg_)?(cholesky|inv|inverse|solve|lstsq|svd|eig|eigh|eigvalsh|pinv|multinomial)")
 
@@ -53,10 +54,6 @@ def _break_at_hook(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
 
 def _break_at_higher_order(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     _break_at("a transform or higher-order operator")
-
-
-def _break_at_opaque_code(plain: Any, function: Any) -> Any:
-    return _break_at_higher_order(plain) if is_opaque(function.get_code()) else plain(function)
 
 
 def _break_at_cached_tensors(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,8 +95,18 @@ def _locate_node(plain: Any, self: Any, *args: Any, **kwargs: Any) -> torch.fx.N
 
 
 @contextlib.contextmanager
-def patched(on_break: Callable[[Any], None]) -> Iterator[None]:
-    """`on_break` is given Dynamo's reason for each graph break."""
+def patched(on_break: Callable[[Any], None], is_doomed: Callable[[CallSite], bool]) -> Iterator[None]:
+    """`on_break` is given Dynamo's reason for each graph break. Calls that `is_doomed` picks are not traced into."""
+
+    def check_inlineable(plain: Any, function: Any) -> Any:
+        code, caller = function.get_code(), InstructionTranslator.current_tx().output.current_tx
+        if is_opaque(code):
+            _break_at_higher_order(plain)
+        if caller is caller.output.root_tx and is_doomed(
+            (caller.f_code.co_filename, caller.lineno, code.co_filename, code.co_name)
+        ):
+            _break_at("a call that holds a graph break")
+        return plain(function)
 
     def report_break(plain: Any, self: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
         if reason.graph_break:
@@ -110,7 +117,7 @@ def patched(on_break: Callable[[Any], None]) -> Iterator[None]:
         (AutogradFunctionVariable, "call_apply", _break_at_function),
         (AutogradFunctionVariable, "call_method", _break_at_apply),
         (TorchHigherOrderOperatorVariable, "make", _break_at_higher_order),
-        (InliningInstructionTranslator, "check_inlineable", _break_at_opaque_code),
+        (InliningInstructionTranslator, "check_inlineable", check_inlineable),
         (DualLevelContextManager, "enter", _break_at_higher_order),
         (TensorVariable, "_method_register_hook", _break_at_hook),
         (WrapperUserFunctionVariable, "call_function", _break_at_cached_tensors),
