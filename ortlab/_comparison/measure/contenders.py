@@ -41,7 +41,7 @@ def line_up(model: torch.nn.Module, settings: Sequence[Mapping[str, Any]], peers
     if "checkpoint" in peers:
         contenders.append(Contender(Entry("checkpoint", "checkpoint"), partial(_checkpointed, model)))
     if "compile" in peers:
-        compiled = cache(partial(torch.compile, model, isolate_recompiles=True))
+        compiled: Callable[[], Any] = cache(partial(torch.compile, model, isolate_recompiles=True))
         contenders.append(Contender(Entry("torch.compile", "compile"), lambda: nullcontext(compiled()), False))
     return contenders
 

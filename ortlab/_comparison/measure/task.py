@@ -99,8 +99,8 @@ class Task:
             return loss, "the given loss function"
         if _is_scalar(output):
             return output, "the scalar output"
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        return (loss, "the output's loss") if _is_scalar(loss) else (None, SYNTHETIC)
+        own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        return (own, "the output's loss") if _is_scalar(own) else (None, SYNTHETIC)
 
     def _synthetic_gradient(self, index: int, output: torch.Tensor) -> torch.Tensor:
         # Random, since ones would make the gradient of a softmax or a normalization vanish.

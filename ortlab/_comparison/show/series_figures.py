@@ -44,10 +44,13 @@ def draw_training(findings: Findings) -> Figure | None:
         steps, style = np.arange(1, len(plain.losses) + 1), looks(findings.entries)
         loss_axes.plot(steps, plain.losses, color=style[plain.name][0], linewidth=5, alpha=0.6, label=plain.name)
         for index, entry in enumerate(each for each in others if each.losses):
-            # Dashes that take turns, since the curves should lie on top of each other.
-            dashes = (3 * index, (3, 3 * len(others) - 3)) if len(others) > 1 else "-"
-            loss_axes.plot(steps, entry.losses, color=style[entry.name][0], linestyle=dashes, label=short(entry.name))
-            gap_axes.plot(steps, np.subtract(entry.losses, plain.losses), color=style[entry.name][0], linewidth=1.2)
+            color, marker = style[entry.name]
+            # The markers take turns, since the curves should lie on top of each other.
+            stride = max(1, len(steps) // (4 * len(others)))
+            turns = slice(index * stride, None, len(others) * stride)
+            line = {"color": color, "linewidth": 1, "marker": marker, "markersize": 4.5, "markevery": turns}
+            loss_axes.plot(steps, entry.losses, label=short(entry.name), **line)
+            gap_axes.plot(steps, np.subtract(entry.losses, plain.losses), **line)
         loss_axes.set(xlabel="step", ylabel="loss")
         gap_axes.set(xlabel="step", ylabel="loss minus PyTorch's")
         gap_axes.yaxis.set_major_formatter("{x:.2g}")

@@ -11,6 +11,7 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from PIL import Image
 
@@ -22,6 +23,7 @@ ORTLAB = "#2f81f7", "#14a68b", "#a371f7", "#d9549d", "#1ba7d0", "#6e9f2a"
 _PEERS = {"pytorch": (PYTORCH, "s"), "checkpoint": ("#c4920e", "^"), "compile": ("#8b949e", "v")}
 _SCALE = 2  # pixels to a CSS pixel
 _DPI = 96
+_GUTTER = 0.2  # inches, between figures that stand side by side
 _SETTINGS: dict[Any, Any] = {
     "figure.facecolor": "none",
     "figure.dpi": _DPI,
@@ -56,9 +58,11 @@ class Picture(Figure):
 
 
 @contextmanager
-def drawing(title: str, size: tuple[float, float] = (4.9, 2.9)) -> Iterator[Picture]:
+def drawing(title: str, size: tuple[float, float]) -> Iterator[Picture]:
     with matplotlib.style.context(["default", _SETTINGS]):
-        figure = Picture(figsize=size, layout="constrained")
+        figure = Picture(
+            figsize=size, layout=ConstrainedLayoutEngine(rect=(0, 0, 1 - _GUTTER / size[0], 1), wspace=0.06)
+        )
         figure.suptitle(title, x=0.01, ha="left", fontsize=10.5, fontweight="bold")
         yield figure
         for axes in figure.axes:  # ticks are made lazily, and would take the settings of the time they are drawn

@@ -24,7 +24,7 @@ def as_rows(findings: Findings) -> list[dict[str, Any]]:
 
 def _measured(plain: Entry, entry: Entry) -> dict[str, Any]:
     gain, memory = speedup(plain.samples, entry.samples), entry.memory
-    row = {
+    row: dict[str, Any] = {
         "step_seconds": typical(entry.samples),
         "forward_seconds": typical(entry.samples, "forward"),
         "backward_seconds": typical(entry.samples, "backward"),

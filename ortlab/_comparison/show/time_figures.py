@@ -32,10 +32,14 @@ def stacked_bars(
             axes.barh(range(len(entries)), sizes, 0.58, left, color=colors, alpha=shade, linewidth=0)
             handles.append(Patch(facecolor=INK, alpha=shade, label=name))
         left += sizes
-    axes.set_yticks(range(len(entries)), [short(entry.name) for entry in entries])
+    axes.set_yticks(range(len(entries)), [_two_lines(entry.name) for entry in entries])
     axes.invert_yaxis()
     axes.grid(False, axis="y")
     return handles
+
+
+def _two_lines(name: str) -> str:
+    return "\n".join(short(line, 22) for line in name.split(" ", 1)) if len(name) > 14 else name
 
 
 def label_ends(axes: Axes, labels: list[str]) -> None:
@@ -52,7 +56,7 @@ def draw_time(findings: Findings) -> Figure:
         totals = [[sample.total for sample in entry.samples] for entry in entries]
         for row, values in enumerate(totals):
             heights = row + np.linspace(-0.2, 0.2, len(values))
-            (dots,) = axes.plot(values, heights, ".", color=INK, markersize=3.5, mew=0, label="each sample")
+            (dots,) = axes.plot(values, heights, ".", color=INK, markersize=5, mew=0, label="each sample")
         # One stall would squeeze the bars into a corner, so what lies far out is marked at the edge.
         edge = min(1.04 * max(map(max, totals)), 2 * max(typical(entry.samples) for entry in entries))
         for row, values in enumerate(totals):

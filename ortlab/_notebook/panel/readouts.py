@@ -4,19 +4,21 @@ import base64
 import io
 from collections.abc import Iterable, Sequence
 from html import escape
+from typing import Any
 
 from IPython import get_ipython
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
 from ..._comparison.show.memory_figures import frame_trade_off, plot_curve, plot_point
-from ..._comparison.show.style import INK, ORTLAB, PYTORCH, drawing, short
+from ..._comparison.show.style import INK, ORTLAB, PYTORCH, drawing
 from ..._model.plans import CurvePoint, Spec
 from ..._model.units import format_bytes, format_seconds
 from .trials import Mode, Point, Prediction
 
 MOST_POINTS = 30
-_MARKERS = {(True, True): "o", (False, True): "s", (True, False): "^", (False, False): "v"}
+_MARKERS = {(True, True): "o", (False, True): "s", (True, False): "D", (False, False): "p"}
 
 
 def code_line(wrapped: object, spec: Spec) -> str:
@@ -78,21 +80,28 @@ def draw_trail(trail: Sequence[Point], mode: Mode, curve: Sequence[CurvePoint], 
         axes.plot(*path, color=INK, linewidth=0.8, alpha=0.45)
         named = set()
         for number, point in shown:
-            kind = short(" · ".join(part for part in point.label.split(" · ") if "=" not in part))
+            kind = str(point.mode)
             marker = _MARKERS[point.mode.training, point.mode.gradients]
             plot_point(axes, point.seconds, point.memory, _color(point.mode), marker, None if kind in named else kind)
             named.add(kind)
-            latest, place = number == len(trail), (point.seconds, point.memory.kept)
-            weight = "bold" if latest else None
-            axes.annotate(str(number), place, (8, 4), textcoords="offset points", fontsize=8, weight=weight)
-            if latest and predicted is None:
-                axes.plot(*place, "o", markersize=14, color=_color(point.mode), alpha=0.25, mew=0, clip_on=False)
+            _number(axes, point, number, marker, is_current=number == len(trail) and predicted is None)
         if predicted is not None:
             axes.axhline(predicted, color=_color(mode), linestyle=":", linewidth=1.2, label="predicted")
         if shown:
             frame_trade_off(axes)
-            figure.legend(loc="outside lower center", ncols=4)
+            axes.set_ylim(bottom=-0.06 * axes.get_ylim()[1])
+            figure.legend(loc="outside lower center", ncols=3)
     return figure
+
+
+def _number(axes: Axes, point: Point, number: int, marker: str, is_current: bool) -> None:
+    """Drawn over the earlier points, so that the latest can always be read."""
+    place = point.seconds, point.memory.kept
+    layer: dict[str, Any] = {"clip_on": False, "zorder": 4 + number}
+    if is_current:
+        axes.plot(*place, "o", markersize=21, color=_color(point.mode), alpha=0.3, mew=0, **layer)
+    axes.plot(*place, marker, markersize=12.5, color=_color(point.mode), mec="white", mew=0.5, **layer)
+    axes.text(*place, str(number), color="white", size=7, weight="bold", ha="center", va="center_baseline", **layer)
 
 
 def stacked(*pictures: bytes) -> str:

@@ -38,6 +38,10 @@ class Mode:
     def recomputes(self) -> bool:
         return self.ort and self.gradients
 
+    def __str__(self) -> str:
+        words = "ORT" if self.ort else "PyTorch", "train" if self.training else "eval"
+        return " · ".join(words if self.gradients else (*words, "no_grad"))
+
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
@@ -71,12 +75,7 @@ class Trials:
         return self.state.engine.options.recompute
 
     def label(self, mode: Mode) -> str:
-        words = ["ORT" if mode.ort else "PyTorch", "train" if mode.training else "eval"]
-        if not mode.gradients:
-            words.append("no_grad")
-        elif mode.ort and self.spec != "off":
-            words.append(spell({"recompute": self.spec}))
-        return " · ".join(words)
+        return f"{mode} · {spell({'recompute': self.spec})}" if mode.recomputes and self.spec != "off" else str(mode)
 
     def choose(self, mode: Mode, spec: Spec) -> None:
         with self._as_last(Mode(mode.training, gradients=True, ort=True)):

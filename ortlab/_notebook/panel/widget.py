@@ -24,6 +24,8 @@ _LINGER_SECONDS = 0.4  # a setting that is left sooner is never measured
 
 
 class Panel(widgets.VBox):
+    _is_open = False
+
     def __init__(self, trials: Trials) -> None:
         self._trials, self._mode = trials, trials.first_mode
         self._prediction = trials.predict(self._mode)
@@ -40,6 +42,7 @@ class Panel(widgets.VBox):
             for _ in self._reporting_errors(self._open()):
                 pass
         trials.state.engine.listeners.append(self._follow)
+        self._is_open = True
 
     def _lay_out(self) -> list[widgets.Widget]:
         names = "status", "error", "stash", "code", "table", "table"
@@ -159,16 +162,18 @@ class Panel(widgets.VBox):
             self._status.value = ""
 
     def close(self) -> None:
-        if trials := vars(self).pop("_trials", None):
+        if self._is_open:
+            self._is_open = False
             self._worker.stop()
-            listeners = trials.state.engine.listeners
+            listeners = self._trials.state.engine.listeners
             listeners[:] = [listener for listener in listeners if listener != self._follow]
             for child in self.children:
                 close_all(child)
+            del self._trials
         super().close()
 
     def __repr__(self) -> str:
-        if "_trials" not in vars(self):
+        if not self._is_open:
             return "a closed ortlab panel"
         lines = [
             f"ortlab panel of {self._prediction.step.model} (the controls need a running kernel)",
@@ -179,7 +184,7 @@ class Panel(widgets.VBox):
         return "\n".join(lines + ["{}. {}: {} a step, {} kept, {} at the peak".format(*row) for row in points])
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        if "_trials" not in vars(self):
+        if not self._is_open:
             return {"text/plain": repr(self)}
         pictures = filter(None, (bytes(self._plot.value), Graph(self._prediction.step).png()))
         return super()._repr_mimebundle_(**kwargs) | {
