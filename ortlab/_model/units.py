@@ -10,7 +10,7 @@ def format_bytes(count: float) -> str:
 
 def format_seconds(seconds: float) -> str:
     if abs(seconds) >= 1:
-        return f"{seconds:.1f} s"
+        return f"{seconds:.{1 if abs(seconds) >= 10 else 2}f} s"
     if abs(seconds) >= 1e-3:
         return f"{seconds * 1e3:.1f} ms"
     return f"{seconds * 1e6:.0f} µs"

@@ -1,0 +1,213 @@
+"""Writes ONNX nodes as arithmetic, keeping the exact shape of every value."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+
+from .dims import Dim, Shape, broadcast_axes, is_static, numel, replaced, tidy
+from .graph import SIZES, Graph, Node, OwnGradient, Place, Type
+from .inference import ONNX_TYPES, infer
+
+NUMPY_TYPES = {dtype: torch.empty(0, dtype=dtype, device="cpu").numpy().dtype for dtype in ONNX_TYPES}
+_LONGEST_FLOAT_SUM = 1 << 16  # ORT adds in sequence, so a longer sum loses digits that PyTorch keeps
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[["Term", Any], "Term"]:
+    def method(self: "Term", other: Any) -> "Term":
+        operands = self, self.g.lift(other, self.dtype)
+        return self.g.op(op, *(operands[::-1] if reflected else operands))
+
+    return method
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Term:
+    """A value of the graph under construction."""
+
+    g: "Builder"
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+
+    __add__ = __radd__ = _operator("Add")
+    __mul__ = __rmul__ = _operator("Mul")
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
+    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
+    __and__, __or__, equals = _operator("And"), _operator("Or"), _operator("Equal")
+
+    def __neg__(self) -> "Term":
+        return self.g.op("Neg", self)
+
+    def __invert__(self) -> "Term":
+        return self.g.op("Not", self)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def axis(self, dim: int) -> int:
+        return dim % max(self.rank, 1)
+
+    def apply(self, op: str, **attributes: Any) -> "Term":
+        return self.g.op(op, self, **attributes)
+
+    def cast(self, dtype: torch.dtype) -> "Term":
+        return self if dtype == self.dtype else self.apply("Cast", to=ONNX_TYPES[dtype])
+
+    def reshape(self, *shape: Dim) -> "Term":
+        shape = tuple(map(tidy, shape))
+        return self if shape == self.shape else self.g.op("Reshape", self, self.g.sizes(shape))
+
+    def expand(self, shape: Sequence[Dim]) -> "Term":
+        return self if tuple(shape) == self.shape else self.g.op("Expand", self, self.g.sizes(shape))
+
+    def permute(self, *order: int) -> "Term":
+        moved = [axis for axis in order if self.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.reshape(*(self.shape[axis] for axis in order))
+        return self.apply("Transpose", perm=list(order))
+
+    def swap(self, first: int, second: int) -> "Term":
+        order = list(range(self.rank))
+        if order:
+            order[first], order[second] = order[second], order[first]
+        return self.permute(*order)
+
+    def narrow(self, axis: int, start: Dim, length: Dim, step: int = 1) -> "Term":
+        if length == self.shape[axis] and step == 1:
+            return self
+        bounds = [start], [start + (length - 1) * step + 1], [axis], [step]
+        return self.g.op("Slice", self, *map(self.g.sizes, bounds), shape=replaced(self.shape, axis, length))
+
+    def pad(self, before: Sequence[Dim], after: Sequence[Dim], value: float = 0) -> "Term":
+        """Pads the last axes."""
+        if all(amount == 0 for amount in (*before, *after)):
+            return self
+        lead = [0] * (self.rank - len(before))
+        before, after = lead + list(before), lead + list(after)
+        shape = [sum(parts) for parts in zip(before, self.shape, after, strict=True)]
+        return self.g.op("Pad", self, self.g.sizes(before + after), self.g.lift(value, self.dtype), shape=shape)
+
+    def reduce(self, op: str, axes: Sequence[int]) -> "Term":
+        """Keeps the reduced axes, with size 1."""
+        axes = sorted({self.axis(axis) for axis in axes if self.rank and self.shape[axis] != 1})
+        return self.g.op(op, self, self.g.sizes(axes), keepdims=1) if axes else self
+
+    def sum(self, axes: Sequence[int]) -> "Term":
+        axes = sorted({self.axis(axis) for axis in axes if self.rank and self.shape[axis] != 1})
+        count = numel(self.shape[axis] for axis in axes)
+        if not self.dtype.is_floating_point or (isinstance(count, int) and count <= _LONGEST_FLOAT_SUM):
+            return self.reduce("ReduceSum", axes)
+        if len(axes) > 1:
+            return self.sum(axes[1:]).sum(axes[:1])
+        if isinstance(count, int) or count == numel(self.shape):
+            return self.cast(torch.float64).reduce("ReduceSum", axes).cast(self.dtype)
+        return self.reduce("ReduceSum", axes)
+
+    def mean(self, axes: Sequence[int]) -> "Term":
+        return self.sum(axes) / numel(self.shape[axis] for axis in axes if self.rank)
+
+    def sum_to(self, shape: Sequence[Dim]) -> "Term":
+        """Undoes broadcasting, for a gradient."""
+        return self.sum(broadcast_axes(shape, self.shape)).reshape(*shape)
+
+    def with_gradient(self, *rules: tuple["Term | None", Callable[["Term"], "Term"]]) -> "Term":
+        """The same value, whose gradient reaches just the given terms, each through its function."""
+        given = [(term.name, rule) for term, rule in rules if term is not None]
+        result = self.apply("Identity")
+        own = OwnGradient(tuple(name for name, _ in given), tuple(rule for _, rule in given))
+        self.g.graph.nodes[-1] = replace(self.g.graph.nodes[-1], gradient=own)
+        return result
+
+    def detach(self) -> "Term":
+        return self.with_gradient()
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.place = Place()
+        self.result = Type(torch.float32, ())  # what the call being lowered gives in PyTorch
+        self.updates: dict[str, str] = {}  # an input that the call overwrites -> its new value
+        self.doubts: list[str] = []  # if one of these is not finite, the kernels cannot be trusted
+        self._count = 0
+        self._constants: dict[Any, str] = {}
+
+    def term(self, name: str) -> Term:
+        found = self.graph.types[name]
+        return Term(self, name, found.dtype, found.shape)
+
+    def input(self, name: str, dtype: torch.dtype, shape: Shape) -> Term:
+        self.graph.inputs.append(name)
+        self.graph.types[name] = Type(dtype, shape)
+        return self.term(name)
+
+    def constant(self, value: Any, dtype: torch.dtype) -> Term:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value).astype(NUMPY_TYPES[dtype])
+        key = dtype, array.shape, array.tobytes()
+        if key not in self._constants:
+            name = self._constants[key] = f"constant_{len(self._constants)}"
+            self.graph.constants[name], self.graph.types[name] = array, Type(dtype, array.shape)
+            if dtype == torch.int64 and array.ndim <= 1 and array.size <= 32:
+                self.graph.known[name] = tuple(array.reshape(-1).tolist())
+        return self.term(self._constants[key])
+
+    def sizes(self, dims: Sequence[Dim]) -> Term:
+        dims = tuple(map(tidy, dims))
+        if is_static(dims):
+            return self.constant(dims, torch.int64)
+        table = self.graph.size_table
+        table.extend(dim for dim in dict.fromkeys(dims) if dim not in table)
+        self.graph.types[SIZES] = Type(torch.int64, (len(table),))
+        positions = self.constant([table.index(dim) for dim in dims], torch.int64)
+        vector = self.op("Gather", self.term(SIZES), positions, shape=(len(dims),))
+        self.graph.known[vector.name] = dims
+        return vector
+
+    def lift(self, value: Any, dtype: torch.dtype) -> Term:
+        """A term, number or symbolic size as a term of the given type."""
+        if isinstance(value, sympy.Expr):
+            value = self.sizes([value]).reshape()
+        return value.cast(dtype) if isinstance(value, Term) else self.constant(value, dtype)
+
+    def op(self, op: str, *inputs: Term | None, shape: Any = None, dtype: Any = None, **attributes: Any) -> Term:
+        inferred = infer(self.graph, op, tuple(term.name if term else "" for term in inputs), attributes)
+        result = Type(dtype or inferred.dtype, inferred.shape if shape is None else tuple(map(tidy, shape)))
+        return self.multi(op, inputs, [result], **attributes)[0]
+
+    def multi(
+        self, op: str, inputs: Sequence[Term | None], results: Sequence[Type], domain: str = "", **attributes: Any
+    ) -> list[Term]:
+        self._count += 1
+        name = f"{op}_{self._count}"
+        outputs = tuple(f"{name}_out{index or ''}" for index in range(len(results)))
+        self.graph.types.update(zip(outputs, results, strict=True))
+        names = tuple(term.name if term else "" for term in inputs)
+        self.graph.nodes.append(Node(name, op, names, outputs, attributes, domain, self.place))
+        return [self.term(output) for output in outputs]
+
+    def concat(self, parts: Sequence[Term], axis: int) -> Term:
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
+
+    def full(self, shape: Sequence[Dim], value: Any, dtype: torch.dtype = torch.float32) -> Term:
+        return self.lift(value, dtype).expand(shape)
+
+    def arange(self, length: Dim) -> Term:
+        return self.op("Range", *(self.lift(bound, torch.int64) for bound in (0, length, 1)), shape=(length,))
+
+    def where(self, condition: Term, chosen: Any, other: Any, dtype: torch.dtype = torch.float32) -> Term:
+        a, b = self.lift(chosen, dtype), self.lift(other, dtype)
+        if dtype == torch.bool:
+            return (condition & a) | (~condition & b)
+        # ORT's rule multiplies by the mask, which lets a NaN through, and it does not undo broadcasting.
+        return self.op("Where", condition, a, b).with_gradient(
+            (a, lambda dy: self.where(condition, dy, 0).sum_to(a.shape)),
+            (b, lambda dy: self.where(condition, 0, dy).sum_to(b.shape)),
+        )

@@ -1,0 +1,109 @@
+"""A piece of a traced graph with one result: what a region computes, free of where it was found."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+
+from .._model.step import TensorInfo
+from .._torch_internals.tracing import call_in_schema_order
+from .dims import Bindings, Shape, evaluate
+
+
+@dataclass(frozen=True, slots=True)
+class Meta:
+    dtype: torch.dtype
+    shape: Shape
+
+    def info(self, bindings: Bindings) -> TensorInfo:
+        shape = tuple(evaluate(dim, bindings) for dim in self.shape)
+        return TensorInfo(shape, str(self.dtype).removeprefix("torch."), self.dtype.itemsize)
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A tensor of a fragment: its inputs come first, then the result of each call."""
+
+    index: int
+
+
+def substitute(args: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested arguments with `change` applied to each leaf of type `kind`."""
+    if isinstance(args, kind):
+        return change(args)
+    if isinstance(args, list | tuple):
+        return (list if isinstance(args, list) else tuple)(substitute(arg, kind, change) for arg in args)
+    if isinstance(args, dict):
+        return {key: substitute(arg, kind, change) for key, arg in args.items()}
+    if isinstance(args, slice):
+        return slice(*substitute((args.start, args.stop, args.step), kind, change))
+    return args
+
+
+def leaves(args: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    substitute(args, kind, found.append)
+    return found
+
+
+def exact_key(args: Any) -> Hashable:
+    """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if isinstance(args, list | tuple):
+        return isinstance(args, list), *map(exact_key, args)
+    if isinstance(args, dict):
+        return tuple((key, exact_key(arg)) for key, arg in args.items())
+    if isinstance(args, slice):
+        return "slice", exact_key((args.start, args.stop, args.step))
+    return (type(args), repr(args)) if isinstance(args, bool | float | complex) else args
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    target: Any  # an ATen overload, or a function of `pure`
+    args: tuple[Any, ...]  # every argument, in the schema's order
+    meta: Meta
+
+
+@dataclass(frozen=True, eq=False)
+class Fragment:
+    inputs: tuple[Meta, ...]
+    calls: tuple[Call, ...]  # the last gives the result
+
+    @cached_property
+    def key(self) -> Hashable:
+        return self.inputs, tuple((call.target, exact_key(call.args), call.meta) for call in self.calls)
+
+    @cached_property
+    def metas(self) -> tuple[Meta, ...]:
+        return self.inputs + tuple(call.meta for call in self.calls)
+
+    @cached_property
+    def symbols(self) -> tuple[sympy.Symbol, ...]:
+        sizes = leaves([[meta.shape for meta in self.metas], [call.args for call in self.calls]], sympy.Expr)
+        return tuple(sorted({symbol for size in sizes for symbol in size.free_symbols}, key=str))
+
+    def bind(self, sizes: Sequence[int]) -> Bindings:
+        return dict(zip(self.symbols, map(sympy.Integer, sizes), strict=True))
+
+    def steps(self, inputs: Sequence[Any], size_of: Callable[[sympy.Expr], Any]) -> Iterator[torch.Tensor]:
+        """Runs in PyTorch, yielding the result of each call."""
+        values = list(inputs)
+
+        def resolve(leaf: Slot | sympy.Expr) -> Any:
+            return values[leaf.index] if isinstance(leaf, Slot) else size_of(leaf)
+
+        last_use = {slot.index: at for at, call in enumerate(self.calls) for slot in leaves(call.args, Slot)}
+        for at, call in enumerate(self.calls):
+            values.append(call_in_schema_order(call.target, substitute(call.args, (Slot, sympy.Expr), resolve)))
+            for slot in leaves(call.args, Slot):
+                if last_use[slot.index] == at:
+                    values[slot.index] = None
+            yield values[-1]
+
+    def run(self, inputs: Sequence[Any], bindings: Bindings) -> torch.Tensor:
+        for result in self.steps(inputs, lambda size: evaluate(size, bindings)):  # noqa: B007
+            pass
+        return result.contiguous()

@@ -1,0 +1,96 @@
+"""An ONNX graph with exact symbolic shapes, in which every node remembers where it came from."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .dims import Dim, Shape
+
+MICROSOFT = "com.microsoft"
+SIZES = "sizes"  # the input that holds the current value of every entry of Graph.size_table
+RESHAPES = frozenset({"Reshape", "Identity", "Unsqueeze", "Squeeze"})
+HEAVY = frozenset({"Gemm", "MatMul", "FusedMatMul", "Conv", "ConvTranspose", "ConvGrad"})
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    dtype: torch.dtype
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class OwnGradient:
+    """Replaces ORT's rule, where that is missing or differs from PyTorch's. No inputs: the gradient stops."""
+
+    inputs: tuple[str, ...]
+    rules: tuple[Callable[[Any], Any], ...]  # one an input: from the result's gradient to the input's
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    call: int = 0  # the fragment's call that the node belongs to
+    backward: bool = False
+    counterpart: str = ""  # in backward: a result of the forward node that it differentiates or repeats
+    stands_for: str = ""  # the slower ORT operator that it is a part of
+    recomputed: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    name: str
+    op: str
+    inputs: tuple[str, ...]  # "" is an absent optional input; an If also lists what its branches read
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    domain: str
+    place: Place
+    gradient: OwnGradient | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """One side of an If: a single operator on some of the If's inputs."""
+
+    op: str
+    inputs: tuple[int, ...]
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)  # in topological order
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    types: dict[str, Type] = field(default_factory=dict)
+    constants: dict[str, np.ndarray] = field(default_factory=dict)
+    size_table: list[Dim] = field(default_factory=list)
+    known: dict[str, Shape] = field(default_factory=dict)  # the contents of small integer tensors
+
+    def snapshot(self) -> "Graph":
+        """Later passes leave the copy alone. The tables only ever grow, so they stay shared."""
+        return replace(self, nodes=list(self.nodes), inputs=list(self.inputs), outputs=list(self.outputs))
+
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    def consumers(self) -> dict[str, list[Node]]:
+        users: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in node.inputs:
+                users.setdefault(name, []).append(node)
+        return users
+
+    def prune(self) -> None:
+        self.nodes = ancestors(self.nodes, self.outputs)
+
+
+def ancestors(nodes: Sequence[Node], values: Iterable[str]) -> list[Node]:
+    """The nodes that `values` depend on, in their given order."""
+    needed, kept = set(values), []
+    for node in reversed(nodes):
+        if needed.intersection(node.outputs):
+            kept.append(node)
+            needed.update(node.inputs)
+    return kept[::-1]

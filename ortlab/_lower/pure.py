@@ -1,0 +1,52 @@
+"""Operators that stand in for PyTorch's where a fragment needs one result and no randomness.
+
+Each is also the definition against which its ONNX form is checked.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def dropout(x: Tensor, keep: Tensor, p: float) -> Tensor:
+    return x * (keep.to(x.dtype) / (1 - p))
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    keep: Tensor | None,
+    p: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Tensor:
+    if grouped:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    scores = query @ key.transpose(-1, -2) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    if causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    alive = None
+    if mask is not None:
+        if mask.dtype == torch.bool:
+            mask = torch.where(mask, 0.0, -math.inf).to(scores.dtype)
+        alive = (mask != -math.inf).any(-1, keepdim=True)  # a row that sees nothing gives zeros
+        scores = scores + torch.where(alive, mask, 0.0)
+    weights = scores.softmax(-1)
+    mixed = (weights if keep is None else dropout(weights, keep, p)) @ value
+    return mixed if alive is None or causal else mixed * alive
+
+
+def max_values(x: Tensor, dim: int, keepdim: bool) -> Tensor:
+    return x.max(dim, keepdim).values
+
+
+def min_values(x: Tensor, dim: int, keepdim: bool) -> Tensor:
+    return x.min(dim, keepdim).values
+
+
+def literal(values: list, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu").reshape(shape)

@@ -1,0 +1,16 @@
+"""The rules, by family. Importing a module registers its rules."""
+
+from . import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    convolution,
+    factories,
+    indexing,
+    layout,
+    linear,
+    losses,
+    normalization,
+    pooling,
+    reductions,
+)

@@ -1,0 +1,137 @@
+"""Loss functions."""
+
+from typing import Any
+
+import torch
+
+from ..builder import Builder, Term
+from ..dims import numel
+from ..graph import Type
+from ..table import IndexRange, require, rule
+from .activations import along_last_axis, log_sigmoid
+from .arithmetic import divide
+
+FLOAT = torch.float32
+NONE, MEAN, SUM = range(3)
+
+
+def _reduce(losses: Term, reduction: int) -> Term:
+    if reduction == NONE:
+        return losses
+    return (losses.mean if reduction == MEAN else losses.sum)(range(losses.rank)).reshape()
+
+
+def _classes_last(scores: Term) -> Term:
+    """One row a sample."""
+    if scores.rank > 2:
+        scores = scores.permute(0, *range(2, scores.rank), 1)
+    return scores.reshape(numel(scores.shape[:-1]), scores.shape[-1])
+
+
+def _label_range(scores: Any, target: Any, weight: Any, reduction: int, ignored: int, *_: Any) -> list[IndexRange]:
+    if target.dtype.is_floating_point:
+        return []
+    return [IndexRange(target, 0, scores.shape[len(scores.shape) > 1], ignored)]
+
+
+class _Labels:
+    """Labels in which the ignored ones point at class 0, where every kernel can read them."""
+
+    def __init__(self, target: Term, weight: Term | None, ignored: int) -> None:
+        require(target.dtype == torch.int64, "its labels are not int64")
+        g, flat = target.g, target.reshape(numel(target.shape))
+        self.skipped = flat.equals(ignored)
+        self.safe = g.where(self.skipped, 0, flat, torch.int64)
+        self.weight = weight and g.op("Gather", weight.detach(), self.safe, shape=flat.shape)
+
+    def weigh(self, losses: Term) -> Term:
+        return losses * self.weight if self.weight else losses
+
+    def reduce(self, losses: Term, reduction: int) -> Term:
+        g = losses.g
+        losses = g.where(self.skipped, 0, losses)
+        if reduction == NONE:
+            return losses.reshape(*g.result.shape)
+        total = losses.sum([0])
+        return (
+            divide(total, g.where(self.skipped, 0, self.weight or 1).sum([0])) if reduction == MEAN else total
+        ).reshape()
+
+
+@rule("nll_loss", "nll_loss_nd", ranges=_label_range)
+def nll_loss(g: Builder, scores: Term, target: Term, weight: Term | None, reduction: int, ignored: int) -> Term:
+    labels = _Labels(target, weight, ignored)
+    column = labels.safe.reshape(*labels.safe.shape, 1)
+    picked = g.op("GatherElements", _classes_last(scores), column, axis=1, shape=column.shape)
+    return labels.reduce(labels.weigh(-picked.reshape(*labels.safe.shape)), reduction)
+
+
+@rule("cross_entropy_loss", ranges=_label_range)
+def cross_entropy(
+    g: Builder, logits: Term, target: Term, weight: Term | None, reduction: int, ignored: int, smoothing: float
+) -> Term:
+    rows = _classes_last(logits)
+    require(0 <= smoothing <= 1, "its label_smoothing is out of range")
+    if target.dtype == FLOAT:
+        wanted = _classes_last(target)
+        wanted = wanted * (1 - smoothing) + g.lift(smoothing, FLOAT) / rows.shape[1] if smoothing else wanted
+        terms = along_last_axis("LogSoftmax", rows, -1) * wanted
+        return _reduce(-(terms * weight if weight else terms).sum([1]), reduction).reshape(*g.result.shape)
+    labels = _Labels(target, weight, ignored)
+    results = [Type(FLOAT, labels.safe.shape), Type(FLOAT, rows.shape)]
+    losses = labels.weigh(g.multi("SoftmaxCrossEntropyLoss", [rows, labels.safe], results, reduction="none")[0])
+    if smoothing:
+        logs = along_last_axis("LogSoftmax", rows, -1)
+        uniform = (logs * weight if weight else logs).mean([1]).reshape(*losses.shape)
+        losses = losses * (1 - smoothing) - uniform * smoothing
+    return labels.reduce(losses, reduction)
+
+
+@rule("mse_loss")
+def mse_loss(g: Builder, x: Term, target: Term, reduction: int) -> Term:
+    error = x.cast(FLOAT) - target.cast(FLOAT)
+    return _reduce(error * error, reduction)
+
+
+@rule("l1_loss")
+def l1_loss(g: Builder, x: Term, target: Term, reduction: int) -> Term:
+    return _reduce((x.cast(FLOAT) - target.cast(FLOAT)).apply("Abs"), reduction)
+
+
+def _huber(x: Term, target: Term, delta: float) -> Term:
+    g, error = x.g, x.cast(FLOAT) - target.cast(FLOAT)
+    size = error.apply("Abs")
+    losses = g.where(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta)
+    return losses.with_gradient(
+        (error, lambda dy: dy * g.op("Clip", error, g.lift(-delta, FLOAT), g.lift(delta, FLOAT)))
+    )
+
+
+@rule("huber_loss")
+def huber_loss(g: Builder, x: Term, target: Term, reduction: int, delta: float) -> Term:
+    require(delta > 0, "its delta is not positive")
+    return _reduce(_huber(x, target, delta), reduction)
+
+
+@rule("smooth_l1_loss")
+def smooth_l1_loss(g: Builder, x: Term, target: Term, reduction: int, beta: float) -> Term:
+    require(beta >= 0, "its beta is negative")
+    return _reduce(_huber(x, target, beta) / beta, reduction) if beta else l1_loss(g, x, target, reduction)
+
+
+@rule("binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    g: Builder, x: Term, target: Term, weight: Term | None, positive: Term | None, reduction: int
+) -> Term:
+    require(all(each.dtype == FLOAT for each in (x, target, weight, positive) if each), "its dtypes differ")
+    logs = log_sigmoid(g, x)
+    losses = (1 - target) * x - (logs * ((positive - 1) * target + 1) if positive else logs)
+    return _reduce(losses * weight if weight else losses, reduction)
+
+
+@rule("kl_div")
+def kl_div(g: Builder, x: Term, target: Term, reduction: int, log_target: bool) -> Term:
+    if log_target:
+        return _reduce(target.apply("Exp") * (target - x), reduction)
+    entropy = g.where(target.equals(0), 0, target * target.apply("Log"))
+    return _reduce(entropy - target * x, reduction)

@@ -1,0 +1,84 @@
+"""Max and average pooling."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..builder import Builder, Term
+from ..dims import Shape, is_static, numel
+from ..graph import Type
+from ..table import per_axis, require, rule
+from .convolution import Window, input_gradient
+
+
+def _as_planes(g: Builder, x: Term, rank: int) -> tuple[Term, Shape]:
+    """The input and the result's shape with a batch axis."""
+    require(x.dtype == torch.float32, "ORT's pooling is for floats")
+    lead = (1,) * (rank + 2 - x.rank)
+    return x.reshape(*lead, *x.shape), lead + g.result.shape
+
+
+def _max_pool(rank: int) -> Callable[..., Term]:
+    def lower(g: Builder, x: Term, kernel: Any, strides: Any, padding: Any, dilations: Any, ceil: bool) -> Term:
+        require(not ceil, "ORT's windows differ from PyTorch's with ceil_mode")
+        x, shape = _as_planes(g, x, rank)
+        attributes = Window.of(rank, strides or kernel, padding, dilations, 1).attributes()
+        require(set(attributes["dilations"]) == {1} or not any(attributes["pads"]), "a window may hold only padding")
+        del attributes["group"]
+        g.doubts.append(x.reduce("ReduceSum", range(x.rank)).name)  # ORT's kernel skips NaN and -inf
+        results = [Type(x.dtype, shape), Type(torch.int64, shape)]
+        y, _ = g.multi("MaxPool", [x], results, kernel_shape=per_axis(kernel, rank), **attributes)
+        return y.reshape(*g.result.shape)
+
+    return lower
+
+
+def _average(x: Term, shape: Shape, kernel: list[int], window: Window, with_padding: bool) -> Term:
+    g = x.g
+    options = {"kernel_shape": kernel, "strides": window.strides, "pads": window.before + window.after}
+
+    def gradient(dy: Term) -> Term:
+        """ORT's kernel misplaces it in three dimensions, so it is spread by a convolution."""
+        if not with_padding and any(window.before):
+            ones = g.full((1, 1, *x.shape[2:]), 1)
+            dy = dy / ones.apply("AveragePool", shape=(1, 1, *shape[2:]), count_include_pad=1, **options)
+        planes = numel(shape[:2])
+        share = g.full((1, 1, *kernel), 1 / numel(kernel))
+        dx = input_gradient(dy.reshape(planes, 1, *shape[2:]), share, window, (planes, 1, *x.shape[2:]))
+        return dx.reshape(*x.shape)
+
+    y = x.apply("AveragePool", shape=shape, count_include_pad=int(with_padding), **options)
+    return y.with_gradient((x, gradient))
+
+
+def _average_pool(rank: int) -> Callable[..., Term]:
+    def lower(g: Builder, x: Term, kernel: Any, strides: Any, padding: Any, ceil: bool, *options: Any) -> Term:
+        require(not ceil, "ORT's windows differ from PyTorch's with ceil_mode")
+        require(options[1:] in ((), (None,)), "ORT has no divisor_override")
+        x, shape = _as_planes(g, x, rank)
+        window = Window.of(rank, strides or kernel, padding, [1], 1)
+        return _average(x, shape, per_axis(kernel, rank), window, options[0]).reshape(*g.result.shape)
+
+    return lower
+
+
+def _adaptive_average_pool(rank: int) -> Callable[..., Term]:
+    def lower(g: Builder, x: Term, size: Sequence[int]) -> Term:
+        x, shape = _as_planes(g, x, rank)
+        if numel(shape[2:]) == 1:
+            return x.mean(range(2, x.rank)).reshape(*g.result.shape)
+        pairs = list(zip(x.shape[2:], shape[2:], strict=True))
+        require(
+            is_static(x.shape[2:] + shape[2:]) and not any(old % new for old, new in pairs), "its windows are uneven"
+        )
+        kernel = [old // new for old, new in pairs]
+        return _average(x, shape, kernel, Window.of(rank, kernel, [0], [1], 1), True).reshape(*g.result.shape)
+
+    return lower
+
+
+for _rank in 1, 2, 3:
+    rule(f"max_pool{_rank}d")(_max_pool(_rank))
+    rule(f"avg_pool{_rank}d")(_average_pool(_rank))
+    rule(f"adaptive_avg_pool{_rank}d")(_adaptive_average_pool(_rank))

@@ -1,0 +1,262 @@
+"""Reads a Dynamo graph into a Trace, deciding for each node whether ORT can run it."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from .._lower.dims import tidy
+from .._lower.fragment import Meta, Slot, exact_key, leaves, substitute
+from .._recording import Origin
+from .._torch_internals import tracing
+from .masks import draw_mask
+from .ops import Kind, Op, Storage, Trace, Value
+from .templates import Template, meta_of, obstacle_of, order_of, trace_call
+
+_NOWHERE = Origin((("", ""),), "")
+_TRACEABLE_PACKAGES = {"torch", "operator", "_operator", "builtins", "einops"}
+# Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
+_PASS_THROUGH = {"contiguous", "to", "float", "long", "bool", "type", "cpu", "type_as", "flatten", "getitem", "pos"}
+_ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _name(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else tracing.operator_name(node.target)
+
+
+def _callable(node: fx.Node, root: fx.GraphModule) -> Callable[..., Any]:
+    name: Any = node.target
+    if node.op == "call_method":
+        return lambda owner, *args, **kwargs: getattr(owner, name)(*args, **kwargs)
+    if node.op == "get_attr":
+        return lambda: operator.attrgetter(name)(root)
+    return root.get_submodule(name) if node.op == "call_module" else name
+
+
+def _is_traceable(node: fx.Node) -> bool:
+    if not (leaves(_example(node), torch.Tensor) or node.target is operator.setitem):
+        return False
+    package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
+    from_torch = package in _TRACEABLE_PACKAGES and not tracing.is_higher_order(node.target)
+    return node.op == "call_method" or (node.op == "call_function" and from_torch)
+
+
+class _Reader:
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        self.module, self.nodes = module, list(module.graph.nodes)
+        self.examples = iter(examples)
+        self.fake_mode = tracing.fake_mode_of([_example(node) for node in self.nodes])
+        self.trace = Trace([], [], None, {})
+        self.values: dict[fx.Node, Any] = {}
+        self.position = {node: at for at, node in enumerate(self.nodes)}
+        self.holders: dict[Storage, list[fx.Node]] = {}
+        self.input_storages: dict[int, Storage] = {}
+        self.templates: dict[Hashable, Template | None] = {}
+        self.epoch = 0
+        self.autocast = [torch.is_autocast_enabled("cpu")]
+        # The examples of these tensors show only their last shape.
+        self.reshaped = {
+            id(tensor)
+            for node in self.nodes
+            if tracing.changes_shape_in_place(_name(node)) or node.kwargs.get("out") is not None
+            for tensor in leaves(_example(node), torch.Tensor)
+        }
+
+    def read(self) -> Trace:
+        for node in self.nodes:
+            if node.op == "output":
+                self.trace.outputs = self.resolve(node.args[0])
+                continue
+            self.values[node] = self.placeholder(node) if node.op == "placeholder" else self.call(node)
+            for value in leaves(self.values[node], Value):
+                for storage in value.storages:
+                    self.holders.setdefault(storage, []).append(node)
+                    storage.meta = storage.meta or value.meta
+        return self.trace
+
+    def resolve(self, args: Any) -> Any:
+        return substitute(args, fx.Node, self.values.__getitem__)
+
+    def describe(self, example: Any, storages: tuple[Storage, ...]) -> Value:
+        if not isinstance(example, torch.Tensor):
+            return Value(None, storages, obstacle="it takes a Python number that changes between calls")
+        if obstacle := obstacle_of(example):
+            return Value(meta_of(example) if not example.is_nested else None, storages, obstacle=obstacle)
+        meta = meta_of(example)
+        if id(example) in self.reshaped:
+            return Value(meta, storages, obstacle="the shape of one of its tensors is changed in place")
+        if not self.is_known(meta.shape):
+            return Value(None, storages, obstacle="the size of one of its tensors depends on the data")
+        return Value(meta, storages, order_of(example))
+
+    def is_known(self, sizes: Any) -> bool:
+        return all(size.free_symbols <= self.trace.symbols.keys() for size in leaves(sizes, sympy.Expr))
+
+    def placeholder(self, node: fx.Node) -> Any:
+        example, real, index = _example(node), next(self.examples), len(self.trace.inputs)
+        sources: list[tuple[Any, str, int]] = [(example, "", 0)]
+        storages: tuple[Storage, ...] = ()
+        if isinstance(example, torch.Tensor):
+            sources = [(size, "size", axis) for axis, size in enumerate(example.shape)]
+            resident = isinstance(real, torch.nn.Parameter) or "_buffers_" in node.name
+            storages = (self.input_storages.setdefault(tracing.storage_id(example), Storage(True, resident)),)
+        for size, how, axis in sources:
+            if isinstance(size, torch.SymInt) and isinstance(symbol := tracing.to_dim(size), sympy.Symbol):
+                self.trace.symbols.setdefault(symbol, (index, how, axis))
+        self.trace.inputs.append(self.describe(example, storages))
+        return self.as_size(example, self.trace.inputs[-1])
+
+    def as_size(self, example: Any, otherwise: Any) -> Any:
+        known = isinstance(example, torch.SymInt) and self.is_known(tracing.to_dim(example))
+        return tidy(tracing.to_dim(example)) if known else otherwise
+
+    def call(self, node: fx.Node) -> Any:
+        example, args = _example(node), self.resolve(node.args)
+        if node.target is operator.getitem and isinstance(args[0], list | tuple):
+            return args[0][args[1]]
+        if _name(node) in ("size", "getattr") and isinstance(example, torch.Size):
+            sizes = tuple(self.as_size(size, size) for size in example)
+            if not leaves(sizes, torch.SymInt) and id(_example(node.all_input_nodes[0])) not in self.reshaped:
+                return sizes
+        if (size := self.as_size(example, None)) is not None and not self.reshaped:
+            return size
+        if node.target is tracing.ENTER_AUTOCAST:
+            self.autocast.append(bool(args[2:3] != (False,)) if args[0] == "cpu" else self.autocast[-1])
+        elif node.target is tracing.EXIT_AUTOCAST and len(self.autocast) > 1:
+            self.autocast.pop()
+
+        operands = [each for each in node.all_input_nodes if isinstance(_example(each), torch.Tensor)]
+        operands = list({id(_example(each)): each for each in operands}.values())
+        template = self.template(node, operands, make_pure=False) if _is_traceable(node) else None
+        if template is None:
+            return self.as_written(node, None, operands, "ortlab cannot see which operators it runs")
+        reason = self.obstacle(node)
+        if not reason and template.written == {0} and template.can_be_pure and self.is_private(node, operands[0]):
+            made_pure = self.template(node, operands, make_pure=True)
+            if made_pure and not made_pure.whole and not any(step.refusal for step in made_pure.steps[-1:]):
+                return self.replace_written(node, made_pure, operands)
+        refusals = [step.refusal for step in template.steps if step.call.target is not draw_mask]
+        worthwhile = any(not step.refusal and step.view_of is None for step in template.steps) or not any(refusals)
+        if not reason and not template.whole and worthwhile and (template.steps or self.passes_through(node)):
+            return self.inline(node, template, operands)
+        return self.as_written(node, template, operands, reason or template.whole or next(filter(None, refusals), ""))
+
+    def passes_through(self, node: fx.Node) -> bool:
+        return _name(node) in _PASS_THROUGH or "dropout" in _name(node)
+
+    def obstacle(self, node: fx.Node) -> str:
+        if self.autocast[-1]:
+            return "autocast is on, and ORT lacks training kernels for reduced precision"
+        results = [self.describe(tensor, ()) for tensor in leaves(_example(node), torch.Tensor)]
+        values = leaves(self.resolve([node.args, node.kwargs]), Value) + results
+        return next((value.obstacle for value in values if value.obstacle), "")
+
+    def template(self, node: fx.Node, operands: list[fx.Node], make_pure: bool) -> Template | None:
+        """Equal nodes are traced once, so 48 blocks cost what one does."""
+        tensors = [_example(each) for each in operands]
+        if any(id(tensor) in self.reshaped for tensor in [*tensors, *leaves(_example(node), torch.Tensor)]):
+            return None
+        args, kwargs = substitute((node.args, node.kwargs), fx.Node, _example)
+        slots = {id(tensor): Slot(index) for index, tensor in enumerate(tensors)}
+        try:
+            layouts = [(meta_of(each), str(each.device), *map(tracing.to_dim, each.stride())) for each in tensors]
+            plain = substitute((args, kwargs), torch.SymInt | torch.SymFloat | torch.SymBool, lambda s: s.node.expr)
+            shared = [[tracing.storage_id(each) for each in tensors].index(tracing.storage_id(own)) for own in tensors]
+            arguments = substitute(plain, torch.Tensor, lambda tensor: slots[id(tensor)])
+            key = node.op, node.target, make_pure, exact_key([arguments, layouts, shared])
+            if key not in self.templates:
+                self.templates[key] = None
+                run = _callable(node, self.module)
+                self.templates[key] = trace_call(lambda: run(*args, **kwargs), tensors, self.fake_mode, make_pure)
+        except Exception:  # whatever fake tensors cannot do is left to PyTorch
+            return None
+        return self.templates[key]
+
+    def is_private(self, node: fx.Node, operand: fx.Node) -> bool:
+        """Whether nothing but the tensor itself can observe that it is overwritten."""
+        value, now = self.values[operand], self.position[node]
+        if len(value.storages) != 1 or 0 in map(tracing.example_size, _example(operand).stride()):
+            return False
+        (storage,) = value.storages
+        if storage.is_input or storage.exposed or storage.epoch != self.epoch:
+            return False
+        others = [holder for holder in self.holders[storage] if self.values[holder] is not value]
+        return all(self.position[user] < now for holder in others for user in holder.users)
+
+    def replace_written(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Value:
+        old = self.values[operands[0]]
+        new = self.inline(node, template, operands)
+        if new is not old:
+            new.order = old.order
+            for holder in self.holders[old.storages[0]]:
+                if self.values[holder] is old:
+                    self.values[holder] = new
+                    self.holders.setdefault(new.storages[0], []).append(holder)
+        return new
+
+    def inline(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Any:
+        slots: list[Value] = [self.values[each] for each in operands]
+        for step in template.steps:
+            is_view = step.view_of is not None
+            storages = slots[step.view_of].storages if step.view_of is not None else (Storage(epoch=self.epoch),)
+            result = Value(step.call.meta, storages, step.order)
+            is_glue = step.call.target is draw_mask or step.name in _ALLOCATIONS or (is_view and step.refusal)
+            kind = Kind.GLUE if is_glue else Kind.TORCH if step.refusal else Kind.ORT
+            args = substitute(step.call.args, Slot, lambda slot: slots[slot.index])
+            writes = tuple(storage for index in step.updates for storage in slots[index].storages)
+            op = Op(kind, step.name, step.call.target, args, None, result, _origin(node), self.epoch, step.refusal)
+            self.trace.ops.append(replace(op, is_view=is_view, writes=writes, flops=step.flops))
+            slots.append(result)
+        return substitute(template.result, Slot, lambda slot: slots[slot.index])
+
+    def as_written(self, node: fx.Node, template: Template | None, operands: list[fx.Node], reason: str) -> Value:
+        """The node runs in PyTorch exactly as the user wrote it."""
+        example, (args, kwargs) = _example(node), self.resolve((node.args, node.kwargs))
+        tensors = leaves(example, torch.Tensor)
+        own = set(map(tracing.storage_id, tensors))
+        storages = [
+            storage
+            for each in node.all_input_nodes
+            if own & set(map(tracing.storage_id, leaves(_example(each), torch.Tensor)))
+            for value in leaves(self.values[each], Value)
+            for storage in value.storages
+        ]
+        result = self.describe(example, tuple(dict.fromkeys(storages)) or (Storage(epoch=self.epoch),))
+        op = Op(Kind.GLUE, _name(node), _callable(node, self.module), args, kwargs, result, _origin(node), self.epoch)
+        seen = tuple(storage for value in op.operands for storage in value.storages)
+        reads_only = node.target is operator.getitem or isinstance(example, _NUMBERS)
+        if template and (template.steps or template.whole):
+            written = template.written.union(*(step.updates for step in template.steps)) & set(range(len(operands)))
+            op.writes = tuple(storage for index in written for storage in self.values[operands[index]].storages)
+            is_counter = bool(written) and result.meta == Meta(torch.int64, ())
+            if template.flops != 0 and not is_counter and op.name not in _ALLOCATIONS:
+                op.kind, op.flops = Kind.TORCH, template.flops if self.is_known(template.flops) else 0
+        elif not reads_only:
+            op.kind = Kind.TORCH if template is None and tensors and node.op != "get_attr" else Kind.GLUE
+            op.writes, self.epoch = seen, self.epoch + 1
+            for storage in (*seen, *result.storages):
+                storage.exposed = True
+        op.reason = reason
+        for storage in op.writes:
+            storage.last_write = len(self.trace.ops)
+        self.trace.ops.append(op)
+        return result
+
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
+
+
+def _origin(node: fx.Node) -> Origin:
+    return node.meta.get("origin", _NOWHERE)
+
+
+def read(module: fx.GraphModule, examples: Sequence[Any]) -> Trace:
+    return _Reader(module, examples).read()

@@ -1,0 +1,1 @@
+"""Chooses which forward values are stashed and which are rebuilt, and cuts a joint graph accordingly."""

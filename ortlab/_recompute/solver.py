@@ -1,0 +1,114 @@
+"""Picks what to rebuild by integer programming.
+
+For each value, one variable counts the runs that need it in backward and one the runs that rebuild it; the rest
+stash it. Without a budget this is a minimum cut. Equal runs share their variables, so depth costs nothing: any
+solution splits into one choice a run by asking, for the n-th run, which counts exceed n.
+"""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from .._lower.graph import HEAVY
+from .stash import Rebuilt
+from .uses import Use, extra_seconds, shared_buffers, stash_bytes
+
+_SECONDS_TO_SOLVE = 5
+_TIE_BREAK = 1e-3
+
+
+class Solver:
+    def __init__(self, uses: Sequence[Use], repeat_heavy: bool = True) -> None:
+        self.uses = uses
+        shared = shared_buffers(uses)
+        groups: dict[Hashable, list[Use]] = {}
+        for use in uses:
+            prices = tuple((name, size * (identity not in shared)) for name, (identity, size) in use.buffers.items())
+            groups.setdefault((use.flow, use.sizes, use.weights, prices), []).append(use)
+        self._fixed = sum(
+            dict(use.buffer(name) for use in uses for name in use.buffers if use.buffer(name)[0] in shared).values()
+        )
+        self._low: list[int] = []
+        self._high: list[int] = []
+        self._bytes: list[float] = []
+        self._seconds: list[float] = []
+        self._at_least: list[tuple[int, int]] = []
+        self._rebuilds: list[tuple[list[Use], dict[str, int]]] = []
+        for group in groups.values():
+            self._add(group, shared, repeat_heavy)
+
+    def _variable(self, low: int, high: int, size: float = 0, seconds: float = 0) -> int:
+        for column, value in (self._low, low), (self._high, high), (self._bytes, size), (self._seconds, seconds):
+            column.append(value)  # type: ignore[attr-defined]
+        return len(self._low) - 1
+
+    def _add(self, group: list[Use], shared: set[Hashable], repeat_heavy: bool) -> None:
+        use, count = group[0], len(group)
+        flow = use.flow
+        nodes = [node for node in flow.forward if not flow.is_free(node)]
+        prices = {}
+        for name in (*flow.inputs, *(name for node in nodes for name in node.outputs)):
+            identity, size = use.buffer(name)
+            prices[name] = 0 if identity in shared else size
+        needed = {name: self._variable(count * (name in flow.needed), count, size) for name, size in prices.items()}
+        rebuilt = {}
+        for node in nodes:
+            if repeat_heavy or node.op not in HEAVY:
+                runs = self._variable(0, count, seconds=use.costs.seconds(node))
+                self._at_least += [(needed[name], runs) for name in flow.sources(node.inputs)]
+                for name in node.outputs:
+                    rebuilt[name] = self._variable(0, count, -prices[name])
+                    self._at_least += [(needed[name], rebuilt[name]), (runs, rebuilt[name])]
+        self._rebuilds.append((group, rebuilt))
+
+    def _solve(self, objective: np.ndarray, most_bytes: float | None) -> dict[Use, Rebuilt] | None:
+        from scipy import optimize, sparse
+
+        pairs = np.array(self._at_least, dtype=int).reshape(-1, 2)
+        rows = np.repeat(np.arange(len(pairs)), 2)
+        order = sparse.csr_array(
+            (np.tile([1, -1], len(pairs)), (rows, pairs.ravel())), shape=(len(pairs), len(self._low))
+        )
+        constraints = [optimize.LinearConstraint(order, lb=0)]
+        if most_bytes is not None:
+            constraints.append(
+                optimize.LinearConstraint(np.array(self._bytes) / 1e3, ub=(most_bytes - self._fixed) / 1e3)
+            )
+        bounds, options = (
+            optimize.Bounds(self._low, self._high),
+            {"time_limit": _SECONDS_TO_SOLVE, "mip_rel_gap": 1e-3 * bool(most_bytes)},
+        )
+        solution = optimize.milp(objective, constraints=constraints, integrality=1, bounds=bounds, options=options).x
+        if solution is None:
+            return None
+        return {
+            use: frozenset(name for name, variable in rebuilt.items() if round(solution[variable]) > index)
+            for group, rebuilt in self._rebuilds
+            for index, use in enumerate(group)
+        }
+
+    def smallest(self) -> dict[Use, Rebuilt]:
+        """The least stash and, among equals, the least time."""
+        if not self._low:
+            return {}
+        sizes, seconds = np.array(self._bytes), np.array(self._seconds)
+        # Time only breaks near ties: all of it is worth a thousandth of the stash.
+        worth = _TIE_BREAK * stash_bytes(self.uses, {}) / max(float(seconds @ self._high), 1e-12)
+        return self._solve((sizes + worth * seconds) / max(sizes.max(), 1) * 1e4, None) or {}
+
+    def cheapest(self, budget: float) -> dict[Use, Rebuilt] | None:
+        """The least time whose stash fits, or None if none does."""
+        if stash_bytes(self.uses, {}) <= budget:
+            return {}
+        found = self._solve(np.array(self._seconds) * 1e6, budget)
+        if found is None or stash_bytes(self.uses, found) > budget:
+            found = self.smallest()  # the program counts shared memory as kept, which the true figure may beat
+        return found if stash_bytes(self.uses, found) <= budget else None
+
+    def curve(self, points: int) -> list[tuple[int, float]]:
+        """Stash and extra time of the cheapest selections, from recompute off to the smallest stash."""
+        budgets = np.linspace(stash_bytes(self.uses, {}), stash_bytes(self.uses, self.smallest()), points)
+        found = [self.cheapest(round(budget)) or {} for budget in budgets]
+        return sorted(
+            {(stash_bytes(self.uses, each), extra_seconds(each)) for each in found}, key=lambda point: -point[0]
+        )

@@ -1,0 +1,81 @@
+"""The runs of regions in one step, and what they hold together."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from .costs import Costs
+from .stash import Dataflow, Rebuilt
+
+NOTHING: Rebuilt = frozenset()
+
+
+@dataclass(eq=False)
+class Use:
+    """One run of a region that has a backward pass."""
+
+    key: Hashable  # equal on every step that comes this way
+    flow: Dataflow
+    sizes: tuple[int, ...]
+    costs: Costs
+    modules: tuple[str, ...]  # the module of each of the fragment's calls
+    weights: frozenset[str]  # inputs that are alive anyway
+    buffers: Mapping[str, tuple[Hashable, int]] = field(default_factory=dict)  # values that other runs may hold too
+
+    def buffer(self, name: str) -> tuple[Hashable, int]:
+        """What tells the value's memory from all other, and its bytes."""
+        return self.buffers.get(name) or ((id(self), name), 0 if name in self.weights else self.costs.nbytes(name))
+
+    def stash(self, rebuilt: Rebuilt) -> list[str]:
+        return self.flow.walk(rebuilt)[0]
+
+    def seconds(self, rebuilt: Rebuilt) -> float:
+        return sum(map(self.costs.seconds, self.flow.walk(rebuilt)[1]))
+
+    def module_of(self, name: str) -> str:
+        """Where a value is made or, for an input, first read."""
+        node = self.flow.producer.get(name) or next((each for each in self.flow.forward if name in each.inputs), None)
+        return self.modules[node.place.call if node else 0]
+
+    @property
+    def module(self) -> str:
+        return common_module(self.modules)
+
+
+Selection = Mapping[Use, Rebuilt]
+
+
+def common_module(paths: Sequence[str]) -> str:
+    columns = zip(*(path.split(".") for path in set(paths)), strict=False)
+    shared = []
+    for column in columns:
+        if len(set(column)) > 1:
+            break
+        shared.append(column[0])
+    return ".".join(shared)
+
+
+def holdings(uses: Sequence[Use], selection: Selection) -> dict[tuple[Use, str], int]:
+    """The bytes of each stashed value, memory that several hold being counted at the first."""
+    seen, held = set(), {}
+    for use in uses:
+        for name in use.stash(selection.get(use, NOTHING)):
+            identity, size = use.buffer(name)
+            if size and identity not in seen:
+                seen.add(identity)
+                held[use, name] = size
+    return held
+
+
+def stash_bytes(uses: Sequence[Use], selection: Selection) -> int:
+    return sum(holdings(uses, selection).values())
+
+
+def extra_seconds(selection: Selection) -> float:
+    return sum(use.seconds(rebuilt) for use, rebuilt in selection.items())
+
+
+def shared_buffers(uses: Sequence[Use]) -> set[Hashable]:
+    """Memory that several runs may stash, so that no one of them can free it."""
+    counts = Counter(use.buffer(name)[0] for use in uses for name in {*use.stash(NOTHING), *use.flow.inputs})
+    return {identity for identity, count in counts.items() if count > 1}

@@ -1,0 +1,52 @@
+"""The one arena that all sessions allocate from. It keeps freed memory, which spares every step its page faults."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from .. import _ort_internals as runtime
+from .._lower.builder import Builder
+from .._lower.serialize import to_model
+
+pooled = True
+
+
+@contextlib.contextmanager
+def unpooled() -> Iterator[None]:
+    """Regions run in sessions that take memory from malloc, where it can be measured."""
+    global pooled
+    before, pooled = pooled, False
+    try:
+        yield
+    finally:
+        pooled = before
+
+
+_share_one_arena = functools.cache(runtime.share_one_arena)
+
+
+def configure(options: runtime.ort.SessionOptions, use_arena: bool) -> None:
+    # ORT's planner would hold each freed buffer for a later value of its shape, and so raise the peak.
+    options.enable_mem_pattern = options.enable_mem_reuse = options.enable_cpu_mem_arena = False
+    if use_arena:
+        _share_one_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+
+
+@functools.cache
+def _idle_session() -> runtime.ort.InferenceSession:
+    g, options = Builder(), runtime.ort.SessionOptions()
+    g.graph.outputs = [(-g.input("x", torch.float32, (1,))).name]
+    options.intra_op_num_threads, options.log_severity_level = 1, runtime.FATAL_ONLY
+    configure(options, use_arena=True)
+    return runtime.ort.InferenceSession(to_model(g.graph).SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def release() -> None:
+    """Hands the arena's free blocks back to the system. ORT only does that at the end of a run."""
+    options = runtime.ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    _idle_session().run(None, {"x": np.zeros(1, np.float32)}, options)

@@ -1,0 +1,109 @@
+"""A traced graph, ready to run: its regions in ORT and everything else in PyTorch, in program order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+
+from .._errors import StrictError
+from .._lower.dims import Bindings, evaluate
+from .._lower.fragment import Fragment, leaves, substitute
+from .._options import Options
+from .._partition.masks import draw_cheap_mask, draw_mask
+from .._partition.ops import Kind, Op, Trace, Value
+from .._partition.regions import Site, partition
+from .._recording import Port, Recording, Scope
+from .._torch_internals.tracing import call_in_schema_order
+from .region import Region, RegionRun
+
+
+@dataclass(slots=True)
+class GraphCall:
+    """The event of one run of a program."""
+
+    program: "Program"
+    scope: Scope
+    sizes: dict[sympy.Symbol, int]
+    sources: dict[Value, Port | int]  # for each activation input, what made it, or else where it lives
+    runs: list[RegionRun | bool]  # one a step; for an operator, whether its result has a gradient
+
+    @property
+    def bindings(self) -> Bindings:
+        return {symbol: sympy.Integer(size) for symbol, size in self.sizes.items()}
+
+
+class Program:
+    def __init__(
+        self,
+        trace: Trace,
+        region_for: Callable[[Fragment, tuple[bool, ...]], Region],
+        options: Callable[[], Options],
+    ) -> None:
+        self.inputs, self.outputs, self.steps = trace.inputs, trace.outputs, partition(trace)
+        self._symbols, self._options = trace.symbols, options
+        self._activations = [(at, value) for at, value in enumerate(self.inputs) if value.meta and not value.resident]
+        self._regions = {
+            step: region_for(step.fragment, tuple(value.resident for value in step.operands))
+            for step in self.steps
+            if isinstance(step, Site)
+        }
+        self.left_out = [step for step in self.steps if isinstance(step, Op) and step.kind is Kind.TORCH]
+        last_use = {value: step for step in self.steps for value in (step.result, *step.operands)}
+        returned = set(leaves(self.outputs, Value))
+        self._spent: dict[Op | Site, list[Value]] = {step: [] for step in self.steps}
+        for value, step in last_use.items():
+            if value not in returned:
+                self._spent[step].append(value)
+
+    def __call__(self, recording: Recording, scope: Scope, *args: Any) -> Any:
+        options = self._options()
+        if options.strict and self.left_out:
+            raise StrictError(_strict_message(self.left_out[0], scope))
+        sizes = {symbol: args[at].size(axis) if how else args[at] for symbol, (at, how, axis) in self._symbols.items()}
+        sources = {value: recording.port_of(args[at]) or id(args[at]) for at, value in self._activations}
+        call = GraphCall(self, scope, sizes, sources, [])
+        values = dict(zip(self.inputs, args, strict=True))
+
+        def resolve(leaf: Value | sympy.Expr) -> Any:
+            return values[leaf] if isinstance(leaf, Value) else sizes.get(leaf) or evaluate(leaf, call.bindings)
+
+        for step in self.steps:
+            if isinstance(step, Site):
+                values[step.result] = self._run_site(step, [values[each] for each in step.operands], call, recording)
+            else:
+                values[step.result] = _run_op(step, resolve, options.fast)
+                call.runs.append(step.kind is Kind.TORCH and _has_gradient(values[step.result]))
+            for value in self._spent[step]:
+                del values[value]
+        outputs = substitute(self.outputs, (Value, sympy.Expr), resolve)
+        recording.add(call, outputs or ())
+        return outputs
+
+    def _run_site(self, site: Site, inputs: list[torch.Tensor], call: GraphCall, recording: Recording) -> torch.Tensor:
+        if site.copied and torch.is_grad_enabled():
+            inputs = [each.clone() if at in site.copied else each for at, each in enumerate(inputs)]
+        sizes = tuple([call.sizes[symbol] for symbol in site.fragment.symbols])
+        choose = partial(recording.choices.rebuilt, site, call.scope, sizes)
+        result, run = self._regions[site](inputs, sizes, self._options(), recording, choose)
+        call.runs.append(run)
+        return result.permute(site.restore) if site.restore else result
+
+
+def _run_op(op: Op, resolve: Callable[[Any], Any], fast: bool) -> Any:
+    args = substitute(op.args, (Value, sympy.Expr), resolve)
+    if op.kwargs is None:
+        return call_in_schema_order(draw_cheap_mask if fast and op.target is draw_mask else op.target, args)
+    return op.target(*args, **substitute(op.kwargs, (Value, sympy.Expr), resolve))
+
+
+def _has_gradient(result: Any) -> bool:
+    parts: Sequence[Any] = result if isinstance(result, list | tuple) else [result]
+    return torch.is_grad_enabled() and any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts)
+
+
+def _strict_message(op: Op, scope: Scope) -> str:
+    module = scope.path(op.origin.modules[-1][0]) or "the model"
+    return f"strict=True, but {op.name} in {module} ({op.origin.source}) would stay in PyTorch: {op.reason}"

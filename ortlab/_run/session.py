@@ -1,0 +1,96 @@
+"""An InferenceSession that takes and gives PyTorch tensors without copies, and survives forks and exits."""
+
+import atexit
+import ctypes
+import os
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from .. import _ort_internals as runtime
+from .._lower.graph import SIZES, Graph
+from .._lower.serialize import to_model
+from .._torch_internals.tracing import from_capsule, to_capsule
+from . import memory
+
+ort = runtime.ort
+_QUIET = ort.RunOptions()
+_QUIET.log_severity_level = runtime.FATAL_ONLY
+_EXIT_PATIENCE = 30  # seconds
+
+_sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
+_running: set[int] = set()  # threads inside ORT
+_exiting_thread: int | None = None
+
+
+class Session:
+    def __init__(self, graph: Graph, threads: int, profile_prefix: str | None = None) -> None:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the graph's own order, which is our schedule
+        options.intra_op_num_threads, options.log_severity_level = threads, runtime.FATAL_ONLY
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # hands the cores back after a run
+        memory.configure(options, memory.pooled)
+        if profile_prefix:
+            options.enable_profiling, options.profile_file_prefix = True, profile_prefix
+        model = to_model(graph)
+        self.inputs, self.outputs = [each.name for each in model.graph.input], graph.outputs
+        self._takes_sizes = SIZES in self.inputs
+        self._are_bool = [graph.types[name].dtype == torch.bool for name in self.inputs]
+        self._bool_outputs = [at for at, name in enumerate(self.outputs) if graph.types[name].dtype == torch.bool]
+        self.native = runtime.open_session(model.SerializeToString(), options)
+        _sessions.add(self)
+
+    def run(self, tensors: Sequence[torch.Tensor], sizes: torch.Tensor) -> list[torch.Tensor]:
+        """The tensors must be `is_readable`."""
+        if self._takes_sizes:
+            tensors = [*tensors, sizes]
+        capsules = [
+            to_capsule(each.contiguous().view(torch.uint8) if is_bool else each.resolve_neg().contiguous())
+            for each, is_bool in zip(tensors, self._are_bool, strict=True)
+        ]
+        thread = threading.get_ident()
+        try:
+            _running.add(thread)
+            if _exiting_thread not in (None, thread):
+                _running.discard(thread)
+                threading.Event().wait()
+            results = runtime.run_session(
+                self.native, _QUIET, self.inputs, capsules, self._are_bool, self.outputs, from_capsule
+            )
+        finally:
+            _running.discard(thread)
+        for at in self._bool_outputs:
+            results[at] = results[at].view(torch.bool)
+        return results
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """ORT would crash on a tensor without memory, such as a fake, zero, freed or vmapped one."""
+    try:
+        return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def _keep_sessions_in_child() -> None:
+    """A forked child has none of a session's threads, and dies if it tries to end them."""
+    _running.clear()
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session.native))
+
+
+@atexit.register
+def _park_daemon_threads() -> None:
+    """A thread that is inside ORT when the interpreter ends aborts the process."""
+    global _exiting_thread
+    _exiting_thread, deadline = threading.get_ident(), time.monotonic() + _EXIT_PATIENCE
+    while _running and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions_in_child)

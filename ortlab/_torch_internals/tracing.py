@@ -1,0 +1,123 @@
+"""Private names of PyTorch that the engine needs: ATen schemas, fake tensors, and the state of autograd."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+to_capsule = torch._C._to_dlpack
+from_capsule = torch._C._from_dlpack
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
+without_modes = _disable_current_modes
+
+
+def is_aten(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def operator_name(target: Any) -> str:
+    return target.overloadpacket.__name__ if is_aten(target) else getattr(target, "__name__", str(target))
+
+
+@functools.cache
+def _keywords(target: Any) -> tuple[str, ...]:
+    return tuple(each.name for each in target._schema.arguments if each.kwarg_only) if is_aten(target) else ()
+
+
+def call_in_schema_order(target: Any, args: Sequence[Any]) -> Any:
+    keywords = _keywords(target)
+    split = len(args) - len(keywords)
+    return target(*args[:split], **dict(zip(keywords, args[split:], strict=True)))
+
+
+def in_schema_order(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return [*args, *(kwargs.get(each.name, each.default_value) for each in target._schema.arguments[len(args) :])]
+
+
+def written_arguments(target: Any) -> list[int]:
+    return [at for at, each in enumerate(target._schema.arguments) if each.alias_info and each.alias_info.is_write]
+
+
+def out_of_place(target: Any) -> Any:
+    """The overload that returns what an in-place one writes, or None."""
+    name = operator_name(target)
+    name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
+    return getattr(getattr(torch.ops.aten, name, None), target._overloadname, None)
+
+
+@functools.cache
+def changes_shape_in_place(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    return bool(packet) and any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.untyped_storage()._cdata
+    except (RuntimeError, NotImplementedError):  # sparse and nested tensors have none
+        return id(tensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_plain_fake(tensor: torch.Tensor) -> bool:
+    return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def to_dim(size: Any) -> Any:
+    """An int, or the sympy expression of a symbolic one."""
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+def example_size(size: Any) -> int:
+    """The size in the traced call, without a guard on it."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def fake_mode_of(examples: Sequence[Any]) -> Any:
+    """The mode that made these tensors. Dynamo gives its backend another one."""
+    own = next((each.fake_mode for each in examples if isinstance(each, FakeTensor)), None)
+    return own or torch._guards.detect_fake_mode(examples)
+
+
+class _Interceptor(TorchDispatchMode):
+    def __init__(self, handle: Callable[[Any, list[Any]], Any]) -> None:
+        super().__init__()
+        self.handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":
+            return func(*args, **(kwargs or {}))
+        return self.handle(func, in_schema_order(func, args, kwargs or {}))
+
+
+@contextlib.contextmanager
+def intercept_aten(fake_mode: Any, handle: Callable[[Any, list[Any]], Any]) -> Iterator[None]:
+    """Below autograd, composite operators such as linear and dropout arrive whole."""
+    with fake_mode, enable_python_dispatcher(), torch._C._AutoDispatchBelowADInplaceOrView(), _Interceptor(handle):
+        yield
+
+
+@contextlib.contextmanager
+def private_autograd() -> Iterator[None]:
+    """Records gradients out of sight of the user's modes, autocast, anomaly detection and saved-tensor hooks."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+        yield

@@ -1,0 +1,129 @@
+"""Where a step ran and why, as text and as HTML."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .._model.plans import Spec
+from .._model.step import Node, Step
+from .._model.units import format_bytes
+from . import html
+
+_MOST_ROWS = 40
+_MOST_TRANSITIONS = 6
+_SOURCES = {"ort": "ORT's gradient builder", "torch": "PyTorch (AOTAutograd), run by ORT"}
+_NEVER_CALLED = "This wrapped model was never called, so nothing has run in ORT. Call the wrapper, not the original."
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    op: str
+    module: str
+    source: str
+    reason: str
+    count: int
+
+
+def _grouped(nodes: Sequence[Node]) -> list[LeftOut]:
+    counts = Counter((node.op, node.module, node.source, node.reason) for node in nodes)
+    return [LeftOut(*key, count) for key, count in counts.items()]
+
+
+def _rows(entries: Sequence[LeftOut]) -> list[tuple[str, int, str, str, str]]:
+    """One row for an operator that repeats in numbered blocks."""
+    patterns, counts = html.fold_numbers(entry.module for entry in entries), Counter[tuple[str, str, str, str]]()
+    for entry in entries:
+        counts[entry.op, patterns[entry.module] or "(model)", entry.source, entry.reason] += entry.count
+    return [(op, count, module, source, reason) for (op, module, source, reason), count in counts.items()]
+
+
+def _percent(share: float) -> str:
+    """Never rounded up to a whole that it is not."""
+    return "100%" if share == 1 else f"{math.floor(share * 1000) / 10:g}%"
+
+
+class Report:
+    def __init__(self, model: str, step: Step | None, transitions: Sequence[str], recompute: Spec, fast: bool) -> None:
+        self._model, self._step, self._transitions = model, step, transitions
+        self._recompute, self._fast = recompute, fast
+        forward = [node for node in step.nodes if node.phase == "forward"] if step else []
+        self.left_out = _grouped([node for node in forward if node.runs_in == "torch"])
+        self._python_ops = _grouped([node for node in forward if node.runs_in == "pythonop"])
+        self._in_ort = step.ort_operators if step else 0
+        self._operators = self._in_ort + sum(entry.count for entry in self.left_out + self._python_ops)
+        self.operators_share = self._in_ort / max(self._operators, 1)
+        in_ort = sum(node.flops for node in forward if node.runs_in == "ort")
+        self.flops_share = in_ort / max(sum(node.flops for node in forward), 1)
+
+    def _subtitle(self) -> str:
+        if not self._step:
+            return "never called"
+        return f"last step: {'train' if self._step.training else 'eval'}, gradients {'on' if self._step.grad_enabled else 'off'}"
+
+    def _shares(self) -> list[tuple[float, str]]:
+        operators = f"{_percent(self.operators_share)} of operators in ORT ({self._in_ort} of {self._operators})"
+        return [(self.flops_share, f"{_percent(self.flops_share)} of FLOPs in ORT"), (self.operators_share, operators)]
+
+    def _facts(self) -> list[str]:
+        step = self._step
+        if not step:
+            return [_NEVER_CALLED]
+        regions = f"{len(step.regions)} ORT region{'s' * (len(step.regions) != 1)}"
+        if any(node.phase == "backward" for node in step.nodes):
+            spec = self._recompute if isinstance(self._recompute, str) else ", ".join(self._recompute)
+            stash = f"{format_bytes(step.stashed_bytes)} stashed for backward (recompute: {spec})"
+            facts = [f"{regions}; gradients from {_SOURCES[step.gradients]}; {stash}."]
+        else:
+            facts = [f"{regions}, forward only; nothing is stashed."]
+        if any(
+            node.op == "DequantizeLinear" and node.phase == "forward" and "part of" not in node.attributes
+            for node in step.nodes
+        ):
+            drawn = "by a quicker generator, seeded by PyTorch's" if self._fast else "by PyTorch, so they are its own"
+            facts.append(f"Dropout masks are drawn {drawn}.")
+        if self._fast:
+            facts.append(
+                "fast=True: a region runs in ORT unless it is listed with a measurement that favoured PyTorch."
+            )
+        return [*facts, *step.notes]
+
+    def _tables(self) -> list[tuple[str, Sequence[str], list[Sequence[object]]]]:
+        tables: list[tuple[str, Sequence[str], list[Sequence[object]]]] = []
+        for caption, entries, columns in ("Left in PyTorch", self.left_out, 5), ("PythonOps", self._python_ops, 4):
+            if rows := [row[:columns] for row in _rows(entries)]:
+                more = f" (the first {_MOST_ROWS} of {len(rows)}; .left_out has all)" if len(rows) > _MOST_ROWS else ""
+                tables.append(
+                    (
+                        caption + more,
+                        ("operator", "calls", "module", "source", "reason")[:columns],
+                        [*rows[:_MOST_ROWS]],
+                    )
+                )
+        if numbered := list(enumerate(self._transitions, 1)):
+            more = f" (the last {_MOST_TRANSITIONS} of {len(numbered)})" if len(numbered) > _MOST_TRANSITIONS else ""
+            tables.append(
+                ("Transitions" + more, ("#", "what changed, and what it cost"), [*numbered[-_MOST_TRANSITIONS:]])
+            )
+        return tables
+
+    def __repr__(self) -> str:
+        lines = [f"{self._model} ({self._subtitle()})"]
+        lines += [label for _, label in self._shares() if self._step] + self._facts()
+        for caption, header, rows in self._tables():
+            lines += ["", caption, *html.text_table(header, rows)]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        parts = [html.paragraph(html.bar(*share)) for share in self._shares() if self._step]
+        parts += map(html.paragraph, self._facts())
+        for caption, header, rows in self._tables():
+            coded = {at for at, name in enumerate(header) if name in ("operator", "module", "source")}
+            parts.append(
+                html.table(
+                    caption,
+                    header,
+                    ([html.code(cell) if at in coded else cell for at, cell in enumerate(row)] for row in rows),
+                )
+            )
+        return html.card(self._model, self._subtitle(), parts)
