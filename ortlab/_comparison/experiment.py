@@ -91,6 +91,8 @@ class Experiment:
                 if entry.kind == "ortlab":
                     with contender.engaged() as wrapped:
                         entry.ort_share = _ort_share(wrapped)
+                        # Only after a step can a budget be found out of reach, or a plan unknown.
+                        state_of(wrapped).engine.set_recompute(entry.options.get("recompute", "off"))
                 found, _ = self._bench.numbers(contender.engaged)
                 entry.agreement = Agreement(differences(expected, found), is_random and not contender.exact_random)
 

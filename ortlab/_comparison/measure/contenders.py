@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._capture.state import state_of
 from ..._capture.wrapping import wrap
-from ..._inspection import set_recompute
-from ..._options import Options
+from ..._options import checked
+from ..._recompute.spec import normalize
 from ..records import Entry
 
 PEERS = ("checkpoint", "compile")
@@ -51,7 +51,7 @@ def as_it_is(module: torch.nn.Module) -> Engaged:
 
 
 def without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = asdict(Options())
+    defaults = asdict(checked())
     return {name: options[name] for name in defaults if options.get(name) not in (None, defaults[name])}
 
 
@@ -62,8 +62,9 @@ def spell(options: Mapping[str, Any]) -> str:
 
 @contextmanager
 def _recomputing(wrapper: Callable[[], torch.nn.Module], spec: Any) -> Iterator[torch.nn.Module]:
-    if state_of(wrapper()).engine.options.recompute != spec:
-        set_recompute(wrapper(), spec)
+    engine = state_of(wrapper()).engine
+    if engine.options.recompute != (spec := normalize(spec)):
+        engine.set_recompute(spec)
     yield wrapper()
 
 

@@ -20,7 +20,7 @@ from ..._comparison.measure.timing import plan_repeats
 from ..._comparison.records import Memory, Sample
 from ..._comparison.speed import typical
 from ..._errors import OrtlabWarning
-from ..._inspection import describe, plans, set_recompute
+from ..._inspection import describe, plans
 from ..._model.plans import CurvePoint, Plan, Spec, StashSummary
 from ..._model.step import Step
 from ..._recording import Recording
@@ -76,10 +76,6 @@ class Trials:
 
     def label(self, mode: Mode) -> str:
         return f"{mode} · {spell({'recompute': self.spec})}" if mode.recomputes and self.spec != "off" else str(mode)
-
-    def choose(self, mode: Mode, spec: Spec) -> None:
-        with self._as_last(Mode(mode.training, gradients=True, ort=True)):
-            set_recompute(self.wrapped, spec)
 
     def predict(self, mode: Mode) -> Prediction:
         """Runs a step only in a mode that has not been seen."""

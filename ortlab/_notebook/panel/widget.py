@@ -11,6 +11,7 @@ import ipywidgets as widgets
 from ..._comparison.experiment import one_line
 from ..._comparison.progress import Progress, observing_builds
 from ..._comparison.show.style import png
+from ..._inspection import set_recompute
 from ..._model.plans import CurvePoint, Spec
 from ..._model.units import format_seconds
 from ..graph import Graph
@@ -106,7 +107,7 @@ class Panel(widgets.VBox):
     def _respond(self) -> Iterator[float | None]:
         mode = self._controls.mode
         try:
-            self._apply_request(mode)
+            self._apply_request()
         finally:  # after a refusal too, so that the controls go back to what holds
             self._prediction, self._mode = self._trials.predict(mode), mode
             self._show()
@@ -117,12 +118,12 @@ class Panel(widgets.VBox):
             yield _LINGER_SECONDS
             yield from self._measure()
 
-    def _apply_request(self, mode: Mode) -> None:
+    def _apply_request(self) -> None:
         requests, self._requests = self._requests, []
         if requests:
             self._choosing = True
             try:
-                self._trials.choose(mode, requests[-1])
+                set_recompute(self._trials.wrapped, requests[-1])
             finally:
                 self._choosing = False
 

@@ -1,0 +1,82 @@
+"""Every control of the panel, flipped in real JupyterLab."""
+
+from contextlib import contextmanager
+
+from playwright.sync_api import expect
+
+from .jupyterlab import PATIENCE_MS
+
+SETUP = """
+import ortlab
+from tests.comparison.models import stack
+model, args = stack(width=32, batch=8, length=32, depth=3, dropout=0.1)
+model = ortlab.wrap(model)
+model(*args).backward()
+"""
+
+
+class PanelPage:
+    def __init__(self, output):
+        self.root, self.points = output.locator(".ortlab-panel"), 2
+        self.wait_for(".op-status", "point 2:")
+
+    def wait_for(self, selector, text):
+        expect(self.root.locator(selector).first).to_contain_text(text, timeout=PATIENCE_MS)
+
+    def count(self, selector):
+        return self.root.locator(selector).count()
+
+    def press(self, name):
+        self.root.locator(".widget-toggle-button").get_by_text(name, exact=True).click()
+
+    def drag_budget(self, fraction):
+        track = self.root.locator(".noUi-base")
+        track.click(position={"x": fraction * track.bounding_box()["width"], "y": 2})
+
+    def looks(self):
+        graph, stash, plot = (self.root.locator(each) for each in (".ortlab-graph", ".op-stash", ".op-plot"))
+        return graph.inner_html(), stash.inner_text(), plot.get_attribute("src")
+
+    @contextmanager
+    def changing(self):
+        """The graph, the predicted memory and the plot all change, and one point is added."""
+        before = self.looks()
+        yield
+        self.points += 1
+        self.wait_for(".op-status", f"point {self.points}:")
+        assert [old != new for old, new in zip(before, self.looks(), strict=True)] == [True] * 3
+
+
+def test_every_control_changes_the_graph_and_the_figures(lab):
+    _, output = lab.run(SETUP, "%load_ext ortlab\n%ort_panel model")
+    panel = PanelPage(output)
+    panel.root.locator(".og-card").first.wait_for()
+
+    with panel.changing():
+        panel.root.locator(".op-plans input").first.check()
+    assert panel.count(".og-recomputed")
+    with panel.changing():
+        panel.press("layers")
+    panel.wait_for(".op-code", "ortlab.set_recompute(model, 'layers')")
+    with panel.changing():
+        panel.drag_budget(0.6)
+    panel.wait_for(".op-code", "%')")
+    with panel.changing():
+        lab.execute("ortlab.set_recompute(model, 'off');")
+    assert not panel.count(".og-recomputed") and not panel.count(".op-plans input:checked")
+
+    panel.drag_budget(0.01)
+    panel.wait_for(".op-error", "smallest")
+
+    with panel.changing():
+        panel.press("eval")
+    with panel.changing():
+        panel.press("PyTorch")
+    assert panel.count(".og-backward")
+    with panel.changing():
+        panel.press("no_grad")
+    assert not panel.count(".og-backward")
+
+    panel.root.get_by_text("Transitions").click()
+    panel.wait_for(".op-table >> nth=1", "eval")
+    expect(lab.execute("print(all(module.training for module in model.modules()))")).to_have_text("True")

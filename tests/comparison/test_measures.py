@@ -1,0 +1,138 @@
+"""The parts that turn readings into figures."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ortlab
+from ortlab._comparison.measure import gauges
+from ortlab._comparison.measure.agreement import largest_difference
+from ortlab._comparison.measure.eager import eager_step
+from ortlab._comparison.measure.memory import gradient_bytes
+from ortlab._comparison.measure.tensors import copy_inputs, resize
+from ortlab._comparison.records import Memory, Moment, Sample
+from ortlab._comparison.speed import speedup
+
+from .models import stack
+
+
+def turns(*seconds):
+    return [Sample(index, each, 0, 0) for index, each in enumerate(seconds)]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [
+        ([0.5] * 6, "2.00× faster"),
+        ([1.25] * 6, "1.25× slower"),
+        ([0.5] * 5, "too few rounds to tell"),
+        ([0.9] * 5 + [1.1], "no measurable difference"),
+        ([0.8] * 8 + [3.0], "1.25× faster"),  # nine rounds can outvote one stall
+        ([0.8] * 7 + [3.0] * 2, "no measurable difference"),
+        ([0.99] * 15, "no measurable difference"),
+    ],
+)
+def test_a_speedup_is_claimed_only_when_the_rounds_agree(seconds, words):
+    assert str(speedup(turns(*[1] * len(seconds)), turns(*seconds))) == words
+
+
+def test_drift_in_the_machine_cancels():
+    assert str(speedup(turns(1, 2, 4, 8, 16, 32), turns(0.8, 1.6, 3.2, 6.4, 12.8, 25.6))) == "1.25× faster"
+
+
+def test_the_largest_error_is_placed():
+    expected = {"a": torch.full((2, 3), 100.0), "b": torch.ones(2, 3)}
+    found = {"a": expected["a"] + 1, "b": torch.tensor([[1, 1, 1], [1, 1, 1.5]])}
+    difference = largest_difference(expected, found)
+    assert (difference.where, difference.absolute, difference.relative) == ("b[1, 2]", 0.5, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("expected", "found", "relative"),
+    [
+        ([math.nan, math.inf, 1.0], [math.nan, math.inf, 1.0], 0),
+        ([1.0, 2.0], [math.nan, 2.0], math.inf),
+        ([math.inf, 2.0], [math.inf, 3.0], 0.5),
+        ([0.0], [1e-9], math.inf),
+        ([1.0], [1.0, 1.0], math.inf),
+        ([10**6], [10**6 + 1], 1),
+        ([True], [False], 1),
+        ([], [], 0),
+    ],
+)
+def test_odd_values_are_compared_strictly(expected, found, relative):
+    assert largest_difference({"t": torch.tensor(expected)}, {"t": torch.tensor(found)}).relative == relative
+
+
+def test_a_missing_gradient_is_an_error():
+    assert largest_difference({"w.grad": torch.ones(1)}, {}).where == "w.grad (missing)"
+
+
+def test_a_gradient_counts_from_its_allocation():
+    used = np.array([0, 50, 40, 140, 145, 105, 100.0])
+    assert gradient_bytes(used, [(6, 100)], forward_end=1).tolist() == [0, 0, 0, 100, 100, 100, 100]
+
+
+def test_the_activation_figure_is_the_growth_of_the_peak():
+    timeline = Moment(0, 10, 0), Moment(1, 60, 0), Moment(2, 50, 45), Moment(3, 0, 100)
+    memory = Memory(weights=100, kept=10, timeline=timeline, forward_seconds=0)
+    assert (memory.peak, memory.most_activations, memory.activations) == (200, 60, 50)
+
+
+def test_kept_memory_is_what_autograd_saved():
+    model, args = stack(width=64, batch=32, length=64)
+    row = ortlab.compare(model, args, settings=[], rounds=1).rows[0]
+    saved = eager_step(model, lambda: model(*args)).stashed_bytes - args[0].nbytes
+    assert row["kept_bytes"] == pytest.approx(saved, rel=0.03)
+    assert row["weight_bytes"] == row["gradient_bytes"] == sum(each.nbytes for each in model.parameters())
+
+
+def test_without_glibc_the_result_says_what_it_could_measure(monkeypatch):
+    monkeypatch.setattr(gauges, "_malloc_gauge", lambda: None)
+    result = ortlab.compare(*stack(), settings=[], rounds=1)
+    assert "only a lower bound" in str(result)
+    assert result.rows[0]["peak_bytes"] >= result.rows[0]["weight_bytes"]
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return Double.apply(x)
+
+
+def test_a_plain_step_has_both_passes_by_module():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Dropout(0.0), Doubling(), nn.Linear(8, 2))
+    step = eager_step(model, lambda: model(torch.ones(3, 4)).sum().backward())
+    forward = [node for node in step.nodes if node.phase == "forward"]
+    assert [(node.module, node.op, node.stashed_bytes) for node in forward] == [
+        ("0", "linear", 48),
+        ("1", "relu", 96),
+        ("3", "mul", 0),
+        ("4", "linear", 96),
+    ]
+    backward = {node.op: node for node in step.nodes if node.phase == "backward"}
+    assert backward["DoubleBackward"].module == "3"
+    assert backward["ReluBackward"].counterpart == forward[1].id
+    assert backward["ReluBackward"].inputs == (backward["DoubleBackward"].id,)
+    assert all(node.seconds > 0 for node in step.nodes)
+
+
+def test_copies_keep_aliases_and_resizing_follows_the_first_tensor():
+    x = torch.arange(6.0).view(2, 3).requires_grad_()
+    (a, [b]), _ = copy_inputs(((x * 1, [x]), {}))
+    assert a.is_leaf and a.requires_grad and b is not x
+    (a, b), kwargs = resize(((x, x), {"table": torch.ones(7), "label": torch.tensor([4, 5])}), "batch", 3)
+    assert a is b and a.tolist() == [[0, 1, 2], [3, 4, 5], [0, 1, 2]]
+    assert kwargs["table"].shape == (7,) and kwargs["label"].tolist() == [4, 5, 4]
