@@ -1,11 +1,13 @@
 """Calls at which tracing stops and capture steps in: custom autograd Functions, checkpoints and recurrent layers.
 
-A handler runs in place of a torch function, and is given that function's variables by name.
+A handler runs in place of a function, and is given that function and its arguments.
 """
 
+import dataclasses
 import functools
 import reprlib
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,91 +16,100 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from .._model.step import PythonOpInfo, TensorInfo
 from .._recording import PythonOpCall, Recording
-from .._torch_internals import dispatch, modules
+from .._torch_internals import dispatch, frames, functions, modules
 from .calls import Call, current
-from .loose import tensor_info, tensors_in, user_line
+from .loose import LooseOps, tensor_info, tensors_in, user_line
 from .state import State
 
-_REMEMBERED_FLOP_COUNTS = 256
-_RECURRENT = "PyTorch's recurrent layers are several times faster than ONNX Runtime's"
-_flop_counts: dict[tuple[Any, ...], int] = {}
+_RECURRENT_CODES = [kind.forward.__code__ for kind in (nn.RNN, nn.LSTM, nn.GRU)]
+_RECURRENT_REASON = "PyTorch's recurrent layers are several times faster than ONNX Runtime's"
+TORCH_CODES = [*_RECURRENT_CODES, modules.DYNAMO_DISABLED_CALL, modules.RUN_BACKWARD]
 
 
-def _outside_the_watch(handler: Callable[[Call, dict[str, Any]], Any]) -> Callable[[dict[str, Any]], Any]:
-    def handle(variables: dict[str, Any]) -> Any:
-        call = current.call
-        assert call is not None and call.loose is not None
-        watcher = call.loose.watcher
-        paused = watcher.stop()
-        try:
-            return handler(call, variables)
-        finally:
-            if paused:
-                watcher.start()
-
-    return handle
+def handler_for(code: CodeType) -> frames.Handler | None:
+    if code is modules.DYNAMO_DISABLED_CALL:
+        return _call_hidden_function
+    if any(code is recurrent for recurrent in _RECURRENT_CODES):
+        return _run_recurrent
+    found = functions.find_function(code) if functions.is_within_apply() else None
+    if found is None:
+        return None
+    function, method = found
+    return _set_up_context if method == "setup_context" else _PythonOp(function.__name__)
 
 
-def _apply_function(call: Call, variables: dict[str, Any]) -> Any:
-    function, args, kwargs = variables["cls"], variables["args"], variables["kwargs"]
-    if function is CheckpointFunction:
-        return modules.FUNCTION_APPLY(function, _Checkpointed(call, args[0]), *args[1:])
-    if dispatch.foreign_state():
-        return modules.FUNCTION_APPLY(function, *args, **kwargs)
-    arguments = (*args, *kwargs.values())
-    operands, recording = tensors_in(arguments), call.recording
-    inputs, ports = tuple(map(tensor_info, operands)), tuple(map(recording.port_of, operands))
-    result, flops = _run_counting(function, args, kwargs, inputs)
+def _watched_call() -> tuple[Call, LooseOps]:
+    call = current.call
+    assert call is not None and call.loose is not None  # a wrapper with a boundary has gaps, and is watched
+    return call, call.loose
 
-    results = tensors_in(result)
-    outputs = tuple(map(tensor_info, results))
-    differentiable = next((output for output in results if output.grad_fn is not None), None)
-    saved = tensors_in(dispatch.saved_tensors(differentiable)) if differentiable is not None else []
-    info = PythonOpInfo(
-        qualified_name=f"{function.__module__}.{function.__qualname__}",
-        arguments=tuple(map(_describe, arguments)),
-        saved=tuple(map(tensor_info, saved)),
-        bytes_in=sum(each.nbytes for each in inputs),
-        bytes_out=sum(each.nbytes for each in outputs),
-    )
-    frame = modules.caller_frame()
-    event = PythonOpCall(
-        name=function.__name__,
-        module=call.state.tracer.paths.running(frame),
-        source=user_line(frame),
-        info=info,
-        outputs=outputs,
-        differentiable=differentiable is not None,
-        stashed_bytes=sum(tensor_info(each).nbytes for each in saved if not isinstance(each, nn.Parameter)),
-        inputs=ports,
-        flops=flops,
-    )
-    recording.add(event, tuple(results))
+
+class _PythonOp:
+    """Runs the `forward` of a custom autograd Function as it is, and records it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name  # until a context tells which class it is, for subclasses share a forward
+        self._flops: functools._lru_cache_wrapper[list[int]] = functools.lru_cache(256)(lambda shapes: [])
+
+    def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, loose = _watched_call()
+        if not functions.is_within_apply():  # a decorator's code also serves functions of other kinds
+            return loose.unwatched(call.run, forward, args, kwargs)
+        function = functions.function_of(args[0]) if args else None
+        if function is CheckpointFunction:
+            return loose.unwatched(forward, args[0], _Checkpointed(call, args[1]), *args[2:])
+        arguments = (*args[1 if function else 0 :], *kwargs.values())
+        operands = tensors_in(arguments)
+        inputs, ports = tuple(map(tensor_info, operands)), tuple(map(call.recording.port_of, operands))
+        result, flops = loose.unwatched(self._run_counting, inputs, forward, args, kwargs)
+
+        results, frame = tensors_in(result), modules.caller_frame()
+        outputs = tuple(map(tensor_info, results))
+        bytes_in, bytes_out = (sum(each.nbytes for each in side) for side in (inputs, outputs))
+        event = PythonOpCall(
+            name=self._name,
+            module=call.state.tracer.paths.running(frame),
+            source=user_line(frame),
+            info=PythonOpInfo(self._name, tuple(map(_describe, arguments)), (), bytes_in, bytes_out),
+            outputs=outputs,
+            differentiable=False,
+            stashed_bytes=0,
+            inputs=ports,
+            flops=flops,
+        )
+        if function:
+            _read_context(event, args[0])
+        call.recording.add(event, tuple(results))
+        return result
+
+    def _run_counting(self, shapes: object, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
+        """FLOPs are counted in the first call with these shapes; later calls run at full speed."""
+        known = self._flops(shapes)
+        if not known:
+            result, flops = dispatch.run_counting_flops(forward, args, kwargs)
+            known.append(flops)
+            return result, flops
+        return forward(*args, **kwargs), known[0]
+
+
+def _set_up_context(setup_context: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call, loose = _watched_call()
+    result = loose.unwatched(functools.partial(setup_context, *args, **kwargs))
+    event = call.recording.events[-1] if call.recording.events else None
+    if isinstance(event, PythonOpCall) and args:
+        _read_context(event, args[0])
     return result
 
 
-def _run_counting(function: type, args: Any, kwargs: Any, inputs: tuple[TensorInfo, ...]) -> tuple[Any, int]:
-    """FLOPs are counted in the first call with these shapes; later calls run at full speed."""
-    key = function.__qualname__, id(function), inputs
-    flops = _flop_counts.get(key)
-    if flops is not None:
-        return modules.FUNCTION_APPLY(function, *args, **kwargs), flops
-    counts: list[int] = []
-
-    def count(operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
-        result = operator(*args, **kwargs)
-        counts.append(dispatch.operator_flops(operator, args, kwargs, result))
-        return result
-
-    counter = dispatch.Watcher(count)
-    try:
-        counter.start()
-        result = modules.FUNCTION_APPLY(function, *args, **kwargs)
-    finally:
-        counter.stop()
-    if len(_flop_counts) >= _REMEMBERED_FLOP_COUNTS:
-        _flop_counts.clear()
-    return result, _flop_counts.setdefault(key, sum(counts))
+def _read_context(event: PythonOpCall, context: Any) -> None:
+    if function := functions.function_of(context):
+        event.name, event.differentiable = function.__name__, functions.has_backward(context)
+        saved = tensors_in(functions.saved_so_far(context)) if event.differentiable else []
+        event.stashed_bytes = sum(tensor_info(each).nbytes for each in saved if not isinstance(each, nn.Parameter))
+        qualified_name = f"{function.__module__}.{function.__qualname__}"
+        event.info = dataclasses.replace(
+            event.info, qualified_name=qualified_name, saved=tuple(map(tensor_info, saved))
+        )
 
 
 def _describe(argument: Any) -> TensorInfo | str:
@@ -109,11 +120,11 @@ def _describe(argument: Any) -> TensorInfo | str:
     return reprlib.repr(argument)
 
 
-def _call_hidden_function(call: Call, variables: dict[str, Any]) -> Any:
-    function, args, kwargs = variables["fn"], variables["args"], variables["kwargs"]
-    if function is modules.CHECKPOINT and args:
-        args = _Checkpointed(call, args[0]), *args[1:]
-    return function(*args, **kwargs)
+def _call_hidden_function(wrapper: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not args or not modules.hides_checkpoint(wrapper):
+        return wrapper(*args, **kwargs)
+    call, loose = _watched_call()
+    return loose.unwatched(functools.partial(modules.CHECKPOINT, _Checkpointed(call, args[0]), *args[1:], **kwargs))
 
 
 class _Checkpointed:
@@ -137,23 +148,12 @@ class _Checkpointed:
             call.settle(succeeded=True)
 
 
-def _run_recurrent(forward: Callable[..., Any], call: Call, variables: dict[str, Any]) -> Any:
-    layer, sequence, hidden = variables["self"], variables["input"], variables["hx"]
+def _run_recurrent(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    (_, loose), (layer, sequence, *_) = _watched_call(), args
     frame, name = modules.caller_frame(), layer.mode.lower()
-    assert call.loose is not None
-    call.loose.refuse_if_strict(name, _RECURRENT, frame)
-    result = forward(layer, sequence, hidden)
-    steps = tensors_in(sequence)[0].shape[:-1].numel()
+    loose.refuse_if_strict(name, _RECURRENT_REASON, frame)
+    result = loose.unwatched(forward, *args)
     weights = [weight for group in layer.all_weights for weight in group]
-    flops = 2 * steps * sum(weight.numel() for weight in weights if weight.dim() == 2)
-    call.loose.record(name, _RECURRENT, frame, (sequence, hidden, weights), result, flops)
+    flops = 2 * tensors_in(sequence)[0].shape[:-1].numel() * sum(each.numel() for each in weights if each.dim() == 2)
+    loose.record(name, _RECURRENT_REASON, frame, (args, weights), result, flops)
     return result
-
-
-_REDIRECTED: list[tuple[Any, Callable[[Call, dict[str, Any]], Any]]] = [
-    (modules.FUNCTION_APPLY.__code__, _apply_function),
-    (modules.DYNAMO_DISABLED_CALL, _call_hidden_function),
-    *((kind.forward.__code__, functools.partial(_run_recurrent, kind.forward)) for kind in (nn.RNN, nn.LSTM, nn.GRU)),
-]
-HANDLERS = {id(code): _outside_the_watch(handler) for code, handler in _REDIRECTED}
-CODES = [code for code, _ in _REDIRECTED] + [modules.RUN_BACKWARD]

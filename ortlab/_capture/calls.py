@@ -54,11 +54,12 @@ def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any,
 
 
 def _detached(value: Any) -> Any:
+    """Cut off from the autograd graph that made it, but still asking for a gradient if it did."""
     if isinstance(value, torch.Tensor):
-        return value.detach() if value.requires_grad else value
+        return value.detach().requires_grad_() if value.requires_grad else value
     if value is None or not any(getattr(leaf, "requires_grad", False) for leaf in modules.tree_leaves(value)):
         return value
-    return modules.tree_map_only(torch.Tensor, torch.Tensor.detach, value)
+    return modules.tree_map_only(torch.Tensor, _detached, value)
 
 
 def _on_new_frame(frame: frames.Frame, cache_entry: Any, frame_state: Any) -> frames.Verdict:
@@ -117,6 +118,9 @@ class Call:
             self.state.tracer.reopen_boundaries()
             self.loose = LooseOps(self.state, self.recording)
             self.loose.open()
+
+    def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args) if self.loose is None else self.loose.unwatched(function, *args)
 
     def announce(self, message: str) -> None:
         self.announced = True

@@ -1,5 +1,6 @@
 """Records the operators that run outside every traced graph."""
 
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -54,6 +55,14 @@ class LooseOps:
         self.watcher.stop()
         frames.oldest_first.release()
         del self.watcher  # it refers back to us
+
+    def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        paused = self.watcher.stop()
+        try:
+            return function(*args)
+        finally:
+            if paused:
+                self.watcher.start()
 
     def refuse_if_strict(self, name: str, reason: str, frame: FrameType) -> None:
         if self._state.engine.options.strict:

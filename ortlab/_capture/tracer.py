@@ -66,10 +66,10 @@ class Tracer:
 
     def decide(self, call: Call, frame: frames.Frame) -> frames.Verdict:
         code = frame.f_code
-        if handler := boundaries.HANDLERS.get(id(code)):
+        if handler := boundaries.handler_for(code):
             self._open_gap(call)
             self._cached.append(code)
-            return frames.redirect(code, handler)
+            return frames.redirect(frame, handler)
         if modules.is_opaque(code):
             self._note_untraced(call)
             return frames.SKIP_WITH_CALLEES
@@ -90,12 +90,7 @@ class Tracer:
             return frames.TRACE_NO_MORE if function.traces else frames.SKIP
         if any(code is obstacle for obstacle in call.obstacles):
             return frames.SKIP_ONCE
-        paused = call.loose is not None and call.loose.watcher.stop()
-        try:
-            return self._trace(call, function, frame)
-        finally:
-            if paused and call.loose:
-                call.loose.watcher.start()
+        return call.unwatched(self._trace, call, function, frame)
 
     def settle(self, call: Call, *, succeeded: bool) -> None:
         """A frame is given up only after a call that succeeds: in one that fails, the input was at fault."""
@@ -114,7 +109,7 @@ class Tracer:
             call.recording.notes.extend(self._notes)
 
     def reopen_boundaries(self) -> None:
-        for code in boundaries.CODES:
+        for code in boundaries.TORCH_CODES:
             frames.reopen(code)
 
     def _is_at_bound(self, call: Call, function: _Function) -> bool:
@@ -213,13 +208,6 @@ def _runner(reference: "weakref.ref[_Trace]") -> Callable[..., Any]:
         trace, call = reference(), current.call
         assert trace is not None and call is not None
         trace.function.last_run = trace.code
-        scope = trace.anchors.scope(trace.code)
-        loose = call.loose
-        paused = loose is not None and loose.watcher.stop()
-        try:
-            return trace.program(call.recording, scope, *args)
-        finally:
-            if paused and loose:
-                loose.watcher.start()
+        return call.unwatched(trace.program, call.recording, trace.anchors.scope(trace.code), *args)
 
     return run_graph

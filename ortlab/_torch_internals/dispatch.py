@@ -82,6 +82,22 @@ def operator_flops(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, 
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
 
 
+def run_counting_flops(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
+    counts: list[int] = []
+
+    def count(operator: Operator, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        counts.append(operator_flops(operator, args, kwargs, result))
+        return result
+
+    counter = Watcher(count)
+    try:
+        counter.start()
+        return function(*args, **kwargs), sum(counts)
+    finally:
+        counter.stop()
+
+
 def foreign_state(watcher: Watcher | None = None) -> str | None:
     """Names what is active that must see PyTorch's own operators, if anything is."""
     if torch._C._are_functorch_transforms_active():
@@ -97,13 +113,3 @@ def foreign_state(watcher: Watcher | None = None) -> str | None:
         modes = _get_current_function_mode_stack()
         return None if all(isinstance(mode, DeviceContext) for mode in modes) else "a torch function mode"
     return None
-
-
-def saved_tensors(output: torch.Tensor) -> tuple[torch.Tensor | None, ...] | None:
-    """What the Function that made `output` saved; None if reading it would call a hook, such as a checkpoint's."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
-        return None
-    try:
-        return getattr(output.grad_fn, "saved_tensors", None)
-    except RuntimeError:  # the user hears of an edited tensor in backward, as in plain PyTorch
-        return None

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 from torch._C._dynamo import eval_frame
@@ -15,6 +15,7 @@ from torch._guards import CompileId
 
 Frame = DynamoFrameType
 Verdict = ConvertFrameReturn
+Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Both are per thread, and return what was set before. A cache holds one wrapper's traces, apart from all others.
@@ -48,27 +49,37 @@ def reopen(code: CodeType) -> None:
     eval_frame.set_code_exec_strategy(code, FrameExecStrategy(_DEFAULT, _DEFAULT))
 
 
-def redirect(code: CodeType, handler: Callable[[dict[str, Any]], Any]) -> Verdict:
-    """From now on, in the current cache, `code` is replaced by `handler(its arguments and free variables)`."""
-    arguments = inspect.getargs(code)
-    parameters = arguments.args[: code.co_argcount]
-    keywords = arguments.args[code.co_argcount :]
-    parameters += [f"*{arguments.varargs or ''}"] if arguments.varargs or keywords else []
-    parameters += keywords + ([f"**{arguments.varkw}"] if arguments.varkw else [])
-    # The interpreter copies the old frame's slots into the new one, so cells and free variables must line up.
-    cells = [name for name in code.co_cellvars if name not in code.co_varnames]
-    source = (
-        f"def outer({', '.join(code.co_freevars)}):\n"
-        f"    def redirected({', '.join(parameters)}):\n"
-        f"        return (0, 'handler')[bool(locals())](locals())\n"
-        f"        {' = '.join([*cells, '_'])} = None\n"
-        f"        lambda: [{', '.join([*code.co_freevars, *code.co_cellvars])}]\n"
-    )
-    stub = _inner_code(_inner_code(compile(source, "<ortlab>", "exec")))
-    constants = tuple((0, handler) if constant == (0, "handler") else constant for constant in stub.co_consts)
+def redirect(frame: Frame, handler: Handler) -> Verdict:
+    """From now on, in the current cache, `handler(function, args, kwargs)` runs for the frame, with nothing traced."""
+    code, module_globals = frame.f_code, frame.f_globals
+    twin = code.replace()  # calling the original would come back here
+
+    def handle(closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return handler(FunctionType(twin, module_globals, closure=closure.__closure__), args, kwargs)
+
+    stub = _inner_code(_inner_code(compile(_stub_source(code), "<ortlab>", "exec")))
+    constants = tuple(handle if constant == "<handle>" else constant for constant in stub.co_consts)
     verdict = substitute(stub.replace(co_consts=constants, co_name=code.co_name))
     verdict.frame_exec_strategy = FrameExecStrategy(_DEFAULT, _SKIP)
     return verdict
+
+
+def _stub_source(code: CodeType) -> str:
+    """The interpreter copies the old frame's slots into the new one, so parameters, cells and closure must line up."""
+    names, varargs, varkw = inspect.getargs(code)
+    positional, keywords = names[: code.co_argcount], names[code.co_argcount :]
+    positional += [f"*{varargs}"] if varargs else []
+    more = [f"**{varkw}"] if varkw else []
+    parameters = positional + (["*"] if keywords and not varargs else []) + keywords + more
+    kwargs = [f"{name!r}: {name}" for name in keywords] + more
+    cells = [name for name in code.co_cellvars if name not in code.co_varnames]
+    return f"""
+def outer({", ".join(code.co_freevars)}):
+    def stub({", ".join(parameters)}):
+        _handle = "<handle>"
+        return _handle(lambda: [{", ".join(code.co_freevars)}], (*[{", ".join(positional)}],), {{{", ".join(kwargs)}}})
+        {" = ".join([*cells, "_unused"])} = lambda: [{", ".join(code.co_cellvars)}]
+"""
 
 
 def substitute(replacement: CodeType) -> Verdict:

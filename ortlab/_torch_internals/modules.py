@@ -21,15 +21,18 @@ _LAYERS_FOLDER = str(Path(_MODULE_FILE).parent)
 _TRANSFORMS = "_functorch/apis.py", "_functorch/eager_transforms.py", "_functorch/vmap.py", "_higher_order_ops"
 _OPAQUE_PATHS = tuple(str(Path(TORCH_FOLDER, name)) for name in _TRANSFORMS)
 
-FUNCTION_APPLY: Any = vars(torch.autograd.Function)["apply"].__func__
 CHECKPOINT: Any = checkpoint.__wrapped__  # type: ignore[attr-defined]
-DYNAMO_DISABLED_CALL: CodeType = checkpoint.__code__  # shared by all that torch hides from Dynamo; `fn` says which
+DYNAMO_DISABLED_CALL: CodeType = checkpoint.__code__  # shared by all that torch hides from Dynamo
 RUN_BACKWARD: CodeType = torch.autograd.graph._engine_run_backward.__code__
 CALL_OVERRIDE = "_compiled_call_impl"  # in a module's __dict__, runs in place of its hooks and forward
 
 
 def call_past_override(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
+
+
+def hides_checkpoint(disabled_call: Any) -> bool:
+    return disabled_call.__closure__[DYNAMO_DISABLED_CALL.co_freevars.index("fn")].cell_contents is CHECKPOINT
 
 
 def is_module_plumbing(code: CodeType) -> bool:

@@ -39,6 +39,46 @@ def test_the_record_of_a_call():
         assert call.source.startswith(__file__) and call.inputs[0] is not None
 
 
+def passthrough(function):
+    return lambda *args: function(*args)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+class OtherSquare(Square):
+    pass
+
+
+class Decorated(Double):
+    forward = staticmethod(passthrough(Double.forward))
+
+
+def test_names_of_subclasses_aliases_and_decorated_functions():
+    def filling(self, h):
+        return passthrough(Square.apply)(Decorated.apply(alias(h)))
+
+    alias = OtherSquare.apply
+    twins = Twins(Sandwich(filling), strict=True)
+    twins.step(rows())
+    recorded = [(call.name, len(call.info.saved)) for call in events(twins.wrapped, PythonOpCall)]
+    assert recorded == [("OtherSquare", 1), ("Decorated", 0), ("Square", 1)]
+    with torch.no_grad():
+        twins.wrapped(rows())
+    assert not any(call.differentiable or call.stashed_bytes for call in events(twins.wrapped, PythonOpCall))
+
+
 @pytest.mark.parametrize("gradients", [True, False])
 def test_its_python_runs_once_a_call_in_every_block(gradients):
     calls = []

@@ -62,7 +62,7 @@ def test_last_inputs_hold_no_autograd_graph():
     wrapped, x = ortlab.wrap(Sandwich(lambda self, h, more: h + more[0])), rows().requires_grad_()
     wrapped(x.sin(), more=[x.cos()])
     args, kwargs = state_of(wrapped).last_inputs
-    assert not args[0].requires_grad and not kwargs["more"][0].requires_grad
+    assert all(tensor.is_leaf and tensor.requires_grad for tensor in (args[0], kwargs["more"][0]))
     assert_close(args[0], x.sin())
 
 
