@@ -30,6 +30,8 @@ def _import_runtime() -> Any:
 ort = _import_runtime()
 _native = ort.capi._pybind_state
 HAS_TRAINING: bool = hasattr(_native, "GradientGraphBuilder")
+# Older builds do not know DLPack's booleans: they take bytes, and a flag that says what those are.
+BOOLS_AS_BYTES: bool = "is_bool_tensor" in _native.OrtValueVector.push_back.__doc__
 PLACEHOLDER_DOMAIN = "org.pytorch.aten"
 FATAL_ONLY = 4
 _redirecting = threading.Lock()
@@ -60,7 +62,10 @@ def run_session(
     """Runs on fresh DLPack capsules. A used capsule, or no outputs, would kill the process."""
     inputs, outputs = _native.OrtValueVector(), _native.OrtValueVector()
     for capsule, is_bool in zip(capsules, are_bool, strict=True):
-        inputs.push_back(capsule, is_bool)
+        if is_bool:
+            inputs.push_back(capsule, True)
+        else:
+            inputs.push_back(capsule)
     session.run_with_ortvaluevector(options, input_names, inputs, output_names, outputs, [_CPU] * len(output_names))
     return list(outputs.to_dlpacks(from_capsule))
 

@@ -25,6 +25,10 @@ def _replaces(op: str, always: bool = False) -> Callable[[Callable[..., Any]], C
     return register
 
 
+def replacement_for(op: str) -> Callable[..., Any]:
+    return _REPLACEMENTS[op][0]
+
+
 def replace_slow_kernel(r: Rewriter, node: Node, inputs: list[Any]) -> Any:
     if node.op not in _REPLACEMENTS:
         return None

@@ -14,12 +14,13 @@ from .. import _ort_internals as runtime
 from .._lower.builder import Builder, Term
 from .._lower.dims import broadcast, broadcast_axes, numel
 from .._lower.fragment import Fragment
-from .._lower.graph import Graph, Node, Place, Type, ancestors
+from .._lower.graph import Graph, Node, Place, Type
 from .._lower.inference import TORCH_TYPES, infer
 from .._lower.lowering import lower
 from .._lower.serialize import to_model
 from .._lower.table import Unsupported
 from .joint import SEED, Derived
+from .reach import differentiable_part
 
 _placeholder = functools.cache(runtime.register_placeholder)
 
@@ -29,11 +30,11 @@ def differentiate(fragment: Fragment, wanted: Collection[int]) -> Derived:
     g = lowered.builder
     exported, result = g.graph.snapshot(), g.graph.outputs[0]
     inputs = {lowered.slots[index] for index in wanted}
-    nodes, live = _differentiable_part(g.graph, inputs)
+    nodes, live = differentiable_part(g.graph, inputs)
     differentiable = {index for index, name in enumerate(lowered.slots) if name in live}
     if result not in live:
         return Derived(lowered, exported, [], differentiable)
-    nodes = ancestors(nodes, [result])
+    nodes = [_with_placeholder(node) for node in nodes]
     used = {name for node in nodes for name in node.inputs}
     receivers = [index for index in sorted(wanted) if lowered.slots[index] in used]
     shown, copies = _shown_to_builder(g.graph, nodes, result)
@@ -43,22 +44,12 @@ def differentiate(fragment: Fragment, wanted: Collection[int]) -> Derived:
     return Derived(lowered, exported, receivers, differentiable)
 
 
-def _differentiable_part(graph: Graph, inputs: set[str]) -> tuple[list[Node], set[str]]:
-    """The nodes that a gradient flows through, a placeholder standing for each that has a rule of ours."""
-    live, nodes = set(inputs), []
-    for node in graph.nodes:
-        if node.gradient:
-            pairs = [pair for pair in zip(node.gradient.inputs, node.gradient.rules, strict=True) if pair[0] in live]
-            if not pairs:
-                continue
-            names, rules = zip(*pairs, strict=True)
-            attributes = {"operator": _placeholder(len(names)), "overload_name": ""}
-            node = replace(node, op="ATen", domain=runtime.PLACEHOLDER_DOMAIN, inputs=names, attributes=attributes)
-            node = replace(node, gradient=replace(node.gradient, inputs=names, rules=rules))
-        if live.intersection(node.inputs) and graph.types[node.outputs[0]].dtype.is_floating_point:
-            live.add(node.outputs[0])
-            nodes.append(node)
-    return nodes, live
+def _with_placeholder(node: Node) -> Node:
+    """A placeholder stands for each node that has a rule of ours."""
+    if not node.gradient:
+        return node
+    attributes = {"operator": _placeholder(len(node.inputs)), "overload_name": ""}
+    return replace(node, op="ATen", domain=runtime.PLACEHOLDER_DOMAIN, attributes=attributes)
 
 
 def _shown_to_builder(graph: Graph, nodes: list[Node], result: str) -> tuple[Graph, dict[str, str]]:

@@ -39,7 +39,7 @@ class Session:
         model = to_model(graph)
         self.inputs, self.outputs = [each.name for each in model.graph.input], graph.outputs
         self._takes_sizes = SIZES in self.inputs
-        self._are_bool = [graph.types[name].dtype == torch.bool for name in self.inputs]
+        self._are_bool = [runtime.BOOLS_AS_BYTES and graph.types[name].dtype == torch.bool for name in self.inputs]
         self._bool_outputs = [at for at, name in enumerate(self.outputs) if graph.types[name].dtype == torch.bool]
         self.native = runtime.open_session(model.SerializeToString(), options)
         _sessions.add(self)
