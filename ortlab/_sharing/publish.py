@@ -78,9 +78,11 @@ def _read(path: Path) -> NotebookNode:
 
 
 def _execute(notebook: NotebookNode, path: Path, timeout: int | None) -> None:
+    import zmq
     from jupyter_client.kernelspec import NoSuchKernel
     from nbclient import NotebookClient
     from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
+    from traitlets.config import Config
 
     started = []
 
@@ -94,6 +96,7 @@ def _execute(notebook: NotebookNode, path: Path, timeout: int | None) -> None:
         record_timing=False,
         coalesce_streams=True,
         on_cell_start=note_start,
+        config=Config(KernelManager={"transport_encryption": "auto" if zmq.has("curve") else "disabled"}),
     )
     try:
         client.execute()

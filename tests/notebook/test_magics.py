@@ -1,0 +1,147 @@
+import json
+
+import pytest
+import torch
+from IPython.core.error import UsageError
+
+import ortlab
+from ortlab._capture.state import is_wrapped, state_of
+from ortlab._notebook.parsing import read_spec, split_words
+from tests.support import count_ort_runs
+
+MAGICS = ["wrap", "unwrap", "report", "graph", "recompute", "compare", "panel", "doctor"]
+
+
+def test_wrap_rebinds_the_name_and_unwrap_puts_it_back(notebook):
+    assert "model now runs on ONNX Runtime" in notebook.run("%ort_wrap model").stdout
+    with count_ort_runs() as runs:
+        cell = notebook.run("model(x).sum().backward()")
+    assert len(runs) >= 2
+    assert (cell.stdout, cell.stderr, cell.shown) == ("", "", [])
+    assert notebook.variables["plain"][0].weight.grad is not None
+    notebook.run("%ort_unwrap model")
+    assert notebook.variables["model"] is notebook.variables["plain"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["--recompute 50% --fast model", "model --fast --recompute='50%'  # half", "model --recompute {half} --fast"],
+)
+def test_flags_stand_on_either_side(notebook, line):
+    notebook.run(f"half = '50%'\n%ort_wrap {line}")
+    options = state_of(notebook.variables["model"]).engine.options
+    assert (options.recompute, options.fast, options.strict) == ("50%", True, False)
+
+
+def test_wrap_rebinds_attributes_and_items(notebook):
+    notebook.run("from types import SimpleNamespace\nlearner, zoo = SimpleNamespace(net=model), {'a b': model}")
+    notebook.run("%ort_wrap learner.net\n%ort_wrap zoo['a b']")
+    assert is_wrapped(notebook.variables["learner"].net)
+    assert is_wrapped(notebook.variables["zoo"]["a b"])
+
+
+def test_a_call_runs_once_with_its_arguments_untouched(notebook):
+    notebook.run("%ort_wrap model\nseen = []\ndef pick(n): seen.append(n); return x[:n]")
+    cell = notebook.run("%ort_report model(**{'input': pick(max(3, -2))})")
+    assert notebook.variables["seen"] == [3]
+    assert [bundle["text/plain"] for bundle in cell.shown] == [str(ortlab.report(notebook.variables["model"]))]
+
+
+def test_graph_shows_and_saves(notebook, tmp_path):
+    (bundle,) = notebook.run("%ort_wrap model\n%ort_graph model(x) --depth 1 --save 'my graph.svg'").shown
+    assert "image/png" in bundle
+    assert "GELU" in bundle["text/plain"]
+    assert "<svg" in (tmp_path / "my graph.svg").read_text()
+
+
+def test_recompute_lists_chooses_and_saves(notebook, tmp_path):
+    (table,) = notebook.run("%ort_wrap model\n%ort_recompute model(x)").shown
+    model = notebook.variables["model"]
+    name = ortlab.plans(model)[0].name
+    assert name in table["text/plain"]
+    notebook.run(f"%ort_recompute model {name} --save plan.json")
+    assert [plan.name for plan in ortlab.plans(model) if plan.enabled] == [name]
+    assert name in json.loads((tmp_path / "plan.json").read_text())[0]
+    notebook.run("%ort_recompute model off")
+    assert not any(plan.enabled for plan in ortlab.plans(model))
+    notebook.run("%ort_recompute model plan.json")
+    assert ortlab.plans(model)[0].enabled
+
+
+def test_compare_returns_quietly_on_request(notebook):
+    cell = notebook.run("result = %ort_compare -o -q -r 2 -n 1 --no-memory --recompute cheap model(x)")
+    assert cell.shown == []
+    assert len(notebook.variables["result"].rows) == 2
+
+
+def test_cell_form_gives_each_contender_the_name_and_restores_the_weights(notebook):
+    notebook.run("optimizer = torch.optim.SGD(model.parameters(), lr=1)\ndef loss(): return model(x).square().mean()")
+    before = notebook.variables["model"][0].weight.clone()
+    step = "optimizer.zero_grad()\nloss().backward()\noptimizer.step()"
+    with count_ort_runs() as runs:
+        cell = notebook.run(f"%%ort_compare model -r 2 -n 1 --no-memory --recompute off -v result\n{step}")
+    assert runs
+    assert cell.shown[-1]["text/plain"] == str(notebook.variables["result"])
+    assert notebook.variables["model"] is notebook.variables["plain"]
+    assert torch.equal(notebook.variables["model"][0].weight, before)
+
+
+def test_panel_is_a_widget(notebook):
+    assert "application/vnd.jupyter.widget-view+json" in notebook.run("%ort_wrap model\n%ort_panel model(x)").shown[-1]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("%ort_wrap", "required: model"),
+        ("%ort_wrap modle", "'modle' is not defined"),
+        ("%ort_wrap x", "x is a Tensor, not an nn.Module"),
+        ("%ort_wrap nn.Linear", "is a class"),
+        ("%ort_wrap model --quick", "--quick"),
+        ("%ort_wrap model(x)", "name of a model"),
+        ("%ort_wrap model --recompute 5000x%", "5000x%"),
+        ("%ort_unwrap plain", "plain is not wrapped"),
+        ("%ort_report plain(x)", "run %ort_wrap plain first"),
+        ("%ort_report model(x", "not a Python expression"),
+        ("%ort_graph model(y)", "'y' is not defined"),
+        ("%ort_graph model", "call"),
+        ("%ort_graph model(x) --module nowhere", "nowhere"),
+        ("%ort_graph model(x) --save missing/graph.svg", "missing"),
+        ("%ort_recompute model(x) Gleu+", "Gleu+"),
+        ("%ort_compare model(x) --batch few", "few"),
+        ("%ort_compare plain", "args"),
+        ("%%ort_compare model(x)\nmodel(x)", "takes the name"),
+        ("%ort_doctor now", "now"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_nothing(notebook, source, cause):
+    notebook.run("%ort_wrap model")
+    model = notebook.variables["model"]
+    cell = notebook.attempt(source)
+    assert isinstance(cell.error, UsageError)
+    assert cause in cell.stderr
+    assert (cell.stdout, cell.stderr.count("\n")) == ("", 1)
+    assert notebook.variables["model"] is model
+
+
+def test_an_error_in_the_model_keeps_its_traceback(notebook):
+    cell = notebook.attempt("%ort_wrap model\n%ort_report model(x[:, :3])")
+    assert type(cell.error) is RuntimeError
+    assert "shapes cannot be multiplied" in str(cell.error)
+
+
+@pytest.mark.parametrize("name", MAGICS)
+def test_help_has_an_example(notebook, name):
+    _, heading, examples = notebook.run(f"%ort_{name}?").stdout.partition("Example")
+    assert heading
+    assert f"%ort_{name}" in examples
+
+
+def test_words_end_only_outside_brackets_and_quotes():
+    line = """-q  model(x, tag=") #", n=[1, -2]) 'a b' # comment"""
+    assert list(split_words(line)) == ["-q", """model(x, tag=") #", n=[1, -2])""", "'a b'"]
+
+
+@pytest.mark.parametrize("words", [["Gelu+", "a.*"], ["Gelu+,a.*"], ["Gelu+,", "a.*"], ["['Gelu+', 'a.*']"]])
+def test_a_list_of_plans_is_read_however_it_is_typed(words):
+    assert read_spec(words) == ["Gelu+", "a.*"]
