@@ -18,7 +18,8 @@ from .._model.step import PythonOpInfo, TensorInfo
 from .._recording import PythonOpCall, Recording
 from .._torch_internals import dispatch, frames, functions, modules
 from .calls import Call, current
-from .loose import LooseOps, tensor_info, tensors_in, user_line
+from .loose import LooseOps, tensor_info, tensors_in
+from .sources import user_line
 from .state import State
 
 _RECURRENT_CODES = [kind.forward.__code__ for kind in (nn.RNN, nn.LSTM, nn.GRU)]

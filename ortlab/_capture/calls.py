@@ -115,7 +115,7 @@ class Call:
 
     def watch(self) -> None:
         if self.loose is None:
-            self.state.tracer.reopen_boundaries()
+            self.state.tracer.reopen_torch_code()
             self.loose = LooseOps(self.state, self.recording)
             self.loose.open()
 

@@ -1,7 +1,6 @@
 """Records the operators that run outside every traced graph."""
 
 from collections.abc import Callable
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -11,9 +10,9 @@ from .._errors import StrictError
 from .._model.step import TensorInfo
 from .._recording import LooseOp, Recording
 from .._torch_internals import dispatch, frames, modules
+from .sources import user_line
 from .state import State
 
-_LIBRARIES = (modules.TORCH_FOLDER, str(Path(__file__).parents[1] / "_")[:-1], "<ortlab>")
 _BOOKKEEPING = {"detach", "detach_", "alias", "lift_fresh", "is_same_size", "dim", "numel", "size", "stride"}
 _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # their schemas do not say so
 _UNTRACED = "it runs in Python code that cannot be traced"
@@ -30,13 +29,6 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def tensor_info(tensor: torch.Tensor) -> TensorInfo:
     shape = (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
     return TensorInfo(shape, str(tensor.dtype).removeprefix("torch."), tensor.element_size())
-
-
-def user_line(frame: FrameType | None) -> str:
-    """The innermost line outside torch and ortlab."""
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
 class LooseOps:
@@ -94,7 +86,7 @@ class LooseOps:
         frame = modules.caller_frame()
         if name == "item" and modules.is_guard(frame.f_back):
             return operator(*args, **kwargs)
-        reason = self._reason(frame)
+        reason = "" if is_view else self._reason(frame)
         if not is_view:
             self.refuse_if_strict(name, reason, frame)
         result = operator(*args, **kwargs)

@@ -1,6 +1,5 @@
 """Which module an operator belongs to, when one trace serves many modules."""
 
-import inspect
 import sys
 import weakref
 from collections.abc import Mapping
@@ -11,7 +10,8 @@ import torch
 from torch import nn
 
 from .._recording import Origin
-from .._torch_internals import conversion, frames, modules
+from .._torch_internals import conversion, modules
+from .sources import source_line
 
 _FROM_ROOT = "root"
 
@@ -45,11 +45,6 @@ class ModulePaths:
 
     def scope(self, anchors: tuple[str, ...]) -> "PathScope":
         return self._scopes.get(anchors) or self._scopes.setdefault(anchors, PathScope(weakref.ref(self), anchors))
-
-    def reopen_layers(self) -> None:
-        for layer_class in {type(module) for module in self.model.modules()}:
-            if inspect.isfunction(layer_class.forward) and modules.is_layer_code(layer_class.forward.__code__):
-                frames.reopen(layer_class.forward.__code__)
 
 
 class PathScope:
@@ -95,7 +90,8 @@ class Anchors:
             if node.op != "placeholder":
                 called = (self._local_name(*module) for module in conversion.called_modules(node))
                 stack = dict.fromkeys([own, *filter(None, called)])
-                node.meta["origin"] = Origin(tuple(stack), node.meta.get("source", ""))
+                source = source_line(*node.meta["source"]) if "source" in node.meta else ""
+                node.meta["origin"] = Origin(tuple(stack), source)
 
     def forget_modules(self) -> None:
         """A trace must not keep a replaced layer alive."""

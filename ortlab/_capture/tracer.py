@@ -61,6 +61,7 @@ class Tracer:
         self._traces: list[_Trace] = []
         self._generated: dict[int, CodeType] = {}
         self._cached: list[CodeType] = []
+        self._torch_codes: list[CodeType] = []
         self._notes: list[str] = []
         weakref.finalize(self, frames.release_cache, self.cache, self._cached).atexit = False
 
@@ -105,11 +106,16 @@ class Tracer:
                 function.split = None
         if succeeded:
             self.has_run, self._was_training = True, call.recording.training
-            self.needs_watching = self.has_gaps or not self._traces
+            self.needs_watching = self.has_gaps or not call.recording.events
             call.recording.notes.extend(self._notes)
 
-    def reopen_boundaries(self) -> None:
-        for code in boundaries.TORCH_CODES:
+    def reopen_torch_code(self) -> None:
+        """Undoes what the user's torch.compile decided about the code of torch that we trace or step into."""
+        if not self._torch_codes:
+            forwards = (getattr(type(module).forward, "__code__", None) for module in self.paths.model.modules())
+            layer_codes = {code for code in forwards if code and modules.is_layer_code(code)}
+            self._torch_codes = [*boundaries.TORCH_CODES, *layer_codes]
+        for code in self._torch_codes:
             frames.reopen(code)
 
     def _is_at_bound(self, call: Call, function: _Function) -> bool:
@@ -117,8 +123,6 @@ class Tracer:
         return function.traces >= MAX_TRACES or (is_new_call and function.tracing_calls >= MAX_TRACING_CALLS)
 
     def _open_gap(self, call: Call) -> None:
-        if not self.has_gaps:
-            self.paths.reopen_layers()
         self.has_gaps = self.needs_watching = True
         call.watch()
 
@@ -171,7 +175,9 @@ class Tracer:
     ) -> frames.Verdict:
         call.obstacles.append(function.code)
         self._open_gap(call)
-        self.reasons[id(split or function.code)] = wording.untraced_reason(function.code, obstacle)
+        self.reasons[id(split or function.code)] = wording.untraced_reason(
+            function.code, obstacle, is_split=bool(split)
+        )
         if split is None:
             return frames.SKIP_ONCE
         function.split = self._generated[id(split)] = split

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from .._torch_internals.conversion import Obstacle
 from .._torch_internals.frames import Frame
+from .sources import source_line
 from .splitting import PART_PREFIX
 
 _OWN_BREAKS = (
@@ -44,7 +44,7 @@ class Change:
 
 def place(code: CodeType) -> str:
     name = re.sub(rf"torch_dynamo_resume_in_|_at_\d+|(\.<locals>\.)?{PART_PREFIX}\w+$", "", code.co_qualname)
-    return f"{name} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+    return f"{name} ({source_line(code.co_filename, code.co_firstlineno)})"
 
 
 def bound_note(code: CodeType, traces: int) -> str:
@@ -58,11 +58,10 @@ def break_reason(obstacle: Obstacle) -> str:
     return f"tracing stops at {_name(obstacle)}"
 
 
-def untraced_reason(code: CodeType, obstacle: Obstacle) -> str:
-    where = f" at {Path(obstacle.source).name}" if obstacle.source else ""
-    cannot_resume = re.search(r"in (a |for/while )?loop|cannot resume|try block", obstacle.message)
-    why = "; tracing cannot resume within a loop or a `try` block" if cannot_resume else ""
-    return f"{place(code)} runs as plain Python because of {_name(obstacle)}{where}{why}"
+def untraced_reason(code: CodeType, obstacle: Obstacle, *, is_split: bool) -> str:
+    where = f" at {source_line(*obstacle.source)}" if obstacle.source else ""
+    subject = "the control flow of " if is_split else ""
+    return f"{subject}{place(code)} runs as plain Python because of {_name(obstacle)}{where}"
 
 
 def _name(obstacle: Obstacle) -> str:

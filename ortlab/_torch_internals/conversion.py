@@ -53,7 +53,7 @@ class Obstacle:
     """What Dynamo could not trace."""
 
     message: str
-    source: str
+    source: tuple[str, int] | None = None
 
 
 class Untraceable(Exception):
@@ -107,7 +107,7 @@ def convert(
         if foreseen:
             return foreseen[0]
         users = [entry for entry in stack if not entry.filename.startswith(TORCH_FOLDER)] or stack
-        obstacle = Obstacle(message, f"{users[-1].filename}:{users[-1].lineno}" if users else "")
+        obstacle = Obstacle(message, (users[-1].filename, users[-1].lineno) if users else None)
         for caller, callee in itertools.pairwise(stack[1:]):
             history.doomed[caller.filename, caller.lineno, callee.filename, callee.name] = obstacle
         return obstacle
@@ -143,7 +143,7 @@ def convert(
         raise Untraceable(obstacle) from None
     code = verdict.guarded_code.code if verdict.guarded_code else None
     if code is None and not breaks and "graph break" in (verdict.skip_reason or "").lower():
-        raise Untraceable(Obstacle(verdict.skip_reason, ""))
+        raise Untraceable(Obstacle(verdict.skip_reason))
     return Conversion(verdict, code, breaks[-1] if breaks else None)
 
 

@@ -11,9 +11,10 @@ import torch
 from torch._dynamo import convert_frame, exc
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
-from torch._dynamo.source import GlobalSource
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
-from torch._dynamo.variables import ConstantVariable, builder
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable, builder
 from torch._dynamo.variables.ctx_manager import DualLevelContextManager
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.higher_order_ops import TorchHigherOrderOperatorVariable
@@ -24,6 +25,7 @@ from torch._dynamo.variables.tensor import TensorVariable
 from .modules import TORCH_FOLDER, is_opaque
 
 CallSite = tuple[str, int, str, str]  # the caller's file and line, the callee's file and name
+_GLOBAL_HOOKS = [f"_global_{phase}_{kind}" for phase in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
 _LOG_METHOD = re.compile(r"(debug|info|warning|error|critical)(_once|_advice)?")
 _FAILS_BY_VALUE = re.compile(r"(linalg_)?(cholesky|inv|inverse|solve|lstsq|svd|eig|eigh|eigvalsh|pinv|multinomial)")
 
@@ -82,11 +84,25 @@ def _guard_forward(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) ->
     return plain(self, tx, *args, **kwargs)
 
 
+def _guard_global_hooks(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo would not notice the first one."""
+    for name in _GLOBAL_HOOKS:
+        install_guard(AttrSource(tx.nn_modules_globals_vt.source, name).make_guard(GuardBuilder.SEQUENCE_LENGTH))
+    return plain(self, tx, *args, **kwargs)
+
+
+def _guard_keys(plain: Any, self: Any, variable: Any) -> Any:
+    """Dynamo replays a `pop` by refilling the dict with the keys that it saw, and would lose any others."""
+    if isinstance(variable, ConstDictVariable):
+        variable.install_dict_keys_match_guard()
+    return plain(self, variable)
+
+
 def _locate_node(plain: Any, self: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:
     node = plain(self, *args, **kwargs)
     translators = list(_translators(self.output_graph.current_tx))
     user = next((tx for tx in translators if not tx.f_code.co_filename.startswith(TORCH_FOLDER)), translators[0])
-    node.meta["source"] = f"{user.f_code.co_filename}:{user.lineno}"
+    node.meta["source"] = user.f_code.co_filename, user.lineno
     node.meta["stack_trace"] = ""  # or Dynamo formats a traceback for every node
     fails_by_value = _FAILS_BY_VALUE.fullmatch(str(getattr(node.target, "__name__", node.target)))
     if fails_by_value and any(tx.current_instruction.exn_tab_entry for tx in translators):
@@ -123,6 +139,8 @@ def patched(on_break: Callable[[Any], None], is_doomed: Callable[[CallSite], boo
         (WrapperUserFunctionVariable, "call_function", _break_at_cached_tensors),
         (LoggingLoggerVariable, "call_method", _defer_logging),
         (UnspecializedNNModuleVariable, "call_function", _guard_forward),
+        (UnspecializedNNModuleVariable, "call_function", _guard_global_hooks),
+        (SideEffects, "mutation", _guard_keys),
         (SubgraphTracer, "create_node", _locate_node),
         (OutputGraph, "compile_subgraph", report_break),
         (builder, "is_utils_checkpoint", lambda plain, value: False),  # then it is a graph break

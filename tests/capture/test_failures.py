@@ -15,7 +15,7 @@ from .helpers import Block, Tower, events, notes
 
 
 def picky(self, h):
-    assert len(h) != 2, "not two"
+    torch._assert(len(h) != 2, "not two")
     if len(h) == 3:
         raise ValueError("not three")
     return h.sin()

@@ -11,6 +11,7 @@ from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Block, Double, Tower, events, modules_in_ort
 
+pytestmark = pytest.mark.filterwarnings("ignore::ortlab.OrtlabWarning")
 CASES = {
     "item": (lambda self, h: h * (h.max().item() > 0), "a tensor's value that is read into Python"),
     "index": (lambda self, h: h[h[:, 0] < 99], "a shape that depends on a tensor's values"),
@@ -25,7 +26,7 @@ def test_an_operator_has_its_line_and_reason(name):
     for _ in range(3):
         wrapped(rows())
         [event] = events(wrapped, LooseOp)
-        assert (event.name, event.source) == (name, f"{__file__}:{filling.__code__.co_firstlineno}")
+        assert (event.name, event.source) == (name, f"tests/capture/test_loose.py:{filling.__code__.co_firstlineno}")
         assert reason in event.reason and event.inputs[0] is not None
     with pytest.raises(ortlab.StrictError, match=f"{name} in .*{reason}"):
         ortlab.wrap(wrapped, strict=True)(rows())

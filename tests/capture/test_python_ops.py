@@ -36,7 +36,7 @@ def test_the_record_of_a_call():
         assert (call.name, call.module, call.differentiable) == ("Project", "", True)
         assert list(map(str, call.info.arguments)) == ["'a'", "float32[4, 6]", "float32[6, 6]"]
         assert (len(call.info.saved), call.stashed_bytes, call.flops) == (2, 4 * WIDTH * 4, 2 * 4 * WIDTH * WIDTH)
-        assert call.source.startswith(__file__) and call.inputs[0] is not None
+        assert call.source.startswith("tests/capture/test_python_ops.py:") and call.inputs[0] is not None
 
 
 def passthrough(function):

@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from torch import nn
 
 import ortlab
-from ortlab._recording import LooseOp
+from ortlab._recording import LooseOp, PythonOpCall
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Double, events
@@ -113,10 +113,13 @@ def filling(self, h):
 """
 
 
-def test_a_function_from_a_notebook_cell():
-    shell = InteractiveShell(user_module=types.ModuleType("cells"))
-    shell.run_cell(CELL).raise_error()
-    Twins(Sandwich(shell.user_ns["filling"]), strict=True).step(rows())
+def test_a_function_from_a_notebook_cell(monkeypatch, tmp_path):
+    shell = InteractiveShell(ipython_dir=str(tmp_path), user_module=types.ModuleType("cells"))
+    monkeypatch.setattr("IPython.get_ipython", lambda: shell)
+    shell.run_cell(CELL, store_history=True).raise_error()
+    twins = Twins(Sandwich(shell.user_ns["filling"]), strict=True)
+    twins.step(rows())
+    assert events(twins.wrapped, PythonOpCall)[0].source == "In[1]:6"
 
 
 def test_a_file_edited_since_its_import_is_not_trusted(tmp_path):

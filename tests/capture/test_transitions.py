@@ -112,7 +112,9 @@ def test_the_bound_on_traces_is_reported_and_the_layers_stay_in_ort(monkeypatch)
     twins = Twins(Sandwich(lambda self, h, label: h * len(label)))
     for length in range(1, 9):
         twins.step(rows(), "x" * length)
-    assert "Sandwich.forward (harness.py" in notes(twins.wrapped) and "traced 3 times" in notes(twins.wrapped)
+    assert "Sandwich.forward (tests/parity/harness.py" in notes(twins.wrapped) and "traced 3 times" in notes(
+        twins.wrapped
+    )
     count = len(reasons(twins.wrapped))
     twins.step(rows(), "yet another")
     assert len(reasons(twins.wrapped)) == count

@@ -108,6 +108,13 @@ def test_hooks_come_and_go():
     twins.step(rows())
 
 
+def test_one_hook_takes_the_place_of_another():
+    twins, x = Twins(Sandwich()), rows()
+    for hook in (lambda module, args, output: output + 1), (lambda module, args, output: output * 3):
+        with twins.plain.bottom.register_forward_hook(hook), twins.model.bottom.register_forward_hook(hook):
+            twins.step(x)
+
+
 def test_a_global_hook():
     twins = Twins(Sandwich())
     twins.step(rows())

@@ -40,6 +40,12 @@ def test_state_changes_once_a_call():
     assert twins.model.count == len(twins.model.history) == 6
 
 
+def test_a_dict_keeps_the_keys_that_were_not_popped():
+    twins = Twins(Sandwich(lambda self, h, options: h * options.pop("gain")))
+    for others in {"a": 1}, {"a": 1, "b": 2}, {"c": 3}:
+        twins.agree(lambda model, others=others: (model(torch.ones(2, WIDTH), left := {"gain": 2, **others}), left))
+
+
 def test_prints_logs_and_warnings_happen_once_a_call(capsys, caplog):
     logger = logging.getLogger("a model")
 
