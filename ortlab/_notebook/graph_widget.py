@@ -16,6 +16,7 @@ from .._views.graph.details import item_details, node_details, step_details
 from .._views.graph.items import Item
 from .._views.graph.outline import Outline, TooManyCards
 from .._views.graph.regions import checked_stage, find_region, largest_region, regions_of
+from .._views.graph.search import search
 from .._views.graph.style import palette, stylesheet
 from .._views.graph.svg import Picture
 from .graph_netron import MOST_NODES, netron_files
@@ -110,6 +111,7 @@ class GraphWidget(anywidget.AnyWidget):
                 "summary": summary(outline),
                 "notice": outline.notice,
                 "color": self.color,
+                "hasBackward": bool(outline.root.backward),
                 "hasRegions": any(node.region for node in outline.nodes),
             }
             self._select(self._selected)
@@ -166,22 +168,25 @@ class GraphWidget(anywidget.AnyWidget):
         """Mark the matches of a query, or with `move` go to the next or the previous one."""
         if query != self._query:
             self._query, self._match = query, -1
-        if move and (matches := self._outline.search(query)):
+        if move and (matches := search(self._outline, query)):
             self._match = (max(self._match, 0) if move < 0 else self._match) + move
             self._match %= len(matches)
-            key = matches[self._match][-1].key
-            self._outline.reveal(key)
-            self._selected = self._card_for(key)
-            self._draw()
-        self._publish_matches()
+            self._go_to(*matches[self._match])
+        else:
+            self._publish_matches()
+
+    def _go_to(self, item: Item, node: Node | None) -> None:
+        self._outline.reveal(item)
+        self._selected = f"node:{node.id}" if node else self._card_for(item.key)
+        self._draw()
 
     def _publish_matches(self) -> None:
-        matches = self._outline.search(self._query)
+        matches = search(self._outline, self._query)
         self.found = {
             "count": len(matches),
             "index": self._match,
-            "matches": [way[-1].key for way in matches],
-            "holders": sorted({item.key for way in matches for item in way}),
+            "matches": [match.item.key for match in matches],
+            "holders": sorted({item.key for match in matches for item in self._outline.way_to(match.item)}),
         }
 
     def _open_netron(self, name: str | None, stage: Stage | None) -> None:
@@ -208,10 +213,7 @@ class GraphWidget(anywidget.AnyWidget):
     def _select_onnx_node(self, region: str, name: str) -> None:
         for node in self._outline.nodes:
             if (node.region, node.onnx_name) == (region, name) and (item := self._outline.find_node(node.id)[0]):
-                self._outline.reveal(item.key)
-                self._selected = f"node:{node.id}"
-                self._draw()
-                return
+                self._go_to(item, node)
 
 
 def _fingerprint(step: Step) -> list[tuple[object, ...]]:

@@ -8,6 +8,7 @@ from ortlab._model.step import Node
 from ortlab._views.graph.captions import name_of
 from ortlab._views.graph.layout import lay_out
 from ortlab._views.graph.outline import MOST_CARDS, Outline, TooManyCards
+from ortlab._views.graph.search import search
 
 from .steps import StepBuilder, transformer
 
@@ -49,6 +50,15 @@ def test_blocks_that_differ_are_not_folded():
     for index, (op, runs_in) in enumerate([("Relu", "ort"), ("Relu", "ort"), ("Relu", "torch"), ("Tanh", "torch")]):
         x = (net.add(op, f"layers.{index}", *x, runs_in=runs_in),)
     assert names(Outline(net.step(), depth=1)) == ["layers.0–1", "layers.2", "layers.3"]
+
+
+def test_plain_containers_get_no_frame_and_numbers_keep_their_list():
+    net = StepBuilder()
+    net.modules |= {"stage": "Stage", "stage.layers": "Sequential", "heads": "ModuleList"}
+    x = net.add("Relu", "stage.layers.1", net.linear("stage.layers.0", net.add("Cast", "")))
+    net.add("Tanh", "heads.1", net.linear("heads.0", x))
+    assert names(Outline(net.step())) == ["Cast", "stage", "layers.0", "layers.1", "heads.0", "heads.1"]
+    assert names(Outline(net.step(), module="heads")) == ["heads.0", "heads.1"]
 
 
 def test_a_loop_over_several_modules_folds():
@@ -132,10 +142,13 @@ def test_a_flat_model_of_any_length_can_be_drawn_and_a_depth_too_great_says_so()
 
 def test_search_reveals_a_node_inside_a_later_block():
     outline = Outline(transformer(4), depth=1)
-    matches = outline.search(" softmaxgrad")
-    assert [way[-1].module for way in matches] == [f"blocks.{index}.attention" for index in range(4)]
-    outline.reveal(matches[2][-1].key)
-    assert matches[2][-1] in [row.item for row in outline.visible()]
+    matches = search(outline, " softmaxgrad")
+    assert [(node.op, node.module) for _, node in matches] == [
+        ("SoftmaxGrad", f"blocks.{i}.attention") for i in range(4)
+    ]
+    assert [item.module for item, _ in search(outline, "blocks.1.att")] == ["blocks.1.attention"]
+    outline.reveal(matches[2].item)
+    assert matches[2].item in [row.item for row in outline.visible()]
 
 
 def test_another_step_keeps_what_is_expanded():

@@ -148,11 +148,12 @@ class GraphView {
     this.find(".og-legend").innerHTML = picture.legend;
     this.find(".og-model").textContent = picture.title;
     this.find(".og-summary").textContent = picture.summary;
-    this.find(".og-open-netron").disabled = !picture.hasRegions;
+    this.find(".og-open-netron").disabled = this.find("[value=time]").disabled = !picture.hasRegions;
+    this.find("[value=stash]").disabled = !picture.hasBackward;
     for (const button of this.find(".og-colors").children) button.setAttribute("aria-pressed", button.value === picture.color);
     if (picture.notice) this.notify(picture.notice);
     const fixed = this.model.get("settings").height;
-    this.find(".og-main").style.height = fixed ? `${fixed}px` : `clamp(300px, ${picture.height}px, 100vh - 280px)`;
+    this.find(".og-main").style.height = fixed ? `${fixed}px` : `clamp(300px, ${picture.height}px, 100vh - 250px)`;
     this.viewport.resize(picture.width, picture.height);
     this.showSelection();
     this.showMatches();

@@ -1,3 +1,5 @@
+const TALLEST_FIRST_VIEW = 660;
+
 /** Pan and zoom of one SVG group inside a canvas element. */
 class Viewport {
   constructor(canvas, content) {
@@ -14,7 +16,7 @@ class Viewport {
     if (this.isAutomatic) {
       const across = Math.min(1, clientWidth / width);
       const whole = Math.min(across, clientHeight / height);
-      this.scale = whole >= 0.82 * across ? whole : across;
+      this.scale = whole >= (height < TALLEST_FIRST_VIEW ? 0.7 : 0.85) * across ? whole : across;
       this.x = (clientWidth - width * this.scale) / 2;
     }
     this.moveBy(0, 0);

@@ -1,5 +1,6 @@
 """The words on cards and frames, shared by the picture and the text tree."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from .items import Item, relative
 from .outline import Outline, Row
 
 ENGINES: dict[RunsIn, str] = {"ort": "ORT", "pythonop": "PythonOp", "torch": "PyTorch"}
-PLUMBING = {"Cast", "Constant", "Expand", "Identity", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze"}
+PLUMBING = re.compile("Cast|Constant|DequantizeLinear|Expand|Flatten|Identity|If|Reshape|Shape|.*queeze|Transpose")
+ARITHMETIC = re.compile("Abs|Add|And|Div|Equal|Greater.*|IsNaN|Less.*|Mul|Neg|Not|Or|Reduce.*|Sub|Sum|Where")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,15 +28,16 @@ def card_caption(outline: Outline, row: Row, phase: Phase, nodes: Sequence[Node]
     if item.kind == "operator":
         return _node_caption(nodes[0])
     title = name_of(item, row.within, phase)
+    operators = "" if len(nodes) == 1 and nodes[0].op == title else main_operators(nodes)
     if phase == "forward":
-        shapes = nodes[-1].shapes[:1]
-        return Caption(title, class_of(outline, item) or main_operators(nodes), "".join(map(shape_of, shapes)))
-    return Caption(title, main_operators(nodes))
+        return Caption(title, class_of(outline, item) or operators, "".join(map(shape_of, outline.output(item))))
+    return Caption(title, operators)
 
 
 def _node_caption(node: Node) -> Caption:
     if node.runs_in != "pythonop":
-        note = "recomputed" if node.recomputed else "PyTorch" if node.runs_in == "torch" else ""
+        whole = f"in {whole_operator(node)}" if whole_operator(node) != node.op else ""
+        note = "recomputed" if node.recomputed else "PyTorch" if node.runs_in == "torch" else whole
         return Caption(node.op, note, "".join(map(shape_of, node.shapes[:1])))
     info = node.python_op
     if info is None:
@@ -51,7 +54,9 @@ def kind_of(node: Node) -> str:
 
 def name_of(item: Item, within: str, phase: Phase = "forward") -> str:
     if item.kind == "module":
-        return relative(item.module, within) or item.module or "model"
+        name = relative(item.module, within) or item.module or "model"
+        # A bare number says little, so it keeps the name of its list.
+        return f"{within.rpartition('.')[2]}.{name}" if within and name.partition(".")[0].isdigit() else name
     if item.kind == "operator":
         return (item.side(phase) or item.nodes)[0].op
     first, last = item.children[0], item.children[-1]
@@ -60,7 +65,10 @@ def name_of(item: Item, within: str, phase: Phase = "forward") -> str:
     if item.kind == "repeat":
         return name_of(first, within, phase)
     modules = [name_of(child, within) for child in item.children if child.kind == "module"]
-    return _span(modules[0], modules[-1]) if modules else counted(len(item.side(phase) or item.nodes), "operator")
+    if modules:
+        return _span(modules[0], modules[-1])
+    nodes = item.side(phase) or item.nodes
+    return nodes[0].op if len(nodes) == 1 else f"{len(nodes):,} operators"
 
 
 def _span(first: str, last: str) -> str:
@@ -76,12 +84,17 @@ def class_of(outline: Outline, item: Item) -> str:
 
 
 def main_operators(nodes: Sequence[Node], most: int = 4) -> str:
-    """Their operators by name, those that do real work first."""
+    """Their operators by name, the most telling first."""
     flops: Counter[str] = Counter()
     for node in nodes:
-        flops[node.op] += node.flops
-    ranked = sorted(flops, key=lambda op: (op in PLUMBING, not op.endswith("Grad"), -flops[op]))
+        flops[whole_operator(node)] += node.flops
+    ranked = sorted(flops, key=lambda op: (bool(PLUMBING.fullmatch(op)), bool(ARITHMETIC.fullmatch(op)), -flops[op]))
     return ", ".join(ranked[:most] + ["…"] * (len(ranked) > most))
+
+
+def whole_operator(node: Node) -> str:
+    """The engine writes some slow operators out as several fast ones."""
+    return node.attributes.get("part of", node.op)
 
 
 def main_engine(nodes: Sequence[Node]) -> RunsIn:

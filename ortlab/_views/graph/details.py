@@ -17,13 +17,16 @@ def step_details(outline: Outline) -> Markup:
     step, root = outline.step, outline.root
     regions = len({node.region for node in root.nodes if node.region})
     gradients = {"ort": "ORT's gradient builder", "torch": "PyTorch's autograd"}.get(step.gradients, step.gradients)
+    notes = list(step.notes)
+    if any(node.runs_in == "torch" for node in root.backward):
+        notes.append("The stash does not count what operators left in PyTorch save.")
     return _panel(
         "This step",
         "",
         *_totals(root),
         _fact("ORT regions", f"{regions:,}"),
         _fact("Gradients by", gradients if regions and root.backward else ""),
-        _section("Notes", step.notes),
+        _section("Notes", notes, "og-prose"),
     )
 
 
@@ -35,7 +38,7 @@ def item_details(outline: Outline, item: Item) -> Markup:
         _fact("Folded", repeats),
         _fact("In module", item.module if item.kind == "group" else ""),
         *_totals(item),
-        _section("Output", map(str, item.forward[-1].shapes if item.forward else ())),
+        _section("Output", map(str, outline.output(item))),
         _section("Forward", _tally(node.op for node in item.forward)),
         _section("Backward", _tally(node.op for node in item.backward)),
     )

@@ -55,7 +55,7 @@ def _group_operators(items: Sequence[Item], key: str, module: str) -> list[Item]
     grouped: list[Item] = []
     for is_plain, run in groupby(items, lambda item: item.kind == "operator" and item.nodes[0].runs_in != "pythonop"):
         members = list(run)
-        if is_plain and len(members) > 1:
+        if is_plain and (len(members) > 1 or len(members[0].backward) > 1):
             run_key = f"run:{len(grouped)}:{key}"
             members = [Item.around(run_key, "group", module, fold(members, run_key, module))]
         grouped += members

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from ..._model.step import Node, Phase
 from .outline import Outline, Row
 
-MARGIN = 86  # holds frames and the wires that skip rows
-GUTTER = 132  # holds the stash
-CARD_WIDTH, LONE_CARD_WIDTH = 300, 440
+MARGIN = 80  # holds frames and the wires that skip rows
+GUTTER = 120  # holds the stash
+CARD_WIDTH, LONE_CARD_WIDTH = 326, 440
 CARD_HEIGHT, NODE_HEIGHT, PYTHON_OP_HEIGHT = 26, 22, 42
 GAP, FRAME_HEAD, FRAME_FOOT, TOP = 9, 22, 5, 34
 
@@ -160,7 +160,7 @@ def _route(column: Sequence[Card], links: dict[Card, set[Card]]) -> list[Wire]:
         taken[lane] |= span
         routed.append((lane, source, far))
     for lane, source, far in routed:
-        offset = 14 + lane * min(7, 38 / len(taken))
+        offset = 14 + lane * min(7, 34 / len(taken))
         x = source.x - offset if source.phase == "forward" else source.x + source.width + offset
         wires += [Wire(source, target, x) for target in far]
     return wires

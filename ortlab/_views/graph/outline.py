@@ -1,17 +1,19 @@
 """Which items of a step are expanded, and the rows that this leaves visible."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import pairwise
 
-from ..._model.step import Node, Step
+from ..._model.step import Node, Step, TensorInfo
 from .items import Item, is_within
 from .tree import build_tree
 
 MOST_CARDS = 2000
 FIRST_VIEW_ROWS = 17.5  # what a laptop's screen holds
-FRAME_ROWS = 0.9  # the heading and margins of an expanded item
+FEWEST_ROWS, ENOUGH_ROWS = 5, 12
+FRAME_ROWS = 0.8  # the heading and margins of an expanded item
 
 
 class TooManyCards(Exception):
@@ -83,6 +85,12 @@ class Outline:
         operators = (way[-1] for way in self._ways.values() if way[-1].kind == "operator")
         return next(((item, node) for item in operators for node in item.nodes if node.id == node_id), (None, None))
 
+    def output(self, item: Item) -> tuple[TensorInfo, ...]:
+        """What an item hands on in forward; its last node may only update a buffer."""
+        inside = {node.id for node in item.forward}
+        leaving = [node for node in item.forward if not self._readers[node.id] <= inside] or item.forward
+        return leaving[-1].shapes[:1] if leaving else ()
+
     def toggle(self, key: str) -> None:
         """Expand or collapse an item. A repeat opens as its first member, which stands for them all."""
         if item := self.item(key):
@@ -93,8 +101,9 @@ class Outline:
         if item := self.item(key):
             self._change((self.opened ^ {key}) - {item.children[0].key})
 
-    def reveal(self, key: str) -> None:
-        way = self._ways[key]
+    def reveal(self, item: Item) -> None:
+        """Expand what hides an item; if that is too much, collapse all else."""
+        way = self.way_to(item)
         needed = {outer.key for outer in way[:-1]}
         for outer, inner in pairwise(way[:-1]):
             if outer.kind == "repeat" and inner is outer.children[0]:
@@ -104,27 +113,18 @@ class Outline:
         except TooManyCards:
             self._change(needed)
 
-    def search(self, text: str) -> list[tuple[Item, ...]]:
-        """The way to each module and operator whose path, class or name has this text."""
-        text = text.strip().casefold()
-        found = [way for way in self._ways.values() if text and len(way) > 1 and text in self._names(way[-1])]
-        items = {way[-1] for way in found}
-        return [way for way in found if items.isdisjoint(way[:-1])]
-
-    def _names(self, item: Item) -> str:
-        if item.kind == "module":
-            return f"{item.module}\n{self.step.modules.get(item.module, '')}".casefold()
-        nodes = item.nodes if item.kind == "operator" else ()
-        return "\n".join(
-            f"{node.op} {'PythonOpGrad' * bool(node.python_op)} {'PyTorch' * (node.runs_in == 'torch')}"
-            f" {'recomputed' * node.recomputed}"
-            for node in nodes
-        ).casefold()
+    def way_to(self, item: Item) -> tuple[Item, ...]:
+        """The items from the root down to this one."""
+        return self._ways[item.key]
 
     def _load(self, step: Step) -> None:
         self.step = step
         self.nodes = tuple(node for node in step.nodes if is_within(node.module, self.module))
         self.root = build_tree(self.nodes, step.modules, self.module)
+        self._readers: dict[str, set[str]] = defaultdict(set)
+        for node in step.nodes:
+            for source in node.inputs:
+                self._readers[source].add(node.id)
         self._ways = {way[-1].key: way for way in self.root.walk()}
 
     def _rows_in(self, frame: Item, within: str) -> tuple[Row, ...]:
@@ -156,13 +156,25 @@ class Outline:
 
     def _open_what_fits(self) -> None:
         """The way to a PythonOp first, then the largest modules. Operators are left for a click."""
-        tried: set[Item] = set()
-        while candidates := [item for item in self._closed() if item not in tried and _has_structure(_handle(item))]:
-            item = max(candidates, key=lambda item: (_has_python_op(item), len(item.nodes)))
-            tried.add(item)
-            self.opened.add(_handle(item).key)
-            if sum(map(_height, self.visible())) > FIRST_VIEW_ROWS:
-                self.opened.remove(_handle(item).key)
+        height = sum(map(_height, self.visible()))
+        while closed := [item for item in self._closed() if _has_structure(_handle(item))]:
+            largest = max(closed, key=lambda item: (_has_python_op(item), len(item.nodes)))
+            if height >= ENOUGH_ROWS and not _has_python_op(largest):
+                return
+            peers = {_handle(item).key for item in closed if item is largest or self._are_peers(item, largest)}
+            self.opened |= peers
+            # Better to pan a little than to open on almost nothing.
+            limit = FIRST_VIEW_ROWS if height >= FEWEST_ROWS else 3 * FIRST_VIEW_ROWS
+            if (height := sum(map(_height, self.visible()))) > limit:
+                self.opened -= peers
+                return
+
+    def _are_peers(self, first: Item, second: Item) -> bool:
+        """Like the stages of a CNN, which read best when all or none are open."""
+        if first.kind != "module" or second.kind != "module":
+            return False
+        same_class = self.step.modules.get(first.module) == self.step.modules.get(second.module)
+        return same_class and self.way_to(first)[-2] is self.way_to(second)[-2]
 
 
 def _handle(item: Item) -> Item:
@@ -171,7 +183,9 @@ def _handle(item: Item) -> Item:
 
 
 def _height(row: Row) -> float:
-    return FRAME_ROWS if row.rows else 1.5 if row.item.kind == "operator" and _has_python_op(row.item) else 1
+    if row.item.kind == "operator":
+        return 1.5 if _has_python_op(row.item) else 0.9 * max(1, len(row.item.backward))
+    return FRAME_ROWS if row.rows else 1
 
 
 def _has_python_op(item: Item) -> bool:

@@ -52,7 +52,9 @@ def shortened(words: str, width: float, size: float, bold: bool = False, keep_en
         kept += char
     if len(kept) < 3:
         return ""
-    return f"…{kept[::-1]}" if keep_end else f"{kept.rstrip(', ')}…"
+    if keep_end:
+        return f"…{kept[::-1]}"
+    return f"{kept.rpartition(',')[0]}, …" if "," in kept else f"{kept}…"
 
 
 def box(classes: str, engine: RunsIn, x: float, y: float, width: float, height: float, **attributes: object) -> Markup:

@@ -39,7 +39,7 @@ text | font-family: {fonts}; font-size: 12px; fill: {ink}
 .og-column | fill: {muted}; font-size: 10.5px; font-weight: 700; letter-spacing: 1px
 .og-total | fill: {stash}; font-size: 11px
 .og-notice | fill: {torch}
-.og-frame | fill: {wire}; fill-opacity: 0.055; stroke: {rule}
+.og-frame | fill: {wire}; fill-opacity: 0.045; stroke: {rule}
 .og-band | fill: {wire}; fill-opacity: 0.09
 .og-pill | fill: {paper}; stroke: {rule}
 .og-times rect | fill: {ink}

@@ -60,8 +60,8 @@ class Picture:
             *self._column_names(),
             *map(self._frame, frames),
             *(_bridge(band, largest) for band in leaves),
-            *(_wire(wire, layout.two_sided) for wire in layout.wires),
             *(draw_card(outline, card, self._heat) for card in layout.cards),
+            *(_wire(wire, layout.two_sided) for wire in layout.wires),
             *(draw_heading(outline, layout, band) for band in frames),
         )
 
@@ -124,7 +124,8 @@ def _bridge(band: Band, largest: int) -> Markup:
         parts.append(tag("path", "og-band", d=outline))
     if stashed := item.stashed_bytes:
         thickness = 2 + 16 * math.sqrt(stashed / largest)
-        parts.append(tag("rect", "og-ribbon", x=left, y=middle - thickness / 2, width=GUTTER, height=thickness))
+        length = GUTTER if item.backward else GUTTER / 2
+        parts.append(tag("rect", "og-ribbon", x=left, y=middle - thickness / 2, width=length, height=thickness))
     is_python_op = not item.children and item.nodes[0].runs_in == "pythonop"
     if item.forward and item.backward and (is_python_op or not parts):
         parts.append(tag("path", "og-boundary" if is_python_op else "og-pairing", d=f"M{left} {middle}h{GUTTER}"))

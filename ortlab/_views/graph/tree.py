@@ -43,17 +43,26 @@ def _operator(forward: tuple[Node, ...], backward: tuple[Node, ...]) -> Item:
 def _module_item(module: str, operators: Sequence[Item], classes: Mapping[str, str], calls: Counter[str]) -> Item:
     calls[module] += 1
     key = f"module:{calls[module]}:{module}"
-    children = []
-    for visit in _in_running_order(_visits(module, operators)):
-        if visit.module == module:
-            children += visit.operators
-        else:
-            children.append(_module_item(visit.module, visit.operators, classes, calls))
+    children = _children(module, operators, classes, calls)
     if len(children) == 1 and children[0].kind == "module":
-        return children[0]
+        return children[0]  # a module that only wraps another shares its row
     name = module.rpartition(".")[2]
     identity = classes.get(module), "" if name.isdigit() else name
     return Item.around(key, "module", module, fold(children, key, module), identity)
+
+
+def _children(module: str, operators: Sequence[Item], classes: Mapping[str, str], calls: Counter[str]) -> list[Item]:
+    visits = _in_running_order(_visits(module, operators))
+    children: list[Item] = []
+    for visit in visits:
+        kind = classes.get(visit.module)
+        if visit.module == module:
+            children += visit.operators
+        elif kind in ("ModuleList", "ModuleDict") or (kind == "Sequential" and len(visits) == 1):
+            children += _children(visit.module, visit.operators, classes, calls)  # a frame would say nothing
+        else:
+            children.append(_module_item(visit.module, visit.operators, classes, calls))
+    return children
 
 
 @dataclass(eq=False)
