@@ -1,5 +1,6 @@
 """The public function: checks its arguments, and hands them to an experiment."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from numbers import Integral
@@ -97,7 +98,19 @@ def _task(model: torch.nn.Module, args: Any, kwargs: Any, loss: Any, step: Any) 
         raise ValueError("step makes its own call and loss: leave out args, kwargs and loss")
     if step is None and not any(inputs) and is_wrapped(model):
         inputs = last_inputs(model)
+    elif step is None and not any(inputs) and _needs_arguments(model):
+        raise TypeError("a plain model has no last call to repeat: give its inputs, as in compare(model, (x,))")
     return Task(inputs, loss, step)
+
+
+def _needs_arguments(model: torch.nn.Module) -> bool:
+    try:
+        inspect.signature(model.forward).bind()
+    except TypeError:
+        return True
+    except ValueError:  # a scripted forward has no signature
+        pass
+    return False
 
 
 def _settings(model: torch.nn.Module, settings: Any) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ from .measure.gauges import gauge_for
 from .measure.state import Snapshot
 from .measure.task import Task
 from .measure.tensors import named_inputs, resize
-from .measure.timing import plan_repeats, plan_rounds
+from .measure.timing import plan_profiles, plan_repeats, plan_rounds
 from .progress import Progress
 from .records import Agreement, Entry, Findings, Setup, SweepPoint
 from .speed import typical
@@ -108,13 +108,13 @@ class Experiment:
     def _weigh(self) -> None:
         for contender in self._each(self._running()):
             with self._noting(f"The memory of {contender.entry.name} was not measured"):
-                contender.entry.memory = self._bench.memory(contender.engaged)
+                contender.entry.memory = self._bench.memory(contender.engaged, contender.entry.kind == "ortlab")
 
     def _explain(self) -> None:
         if not (wrapped := [each for each in self._running() if each.entry.kind == "ortlab"]):
             return
         with self._noting("There is no profile by module"):
-            plain = [self._bench.plain_profile() for _ in range(2)]
+            plain = [self._bench.plain_profile() for _ in range(plan_profiles(self._step_seconds))]
             for contender in self._each(wrapped):
                 with contender.engaged() as module:
                     step = describe(module, recompute=state_of(module).engine.options.recompute, timed=True)

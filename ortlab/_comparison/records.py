@@ -37,6 +37,7 @@ class Memory:
     kept: int  # at the end of forward
     timeline: tuple[Moment, ...]
     forward_seconds: float
+    pool: int = 0  # what the peak rises by because ORT's pool keeps freed blocks
 
     @property
     def at_peak(self) -> Moment:
@@ -44,7 +45,7 @@ class Memory:
 
     @property
     def peak(self) -> int:
-        return self.weights + self.at_peak.activations + self.at_peak.gradients
+        return self.weights + self.at_peak.activations + self.at_peak.gradients + self.pool
 
     @property
     def most_activations(self) -> int:

@@ -88,9 +88,9 @@ def test_a_wrapped_model_lends_its_last_call_and_is_left_alone():
 
 def test_a_contender_that_fails_shows_its_error_and_the_rest_go_on():
     model, x = normed()
-    result = ortlab.compare(model, x, settings=["lots%", "off"], peers="checkpoint", **QUICK)
+    result = ortlab.compare(model, x, settings=["1%", "off"], peers="checkpoint", **QUICK)
     _, bad, good, checkpoint = result.rows
-    assert "lots%" in bad["error"] and bad["step_seconds"] is None and bad.keys() == good.keys()
+    assert "smallest" in bad["error"] and bad["step_seconds"] is None and bad.keys() == good.keys()
     assert "no repeated blocks" in checkpoint["error"]
     assert good["agreement"] == "matches" and good["buffer_error"] < 1e-5
     assert "no repeated blocks" in str(result) and "no repeated blocks" in result._repr_html_()
@@ -168,6 +168,7 @@ def test_a_size_that_fails_in_a_sweep_is_reported():
         ({"model": "net"}, TypeError, "needs a torch.nn.Module"),
         ({"model": nn.LazyLinear(2)}, ortlab.OrtlabError, "lazy layers"),
         ({"model": ortlab.wrap(nn.Linear(2, 2)), "args": ()}, ortlab.OrtlabError, "not been called"),
+        ({"args": ()}, TypeError, "give its inputs"),
         ({"args": {"input": 1}}, TypeError, "kwargs=batch"),
         ({"args": torch.ones(2, 5)}, RuntimeError, "cannot be multiplied"),
         ({"loss": 3}, TypeError, "loss must be a function"),

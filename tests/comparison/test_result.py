@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 
 import matplotlib
 import pytest
@@ -55,6 +56,18 @@ def test_the_advice_gives_the_code_and_never_a_wrong_contender():
     assert "ortlab.wrap(model, fast=True) is 1.25× faster" in advice
     assert "recompute='layers'" in advice and "20%" in advice and "1.25× slower" in advice
     assert "strict" not in advice
+
+
+def test_the_advice_takes_the_plainest_of_equally_fast_settings():
+    rivals = entry("ortlab", "ortlab", 0.08, 10**8), entry("fast", "ortlab", 0.0799, 10**8, options={"fast": True})
+    assert "ortlab.wrap(model) is 1.25× faster" in result(*rivals).summary[3]
+
+
+def test_what_the_pool_keeps_counts_against_ortlab():
+    pooled = entry("ortlab", "ortlab", 0.1, 9 * 10**7)
+    pooled.memory = replace(pooled.memory, pool=2 * 10**7)
+    assert [row["peak_bytes"] for row in result(pooled).rows] == [101 * 10**6, 111 * 10**6]
+    assert "20.0 MB of spare blocks" in result(pooled).summary[2]
 
 
 def test_the_page_is_whole_offline_and_names_stay_text():

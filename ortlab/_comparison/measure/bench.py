@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from ..._model.step import Step
-from ..._run.memory import unpooled
+from ..._run.memory import release, unpooled
 from ..records import Memory, Sample
 from .agreement import Numbers
 from .contenders import Engaged, as_it_is
 from .eager import eager_step
-from .gauges import gauge_for
+from .gauges import gauge_for, pool_gauge
 from .memory import measure_memory
 from .state import Snapshot
 from .task import Run, Task, Watcher
 from .timing import settle
 
 _LEARNING_RATE = 3e-4
+_LEAST_POOL = 1_000_000  # bytes; resident memory is not finer than this
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,18 @@ class Bench:
             self.step(engaged)
         return [self.step(engaged).sample(round_index) for _ in range(repeats)]
 
-    def memory(self, engaged: Engaged) -> Memory:
+    def memory(self, engaged: Engaged, has_pool: bool = False) -> Memory:
+        """With ORT's pool off, to see what is in use; then with it on and empty, to see what it adds."""
+        measure = partial(measure_memory, self.model, partial(self.step, engaged))
         with unpooled():
             self.fresh_step(engaged)
-            return measure_memory(self.model, partial(self.step, engaged), gauge_for(self.model))
+            memory = measure(gauge_for(self.model))
+        if not has_pool or (gauge := pool_gauge()) is None:
+            return memory
+        self.snapshot.clear_gradients()
+        release()
+        extra = measure(gauge).peak - memory.peak
+        return replace(memory, pool=extra if extra >= _LEAST_POOL else 0)
 
     def plain_profile(self) -> Step:
         self.rewind()

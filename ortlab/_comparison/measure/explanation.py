@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..._model.step import Node, Step
 from ..records import ModuleTime
@@ -10,12 +11,13 @@ _LEFT = "{} (in PyTorch)"
 
 
 def by_module(plain: Sequence[Step], wrapped: Step) -> list[ModuleTime]:
-    """`plain` is several profiles of one step; the quickest time of each operator counts.
+    """`plain` is several profiles of one step; as in ORT's, the quickest run of each operator counts.
 
     ORT's profiler does not see work that was left in PyTorch, which is taken to cost what it does in the plain step.
     """
-    profiles = [_seconds(step) for step in plain]
-    quickest = {key: min(profile.get(key, seconds) for profile in profiles) for key, seconds in profiles[0].items()}
+    alike = [step.nodes for step in plain if len(step.nodes) == len(plain[0].nodes)]
+    nodes = tuple(min(runs, key=lambda node: node.seconds or 0) for runs in zip(*alike, strict=True))
+    quickest = _seconds(replace(plain[0], nodes=nodes))
     pytorch: dict[str, dict[str, float]] = defaultdict(dict)
     for (module, op), seconds in quickest.items():
         pytorch[module][op] = seconds

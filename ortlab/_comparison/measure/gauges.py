@@ -13,6 +13,7 @@ import torch
 class Gauge:
     read: Callable[[], int]
     method: str
+    interval: float = 2e-4  # seconds between readings
 
 
 class _MallocInfo(ctypes.Structure):
@@ -27,10 +28,23 @@ def gauge_for(model: torch.nn.Module) -> Gauge:
         if parameter.is_cuda:
             read = partial(torch.cuda.memory_allocated, parameter.device)
             return Gauge(read, f"bytes allocated on {parameter.device}, sampled through the step")
-    return _malloc_gauge() or resident_gauge()
+    return _malloc_gauge() or _resident_gauge()
 
 
-def resident_gauge() -> Gauge:
+def pool_gauge() -> Gauge | None:
+    """Resident memory with malloc's free pages handed back. Malloc would count a pool's untouched reserve too."""
+    if _malloc_gauge() is None:
+        return None
+    trim, resident = ctypes.PyDLL(None).malloc_trim, _resident_gauge()
+
+    def read() -> int:
+        trim(0)
+        return resident.read()
+
+    return Gauge(read, "resident memory", interval=5e-3)
+
+
+def _resident_gauge() -> Gauge:
     process = psutil.Process()
     return Gauge(
         lambda: process.memory_info().rss,

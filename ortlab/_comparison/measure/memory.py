@@ -14,7 +14,6 @@ from ..records import Memory, Moment
 from .gauges import Gauge
 from .task import Run, Watcher
 
-_INTERVAL_SECONDS = 2e-4
 _TIMELINE_BUCKETS = 120
 _SHORT_SECONDS = 0.2
 _MOST_RUNS = 10
@@ -37,7 +36,7 @@ def measure_memory(model: torch.nn.Module, step: Callable[[Watcher], Run], gauge
 
 class _Sampler(Watcher):
     def __init__(self, gauge: Gauge) -> None:
-        self._read = gauge.read
+        self._gauge = gauge
         self._readings = array("d")  # time and bytes in turn; a list of tuples would show in the readings
         self._arrivals: dict[int, tuple[int, int]] = {}  # by parameter: its gradient's first reading, and bytes
         self._forward_end: int | None = None
@@ -49,7 +48,7 @@ class _Sampler(Watcher):
 
         def sample() -> None:
             while not done.is_set():
-                time.sleep(_INTERVAL_SECONDS)
+                time.sleep(self._gauge.interval)
                 if self._active:
                     self._take()
 
@@ -83,7 +82,7 @@ class _Sampler(Watcher):
             self._arrivals.setdefault(id(parameter), (self._take(), _nbytes(parameter.grad)))
 
     def _take(self) -> int:
-        self._readings.extend((time.perf_counter(), self._read()))
+        self._readings.extend((time.perf_counter(), self._gauge.read()))
         return len(self._readings) // 2 - 1
 
     def memory(self, weights: int) -> Memory:

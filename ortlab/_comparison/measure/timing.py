@@ -8,6 +8,7 @@ _TURN_SECONDS = 0.04
 _ROUNDS_SECONDS = 12.0
 _MOST_ROUNDS = 15
 _MOST_REPEATS = 20
+_MOST_PROFILES = 4
 _SETTLE_SECONDS = 0.01
 
 
@@ -17,6 +18,10 @@ def plan_rounds(step_seconds: float, contenders: int) -> int:
 
 def plan_repeats(step_seconds: float) -> int:
     return max(1, min(_MOST_REPEATS, int(_TURN_SECONDS / step_seconds)))
+
+
+def plan_profiles(step_seconds: float) -> int:
+    return max(2, min(_MOST_PROFILES, int(1 / step_seconds)))
 
 
 def settle() -> None:

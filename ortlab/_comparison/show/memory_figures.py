@@ -21,13 +21,14 @@ def draw_memory(findings: Findings) -> Figure | None:
         axes = figure.subplots()
         parts: dict[str, list[float]] = {
             "activations": [memory.at_peak.activations for memory in memories],
-            "gradients so far": [memory.at_peak.gradients for memory in memories],
+            "gradients": [memory.at_peak.gradients for memory in memories],
             "weights": [memory.weights for memory in memories],
+            "ORT's pool": [memory.pool for memory in memories],
         }
         handles = stacked_bars(axes, findings, entries, parts)
         label_ends(axes, [format_bytes(memory.peak) for memory in memories])
         in_bytes(axes.xaxis)
-        figure.legend(handles=handles, loc="outside lower center", ncols=3)
+        figure.legend(handles=handles, loc="outside lower center", ncols=4)
     return figure
 
 

@@ -63,6 +63,8 @@ def _rightness(wrapped: list[Entry]) -> Answer:
 def _speed(plain: Entry, entry: Entry) -> Answer:
     gain, base = speedup(plain.samples, entry.samples), typical(plain.samples)
     detail = f"{entry.name} takes {format_seconds(typical(entry.samples))} a step, PyTorch {format_seconds(base)}."
+    if gain.verdict in ("faster", "slower") and abs(base / typical(entry.samples) / gain.ratio - 1) > 0.015:
+        detail += " The ratio is taken round by round, which cancels drift."
     if entry.ort_share is not None and entry.ort_share < 0.5:
         detail += f" Only {entry.ort_share:.0%} of its FLOPs ran in ORT."
     if gain.verdict in ("faster", "slower") and entry.modules:
@@ -92,6 +94,7 @@ def _memory(plain: Entry, entry: Entry) -> Answer | None:
         return None
     memory, peak = entry.memory, entry.memory.at_peak
     parts = {"activations": peak.activations, "weights": memory.weights, "gradients": peak.gradients}
+    parts["spare blocks in ORT's pool"] = memory.pool
     split = ", ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
     detail = f"{entry.name} peaks with {split}. PyTorch peaks at {format_bytes(plain.memory.peak)}."
     return Answer(
@@ -104,7 +107,8 @@ def _advice(plain: Entry, others: list[Entry]) -> Answer:
     gains: dict[str, Speedup] = {entry.name: speedup(plain.samples, entry.samples) for entry in trusted}
     advice = []
     if faster := [entry for entry in trusted if gains[entry.name].verdict == "faster"]:
-        best = max(faster, key=lambda entry: gains[entry.name].ratio)
+        fastest = max(faster, key=lambda entry: gains[entry.name].ratio)
+        best = next(entry for entry in faster if speedup(entry.samples, fastest.samples).verdict != "faster")
         advice.append((best, "speed", f"{_how(best)} is {gains[best.name]}."))
     weighed = [(entry.memory, entry) for entry in trusted if entry.memory]
     if plain.memory and plain.memory.activations and weighed:
@@ -117,7 +121,7 @@ def _advice(plain: Entry, others: list[Entry]) -> Answer:
     question = "What should I switch on?"
     if not advice:
         return Answer(question, "Nothing", "No contender was shown to beat plain PyTorch on this step.")
-    headline = "; ".join(f"{entry.name.removeprefix('ortlab ')} for {goal}" for entry, goal, _ in advice)
+    headline = "; ".join(f"{entry.name} for {goal}" for entry, goal, _ in advice)
     return Answer(question, headline, " ".join(sentence for _, _, sentence in advice))
 
 

@@ -38,6 +38,7 @@ def _measured(plain: Entry, entry: Entry) -> dict[str, Any]:
         "gradient_bytes": memory and max(moment.gradients for moment in memory.timeline),
         "activation_bytes": memory and memory.activations,
         "kept_bytes": memory and memory.kept,
+        "pool_bytes": memory and memory.pool,
         "ort_share": entry.ort_share,
         "agreement": entry.agreement and entry.agreement.verdict,
     }

@@ -1,5 +1,7 @@
 """How long a step takes, and in which modules."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,7 +14,12 @@ from ..speed import typical
 from .style import INK, PYTORCH, drawing, in_seconds, looks, short
 from .summary import largest
 
-_SHADES = 1.0, 0.55, 0.25
+_SHADES: tuple[dict[str, Any], ...] = (
+    {"alpha": 1.0},
+    {"alpha": 0.55},
+    {"alpha": 0.25},
+    {"alpha": 0.8, "fill": False, "hatch": "/////"},
+)
 _MOST_MODULES = 6
 
 
@@ -27,10 +34,10 @@ def stacked_bars(
     colors = [looks(findings.entries)[entry.name][0] for entry in entries]
     left = np.zeros(len(entries))
     handles: list[Patch | Line2D] = []
-    for (name, sizes), shade in zip(parts.items(), _SHADES, strict=True):
+    for (name, sizes), shade in zip(parts.items(), _SHADES, strict=False):
         if sum(sizes) > 0.005 * sum(map(sum, parts.values())):
-            axes.barh(range(len(entries)), sizes, 0.58, left, color=colors, alpha=shade, linewidth=0)
-            handles.append(Patch(facecolor=INK, alpha=shade, label=name))
+            axes.barh(range(len(entries)), sizes, 0.58, left, color=colors, edgecolor=colors, linewidth=0, **shade)
+            handles.append(Patch(color=INK, linewidth=0, label=name, **shade))
         left += sizes
     axes.set_yticks(range(len(entries)), [_two_lines(entry.name) for entry in entries])
     axes.invert_yaxis()
