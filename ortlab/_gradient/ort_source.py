@@ -115,6 +115,8 @@ class _Importer:
             return [rule(inputs[0]) for rule in source.gradient.rules]
         if op == "Constant":
             return [g.constant(numpy_helper.to_array(attributes["value"]), TORCH_TYPES[attributes["value"].data_type])]
+        if op == "ReluGrad":  # ORT may read the input, where PyTorch and the next layer keep only the result
+            inputs[1] = g.term(source.outputs[0])
         # Sizes are known, so no value is stashed only for its shape.
         if op == "Shape":
             return [g.sizes(inputs[0].shape)]
@@ -129,6 +131,8 @@ class _Importer:
             kept = infer(g.graph, "ReduceSum", names, attributes).shape if g.graph.known[names[1]] else total.shape
             return [total.reshape(*kept)]
         inferred = infer(g.graph, op, tuple(each.name if each else "" for each in inputs), attributes)
+        if op == "Reshape":
+            return [inputs[0].reshape(*inferred.shape)]
         if not op.endswith(("Grad", "Grad_13")):
             return [g.op(op, *inputs, domain=proto.domain, **attributes)]
         results = g.multi(

@@ -58,7 +58,8 @@ def _shape(op: str, shapes: list[Shape], operand: Shape | None, attributes: dict
         return shape
     if op == "Expand":
         return broadcast(shape, operand)
-    if op == "Reshape":
+    if op == "Reshape":  # ORT's gradient builder writes 0 for a size that is kept, and -1 for the rest
+        operand = tuple(shape[axis] if dim == 0 else dim for axis, dim in enumerate(operand))
         return tuple(tidy(sympy.sympify(numel(shape)) / -numel(operand)) if dim == -1 else dim for dim in operand)
     if op == "Squeeze":
         return tuple(dim for axis, dim in enumerate(shape) if axis not in {each % len(shape) for each in operand})
