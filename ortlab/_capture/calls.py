@@ -1,6 +1,5 @@
 """One call of a wrapped model, from its start to its recording."""
 
-import itertools
 import threading
 from collections.abc import Callable
 from types import CodeType
@@ -38,10 +37,10 @@ def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...]
 @frames.untraced_with_callees
 def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     method = current.method
-    call = None if method is not None and method.state is state else Call.begin(state)
-    if call is None:
-        result = method.run(state.model, function, args, kwargs)  # type: ignore[union-attr]
+    if method is not None and method.state is state:
+        result = method.run(state.model, function, args, kwargs)
     else:
+        call = Call.begin(state)
         try:
             result = call.run(function, args, kwargs)
         except BaseException:
@@ -91,27 +90,32 @@ class Call:
         outer, outer_loose = current.call, self.loose
         if outer is None and (excuse := self._excuse()):
             return self._run_plain(excuse, function, args, kwargs)
-        outer_callback, outer_cache = frames.set_callback(None), frames.set_cache(tracer.cache)
+        outer_callback, outer_cache = frames.get_callback(), frames.get_cache()
         grad_enabled, autocast = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
         try:
             current.call, self.loose = self, None
+            frames.set_cache(tracer.cache)
             if tracer.needs_watching:
                 self.watch()
             frames.set_callback(_on_new_frame)
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            frames.set_callback(None)
+            self._leave(outer, outer_loose, outer_callback, outer_cache)  # not in `finally`, which an interrupt can cut
         except BaseException:
             frames.set_callback(None)
             torch.set_grad_enabled(grad_enabled)  # a `with` block within a graph has no exit on the way out
             torch.set_autocast_enabled("cpu", autocast)
+            self._leave(outer, outer_loose, outer_callback, outer_cache)
             raise
-        finally:
-            frames.set_callback(None)
-            current.call = outer
-            frames.set_cache(outer_cache)
-            loose, self.loose = self.loose, outer_loose
-            if loose is not None:
-                loose.close()
-            frames.set_callback(outer_callback)
+        return result
+
+    def _leave(self, outer: "Call | None", outer_loose: LooseOps | None, callback: Any, cache: int) -> None:
+        """Safe to repeat."""
+        if self.loose is not None and self.loose is not outer_loose:
+            self.loose.close()
+        current.call, self.loose = outer, outer_loose
+        frames.set_cache(cache)
+        frames.set_callback(callback)
 
     def watch(self) -> None:
         if self.loose is None:
@@ -142,10 +146,8 @@ class Call:
     def _excuse(self) -> str | None:
         """Why this call must be plain PyTorch, if it must."""
         state = self.state
-        if state.may_be_lazy:
-            state.may_be_lazy = any(map(is_lazy, itertools.chain(state.model.parameters(), state.model.buffers())))
-            if state.may_be_lazy and not state.tracer.has_run:
-                return "lazy modules had yet to create their weights"
+        if not state.tracer.has_run and any(map(is_lazy, (*state.model.parameters(), *state.model.buffers()))):
+            return "lazy modules had yet to create their weights"
         foreign = dispatch.foreign_state()
         return foreign and f"{foreign} was active, which must see PyTorch's own operators"
 

@@ -1,5 +1,7 @@
 """Records the operators that run outside every traced graph."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -37,16 +39,15 @@ class LooseOps:
     def __init__(self, state: State, recording: Recording) -> None:
         self._state = state
         self._recording = recording
-        self.watcher = dispatch.Watcher(self._observe)
+        self.watcher = dispatch.Watcher(functools.partial(LooseOps._observe, weakref.proxy(self)))
 
     def open(self) -> None:
-        frames.oldest_first.acquire()
+        frames.oldest_first.hold(self, True)
         self.watcher.start()
 
     def close(self) -> None:
         self.watcher.stop()
-        frames.oldest_first.release()
-        del self.watcher  # it refers back to us
+        frames.oldest_first.hold(self, False)
 
     def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
         paused = self.watcher.stop()

@@ -20,7 +20,6 @@ class State:
         self.log = log
         self.transitions = log.entries
         self.last_inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # detached
-        self.may_be_lazy = True  # until a call finds every weight initialized
 
 
 def is_wrapped(value: object) -> bool:

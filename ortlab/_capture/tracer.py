@@ -76,7 +76,7 @@ class Tracer:
             return frames.SKIP_WITH_CALLEES
         if modules.is_module_plumbing(code):
             return frames.SKIP
-        if not conversion.is_traceable(code):
+        if not conversion.is_traceable(frame):
             self._note_untraced(call)
             return frames.SKIP
         if dispatch.foreign_state(call.loose.watcher if call.loose else None):
@@ -105,7 +105,8 @@ class Tracer:
                         frames.discard(entry)
                 function.split = None
         if succeeded:
-            self.has_run, self._was_training = True, call.recording.training
+            self.has_run = True
+            self._was_training = call.recording.training if self._traces else None
             self.needs_watching = self.has_gaps or not call.recording.events
             call.recording.notes.extend(self._notes)
 
@@ -166,7 +167,7 @@ class Tracer:
             self._note_untraced(call)
             return frames.SKIP_ONCE
         self._keep(call, function, result, made)
-        call.causes.append(change.words if self.has_run else "first call")
+        call.causes.append("first call" if self._was_training is None else change.words)
         call.announce("Building ONNX Runtime sessions")
         return result.verdict
 

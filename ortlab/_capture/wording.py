@@ -17,6 +17,7 @@ _OWN_BREAKS = (
     "a tensor hook",
     "a transform or higher-order operator",
     "a cached function",
+    "a lazy module",
     "an operator whose failure may be caught",
 )
 _OBSTACLES = {

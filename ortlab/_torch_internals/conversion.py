@@ -86,9 +86,10 @@ def warm_up() -> None:
     trace_rules.get_torch_obj_rule_map()
 
 
-def is_traceable(code: CodeType) -> bool:
+def is_traceable(frame: Frame) -> bool:
     """Dynamo leaves torch.nn's own code alone unless user code calls it within a trace; we want it everywhere."""
-    return is_layer_code(code) or not trace_rules.check(code)
+    allowed = is_layer_code(frame.f_code) or not trace_rules.check(frame.f_code)
+    return allowed and convert_frame.has_tensor_in_frame(frame)
 
 
 def convert(

@@ -18,8 +18,10 @@ Verdict = ConvertFrameReturn
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Both are per thread, and return what was set before. A cache holds one wrapper's traces, apart from all others.
+# Both settings are per thread. A cache holds one wrapper's traces, apart from all others.
 set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
+get_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
+get_cache: Callable[[], int] = eval_frame.get_eval_frame_isolate_recompiles_id
 set_cache: Callable[[int], int] = eval_frame.set_eval_frame_isolate_recompiles_id
 
 _DEFAULT, _SKIP, _RUN_ONLY = FrameAction.DEFAULT, FrameAction.SKIP, FrameAction.RUN_ONLY
@@ -136,20 +138,13 @@ class _OldestFirst:
     """
 
     def __init__(self) -> None:
-        self._holders = 0
+        self._holders: set[object] = set()
         self._lock = threading.Lock()
 
-    def acquire(self) -> None:
+    def hold(self, holder: object, held: bool) -> None:
         with self._lock:
-            if not self._holders:
-                eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-            self._holders += 1
-
-    def release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                eval_frame._set_lru_cache(True)  # type: ignore[attr-defined]
+            (self._holders.add if held else self._holders.discard)(holder)
+            eval_frame._set_lru_cache(not self._holders)  # type: ignore[attr-defined]
 
 
 oldest_first = _OldestFirst()

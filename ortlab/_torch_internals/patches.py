@@ -14,7 +14,7 @@ from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
-from torch._dynamo.variables import ConstantVariable, ConstDictVariable, builder
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable, builder, nn_module
 from torch._dynamo.variables.ctx_manager import DualLevelContextManager
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.higher_order_ops import TorchHigherOrderOperatorVariable
@@ -52,6 +52,11 @@ def _break_at_apply(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwa
 
 def _break_at_hook(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     _break_at("a tensor hook")
+
+
+def _break_at_lazy_module(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    """Dynamo would create the weights while tracing, and then turn the random generator back."""
+    _break_at("a lazy module")
 
 
 def _break_at_higher_order(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
@@ -143,6 +148,7 @@ def patched(on_break: Callable[[Any], None], is_doomed: Callable[[CallSite], boo
         (SideEffects, "mutation", _guard_keys),
         (SubgraphTracer, "create_node", _locate_node),
         (OutputGraph, "compile_subgraph", report_break),
+        (nn_module, "initialize_lazy_module", _break_at_lazy_module),
         (builder, "is_utils_checkpoint", lambda plain, value: False),  # then it is a graph break
         (convert_frame, "get_and_maybe_log_recompilation_reasons", lambda plain, *args, **kwargs: []),
     ]

@@ -145,3 +145,5 @@ def test_lazy_layers_draw_the_same_weights():
     twins = Twins(nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.LazyLinear(2)))
     twins.step(rows(), in_ort=False)
     twins.step(rows())
+    twins.edit(lambda model: model.append(nn.LazyLinear(3)))
+    twins.step(rows())

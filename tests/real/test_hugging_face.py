@@ -73,10 +73,10 @@ def test_lora():
     config = peft.LoraConfig(r=2, lora_dropout=0.1, init_lora_weights=False, task_type="CAUSAL_LM")
     twins = Twins(peft.get_peft_model(model, config).train())
     twins.agree(training_step(batch))
-    assert share_outside_pytorch(twins, training_step(batch)) > 0.9
 
     def without_the_adapter(model):
         with model.disable_adapter(), torch.no_grad():
             return model(**batch).logits
 
     twins.agree(without_the_adapter)
+    assert share_outside_pytorch(twins, training_step(batch)) > 0.9
