@@ -64,6 +64,7 @@ class Tracer:
         self._torch_codes: list[CodeType] = []
         self._notes: list[str] = []
         weakref.finalize(self, frames.release_cache, self.cache, self._cached).atexit = False
+        weakref.finalize(self, self._history.release).atexit = False
 
     def decide(self, call: Call, frame: frames.Frame) -> frames.Verdict:
         code = frame.f_code

@@ -8,10 +8,11 @@ import logging
 import os
 import re
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -76,6 +77,16 @@ class History:
     frames: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     # Calls on the way to a graph break met in this call of the model. Each enclosing frame would find it anew.
     doomed: dict[CallSite, Obstacle] = field(default_factory=dict)
+    finalizers: list[weakref.finalize] = field(default_factory=list)
+
+    def finalize(self, *args: Any) -> weakref.finalize:
+        """Dynamo ties each trace's guards to the life of every class and function that they name."""
+        self.finalizers.append(weakref.finalize(*args))
+        return self.finalizers[-1]
+
+    def release(self) -> None:
+        for finalizer in self.finalizers:
+            finalizer.detach()
 
 
 @functools.cache
@@ -130,6 +141,7 @@ def convert(
             convert_frame.compile_lock,
             _silence(),
             config.patch(settings),
+            patch.object(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
             patch.object(pgo, "_CODE_STATE", history.sizes),
             patched(on_break, is_doomed),
         ):
