@@ -138,7 +138,7 @@ class Graph:
         bundle: dict[str, Any] = {
             "text/plain": repr(self),
             "image/svg+xml": picture.document("light"),
-            "image/png": b64encode(to_png(picture, "light", scale=1)).decode(),
+            "image/png": b64encode(to_png(picture, "light", scale=1, tallest=4000)).decode(),
         }
         if _is_in_kernel():
             from .graph_widget import GraphWidget

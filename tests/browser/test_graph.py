@@ -39,6 +39,7 @@ def test_from_a_folded_block_down_to_netron(lab):
     expect(details.locator(".og-panel-title")).to_have_text(HOSTILE_NAME)
     expect(output.locator("img")).to_have_count(0)
 
+    card(output, "forward", "blocks").click()
     card(output, "forward", "blocks.1–2").click()
     card(output, "forward", "Scale").click()
     expect(details).to_contain_text("2: 'half'")

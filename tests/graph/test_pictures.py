@@ -39,6 +39,16 @@ def test_stash_and_recompute_are_marked():
     assert [card.get("aria-label") for card in with_class(svg, "og-recomputed")] == ["Gelu, recomputed, backward, ORT"]
 
 
+def test_cards_name_what_the_user_wrote_and_what_a_rewritten_node_is_part_of():
+    net = StepBuilder()
+    x = net.add("Mul", "", net.linear("head", net.add("Cast", "")), torch_op="cross_entropy")
+    net.add("Exp", "", x, torch_op="cross_entropy", attributes={"part of": "LogSoftmax"})
+    step = net.step(backward=False)
+    assert "cross_entropy LogSoftmax, Mul" in str(Graph(step, depth=1))
+    labels = [card.get("aria-label") for card in with_class(Graph(step, depth=2).svg(), "og-card")]
+    assert labels[-2:] == ["Mul, for cross_entropy, forward, ORT", "Exp, in LogSoftmax, forward, ORT"]
+
+
 def test_colour_follows_the_stash_or_the_time():
     def hottest(graph, color):
         shades = {

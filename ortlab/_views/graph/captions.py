@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ..._model.step import Node, Phase, RunsIn, TensorInfo
 from ..._model.units import format_bytes
 from .items import Item, relative
-from .outline import Outline, Row
+from .outline import Outline
+from .rows import Row
 
 ENGINES: dict[RunsIn, str] = {"ort": "ORT", "pythonop": "PythonOp", "torch": "PyTorch"}
 PLUMBING = re.compile("Cast|Constant|DequantizeLinear|Expand|Flatten|Identity|If|Reshape|Shape|.*queeze|Transpose")
@@ -28,7 +29,7 @@ def card_caption(outline: Outline, row: Row, phase: Phase, nodes: Sequence[Node]
     if item.kind == "operator":
         return _node_caption(nodes[0])
     title = name_of(item, row.within, phase)
-    operators = "" if len(nodes) == 1 and nodes[0].op == title else main_operators(nodes)
+    operators = "" if all(node.op == title for node in nodes) else main_operators(nodes)
     if phase == "forward":
         return Caption(title, class_of(outline, item) or operators, "".join(map(shape_of, outline.output(item))))
     return Caption(title, operators)
@@ -36,9 +37,7 @@ def card_caption(outline: Outline, row: Row, phase: Phase, nodes: Sequence[Node]
 
 def _node_caption(node: Node) -> Caption:
     if node.runs_in != "pythonop":
-        whole = f"in {whole_operator(node)}" if whole_operator(node) != node.op else ""
-        note = "recomputed" if node.recomputed else "PyTorch" if node.runs_in == "torch" else whole
-        return Caption(node.op, note, "".join(map(shape_of, node.shapes[:1])))
+        return Caption(node.op, _node_note(node), "".join(map(shape_of, node.shapes[:1])))
     info = node.python_op
     if info is None:
         return Caption(node.op, kind_of(node))
@@ -46,6 +45,17 @@ def _node_caption(node: Node) -> Caption:
         crossing = f"{format_bytes(info.bytes_in)} in, {format_bytes(info.bytes_out)} out"
         return Caption(node.op, kind_of(node), crossing, f"({', '.join(map(str, info.arguments))})")
     return Caption(node.op, kind_of(node), "", f"saved: {', '.join(map(str, info.saved)) or 'nothing'}")
+
+
+def _node_note(node: Node) -> str:
+    if node.recomputed:
+        return "recomputed"
+    if node.runs_in == "torch":
+        return "PyTorch"
+    if whole_operator(node) != node.op:
+        return f"in {whole_operator(node)}"
+    is_telling = node.torch_op.replace("_", "") not in ("", node.op.lower())
+    return f"for {node.torch_op}" if is_telling else ""
 
 
 def kind_of(node: Node) -> str:
@@ -68,7 +78,10 @@ def name_of(item: Item, within: str, phase: Phase = "forward") -> str:
     if modules:
         return _span(modules[0], modules[-1])
     nodes = item.side(phase) or item.nodes
-    return nodes[0].op if len(nodes) == 1 else f"{len(nodes):,} operators"
+    if len(nodes) == 1:
+        return nodes[0].op
+    written, *others = {node.torch_op for node in nodes}
+    return written if written and not others else f"{len(nodes):,} operators"
 
 
 def _span(first: str, last: str) -> str:

@@ -48,6 +48,7 @@ def node_details(item: Item, node: Node) -> Markup:
     is_forward = node.phase == "forward"
     parts = [
         _fact("Module", node.module or "the model itself"),
+        _fact("Lowered from", node.torch_op),
         _fact("Stashed", format_bytes(node.stashed_bytes) if node.stashed_bytes else ""),
         _fact("Time", "" if node.seconds is None else format_seconds(node.seconds)),
         _fact("FLOPs", f"{node.flops:,}" if node.flops else ""),
@@ -70,6 +71,7 @@ def node_details(item: Item, node: Node) -> Markup:
         *parts,
         _section("Outputs", map(str, node.shapes)),
         _section("Why not in ORT", [node.reason], "og-prose"),
+        _section("Why in ORT", [node.measured], "og-prose"),
         _section("Attributes", (f"{name} = {value}" for name, value in node.attributes.items())),
         _section(other_pass, _tally(f"{other.op} ({kind_of(other)})" if info else other.op for other in others)),
         _section("Source", [node.source]),

@@ -36,6 +36,17 @@ class Item:
     def stashed_bytes(self) -> int:
         return sum(node.stashed_bytes for node in self.nodes)
 
+    @property
+    def stand_in(self) -> "Item":
+        """What takes this item's row: for a module that holds only equal blocks, their repeat."""
+        is_stack = self.kind == "module" and [child.kind for child in self.children] == ["repeat"]
+        return self.children[0] if is_stack and self.children[0].children[0].kind == "module" else self
+
+    @property
+    def handle(self) -> "Item":
+        """What opens on a click: for a repeat, its first member, which stands for them all."""
+        return self.children[0] if self.kind == "repeat" and self.children[0].children else self
+
     def side(self, phase: Phase) -> tuple[Node, ...]:
         return self.forward if phase == "forward" else self.backward
 

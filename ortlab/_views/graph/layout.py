@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..._model.step import Node, Phase
-from .outline import Outline, Row
+from .outline import Outline
+from .rows import Row
 
 MARGIN = 80  # holds frames and the wires that skip rows
 GUTTER = 120  # holds the stash

@@ -26,11 +26,11 @@ def _matches_in(outline: Outline, parent: Item, text: str) -> Iterator[Match]:
             nodes = [node for node in item.nodes if text in _names(node).casefold()]
             yield from (Match(item, node) for node in nodes[:1])
         elif item.kind == "module" and text in f"{item.module} {class_of(outline, item)}".casefold():
-            yield Match(item)
+            yield Match(item.stand_in)
         else:
             yield from _matches_in(outline, item, text)
 
 
 def _names(node: Node) -> str:
     kind = "" if node.runs_in == "ort" else kind_of(node)
-    return f"{node.op} {whole_operator(node)} {kind} {'recomputed' if node.recomputed else ''}"
+    return f"{node.op} {whole_operator(node)} {node.torch_op} {kind} {'recomputed' if node.recomputed else ''}"

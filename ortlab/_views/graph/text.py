@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from ..._model.step import Node
 from ..._model.units import format_bytes, format_seconds
 from .captions import card_caption, class_of, heading, kind_of, main_operators, name_of, printable, summary
-from .outline import Outline, Row
+from .outline import Outline
+from .rows import Row
 
 WIDEST_COLUMN = 72
 
