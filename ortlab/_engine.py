@@ -56,7 +56,6 @@ class Engine:
         has_changed = spec != self.options.recompute
         self._choices, self.options = choices, replace(self.options, recompute=spec)
         if has_changed:
-            memory.release()
             for listener in list(self.listeners):
                 listener()
 

@@ -12,6 +12,7 @@ from ._recompute.choosing import choose
 from ._recompute.spec import normalize
 from ._recompute.table import list_plans, summarize, trace_curve
 from ._recording import PythonOpCall
+from ._run import memory
 from ._run.choices import uses_of
 from ._run.describing import Description
 from ._views.plans import PlanTable
@@ -91,6 +92,7 @@ def set_recompute(wrapped: torch.nn.Module, spec: Any) -> PlanTable:
     path of an ORTModule plan file. A bad spec, or a budget that cannot be met, raises and changes nothing.
     """
     state_of(wrapped).engine.set_recompute(spec)
+    memory.release()
     return plans(wrapped)
 
 
@@ -101,4 +103,4 @@ def _batch_and_length(inputs: Any) -> dict[str, int]:
         return {}
     is_sequence = first.dim() == (3 if first.is_floating_point() else 2)
     named = zip(("batch", "length"), first.shape[: 1 + is_sequence], strict=False)
-    return {name: size for name, size in named if size > 1}
+    return {name: size for name, size in named if size > 1 or name == "batch"}

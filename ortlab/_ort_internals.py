@@ -12,6 +12,8 @@ from ._errors import OrtlabError
 
 
 def _import_runtime() -> Any:
+    # Current builds would report to Microsoft, from threads whose absence kills a forked child as it exits.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # The training build would import its old PyTorch front end, which replaces torch.manual_seed.
     block = "onnxruntime.training" not in sys.modules
     if block:
@@ -40,7 +42,10 @@ _CPU = _native.OrtDevice(_native.OrtDevice.cpu(), _native.OrtDevice.default_memo
 
 def share_one_arena() -> None:
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 0}))
+    # Free blocks merge only within one chunk of the arena, so chunks are large; pages cost nothing until touched.
+    sizes = {"initial_chunk_size_bytes": 1 << 10, "initial_growth_chunk_size_bytes": 1 << 30}
+    settings = {"arena_extend_strategy": 0, "max_dead_bytes_per_chunk": 1 << 10, **sizes}
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg(settings))
 
 
 def open_session(model: bytes, options: Any) -> Any:

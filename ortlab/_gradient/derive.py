@@ -6,6 +6,7 @@ from .._lower.fragment import Fragment
 from .._lower.lowering import lower
 from .joint import Derived, Joint
 from .optimize import optimize
+from .portable import portable_copy
 
 
 def derive(fragment: Fragment, wanted: Collection[int], source: str) -> Joint:
@@ -24,8 +25,9 @@ def derive(fragment: Fragment, wanted: Collection[int], source: str) -> Joint:
     g = derived.lowered.builder
     g.graph.prune()
     derived.exported.prune()
-    unoptimized = g.graph.snapshot()
-    aliases = optimize(g)
+    portable = bool(wanted) and source == "torch"  # on the training build too, so that it is one graph everywhere
+    unoptimized = portable_copy(g) if portable else g.graph.snapshot()
+    aliases = optimize(g, portable)
     slots = [aliases.get(name, name) for name in derived.lowered.slots]
     updated = derived.lowered.updated
     return Joint(

@@ -24,6 +24,17 @@ def drop_copies(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     return None
 
 
+def drop_spare_results(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """MaxPool is ten times quicker without its indices, and a sum can drop its axes itself."""
+    if node.op == "MaxPool" and len(node.outputs) > 1 and not r.uses[node.outputs[1]]:
+        return r.g.op(node.op, *inputs, shape=r.g.graph.types[node.outputs[0]].shape, **node.attributes)
+    if node.op == "Reshape" and r.uses[inputs[0].name] == 1 and (earlier := r.made_by(inputs[0], "ReduceSum")):
+        r.g.place = earlier[0].place
+        squeezed = r.g.op("ReduceSum", *earlier[1], keepdims=0)
+        return squeezed if squeezed.shape == r.g.graph.types[node.outputs[0]].shape else None
+    return None
+
+
 def _scalar(term: Term) -> float | None:
     value = term.g.graph.constants.get(term.name)
     return float(value.item()) if value is not None and value.size == 1 and value.dtype.kind == "f" else None
@@ -51,7 +62,9 @@ def _absorb(r: Rewriter, x: Term, flip: int) -> tuple[Term, int, float]:
     if (earlier := r.made_by(x, "Mul", "Div")) and (scaling := _scaling(*earlier)):
         x, factor = scaling
     if (earlier := r.made_by(x, "Transpose")) and (order := earlier[0].attributes["perm"])[-2] == x.rank - 1:
+        own, r.g.place = r.g.place, earlier[0].place  # in its own pass, so that both passes share one transpose
         x, flip = earlier[1][0].permute(*order[:-2], order[-1], order[-2]), 1 - flip
+        r.g.place = own
     return x, flip, factor
 
 
@@ -69,6 +82,7 @@ def fuse_products(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     if not earlier or r.uses[inputs[0].name] > 1 or earlier[0].place.backward != node.place.backward:
         return None
     (a, b), (flip_a, flip_b, alpha) = earlier[1], _options(earlier[0])
+    r.g.place = earlier[0].place
     if scaling := _scaling(node, inputs):
         return _product(a, b, flip_a, flip_b, alpha * scaling[1])
     if node.op == "Transpose" and (order := node.attributes["perm"])[-1] == len(order) - 2:

@@ -99,8 +99,9 @@ def where(node: Node, condition: Term, chosen: Term, other: Term) -> Term | None
 
 @_replaces("GeluGrad")
 def gelu_gradient(node: Node, dy: Term, x: Term) -> Term:
-    density = (x * x * -0.5).apply("Exp") * x * math.sqrt(2 / math.pi)
-    return (density + (x * math.sqrt(0.5)).apply("Erf") + 1) * 0.5 * dy
+    z = x * math.sqrt(0.5)
+    density = (z * z * -1).apply("Exp") * z * (2 / math.sqrt(math.pi))
+    return (density + z.apply("Erf") + 1) * 0.5 * dy
 
 
 @_replaces("FastGeluGrad", always=True)
@@ -125,7 +126,12 @@ def cross_entropy(node: Node, logits: Term, labels: Term) -> list[Term]:
 @_replaces("SoftmaxCrossEntropyLossGrad")
 def cross_entropy_gradient(node: Node, dy: Term, logs: Term, labels: Term) -> Term:
     dy, labels = dy.reshape(*dy.shape, 1), labels.reshape(*labels.shape, 1)
-    return dy.g.op("ScatterElements", logs.apply("Exp") * dy, labels, -dy, axis=1, reduction="add")
+    g, own = dy.g, dy.g.place
+    # Stashing the probabilities spares backward a second tensor of their size, at the step's peak.
+    g.place = replace(own, backward=False, stands_for="SoftmaxCrossEntropyLoss")
+    probabilities = logs.apply("Exp")
+    g.place = own
+    return g.op("ScatterElements", probabilities * dy, labels, -dy, axis=1, reduction="add")
 
 
 @_replaces("ConvGrad", always=True)

@@ -4,14 +4,18 @@ ORT's own optimizer stays off: some of its fusions change results, and it loses 
 """
 
 from .._lower.builder import Builder
-from .fusions import FUSIONS, drop_copies
+from .convolutions import speed_up_convolution
+from .fusions import FUSIONS, drop_copies, drop_spare_results
 from .kernels import replace_slow_kernel
+from .portable import make_portable
 from .rewriting import Rewriter
 
 
-def optimize(g: Builder) -> dict[str, str]:
+def optimize(g: Builder, portable: bool) -> dict[str, str]:
     """Returns what became of each value that was replaced."""
     rewriter = Rewriter(g)
-    for change in drop_copies, *FUSIONS, replace_slow_kernel, drop_copies:
+    for change in drop_copies, *FUSIONS, replace_slow_kernel, speed_up_convolution, drop_copies, drop_spare_results:
         rewriter.apply(change)
+    if portable:
+        make_portable(rewriter)
     return {name: rewriter.current(name) for name in rewriter.aliases}

@@ -55,6 +55,7 @@ class Node:
     counterpart: str | None = None  # on a backward node: the forward node that it differentiates or repeats
     region: str | None = None  # a key of Step.regions
     onnx_name: str = ""  # its name in the region's ONNX models
+    torch_op: str = ""  # the PyTorch operator that an ORT node was lowered from
     flops: int = 0
     seconds: float | None = None  # measured by ORT's profiler, on request
     python_op: PythonOpInfo | None = None
@@ -68,6 +69,7 @@ class Region:
     module: str
     stages: tuple[Stage, ...]  # fewer without gradients
     onnx: Callable[[Stage], bytes] = field(repr=False, compare=False)  # a model that a plain InferenceSession runs
+    measured: str = ""  # with fast=True: the times by which it runs in ORT
 
 
 @dataclass(frozen=True, slots=True)

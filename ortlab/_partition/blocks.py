@@ -1,6 +1,6 @@
 """Finds the repeated blocks of a model, at which regions end."""
 
-import re
+import string
 from collections import Counter
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def find_blocks(origins: Sequence[Origin]) -> list[str]:
     for stack, count in stacks.items():
         sizes.update(dict.fromkeys((name for name, _ in stack), count))
         for name, kind in stack[:-1]:  # a block has layers inside it
-            families.setdefault((_without_last_number(name), kind), set()).add(name)
+            families.setdefault((name.rstrip(string.digits), kind), set()).add(name)
     repeated = {name for family in families.values() if len(family) > 1 for name in family}
 
     nested: Counter[str] = Counter()
@@ -29,7 +29,3 @@ def find_blocks(origins: Sequence[Origin]) -> list[str]:
     blocks = {name for name in repeated if nested[name] < _MOSTLY * sizes[name]}
     chosen = {stack: next((name for name, _ in stack if name in blocks), "") for stack in stacks}
     return [chosen[origin.modules] for origin in origins]
-
-
-def _without_last_number(name: str) -> str:
-    return re.sub(r"\d+(\D*)$", r"\1", name)

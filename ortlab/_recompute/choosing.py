@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 
+from .._lower.graph import HEAVY
 from .._model.plans import Spec
 from .._model.units import format_bytes
 from .probing import probe_step, select
@@ -62,6 +63,12 @@ def _inside(pattern: str, use: Use) -> Rebuilt:
     return frozenset(name for name, module in owner.items() if module and name not in handed_on)
 
 
+def _full_name(name: str, known: Collection[str]) -> str:
+    """ORTModule starts no plan with a product, so its "Add+Softmax+" is "FusedMatMul+Add+Softmax+" here."""
+    longer = [f"{op}+{name}" for op in sorted(HEAVY) if f"{op}+{name}" in known]
+    return longer[0] if name not in known and len(longer) == 1 else name
+
+
 def _listed(entries: list[Entry], uses: Sequence[Use]) -> dict[Use, Rebuilt]:
     latest = {entry.name: entry for entry in entries}.values()
     plans = probe_step(uses) if any(entry.is_plan for entry in latest) else {}
@@ -69,7 +76,7 @@ def _listed(entries: list[Entry], uses: Sequence[Use]) -> dict[Use, Rebuilt]:
         each
         for entry in latest
         if entry.enabled
-        for each in plans.get(entry.name, [])[: entry.count if entry.count > 0 else None]
+        for each in plans.get(_full_name(entry.name, plans), [])[: entry.count if entry.count > 0 else None]
     ]
     selection = select(occurrences)
     for entry in latest:
@@ -87,7 +94,7 @@ def complaint(spec: Spec, uses: Sequence[Use], selection: dict[Use, Rebuilt]) ->
             return f"no plan fits {spec}: the smallest stash is {format_bytes(least)} ({least}B), or {share}%"
     wanted = [entry.name for entry in entries_of(spec) if entry.is_plan and entry.enabled]
     known = list(probe_step(uses)) if wanted else []
-    if unknown := next((name for name in wanted if name not in known), None):
+    if unknown := next((name for name in wanted if _full_name(name, known) not in known), None):
         containing = [name for name in known if unknown.lower() in name.lower()]
         nearest = (containing + difflib.get_close_matches(unknown, known, cutoff=0))[:3]
         hint = f"the nearest are {', '.join(dict.fromkeys(nearest))}" if known else "it has no plans"

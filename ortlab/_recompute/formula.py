@@ -16,14 +16,17 @@ Labels = tuple[tuple[str, ...], ...]  # for each axis, the named sizes that are 
 def _label_input(shape: Sequence[int], named: dict[str, int], is_features: bool) -> Labels:
     batch, length = named.get("batch"), named.get("length")
     labels: list[tuple[str, ...]] = [()] * len(shape)
+    if batch == 1:  # it cannot be followed, and `formula` puts it on every term
+        batch = None
     if shape and batch and length and shape[0] == batch * length and shape[1:2] != (length,):
         labels[0] = "batch", "length"
         return tuple(labels)
     if shape and shape[0] == batch:
         labels[0] = ("batch",)
     # The last axis of a float tensor is its width, even where that equals the length.
+    is_sequence = len(shape) > 2 and shape[0] in (batch, 1)
     axes = [axis for axis in range(len(shape) - is_features) if shape[axis] == length and not labels[axis]]
-    for axis in axes[:1] if is_features else axes:
+    for axis in axes[: is_sequence if is_features else None]:
         labels[axis] = ("length",)
     return tuple(labels)
 
@@ -82,13 +85,15 @@ def label_values(use: Use, named: dict[str, int]) -> dict[str, Labels]:
 
 
 def formula(terms: Iterable[tuple[int, Labels]], named: dict[str, int]) -> str:
-    """Signed bytes with their labels, as a polynomial such as "4096 × batch × length"."""
+    """Signed bytes with their labels, as a polynomial in the named sizes."""
     totals: Counter[tuple[str, ...]] = Counter()
     for size, labels in terms:
         names = tuple(sorted(name for axis in labels for name in axis))
+        if named.get("batch") == 1:
+            names = ("batch", *names)
         totals[names] += round(size / math.prod(named[name] for name in names))
     text = ""
     for names, factor in sorted(totals.items(), key=lambda item: -len(item[0])):
         powers = [name + {1: "", 2: "²"}.get(power, f"^{power}") for name, power in Counter(names).items()]
         text += f" {'−' if factor < 0 else '+'} {' × '.join([str(abs(factor)), *powers])}" if factor else ""
-    return text.removeprefix(" +").strip() or "0"
+    return (text.removeprefix(" +").strip() or "0") + " at these sizes" * bool(totals[()])

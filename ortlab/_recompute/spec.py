@@ -17,7 +17,8 @@ _FORMS = "'off', 'cheap', 'layers', a budget such as '50%' or '300MB', plan name
 _BUDGET = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+))\s*(%|[kmgt]i?b|b)", re.IGNORECASE)
 _ENTRY = re.compile(r"([^:]+?)\s*(?::\s*([-+]?\d+)\s*(?::\s*([-+]?\d+))?)?")
 # ORTModule fuses a bias into these operators; here the bias belongs to the Gemm before them.
-_ORTMODULE_NAMES = {"BiasGelu": "Gelu", "BiasFastGelu": "FastGelu", "BiasSoftmax": "Add+Softmax", "Reshape": ""}
+_ORTMODULE_NAMES = {f"Bias{op}": op for op in ("Gelu", "FastGelu", "Dropout")} | {"BiasSoftmax": "Add+Softmax"}
+_ORTMODULE_NAMES |= {"BitmaskDropout": "Dropout", "Reshape": ""}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,12 @@
 """Cuts a joint graph into a forward and a backward graph, with a stash between them."""
 
-import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .._gradient.joint import SEED, Joint
-from .._lower.graph import RESHAPES, SIZES, Graph, Node, Place, ancestors
+from .._lower.graph import RESHAPES, Graph, Node, Place, ancestors
+from .schedule import Rebuilder, backward_order
 
 # Repeating these only widens or relabels a value, so their inputs are always stashed in their place.
 _FREE = RESHAPES | {"DequantizeLinear", "Expand"}
@@ -16,7 +16,7 @@ Rebuilt = frozenset[str]  # the forward values that backward computes again, if 
 @dataclass(frozen=True, eq=False)
 class Halves:
     forward: Graph  # gives the joint graph's forward outputs, then the stashed values that are not among them
-    backward: Graph  # takes the stash, then the result's gradient
+    backward: Graph  # takes as much of the stash as it reads, which comes first, then the result's gradient
     stash: tuple[str, ...]
 
 
@@ -27,14 +27,19 @@ class Dataflow:
         self.joint, self.graph = joint, joint.graph
         self.forward = [node for node in self.graph.nodes if not node.place.backward]
         self.producer = {name: node for node in self.forward for name in node.outputs}
-        self._position = {node: at for at, node in enumerate(self.forward)}
+        self.position = {node: at for at, node in enumerate(self.forward)}
         self.inputs = [name for name in self.graph.inputs if name != SEED]
         self.variable = set(self.inputs)  # all other forward values follow from sizes and constants
         for node in self.forward:
             if self.variable.intersection(node.inputs):
                 self.variable.update(node.outputs)
         backward = [name for node in self.graph.nodes if node.place.backward for name in node.inputs]
-        self.needed = self.sources(backward + joint.gradients)
+        self._for_gradients = self.sources(backward + joint.gradients)
+        self.pinned: list[str] = []  # inputs that are stashed only so that PyTorch can replay the region
+
+    @property
+    def needed(self) -> list[str]:
+        return self._for_gradients + self.pinned
 
     def is_free(self, node: Node) -> bool:
         return node.op in _FREE or node.outputs[0] not in self.variable
@@ -72,32 +77,7 @@ class Dataflow:
 
     @cached_property
     def _backward_order(self) -> list[Node]:
-        """Follows the forward pass in reverse, so that each gradient is used and freed before the next is made."""
-        position = {name: at for at, node in enumerate(self.joint.derived.nodes) for name in node.outputs}
-        nodes = [node for node in self.graph.nodes if node.place.backward]
-        made = {name: at for at, node in enumerate(nodes) for name in node.outputs if name}
-        waiting = [{made[name] for name in node.inputs if name in made} for node in nodes]
-        users: list[list[int]] = [[] for _ in nodes]
-        for at, earlier in enumerate(waiting):
-            for each in earlier:
-                users[each].append(at)
-        finals = {self.root(name) for name in self.joint.gradients}
-
-        def rank(at: int) -> tuple[int, int, bool, int]:
-            node = nodes[at]
-            # A weight's gradient goes first: it frees the rebuilt input before the input's gradient is allocated.
-            return -node.place.call, -position.get(node.place.counterpart, 0), not finals.intersection(node.outputs), at
-
-        ready, order = [rank(at) for at, earlier in enumerate(waiting) if not earlier], []
-        heapq.heapify(ready)
-        while ready:
-            at = heapq.heappop(ready)[-1]
-            order.append(nodes[at])
-            for user in users[at]:
-                waiting[user].discard(at)
-                if not waiting[user]:
-                    heapq.heappush(ready, rank(user))
-        return order
+        return backward_order(self)
 
     def cut(self, rebuilt: Rebuilt) -> Halves:
         stash = self.walk(rebuilt)[0]
@@ -107,40 +87,17 @@ class Dataflow:
         copies = [node for _, node in outputs if node]
         forward = replace(self.graph, nodes=ancestors(self.forward + copies, names), inputs=self.inputs, outputs=names)
 
-        available, nodes = {*stash, SEED, SIZES, ""}, []
-
-        def provide(wanted: Iterable[str]) -> None:
-            """Rebuilds values just before their first use."""
-            pending, found = list(wanted), set()
-            while pending:
-                name = pending.pop()
-                if name not in available and (node := self.producer.get(name)) and node not in found:
-                    found.add(node)
-                    pending.extend(node.inputs)
-            for node in sorted(found, key=self._position.__getitem__):
-                place = replace(
-                    node.place, backward=True, counterpart=node.outputs[0], recomputed=not self.is_free(node)
-                )
-                nodes.append(replace(self._without(node, available), place=place))
-                available.update(node.outputs)
-
-        for node in self._backward_order:
-            provide(node.inputs)
-            nodes.append(node)
+        rebuilder = Rebuilder(self, stash)
         gradients = self._fetch(self.joint.gradients, [*stash, SEED])
-        provide(self.joint.gradients)
-        nodes += [node for _, node in gradients if node]
+        for node in *self._backward_order, *(copy for _, copy in gradients if copy):
+            rebuilder.add(node)
         names = [name for name, _ in gradients]
-        backward = replace(self.graph, nodes=ancestors(nodes, names), inputs=[*stash, SEED], outputs=names)
+        nodes = ancestors(rebuilder.nodes, names)
+        read = {name for node in nodes for name in node.inputs}
+        stash.sort(key=lambda name: name not in read)
+        inputs = [*(name for name in stash if name in read), SEED]
+        backward = replace(self.graph, nodes=nodes, inputs=inputs, outputs=names)
         return Halves(forward, backward, tuple(stash))
-
-    def _without(self, node: Node, available: set[str]) -> Node:
-        """The node, giving under another name those of its results that are already there."""
-        if not available.intersection(node.outputs):
-            return node
-        outputs = tuple(f"{name}/again" if name in available else name for name in node.outputs)
-        self.graph.types.update({new: self.graph.types[old] for old, new in zip(node.outputs, outputs, strict=True)})
-        return replace(node, outputs=outputs)
 
     def _fetch(self, outputs: list[str], inputs: list[str]) -> list[tuple[str, Node | None]]:
         """For each output, the value to fetch: a reshape is left to PyTorch, and nothing may share its memory."""

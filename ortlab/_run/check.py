@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .._model.units import format_seconds
 from .._torch_internals.tracing import private_autograd
-from .variant import Runner, Sized, Variant
+from .variant import Runner, Sized, Timing, Variant
 
 Results = dict[str, torch.Tensor | None]
-_TOLERANCE = 2e-3  # of the norm; a few activations on the other side of a kink stay below it
+_TOLERANCE = 2e-3  # of the norm
+_TOLERANCE_AT_KINKS = 3e-2  # rounding puts a few activations on the other side of a kink, which changes their gradient
+_KINKED = {"Relu", "LeakyRelu", "Clip", "Abs", "MaxPool", "ArgMax", "ReduceMax", "ReduceMin"}
 _NOISE = 1e-5  # of the largest gradient, for gradients that are zero but for rounding
-_CLEARLY_QUICKER = 0.9
 
 
 class Trial:
@@ -60,14 +60,15 @@ class Trial:
         """What ORT gets wrong, or ""."""
         actual = self.in_ort()
         sizes = [_size(each) for name, each in expected.items() if each is not None and name.startswith("gradient")]
-        exact = None
+        has_kinks, exact = any(node.op in _KINKED for node in self.variant.joint.exported.nodes), None
         for name, reference in expected.items():
             error = _distance(actual[name], reference)
             floor = _NOISE * max(sizes) if name.startswith("gradient") and sizes else 0
+            tolerance = _TOLERANCE_AT_KINKS if has_kinks and name.startswith("gradient") else _TOLERANCE
             if reference is None or not reference.is_floating_point() or not math.isfinite(error):
                 if error:
                     return f"its {name} differs"
-            elif error > _TOLERANCE * _size(reference) + floor:
+            elif error > tolerance * _size(reference) + floor:
                 # Where float32 cannot hold the answer, ORT need only be about as close to it as PyTorch.
                 exact = exact or self._in_double() or expected
                 if _distance(actual[name], exact[name]) > 10 * _distance(reference, exact[name]) + 1e-7:
@@ -80,13 +81,10 @@ class Trial:
         except RuntimeError:  # the fragment names float32 itself
             return None
 
-    def measure(self) -> str:
-        """Says so if PyTorch is clearly quicker here, taking turns."""
+    def measure(self) -> Timing:
+        """Forward and backward on both sides, taking turns."""
         turns = [(_seconds(self.in_ort), _seconds(self.in_pytorch)) for _ in range(3)]
-        ort, pytorch = map(min, zip(*turns, strict=True))
-        if pytorch >= _CLEARLY_QUICKER * ort:
-            return ""
-        return f"fast=True measured {format_seconds(pytorch)} in PyTorch against {format_seconds(ort)} in ORT"
+        return Timing(*map(min, zip(*turns, strict=True)))
 
 
 def _seconds(run: Callable[[], object]) -> float:

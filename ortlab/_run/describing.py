@@ -155,7 +155,7 @@ class Description:
         sizes = tuple(call.sizes[symbol] for symbol in site.fragment.symbols)
         view = _RegionView(f"region {len(self.regions) + 1}", variant, self._cut(variant, rebuilt), site, call)
         if self._timed:
-            view.times = self._time(variant, rebuilt, sizes)
+            view.times = self._time(variant, rebuilt, sizes, call.fast)
         if use:
             view.held = {name: self._held.get((use, name), 0) for name in view.halves.stash}
         self.regions[view.id] = view.region()
@@ -181,6 +181,7 @@ class _RegionView:
         self.id, self.variant, self.halves, self.site = name, variant, halves, site
         self.modules, self.costs = modules_of(site, call.scope), Costs(variant.joint.graph, call.bindings)
         self.times: Mapping[tuple[str, str], float] = {}
+        self._is_fast = call.fast
         self.held: dict[str, int] = {}
         self._made: dict[str, Ids] = {}
         self._last_of_call: dict[int, str] = {}
@@ -200,6 +201,7 @@ class _RegionView:
             common_module(self.modules),
             tuple(graphs),
             lambda stage: to_model(graphs[stage], bindings).SerializeToString(),
+            str(self.variant.timing) if self.variant.timing and self._is_fast else "",
         )
 
     def _nodes(self, graph: onnx.Graph, phase: Phase, made: dict[str, Ids]) -> list[Node]:
@@ -229,6 +231,7 @@ class _RegionView:
                 counterpart=self._counterpart(node) if phase == "backward" else None,
                 region=self.id,
                 onnx_name=node.name,
+                torch_op=operator_name(self.site.fragment.calls[node.place.call].target),
                 flops=self.costs.flops(node),
                 seconds=self.times.get((phase, node.name)),
             )

@@ -25,14 +25,16 @@ def unpooled() -> Iterator[None]:
         pooled = before
 
 
-_share_one_arena = functools.cache(runtime.share_one_arena)
+def configure(options: runtime.ort.SessionOptions) -> None:
+    if pooled and not _idle_session.cache_info().currsize:
+        release()  # the arena never returns its first chunk, and takes large ones only after a release
+    _set_allocator(options, pooled)
 
 
-def configure(options: runtime.ort.SessionOptions, use_arena: bool) -> None:
+def _set_allocator(options: runtime.ort.SessionOptions, use_arena: bool) -> None:
     # ORT's planner would hold each freed buffer for a later value of its shape, and so raise the peak.
     options.enable_mem_pattern = options.enable_mem_reuse = options.enable_cpu_mem_arena = False
     if use_arena:
-        _share_one_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
 
 
@@ -41,7 +43,8 @@ def _idle_session() -> runtime.ort.InferenceSession:
     g, options = Builder(), runtime.ort.SessionOptions()
     g.graph.outputs = [(-g.input("x", torch.float32, (1,))).name]
     options.intra_op_num_threads, options.log_severity_level = 1, runtime.FATAL_ONLY
-    configure(options, use_arena=True)
+    runtime.share_one_arena()
+    _set_allocator(options, use_arena=True)
     return runtime.ort.InferenceSession(to_model(g.graph).SerializeToString(), options, ["CPUExecutionProvider"])
 
 

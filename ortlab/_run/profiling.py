@@ -2,10 +2,12 @@
 
 import json
 import tempfile
+import timeit
 from pathlib import Path
 
 import torch
 
+from .._partition.masks import draw_cheap_mask, draw_mask
 from .._recompute.stash import Rebuilt
 from .variant import Runner, Variant
 
@@ -13,8 +15,8 @@ _RUNS = 4
 _SUFFIX = "_kernel_time"
 
 
-def time_nodes(variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...]) -> dict[tuple[str, str], float]:
-    """The least time of each node, by pass and name."""
+def time_nodes(variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast: bool) -> dict[tuple[str, str], float]:
+    """The least time of each node, by pass and name. Drawing a dropout mask counts at the node that reads it."""
     sized, generator = variant.sized(sizes), torch.Generator().manual_seed(0)
 
     def made_up(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -38,4 +40,16 @@ def time_nodes(variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...]) -> di
                 if event["name"].endswith(_SUFFIX):
                     key, seconds = (phase, event["name"].removesuffix(_SUFFIX)), event["dur"] * 1e-6
                     times[key] = min(times.get(key, seconds), seconds)
+    for node in runner.halves.forward.nodes:
+        if (
+            node.op == "DequantizeLinear" and node.inputs[0] in variant.flow.inputs
+        ):  # a dropout mask, which PyTorch draws
+            mask = inputs[variant.flow.inputs.index(node.inputs[0])]
+            times["forward", node.name] += _time_mask(mask.shape, fast)
     return times
+
+
+def _time_mask(shape: torch.Size, fast: bool) -> float:
+    with torch.random.fork_rng(devices=()):
+        draw = draw_cheap_mask if fast else draw_mask
+        return min(timeit.repeat(lambda: draw(shape, list(range(len(shape))), 0.1), number=1, repeat=2))

@@ -28,6 +28,7 @@ class GraphCall:
     scope: Scope
     sizes: dict[sympy.Symbol, int]
     sources: dict[Value, Port | int]  # for each activation input, what made it, or else where it lives
+    fast: bool
     runs: list[RegionRun | bool]  # one a step; for an operator, whether its result has a gradient
 
     @property
@@ -64,7 +65,7 @@ class Program:
             raise StrictError(_strict_message(self.left_out[0], scope))
         sizes = {symbol: args[at].size(axis) if how else args[at] for symbol, (at, how, axis) in self._symbols.items()}
         sources = {value: recording.port_of(args[at]) or id(args[at]) for at, value in self._activations}
-        call = GraphCall(self, scope, sizes, sources, [])
+        call = GraphCall(self, scope, sizes, sources, options.fast, [])
         values = dict(zip(self.inputs, args, strict=True))
 
         def resolve(leaf: Value | sympy.Expr) -> Any:

@@ -23,7 +23,7 @@ from .variant import Doubted, Runner, Sized, Variant
 MAX_VARIANTS = 16  # for one region: sets of trainable inputs
 MAX_RUNNERS = 8  # for one variant: recompute choices and thread counts
 
-_DOUBTED = "its input holds NaN or infinity, which ORT's pooling kernel skips"
+_DOUBTED = "its input holds NaN, infinity or a value out of range, on which an ORT kernel differs from PyTorch's"
 
 
 class RegionRun(NamedTuple):
@@ -37,8 +37,6 @@ class Region:
     def __init__(self, fragment: Fragment, resident: tuple[bool, ...]) -> None:
         self.fragment, self.resident = fragment, resident
         self._variants: dict[tuple[tuple[int, ...], str], Variant | str] = {}  # or why there is none
-        self._checked: set[Variant] = set()
-        self._measured: set[Variant] = set()
 
     def __call__(
         self,
@@ -60,16 +58,14 @@ class Region:
             return self._in_pytorch(inputs, sizes, "an index is out of range", strict=False)
         rebuilt = choose(variant) if variant.joint.receivers else NOTHING
         try:
-            if variant not in self._checked and (failure := self._check(variant, rebuilt, inputs, sized, recording)):
+            if not variant.is_checked and (failure := self._check(variant, rebuilt, inputs, sized, recording)):
                 self._variants[key] = failure
                 return self._in_pytorch(inputs, sizes, failure, options.strict)
             runner = self._runner(variant, rebuilt, recording)
             if options.fast and not rebuilt and not options.strict:
-                if variant not in self._measured:
-                    variant.slower = Trial(variant, runner, inputs, sized).measure()
-                    self._measured.add(variant)
-                if variant.slower:
-                    return self._in_pytorch(inputs, sizes, variant.slower, strict=False)
+                variant.timing = variant.timing or Trial(variant, runner, inputs, sized).measure()
+                if variant.timing.favours_pytorch:
+                    return self._in_pytorch(inputs, sizes, str(variant.timing), strict=False)
             if runner.receivers:
                 return OrtRegion.apply(runner, sized, *inputs)[0], RegionRun(variant, rebuilt, "", True)
             with torch.no_grad():
@@ -96,9 +92,7 @@ class Region:
         except Exception as error:
             variant = _failed(f"its graph could not be built ({_first_line(error)})", recording)
         if len(self._variants) >= MAX_VARIANTS:
-            oldest = self._variants.pop(next(iter(self._variants)))
-            self._checked.discard(oldest)  # type: ignore[arg-type]
-            self._measured.discard(oldest)  # type: ignore[arg-type]
+            del self._variants[next(iter(self._variants))]
             _note(recording, f"A region reached its bound of {MAX_VARIANTS} gradient graphs, and dropped the oldest.")
         self._variants[key] = variant
         recording.builds.append(
@@ -112,14 +106,14 @@ class Region:
         if runner is None:
             start = time.perf_counter()
             is_new_choice = all(known[0] != rebuilt for known in variant.runners)
-            cause = "the recompute choice changed" if is_new_choice else "the threads or the allocator changed"
+            cause = "the recompute choice changed" if is_new_choice else "the number of threads changed"
             if len(variant.runners) >= MAX_RUNNERS:
                 del variant.runners[next(iter(variant.runners))]
                 _note(
                     recording, f"A region reached its bound of {MAX_RUNNERS} pairs of sessions, and dropped the oldest."
                 )
             runner = variant.runners[key] = Runner(variant, rebuilt, key[1])
-            if len(variant.runners) > 1 or not recording.builds:
+            if memory.pooled and (len(variant.runners) > 1 or not recording.builds):
                 recording.builds.append(Build("session", cause, time.perf_counter() - start))
         return runner
 
@@ -143,7 +137,7 @@ class Region:
                 fault = _first_line(error)
         if fault:
             return _failed(f"ORT disagreed with PyTorch when it was checked: {fault}", recording)
-        self._checked.add(variant)
+        variant.is_checked = True
         if recording.builds:
             last = recording.builds[-1]
             recording.builds[-1] = Build(last.kind, last.cause, last.seconds + time.perf_counter() - start)
@@ -166,4 +160,4 @@ def _note(recording: Recording, note: str) -> None:
 
 
 def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"

@@ -33,7 +33,7 @@ class Session:
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the graph's own order, which is our schedule
         options.intra_op_num_threads, options.log_severity_level = threads, runtime.FATAL_ONLY
         options.add_session_config_entry("session.force_spinning_stop", "1")  # hands the cores back after a run
-        memory.configure(options, memory.pooled)
+        memory.configure(options)
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         model = to_model(graph)

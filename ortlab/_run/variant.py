@@ -10,11 +10,14 @@ from .._lower.dims import Bindings, evaluate, numel
 from .._lower.fragment import Fragment, Slot, substitute
 from .._lower.graph import Graph
 from .._lower.lowering import index_ranges
+from .._model.units import format_seconds
 from .._recompute.stash import Dataflow, Rebuilt
+from .._recompute.uses import NOTHING
 from .replay import plan_replay
 from .session import Session
 
 MAX_SIZES = 256
+_CLEARLY_QUICKER = 0.9
 _ONE_THREAD_BELOW = 1 << 15  # elements; waking a second thread would take longer than the work
 
 
@@ -40,6 +43,19 @@ class Sized:
 
 
 @dataclass(frozen=True, slots=True)
+class Timing:
+    ort: float
+    pytorch: float
+
+    @property
+    def favours_pytorch(self) -> bool:
+        return self.pytorch < _CLEARLY_QUICKER * self.ort
+
+    def __str__(self) -> str:
+        return f"fast=True measured {format_seconds(self.pytorch)} in PyTorch against {format_seconds(self.ort)} in ORT"
+
+
+@dataclass(frozen=True, slots=True)
 class _Operand:
     slot: int
     shape: tuple
@@ -51,8 +67,11 @@ class Variant:
         self.fragment, self.resident, self.wanted = fragment, resident, wanted
         self.joint = derive(fragment, wanted, source)
         self.flow = Dataflow(self.joint)
+        replay = plan_replay(fragment, self.flow, self.flow.walk(NOTHING)[0], resident)
+        self.flow.pinned = [self.flow.inputs[at] for at in replay.kept]
         self.runners: dict[tuple[Rebuilt, int, bool], Runner] = {}
-        self.slower = ""  # with fast=True: the measurement that found PyTorch quicker
+        self.is_checked = False
+        self.timing: Timing | None = None  # measured with fast=True
         sizes = [numel(meta.shape) for meta in fragment.metas]
         self.is_small = all(isinstance(size, int) and size < _ONE_THREAD_BELOW for size in sizes)
         self._sized: dict[tuple[int, ...], Sized] = {}
@@ -105,6 +124,7 @@ class Runner:
         self.backward_session = open_session(self.halves.backward, "backward") if joint.receivers else None
         available = [*flow.inputs, *self.halves.forward.outputs]
         self._stash = [available.index(name) for name in self.halves.stash]
+        self._read = len(self.halves.backward.inputs) - 1
         self._doubts = slice(1 + len(joint.updated), len(joint.forward_outputs))
         self.replay = plan_replay(variant.fragment, flow, self.halves.stash, variant.resident)
 
@@ -124,7 +144,8 @@ class Runner:
         """One entry for each input."""
         assert self.backward_session is not None
         gradients: list[torch.Tensor | None] = [None] * len(sized.input_shapes)
-        for at, gradient in zip(self.receivers, self.backward_session.run([*stash, grad], sized.table), strict=True):
+        results = self.backward_session.run([*stash[: self._read], grad], sized.table)
+        for at, gradient in zip(self.receivers, results, strict=True):
             gradients[at] = _shaped(gradient, sized.input_shapes[at])
         return gradients
 

@@ -59,7 +59,8 @@ class Report:
     def _subtitle(self) -> str:
         if not self._step:
             return "never called"
-        return f"last step: {'train' if self._step.training else 'eval'}, gradients {'on' if self._step.grad_enabled else 'off'}"
+        mode = "train" if self._step.training else "eval"
+        return f"last step: {mode}, gradients {'on' if self._step.grad_enabled else 'off'}"
 
     def _shares(self) -> list[tuple[float, str]]:
         operators = f"{_percent(self.operators_share)} of operators in ORT ({self._in_ort} of {self._operators})"
@@ -82,10 +83,6 @@ class Report:
         ):
             drawn = "by a quicker generator, seeded by PyTorch's" if self._fast else "by PyTorch, so they are its own"
             facts.append(f"Dropout masks are drawn {drawn}.")
-        if self._fast:
-            facts.append(
-                "fast=True: a region runs in ORT unless it is listed with a measurement that favoured PyTorch."
-            )
         return [*facts, *step.notes]
 
     def _tables(self) -> list[tuple[str, Sequence[str], list[Sequence[object]]]]:
@@ -100,6 +97,11 @@ class Report:
                         [*rows[:_MOST_ROWS]],
                     )
                 )
+        measured = [region for region in self._step.regions.values() if region.measured] if self._step else []
+        if chosen := _rows([LeftOut("", region.module, "", region.measured, 1) for region in measured]):
+            tables.append(
+                ("Chosen for ORT", ("module", "calls", "reason"), [(row[2], row[1], row[4]) for row in chosen])
+            )
         if numbered := list(enumerate(self._transitions, 1)):
             more = f" (the last {_MOST_TRANSITIONS} of {len(numbered)})" if len(numbered) > _MOST_TRANSITIONS else ""
             tables.append(

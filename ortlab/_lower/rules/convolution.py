@@ -81,11 +81,12 @@ def weight_gradient(dy: Term, x: Term, window: Window, shape: Shape) -> Term:
     """Convolves the input with the gradient, the batch taking the place of the channels."""
     groups, rank, batch = window.groups, x.rank - 2, x.shape[0]
     x = x.pad(window.before, window.after)
+    for axis, (span, stride) in enumerate(zip(window.spans(shape[2:]), window.strides, strict=True), 2):
+        x = x.narrow(axis, 0, tidy((dy.shape[axis] - 1) * stride + span) if stride > 1 else x.shape[axis])
     spatial = x.shape[2:]
     images = x.reshape(batch, groups, shape[1], *spatial).swap(0, 2).reshape(shape[1], groups * batch, *spatial)
-    dw = convolve(images, dy.swap(0, 1), None, Window(window.dilations, [0] * rank, [0] * rank, window.strides, groups))
-    for axis in range(2, dw.rank):
-        dw = dw.narrow(axis, 0, shape[axis])
+    sliding = Window(window.dilations, [0] * rank, [0] * rank, window.strides, groups)
+    dw = convolve(images, dy.swap(0, 1), None, sliding, shape[2:])
     return dw.swap(0, 1).reshape(*shape)
 
 

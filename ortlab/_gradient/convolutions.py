@@ -1,0 +1,84 @@
+"""Runs convolutions on ORT's blocked-channel kernels, which are several times quicker than its plain one.
+
+ORT only does this itself for constant weights. Here the weights are put into that layout on every run.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _ort_internals as runtime
+from .._lower.builder import Builder, Term
+from .._lower.dims import Dim, Shape, is_static, numel, tidy
+from .._lower.graph import Node
+from .._lower.serialize import to_model
+from .rewriting import Rewriter
+
+_BLOCKED = "com.microsoft.nchwc"
+_SMALL = 1 << 18  # multiply-adds, below which changing the layout costs more than it saves
+
+
+@functools.cache
+def _block_size() -> int:
+    """How many channels this processor's kernels take together, or 0 if it has no such kernels."""
+    g, options = Builder(), runtime.ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, runtime.FATAL_ONLY
+    g.graph.outputs = [g.input("x", torch.float32, (1, 4, 1, 1)).apply("ReorderInput", domain=_BLOCKED).name]
+    model = to_model(g.graph)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    try:
+        session = runtime.ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception:  # ORT's errors share no narrower base
+        return 0
+    size = session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1]
+    return size if size > 4 else 0
+
+
+def _filled(x: Term, axis: int, block: int) -> Term:
+    """With zeros up to a whole number of blocks."""
+    missing: list[Dim] = [0] * (x.rank - axis)
+    return x.pad(missing, [tidy(-x.shape[axis] % block), *missing[1:]])
+
+
+def _blocked(x: Term, block: int) -> Term:
+    return _filled(x, 1, block).apply("ReorderInput", domain=_BLOCKED)
+
+
+def _as_product(x: Term, weight: Term, dilations: list[int], shape: Shape) -> Term:
+    """A single window, as in the weight gradient of a 1x1 convolution."""
+    for axis, step in enumerate(dilations, 2):
+        x = x.narrow(axis, 0, weight.shape[axis], step)
+    rows, filters = (each.reshape(each.shape[0], numel(weight.shape[1:])) for each in (x, weight))
+    return x.g.op("Gemm", rows, filters, transB=1).reshape(*shape)
+
+
+def speed_up_convolution(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    if node.op != "Conv" or node.domain:
+        return None
+    g, options, (x, weight, *bias) = r.g, node.attributes, inputs
+    shape, groups = g.graph.types[node.outputs[0]].shape, options["group"]
+    g.place = replace(node.place, stands_for=node.place.stands_for or node.op)
+    is_dense = groups == 1 and not any(options["pads"])
+    if is_dense and numel(shape[2:]) == 1 and not bias:
+        return _as_product(x, weight, options["dilations"], shape)
+
+    work, block = numel([*shape, *weight.shape[1:]]), _block_size()
+    is_product = is_dense and numel(weight.shape[2:]) == 1 and set(options["strides"]) == {1}  # plain Conv is a Gemm
+    if x.rank != 4 or not block or is_product or not is_static(shape[1:2]) or (is_static([work]) and work < _SMALL):
+        return None
+    is_depthwise = groups == x.shape[1] == shape[1] and groups % block == 0
+    if groups != 1 and not is_depthwise:
+        return None
+
+    is_narrow = groups == 1 and isinstance(x.shape[1], int) and x.shape[1] < block  # then ORT reads the plain layout
+    together = 1 if is_narrow or is_depthwise else block
+    by_input = _blocked(_filled(weight.swap(0, 1), 0, together), block)  # [input, output block, y, x, output]
+    (ins, outs), kernel = by_input.shape[:2], weight.shape[2:]
+    parts = by_input.reshape(ins // together, together, outs // block, numel(kernel), block)
+    filters = parts.permute(2, 0, 3, 1, 4).reshape(outs, ins, *kernel)
+    operands = x if is_narrow else _blocked(x, block), filters, *(_filled(each, 0, block) for each in bias)
+    y = g.op("Conv", *operands, domain=_BLOCKED, shape=(shape[0], outs, *shape[2:]), **options)
+    return y.apply("ReorderOutput", domain=_BLOCKED, channels=shape[1], shape=shape)

@@ -1,0 +1,99 @@
+import json
+
+import pytest
+
+import ortlab
+from tests.engine.stash import Twins, small_gpt
+
+
+@pytest.fixture(scope="module")
+def wrapped():
+    return Twins(*small_gpt()).step().wrapped
+
+
+def enabled(table):
+    return {plan.name for plan in table if plan.enabled}
+
+
+FILES = {
+    "plain": b'["Gelu+:1:-1", "LayerNormalization+:1:-1"]',
+    "several to a string": b'["Gelu+:1:-1,LayerNormalization+:2:-1,Gemm+:0:-1"]',
+    "a byte order mark and CRLF": b'\xef\xbb\xbf[\r\n "Gelu+:1:-1",\r\n "LayerNormalization+:1:-1"\r\n]\r\n',
+    "UTF-16": '["Gelu+:1:-1", "LayerNormalization+:1:-1"]'.encode("utf-16"),
+    "spaces and a last comma": b'[" Gelu+ : 1 : -1 , ", "LayerNormalization+:1:-1",]',
+    "comments and single quotes": b"// saved by hand\n['Gelu+:1:-1', /* norms */ 'LayerNormalization+:1:-1']",
+    "ORTModule's fused names": b'["BiasGelu+:1:-1", "Reshape+LayerNormalization+:1:-1", "Where+:0:-1"]',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_plan_files_as_people_save_them(wrapped, tmp_path, name):
+    path = tmp_path / "plan.json"
+    path.write_bytes(FILES[name])
+    assert enabled(ortlab.set_recompute(wrapped, path)) == {"Gelu+", "LayerNormalization+"}
+    assert enabled(ortlab.set_recompute(wrapped, str(path))) == {"Gelu+", "LayerNormalization+"}
+
+
+def test_ortmodules_name_for_a_plan_that_starts_with_a_product(wrapped):
+    assert enabled(ortlab.set_recompute(wrapped, "Add+Softmax+")) == {"FusedMatMul+Add+Softmax+"}
+
+
+def test_a_saved_file_gives_the_same_selection(wrapped, tmp_path):
+    table = ortlab.set_recompute(wrapped, ["Gelu+:1:2", "Gemm+"])
+    path = table.save(tmp_path / "plan.json")
+    assert sorted(json.loads(path.read_text())) == ["Gelu+:1:2", "Gemm+:1:-1"]
+    ortlab.set_recompute(wrapped, "off")
+    assert ortlab.set_recompute(wrapped, path).summary.stash_bytes == table.summary.stash_bytes
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{"Gelu+": 1}', "it holds a dict"),
+        (b"", "not a JSON array"),
+        (b'["Gelu+:1:-1"', "not a JSON array"),
+        (b"[1]", "not 1"),
+        (b'["Gelu+:3:-1"]', "strategy"),
+        (b'["Gelu"]', "ends with '\\+'"),
+        (b"\xff\xfe\xfd", "not a JSON array"),
+        (b" " * (2 << 20), "over 1 MiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_names_its_fault(wrapped, tmp_path, content, cause):
+    path = tmp_path / "plan.json"
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=cause):
+        ortlab.set_recompute(wrapped, path)
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ("missing.json", "cannot read the plan file"),
+        ("layer", "the nearest are layers"),
+        ("150%", "from 0% to 100%"),
+        ("-5MB", "a budget is a size"),
+        ("300", "not a recompute spec"),
+        ("", "not a recompute spec"),
+        (0.5, "recompute takes"),
+        (None, "recompute takes"),
+        (["Gelu+:1:-2"], "count"),
+        (["Gelu+:x"], "name:strategy:count"),
+        (["Softmax+"], "the nearest are FusedMatMul\\+Add\\+Softmax\\+"),
+        (["blocks.*.mlp"], "pattern of a module"),
+    ],
+)
+def test_a_bad_spec_names_its_fault_and_changes_nothing(wrapped, spec, cause):
+    ortlab.set_recompute(wrapped, "Gelu+")
+    for change in lambda: ortlab.set_recompute(wrapped, spec), lambda: ortlab.wrap(wrapped, recompute=spec):
+        with pytest.raises((ValueError, TypeError), match=cause):
+            change()
+        assert enabled(ortlab.plans(wrapped)) == {"Gelu+"}
+
+
+@pytest.mark.parametrize("spec", ["0.3 MB", "300kb", "290KiB", " 50 % "])
+def test_budgets_as_people_type_them(wrapped, spec):
+    summary = ortlab.set_recompute(wrapped, spec).summary
+    limit = summary.stash_bytes_off / 2 if "%" in spec else 300_000
+    assert 0.8 * limit < summary.stash_bytes <= limit
