@@ -10,6 +10,7 @@ from . import rules  # noqa: F401  (fills the table)
 from .builder import Builder, Term
 from .fragment import Call, Fragment, Meta, Slot, leaves, substitute
 from .graph import Place, Type
+from .reasons import why_unlisted
 from .table import RULES, IndexRange, Unsupported, require
 
 RESULT_TYPES = frozenset({torch.float32, torch.int64, torch.bool})
@@ -61,7 +62,7 @@ def refusal(call: Call, metas: Sequence[Meta]) -> str:
     """Why the call must stay in PyTorch, or "" if ORT can run it. `metas` describes the slots."""
     inputs = {slot.index: metas[slot.index] for slot in leaves(call.args, Slot)}
     try:
-        require(call.target in RULES, "it is not among the operators that ortlab has checked in ORT")
+        require(call.target in RULES, why_unlisted(call.target))
         for meta in *inputs.values(), call.meta:
             allowed = RESULT_TYPES if meta is call.meta else INPUT_TYPES
             require(meta.dtype in allowed, f"ORT lacks trustworthy training kernels for {meta.dtype}")

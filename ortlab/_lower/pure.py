@@ -50,3 +50,9 @@ def min_values(x: Tensor, dim: int, keepdim: bool) -> Tensor:
 
 def literal(values: list, shape: list[int], dtype: torch.dtype) -> Tensor:
     return torch.tensor(values, dtype=dtype, device="cpu").reshape(shape)
+
+
+def overwritten(x: Tensor, new: Tensor | float) -> Tensor:
+    """What `copy_` and `fill_` leave in x, which still gets a gradient of zeros."""
+    new = torch.as_tensor(new, dtype=x.dtype, device=x.device)
+    return torch.where(torch.ones((), dtype=torch.bool, device=x.device), new, x)

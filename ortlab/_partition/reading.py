@@ -13,9 +13,12 @@ from .._lower.dims import tidy
 from .._lower.fragment import Meta, Slot, exact_key, leaves, substitute
 from .._recording import Origin
 from .._torch_internals import tracing
+from .examples import meta_of, obstacle_of, order_of
+from .interception import trace_call
 from .masks import draw_mask
+from .numbers import as_tensor, pass_floats_as_tensors
 from .ops import Kind, Op, Storage, Trace, Value
-from .templates import Template, meta_of, obstacle_of, order_of, trace_call
+from .templates import CHANGING_NUMBER, Template
 
 _NOWHERE = Origin((("", ""),), "")
 _TRACEABLE_PACKAGES = {"torch", "operator", "_operator", "builtins", "einops"}
@@ -42,7 +45,9 @@ def _callable(node: fx.Node, root: fx.GraphModule) -> Callable[..., Any]:
 
 
 def _is_traceable(node: fx.Node) -> bool:
-    if not (leaves(_example(node), torch.Tensor) or node.target is operator.setitem):
+    if not (leaves(_example(node), torch.Tensor) or node.target is operator.setitem) or node.kwargs.get(
+        "requires_grad"
+    ):
         return False
     package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
     from_torch = package in _TRACEABLE_PACKAGES and not tracing.is_higher_order(node.target)
@@ -87,7 +92,8 @@ class _Reader:
 
     def describe(self, example: Any, storages: tuple[Storage, ...]) -> Value:
         if not isinstance(example, torch.Tensor):
-            return Value(None, storages, obstacle="it takes a Python number that changes between calls")
+            # Whether a float stays symbolic shows only when its user is traced.
+            return Value(None, storages, obstacle="" if isinstance(example, torch.SymFloat) else CHANGING_NUMBER)
         if obstacle := obstacle_of(example):
             return Value(meta_of(example) if not example.is_nested else None, storages, obstacle=obstacle)
         meta = meta_of(example)
@@ -135,18 +141,19 @@ class _Reader:
 
         operands = [each for each in node.all_input_nodes if isinstance(_example(each), torch.Tensor)]
         operands = list({id(_example(each)): each for each in operands}.values())
-        template = self.template(node, operands, make_pure=False) if _is_traceable(node) else None
+        template = self.template(node, operands, owns_first=False) if _is_traceable(node) else None
         if template is None:
             return self.as_written(node, None, operands, "ortlab cannot see which operators it runs")
         reason = self.obstacle(node)
-        if not reason and template.written == {0} and template.can_be_pure and self.is_private(node, operands[0]):
-            made_pure = self.template(node, operands, make_pure=True)
-            if made_pure and not made_pure.whole and not any(step.refusal for step in made_pure.steps[-1:]):
+        if not reason and template.written == {0} and self.is_private(node, operands[0]):
+            made_pure = self.template(node, operands, owns_first=True)
+            if made_pure and not made_pure.whole:
                 return self.replace_written(node, made_pure, operands)
+            reason = made_pure.whole if made_pure else ""
         refusals = [step.refusal for step in template.steps if step.call.target is not draw_mask]
         worthwhile = any(not step.refusal and step.view_of is None for step in template.steps) or not any(refusals)
         if not reason and not template.whole and worthwhile and (template.steps or self.passes_through(node)):
-            return self.inline(node, template, operands)
+            return _result(template, self.inline(node, template, operands))
         return self.as_written(node, template, operands, reason or template.whole or next(filter(None, refusals), ""))
 
     def passes_through(self, node: fx.Node) -> bool:
@@ -159,7 +166,7 @@ class _Reader:
         values = leaves(self.resolve([node.args, node.kwargs]), Value) + results
         return next((value.obstacle for value in values if value.obstacle), "")
 
-    def template(self, node: fx.Node, operands: list[fx.Node], make_pure: bool) -> Template | None:
+    def template(self, node: fx.Node, operands: list[fx.Node], owns_first: bool) -> Template | None:
         """Equal nodes are traced once, so 48 blocks cost what one does."""
         tensors = [_example(each) for each in operands]
         if any(id(tensor) in self.reshaped for tensor in [*tensors, *leaves(_example(node), torch.Tensor)]):
@@ -171,11 +178,11 @@ class _Reader:
             plain = substitute((args, kwargs), torch.SymInt | torch.SymFloat | torch.SymBool, lambda s: s.node.expr)
             shared = [[tracing.storage_id(each) for each in tensors].index(tracing.storage_id(own)) for own in tensors]
             arguments = substitute(plain, torch.Tensor, lambda tensor: slots[id(tensor)])
-            key = node.op, node.target, make_pure, exact_key([arguments, layouts, shared])
+            key = node.op, node.target, owns_first, exact_key([arguments, layouts, shared])
             if key not in self.templates:
                 self.templates[key] = None
                 run = _callable(node, self.module)
-                self.templates[key] = trace_call(lambda: run(*args, **kwargs), tensors, self.fake_mode, make_pure)
+                self.templates[key] = trace_call(lambda: run(*args, **kwargs), tensors, self.fake_mode, owns_first)
         except Exception:  # whatever fake tensors cannot do is left to PyTorch
             return None
         return self.templates[key]
@@ -191,18 +198,19 @@ class _Reader:
         others = [holder for holder in self.holders[storage] if self.values[holder] is not value]
         return all(self.position[user] < now for holder in others for user in holder.users)
 
-    def replace_written(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Value:
-        old = self.values[operands[0]]
-        new = self.inline(node, template, operands)
+    def replace_written(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Any:
+        old, slots = self.values[operands[0]], self.inline(node, template, operands)
+        new = slots[template.first]
         if new is not old:
             new.order = old.order
             for holder in self.holders[old.storages[0]]:
                 if self.values[holder] is old:
                     self.values[holder] = new
                     self.holders.setdefault(new.storages[0], []).append(holder)
-        return new
+        return _result(template, slots)
 
-    def inline(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Any:
+    def inline(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> list[Value]:
+        """Adds the template's steps to the trace, and returns the value of each slot."""
         slots: list[Value] = [self.values[each] for each in operands]
         for step in template.steps:
             is_view = step.view_of is not None
@@ -215,7 +223,7 @@ class _Reader:
             op = Op(kind, step.name, step.call.target, args, None, result, _origin(node), self.epoch, step.refusal)
             self.trace.ops.append(replace(op, is_view=is_view, writes=writes, flops=step.flops))
             slots.append(result)
-        return substitute(template.result, Slot, lambda slot: slots[slot.index])
+        return slots
 
     def as_written(self, node: fx.Node, template: Template | None, operands: list[fx.Node], reason: str) -> Value:
         """The node runs in PyTorch exactly as the user wrote it."""
@@ -232,7 +240,7 @@ class _Reader:
         result = self.describe(example, tuple(dict.fromkeys(storages)) or (Storage(epoch=self.epoch),))
         op = Op(Kind.GLUE, _name(node), _callable(node, self.module), args, kwargs, result, _origin(node), self.epoch)
         seen = tuple(storage for value in op.operands for storage in value.storages)
-        reads_only = node.target is operator.getitem or isinstance(example, _NUMBERS)
+        reads_only = node.target in (operator.getitem, as_tensor) or isinstance(example, _NUMBERS)
         if template and (template.steps or template.whole):
             written = template.written.union(*(step.updates for step in template.steps)) & set(range(len(operands)))
             op.writes = tuple(storage for index in written for storage in self.values[operands[index]].storages)
@@ -254,9 +262,14 @@ class _Reader:
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 
 
+def _result(template: Template, slots: list[Value]) -> Any:
+    return substitute(template.result, Slot, lambda slot: slots[slot.index])
+
+
 def _origin(node: fx.Node) -> Origin:
     return node.meta.get("origin", _NOWHERE)
 
 
 def read(module: fx.GraphModule, examples: Sequence[Any]) -> Trace:
+    pass_floats_as_tensors(module.graph)
     return _Reader(module, examples).read()

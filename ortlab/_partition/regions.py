@@ -11,11 +11,18 @@ import torch
 from .._lower.dims import Dim
 from .._lower.fragment import Call, Fragment, Meta, Slot, leaves, substitute
 from .._lower.lowering import index_ranges
+from .._lower.table import overload
 from .._recording import Origin
 from .blocks import find_blocks
 from .ops import Kind, Op, Storage, Trace, Value
 
 MAX_REGION_OPERATORS = 400
+aten = torch.ops.aten
+_ANY_STRIDES = {
+    aten.view.default: aten.reshape.default,
+    overload("_unsafe_view"): aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
 
 
 @dataclass(eq=False)
@@ -112,11 +119,11 @@ def _site(group: _Group) -> Site:
     made = {op.result for op in members}
     operands = list(dict.fromkeys(value for op in members for value in op.operands if value not in made))
     slots = {value: Slot(index) for index, value in enumerate([*operands, *(op.result for op in members)])}
-    calls = [Call(op.target, substitute(op.args, Value, slots.__getitem__), _meta(op.result)) for op in members]
+    calls = [_call(op, slots) for op in members]
     origins, result, restore = [op.origin for op in members], members[-1].result, None
     if result.order:
         in_memory = Meta(result.dtype, tuple(result.shape[axis] for axis in result.order))
-        calls.append(Call(torch.ops.aten.permute.default, (slots[result], list(result.order)), in_memory))
+        calls.append(Call(aten.permute.default, (slots[result], list(result.order)), in_memory))
         origins.append(origins[-1])
         restore = tuple(map(result.order.index, range(len(result.order))))
     updated = {storage for op in members for storage in op.writes}
@@ -128,6 +135,12 @@ def _site(group: _Group) -> Site:
     flops = (*(op.flops for op in members), 0)[: len(calls)]
     fragment = Fragment(tuple(map(_meta, operands)), tuple(calls))
     return Site(fragment, operands, result, tuple(origins), flops, restore, copied)
+
+
+def _call(op: Op, slots: dict[Value, Slot]) -> Call:
+    """A stand-in need not have the strides that made a `view` possible, when PyTorch runs the fragment."""
+    target = _ANY_STRIDES.get(op.target, op.target)
+    return Call(target, substitute(op.args, Value, slots.__getitem__), _meta(op.result))
 
 
 def _meta(value: Value) -> Meta:

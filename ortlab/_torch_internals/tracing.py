@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode_temporarily
 
 to_capsule = torch._C._to_dlpack
 from_capsule = torch._C._from_dlpack
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 without_modes = _disable_current_modes
+unintercepted = _pop_mode_temporarily
 
 
 def is_aten(target: Any) -> bool:
@@ -47,11 +48,37 @@ def written_arguments(target: Any) -> list[int]:
     return [at for at, each in enumerate(target._schema.arguments) if each.alias_info and each.alias_info.is_write]
 
 
+def _parameter_types(target: Any) -> list[str]:
+    return [str(each.type) for each in target._schema.arguments]
+
+
+@functools.cache
 def out_of_place(target: Any) -> Any:
     """The overload that returns what an in-place one writes, or None."""
     name = operator_name(target)
     name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
-    return getattr(getattr(torch.ops.aten, name, None), target._overloadname, None)
+    packet: Any = getattr(torch.ops.aten, name, None) if target.namespace == "aten" else None
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    alike = [each for each in overloads if _parameter_types(each) == _parameter_types(target)]
+    return next((each for each in alike if not written_arguments(each)), None)
+
+
+def definition_of(target: Any) -> Callable[..., Any] | None:
+    """The code of an operator that merely calls others, which are then what autograd differentiates."""
+    composite = torch.DispatchKey.CompositeImplicitAutograd
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, target.name())
+    if target.namespace != "aten" or not has_kernel(composite) or has_kernel(torch.DispatchKey.CPU):
+        return None
+
+    def run(*args: Any) -> Any:
+        split = len(args) - len(_keywords(target))
+        return target._op_dk(composite, *args[:split], **dict(zip(_keywords(target), args[split:], strict=True)))
+
+    return run
+
+
+def is_random(target: Any) -> bool:
+    return is_aten(target) and torch.Tag.nondeterministic_seeded in target.tags
 
 
 @functools.cache
@@ -91,7 +118,9 @@ def fake_mode_of(examples: Sequence[Any]) -> Any:
     return own or torch._guards.detect_fake_mode(examples)
 
 
-class _Interceptor(TorchDispatchMode):
+class Interceptor(TorchDispatchMode):
+    """Hands each ATen call to `handle`, with every argument in the schema's order."""
+
     def __init__(self, handle: Callable[[Any, list[Any]], Any]) -> None:
         super().__init__()
         self.handle = handle
@@ -105,7 +134,7 @@ class _Interceptor(TorchDispatchMode):
 @contextlib.contextmanager
 def intercept_aten(fake_mode: Any, handle: Callable[[Any, list[Any]], Any]) -> Iterator[None]:
     """Below autograd, composite operators such as linear and dropout arrive whole."""
-    with fake_mode, enable_python_dispatcher(), torch._C._AutoDispatchBelowADInplaceOrView(), _Interceptor(handle):
+    with fake_mode, enable_python_dispatcher(), torch._C._AutoDispatchBelowADInplaceOrView(), Interceptor(handle):
         yield
 
 

@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     attention,
     convolution,
     factories,
+    functions,
     indexing,
     layout,
     linear,
@@ -13,4 +14,6 @@ from . import (  # noqa: F401
     normalization,
     pooling,
     reductions,
+    resampling,
+    scattering,
 )

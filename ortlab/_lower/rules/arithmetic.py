@@ -116,7 +116,7 @@ def _unary(op: str) -> Callable[[Builder, Term], Term]:
     return lambda g, x: _operands(g, x)[0].apply(op)
 
 
-for _op in "Neg", "Abs", "Exp", "Log", "Sqrt", "Reciprocal", "Sin", "Cos", "Erf", "Tanh", "Sigmoid":
+for _op in "Neg", "Abs", "Exp", "Log", "Sqrt", "Reciprocal", "Sin", "Erf", "Tanh", "Sigmoid":
     rule(_op.lower())(_unary(_op))
 
 

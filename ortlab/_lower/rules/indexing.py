@@ -10,7 +10,7 @@ from ..dims import broadcast, numel
 from ..table import IndexRange, require, rule
 
 
-def _indices(index: Term) -> Term:
+def as_indices(index: Term) -> Term:
     require(index.dtype in (torch.int64, torch.int32), "the size of its result depends on a mask")
     return index.cast(torch.int64)
 
@@ -22,33 +22,33 @@ def _look_up(x: Term, axis: int, index: Term) -> Term:
     return found.reshape(*shape)
 
 
-def _along(x: Any, dim: int, index: Any, *_: Any) -> list[IndexRange]:
+def along(x: Any, dim: int, index: Any, *_: Any) -> list[IndexRange]:
     return [IndexRange(index, 0, x.shape[dim] if x.shape else 1)]
 
 
-@rule("embedding", ranges=lambda table, index, *_: _along(table, 0, index))
+@rule("embedding", ranges=lambda table, index, *_: along(table, 0, index))
 def embedding(g: Builder, table: Term, index: Term, padding: Any, by_frequency: bool, sparse: bool) -> Term:
     require(not by_frequency, "ORT ignores scale_grad_by_freq")
     require(not sparse, "ORT has no sparse gradients")
-    rows = _look_up(table, 0, _indices(index))
+    rows = _look_up(table, 0, as_indices(index))
     if padding == -1:
         return rows
     return rows.with_gradient(
-        (rows, lambda dy: g.where(_indices(index).reshape(*index.shape, 1).equals(padding), 0, dy))
+        (rows, lambda dy: g.where(as_indices(index).reshape(*index.shape, 1).equals(padding), 0, dy))
     )
 
 
-@rule("index_select", ranges=_along)
+@rule("index_select", ranges=along)
 def index_select(g: Builder, x: Term, dim: int, index: Term) -> Term:
     require(x.rank, "its input is a scalar")
-    return _look_up(x, x.axis(dim), _indices(index)).reshape(*g.result.shape)
+    return _look_up(x, x.axis(dim), as_indices(index)).reshape(*g.result.shape)
 
 
-@rule("gather", ranges=_along)
+@rule("gather", ranges=along)
 def gather(g: Builder, x: Term, dim: int, index: Term, sparse: bool) -> Term:
     require(not sparse, "ORT has no sparse gradients")
     require(x.rank and x.rank == index.rank, "its input or index is a scalar")
-    return g.op("GatherElements", x, _indices(index), axis=x.axis(dim), shape=index.shape)
+    return g.op("GatherElements", x, as_indices(index), axis=x.axis(dim), shape=index.shape)
 
 
 def _index_ranges(x: Any, indices: Sequence[Any]) -> list[IndexRange]:
@@ -58,7 +58,7 @@ def _index_ranges(x: Any, indices: Sequence[Any]) -> list[IndexRange]:
 @rule("index.Tensor", ranges=_index_ranges)
 def index(g: Builder, x: Term, indices: Sequence[Term | None]) -> Term:
     """Moves the indexed axes together and looks up one flat position."""
-    given = {axis: _indices(each) for axis, each in enumerate(indices) if each is not None}
+    given = {axis: as_indices(each) for axis, each in enumerate(indices) if each is not None}
     axes, others = list(given), [axis for axis in range(x.rank) if axis not in given]
     at = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) else 0
     position = None

@@ -7,7 +7,7 @@ import sympy
 import torch
 
 from ..builder import Builder, Term
-from ..dims import Dim, is_static, replaced, tidy
+from ..dims import Dim, is_static, numel, replaced, tidy
 from ..table import require, rule
 
 
@@ -62,17 +62,22 @@ def move_axis(g: Builder, x: Term, source: int, destination: int) -> Term:
     return x.permute(*order)
 
 
-def _from_start(index: Dim, size: Dim) -> Dim:
+def from_start(index: Dim, size: Dim) -> Dim:
     negative = index < 0 if isinstance(index, int) else index.is_negative
-    return sympy.Piecewise((index + size, index < 0), (index, True)) if negative is None else index + size * negative
+    return (
+        sympy.Piecewise((index + size, index < 0), (index, True)) if negative is None else index + size * int(negative)
+    )
+
+
+def slice_start(start: Dim | None, size: Dim) -> Dim:
+    return tidy(sympy.Max(from_start(start or 0, size), 0))
 
 
 @rule("slice.Tensor")
 def take_slice(g: Builder, x: Term, dim: int, start: Dim, end: Dim, step: Dim) -> Term:
     require(isinstance(step, int), "its step changes between calls")
     axis = x.axis(dim)
-    first = _from_start(start or 0, x.shape[axis])
-    return x.narrow(axis, tidy(sympy.Max(first, 0)), g.result.shape[axis], step)
+    return x.narrow(axis, slice_start(start, x.shape[axis]), g.result.shape[axis], step)
 
 
 @rule("narrow")
@@ -82,17 +87,19 @@ def narrow(g: Builder, x: Term, dim: int, start: Dim, length: Dim) -> Term:
 
 @rule("select.int")
 def select(g: Builder, x: Term, dim: int, index: Dim) -> Term:
-    return x.narrow(x.axis(dim), _from_start(index, x.shape[dim]), 1).reshape(*g.result.shape)
+    return x.narrow(x.axis(dim), from_start(index, x.shape[dim]), 1).reshape(*g.result.shape)
 
 
 @rule("cat", "concat", "concatenate")
 def cat(g: Builder, parts: Sequence[Term], dim: int) -> Term:
-    parts, axis = [part.cast(g.result.dtype) for part in parts], parts[0].axis(dim)
+    return joined([part.cast(g.result.dtype) for part in parts], parts[0].axis(dim))
 
+
+def joined(parts: Sequence[Term], axis: int) -> Term:
     def gradient(at: int) -> Any:
         return lambda dy: dy.narrow(axis, tidy(sum(part.shape[axis] for part in parts[:at])), parts[at].shape[axis])
 
-    return g.concat(parts, axis).with_gradient(*((part, gradient(at)) for at, part in enumerate(parts)))
+    return parts[0].g.concat(parts, axis).with_gradient(*((part, gradient(at)) for at, part in enumerate(parts)))
 
 
 @rule("stack")
@@ -140,25 +147,6 @@ def roll(g: Builder, x: Term, shifts: Sequence[int], dims: Sequence[int]) -> Ter
     return x
 
 
-@rule("constant_pad_nd")
-def constant_pad(g: Builder, x: Term, amounts: Sequence[Dim], value: Any) -> Term:
-    require(all(sympy.sympify(amount).is_nonnegative for amount in amounts), "its padding may be negative")
-    before, after = amounts[::2][::-1], amounts[1::2][::-1]
-
-    def gradient(dy: Term) -> Term:
-        for axis, start in enumerate(before, x.rank - len(before)):
-            dy = dy.narrow(axis, start, x.shape[axis])
-        return dy
-
-    return x.pad(before, after, value).with_gradient((x, gradient))
-
-
-@rule("pad")
-def pad(g: Builder, x: Term, amounts: Sequence[Dim], mode: str, value: float | None) -> Term:
-    require(mode == "constant", f"ORT has no gradient for {mode} padding")
-    return constant_pad(g, x, amounts, value or 0)
-
-
 def _triangle(upper: int) -> Any:
     def lower(g: Builder, x: Term, diagonal: Dim) -> Term:
         def keep(y: Term) -> Term:
@@ -174,11 +162,14 @@ rule("triu")(_triangle(1))
 rule("tril")(_triangle(0))
 
 
-@rule("upsample_nearest2d.vec", "upsample_nearest1d.vec")
-def upsample_nearest(g: Builder, x: Term, size: Any, factors: Sequence[float] | None) -> Term:
-    ratios = [sympy.sympify(new) / old for new, old in zip(g.result.shape[2:], x.shape[2:], strict=True)]
-    whole = all(ratio.is_Integer for ratio in ratios) and all(factor % 1 == 0 for factor in factors or ())
-    require(whole, "ORT has no gradient for resizing by a fraction")
-    spaced = x.reshape(*x.shape[:2], *(size for dim in x.shape[2:] for size in (dim, 1)))
-    wide = [size for dim, ratio in zip(x.shape[2:], ratios, strict=True) for size in (dim, int(ratio))]
-    return spaced.expand([*x.shape[:2], *wide]).reshape(*g.result.shape)
+@rule("pixel_shuffle")
+def pixel_shuffle(g: Builder, x: Term, factor: int) -> Term:
+    tiles = x.reshape(numel(g.result.shape[:-2]), factor, factor, *x.shape[-2:])
+    return tiles.permute(0, 3, 1, 4, 2).reshape(*g.result.shape)
+
+
+@rule("pixel_unshuffle")
+def pixel_unshuffle(g: Builder, x: Term, factor: int) -> Term:
+    *_, height, width = g.result.shape
+    tiles = x.reshape(numel(x.shape[:-2]), height, factor, width, factor)
+    return tiles.permute(0, 2, 4, 1, 3).reshape(*g.result.shape)

@@ -9,7 +9,7 @@ from ..dims import numel
 from ..graph import Type
 from ..table import IndexRange, require, rule
 from .activations import along_last_axis, log_sigmoid
-from .arithmetic import divide
+from .arithmetic import clip, divide, log1p
 
 FLOAT = torch.float32
 NONE, MEAN, SUM = range(3)
@@ -117,6 +117,20 @@ def huber_loss(g: Builder, x: Term, target: Term, reduction: int, delta: float) 
 def smooth_l1_loss(g: Builder, x: Term, target: Term, reduction: int, beta: float) -> Term:
     require(beta >= 0, "its beta is negative")
     return _reduce(_huber(x, target, beta) / beta, reduction) if beta else l1_loss(g, x, target, reduction)
+
+
+@rule("binary_cross_entropy")
+def binary_cross_entropy(g: Builder, x: Term, target: Term, weight: Term | None, reduction: int) -> Term:
+    require(all(each.dtype == FLOAT for each in (x, target, weight) if each), "its dtypes differ")
+    require(x.shape == target.shape, "its shapes differ")
+    for each in x, target:  # PyTorch raises unless both are probabilities
+        g.doubts.append((each * (1 - each)).apply("Sqrt").reduce("ReduceSum", range(x.rank)).name)
+    logs = [clip(each, -100, None) for each in (x.apply("Log"), g.where(x < 1, log1p(-x), -100))]
+    losses = ((target - 1) * logs[1] - target * logs[0]).with_gradient(
+        (x, lambda dy: dy * (x - target) / clip((1 - x) * x, 1e-12, None)),
+        (target, lambda dy: dy * ((1 - x).apply("Log") - x.apply("Log"))),
+    )
+    return _reduce(losses * weight if weight else losses, reduction)
 
 
 @rule("binary_cross_entropy_with_logits")

@@ -1,15 +1,18 @@
 """Max and average pooling."""
 
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..builder import Builder, Term
-from ..dims import Shape, is_static, numel
+from ..dims import Shape, is_static, numel, replaced
 from ..graph import Type
-from ..table import per_axis, require, rule
+from ..table import overload, per_axis, require, rule
 from .convolution import Window, input_gradient
+from .resampling import resampled
 
 
 def _as_planes(g: Builder, x: Term, rank: int) -> tuple[Term, Shape]:
@@ -19,11 +22,22 @@ def _as_planes(g: Builder, x: Term, rank: int) -> tuple[Term, Shape]:
     return x.reshape(*lead, *x.shape), lead + g.result.shape
 
 
+def _rounded_up(window: Window, x: Term, shape: Shape, kernel: Any) -> Window:
+    """With the padding that `ceil_mode` implies. ORT's own option can give one window too many."""
+    spans = window.spans(tuple(per_axis(kernel, x.rank - 2)))
+    if not is_static(x.shape[2:]):
+        after = [pad + step - 1 for pad, step in zip(window.before, window.strides, strict=True)]
+        require(all(map(operator.lt, after, spans)), "with ceil_mode, a window may hold only padding")
+        return replace(window, after=after)
+    axes = zip(x.shape[2:], shape[2:], window.strides, spans, window.before, strict=True)
+    return replace(window, after=[max((new - 1) * step + span - old - pad, pad) for old, new, step, span, pad in axes])
+
+
 def _max_pool(rank: int) -> Callable[..., Term]:
     def lower(g: Builder, x: Term, kernel: Any, strides: Any, padding: Any, dilations: Any, ceil: bool) -> Term:
-        require(not ceil, "ORT's windows differ from PyTorch's with ceil_mode")
         x, shape = _as_planes(g, x, rank)
-        attributes = Window.of(rank, strides or kernel, padding, dilations, 1).attributes()
+        window = Window.of(rank, strides or kernel, padding, dilations, 1)
+        attributes = (_rounded_up(window, x, shape, kernel) if ceil else window).attributes()
         require(set(attributes["dilations"]) == {1} or not any(attributes["pads"]), "a window may hold only padding")
         del attributes["group"]
         g.doubts.append(x.reduce("ReduceSum", range(x.rank)).name)  # ORT's kernel skips NaN and -inf
@@ -54,10 +68,12 @@ def _average(x: Term, shape: Shape, kernel: list[int], window: Window, with_padd
 
 def _average_pool(rank: int) -> Callable[..., Term]:
     def lower(g: Builder, x: Term, kernel: Any, strides: Any, padding: Any, ceil: bool, *options: Any) -> Term:
-        require(not ceil, "ORT's windows differ from PyTorch's with ceil_mode")
         require(options[1:] in ((), (None,)), "ORT has no divisor_override")
         x, shape = _as_planes(g, x, rank)
         window = Window.of(rank, strides or kernel, padding, [1], 1)
+        require(
+            not ceil or _rounded_up(window, x, shape, kernel) == window, "ORT averages a partial window differently"
+        )
         return _average(x, shape, per_axis(kernel, rank), window, options[0]).reshape(*g.result.shape)
 
     return lower
@@ -69,9 +85,10 @@ def _adaptive_average_pool(rank: int) -> Callable[..., Term]:
         if numel(shape[2:]) == 1:
             return x.mean(range(2, x.rank)).reshape(*g.result.shape)
         pairs = list(zip(x.shape[2:], shape[2:], strict=True))
-        require(
-            is_static(x.shape[2:] + shape[2:]) and not any(old % new for old, new in pairs), "its windows are uneven"
-        )
+        if not is_static(x.shape[2:] + shape[2:]) or any(old % new for old, new in pairs):
+            pool = overload(f"adaptive_avg_pool{rank}d")
+            y = resampled(x, shape, lambda units, axis: pool(units, replaced((1,) * rank, axis - 2, shape[axis])))
+            return y.reshape(*g.result.shape)
         kernel = [old // new for old, new in pairs]
         return _average(x, shape, kernel, Window.of(rank, kernel, [0], [1], 1), True).reshape(*g.result.shape)
 

@@ -1,0 +1,69 @@
+"""Runs one node on fake tensors, and records each ATen call in a form that ORT may be able to run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._lower.fragment import leaves, substitute
+from .._lower.reasons import why_unlisted
+from .._lower.table import RULES
+from .._torch_internals import tracing
+from .examples import same_storage
+from .flops import count_flops
+from .overwriting import without_writing
+from .stand_ins import REWRITES, STAND_INS
+from .templates import Recorder, Template
+
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # unrolled, they would be several times slower
+
+
+class _Tracer:
+    def __init__(self, tensors: Sequence[torch.Tensor], owns_first: bool) -> None:
+        self.recorder, self.owns_first = Recorder(tensors), owns_first
+        self.grad_enabled = torch.is_grad_enabled()
+
+    def handle(self, target: Any, args: list[Any]) -> Any:
+        recorder, name = self.recorder, tracing.operator_name(target)
+        if torch.is_grad_enabled() != self.grad_enabled:
+            recorder.keep_whole("it switches gradients on or off")
+        if written := leaves([args[at] for at in tracing.written_arguments(target)], torch.Tensor):
+            return self.overwrite(target, args, written)
+        result = tracing.call_in_schema_order(target, args)
+        if name in STAND_INS and (found := STAND_INS[name](recorder, target, args, result)) is not None:
+            return found
+        if target not in RULES and name not in _RECURRENT and leaves(result, torch.Tensor):
+            definition = REWRITES.get(target) or tracing.definition_of(target)
+            if definition and (found := self.expand(name, lambda: definition(*args))) is not None:
+                return found
+        return recorder.record(target, args, result)
+
+    def expand(self, name: str, run: Callable[[], Any]) -> Any:
+        with tracing.Interceptor(self.handle):
+            return self.recorder.attempt(name, run)
+
+    def overwrite(self, target: Any, args: list[Any], written: list[torch.Tensor]) -> Any:
+        recorder, name = self.recorder, tracing.operator_name(target)
+        if len(written) == 1 and written[0] is args[0]:
+            found = self.expand(name, lambda: without_writing(recorder, target, args, self.owns_first))
+            if found is not None:
+                return found
+        seen = {at for at, own in enumerate(recorder.inputs) for each in written if same_storage(own, each)}
+        recorder.template.written |= seen
+        recorder.template.flops += count_flops("", args, written[0])
+        is_visible = seen - {0} if self.owns_first else seen
+        recorder.keep_whole(
+            "it changes a tensor in place that other code can see" if is_visible else why_unlisted(target)
+        )
+        return tracing.call_in_schema_order(target, args)
+
+
+def trace_call(run: Callable[[], Any], tensors: Sequence[torch.Tensor], fake_mode: Any, owns_first: bool) -> Template:
+    """With `owns_first`, a write to the first tensor becomes a new value."""
+    tracer = _Tracer(tensors, owns_first)
+    with tracing.intercept_aten(fake_mode, tracer.handle):
+        result = run()
+    recorder = tracer.recorder
+    recorder.template.result = substitute(result, torch.Tensor, recorder.slot)
+    recorder.template.first = recorder.slot(tensors[0]).index if tensors else 0
+    return recorder.template
