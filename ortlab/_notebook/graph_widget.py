@@ -161,7 +161,7 @@ class GraphWidget(anywidget.AnyWidget):
         if item is None:
             details = step_details(self._outline)
         else:
-            details = node_details(item, node) if node else item_details(self._outline, item)
+            details = node_details(self._outline, item, node) if node else item_details(self._outline, item)
         self.selection = {"id": self._selected, "details": details}
 
     def _search(self, query: str, move: int) -> None:

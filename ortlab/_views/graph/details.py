@@ -44,7 +44,7 @@ def item_details(outline: Outline, item: Item) -> Markup:
     )
 
 
-def node_details(item: Item, node: Node) -> Markup:
+def node_details(outline: Outline, item: Item, node: Node) -> Markup:
     is_forward = node.phase == "forward"
     parts = [
         _fact("Module", node.module or "the model itself"),
@@ -71,7 +71,7 @@ def node_details(item: Item, node: Node) -> Markup:
         *parts,
         _section("Outputs", map(str, node.shapes)),
         _section("Why not in ORT", [node.reason], "og-prose"),
-        _section("Why in ORT", [node.measured], "og-prose"),
+        _section("Why in ORT", [outline.step.regions[node.region].measured if node.region else ""], "og-prose"),
         _section("Attributes", (f"{name} = {value}" for name, value in node.attributes.items())),
         _section(other_pass, _tally(f"{other.op} ({kind_of(other)})" if info else other.op for other in others)),
         _section("Source", [node.source]),
