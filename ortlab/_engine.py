@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import _options
-from ._errors import OrtlabWarning
+from ._errors import OrtlabWarning, user_stacklevel
 from ._lower.fragment import Fragment
 from ._model.plans import Spec
 from ._partition.reading import read
@@ -94,7 +94,9 @@ class Engine:
             recording.notes.append(f"Recompute: {problem}.")
             if str(spec) not in self._complaints:
                 self._complaints.add(str(spec))
-                warnings.warn(f"ortlab recomputes what it can, but {problem}", OrtlabWarning, stacklevel=4)
+                warnings.warn(
+                    f"ortlab recomputes what it can, but {problem}", OrtlabWarning, stacklevel=user_stacklevel()
+                )
 
     def _warn_if_mostly_pytorch(self, recording: Recording) -> None:
         in_ort, in_pytorch = flops_by_place(recording)
@@ -102,7 +104,7 @@ class Engine:
             self._has_warned = True
             share = in_pytorch / (in_pytorch + in_ort)
             message = f"{share:.0%} of this model's work stayed in PyTorch; ortlab.report(model) says why"
-            warnings.warn(message, OrtlabWarning, stacklevel=4)
+            warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
 
 
 def _release_memory(process: int) -> None:

@@ -1,10 +1,10 @@
 """The meeting point of capture and engine: what one call of a wrapped model did."""
 
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ._model.step import PythonOpInfo, TensorInfo
 
@@ -72,18 +72,21 @@ class Recording:
     events: list[Any] = field(default_factory=list)  # PythonOpCall, LooseOp and the engine's GraphCall, in order
     builds: list[Build] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # for the report: a cache bound reached, a failed check
-    _producers: WeakIdKeyDictionary | None = None
+    _producers: dict[int, tuple[weakref.ref[torch.Tensor], Port]] = field(default_factory=dict)
 
     def port_of(self, value: object) -> Port | None:
-        return self._producers.get(value) if self._producers and isinstance(value, torch.Tensor) else None
+        found = self._producers.get(id(value))
+        return found[1] if found and found[0]() is value else None
 
     def add(self, event: object, outputs: tuple[object, ...] | list[object]) -> None:
-        if self._producers is None:
-            self._producers = WeakIdKeyDictionary()
         for index, output in enumerate(outputs):
             if isinstance(output, torch.Tensor):
-                self._producers[output] = len(self.events), index
+                self._producers[id(output)] = weakref.ref(output), (len(self.events), index)
         self.events.append(event)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def rerun(self) -> "Recording":
         """For code that a checkpoint runs again in backward, which must stash what the first run stashed."""

@@ -26,7 +26,7 @@ class Trial:
     def _aliases(self) -> list[torch.Tensor]:
         updated = self.runner.updated
         return [
-            each.clone() if at in updated or each.is_inference() else each.detach()
+            each.detach().clone() if at in updated or each.is_inference() else each.detach()
             for at, each in enumerate(self.inputs)
         ]
 

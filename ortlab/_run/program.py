@@ -16,8 +16,10 @@ from .._partition.masks import draw_cheap_mask, draw_mask
 from .._partition.ops import Kind, Op, Trace, Value
 from .._partition.regions import Site, partition
 from .._recording import Port, Recording, Scope
-from .._torch_internals.tracing import call_in_schema_order
+from .._torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
 from .region import Region, RegionRun
+
+_UNDER_HOOKS = "Some regions ran under a checkpoint or other saved-tensor hooks, which may free the stash counted here."
 
 
 @dataclass(slots=True)
@@ -65,6 +67,8 @@ class Program:
             raise StrictError(_strict_message(self.left_out[0], scope))
         sizes = {symbol: args[at].size(axis) if how else args[at] for symbol, (at, how, axis) in self._symbols.items()}
         sources = {value: recording.port_of(args[at]) or id(args[at]) for at, value in self._activations}
+        if recording.grad_enabled and has_saved_tensor_hooks():
+            recording.note(_UNDER_HOOKS)
         call = GraphCall(self, scope, sizes, sources, options.fast, [])
         values = dict(zip(self.inputs, args, strict=True))
 

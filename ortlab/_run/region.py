@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._errors import OrtlabWarning, StrictError
+from .._errors import OrtlabWarning, StrictError, user_stacklevel
 from .._lower.fragment import Fragment
 from .._options import Options
 from .._recompute.stash import Rebuilt
@@ -93,7 +93,7 @@ class Region:
             variant = _failed(f"its graph could not be built ({_first_line(error)})", recording)
         if len(self._variants) >= MAX_VARIANTS:
             del self._variants[next(iter(self._variants))]
-            _note(recording, f"A region reached its bound of {MAX_VARIANTS} gradient graphs, and dropped the oldest.")
+            recording.note(f"A region reached its bound of {MAX_VARIANTS} gradient graphs, and dropped the oldest.")
         self._variants[key] = variant
         recording.builds.append(
             Build("gradient graph" if wanted else "forward graph", cause, time.perf_counter() - start)
@@ -109,8 +109,8 @@ class Region:
             cause = "the recompute choice changed" if is_new_choice else "the number of threads changed"
             if len(variant.runners) >= MAX_RUNNERS:
                 del variant.runners[next(iter(variant.runners))]
-                _note(
-                    recording, f"A region reached its bound of {MAX_RUNNERS} pairs of sessions, and dropped the oldest."
+                recording.note(
+                    f"A region reached its bound of {MAX_RUNNERS} pairs of sessions, and dropped the oldest."
                 )
             runner = variant.runners[key] = Runner(variant, rebuilt, key[1])
             if memory.pooled and (len(variant.runners) > 1 or not recording.builds):
@@ -145,18 +145,13 @@ class Region:
 
 
 def _failed(reason: str, recording: Recording) -> str:
-    _note(recording, f"A region stays in PyTorch because {reason}.")
-    warnings.warn(f"ortlab left a region in PyTorch because {reason}", RegionRejected, stacklevel=2)
+    recording.note(f"A region stays in PyTorch because {reason}.")
+    warnings.warn(f"ortlab left a region in PyTorch because {reason}", RegionRejected, stacklevel=user_stacklevel())
     return reason
 
 
 class RegionRejected(OrtlabWarning):
     """The allowlist let through something that ORT could not do."""
-
-
-def _note(recording: Recording, note: str) -> None:
-    if note not in recording.notes:
-        recording.notes.append(note)
 
 
 def _first_line(error: Exception) -> str:

@@ -138,6 +138,10 @@ def intercept_aten(fake_mode: Any, handle: Callable[[Any, list[Any]], Any]) -> I
         yield
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 @contextlib.contextmanager
 def private_autograd() -> Iterator[None]:
     """Records gradients out of sight of the user's modes, autocast, anomaly detection and saved-tensor hooks."""
@@ -147,6 +151,6 @@ def private_autograd() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+        if has_saved_tensor_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
         yield

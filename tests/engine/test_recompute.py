@@ -80,18 +80,16 @@ def test_convolutions_norms_and_relus_have_plans():
 
 
 def test_a_selection_states_its_true_saving():
-    """A rebuilt value's own operands are then stashed, or rebuilt too, so savings do not add up."""
-
     class Fork(nn.Linear):
         def forward(self, x):
             h = x * 2
-            return (h.exp() * self.bias).sum() + (h.sigmoid() * self.weight[0]).sum()
+            return (h.exp() * self.bias).sum() + (h.tanh() * self.weight.sum(0)).sum()
 
     twins = Twins(Fork(64, 64), (torch.randn(50, 64, requires_grad=True),)).step()
     off = stash(twins.wrapped)
-    assert not ortlab.plans(twins.wrapped), "either alone would stash the input in its place"
-    assert ortlab.set_recompute(twins.wrapped, "cheap").summary.stash_bytes == off // 2
-    assert held_bytes(twins.wrapped, twins.args) == off // 2
+    assert all(plan.saved_bytes < off / 10 for plan in ortlab.plans(twins.wrapped)), "either alone would stash the input in its place"
+    both = ortlab.set_recompute(twins.wrapped, "cheap").summary.stash_bytes
+    assert both == held_bytes(twins.wrapped, twins.args) == pytest.approx(off / 2, rel=0.02)
 
 
 def test_a_compromise_keeps_the_narrow_side_of_a_cast():

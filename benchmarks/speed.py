@@ -1,0 +1,108 @@
+"""Times ortlab beside eager PyTorch and torch.compile, taking turns, and prints a Markdown table.
+
+    python -m benchmarks.speed [--eval] [--only CONTENDER] [WORKLOAD ...]
+
+Each cell is the median speed-up over eager PyTorch, with its quartiles.
+"""
+
+import argparse
+import copy
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+import ortlab
+from benchmarks import workloads
+
+CONTENDERS: dict[str, Callable[[nn.Module], nn.Module]] = {
+    "ortlab": ortlab.wrap,
+    "fast": lambda model: ortlab.wrap(model, fast=True),
+    "gradients=torch": lambda model: ortlab.wrap(model, gradients="torch"),
+    "torch.compile": torch.compile,  # type: ignore[dict-item]
+    "cheap": lambda model: ortlab.wrap(model, recompute="cheap"),
+    "50%": lambda model: ortlab.wrap(model, recompute="50%"),
+    "layers": lambda model: ortlab.wrap(model, recompute="layers"),
+}
+DEFAULT = ["ortlab", "fast", "torch.compile"]
+TURN_SECONDS = 0.1
+
+
+def step(model: nn.Module, args: Sequence[Tensor]) -> float:
+    model.zero_grad()
+    start = time.perf_counter()
+    with torch.set_grad_enabled(model.training):
+        loss = model(*args)
+    if model.training:
+        loss.backward()
+    return time.perf_counter() - start
+
+
+def turn(model: nn.Module, args: Sequence[Tensor], repeats: int = 1) -> float:
+    time.sleep(0.05)  # the other side's threads stop spinning
+    step(model, args)
+    return statistics.median(step(model, args) for _ in range(repeats))
+
+
+def matrix_rate() -> float:
+    """The best FLOP/s that either engine reaches on one large product."""
+    layer, x = nn.Linear(2048, 2048, bias=False).eval(), torch.randn(2048, 2048)
+    return 2 * 2048**3 / min(turn(each, [x]) for each in (layer, ortlab.wrap(layer)) for _ in range(5))
+
+
+def product_flops(model: nn.Module, args: Sequence[Tensor]) -> int:
+    """Of matrix products and convolutions, by PyTorch's count, with attention and LSTMs written out."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with (
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=False),
+        FlopCounterMode(display=False) as counter,
+    ):
+        step(model, args)
+    return counter.get_total_flops()
+
+
+def measure(name: str, contenders: Sequence[str], training: bool, rounds: int, rate: float) -> dict[str, float]:
+    plain, args = workloads.build(name)
+    plain.train(training)
+    models = {each: CONTENDERS[each](copy.deepcopy(plain)) for each in contenders}
+    first = {each: step(model, args) for each, model in models.items()}
+    repeats = max(1, round(TURN_SECONDS / turn(plain, args)))
+    times = [[turn(model, args, repeats) for model in (plain, *models.values())] for _ in range(rounds)]
+    eager = statistics.median(row[0] for row in times)
+    cells, medians = [name, f"{eager * 1e3:.3g}", f"{eager / (product_flops(plain, args) / rate):.2f}"], {}
+    for column, each in enumerate(contenders, 1):
+        low, medians[each], high = statistics.quantiles([row[0] / row[column] for row in times], n=4)
+        cells.append(f"**{medians[each]:.2f}** ({low:.2f}–{high:.2f})")
+    print("|", " | ".join([*cells, " / ".join(f"{seconds:.1f}" for seconds in first.values())]), "|", flush=True)
+    return medians
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=workloads.NAMES)
+    parser.add_argument("--only", action="append", choices=CONTENDERS, help=f"default: {', '.join(DEFAULT)}")
+    parser.add_argument("--eval", action="store_true", help="eval mode under no_grad")
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    contenders, rate = options.only or DEFAULT, matrix_rate()
+    warnings.simplefilter("ignore")
+    from ortlab._ort_internals import ort
+
+    print(
+        f"torch {torch.__version__}, ORT {ort.__version__}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n"
+    )
+    header = ["workload", "eager, ms", "at the floor", *contenders, "first step, s"]
+    print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
+    rows = [measure(name, contenders, not options.eval, options.rounds, rate) for name in options.workloads]
+    means = [f"**{statistics.geometric_mean(row[each] for row in rows):.2f}**" for each in contenders]
+    print("| geometric mean | | |", " | ".join(means), "| |")
+
+
+if __name__ == "__main__":
+    main()
