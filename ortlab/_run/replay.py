@@ -47,6 +47,12 @@ class Replay:
     linked: tuple[int, ...]  # dropped inputs on which the stash depends, so that second gradients reach them
 
 
+def saves_result(fragment: Fragment) -> bool:
+    """Whether PyTorch's backward needs the fragment's result. A last permute only restores its strides."""
+    names = [operator_name(call.target) for call in fragment.calls]
+    return names[-2 if names[-1] == "permute" else -1].lstrip("_") in _SAVE_RESULT
+
+
 def _tolerates(call: Call, unknown: set[int], result_is_stashed: bool, differentiable: set[int]) -> bool:
     """Whether the call's gradient is right although some of its operands hold stand-ins."""
     name = operator_name(call.target)

@@ -13,7 +13,7 @@ from .._lower.lowering import index_ranges
 from .._model.units import format_seconds
 from .._recompute.stash import Dataflow, Rebuilt
 from .._recompute.uses import NOTHING
-from .replay import plan_replay
+from .replay import plan_replay, saves_result
 from .session import Session
 
 MAX_SIZES = 256
@@ -125,6 +125,8 @@ class Runner:
         available = [*flow.inputs, *self.halves.forward.outputs]
         self._stash = [available.index(name) for name in self.halves.stash]
         self._read = len(self.halves.backward.inputs) - 1
+        # The user may overwrite a result unless PyTorch would have saved it too.
+        self._copies_result = len(flow.inputs) in self._stash and not saves_result(variant.fragment)
         self._doubts = slice(1 + len(joint.updated), len(joint.forward_outputs))
         self.replay = plan_replay(variant.fragment, flow, self.halves.stash, variant.resident)
 
@@ -138,7 +140,8 @@ class Runner:
         for at, new in zip(self.updated, outputs[1:], strict=False):
             inputs[at].data.copy_(new.view_as(inputs[at]))  # like PyTorch, without a new version
         available = [*inputs, *outputs]
-        return _shaped(outputs[0], sized.result_shape), [available[at] for at in self._stash]
+        result = outputs[0].clone() if self._copies_result else outputs[0]
+        return _shaped(result, sized.result_shape), [available[at] for at in self._stash]
 
     def backward(self, stash: Sequence[torch.Tensor], grad: torch.Tensor, sized: Sized) -> list[torch.Tensor | None]:
         """One entry for each input."""
