@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from .._lower.builder import Builder, Term
-from .._lower.dims import Dim, Shape, broadcast, numel, replaced
+from .._lower.dims import Dim, Shape, broadcast, numel
 from .._lower.fragment import Meta, leaves
 from .._lower.graph import MICROSOFT, Type
 from .._lower.lowering import lower_call
 from .._lower.rules.convolution import Window
+from .._lower.rules.scattering import index_add
 from .._lower.table import RULES, overload, require
 
 _RULES: dict[Any, Callable[..., Any]] = {}
@@ -96,11 +97,8 @@ def scatter_add(x: Term, axis: int, index: Term, values: Term) -> Term:
     return x.g.op("ScatterElements", x, index, values, axis=axis, reduction="add")
 
 
-@_lowers("index_add")
-def index_add(x: Term, axis: int, index: Term, values: Term, one: Any) -> Term:
-    """ScatterND would move whole rows, but its threads race where an index occurs twice."""
-    spread = index.reshape(*replaced((1,) * x.rank, axis, numel(index.shape))).expand(values.shape)
-    return scatter_add(x, axis, spread, values)
+# ScatterND would move whole rows, but its threads race where an index occurs twice.
+_lowers("index_add")(lambda x, *args: index_add(x.g, x, *args))
 
 
 @_lowers("max_pool2d_with_indices_backward")
