@@ -98,11 +98,14 @@ def test_a_contender_that_fails_shows_its_error_and_the_rest_go_on():
 
 def test_torch_compile_is_a_peer_whose_dropout_is_not_held_against_it(monkeypatch):
     def compile_with_other_masks(model, **_):  # the real one needs a C++ compiler and half a minute
+        torch.distributions.Distribution.set_default_validate_args(False)  # as the real one does
         return lambda x: (torch.rand(1), model(x))[1]
 
     monkeypatch.setattr(torch, "compile", compile_with_other_masks)
     row = ortlab.compare(*normed(), settings=[], peers=["compile"], **QUICK).rows[1]
     assert (row["name"], row["agreement"]) == ("torch.compile", "not comparable")
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
 
 
 def test_wrong_numbers_are_found_and_placed():

@@ -112,6 +112,7 @@ def test_an_error_in_an_experiment_shows_as_text(wrapped):
 def test_quick_clicks_from_another_thread_make_one_experiment_between_cells(wrapped):
     async def kernel():
         panel = ortlab.panel(wrapped)
+        await settled(panel)
 
         def click():
             for preset in "cheap", "layers", "off", "cheap":

@@ -40,7 +40,7 @@ def test_a_loss_is_admitted_and_explained():
     assert "Nothing" in advice
 
 
-def test_a_loss_outside_the_operators_is_not_blamed_on_a_module():
+def test_a_loss_outside_the_operators_is_called_that():
     modules = [ModuleTime("head", {"linear": 0.05}, {"Gemm": 0.06})]
     assert "outside the operators" in result(entry("ortlab", "ortlab", 0.2, 10**8, modules=modules)).summary[1]
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributions import Bernoulli, Distribution
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -29,6 +30,7 @@ class Snapshot:
         self._gradients: dict[torch.Tensor, tuple[torch.Tensor | None, bool]] = {}
         self._keep((model, torch.default_generator, *self.outside))
         self._undo += partial(random.setstate, random.getstate()), partial(np.random.set_state, np.random.get_state())
+        self._undo.append(partial(Distribution.set_default_validate_args, _distributions_validate()))
         for device in {parameter.device for parameter in model.parameters() if parameter.is_cuda}:
             self._undo.append(partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device))
 
@@ -120,6 +122,15 @@ class Snapshot:
     def _keep_gradient(self, tensor: torch.Tensor) -> None:
         if tensor.is_leaf and tensor not in self._gradients:
             self._gradients[tensor] = tensor.grad, tensor.requires_grad
+
+
+def _distributions_validate() -> bool:
+    """torch.compile switches this off for the whole process, and it has no getter."""
+    try:
+        Bernoulli(torch.tensor(2.0, device="cpu"))
+    except ValueError:
+        return True
+    return False
 
 
 def _put_back(tensor: torch.Tensor, data: torch.Tensor, values: torch.Tensor) -> None:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from ..._model.units import format_bytes, format_seconds
-from ..records import Entry, Findings, ModuleTime
+from ..records import Entry, Findings
 from ..speed import Speedup, speedup, typical
 
 _WORTHWHILE_SAVING = 0.9  # of PyTorch's peak
+_LEAST_SAVING = 1_000_000  # bytes
 _NOTABLE_CHANGE = 0.01  # of the step
 
 
@@ -66,7 +67,7 @@ def _speed(plain: Entry, entry: Entry) -> Answer:
     if gain.verdict in ("faster", "slower") and abs(base / typical(entry.samples) / gain.ratio - 1) > 0.015:
         detail += " The ratio is taken round by round, which cancels drift."
     if entry.ort_share is not None and entry.ort_share < 0.5:
-        detail += f" Only {entry.ort_share:.0%} of its FLOPs ran in ORT."
+        detail += f" {1 - entry.ort_share:.0%} of its FLOPs stayed in PyTorch."
     if gain.verdict in ("faster", "slower") and entry.modules:
         detail += _cause(plain, entry, sign=1 if gain.verdict == "slower" else -1)
     headline = {"faster": f"Yes, {gain}", "slower": f"No, {gain}"}.get(gain.verdict, gain.verdict.capitalize())
@@ -79,14 +80,14 @@ def outside_operators(plain: Entry, entry: Entry) -> float:
 
 
 def _cause(plain: Entry, entry: Entry, sign: int) -> str:
-    row: ModuleTime = max(entry.modules, key=lambda row: sign * row.change)
-    verb, outside = "loses" if sign > 0 else "gains", sign * outside_operators(plain, entry)
-    if outside > sum(max(0, sign * each.change) for each in entry.modules):
-        return f" It {verb} most outside the operators, in the cost of each call."
-    if sign * row.change < _NOTABLE_CHANGE * typical(plain.samples):
-        return ""
-    ((op, _),) = largest(row.ortlab if sign > 0 else row.pytorch, 1)
-    return f" It {verb} most in {row.module} ({format_seconds(abs(row.change))}), where {op} took longest."
+    row = max(entry.modules, key=lambda row: sign * row.change)
+    verb, words = "loses" if sign > 0 else "gains", ""
+    if sign * outside_operators(plain, entry) > sum(max(0, sign * each.change) for each in entry.modules):
+        words = " Most of that lies outside the operators, in Python, guards or allocation."
+    if sign * row.change >= _NOTABLE_CHANGE * typical(plain.samples):
+        ((op, _),) = largest(row.ortlab if sign > 0 else row.pytorch, 1)
+        words += f" By module, it {verb} most in {row.module} ({format_seconds(abs(row.change))}), mainly {op}."
+    return words
 
 
 def _memory(plain: Entry, entry: Entry) -> Answer | None:
@@ -113,7 +114,7 @@ def _advice(plain: Entry, others: list[Entry]) -> Answer:
     weighed = [(entry.memory, entry) for entry in trusted if entry.memory]
     if plain.memory and plain.memory.activations and weighed:
         memory, best = min(weighed, key=lambda pair: pair[0].peak)
-        if memory.peak <= _WORTHWHILE_SAVING * plain.memory.peak:
+        if memory.peak <= min(_WORTHWHILE_SAVING * plain.memory.peak, plain.memory.peak - _LEAST_SAVING):
             share, gain = memory.activations / plain.memory.activations, gains[best.name]
             cost = gain if gain.verdict in ("faster", "slower") else f"speed: {gain}"
             saving = f"peaks at {format_bytes(memory.peak)}, with {share:.0%} of PyTorch's activations"

@@ -65,7 +65,10 @@ def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
     gain, memory, agreement = speedup(plain.samples, entry.samples), entry.memory, entry.agreement
     backward = typical(entry.samples, "backward")
     numbers = agreement.verdict if agreement else _BLANK
-    if agreement and numbers in ("matches", "differs"):
+    if agreement and numbers == "differs":
+        groups = [group for group, each in agreement.differences.items() if each.relative > each.tolerance]
+        numbers += f" in {', '.join(groups)}"
+    elif agreement and numbers == "matches":
         worst = max(difference.relative for difference in agreement.differences.values())
         numbers += f" ({worst:.0e})" if worst else " exactly"
     return {

@@ -87,6 +87,7 @@ def draw_trail(trail: Sequence[Point], mode: Mode, curve: Sequence[CurvePoint], 
             _number(axes, point, number, marker, is_current=number == len(trail) and predicted is None)
         if predicted is not None:
             axes.axhline(predicted, color=_color(mode), linestyle=":", linewidth=1.2, label="predicted")
+        axes.set_visible(bool(shown))
         if shown:
             frame_trade_off(axes)
             axes.set_ylim(bottom=-0.06 * axes.get_ylim()[1])

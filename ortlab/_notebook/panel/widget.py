@@ -1,6 +1,5 @@
 """The panel itself: after each change it redraws what is predicted, and then measures."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from html import escape
 from importlib.resources import files
@@ -19,8 +18,9 @@ from ..graph_widget import GraphWidget
 from . import readouts
 from .controls import Controls, close_all, styled
 from .trials import Mode, Point, Trials
-from .worker import Worker
+from .worker import Job, Worker
 
+_OPENING_SECONDS = 4.0  # points measured by then are in the picture for readers without a kernel
 _LINGER_SECONDS = 0.4  # a setting that is left sooner is never measured
 
 
@@ -34,14 +34,13 @@ class Panel(widgets.VBox):
         self._curves: dict[Mode, tuple[CurvePoint, ...]] = {}
         self._requests: list[Spec] = []  # appended to by clicks, possibly on another thread
         self._choosing, self._measures = False, True
-        self._worker = Worker(self._update)
+        self._worker = Worker()
         self._controls = Controls(self._mode, self._restart, self._request)
         super().__init__(self._lay_out())
         self.add_class("ortlab-panel")
         with Progress("Measuring", visible=True) as progress:
             progress.advance("plain PyTorch, then ORT", 0)
-            for _ in self._reporting_errors(self._open()):
-                pass
+            self._worker.start(self._reporting_errors(self._open()), head_start=_OPENING_SECONDS)
         trials.state.engine.listeners.append(self._follow)
         self._is_open = True
 
@@ -50,7 +49,7 @@ class Panel(widgets.VBox):
         self._status, self._error, self._stash, self._code, self._points, self._log = (
             styled(widgets.HTML(), name) for name in names
         )
-        self._plot = styled(widgets.Image(format="png"), "plot")
+        self._plot = styled(widgets.Image(value=png(readouts.draw_trail([], self._mode, (), None))), "plot")
         self._graph = GraphWidget(self._prediction.step, height=440, timed=lambda: self._trials.profile(self._mode))
         self._folds = widgets.Accordion([self._points, self._log])
         style = files(__package__).joinpath("panel.css").read_text(encoding="utf-8")
@@ -72,7 +71,7 @@ class Panel(widgets.VBox):
     def _restart(self, measures: bool = True) -> None:
         self._measures = measures
         self._say("updating")
-        self._worker.restart()
+        self._worker.start(self._reporting_errors(self._respond()))
 
     def _follow(self) -> None:
         """All panels of a model follow a choice made elsewhere, but only the newest spends time measuring it."""
@@ -81,14 +80,11 @@ class Panel(widgets.VBox):
             panels = [owner for owner in owners if isinstance(owner, Panel)]
             self._restart(measures=self is panels[-1] and not any(panel._choosing for panel in panels))
 
-    def _update(self) -> Iterator[float | None]:
-        return self._reporting_errors(self._respond())
-
-    def _reporting_errors(self, job: Iterator[float | None]) -> Iterator[float | None]:
+    def _reporting_errors(self, job: Job) -> Job:
         self._error.value = ""
         try:
             while True:
-                with observing_builds(lambda message: self._say(message or "updating")):
+                with observing_builds(lambda message: self._say(message or "measuring")):
                     pause = next(job)
                 yield pause
         except StopIteration:
@@ -98,13 +94,15 @@ class Panel(widgets.VBox):
         self._show_tables()
         self._say(None)
 
-    def _open(self) -> Iterator[float | None]:
+    def _open(self) -> Job:
         self._show()
+        self._say("measuring")
         plain = replace(self._mode, ort=False)
         self._trail.append((yield from self._trials.measure(plain)))
+        self._show_plot(predicted=self._prediction.step.stashed_bytes)
         yield from self._measure()
 
-    def _respond(self) -> Iterator[float | None]:
+    def _respond(self) -> Job:
         mode = self._controls.mode
         try:
             self._apply_request()
@@ -127,7 +125,7 @@ class Panel(widgets.VBox):
             finally:
                 self._choosing = False
 
-    def _measure(self) -> Iterator[float | None]:
+    def _measure(self) -> Job:
         self._trail.append((yield from self._trials.measure(self._mode)))
         self._show_plot()
         if self._mode.recomputes and self._mode not in self._curves:
@@ -187,7 +185,7 @@ class Panel(widgets.VBox):
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
         if not self._is_open:
             return {"text/plain": repr(self)}
-        pictures = filter(None, (bytes(self._plot.value), Graph(self._prediction.step).png()))
+        pictures = [bytes(self._plot.value)] * bool(self._trail) + [Graph(self._prediction.step).png()]
         return super()._repr_mimebundle_(**kwargs) | {
             "text/plain": repr(self),
             "image/png": readouts.stacked(*pictures),
