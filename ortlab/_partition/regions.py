@@ -86,12 +86,16 @@ def partition(trace: Trace) -> list[Op | Site]:
         checked = [each.index for each in index_ranges(op.target, op.args)] if op.kind is Kind.ORT else []
         if op.kind is Kind.ORT and not (groups or op.result in visible or op.writes or checked):
             continue
-        joins = op.result not in visible and all(
-            ops[group.position].epoch == op.epoch
-            and group.block == blocks[position]
-            and group.position < deadlines[position]
-            and len(group.members) < MAX_REGION_OPERATORS
-            for group in groups
+        joins = (
+            op.result not in visible
+            and not _protects_input(op)
+            and all(
+                ops[group.position].epoch == op.epoch
+                and group.block == blocks[position]
+                and group.position < deadlines[position]
+                and len(group.members) < MAX_REGION_OPERATORS
+                for group in groups
+            )
         )
         if op.kind is Kind.ORT and op.is_view and not (joins and _is_never_written(op.result)):
             op.kind = Kind.GLUE  # a view that others can see must share its base's memory
@@ -108,6 +112,11 @@ def partition(trace: Trace) -> list[Op | Site]:
             for value in op.operands:
                 users.setdefault(value, {})[group] = None
     return [_site(step) if isinstance(step, _Group) else step for step in reversed(steps)]
+
+
+def _protects_input(op: Op) -> bool:
+    """Inside a region the copy would be dropped, and the stash would hold what the user means to overwrite."""
+    return op.target is aten.clone.default and any(storage.is_input for storage in op.operands[0].storages)
 
 
 def _is_never_written(value: Value) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._lower import pure
 from .._lower.dims import broadcast
 from .._lower.fragment import leaves
+from .._lower.table import overload
 from .._torch_internals import tracing
 from .examples import order_of
 from .masks import draw_mask
@@ -142,4 +143,5 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.adaptive_max_pool2d.default: _global_max_pool,
     aten.adaptive_max_pool3d.default: _global_max_pool,
     aten.index_put.default: _fill_by_mask,
+    overload("_weight_norm"): lambda v, length, dim: v * (length / torch.norm_except_dim(v, 2, dim)),
 }

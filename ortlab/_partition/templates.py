@@ -13,6 +13,7 @@ from .._lower.reasons import why_unlisted
 from .._torch_internals import tracing
 from .examples import meta_of, obstacle_of, order_of, same_storage
 from .flops import count_flops
+from .masks import draw_mask
 
 CHANGING_NUMBER = "it takes a Python number that changes between calls"
 _UPDATE_STATISTICS = {"batch_norm", "native_batch_norm", "instance_norm"}  # which their schemas do not say
@@ -95,7 +96,8 @@ class Recorder:
             result = None
         steps, start = self.template.steps, len(template.steps)
         is_followed = all(id(each) in self.slots for each in leaves(result, torch.Tensor))
-        if result is None or not is_followed or self.template.whole or any(step.refusal for step in steps[start:]):
+        is_refused = any(step.refusal and step.call.target is not draw_mask for step in steps[start:])
+        if result is None or not is_followed or is_refused or self.template.whole:
             self.template, self.slots, self.tensors = template, slots, self.tensors[:count]
             return None
         steps[start:] = [replace(step, name=name) for step in steps[start:]]

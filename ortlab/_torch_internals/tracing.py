@@ -138,6 +138,11 @@ def intercept_aten(fake_mode: Any, handle: Callable[[Any, list[Any]], Any]) -> I
         yield
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply` without the Python around it, which only serves torch.func transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 

@@ -1,7 +1,5 @@
 """Matrix products."""
 
-import string
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,37 +51,3 @@ def addmm(g: Builder, bias: Term, a: Term, b: Term, beta: Any, alpha: Any) -> Te
 def outer(g: Builder, a: Term, b: Term) -> Term:
     require(g.result.dtype != torch.bool, "ORT has no arithmetic on booleans")
     return a.cast(g.result.dtype).reshape(*a.shape, 1) * b.cast(g.result.dtype)
-
-
-def _spell_out(equation: str, operands: Sequence[Term], result_rank: int) -> tuple[list[str], str]:
-    """The subscripts of each operand and of the result, with unused letters in place of an ellipsis."""
-    given, arrow, result = equation.replace(" ", "").partition("->")
-    require(arrow, "its equation leaves the result implicit")
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-
-    def fill(subscripts: str, rank: int) -> str:
-        return subscripts.replace("...", spare[: rank - len(subscripts) + 3][::-1])
-
-    return [fill(part, x.rank) for part, x in zip(given.split(","), operands, strict=True)], fill(result, result_rank)
-
-
-@rule("einsum")
-def einsum(g: Builder, equation: str, operands: Sequence[Term], path: Any) -> Term:
-    _floats_only(g)
-    require(len(operands) == 2, "only an einsum of two operands becomes a matrix product")
-    (left, right), result = _spell_out(equation, operands, len(g.result.shape))
-    sizes = dict(zip(left + right, operands[0].shape + operands[1].shape, strict=True))
-    require(all(len(set(side)) == len(side) for side in (left, right)), "it takes a diagonal")
-    require(tuple(sizes[letter] for letter in left) == operands[0].shape, "it broadcasts a shared subscript")
-    require(set(left) ^ set(right) <= set(result), "it sums over a subscript of one operand")
-    batch = [letter for letter in left if letter in right and letter in result]
-    inner = [letter for letter in left if letter not in result]
-    rows, columns = ([each for each in own if each not in other] for own, other in ((left, right), (right, left)))
-
-    def arrange(x: Term, subscripts: str, *groups: list[str]) -> Term:
-        ordered = x.permute(*(subscripts.index(letter) for group in groups for letter in group))
-        return ordered.reshape(*(numel(sizes[letter] for letter in group) for group in groups))
-
-    a, b = arrange(operands[0], left, batch, rows, inner), arrange(operands[1], right, batch, inner, columns)
-    order = batch + rows + columns
-    return g.op("MatMul", a, b).reshape(*(sizes[letter] for letter in order)).permute(*map(order.index, result))

@@ -78,9 +78,8 @@ def _interpolation(name: str) -> Callable[..., Term]:
     def lower(g: Builder, x: Term, size: Any, *options: Any) -> Term:
         *corners, factors = options
         shape = g.result.shape
-        ratios = [sympy.sympify(new) / old for new, old in zip(shape[2:], x.shape[2:], strict=True)]
-        is_whole = all(ratio.is_Integer for ratio in ratios) and all(factor % 1 == 0 for factor in factors or ())
-        if "nearest" in name and is_whole:
+        ratios = factors or [sympy.sympify(new) / old for new, old in zip(shape[2:], x.shape[2:], strict=True)]
+        if "nearest" in name and all(sympy.sympify(ratio).is_number and ratio == int(ratio) for ratio in ratios):
             return _repeated(x, [int(ratio) for ratio in ratios]).reshape(*shape)
 
         def resize(units: torch.Tensor, axis: int) -> torch.Tensor:

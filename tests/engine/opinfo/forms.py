@@ -58,11 +58,12 @@ def _sizes(sample):
 
 
 def enlarged(sample):
-    count = max((tensor.numel() for tensor in sample.tensors), default=0)
+    tensors = [each for each in (in_pytorch(sample) or {}).values() if each is not None]
+    count = max((tensor.numel() for tensor in tensors), default=0)
     for size in _sizes(sample) if 0 < count < _LARGE else ():
-        repeats = max(tensor.shape.count(size) for tensor in sample.tensors)
+        repeats = max(tensor.shape.count(size) for tensor in tensors)
         grown = resized(sample, size, size * math.ceil((_LARGE / count) ** (1 / repeats)))
-        if max(tensor.numel() for tensor in grown.tensors) <= 16 * _LARGE and in_pytorch(grown):
+        if in_pytorch(grown):
             return grown
     return None
 

@@ -71,7 +71,7 @@ class Compiled:
         self.targets = {call.target for site in sites for call in site.fragment.calls}
 
     def accepts(self, sample):
-        return self.mode.shape_env.evaluate_guards_for_args(self.fakes, sample.tensors)
+        return self.mode.shape_env.evaluate_guards_for_args(self.fakes, sample.tensors, ignore_static=False)
 
     def __call__(self, *tensors):
         scope = types.SimpleNamespace(path=str)
@@ -106,11 +106,11 @@ def in_pytorch(sample):
 
 
 def _wrong_entries(name, actual, expected, slack):
-    """A NaN may stand for an infinity. A gradient that PyTorch cannot compute is not compared."""
+    """NaN and infinity may stand for each other. A gradient that PyTorch cannot compute is not compared."""
     finite = expected.isfinite()
     scale = expected.where(finite, 0).abs().max().clamp(max=1e4) if expected.numel() else 0
     wrong = finite & ~((actual - expected).abs() <= 1e-4 * expected.abs() + 1e-6 * (1 + scale) + slack)
-    return wrong if name.startswith("gradient") else wrong | (~finite & (actual != expected) & ~actual.isnan())
+    return wrong if name.startswith("gradient") else wrong | (~finite & (actual.isfinite() | (actual == -expected)))
 
 
 def _rounding(sample, name, expected):
@@ -127,7 +127,7 @@ def check(compiled, sample):
     with count_ort_runs() as runs:
         found = outcome(compiled, sample)
     assert found.keys() == wanted.keys(), sample
-    is_lost = any(not (each < math.inf).all() for name, each in wanted.items() if name.startswith("result"))
+    is_lost = any(not (each.real < math.inf).all() for name, each in wanted.items() if name.startswith("result"))
     for name, expected in wanted.items():
         if is_lost and name.startswith("gradient"):  # a NaN spreads along other paths than in PyTorch
             continue
@@ -138,7 +138,7 @@ def check(compiled, sample):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), where
         assert actual.requires_grad == expected.requires_grad, where
         if not expected.is_floating_point():
-            assert torch.equal(actual, expected), where
+            torch.testing.assert_close(actual, expected, equal_nan=True, msg=where)
         elif _wrong_entries(name, actual, expected, 0).any():
             wrong = _wrong_entries(name, actual, expected, 10 * _rounding(sample, name, expected))
             assert not wrong.any(), f"{where}: {actual[wrong][:3].tolist()}, not {expected[wrong][:3].tolist()}"

@@ -1,0 +1,75 @@
+"""The check of each new region against PyTorch."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import ortlab
+from ortlab._errors import OrtlabWarning, StrictError
+from ortlab._lower.table import RULES, Rule
+
+from .comparing import assert_same, step
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
+WRONG_RULES = {
+    "result": lambda g, x: x.apply("Tanh") * 1.1,
+    "gradient": lambda g, x: x.apply("Tanh").with_gradient((x, lambda dy: dy)),
+    "missing gradient": lambda g, x: x.apply("Tanh").detach(),
+    "NaN": lambda g, x: x.apply("Tanh") + x.apply("Log") * 0,
+    "no such kernel": lambda g, x: x.apply("Nonsense"),
+    "error in the run": lambda g, x: g.op("Reshape", x, g.sizes([7]), shape=x.shape),
+}
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Tanh(), nn.Linear(8, 2))
+
+
+@pytest.mark.parametrize("fault", WRONG_RULES)
+def test_a_wrong_rule_is_caught_and_reported(safety_net, monkeypatch, capfd, fault):
+    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, Rule(WRONG_RULES[fault]))
+    plain, x = network(), torch.randn(6, 4)
+    model = ortlab.wrap(copy.deepcopy(plain))
+    with pytest.warns(OrtlabWarning, match="left a region in PyTorch"):
+        actual = step(model, [x]), torch.get_rng_state()
+    torch.testing.assert_close(actual, (step(plain, [x]), torch.get_rng_state()))
+    torch.testing.assert_close(step(model, [x]), step(plain, [x]))
+    assert all(each.grad is None for each in model.parameters())
+    assert "tanh" in {entry.op for entry in ortlab.report(model).left_out}
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.filterwarnings("ignore:.*left a region")
+def test_strict_raises_for_a_wrong_rule_and_changes_no_statistic(safety_net, monkeypatch):
+    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, Rule(WRONG_RULES["gradient"]))
+    model = network()
+    with pytest.raises(StrictError, match="disagreed"):
+        ortlab.wrap(model, strict=True)(torch.randn(6, 4))
+    assert not model[1].running_mean.any()
+
+
+def test_a_check_that_passes_touches_no_state():
+    model, x, seen = ortlab.wrap(network(), strict=True), torch.randn(6, 4), []
+    plain = copy.deepcopy(ortlab.unwrap(model))
+    model[0].weight.register_hook(seen.append)
+    actual = step(model, [x]), torch.get_rng_state()
+    torch.testing.assert_close(actual, (step(plain, [x]), torch.get_rng_state()), rtol=1e-4, atol=1e-5)
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_false_alarm_on_a_deep_network_of_relus_and_batch_norms(seed):
+    """Rounding puts some activations on the other side of a kink, and a bias before a norm has a gradient of noise."""
+    torch.manual_seed(seed)
+    layers = [each for _ in range(16) for each in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())]
+    model = ortlab.wrap(nn.Sequential(*layers), strict=True)
+    model(torch.randn(8, 8, 16, 16)).sum().backward()
+    assert ortlab.report(model).operators_share == 1
+
+
+@pytest.mark.parametrize("scale", [0, 1e-20, 1e15])
+def test_no_false_alarm_on_inputs_of_an_odd_scale(scale):
+    layers = nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU(), nn.Linear(4, 4, bias=False))
+    assert_same(layers, (torch.randn(3, 4) * scale,), atol=1e-6 * scale)
