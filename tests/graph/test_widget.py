@@ -25,7 +25,7 @@ def ask(widget, action, *arguments):
 def select(widget, op, phase="forward"):
     node = next(node for node in widget.step.nodes if (node.op, node.phase) == (op, phase))
     ask(widget, "select", f"node:{node.id}")
-    return widget.selection["details"]
+    return widget.selection["details"].replace("<wbr>", "")
 
 
 def with_times(step):

@@ -1,5 +1,6 @@
 """The side panel: facts about the selected node or module, or about the whole step."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -117,13 +118,18 @@ def _tally(names: Iterable[str]) -> list[str]:
 
 
 def _panel(title: str, subtitle: str, *parts: Markup) -> Markup:
-    head = tag("div", "og-panel-title", title), tag("div", "og-panel-subtitle", subtitle)
+    head = tag("div", "og-panel-title", *_breakable(title)), tag("div", "og-panel-subtitle", subtitle)
     # Facts are one line each, and read best together above the lists.
     return tag("div", "", *head, *sorted(parts, key=lambda part: part.startswith("<section")))
 
 
 def _fact(name: str, value: str) -> Markup:
-    return tag("div", "og-fact", tag("span", "", name), tag("b", "", value)) if value else Markup()
+    return tag("div", "og-fact", tag("span", "", name), tag("b", "", *_breakable(value))) if value else Markup()
+
+
+def _breakable(path: str) -> list[str]:
+    """Lets a long module path wrap before a dot."""
+    return [part for word in re.split(r"(?=\.\D)", path) for part in (Markup("<wbr>"), word)][1:]
 
 
 def _section(name: str, lines: Iterable[str], classes: str = "") -> Markup:
