@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._torch_internals.tracing import version
+from .._torch_internals.tracing import direct_apply, version
 from .replay import run_replay
 from .session import is_readable
 from .variant import Runner, Sized
@@ -39,6 +39,9 @@ class OrtRegion(torch.autograd.Function):
             if extra is not None:
                 gradients[at] = extra if gradients[at] is None else gradients[at] + extra
         return None, None, *gradients
+
+
+run_differentiably = direct_apply(OrtRegion)
 
 
 def _savable(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from .._recording import Build, Recording
 from .._torch_internals.tracing import private_autograd
 from . import memory
 from .check import Trial
-from .function import OrtRegion
+from .function import run_differentiably
 from .session import is_readable
 from .variant import Doubted, Runner, Sized, Variant
 
@@ -67,7 +67,7 @@ class Region:
                 if variant.timing.favours_pytorch:
                     return self._in_pytorch(inputs, sizes, str(variant.timing), strict=False)
             if runner.receivers:
-                return OrtRegion.apply(runner, sized, *inputs)[0], RegionRun(variant, rebuilt, "", True)
+                return run_differentiably(runner, sized, *inputs)[0], RegionRun(variant, rebuilt, "", True)
             with torch.no_grad():
                 return runner.forward(inputs, sized)[0], RegionRun(variant, rebuilt, "", False)
         except Doubted:

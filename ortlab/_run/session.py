@@ -19,6 +19,7 @@ from . import memory
 ort = runtime.ort
 _QUIET = ort.RunOptions()
 _QUIET.log_severity_level = runtime.FATAL_ONLY
+_PLAIN = torch.Tensor, torch.nn.Parameter
 _EXIT_PATIENCE = 30  # seconds
 
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
@@ -71,7 +72,7 @@ class Session:
 def is_readable(tensor: torch.Tensor) -> bool:
     """ORT would crash on a tensor without memory, such as a fake, zero, freed or vmapped one."""
     try:
-        return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.data_ptr() != 0
+        return type(tensor) in _PLAIN and tensor.data_ptr() != 0
     except RuntimeError:
         return False
 

@@ -1,5 +1,6 @@
 """A fragment built for one set of trainable inputs, with its sessions for each choice of stash."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,8 +35,9 @@ class Sized:
 
     def holds_indices(self, inputs: Sequence[torch.Tensor]) -> bool:
         for at, low, high, ignored in self.ranges:
-            indices = inputs[at].numpy()
-            if indices.min() < low or indices.max() >= high:
+            indices = inputs[at].numpy().ravel()
+            # The extremes are found without NumPy's reductions, which cost more than a small model's layer.
+            if indices[indices.argmin()] < low or indices[indices.argmax()] >= high:
                 outside = indices[(indices < low) | (indices >= high)]
                 if ignored is None or (outside != ignored).any():
                     return False
@@ -135,7 +137,7 @@ class Runner:
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The result and the stash. Running statistics are updated in place."""
         outputs = self.forward_session.run(inputs, sized.table)
-        if not trusting and not all(doubt.isfinite() for doubt in outputs[self._doubts]):
+        if not trusting and not all(map(math.isfinite, outputs[self._doubts])):
             raise Doubted
         for at, new in zip(self.updated, outputs[1:], strict=False):
             inputs[at].data.copy_(new.view_as(inputs[at]))  # like PyTorch, without a new version
