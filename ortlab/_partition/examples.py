@@ -1,10 +1,16 @@
 """What a fake tensor says about the real ones that it stands for."""
 
+from typing import Any
+
 import torch
 
 from .._lower.dims import tidy
 from .._lower.fragment import Meta
 from .._torch_internals import tracing
+
+
+def example_of(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value")
 
 
 def meta_of(tensor: torch.Tensor) -> Meta:

@@ -1,9 +1,12 @@
 """Lets arithmetic with a Python float that changes between calls, such as a schedule, run in ORT."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
-from .._torch_internals.tracing import operator_name
+from .._torch_internals.tracing import is_wrapped_number, operator_name
+from .examples import example_of
 
 _ARITHMETIC = {
     "add",
@@ -22,20 +25,29 @@ _ARITHMETIC = {
 }
 
 
-def as_tensor(number: float) -> torch.Tensor:
+def as_tensor(number: float | torch.Tensor) -> torch.Tensor:
     """PyTorch, too, rounds the number to the other operand's precision first."""
-    return torch.tensor(number, dtype=torch.float32, device="cpu")
+    return torch.as_tensor(number, dtype=torch.float32, device="cpu")
+
+
+def _is_float32(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and example.dtype == torch.float32 and example.is_cpu
+
+
+def _needs_tensor(node: fx.Node, number: fx.Node) -> bool:
+    result = example_of(node)
+    if is_wrapped_number(number):
+        return _is_float32(example_of(number)) and isinstance(result, torch.Tensor) and result.dtype != torch.float64
+    is_plain_arithmetic = operator_name(node.target) in _ARITHMETIC and len(node.args) == 2 and not node.kwargs
+    return isinstance(example_of(number), torch.SymFloat) and is_plain_arithmetic and _is_float32(result)
 
 
 def pass_floats_as_tensors(graph: fx.Graph) -> None:
-    for node in list(graph.nodes):
-        if operator_name(node.target) not in _ARITHMETIC or node.kwargs or len(node.args) != 2:
-            continue
-        examples = {each: each.meta.get("example_value") for each in node.all_input_nodes}
-        floats = [each for each, example in examples.items() if isinstance(example, torch.SymFloat)]
-        tensors = [each for each in examples.values() if isinstance(each, torch.Tensor)]
-        if floats and tensors and tensors[0].dtype == torch.float32 and tensors[0].is_cpu:
+    uses = [(node, operand) for node in graph.nodes for operand in node.all_input_nodes]
+    for node, number in uses:
+        if _needs_tensor(node, number):
             with graph.inserting_before(node):
-                tensor = graph.call_function(as_tensor, (floats[0],))
-            tensor.meta = node.meta | {"example_value": tensors[0].new_empty(())}
-            node.replace_input_with(floats[0], tensor)
+                tensor = graph.call_function(as_tensor, (number,))
+            example = example_of(node).new_empty((), dtype=torch.float32, device="cpu")
+            tensor.meta = node.meta | {"example_value": example}
+            node.replace_input_with(number, tensor)

@@ -1,7 +1,7 @@
 """Reads a Dynamo graph into a Trace, deciding for each node whether ORT can run it."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,54 +11,26 @@ from torch import fx
 
 from .._lower.dims import tidy
 from .._lower.fragment import Meta, Slot, exact_key, leaves, substitute
-from .._recording import Origin
 from .._torch_internals import tracing
-from .examples import meta_of, obstacle_of, order_of
+from .examples import example_of, meta_of, obstacle_of, order_of
 from .interception import trace_call
 from .masks import draw_mask
+from .nodes import callable_of, is_traceable, name_of, origin_of
 from .numbers import as_tensor, pass_floats_as_tensors
 from .ops import Kind, Op, Storage, Trace, Value
 from .templates import CHANGING_NUMBER, Template
 
-_NOWHERE = Origin((("", ""),), "")
-_TRACEABLE_PACKAGES = {"torch", "operator", "_operator", "builtins", "einops"}
 # Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
 _PASS_THROUGH = {"contiguous", "to", "float", "long", "bool", "type", "cpu", "type_as", "flatten", "getitem", "pos"}
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
-
-
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def _name(node: fx.Node) -> str:
-    return node.target if isinstance(node.target, str) else tracing.operator_name(node.target)
-
-
-def _callable(node: fx.Node, root: fx.GraphModule) -> Callable[..., Any]:
-    name: Any = node.target
-    if node.op == "call_method":
-        return lambda owner, *args, **kwargs: getattr(owner, name)(*args, **kwargs)
-    if node.op == "get_attr":
-        return lambda: operator.attrgetter(name)(root)
-    return root.get_submodule(name) if node.op == "call_module" else name
-
-
-def _is_traceable(node: fx.Node) -> bool:
-    if not (leaves(_example(node), torch.Tensor) or node.target is operator.setitem) or node.kwargs.get(
-        "requires_grad"
-    ):
-        return False
-    package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
-    from_torch = package in _TRACEABLE_PACKAGES and not tracing.is_higher_order(node.target)
-    return node.op == "call_method" or (node.op == "call_function" and from_torch)
 
 
 class _Reader:
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
         self.module, self.nodes = module, list(module.graph.nodes)
         self.examples = iter(examples)
-        self.fake_mode = tracing.fake_mode_of([_example(node) for node in self.nodes])
+        self.fake_mode = tracing.fake_mode_of([example_of(node) for node in self.nodes])
         self.trace = Trace([], [], None, {})
         self.values: dict[fx.Node, Any] = {}
         self.position = {node: at for at, node in enumerate(self.nodes)}
@@ -71,8 +43,8 @@ class _Reader:
         self.reshaped = {
             id(tensor)
             for node in self.nodes
-            if tracing.changes_shape_in_place(_name(node)) or node.kwargs.get("out") is not None
-            for tensor in leaves(_example(node), torch.Tensor)
+            if tracing.changes_shape_in_place(name_of(node)) or node.kwargs.get("out") is not None
+            for tensor in leaves(example_of(node), torch.Tensor)
         }
 
     def read(self) -> Trace:
@@ -107,7 +79,7 @@ class _Reader:
         return all(size.free_symbols <= self.trace.symbols.keys() for size in leaves(sizes, sympy.Expr))
 
     def placeholder(self, node: fx.Node) -> Any:
-        example, real, index = _example(node), next(self.examples), len(self.trace.inputs)
+        example, real, index = example_of(node), next(self.examples), len(self.trace.inputs)
         sources: list[tuple[Any, str, int]] = [(example, "", 0)]
         storages: tuple[Storage, ...] = ()
         if isinstance(example, torch.Tensor):
@@ -125,12 +97,12 @@ class _Reader:
         return tidy(tracing.to_dim(example)) if known else otherwise
 
     def call(self, node: fx.Node) -> Any:
-        example, args = _example(node), self.resolve(node.args)
+        example, args = example_of(node), self.resolve(node.args)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
-        if _name(node) in ("size", "getattr") and isinstance(example, torch.Size):
+        if name_of(node) in ("size", "getattr") and isinstance(example, torch.Size):
             sizes = tuple(self.as_size(size, size) for size in example)
-            if not leaves(sizes, torch.SymInt) and id(_example(node.all_input_nodes[0])) not in self.reshaped:
+            if not leaves(sizes, torch.SymInt) and id(example_of(node.all_input_nodes[0])) not in self.reshaped:
                 return sizes
         if (size := self.as_size(example, None)) is not None and not self.reshaped:
             return size
@@ -139,9 +111,9 @@ class _Reader:
         elif node.target is tracing.EXIT_AUTOCAST and len(self.autocast) > 1:
             self.autocast.pop()
 
-        operands = [each for each in node.all_input_nodes if isinstance(_example(each), torch.Tensor)]
-        operands = list({id(_example(each)): each for each in operands}.values())
-        template = self.template(node, operands, owns_first=False) if _is_traceable(node) else None
+        operands = [each for each in node.all_input_nodes if isinstance(example_of(each), torch.Tensor)]
+        operands = list({id(example_of(each)): each for each in operands}.values())
+        template = self.template(node, operands, owns_first=False) if is_traceable(node) else None
         if template is None:
             return self.as_written(node, None, operands, "ortlab cannot see which operators it runs")
         reason = self.obstacle(node)
@@ -157,21 +129,21 @@ class _Reader:
         return self.as_written(node, template, operands, reason or template.whole or next(filter(None, refusals), ""))
 
     def passes_through(self, node: fx.Node) -> bool:
-        return _name(node) in _PASS_THROUGH or "dropout" in _name(node)
+        return name_of(node) in _PASS_THROUGH or "dropout" in name_of(node)
 
     def obstacle(self, node: fx.Node) -> str:
         if self.autocast[-1]:
             return "autocast is on, and ORT lacks training kernels for reduced precision"
-        results = [self.describe(tensor, ()) for tensor in leaves(_example(node), torch.Tensor)]
+        results = [self.describe(tensor, ()) for tensor in leaves(example_of(node), torch.Tensor)]
         values = leaves(self.resolve([node.args, node.kwargs]), Value) + results
         return next((value.obstacle for value in values if value.obstacle), "")
 
     def template(self, node: fx.Node, operands: list[fx.Node], owns_first: bool) -> Template | None:
         """Equal nodes are traced once, so 48 blocks cost what one does."""
-        tensors = [_example(each) for each in operands]
-        if any(id(tensor) in self.reshaped for tensor in [*tensors, *leaves(_example(node), torch.Tensor)]):
+        tensors = [example_of(each) for each in operands]
+        if any(id(tensor) in self.reshaped for tensor in [*tensors, *leaves(example_of(node), torch.Tensor)]):
             return None
-        args, kwargs = substitute((node.args, node.kwargs), fx.Node, _example)
+        args, kwargs = substitute((node.args, node.kwargs), fx.Node, example_of)
         slots = {id(tensor): Slot(index) for index, tensor in enumerate(tensors)}
         try:
             layouts = [(meta_of(each), str(each.device), *map(tracing.to_dim, each.stride())) for each in tensors]
@@ -181,7 +153,7 @@ class _Reader:
             key = node.op, node.target, owns_first, exact_key([arguments, layouts, shared])
             if key not in self.templates:
                 self.templates[key] = None
-                run = _callable(node, self.module)
+                run = callable_of(node, self.module)
                 self.templates[key] = trace_call(lambda: run(*args, **kwargs), tensors, self.fake_mode, owns_first)
         except Exception:  # whatever fake tensors cannot do is left to PyTorch
             return None
@@ -190,7 +162,7 @@ class _Reader:
     def is_private(self, node: fx.Node, operand: fx.Node) -> bool:
         """Whether nothing but the tensor itself can observe that it is overwritten."""
         value, now = self.values[operand], self.position[node]
-        if len(value.storages) != 1 or 0 in map(tracing.example_size, _example(operand).stride()):
+        if len(value.storages) != 1 or 0 in map(tracing.example_size, example_of(operand).stride()):
             return False
         (storage,) = value.storages
         if storage.is_input or storage.exposed or storage.epoch != self.epoch:
@@ -220,25 +192,27 @@ class _Reader:
             kind = Kind.GLUE if is_glue else Kind.TORCH if step.refusal else Kind.ORT
             args = substitute(step.call.args, Slot, lambda slot: slots[slot.index])
             writes = tuple(storage for index in step.updates for storage in slots[index].storages)
-            op = Op(kind, step.name, step.call.target, args, None, result, _origin(node), self.epoch, step.refusal)
+            op = Op(kind, step.name, step.call.target, args, None, result, origin_of(node), self.epoch, step.refusal)
             self.trace.ops.append(replace(op, is_view=is_view, writes=writes, flops=step.flops))
             slots.append(result)
         return slots
 
     def as_written(self, node: fx.Node, template: Template | None, operands: list[fx.Node], reason: str) -> Value:
         """The node runs in PyTorch exactly as the user wrote it."""
-        example, (args, kwargs) = _example(node), self.resolve((node.args, node.kwargs))
+        example, (args, kwargs) = example_of(node), self.resolve((node.args, node.kwargs))
         tensors = leaves(example, torch.Tensor)
         own = set(map(tracing.storage_id, tensors))
         storages = [
             storage
             for each in node.all_input_nodes
-            if own & set(map(tracing.storage_id, leaves(_example(each), torch.Tensor)))
+            if own & set(map(tracing.storage_id, leaves(example_of(each), torch.Tensor)))
             for value in leaves(self.values[each], Value)
             for storage in value.storages
         ]
         result = self.describe(example, tuple(dict.fromkeys(storages)) or (Storage(epoch=self.epoch),))
-        op = Op(Kind.GLUE, _name(node), _callable(node, self.module), args, kwargs, result, _origin(node), self.epoch)
+        op = Op(
+            Kind.GLUE, name_of(node), callable_of(node, self.module), args, kwargs, result, origin_of(node), self.epoch
+        )
         seen = tuple(storage for value in op.operands for storage in value.storages)
         reads_only = node.target in (operator.getitem, as_tensor) or isinstance(example, _NUMBERS)
         if template and (template.steps or template.whole):
@@ -259,15 +233,8 @@ class _Reader:
         return result
 
 
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
-
-
 def _result(template: Template, slots: list[Value]) -> Any:
     return substitute(template.result, Slot, lambda slot: slots[slot.index])
-
-
-def _origin(node: fx.Node) -> Origin:
-    return node.meta.get("origin", _NOWHERE)
 
 
 def read(module: fx.GraphModule, examples: Sequence[Any]) -> Trace:

@@ -106,7 +106,7 @@ def partition(trace: Trace) -> list[Op | Site]:
         if not op.is_view and not (joins and len(groups) == 1):
             groups = [_Group(position, blocks[position])]
             steps.extend(groups)
-        visible.update(checked)
+        visible.update(checked, (value for value in op.operands if set(value.storages) & set(op.writes)))
         for group in groups:
             group.members.append(op)
             for value in op.operands:

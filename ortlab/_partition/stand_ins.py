@@ -136,6 +136,11 @@ def _fill_by_mask(x: Tensor, indices: list[Tensor | None], value: Tensor, accumu
     return x.masked_fill(mask.reshape([*mask.shape, *[1] * (x.dim() - len(skipped) - mask.dim())]), value)
 
 
+def _weight_norm(direction: Tensor, length: Tensor, dim: int) -> Tensor | None:
+    axes = [axis for axis in range(direction.dim()) if axis != dim]  # for -1, all of them
+    return direction * (length / torch.linalg.vector_norm(direction, 2, axes, keepdim=dim != -1)) if axes else None
+
+
 # Definitions in terms of other operators, where PyTorch has a kernel. Each returns None for a case that it lacks.
 REWRITES: dict[Any, Callable[..., Any]] = {
     aten.var_mean.correction: _with_mean(torch.var),
@@ -143,5 +148,5 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.adaptive_max_pool2d.default: _global_max_pool,
     aten.adaptive_max_pool3d.default: _global_max_pool,
     aten.index_put.default: _fill_by_mask,
-    overload("_weight_norm"): lambda v, length, dim: v * (length / torch.norm_except_dim(v, 2, dim)),
+    overload("_weight_norm"): _weight_norm,
 }

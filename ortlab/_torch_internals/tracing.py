@@ -102,6 +102,11 @@ def is_plain_fake(tensor: torch.Tensor) -> bool:
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def is_wrapped_number(node: torch.fx.Node) -> bool:
+    """Dynamo passes a Python float as a float64 tensor, even where its example is a float32 one."""
+    return getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+
+
 def to_dim(size: Any) -> Any:
     """An int, or the sympy expression of a symbolic one."""
     return size.node.expr if isinstance(size, torch.SymInt) else size

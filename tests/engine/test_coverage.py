@@ -1,5 +1,7 @@
 """Idioms of real models that must run wholly in ORT, and the reasons given for those that do not."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch import nn
 
 import ortlab
 
-from .comparing import assert_same
+from .comparing import assert_same, wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
 
@@ -43,7 +45,13 @@ def heads_viewed_after_attention(x):
     return F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).view(x.shape) * 2
 
 
+def fresh_statistics(x):
+    mean, variance = torch.zeros(4), torch.ones(4)
+    return F.batch_norm(x, mean, variance, training=True) * variance + mean
+
+
 IDIOMS = {
+    "fresh statistics": fresh_statistics,
     "interleaved": interleaved,
     "assigned": assigned,
     "in place": in_place,
@@ -89,6 +97,13 @@ def test_a_float_that_changes_becomes_an_input():
     calls = [(x, 1 / step) for step in range(2, 10)]
     model = assert_same(lambda x, rate: (x / rate).tanh() * (1 - rate) + rate, *calls, atol=1e-5)
     assert len(ortlab.transitions(model)) < 5
+
+
+def test_a_number_from_pythons_generator_becomes_an_input():
+    model, x = wrapped(lambda x: x * random.uniform(1, 2), strict=True), torch.ones(2)
+    for seed in range(3):
+        random.seed(seed)
+        torch.testing.assert_close(model(x), x * random.Random(seed).uniform(1, 2))
 
 
 def overwrite_input(x):

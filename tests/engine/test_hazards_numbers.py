@@ -117,6 +117,10 @@ def test_layer_norm_keeps_its_digits_under_a_large_mean():
     torch.testing.assert_close(result, F.layer_norm(x.double(), [64]).float(), rtol=0, atol=1e-4)
 
 
+def test_group_norm_keeps_its_digits_over_a_large_image():
+    assert_same(lambda x: F.group_norm(x, 1), (noise(1, 4, 512, 512),), atol=1e-5)
+
+
 def test_consecutive_dropout_masks_are_those_of_pytorch():
     plain = nn.Dropout(0.5)
     draws = []

@@ -1,5 +1,6 @@
 """Random small graphs against plain PyTorch. ORTLAB_GRAPHS=1000 runs more of them."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -49,12 +50,11 @@ def _shares_memory(a, b):
 
 def valid_seed(seed):
     """PyTorch refuses some graphs, such as those that overwrite what backward needs."""
-    for candidate in itertools.count(seed * 99 + seed % 3, 3):
-        try:
+    for candidate in range(seed * 99 + seed % 3, (seed + 1) * 99, 3):
+        with contextlib.suppress(RuntimeError):
             observe(random_graphs.build(candidate), candidate, 3)
-        except RuntimeError:
-            continue
-        return candidate
+            return candidate
+    raise AssertionError("PyTorch refused every candidate")
 
 
 @pytest.mark.parametrize("number", SEEDS)

@@ -6,16 +6,30 @@ from typing import Any
 import torch
 
 from ..builder import Builder, Term
-from ..dims import Dim, numel
+from ..dims import Dim, is_static, numel
 from ..graph import Type
 from ..table import require, rule
 from .arithmetic import rsqrt
+from .reductions import centred
+
+_WIDEST_KERNEL_ROW = 4096  # ORT's kernel adds in sequence, and keeps only four digits over a million elements
+
+
+def _standardized(x: Term, eps: float) -> Term:
+    deviation = centred(x, [-1])
+    inverse = rsqrt(x.g, (deviation * deviation).mean([-1]) + eps)
+    y = deviation * inverse
+    return y.with_gradient((x, lambda dy: (dy - dy.mean([-1]) - y * (dy * y).mean([-1])) * inverse))
 
 
 def _normalize_last(x: Term, weight: Term | None, bias: Term | None, eps: float) -> Term:
     """ORT's gradient builder needs the weight, the bias and both statistics to be there."""
     g, width = x.g, x.shape[-1:]
     require(eps > 0, "its eps is not positive")
+    if not is_static(width) or width[0] > _WIDEST_KERNEL_ROW:
+        y = _standardized(x, eps)
+        y = y * weight if weight else y
+        return y + bias if bias else y
     statistics = Type(x.dtype, (*x.shape[:-1], 1))
     inputs = [x, weight or g.full(width, 1), bias or g.full(width, 0)]
     return g.multi("LayerNormalization", inputs, [Type(x.dtype, x.shape), statistics, statistics], epsilon=eps)[0]

@@ -33,6 +33,12 @@ def _rounded_up(window: Window, x: Term, shape: Shape, kernel: Any) -> Window:
     return replace(window, after=[max((new - 1) * step + span - old - pad, pad) for old, new, step, span, pad in axes])
 
 
+def _unpooled(dy: Term, positions: Term, shape: Shape) -> Term:
+    """The positions count through the whole input."""
+    flat = [each.reshape(numel(dy.shape)) for each in (positions, dy)]
+    return dy.g.op("ScatterElements", dy.g.full([numel(shape)], 0), *flat, reduction="add").reshape(*shape)
+
+
 def _max_pool(rank: int) -> Callable[..., Term]:
     def lower(g: Builder, x: Term, kernel: Any, strides: Any, padding: Any, dilations: Any, ceil: bool) -> Term:
         x, shape = _as_planes(g, x, rank)
@@ -42,7 +48,9 @@ def _max_pool(rank: int) -> Callable[..., Term]:
         del attributes["group"]
         g.doubts.append(x.reduce("ReduceSum", range(x.rank)).name)  # ORT's kernel skips NaN and -inf
         results = [Type(x.dtype, shape), Type(torch.int64, shape)]
-        y, _ = g.multi("MaxPool", [x], results, kernel_shape=per_axis(kernel, rank), **attributes)
+        y, positions = g.multi("MaxPool", [x], results, kernel_shape=per_axis(kernel, rank), **attributes)
+        if not is_static(x.shape[1:]):  # ORT's gradient kernel takes its size from the graph, and would crash
+            y = y.with_gradient((x, lambda dy: _unpooled(dy, positions, x.shape)))
         return y.reshape(*g.result.shape)
 
     return lower

@@ -1,16 +1,20 @@
 """PyTorch's OpInfo samples, by name."""
 
+import contextlib
 import functools
 import operator
 
 import torch
 
-from ortlab._lower.fragment import leaves
+from ortlab._lower.fragment import leaves, substitute
 from ortlab._torch_internals.tracing import storage_id
 
-from .harness import Sample
+from .harness import Compiled, GraphBreak, Sample
 
 DTYPES = torch.float32, torch.int64, torch.bool
+# Zero padding times an infinite weight is NaN, and so is ORT's square root of infinity. See docs/operators.md.
+_SPREAD_INFINITY = ("F.conv_transpose", "F.normalize")
+_NO_DIGITS = str.maketrans("", "", "0123456789-")
 
 
 @functools.cache
@@ -47,5 +51,26 @@ def samples_of(name, dtype=torch.float32):
         return []
     torch.manual_seed(0)
     given = op.sample_inputs("cpu", dtype, requires_grad=dtype == torch.float32 and op.supports_autograd)
-    samples = [Sample(consuming_views(_function(op)), (each.input, *each.args), each.kwargs) for each in given]
+    function, finite_only = consuming_views(_function(op)), name.startswith(_SPREAD_INFINITY)
+    samples = [Sample(function, (each.input, *each.args), each.kwargs, finite_only) for each in given]
     return [each.map(lambda tensor: tensor) for each in samples if all(map(_is_dense, each.tensors))]
+
+
+def _signature(sample):
+    return str(substitute((sample.args, sample.kwargs), torch.Tensor, lambda tensor: tensor.dtype)).translate(
+        _NO_DIGITS
+    )
+
+
+def varied(name, count=3, tries=8):
+    """A few samples with unlike options that ORT runs, each with its compiled form."""
+    samples = samples_of(name) or samples_of(name, torch.bool) or samples_of(name, torch.int64)
+    largest_last = sorted(samples, key=lambda sample: min((each.numel() for each in sample.tensors), default=1) > 1)
+    found = []
+    for sample in list({_signature(each): each for each in largest_last}.values())[::-1][:tries]:
+        with contextlib.suppress(GraphBreak):
+            compiled = Compiled(sample)
+            found += [(sample, compiled)] if compiled.targets and not compiled.program.left_out else []
+        if len(found) == count:
+            break
+    return found

@@ -31,6 +31,8 @@ VALUES = {
     "tails": _floats(lambda x: x * 12),
     "near zero": _floats(lambda x: x * 1e-6),
     "large mean": _floats(lambda x: x + 1000),
+}
+NON_FINITE = {
     "minus infinity": _sprinkled(torch.tensor([-math.inf]), 0.2),
     "NaN and infinity": _sprinkled(torch.tensor([math.nan, math.inf]), 0.1),
 }
@@ -79,7 +81,7 @@ def _with_all_values(compiled, sample):
     if not (compiled and compiled.targets and check(compiled, sample)):
         return 0
     runs = 1
-    for seed, (name, change) in enumerate(VALUES.items()):
+    for seed, (name, change) in enumerate((VALUES | ({} if sample.finite_only else NON_FINITE)).items()):
         torch.manual_seed(seed)
         try:
             runs += check(compiled, sample.map(change))

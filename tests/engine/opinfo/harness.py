@@ -1,4 +1,4 @@
-"""Runs one operator call through the engine and beside PyTorch. Dynamo is left out, as it would take most of the time."""
+"""Runs one operator call through the engine and beside PyTorch. Dynamo, which is slow, is left out."""
 
 import math
 import types
@@ -21,6 +21,7 @@ class Sample:
     function: object
     args: tuple
     kwargs: dict
+    finite_only: bool = False  # for an operator that is known to spread an infinity further than PyTorch's
 
     @property
     def tensors(self):
