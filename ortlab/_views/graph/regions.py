@@ -27,7 +27,7 @@ def largest_region(step: Step, nodes: Sequence[Node]) -> Region | None:
 
 def find_region(step: Step, nodes: Sequence[Node], name: str | None) -> Region:
     """By key, or else the largest region in the module of that path."""
-    if name in step.regions:
+    if name and name in step.regions:
         return step.regions[name]
     if region := largest_region(step, [node for node in nodes if is_within(node.module, str(name or ""))]):
         return region
