@@ -55,9 +55,8 @@ def report(wrapped: torch.nn.Module) -> Report:
     state = state_of(wrapped)
     step = describe(wrapped) if state.engine.last else None
     options = state.engine.options
-    return Report(
-        type(state.model).__name__, step, [str(each) for each in state.transitions], options.recompute, options.fast
-    )
+    spec = state.engine.last.choices.spec if state.engine.last else options.recompute
+    return Report(type(state.model).__name__, step, [str(each) for each in state.transitions], spec, options.fast)
 
 
 def plans(wrapped: torch.nn.Module) -> PlanTable:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._torch_internals.tracing import private_autograd
-from .variant import Runner, Sized, Timing, Variant
+from .runner import Runner
+from .variant import Sized, Timing, Variant
 
 Results = dict[str, torch.Tensor | None]
 _TOLERANCE = 2e-3  # of the norm

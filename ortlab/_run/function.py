@@ -6,8 +6,9 @@ import torch
 
 from .._torch_internals.tracing import direct_apply, version
 from .replay import run_replay
+from .runner import Runner
 from .session import is_readable
-from .variant import Runner, Sized
+from .variant import Sized
 
 
 class OrtRegion(torch.autograd.Function):
@@ -29,12 +30,12 @@ class OrtRegion(torch.autograd.Function):
         runner: Runner = ctx.runner
         gradients: list[Any] = [None] * len(ctx.sized.input_shapes)
         if grad is not None:
-            saved = ctx.saved_tensors
-            stash = saved[: len(runner.halves.stash)]
-            if torch.is_grad_enabled() or not is_readable(grad) or not all(map(is_readable, stash)):
+            saved = list(ctx.saved_tensors)
+            if torch.is_grad_enabled() or not is_readable(grad) or not all(map(is_readable, saved)):
                 gradients = _in_pytorch(ctx, saved, grad)
             else:
-                gradients = runner.backward(stash, grad, ctx.sized)
+                ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+                gradients = runner.backward(saved, grad, ctx.sized)
         for at, extra in zip(runner.replay.linked, through_handles, strict=True):
             if extra is not None:
                 gradients[at] = extra if gradients[at] is None else gradients[at] + extra
@@ -48,7 +49,7 @@ def _savable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.is_inference() else tensor
 
 
-def _in_pytorch(ctx: Any, saved: tuple[torch.Tensor, ...], grad: torch.Tensor) -> list[torch.Tensor | None]:
+def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
     """For `create_graph=True`, and for gradients that ORT cannot read."""
     runner, sized, create_graph = ctx.runner, ctx.sized, torch.is_grad_enabled()
     replay, fragment = runner.replay, runner.fragment

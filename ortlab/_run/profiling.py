@@ -9,7 +9,8 @@ import torch
 
 from .._partition.masks import draw_cheap_mask, draw_mask
 from .._recompute.stash import Rebuilt
-from .variant import Runner, Variant
+from .runner import Runner
+from .variant import Variant
 
 _RUNS = 4
 _SUFFIX = "_kernel_time"
@@ -30,13 +31,14 @@ def time_nodes(variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast:
     seed = made_up(sized.result_shape, torch.float32)
     times: dict[tuple[str, str], float] = {}
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        runner = Runner(variant, rebuilt, 1 if variant.is_small else torch.get_num_threads(), f"{folder}/")
+        runner = Runner(variant, rebuilt, sized, folder)
         for _ in range(_RUNS):
             _, stash = runner.forward(inputs, sized, trusting=True)
             if runner.receivers:
                 runner.backward(stash, seed, sized)
-        for phase, session in ("forward", runner.forward_session), ("backward", runner.backward_session):
-            for event in json.loads(Path(session.native.end_profiling()).read_text()) if session else ():
+        for session in runner.forward_session, *runner.backward_sessions:
+            phase = "forward" if session is runner.forward_session else "backward"
+            for event in json.loads(Path(session.native.end_profiling()).read_text()):
                 if event["name"].endswith(_SUFFIX):
                     key, seconds = (phase, event["name"].removesuffix(_SUFFIX)), event["dur"] * 1e-6
                     times[key] = min(times.get(key, seconds), seconds)

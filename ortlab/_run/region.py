@@ -17,8 +17,9 @@ from .._torch_internals.tracing import private_autograd
 from . import memory
 from .check import Trial
 from .function import run_differentiably
+from .runner import Doubted, Runner
 from .session import is_readable
-from .variant import Doubted, Runner, Sized, Variant
+from .variant import Sized, Variant
 
 MAX_VARIANTS = 16  # for one region: sets of trainable inputs
 MAX_RUNNERS = 8  # for one variant: recompute choices and thread counts
@@ -61,7 +62,7 @@ class Region:
             if not variant.is_checked and (failure := self._check(variant, rebuilt, inputs, sized, recording)):
                 self._variants[key] = failure
                 return self._in_pytorch(inputs, sizes, failure, options.strict)
-            runner = self._runner(variant, rebuilt, recording)
+            runner = self._runner(variant, rebuilt, sized, recording)
             if options.fast and not rebuilt and not options.strict:
                 variant.timing = variant.timing or Trial(variant, runner, inputs, sized).measure()
                 if variant.timing.favours_pytorch:
@@ -100,8 +101,8 @@ class Region:
         )
         return variant
 
-    def _runner(self, variant: Variant, rebuilt: Rebuilt, recording: Recording) -> Runner:
-        key = rebuilt, 1 if variant.is_small else torch.get_num_threads(), memory.pooled
+    def _runner(self, variant: Variant, rebuilt: Rebuilt, sized: Sized, recording: Recording) -> Runner:
+        key = rebuilt, variant.threads, memory.pooled
         runner = variant.runners.get(key)
         if runner is None:
             start = time.perf_counter()
@@ -109,10 +110,8 @@ class Region:
             cause = "the recompute choice changed" if is_new_choice else "the number of threads changed"
             if len(variant.runners) >= MAX_RUNNERS:
                 del variant.runners[next(iter(variant.runners))]
-                recording.note(
-                    f"A region reached its bound of {MAX_RUNNERS} pairs of sessions, and dropped the oldest."
-                )
-            runner = variant.runners[key] = Runner(variant, rebuilt, key[1])
+                recording.note(f"A region reached its bound of {MAX_RUNNERS} sets of sessions, and dropped the oldest.")
+            runner = variant.runners[key] = Runner(variant, rebuilt, sized)
             if memory.pooled and (len(variant.runners) > 1 or not recording.builds):
                 recording.builds.append(Build("session", cause, time.perf_counter() - start))
         return runner
@@ -124,7 +123,7 @@ class Region:
         start = time.perf_counter()
         with private_autograd():
             try:
-                trial = Trial(variant, self._runner(variant, rebuilt, recording), inputs, sized)
+                trial = Trial(variant, self._runner(variant, rebuilt, sized, recording), inputs, sized)
             except Exception as error:
                 self.fragment.run([each.detach().clone() for each in inputs], sized.bindings)
                 return _failed(f"ORT could not open it ({_first_line(error)})", recording)

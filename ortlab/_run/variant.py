@@ -1,21 +1,22 @@
-"""A fragment built for one set of trainable inputs, with its sessions for each choice of stash."""
+"""A fragment built for one set of trainable inputs, and what follows from the sizes of a call."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
 from .._gradient.derive import derive
 from .._lower.dims import Bindings, evaluate, numel
 from .._lower.fragment import Fragment, Slot, substitute
-from .._lower.graph import Graph
 from .._lower.lowering import index_ranges
 from .._model.units import format_seconds
 from .._recompute.stash import Dataflow, Rebuilt
 from .._recompute.uses import NOTHING
-from .replay import plan_replay, saves_result
-from .session import Session
+from .replay import plan_replay
+
+if TYPE_CHECKING:
+    from .runner import Runner
 
 MAX_SIZES = 256
 _CLEARLY_QUICKER = 0.9
@@ -75,7 +76,7 @@ class Variant:
         self.is_checked = False
         self.timing: Timing | None = None  # measured with fast=True
         sizes = [numel(meta.shape) for meta in fragment.metas]
-        self.is_small = all(isinstance(size, int) and size < _ONE_THREAD_BELOW for size in sizes)
+        self._is_small = all(isinstance(size, int) and size < _ONE_THREAD_BELOW for size in sizes)
         self._sized: dict[tuple[int, ...], Sized] = {}
         operands = [_Operand(slot, meta.shape, meta.dtype) for slot, meta in enumerate(fragment.metas)]
         self._ranges = [
@@ -83,6 +84,10 @@ class Variant:
             for call in fragment.calls
             for each in index_ranges(call.target, substitute(call.args, Slot, lambda slot: operands[slot.index]))
         ]
+
+    @property
+    def threads(self) -> int:
+        return 1 if self._is_small else torch.get_num_threads()
 
     def sized(self, sizes: tuple[int, ...]) -> Sized:
         found = self._sized.get(sizes)
@@ -105,56 +110,3 @@ class Variant:
         return Sized(
             bindings, table, shapes[-1], tuple(shapes[:-1]), tuple(ranges), min(values.values(), default=1) < 1
         )
-
-
-class Doubted(Exception):
-    """The input holds values on which an ORT kernel is known to differ from PyTorch's."""
-
-
-class Runner:
-    """The forward and the backward session for one choice of stash."""
-
-    def __init__(self, variant: Variant, rebuilt: Rebuilt, threads: int, profile_prefix: str | None = None) -> None:
-        joint, flow = variant.joint, variant.flow
-        self.fragment, self.receivers, self.updated = variant.fragment, joint.receivers, joint.updated
-        self.halves = flow.cut(rebuilt)
-
-        def open_session(graph: Graph, name: str) -> Session:
-            return Session(graph, threads, profile_prefix and profile_prefix + name)
-
-        self.forward_session = open_session(self.halves.forward, "forward")
-        self.backward_session = open_session(self.halves.backward, "backward") if joint.receivers else None
-        available = [*flow.inputs, *self.halves.forward.outputs]
-        self._stash = [available.index(name) for name in self.halves.stash]
-        self._read = len(self.halves.backward.inputs) - 1
-        # The user may overwrite a result unless PyTorch would have saved it too.
-        self._copies_result = len(flow.inputs) in self._stash and not saves_result(variant.fragment)
-        self._doubts = slice(1 + len(joint.updated), len(joint.forward_outputs))
-        self.replay = plan_replay(variant.fragment, flow, self.halves.stash, variant.resident)
-
-    def forward(
-        self, inputs: Sequence[torch.Tensor], sized: Sized, trusting: bool = False
-    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """The result and the stash. Running statistics are updated in place."""
-        outputs = self.forward_session.run(inputs, sized.table)
-        if not trusting and not all(map(math.isfinite, outputs[self._doubts])):
-            raise Doubted
-        for at, new in zip(self.updated, outputs[1:], strict=False):
-            inputs[at].data.copy_(new.view_as(inputs[at]))  # like PyTorch, without a new version
-        available = [*inputs, *outputs]
-        result = outputs[0].clone() if self._copies_result else outputs[0]
-        return _shaped(result, sized.result_shape), [available[at] for at in self._stash]
-
-    def backward(self, stash: Sequence[torch.Tensor], grad: torch.Tensor, sized: Sized) -> list[torch.Tensor | None]:
-        """One entry for each input."""
-        assert self.backward_session is not None
-        gradients: list[torch.Tensor | None] = [None] * len(sized.input_shapes)
-        results = self.backward_session.run([*stash[: self._read], grad], sized.table)
-        for at, gradient in zip(self.receivers, results, strict=True):
-            gradients[at] = _shaped(gradient, sized.input_shapes[at])
-        return gradients
-
-
-def _shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Detached, since autograd forbids in-place changes to a view that a Function returns."""
-    return tensor if tensor.shape == shape else tensor.view(shape).detach()

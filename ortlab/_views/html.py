@@ -44,11 +44,15 @@ def bar(share: float, label: object, width: int = 220) -> Html:
     return Html(f'<span style="white-space:nowrap">{spans}&nbsp; {text(label)}</span>')
 
 
+def _wrapping(cell: object) -> str:
+    return "nowrap" if len(str(cell)) < 30 else "normal"
+
+
 def table(caption: str, header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> Html:
     def row(cells: Sequence[object], tag: str) -> str:
-        style = "padding:3px 14px 3px 0;border:0;border-bottom:{};vertical-align:top;white-space:normal;text-align:{}"
+        style = "padding:3px 14px 3px 0;border:0;border-bottom:{};vertical-align:top;white-space:{};text-align:{}"
         styled = (
-            f'<{tag} style="{style.format(_RULE, "right" if at in right else "left")}">{text(cell)}</{tag}>'
+            f'<{tag} style="{style.format(_RULE, _wrapping(cell), "right" if at in right else "left")}">{text(cell)}</{tag}>'
             for at, cell in enumerate(cells)
         )
         return f'<tr style="background:transparent">{"".join(styled)}</tr>'

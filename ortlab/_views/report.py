@@ -12,7 +12,7 @@ from . import html
 
 _MOST_ROWS = 40
 _MOST_TRANSITIONS = 6
-_SOURCES = {"ort": "ORT's gradient builder", "torch": "PyTorch (AOTAutograd), run by ORT"}
+_SOURCES = {"ort": "ORT's gradient builder", "torch": "PyTorch's autograd, run by ORT"}
 _NEVER_CALLED = "This wrapped model was never called, so nothing has run in ORT. Call the wrapper, not the original."
 
 

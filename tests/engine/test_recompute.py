@@ -11,6 +11,7 @@ import ortlab
 from benchmarks import workloads
 from ortlab._inspection import describe
 from tests.engine.stash import Twins, held_bytes, small_cnn, small_gpt
+from tests.support import count_ort_runs
 
 MODELS = {
     "gpt": small_gpt,
@@ -87,7 +88,9 @@ def test_a_selection_states_its_true_saving():
 
     twins = Twins(Fork(64, 64), (torch.randn(50, 64, requires_grad=True),)).step()
     off = stash(twins.wrapped)
-    assert all(plan.saved_bytes < off / 10 for plan in ortlab.plans(twins.wrapped)), "either alone would stash the input in its place"
+    assert all(plan.saved_bytes < off / 10 for plan in ortlab.plans(twins.wrapped)), (
+        "either alone would stash the input in its place"
+    )
     both = ortlab.set_recompute(twins.wrapped, "cheap").summary.stash_bytes
     assert both == held_bytes(twins.wrapped, twins.args) == pytest.approx(off / 2, rel=0.02)
 
@@ -233,3 +236,18 @@ def test_there_are_no_plans_before_a_step_or_without_gradients():
     with torch.no_grad():
         wrapped(*args)
     assert ortlab.plans(wrapped) == [] and describe(wrapped).stashed_bytes == 0
+
+
+def test_a_backward_pass_in_two_stages_keeps_the_numbers_and_a_retained_graph():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 1024), nn.GELU(), nn.Linear(1024, 16), nn.Tanh())
+    wrapped = ortlab.wrap(model)
+    for rows in 512, 600, 700:
+        x = torch.randn(rows, 16, requires_grad=True)
+        expected, loss = torch.autograd.grad(model(x).mean(), [x, *model.parameters()]), wrapped(x).mean()
+        for retain in True, False:
+            with count_ort_runs() as runs:
+                torch.testing.assert_close(
+                    torch.autograd.grad(loss, [x, *model.parameters()], retain_graph=retain), expected
+                )
+            assert len(runs) == 2

@@ -1,0 +1,82 @@
+"""The sessions of a variant for one choice of stash."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from .._recompute.costs import Costs
+from .._recompute.staging import stages
+from .._recompute.stash import Rebuilt
+from .replay import plan_replay, saves_result
+from .session import Session
+from .variant import Sized, Variant
+
+
+class Doubted(Exception):
+    """The input holds values on which an ORT kernel is known to differ from PyTorch's."""
+
+
+class Runner:
+    def __init__(self, variant: Variant, rebuilt: Rebuilt, sized: Sized, profile_folder: str | None = None) -> None:
+        """It runs at any sizes; `sized` only guides where backward is split."""
+        joint, flow = variant.joint, variant.flow
+        self.fragment, self.receivers, self.updated = variant.fragment, joint.receivers, joint.updated
+        self.halves = flow.cut(rebuilt)
+        graphs = [self.halves.forward]
+        if self.receivers:
+            shared = {*flow.inputs, self.halves.forward.outputs[0]}
+            own = [name for name in self.halves.backward.inputs[:-1] if name not in shared]
+            graphs += stages(self.halves.backward, Costs(flow.graph, sized.bindings), own)
+        self.forward_session, *self.backward_sessions = (
+            Session(graph, variant.threads, profile_folder and f"{profile_folder}/{at}")
+            for at, graph in enumerate(graphs)
+        )
+        available = [*flow.inputs, *self.halves.forward.outputs]
+        self._stash = [available.index(name) for name in self.halves.stash]
+        # The user may overwrite a result unless PyTorch would have saved it too.
+        self._copies_result = len(flow.inputs) in self._stash and not saves_result(variant.fragment)
+        self._doubts = slice(1 + len(joint.updated), len(joint.forward_outputs))
+        self.replay = plan_replay(variant.fragment, flow, self.halves.stash, variant.resident)
+
+    def forward(
+        self, inputs: Sequence[torch.Tensor], sized: Sized, trusting: bool = False
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """The result and the stash. Running statistics are updated in place."""
+        outputs = self.forward_session.run(inputs, sized.table)
+        if not trusting and not all(map(math.isfinite, outputs[self._doubts])):
+            raise Doubted
+        for at, new in zip(self.updated, outputs[1:], strict=False):
+            inputs[at].data.copy_(new.view_as(inputs[at]))  # like PyTorch, without a new version
+        available = [*inputs, *outputs]
+        result = outputs[0].clone() if self._copies_result else outputs[0]
+        return _shaped(result, sized.result_shape), [available[at] for at in self._stash]
+
+    def backward(self, stash: list[torch.Tensor], grad: torch.Tensor, sized: Sized) -> list[torch.Tensor | None]:
+        """One entry for each input. Empties `stash`, so that its parts are freed as they are spent."""
+        graph = self.halves.backward
+        stash[len(graph.inputs) - 1 :] = [grad]
+        if len(self.backward_sessions) == 1:
+            results = self.backward_sessions[0].run(stash, sized.table)
+        else:
+            first, second = self.backward_sessions
+            values = dict(zip(graph.inputs, stash, strict=True))
+            stash.clear()
+            values.update(_run_by_name(first, values, sized))
+            values = {name: value for name, value in values.items() if name in second.inputs or name in graph.outputs}
+            values.update(_run_by_name(second, values, sized))
+            results = [values[name] for name in graph.outputs]
+        gradients: list[torch.Tensor | None] = [None] * len(sized.input_shapes)
+        for at, gradient in zip(self.receivers, results, strict=True):
+            gradients[at] = _shaped(gradient, sized.input_shapes[at])
+        return gradients
+
+
+def _run_by_name(session: Session, values: dict[str, torch.Tensor], sized: Sized) -> dict[str, torch.Tensor]:
+    results = session.run([values[name] for name in session.inputs if name in values], sized.table)
+    return dict(zip(session.outputs, results, strict=True))
+
+
+def _shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Detached, since autograd forbids in-place changes to a view that a Function returns."""
+    return tensor if tensor.shape == shape else tensor.view(shape).detach()
