@@ -103,7 +103,7 @@ def _run_probe() -> tuple[dict[str, Any], str | None]:
         return found, f"the process died of signal {-child.returncode}"
     if child.returncode:
         return found, child.stderr.strip().rpartition("\n")[2] or f"the process ended with status {child.returncode}"
-    return found, None
+    return found, found.get("failure")
 
 
 def _wrong_result(found: dict[str, Any]) -> str | None:

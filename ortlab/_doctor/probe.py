@@ -60,4 +60,9 @@ def _tell(**findings: object) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Exception as error:
+        # ortlab's own error about a broken runtime only points back to the doctor.
+        cause = (isinstance(error, ortlab.OrtlabError) and error.__context__) or error
+        _tell(failure=f"{type(cause).__name__}: {cause}".partition("\n")[0])

@@ -263,7 +263,8 @@ class OrtMagics(Magics):
 
 
 def _require_wrapped(target: Target) -> None:
-    from .._capture.state import is_wrapped
+    with _one_line_errors():  # there may be no runtime to import
+        from .._capture.state import is_wrapped
 
     if not is_wrapped(target.model):
         raise UsageError(f"{target.name} is not wrapped; run %ort_wrap {target.name} first")

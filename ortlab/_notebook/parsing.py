@@ -3,6 +3,7 @@
 import argparse
 import ast
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -101,9 +102,10 @@ def evaluate(source: str, namespace: dict[str, Any]) -> Any:
     try:
         return eval(compile(ast.Expression(_parse(source)), "<magic>", "eval"), namespace)
     except (NameError, AttributeError, LookupError) as error:
-        if error.__traceback__ and error.__traceback__.tb_next and error.__traceback__.tb_next.tb_next:
+        # A misspelt submodule is reported from inside nn.Module.__getattr__.
+        if traceback.extract_tb(error.__traceback__)[-1].name not in ("<module>", "__getattr__"):
             raise  # from inside the user's own code, where the traceback helps
-        raise UsageError(f"{type(error).__name__}: {error}") from None
+        raise UsageError(f"there is no key {error}" if isinstance(error, KeyError) else str(error)) from None
 
 
 def is_assignable(source: str) -> bool:

@@ -95,6 +95,7 @@ def test_panel_is_a_widget(notebook):
     [
         ("%ort_wrap", "required: model"),
         ("%ort_wrap modle", "'modle' is not defined"),
+        ("%ort_wrap model.encoder", "no attribute 'encoder'"),
         ("%ort_wrap x", "x is a Tensor, not an nn.Module"),
         ("%ort_wrap nn.Linear", "is a class"),
         ("%ort_wrap model --quick", "--quick"),

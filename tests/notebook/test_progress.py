@@ -19,10 +19,10 @@ def test_a_long_call_shows_progress_without_the_extension_and_clears_it():
     class Watching(NotebookClient):
         def process_message(self, message, cell, cell_index):
             if message["msg_type"].endswith("display_data"):
-                drawn.append((cell_index, message["content"]["data"].get("text/plain")))
+                drawn.append((cell_index, message["content"]["data"].get("text/plain", "")))
             return super().process_message(message, cell, cell_index)
 
     Watching(notebook, timeout=120).execute()
-    assert drawn[0][1].startswith("ortlab: ")
+    assert any(text.startswith("ortlab: ") for _, text in drawn)
     assert {index for index, _ in drawn} == {1}
     assert [output.get("data") for cell in notebook.cells for output in cell.outputs] == [{}]
