@@ -125,7 +125,7 @@ def _call_hidden_function(wrapper: Callable[..., Any], args: tuple[Any, ...], kw
     if not args or not modules.hides_checkpoint(wrapper):
         return wrapper(*args, **kwargs)
     call, loose = _watched_call()
-    return loose.unwatched(functools.partial(modules.CHECKPOINT, _Checkpointed(call, args[0]), *args[1:], **kwargs))
+    return loose.unwatched(functools.partial(wrapper, _Checkpointed(call, args[0]), *args[1:], **kwargs))
 
 
 class _Checkpointed:

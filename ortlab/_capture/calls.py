@@ -12,7 +12,7 @@ from .._errors import StrictError
 from .._recording import Recording
 from .._torch_internals import dispatch, frames, modules
 from . import progress
-from .loose import LooseOps
+from .loose import LooseOps, holds_nested_tensor
 from .state import State
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Call:
         """Calls the function with its frames traced. A checkpoint within it comes here again."""
         tracer = self.state.tracer
         outer, outer_loose = current.call, self.loose
-        if outer is None and (excuse := self._excuse()):
+        if outer is None and (excuse := self._excuse((*args, *kwargs.values()))):
             return self._run_plain(excuse, function, args, kwargs)
         outer_callback, outer_cache = frames.get_callback(), frames.get_cache()
         grad_enabled, autocast = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
@@ -143,11 +143,13 @@ class Call:
         if self.announced:
             progress.announce(None)
 
-    def _excuse(self) -> str | None:
+    def _excuse(self, arguments: tuple[Any, ...]) -> str | None:
         """Why this call must be plain PyTorch, if it must."""
         state = self.state
         if not state.tracer.has_run and any(map(is_lazy, (*state.model.parameters(), *state.model.buffers()))):
             return "lazy modules had yet to create their weights"
+        if holds_nested_tensor(arguments):
+            return "it was given a nested tensor"
         foreign = dispatch.foreign_state()
         return foreign and f"{foreign} was active, which must see PyTorch's own operators"
 

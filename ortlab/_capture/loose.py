@@ -28,6 +28,13 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return []
 
 
+def holds_nested_tensor(value: Any) -> bool:
+    """Dynamo's guards abort the process when they meet one."""
+    if isinstance(value, torch.Tensor):
+        return value.is_nested
+    return isinstance(value, tuple | list) and any(map(holds_nested_tensor, value))
+
+
 def tensor_info(tensor: torch.Tensor) -> TensorInfo:
     shape = (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
     return TensorInfo(shape, str(tensor.dtype).removeprefix("torch."), tensor.element_size())
@@ -94,9 +101,13 @@ class LooseOps:
         flops = dispatch.operator_flops(operator, args, kwargs, result)
         self.record(name, reason, frame, (args, tuple(kwargs.values())), result, flops)
         self._state.tracer.has_gaps = True
+        if holds_nested_tensor(result):
+            frames.set_cache(frames.EMPTY_CACHE)  # for the rest of this call
         return result
 
     def _reason(self, frame: FrameType | None) -> str:
+        if frames.get_cache() == frames.EMPTY_CACHE:
+            return "nothing is traced once a call has made a nested tensor"
         reasons = self._state.tracer.reasons
         while frame is not None:
             if frame.f_code is modules.RUN_BACKWARD:

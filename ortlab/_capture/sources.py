@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-import traceback
 from pathlib import Path
 from types import FrameType
 
@@ -22,14 +21,6 @@ def user_line(frame: FrameType | None) -> str:
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return source_line(frame.f_code.co_filename, frame.f_lineno) if frame else ""
-
-
-def user_stacklevel() -> int:
-    """For `warnings.warn`, called from the same function, to blame the innermost line outside torch and ortlab."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next(
-        (level for level, each in enumerate(frames, 1) if not each.f_code.co_filename.startswith(_LIBRARIES)), 1
-    )
 
 
 def _cell_name(filename: str) -> str | None:

@@ -4,7 +4,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
@@ -31,6 +31,7 @@ class _Function:
     code: CodeType
     traces: int = 0
     tracing_calls: int = 0
+    numbers: set[tuple[str, str]] = field(default_factory=set)  # names and values that it was traced with
     number_changes: int = 0
     given_up: bool = False
     split: CodeType | None = None  # runs in its place, with parts that are traced one by one
@@ -68,11 +69,13 @@ class Tracer:
 
     def decide(self, call: Call, frame: frames.Frame) -> frames.Verdict:
         code = frame.f_code
+        if frames.get_cache() == frames.EMPTY_CACHE:
+            return frames.SKIP_ONCE_WITH_CALLEES
         if handler := boundaries.handler_for(code):
             self._open_gap(call)
             self._cached.append(code)
             return frames.redirect(frame, handler)
-        if modules.is_opaque(code):
+        if modules.is_opaque(code) or modules.is_pack_hook(code):
             self._note_untraced(call)
             return frames.SKIP_WITH_CALLEES
         if modules.is_module_plumbing(code):
@@ -141,9 +144,7 @@ class Tracer:
         start, code = time.perf_counter(), function.code
         self.paths.refresh()
         anchors = Anchors(self.paths, frame.f_locals, modules.running_module(modules.caller_frame()))
-        change = self._what_changed(function, frame, anchors)
-        if id(code) not in call.traced:
-            function.number_changes += change.is_number
+        cause = self._what_changed(call, function, frame, anchors)
         call.announce(f"Tracing {anchors.title}")
         made: list[_Trace] = []
 
@@ -168,7 +169,7 @@ class Tracer:
             self._note_untraced(call)
             return frames.SKIP_ONCE
         self._keep(call, function, result, made)
-        call.causes.append("first call" if self._was_training is None else change.words)
+        call.causes.append("first call" if self._was_training is None else cause)
         call.announce("Building ONNX Runtime sessions")
         return result.verdict
 
@@ -200,13 +201,20 @@ class Tracer:
             self.reasons[id(result.code)] = wording.break_reason(result.graph_break)
             self._open_gap(call)
 
-    def _what_changed(self, function: _Function, frame: frames.Frame, anchors: Anchors) -> wording.Change:
+    def _what_changed(self, call: Call, function: _Function, frame: frames.Frame, anchors: Anchors) -> str:
         entries = frames.cache_entries(function.code, self.cache)
         if not entries:
-            return wording.Change("", is_number=False)
+            return ""
         entry = next((entry for entry in entries if entry.code is function.last_run), entries[-1])
         guard, changed_mode = conversion.failed_guard(entry, frame), self._was_training != self.paths.model.training
-        return wording.describe_change(guard, frame, anchors.owner_path, model_changed_mode=changed_mode)
+        change = wording.describe_change(guard, frame, anchors.owner_path, model_changed_mode=changed_mode)
+        if change.number:
+            name, before, after = change.number
+            if (name, after) in function.numbers:  # one layer differs from the next, as it did before
+                return ""
+            function.numbers |= {(name, before), (name, after)}
+            function.number_changes += id(function.code) not in call.traced
+        return change.words
 
 
 def _runner(reference: "weakref.ref[_Trace]") -> Callable[..., Any]:

@@ -10,7 +10,6 @@ from .._recording import Build
 from .state import state_of
 
 MAX_ENTRIES = 1000  # the latest are kept
-_MAX_CAUSES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +29,9 @@ class TransitionLog:
         self.entries: list[Transition] = []
 
     def add(self, trace_causes: Sequence[str], trace_seconds: float, builds: Sequence[Build]) -> None:
-        """A new trace explains the builds that follow from it. An empty cause is code met for the first time."""
-        causes = list(dict.fromkeys(filter(None, trace_causes or [build.cause for build in builds])))
-        reason = "; ".join(causes[:_MAX_CAUSES]) or "the model took a path that it had not taken before"
+        """The first cause explains the traces and builds after it. An empty one is code met for the first time."""
+        causes = filter(None, trace_causes or [build.cause for build in builds])
+        reason = next(causes, "the model took a path that it had not taken before")
         needed = dict.fromkeys(["trace"] * bool(trace_causes) + [build.kind for build in builds])
         self.entries.append(Transition(reason, trace_seconds + sum(build.seconds for build in builds), tuple(needed)))
         del self.entries[:-MAX_ENTRIES]

@@ -23,6 +23,7 @@ _OWN_BREAKS = (
 _OBSTACLES = {
     **{words: words for words in _OWN_BREAKS},
     r"checkpoint": "a checkpoint",
+    r"nested_tensor": "a nested tensor",
     r"RNN|LSTM": "a recurrent layer",
     r"[Dd]ata.dependent (branching|jump|assert)|generic_jump": "a branch on a tensor's value",
     r"Dynamic shape operator|[Dd]ynamic slicing|dynamic_output_shape": "a shape that depends on a tensor's values",
@@ -40,7 +41,7 @@ _ARGUMENTS = {"args": "the number of arguments", "kwargs": "the keyword argument
 @dataclass(frozen=True, slots=True)
 class Change:
     words: str
-    is_number: bool = False  # a Python int or float took another value
+    number: tuple[str, str, str] | None = None  # if a Python int or float changed: its name, and both values
 
 
 def place(code: CodeType) -> str:
@@ -97,7 +98,7 @@ def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode:
         value = _value(match[1], frame)
         if value is None or isinstance(value, bool | int | float | str):
             words = f"{_spell(match[1], owner)} changed from {match[2][:40]} to {repr(value)[:40]}"
-            return Change(words, is_number=type(value) in (int, float))
+            return Change(words, (match[1], match[2], repr(value)) if type(value) in (int, float) else None)
         return Change(f"{_spell(match[1], owner)} changed from {match[2][:40]} to a {type(value).__name__}")
     if match := re.search(r"([\w\[\]'.]+)\.(size|stride)\(\)\[(\d+)\]", guard):
         return Change(f"the {match[2]} of {_spell(match[1], owner)} in dimension {match[3]} left the traced range")

@@ -112,8 +112,9 @@ def convert(
     foreseen: list[Obstacle] = []
 
     def is_doomed(site: CallSite) -> bool:
-        foreseen.extend([history.doomed[site]] if site in history.doomed else [])
-        return site in history.doomed
+        if obstacle := history.doomed.get(site):
+            foreseen.append(obstacle)
+        return obstacle is not None
 
     def obstacle_of(message: str, stack: Sequence[Any]) -> Obstacle:
         if foreseen:

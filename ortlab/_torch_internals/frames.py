@@ -31,6 +31,8 @@ SKIP = Verdict(FrameExecStrategy(_SKIP, _DEFAULT))
 SKIP_WITH_CALLEES = Verdict(FrameExecStrategy(_SKIP, _SKIP))
 TRACE_NO_MORE = Verdict(FrameExecStrategy(_RUN_ONLY, _DEFAULT))  # earlier traces still serve
 
+EMPTY_CACHE = next(contexts._next_isolate_recompiles_id)  # stays empty, so no guard is checked in it
+
 _DEAD_ENTRIES_TOLERATED = 64
 _with_dead_entries: list[CodeType] = []
 

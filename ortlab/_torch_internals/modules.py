@@ -12,7 +12,6 @@ from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
-from torch.utils.checkpoint import checkpoint
 
 TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
 _MODULE_CALL = nn.Module._call_impl.__code__
@@ -21,8 +20,7 @@ _LAYERS_FOLDER = str(Path(_MODULE_FILE).parent)
 _TRANSFORMS = "_functorch/apis.py", "_functorch/eager_transforms.py", "_functorch/vmap.py", "_higher_order_ops"
 _OPAQUE_PATHS = tuple(str(Path(TORCH_FOLDER, name)) for name in _TRANSFORMS)
 
-CHECKPOINT: Any = checkpoint.__wrapped__  # type: ignore[attr-defined]
-DYNAMO_DISABLED_CALL: CodeType = checkpoint.__code__  # shared by all that torch hides from Dynamo
+DYNAMO_DISABLED_CALL: CodeType = torch._disable_dynamo(lambda: None).__code__  # around all that torch hides
 RUN_BACKWARD: CodeType = torch.autograd.graph._engine_run_backward.__code__
 CALL_OVERRIDE = "_compiled_call_impl"  # in a module's __dict__, runs in place of its hooks and forward
 
@@ -32,7 +30,8 @@ def call_past_override(module: nn.Module) -> Callable[..., Any]:
 
 
 def hides_checkpoint(disabled_call: Any) -> bool:
-    return disabled_call.__closure__[DYNAMO_DISABLED_CALL.co_freevars.index("fn")].cell_contents is CHECKPOINT
+    hidden = disabled_call.__closure__[DYNAMO_DISABLED_CALL.co_freevars.index("fn")].cell_contents
+    return getattr(hidden, "__module__", "") == "torch.utils.checkpoint" and hidden.__name__ == "checkpoint"
 
 
 def is_module_plumbing(code: CodeType) -> bool:
@@ -42,6 +41,12 @@ def is_module_plumbing(code: CodeType) -> bool:
 def is_opaque(code: CodeType) -> bool:
     """A backward pass, a transform or a higher-order operator: nothing that it calls may be traced."""
     return code is RUN_BACKWARD or code.co_filename.startswith(_OPAQUE_PATHS)
+
+
+def is_pack_hook(code: CodeType) -> bool:
+    """Whether autograd hands saved tensors to this code at present."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__code__", None) is code
 
 
 def is_layer_code(code: CodeType) -> bool:

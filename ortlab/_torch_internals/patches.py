@@ -16,11 +16,12 @@ from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable, builder, nn_module
 from torch._dynamo.variables.ctx_manager import DualLevelContextManager
-from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.functions import UserFunctionVariable, WrapperUserFunctionVariable
 from torch._dynamo.variables.higher_order_ops import TorchHigherOrderOperatorVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable, LoggingLoggerVariable
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._dynamo.variables.tensor import TensorVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
 from .modules import TORCH_FOLDER, is_opaque
 
@@ -103,6 +104,24 @@ def _guard_keys(plain: Any, self: Any, variable: Any) -> Any:
     return plain(self, variable)
 
 
+def _follow_eager_encoder(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """In inference nn.TransformerEncoder gives zeros at padded positions, but not if it hears that it is traced."""
+    if self.value is torch.compiler.is_compiling and _is_encoder(tx):
+        return ConstantVariable.create(False)
+    return plain(self, tx, *args, **kwargs)
+
+
+def _unfuse_attention(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """In inference a whole torch.nn transformer layer would be one operator, which only PyTorch has."""
+    if self.fn is torch.backends.mha.get_fastpath_enabled and not _is_encoder(tx):
+        return ConstantVariable.create(False)
+    return plain(self, tx, *args, **kwargs)
+
+
+def _is_encoder(tx: Any) -> bool:
+    return tx.f_code.co_qualname.startswith("TransformerEncoder.") and tx.f_code.co_filename.startswith(TORCH_FOLDER)
+
+
 def _locate_node(plain: Any, self: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:
     node = plain(self, *args, **kwargs)
     translators = list(_translators(self.output_graph.current_tx))
@@ -146,6 +165,8 @@ def patched(on_break: Callable[[Any], None], is_doomed: Callable[[CallSite], boo
         (UnspecializedNNModuleVariable, "call_function", _guard_forward),
         (UnspecializedNNModuleVariable, "call_function", _guard_global_hooks),
         (SideEffects, "mutation", _guard_keys),
+        (TorchInGraphFunctionVariable, "call_function", _follow_eager_encoder),
+        (UserFunctionVariable, "call_function", _unfuse_attention),
         (SubgraphTracer, "create_node", _locate_node),
         (OutputGraph, "compile_subgraph", report_break),
         (nn_module, "initialize_lazy_module", _break_at_lazy_module),

@@ -3,6 +3,7 @@ from torch import nn
 
 import ortlab
 from ortlab._capture.state import state_of
+from ortlab._inspection import describe
 from tests.parity.harness import WIDTH
 
 
@@ -50,7 +51,5 @@ def reasons(wrapped):
     return [transition.reason for transition in ortlab.transitions(wrapped)]
 
 
-def modules_in_ort(wrapped, phase="forward"):
-    from ortlab._inspection import describe
-
-    return {node.module for node in describe(wrapped).nodes if (node.runs_in, node.phase) == ("ort", phase)}
+def modules_in_ort(wrapped):
+    return {node.module for node in describe(wrapped).nodes if (node.runs_in, node.phase) == ("ort", "forward")}

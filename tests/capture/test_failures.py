@@ -100,6 +100,15 @@ def test_other_tools_see_plain_pytorch(name):
     assert not notes(twins.wrapped)
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensor")
+def test_nested_and_sparse_inputs_after_a_dense_one():
+    twins, x = Twins(Sandwich()), rows()
+    twins.step(x)
+    twins.agree(lambda model: model(torch.nested.nested_tensor([x, x[:2]])).unbind(), in_ort=False)
+    assert "nested tensor" in notes(twins.wrapped)
+    twins.step(x.to_sparse())
+
+
 def test_strict_refuses_a_call_that_would_be_plain():
     with pytest.raises(ortlab.StrictError, match="dispatch mode"):
         counted(ortlab.wrap(Sandwich(), strict=True), rows())

@@ -9,6 +9,7 @@ from ortlab._capture import tracer
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Block, Tower, notes, reasons
+from .test_python_ops import Project
 
 SHIFT = 1.0
 
@@ -102,9 +103,21 @@ def test_numbers_that_differ_between_layers_stay_constants():
     twins = Twins(Tower([Block(eps=10.0**-power) for power in range(1, 6)]))
     for size in 4, 4, 5, 6:
         twins.step(rows(size))
+    for training in False, True:
+        without_gradients(twins.wrapped.train(training))
+    twins.step(rows().requires_grad_())
     in_torch = {node.op for node in ortlab.graph(twins.wrapped).nodes if node.runs_in == "torch"}
     assert not any("norm" in op for op in in_torch)
-    assert len(reasons(twins.wrapped)) == 2
+    assert not any("eps" in reason for reason in reasons(twins.wrapped))
+
+
+def test_hooks_on_saved_tensors_are_not_traced():
+    wrapped = ortlab.wrap(Sandwich(lambda self, h: Project.apply("a", h, self.bottom.weight)))
+    for _ in range(3):
+        addresses = set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: addresses.add(t.data_ptr()) or t, lambda t: t):  # noqa: B023
+            wrapped(rows()).sum().backward()
+    assert addresses and reasons(wrapped) == ["first call"]
 
 
 def test_the_bound_on_traces_is_reported_and_the_layers_stay_in_ort(monkeypatch):

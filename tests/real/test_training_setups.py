@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.capture.helpers import modules_in_ort
 from tests.parity.harness import Twins
 
 from .models import share_outside_pytorch
@@ -59,6 +60,18 @@ def test_transformer_with_masks():
     twins = Twins(nn.Transformer(16, 2, 2, 2, 32, batch_first=True))
     twins.agree(step)
     assert share_outside_pytorch(twins, step) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensor", "ignore::ortlab.OrtlabWarning")
+@torch.no_grad()
+def test_transformer_encoder_in_inference():
+    twins = Twins(nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval())
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    for mask in padding, padding.flip(1), padding:  # PyTorch packs the first kind, and gives zeros where it pads
+        torch.testing.assert_close(twins.wrapped(x, src_key_padding_mask=mask), twins.plain(x, None, mask))
+    twins.agree(lambda model: model(x))
+    twins.agree(lambda model: model(x, src_key_padding_mask=padding.flip(1)))
+    assert "linear1" in " ".join(modules_in_ort(twins.wrapped))
 
 
 def test_saliency_through_hooks():
