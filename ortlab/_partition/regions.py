@@ -18,7 +18,7 @@ from .ops import Kind, Op, Storage, Trace, Value
 
 MAX_REGION_OPERATORS = 400
 aten = torch.ops.aten
-_ANY_STRIDES = {
+ANY_STRIDES = {
     aten.view.default: aten.reshape.default,
     overload("_unsafe_view"): aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
@@ -148,7 +148,7 @@ def _site(group: _Group) -> Site:
 
 def _call(op: Op, slots: dict[Value, Slot]) -> Call:
     """A stand-in need not have the strides that made a `view` possible, when PyTorch runs the fragment."""
-    target = _ANY_STRIDES.get(op.target, op.target)
+    target = ANY_STRIDES.get(op.target, op.target)
     return Call(target, substitute(op.args, Value, slots.__getitem__), _meta(op.result))
 
 

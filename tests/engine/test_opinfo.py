@@ -1,20 +1,59 @@
 """PyTorch's own samples of every operator, forward and backward.
 
-ORTLAB_OPINFO=all       every sample of every OpInfo, in place of a few of those that run in ORT
-ORTLAB_GRADIENTS=torch  the source of gradients, in place of the installed default
+ORTLAB_OPINFO=all        also run every sample of every OpInfo, or at most N of each with ORTLAB_OPINFO=N
+ORTLAB_GRADIENTS=torch   the source of gradients, in place of the installed default
 """
 
 import os
 
 import pytest
 
+from ortlab._lower.table import RULES
+from ortlab._partition.regions import ANY_STRIDES
+
 from .opinfo import catalogue, forms
+from .opinfo.extras import EXTRAS
+from .opinfo.harness import Compiled, check
+from .opinfo.names import IN_ORT
 
-WHOLE = os.environ.get("ORTLAB_OPINFO") == "all"
-GRADIENTS = os.environ.get("ORTLAB_GRADIENTS")
+SWEEP, GRADIENTS = os.environ.get("ORTLAB_OPINFO"), os.environ.get("ORTLAB_GRADIENTS")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.mark.parametrize("name", ["add", "F.linear", "F.layer_norm", "F.conv2d", "view"])
-def test_samples_match_pytorch(name):
-    samples = catalogue.samples_of(name)
-    assert sum(form(sample, GRADIENTS) for sample in samples[: None if WHOLE else 3] for form in forms.FORMS)
+@pytest.mark.parametrize("name", IN_ORT)
+def test_a_few_samples(name):
+    """The operators take turns at the costlier forms."""
+    (first, _), *others = catalogue.varied(name, GRADIENTS)
+    assert forms.as_given(first, GRADIENTS)
+    forms.FORMS[1 + IN_ORT.index(name) % 3](first, GRADIENTS)
+    for sample, compiled in others:
+        assert check(compiled, sample)
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_an_overload_without_samples(name):
+    assert forms.as_given(EXTRAS[name], GRADIENTS)
+    for form in forms.FORMS[1:] if SWEEP else ():
+        form(EXTRAS[name], GRADIENTS)
+
+
+def test_every_rule_is_reached():
+    compiled = [each for name in IN_ORT for _, each in catalogue.varied(name, GRADIENTS)]
+    reached = {target for each in [*compiled, *map(Compiled, EXTRAS.values())] for target in each.targets}
+    assert {str(target) for target in RULES if ANY_STRIDES.get(target, target) not in reached} == set()
+
+
+if SWEEP:
+
+    @pytest.mark.parametrize("name", catalogue.opinfos())
+    def test_the_sweep(name, record_property):
+        """Whatever reaches ORT must match, also by way of its definition in other operators."""
+        counts = []
+        for dtype in catalogue.DTYPES:
+            samples = catalogue.samples_of(name, dtype)[::-1]
+            for sample in samples if SWEEP == "all" else samples[:: -(-len(samples) // int(SWEEP)) or 1]:
+                if runs := forms.as_given(sample, GRADIENTS):
+                    others = forms.FORMS[1:] if dtype.is_floating_point else ()
+                    counts.append(runs + sum(form(sample, GRADIENTS) for form in others))
+        record_property("samples", len(counts))
+        record_property("comparisons", sum(counts))

@@ -1,12 +1,15 @@
 """Elementwise arithmetic, comparison and selection."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
 
+from ..._torch_internals.tracing import private_autograd
 from ..builder import Builder, Term
 from ..table import require, rule
 
@@ -35,7 +38,7 @@ def rsub(g: Builder, x: Any, y: Any, alpha: Any) -> Term:
     return sub(g, y, x, alpha)
 
 
-@rule("mul.Tensor", "mul.Scalar", "multiply.Tensor")
+@rule("mul.Tensor", "mul.Scalar")
 def mul(g: Builder, x: Any, y: Any) -> Term:
     a, b = g.lift(x, g.result.dtype), g.lift(y, g.result.dtype)
     return a & b if g.result.dtype == torch.bool else a * b
@@ -50,7 +53,7 @@ def divide(a: Term, b: Term) -> Term:
     )
 
 
-@rule("div.Tensor", "div.Scalar", "true_divide.Tensor")
+@rule("div.Tensor", "div.Scalar")
 def div(g: Builder, x: Any, y: Any) -> Term:
     return divide(*_operands(g, x, y))
 
@@ -84,7 +87,7 @@ def power(g: Builder, x: Term, exponent: Any) -> Term:
         return x if exponent == 1 else x * x if exponent == 2 else x * x * x
     require(x.dtype == FLOAT, "ORT's integer powers are inexact")
     if exponent in (0.5, -0.5):
-        return x.apply("Sqrt") if exponent > 0 else rsqrt(g, x)
+        return sqrt(g, x) if exponent > 0 else rsqrt(g, x)
     return g.op("Pow", x, g.lift(exponent, FLOAT))
 
 
@@ -100,9 +103,17 @@ def square(g: Builder, x: Term) -> Term:
     return power(g, x, 2)
 
 
+@rule("sqrt")
+def sqrt(g: Builder, x: Term) -> Term:
+    """ORT's kernel gives NaN for infinity, and drops the sign of zero."""
+    x = x.cast(FLOAT)
+    y = g.where(x.equals(0) | x.equals(math.inf), x, x.apply("Sqrt"))
+    return y.with_gradient((x, lambda dy: dy / (y * 2)))
+
+
 @rule("rsqrt")
 def rsqrt(g: Builder, x: Term) -> Term:
-    y = x.cast(FLOAT).apply("Sqrt").apply("Reciprocal")
+    y = sqrt(g, x).apply("Reciprocal")
     return y.with_gradient((x, lambda dy: dy * -0.5 * (y * y * y)))
 
 
@@ -116,7 +127,7 @@ def _unary(op: str) -> Callable[[Builder, Term], Term]:
     return lambda g, x: _operands(g, x)[0].apply(op)
 
 
-for _op in "Neg", "Abs", "Exp", "Log", "Sqrt", "Reciprocal", "Sin", "Erf", "Tanh", "Sigmoid":
+for _op in "Neg", "Abs", "Exp", "Log", "Reciprocal", "Sin", "Tanh", "Sigmoid":
     rule(_op.lower())(_unary(_op))
 
 
@@ -150,7 +161,7 @@ def _logical(op: str) -> Callable[..., Term]:
 
 for _op in "And", "Or", "Xor":
     _name = _op.lower()
-    rule(f"logical_{_name}", f"bitwise_{_name}.Tensor", f"__{_name}__.Tensor", f"__{_name}__.Scalar")(_logical(_op))
+    rule(f"logical_{_name}", f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(_logical(_op))
 rule("logical_not", "bitwise_not")(_logical("Not"))
 
 
@@ -174,7 +185,15 @@ def clip(x: Term, low: Any, high: Any) -> Term:
     return g.op("Clip", x, *(None if bound is None else g.lift(bound, x.dtype) for bound in (low, high)))
 
 
-@rule("clamp", "clip")
+@functools.cache
+def _gradient_passes_at_bound() -> bool:
+    """Releases of PyTorch differ in this."""
+    with private_autograd():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+
+@rule("clamp")
 def clamp(g: Builder, x: Term, low: Any, high: Any) -> Term:
     (x,) = _operands(g, x)
     bounds = [bound for bound in (low, high) if bound is not None]
@@ -182,8 +201,11 @@ def clamp(g: Builder, x: Term, low: Any, high: Any) -> Term:
         require(not any(map(math.isnan, bounds)), "a bound is NaN")
 
     def gradient(dy: Term) -> Term:
-        inside = (x >= (-math.inf if low is None else low)) & (x <= (math.inf if high is None else high))
-        return g.where(inside, dy, 0)
+        below = operator.le if _gradient_passes_at_bound() else operator.lt
+        pairs = [
+            (g.lift(a, FLOAT), g.lift(b, FLOAT)) for a, b in ((low, x), (x, high)) if a is not None and b is not None
+        ]
+        return g.where(functools.reduce(operator.and_, (below(*pair) for pair in pairs)), dy, 0)
 
     return clip(x, low, high).with_gradient((x, gradient))
 
@@ -212,5 +234,5 @@ def _extreme(wins: Callable[[Term, Term], Term]) -> Callable[[Builder, Term, Ter
     return lower
 
 
-rule("maximum", "max.other")(_extreme(lambda a, b: a > b))
-rule("minimum", "min.other")(_extreme(lambda a, b: a < b))
+rule("maximum")(_extreme(lambda a, b: a > b))
+rule("minimum")(_extreme(lambda a, b: a < b))

@@ -19,6 +19,14 @@ def cos(g: Builder, x: Term) -> Term:
     return x.apply("Cos").with_gradient((x, lambda dy: -dy * x.apply("Sin")))
 
 
+@rule("erf")
+def erf(g: Builder, x: Term) -> Term:
+    """ORT's kernel turns a NaN into 1."""
+    x = x.cast(FLOAT)
+    y = g.where(x.apply("IsNaN"), x, x.apply("Erf"))
+    return y.with_gradient((x, lambda dy: dy * (-(x * x)).apply("Exp") * (2 / math.sqrt(math.pi))))
+
+
 @rule("log1p")
 def log1p(g: Builder, x: Term) -> Term:
     x = x.cast(FLOAT)

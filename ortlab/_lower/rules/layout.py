@@ -39,7 +39,7 @@ def permute(g: Builder, x: Term, order: Sequence[int]) -> Term:
     return x.permute(*map(x.axis, order))
 
 
-@rule("transpose.int", "swapaxes", "swapdims")
+@rule("transpose.int")
 def transpose(g: Builder, x: Term, first: int, second: int) -> Term:
     return x.swap(first, second)
 
@@ -52,14 +52,6 @@ def reverse_axes(g: Builder, x: Term) -> Term:
 @rule("mT")
 def transpose_matrices(g: Builder, x: Term) -> Term:
     return x.swap(-1, -2)
-
-
-@rule("movedim.int", "moveaxis.int")
-def move_axis(g: Builder, x: Term, source: int, destination: int) -> Term:
-    order = list(range(x.rank))
-    if order:
-        order.insert(x.axis(destination), order.pop(source))
-    return x.permute(*order)
 
 
 def from_start(index: Dim, size: Dim) -> Dim:
@@ -90,7 +82,7 @@ def select(g: Builder, x: Term, dim: int, index: Dim) -> Term:
     return x.narrow(x.axis(dim), from_start(index, x.shape[dim]), 1).reshape(*g.result.shape)
 
 
-@rule("cat", "concat", "concatenate")
+@rule("cat")
 def cat(g: Builder, parts: Sequence[Term], dim: int) -> Term:
     return joined([part.cast(g.result.dtype) for part in parts], parts[0].axis(dim))
 

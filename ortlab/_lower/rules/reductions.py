@@ -10,7 +10,7 @@ from .. import pure
 from ..builder import Builder, Term
 from ..dims import numel, replaced
 from ..table import require, rule
-from .arithmetic import clamp_min, divide
+from .arithmetic import clamp_min, divide, sqrt
 
 FLOAT = torch.float32
 
@@ -106,7 +106,7 @@ def centred(x: Term, axes: Sequence[int]) -> Term:
 
 def _root(x: Term) -> Term:
     """A square root whose gradient at zero is zero, as in PyTorch's std and norm."""
-    y = x.apply("Sqrt")
+    y = sqrt(x.g, x)
     return y.with_gradient((x, lambda dy: x.g.where(y.equals(0), 0, dy / (y * 2))))
 
 
@@ -119,11 +119,7 @@ def variance(g: Builder, x: Term, dims: Any, correction: Any, keep: bool) -> Ter
     return ((deviation * deviation).sum(axes) / freedom).reshape(*g.result.shape)
 
 
-rule("var")(lambda g, x, unbiased: variance(g, x, None, int(unbiased), False))
-rule("var.dim")(lambda g, x, dims, unbiased, keep: variance(g, x, dims, int(unbiased), keep))
 rule("std.correction")(lambda g, *args: _root(variance(g, *args)))
-rule("std")(lambda g, x, unbiased: _root(variance(g, x, None, int(unbiased), False)))
-rule("std.dim")(lambda g, x, dims, unbiased, keep: _root(variance(g, x, dims, int(unbiased), keep)))
 
 
 def _norm(x: Term, order: Any, axes: list[int]) -> Term:

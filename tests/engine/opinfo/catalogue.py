@@ -12,8 +12,8 @@ from ortlab._torch_internals.tracing import storage_id
 from .harness import Compiled, GraphBreak, Sample
 
 DTYPES = torch.float32, torch.int64, torch.bool
-# Zero padding times an infinite weight is NaN, and so is ORT's square root of infinity. See docs/operators.md.
-_SPREAD_INFINITY = ("F.conv_transpose", "F.normalize")
+# Zero padding times an infinite weight is NaN. See docs/operators.md.
+_SPREAD_INFINITY = "F.conv_transpose"
 _NO_DIGITS = str.maketrans("", "", "0123456789-")
 
 
@@ -62,14 +62,14 @@ def _signature(sample):
     )
 
 
-def varied(name, count=3, tries=8):
+def varied(name, gradients, count=3, tries=8):
     """A few samples with unlike options that ORT runs, each with its compiled form."""
     samples = samples_of(name) or samples_of(name, torch.bool) or samples_of(name, torch.int64)
     largest_last = sorted(samples, key=lambda sample: min((each.numel() for each in sample.tensors), default=1) > 1)
     found = []
     for sample in list({_signature(each): each for each in largest_last}.values())[::-1][:tries]:
         with contextlib.suppress(GraphBreak):
-            compiled = Compiled(sample)
+            compiled = Compiled(sample, gradients)
             found += [(sample, compiled)] if compiled.targets and not compiled.program.left_out else []
         if len(found) == count:
             break
