@@ -37,7 +37,7 @@ class Memory:
     kept: int  # at the end of forward
     timeline: tuple[Moment, ...]
     forward_seconds: float
-    pool: int = 0  # what the peak rises by because ORT's pool keeps freed blocks
+    pool: int | None = 0  # what the peak rises by because ORT's pool keeps freed blocks; None if unknown
 
     @property
     def at_peak(self) -> Moment:
@@ -45,7 +45,7 @@ class Memory:
 
     @property
     def peak(self) -> int:
-        return self.weights + self.at_peak.activations + self.at_peak.gradients + self.pool
+        return self.weights + self.at_peak.activations + self.at_peak.gradients + (self.pool or 0)
 
     @property
     def most_activations(self) -> int:

@@ -1,5 +1,6 @@
 """Runs one task on one model from the same starting point, again and again."""
 
+import gc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -66,17 +67,22 @@ class Bench:
         return [self.step(engaged).sample(round_index) for _ in range(repeats)]
 
     def memory(self, engaged: Engaged, has_pool: bool = False) -> Memory:
-        """With ORT's pool off, to see what is in use; then with it on and empty, to see what it adds."""
+        """With ORT's pool off, to see what is in use; then with it on and emptied, to see what it adds."""
         measure = partial(measure_memory, self.model, partial(self.step, engaged))
         with unpooled():
             self.fresh_step(engaged)
             memory = measure(gauge_for(self.model))
-        if not has_pool or (gauge := pool_gauge()) is None:
+        if not has_pool:
             return memory
+        if (gauge := pool_gauge()) is None:
+            return replace(memory, pool=None)
         self.snapshot.clear_gradients()
+        gc.collect()
         release()
         extra = measure(gauge).peak - memory.peak
-        return replace(memory, pool=extra if extra >= _LEAST_POOL else 0)
+        noise = max(_LEAST_POOL, (memory.peak - memory.weights) // 50)
+        # One live tensor, such as a gradient of the user's, keeps the pool full, and the step then seems to need less.
+        return replace(memory, pool=extra if extra > noise else None if extra < -5 * noise else 0)
 
     def plain_profile(self) -> Step:
         self.rewind()

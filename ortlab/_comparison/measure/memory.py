@@ -25,8 +25,8 @@ def measure_memory(model: torch.nn.Module, step: Callable[[Watcher], Run], gauge
         tensor.data_ptr(): _nbytes(tensor) for tensor in (*model.parameters(), *model.buffers()) if _dense(tensor)
     }
     found: list[Memory] = []
-    deadline = time.perf_counter() + _SHORT_SECONDS
-    while len(found) < _MOST_RUNS and (not found or time.perf_counter() < deadline):
+    deadline = time.process_time() + _SHORT_SECONDS
+    while len(found) < _MOST_RUNS and (not found or time.process_time() < deadline):
         sampler = _Sampler(gauge)
         with sampler.running(model):
             step(sampler)

@@ -31,7 +31,7 @@ def draw_sweep(findings: Findings) -> Figure | None:
                 axes.set(xlabel=axis, ylabel=label, ylim=0)
                 axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 8, 10]))
                 units(axes.yaxis)
-        legend_below(figure, grid[0, 0], 3 * columns)
+        legend_below(figure, grid[0, 0])
     return figure
 
 
@@ -56,5 +56,5 @@ def draw_training(findings: Findings) -> Figure | None:
         gap_axes.yaxis.set_major_formatter("{x:.2g}")
         for axes in loss_axes, gap_axes:
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        legend_below(figure, loss_axes, 6)
+        legend_below(figure, loss_axes)
     return figure

@@ -79,8 +79,14 @@ def short(name: str, most: int = 28) -> str:
     return name if len(name) <= most else f"{name[: most // 3]}…{name[most // 3 + 1 - most :]}"
 
 
-def legend_below(figure: Figure, axes: Axes, columns: int = 3) -> None:
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=columns)
+def legend_below(figure: Figure, axes: Axes) -> None:
+    """In as many columns as fit."""
+    handles, labels = axes.get_legend_handles_labels()
+    for columns in range(min(len(labels), int(0.85 * figure.get_figwidth())), 0, -1):
+        legend = figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+        if columns == 1 or legend.get_window_extent().width < 0.98 * figure.bbox.width:
+            return
+        legend.remove()
 
 
 def in_bytes(axis: Axis) -> None:

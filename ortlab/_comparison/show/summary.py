@@ -95,7 +95,7 @@ def _memory(plain: Entry, entry: Entry) -> Answer | None:
         return None
     memory, peak = entry.memory, entry.memory.at_peak
     parts = {"activations": peak.activations, "weights": memory.weights, "gradients": peak.gradients}
-    parts["spare blocks in ORT's pool"] = memory.pool
+    parts["spare blocks in ORT's pool"] = memory.pool or 0
     split = ", ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
     detail = f"{entry.name} peaks with {split}. PyTorch peaks at {format_bytes(plain.memory.peak)}."
     return Answer(

@@ -109,6 +109,8 @@ def footnote(findings: Findings) -> str:
     notes = ["* Reused the trace of a contender above."] * reused
     if method := findings.setup.memory_method:
         notes.append(f"Memory: {method}.")
+    if any(entry.memory and entry.memory.pool is None for entry in findings.finished):
+        notes.append("Spare blocks in ORT's pool could not be measured, and are not counted.")
     return " ".join(notes)
 
 

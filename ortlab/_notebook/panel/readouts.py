@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..._comparison.show.memory_figures import frame_trade_off, plot_curve, plot_point
-from ..._comparison.show.style import INK, ORTLAB, PYTORCH, drawing
+from ..._comparison.show.style import INK, ORTLAB, PYTORCH, drawing, legend_below
 from ..._model.plans import CurvePoint, Spec
 from ..._model.units import format_bytes, format_seconds
 from .trials import Mode, Point, Prediction
@@ -91,7 +91,7 @@ def draw_trail(trail: Sequence[Point], mode: Mode, curve: Sequence[CurvePoint], 
         if shown:
             frame_trade_off(axes)
             axes.set_ylim(bottom=-0.06 * axes.get_ylim()[1])
-            figure.legend(loc="outside lower center", ncols=3)
+            legend_below(figure, axes)
     return figure
 
 
