@@ -27,6 +27,8 @@ class Scope(Protocol):
 
     def path(self, local_name: str) -> str: ...
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(slots=True)
 class PythonOpCall:

@@ -74,7 +74,7 @@ def _keep_where(condition: Term, x: Term) -> Term:
     g = x.g
     finite = x.reduce("ReduceSum", range(x.rank)).apply("Abs") < math.inf
     ones = g.op("DequantizeLinear", condition.cast(torch.uint8), g.lift(1, x.dtype), dtype=x.dtype)
-    branches = {"then_branch": Branch("Mul", (2, 4)), "else_branch": Branch("Where", (1, 2, 3))}
+    branches: dict[str, Any] = {"then_branch": Branch("Mul", (2, 4)), "else_branch": Branch("Where", (1, 2, 3))}
     return g.multi("If", [finite, condition, x, g.lift(0, x.dtype), ones], [Type(x.dtype, x.shape)], **branches)[0]
 
 

@@ -11,7 +11,7 @@ _LEVELS = 1 << 16
 
 def draw_mask(shape: Sequence[int], order: Sequence[int], p: float) -> torch.Tensor:
     """The very mask that PyTorch's dropout would draw for a tensor of this layout."""
-    return torch.empty_permuted(shape, order, dtype=torch.uint8, device="cpu").bernoulli_(1 - p)
+    return torch.empty_permuted(shape, list(order), dtype=torch.uint8, device="cpu").bernoulli_(1 - p)
 
 
 def draw_cheap_mask(shape: Sequence[int], order: Sequence[int], p: float) -> torch.Tensor:

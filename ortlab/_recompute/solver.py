@@ -38,8 +38,10 @@ class Solver:
             self._add(group, shared, repeat_heavy)
 
     def _variable(self, low: int, high: int, size: float = 0, seconds: float = 0) -> int:
-        for column, value in (self._low, low), (self._high, high), (self._bytes, size), (self._seconds, seconds):
-            column.append(value)  # type: ignore[attr-defined]
+        self._low.append(low)
+        self._high.append(high)
+        self._bytes.append(size)
+        self._seconds.append(seconds)
         return len(self._low) - 1
 
     def _add(self, group: list[Use], shared: set[Hashable], repeat_heavy: bool) -> None:

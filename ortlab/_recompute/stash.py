@@ -46,7 +46,7 @@ class Dataflow:
 
     def sources(self, names: Iterable[str]) -> list[str]:
         """The values that could be stashed to provide `names` at no cost."""
-        found = {}
+        found: dict[str, None] = {}
         for name in names:
             while name in self.variable and name in self.producer and self.is_free(self.producer[name]):
                 name = self.producer[name].inputs[0]

@@ -1,29 +1,24 @@
 """Turns the recording of a call into the plain data model of a step."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._lower import graph as onnx
 from .._lower.dims import evaluate
 from .._lower.fragment import leaves
-from .._lower.serialize import to_model
-from .._model.step import Node, Phase, Region, Stage
+from .._model.step import Node, Region
 from .._partition.ops import Kind, Op, Value
 from .._partition.regions import Site
-from .._recompute.costs import Costs
-from .._recompute.stash import Halves, Rebuilt
-from .._recompute.uses import NOTHING, Selection, Use, common_module, holdings
-from .._recording import LooseOp, PythonOpCall, Recording
+from .._recompute.stash import Rebuilt
+from .._recompute.uses import NOTHING, Selection, Use, holdings
+from .._recording import LooseOp, Port, PythonOpCall, Recording
 from .._torch_internals.tracing import operator_name
 from .choices import modules_of
 from .profiling import time_nodes
 from .program import GraphCall
 from .region import RegionRun
-from .variant import Variant
-
-Ids = tuple[str, ...]
+from .region_nodes import Ids, RegionNodes
 
 
 @dataclass(eq=False)
@@ -38,12 +33,16 @@ class _Piece:
     seeds: list[str] = field(default_factory=list)
 
 
+def _joined(feeders: Iterable[Sequence[_Piece]]) -> list[_Piece]:
+    return list(dict.fromkeys(piece for pieces in feeders for piece in pieces))
+
+
 def _ids(pieces: Sequence[_Piece]) -> Ids:
     return tuple(dict.fromkeys(name for piece in pieces for name in piece.result))
 
 
 def _single(node: Node, feeders: Sequence[Sequence[_Piece]], differentiable: bool) -> _Piece:
-    node = replace(node, inputs=_ids([piece for pieces in feeders for piece in pieces]))
+    node = replace(node, inputs=_ids(_joined(feeders)))
 
     def backward(seeds: Ids) -> tuple[list[Node], Sequence[Ids]]:
         twin = replace(node, id=f"{node.id}/grad", phase="backward", counterpart=node.id, inputs=seeds, stashed_bytes=0)
@@ -67,7 +66,7 @@ class Description:
             selection = {use: recording.events[index].runs[at].rebuilt for (index, at), use in uses.items()}
         self._selection, self._held = selection, holdings(list(uses.values()), selection)
         self._pieces: list[_Piece] = []
-        self._ports: dict[Any, Sequence[_Piece]] = {}
+        self._outputs: dict[int, list[Sequence[_Piece]]] = {}  # by event; a lone call has one entry for all its outputs
         for index, event in enumerate(recording.events):
             (self._graph_call if isinstance(event, GraphCall) else self._lone_call)(index, event)
 
@@ -86,8 +85,14 @@ class Description:
         self._pieces.append(piece)
         return [piece]
 
+    def _made_at(self, port: Port | int | None) -> Sequence[_Piece]:
+        if not isinstance(port, tuple):
+            return ()
+        outputs = self._outputs[port[0]]
+        return outputs[min(port[1], len(outputs) - 1)]
+
     def _lone_call(self, index: int, event: PythonOpCall | LooseOp) -> None:
-        feeders = [self._ports.get(port, ()) for port in event.inputs]
+        feeders = list(map(self._made_at, event.inputs))
         node = Node(
             str(index),
             event.name,
@@ -105,15 +110,12 @@ class Description:
         else:
             node = replace(node, reason=event.reason)
         is_view = isinstance(event, LooseOp) and not event.reason
-        made = (
-            [each for pieces in feeders for each in pieces]
-            if is_view
-            else self._add(_single(node, feeders, event.differentiable))
-        )
-        self._ports.update({(index, at): made for at in range(max(len(event.outputs), 1) + len(event.inputs))})
+        self._outputs[index] = [
+            _joined(feeders) if is_view else self._add(_single(node, feeders, event.differentiable))
+        ]
 
     def _graph_call(self, index: int, call: GraphCall) -> None:
-        made: dict[Value, Sequence[_Piece]] = {value: self._ports.get(port, ()) for value, port in call.sources.items()}
+        made: dict[Value, Sequence[_Piece]] = {value: self._made_at(port) for value, port in call.sources.items()}
         for at, (step, run) in enumerate(zip(call.program.steps, call.runs, strict=True)):
             feeders = [made.get(value, ()) for value in step.operands]
             if isinstance(step, Site):
@@ -126,9 +128,9 @@ class Description:
                 written = [value for value in step.operands if set(value.storages) & set(step.writes)]
                 made.update(dict.fromkeys(written, made[step.result]))
             else:
-                made[step.result] = [piece for pieces in feeders for piece in pieces]
-        for at, output in enumerate(call.program.outputs or ()):
-            self._ports[index, at] = [piece for value in leaves(output, Value) for piece in made.get(value, ())]
+                made[step.result] = _joined(feeders)
+        returned = [leaves(output, Value) for output in call.program.outputs or ()]
+        self._outputs[index] = [_joined(made.get(value, ()) for value in values) for values in returned]
 
     def _rejected(
         self, where: tuple[int, int], call: GraphCall, site: Site, run: RegionRun, feeders: Any
@@ -143,7 +145,7 @@ class Description:
                 )
                 node = replace(node, shapes=(each.meta.info(call.bindings),), source=origin.source, flops=flops)
                 feeders = [self._add(_single(node, feeders, run.differentiable))]
-        return [piece for pieces in feeders for piece in pieces]
+        return _joined(feeders)
 
     def _region(
         self, where: tuple[int, int], call: GraphCall, site: Site, run: RegionRun, feeders: Any
@@ -153,7 +155,7 @@ class Description:
         self.ort_operators += site.operators
         rebuilt: Rebuilt = self._selection.get(use, NOTHING) if use else NOTHING
         sizes = tuple(call.sizes[symbol] for symbol in site.fragment.symbols)
-        view = _RegionView(f"region {len(self.regions) + 1}", variant, self._cut(variant, rebuilt), site, call)
+        view = RegionNodes(f"region {len(self.regions) + 1}", variant, self._cut(variant, rebuilt), site, call)
         if self._timed:
             view.times = self._time(variant, rebuilt, sizes, call.fast)
         if use:
@@ -165,103 +167,10 @@ class Description:
 
 def _operator(name: str, call: GraphCall, op: Op) -> Node:
     def shapes(values: Sequence[Value]) -> tuple[Any, ...]:
-        return tuple(
-            value.meta.info(call.bindings) for value in values if value.meta and not value.obstacle.count("depends")
-        )
+        return tuple(value.meta.info(call.bindings) for value in values if value.meta)
 
     module = call.scope.path(op.origin.modules[-1][0])
     node = Node(name, op.name, "forward", "torch", module, op.reason, source=op.origin.source)
     return replace(
         node, input_shapes=shapes(op.operands), shapes=shapes([op.result]), flops=evaluate(op.flops, call.bindings)
     )
-
-
-class _RegionView:
-    def __init__(self, name: str, variant: Variant, halves: Halves, site: Site, call: GraphCall) -> None:
-        self.id, self.variant, self.halves, self.site = name, variant, halves, site
-        self.modules, self.costs = modules_of(site, call.scope), Costs(variant.joint.graph, call.bindings)
-        self.times: Mapping[tuple[str, str], float] = {}
-        self._is_fast = call.fast
-        self.held: dict[str, int] = {}
-        self._made: dict[str, Ids] = {}
-        self._last_of_call: dict[int, str] = {}
-
-    def region(self) -> Region:
-        joint, bindings = self.variant.joint, self.costs.bindings
-        graphs: dict[Stage, onnx.Graph] = {
-            "exported": joint.exported,
-            "gradient": joint.derived,
-            "optimized": joint.graph,
-        }
-        graphs |= {"forward": self.halves.forward, "backward": self.halves.backward}
-        if not joint.receivers:
-            del graphs["gradient"], graphs["backward"]
-        return Region(
-            self.id,
-            common_module(self.modules),
-            tuple(graphs),
-            lambda stage: to_model(graphs[stage], bindings).SerializeToString(),
-            str(self.variant.timing) if self.variant.timing and self._is_fast else "",
-        )
-
-    def _nodes(self, graph: onnx.Graph, phase: Phase, made: dict[str, Ids]) -> list[Node]:
-        nodes, held = [], dict(self.held) if phase == "forward" else {}
-        for node in graph.nodes:
-            if onnx.SIZES in node.inputs:
-                continue
-            attributes = {key: getattr(value, "op", str(value)) for key, value in node.attributes.items()}
-            if node.place.stands_for not in ("", node.op):
-                attributes["part of"] = node.place.stands_for
-            operands = [name for name in node.inputs if name and name not in graph.known]
-            # A stashed input is counted at the first node that reads it.
-            counted = [*node.outputs, *(name for name in node.inputs if name in graph.inputs)]
-            described = Node(
-                id=f"{self.id}/{phase}/{node.name}",
-                op=node.op,
-                phase=phase,
-                runs_in="ort",
-                module=self.modules[node.place.call],
-                recomputed=node.place.recomputed,
-                inputs=tuple(dict.fromkeys(each for name in node.inputs for each in made.get(name, ()))),
-                input_shapes=tuple(map(self.costs.info, operands)),
-                shapes=tuple(self.costs.info(name) for name in node.outputs if name),
-                stashed_bytes=sum(held.pop(name, 0) for name in counted),
-                source=self.site.origins[node.place.call].source,
-                attributes=attributes,
-                counterpart=self._counterpart(node) if phase == "backward" else None,
-                region=self.id,
-                onnx_name=node.name,
-                torch_op=operator_name(self.site.fragment.calls[node.place.call].target),
-                flops=self.costs.flops(node),
-                seconds=self.times.get((phase, node.name)),
-            )
-            made.update(dict.fromkeys(node.outputs, (described.id,)))
-            if phase == "forward":
-                self._last_of_call[node.place.call] = described.id
-            nodes.append(described)
-        return nodes
-
-    def _counterpart(self, node: onnx.Node) -> str | None:
-        """Where the optimizer removed the forward node, the nearest one that is left."""
-        value = self.variant.joint.aliases.get(node.place.counterpart, node.place.counterpart)
-        producer = self.variant.flow.producer.get(value)
-        if producer and producer.place.call == node.place.call and value in self._made:
-            return self._made[value][0]
-        nearest = min(
-            self._last_of_call,
-            key=lambda call: (self.modules[call] != self.modules[node.place.call], abs(call - node.place.call)),
-            default=None,
-        )
-        return None if nearest is None else self._last_of_call[nearest]
-
-    def forward(self, feeders: dict[str, Ids]) -> tuple[list[Node], Ids]:
-        self._made = dict(feeders)
-        nodes = self._nodes(self.halves.forward, "forward", self._made)
-        return nodes, self._made.get(self.halves.forward.outputs[0], ())
-
-    def backward(self, seeds: Ids) -> tuple[list[Node], Sequence[Ids]]:
-        graph = self.halves.backward
-        made = {graph.inputs[-1]: seeds}
-        nodes = self._nodes(graph, "backward", made)
-        gradients = dict(zip(self.variant.joint.receivers, graph.outputs, strict=True))
-        return nodes, [made.get(gradients.get(at, ""), ()) for at in range(len(self.site.operands))]

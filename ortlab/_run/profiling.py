@@ -54,4 +54,4 @@ def time_nodes(variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast:
 def _time_mask(shape: torch.Size, fast: bool) -> float:
     with torch.random.fork_rng(devices=()):
         draw = draw_cheap_mask if fast else draw_mask
-        return min(timeit.repeat(lambda: draw(shape, list(range(len(shape))), 0.1), number=1, repeat=2))
+        return min(timeit.repeat(lambda: draw(shape, range(len(shape)), 0.1), number=1, repeat=2))

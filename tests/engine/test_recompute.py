@@ -92,7 +92,7 @@ def test_a_selection_states_its_true_saving():
         "either alone would stash the input in its place"
     )
     both = ortlab.set_recompute(twins.wrapped, "cheap").summary.stash_bytes
-    assert both == held_bytes(twins.wrapped, twins.args) == pytest.approx(off / 2, rel=0.02)
+    assert [both, held_bytes(twins.wrapped, twins.args)] == pytest.approx([off / 2] * 2, rel=0.02)
 
 
 def test_a_compromise_keeps_the_narrow_side_of_a_cast():

@@ -1,0 +1,108 @@
+"""One run of a region in the plain data model: a node for each ONNX node of its sessions."""
+
+from collections.abc import Mapping, Sequence
+
+from .._lower import graph as onnx
+from .._lower.serialize import to_model
+from .._model.step import Node, Phase, Region, Stage
+from .._partition.regions import Site
+from .._recompute.costs import Costs
+from .._recompute.stash import Halves
+from .._recompute.uses import common_module
+from .._torch_internals.tracing import operator_name
+from .choices import modules_of
+from .program import GraphCall
+from .variant import Variant
+
+Ids = tuple[str, ...]
+
+
+class RegionNodes:
+    def __init__(self, name: str, variant: Variant, halves: Halves, site: Site, call: GraphCall) -> None:
+        self.id, self.variant, self.halves, self.site = name, variant, halves, site
+        self.modules, self.costs = modules_of(site, call.scope), Costs(variant.joint.graph, call.bindings)
+        self.times: Mapping[tuple[str, str], float] = {}
+        self._is_fast = call.fast
+        self.held: dict[str, int] = {}
+        self._made: dict[str, Ids] = {}
+        self._last_of_call: dict[int, str] = {}
+
+    def region(self) -> Region:
+        joint, bindings = self.variant.joint, self.costs.bindings
+        graphs: dict[Stage, onnx.Graph] = {
+            "exported": joint.exported,
+            "gradient": joint.derived,
+            "optimized": joint.graph,
+        }
+        graphs |= {"forward": self.halves.forward, "backward": self.halves.backward}
+        if not joint.receivers:
+            del graphs["gradient"], graphs["backward"]
+        return Region(
+            self.id,
+            common_module(self.modules),
+            tuple(graphs),
+            lambda stage: to_model(graphs[stage], bindings).SerializeToString(),
+            str(self.variant.timing) if self.variant.timing and self._is_fast else "",
+        )
+
+    def _nodes(self, graph: onnx.Graph, phase: Phase, made: dict[str, Ids]) -> list[Node]:
+        nodes, held = [], dict(self.held) if phase == "forward" else {}
+        for node in graph.nodes:
+            if onnx.SIZES in node.inputs:
+                continue
+            attributes = {key: getattr(value, "op", str(value)) for key, value in node.attributes.items()}
+            if node.place.stands_for not in ("", node.op):
+                attributes["part of"] = node.place.stands_for
+            operands = [name for name in node.inputs if name and name not in graph.known]
+            # A stashed input is counted at the first node that reads it.
+            counted = [*node.outputs, *(name for name in node.inputs if name in graph.inputs)]
+            described = Node(
+                id=f"{self.id}/{phase}/{node.name}",
+                op=node.op,
+                phase=phase,
+                runs_in="ort",
+                module=self.modules[node.place.call],
+                recomputed=node.place.recomputed,
+                inputs=tuple(dict.fromkeys(each for name in node.inputs for each in made.get(name, ()))),
+                input_shapes=tuple(map(self.costs.info, operands)),
+                shapes=tuple(self.costs.info(name) for name in node.outputs if name),
+                stashed_bytes=sum(held.pop(name, 0) for name in counted),
+                source=self.site.origins[node.place.call].source,
+                attributes=attributes,
+                counterpart=self._counterpart(node) if phase == "backward" else None,
+                region=self.id,
+                onnx_name=node.name,
+                torch_op=operator_name(self.site.fragment.calls[node.place.call].target),
+                flops=self.costs.flops(node),
+                seconds=self.times.get((phase, node.name)),
+            )
+            made.update(dict.fromkeys(node.outputs, (described.id,)))
+            if phase == "forward":
+                self._last_of_call[node.place.call] = described.id
+            nodes.append(described)
+        return nodes
+
+    def _counterpart(self, node: onnx.Node) -> str | None:
+        """Where the optimizer removed the forward node, the nearest one that is left."""
+        value = self.variant.joint.aliases.get(node.place.counterpart, node.place.counterpart)
+        producer = self.variant.flow.producer.get(value)
+        if producer and producer.place.call == node.place.call and value in self._made:
+            return self._made[value][0]
+        nearest = min(
+            self._last_of_call,
+            key=lambda call: (self.modules[call] != self.modules[node.place.call], abs(call - node.place.call)),
+            default=None,
+        )
+        return None if nearest is None else self._last_of_call[nearest]
+
+    def forward(self, feeders: dict[str, Ids]) -> tuple[list[Node], Ids]:
+        self._made = dict(feeders)
+        nodes = self._nodes(self.halves.forward, "forward", self._made)
+        return nodes, self._made.get(self.halves.forward.outputs[0], ())
+
+    def backward(self, seeds: Ids) -> tuple[list[Node], Sequence[Ids]]:
+        graph = self.halves.backward
+        made = {graph.inputs[-1]: seeds}
+        nodes = self._nodes(graph, "backward", made)
+        gradients = dict(zip(self.variant.joint.receivers, graph.outputs, strict=True))
+        return nodes, [made.get(gradients.get(at, ""), ()) for at in range(len(self.site.operands))]
