@@ -21,6 +21,7 @@ from .splitting import split_at_loops
 # Bounds for each Python function of one wrapper. Past them it runs as plain Python, and what it calls is still traced.
 MAX_TRACING_CALLS = 32  # calls of the model that traced it
 MAX_TRACES = 256  # in all; one function may serve many unequal layers
+MAX_NUMBER_CHANGES = 6  # calls with a changed Python number; some, such as a dropout rate, cannot be inputs
 _CONSTANT_NUMBER_CHANGES = 2  # calls with a changed Python number, before such numbers become inputs of the graph
 
 
@@ -117,15 +118,18 @@ class Tracer:
     def reopen_torch_code(self) -> None:
         """Undoes what the user's torch.compile decided about the code of torch that we trace or step into."""
         if not self._torch_codes:
-            forwards = (getattr(type(module).forward, "__code__", None) for module in self.paths.model.modules())
-            layer_codes = {code for code in forwards if code and modules.is_layer_code(code)}
-            self._torch_codes = [*boundaries.TORCH_CODES, *layer_codes]
+            self._torch_codes = [*boundaries.TORCH_CODES, *modules.layer_forwards(self.paths.model)]
         for code in self._torch_codes:
             frames.reopen(code)
 
     def _is_at_bound(self, call: Call, function: _Function) -> bool:
         is_new_call = id(function.code) not in call.traced
-        return function.traces >= MAX_TRACES or (is_new_call and function.tracing_calls >= MAX_TRACING_CALLS)
+        # Once one function has given up on a number, those that it calls need not learn the same at full length.
+        number_is_restless = any(each.number_changes >= MAX_NUMBER_CHANGES for each in tuple(self._functions.values()))
+        is_restless = function.tracing_calls >= MAX_TRACING_CALLS or (
+            number_is_restless and function.number_changes > 0
+        )
+        return function.traces >= MAX_TRACES or (is_new_call and is_restless)
 
     def _open_gap(self, call: Call) -> None:
         self.has_gaps = self.needs_watching = True

@@ -1,5 +1,6 @@
 """The private parts of nn.Module's call path, and the torch functions at which capture steps in."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -56,6 +57,11 @@ def is_layer_code(code: CodeType) -> bool:
     if not code.co_filename.startswith(_LAYERS_FOLDER) or is_module_plumbing(code):
         return False
     return code.co_name.endswith(("forward", "_block")) or code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
+
+
+def layer_forwards(model: nn.Module) -> set[CodeType]:
+    forwards = (inspect.getattr_static(kind, "forward") for kind in set(map(type, model.modules())))
+    return {each.__code__ for each in forwards if inspect.isfunction(each) and is_layer_code(each.__code__)}
 
 
 def running_module(frame: FrameType | None) -> nn.Module | None:

@@ -99,6 +99,14 @@ def test_a_number_that_keeps_changing_settles(schedule):
     assert len(reasons(twins.wrapped)) <= 4
 
 
+def test_a_dropout_rate_that_keeps_changing_settles():
+    twins = Twins(Sandwich(lambda self, h: self.drop(h), drop=nn.Dropout()))
+    for step in range(20):
+        twins.plain.drop.p = twins.model.drop.p = 0.5 - step / 50
+        twins.step(rows())
+    assert len(reasons(twins.wrapped)) <= 14 and "bound" in notes(twins.wrapped)
+
+
 def test_numbers_that_differ_between_layers_stay_constants():
     twins = Twins(Tower([Block(eps=10.0**-power) for power in range(1, 6)]))
     for size in 4, 4, 5, 6:

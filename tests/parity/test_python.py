@@ -141,6 +141,11 @@ def test_recurrent_layers(kind):
     Twins(Sandwich(filling, recurrent=kind(WIDTH, WIDTH))).step(rows())
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+def test_a_torchscript_layer():
+    Twins(Sandwich(lambda self, h: self.scripted(h), scripted=torch.jit.script(nn.Tanh()))).step(rows())
+
+
 def test_lazy_layers_draw_the_same_weights():
     twins = Twins(nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.LazyLinear(2)))
     twins.step(rows(), in_ort=False)
