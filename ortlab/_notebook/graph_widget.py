@@ -60,6 +60,7 @@ class GraphWidget(anywidget.AnyWidget):
         self.color, self._timed = color, timed
         self._selected = self._query = ""
         self._match = -1
+        self._asked_at = 0.0  # by the page's clock, so that it can tell a late answer
         self._lock = RLock()  # `show` may come from a worker thread
         self._draw()
         self.on_msg(self._receive)
@@ -89,6 +90,7 @@ class GraphWidget(anywidget.AnyWidget):
             "netronSelect": self._select_onnx_node,
         }
         with self._lock, self.hold_sync():
+            self._asked_at = message["time"]
             self._attempt(lambda: actions[message["action"]](*message["arguments"]))
         self.send({"type": "done"})
 
@@ -162,7 +164,7 @@ class GraphWidget(anywidget.AnyWidget):
             details = step_details(self._outline)
         else:
             details = node_details(self._outline, item, node) if node else item_details(self._outline, item)
-        self.selection = {"id": self._selected, "details": details}
+        self.selection = {"id": self._selected, "details": details, "askedAt": self._asked_at}
 
     def _search(self, query: str, move: int) -> None:
         """Mark the matches of a query, or with `move` go to the next or the previous one."""

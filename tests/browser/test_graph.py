@@ -92,7 +92,7 @@ def test_keyboard_search_pan_zoom_and_themes(lab):
     keyboard.press("Shift+Enter")
     expect(output.locator(".og-details")).to_contain_text("blocks.47.mixer")
     expect(selected).to_be_in_viewport()
-    assert "blocks.47 Block\n" in lab.execute("print(graph)").inner_text(), "the Graph follows its widget"
+    expect(lab.execute("print(graph)"), "the Graph follows its widget").to_contain_text("Dispatch [PythonOp]")
 
     canvas.scroll_into_view_if_needed()
     view, before = canvas.bounding_box(), selected.bounding_box()

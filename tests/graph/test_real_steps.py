@@ -50,8 +50,8 @@ def test_every_stage_of_every_region_runs_in_a_plain_session(model, tmp_path):
 
 def test_times_come_from_the_profiler(model):
     graph = ortlab.graph(model, color="time")
-    assert all(node.seconds > 0 for node in graph.nodes if node.op == "Gemm")
-    assert "og-heat-time" in graph.svg()
+    assert min(node.seconds for node in graph.nodes if node.op == "Gemm") > 0
+    assert "s in ORT</text>" in graph.svg()
 
 
 def test_recompute_shows_as_marked_nodes_and_a_smaller_stash(model):

@@ -19,7 +19,7 @@ def sent(monkeypatch):
 
 
 def ask(widget, action, *arguments):
-    widget._handle_custom_msg({"action": action, "arguments": arguments}, [])
+    widget._handle_custom_msg({"action": action, "arguments": arguments, "time": 0}, [])
 
 
 def select(widget, op, phase="forward"):

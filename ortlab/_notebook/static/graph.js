@@ -1,5 +1,6 @@
 /** The graph widget. The kernel sends SVG and HTML with users' text already escaped. */
 const SLOW_KERNEL_MS = 2500;
+const now = () => performance.timeOrigin + performance.now();
 const icon = (path) => `<svg viewBox="0 0 16 16" width="14" height="14" aria-hidden="true"><path d="${path}"/></svg>`;
 const SKELETON = `
   <div class="og-head">
@@ -117,8 +118,9 @@ class GraphView {
     clearTimeout(this.patience);
     const waiting = values[0] === "time" ? "Timing each node…" : "Waiting for the kernel, which is busy or gone…";
     this.patience = setTimeout(() => this.notify(waiting, true), values[0] === "time" ? 200 : SLOW_KERNEL_MS);
-    this.wantsReveal = action !== "color";
-    this.model.send({ action, arguments: values });
+    this.wantsReveal = action !== "color" && !(action === "search" && values[1] === 0);
+    this.askedAt = now();
+    this.model.send({ action, arguments: values, time: this.askedAt });
   }
 
   receive(message, buffers) {
@@ -160,10 +162,12 @@ class GraphView {
   }
 
   showSelection() {
-    const { id, details } = this.model.get("selection");
-    this.find(".og-details").innerHTML = details;
+    const selection = this.model.get("selection");
+    // A selection shows at once, and a slow kernel's answer to an earlier key must not move it back.
+    const { id } = selection.askedAt < this.choice?.time ? this.choice : selection;
+    this.find(".og-details").innerHTML = selection.details;
     this.highlight(this.cards.find((card) => card.dataset.id === id));
-    this.wantsReveal = false;
+    if (selection.askedAt >= this.askedAt) this.wantsReveal = false;
   }
 
   highlight(chosen) {
@@ -191,7 +195,8 @@ class GraphView {
   }
 
   select(card) {
-    this.ask("select", card?.dataset.id ?? "");
+    this.choice = { id: card?.dataset.id ?? "", time: now() };
+    this.ask("select", this.choice.id);
     this.highlight(card);
   }
 

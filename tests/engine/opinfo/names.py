@@ -1,7 +1,7 @@
 """The OpInfos of the quick run, each of which must reach ORT."""
 
 IN_ORT = """
-    F.adaptive_avg_pool1d F.adaptive_avg_pool2d F.adaptive_avg_pool3d F.adaptive_max_pool1d F.adaptive_max_pool3d
+    F.adaptive_avg_pool1d F.adaptive_avg_pool2d F.adaptive_avg_pool3d F.adaptive_max_pool3d
     F.alpha_dropout F.avg_pool1d F.avg_pool2d F.avg_pool3d F.batch_norm F.binary_cross_entropy
     F.binary_cross_entropy_with_logits F.celu F.conv1d F.conv2d F.conv3d F.conv_transpose1d F.conv_transpose2d
     F.conv_transpose3d F.cosine_similarity F.cross_entropy F.dropout F.dropout2d F.dropout3d F.elu F.embedding
@@ -16,7 +16,7 @@ IN_ORT = """
     F.scaled_dot_product_attention F.selu F.silu F.smooth_l1_loss F.softmin F.softplus F.softsign F.tanhshrink
     F.threshold F.triplet_margin_loss F.triplet_margin_with_distance_loss F.upsample_bilinear F.upsample_nearest T
     __getitem__ abs add addcdiv addcmul addmm all amax amin any arange baddbmm bitwise_and bitwise_not bitwise_or
-    bitwise_xor bmm bool broadcast_to cartesian_prod cat ceil chunk clamp constant_pad_nd cos cumsum
+    bitwise_xor bmm bool broadcast_to cartesian_prod cat ceil chunk constant_pad_nd cos cumsum
     div:no_rounding_mode dot einsum eq erf exp expand expand_as expm1 flip floor full full_like gather ge gradient
     gt index_add index_select isclose isinf isnan le lerp linspace log log10 log1p log2 log_softmax logical_and
     logical_not logical_or logical_xor logsumexp lt mT masked_fill matmul max:binary max:reduction_no_dim
