@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 import ortlab
 from benchmarks import workloads
+from ortlab._ort_internals import ort
 
 CONTENDERS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "ortlab": ortlab.wrap,
@@ -92,11 +93,8 @@ def main() -> None:
     options = parser.parse_args()
     contenders, rate = options.only or DEFAULT, matrix_rate()
     warnings.simplefilter("ignore")
-    from ortlab._ort_internals import ort
-
-    print(
-        f"torch {torch.__version__}, ORT {ort.__version__}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n"
-    )
+    versions = f"torch {torch.__version__}, ORT {ort.__version__}"
+    print(f"{versions}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n")
     header = ["workload", "eager, ms", "at the floor", *contenders, "first step, s"]
     print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
     rows = [measure(name, contenders, not options.eval, options.rounds, rate) for name in options.workloads]

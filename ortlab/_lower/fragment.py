@@ -57,7 +57,7 @@ def exact_key(args: Any) -> Hashable:
         return tuple((key, exact_key(arg)) for key, arg in args.items())
     if isinstance(args, slice):
         return "slice", exact_key((args.start, args.stop, args.step))
-    return (type(args), repr(args)) if isinstance(args, bool | float | complex) else args
+    return (type(args).__name__, repr(args)) if isinstance(args, bool | float | complex) else args
 
 
 @dataclass(frozen=True, slots=True)

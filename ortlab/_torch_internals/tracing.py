@@ -83,7 +83,7 @@ def is_random(target: Any) -> bool:
 
 @functools.cache
 def changes_shape_in_place(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    packet: Any = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
     return bool(packet) and any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
 
 

@@ -51,10 +51,10 @@ def _wrapping(cell: object) -> str:
 def table(caption: str, header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> Html:
     def row(cells: Sequence[object], tag: str) -> str:
         style = "padding:3px 14px 3px 0;border:0;border-bottom:{};vertical-align:top;white-space:{};text-align:{}"
-        styled = (
-            f'<{tag} style="{style.format(_RULE, _wrapping(cell), "right" if at in right else "left")}">{text(cell)}</{tag}>'
-            for at, cell in enumerate(cells)
+        styles = (
+            style.format(_RULE, _wrapping(cell), "right" if at in right else "left") for at, cell in enumerate(cells)
         )
+        styled = (f'<{tag} style="{own}">{text(cell)}</{tag}>' for own, cell in zip(styles, cells, strict=True))
         return f'<tr style="background:transparent">{"".join(styled)}</tr>'
 
     body = "".join([row(header, "th"), *(row(cells, "td") for cells in rows)])

@@ -64,6 +64,7 @@ class Trials:
         self.wrapped, self.state = wrapped, state_of(wrapped)
         self._task = Task(copy_inputs(last_inputs(wrapped)), loss)
         last = self.state.engine.last
+        assert last is not None  # the inputs came from that call
         self.first_mode = Mode(last.training, last.grad_enabled, ort=True)
         self._recordings: dict[Mode, Recording] = {self.first_mode: last}
         self._lock = threading.RLock()  # the graph asks for its profile from the thread of its own clicks
@@ -149,5 +150,5 @@ class Trials:
                 bench.scouting_step()
                 self._outside = snapshot.outside if mode.gradients else None
             yield bench
-            if self.state.engine.last is not last:
-                self._recordings[mode] = self.state.engine.last
+            if (recording := self.state.engine.last) and recording is not last:
+                self._recordings[mode] = recording
