@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from .._errors import StrictError
 from .._recording import Recording
 from .._torch_internals import dispatch, frames, modules
-from . import progress
+from . import progress, turns
 from .loose import LooseOps, holds_nested_tensor
 from .state import State
 
@@ -61,7 +61,7 @@ def _detached(value: Any) -> Any:
     return modules.tree_map_only(torch.Tensor, _detached, value)
 
 
-def _on_new_frame(frame: frames.Frame, cache_entry: Any, frame_state: Any) -> frames.Verdict:
+def on_new_frame(frame: frames.Frame, cache_entry: Any, frame_state: Any) -> frames.Verdict:
     """Dynamo calls this for each Python frame that has no valid trace. Its caches hold it, so it holds no wrapper."""
     call = current.call
     return call.state.tracer.decide(call, frame) if call else frames.SKIP_ONCE
@@ -93,11 +93,14 @@ class Call:
         outer_callback, outer_cache = frames.get_callback(), frames.get_cache()
         grad_enabled, autocast = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
         try:
+            if outer is not None:
+                frames.set_cache(tracer.cache)
+            elif not turns.take(self, tracer.cache):
+                return self._run_plain("another thread did not leave another wrapped model", function, args, kwargs)
             current.call, self.loose = self, None
-            frames.set_cache(tracer.cache)
             if tracer.needs_watching:
                 self.watch()
-            frames.set_callback(_on_new_frame)
+            frames.set_callback(tracer.callback)
             result = function(*args, **kwargs)
             frames.set_callback(None)
             self._leave(outer, outer_loose, outer_callback, outer_cache)  # not in `finally`, which an interrupt can cut
@@ -114,7 +117,10 @@ class Call:
         if self.loose is not None and self.loose is not outer_loose:
             self.loose.close()
         current.call, self.loose = outer, outer_loose
-        frames.set_cache(cache)
+        if outer is None:
+            turns.end(self)
+        else:
+            frames.set_cache(cache)
         frames.set_callback(callback)
 
     def watch(self) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 from .._engine import Engine
 from .._torch_internals import conversion, dispatch, frames, modules
 from . import boundaries, wording
-from .calls import Call, current
+from .calls import Call, current, on_new_frame
 from .scopes import Anchors, ModulePaths
 from .splitting import split_at_loops
 
@@ -51,6 +51,7 @@ class Tracer:
     def __init__(self, model: nn.Module, engine: Engine) -> None:
         conversion.warm_up()
         self.cache = frames.new_cache()
+        self.callback = functools.partial(on_new_frame)  # a trace serves only the callback that made it
         self.paths = ModulePaths(model)
         self.has_run = False
         self.has_gaps = False  # whether any Python runs outside the traces
@@ -70,7 +71,8 @@ class Tracer:
 
     def decide(self, call: Call, frame: frames.Frame) -> frames.Verdict:
         code = frame.f_code
-        if frames.get_cache() == frames.EMPTY_CACHE:
+        if frames.get_cache() != self.cache:  # the empty one, or that of a torch.compile on another thread
+            self._open_gap(call)
             return frames.SKIP_ONCE_WITH_CALLEES
         if handler := boundaries.handler_for(code):
             self._open_gap(call)

@@ -21,6 +21,7 @@ _QUIET = ort.RunOptions()
 _QUIET.log_severity_level = runtime.FATAL_ONLY
 _PLAIN = torch.Tensor, torch.nn.Parameter
 _EXIT_PATIENCE = 30  # seconds
+_TIME_BETWEEN_RUNS = 0.05  # seconds, for a thread in PyTorch, which is no safer at exit, to come to its next run
 
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
 _running: set[int] = set()  # threads inside ORT
@@ -56,12 +57,11 @@ class Session:
         thread = threading.get_ident()
         try:
             _running.add(thread)
-            if _exiting_thread not in (None, thread):
-                _running.discard(thread)
-                threading.Event().wait()
+            _park_if_exiting(thread)
             results = runtime.run_session(
                 self.native, _QUIET, self.inputs, capsules, self._are_bool, self.outputs, from_capsule
             )
+            _park_if_exiting(thread)
         finally:
             _running.discard(thread)
         for at in self._bool_outputs:
@@ -84,11 +84,19 @@ def _keep_sessions_in_child() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session.native))
 
 
+def _park_if_exiting(thread: int) -> None:
+    if _exiting_thread not in (None, thread):
+        _running.discard(thread)
+        threading.Event().wait()
+
+
 @atexit.register
 def _park_daemon_threads() -> None:
     """A thread that is inside ORT when the interpreter ends aborts the process."""
     global _exiting_thread
     _exiting_thread, deadline = threading.get_ident(), time.monotonic() + _EXIT_PATIENCE
+    if _sessions and threading.active_count() > 1:
+        time.sleep(_TIME_BETWEEN_RUNS)
     while _running and time.monotonic() < deadline:
         time.sleep(0.001)
 

@@ -18,7 +18,7 @@ Verdict = ConvertFrameReturn
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Both settings are per thread. A cache holds one wrapper's traces, apart from all others.
+# The callback is set for a thread, and the cache for the process. A cache holds one wrapper's traces.
 set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
 get_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
 get_cache: Callable[[], int] = eval_frame.get_eval_frame_isolate_recompiles_id

@@ -14,6 +14,7 @@ from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
+from torch._dynamo.utils import CleanupHook
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable, builder, nn_module
 from torch._dynamo.variables.ctx_manager import DualLevelContextManager
 from torch._dynamo.variables.functions import UserFunctionVariable, WrapperUserFunctionVariable
@@ -118,6 +119,12 @@ def _unfuse_attention(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any)
     return plain(self, tx, *args, **kwargs)
 
 
+def _clean_up_if_there(plain: Any, scope: dict[str, Any], name: str, value: Any) -> Callable[[], None]:
+    """Dynamo would print an error on deleting one of its globals that `%reset` has deleted already."""
+    hook = plain(scope, name, value)
+    return lambda: hook() if name in scope else None
+
+
 def _is_encoder(tx: Any) -> bool:
     return tx.f_code.co_qualname.startswith("TransformerEncoder.") and tx.f_code.co_filename.startswith(TORCH_FOLDER)
 
@@ -169,6 +176,7 @@ def patched(on_break: Callable[[Any], None], is_doomed: Callable[[CallSite], boo
         (UserFunctionVariable, "call_function", _unfuse_attention),
         (SubgraphTracer, "create_node", _locate_node),
         (OutputGraph, "compile_subgraph", report_break),
+        (CleanupHook, "create", _clean_up_if_there),
         (nn_module, "initialize_lazy_module", _break_at_lazy_module),
         (builder, "is_utils_checkpoint", lambda plain, value: False),  # then it is a graph break
         (convert_frame, "get_and_maybe_log_recompilation_reasons", lambda plain, *args, **kwargs: []),

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab._capture import progress
+from ortlab._capture import progress, turns
 from ortlab._capture.state import state_of
+from ortlab._torch_internals import frames
 from tests.parity.harness import Sandwich, Twins, assert_close, rows
 from tests.support import count_ort_runs
 
@@ -118,6 +119,35 @@ def test_threads_share_a_wrapper(make):
         for x, results in zip(batches, pool.map(work, batches), strict=True):
             assert_close(results, [gradients(twins.plain, x)] * 5)
     assert runs and logging.root.manager.disable == logging.NOTSET
+    assert frames.get_cache() == -1
+
+
+def test_threads_take_turns_with_their_own_wrappers():
+    models, barrier, x = [Tower([Block(), Block()]) for _ in range(3)], threading.Barrier(3), rows()
+
+    def work(model):
+        wrapped = ortlab.wrap(model, strict=True)
+        barrier.wait()
+        return [wrapped(x) for _ in range(20)], len(ortlab.transitions(wrapped))
+
+    with ThreadPoolExecutor(3) as pool:
+        for model, (outputs, transitions) in zip(models, pool.map(work, models), strict=True):
+            assert_close(outputs, [model(x)] * 20)
+            assert transitions == 1
+    assert frames.get_cache() == -1
+
+
+def test_a_model_that_waits_for_a_wrapper_on_another_thread(monkeypatch):
+    monkeypatch.setattr(turns, "PATIENCE", 0.01)
+    inner = ortlab.wrap(nn.Tanh())
+
+    @torch.compiler.disable
+    def elsewhere(self, hidden):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(inner, hidden).result()
+
+    Twins(Sandwich(elsewhere)).step(rows())
+    assert "another thread" in str(ortlab.report(inner))
 
 
 SESSION = """

@@ -110,7 +110,7 @@ def test_panel_is_a_widget(notebook):
         ("%ort_graph model(x) --save missing/graph.svg", "missing"),
         ("%ort_recompute model(x) Gleu+", "Gleu+"),
         ("%ort_compare model(x) --batch few", "few"),
-        ("%ort_compare plain", "args"),
+        ("%ort_compare plain", "give its inputs"),
         ("%%ort_compare model(x)\nmodel(x)", "takes the name"),
         ("%ort_doctor now", "now"),
     ],

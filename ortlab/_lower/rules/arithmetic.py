@@ -103,17 +103,22 @@ def square(g: Builder, x: Term) -> Term:
     return power(g, x, 2)
 
 
+def _is_own_root(x: Term) -> Term:
+    """ORT's Sqrt gives NaN for infinity, and drops the sign of zero."""
+    return x.equals(0) | x.equals(math.inf)
+
+
 @rule("sqrt")
 def sqrt(g: Builder, x: Term) -> Term:
-    """ORT's kernel gives NaN for infinity, and drops the sign of zero."""
     x = x.cast(FLOAT)
-    y = g.where(x.equals(0) | x.equals(math.inf), x, x.apply("Sqrt"))
+    y = g.where(_is_own_root(x), x, x.apply("Sqrt"))
     return y.with_gradient((x, lambda dy: dy / (y * 2)))
 
 
 @rule("rsqrt")
 def rsqrt(g: Builder, x: Term) -> Term:
-    y = sqrt(g, x).apply("Reciprocal")
+    x = x.cast(FLOAT)
+    y = g.where(_is_own_root(x), x.apply("Reciprocal"), x.apply("Sqrt").apply("Reciprocal"))
     return y.with_gradient((x, lambda dy: dy * -0.5 * (y * y * y)))
 
 

@@ -26,8 +26,9 @@ def opinfos():
 
 
 def _function(op):
-    """Some entries wrap the function in code that seeds the generator."""
-    return operator.attrgetter(op.name)(torch) if op.name.startswith("nn.functional.") else op.op
+    """Some entries wrap the function in code that seeds the generator. That of embedding swaps its arguments."""
+    is_wrapped = op.name.startswith("nn.functional.") and "embedding" not in op.name
+    return operator.attrgetter(op.name)(torch) if is_wrapped else op.op
 
 
 def consuming_views(function):
