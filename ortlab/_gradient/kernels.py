@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from .._lower.builder import Term
-from .._lower.dims import numel
+from .._lower.dims import numel, replaced
 from .._lower.graph import MICROSOFT, Branch, Node, Type
 from .._lower.rules.convolution import Window, bias_gradient, input_gradient, weight_gradient
+from .._lower.rules.scattering import index_add
 from .rewriting import Rewriter
 
 _SMALL = 4096  # below this many elements, one slow node beats several quick ones
+_VAST = 32  # times the size of what is looked up
+_TYPICAL_LOOKUP = 1 << 17  # elements, where the size changes between calls
 _REPLACEMENTS: dict[str, tuple[Callable[..., Any], bool]] = {}
 
 
@@ -132,6 +135,17 @@ def cross_entropy_gradient(node: Node, dy: Term, logs: Term, labels: Term) -> Te
     probabilities = logs.apply("Exp")
     g.place = own
     return g.op("ScatterElements", probabilities * dy, labels, -dy, axis=1, reduction="add")
+
+
+@_replaces("GatherGrad")
+def gather_gradient(node: Node, sizes: Term, index: Term, dy: Term) -> Term | None:
+    """ORT's kernel takes a lock for each element. Scattering copies the zeros, which only a vast table makes slower."""
+    g, shape = dy.g, dy.g.graph.types[node.outputs[0]].shape
+    table, rows = numel(shape), numel(dy.shape)
+    if isinstance(table, int) and table > _VAST * (rows if isinstance(rows, int) else _TYPICAL_LOOKUP):
+        return None
+    axis = node.attributes.get("axis", 0)
+    return index_add(g, g.full(shape, 0), axis, index, dy.reshape(*replaced(shape, axis, numel(index.shape))), 1)
 
 
 @_replaces("ConvGrad", always=True)

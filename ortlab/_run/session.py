@@ -14,7 +14,7 @@ from .. import _ort_internals as runtime
 from .._lower.graph import SIZES, Graph
 from .._lower.serialize import to_model
 from .._torch_internals.tracing import from_capsule, to_capsule
-from . import memory
+from . import memory, openmp
 
 ort = runtime.ort
 _QUIET = ort.RunOptions()
@@ -44,6 +44,7 @@ class Session:
         self._are_bool = [runtime.BOOLS_AS_BYTES and graph.types[name].dtype == torch.bool for name in self.inputs]
         self._bool_outputs = [at for at, name in enumerate(self.outputs) if graph.types[name].dtype == torch.bool]
         self.native = runtime.open_session(model.SerializeToString(), options)
+        self._has_threads, self._last_seconds = threads > 1, 0.0
         _sessions.add(self)
 
     def run(self, tensors: Sequence[torch.Tensor], sizes: torch.Tensor) -> list[torch.Tensor]:
@@ -54,7 +55,9 @@ class Session:
             to_capsule(each.contiguous().view(torch.uint8) if is_bool else each.resolve_neg().contiguous())
             for each, is_bool in zip(tensors, self._are_bool, strict=True)
         ]
-        thread = threading.get_ident()
+        if self._has_threads:
+            openmp.rest_before(self._last_seconds)
+        thread, start = threading.get_ident(), time.perf_counter()
         try:
             _running.add(thread)
             _park_if_exiting(thread)
@@ -64,6 +67,7 @@ class Session:
             _park_if_exiting(thread)
         finally:
             _running.discard(thread)
+        self._last_seconds = time.perf_counter() - start
         for at in self._bool_outputs:
             results[at] = results[at].view(torch.bool)
         return results
