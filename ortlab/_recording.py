@@ -90,6 +90,9 @@ class Recording:
         if text not in self.notes:
             self.notes.append(text)
 
+    def note_plain_call(self, reason: str) -> None:
+        self.note(f"The whole call ran in PyTorch: {reason}.")
+
     def rerun(self) -> "Recording":
         """For code that a checkpoint runs again in backward, which must stash what the first run stashed."""
         return Recording(self.training, self.grad_enabled, self.choices)

@@ -39,6 +39,9 @@ def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any,
     method = current.method
     if method is not None and method.state is state:
         result = method.run(state.model, function, args, kwargs)
+    elif state.engine.options.fast and (plain := state.shortcut.choose(args, kwargs)):
+        result = function(*args, **kwargs)
+        state.engine.last = plain
     else:
         call = Call.begin(state)
         try:
@@ -162,5 +165,5 @@ class Call:
     def _run_plain(self, excuse: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.state.engine.options.strict:
             raise StrictError(f"the whole call would run in PyTorch: {excuse}")
-        self.recording.notes.append(f"The whole call ran in PyTorch: {excuse}.")
+        self.recording.note_plain_call(excuse)
         return function(*args, **kwargs)

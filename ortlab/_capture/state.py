@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from .shortcut import Shortcut
+
 if TYPE_CHECKING:
     from .._engine import Engine
     from .tracer import Tracer
@@ -18,6 +20,7 @@ class State:
         self.engine = engine
         self.tracer = tracer
         self.log = log
+        self.shortcut = Shortcut(model, engine)
         self.transitions = log.entries
         self.last_inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # detached
 

@@ -84,14 +84,14 @@ class Trial:
 
     def measure(self) -> Timing:
         """Forward and backward on both sides, taking turns."""
-        turns = [(_seconds(self.in_ort), _seconds(self.in_pytorch)) for _ in range(3)]
+        with private_autograd():
+            turns = [(_seconds(self.in_ort), _seconds(self.in_pytorch)) for _ in range(3)]
         return Timing(*map(min, zip(*turns, strict=True)))
 
 
 def _seconds(run: Callable[[], object]) -> float:
     start = time.perf_counter()
-    with private_autograd():
-        run()
+    run()
     return time.perf_counter() - start
 
 

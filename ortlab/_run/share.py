@@ -1,6 +1,9 @@
 """How a call's arithmetic divides between ORT and PyTorch."""
 
+import math
+
 from .._lower.dims import evaluate
+from .._partition.masks import draw_mask
 from .._recording import LooseOp, Recording
 from .choices import region_runs
 from .program import GraphCall
@@ -19,3 +22,12 @@ def flops_by_place(recording: Recording) -> tuple[int, int]:
         elif isinstance(event, LooseOp):
             in_pytorch += event.flops
     return in_ort, in_pytorch
+
+
+def measured_gain(recording: Recording) -> float:
+    """The seconds that `fast=True` found ORT's regions to save. Cheap dropout masks are never given up."""
+    steps = (step for event in recording.events if isinstance(event, GraphCall) for step in event.program.steps)
+    if any(getattr(step, "target", None) is draw_mask for step in steps):
+        return math.inf
+    timings = [run.variant.timing for *_, run in region_runs(recording) if run.variant]
+    return sum(each.pytorch - each.ort for each in timings if each)

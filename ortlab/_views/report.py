@@ -63,13 +63,16 @@ class Report:
         return f"last step: {mode}, gradients {'on' if self._step.grad_enabled else 'off'}"
 
     def _shares(self) -> list[tuple[float, str]]:
-        operators = f"{_percent(self.operators_share)} of operators in ORT ({self._in_ort} of {self._operators})"
+        counts = f" ({self._in_ort} of {self._operators})" if self._operators else ""
+        operators = f"{_percent(self.operators_share)} of operators in ORT{counts}"
         return [(self.flops_share, f"{_percent(self.flops_share)} of FLOPs in ORT"), (self.operators_share, operators)]
 
     def _facts(self) -> list[str]:
         step = self._step
         if not step:
             return [_NEVER_CALLED]
+        if not step.nodes and step.notes:
+            return list(step.notes)
         regions = f"{len(step.regions)} ORT region{'s' * (len(step.regions) != 1)}"
         if any(node.phase == "backward" for node in step.nodes):
             spec = self._recompute if isinstance(self._recompute, str) else ", ".join(self._recompute)

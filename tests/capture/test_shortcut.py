@@ -1,0 +1,66 @@
+"""With fast=True, whole calls go to plain PyTorch where the user's loop shows that to be quicker."""
+
+from types import SimpleNamespace
+
+import pytest
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ortlab
+from ortlab._capture import shortcut
+from ortlab._run import check
+from tests.parity.harness import WIDTH, Sandwich, Twins, rows
+from tests.support import count_ort_runs
+
+SETTLED = shortcut.WARM_CALLS + 2 * shortcut.TURNS + 2
+
+
+@pytest.fixture
+def loop(monkeypatch):
+    """Runs steps on a clock where one with ORT takes `cost` times as long, and returns which of them used ORT."""
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(shortcut, "time", clock)
+    monkeypatch.setattr(check, "_seconds", lambda run: 1e-4)
+
+    def run(model, steps, cost=2, pause=0, batch=4):
+        clock.now += pause
+        used_ort = []
+        for _ in range(steps):
+            with count_ort_runs() as runs:
+                model(rows(batch)).sum().backward()
+            clock.now += 1e-4 * (cost if runs else 1)
+            used_ort.append(bool(runs))
+        return used_ort
+
+    return run
+
+
+@pytest.mark.parametrize("cost", [2, 0.5])
+def test_the_quicker_way_is_kept(loop, cost):
+    wrapped = ortlab.wrap(Sandwich(), fast=True)
+    assert not all(loop(wrapped, SETTLED, cost))
+    assert loop(wrapped, 3, cost) == [cost < 1] * 3
+    assert ("100 µs a step that way, against 200 µs" in str(ortlab.report(wrapped))) == (cost > 1)
+    assert "<svg" in ortlab.graph(wrapped).svg()
+
+
+def test_a_pause_brings_one_call_back_and_a_change_all(loop):
+    twins = Twins(Sandwich(), fast=True)
+    loop(twins.wrapped, SETTLED)
+    twins.step(rows(), in_ort=False)
+    assert loop(twins.wrapped, 2, pause=1) == [True, False]
+    twins.model.top = nn.Linear(WIDTH, 5)
+    assert all(loop(twins.wrapped, 3, pause=1))
+    loop(twins.wrapped, SETTLED)
+    assert all(loop(twins.wrapped, 3, batch=9))
+
+
+@pytest.mark.parametrize("options", [{}, {"fast": True, "strict": True}, {"fast": True, "recompute": "layers"}])
+def test_other_options_stay_in_ort(loop, options):
+    assert all(loop(ortlab.wrap(Sandwich(), **options), SETTLED))
+
+
+def test_dropout_and_checkpoints_stay_in_ort(loop):
+    assert all(loop(ortlab.wrap(nn.Sequential(Sandwich(), nn.Dropout()), fast=True), SETTLED))
+    wrapped = ortlab.wrap(Sandwich(), fast=True)
+    assert all(loop(lambda x: checkpoint(wrapped, x, use_reentrant=False), SETTLED))
