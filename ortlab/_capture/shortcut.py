@@ -35,6 +35,10 @@ class Shortcut:
         self._longest_step = 0.0  # that is no pause; 0 unless plain PyTorch has won
         self._plain: Recording | None = None
 
+    @property
+    def is_taken(self) -> bool:
+        return self._longest_step > 0
+
     def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording | None:
         """The recording of a plain call, if this call is to be one."""
         previous, self._started = self._started, time.perf_counter()
@@ -46,7 +50,7 @@ class Shortcut:
         # A checkpoint, which shows as hooks, needs both of its runs to go the same way.
         if kind != self._kind or last is None or last.builds or has_saved_tensor_hooks():
             self._restart(kind)
-        elif self._longest_step:
+        elif self.is_taken:
             return self._plain if self._started - previous < self._longest_step else None
         elif self._is_racing:
             return self._race(self._started - previous)

@@ -104,6 +104,11 @@ class Experiment:
                 self._progress.advance(f"round {index + 1} of {rounds}", index / rounds)
                 with self._dropping(contender) as entry:
                     entry.samples += self._bench.turn(contender.engaged, index, repeats)
+        for contender in self._running():
+            if contender.entry.options.get("fast"):
+                with contender.engaged() as wrapped:
+                    if state_of(wrapped).shortcut.is_taken:
+                        contender.entry.ort_share = 0.0
 
     def _weigh(self) -> None:
         for contender in self._each(self._running()):
@@ -118,7 +123,8 @@ class Experiment:
             for contender in self._each(wrapped):
                 with contender.engaged() as module:
                     step = describe(module, recompute=state_of(module).engine.options.recompute, timed=True)
-                    contender.entry.modules = by_module(plain, step)
+                    if not state_of(module).shortcut.is_taken:
+                        contender.entry.modules = by_module(plain, step)
         first = min(wrapped, key=lambda each: "recompute" in each.entry.options)
         with self._noting("There is no curve of recompute"), first.engaged() as module:
             if (table := plans(module)).summary.stash_bytes_off:

@@ -41,7 +41,7 @@ def test_the_quicker_way_is_kept(loop, cost):
     assert not all(loop(wrapped, SETTLED, cost))
     assert loop(wrapped, 3, cost) == [cost < 1] * 3
     assert ("100 µs a step that way, against 200 µs" in str(ortlab.report(wrapped))) == (cost > 1)
-    assert "<svg" in ortlab.graph(wrapped).svg()
+    assert ("whole call ran in PyTorch" in ortlab.graph(wrapped).svg()) == (cost > 1)
 
 
 def test_a_pause_brings_one_call_back_and_a_change_all(loop):

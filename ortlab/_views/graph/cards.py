@@ -6,9 +6,10 @@ from typing import Literal
 
 from ..._model.units import format_bytes, format_seconds
 from .captions import ENGINES, card_caption, class_of, main_engine, name_of
+from .fonts import text_width
 from .layout import Band, Card, Layout
 from .outline import Outline
-from .shapes import Markup, badge, badge_width, box, chevron, mark, shortened, tag, text, text_width
+from .shapes import Markup, badge, badge_width, box, chevron, fitted, mark, shortened, tag, text
 
 Color = Literal["engine", "stash", "time"]
 COLORS = ("engine", "stash", "time")
@@ -74,12 +75,11 @@ def draw_card(outline: Outline, card: Card, heat: Heat | None) -> Markup:
     room = right - left - text_width(title, 12, bold=True) - 6
     # A class name says more than a shape, so the shape gives way first.
     if figure and (heat or figure_width + min(text_width(caption.note, 11), 110) <= room):
-        parts.append(text("og-muted", right, middle, figure, anchor="end"))
+        parts.append(fitted("og-muted", right, middle, figure, 11, anchor="end"))
         room -= figure_width
-    note = tag("tspan", "og-muted", shortened(caption.note, room, 11), dx=6)
-    parts.append(text("", left, middle, tag("tspan", "og-title", title), note))
+    parts += _titled(left, middle, title, shortened(caption.note, room, 11))
     if caption.second_line:
-        parts.append(text("og-muted", left, middle + 16, shortened(caption.second_line, card.width - 36, 11)))
+        parts.append(fitted("og-muted", left, middle + 16, shortened(caption.second_line, card.width - 36, 11), 11))
 
     flags = {"og-recomputed": recomputed, "og-rebuilt": is_rebuilt, "og-heated": heat, "og-closed": item.children}
     classes = " ".join([f"og-card og-{card.phase} og-{engine}", *(name for name, is_on in flags.items() if is_on)])
@@ -107,15 +107,20 @@ def draw_heading(outline: Outline, layout: Layout, band: Band) -> Markup:
         tag("title", "", row.item.module),
         tag("rect", "og-pill og-face", x=left, y=middle - 10, width=whole, height=20, rx=10),
         chevron(left + 13, middle, is_open=True),
-        text("", left + 23, middle, tag("tspan", "og-title", title), tag("tspan", "og-muted", note, dx=6)),
+        *_titled(left + 23, middle, title, note),
     ]
     if row.repeat:
         parts.append(_times(times, left + width - 4, middle, row.repeat.key, hint))
     if total:
-        parts.append(text("og-total", left + width + badge_width(times) + 2, middle, total))
+        parts.append(fitted("og-total", left + width + badge_width(times) + 2, middle, total, 11))
     key = row.item.key
     data = {"data_id": f"frame:{key}", "data_key": key, "data_extent": band.bottom - band.top}
     return tag("g", "og-opened", *parts, **data, aria_label=f"{title}, {note}, expanded")
+
+
+def _titled(x: float, middle: float, title: str, note: str) -> list[Markup]:
+    after = x + text_width(title, 12, bold=True) + 6
+    return [fitted("og-title", x, middle, title, 12, bold=True), fitted("og-muted", after, middle, note, 11)]
 
 
 def _times(words: str, x: float, middle: float, key: str, hint: str) -> Markup:

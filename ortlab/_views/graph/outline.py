@@ -35,12 +35,12 @@ class Outline:
         """Take another step of the same model, and keep what is expanded."""
         was_empty = not self.nodes
         self._load(step)
-        if was_empty or self._count_cards() > MOST_CARDS:
+        if was_empty or not self.nodes or self._count_cards() > MOST_CARDS:
             self.reset()
 
     def reset(self) -> None:
         self.opened: set[str] = set()
-        self.notice = ""
+        self.notice = "" if self.nodes else " ".join(self.step.notes)
         if self.depth is None:
             self.opened = first_view(self.root, self.step.modules)
             return

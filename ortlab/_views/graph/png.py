@@ -1,10 +1,8 @@
 """The picture as PNG, drawn from its SVG."""
 
-from importlib.util import find_spec
-from pathlib import Path
-
 import resvg_py
 
+from .fonts import spare_fonts
 from .style import Theme
 from .svg import Picture
 
@@ -14,12 +12,5 @@ def to_png(picture: Picture, theme: Theme, scale: float, tallest: int = 32_000) 
     if theme == "auto":
         raise ValueError("a PNG cannot follow the reader's theme; choose 'light' or 'dark'")
     zoom = min(scale, tallest / (picture.height + 200))
-    fonts = {"font_files": _spare_fonts(), "sans_serif_family": "DejaVu Sans"}
+    fonts = {"font_files": spare_fonts(), "sans_serif_family": "DejaVu Sans"}
     return resvg_py.svg_to_bytes(svg_string=picture.document(theme), zoom=zoom, **fonts)  # type: ignore[arg-type]
-
-
-def _spare_fonts() -> list[str]:
-    """A bare container has no fonts, and text would vanish; matplotlib brings its own."""
-    spec = find_spec("matplotlib")
-    folder = Path(spec.origin if spec and spec.origin else "").parent / "mpl-data/fonts/ttf"
-    return [str(path) for name in ("DejaVuSans.ttf", "DejaVuSans-Bold.ttf") if (path := folder / name).exists()]

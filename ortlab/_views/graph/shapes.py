@@ -4,6 +4,7 @@ from html import escape
 
 from ..._model.step import RunsIn
 from .captions import printable
+from .fonts import text_width
 
 
 class Markup(str):
@@ -30,20 +31,18 @@ def text(classes: str, x: float, middle: float, *children: str, anchor: str | No
     return tag("text", classes, *children, x=x, y=middle + 4, text_anchor=anchor)
 
 
-def text_width(words: str, size: float, bold: bool = False) -> float:
-    """A slightly generous estimate for Helvetica, since the font that will draw it is not at hand."""
-    ems = sum(
-        0.29 if char in "iljtfI.,:;'|()[] " else 0.36 if char in "r-" else 0.57 if char.isdigit() or char == "×"
-        else 1.0 if char in "mwMW@…" or ord(char) > 0x2E7F else 0.7 if char.isupper() else 0.55
-        for char in words
-    )  # fmt: skip
-    return ems * size * (1.08 if bold else 1)
+def fitted(
+    classes: str, x: float, middle: float, words: str, size: float, bold: bool = False, anchor: str | None = None
+) -> Markup:
+    """Text that takes exactly its `text_width`, also for a reader who has only wider fonts."""
+    width = {"textLength": text_width(words, size, bold), "lengthAdjust": "spacingAndGlyphs"}
+    return tag("text", classes, words, x=x, y=middle + 4, text_anchor=anchor, **width) if words else Markup()
 
 
 def shortened(words: str, width: float, size: float, bold: bool = False, keep_end: bool = False) -> str:
     if text_width(words, size, bold) <= width:
         return words
-    room = width - size
+    room = width - text_width(", …" if "," in words else "…", size, bold)
     kept = ""
     for char in reversed(words) if keep_end else words:
         room -= text_width(char, size, bold)
@@ -89,10 +88,9 @@ def badge(classes: str, words: str, x: float, middle: float, *children: str, **a
     """A pill that starts at x, and is `badge_width` wide."""
     width = badge_width(words)
     pill = tag("rect", x=x, y=middle - 8, width=width, height=16, rx=8)
-    return tag(
-        "g", classes, *children, pill, text("", x + width / 2, middle - 0.3, words, anchor="middle"), **attributes
-    )
+    label = fitted("", x + width / 2, middle - 0.3, words, 10.5, bold=True, anchor="middle")
+    return tag("g", classes, *children, pill, label, **attributes)
 
 
 def badge_width(words: str) -> float:
-    return text_width(words, 10.5, bold=True) + 11
+    return text_width(words, 10.5, bold=True) + 13

@@ -6,9 +6,10 @@ from ..._model.step import RunsIn
 from ..._model.units import format_bytes
 from .captions import heading, summary
 from .cards import Color, Heat, card_id, draw_card, draw_heading
+from .fonts import text_width
 from .layout import CARD_WIDTH, GUTTER, MARGIN, Band, Wire, lay_out
 from .outline import Outline
-from .shapes import Markup, badge, badge_width, box, mark, shortened, tag, text, text_width
+from .shapes import Markup, badge, badge_width, box, fitted, mark, shortened, tag, text
 from .style import Theme, stylesheet
 
 _LEGEND: dict[RunsIn, str] = {"ort": "ONNX Runtime", "pythonop": "PythonOp", "torch": "left in PyTorch"}
@@ -31,13 +32,13 @@ class Picture:
         parts = [
             tag("style", "", Markup(stylesheet(theme))),
             tag("rect", "og-paper", width=width, height=height, rx=8),
-            text("og-heading", 16, 20, shortened(heading(outline), width - 32, 16, bold=True)),
+            fitted("og-heading", 16, 20, shortened(heading(outline), width - 32, 16, bold=True), 16, bold=True),
             text("og-muted", 16, 39, summary(outline)),
             tag("g", "", self.body(), transform=f"translate({(width - self.width) / 2:g} {_HEAD})"),
             tag("g", "", legend, transform=f"translate({(width - legend_width) / 2:g} {_HEAD + self.height:g})"),
         ]
         if outline.notice:
-            parts.append(text("og-notice", width / 2, height - 18, outline.notice, anchor="middle"))
+            parts.append(fitted("og-notice", 16, height - 18, shortened(outline.notice, width - 32, 12), 12))
         label = f"{heading(outline)}: {summary(outline)}"
         return _svg(
             f"og-{theme}", width, height, *parts, role="img", aria_label=label, style="max-width:100%;height:auto"
@@ -82,7 +83,7 @@ class Picture:
 
         def add(sample: Markup, sample_width: float, words: str) -> None:
             nonlocal x
-            parts.extend((sample, text("og-muted", x + sample_width + 6, 12, words)))
+            parts.extend((sample, fitted("og-muted", x + sample_width + 6, 12, words, 11)))
             x += sample_width + text_width(words, 11) + 22
 
         for engine, words in _LEGEND.items():
