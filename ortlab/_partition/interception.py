@@ -29,7 +29,7 @@ class _Tracer:
             recorder.keep_whole("it switches gradients on or off")
         if written := leaves([args[at] for at in tracing.written_arguments(target)], torch.Tensor):
             return self.overwrite(target, args, written)
-        result = tracing.call_in_schema_order(target, args)
+        result = tracing.fake_result(target, args)
         if name in STAND_INS and (found := STAND_INS[name](recorder, target, args, result)) is not None:
             return found
         if target not in RULES and name not in _RECURRENT and leaves(result, torch.Tensor):
@@ -58,12 +58,20 @@ class _Tracer:
         return tracing.call_in_schema_order(target, args)
 
 
-def trace_call(run: Callable[[], Any], tensors: Sequence[torch.Tensor], fake_mode: Any, owns_first: bool) -> Template:
-    """With `owns_first`, a write to the first tensor becomes a new value."""
+def _outline(result: Any) -> list[tuple[Any, ...]]:
+    return [(each.dtype, *map(tracing.example_size, each.shape)) for each in leaves(result, torch.Tensor)]
+
+
+def trace_call(
+    run: Callable[[], Any], tensors: Sequence[torch.Tensor], expected: Any, fake_mode: Any, owns_first: bool
+) -> Template:
+    """`expected` is Dynamo's own example of the result. With `owns_first`, a write to the first tensor is made pure."""
     tracer = _Tracer(tensors, owns_first)
     with tracing.intercept_aten(fake_mode, tracer.handle):
         result = run()
     recorder = tracer.recorder
+    if expected is not None and _outline(result) != _outline(expected):
+        recorder.keep_whole("the shape or dtype of its result is uncertain")
     recorder.template.result = substitute(result, torch.Tensor, recorder.slot)
     recorder.template.first = recorder.slot(tensors[0]).index if tensors else 0
     return recorder.template

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import sympy
@@ -153,8 +154,8 @@ class _Reader:
             key = node.op, node.target, owns_first, exact_key([arguments, layouts, shared])
             if key not in self.templates:
                 self.templates[key] = None
-                run = callable_of(node, self.module)
-                self.templates[key] = trace_call(lambda: run(*args, **kwargs), tensors, self.fake_mode, owns_first)
+                run = partial(callable_of(node, self.module), *args, **kwargs)
+                self.templates[key] = trace_call(run, tensors, example_of(node), self.fake_mode, owns_first)
         except Exception:  # whatever fake tensors cannot do is left to PyTorch
             return None
         return self.templates[key]

@@ -126,7 +126,11 @@ def _with_mean(spread: Any) -> Callable[..., tuple[Tensor, Tensor]]:
 def _global_max_pool(x: Tensor, size: list[int]) -> tuple[Tensor, ...] | None:
     if any(each != 1 for each in size):
         return None
-    return tuple(each.reshape(*each.shape, *size) for each in x.flatten(-len(size)).max(-1))
+    planes = x.flatten(-len(size))
+    largest, position = planes.max(-1)
+    last_nan = planes.shape[-1] - 1 - planes.isnan().float().flip(-1).argmax(-1)  # `max` gives the first
+    position = last_nan.where(largest.isnan(), position)
+    return tuple(each.reshape(*each.shape, *size) for each in (largest, position))
 
 
 def _fill_by_mask(x: Tensor, indices: list[Tensor | None], value: Tensor, accumulate: bool) -> Tensor | None:

@@ -125,3 +125,11 @@ def overwrite_input(x):
 def test_what_stays_in_pytorch_says_why(function, reason):
     model = assert_same(function, batches(4)[0], in_ort=False, atol=1e-5)
     assert any(reason in entry.reason for entry in ortlab.report(model).left_out)
+
+
+@pytest.mark.parametrize("loss", [F.cross_entropy, F.nll_loss])
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_loss_for_each_row_as_the_batch_changes(loss, inference):
+    calls = [(torch.randn(n, 3, requires_grad=not inference), torch.randint(3, (n,))) for n in (2, 4, 5)]
+    with torch.inference_mode(inference):
+        assert_same(lambda x, labels: loss(x, labels, reduction="none"), *calls)

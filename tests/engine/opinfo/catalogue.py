@@ -12,8 +12,8 @@ from ortlab._torch_internals.tracing import storage_id
 from .harness import Compiled, GraphBreak, Sample
 
 DTYPES = torch.float32, torch.int64, torch.bool
-# Zero padding times an infinite weight is NaN. See docs/operators.md.
-_SPREAD_INFINITY = "F.conv_transpose"
+# Zero padding times an infinite weight is NaN, where some of PyTorch's kernels skip it. See docs/operators.md.
+_FINITE_WEIGHTS = "F.conv"
 _NO_DIGITS = str.maketrans("", "", "0123456789-")
 
 
@@ -52,8 +52,8 @@ def samples_of(name, dtype=torch.float32):
         return []
     torch.manual_seed(0)
     given = op.sample_inputs("cpu", dtype, requires_grad=dtype == torch.float32 and op.supports_autograd)
-    function, finite_only = consuming_views(_function(op)), name.startswith(_SPREAD_INFINITY)
-    samples = [Sample(function, (each.input, *each.args), each.kwargs, finite_only) for each in given]
+    function, finite_weights = consuming_views(_function(op)), name.startswith(_FINITE_WEIGHTS)
+    samples = [Sample(function, (each.input, *each.args), each.kwargs, finite_weights) for each in given]
     return [each.map(lambda tensor: tensor) for each in samples if all(map(_is_dense, each.tensors))]
 
 

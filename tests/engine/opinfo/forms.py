@@ -81,10 +81,13 @@ def _with_all_values(compiled, sample):
     if not (compiled and compiled.targets and check(compiled, sample)):
         return 0
     runs = 1
-    for seed, (name, change) in enumerate((VALUES | ({} if sample.finite_only else NON_FINITE)).items()):
+    for seed, (name, change) in enumerate((VALUES | NON_FINITE).items()):
         torch.manual_seed(seed)
+        changed = sample.map(change)
+        if sample.finite_weights and name in NON_FINITE:
+            changed = sample.holding([changed.tensors[0], *sample.tensors[1:]])
         try:
-            runs += check(compiled, sample.map(change))
+            runs += check(compiled, changed)
         except AssertionError as error:
             raise AssertionError(f"with {name}: {error}") from None
     return runs

@@ -21,7 +21,7 @@ class Sample:
     function: object
     args: tuple
     kwargs: dict
-    finite_only: bool = False  # for an operator that is known to spread an infinity further than PyTorch's
+    finite_weights: bool = False  # then only the first tensor is given NaN and infinity
 
     @property
     def tensors(self):
