@@ -8,6 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from .._torch_internals.tracing import safe_softmax
+
 
 def dropout(x: Tensor, keep: Tensor, p: float) -> Tensor:
     return x * (keep.to(x.dtype) / (1 - p))
@@ -29,15 +31,10 @@ def attention(
     scores = query @ key.transpose(-1, -2) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    alive = None
     if mask is not None:
-        if mask.dtype == torch.bool:
-            mask = torch.where(mask, 0.0, -math.inf).to(scores.dtype)
-        alive = (mask != -math.inf).any(-1, keepdim=True)  # a row that sees nothing gives zeros
-        scores = scores + torch.where(alive, mask, 0.0)
-    weights = scores.softmax(-1)
-    mixed = (weights if keep is None else dropout(weights, keep, p)) @ value
-    return mixed if alive is None or causal else mixed * alive
+        scores = scores + (torch.where(mask, 0.0, -math.inf).to(scores.dtype) if mask.dtype == torch.bool else mask)
+    weights = safe_softmax(scores, -1)  # a row that sees nothing gives zeros
+    return (weights if keep is None else dropout(weights, keep, p)) @ value
 
 
 def max_values(x: Tensor, dim: int, keepdim: bool) -> Tensor:

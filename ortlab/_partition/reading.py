@@ -147,7 +147,10 @@ class _Reader:
         args, kwargs = substitute((node.args, node.kwargs), fx.Node, example_of)
         slots = {id(tensor): Slot(index) for index, tensor in enumerate(tensors)}
         try:
-            layouts = [(meta_of(each), str(each.device), *map(tracing.to_dim, each.stride())) for each in tensors]
+            layouts = [
+                (meta_of(each), str(each.device), each.requires_grad, *map(tracing.to_dim, each.stride()))
+                for each in tensors
+            ]
             plain = substitute((args, kwargs), torch.SymInt | torch.SymFloat | torch.SymBool, lambda s: s.node.expr)
             shared = [[tracing.storage_id(each) for each in tensors].index(tracing.storage_id(own)) for own in tensors]
             arguments = substitute(plain, torch.Tensor, lambda tensor: slots[id(tensor)])

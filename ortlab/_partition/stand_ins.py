@@ -71,7 +71,7 @@ def _extreme_and_position(recorder: Recorder, target: Any, args: list[Any], resu
 @_stands_in_for("cat")
 def _without_empty_parts(recorder: Recorder, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     """A cache of keys and values starts as an empty tensor."""
-    parts = [part for part in args[0] if 0 not in map(tracing.to_dim, part.shape)]
+    parts = [part for part in args[0] if part.requires_grad or 0 not in map(tracing.to_dim, part.shape)]
     if len(parts) in (0, len(args[0])) or any(part.dtype != result.dtype for part in args[0]):
         return None
     return recorder.record(target, [parts, args[1]], result)

@@ -14,6 +14,7 @@ NATIVE_LIBRARY: str = torch._C.__file__
 to_capsule = torch._C._to_dlpack
 from_capsule = torch._C._from_dlpack
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
+safe_softmax = torch.ops.aten._safe_softmax
 without_modes = _disable_current_modes
 unintercepted = _pop_mode_temporarily
 

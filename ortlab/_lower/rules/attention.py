@@ -51,4 +51,6 @@ def attention(
         scores = scores + g.where(alive, mask, 0)
     weights = scores.apply("Softmax", axis=-1)
     mixed = g.op("MatMul", dropout(g, weights, keep, p) if keep else weights, value)
+    # Where infinite operands leave a row with only -inf, PyTorch gives zeros.
+    g.doubts.append(mixed.reduce("ReduceSum", range(mixed.rank)).name)
     return mixed * alive.cast(torch.float32) if alive else mixed
