@@ -3,6 +3,8 @@
 python -m benchmarks.scaling
 """
 
+import subprocess
+import sys
 import time
 
 import torch
@@ -11,6 +13,16 @@ import ortlab
 from benchmarks import workloads
 from benchmarks.memory import status_mib
 from benchmarks.speed import step, turn
+
+
+def loading() -> None:
+    script = """
+import IPython, time
+shell, start = IPython.InteractiveShell.instance(), time.perf_counter()
+shell.run_line_magic("load_ext", "ortlab")
+print(f"%load_ext ortlab: {time.perf_counter() - start:.2f} s")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def deep_model() -> None:
@@ -65,5 +77,5 @@ def new_lengths() -> None:
 
 
 if __name__ == "__main__":
-    for measure in deep_model, toggles, long_run, large_batch, new_lengths:
+    for measure in loading, deep_model, toggles, long_run, large_batch, new_lengths:
         measure()

@@ -1,8 +1,8 @@
 """Times ortlab beside eager PyTorch and torch.compile, taking turns, and prints a Markdown table.
 
-    python -m benchmarks.speed [--eval] [--only CONTENDER] [WORKLOAD ...]
+    python -m benchmarks.speed [--eval] [--only CONTENDER] [--baseline CONTENDER] [WORKLOAD ...]
 
-Each cell is the median speed-up over eager PyTorch, with its quartiles.
+Each cell is the median speed-up over the baseline, by default eager PyTorch, with its quartiles.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from benchmarks import workloads
 from ortlab._ort_internals import ort
 
 CONTENDERS: dict[str, Callable[[nn.Module], nn.Module]] = {
+    "eager": lambda model: model,
     "ortlab": ortlab.wrap,
     "fast": lambda model: ortlab.wrap(model, fast=True),
     "gradients=torch": lambda model: ortlab.wrap(model, gradients="torch"),
@@ -68,19 +69,19 @@ def product_flops(model: nn.Module, args: Sequence[Tensor]) -> int:
     return counter.get_total_flops()
 
 
-def measure(name: str, contenders: Sequence[str], training: bool, rounds: int, rate: float) -> dict[str, float]:
+def measure(name: str, contenders: Sequence[str], options: argparse.Namespace, rate: float) -> dict[str, float]:
     plain, args = workloads.build(name)
-    plain.train(training)
+    baseline = CONTENDERS[options.baseline](plain.train(not options.eval))
     models = {each: CONTENDERS[each](copy.deepcopy(plain)) for each in contenders}
     first = {each: step(model, args) for each, model in models.items()}
-    repeats = max(1, round(TURN_SECONDS / turn(plain, args)))
-    times = [[turn(model, args, repeats) for model in (plain, *models.values())] for _ in range(rounds)]
-    eager = statistics.median(row[0] for row in times)
-    cells, medians = [name, f"{eager * 1e3:.3g}", f"{eager / (product_flops(plain, args) / rate):.2f}"], {}
+    repeats = max(1, round(TURN_SECONDS / turn(baseline, args)))
+    times = [[turn(model, args, repeats) for model in (baseline, *models.values())] for _ in range(options.rounds)]
+    seconds, floor = statistics.median(row[0] for row in times), product_flops(plain, args) / rate
+    cells, medians = [name, f"{seconds * 1e3:.3g}", f"{floor * 1e3:.3g}"], {}
     for column, each in enumerate(contenders, 1):
         low, medians[each], high = statistics.quantiles([row[0] / row[column] for row in times], n=4)
         cells.append(f"**{medians[each]:.2f}** ({low:.2f}–{high:.2f})")
-    print("|", " | ".join([*cells, " / ".join(f"{seconds:.1f}" for seconds in first.values())]), "|", flush=True)
+    print("|", " | ".join([*cells, " / ".join(f"{each:.1f}" for each in first.values())]), "|", flush=True)
     return medians
 
 
@@ -88,6 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=workloads.NAMES)
     parser.add_argument("--only", action="append", choices=CONTENDERS, help=f"default: {', '.join(DEFAULT)}")
+    parser.add_argument("--baseline", choices=CONTENDERS, default="eager")
     parser.add_argument("--eval", action="store_true", help="eval mode under no_grad")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
@@ -95,9 +97,9 @@ def main() -> None:
     warnings.simplefilter("ignore")
     versions = f"torch {torch.__version__}, ORT {ort.__version__}"
     print(f"{versions}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n")
-    header = ["workload", "eager, ms", "at the floor", *contenders, "first step, s"]
+    header = ["workload", f"{options.baseline}, ms", "floor, ms", *contenders, "first step, s"]
     print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
-    rows = [measure(name, contenders, not options.eval, options.rounds, rate) for name in options.workloads]
+    rows = [measure(name, contenders, options, rate) for name in options.workloads]
     means = [f"**{statistics.geometric_mean(row[each] for row in rows):.2f}**" for each in contenders]
     print("| geometric mean | | |", " | ".join(means), "| |")
 

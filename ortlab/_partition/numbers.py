@@ -35,11 +35,12 @@ def _is_float32(example: Any) -> bool:
 
 
 def _needs_tensor(node: fx.Node, number: fx.Node) -> bool:
-    result = example_of(node)
-    if is_wrapped_number(number):
-        return _is_float32(example_of(number)) and isinstance(result, torch.Tensor) and result.dtype != torch.float64
+    result, is_wrapped = example_of(node), is_wrapped_number(number)
+    if is_wrapped and _is_float32(example_of(number)):
+        return isinstance(result, torch.Tensor) and result.dtype != torch.float64
     is_plain_arithmetic = operator_name(node.target) in _ARITHMETIC and len(node.args) == 2 and not node.kwargs
-    return isinstance(example_of(number), torch.SymFloat) and is_plain_arithmetic and _is_float32(result)
+    is_number = is_wrapped or isinstance(example_of(number), torch.SymFloat)
+    return is_number and is_plain_arithmetic and _is_float32(result)
 
 
 def pass_floats_as_tensors(graph: fx.Graph) -> None:

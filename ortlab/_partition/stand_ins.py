@@ -113,7 +113,8 @@ def _attention(recorder: Recorder, target: Any, args: list[Any], result: Tensor)
     query, key, value, mask, p, *options = args
     if not _is_zero(p) and not _is_rate(p):
         return recorder.record(target, args, result)
-    batch = query.shape[:-2] if options[-1] else broadcast(query.shape[:-2], key.shape[:-2])
+    is_grouped = options[-1]
+    batch = broadcast(query.shape[:-2], (*key.shape[:-3], 1) if is_grouped else key.shape[:-2])
     keep = _mask(recorder, query.new_empty([*batch, query.shape[-2], key.shape[-2]]), p) if p else None
     arguments = [query, key, value, mask, keep, p, *options]
     return _only_for_ort(recorder, pure.attention, arguments, result, tracing.operator_name(target))

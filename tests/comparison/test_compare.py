@@ -102,6 +102,7 @@ def test_torch_compile_is_a_peer_whose_dropout_is_not_held_against_it(monkeypatc
         return lambda x: (torch.rand(1), model(x))[1]
 
     monkeypatch.setattr(torch, "compile", compile_with_other_masks)
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # PyTorch's test data turns it off
     row = ortlab.compare(*normed(), settings=[], peers=["compile"], **QUICK).rows[1]
     assert (row["name"], row["agreement"]) == ("torch.compile", "not comparable")
     with pytest.raises(ValueError, match="scale"):

@@ -16,6 +16,7 @@ _DISTRIBUTIONS = "ortlab", "torch", "onnxruntime-training-cpu", "onnxruntime-tra
 
 def environment() -> dict[str, str]:
     found = {name: version for name in _DISTRIBUTIONS if (version := _version(name))} | {
+        "torch": str(torch.__version__),  # unlike pip's record, it names the build
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
         "processor": _processor(),

@@ -45,6 +45,11 @@ _CALLS = {
         x,
         mask,
     ),
+    "grouped attention with dropout and shared queries": (
+        lambda q, kv: F.scaled_dot_product_attention(q, kv, kv, dropout_p=0.5, enable_gqa=True),
+        x,
+        _noise[:2, None].clone().requires_grad_(),
+    ),
     "assignment": (_assigned, x),
     "ceil_mode": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), x),
 }
