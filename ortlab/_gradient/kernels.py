@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .._lower.rules.scattering import index_add
 from .rewriting import Rewriter
 
 _SMALL = 4096  # below this many elements, one slow node beats several quick ones
+_STRIPS = 8
 _VAST = 32  # times the size of what is looked up
 _TYPICAL_LOOKUP = 1 << 17  # elements, where the size changes between calls
 _REPLACEMENTS: dict[str, tuple[Callable[..., Any], bool]] = {}
@@ -145,7 +147,15 @@ def gather_gradient(node: Node, sizes: Term, index: Term, dy: Term) -> Term | No
     if isinstance(table, int) and table > _VAST * (rows if isinstance(rows, int) else _TYPICAL_LOOKUP):
         return None
     axis = node.attributes.get("axis", 0)
-    return index_add(g, g.full(shape, 0), axis, index, dy.reshape(*replaced(shape, axis, numel(index.shape))), 1)
+    dy, last, width = dy.reshape(*replaced(shape, axis, numel(index.shape))), len(shape) - 1, shape[-1]
+    if axis == last or not isinstance(width, int) or width < _STRIPS * 16:
+        return index_add(g, g.full(shape, 0), axis, index, dy, 1)
+    # The scatter keeps eight bytes an element outside the arena, so it is given one strip at a time.
+    edges = [width * at // _STRIPS for at in range(_STRIPS + 1)]
+    strips = (dy.narrow(last, start, end - start) for start, end in pairwise(edges))
+    return g.concat(
+        [index_add(g, g.full(replaced(s.shape, axis, shape[axis]), 0), axis, index, s, 1) for s in strips], last
+    )
 
 
 @_replaces("ConvGrad", always=True)

@@ -133,3 +133,10 @@ def test_a_loss_for_each_row_as_the_batch_changes(loss, inference):
     calls = [(torch.randn(n, 3, requires_grad=not inference), torch.randint(3, (n,))) for n in (2, 4, 5)]
     with torch.inference_mode(inference):
         assert_same(lambda x, labels: loss(x, labels, reduction="none"), *calls)
+
+
+@pytest.mark.parametrize("width", [40, 131])
+def test_a_large_lookup_with_repeated_and_negative_indices(width):
+    table = torch.randn(2, 7, width, requires_grad=True)
+    calls = [(table, torch.randint(-7, 7, (count, 3))) for count in (30, 41, 50)]
+    assert_same(lambda x, at: x[:, at], *calls, atol=1e-5)
