@@ -36,6 +36,8 @@ def _set_allocator(options: runtime.ort.SessionOptions, use_arena: bool) -> None
     options.enable_mem_pattern = options.enable_mem_reuse = options.enable_cpu_mem_arena = False
     if use_arena:
         options.add_session_config_entry("session.use_env_allocators", "1")
+        # A constant inside a chunk would keep all of it from being released.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
 
 
 @functools.cache

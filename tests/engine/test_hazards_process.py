@@ -142,3 +142,16 @@ def test_a_deleted_model_leaves_no_thread_and_its_result_lives_on():
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(result, expected)
+
+
+def test_the_pool_is_released_while_sessions_with_constants_live():
+    script = """
+import psutil, torch, ortlab
+model = ortlab.wrap(torch.nn.Sequential(torch.nn.Linear(64, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 1)))
+model(torch.ones(8192, 64)).sum().backward()
+model.zero_grad()
+before = psutil.Process().memory_info().rss
+ortlab.set_recompute(model, "off")
+assert before - psutil.Process().memory_info().rss > 8192 * 1024 * 4
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
