@@ -11,6 +11,7 @@ from .. import _ort_internals as runtime
 from .._lower.builder import Builder
 from .._lower.serialize import to_model
 
+_PAST_FIRST_CHUNK = 1 << 12  # floats
 pooled = True
 
 
@@ -41,11 +42,12 @@ def _set_allocator(options: runtime.ort.SessionOptions, use_arena: bool) -> None
 
 
 @functools.cache
-def _idle_session() -> runtime.ort.InferenceSession:
+def _idle_session(size: int) -> runtime.ort.InferenceSession:
     g, options = Builder(), runtime.ort.SessionOptions()
-    g.graph.outputs = [(-g.input("x", torch.float32, (1,))).name]
+    g.graph.outputs = [(-g.input("x", torch.float32, (size,))).name]
     options.intra_op_num_threads, options.log_severity_level = 1, runtime.FATAL_ONLY
-    runtime.share_one_arena()
+    if not _idle_session.cache_info().currsize:
+        runtime.share_one_arena()
     _set_allocator(options, use_arena=True)
     return runtime.ort.InferenceSession(to_model(g.graph).SerializeToString(), options, ["CPUExecutionProvider"])
 
@@ -54,4 +56,10 @@ def release() -> None:
     """Hands the arena's free blocks back to the system. ORT only does that at the end of a run."""
     options = runtime.ort.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-    _idle_session().run(None, {"x": np.zeros(1, np.float32)}, options)
+    _idle_session(1).run(None, {"x": np.zeros(1, np.float32)}, options)
+
+
+def empty() -> None:
+    """Leaves the arena with one untouched chunk, whose index of 32 MiB is no part of any step."""
+    release()
+    _idle_session(_PAST_FIRST_CHUNK).run(None, {"x": np.zeros(_PAST_FIRST_CHUNK, np.float32)})

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from ..._model.step import Step
-from ..._run.memory import release, unpooled
+from ..._run.memory import empty, unpooled
 from ..records import Memory, Sample
 from .agreement import Numbers
 from .contenders import Engaged, as_it_is
@@ -78,7 +78,7 @@ class Bench:
             return replace(memory, pool=None)
         self.snapshot.clear_gradients()
         gc.collect()
-        release()
+        empty()
         extra = measure(gauge).peak - memory.peak
         noise = max(_LEAST_POOL, (memory.peak - memory.weights) // 50)
         # One live tensor, such as a gradient of the user's, keeps the pool full, and the step then seems to need less.
