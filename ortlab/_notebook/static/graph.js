@@ -88,8 +88,10 @@ class GraphView {
 
   listen() {
     const { model, root, canvas, input } = this;
-    model.on("change:picture", () => this.draw());
-    model.on("change:selection", () => this.showSelection());
+    // The changes of one answer arrive in any order, and a selection needs its picture first.
+    const isDrawn = () => this.picture === model.get("picture");
+    model.on("change:picture", () => isDrawn() || this.draw());
+    model.on("change:selection", () => (isDrawn() ? this.showSelection() : this.draw()));
     model.on("change:found", () => this.showMatches());
     model.on("msg:custom", (message, buffers) => this.receive(message, buffers));
     canvas.addEventListener("click", ({ target }) => this.viewport.wasDragged || this.activate(target));
@@ -145,7 +147,7 @@ class GraphView {
   }
 
   draw() {
-    const picture = this.model.get("picture");
+    const picture = (this.picture = this.model.get("picture"));
     this.content.innerHTML = picture.svg;
     this.find(".og-legend").innerHTML = picture.legend;
     this.find(".og-model").textContent = picture.title;
