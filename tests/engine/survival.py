@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -134,6 +135,20 @@ def a_child_that_drops_a_model():
         del model
         gc.collect()
         os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@case
+def a_child_that_runs_on_threads():
+    """It must not try to rest the OpenMP threads of its parent."""
+    model, x = _wrapped(nn.Linear(512, 512)), torch.ones(512, 512)
+    torch.set_num_threads(2)
+    with torch.no_grad():
+        expected = (model(x) + 0)[0, 0].item()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(model(x)[0, 0].item() != expected)
+    torch.set_num_threads(1)
     assert os.waitpid(child, 0)[1] == 0
 
 
