@@ -18,7 +18,7 @@ from .._torch_internals.tracing import has_saved_tensor_hooks
 
 WARM_CALLS = 12
 TURNS = 8
-_SMALL_GAIN = 1e-3  # seconds a step; a captured call never costs this much
+_SMALL_GAIN = 1e-3  # seconds a step; about the most that capture adds to a call
 _PAUSE = 4  # times the usual step. After one, the user may have changed the model, or want to see its graph.
 
 

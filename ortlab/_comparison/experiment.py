@@ -122,8 +122,8 @@ class Experiment:
             plain = [self._bench.plain_profile() for _ in range(plan_profiles(self._step_seconds))]
             for contender in self._each(wrapped):
                 with contender.engaged() as module:
-                    step = describe(module, recompute=state_of(module).engine.options.recompute, timed=True)
-                    if not state_of(module).shortcut.is_taken:
+                    if not (state := state_of(module)).shortcut.is_taken:
+                        step = describe(module, recompute=state.engine.options.recompute, timed=True)
                         contender.entry.modules = by_module(plain, step)
         first = min(wrapped, key=lambda each: "recompute" in each.entry.options)
         with self._noting("There is no curve of recompute"), first.engaged() as module:
