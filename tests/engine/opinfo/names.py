@@ -26,4 +26,5 @@ IN_ORT = """
     select select_scatter sigmoid sign sin slice slice_scatter softmax split sqrt square squeeze squeeze:multiple
     stack std std:unbiased sub sum t take_along_dim tanh tensordot transpose tril triu true_divide unbind unflatten
     unsqueeze var var:unbiased var_mean view where zero_ zeros zeros_like
+    F.adaptive_max_pool1d
 """.split()  # noqa: SIM905
