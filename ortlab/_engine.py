@@ -11,7 +11,7 @@ import torch
 
 from . import _options
 from ._errors import OrtlabWarning, user_stacklevel
-from ._lower.fragment import Fragment
+from ._ir.fragment import Fragment
 from ._model.plans import Spec
 from ._partition.reading import read
 from ._recompute.choosing import check_patterns, choose, complaint

@@ -6,7 +6,7 @@ import torch
 
 from ._capture.state import state_of
 from ._errors import OrtlabError
-from ._lower.fragment import leaves
+from ._ir.fragment import leaves
 from ._model.step import Step
 from ._recompute.choosing import choose
 from ._recompute.spec import normalize

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .._lower.builder import Builder, Term
-from .._lower.dims import Dim, Shape, broadcast, numel
-from .._lower.fragment import Meta, leaves
-from .._lower.graph import MICROSOFT, Type
+from .._ir.builder import Builder, Term
+from .._ir.dims import Dim, Shape, broadcast, numel
+from .._ir.fragment import Meta, leaves
+from .._ir.graph import MICROSOFT, Type
 from .._lower.lowering import lower_call
 from .._lower.rules.convolution import Window
 from .._lower.rules.scattering import index_add

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from .. import _ort_internals as runtime
-from .._lower.builder import Builder, Term
-from .._lower.dims import Dim, Shape, is_static, numel, tidy
-from .._lower.graph import Node
-from .._lower.serialize import to_model
+from .._ir.builder import Builder, Term
+from .._ir.dims import Dim, Shape, is_static, numel, tidy
+from .._ir.graph import Node
+from .._ir.serialize import to_model
 from .rewriting import Rewriter
 
 _BLOCKED = "com.microsoft.nchwc"

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from .._lower.fragment import Fragment
+from .._ir.fragment import Fragment
 from .._lower.lowering import lower
 from .joint import Derived, Joint
 from .optimize import optimize

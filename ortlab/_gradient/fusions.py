@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .._lower.builder import Term
-from .._lower.dims import numel, tidy
-from .._lower.graph import MICROSOFT, RESHAPES, Node
+from .._ir.builder import Term
+from .._ir.dims import numel, tidy
+from .._ir.graph import MICROSOFT, RESHAPES, Node
 from .rewriting import Rewriter
 
 

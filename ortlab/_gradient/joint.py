@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._lower.graph import Graph
+from .._ir.graph import Graph
 from .._lower.lowering import Lowered
 
 SEED = "output_grad"

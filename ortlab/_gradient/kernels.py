@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .._lower.builder import Term
-from .._lower.dims import numel, replaced
-from .._lower.graph import MICROSOFT, Branch, Node, Type
+from .._ir.builder import Term
+from .._ir.dims import numel, replaced
+from .._ir.graph import MICROSOFT, Branch, Node, Type
 from .._lower.rules.convolution import Window, bias_gradient, input_gradient, weight_gradient
 from .._lower.rules.scattering import index_add
 from .rewriting import Rewriter

@@ -3,7 +3,7 @@
 ORT's own optimizer stays off: some of its fusions change results, and it loses track of where nodes came from.
 """
 
-from .._lower.builder import Builder
+from .._ir.builder import Builder
 from .convolutions import speed_up_convolution
 from .fusions import FUSIONS, drop_copies, drop_spare_results
 from .kernels import replace_slow_kernel

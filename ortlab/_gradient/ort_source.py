@@ -11,13 +11,13 @@ import torch
 from onnx import helper, numpy_helper
 
 from .. import _ort_internals as runtime
-from .._lower.builder import Builder, Term
-from .._lower.dims import broadcast, broadcast_axes, numel
-from .._lower.fragment import Fragment
-from .._lower.graph import Graph, Node, Place, Type
-from .._lower.inference import TORCH_TYPES, infer
+from .._ir.builder import Builder, Term
+from .._ir.dims import broadcast, broadcast_axes, numel
+from .._ir.fragment import Fragment
+from .._ir.graph import Graph, Node, Place, Type
+from .._ir.inference import TORCH_TYPES, infer
+from .._ir.serialize import to_model
 from .._lower.lowering import lower
-from .._lower.serialize import to_model
 from .._lower.table import Unsupported
 from .joint import SEED, Derived
 from .reach import differentiable_part

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .._lower.builder import Builder, Term
-from .._lower.dims import replaced, tidy
-from .._lower.graph import Graph, Node
+from .._ir.builder import Builder, Term
+from .._ir.dims import replaced, tidy
+from .._ir.graph import Graph, Node
 from .kernels import replacement_for
 from .rewriting import Rewriter
 

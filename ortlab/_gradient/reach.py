@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .._lower.graph import Graph, Node, OwnGradient, ancestors
+from .._ir.graph import Graph, Node, OwnGradient, ancestors
 
 
 def differentiable_part(graph: Graph, inputs: set[str]) -> tuple[list[Node], set[str]]:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .._lower.builder import Builder, Term
-from .._lower.fragment import exact_key
-from .._lower.graph import Node
+from .._ir.builder import Builder, Term
+from .._ir.fragment import exact_key
+from .._ir.graph import Node
 
 Change = Callable[["Rewriter", Node, list[Any]], Term | Sequence[Term | None] | None]
 

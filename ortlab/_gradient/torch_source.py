@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from .._lower.builder import Builder, Term
-from .._lower.dims import tidy
-from .._lower.fragment import Fragment, substitute
-from .._lower.graph import Node, Place
+from .._ir.builder import Builder, Term
+from .._ir.dims import tidy
+from .._ir.fragment import Fragment, substitute
+from .._ir.graph import Node, Place
 from .._lower.lowering import lower
 from .._lower.table import require
 from .._torch_internals.stand_ins import StandIn, Symbols, tracing_autograd

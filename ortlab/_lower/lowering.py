@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from .._ir.builder import Builder, Term
+from .._ir.fragment import Call, Fragment, Meta, Slot, leaves, substitute
+from .._ir.graph import Place, Type
 from . import rules  # noqa: F401  (fills the table)
-from .builder import Builder, Term
-from .fragment import Call, Fragment, Meta, Slot, leaves, substitute
-from .graph import Place, Type
 from .reasons import why_unlisted
 from .table import RULES, IndexRange, Unsupported, require
 

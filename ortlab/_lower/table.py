@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .dims import Dim, is_static
+from .._ir.dims import Dim, is_static
 
 
 class Unsupported(Exception):

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from .._lower.dims import tidy
-from .._lower.fragment import Meta
+from .._ir.dims import tidy
+from .._ir.fragment import Meta
 from .._torch_internals import tracing
 
 

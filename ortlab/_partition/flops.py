@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._lower.dims import Dim, numel, tidy
+from .._ir.dims import Dim, numel, tidy
 from .._torch_internals.tracing import to_dim
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._lower.fragment import leaves, substitute
+from .._ir.fragment import leaves, substitute
 from .._lower.reasons import why_unlisted
 from .._lower.table import RULES
 from .._torch_internals import tracing

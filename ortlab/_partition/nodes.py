@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._lower.fragment import leaves
+from .._ir.fragment import leaves
 from .._recording import Origin
 from .._torch_internals import tracing
 from .examples import example_of

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from .._lower.dims import Dim
-from .._lower.fragment import Meta, leaves
+from .._ir.dims import Dim
+from .._ir.fragment import Meta, leaves
 from .._recording import Origin
 
 

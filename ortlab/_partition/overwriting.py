@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from .._ir.fragment import Call
 from .._lower import pure
-from .._lower.fragment import Call
 from .._torch_internals import tracing
 from .examples import meta_of, same_storage
 from .templates import Recorder

@@ -10,8 +10,8 @@ import sympy
 import torch
 from torch import fx
 
-from .._lower.dims import tidy
-from .._lower.fragment import Meta, Slot, exact_key, leaves, substitute
+from .._ir.dims import tidy
+from .._ir.fragment import Meta, Slot, exact_key, leaves, substitute
 from .._torch_internals import tracing
 from .examples import example_of, meta_of, obstacle_of, order_of
 from .interception import trace_call

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .._lower.dims import Dim
-from .._lower.fragment import Call, Fragment, Meta, Slot, leaves, substitute
+from .._ir.dims import Dim
+from .._ir.fragment import Call, Fragment, Meta, Slot, leaves, substitute
 from .._lower.lowering import index_ranges
 from .._lower.table import overload
 from .._recording import Origin

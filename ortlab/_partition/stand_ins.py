@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._ir.dims import broadcast
+from .._ir.fragment import leaves
 from .._lower import pure
-from .._lower.dims import broadcast
-from .._lower.fragment import leaves
 from .._lower.table import overload
 from .._torch_internals import tracing
 from .examples import order_of

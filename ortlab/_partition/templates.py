@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._lower.dims import Dim, tidy
-from .._lower.fragment import Call, Slot, leaves, substitute
+from .._ir.dims import Dim, tidy
+from .._ir.fragment import Call, Slot, leaves, substitute
 from .._lower.lowering import refusal
 from .._lower.reasons import why_unlisted
 from .._torch_internals import tracing

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from .._lower.graph import HEAVY
+from .._ir.graph import HEAVY
 from .._model.plans import Spec
 from .._model.units import format_bytes
 from .probing import probe_step, select

@@ -2,8 +2,8 @@
 
 import math
 
-from .._lower.dims import Bindings, Dim, evaluate
-from .._lower.graph import HEAVY, RESHAPES, Graph, Node
+from .._ir.dims import Bindings, Dim, evaluate
+from .._ir.graph import HEAVY, RESHAPES, Graph, Node
 from .._model.step import TensorInfo
 
 # Rates of two current x86 cores. They are fixed, so that one budget gives one plan on every run.

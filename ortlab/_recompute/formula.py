@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from .._lower.graph import RESHAPES, Node
+from .._ir.graph import RESHAPES, Node
 from .uses import Use
 
 Labels = tuple[tuple[str, ...], ...]  # for each axis, the named sizes that are factors of it

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from .._lower.graph import HEAVY, Node
+from .._ir.graph import HEAVY, Node
 from .stash import Rebuilt
 from .uses import NOTHING, Use
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .._gradient.joint import SEED
-from .._lower.graph import HEAVY, RESHAPES, SIZES, Node
+from .._ir.graph import HEAVY, RESHAPES, SIZES, Node
 
 if TYPE_CHECKING:
     from .stash import Dataflow

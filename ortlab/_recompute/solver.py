@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from .._lower.graph import HEAVY
+from .._ir.graph import HEAVY
 from .stash import Rebuilt
 from .uses import Use, extra_seconds, shared_buffers, stash_bytes
 

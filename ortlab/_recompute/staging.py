@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import accumulate
 
-from .._lower.graph import RESHAPES, SIZES, Graph, ancestors
+from .._ir.graph import RESHAPES, SIZES, Graph, ancestors
 from .costs import Costs
 
 _WORTHWHILE_BYTES = 1 << 20

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .._gradient.joint import SEED, Joint
-from .._lower.graph import RESHAPES, Graph, Node, Place, ancestors
+from .._ir.graph import RESHAPES, Graph, Node, Place, ancestors
 from .schedule import Rebuilder, backward_order
 
 # Repeating these only widens or relabels a value, so their inputs are always stashed in their place.

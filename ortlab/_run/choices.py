@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from .._lower.fragment import leaves
+from .._ir.fragment import leaves
 from .._model.plans import Spec
 from .._partition.ops import Storage, Value
 from .._partition.regions import Site

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._lower.dims import evaluate
-from .._lower.fragment import leaves
+from .._ir.dims import evaluate
+from .._ir.fragment import leaves
 from .._model.step import Node, Region
 from .._partition.ops import Kind, Op, Value
 from .._partition.regions import Site

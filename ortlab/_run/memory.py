@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from .. import _ort_internals as runtime
-from .._lower.builder import Builder
-from .._lower.serialize import to_model
+from .._ir.builder import Builder
+from .._ir.serialize import to_model
 
 _PAST_FIRST_CHUNK = 1 << 12  # floats
 pooled = True

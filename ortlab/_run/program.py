@@ -9,8 +9,8 @@ import sympy
 import torch
 
 from .._errors import StrictError
-from .._lower.dims import Bindings, evaluate
-from .._lower.fragment import Fragment, leaves, substitute
+from .._ir.dims import Bindings, evaluate
+from .._ir.fragment import Fragment, leaves, substitute
 from .._options import Options
 from .._partition.masks import draw_cheap_mask, draw_mask
 from .._partition.ops import Kind, Op, Trace, Value

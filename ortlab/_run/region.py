@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from .._errors import OrtlabWarning, StrictError, user_stacklevel
-from .._lower.fragment import Fragment
+from .._ir.fragment import Fragment
 from .._options import Options
 from .._recompute.stash import Rebuilt
 from .._recompute.uses import NOTHING

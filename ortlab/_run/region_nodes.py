@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from .._lower import graph as onnx
-from .._lower.serialize import to_model
+from .._ir import graph as onnx
+from .._ir.serialize import to_model
 from .._model.step import Node, Phase, Region, Stage
 from .._partition.regions import Site
 from .._recompute.costs import Costs

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import torch
 
+from .._ir.dims import Bindings, evaluate
+from .._ir.fragment import Call, Fragment, Slot, leaves
 from .._lower import pure
-from .._lower.dims import Bindings, evaluate
-from .._lower.fragment import Call, Fragment, Slot, leaves
 from .._recompute.stash import Dataflow
 from .._torch_internals.tracing import operator_name
 

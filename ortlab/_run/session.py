@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import torch
 
 from .. import _ort_internals as runtime
-from .._lower.graph import SIZES, Graph
-from .._lower.serialize import to_model
+from .._ir.graph import SIZES, Graph
+from .._ir.serialize import to_model
 from .._torch_internals.tracing import from_capsule, to_capsule
 from . import memory, openmp
 

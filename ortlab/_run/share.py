@@ -2,7 +2,7 @@
 
 import math
 
-from .._lower.dims import evaluate
+from .._ir.dims import evaluate
 from .._partition.masks import draw_mask
 from .._recording import LooseOp, Recording
 from .choices import region_runs

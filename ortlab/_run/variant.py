@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from .._gradient.derive import derive
-from .._lower.dims import Bindings, evaluate, numel
-from .._lower.fragment import Fragment, Slot, substitute
+from .._ir.dims import Bindings, evaluate, numel
+from .._ir.fragment import Fragment, Slot, substitute
 from .._lower.lowering import index_ranges
 from .._model.units import format_seconds
 from .._recompute.stash import Dataflow, Rebuilt

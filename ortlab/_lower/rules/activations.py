@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from ..._ir.builder import Builder, Term
+from ..._ir.graph import MICROSOFT
 from .. import pure
-from ..builder import Builder, Term
-from ..graph import MICROSOFT
 from ..table import require, rule
 from .arithmetic import clip, log1p
 

@@ -9,8 +9,8 @@ from typing import Any
 import sympy
 import torch
 
+from ..._ir.builder import Builder, Term
 from ..._torch_internals.tracing import private_autograd
-from ..builder import Builder, Term
 from ..table import require, rule
 
 FLOAT = torch.float32

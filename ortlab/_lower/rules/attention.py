@@ -4,8 +4,8 @@ import math
 
 import torch
 
+from ..._ir.builder import Builder, Term
 from .. import pure
-from ..builder import Builder, Term
 from ..table import require, rule
 from .activations import dropout
 

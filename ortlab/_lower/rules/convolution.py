@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..builder import Builder, Term
-from ..dims import Shape, is_static, tidy
+from ..._ir.builder import Builder, Term
+from ..._ir.dims import Shape, is_static, tidy
 from ..table import per_axis, require, rule
 from .layout import flipped
 

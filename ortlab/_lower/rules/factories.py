@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from ..._ir.builder import Builder, Term
+from ..._ir.dims import Dim
 from .. import pure
-from ..builder import Builder, Term
-from ..dims import Dim
 from ..table import require, rule
 
 

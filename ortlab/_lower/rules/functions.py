@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..builder import Builder, Term
+from ..._ir.builder import Builder, Term
 from ..table import require, rule
 from . import arithmetic
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..builder import Builder, Term
-from ..dims import broadcast, numel
+from ..._ir.builder import Builder, Term
+from ..._ir.dims import broadcast, numel
 from ..table import IndexRange, require, rule
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import sympy
 import torch
 
-from ..builder import Builder, Term
-from ..dims import Dim, is_static, numel, replaced, tidy
+from ..._ir.builder import Builder, Term
+from ..._ir.dims import Dim, is_static, numel, replaced, tidy
 from ..table import require, rule
 
 

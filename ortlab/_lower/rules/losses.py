@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ..builder import Builder, Term
-from ..dims import numel
-from ..graph import Type
+from ..._ir.builder import Builder, Term
+from ..._ir.dims import numel
+from ..._ir.graph import Type
 from ..table import IndexRange, require, rule
 from .activations import along_last_axis, log_sigmoid
 from .arithmetic import clip, divide, log1p

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ..builder import Builder, Term
-from ..dims import Dim, is_static, numel
-from ..graph import Type
+from ..._ir.builder import Builder, Term
+from ..._ir.dims import Dim, is_static, numel
+from ..._ir.graph import Type
 from ..table import require, rule
 from .arithmetic import rsqrt
 from .reductions import centred

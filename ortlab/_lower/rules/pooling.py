@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..builder import Builder, Term
-from ..dims import Shape, is_static, numel, replaced
-from ..graph import Type
+from ..._ir.builder import Builder, Term
+from ..._ir.dims import Shape, is_static, numel, replaced
+from ..._ir.graph import Type
 from ..table import overload, per_axis, require, rule
 from .convolution import Window, input_gradient
 from .resampling import resampled

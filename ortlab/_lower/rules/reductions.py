@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ..._ir.builder import Builder, Term
+from ..._ir.dims import numel, replaced
 from .. import pure
-from ..builder import Builder, Term
-from ..dims import numel, replaced
 from ..table import require, rule
 from .arithmetic import clamp_min, divide, sqrt
 

@@ -6,9 +6,9 @@ from typing import Any
 import sympy
 import torch
 
+from ..._ir.builder import Builder, Term
+from ..._ir.dims import Dim, is_static, numel, replaced
 from ..._torch_internals.tracing import without_modes
-from ..builder import Builder, Term
-from ..dims import Dim, is_static, numel, replaced
 from ..table import overload, require, rule
 from .layout import flip, joined
 

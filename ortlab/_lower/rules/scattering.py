@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from ..._ir.builder import Builder, Term
+from ..._ir.dims import Dim, replaced
 from .. import pure
-from ..builder import Builder, Term
-from ..dims import Dim, replaced
 from ..table import require, rule
 from .arithmetic import clip
 from .indexing import along, as_indices

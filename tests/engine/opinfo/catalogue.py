@@ -6,7 +6,7 @@ import operator
 
 import torch
 
-from ortlab._lower.fragment import leaves, substitute
+from ortlab._ir.fragment import leaves, substitute
 from ortlab._torch_internals.tracing import storage_id
 
 from .harness import Compiled, GraphBreak, Sample

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ortlab._engine import Engine
-from ortlab._lower.fragment import leaves, substitute
+from ortlab._ir.fragment import leaves, substitute
 from ortlab._partition.regions import Site
 from tests.support import count_ort_runs
 
