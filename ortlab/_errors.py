@@ -1,9 +1,14 @@
 """The errors and warnings that ortlab raises on its own account."""
 
+import os
 import sys
 import traceback
+import warnings
+
+DEBUG_SWITCH = "ORTLAB_DEBUG"
 
 _OURS_AND_TORCH = ("ortlab", "torch")
+_reported_faults: set[tuple[type, str, int | None]] = set()
 
 
 class OrtlabError(RuntimeError):
@@ -16,6 +21,32 @@ class StrictError(OrtlabError):
 
 class OrtlabWarning(UserWarning):
     """Something that the user would want to know, though the numbers are right."""
+
+
+class OwnFaultWarning(OrtlabWarning):
+    """ortlab's own code failed, and PyTorch did the work in its place."""
+
+
+def report_own_fault(error: Exception, doing: str) -> str:
+    """Warns of an error in ortlab's own code, once for each kind of error and line that raised it.
+
+    `doing` completes "ortlab failed while ...", as in "lowering aten.gelu". The result completes
+    "left in PyTorch because ...". With ORTLAB_DEBUG=1 the error is raised instead, with its traceback.
+    """
+    if os.environ.get(DEBUG_SWITCH) == "1":
+        raise error
+    first_line = str(error).partition("\n")[0]
+    reason = f"ortlab failed while {doing} ({type(error).__name__}: {first_line})"
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    kind = (type(error), *(places[-1] if places else (doing, None)))
+    if kind not in _reported_faults:
+        _reported_faults.add(kind)
+        message = (
+            f"{reason}. This is a fault in ortlab, not in your model. PyTorch runs that part, so the numbers are "
+            f"still PyTorch's. Set the environment variable {DEBUG_SWITCH}=1 to raise it with its full traceback."
+        )
+        warnings.warn(message, OwnFaultWarning, stacklevel=user_stacklevel())
+    return reason
 
 
 def user_stacklevel() -> int:

@@ -1,5 +1,6 @@
 import pytest
 
+from ortlab import _errors
 from ortlab._run import region
 
 
@@ -13,3 +14,16 @@ def _no_safety_net(request, monkeypatch):
 @pytest.fixture
 def safety_net():
     """For the tests of the fallback itself."""
+
+
+@pytest.fixture(autouse=True)
+def _own_faults_raise(monkeypatch):
+    """No test may pass because PyTorch covered for an error in ortlab's own code."""
+    monkeypatch.setenv(_errors.DEBUG_SWITCH, "1")
+
+
+@pytest.fixture
+def own_faults_warn(_own_faults_raise, monkeypatch):
+    """For the tests of what users see of such an error."""
+    monkeypatch.delenv(_errors.DEBUG_SWITCH)
+    monkeypatch.setattr(_errors, "_reported_faults", set())
