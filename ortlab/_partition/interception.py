@@ -9,6 +9,7 @@ from .._ir.fragment import leaves, substitute
 from .._lower.reasons import why_unlisted
 from .._lower.table import RULES
 from .._torch_internals import tracing
+from .._torch_internals.fake_results import fake_result
 from .examples import same_storage
 from .flops import count_flops
 from .overwriting import without_writing
@@ -29,7 +30,7 @@ class _Tracer:
             recorder.keep_whole("it switches gradients on or off")
         if written := leaves([args[at] for at in tracing.written_arguments(target)], torch.Tensor):
             return self.overwrite(target, args, written)
-        result = tracing.fake_result(target, args)
+        result = fake_result(target, args)
         if name in STAND_INS and (found := STAND_INS[name](recorder, target, args, result)) is not None:
             return found
         if target not in RULES and name not in _RECURRENT and leaves(result, torch.Tensor):

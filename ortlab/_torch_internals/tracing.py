@@ -145,14 +145,6 @@ def intercept_aten(fake_mode: Any, handle: Callable[[Any, list[Any]], Any]) -> I
         yield
 
 
-def fake_result(target: Any, args: Sequence[Any]) -> Any:
-    """Below autograd and with symbolic sizes, nll_loss would reach a stand-in that misreads its reduction."""
-    if operator_name(target) not in ("cross_entropy_loss", "nll_loss", "nll_loss_nd"):
-        return call_in_schema_order(target, args)
-    with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False):
-        return call_in_schema_order(target, args)
-
-
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply` without the Python around it, which only serves torch.func transforms."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
