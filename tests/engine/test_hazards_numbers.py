@@ -9,7 +9,7 @@ from torch import nn, tensor
 
 import ortlab
 
-from .comparing import assert_same, leaf
+from .comparing import assert_same, leaf, wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch", "ignore:.*degrees of freedom")
 attention = F.scaled_dot_product_attention
@@ -51,6 +51,7 @@ IN_ORT = {
     "one-dimensional logits": (F.cross_entropy, leaf([0, 1]), tensor(1)),
     "all labels ignored": (F.cross_entropy, noise(2, 3), tensor([-100, -100])),
     "padding index": (lambda w, at: F.embedding(at, w, padding_idx=0), noise(2, 3), tensor([0, 1])),
+    "denormal": (lambda x: x.sqrt() + x.rsqrt().detach() * 1e-20 + x.detach().log(), leaf([1e-40])),
     "log1p and expm1": (lambda x: (x.log1p() + x.expm1()) * 1e8, leaf([1e-8])),
     "clamp at its bound": (lambda x: x.clamp(min=0) + 2 * x.clamp(max=0), leaf([0])),
     "kinks": (lambda x: F.relu6(x) + 2 * F.hardtanh(x) + 4 * x.relu().clamp(-1, 1), leaf([0, 6, 1, -1])),
@@ -109,6 +110,26 @@ def test_stays_in_pytorch_with_a_reason(name):
     left_out = ortlab.report(assert_same(function, args, in_ort=False)).left_out
     assert left_out
     assert all(entry.reason for entry in left_out)
+
+
+EXACT = {
+    "roots of squares": (torch.sqrt, torch.arange(4096.0) ** 2),
+    "logarithms of powers of two": (lambda x: x.log2().floor(), 2 ** torch.arange(-149.0, 128)),
+    "logarithms of powers of ten": (lambda x: x.log10().floor(), 10 ** torch.arange(11.0)),
+    "where tanh saturates": (lambda x: (1 - x.tanh().abs()).sign(), torch.linspace(-10, 10, 2001)),
+    "elu plus one": (lambda x: (F.elu(x) + 1).sqrt().isnan(), torch.linspace(-30, 0, 20001)),
+    "deviation of vast and tiny values": (lambda x: x.std(1, correction=0), tensor([[-1e30, 1e30], [0, 2**-100]])),
+    "clamp of a large integer": (lambda n: n.clamp(min=0), torch.full((64,), 3 * 10**9)),
+    "sum of large integers": (torch.sum, torch.full((63,), 2**53 + 1)),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_gives_the_very_numbers_of_pytorch(name):
+    function, x = EXACT[name]
+    model = wrapped(function, strict=True)
+    model(torch.ones_like(x))
+    torch.testing.assert_close(model(x), function(x), rtol=0, atol=0)
 
 
 def test_layer_norm_keeps_its_digits_under_a_large_mean():

@@ -8,7 +8,9 @@ from ..._ir.builder import Builder, Term
 from ..._ir.graph import MICROSOFT
 from .. import pure
 from ..table import require, rule
-from .arithmetic import clip, log1p
+from . import exact
+from .arithmetic import log1p
+from .exact import clip
 
 
 def _floats_only(x: Term) -> None:
@@ -19,6 +21,13 @@ def _floats_only(x: Term) -> None:
 def relu(g: Builder, x: Term) -> Term:
     _floats_only(x)
     return x.apply("Relu")
+
+
+@rule("tanh")
+def tanh(g: Builder, x: Term) -> Term:
+    x = x.cast(torch.float32)
+    y = exact.tanh(x)
+    return y.with_gradient((x, lambda dy: g.op("TanhGrad", dy, y, domain=MICROSOFT)))
 
 
 @rule("gelu")
@@ -77,7 +86,7 @@ def elu(g: Builder, x: Term, alpha: float, scale: float, input_scale: float) -> 
     def exponent() -> Term:
         return clip(x, None, 0) * input_scale
 
-    half = (exponent() * 0.5).apply("Tanh")
+    half = exact.tanh(exponent() * 0.5)
     expm1 = 2 * half / (1 - half)  # keeps its digits near zero
     y = clip(x, 0, None) * scale + expm1 * (alpha * scale)
     return y.with_gradient(
@@ -114,7 +123,7 @@ def log_sigmoid(g: Builder, x: Term) -> Term:
 
 @rule("mish")
 def mish(g: Builder, x: Term) -> Term:
-    return x * softplus(g, x, 1, 20).apply("Tanh")
+    return x * tanh(g, softplus(g, x, 1, 20))
 
 
 @rule("glu")

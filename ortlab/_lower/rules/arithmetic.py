@@ -12,6 +12,8 @@ import torch
 from ..._ir.builder import Builder, Term
 from ..._torch_internals.tracing import private_autograd
 from ..table import require, rule
+from . import exact
+from .exact import clip
 
 FLOAT = torch.float32
 
@@ -103,22 +105,17 @@ def square(g: Builder, x: Term) -> Term:
     return power(g, x, 2)
 
 
-def _is_own_root(x: Term) -> Term:
-    """ORT's Sqrt gives NaN for infinity, and drops the sign of zero."""
-    return x.equals(0) | x.equals(math.inf)
-
-
 @rule("sqrt")
 def sqrt(g: Builder, x: Term) -> Term:
     x = x.cast(FLOAT)
-    y = g.where(_is_own_root(x), x, x.apply("Sqrt"))
+    y = exact.sqrt(x)
     return y.with_gradient((x, lambda dy: dy / (y * 2)))
 
 
 @rule("rsqrt")
 def rsqrt(g: Builder, x: Term) -> Term:
     x = x.cast(FLOAT)
-    y = g.where(_is_own_root(x), x.apply("Reciprocal"), x.apply("Sqrt").apply("Reciprocal"))
+    y = exact.sqrt(x).apply("Reciprocal")
     return y.with_gradient((x, lambda dy: dy * -0.5 * (y * y * y)))
 
 
@@ -132,7 +129,7 @@ def _unary(op: str) -> Callable[[Builder, Term], Term]:
     return lambda g, x: _operands(g, x)[0].apply(op)
 
 
-for _op in "Neg", "Abs", "Exp", "Log", "Reciprocal", "Sin", "Tanh", "Sigmoid":
+for _op in "Neg", "Abs", "Exp", "Reciprocal", "Sin", "Sigmoid":
     rule(_op.lower())(_unary(_op))
 
 
@@ -181,13 +178,6 @@ def masked_fill(g: Builder, x: Term, mask: Term, value: Any) -> Term:
     overflows = isinstance(value, float) and math.isfinite(value) and abs(value) > torch.finfo(FLOAT).max
     require(not overflows and (x.dtype == FLOAT or not isinstance(value, float)), "its value does not fit the dtype")
     return where(g, mask, value, x)
-
-
-def clip(x: Term, low: Any, high: Any) -> Term:
-    g = x.g
-    if x.dtype == FLOAT:  # an absent bound would default to the largest finite number
-        low, high = -math.inf if low is None else low, math.inf if high is None else high
-    return g.op("Clip", x, *(None if bound is None else g.lift(bound, x.dtype) for bound in (low, high)))
 
 
 @functools.cache

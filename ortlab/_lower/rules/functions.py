@@ -8,7 +8,7 @@ import torch
 
 from ..._ir.builder import Builder, Term
 from ..table import require, rule
-from . import arithmetic
+from . import arithmetic, exact
 
 FLOAT = torch.float32
 
@@ -42,8 +42,17 @@ def expm1(g: Builder, x: Term) -> Term:
     return y.with_gradient((x, lambda dy: dy * (y + 1)))
 
 
-rule("log2")(lambda g, x: x.cast(FLOAT).apply("Log") / math.log(2))
-rule("log10")(lambda g, x: x.cast(FLOAT).apply("Log") / math.log(10))
+def _logarithm(base: float | None) -> Callable[[Builder, Term], Term]:
+    def lower(g: Builder, x: Term) -> Term:
+        x = x.cast(FLOAT)
+        return exact.log(x, base).with_gradient((x, lambda dy: dy / (x * math.log(base) if base else x)))
+
+    return lower
+
+
+rule("log")(_logarithm(None))
+rule("log2")(_logarithm(2))
+rule("log10")(_logarithm(10))
 rule("isnan")(lambda g, x: x.cast(FLOAT).apply("IsNaN"))
 rule("isinf")(lambda g, x: x.cast(FLOAT).apply("Abs").equals(math.inf))
 
@@ -77,14 +86,19 @@ def threshold(g: Builder, x: Term, limit: Any, value: Any) -> Term:
     return g.where(x <= limit, value, x)
 
 
+def _scaled(g: Builder, x: Term, factor: Any) -> Term:
+    """PyTorch applies the factor first, and the order shows in the last digit."""
+    return x if factor == 1 else arithmetic.mul(g, x, factor)
+
+
 @rule("addcmul")
 def addcmul(g: Builder, x: Term, a: Term, b: Term, factor: Any) -> Term:
-    return arithmetic.add(g, x, arithmetic.mul(g, a, b), factor)
+    return arithmetic.add(g, x, arithmetic.mul(g, _scaled(g, a, factor), b), 1)
 
 
 @rule("addcdiv")
 def addcdiv(g: Builder, x: Term, a: Term, b: Term, factor: Any) -> Term:
-    return arithmetic.add(g, x, arithmetic.div(g, a, b), factor)
+    return arithmetic.add(g, x, arithmetic.div(g, _scaled(g, a, factor), b), 1)
 
 
 @rule("lerp.Scalar", "lerp.Tensor")

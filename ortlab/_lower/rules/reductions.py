@@ -11,6 +11,7 @@ from ..._ir.dims import numel, replaced
 from .. import pure
 from ..table import require, rule
 from .arithmetic import clamp_min, divide, sqrt
+from .exact import integer_sum
 
 FLOAT = torch.float32
 
@@ -35,7 +36,9 @@ def _reduction(*whole: Any, along: Sequence[Any] = ()) -> Callable[[Callable[...
 @_reduction("sum", along=["sum.dim_IntList"])
 def total(x: Term, axes: list[int]) -> Term:
     require(x.g.result.dtype != torch.bool, "ORT has no arithmetic on booleans")
-    return x.cast(x.g.result.dtype).sum(axes)
+    can_be_vast = not x.g.result.dtype.is_floating_point and x.dtype != torch.bool
+    x = x.cast(x.g.result.dtype)
+    return integer_sum(x, axes) if can_be_vast else x.sum(axes)
 
 
 @_reduction("mean", along=["mean.dim"])
@@ -105,21 +108,36 @@ def centred(x: Term, axes: Sequence[int]) -> Term:
 
 
 def _root(x: Term) -> Term:
-    """A square root whose gradient at zero is zero, as in PyTorch's std and norm."""
+    """A square root whose gradient at zero is zero, as in PyTorch's norms."""
     y = sqrt(x.g, x)
     return y.with_gradient((x, lambda dy: x.g.where(y.equals(0), 0, dy / (y * 2))))
+
+
+def _freedom(x: Term, axes: list[int], correction: Any) -> Any:
+    freedom = numel(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
+    require(freedom > 0 if isinstance(freedom, int | float) else correction in (None, 0, 1), "it has too few samples")
+    return freedom
 
 
 @rule("var.correction")
 def variance(g: Builder, x: Term, dims: Any, correction: Any, keep: bool) -> Term:
     axes = _axes(x, dims)
-    freedom = numel(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    require(freedom > 0 if isinstance(freedom, int | float) else correction in (None, 0, 1), "it has too few samples")
     deviation = centred(x, axes)
-    return ((deviation * deviation).sum(axes) / freedom).reshape(*g.result.shape)
+    return ((deviation * deviation).sum(axes) / _freedom(x, axes, correction)).reshape(*g.result.shape)
 
 
-rule("std.correction")(lambda g, *args: _root(variance(g, *args)))
+@rule("std.correction")
+def standard_deviation(g: Builder, x: Term, dims: Any, correction: Any, keep: bool) -> Term:
+    """In double, as in PyTorch, since the squares leave float32's range long before the result does."""
+    axes, wide = _axes(x, dims), x.cast(torch.float64)
+    freedom = _freedom(x, axes, correction)
+    deviation = wide - wide.reduce("ReduceSum", axes) / numel(x.shape[axis] for axis in axes)
+    y = ((deviation * deviation).reduce("ReduceSum", axes) / freedom).apply("Sqrt").cast(FLOAT)
+
+    def gradient(dy: Term) -> Term:
+        return g.where(y.equals(0), 0, dy / y / freedom) * centred(x, axes)
+
+    return y.with_gradient((x, gradient)).reshape(*g.result.shape)
 
 
 def _norm(x: Term, order: Any, axes: list[int]) -> Term:

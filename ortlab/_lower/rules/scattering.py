@@ -8,7 +8,7 @@ from ..._ir.builder import Builder, Term
 from ..._ir.dims import Dim, replaced
 from .. import pure
 from ..table import require, rule
-from .arithmetic import clip
+from .exact import clip
 from .indexing import along, as_indices
 from .layout import from_start, slice_start
 

@@ -12,6 +12,7 @@ from ortlab._torch_internals.tracing import storage_id
 from .harness import Compiled, GraphBreak, Sample
 
 DTYPES = torch.float32, torch.int64, torch.bool
+_BY_PREFERENCE = torch.float32, torch.bool, torch.int64
 # Zero padding times an infinite weight is NaN, where some of PyTorch's kernels skip it. See docs/operators.md.
 _FINITE_WEIGHTS = "F.conv"
 _NO_DIGITS = str.maketrans("", "", "0123456789-")
@@ -63,14 +64,17 @@ def _signature(sample):
     )
 
 
-def varied(name, gradients, count=3, tries=8):
+def varied(name, gradients, count=3, tries=8, dtype=None, symbolic=False):
     """A few samples with unlike options that ORT runs, each with its compiled form."""
-    samples = samples_of(name) or samples_of(name, torch.bool) or samples_of(name, torch.int64)
+    samples = (
+        samples_of(name, dtype) if dtype else next(filter(None, (samples_of(name, each) for each in _BY_PREFERENCE)))
+    )
+    samples = [each.map(torch.Tensor.contiguous) for each in samples] if symbolic else samples
     largest_last = sorted(samples, key=lambda sample: min((each.numel() for each in sample.tensors), default=1) > 1)
     found = []
     for sample in list({_signature(each): each for each in largest_last}.values())[::-1][:tries]:
         with contextlib.suppress(GraphBreak):
-            compiled = Compiled(sample, gradients)
+            compiled = Compiled(sample, gradients, symbolic)
             found += [(sample, compiled)] if compiled.targets and not compiled.program.left_out else []
         if len(found) == count:
             break

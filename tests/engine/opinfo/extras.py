@@ -30,6 +30,8 @@ _CALLS = {
     "conversions": (lambda x, n: (n.to(x), n.type_as(x), n.to("cpu", x.dtype)), x, whole),
     "conversions by name": (lambda x, n: (aten.to.other(n, x), aten.to.dtype_layout(n, dtype=x.dtype)), x, whole),
     "clamp": (lambda x: (x.clamp(-1, 0.5), x.clamp_max(0), x.clamp_min(0)), x),
+    "integer clamp": (lambda n: (n.clamp(min=0), n.clamp(max=5), n.clamp(-(2**40), 2**40)), whole),
+    "powers": (lambda x: (x.abs() ** 0.5, x**-1, x**4, x.abs() ** 1.5, 2 ** x.clamp(max=99)), x),
     "same padding": (lambda x, w: F.conv2d(x, w, padding="same"), x, torch.ones(2, 3, 2, 3, requires_grad=True)),
     "integer division": (lambda n: (n // 4, n % 4, torch.div(n, 3, rounding_mode="floor")), whole),
     "integer division by a Scalar": (

@@ -55,14 +55,14 @@ def resized(sample, old, new):
     return sample.map(grow)
 
 
-def _sizes(sample):
+def sizes_in(sample):
     return list(dict.fromkeys(size for tensor in sample.tensors for size in tensor.shape if size > 1))
 
 
 def enlarged(sample):
     tensors = [each for each in (in_pytorch(sample) or {}).values() if each is not None]
     count = max((tensor.numel() for tensor in tensors), default=0)
-    for size in _sizes(sample) if 0 < count < _LARGE else ():
+    for size in sizes_in(sample) if 0 < count < _LARGE else ():
         repeats = max(tensor.shape.count(size) for tensor in tensors)
         grown = resized(sample, size, size * math.ceil((_LARGE / count) ** (1 / repeats)))
         if in_pytorch(grown):
@@ -111,10 +111,10 @@ def large(sample, gradients):
 def symbolic(sample, gradients):
     """Built for the sample's sizes, and run at others too where the guards of the trace allow it."""
     sample = sample.map(torch.Tensor.contiguous)
-    compiled = _compiled(sample, gradients, symbolic=True) if _sizes(sample) else None
+    compiled = _compiled(sample, gradients, symbolic=True) if sizes_in(sample) else None
     if not (compiled and compiled.targets and check(compiled, sample)):
         return 0
-    others = [resized(sample, size, new) for size in _sizes(sample) for new in (size + 1, 2 * size, size - 1)]
+    others = [resized(sample, size, new) for size in sizes_in(sample) for new in (size + 1, 2 * size, size - 1)]
     return 1 + sum(check(compiled, other) for other in others if compiled.accepts(other))
 
 

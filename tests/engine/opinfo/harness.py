@@ -72,6 +72,8 @@ class Compiled:
         self.targets = {call.target for site in sites for call in site.fragment.calls}
 
     def accepts(self, sample):
+        if self.mode.shape_env is None:
+            return [each.shape for each in self.fakes] == [each.shape for each in sample.tensors]
         return self.mode.shape_env.evaluate_guards_for_args(self.fakes, sample.tensors, ignore_static=False)
 
     def __call__(self, *tensors):
