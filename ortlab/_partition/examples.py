@@ -7,6 +7,7 @@ import torch
 from .._ir.dims import tidy
 from .._ir.fragment import Meta
 from .._torch_internals import tracing
+from .._torch_internals.fake_results import order_of as order_of
 
 
 def example_of(node: torch.fx.Node) -> Any:
@@ -15,14 +16,6 @@ def example_of(node: torch.fx.Node) -> Any:
 
 def meta_of(tensor: torch.Tensor) -> Meta:
     return Meta(tensor.dtype, tuple(tidy(tracing.to_dim(size)) for size in tensor.shape))
-
-
-def order_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """Its axes from the largest stride to the smallest, or None if they are in sequence."""
-    wide = [axis for axis, size in enumerate(tensor.shape) if tracing.example_size(size) != 1]
-    ranked = sorted(wide, key=lambda axis: -tracing.example_size(tensor.stride(axis)))
-    moved = iter(ranked)
-    return None if ranked == wide else tuple(next(moved) if axis in wide else axis for axis in range(tensor.dim()))
 
 
 def obstacle_of(tensor: torch.Tensor) -> str:

@@ -1,16 +1,67 @@
-"""What an ATen call gives on fake tensors, corrected where that is not what the CPU kernel gives."""
+"""What a call gives on fake tensors, corrected where that is not what the CPU kernel gives."""
 
-from collections.abc import Sequence
+import re
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .tracing import call_in_schema_order, operator_name
+from .tracing import call_in_schema_order, example_size, is_plain_fake, operator_name, without_modes
+
+# For a permuted input, fake tensors give these other strides than their kernels do. None draws random numbers.
+_OTHER_STRIDES = re.compile(
+    r"batch_norm|instance_norm|binary_cross_entropy|logical_(and|or|xor)"
+    r"|pad|(reflection|replication)_pad.d|interpolate|upsample\w*"
+)
 
 
 def fake_result(target: Any, args: Sequence[Any]) -> Any:
-    """Below autograd and with symbolic sizes, nll_loss would reach a stand-in that misreads its reduction."""
-    if operator_name(target) not in ("cross_entropy_loss", "nll_loss", "nll_loss_nd"):
-        return call_in_schema_order(target, args)
+    """Of an ATen operator, with every argument in the schema's order."""
+    name = operator_name(target)
+    if name not in ("cross_entropy_loss", "nll_loss", "nll_loss_nd"):
+        result = call_in_schema_order(target, args)
+        return with_real_strides(result, name, lambda *real: call_in_schema_order(target, real), args, {})
+    # Below autograd and with symbolic sizes, nll_loss would reach a stand-in that misreads its reduction.
     with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False):
         return call_in_schema_order(target, args)
+
+
+def with_real_strides(result: Any, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Strides decide whether `view` works and where dropout's draws land, so the kernel is asked, on zeros."""
+    if not _OTHER_STRIDES.fullmatch(name) or not isinstance(result, torch.Tensor):
+        return result
+    operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    on_cpu = all(is_plain_fake(each) and each.device.type == "cpu" for each in operands)
+    if not on_cpu or not any(map(order_of, operands)):
+        return result
+    with without_modes(), no_python_dispatcher(), warnings.catch_warnings(action="ignore"):
+        kinds = torch.Tensor, torch.SymInt, torch.SymFloat
+        args, kwargs = tree_map_only(kinds, _real_example, (args, kwargs))
+        try:
+            order = order_of(call(*args, **kwargs))
+        except (RuntimeError, ValueError):  # the call will raise this itself when it runs
+            return result
+    if order == order_of(result):
+        return result
+    layout = order or range(result.dim())
+    return torch.empty_permuted(result.shape, list(layout), dtype=result.dtype, device=result.device).copy_(result)
+
+
+def order_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """Its axes from the largest stride to the smallest, or None if they are in sequence."""
+    wide = [axis for axis, size in enumerate(tensor.shape) if example_size(size) != 1]
+    ranked = sorted(wide, key=lambda axis: -example_size(tensor.stride(axis)))
+    moved = iter(ranked)
+    return None if ranked == wide else tuple(next(moved) if axis in wide else axis for axis in range(tensor.dim()))
+
+
+def _real_example(fake: Any) -> Any:
+    if not isinstance(fake, torch.Tensor):
+        return fake.node.hint
+    sizes, strides = ([example_size(each) for each in group] for group in (fake.shape, fake.stride()))
+    zeros = torch.empty_strided(sizes, strides, dtype=fake.dtype, device="cpu")
+    zeros.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+    return zeros

@@ -1,0 +1,97 @@
+"""Results have the strides that PyTorch's kernels give. They decide whether `view` works, and where dropout lands.
+
+ORTLAB_LAYOUTS=SEED   the long hunt: every operator, with more samples, also large and at symbolic sizes
+"""
+
+import contextlib
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ortlab._ir.fragment import leaves
+from ortlab._partition.examples import order_of
+
+from .opinfo import catalogue, forms
+from .opinfo.harness import Compiled, GraphBreak, Sample, check, in_pytorch
+from .opinfo.names import IN_ORT
+
+LONG, GRADIENTS = os.environ.get("ORTLAB_LAYOUTS"), os.environ.get("ORTLAB_GRADIENTS")
+SEED, SAMPLES = (int(LONG), 3) if LONG else (0, 1)
+QUICK = """
+    F.avg_pool2d F.batch_norm F.binary_cross_entropy F.conv2d F.dropout F.group_norm F.instance_norm
+    F.interpolate:nearest F.layer_norm F.pad:reflect F.pad:replicate F.pixel_shuffle cat flip logical_and where
+""".split()  # noqa: SIM905
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def laid_out(tensor, order):
+    axes = order(list(range(tensor.dim())))
+    return tensor.permute(axes).contiguous().permute([axes.index(axis) for axis in range(len(axes))])
+
+
+def channels_last(axes):
+    return [*axes[:1], *axes[2:], *axes[1:2]]
+
+
+def layouts_of(sample, draws):
+    yield sample.map(lambda each: laid_out(each, channels_last))
+    yield sample.map(lambda each: laid_out(each, lambda axes: draws.sample(axes, len(axes))))
+    if LONG:
+        first, *others = sample.tensors
+        yield sample.holding([laid_out(first.detach(), channels_last).requires_grad_(first.requires_grad), *others])
+        yield sample.map(lambda each: laid_out(each, lambda axes: axes[::-1]))
+
+
+def _orders(results):
+    return [order_of(each) for each in leaves(results, torch.Tensor)]
+
+
+def _compare(sample, symbolic=False):
+    """Returns whether ORT took part."""
+    with contextlib.suppress(GraphBreak):
+        compiled = Compiled(sample, GRADIENTS, symbolic)
+        if compiled.targets and in_pytorch(sample):
+            check(compiled, sample)
+            given = _orders(sample.tensors)
+            assert _orders(compiled(*sample.tensors)) == _orders(sample.call(*sample.tensors)), f"{given}: {sample}"
+            return True
+    return False
+
+
+def _has_a_layout(sample):
+    return any(sum(size > 1 for size in each.shape) > 1 for each in sample.tensors)
+
+
+def _samples(name, draws):
+    """Those of the most axes, which have the most layouts."""
+    samples = [
+        each for each in catalogue.samples_of(name) or catalogue.samples_of(name, torch.bool) if _has_a_layout(each)
+    ]
+    draws.shuffle(samples)
+    return sorted(samples, key=lambda sample: -sum(size > 1 for size in sample.tensors[0].shape))
+
+
+@pytest.mark.parametrize("name", IN_ORT if LONG else QUICK)
+def test_an_operator(name):
+    draws, reached = random.Random(SEED), 0
+    for sample in _samples(name, draws)[: 12 * SAMPLES]:
+        runs = [_compare(each) for each in layouts_of(sample, draws)]
+        if LONG and any(runs):
+            runs += [_compare(each, symbolic=True) for each in layouts_of(forms.enlarged(sample) or sample, draws)]
+        reached += any(runs)
+        if reached == SAMPLES:
+            break
+    assert reached or name not in QUICK
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: F.batch_norm(x, None, None, training=True), lambda x: F.interpolate(x, scale_factor=2)],
+    ids=["batch norm", "nearest"],
+)
+def test_a_transposed_sequence(function, symbolic):
+    assert _compare(Sample(function, (torch.randn(2, 4, 6).transpose(1, 2).requires_grad_(),), {}), symbolic)
