@@ -1,5 +1,6 @@
 """Carries a recompute spec from step to step."""
 
+import weakref
 from collections.abc import Hashable, Iterator
 
 from .._ir.fragment import leaves
@@ -12,11 +13,13 @@ from .._recompute.spec import budget_of
 from .._recompute.stash import Rebuilt
 from .._recompute.uses import NOTHING, Selection, Use
 from .._recording import Port, Recording, Scope
+from .._torch_internals.checkpoints import running_checkpoint
 from .program import GraphCall
 from .region import RegionRun
 from .variant import Variant
 
 MAX_CHOICES = 20_000
+_first_runs: weakref.WeakKeyDictionary[object, dict[Hashable, Rebuilt]] = weakref.WeakKeyDictionary()  # by checkpoint
 
 
 class Choices:
@@ -30,6 +33,13 @@ class Choices:
         self._guesses: dict[Hashable, Rebuilt] = {}
 
     def rebuilt(self, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
+        """A checkpoint around the wrapper calls it again in backward, when other choices may have replaced these."""
+        chosen = self._choose(site, scope, sizes, variant)
+        if (checkpoint := running_checkpoint()) is None:
+            return chosen
+        return _first_runs.setdefault(checkpoint, {}).setdefault((site, scope, variant, sizes), chosen)
+
+    def _choose(self, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
         if self.spec == "off":
             return NOTHING
         key = (site, scope, variant), sizes if self._by_size else ()
