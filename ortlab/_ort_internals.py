@@ -2,11 +2,15 @@
 
 import contextlib
 import os
+import re
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
+
+import onnx.parser
+import torch
 
 from ._errors import OrtlabError
 
@@ -36,23 +40,62 @@ HAS_TRAINING: bool = hasattr(_native, "GradientGraphBuilder")
 BOOLS_AS_BYTES: bool = "is_bool_tensor" in _native.OrtValueVector.push_back.__doc__
 PLACEHOLDER_DOMAIN = "org.pytorch.aten"
 FATAL_ONLY = 4
+NO_SUCH_KERNEL = _native.Fail, _native.InvalidGraph, _native.NotImplemented
+_LOG_LINE = re.compile(rb"(\x1b\[[\d;]*m)?\d{4}-[\d\-:. ]+\[[VIWE]:onnxruntime:[^\n]*\n")
+# ORT has no type of error for these.
+_NO_MEMORY = re.compile(r"Failed to allocate memory|bad.alloc|Available memory of|Cannot allocate memory")
+_SMALLEST_MODEL = onnx.parser.parse_model(
+    '<ir_version: 9, opset_import: ["" : 18]> copy (float x) => (float y) { y = Identity(x) }'
+).SerializeToString()
 _redirecting = threading.Lock()
 _CPU = _native.OrtDevice(_native.OrtDevice.cpu(), _native.OrtDevice.default_memory(), 0)
 
 
 def share_one_arena() -> None:
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    # ORT takes one allocator for each type of memory, so the default type is left to the user.
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.CPU_OUTPUT)
     # Free blocks merge only within one chunk of the arena, so chunks are large; pages cost nothing until touched.
     sizes = {"initial_chunk_size_bytes": 1 << 10, "initial_growth_chunk_size_bytes": 1 << 30}
     settings = {"arena_extend_strategy": 0, "max_dead_bytes_per_chunk": 1 << 10, **sizes}
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg(settings))
+    _open(_SMALLEST_MODEL, session_options(threads=1))  # so that the process's first session has these options
+
+
+def session_options(threads: int) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, FATAL_ONLY
+    if sys.float_info.min / 2 == 0:  # the first session of a process would undo torch.set_flush_denormal(True)
+        options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    if hasattr(ort, "set_global_thread_pool_sizes"):
+        try:
+            _native.InferenceSession(options, _SMALLEST_MODEL, False, False)
+        except RuntimeError:  # the user has made the one pool for all sessions, which has no getter
+            options.use_per_session_threads, options.intra_op_num_threads = False, 0
+    return options
 
 
 def open_session(model: bytes, options: Any) -> Any:
     """The native session, without the Python wrapper and its costs per call."""
+    try:
+        return _open(model, options)
+    except Exception as error:
+        _raise_if_out_of_memory(error)
+        raise
+
+
+def _open(model: bytes, options: Any) -> Any:
     session = _native.InferenceSession(options, model, False, False)
-    session.initialize_session(["CPUExecutionProvider"], [{}], set())
+    # With none named, it makes a CPU provider of its own. The training build would hand every session the first one
+    # of the process, with the arena of whoever opened that.
+    session.initialize_session([], [], set())
     return session
+
+
+def _raise_if_out_of_memory(error: Exception) -> None:
+    """Loops that retry with a smaller batch look for PyTorch's type, or for its words."""
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        message = f"ONNX Runtime is out of memory (DefaultCPUAllocator: can't allocate memory): {error}"
+        raise torch.OutOfMemoryError(message) from None
 
 
 def run_session(
@@ -71,29 +114,33 @@ def run_session(
             inputs.push_back(capsule, True)
         else:
             inputs.push_back(capsule)
-    session.run_with_ortvaluevector(options, input_names, inputs, output_names, outputs, [_CPU] * len(output_names))
+    try:
+        session.run_with_ortvaluevector(options, input_names, inputs, output_names, outputs, [_CPU] * len(output_names))
+    except Exception as error:
+        _raise_if_out_of_memory(error)
+        raise
     return list(outputs.to_dlpacks(from_capsule))
 
 
 def build_gradient_graph(model: bytes, output: str, inputs: set[str]) -> bytes:
     """ORT's gradient builder alone, without the fusions that ORTModule runs first and that change some results."""
-    with _standard_error_closed():
+    with _without_log_lines():
         builder = _native.GradientGraphBuilder(model, {output}, inputs, "")
         builder.build()
         return builder.get_model()
 
 
 @contextlib.contextmanager
-def _standard_error_closed() -> Iterator[None]:
-    """The builder logs at a level of its own, straight to the descriptor."""
-    with _redirecting, Path(os.devnull).open("wb") as nowhere:
-        saved = os.dup(2)
+def _without_log_lines() -> Iterator[None]:
+    """The builder logs at a level of its own, straight to the descriptor. What others write there is passed on."""
+    with _redirecting, tempfile.TemporaryFile("a+b") as held, os.fdopen(os.dup(2), "wb") as standard_error:
         try:
-            os.dup2(nowhere.fileno(), 2)
+            os.dup2(held.fileno(), 2)
             yield
         finally:
-            os.dup2(saved, 2)
-            os.close(saved)
+            os.dup2(standard_error.fileno(), 2)
+            held.seek(0)
+            standard_error.write(_LOG_LINE.sub(b"", held.read()))
 
 
 def register_placeholder(arity: int) -> str:

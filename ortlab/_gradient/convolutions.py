@@ -24,16 +24,15 @@ _SMALL = 1 << 18  # multiply-adds, below which changing the layout costs more th
 @functools.cache
 def _block_size() -> int:
     """How many channels this processor's kernels take together, or 0 if it has no such kernels."""
-    g, options = Builder(), runtime.ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, runtime.FATAL_ONLY
+    g = Builder()
     g.graph.outputs = [g.input("x", torch.float32, (1, 4, 1, 1)).apply("ReorderInput", domain=_BLOCKED).name]
     model = to_model(g.graph)
     model.graph.output[0].type.tensor_type.ClearField("shape")
     try:
-        session = runtime.ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    except Exception:  # ORT's errors share no narrower base
+        session = runtime.open_session(model.SerializeToString(), runtime.session_options(threads=1))
+    except runtime.NO_SUCH_KERNEL:
         return 0
-    size = session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1]
+    size = session.run(g.graph.outputs, {"x": np.zeros((1, 4, 1, 1), np.float32)}, None)[0].shape[1]
     return size if size > 4 else 0
 
 

@@ -4,8 +4,10 @@ import json
 import tempfile
 import timeit
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .._partition.masks import draw_cheap_mask, draw_mask
 from .._recompute.stash import Rebuilt
@@ -51,7 +53,19 @@ def time_nodes(variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast:
     return times
 
 
+class _PrivateDraws(TorchFunctionMode):
+    """Gives this thread's draws a generator of their own. Another thread may be training from the global one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        draws = func in (torch.Tensor.bernoulli_, torch.Tensor.random_)
+        return func(*args, **(kwargs or {}) | ({"generator": self._generator} if draws else {}))
+
+
 def _time_mask(shape: torch.Size, fast: bool) -> float:
-    with torch.random.fork_rng(devices=()):
+    with _PrivateDraws():
         draw = draw_cheap_mask if fast else draw_mask
         return min(timeit.repeat(lambda: draw(shape, range(len(shape)), 0.1), number=1, repeat=2))

@@ -28,6 +28,16 @@ def _wrapped(function):
     return wrapped(function)
 
 
+def _in_ort(model, *args):
+    """Staying in PyTorch would survive anything."""
+    from tests.support import count_ort_runs
+
+    with count_ort_runs() as runs:
+        result = model(*args)
+    assert runs, "ORT did not run"
+    return result
+
+
 def _raises_as_pytorch(function, good, *bad):
     """On the first call of a wrapper, and once it is built. The wrapper works afterwards."""
     model = _wrapped(function)
@@ -37,14 +47,14 @@ def _raises_as_pytorch(function, good, *bad):
         with pytest.raises(expected.type) as actual:
             model(*args)
         assert str(actual.value) == str(expected.value)
-        torch.testing.assert_close(model(*good), function(*good))
+        torch.testing.assert_close(_in_ort(model, *good), function(*good))
 
 
 @case
 def importing_leaves_seeding_alone():
     torch.compiler.reset()  # importing Dynamo wraps them itself
     seeders = torch.manual_seed, torch.cuda.manual_seed
-    _wrapped(torch.relu)(torch.ones(2))
+    _in_ort(_wrapped(torch.relu), torch.ones(2))
     assert (torch.manual_seed, torch.cuda.manual_seed) == seeders
     assert "onnxruntime.training.ortmodule" not in sys.modules
 
@@ -81,7 +91,8 @@ def probabilities_out_of_range():
 @case
 def integer_division_by_zero():
     for function in torch.floor_divide, torch.remainder:
-        _raises_as_pytorch(function, (tensor([1]), tensor([1])), (tensor([1]), tensor([0])))
+        between = lambda a, b, divide=function: divide(a + 1, b) * 2  # noqa: E731
+        _raises_as_pytorch(between, (tensor([1]), tensor([1])), (tensor([1]), tensor([0])))
 
 
 @case
@@ -89,10 +100,11 @@ def empty_batches():
     from .comparing import assert_same
 
     labelled = [(torch.randn(n, 2, requires_grad=True), torch.zeros(n, dtype=torch.int64)) for n in (2, 0)]
-    assert_same(F.cross_entropy, *labelled, in_ort=False)
-    assert_same(nn.Conv1d(1, 1, 1), *[(torch.randn(n, 1, 1),) for n in (2, 0)], in_ort=False)
+    _in_ort(assert_same(F.cross_entropy, *labelled, in_ort=False), *labelled[0])
+    signals = [(torch.randn(n, 1, 1),) for n in (2, 0)]
+    _in_ort(assert_same(nn.Conv1d(1, 1, 1), *signals, in_ort=False), *signals[0])
     shrinking = [(torch.randn(n, 2, requires_grad=True),) for n in (8, 7, 4, 3)]
-    assert_same(lambda x: (x[3:] @ x.T).softmax(0).sum(), *shrinking, in_ort=False)
+    _in_ort(assert_same(lambda x: (x[3:] @ x.T).softmax(0).sum(), *shrinking, in_ort=False), *shrinking[0])
 
 
 @case
@@ -107,7 +119,7 @@ def tensors_without_memory():
     from ortlab._run.session import is_readable
 
     model, x = _wrapped(lambda x: x * 2), torch.ones(4, requires_grad=True)
-    model(x)
+    _in_ort(model, x)
     assert model(torch._efficientzerotensor(4).requires_grad_()).sum() == 0
     model(x).backward(torch._efficientzerotensor(4))
     assert x.grad.sum() == 0
@@ -123,7 +135,7 @@ def _with_threads():
     """Only sessions of three threads or more kill a child."""
     torch.set_num_threads(4)
     model = _wrapped(nn.Linear(256, 256))
-    model(torch.ones(256, 256)).sum().backward()
+    _in_ort(model, torch.ones(256, 256)).sum().backward()
     torch.set_num_threads(1)
     return model
 
@@ -144,10 +156,10 @@ def a_child_that_runs_on_threads():
     model, x = _wrapped(nn.Linear(512, 512)), torch.ones(512, 512)
     torch.set_num_threads(2)
     with torch.no_grad():
-        expected = (model(x) + 0)[0, 0].item()
+        expected = (_in_ort(model, x) + 0)[0, 0].item()
         if (child := os.fork()) == 0:
             signal.alarm(60)
-            os._exit(model(x)[0, 0].item() != expected)
+            os._exit(_in_ort(model, x)[0, 0].item() != expected)
     torch.set_num_threads(1)
     assert os.waitpid(child, 0)[1] == 0
 
@@ -176,7 +188,7 @@ def a_daemon_thread_at_exit():
                 model(x)
 
     with torch.no_grad():
-        model(x)
+        _in_ort(model, x)
     threading.Thread(target=work, daemon=True).start()
     time.sleep(0.2)
 
