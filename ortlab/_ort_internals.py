@@ -66,12 +66,25 @@ def session_options(threads: int) -> Any:
     options.intra_op_num_threads, options.log_severity_level = threads, FATAL_ONLY
     if sys.float_info.min / 2 == 0:  # the first session of a process would undo torch.set_flush_denormal(True)
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
-    if hasattr(ort, "set_global_thread_pool_sizes"):
-        try:
-            _native.InferenceSession(options, _SMALLEST_MODEL, False, False)
-        except RuntimeError:  # the user has made the one pool for all sessions, which has no getter
-            options.use_per_session_threads, options.intra_op_num_threads = False, 0
+    if _has_global_pool():
+        options.use_per_session_threads, options.intra_op_num_threads = False, 0
     return options
+
+
+def _has_global_pool() -> bool:
+    """Whether the user has called `set_global_thread_pool_sizes`. It has no getter, but then forbids other pools.
+
+    ortlab does not call it: every session with default options would fail, and the pool spins after each run.
+    """
+    if not hasattr(ort, "set_global_thread_pool_sizes"):
+        return False
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, FATAL_ONLY
+    try:
+        _native.InferenceSession(options, _SMALLEST_MODEL, False, False)
+    except RuntimeError:
+        return True
+    return False
 
 
 def open_session(model: bytes, options: Any) -> Any:
