@@ -64,7 +64,7 @@ class Build:
     seconds: float
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Recording:
     """Holds no tensor alive."""
 

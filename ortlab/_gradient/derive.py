@@ -3,33 +3,45 @@
 from collections.abc import Collection
 
 from .._ir.fragment import Fragment
+from .._ir.regime import Regime
 from .._lower.lowering import lower
 from .joint import Derived, Joint
 from .optimize import optimize
 from .portable import portable_copy
+from .storage import narrow_outputs, stashed_in_half
 
 
-def derive(fragment: Fragment, wanted: Collection[int], source: str) -> Joint:
+def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Regime) -> Joint:
     """The optimized graph of a fragment, with the gradients of the `wanted` inputs."""
+    lowered = lower(fragment, wanted, regime)
+    g = lowered.builder
     if not wanted:
-        lowered = lower(fragment)
-        derived = Derived(lowered, lowered.builder.graph.snapshot(), [], set())
+        derived = Derived(lowered, g.graph.snapshot(), [], set())
     elif source == "ort":
         from . import ort_source
 
-        derived = ort_source.differentiate(fragment, wanted)
+        derived = ort_source.differentiate(fragment, lowered, wanted)
     else:
         from . import torch_source
 
-        derived = torch_source.differentiate(fragment, wanted)
-    g = derived.lowered.builder
+        derived = torch_source.differentiate(fragment, lowered, wanted)
+    forward = [fragment.metas[-1].dtype, *[None] * (len(derived.exported.outputs) - 1)]
+    narrow_outputs(g, derived.exported, forward)
+    narrow_outputs(g, g.graph, forward + [fragment.inputs[at].dtype for at in derived.receivers])
     g.graph.prune()
     derived.exported.prune()
     portable = bool(wanted) and source == "torch"  # on the training build too, so that it is one graph everywhere
     unoptimized = portable_copy(g) if portable else g.graph.snapshot()
     aliases = optimize(g, portable)
-    slots = [aliases.get(name, name) for name in derived.lowered.slots]
-    updated = derived.lowered.updated
+    slots = [aliases.get(name, name) for name in lowered.slots]
     return Joint(
-        derived.exported, unoptimized, g.graph, derived.receivers, derived.differentiable, updated, slots, aliases
+        exported=derived.exported,
+        derived=unoptimized,
+        graph=g.graph,
+        receivers=derived.receivers,
+        differentiable=derived.differentiable,
+        updated=lowered.updated,
+        slots=slots,
+        aliases=aliases,
+        half=stashed_in_half(g.graph, fragment, slots),
     )

@@ -10,6 +10,8 @@ from .rewriting import Rewriter
 
 def drop_copies(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     """Removes nodes that change nothing, and joins runs of reshapes or transposes."""
+    if not inputs:
+        return None
     x, shape = inputs[0], r.g.graph.types[node.outputs[0]].shape if node.outputs[0] else None
     if node.op in RESHAPES:
         earlier = r.made_by(x, *RESHAPES)
@@ -78,7 +80,7 @@ def fuse_products(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
             changed = {"transA": flip_a, "transB": flip_b, "alpha": alpha * left * right}
             return r.g.op("Gemm", a, b, *inputs[2:], **node.attributes | changed)
         return _product(a, b, flip_a, flip_b, alpha * left * right)
-    earlier = r.made_by(inputs[0], "MatMul", "FusedMatMul")
+    earlier = inputs and r.made_by(inputs[0], "MatMul", "FusedMatMul")
     if not earlier or r.uses[inputs[0].name] > 1 or earlier[0].place.backward != node.place.backward:
         return None
     (a, b), (flip_a, flip_b, alpha) = earlier[1], _options(earlier[0])

@@ -2,10 +2,21 @@
 
 from dataclasses import dataclass
 
-from .._ir.graph import Graph
+import torch
+
+from .._ir.builder import Builder, Term
+from .._ir.fragment import Fragment, Meta
+from .._ir.graph import Graph, Place
+from .._lower.half import widened_input
 from .._lower.lowering import Lowered
 
 SEED = "output_grad"
+
+
+def add_seed(g: Builder, fragment: Fragment) -> Term:
+    """The gradient of the result, as a new input."""
+    g.place = Place(len(fragment.calls) - 1, backward=True, counterpart=g.graph.outputs[0])
+    return widened_input(g, SEED, Meta(fragment.metas[-1].dtype, g.graph.types[g.graph.outputs[0]].shape))
 
 
 @dataclass
@@ -28,6 +39,7 @@ class Joint:
     updated: list[int]
     slots: list[str]  # each slot's value in the optimized graph, if it still has one
     aliases: dict[str, str]  # values that the optimizer replaced
+    half: dict[str, torch.dtype]  # float32 values that are stashed in a half dtype
 
     @property
     def forward_outputs(self) -> list[str]:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from .._ir.builder import Term
+from .._ir.control import branch
 from .._ir.dims import numel, replaced
-from .._ir.graph import MICROSOFT, Branch, Node, Type
+from .._ir.graph import MICROSOFT, Node
 from .._lower.rules.convolution import Window, bias_gradient, input_gradient, weight_gradient
 from .._lower.rules.scattering import index_add
 from .rewriting import Rewriter
@@ -79,8 +80,7 @@ def _keep_where(condition: Term, x: Term) -> Term:
     g = x.g
     finite = x.reduce("ReduceSum", range(x.rank)).apply("Abs") < math.inf
     ones = g.op("DequantizeLinear", condition.cast(torch.uint8), g.lift(1, x.dtype), dtype=x.dtype)
-    branches: dict[str, Any] = {"then_branch": Branch("Mul", (2, 4)), "else_branch": Branch("Where", (1, 2, 3))}
-    return g.multi("If", [finite, condition, x, g.lift(0, x.dtype), ones], [Type(x.dtype, x.shape)], **branches)[0]
+    return branch(finite, lambda: x * ones, lambda: g.op("Where", condition, x, g.lift(0, x.dtype)))
 
 
 @_replaces("ReluGrad")

@@ -17,16 +17,15 @@ from .._ir.fragment import Fragment
 from .._ir.graph import Graph, Node, Place, Type
 from .._ir.inference import TORCH_TYPES, infer
 from .._ir.serialize import to_model
-from .._lower.lowering import lower
+from .._lower.lowering import Lowered
 from .._lower.table import Unsupported
-from .joint import SEED, Derived
+from .joint import Derived, add_seed
 from .reach import differentiable_part
 
 _placeholder = functools.cache(runtime.register_placeholder)
 
 
-def differentiate(fragment: Fragment, wanted: Collection[int]) -> Derived:
-    lowered = lower(fragment)
+def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int]) -> Derived:
     g = lowered.builder
     exported, result = g.graph.snapshot(), g.graph.outputs[0]
     inputs = {lowered.slots[index] for index in wanted}
@@ -39,7 +38,7 @@ def differentiate(fragment: Fragment, wanted: Collection[int]) -> Derived:
     receivers = [index for index in sorted(wanted) if lowered.slots[index] in used]
     shown, copies = _shown_to_builder(g.graph, nodes, result)
     built = runtime.build_gradient_graph(to_model(shown).SerializeToString(), result, inputs & used)
-    gradients = _Importer(g, shown, copies).run(onnx.load_from_string(built).graph, result)
+    gradients = _Importer(g, shown, copies).run(onnx.load_from_string(built).graph, result, add_seed(g, fragment))
     g.graph.outputs += [gradients[f"{lowered.slots[index]}_grad"].name for index in receivers]
     return Derived(lowered, exported, receivers, differentiable)
 
@@ -80,9 +79,9 @@ class _Importer:
     def term(self, name: str) -> Term:
         return self.terms.get(name) or self.g.term(self.copies.get(name, name))
 
-    def run(self, built: onnx.GraphProto, result: str) -> dict[str, Term]:
+    def run(self, built: onnx.GraphProto, result: str, seed: Term) -> dict[str, Term]:
         g = self.g
-        self.terms[f"{result}_grad"] = g.input(SEED, torch.float32, g.graph.types[result].shape)
+        self.terms[f"{result}_grad"] = seed
         for tensor in built.initializer:
             if tensor.name not in g.graph.types:
                 self.terms[tensor.name] = g.constant(numpy_helper.to_array(tensor), TORCH_TYPES[tensor.data_type])

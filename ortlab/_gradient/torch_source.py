@@ -14,18 +14,17 @@ from .._ir.builder import Builder, Term
 from .._ir.dims import tidy
 from .._ir.fragment import Fragment, substitute
 from .._ir.graph import Node, Place
-from .._lower.lowering import lower
+from .._lower.lowering import Lowered
 from .._lower.table import require
 from .._torch_internals.stand_ins import StandIn, Symbols, tracing_autograd
 from .._torch_internals.tracing import operator_name
 from .aten_backward import lower_backward
 from .aten_forward import EQUIVALENTS, PRODUCTS
-from .joint import SEED, Derived
+from .joint import Derived, add_seed
 from .reach import differentiable_part
 
 
-def differentiate(fragment: Fragment, wanted: Collection[int]) -> Derived:
-    lowered = lower(fragment)
+def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int]) -> Derived:
     g = lowered.builder
     exported, result = g.graph.snapshot(), g.term(g.graph.outputs[0])
     nodes, live = differentiable_part(g.graph, {lowered.slots[index] for index in wanted})
@@ -35,7 +34,7 @@ def differentiate(fragment: Fragment, wanted: Collection[int]) -> Derived:
 
     shares: dict[str, list[Term]] = defaultdict(list)  # of each value's gradient, one for each use
     places: dict[str, Place] = {}  # where the last share arrives
-    shares[result.name].append(g.input(SEED, result.dtype, result.shape))
+    shares[result.name].append(add_seed(g, fragment))
 
     def total(name: str) -> Term:
         if len(shares[name]) == 1:

@@ -1,19 +1,26 @@
 """Writes ONNX nodes as arithmetic, keeping the exact shape of every value."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import sympy
 import torch
 
-from .dims import Dim, Shape, broadcast_axes, is_static, numel, replaced, tidy
-from .graph import SIZES, Graph, Node, OwnGradient, Place, Type
+from .dims import Dim, LargestDivisor, Shape, broadcast_axes, ceil_div, is_static, numel, replaced, tidy
+from .graph import RESHAPES, SIZES, Graph, Node, OwnGradient, Place, Type
 from .inference import ONNX_TYPES, infer
+from .precision import COMPUTE, HALF
+from .regime import Regime
 
-NUMPY_TYPES = {dtype: torch.empty(0, dtype=dtype, device="cpu").numpy().dtype for dtype in ONNX_TYPES}
-_LONGEST_FLOAT_SUM = 1 << 16  # ORT adds in sequence, so a longer sum loses digits that PyTorch keeps
+NUMPY_TYPES = {
+    dtype: torch.empty(0, dtype=dtype, device="cpu").numpy().dtype for dtype in ONNX_TYPES if dtype not in HALF
+}
+_LONGEST_FLOAT_SUM = 1 << 12  # ORT adds in sequence, so a longer sum loses digits that PyTorch keeps
+_PARTIAL_SUM = 1 << 10
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[["Term", Any], "Term"]:
@@ -102,13 +109,19 @@ class Term:
     def sum(self, axes: Sequence[int]) -> "Term":
         axes = sorted({self.axis(axis) for axis in axes if self.rank and self.shape[axis] != 1})
         count = numel(self.shape[axis] for axis in axes)
-        if not self.dtype.is_floating_point or (isinstance(count, int) and count <= _LONGEST_FLOAT_SUM):
+        if self.dtype != COMPUTE or not self.g.exceeds(count, _LONGEST_FLOAT_SUM):
             return self.reduce("ReduceSum", axes)
-        if len(axes) > 1:
-            return self.sum(axes[1:]).sum(axes[:1])
-        if isinstance(count, int) or count == numel(self.shape):
-            return self.cast(torch.float64).reduce("ReduceSum", axes).cast(self.dtype)
-        return self.reduce("ReduceSum", axes)
+        return self.sum(axes[1:]).sum(axes[:1]) if len(axes) > 1 else self._sum_in_parts(axes[0])
+
+    def _sum_in_parts(self, axis: int) -> "Term":
+        size, whole = self.shape[axis], self
+        part = int(LargestDivisor(size, _PARTIAL_SUM)) if isinstance(size, int) else 1
+        if part < 16:
+            part, none = _PARTIAL_SUM, (0,) * self.rank
+            padded = self.pad(none, replaced(none, axis, ceil_div(size, part) * part - size))
+            whole = padded.with_gradient((self, lambda dy: dy.narrow(axis, 0, size)))
+        parts = whole.reshape(*self.shape[:axis], ceil_div(size, part), part, *self.shape[axis + 1 :])
+        return parts.reduce("ReduceSum", [axis + 1]).sum([axis]).reshape(*replaced(self.shape, axis, 1))
 
     def mean(self, axes: Sequence[int]) -> "Term":
         return self.sum(axes) / numel(self.shape[axis] for axis in axes if self.rank)
@@ -128,16 +141,67 @@ class Term:
     def detach(self) -> "Term":
         return self.with_gradient()
 
+    def rounded(self, dtype: torch.dtype) -> "Term":
+        """The nearest values that a half dtype holds."""
+        return self.cast(dtype).cast(self.dtype).with_gradient((self, lambda dy: dy))
+
+    def before_reshapes(self) -> tuple["Term", Node | None]:
+        """The value of which this is only a reshape, and the node that makes it. Gradients may differ."""
+        producers, name = self.g.graph.producers(), self.name
+        while (node := producers.get(name)) and node.op in RESHAPES:
+            name = node.inputs[0]
+        return self.g.term(name), node
+
+    def as_stored(self) -> "Term":
+        """In half precision if it was widened from that, so that a loop can widen one piece at a time."""
+        node = self.before_reshapes()[1]
+        return self.g.term(node.inputs[0]).reshape(*self.shape) if node and self.g.graph.is_widening(node) else self
+
 
 class Builder:
-    def __init__(self) -> None:
+    """A graph under construction. One serves a fragment from its lowering to the end of its optimization."""
+
+    def __init__(self, regime: Regime | None = None) -> None:
         self.graph = Graph()
+        self.exceeds = (regime or Regime()).exceeds
         self.place = Place()
-        self.result = Type(torch.float32, ())  # what the call being lowered gives in PyTorch
+        self.result = Type(COMPUTE, ())  # what the call being lowered gives, in the dtype that it is computed in
         self.updates: dict[str, str] = {}  # an input that the call overwrites -> its new value
         self.doubts: list[str] = []  # if one of these is not finite, the kernels cannot be trusted
+        self.trainable: set[str] = set()  # the values that may need a gradient
         self._count = 0
         self._constants: dict[Any, str] = {}
+        self._measured: dict[sympy.Symbol, Term] = {}
+        self._outermost: list[Node] | None = None  # the graph's own nodes, while a body is being written
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[list[Node]]:
+        """New nodes go to the list that it yields."""
+        outer, outermost = self.graph.nodes, self._outermost
+        self._outermost, self.graph.nodes = outer if outermost is None else outermost, []
+        try:
+            yield self.graph.nodes
+        finally:
+            self.graph.nodes, self._outermost = outer, outermost
+
+    def parameter(self, kind: Type) -> Term:
+        self._count += 1
+        self.graph.types[name := f"parameter_{self._count}"] = kind
+        return self.term(name)
+
+    def measure(self, count: Term) -> Dim:
+        """A size that the graph computes as it runs."""
+        symbol = sympy.Symbol(f"measured_{len(self._measured)}", integer=True, nonnegative=True)
+        self._measured[symbol] = count.reshape(1)
+        return symbol
+
+    def _computed(self, size: Dim) -> Term:
+        if isinstance(size, int) or not size.free_symbols & self._measured.keys():
+            return self.sizes([size])
+        if size.is_Symbol:
+            return self._measured[size]
+        op = {sympy.Add: "Add", sympy.Mul: "Mul"}[size.func]
+        return reduce(lambda a, b: self.op(op, a, b), map(self._computed, size.args))
 
     def term(self, name: str) -> Term:
         found = self.graph.types[name]
@@ -163,12 +227,21 @@ class Builder:
         dims = tuple(map(tidy, dims))
         if is_static(dims):
             return self.constant(dims, torch.int64)
+        if any(not isinstance(dim, int) and dim.free_symbols & self._measured.keys() for dim in dims):
+            vector = self.concat([self._computed(dim) for dim in dims], 0)
+        else:
+            vector = self._from_size_table(dims)
+        self.graph.known[vector.name] = dims
+        return vector
+
+    def _from_size_table(self, dims: Shape) -> Term:
         table = self.graph.size_table
         table.extend(dim for dim in dict.fromkeys(dims) if dim not in table)
         self.graph.types[SIZES] = Type(torch.int64, (len(table),))
         positions = self.constant([table.index(dim) for dim in dims], torch.int64)
         vector = self.op("Gather", self.term(SIZES), positions, shape=(len(dims),))
-        self.graph.known[vector.name] = dims
+        if self._outermost is not None:  # once, and not at every turn of a loop
+            self._outermost.append(self.graph.nodes.pop())
         return vector
 
     def lift(self, value: Any, dtype: torch.dtype) -> Term:
@@ -191,18 +264,20 @@ class Builder:
         self.graph.types.update(zip(outputs, results, strict=True))
         names = tuple(term.name if term else "" for term in inputs)
         self.graph.nodes.append(Node(name, op, names, outputs, attributes, domain, self.place))
+        if self.trainable.intersection(names) and results[0].dtype.is_floating_point:
+            self.trainable.update(outputs)
         return [self.term(output) for output in outputs]
 
     def concat(self, parts: Sequence[Term], axis: int) -> Term:
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
 
-    def full(self, shape: Sequence[Dim], value: Any, dtype: torch.dtype = torch.float32) -> Term:
+    def full(self, shape: Sequence[Dim], value: Any, dtype: torch.dtype = COMPUTE) -> Term:
         return self.lift(value, dtype).expand(shape)
 
     def arange(self, length: Dim) -> Term:
         return self.op("Range", *(self.lift(bound, torch.int64) for bound in (0, length, 1)), shape=(length,))
 
-    def where(self, condition: Term, chosen: Any, other: Any, dtype: torch.dtype = torch.float32) -> Term:
+    def where(self, condition: Term, chosen: Any, other: Any, dtype: torch.dtype = COMPUTE) -> Term:
         a, b = self.lift(chosen, dtype), self.lift(other, dtype)
         if dtype == torch.bool:
             return (condition & a) | (~condition & b)

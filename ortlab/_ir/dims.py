@@ -30,6 +30,22 @@ def evaluate(dim: Dim, bindings: Bindings) -> int:
     return dim if isinstance(dim, int) else int(dim.xreplace(bindings))
 
 
+class LargestDivisor(sympy.Function):
+    """The largest divisor of a size that is at most a limit, and at least 1."""
+
+    is_integer = is_positive = True
+
+    @classmethod
+    def eval(cls, size: sympy.Expr, limit: sympy.Expr) -> sympy.Integer | None:
+        if not (size.is_Integer and limit.is_Integer):
+            return None
+        return sympy.Integer(next(each for each in range(max(min(size, limit), 1), 0, -1) if int(size) % each == 0))
+
+
+def ceil_div(size: Dim, divisor: Dim) -> Dim:
+    return tidy(sympy.ceiling(sympy.sympify(size) / divisor))
+
+
 def broadcast(*shapes: Sequence[Dim]) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)

@@ -11,6 +11,7 @@ import torch
 from .._model.step import TensorInfo
 from .._torch_internals.tracing import call_in_schema_order
 from .dims import Bindings, Shape, evaluate
+from .precision import dtype_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +21,7 @@ class Meta:
 
     def info(self, bindings: Bindings) -> TensorInfo:
         shape = tuple(evaluate(dim, bindings) for dim in self.shape)
-        return TensorInfo(shape, str(self.dtype).removeprefix("torch."), self.dtype.itemsize)
+        return TensorInfo(shape, dtype_name(self.dtype), self.dtype.itemsize)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,11 +61,15 @@ def exact_key(args: Any) -> Hashable:
     return (type(args).__name__, repr(args)) if isinstance(args, bool | float | complex) else args
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Call:
     target: Any  # an ATen overload, or a function of `pure`
     args: tuple[Any, ...]  # every argument, in the schema's order
     meta: Meta
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        return leaves(self.args, Slot)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,15 +100,16 @@ class Fragment:
         def resolve(leaf: Slot | sympy.Expr) -> Any:
             return values[leaf.index] if isinstance(leaf, Slot) else size_of(leaf)
 
-        last_use = {slot.index: at for at, call in enumerate(self.calls) for slot in leaves(call.args, Slot)}
+        last_use = {slot.index: at for at, call in enumerate(self.calls) for slot in call.slots}
         for at, call in enumerate(self.calls):
             values.append(call_in_schema_order(call.target, substitute(call.args, (Slot, sympy.Expr), resolve)))
-            for slot in leaves(call.args, Slot):
+            for slot in call.slots:
                 if last_use[slot.index] == at:
                     values[slot.index] = None
             yield values[-1]
 
     def run(self, inputs: Sequence[Any], bindings: Bindings) -> torch.Tensor:
-        for result in self.steps(inputs, lambda size: evaluate(size, bindings)):  # noqa: B007
-            pass
+        with torch.autocast("cpu", enabled=False):  # its conversions are among the calls already
+            for result in self.steps(inputs, lambda size: evaluate(size, bindings)):  # noqa: B007
+                pass
         return result.contiguous()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .dims import Dim, Shape
+from .precision import COMPUTE, HALF
 
 MICROSOFT = "com.microsoft"
 SIZES = "sizes"  # the input that holds the current value of every entry of Graph.size_table
@@ -19,6 +20,7 @@ HEAVY = frozenset({"Gemm", "MatMul", "FusedMatMul", "Conv", "ConvTranspose", "Co
 class Type:
     dtype: torch.dtype
     shape: Shape
+    is_list: bool = False  # of tensors that have this shape when they are joined
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,20 +44,44 @@ class Place:
 class Node:
     name: str
     op: str
-    inputs: tuple[str, ...]  # "" is an absent optional input; an If also lists what its branches read
+    inputs: tuple[str, ...]  # "" is an absent optional input; what a body reads from outside comes last
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     domain: str
     place: Place
     gradient: OwnGradient | None = None
 
+    @property
+    def bodies(self) -> list["Body"]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
 
-@dataclass(frozen=True, slots=True)
-class Branch:
-    """One side of an If: a single operator on some of the If's inputs."""
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it holds a matrix product or a convolution."""
+        return self.op in HEAVY or any(node.is_heavy for body in self.bodies for node in body.nodes)
 
-    op: str
-    inputs: tuple[int, ...]
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Body:
+    """The nodes inside a branch or a loop. Their types and constants are in the tables of the graph around them."""
+
+    nodes: tuple[Node, ...]
+    parameters: tuple[str, ...]
+    results: tuple[str, ...]
+    captured: tuple[str, ...] = ()  # its names for the last inputs of its node, which later passes may rename
+    flops: Dim = 0  # of all its runs together, at most
+
+    def outer_values(self) -> list[str]:
+        own = {"", *self.parameters, *(name for node in self.nodes for name in node.outputs)}
+        return [name for node in self.nodes for name in node.inputs if name not in own]
+
+    def operators(self) -> list[str]:
+        """Those that do its work, with the bodies within it unfolded."""
+        unfolded = ([op for body in node.bodies for op in body.operators()] or [node.op] for node in self.nodes)
+        return [op for ops in unfolded for op in ops if op not in RESHAPES]
+
+    def __str__(self) -> str:
+        return ", ".join(dict.fromkeys(self.operators()))
 
 
 @dataclass
@@ -81,6 +107,14 @@ class Graph:
             for name in node.inputs:
                 users.setdefault(name, []).append(node)
         return users
+
+    def is_widening(self, node: Node) -> bool:
+        """Whether the node makes a stored half value ready for arithmetic."""
+        return (
+            node.op == "Cast"
+            and self.types[node.inputs[0]].dtype in HALF
+            and self.types[node.outputs[0]].dtype == COMPUTE
+        )
 
     def prune(self) -> None:
         self.nodes = ancestors(self.nodes, self.outputs)

@@ -3,12 +3,33 @@
 Each is also the definition against which its ONNX form is checked.
 """
 
+import functools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
-from .._torch_internals.tracing import safe_softmax
+from .._ir.fragment import Call, Slot, substitute
+from .._torch_internals.tracing import call_in_schema_order, safe_softmax
+
+_SCORES_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True, slots=True)
+class MaskFormula:
+    """Elementwise calls that make a mask from its parts, which fill the first slots. Without calls, there is one."""
+
+    calls: tuple[Call, ...] = ()
+
+    def __call__(self, parts: Sequence[Tensor]) -> Tensor:
+        values = list(parts)
+        for call in self.calls:
+            values.append(call_in_schema_order(call.target, substitute(call.args, Slot, lambda s: values[s.index])))
+        return values[-1]
 
 
 def dropout(x: Tensor, keep: Tensor, p: float) -> Tensor:
@@ -19,22 +40,47 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    masks: list[Tensor],
+    formula: MaskFormula,
     keep: Tensor | None,
     p: float,
     causal: bool,
     scale: float | None,
     grouped: bool,
 ) -> Tensor:
+    """Long attention runs in strips of queries, each computed again in backward, so that its memory stays linear."""
+    if not masks and keep is None:
+        return scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale, enable_gqa=grouped)
     if grouped:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    scores = query @ key.transpose(-1, -2) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    if causal:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if mask is not None:
-        scores = scores + (torch.where(mask, 0.0, -math.inf).to(scores.dtype) if mask.dtype == torch.bool else mask)
-    weights = safe_softmax(scores, -1)  # a row that sees nothing gives zeros
-    return (weights if keep is None else dropout(weights, keep, p)) @ value
+
+    def strip(query: Tensor, key: Tensor, value: Tensor, start: int) -> Tensor:
+        def own(x: Tensor) -> Tensor:
+            return x if x.dim() < 2 or x.shape[-2] == 1 else x.narrow(-2, start, query.shape[-2])
+
+        mask = torch.atleast_2d(formula(list(map(own, masks)))) if masks else None
+        if keep is None and mask is not None and mask.dtype == torch.bool:
+            return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        scores = query @ key.transpose(-1, -2) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+        if causal:
+            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(start)
+        if mask is not None:
+            scores = scores + (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask).to(scores.dtype)
+        weights = safe_softmax(scores, -1)  # a row that sees nothing gives zeros
+        return (weights if keep is None else dropout(weights, own(keep), p)) @ value
+
+    rows = max(_SCORES_AT_ONCE // max(key.shape[:-1].numel(), 1), 32)
+    if rows >= query.shape[-2]:
+        return strip(query, key, value, 0)
+    twice = functools.partial(checkpoint, strip, use_reentrant=False, preserve_rng_state=False)
+    return torch.cat([twice(part, key, value, at * rows) for at, part in enumerate(query.split(rows, -2))], -2)
+
+
+def grouped_product(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """The rows up to each of `ends` times the matching matrix. Rows after the last give zeros."""
+    *runs, rest = x.tensor_split(ends.tolist())
+    products = [run @ matrix for run, matrix in zip(runs, weights, strict=True)]
+    return torch.cat([*products, rest.new_zeros(len(rest), weights.shape[2])])
 
 
 def max_values(x: Tensor, dim: int, keepdim: bool) -> Tensor:
@@ -53,3 +99,8 @@ def overwritten(x: Tensor, new: Tensor | float) -> Tensor:
     """What `copy_` and `fill_` leave in x, which still gets a gradient of zeros."""
     new = torch.as_tensor(new, dtype=x.dtype, device=x.device)
     return torch.where(torch.ones((), dtype=torch.bool, device=x.device), new, x)
+
+
+def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A conversion that autocast adds. The program did not ask for its rounding, so ORT need not do it."""
+    return x.to(dtype)

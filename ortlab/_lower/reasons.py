@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+
+from .._ir.precision import dtype_name
 from .._torch_internals.tracing import is_random, operator_name
 
 _REASONS = {
@@ -25,3 +28,11 @@ def why_unlisted(target: Any) -> str:
     if name.startswith(("linalg_", "fft_")):
         return "ORT has no training kernels for matrix decompositions and Fourier transforms"
     return "it is not among the operators that ortlab has checked in ORT"
+
+
+def wrong_dtype(dtype: torch.dtype) -> str:
+    return f"ORT lacks trustworthy training kernels for {dtype_name(dtype)}"
+
+
+def wrong_device(device: torch.device) -> str:
+    return f"its tensors are on {device.type}, and ortlab runs ORT on the CPU"

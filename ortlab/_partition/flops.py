@@ -19,7 +19,7 @@ def count_flops(name: str, args: Sequence[Any], result: Any) -> Dim:
     if not isinstance(first, torch.Tensor):
         return 0
     written = _size(first.shape)
-    if name in ("linear", "matmul", "mm", "bmm", "mv", "dot", "addmm", "baddbmm"):
+    if name in ("linear", "matmul", "mm", "bmm", "mv", "dot", "grouped_mm", "addmm", "baddbmm"):
         return tidy(2 * written * _size(args[name.endswith(("addmm", "addbmm"))].shape[-1:]))
     if name.startswith("conv") and name.endswith("d"):
         return tidy(2 * (_size(args[0].shape) if "transpose" in name else written) * _size(args[1].shape[1:]))

@@ -1,11 +1,14 @@
 """Runs one node on fake tensors, and records each ATen call in a form that ORT may be able to run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .._ir.fragment import leaves, substitute
+from .._ir.precision import FLOATS
+from .._lower import pure
 from .._lower.reasons import why_unlisted
 from .._lower.table import RULES
 from .._torch_internals import tracing
@@ -16,12 +19,24 @@ from .overwriting import without_writing
 from .stand_ins import REWRITES, STAND_INS
 from .templates import Recorder, Template
 
+_TO_DTYPE = torch.ops.aten.to.dtype
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # unrolled, they would be several times slower
 
 
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What decides, beside its arguments, which ATen calls a node makes."""
+
+    fake_mode: Any
+    owns_first: bool  # a write to the first tensor is made pure
+    autocast: torch.dtype | None
+    is_conversion: bool  # the program itself asks for another dtype
+
+
 class _Tracer:
-    def __init__(self, tensors: Sequence[torch.Tensor], owns_first: bool) -> None:
-        self.recorder, self.owns_first = Recorder(tensors), owns_first
+    def __init__(self, tensors: Sequence[torch.Tensor], setting: Setting) -> None:
+        self.recorder, self.owns_first = Recorder(tensors), setting.owns_first
+        self.autocasts = setting.autocast is not None and not setting.is_conversion
         self.grad_enabled = torch.is_grad_enabled()
 
     def handle(self, target: Any, args: list[Any]) -> Any:
@@ -31,6 +46,8 @@ class _Tracer:
         if written := leaves([args[at] for at in tracing.written_arguments(target)], torch.Tensor):
             return self.overwrite(target, args, written)
         result = fake_result(target, args)
+        if self.autocasts and target is _TO_DTYPE and _is_between_floats(args[0], result):
+            return recorder.record(pure.autocast, [args[0], result.dtype], result)
         if name in STAND_INS and (found := STAND_INS[name](recorder, target, args, result)) is not None:
             return found
         if target not in RULES and name not in _RECURRENT and leaves(result, torch.Tensor):
@@ -40,7 +57,7 @@ class _Tracer:
         return recorder.record(target, args, result)
 
     def expand(self, name: str, run: Callable[[], Any]) -> Any:
-        with tracing.Interceptor(self.handle):
+        with tracing.Interceptor(self.handle), tracing.autocast_reached(self.autocasts):
             return self.recorder.attempt(name, run)
 
     def overwrite(self, target: Any, args: list[Any], written: list[torch.Tensor]) -> Any:
@@ -59,16 +76,19 @@ class _Tracer:
         return tracing.call_in_schema_order(target, args)
 
 
+def _is_between_floats(x: torch.Tensor, result: torch.Tensor) -> bool:
+    return x.dtype != result.dtype and {x.dtype, result.dtype} <= FLOATS
+
+
 def _outline(result: Any) -> list[tuple[Any, ...]]:
     return [(each.dtype, *map(tracing.example_size, each.shape)) for each in leaves(result, torch.Tensor)]
 
 
-def trace_call(
-    run: Callable[[], Any], tensors: Sequence[torch.Tensor], expected: Any, fake_mode: Any, owns_first: bool
-) -> Template:
-    """`expected` is Dynamo's own example of the result. With `owns_first`, a write to the first tensor is made pure."""
-    tracer = _Tracer(tensors, owns_first)
-    with tracing.intercept_aten(fake_mode, tracer.handle):
+def trace_call(run: Callable[[], Any], tensors: Sequence[torch.Tensor], expected: Any, setting: Setting) -> Template:
+    """`expected` is Dynamo's own example of the result."""
+    tracer = _Tracer(tensors, setting)
+    autocast = torch.autocast("cpu", setting.autocast, enabled=setting.autocast is not None, cache_enabled=False)
+    with autocast, tracing.intercept_aten(setting.fake_mode, tracer.handle):
         result = run()
     recorder = tracer.recorder
     if expected is not None and _outline(result) != _outline(expected):

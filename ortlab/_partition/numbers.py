@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from .._ir.precision import HALF
 from .._torch_internals.tracing import is_wrapped_number, operator_name
 from .examples import example_of
 
@@ -40,7 +41,9 @@ def _needs_tensor(node: fx.Node, number: fx.Node) -> bool:
         return isinstance(result, torch.Tensor) and result.dtype != torch.float64
     is_plain_arithmetic = operator_name(node.target) in _ARITHMETIC and len(node.args) == 2 and not node.kwargs
     is_number = is_wrapped or isinstance(example_of(number), torch.SymFloat)
-    return is_number and is_plain_arithmetic and _is_float32(result)
+    # A tensor without axes takes the other operand's dtype, unless that has no axes either.
+    is_half = isinstance(result, torch.Tensor) and result.dtype in HALF and result.is_cpu and result.dim() > 0
+    return is_number and is_plain_arithmetic and (_is_float32(result) or is_half)
 
 
 def pass_floats_as_tensors(graph: fx.Graph) -> None:

@@ -12,9 +12,12 @@ from torch import fx
 
 from .._ir.dims import tidy
 from .._ir.fragment import Meta, Slot, exact_key, leaves, substitute
+from .._ir.precision import HALF
+from .._lower import pure
 from .._torch_internals import tracing
 from .examples import example_of, meta_of, obstacle_of, order_of
-from .interception import trace_call
+from .interception import Setting, trace_call
+from .mask_formulas import fold_masks
 from .masks import draw_mask
 from .nodes import callable_of, is_traceable, name_of, origin_of
 from .numbers import as_tensor, pass_floats_as_tensors
@@ -22,7 +25,8 @@ from .ops import Kind, Op, Storage, Trace, Value
 from .templates import CHANGING_NUMBER, Template
 
 # Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
-_PASS_THROUGH = {"contiguous", "to", "float", "long", "bool", "type", "cpu", "type_as", "flatten", "getitem", "pos"}
+_PASS_THROUGH = {"contiguous", "float", "long", "bool", "cpu", "flatten", "getitem", "pos"}
+_CONVERSIONS = {"to", "type", "type_as", "half", "bfloat16"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
 
@@ -39,7 +43,8 @@ class _Reader:
         self.input_storages: dict[int, Storage] = {}
         self.templates: dict[Hashable, Template | None] = {}
         self.epoch = 0
-        self.autocast = [torch.is_autocast_enabled("cpu")]
+        self.autocast = [torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None]
+        self.autocast_default = torch.get_autocast_dtype("cpu")
         # The examples of these tensors show only their last shape.
         self.reshaped = {
             id(tensor)
@@ -108,7 +113,7 @@ class _Reader:
         if (size := self.as_size(example, None)) is not None and not self.reshaped:
             return size
         if node.target is tracing.ENTER_AUTOCAST:
-            self.autocast.append(bool(args[2:3] != (False,)) if args[0] == "cpu" else self.autocast[-1])
+            self.autocast.append(self.autocast_within(*args))
         elif node.target is tracing.EXIT_AUTOCAST and len(self.autocast) > 1:
             self.autocast.pop()
 
@@ -124,17 +129,23 @@ class _Reader:
                 return self.replace_written(node, made_pure, operands)
             reason = made_pure.whole if made_pure else ""
         refusals = [step.refusal for step in template.steps if step.call.target is not draw_mask]
-        worthwhile = any(not step.refusal and step.view_of is None for step in template.steps) or not any(refusals)
+        work = [step for step in template.steps if step.view_of is None and step.call.target is not pure.autocast]
+        worthwhile = any(not step.refusal for step in work) or not any(refusals)
         if not reason and not template.whole and worthwhile and (template.steps or self.passes_through(node)):
             return _result(template, self.inline(node, template, operands))
         return self.as_written(node, template, operands, reason or template.whole or next(filter(None, refusals), ""))
 
+    def autocast_within(self, device: str, dtype: Any = None, enabled: bool = True, *_: Any) -> torch.dtype | None:
+        """The dtype of CPU autocast inside a `with torch.autocast(...)`, or None if it is off there."""
+        if device != "cpu":
+            return self.autocast[-1]
+        dtype = dtype or self.autocast[-1] or self.autocast_default
+        return dtype if enabled and dtype in HALF else None
+
     def passes_through(self, node: fx.Node) -> bool:
-        return name_of(node) in _PASS_THROUGH or "dropout" in name_of(node)
+        return name_of(node) in _PASS_THROUGH | _CONVERSIONS or "dropout" in name_of(node)
 
     def obstacle(self, node: fx.Node) -> str:
-        if self.autocast[-1]:
-            return "autocast is on, and ORT lacks training kernels for reduced precision"
         results = [self.describe(tensor, ()) for tensor in leaves(example_of(node), torch.Tensor)]
         values = leaves(self.resolve([node.args, node.kwargs]), Value) + results
         return next((value.obstacle for value in values if value.obstacle), "")
@@ -154,11 +165,12 @@ class _Reader:
             plain = substitute((args, kwargs), torch.SymInt | torch.SymFloat | torch.SymBool, lambda s: s.node.expr)
             shared = [[tracing.storage_id(each) for each in tensors].index(tracing.storage_id(own)) for own in tensors]
             arguments = substitute(plain, torch.Tensor, lambda tensor: slots[id(tensor)])
-            key = node.op, node.target, owns_first, exact_key([arguments, layouts, shared])
+            key = node.op, node.target, owns_first, self.autocast[-1], exact_key([arguments, layouts, shared])
             if key not in self.templates:
                 self.templates[key] = None
                 run = partial(callable_of(node, self.module), *args, **kwargs)
-                self.templates[key] = trace_call(run, tensors, example_of(node), self.fake_mode, owns_first)
+                setting = Setting(self.fake_mode, owns_first, self.autocast[-1], name_of(node) in _CONVERSIONS)
+                self.templates[key] = trace_call(run, tensors, example_of(node), setting)
         except Exception:  # whatever fake tensors cannot do is left to PyTorch
             return None
         return self.templates[key]
@@ -243,4 +255,6 @@ def _result(template: Template, slots: list[Value]) -> Any:
 
 def read(module: fx.GraphModule, examples: Sequence[Any]) -> Trace:
     pass_floats_as_tensors(module.graph)
-    return _Reader(module, examples).read()
+    trace = _Reader(module, examples).read()
+    fold_masks(trace)
+    return trace

@@ -116,8 +116,18 @@ def _attention(recorder: Recorder, target: Any, args: list[Any], result: Tensor)
     is_grouped = options[-1]
     batch = broadcast(query.shape[:-2], (*key.shape[:-3], 1) if is_grouped else key.shape[:-2])
     keep = _mask(recorder, query.new_empty([*batch, query.shape[-2], key.shape[-2]]), p) if p else None
-    arguments = [query, key, value, mask, keep, p, *options]
+    arguments = [query, key, value, [] if mask is None else [mask], pure.MaskFormula(), keep, p, *options]
     return _only_for_ort(recorder, pure.attention, arguments, result, tracing.operator_name(target))
+
+
+@_stands_in_for("_grouped_mm", "grouped_mm_fallback")  # PyTorch's, and the one that transformers uses in its place
+def _grouped_product(recorder: Recorder, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+    x, weights, ends, *options = args
+    if target.namespace not in ("aten", "transformers") or ends is None or any(each is not None for each in options):
+        return None
+    if (x.dim(), weights.dim()) != (2, 3) or x.dtype != weights.dtype:
+        return None
+    return _only_for_ort(recorder, pure.grouped_product, [x, weights, ends], result, "grouped_mm")
 
 
 def _with_mean(spread: Any) -> Callable[..., tuple[Tensor, Tensor]]:

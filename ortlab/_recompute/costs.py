@@ -4,6 +4,7 @@ import math
 
 from .._ir.dims import Bindings, Dim, evaluate
 from .._ir.graph import HEAVY, RESHAPES, Graph, Node
+from .._ir.precision import dtype_name
 from .._model.step import TensorInfo
 
 # Rates of two current x86 cores. They are fixed, so that one budget gives one plan on every run.
@@ -28,7 +29,7 @@ class Costs:
 
     def info(self, name: str) -> TensorInfo:
         dtype = self.graph.types[name].dtype
-        return TensorInfo(self.shape(name), str(dtype).removeprefix("torch."), dtype.itemsize)
+        return TensorInfo(self.shape(name), dtype_name(dtype), dtype.itemsize)
 
     def nbytes(self, name: str) -> int:
         return math.prod(self.shape(name)) * self.graph.types[name].dtype.itemsize
@@ -38,6 +39,8 @@ class Costs:
         written = math.prod(self.shape(next(filter(None, node.outputs))))
         if node.op in RESHAPES:
             return 0
+        if node.bodies and node.bodies[0].flops != 0:
+            return evaluate(node.bodies[0].flops, self.bindings)
         if node.op not in HEAVY:
             return written
         first, second = self.shape(node.inputs[0]), self.shape(node.inputs[1])
@@ -46,7 +49,7 @@ class Costs:
         return 2 * written * first[-2 if node.attributes.get("transA") else -1]
 
     def seconds(self, node: Node) -> float:
-        if node.op in HEAVY:
+        if node.is_heavy:
             return _SECONDS_A_NODE + self.flops(node) / _FLOPS_A_SECOND
-        elements = max(math.prod(self.shape(name)) for name in (node.inputs[0], node.outputs[0]))
+        elements = max(math.prod(self.shape(name)) for name in (*node.inputs[:1], node.outputs[0]))
         return _SECONDS_A_NODE + elements * _PASSES.get(node.op, 1) / _ELEMENTS_A_SECOND

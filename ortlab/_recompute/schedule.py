@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .._gradient.joint import SEED
-from .._ir.graph import HEAVY, RESHAPES, SIZES, Node
+from .._ir.graph import RESHAPES, SIZES, Node
+from .._ir.inference import ONNX_TYPES
+from .._ir.precision import COMPUTE
 
 if TYPE_CHECKING:
     from .stash import Dataflow
@@ -48,7 +50,7 @@ def _derivatives_first(order: list[Node]) -> list[Node]:
     for node in order:
         if seeded.intersection(node.inputs):
             seeded.update(node.outputs)
-            if node.op in HEAVY:
+            if node.is_heavy:
                 slot, previous = len(result), ""
             elif node.op not in RESHAPES:
                 previous = node.op
@@ -62,11 +64,23 @@ def _derivatives_first(order: list[Node]) -> list[Node]:
     return result
 
 
+def _widening(narrowing: Node) -> Node:
+    return replace(
+        narrowing,
+        name=f"{narrowing.name}_back",
+        inputs=narrowing.outputs,
+        outputs=narrowing.inputs,
+        attributes={"to": ONNX_TYPES[COMPUTE]},
+    )
+
+
 class Rebuilder:
     """Writes a backward pass, repeating forward nodes just before their results are first read."""
 
-    def __init__(self, flow: "Dataflow", stash: Collection[str]) -> None:
+    def __init__(self, flow: "Dataflow", stash: Collection[str], narrowed: Collection[str]) -> None:
+        """`narrowed` are the values for which the stash holds a half copy."""
         self.flow, self.nodes = flow, list[Node]()
+        self._producer = flow.producer | {name: _widening(flow.narrowings[name]) for name in narrowed}
         self._stash = {*stash, SIZES}
         self._current: dict[str, str] = {}  # a rebuilt value -> its name in this graph
         self._names = set(stash)
@@ -78,11 +92,11 @@ class Rebuilder:
         flow, pending, found = self.flow, list(wanted), set[Node]()
         while pending:
             name = pending.pop()
-            node = None if name in self._stash or name in self._current else flow.producer.get(name)
+            node = None if name in self._stash or name in self._current else self._producer.get(name)
             if node and node not in found:
                 found.add(node)
                 pending.extend(node.inputs)
-        repeated = sorted(found, key=flow.position.__getitem__)
+        repeated = sorted(found, key=lambda node: flow.position[flow.producer[node.outputs[0]]])
         for node in repeated:
             self._repeat(node)
         names = tuple(self._current.get(name, name) for name in wanted)

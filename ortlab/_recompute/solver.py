@@ -9,7 +9,6 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from .._ir.graph import HEAVY
 from .stash import Rebuilt
 from .uses import Use, extra_seconds, shared_buffers, stash_bytes
 
@@ -55,7 +54,7 @@ class Solver:
         needed = {name: self._variable(count * (name in flow.needed), count, size) for name, size in prices.items()}
         rebuilt = {}
         for node in nodes:
-            if repeat_heavy or node.op not in HEAVY:
+            if repeat_heavy or not node.is_heavy:
                 runs = self._variable(0, count, seconds=use.costs.seconds(node))
                 self._at_least += [(needed[name], runs) for name in flow.sources(node.inputs)]
                 for name in node.outputs:

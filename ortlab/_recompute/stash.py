@@ -4,8 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+
 from .._gradient.joint import SEED, Joint
-from .._ir.graph import RESHAPES, Graph, Node, Place, ancestors
+from .._ir.graph import RESHAPES, Graph, Node, Place, Type, ancestors
+from .._ir.inference import ONNX_TYPES
 from .schedule import Rebuilder, backward_order
 
 # Repeating these only widens or relabels a value, so their inputs are always stashed in their place.
@@ -35,6 +38,7 @@ class Dataflow:
                 self.variable.update(node.outputs)
         backward = [name for node in self.graph.nodes if node.place.backward for name in node.inputs]
         self._for_gradients = self.sources(backward + joint.gradients)
+        self.narrowings = {name: self._narrowing(name, dtype) for name, dtype in joint.half.items()}
         self.pinned: list[str] = []  # inputs that are stashed only so that PyTorch can replay the region
 
     @property
@@ -42,7 +46,20 @@ class Dataflow:
         return self._for_gradients + self.pinned
 
     def is_free(self, node: Node) -> bool:
-        return node.op in _FREE or node.outputs[0] not in self.variable
+        return node.op in _FREE or self.graph.is_widening(node) or node.outputs[0] not in self.variable
+
+    def _narrowing(self, name: str, dtype: torch.dtype) -> Node:
+        """The node that gives a value in half. The result has one already."""
+        attributes, place = {"to": ONNX_TYPES[dtype]}, self.producer[name].place
+        own = (
+            node for node in self.forward if (node.op, node.inputs, node.attributes) == ("Cast", (name,), attributes)
+        )
+        self.graph.types[f"{name}_half"] = Type(dtype, self.graph.types[name].shape)
+        return next(own, None) or Node(f"Cast_{name}", "Cast", (name,), (f"{name}_half",), attributes, "", place)
+
+    def stored(self, name: str) -> str:
+        """The tensor that the stash holds for a value."""
+        return self.narrowings[name].outputs[0] if name in self.narrowings else name
 
     def sources(self, names: Iterable[str]) -> list[str]:
         """The values that could be stashed to provide `names` at no cost."""
@@ -61,9 +78,8 @@ class Dataflow:
             if any(name in needed and name in rebuilt for name in node.outputs):
                 repeated.append(node)
                 needed.update(self.sources(node.inputs))
-        return [name for name in [*self.inputs, *self.producer] if name in needed and name not in rebuilt], repeated[
-            ::-1
-        ]
+        stashed = [name for name in [*self.inputs, *self.producer] if name in needed and name not in rebuilt]
+        return stashed, repeated[::-1]
 
     def root(self, name: str) -> str:
         """The value of which this one is a reshape."""
@@ -80,14 +96,19 @@ class Dataflow:
         return backward_order(self)
 
     def cut(self, rebuilt: Rebuilt) -> Halves:
-        stash = self.walk(rebuilt)[0]
+        kept = self.walk(rebuilt)[0]
+        stash = list(dict.fromkeys(map(self.stored, kept)))
         outputs = self._fetch(self.joint.forward_outputs, self.inputs)
         names = [name for name, _ in outputs]
         names += [name for name in stash if name not in names and name not in self.inputs]
-        copies = [node for _, node in outputs if node]
-        forward = replace(self.graph, nodes=ancestors(self.forward + copies, names), inputs=self.inputs, outputs=names)
+        nodes = []
+        for node in self.forward:  # narrowed at once, so that the wide value goes after its last use
+            narrowings = (self.narrowings[name] for name in node.outputs if name in self.narrowings)
+            nodes += [node, *(each for each in narrowings if each not in self.position)]
+        nodes += [copy for _, copy in outputs if copy]
+        forward = replace(self.graph, nodes=ancestors(nodes, names), inputs=self.inputs, outputs=names)
 
-        rebuilder = Rebuilder(self, stash)
+        rebuilder = Rebuilder(self, stash, [name for name in kept if name in self.narrowings])
         gradients = self._fetch(self.joint.gradients, [*stash, SEED])
         for node in *self._backward_order, *(copy for _, copy in gradients if copy):
             rebuilder.add(node)

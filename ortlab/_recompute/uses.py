@@ -24,6 +24,7 @@ class Use:
 
     def buffer(self, name: str) -> tuple[Hashable, int]:
         """What tells the value's memory from all other, and its bytes."""
+        name = self.flow.stored(name)
         return self.buffers.get(name) or ((id(self), name), 0 if name in self.weights else self.costs.nbytes(name))
 
     def stash(self, rebuilt: Rebuilt) -> list[str]:

@@ -159,7 +159,7 @@ class Description:
         if self._timed:
             view.times = self._time(variant, rebuilt, sizes, call.fast)
         if use:
-            view.held = {name: self._held.get((use, name), 0) for name in view.halves.stash}
+            view.held = {name: self._held.get((use, name), 0) for name in use.stash(rebuilt)}
         self.regions[view.id] = view.region()
         forward, result = view.forward(dict(zip(variant.flow.inputs, map(_ids, feeders), strict=True)))
         return self._add(_Piece(forward, result, feeders, view.backward if run.differentiable else None))

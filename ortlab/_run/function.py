@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._torch_internals.tracing import direct_apply, version
 from .replay import run_replay
@@ -68,7 +69,8 @@ def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list
         zeros = torch.zeros(sized.input_shapes[at], dtype=fragment.inputs[at].dtype, device="cpu")
         return zeros.requires_grad_(at in runner.receivers)
 
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    # Only attention's math backend has a second derivative.
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False), sdpa_kernel(SDPBackend.MATH):
         inputs = [stand_in(at) for at in range(len(fragment.inputs))]
         result = run_replay(fragment, inputs, known, sized.bindings)
     wanted = [at for at in runner.receivers if inputs[at].requires_grad]

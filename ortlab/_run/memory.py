@@ -1,7 +1,9 @@
 """The one arena that all sessions allocate from. It keeps freed memory, which spares every step its page faults."""
 
 import contextlib
+import ctypes
 import functools
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +14,7 @@ from .._ir.builder import Builder
 from .._ir.serialize import to_model
 
 _PAST_FIRST_CHUNK = 1 << 12  # floats
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 pooled = True
 
 
@@ -63,3 +66,9 @@ def empty() -> None:
     """Leaves the arena with one untouched chunk, whose index of 32 MiB is no part of any step."""
     release()
     _idle_session(_PAST_FIRST_CHUNK).run(None, {"x": np.zeros(_PAST_FIRST_CHUNK, np.float32)})
+
+
+def trim_heap() -> None:
+    """Returns what PyTorch has freed to the system. ORT's arena cannot reuse it, so it would add to the peak."""
+    if _malloc_trim:
+        _malloc_trim(0)

@@ -7,23 +7,26 @@ from typing import NamedTuple
 
 import torch
 
-from .._errors import OrtlabWarning, StrictError, user_stacklevel
+from .._errors import OrtlabWarning, StrictError, report_own_fault, user_stacklevel
 from .._ir.fragment import Fragment
+from .._ir.regime import Conditions, Regime, hold
+from .._lower.table import Unsupported
 from .._options import Options
 from .._recompute.stash import Rebuilt
 from .._recompute.uses import NOTHING
 from .._recording import Build, Recording
 from .._torch_internals.tracing import private_autograd
 from . import memory
-from .check import Trial
+from .check import Trial, has_zero_gradient
 from .function import run_differentiably
 from .runner import Doubted, Runner
 from .session import is_readable
-from .variant import Sized, Variant
+from .variant import MAX_SIZES, NO_MEMORY, Sized, Variant
 
 MAX_VARIANTS = 16  # for one region: sets of trainable inputs
 MAX_RUNNERS = 8  # for one variant: recompute choices and thread counts
 
+_OUT_OF_MEMORY = MemoryError, torch.OutOfMemoryError  # says nothing about the region, so the next call tries again
 _DOUBTED = "its input holds NaN, infinity or a value out of range, on which an ORT kernel differs from PyTorch's"
 
 
@@ -32,12 +35,22 @@ class RegionRun(NamedTuple):
     rebuilt: Rebuilt
     reason: str
     differentiable: bool
+    is_quicker: bool = False  # PyTorch ran it because fast=True measured that to be quicker
+
+
+class _Key(NamedTuple):
+    wanted: tuple[int, ...]  # the inputs that need a gradient
+    source: str
+    conditions: Conditions  # on the sizes, under which the graph is the right one
 
 
 class Region:
+    """One fragment with all that was built for it. Every place that has the fragment shares it."""
+
     def __init__(self, fragment: Fragment, resident: tuple[bool, ...]) -> None:
         self.fragment, self.resident = fragment, resident
-        self._variants: dict[tuple[tuple[int, ...], str], Variant | str] = {}  # or why there is none
+        self._variants: dict[_Key, Variant | str] = {}  # or why there is none
+        self._keys: dict[tuple[tuple[int, ...], str, tuple[int, ...]], _Key] = {}  # by wanted, source and sizes
 
     def __call__(
         self,
@@ -48,25 +61,28 @@ class Region:
         choose: Callable[[Variant], Rebuilt],
     ) -> tuple[torch.Tensor, RegionRun]:
         wanted = tuple([at for at, each in enumerate(inputs) if each.requires_grad]) if torch.is_grad_enabled() else ()
-        key = wanted, options.source if wanted else ""
-        variant = self._variants.get(key) or self._build(key, recording)
+        source = options.source if wanted else ""
+        key = self._keys.get((wanted, source, sizes)) or self._find(wanted, source, sizes, recording)
+        variant = self._variants[key]
         if isinstance(variant, str):
             return self._in_pytorch(inputs, sizes, variant, options.strict)
         sized = variant.sized(sizes)
-        if sized.has_empty or not all(map(is_readable, inputs)):
-            return self._in_pytorch(inputs, sizes, "one of its tensors has no memory that ORT can read", options.strict)
+        if sized.obstacle or not all(map(is_readable, inputs)):
+            return self._in_pytorch(inputs, sizes, sized.obstacle or NO_MEMORY, options.strict)
         if not sized.holds_indices(inputs):
             return self._in_pytorch(inputs, sizes, "an index is out of range", strict=False)
         rebuilt = choose(variant) if variant.joint.receivers else NOTHING
         try:
-            if not variant.is_checked and (failure := self._check(variant, rebuilt, inputs, sized, recording)):
+            is_due = variant.checks.is_due(sized.elements, recording)
+            if is_due and (failure := self._check(variant, rebuilt, inputs, sized, recording)):
                 self._variants[key] = failure
                 return self._in_pytorch(inputs, sizes, failure, options.strict)
             runner = self._runner(variant, rebuilt, sized, recording)
             if options.fast and not rebuilt and not options.strict:
                 variant.timing = variant.timing or Trial(variant, runner, inputs, sized).measure()
                 if variant.timing.favours_pytorch:
-                    return self._in_pytorch(inputs, sizes, str(variant.timing), strict=False)
+                    result, run = self._in_pytorch(inputs, sizes, str(variant.timing), strict=False)
+                    return result, run._replace(is_quicker=True)
             if runner.receivers:
                 return run_differentiably(runner, sized, *inputs)[0], RegionRun(variant, rebuilt, "", True)
             with torch.no_grad():
@@ -82,24 +98,42 @@ class Region:
         result = self.fragment.run(inputs, self.fragment.bind(sizes))
         return result, RegionRun(None, NOTHING, reason, result.requires_grad)
 
-    def _build(self, key: tuple[tuple[int, ...], str], recording: Recording) -> Variant | str:
-        start, (wanted, source) = time.perf_counter(), key
-        sources = {source for _, source in self._variants}
-        cause = (
-            "the source of gradients changed" if wanted and sources - {source, ""} else "other inputs need gradients"
-        )
+    def _find(self, wanted: tuple[int, ...], source: str, sizes: tuple[int, ...], recording: Recording) -> _Key:
+        bindings = self.fragment.bind(sizes)
+        fitting = (key for key in self._variants if key[:2] == (wanted, source) and hold(key.conditions, bindings))
+        key = next(fitting, None) or self._build(wanted, source, Regime(bindings), recording)
+        if len(self._keys) >= MAX_SIZES:
+            self._keys.clear()
+        self._keys[wanted, source, sizes] = key
+        return key
+
+    def _cause_of_build(self, wanted: tuple[int, ...], source: str) -> str:
+        if any(key[:2] == (wanted, source) for key in self._variants):
+            return "a size passed the limit beyond which it is worked on in parts"
+        if wanted and {key.source for key in self._variants} - {source, ""}:
+            return "the source of gradients changed"
+        return "other inputs need gradients"
+
+    def _build(self, wanted: tuple[int, ...], source: str, regime: Regime, recording: Recording) -> _Key:
+        start, cause = time.perf_counter(), self._cause_of_build(wanted, source)
         try:
-            variant: Variant | str = Variant(self.fragment, self.resident, wanted, source)
+            variant: Variant | str = Variant(self.fragment, self.resident, wanted, source, regime)
+        except Unsupported as reason:
+            variant = _failed(f"its graph could not be built ({reason})", recording)
+        except MemoryError:
+            raise
         except Exception as error:
-            variant = _failed(f"its graph could not be built ({_first_line(error)})", recording)
+            variant = report_own_fault(error, "building a graph")
         if len(self._variants) >= MAX_VARIANTS:
             del self._variants[next(iter(self._variants))]
+            self._keys.clear()
             recording.note(f"A region reached its bound of {MAX_VARIANTS} gradient graphs, and dropped the oldest.")
+        key = _Key(wanted, source, regime.conditions)
         self._variants[key] = variant
         recording.builds.append(
             Build("gradient graph" if wanted else "forward graph", cause, time.perf_counter() - start)
         )
-        return variant
+        return key
 
     def _runner(self, variant: Variant, rebuilt: Rebuilt, sized: Sized, recording: Recording) -> Runner:
         key = rebuilt, variant.threads, memory.pooled
@@ -124,19 +158,21 @@ class Region:
         with private_autograd():
             try:
                 trial = Trial(variant, self._runner(variant, rebuilt, sized, recording), inputs, sized)
-            except Exception as error:
+            except _OUT_OF_MEMORY:
+                raise
+            except Exception as error:  # ORT's errors share no narrower base
                 self.fragment.run([each.detach().clone() for each in inputs], sized.bindings)
                 return _failed(f"ORT could not open it ({_first_line(error)})", recording)
-            expected = trial.in_pytorch()
+            expected = trial.expected()
             try:
                 fault = trial.disagreement(expected)
-            except Doubted:
+            except (Doubted, *_OUT_OF_MEMORY):
                 raise
             except Exception as error:
                 fault = _first_line(error)
         if fault:
             return _failed(f"ORT disagreed with PyTorch when it was checked: {fault}", recording)
-        variant.is_checked = True
+        variant.checks.passed(sized.elements, recording, has_zero_gradient(expected))
         if recording.builds:
             last = recording.builds[-1]
             recording.builds[-1] = Build(last.kind, last.cause, last.seconds + time.perf_counter() - start)

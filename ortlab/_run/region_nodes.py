@@ -50,7 +50,7 @@ class RegionNodes:
         for node in graph.nodes:
             if onnx.SIZES in node.inputs:
                 continue
-            attributes = {key: getattr(value, "op", str(value)) for key, value in node.attributes.items()}
+            attributes = {key: str(value) for key, value in node.attributes.items()}
             if node.place.stands_for not in ("", node.op):
                 attributes["part of"] = node.place.stands_for
             operands = [name for name in node.inputs if name and name not in graph.known]

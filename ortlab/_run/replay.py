@@ -32,6 +32,7 @@ _SAVE_NOTHING = {
     "clone",
     "contiguous",
     "to",
+    pure.autocast.__name__,
     "pad",
     "repeat",
 }
@@ -72,7 +73,7 @@ def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], reside
     count, differentiable = len(fragment.inputs), flow.joint.differentiable
     from_stash = {slot: stash.index(name) for slot, name in enumerate(flow.inputs) if name in stash}
     for slot, call in enumerate(fragment.calls, count):
-        root = flow.root(flow.joint.slots[slot])
+        root = flow.stored(flow.root(flow.joint.slots[slot]))
         if root in stash and root not in flow.inputs and operator_name(call.target) not in _VIEWS:
             from_stash[slot] = stash.index(root)
 
@@ -80,7 +81,7 @@ def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], reside
         """None if the inputs cannot be dropped."""
         unknown, reached = set(dropped), False
         for slot, call in enumerate(fragment.calls, count):
-            if unknown.intersection(each.index for each in leaves(call.args, Slot)):
+            if unknown.intersection(each.index for each in call.slots):
                 if slot in differentiable and not _tolerates(call, unknown, slot in from_stash, differentiable):
                     return None
                 if slot in from_stash:

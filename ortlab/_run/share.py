@@ -15,7 +15,7 @@ def flops_by_place(recording: Recording) -> tuple[int, int]:
     for _, call, site, run in region_runs(recording):
         flops = evaluate(sum(site.flops), call.bindings)
         in_ort += flops if run.variant else 0
-        in_pytorch += 0 if run.variant or run.reason.startswith("fast=True") else flops
+        in_pytorch += 0 if run.variant or run.is_quicker else flops
     for event in recording.events:
         if isinstance(event, GraphCall):
             in_pytorch += sum(evaluate(op.flops, event.bindings) for op in event.program.left_out)

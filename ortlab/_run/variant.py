@@ -1,5 +1,6 @@
 """A fragment built for one set of trainable inputs, and what follows from the sizes of a call."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -7,18 +8,22 @@ from typing import TYPE_CHECKING
 import torch
 
 from .._gradient.derive import derive
-from .._ir.dims import Bindings, evaluate, numel
+from .._ir.dims import Bindings, evaluate, is_static, numel
 from .._ir.fragment import Fragment, Slot, substitute
+from .._ir.regime import Regime
 from .._lower.lowering import index_ranges
 from .._model.units import format_seconds
 from .._recompute.stash import Dataflow, Rebuilt
 from .._recompute.uses import NOTHING
+from .check_schedule import CheckSchedule
 from .replay import plan_replay
 
 if TYPE_CHECKING:
     from .runner import Runner
 
 MAX_SIZES = 256
+NO_MEMORY = "one of its tensors has no memory that ORT can read"
+_MOST_ELEMENTS = 2**31 - 1
 _CLEARLY_QUICKER = 0.9
 _ONE_THREAD_BELOW = 1 << 15  # elements; waking a second thread would take longer than the work
 
@@ -32,7 +37,8 @@ class Sized:
     result_shape: tuple[int, ...]
     input_shapes: tuple[tuple[int, ...], ...]
     ranges: tuple[tuple[int, int, int, int | None], ...]  # input, low, high, ignored
-    has_empty: bool
+    elements: int  # of its values whose sizes are symbolic; at least 1
+    obstacle: str  # why ORT cannot run at these sizes
 
     def holds_indices(self, inputs: Sequence[torch.Tensor]) -> bool:
         for at, low, high, ignored in self.ranges:
@@ -66,17 +72,25 @@ class _Operand:
 
 
 class Variant:
-    def __init__(self, fragment: Fragment, resident: tuple[bool, ...], wanted: tuple[int, ...], source: str) -> None:
+    """The joint graph of a fragment for one set of trainable inputs and one regime of sizes. Its region keeps it."""
+
+    def __init__(
+        self, fragment: Fragment, resident: tuple[bool, ...], wanted: tuple[int, ...], source: str, regime: Regime
+    ) -> None:
         self.fragment, self.resident, self.wanted = fragment, resident, wanted
-        self.joint = derive(fragment, wanted, source)
+        self.joint = derive(fragment, wanted, source, regime)
         self.flow = Dataflow(self.joint)
-        replay = plan_replay(fragment, self.flow, self.flow.walk(NOTHING)[0], resident)
+        replay = plan_replay(fragment, self.flow, list(map(self.flow.stored, self.flow.walk(NOTHING)[0])), resident)
         self.flow.pinned = [self.flow.inputs[at] for at in replay.kept]
         self.runners: dict[tuple[Rebuilt, int, bool], Runner] = {}
-        self.is_checked = False
+        self.checks = CheckSchedule()
         self.timing: Timing | None = None  # measured with fast=True
         sizes = [numel(meta.shape) for meta in fragment.metas]
         self._is_small = all(isinstance(size, int) and size < _ONE_THREAD_BELOW for size in sizes)
+        graph = self.joint.graph
+        self._counts = {
+            numel(graph.types[name].shape) for node in graph.nodes for name in (*node.inputs, *node.outputs) if name
+        }
         self._sized: dict[tuple[int, ...], Sized] = {}
         operands = [_Operand(slot, meta.shape, meta.dtype) for slot, meta in enumerate(fragment.metas)]
         self._ranges = [
@@ -107,6 +121,11 @@ class Variant:
             (each.index.slot, evaluate(each.low, bindings), evaluate(each.high, bindings), each.ignored)
             for each in self._ranges
         ]
-        return Sized(
-            bindings, table, shapes[-1], tuple(shapes[:-1]), tuple(ranges), min(values.values(), default=1) < 1
-        )
+        largest, obstacle = max((evaluate(count, bindings) for count in self._counts), default=0), ""
+        if min(values.values(), default=1) < 1:
+            obstacle = NO_MEMORY
+        elif largest > _MOST_ELEMENTS:
+            obstacle = f"one of its tensors has {largest:,} elements, more than ORT's kernels can index"
+        changing = (meta.shape for meta in fragment.metas if not is_static(meta.shape))
+        elements = max(1, sum(math.prod(values[dim] for dim in shape) for shape in changing))
+        return Sized(bindings, table, shapes[-1], tuple(shapes[:-1]), tuple(ranges), elements, obstacle)

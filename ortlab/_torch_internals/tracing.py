@@ -145,6 +145,11 @@ def intercept_aten(fake_mode: Any, handle: Callable[[Any, list[Any]], Any]) -> I
         yield
 
 
+def autocast_reached(is_on: bool) -> Any:
+    """Autocast comes before a dispatch mode, so calls that the mode itself makes would pass it by."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutocastCPU, not is_on)
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply` without the Python around it, which only serves torch.func transforms."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -31,11 +31,19 @@ def t5():
     return hub.T5ForConditionalGeneration(config), text()
 
 
-def mixtral():
-    config = hub.MixtralConfig(
-        num_key_value_heads=1, num_local_experts=3, experts_implementation="eager", **_SIZES, **_TOKENS
-    )
+def mixtral(**options):
+    config = hub.MixtralConfig(num_key_value_heads=1, **{"num_local_experts": 4} | options, **_SIZES, **_TOKENS)
     return hub.MixtralForCausalLM(config), text()
+
+
+def mixtral_with_a_loop():
+    return mixtral(experts_implementation="eager")
+
+
+def qwen3_moe():
+    experts = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    config = hub.Qwen3MoeConfig(num_key_value_heads=1, **experts, **_SIZES, **_TOKENS)
+    return hub.Qwen3MoeForCausalLM(config), text()
 
 
 def _images():

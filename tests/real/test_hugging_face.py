@@ -12,7 +12,7 @@ from . import models
 from .models import share_outside_pytorch, training_step
 
 
-@pytest.mark.parametrize("name", ["t5", "vit", "resnet", "whisper", "mixtral"])
+@pytest.mark.parametrize("name", ["t5", "vit", "resnet", "whisper", "mixtral_with_a_loop"])
 def test_a_training_step(name):
     model, batch = getattr(models, name)()
     twins = Twins(model.train())

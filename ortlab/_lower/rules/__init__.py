@@ -5,6 +5,7 @@ from . import (  # noqa: F401
     arithmetic,
     attention,
     convolution,
+    experts,
     factories,
     functions,
     indexing,

@@ -1,13 +1,23 @@
-"""Scaled dot-product attention, written out."""
+"""Scaled dot-product attention: written out where it is short, and in tiles where it is long."""
 
+import functools
 import math
+from collections.abc import Sequence
 
 import torch
 
 from ..._ir.builder import Builder, Term
+from ..._ir.dims import Shape, broadcast, numel
+from ..._ir.fragment import Slot, substitute
+from ..._ir.graph import Type
+from ..._ir.precision import COMPUTE
 from .. import pure
-from ..table import require, rule
+from ..table import RULES, require, rule
+from ..tiles import Mask, TiledAttention
 from .activations import dropout
+
+# Up to either of these, the weights are no larger than a few activations, and keeping them is quicker.
+_FEW_QUERIES, _FEW_KEYS = 64, 256
 
 
 def _share_heads(x: Term, heads: int) -> Term:
@@ -19,29 +29,22 @@ def _share_heads(x: Term, heads: int) -> Term:
     return repeated.reshape(*batch, heads, length, width)
 
 
-@rule(pure.attention)
-def attention(
-    g: Builder,
-    query: Term,
-    key: Term,
-    value: Term,
-    mask: Term | None,
-    keep: Term | None,
-    p: float,
-    causal: bool,
-    scale: float | None,
-    grouped: bool,
+def _combined(formula: pure.MaskFormula, parts: Sequence[Term]) -> Term:
+    g, terms = parts[0].g, list(parts)
+    result = g.result
+    for call in formula.calls:
+        g.result = Type(call.meta.dtype, broadcast(*(terms[slot.index].shape for slot in call.slots)))
+        arguments = substitute(call.args, Slot, lambda slot: terms[slot.index])
+        terms.append(RULES[call.target].lower(g, *arguments).cast(call.meta.dtype))
+    g.result = result
+    return terms[-1]
+
+
+def _written_out(
+    query: Term, key: Term, value: Term, mask: Term | None, keep: Term | None, p: float, causal: bool, scale: float
 ) -> Term:
-    require(not (causal and mask), "it has both a mask and is_causal")
-    if grouped:
-        key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
-    scores = g.op("MatMul", query, key.swap(-1, -2))
-    width = query.shape[-1]
-    if scale is None and not isinstance(width, int):
-        scores = scores / g.lift(width, torch.float32).apply("Sqrt")
-    else:
-        scores = scores * (1 / math.sqrt(width) if scale is None else scale)
-    alive = None
+    g, alive = query.g, None
+    scores = g.op("MatMul", query, key.swap(-1, -2)) * scale
     if causal:
         blocked = g.full(scores.shape[-2:], -math.inf)
         scores = scores + g.op("Trilu", blocked, g.lift(1, torch.int64), upper=1)
@@ -51,6 +54,57 @@ def attention(
         scores = scores + g.where(alive, mask, 0)
     weights = scores.apply("Softmax", axis=-1)
     mixed = g.op("MatMul", dropout(g, weights, keep, p) if keep else weights, value)
+    return mixed * alive.cast(COMPUTE) if alive else mixed
+
+
+def _with_four_axes(x: Term, batch: Shape, may_broadcast: bool = False) -> Term:
+    """`batch` has two axes or more; all but its last become one."""
+    shape = (1,) * (len(batch) + 2 - x.rank) + x.shape
+    samples = shape[:-3] if may_broadcast and numel(shape[:-3]) == 1 else batch[:-1]
+    full = (*samples, shape[-3] if may_broadcast else batch[-1], *shape[-2:])
+    return x.reshape(*shape).expand(full).reshape(numel(samples), *full[-3:])
+
+
+@rule(pure.attention)
+def attention(
+    g: Builder,
+    query: Term,
+    key: Term,
+    value: Term,
+    masks: Sequence[Term],
+    formula: pure.MaskFormula,
+    keep: Term | None,
+    p: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Term:
+    require(not (causal and masks), "it has both a mask and is_causal")
+    if grouped:
+        key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
+    queries, keys, width = query.shape[-2], key.shape[-2], query.shape[-1]
+    if scale is None and not isinstance(width, int):
+        query, scale = query / g.lift(width, COMPUTE).apply("Sqrt"), 1.0
+    scale = 1 / math.sqrt(width) if scale is None else float(scale)
+    is_learned = any(mask.name in g.trainable for mask in masks)  # its gradient is as large as the weights
+    if is_learned or not (g.exceeds(keys, _FEW_KEYS) and g.exceeds(queries, _FEW_QUERIES)):
+        mixed = _written_out(query, key, value, _combined(formula, masks) if masks else None, keep, p, causal, scale)
+        doubted = [mixed]
+    else:
+        batch = broadcast((1, 1), g.result.shape[:-2])
+        mask = None
+        if causal:
+            places = g.arange(queries).reshape(1, 1, queries, 1), g.arange(keys).reshape(1, 1, 1, keys)
+            mask = Mask([each.cast(torch.int32) for each in places], lambda parts: parts[0] >= parts[1])
+        elif masks:
+            parts = [_with_four_axes(each, batch, may_broadcast=True) for each in masks]
+            mask = Mask(parts, functools.partial(_combined, formula))
+        query, key, value = (_with_four_axes(each, batch) for each in (query, key, value))
+        rows = TiledAttention(
+            query, key, value, mask, keep and _with_four_axes(keep, batch), 1 / (1 - p), scale
+        ).lower()
+        mixed = rows.swap(1, 2).reshape(*g.result.shape)
+        doubted = [rows, key, value]  # in PyTorch, even a hidden NaN spreads
     # Where infinite operands leave a row with only -inf, PyTorch gives zeros.
-    g.doubts.append(mixed.reduce("ReduceSum", range(mixed.rank)).name)
-    return mixed * alive.cast(torch.float32) if alive else mixed
+    g.doubts += [each.reduce("ReduceSum", range(each.rank)).name for each in doubted]
+    return mixed

@@ -6,6 +6,7 @@ import torch
 
 from ..._ir.builder import Builder, Term
 from ..._ir.dims import broadcast, numel
+from ..._ir.precision import COMPUTE
 from ..table import require, rule
 
 
@@ -14,7 +15,7 @@ def _as_matrix(x: Term) -> Term:
 
 
 def _floats_only(g: Builder) -> None:
-    require(g.result.dtype == torch.float32, "ORT's matrix products are for floats")
+    require(g.result.dtype == COMPUTE, "ORT's matrix products are for floats")
 
 
 @rule("linear")

@@ -5,14 +5,17 @@ from typing import Any
 import torch
 
 from ..._ir.builder import Builder, Term
-from ..._ir.dims import numel
+from ..._ir.dims import Dim, numel, replaced, tidy
 from ..._ir.graph import Type
+from ..._ir.precision import COMPUTE
+from ..strips import cross_entropy_in_strips
 from ..table import IndexRange, require, rule
 from .activations import along_last_axis, log_sigmoid
 from .arithmetic import clip, divide, log1p
 
-FLOAT = torch.float32
 NONE, MEAN, SUM = range(3)
+_FEW_CLASSES = 256  # up to which a second copy of the logits is no larger than an activation
+_LONGEST_SHIFT = 8
 
 
 def _reduce(losses: Term, reduction: int) -> Term:
@@ -66,19 +69,53 @@ def nll_loss(g: Builder, scores: Term, target: Term, weight: Term | None, reduct
     return labels.reduce(labels.weigh(-picked.reshape(*labels.safe.shape)), reduction)
 
 
+def _before_shift(rows: Term) -> tuple[Term, int, Dim, Dim] | None:
+    """If the rows are a slice like `logits[:, :-1]`: the whole logits, and the slice's axis, start and length."""
+    g, name, producers = rows.g, rows.name, rows.g.graph.producers()
+    while (node := producers.get(name)) and node.op == "Reshape":
+        name = node.inputs[0]
+    if node is None or node.op != "Slice":
+        return None
+    whole, part = g.term(node.inputs[0]), g.term(name)
+    (start, *_), _, (axis, *others), steps = (g.graph.known[each] for each in node.inputs[1:])
+    dropped = tidy(whole.shape[axis] - part.shape[axis])
+    is_shift = not others and steps == (1,) and isinstance(dropped, int) and dropped <= _LONGEST_SHIFT
+    keeps_classes = axis < whole.rank - 1 and whole.shape[-1] == rows.shape[1]
+    return (whole, axis, start, part.shape[axis]) if is_shift and keeps_classes else None
+
+
+def _in_strips(rows: Term, labels: _Labels, weight: Term | None, smoothing: float) -> Term:
+    g, classes = rows.g, rows.shape[1]
+    own = labels.weigh(g.full(labels.safe.shape, 1 - smoothing))
+    spread = (weight.detach() if weight else g.full([classes], 1)) * smoothing / classes if smoothing else None
+    shift = _before_shift(rows)
+    if shift is None:
+        return cross_entropy_in_strips(rows, labels.safe, own, spread)
+    # The slice would be a second copy, so every position gets a loss, and the slice is taken from those.
+    whole, axis, start, length = shift
+    places, none = whole.shape[:-1], (0,) * (whole.rank - 1)
+    kept = replaced(places, axis, length)
+    around = replaced(none, axis, start), replaced(none, axis, places[axis] - length - start)
+    safe, own = (each.reshape(*kept).pad(*around).reshape(numel(places)) for each in (labels.safe, own))
+    losses = cross_entropy_in_strips(whole.reshape(numel(places), classes), safe, own, spread)
+    return losses.reshape(*places).narrow(axis, start, length).reshape(rows.shape[0])
+
+
 @rule("cross_entropy_loss", ranges=_label_range)
 def cross_entropy(
     g: Builder, logits: Term, target: Term, weight: Term | None, reduction: int, ignored: int, smoothing: float
 ) -> Term:
     rows = _classes_last(logits)
     require(0 <= smoothing <= 1, "its label_smoothing is out of range")
-    if target.dtype == FLOAT:
+    if target.dtype == COMPUTE:
         wanted = _classes_last(target)
-        wanted = wanted * (1 - smoothing) + g.lift(smoothing, FLOAT) / rows.shape[1] if smoothing else wanted
+        wanted = wanted * (1 - smoothing) + g.lift(smoothing, COMPUTE) / rows.shape[1] if smoothing else wanted
         terms = along_last_axis("LogSoftmax", rows, -1) * wanted
         return _reduce(-(terms * weight if weight else terms).sum([1]), reduction).reshape(*g.result.shape)
     labels = _Labels(target, weight, ignored)
-    results = [Type(FLOAT, labels.safe.shape), Type(FLOAT, rows.shape)]
+    if g.exceeds(rows.shape[1], _FEW_CLASSES):
+        return labels.reduce(_in_strips(rows, labels, weight, smoothing), reduction)
+    results = [Type(COMPUTE, labels.safe.shape), Type(COMPUTE, rows.shape)]
     losses = labels.weigh(g.multi("SoftmaxCrossEntropyLoss", [rows, labels.safe], results, reduction="none")[0])
     if smoothing:
         logs = along_last_axis("LogSoftmax", rows, -1)
@@ -89,21 +126,21 @@ def cross_entropy(
 
 @rule("mse_loss")
 def mse_loss(g: Builder, x: Term, target: Term, reduction: int) -> Term:
-    error = x.cast(FLOAT) - target.cast(FLOAT)
+    error = x.cast(COMPUTE) - target.cast(COMPUTE)
     return _reduce(error * error, reduction)
 
 
 @rule("l1_loss")
 def l1_loss(g: Builder, x: Term, target: Term, reduction: int) -> Term:
-    return _reduce((x.cast(FLOAT) - target.cast(FLOAT)).apply("Abs"), reduction)
+    return _reduce((x.cast(COMPUTE) - target.cast(COMPUTE)).apply("Abs"), reduction)
 
 
 def _huber(x: Term, target: Term, delta: float) -> Term:
-    g, error = x.g, x.cast(FLOAT) - target.cast(FLOAT)
+    g, error = x.g, x.cast(COMPUTE) - target.cast(COMPUTE)
     size = error.apply("Abs")
     losses = g.where(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta)
     return losses.with_gradient(
-        (error, lambda dy: dy * g.op("Clip", error, g.lift(-delta, FLOAT), g.lift(delta, FLOAT)))
+        (error, lambda dy: dy * g.op("Clip", error, g.lift(-delta, COMPUTE), g.lift(delta, COMPUTE)))
     )
 
 
@@ -121,7 +158,7 @@ def smooth_l1_loss(g: Builder, x: Term, target: Term, reduction: int, beta: floa
 
 @rule("binary_cross_entropy")
 def binary_cross_entropy(g: Builder, x: Term, target: Term, weight: Term | None, reduction: int) -> Term:
-    require(all(each.dtype == FLOAT for each in (x, target, weight) if each), "its dtypes differ")
+    require(all(each.dtype == COMPUTE for each in (x, target, weight) if each), "its dtypes differ")
     require(x.shape == target.shape, "its shapes differ")
     for each in x, target:  # PyTorch raises unless both are probabilities
         g.doubts.append((each * (1 - each)).apply("Sqrt").reduce("ReduceSum", range(x.rank)).name)
@@ -137,7 +174,7 @@ def binary_cross_entropy(g: Builder, x: Term, target: Term, weight: Term | None,
 def binary_cross_entropy_with_logits(
     g: Builder, x: Term, target: Term, weight: Term | None, positive: Term | None, reduction: int
 ) -> Term:
-    require(all(each.dtype == FLOAT for each in (x, target, weight, positive) if each), "its dtypes differ")
+    require(all(each.dtype == COMPUTE for each in (x, target, weight, positive) if each), "its dtypes differ")
     logs = log_sigmoid(g, x)
     losses = (1 - target) * x - (logs * ((positive - 1) * target + 1) if positive else logs)
     return _reduce(losses * weight if weight else losses, reduction)

@@ -1,0 +1,69 @@
+"""A fragment as the check runs it in PyTorch: in a chosen precision, and in little memory."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ir.fragment import Fragment, substitute
+from .._ir.precision import FLOATS
+
+_CROSS_ENTROPY = torch.ops.aten.cross_entropy_loss.default
+_STRIP = 1 << 19  # elements
+_NONE, _MEAN = 0, 1
+
+
+def reference_of(fragment: Fragment, dtype: torch.dtype | None) -> Fragment:
+    """With a dtype, every float that the fragment names becomes that."""
+
+    def widened(named: torch.dtype) -> torch.dtype:
+        return dtype if dtype and named in FLOATS else named
+
+    calls = [replace(call, args=substitute(call.args, torch.dtype, widened)) for call in fragment.calls]
+    lean = [replace(call, target=_cross_entropy) if call.target is _CROSS_ENTROPY else call for call in calls]
+    return Fragment(fragment.inputs, tuple(lean))
+
+
+def _cross_entropy(
+    logits: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int, smoothing: float
+) -> Tensor:
+    """PyTorch's own holds three more tensors as large as the logits, which would be the peak of a whole run."""
+    if logits.dim() != 2 or labels.is_floating_point() or logits.numel() <= _STRIP:
+        return _CROSS_ENTROPY(logits, labels, weight, reduction, ignored, smoothing)
+
+    def of_strip(strip: Tensor, rows: slice) -> Tensor:
+        return _CROSS_ENTROPY(strip, labels[rows], weight, _NONE, ignored, smoothing)
+
+    losses = _ByStrips.apply(logits, of_strip)
+    if reduction != _MEAN:
+        return losses if reduction == _NONE else losses.sum()
+    counted = labels[labels != ignored]
+    return losses.sum() / (len(counted) if weight is None else weight[counted].sum())
+
+
+def _strips(x: Tensor) -> list[slice]:
+    rows = max(_STRIP // x.shape[1], 1)
+    return [slice(start, start + rows) for start in range(0, len(x), rows)]
+
+
+class _ByStrips(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.function = function
+        result = x.new_empty(len(x))
+        for rows in _strips(x):
+            result[rows] = function(x[rows], rows)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        result = torch.empty_like(x)
+        for rows in _strips(x):
+            with torch.enable_grad():
+                strip = x[rows].detach().requires_grad_()
+                result[rows] = torch.autograd.grad(ctx.function(strip, rows), strip, grad[rows])[0]
+        return result, None
