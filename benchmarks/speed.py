@@ -1,8 +1,9 @@
 """Times ortlab beside eager PyTorch and torch.compile, taking turns, and prints a Markdown table.
 
-    python -m benchmarks.speed [--eval] [--only CONTENDER] [--baseline CONTENDER] [WORKLOAD ...]
+    python -m benchmarks.speed [--eval] [--only CONTENDER] [--baseline CONTENDER] [--jobs | NAME ...]
 
-Each cell is the median speed-up over the baseline, by default eager PyTorch, with its quartiles.
+Each cell is the median speed-up over the baseline, by default eager PyTorch, with its quartiles. For ortlab the level
+speed-up follows, which holds on other processors too: see benchmarks/level.py.
 """
 
 import argparse
@@ -11,13 +12,24 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import ortlab
-from benchmarks import workloads
+from benchmarks import jobs, workloads
+from benchmarks.level import level_factor, product_lead
 from ortlab._ort_internals import ort
+
+Arguments = Sequence[Tensor] | jobs.Batch
+
+
+def checkpointed(model: Any) -> nn.Module:
+    model.gradient_checkpointing_enable({"use_reentrant": False})  # transformers' own
+    return model
+
 
 CONTENDERS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "eager": lambda model: model,
@@ -25,6 +37,7 @@ CONTENDERS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "fast": lambda model: ortlab.wrap(model, fast=True),
     "gradients=torch": lambda model: ortlab.wrap(model, gradients="torch"),
     "torch.compile": torch.compile,  # type: ignore[dict-item]
+    "checkpoint": checkpointed,
     "cheap": lambda model: ortlab.wrap(model, recompute="cheap"),
     "50%": lambda model: ortlab.wrap(model, recompute="50%"),
     "layers": lambda model: ortlab.wrap(model, recompute="layers"),
@@ -33,75 +46,69 @@ DEFAULT = ["ortlab", "fast", "torch.compile"]
 TURN_SECONDS = 0.1
 
 
-def step(model: nn.Module, args: Sequence[Tensor]) -> float:
+def build(name: str) -> tuple[nn.Module, Arguments]:
+    return workloads.build(name) if name in workloads.NAMES else jobs.build(name)
+
+
+def step(model: nn.Module, args: Arguments) -> float:
     model.zero_grad()
     start = time.perf_counter()
     with torch.set_grad_enabled(model.training):
-        loss = model(*args)
+        loss = model(**args).loss if isinstance(args, dict) else model(*args)
     if model.training:
         loss.backward()
     return time.perf_counter() - start
 
 
-def turn(model: nn.Module, args: Sequence[Tensor], repeats: int = 1) -> float:
+def turn(model: nn.Module, args: Arguments, repeats: int = 1) -> float:
     time.sleep(0.05)  # the other side's threads stop spinning
     step(model, args)
     return statistics.median(step(model, args) for _ in range(repeats))
 
 
-def matrix_rate() -> float:
-    """The best FLOP/s that either engine reaches on one large product."""
-    layer, x = nn.Linear(2048, 2048, bias=False).eval(), torch.randn(2048, 2048)
-    return 2 * 2048**3 / min(turn(each, [x]) for each in (layer, ortlab.wrap(layer)) for _ in range(5))
-
-
-def product_flops(model: nn.Module, args: Sequence[Tensor]) -> int:
-    """Of matrix products and convolutions, by PyTorch's count, with attention and LSTMs written out."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.utils.flop_counter import FlopCounterMode
-
-    with (
-        sdpa_kernel(SDPBackend.MATH),
-        torch.backends.mkldnn.flags(enabled=False),
-        FlopCounterMode(display=False) as counter,
-    ):
-        step(model, args)
-    return counter.get_total_flops()
-
-
-def measure(name: str, contenders: Sequence[str], options: argparse.Namespace, rate: float) -> dict[str, float]:
-    plain, args = workloads.build(name)
-    baseline = CONTENDERS[options.baseline](plain.train(not options.eval))
-    models = {each: CONTENDERS[each](copy.deepcopy(plain)) for each in contenders}
+def measure(name: str, contenders: Sequence[str], options: argparse.Namespace) -> dict[str, float]:
+    plain, args = build(name)
+    models = {each: CONTENDERS[each](copy.deepcopy(plain.train(not options.eval))) for each in contenders}
+    baseline = CONTENDERS[options.baseline](plain)
     first = {each: step(model, args) for each, model in models.items()}
     repeats = max(1, round(TURN_SECONDS / turn(baseline, args)))
     times = [[turn(model, args, repeats) for model in (baseline, *models.values())] for _ in range(options.rounds)]
-    seconds, floor = statistics.median(row[0] for row in times), product_flops(plain, args) / rate
-    cells, medians = [name, f"{seconds * 1e3:.3g}", f"{floor * 1e3:.3g}"], {}
-    for column, each in enumerate(contenders, 1):
+    cells, medians = [name, f"{statistics.median(row[0] for row in times) * 1e3:.4g}"], {}
+    for column, (each, model) in enumerate(models.items(), 1):
         low, medians[each], high = statistics.quantiles([row[0] / row[column] for row in times], n=4)
-        cells.append(f"**{medians[each]:.2f}** ({low:.2f}–{high:.2f})")
+        cells.append(f"{medians[each]:.2f} ({low:.2f}–{high:.2f})")
+        if has_level(each, options):
+            factor = level_factor(partial(step, baseline, args), partial(step, model, args))
+            medians[f"{each}, level"] = medians[each] * factor
+            cells.append(f"**{medians[each] * factor:.2f}**")
     print("|", " | ".join([*cells, " / ".join(f"{each:.1f}" for each in first.values())]), "|", flush=True)
     return medians
+
+
+def has_level(contender: str, options: argparse.Namespace) -> bool:
+    return options.baseline == "eager" and contender not in ("eager", "checkpoint", "torch.compile")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=workloads.NAMES)
+    parser.add_argument("--jobs", action="store_true", help="the pretrained models of benchmarks/jobs.py")
     parser.add_argument("--only", action="append", choices=CONTENDERS, help=f"default: {', '.join(DEFAULT)}")
     parser.add_argument("--baseline", choices=CONTENDERS, default="eager")
     parser.add_argument("--eval", action="store_true", help="eval mode under no_grad")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    contenders, rate = options.only or DEFAULT, matrix_rate()
+    contenders = options.only or DEFAULT
     warnings.simplefilter("ignore")
     versions = f"torch {torch.__version__}, ORT {ort.__version__}"
-    print(f"{versions}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n")
-    header = ["workload", f"{options.baseline}, ms", "floor, ms", *contenders, "first step, s"]
+    print(f"{versions}, {torch.get_num_threads()} threads; ORT's products lead by {product_lead():.2f}\n")
+    columns = [column for each in contenders for column in ([each, "level"] if has_level(each, options) else [each])]
+    header = ["workload", f"{options.baseline}, ms", *columns, "first step, s"]
     print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
-    rows = [measure(name, contenders, options, rate) for name in options.workloads]
-    means = [f"**{statistics.geometric_mean(row[each] for row in rows):.2f}**" for each in contenders]
-    print("| geometric mean | | |", " | ".join(means), "| |")
+    names = (*jobs.PADDED, *jobs.DENSE) if options.jobs else options.workloads
+    rows = [measure(name, contenders, options) for name in names]
+    means = [f"**{statistics.geometric_mean(row[each] for row in rows):.2f}**" for each in rows[0]]
+    print("| geometric mean | |", " | ".join(means), "| |")
 
 
 if __name__ == "__main__":

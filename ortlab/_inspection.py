@@ -6,6 +6,7 @@ import torch
 
 from ._capture.state import state_of
 from ._errors import OrtlabError
+from ._fitness import misfit_of
 from ._ir.fragment import leaves
 from ._model.step import Step
 from ._recompute.choosing import choose
@@ -38,6 +39,7 @@ def describe(wrapped: torch.nn.Module, *, recompute: Any = None, timed: bool = F
         gradients=state.engine.options.source,
         ort_operators=description.ort_operators,
         notes=tuple(recording.notes),
+        misfit=misfit_of(state.model),
     )
 
 

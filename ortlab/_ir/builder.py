@@ -184,6 +184,15 @@ class Builder:
         finally:
             self.graph.nodes, self._outermost = outer, outermost
 
+    @contextlib.contextmanager
+    def standing_for(self, operator: str) -> Iterator[None]:
+        """New nodes are shown, and named in plans, as parts of this operator."""
+        own, self.place = self.place, replace(self.place, stands_for=operator)
+        try:
+            yield
+        finally:
+            self.place = own
+
     def parameter(self, kind: Type) -> Term:
         self._count += 1
         self.graph.types[name := f"parameter_{self._count}"] = kind

@@ -35,7 +35,12 @@ def cross_entropy_in_strips(logits: Term, labels: Term, own: Term, spread: Term 
             dense = probabilities * (at_label + dy * total) - dy * spread if spread else probabilities * at_label
             return [g.op("ScatterElements", dense, labels, -at_label, axis=1, reduction="add").cast(stored.dtype)]
 
-        (strips,) = scan(of_strip, [*operands, _in_strips(dy.reshape(rows, 1), classes)], flops=2 * numel(logits.shape))
+        with g.standing_for("SoftmaxCrossEntropyLossGrad"):
+            (strips,) = scan(
+                of_strip, [*operands, _in_strips(dy.reshape(rows, 1), classes)], flops=2 * numel(logits.shape)
+            )
         return strips.reshape(rows, classes).cast(COMPUTE)
 
-    return scan(losses, operands, flops=numel(logits.shape))[0].reshape(rows).with_gradient((logits, gradient))
+    with g.standing_for("SoftmaxCrossEntropyLoss"):
+        (strips,) = scan(losses, operands, flops=numel(logits.shape))
+    return strips.reshape(rows).with_gradient((logits, gradient))

@@ -78,8 +78,14 @@ class TiledAttention:
 
     def lower(self) -> Term:
         """The result as [batch, length, heads, width]."""
-        mixed = self._forward()
-        gradients = functools.cache(lambda dy: self._backward(dy, mixed))
+        with self.g.standing_for("Attention"):
+            mixed = self._forward()
+
+        @functools.cache
+        def gradients(dy: Term) -> list[Term]:
+            with self.g.standing_for("AttentionGrad"):
+                return self._backward(dy, mixed)
+
         return mixed.with_gradient(
             (self.query, lambda dy: gradients(dy)[0]),
             (self.key, lambda dy: gradients(dy)[1]),

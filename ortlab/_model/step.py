@@ -73,6 +73,20 @@ class Region:
 
 
 @dataclass(frozen=True, slots=True)
+class Misfit:
+    """Weights of a device or dtype that ORT cannot read."""
+
+    kind: str  # completes "its weights are ..."
+    share: float  # of the model's weights
+    reason: str  # as its operators give it
+    cure: str  # completes "To train it in ORT, ..."
+
+    def __str__(self) -> str:
+        subject = "Its weights are" if self.share == 1 else f"{min(max(self.share, 0.01), 0.99):.0%} of its weights are"
+        return f"{subject} {self.kind}. To train it in ORT, {self.cure}."
+
+
+@dataclass(frozen=True, slots=True)
 class Step:
     """Forward nodes in the order they ran, then backward nodes in the order they run."""
 
@@ -85,6 +99,7 @@ class Step:
     gradients: str  # who derived the backward graphs: "ort" or "torch"
     ort_operators: int  # PyTorch operators of the forward pass that ORT ran
     notes: tuple[str, ...] = ()
+    misfit: Misfit | None = None
 
     @property
     def stashed_bytes(self) -> int:

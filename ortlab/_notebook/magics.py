@@ -49,7 +49,7 @@ class OrtMagics(Magics):
                 model, recompute=spec, fast=flags.fast, strict=flags.strict, gradients=flags.gradients
             )
         self._rebind(flags.model, wrapped)
-        print(f"{flags.model} now runs on ONNX Runtime, with the same weights. To go back: %ort_unwrap {flags.model}")
+        print(_wrapped_message(flags.model, wrapped))
 
     @line_magic
     @no_var_expand
@@ -260,6 +260,16 @@ class OrtMagics(Magics):
                 notebook[name] = model
 
         return step
+
+
+def _wrapped_message(name: str, model: Any) -> str:
+    from .._fitness import misfit_of
+
+    misfit, way_back = misfit_of(model), f"To go back: %ort_unwrap {name}"
+    if misfit is None:
+        return f"{name} now runs on ONNX Runtime, with the same weights. {way_back}"
+    place = "PyTorch will run it, not" if misfit.share == 1 else "only a part of it will run on"
+    return f"{name} is wrapped, but {place} ONNX Runtime. {misfit} {way_back}"
 
 
 def _require_wrapped(target: Target) -> None:

@@ -11,7 +11,9 @@ from .._model.units import format_bytes
 from . import html
 
 _MOST_ROWS = 40
+_MOST_ROWS_A_REASON = 8  # past this, the reason is given once
 _MOST_TRANSITIONS = 6
+_HALVES = "bfloat16", "float16"
 _SOURCES = {"ort": "ORT's gradient builder", "torch": "PyTorch's autograd, run by ORT"}
 _NEVER_CALLED = "This wrapped model was never called, so nothing has run in ORT. Call the wrapper, not the original."
 
@@ -44,6 +46,8 @@ def _percent(share: float) -> str:
 
 
 class Report:
+    """What `ortlab.report` returns: a snapshot of one step that displays itself."""
+
     def __init__(self, model: str, step: Step | None, transitions: Sequence[str], recompute: Spec, fast: bool) -> None:
         self._model, self._step, self._transitions = model, step, transitions
         self._recompute, self._fast = recompute, fast
@@ -54,7 +58,15 @@ class Report:
         self._operators = self._in_ort + sum(entry.count for entry in self.left_out + self._python_ops)
         self.operators_share = self._in_ort / max(self._operators, 1)
         in_ort = sum(node.flops for node in forward if node.runs_in == "ort")
-        self.flops_share = in_ort / max(sum(node.flops for node in forward), 1)
+        self._flops = max(sum(node.flops for node in forward), 1)
+        self.flops_share = in_ort / self._flops
+        self._in_python_ops = Counter[str]()
+        for node in forward:
+            if node.runs_in == "pythonop":
+                self._in_python_ops[node.op] += node.flops
+        rows = Counter(row[-1] for row in _rows(self.left_out))
+        misfit = step.misfit.reason if step and step.misfit else None
+        self._common_reasons = [reason for reason in rows if rows[reason] > _MOST_ROWS_A_REASON or reason == misfit]
 
     def _subtitle(self) -> str:
         if not self._step:
@@ -66,6 +78,30 @@ class Report:
         counts = f" ({self._in_ort} of {self._operators})" if self._operators else ""
         operators = f"{_percent(self.operators_share)} of operators in ORT{counts}"
         return [(self.flops_share, f"{_percent(self.flops_share)} of FLOPs in ORT"), (self.operators_share, operators)]
+
+    def _causes(self) -> list[str]:
+        """What keeps much of the work out of ORT, each said once."""
+        causes, misfit = [], self._step.misfit if self._step else None
+        for reason in self._common_reasons:
+            entries = [entry for entry in self.left_out if entry.reason == reason]
+            count, names = sum(entry.count for entry in entries), list(dict.fromkeys(entry.op for entry in entries))
+            listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+            cure = misfit if misfit and misfit.reason == reason else "The report's .left_out lists them."
+            causes.append(f"{count} operator{'s' * (count != 1)} ({listed}) stayed in PyTorch: {reason}. {cure}")
+        if flops := self._in_python_ops.total():
+            largest = ", ".join(name for name, own in self._in_python_ops.most_common(3) if own)
+            share = _percent(flops / self._flops) if flops > self._flops / 1000 else "Under 0.1%"
+            causes.append(f"{share} of FLOPs are inside PythonOps ({largest}), which run their own code in PyTorch.")
+        return causes
+
+    def _methods(self) -> list[str]:
+        """How ORT ran the step, where that differs from what the program says."""
+        nodes = [node for node in self._step.nodes if node.runs_in == "ort"] if self._step else []
+        dtypes = {each.dtype for node in nodes for each in (*node.input_shapes, *node.shapes)}
+        methods = [f"Values are stored in {name} and computed in float32." for name in _HALVES if name in dtypes]
+        if any(node.op == "Scan" and node.torch_op == "attention" for node in nodes):
+            methods.append("Long attention runs in tiles, and skips the keys that its mask hides from a whole tile.")
+        return methods
 
     def _facts(self) -> list[str]:
         step = self._step
@@ -86,11 +122,12 @@ class Report:
         ):
             drawn = "by a quicker generator, seeded by PyTorch's" if self._fast else "by PyTorch, so they are its own"
             facts.append(f"Dropout masks are drawn {drawn}.")
-        return [*facts, *step.notes]
+        return [*self._causes(), *facts, *self._methods(), *step.notes]
 
     def _tables(self) -> list[tuple[str, Sequence[str], list[Sequence[object]]]]:
         tables: list[tuple[str, Sequence[str], list[Sequence[object]]]] = []
-        for caption, entries, columns in ("Left in PyTorch", self.left_out, 5), ("PythonOps", self._python_ops, 4):
+        singly = [entry for entry in self.left_out if entry.reason not in self._common_reasons]
+        for caption, entries, columns in ("Left in PyTorch", singly, 5), ("PythonOps", self._python_ops, 4):
             if rows := [row[:columns] for row in _rows(entries)]:
                 more = f" (the first {_MOST_ROWS} of {len(rows)}; .left_out has all)" if len(rows) > _MOST_ROWS else ""
                 tables.append(

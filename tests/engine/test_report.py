@@ -125,3 +125,30 @@ def test_each_workload_matches_pytorch_with_its_flops_in_ort(name):
     for spec in "cheap", "layers", ortlab.plans(twins.wrapped)[:3]:
         ortlab.set_recompute(twins.wrapped, spec)
         twins.step()
+
+
+@pytest.mark.filterwarnings("ignore::ortlab.OrtlabWarning")
+def test_one_cause_is_given_once_with_its_cure():
+    model, args = small_gpt(dropout=0.1)
+    model = ortlab.wrap(model.double())
+    model(*args)
+    report = ortlab.report(model)
+    for shown in str(report), report._repr_html_():
+        assert shown.count("kernels for float64") == shown.count(".float()") == 1
+        assert "Left in PyTorch" not in shown
+    assert len(report.left_out) > 30
+
+
+def test_the_report_gives_the_work_inside_python_ops():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x @ x
+
+    class Half(nn.Linear):
+        def forward(self, x):
+            return Product.apply(super().forward(x))
+
+    model = ortlab.wrap(Half(64, 64))
+    model(torch.randn(64, 64))
+    assert "50% of FLOPs are inside PythonOps (Product)" in str(ortlab.report(model))

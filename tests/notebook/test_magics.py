@@ -146,3 +146,16 @@ def test_words_end_only_outside_brackets_and_quotes():
 @pytest.mark.parametrize("words", [["Gelu+", "a.*"], ["Gelu+,a.*"], ["Gelu+,", "a.*"], ["['Gelu+', 'a.*']"]])
 def test_a_list_of_plans_is_read_however_it_is_typed(words):
     assert read_spec(words) == ["Gelu+", "a.*"]
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ("model.double()", "PyTorch will run it, not ONNX Runtime. Its weights are float64"),
+        ("model.to('meta')", "on the meta device. To train it in ORT, load its weights"),
+        ("model[2].double()", "only a part of it will run on ONNX Runtime. 19% of its weights are float64"),
+        ("model.bfloat16()", "now runs on ONNX Runtime"),
+    ],
+)
+def test_wrap_says_at_once_what_keeps_a_model_out(notebook, change, said):
+    assert said in notebook.run(f"{change};\n%ort_wrap model").stdout

@@ -1,0 +1,48 @@
+"""Takes out of a speed-up what is owed to the processor.
+
+On some processors ORT's matrix products are far quicker than PyTorch's. The level speed-up is what is left if they
+are equal: the time of PyTorch's products is scaled down by ORT's lead, for the share of them that ORT took over.
+"""
+
+import functools
+import statistics
+import time
+import timeit
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+import ortlab
+
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_scaled_dot_product_flash_attention")
+
+
+@functools.cache
+@torch.no_grad()
+def product_lead() -> float:
+    """How many times as quick ORT is as PyTorch at one large product; at least 1."""
+    layer, x = nn.Linear(768, 3072, bias=False), torch.randn(1024, 768)
+    wrapped, result = ortlab.wrap(layer), torch.empty(1024, 3072)
+
+    def best(run: Callable[[], object]) -> float:
+        time.sleep(0.05)  # the other side's threads stop spinning
+        return min(timeit.repeat(run, number=1, repeat=3))
+
+    in_pytorch = functools.partial(torch.mm, x, layer.weight.T, out=result)
+    return max(1, statistics.median(best(in_pytorch) / best(lambda: wrapped(x)) for _ in range(41)))
+
+
+def _profile(step: Callable[[], object]) -> tuple[float, float]:
+    """The FLOPs that PyTorch ran, and the share of its time that went to products."""
+    with torch.profiler.profile(with_flops=True) as profile:
+        step()
+    events = profile.key_averages()
+    in_products = sum(event.self_cpu_time_total for event in events if event.key.startswith(_PRODUCTS))
+    return sum(event.flops for event in events), in_products / sum(event.self_cpu_time_total for event in events)
+
+
+def level_factor(plain_step: Callable[[], object], wrapped_step: Callable[[], object]) -> float:
+    flops, in_products = _profile(plain_step)
+    taken_over = 1 - _profile(wrapped_step)[0] / flops
+    return 1 - taken_over * in_products * (1 - 1 / product_lead())
