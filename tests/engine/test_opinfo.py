@@ -5,13 +5,14 @@ ORTLAB_GRADIENTS=torch   the source of gradients, in place of the installed defa
 """
 
 import os
+from dataclasses import replace
 
 import pytest
 
 from ortlab._lower.table import RULES
 from ortlab._partition.regions import ANY_STRIDES
 
-from .opinfo import catalogue, forms
+from .opinfo import catalogue, forms, known
 from .opinfo.extras import EXTRAS
 from .opinfo.harness import Compiled, check
 from .opinfo.names import IN_ORT
@@ -24,17 +25,17 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_few_samples(name):
     """The operators take turns at the costlier forms."""
     (first, _), *others = catalogue.varied(name, GRADIENTS)
-    assert forms.as_given(first, GRADIENTS)
-    forms.FORMS[1 + IN_ORT.index(name) % 3](first, GRADIENTS)
+    assert forms.as_given(first, GRADIENTS) > 1  # with other values too
+    turn, costly = IN_ORT.index(name) % 3, forms.FORMS[1:]
+    assert any(form(first, GRADIENTS) for form in costly[turn:] + costly[:turn])
     for sample, compiled in others:
         assert check(compiled, sample)
 
 
 @pytest.mark.parametrize("name", EXTRAS)
 def test_an_overload_without_samples(name):
-    assert forms.as_given(EXTRAS[name], GRADIENTS)
-    for form in forms.FORMS[1:] if SWEEP else ():
-        form(EXTRAS[name], GRADIENTS)
+    assert forms.as_given(EXTRAS[name], GRADIENTS) > 1
+    assert not SWEEP or sum(form(EXTRAS[name], GRADIENTS) for form in forms.FORMS[1:])
 
 
 def test_every_rule_is_reached():
@@ -43,17 +44,23 @@ def test_every_rule_is_reached():
     assert {str(target) for target in RULES if ANY_STRIDES.get(target, target) not in reached} == set()
 
 
+def _sweep(name, spared):
+    """How many comparisons ORT took part in, for each sample that reached it."""
+    counts = []
+    for dtype in catalogue.DTYPES:
+        samples = [replace(each, spared=frozenset(spared)) for each in catalogue.samples_of(name, dtype)[::-1]]
+        for sample in samples if SWEEP == "all" else samples[:: -(-len(samples) // int(SWEEP)) or 1]:
+            if runs := forms.as_given(sample, GRADIENTS):
+                others = forms.FORMS[1:] if dtype.is_floating_point else ()
+                counts.append(runs + sum(form(sample, GRADIENTS) for form in others))
+    return counts
+
+
 if SWEEP:
 
     @pytest.mark.parametrize("name", catalogue.opinfos())
     def test_the_sweep(name, record_property):
         """Whatever reaches ORT must match, also by way of its definition in other operators."""
-        counts = []
-        for dtype in catalogue.DTYPES:
-            samples = catalogue.samples_of(name, dtype)[::-1]
-            for sample in samples if SWEEP == "all" else samples[:: -(-len(samples) // int(SWEEP)) or 1]:
-                if runs := forms.as_given(sample, GRADIENTS):
-                    others = forms.FORMS[1:] if dtype.is_floating_point else ()
-                    counts.append(runs + sum(form(sample, GRADIENTS) for form in others))
+        counts = _sweep(name, spared=[values for entry, values in known.DIFFERENCES if entry == name])
         record_property("samples", len(counts))
         record_property("comparisons", sum(counts))

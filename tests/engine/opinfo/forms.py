@@ -82,6 +82,8 @@ def _with_all_values(compiled, sample):
         return 0
     runs = 1
     for seed, (name, change) in enumerate((VALUES | NON_FINITE).items()):
+        if name in sample.spared:
+            continue
         torch.manual_seed(seed)
         changed = sample.map(change)
         if sample.finite_weights and name in NON_FINITE:

@@ -22,6 +22,7 @@ class Sample:
     args: tuple
     kwargs: dict
     finite_weights: bool = False  # then only the first tensor is given NaN and infinity
+    spared: frozenset = frozenset()  # names of the variations of its values that are left out
 
     @property
     def tensors(self):

@@ -1,0 +1,3 @@
+"""What the whole sweep expects. docs/testing.md explains the differences."""
+
+DIFFERENCES = {}
