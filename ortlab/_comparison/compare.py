@@ -11,6 +11,7 @@ import torch
 from .._capture.state import is_wrapped, state_of
 from .._errors import OrtlabError
 from .._options import Options
+from .._recompute.spec import PlanFile
 from .experiment import Experiment, Extent
 from .measure.contenders import PEERS, line_up
 from .measure.task import Task
@@ -125,7 +126,8 @@ def _settings(model: torch.nn.Module, settings: Any) -> list[dict[str, Any]]:
         if unknown := [name for name in options if name not in names]:
             raise ValueError(f"unknown setting {unknown[0]!r}; the options are {', '.join(names)}")
         spec = options.get("recompute", "off")
-        options["recompute"] = tuple(map(str, spec)) if isinstance(spec, list | tuple) else str(spec)
+        if not isinstance(spec, PlanFile):
+            options["recompute"] = tuple(map(str, spec)) if isinstance(spec, list | tuple) else str(spec)
         found.append(options)
     return found
 

@@ -10,7 +10,7 @@ import torch
 from .._capture.state import state_of
 from .._errors import OrtlabError, OrtlabWarning
 from .._inspection import describe, plans
-from .measure.agreement import differences
+from .measure.agreement import Float64Run, differences, not_finite
 from .measure.bench import Bench
 from .measure.contenders import Contender
 from .measure.environment import environment
@@ -85,6 +85,8 @@ class Experiment:
         before = torch.get_rng_state()
         expected, sample = self._bench.numbers(self._contenders[0].engaged)
         is_random, self._step_seconds = not torch.equal(before, torch.get_rng_state()), sample.total
+        self._findings.not_finite = not_finite(expected)
+        exact = self._float64_run()
         for contender in self._each(self._contenders[1:]):
             with self._dropping(contender) as entry:
                 entry.first_seconds = self._bench.fresh_step(contender.engaged).sample().total
@@ -94,7 +96,17 @@ class Experiment:
                         # Only after a step can a budget be found out of reach, or a plan unknown.
                         state_of(wrapped).engine.set_recompute(entry.options.get("recompute", "off"))
                 found, _ = self._bench.numbers(contender.engaged)
-                entry.agreement = Agreement(differences(expected, found), is_random and not contender.exact_random)
+                entry.agreement = Agreement(
+                    differences(expected, found, exact), is_random and not contender.exact_random
+                )
+                if exact and any(each.pytorch is not None for each in entry.agreement.differences.values()):
+                    self._findings.half_precision = str(exact.dtype).removeprefix("torch.")
+
+    def _float64_run(self) -> Float64Run | None:
+        with self._noting("Half precision is compared directly, since the step does not run in float64"):
+            if dtype := self._bench.half_precision():
+                return Float64Run(self._bench.numbers_in_float64(), dtype)
+        return None
 
     def _time(self) -> None:
         rounds = self._extent.rounds or plan_rounds(self._step_seconds, len(self._running()))

@@ -69,6 +69,7 @@ class Difference:
     absolute: float
     relative: float
     tolerance: float
+    pytorch: float | None = None  # in half precision both are measured from a float64 run: this is PyTorch's `relative`
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +144,8 @@ class Findings:
     curve: tuple[CurvePoint, ...] = ()  # estimated; its `extra_seconds` count from `curve_origin`
     curve_origin: float = 0.0
     notes: list[str] = field(default_factory=list)
+    not_finite: list[str] = field(default_factory=list)  # PyTorch's own tensors that hold NaN or infinity
+    half_precision: str | None = None  # its name, if agreement was judged against a float64 run
 
     @property
     def finished(self) -> list[Entry]:

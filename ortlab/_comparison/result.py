@@ -29,7 +29,7 @@ class Comparison:
 
     @property
     def summary(self) -> list[str]:
-        """Is it right, is it faster, where is the memory, and what to switch on: a few sentences each."""
+        """Is it the same, is it faster, where is the memory, and what to switch on: a few sentences each."""
         return [answer.text for answer in summarize(self._findings)]
 
     @property

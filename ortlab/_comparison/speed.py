@@ -20,6 +20,7 @@ class Speedup:
     low: float
     high: float
     rounds: int
+    of_medians: float  # the ratio of the two typical times, which are shown beside it
 
     @property
     def sure(self) -> bool:
@@ -29,18 +30,24 @@ class Speedup:
     def verdict(self) -> str:
         if not self.sure:
             return "too few rounds to tell"
-        if self.low > 1 and self.ratio >= _SMALLEST_EFFECT:
+        if self.low > 1 and min(self.ratio, self.of_medians) >= _SMALLEST_EFFECT:
             return "faster"
-        if self.high < 1 and self.ratio <= 1 / _SMALLEST_EFFECT:
+        if self.high < 1 and max(self.ratio, self.of_medians) <= 1 / _SMALLEST_EFFECT:
             return "slower"
         return "no measurable difference"
 
+    @property
+    def is_range(self) -> bool:
+        """Whether the two ratios are too far apart for one of them to stand for both."""
+        low, high = sorted((self.ratio, self.of_medians))
+        return self.verdict in ("faster", "slower") and high / low >= _SMALLEST_EFFECT
+
     def __str__(self) -> str:
-        if self.verdict == "faster":
-            return f"{self.ratio:.2f}× faster"
-        if self.verdict == "slower":
-            return f"{1 / self.ratio:.2f}× slower"
-        return self.verdict
+        if self.verdict not in ("faster", "slower"):
+            return self.verdict
+        ratios = (self.ratio, self.of_medians) if self.is_range else (self.of_medians,)
+        factors = sorted(each if self.verdict == "faster" else 1 / each for each in ratios)
+        return f"{'–'.join(f'{each:.2f}' for each in factors)}× {self.verdict}"
 
 
 def typical(samples: Sequence[Sample], part: str = "total") -> float:
@@ -52,7 +59,9 @@ def speedup(baseline: Sequence[Sample], samples: Sequence[Sample]) -> Speedup:
     plain, other = _turns(baseline), _turns(samples)
     ratios = sorted(plain[index] / other[index] for index in plain.keys() & other.keys())
     outside = _beyond_interval(len(ratios))
-    return Speedup(median(ratios), ratios[outside], ratios[-1 - outside], len(ratios))
+    return Speedup(
+        median(ratios), ratios[outside], ratios[-1 - outside], len(ratios), typical(baseline) / typical(samples)
+    )
 
 
 def _turns(samples: Sequence[Sample]) -> dict[int, float]:

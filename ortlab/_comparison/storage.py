@@ -21,7 +21,7 @@ def write(findings: Findings, path: Path) -> None:
 def read(path: Path) -> Findings:
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise ValueError(f"{path} is not a saved ortlab comparison")

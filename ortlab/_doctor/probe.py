@@ -32,10 +32,11 @@ def main() -> None:
         in_ort[f"{str(dtype).removeprefix('torch.')} on {device}"] = ran_in_ort
         if (device, dtype) == cases[0]:
             _tell(error=error, ran_in_ort=ran_in_ort)
+    in_ort["autocast on cpu"] = _train_step("cpu", torch.float32, autocast=True)[0]
     _tell(in_ort=in_ort)
 
 
-def _train_step(device: str, dtype: "torch.dtype") -> tuple[bool, float]:
+def _train_step(device: str, dtype: "torch.dtype", autocast: bool = False) -> tuple[bool, float]:
     """Whether ORT ran both passes, and the largest difference from PyTorch in the loss and the gradients."""
     import torch
     from torch import nn
@@ -48,7 +49,8 @@ def _train_step(device: str, dtype: "torch.dtype") -> tuple[bool, float]:
     wrapped = ortlab.wrap(model)
     results = []
     for module in model, wrapped:
-        loss = module(batch).square().mean()
+        with torch.autocast("cpu", enabled=autocast):
+            loss = module(batch).square().mean()
         values = loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))
         results.append(torch.cat([value.flatten() for value in values]))
     phases = {node.phase for node in describe(wrapped).nodes if node.runs_in == "ort"}

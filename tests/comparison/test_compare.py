@@ -118,7 +118,7 @@ def test_wrong_numbers_are_found_and_placed():
 
     result = ortlab.compare(model, step=step, settings=["off"], **QUICK)
     assert (result.rows[1]["agreement"], result.rows[1]["gradient_error_at"]) == ("differs", "3.bias.grad[2]")
-    assert result.summary[0].startswith("Is it right? No.")
+    assert result.summary[0].startswith("Same as PyTorch? No.")
 
 
 def test_a_step_that_ignores_its_contender_is_not_reported_as_ortlab():

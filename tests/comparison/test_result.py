@@ -9,7 +9,18 @@ import matplotlib
 import pytest
 
 import ortlab
-from ortlab._comparison.records import Agreement, Difference, Entry, Findings, Memory, ModuleTime, Moment, Sample, Setup
+from ortlab._comparison.records import (
+    Agreement,
+    Difference,
+    Entry,
+    Findings,
+    Memory,
+    ModuleTime,
+    Moment,
+    Sample,
+    Setup,
+    SweepPoint,
+)
 
 MARKUP = "<img src=x onerror=alert(1)>$\\oops$"
 
@@ -63,6 +74,26 @@ def test_the_advice_takes_the_plainest_of_equally_fast_settings():
     assert "ortlab.wrap(model) is 1.25× faster" in result(*rivals).summary[3]
 
 
+def test_the_advice_takes_the_quicker_of_nearly_equal_peaks():
+    rivals = entry("ortlab", "ortlab", 0.152, 68 * 10**5), entry("checkpoint", "checkpoint", 0.114, 69 * 10**5)
+    assert "checkpoint for memory" in result(*rivals).summary[3]
+
+
+@pytest.mark.parametrize(("typical", "words"), [(0.099, "No measurable difference"), (0.096, "1.04–1.25× faster")])
+def test_a_speed_up_never_contradicts_the_times_beside_it(typical, words):
+    comparison = result(entry("ortlab", "ortlab", 0.1, 10**8))
+    times = [0.05, 0.05, 0.05, 0.1, 0.2, 0.2, 0.2], [0.04, 0.04, 0.04, typical, 0.16, 0.16, 0.16]
+    for each, seconds in zip(comparison._findings.entries, times, strict=True):
+        each.samples = [Sample(index, second, 0, 0) for index, second in enumerate(seconds)]
+    assert words in comparison.summary[1]
+
+
+def test_the_text_has_the_sweep_and_the_training():
+    sweep = [SweepPoint("batch", 32, [Sample(0, 0.25, 0, 0)], 5 * 10**6)]
+    text = repr(result(entry("ortlab", "ortlab", 0.1, 10**8, sweep=sweep, losses=[1.0, 0.125])))
+    assert re.search(r"batch 32 +– +250.0 ms, 5.0 MB", text) and re.search(r"after 2 steps +loss\nortlab +0.125", text)
+
+
 def test_what_the_pool_keeps_counts_against_ortlab():
     pooled = entry("ortlab", "ortlab", 0.1, 9 * 10**7)
     pooled.memory = replace(pooled.memory, pool=2 * 10**7)
@@ -93,6 +124,7 @@ def test_infinities_survive_as_strict_json(tmp_path):
     ("damage", "message"),
     [
         (lambda text: text[:50], "is not JSON"),
+        (lambda text: "[" * 100_000, "is not JSON"),
         (lambda text: "[1]", "not a saved ortlab comparison"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
         (lambda text: text.replace('"round": 3', '"round": "x"'), r"damaged at entries\.0\.samples\.3\.round"),

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from statistics import median
 
 import torch
 
@@ -12,6 +14,8 @@ from .tensors import named_inputs, named_tensors
 Tensors = Mapping[str, torch.Tensor]
 
 _TOLERANCE = 1e-3
+_LUCK = 2  # times the error of PyTorch's half precision, by which two equally good roundings may differ
+_UNRELATED = 0.5  # of a tensor's scale
 # A gradient that is zero on paper (a key's bias, a bias before a norm) is all rounding noise, so a tensor is never
 # measured against less than this share of the largest of its kind.
 _SMALLEST_SCALE = {"gradients": 1e-2}
@@ -38,12 +42,59 @@ class Numbers(Watcher):
         self.groups[group] |= {name: tensor.detach().to_dense().clone() for name, tensor in tensors.items()}
 
 
-def differences(expected: Numbers, found: Numbers) -> dict[str, Difference]:
-    return {
-        group: largest_difference(tensors, found.groups[group], _SMALLEST_SCALE.get(group, 0.0))
-        for group, tensors in expected.groups.items()
-        if tensors or found.groups[group]
-    }
+def not_finite(numbers: Numbers) -> list[str]:
+    """The tensors that hold NaN, or infinity where it cannot be a mask or a bound."""
+    found = []
+    for group, tensors in numbers.groups.items():
+        for name, each in tensors.items():
+            if each.is_floating_point():
+                is_strict = group == "gradients" or name == "loss"
+                found += [name] * bool((~each.isfinite() if is_strict else each.isnan()).any())
+    return found
+
+
+@dataclass(frozen=True)
+class Float64Run:
+    """What a step in half precision is measured from, since two such runs differ by their rounding."""
+
+    numbers: Numbers
+    dtype: torch.dtype  # of the half precision
+
+
+def differences(expected: Numbers, found: Numbers, exact: Float64Run | None = None) -> dict[str, Difference]:
+    worst = {}
+    for group, tensors in expected.groups.items():
+        arguments = tensors, found.groups[group], _SMALLEST_SCALE.get(group, 0.0)
+        if tensors or found.groups[group]:
+            worst[group] = largest_difference(*arguments)
+            if exact and math.isfinite(worst[group].relative):
+                worst[group] = _beside_pytorch(*arguments, exact.numbers.groups[group], exact.dtype) or worst[group]
+    return worst
+
+
+def _beside_pytorch(
+    expected: Tensors, found: Tensors, smallest_scale: float, exact: Tensors, dtype: torch.dtype
+) -> Difference | None:
+    """The tensor whose error is largest beside PyTorch's own. None if the float64 run took another course."""
+    if any(name not in exact or exact[name].shape != tensor.shape for name, tensor in expected.items()):
+        return None
+    floor = smallest_scale * max(map(_magnitude, exact.values()))
+
+    def error(name: str, tensors: Tensors) -> Difference:
+        reference = exact[name].double() if exact[name].is_floating_point() else exact[name]
+        return _difference(name, reference, tensors[name].to(reference.dtype), max(_magnitude(reference), floor))
+
+    own = {name: error(name, expected).relative for name in expected}
+    if not median(own.values()) < _UNRELATED:
+        return None
+    # A small tensor's error is a matter of luck, so none is held to less than is usual, or than one rounding.
+    least = max(median(own.values()), torch.finfo(dtype).eps / 2)
+    each = [
+        replace(error(name, found), tolerance=_LUCK * max(own[name], least), pytorch=own[name])
+        for name in expected
+        if math.isfinite(own[name])
+    ]
+    return max(each, key=lambda difference: difference.relative / difference.tolerance)
 
 
 def largest_difference(expected: Tensors, found: Tensors, smallest_scale: float = 0.0) -> Difference:

@@ -19,6 +19,7 @@ from .memory import measure_memory
 from .state import Snapshot
 from .task import Run, Task, Watcher
 from .timing import settle
+from .widening import HalfPrecisionSpotter, in_float64
 
 _LEARNING_RATE = 3e-4
 _LEAST_POOL = 1_000_000  # bytes; resident memory is not finer than this
@@ -57,6 +58,18 @@ class Bench:
         run = self.fresh_step(engaged, numbers)
         numbers.finish(run)
         return numbers, run.sample()
+
+    def half_precision(self) -> torch.dtype | None:
+        with HalfPrecisionSpotter() as spotter:
+            self.fresh_step(as_it_is(self.model))
+        return spotter.dtype
+
+    def numbers_in_float64(self) -> Numbers:
+        numbers = Numbers(self.model)
+        self.rewind()
+        with in_float64(self.model):
+            numbers.finish(self.step(as_it_is(self.model), numbers))
+        return numbers
 
     def turn(self, engaged: Engaged, round_index: int, repeats: int) -> list[Sample]:
         self.rewind()

@@ -1,6 +1,5 @@
 """The ways to run one model. All of them share its weights, so the user's optimizer and hooks keep working."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
@@ -13,11 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._capture.state import state_of
 from ..._capture.wrapping import wrap
+from ..._model.blocks import blocks_of, stack_of
 from ..._options import checked
 from ..._recompute.spec import normalize
 from ..records import Entry
 
 PEERS = ("checkpoint", "compile")
+_NO_FORWARD = torch.nn.Module.forward
 Engaged = Callable[[], AbstractContextManager[torch.nn.Module]]  # gives the module to call, for one step
 
 
@@ -70,21 +71,20 @@ def _recomputing(wrapper: Callable[[], torch.nn.Module], spec: Any) -> Iterator[
 
 @contextmanager
 def _checkpointed(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    if not (blocks := list(_repeated_blocks(model))):
+    if not (blocks := _repeated_blocks(model)):
         raise ValueError(f"{type(model).__name__} has no repeated blocks to checkpoint")
     with ExitStack() as stack:
-        for block in dict.fromkeys(blocks):
+        for block in blocks:
             forward = partial(checkpoint, block.forward, use_reentrant=False)
             stack.enter_context(mock.patch.object(block, "forward", forward))
         yield model
 
 
-def _repeated_blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The outermost modules that are made of layers and have a sibling of their class."""
-    counts = Counter(type(child) for child in module.children())
-    for child in module.children():
-        callable_block = any(child.children()) and type(child).forward is not torch.nn.Module.forward
-        if callable_block and counts[type(child)] > 1:
-            yield child
-        else:
-            yield from _repeated_blocks(child)
+def _repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
+    modules = dict(model.named_modules())
+    # A container that is never called, such as a ModuleList, cannot be checkpointed.
+    classes = {path: type(each).__name__ for path, each in modules.items() if type(each).forward is not _NO_FORWARD}
+    layers = [path for path, each in modules.items() if not any(each.children())]
+    stacks = [tuple(pair for pair in stack_of(path, classes) if pair[0] in classes) for path in layers]
+    names = set(blocks_of(stacks).values()) - {""} or set(blocks_of(stacks, numbered=False).values()) - {""}
+    return [modules[name] for name in sorted(names)]

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ..._model.blocks import patterns_of
 from ..._model.step import Node, Step
 from ..records import ModuleTime
 
@@ -44,18 +45,7 @@ def _seconds(step: Step) -> dict[tuple[str, str], float]:
 def _keyed(step: Step) -> Iterator[tuple[tuple[str, str], Node]]:
     """PyTorch's backward nodes go under the name of their forward operator."""
     forward = {node.id: node.op for node in step.nodes if node.phase == "forward"}
+    patterns = patterns_of(step.modules, step.modules)
     for node in step.nodes:
         op = node.op if node.runs_in == "ort" else forward.get(node.counterpart or "", node.op)
-        yield (_fold(node.module, step), op), node
-
-
-def _fold(path: str, step: Step) -> str:
-    """Numbered siblings of one class are repeated blocks; the layers of a mixed Sequential are not."""
-    parts = path.split(".")
-    folded = []
-    for depth, part in enumerate(parts):
-        if part.isdigit():
-            siblings = {step.modules.get(".".join([*parts[:depth], index])) for index in ("0", "1", part)}
-            part = "*" if len(siblings) == 1 else part
-        folded.append(part)
-    return ".".join(folded) or step.model
+        yield (patterns.get(node.module, node.module) or step.model, op), node

@@ -53,7 +53,7 @@ def draw_timeline(findings: Findings) -> Figure | None:
 
 def draw_recompute(findings: Findings) -> Figure | None:
     measured = [(entry, entry.memory) for entry in findings.finished if entry.memory]
-    if not measured and not findings.curve:
+    if not measured and len(findings.curve) < 2:
         return None
     with drawing("Memory against time", (4.9, 3.2)) as figure:
         axes = figure.subplots()

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 from ..._model.units import format_bytes, format_seconds
-from ..records import Entry, Findings
+from ..records import Difference, Entry, Findings
 from ..speed import Speedup, speedup, typical
 
 _WORTHWHILE_SAVING = 0.9  # of PyTorch's peak
 _LEAST_SAVING = 1_000_000  # bytes
 _NOTABLE_CHANGE = 0.01  # of the step
+_EQUAL_PEAKS = 0.1  # of the largest saving
+_MOST_NAMED = 3
+_SAME = "Same as PyTorch?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +29,9 @@ class Answer:
 def summarize(findings: Findings) -> list[Answer]:
     plain, *others = findings.finished
     if not (wrapped := [entry for entry in others if entry.kind == "ortlab"]):
-        return [Answer("Is it right?", "Unknown", "No ortlab contender finished.", "bad")]
-    answers = _rightness(wrapped), _speed(plain, wrapped[0]), _memory(plain, wrapped[0]), _advice(plain, others)
+        return [Answer(_SAME, "Unknown", "No ortlab contender finished.", "bad")]
+    first = wrapped[0]
+    answers = _sameness(findings, wrapped), _speed(plain, first), _memory(plain, first), _advice(plain, others)
     return [answer for answer in answers if answer]
 
 
@@ -40,11 +44,13 @@ def largest(times: dict[str, float], count: int) -> list[tuple[str, float]]:
     return sorted(times.items(), key=lambda item: -item[1])[:count]
 
 
-def _rightness(wrapped: list[Entry]) -> Answer:
-    question = "Is it right?"
+def _sameness(findings: Findings, wrapped: list[Entry]) -> Answer:
     checked = [(entry, entry.agreement) for entry in wrapped if entry.agreement]
     skipped = [entry.name for entry, agreement in checked if agreement.verdict == "not comparable"]
     aside = f" Not comparable, for drawing other random numbers: {', '.join(skipped)}." if skipped else ""
+    if lost := findings.not_finite:
+        names = ", ".join(lost[:_MOST_NAMED]) + f" and {len(lost) - _MOST_NAMED} more" * (len(lost) > _MOST_NAMED)
+        aside = f" Plain PyTorch itself gives NaN or infinity in {names}.{aside}"
     found = [
         (difference, entry)
         for entry, agreement in checked
@@ -52,20 +58,34 @@ def _rightness(wrapped: list[Entry]) -> Answer:
         for difference in agreement.differences.values()
     ]
     if not found:
-        return Answer(question, "Unchecked", aside.strip() or "The step gave no loss, output or gradient to compare.")
+        return Answer(_SAME, "Unchecked", aside.strip() or "The step gave no loss, output or gradient to compare.")
     worst, entry = max(found, key=lambda pair: pair[0].relative / pair[0].tolerance)
-    size = f"{worst.relative:.0e} of the tensor's scale, at {worst.where}"
+    size = error_in_words(worst, findings)
     if worst.relative > worst.tolerance:
-        return Answer(question, "No", f"{entry.name} is off by {size}.{aside}", "bad")
+        return Answer(_SAME, "No", f"{entry.name} is off by {size}.{aside}", "bad")
+    if lost:
+        return Answer(_SAME, "Yes, but not all numbers are finite", aside.strip(), "bad")
+    if findings.half_precision:
+        headline = f"Yes, as close to float64 as PyTorch's {findings.half_precision}"
+        return Answer(_SAME, headline, f"At worst it is off by {size}.{aside}", "good")
     detail = f"The largest error is {size}." if worst.relative else "The numbers are the same, bit for bit."
-    return Answer(question, "Yes, it matches PyTorch", detail + aside, "good")
+    return Answer(_SAME, "Yes, it matches PyTorch", detail + aside, "good")
+
+
+def error_in_words(difference: Difference, findings: Findings) -> str:
+    if difference.pytorch is None:
+        return f"{difference.relative:.0e} of the tensor's scale, at {difference.where}"
+    return (
+        f"{difference.relative:.1e} of the tensor's scale from a float64 run, at {difference.where}, "
+        f"and PyTorch's own {findings.half_precision} by {difference.pytorch:.1e}"
+    )
 
 
 def _speed(plain: Entry, entry: Entry) -> Answer:
     gain, base = speedup(plain.samples, entry.samples), typical(plain.samples)
     detail = f"{entry.name} takes {format_seconds(typical(entry.samples))} a step, PyTorch {format_seconds(base)}."
-    if gain.verdict in ("faster", "slower") and abs(base / typical(entry.samples) / gain.ratio - 1) > 0.015:
-        detail += " The ratio is taken round by round, which cancels drift."
+    if gain.is_range:
+        detail += " The machine drifted: one end of the range is their ratio, the other is taken round by round."
     if entry.ort_share is not None and entry.ort_share < 0.5:
         detail += f" {1 - entry.ort_share:.0%} of its FLOPs stayed in PyTorch."
     if gain.verdict in ("faster", "slower") and entry.modules:
@@ -113,8 +133,11 @@ def _advice(plain: Entry, others: list[Entry]) -> Answer:
         advice.append((best, "speed", f"{_how(best)} is {gains[best.name]}."))
     weighed = [(entry.memory, entry) for entry in trusted if entry.memory]
     if plain.memory and plain.memory.activations and weighed:
-        memory, best = min(weighed, key=lambda pair: pair[0].peak)
-        if memory.peak <= min(_WORTHWHILE_SAVING * plain.memory.peak, plain.memory.peak - _LEAST_SAVING):
+        least = min(memory.peak for memory, _ in weighed)
+        worthwhile = min(_WORTHWHILE_SAVING * plain.memory.peak, plain.memory.peak - _LEAST_SAVING)
+        enough = min(worthwhile, least + _EQUAL_PEAKS * (plain.memory.peak - least))
+        if smallest := [(memory, entry) for memory, entry in weighed if memory.peak <= enough]:
+            memory, best = max(smallest, key=lambda pair: gains[pair[1].name].ratio)
             share, gain = memory.activations / plain.memory.activations, gains[best.name]
             cost = gain if gain.verdict in ("faster", "slower") else f"speed: {gain}"
             saving = f"peaks at {format_bytes(memory.peak)}, with {share:.0%} of PyTorch's activations"

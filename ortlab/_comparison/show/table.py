@@ -6,11 +6,16 @@ from dataclasses import asdict
 from typing import Any
 
 from ..._model.units import format_bytes, format_seconds
+from ..._views.html import text_table
 from ..records import Entry, Findings
 from ..speed import speedup, typical
 from .summary import summarize
 
 _BLANK = "–"
+_RUNS_TWICE = (
+    " A checkpointed block runs again in backward, so what it changes is changed twice: batch norm's statistics, or a"
+    " key-value cache, which use_cache=False switches off."
+)
 
 
 def as_rows(findings: Findings) -> list[dict[str, Any]]:
@@ -101,12 +106,22 @@ def problems(findings: Findings) -> list[str]:
                 failed_points[point.axis, point.size, point.error].append(entry.name)
     for (axis, size, error), names in failed_points.items():
         failures.append(f"At {axis} {size}, {', '.join(names)} failed: {error}")
-    return failures + findings.notes
+    return failures + [line for entry in findings.finished for line in _peer_difference(entry)] + findings.notes
+
+
+def _peer_difference(entry: Entry) -> list[str]:
+    """The first answer covers ortlab's own contenders."""
+    if entry.kind == "ortlab" or not entry.agreement or entry.agreement.verdict != "differs":
+        return []
+    worst = max(entry.agreement.differences.values(), key=lambda each: each.relative / each.tolerance)
+    return [f"{entry.name} differs from PyTorch at {worst.where}.{_RUNS_TWICE * (entry.kind == 'checkpoint')}"]
 
 
 def footnote(findings: Findings) -> str:
     reused = any(entry.reused_trace for entry in findings.finished)
     notes = ["* Reused the trace of a contender above."] * reused
+    if findings.half_precision:
+        notes.append("Errors are from a float64 run, and match up to twice those of PyTorch's own half precision.")
     if method := findings.setup.memory_method:
         notes.append(f"Memory: {method}.")
     if any(entry.memory and entry.memory.pool is None for entry in findings.finished):
@@ -114,16 +129,37 @@ def footnote(findings: Findings) -> str:
     return " ".join(notes)
 
 
+def _sweep_cells(findings: Findings) -> list[dict[str, str]]:
+    """A row for each size, and a column for each contender."""
+    rows: dict[tuple[str, int], dict[str, str]] = {}
+    for entry in findings.finished:
+        for point in entry.sweep:
+            blank = {"sweep": f"{point.axis} {point.size}"} | {each.name: _BLANK for each in findings.finished}
+            row = rows.setdefault((point.axis, point.size), blank)
+            if point.error is None:
+                memory = "" if point.activations is None else f", {format_bytes(point.activations)}"
+                row[entry.name] = format_seconds(typical(point.samples)) + memory
+    return list(rows.values())
+
+
+def _aligned(rows: list[dict[str, str]]) -> list[str]:
+    lines = text_table(list(rows[0]), [list(row.values()) for row in rows]) if rows else []
+    return [line.removeprefix("  ") for line in lines]
+
+
 def as_text(findings: Findings) -> str:
-    rows = cells(findings)
-    grid = [list(rows[0]), *(list(row.values()) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-    table = ["  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in grid]
     answers = [textwrap.fill(answer.text, 110, subsequent_indent="  ") for answer in summarize(findings)]
+    trained = [
+        {f"after {len(entry.losses)} steps": entry.name, "loss": f"{entry.losses[-1]:.6g}"}
+        for entry in findings.finished
+        if entry.losses
+    ]
     blocks = (
         [f"{findings.setup.model}: {heading(findings)}"],
         answers,
-        [*table, textwrap.fill(footnote(findings), 110)],
+        [*_aligned(cells(findings)), textwrap.fill(footnote(findings), 110)],
+        _aligned(_sweep_cells(findings)),
+        _aligned(trained),
         problems(findings),
     )
     return "\n\n".join("\n".join(block).rstrip() for block in blocks if block)

@@ -1,0 +1,53 @@
+"""What a repeated block is, for regions, recompute, the checkpoint peer and folded module names alike.
+
+A module repeats if it has layers inside it, and a sibling of its class whose name differs only in a final number.
+A block is an outermost such module that is more than a list of others, as a stage of a ResNet is.
+"""
+
+import string
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+Stack = tuple[tuple[str, str], ...]  # the name and class of each module around a layer or operator, outermost first
+
+_MOSTLY = 0.9
+
+
+def stack_of(path: str, classes: Mapping[str, str]) -> Stack:
+    """Modules whose class is not given count as being of one class."""
+    parts = path.split(".")
+    paths = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+    return tuple((each, classes.get(each, "")) for each in paths)
+
+
+def _repeated(stacks: Iterable[Stack], numbered: bool = True) -> set[str]:
+    families: dict[tuple[str, str], set[str]] = {}
+    for stack in stacks:
+        for name, kind in stack[:-1]:
+            stem = name.rstrip(string.digits) if numbered else name.rpartition(".")[0]
+            families.setdefault((stem, kind), set()).add(name)
+    return {name for family in families.values() if len(family) > 1 for name in family}
+
+
+def blocks_of(stacks: Iterable[Stack], numbered: bool = True) -> dict[Stack, str]:
+    """For each stack the name of its block, or "". Without `numbered`, siblings may have any names."""
+    counts = Counter(stacks)
+    repeated, sizes, nested = _repeated(counts, numbered), Counter[str](), Counter[str]()
+    for stack, count in counts.items():
+        around = [name for name, _ in stack if name in repeated]
+        sizes.update(dict.fromkeys(around, count))
+        nested.update(dict.fromkeys(around[:-1], count))
+    blocks = {name for name in repeated if nested[name] < _MOSTLY * sizes[name]}
+    return {stack: next((name for name, _ in stack if name in blocks), "") for stack in counts}
+
+
+def patterns_of(paths: Iterable[str], classes: Mapping[str, str]) -> dict[str, str]:
+    """Each path with a star for the number of every repeated module in it: "blocks.*.mlp", or "block*.mlp"."""
+    stacks = {path: stack_of(path, classes) for path in paths}
+    repeated = _repeated(stacks.values())
+
+    def part(name: str) -> str:
+        own = name.rpartition(".")[2]
+        return own.rstrip(string.digits) + "*" if name in repeated else own
+
+    return {path: ".".join(part(name) for name, _ in stack) for path, stack in stacks.items()}
