@@ -1,31 +1,23 @@
-"""Finds the repeated blocks of a model, at which regions end."""
+"""Finds the repeated blocks among traced operators."""
 
-import string
-from collections import Counter
 from collections.abc import Sequence
 
-from .._recording import Origin
-
-_MOSTLY = 0.9
+from .._model.blocks import blocks_of, stack_of
+from .._recording import Origin, Scope
 
 
 def find_blocks(origins: Sequence[Origin]) -> list[str]:
-    """For each operator the local name of its block, or "".
+    """For each operator of one graph the local name of its block, or "". Regions end at blocks."""
+    blocks = blocks_of(origin.modules for origin in origins)
+    return [blocks[origin.modules] for origin in origins]
 
-    A block is the outermost module that has numbered siblings of its class and is more than a list of such modules.
-    """
-    stacks = Counter(origin.modules for origin in origins)
-    sizes: Counter[str] = Counter()
-    families: dict[tuple[str, str], set[str]] = {}
-    for stack, count in stacks.items():
-        sizes.update(dict.fromkeys((name for name, _ in stack), count))
-        for name, kind in stack[:-1]:  # a block has layers inside it
-            families.setdefault((name.rstrip(string.digits), kind), set()).add(name)
-    repeated = {name for family in families.values() if len(family) > 1 for name in family}
 
-    nested: Counter[str] = Counter()
-    for stack, count in stacks.items():
-        nested.update(dict.fromkeys([name for name, _ in stack if name in repeated][:-1], count))
-    blocks = {name for name in repeated if nested[name] < _MOSTLY * sizes[name]}
-    chosen = {stack: next((name for name, _ in stack if name in blocks), "") for stack in stacks}
-    return [chosen[origin.modules] for origin in origins]
+def modules_in_blocks(runs: Sequence[tuple[Sequence[Origin], Scope]]) -> set[str]:
+    """The paths of the modules that lie in a block. One graph may see only a part of a block, so it takes a step's."""
+    classes = {
+        scope.path(name): kind for origins, scope in runs for origin in set(origins) for name, kind in origin.modules
+    }
+    paths = [scope.path(origin.modules[-1][0]) for origins, scope in runs for origin in origins]
+    stacks = {path: stack_of(path, classes) for path in set(paths)}
+    blocks = blocks_of(stacks[path] for path in paths)
+    return {path for path, stack in stacks.items() if blocks[stack]}

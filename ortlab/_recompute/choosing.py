@@ -2,17 +2,24 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
-from .._ir.graph import HEAVY
+from .._errors import OrtlabWarning, user_stacklevel
+from .._model.blocks import stack_of
 from .._model.plans import Spec
 from .._model.units import format_bytes
+from .._partition.blocks import modules_in_blocks
+from .ortmodule_names import places_of
 from .probing import probe_step, select
 from .solver import Solver
-from .spec import PRESETS, Entry, budget_of, entries_of
+from .spec import PRESETS, Entry, PlanFile, budget_of, entries_of
 from .stash import Rebuilt
 from .uses import NOTHING, Use, stash_bytes
+
+_MOST_NAMED = 8
 
 
 def choose(spec: Spec, uses: Sequence[Use]) -> dict[Use, Rebuilt]:
@@ -22,7 +29,9 @@ def choose(spec: Spec, uses: Sequence[Use]) -> dict[Use, Rebuilt]:
     if spec == "cheap":
         return Solver(uses, repeat_heavy=False).smallest()
     if spec == "layers":
-        return {use: _everything(use) for use in [use for use in uses if _is_in_block(use)] or uses}
+        return {use: _all_but_result(use) for use in _in_blocks(uses)} or {
+            use: frozenset(use.flow.producer) for use in uses
+        }
     if budget := budget_of(spec):
         solver = Solver(uses)
         found = solver.cheapest(budget.bytes_of(stash_bytes(uses, {})))
@@ -32,28 +41,29 @@ def choose(spec: Spec, uses: Sequence[Use]) -> dict[Use, Rebuilt]:
 
 def guess(spec: Spec, use: Use) -> Rebuilt:
     """The choice for a run that no step has shown yet. Under a budget in bytes, that is the safe one."""
+    if spec == "layers":  # one run cannot show whether it is in a block, and most are
+        return _all_but_result(use)
     budget = budget_of(spec)
     return choose("0%" if budget and not budget.is_share else spec, [use]).get(use, NOTHING)
 
 
-def _is_in_block(use: Use) -> bool:
-    return any(part.isdigit() for part in use.module.split("."))
+def _in_blocks(uses: Sequence[Use]) -> list[Use]:
+    keys: list[Any] = [use.key for use in uses]
+    inside = modules_in_blocks([(site.origins, scope) for site, scope, _ in keys])
+    return [use for use in uses if inside.issuperset(use.modules)]
 
 
-def _everything(use: Use) -> Rebuilt:
-    """All but the result, which is the next block's input."""
+def _all_but_result(use: Use) -> Rebuilt:
+    """The result is the next block's input."""
     flow = use.flow
-    return frozenset(flow.producer) - ({flow.root(flow.joint.forward_outputs[0])} if _is_in_block(use) else set())
-
-
-def _ancestry(path: str) -> Iterator[str]:
-    parts = path.split(".")
-    return (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+    return frozenset(flow.producer) - {flow.root(flow.joint.forward_outputs[0])}
 
 
 def _inside(pattern: str, use: Use) -> Rebuilt:
     """What the matching modules compute and do not hand on, as if each were checkpointed."""
-    owners = [next((each for each in _ancestry(path) if fnmatchcase(each, pattern)), None) for path in use.modules]
+    owners = [
+        next((each for each, _ in stack_of(path, {}) if fnmatchcase(each, pattern)), None) for path in use.modules
+    ]
     flow = use.flow
     owner = {name: owners[node.place.call] for name, node in flow.producer.items()}
     handed_on = {flow.root(flow.joint.forward_outputs[0])}
@@ -63,20 +73,15 @@ def _inside(pattern: str, use: Use) -> Rebuilt:
     return frozenset(name for name, module in owner.items() if module and name not in handed_on)
 
 
-def _full_name(name: str, known: Collection[str]) -> str:
-    """ORTModule starts no plan with a product, so its "Add+Softmax+" is "FusedMatMul+Add+Softmax+" here."""
-    longer = [f"{op}+{name}" for op in sorted(HEAVY) if f"{op}+{name}" in known]
-    return longer[0] if name not in known and len(longer) == 1 else name
-
-
 def _listed(entries: list[Entry], uses: Sequence[Use]) -> dict[Use, Rebuilt]:
     latest = {entry.name: entry for entry in entries}.values()
     plans = probe_step(uses) if any(entry.is_plan for entry in latest) else {}
     occurrences = [
         each
         for entry in latest
-        if entry.enabled
-        for each in plans.get(_full_name(entry.name, plans), [])[: entry.count if entry.count > 0 else None]
+        if entry.enabled and entry.is_plan
+        for place in places_of(entry.name, plans)[: entry.count if entry.count > 0 else None]
+        for each in place
     ]
     selection = select(occurrences)
     for entry in latest:
@@ -86,20 +91,30 @@ def _listed(entries: list[Entry], uses: Sequence[Use]) -> dict[Use, Rebuilt]:
 
 
 def complaint(spec: Spec, uses: Sequence[Use], selection: dict[Use, Rebuilt]) -> str:
-    """What is wrong with the spec for this step, given what `choose` made of it, or ""."""
+    """What is wrong with the spec for this step, given what `choose` made of it, or "".
+
+    A plan file may have been written for another engine or model, so if some of it fits, the rest only earns a warning.
+    """
     if budget := budget_of(spec):
         off, least = stash_bytes(uses, {}), stash_bytes(uses, selection)
         if least > budget.bytes_of(off):
             share = math.ceil(100 * least / off)
             return f"no plan fits {spec}: the smallest stash is {format_bytes(least)} ({least}B), or {share}%"
-    wanted = [entry.name for entry in entries_of(spec) if entry.is_plan and entry.enabled]
-    known = list(probe_step(uses)) if wanted else []
-    if unknown := next((name for name in wanted if _full_name(name, known) not in known), None):
-        containing = [name for name in known if unknown.lower() in name.lower()]
-        nearest = (containing + difflib.get_close_matches(unknown, known, cutoff=0))[:3]
-        hint = f"the nearest are {', '.join(dict.fromkeys(nearest))}" if known else "it has no plans"
-        return f"this model has no plan {unknown!r}; {hint}"
-    return ""
+    wanted = {entry.name: entry.as_given for entry in entries_of(spec) if entry.is_plan and entry.enabled}
+    plans = probe_step(uses) if wanted else {}
+    if not (unknown := [given for name, given in wanted.items() if not places_of(name, plans)]):
+        return ""
+    if isinstance(spec, PlanFile) and len(unknown) < len(wanted):
+        names = ", ".join(unknown[:_MOST_NAMED]) + f" and {len(unknown) - _MOST_NAMED} more" * (
+            len(unknown) > _MOST_NAMED
+        )
+        message = f"ortlab skips these names of the plan file, since this model has no such plans: {names}"
+        warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
+        return ""
+    containing = [name for name in plans if unknown[0].lower() in name.lower()]
+    nearest = (containing + difflib.get_close_matches(unknown[0], plans, cutoff=0))[:3]
+    hint = f"the nearest are {', '.join(dict.fromkeys(nearest))}" if plans else "it has no plans"
+    return f"this model has no plan {unknown[0]!r}; {hint}"
 
 
 def check_patterns(spec: Spec, paths: Collection[str]) -> None:

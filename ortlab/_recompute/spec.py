@@ -1,9 +1,13 @@
 """Recompute specs, and ORTModule's plan files."""
 
 import ast
+import io
+import itertools
 import json
 import os
 import re
+import reprlib
+import tokenize
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +17,11 @@ from .._model.plans import Spec
 
 PRESETS = ("off", "cheap", "layers")
 MAX_FILE_BYTES = 1 << 20
+MAX_NAME_LENGTH = 4096
+_BLANKS = tokenize.NL, tokenize.COMMENT
 _FORMS = "'off', 'cheap', 'layers', a budget such as '50%' or '300MB', plan names, module patterns, or a plan file"
-_BUDGET = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+))\s*(%|[kmgt]i?b|b)", re.IGNORECASE)
-_ENTRY = re.compile(r"([^:]+?)\s*(?::\s*([-+]?\d+)\s*(?::\s*([-+]?\d+))?)?")
+_BUDGET = re.compile(r"([-+]?(?:\d++\.?\d*|\.\d+))\s*(%|[kmgt]i?b|b)", re.IGNORECASE)
+_INTEGER = re.compile(r"[-+]?\d+")
 # ORTModule fuses a bias into these operators; here the bias belongs to the Gemm before them.
 _ORTMODULE_NAMES = {f"Bias{op}": op for op in ("Gelu", "FastGelu", "Dropout")} | {"BiasSoftmax": "Add+Softmax"}
 _ORTMODULE_NAMES |= {"BitmaskDropout": "Dropout", "Reshape": ""}
@@ -33,6 +39,7 @@ class Budget:
 @dataclass(frozen=True, slots=True)
 class Entry:
     name: str  # a plan's, or a pattern of module paths
+    as_given: str  # the name with ORTModule's own operators
     enabled: bool = True
     count: int = -1  # -1: every occurrence
 
@@ -41,8 +48,14 @@ class Entry:
         return self.name.endswith("+")
 
 
+class PlanFile(tuple[str, ...]):
+    """A spec that was read from a file."""
+
+
 def normalize(spec: Any) -> Spec:
     """One spelling of a spec, with a plan file read. Raises if it is malformed."""
+    if isinstance(spec, PlanFile):
+        return spec
     if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.strip().lower().endswith(".json")):
         return read_plan_file(Path(os.fspath(spec).strip()))
     if isinstance(spec, str):
@@ -79,7 +92,7 @@ def _split(items: Iterable[Any]) -> tuple[str, ...]:
     for item in items:
         item = getattr(item, "name", item)  # a row of the plan table stands for its name
         if not isinstance(item, str):
-            raise TypeError(f"a recompute list holds plan names and module patterns, not {item!r}")
+            raise TypeError(f"a recompute list holds plan names and module patterns, not {reprlib.repr(item)}")
         texts += [text.strip() for text in item.split(",") if text.strip()]
     for text in texts:
         _entry(text)
@@ -87,20 +100,23 @@ def _split(items: Iterable[Any]) -> tuple[str, ...]:
 
 
 def _entry(text: str) -> Entry:
-    match = _ENTRY.fullmatch(text)
-    if not match:
+    if len(text) > MAX_NAME_LENGTH:
+        raise ValueError(f"{reprlib.repr(text)} is over {MAX_NAME_LENGTH} characters long, which no name is")
+    name, *numbers = (part.strip() for part in text.split(":"))
+    if not name or len(numbers) > 2 or not all(map(_INTEGER.fullmatch, numbers)):
         raise ValueError(f"{text!r} is not of the form name:strategy:count, such as 'Gelu+:1:-1'")
-    name, strategy, count = match[1], int(match[2] or 1), int(match[3] or -1)
+    strategy, count = [*map(int, numbers), *(1, -1)[len(numbers) :]]
     if strategy not in (0, 1, 2):
         raise ValueError(f"the strategy in {text!r} must be 0 (off), 1 (recompute) or 2 (compromise)")
     if count < -1:
         raise ValueError(f"the count in {text!r} must be -1 (all) or more")
-    if match[2] and not name.endswith("+"):
+    if numbers and not name.endswith("+"):
         raise ValueError(f"{text!r} has a strategy, but a plan's name ends with '+', as in 'Gelu+:1:-1'")
+    as_given = name
     if name.endswith("+"):
         ops = [_ORTMODULE_NAMES.get(op.strip(), op.strip()) for op in name.split("+")]
         name = "".join(f"{op}+" for op in ops if op) or name
-    return Entry(name, strategy != 0 and count != 0, count)
+    return Entry(name, as_given, strategy != 0 and count != 0, count)
 
 
 def read_plan_file(path: Path) -> Spec:
@@ -120,7 +136,7 @@ def read_plan_file(path: Path) -> Spec:
             raise ValueError(f"{stray!r} is not a plan's name, which ends with '+'")
     except (ValueError, TypeError) as error:
         raise ValueError(f"{str(path)!r} is not a JSON array of 'name:strategy:count' strings: {error}") from None
-    return texts or "off"
+    return PlanFile(texts) or "off"
 
 
 def _decode(text: str) -> Any:
@@ -128,9 +144,16 @@ def _decode(text: str) -> Any:
         return json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
         try:  # typed by a person: comments, single quotes or a last comma
-            return ast.literal_eval(re.sub(r"(?s)//[^\n]*|/\*.*?\*/", "", text).strip())
+            bare = re.sub(r"(?s)//[^\n]*|/\*.*?(\*/|$)", "", text).strip()
+            items = ast.literal_eval(bare)
         except (SyntaxError, ValueError, MemoryError, RecursionError):
             raise ValueError(str(error)) from None
+    # Python would join two strings that lack a comma into one name.
+    tokens = [each for each in tokenize.generate_tokens(io.StringIO(bare).readline) if each.type not in _BLANKS]
+    for before, after in itertools.pairwise(tokens):
+        if before.type == after.type == tokenize.STRING:
+            raise ValueError(f"a comma is missing after {reprlib.repr(before.string[1:-1])}")
+    return items
 
 
 def write_plan_file(path: Path, entries: Iterable[tuple[str, bool, int]]) -> None:

@@ -20,7 +20,7 @@ def is_chosen(use: Use, candidate: Candidate, selection: Selection) -> bool:
 def list_plans(uses: Sequence[Use], selection: Selection, named: dict[str, int]) -> list[tuple[Plan, int]]:
     """Each plan, largest saving first, with how many of its occurrences are selected."""
     off = holdings(uses, {})
-    labels = {use: label_values(use, named) for use in uses}
+    labels = label_values(uses, named)
     plans = []
     for name, occurrences in probe_step(uses).items():
         alone = select(occurrences)

@@ -1,9 +1,10 @@
 """Small HTML pieces with inline styles, which survive an untrusted notebook and follow its theme."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
+
+from .._model.blocks import patterns_of
 
 ORT_COLOR, OTHER_COLOR = "#2f7de1", "#8c959f"
 _RULE = "1px solid rgba(128,128,128,0.25)"
@@ -72,6 +73,6 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[
 
 def fold_numbers(paths: Iterable[str]) -> dict[str, str]:
     """For each module path, the pattern that it shares with its numbered siblings, or itself if it has none."""
-    patterns = {path: re.sub(r"(?<![^.])\d+(?=\.)", "*", path) for path in paths}
+    patterns = patterns_of(paths, classes={})
     counts = Counter(patterns.values())
     return {path: pattern if counts[pattern] > 1 else path for path, pattern in patterns.items()}

@@ -13,6 +13,10 @@ from . import html
 
 _MOST_HOLDERS = 6
 _HEADER = ("on", "plan", "count", "saves", "bytes", "extra time", "modules")
+_NO_PLANS = (
+    "There are no plans: each stashed value is an input of its region, is kept by another region too, or would need "
+    "as much kept to rebuild it. A region ends at each block, and wherever work stays in PyTorch (see ortlab.report)."
+)
 
 
 class PlanTable(list[Plan]):
@@ -81,10 +85,13 @@ class PlanTable(list[Plan]):
         notes = [
             "Each saving is for that plan alone: plans overlap, so they do not add up. Times are estimates."
         ] * bool(self)
-        if self.summary.out_of_reach_bytes:
-            notes.append(
-                f"PythonOps save another {format_bytes(self.summary.out_of_reach_bytes)}, which no plan can free."
-            )
+        summary = self.summary
+        if summary.stash_bytes_off and not self:
+            notes.append(_NO_PLANS)
+        elif summary.stash_bytes_off and summary.spec != "off" and summary.stash_bytes >= summary.stash_bytes_off:
+            notes.append("This spec frees nothing on this step.")
+        if summary.out_of_reach_bytes:
+            notes.append(f"PythonOps save another {format_bytes(summary.out_of_reach_bytes)}, which no plan can free.")
         return notes
 
     def __repr__(self) -> str:

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+import torch
+from torch import nn
 
 import ortlab
 from tests.engine.stash import Twins, small_gpt
@@ -38,6 +40,28 @@ def test_ortmodules_name_for_a_plan_that_starts_with_a_product(wrapped):
     assert enabled(ortlab.set_recompute(wrapped, "Add+Softmax+")) == {"FusedMatMul+Add+Softmax+"}
 
 
+def test_a_file_for_another_model_is_used_as_far_as_it_fits(wrapped, tmp_path):
+    path = tmp_path / "plan.json"
+    path.write_text('["Cast+:1:-1", "BiasGelu+:1:-1", "FusedMatMul+:1:-1", "Reshape+Sub+Mul+Cast+:1:-1"]')
+    with pytest.warns(ortlab.OrtlabWarning, match=r"no such plans: Cast\+, Reshape\+Sub\+Mul\+Cast\+$"):
+        assert enabled(ortlab.set_recompute(wrapped, path)) == {"Gelu+", "Gemm+"}
+    with pytest.raises(ValueError, match="no plan"):
+        ortlab.set_recompute(wrapped, ["Cast+", "Gelu+"])
+
+
+class WrittenOutGelu(nn.Module):
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+def test_ortmodules_name_for_a_gelu_that_is_written_out():
+    layers = nn.Linear(4, 64), WrittenOutGelu(), nn.Linear(64, 1), nn.Flatten(0)
+    twins = Twins(nn.Sequential(*layers), (torch.randn(1, 4),)).step()
+    holders = ortlab.set_recompute(twins.wrapped, "FastGelu+").summary.holders
+    assert holders == {"0": (4 + 64) * 4}
+    twins.step()
+
+
 def test_a_saved_file_gives_the_same_selection(wrapped, tmp_path):
     table = ortlab.set_recompute(wrapped, ["Gelu+:1:2", "Gemm+"])
     path = table.save(tmp_path / "plan.json")
@@ -53,6 +77,11 @@ def test_a_saved_file_gives_the_same_selection(wrapped, tmp_path):
         (b"", "not a JSON array"),
         (b'["Gelu+:1:-1"', "not a JSON array"),
         (b"[1]", "not 1"),
+        (b'["Gelu+" # the activation\n "Cast+"]', "a comma is missing after 'Gelu\\+'"),
+        (b'["Gelu' + b" " * 20_000 + b'+"]', "over 4096 characters"),
+        (b"/* " * 100_000, "not a JSON array"),
+        (b"[" * 100_000, "not a JSON array"),
+        (b'["Cast+:1:-1"]', "no plan 'Cast\\+'"),
         (b'["Gelu+:3:-1"]', "strategy"),
         (b'["Gelu"]', "ends with '\\+'"),
         (b"\xff\xfe\xfd", "not a JSON array"),
