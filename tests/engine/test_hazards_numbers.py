@@ -119,6 +119,7 @@ EXACT = {
     "where tanh saturates": (lambda x: (1 - x.tanh().abs()).sign(), torch.linspace(-10, 10, 2001)),
     "elu plus one": (lambda x: (F.elu(x) + 1).sqrt().isnan(), torch.linspace(-30, 0, 20001)),
     "deviation of vast and tiny values": (lambda x: x.std(1, correction=0), tensor([[-1e30, 1e30], [0, 2**-100]])),
+    "uneven average of ones": (lambda x: F.adaptive_avg_pool2d(x, (4, 3)), torch.ones(1, 25, 31)),
     "clamp of a large integer": (lambda n: n.clamp(min=0), torch.full((64,), 3 * 10**9)),
     "sum of large integers": (torch.sum, torch.full((63,), 2**53 + 1)),
 }

@@ -16,7 +16,8 @@ from .opinfo.names import IN_ORT
 LONG, GRADIENTS = os.environ.get("ORTLAB_LATE"), os.environ.get("ORTLAB_GRADIENTS")
 SEED, SAMPLES, ELEMENTS = (int(LONG), 3, 1 << 20) if LONG else (0, 1, 1 << 17)
 QUICK = """
-    F.adaptive_avg_pool2d F.avg_pool1d F.binary_cross_entropy_with_logits F.conv1d F.cross_entropy F.elu
+    F.adaptive_avg_pool2d F.avg_pool1d F.batch_norm
+    F.binary_cross_entropy_with_logits F.conv1d F.cross_entropy F.elu
     F.gelu F.group_norm F.hardsigmoid F.layer_norm F.linear F.logsigmoid F.mish F.mse_loss F.normalize F.rms_norm
     F.silu F.softplus addcdiv addcmul cos cumsum div:no_rounding_mode erf exp expm1 log log10 log1p log2 log_softmax
     logsumexp mean reciprocal rsqrt sigmoid sin softmax sqrt std sum tanh var

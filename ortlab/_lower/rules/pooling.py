@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..._ir.builder import Builder, Term
@@ -87,6 +88,21 @@ def _average_pool(rank: int) -> Callable[..., Term]:
     return lower
 
 
+def _uneven_average(x: Term, shape: Shape) -> Term:
+    """Sums first and divides afterwards: seven sevenths of 1 would add up to more than 1."""
+    rank, counts = x.rank - 2, np.ones(())
+    pool = overload(f"adaptive_avg_pool{rank}d")
+
+    def members(units: torch.Tensor, axis: int) -> torch.Tensor:
+        return pool(units, replaced((1,) * rank, axis - 2, shape[axis])).sign()
+
+    sums = resampled(x, shape, members)
+    for old, new in zip(x.shape[2:], shape[2:], strict=True):
+        edges = np.arange(new + 1) * old / new
+        counts = np.multiply.outer(counts, np.ceil(edges[1:]) - np.floor(edges[:-1]))
+    return sums / x.g.constant(counts, x.dtype)
+
+
 def _adaptive_average_pool(rank: int) -> Callable[..., Term]:
     def lower(g: Builder, x: Term, size: Sequence[int]) -> Term:
         x, shape = _as_planes(g, x, rank)
@@ -94,9 +110,7 @@ def _adaptive_average_pool(rank: int) -> Callable[..., Term]:
             return x.mean(range(2, x.rank)).reshape(*g.result.shape)
         pairs = list(zip(x.shape[2:], shape[2:], strict=True))
         if not is_static(x.shape[2:] + shape[2:]) or any(old % new for old, new in pairs):
-            pool = overload(f"adaptive_avg_pool{rank}d")
-            y = resampled(x, shape, lambda units, axis: pool(units, replaced((1,) * rank, axis - 2, shape[axis])))
-            return y.reshape(*g.result.shape)
+            return _uneven_average(x, shape).reshape(*g.result.shape)
         kernel = [old // new for old, new in pairs]
         return _average(x, shape, kernel, Window.of(rank, kernel, [0], [1], 1), True).reshape(*g.result.shape)
 
