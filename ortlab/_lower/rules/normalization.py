@@ -10,6 +10,7 @@ from ..._ir.dims import Dim, is_static, numel
 from ..._ir.graph import Type
 from ..table import require, rule
 from .arithmetic import rsqrt
+from .exact import clip
 from .reductions import centred
 
 _WIDEST_KERNEL_ROW = 4096  # ORT's kernel adds in sequence, and keeps only four digits over a million elements
@@ -95,9 +96,11 @@ def batch_norm(
     def over_batch(values: Term) -> Term:
         return values.sum([2]).sum([0])
 
-    mean = over_batch(rows) / count
-    deviation = rows - mean
-    squares = over_batch(deviation * deviation)
+    roughly = over_batch(rows) / count
+    deviation = rows - roughly
+    residue = over_batch(deviation) / count  # what rounding left of the mean, which a small variance would magnify
+    mean = roughly + residue
+    squares = clip(over_batch(deviation * deviation) - residue * residue * count, 0, None)
     inverse = rsqrt(g, squares / count + eps)
     scale = inverse * _per_channel(weight, rows) if weight else inverse
     if running_mean and running_var:
@@ -110,7 +113,8 @@ def batch_norm(
     def through_rows(dy: Term) -> Term:
         return (dy - over_batch(dy) / count - (rows - mean) * (spread(dy) * inverse / count)) * scale
 
-    y = _affine(deviation * scale, None, bias).with_gradient(
+    shift = _per_channel(bias, rows) - residue * scale if bias else -residue * scale
+    y = (deviation * scale + shift).with_gradient(
         (rows, through_rows),
         (weight, lambda dy: spread(dy).reshape(x.shape[1])),
         (bias, lambda dy: over_batch(dy).reshape(x.shape[1])),
