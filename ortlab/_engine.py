@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import _options
+from . import _interrupts, _options
 from ._errors import OrtlabWarning, user_stacklevel
 from ._ir.fragment import Fragment
 from ._model.plans import Spec
@@ -66,7 +66,12 @@ class Engine:
     def compile(self, graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Program:
         self._has_new_graph = True
         engine = weakref.proxy(self)
-        return Program(read(graph, example_inputs), self._region_for, lambda: engine.options)
+        return Program(read(graph, example_inputs), self._region_for, lambda: engine._options_between_regions())
+
+    def _options_between_regions(self) -> _options.Options:
+        """A program asks before each region, which is also a safe point for a Ctrl-C."""
+        _interrupts.raise_if_pending()
+        return self.options
 
     def _region_for(self, fragment: Fragment, resident: tuple[bool, ...]) -> Region:
         """Equal fragments, such as the blocks of a transformer, are built once."""

@@ -8,7 +8,7 @@ import warnings
 DEBUG_SWITCH = "ORTLAB_DEBUG"
 
 _OURS_AND_TORCH = ("ortlab", "torch")
-_reported_faults: set[tuple[type, str, int | None]] = set()
+_reported_faults: set[tuple[type, object]] = set()
 
 
 class OrtlabError(RuntimeError):
@@ -27,6 +27,11 @@ class OwnFaultWarning(OrtlabWarning):
     """ortlab's own code failed, and PyTorch did the work in its place."""
 
 
+def describe_own_fault(error: Exception, doing: str) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"ortlab failed while {doing} ({type(error).__name__}: {first_line})"
+
+
 def report_own_fault(error: Exception, doing: str) -> str:
     """Warns of an error in ortlab's own code, once for each kind of error and line that raised it.
 
@@ -35,10 +40,9 @@ def report_own_fault(error: Exception, doing: str) -> str:
     """
     if os.environ.get(DEBUG_SWITCH) == "1":
         raise error
-    first_line = str(error).partition("\n")[0]
-    reason = f"ortlab failed while {doing} ({type(error).__name__}: {first_line})"
+    reason = describe_own_fault(error, doing)
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    kind = (type(error), *(places[-1] if places else (doing, None)))
+    kind = type(error), places[-1] if places else doing
     if kind not in _reported_faults:
         _reported_faults.add(kind)
         message = (

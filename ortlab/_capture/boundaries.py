@@ -14,10 +14,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from .. import _interrupts
 from .._model.step import PythonOpInfo, TensorInfo
 from .._recording import PythonOpCall, Recording
 from .._torch_internals import dispatch, frames, functions, modules
-from .calls import Call, current
+from .calls import Call, current, run_plain
 from .loose import LooseOps, tensor_info, tensors_in
 from .sources import user_line
 from .state import State
@@ -87,10 +88,10 @@ class _PythonOp:
         """FLOPs are counted in the first call with these shapes; later calls run at full speed."""
         known = self._flops(shapes)
         if not known:
-            result, flops = dispatch.run_counting_flops(forward, args, kwargs)
+            result, flops = dispatch.run_counting_flops(run_plain, (forward, args, kwargs), {})
             known.append(flops)
             return result, flops
-        return forward(*args, **kwargs), known[0]
+        return run_plain(forward, args, kwargs), known[0]
 
 
 def _set_up_context(setup_context: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -141,6 +142,9 @@ class _Checkpointed:
         call, self._first_call = self._first_call, None
         if call is not None:
             return call.run(self._function, args, kwargs)
+        return _interrupts.deferring(self._run_again, args, kwargs)
+
+    def _run_again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call(self._state, self._recording.rerun())
         try:
             return call.run(self._function, args, kwargs)

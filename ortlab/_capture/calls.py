@@ -6,13 +6,16 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
 
+from .. import _interrupts
 from .._errors import StrictError
 from .._recording import Recording
 from .._torch_internals import dispatch, frames, modules
 from . import progress, turns
 from .loose import LooseOps, holds_nested_tensor
+from .modes import Modes
 from .state import State
 
 if TYPE_CHECKING:
@@ -28,10 +31,11 @@ current = _Current()
 
 
 @frames.untraced
+@_interrupts.calls_traced_code
 def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if current.call is not None:  # a wrapper within a wrapped model is a plain part of it
         return function(*args, **kwargs)
-    return _call_outermost(state, function, args, kwargs)
+    return _interrupts.deferring(_call_outermost, state, function, args, kwargs)
 
 
 @frames.untraced_with_callees
@@ -40,7 +44,7 @@ def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any,
     if method is not None and method.state is state:
         result = method.run(state.model, function, args, kwargs)
     elif state.engine.options.fast and (plain := state.shortcut.choose(args, kwargs)):
-        result = function(*args, **kwargs)
+        result = run_plain(function, args, kwargs)
         state.engine.last = plain
     else:
         call = Call.begin(state)
@@ -53,6 +57,13 @@ def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any,
     if not dispatch.foreign_state():
         state.last_inputs = tuple(map(_detached, args)), {name: _detached(value) for name, value in kwargs.items()}
     return result
+
+
+@frames.untraced
+@_interrupts.calls_plain_code
+def run_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    _interrupts.raise_if_pending()
+    return function(*args, **kwargs)
 
 
 def _detached(value: Any) -> Any:
@@ -71,7 +82,7 @@ def on_new_frame(frame: frames.Frame, cache_entry: Any, frame_state: Any) -> fra
 
 
 class Call:
-    __slots__ = ("announced", "causes", "loose", "obstacles", "recording", "state", "trace_seconds", "traced")
+    __slots__ = ("announced", "causes", "faults", "loose", "obstacles", "recording", "state", "trace_seconds", "traced")
 
     def __init__(self, state: State, recording: Recording) -> None:
         self.state = state
@@ -81,12 +92,14 @@ class Call:
         self.trace_seconds = 0.0
         self.traced: set[int] = set()  # ids of the code objects traced in this call
         self.obstacles: list[CodeType] = []  # code that could not be traced, perhaps only because of a bad input
+        self.faults: list[Exception] = []  # of the tracer itself; a bad input may be behind these too
         self.announced = False
 
     @classmethod
     def begin(cls, state: State) -> "Call":
         return cls(state, state.engine.begin_call(state.model.training))
 
+    @_interrupts.calls_traced_code
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls the function with its frames traced. A checkpoint within it comes here again."""
         tracer = self.state.tracer
@@ -94,7 +107,7 @@ class Call:
         if outer is None and (excuse := self._excuse((*args, *kwargs.values()))):
             return self._run_plain(excuse, function, args, kwargs)
         outer_callback, outer_cache = frames.get_callback(), frames.get_cache()
-        grad_enabled, autocast = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        modes = Modes.current()
         try:
             if outer is not None:
                 frames.set_cache(tracer.cache)
@@ -109,8 +122,7 @@ class Call:
             self._leave(outer, outer_loose, outer_callback, outer_cache)  # not in `finally`, which an interrupt can cut
         except BaseException:
             frames.set_callback(None)
-            torch.set_grad_enabled(grad_enabled)  # a `with` block within a graph has no exit on the way out
-            torch.set_autocast_enabled("cpu", autocast)
+            modes.restore()  # a `with` block within a graph has no exit on the way out
             self._leave(outer, outer_loose, outer_callback, outer_cache)
             raise
         return result
@@ -155,7 +167,9 @@ class Call:
     def _excuse(self, arguments: tuple[Any, ...]) -> str | None:
         """Why this call must be plain PyTorch, if it must."""
         state = self.state
-        if not state.tracer.has_run and any(map(is_lazy, (*state.model.parameters(), *state.model.buffers()))):
+        if state.tracer.own_fault:
+            return state.tracer.own_fault
+        if not state.tracer.has_run and _has_lazy_weights(state.model):
             return "lazy modules had yet to create their weights"
         if holds_nested_tensor(arguments):
             return "it was given a nested tensor"
@@ -166,4 +180,8 @@ class Call:
         if self.state.engine.options.strict:
             raise StrictError(f"the whole call would run in PyTorch: {excuse}")
         self.recording.note_plain_call(excuse)
-        return function(*args, **kwargs)
+        return run_plain(function, args, kwargs)
+
+
+def _has_lazy_weights(model: nn.Module) -> bool:
+    return any(map(is_lazy, (*nn.Module.parameters(model), *nn.Module.buffers(model))))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import _interrupts
 from .._errors import StrictError
 from .._model.step import TensorInfo
 from .._recording import LooseOp, Recording
@@ -28,11 +29,12 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return []
 
 
-def holds_nested_tensor(value: Any) -> bool:
-    """Dynamo's guards abort the process when they meet one."""
+def holds_nested_tensor(value: Any, depth: int = 4) -> bool:
+    """Dynamo would give up for good on each function that is given one."""
     if isinstance(value, torch.Tensor):
         return value.is_nested
-    return isinstance(value, tuple | list) and any(map(holds_nested_tensor, value))
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    return depth > 0 and any(holds_nested_tensor(item, depth - 1) for item in items)  # a dict may hold itself
 
 
 def tensor_info(tensor: torch.Tensor) -> TensorInfo:
@@ -85,6 +87,7 @@ class LooseOps:
         recording.add(event, tuple(outputs))
 
     def _observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _interrupts.raise_if_pending()
         name = dispatch.operator_name(operator)
         is_view = operator.is_view or name in _VIEWS
         if name in _BOOKKEEPING or operator.namespace in ("prim", "profiler"):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _interrupts
 from .._torch_internals import frames, modules
 from . import calls
 from .state import State, state_of
@@ -35,19 +36,24 @@ def _capturing(plain_method: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or calls.current.call or calls.current.method:
             return plain_method(self, *args, **kwargs)
-        running = MethodCall(state_of(self))
-        try:
-            running.intercept()
-            result = plain_method(self, *args, **kwargs)
-        except BaseException:
-            running.release()
-            running.end_step(succeeded=False)
-            raise
-        running.release()
-        running.end_step(succeeded=True)
-        return result
+        return _interrupts.deferring(_run_method, state_of(self), plain_method, (self, *args), kwargs)
 
     return method
+
+
+@frames.untraced
+def _run_method(state: State, plain_method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    running = MethodCall(state)
+    try:
+        running.intercept()
+        result = calls.run_plain(plain_method, args, kwargs)
+    except BaseException:
+        running.release()
+        running.end_step(succeeded=False)
+        raise
+    running.release()
+    running.end_step(succeeded=True)
+    return result
 
 
 class MethodCall:
@@ -60,7 +66,7 @@ class MethodCall:
         self._called: set[int] = set()
         self._overrides = [
             (vars(child), functools.partial(self._call_child, child))
-            for child in state.model.modules()
+            for child in modules.all_modules(state.model)
             if child is not state.model and modules.CALL_OVERRIDE not in vars(child)
         ]
 
@@ -85,6 +91,7 @@ class MethodCall:
             return self._step.run(function, args, kwargs)
         finally:
             self.intercept()
+            _interrupts.raise_if_pending()
 
     def end_step(self, *, succeeded: bool) -> None:
         step, self._step = self._step, None

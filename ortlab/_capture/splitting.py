@@ -90,6 +90,11 @@ def _is_straight(statement: ast.stmt) -> bool:
     return is_simple and "super" not in _names([statement])
 
 
+def _suppresses(statement: ast.stmt) -> bool:
+    """Like a `try`, this stays whole: a part that fails would lose the assignments that it had made."""
+    return isinstance(statement, ast.With) and any("suppress" in ast.unparse(item) for item in statement.items)
+
+
 class _Splitter:
     def __init__(self, function: ast.FunctionDef) -> None:
         self._function = function
@@ -114,7 +119,7 @@ class _Splitter:
                 block += self._part(run) if _holds(run, _TENSOR_WORK) else run
                 continue
             for statement in run:
-                if isinstance(statement, ast.For | ast.While | ast.If | ast.With):
+                if isinstance(statement, ast.For | ast.While | ast.If | ast.With) and not _suppresses(statement):
                     statement.body = self._split_block(statement.body)
                 if isinstance(statement, ast.For | ast.While | ast.If):
                     statement.orelse = self._split_block(statement.orelse)

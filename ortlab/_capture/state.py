@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .transitions import TransitionLog
 
 STATE_SLOT = "_ortlab_state"
+WRAPPER_MARK = "_is_ortlab_wrapper"  # a member of each wrapper's class
 
 
 class State:
@@ -26,7 +27,7 @@ class State:
 
 
 def is_wrapped(value: object) -> bool:
-    return isinstance(value, nn.Module) and STATE_SLOT in vars(type(value))
+    return isinstance(value, nn.Module) and WRAPPER_MARK in vars(type(value))
 
 
 def state_of(wrapped: object) -> State:

@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _interrupts
 from .._engine import Engine
+from .._errors import report_own_fault
 from .._torch_internals import conversion, dispatch, frames, modules
 from . import boundaries, wording
 from .calls import Call, current, on_new_frame
 from .scopes import Anchors, ModulePaths
+from .situations import Situation
 from .splitting import split_at_loops
 
 # Bounds for each Python function of one wrapper. Past them it runs as plain Python, and what it calls is still traced.
@@ -23,6 +26,7 @@ MAX_TRACING_CALLS = 32  # calls of the model that traced it
 MAX_TRACES = 256  # in all; one function may serve many unequal layers
 MAX_NUMBER_CHANGES = 6  # calls with a changed Python number; some, such as a dropout rate, cannot be inputs
 _CONSTANT_NUMBER_CHANGES = 2  # calls with a changed Python number, before such numbers become inputs of the graph
+_TRACES_COMPARED = 8  # with a call, to explain why it needs a new one
 
 
 @dataclass(slots=True)
@@ -37,6 +41,7 @@ class _Function:
     given_up: bool = False
     split: CodeType | None = None  # runs in its place, with parts that are traced one by one
     last_run: CodeType | None = None  # the trace that served it last
+    situations: dict[int, Situation] = field(default_factory=dict)  # in which each trace was made, by id of its code
 
 
 @dataclass(slots=True, weakref_slot=True)
@@ -50,6 +55,7 @@ class _Trace:
 class Tracer:
     def __init__(self, model: nn.Module, engine: Engine) -> None:
         conversion.warm_up()
+        self.own_fault = conversion.check_dynamo()
         self.cache = frames.new_cache()
         self.callback = functools.partial(on_new_frame)  # a trace serves only the callback that made it
         self.paths = ModulePaths(model)
@@ -58,7 +64,7 @@ class Tracer:
         self.needs_watching = True
         self.reasons: dict[int, str] = {}  # by id of running code: why its own operators stay in PyTorch
         self._engine = engine
-        self._was_training: bool | None = None
+        self._has_traced = False  # in a call that succeeded
         self._history = conversion.History()
         self._functions: dict[int, _Function] = {}
         self._traces: list[_Trace] = []
@@ -70,6 +76,7 @@ class Tracer:
         weakref.finalize(self, self._history.release).atexit = False
 
     def decide(self, call: Call, frame: frames.Frame) -> frames.Verdict:
+        _interrupts.raise_if_pending()
         code = frame.f_code
         if frames.get_cache() != self.cache:  # the empty one, or that of a torch.compile on another thread
             self._open_gap(call)
@@ -113,9 +120,11 @@ class Tracer:
                 function.split = None
         if succeeded:
             self.has_run = True
-            self._was_training = call.recording.training if self._traces else None
+            self._has_traced = bool(self._traces)
             self.needs_watching = self.has_gaps or not call.recording.events
             call.recording.notes.extend(self._notes)
+            while call.faults:
+                report_own_fault(call.faults.pop(), "tracing")
 
     def reopen_torch_code(self) -> None:
         """Undoes what the user's torch.compile decided about the code of torch that we trace or step into."""
@@ -150,7 +159,8 @@ class Tracer:
         start, code = time.perf_counter(), function.code
         self.paths.refresh()
         anchors = Anchors(self.paths, frame.f_locals, modules.running_module(modules.caller_frame()))
-        cause = self._what_changed(call, function, frame, anchors)
+        situation = Situation.of(frame.f_locals, self.paths.model.training)
+        cause = self._what_changed(call, function, frame, anchors, situation)
         call.announce(f"Tracing {anchors.title}")
         made: list[_Trace] = []
 
@@ -166,7 +176,7 @@ class Tracer:
                 frame, backend, self._history, symbolic_numbers=symbolic_numbers, may_break=lambda: split() is None
             )
         except conversion.Untraceable as error:
-            return self._leave_to_python(call, function, error.obstacle, split())
+            return self._leave_to_python(call, function, error.obstacle, None if error.obstacle.fault else split())
         finally:
             anchors.forget_modules()
             call.trace_seconds += time.perf_counter() - start
@@ -175,7 +185,8 @@ class Tracer:
             self._note_untraced(call)
             return frames.SKIP_ONCE
         self._keep(call, function, result, made)
-        call.causes.append("first call" if self._was_training is None else cause)
+        function.situations[id(result.code)] = situation
+        call.causes.append(cause if self._has_traced else "first call")
         call.announce("Building ONNX Runtime sessions")
         return result.verdict
 
@@ -183,6 +194,8 @@ class Tracer:
         self, call: Call, function: _Function, obstacle: conversion.Obstacle, split: CodeType | None
     ) -> frames.Verdict:
         call.obstacles.append(function.code)
+        if obstacle.fault:
+            call.faults.append(obstacle.fault)
         self._open_gap(call)
         self.reasons[id(split or function.code)] = wording.untraced_reason(
             function.code, obstacle, is_split=bool(split)
@@ -207,20 +220,29 @@ class Tracer:
             self.reasons[id(result.code)] = wording.break_reason(result.graph_break)
             self._open_gap(call)
 
-    def _what_changed(self, call: Call, function: _Function, frame: frames.Frame, anchors: Anchors) -> str:
+    def _what_changed(
+        self, call: Call, function: _Function, frame: frames.Frame, anchors: Anchors, situation: Situation
+    ) -> str:
         entries = frames.cache_entries(function.code, self.cache)
         if not entries:
             return ""
-        entry = next((entry for entry in entries if entry.code is function.last_run), entries[-1])
-        guard, changed_mode = conversion.failed_guard(entry, frame), self._was_training != self.paths.model.training
-        change = wording.describe_change(guard, frame, anchors.owner_path, model_changed_mode=changed_mode)
-        if change.number:
-            name, before, after = change.number
-            if (name, after) in function.numbers:  # one layer differs from the next, as it did before
-                return ""
-            function.numbers |= {(name, before), (name, after)}
-            function.number_changes += id(function.code) not in call.traced
-        return change.words
+
+        def nearness(entry: Any) -> tuple[int, bool]:
+            return situation.likeness(function.situations.get(id(entry.code))), entry.code is function.last_run
+
+        for entry in sorted(entries, key=nearness)[::-1][:_TRACES_COMPARED]:
+            changed_mode = function.situations.get(id(entry.code), situation).training != situation.training
+            guard = conversion.failed_guard(entry, frame)
+            change = wording.describe_change(guard, frame, anchors.owner_path, model_changed_mode=changed_mode)
+            if change.number:
+                name, before, after = change.number
+                function.numbers.add((name, before))
+                if (name, after) in function.numbers:  # one layer differs from the next, as it did before
+                    continue
+                function.numbers.add((name, after))
+                function.number_changes += id(function.code) not in call.traced
+            return change.words
+        return ""
 
 
 def _runner(reference: "weakref.ref[_Trace]") -> Callable[..., Any]:

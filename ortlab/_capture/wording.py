@@ -9,19 +9,12 @@ import torch
 
 from .._torch_internals.conversion import Obstacle
 from .._torch_internals.frames import Frame
+from .._torch_internals.patches.missing_guards import SHARED_MEMORY
+from .._torch_internals.patches.registry import OWN_BREAK
 from .sources import source_line
 from .splitting import PART_PREFIX
 
-_OWN_BREAKS = (
-    "a custom autograd Function",
-    "a tensor hook",
-    "a transform or higher-order operator",
-    "a cached function",
-    "a lazy module",
-    "an operator whose failure may be caught",
-)
 _OBSTACLES = {
-    **{words: words for words in _OWN_BREAKS},
     r"checkpoint": "a checkpoint",
     r"nested_tensor": "a nested tensor",
     r"RNN|LSTM": "a recurrent layer",
@@ -35,6 +28,7 @@ _OBSTACLES = {
     r"autograd\.grad|Tensor\.backward": "a backward pass",
     r"compiler\.disable": "a function under torch.compiler.disable",
 }
+_CHANGED_METHOD = re.compile(r"dict\((type\(.+)\.__dict__\)\['(\w+)'\]\S*\.__code__,")
 _ARGUMENTS = {"args": "the number of arguments", "kwargs": "the keyword arguments"}
 
 
@@ -61,6 +55,8 @@ def break_reason(obstacle: Obstacle) -> str:
 
 
 def untraced_reason(code: CodeType, obstacle: Obstacle, *, is_split: bool) -> str:
+    if obstacle.fault:
+        return obstacle.message
     where = f" at {source_line(*obstacle.source)}" if obstacle.source else ""
     subject = "the control flow of " if is_split else ""
     return f"{subject}{place(code)} runs as plain Python because of {_name(obstacle)}{where}"
@@ -68,6 +64,8 @@ def untraced_reason(code: CodeType, obstacle: Obstacle, *, is_split: bool) -> st
 
 def _name(obstacle: Obstacle) -> str:
     message = re.sub(r"(?m)^\s*(Hint|For more details).*$", "", obstacle.message.split("from user code:")[0])
+    if own := re.search(f"{OWN_BREAK}(.+)", message):
+        return own[1]
     for pattern, words in _OBSTACLES.items():
         if re.search(pattern, message):
             return words
@@ -86,6 +84,10 @@ def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode:
             needs = "now needs" if _value(f"{expression}.requires_grad", frame) else "no longer needs"
             return Change(f"{_spell(expression, owner)} {needs} gradients")
         return Change(_tensor_change(_spell(expression, owner), aspect, index, before, after))
+    if guard == SHARED_MEMORY:
+        return Change("other inputs share their memory, and the model writes to one")
+    if match := _CHANGED_METHOD.search(guard):
+        return Change(_redefinition(match, frame))
     if guard.startswith("GLOBAL_STATE"):
         return Change(_global_change(guard))
     if "_hooks" in guard:
@@ -105,9 +107,17 @@ def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode:
     if match := re.match(r"len\((.+?)\) [=!]= \d+|not (\S+)$|KeyError on (.+)\[", guard):
         name = _spell(next(filter(None, match.groups())), owner)
         return Change(f"{_ARGUMENTS.get(name, f'the items of {name}')} changed")
+    if match := re.match(r"___check_obj_id\(([^,]+)\.__code__,", guard):
+        return Change(f"{_spell(match[1], owner)} was redefined")
+    if match := re.match(r"not ___dict_contains\('(\w+)', (.+)\.__dict__\)", guard):
+        return Change(f"{_spell(f'{match[2]}.{match[1]}', owner)} was set")
     if match := re.match(r"___check_(?:type|obj)_id\(([^,]+),|expected type of '(.+?)' to be", guard):
         return Change(f"{_spell(match[1] or match[2], owner)} was replaced")
     return Change(f"an assumption of the last trace no longer holds ({_spell(guard, owner)[:120] or 'unknown'})")
+
+
+def _redefinition(match: re.Match[str], frame: Frame) -> str:
+    return f"{getattr(_value(match[1], frame), '__name__', 'a class')}.{match[2]} was redefined"
 
 
 def _tensor_change(name: str, aspect: str, index: str | None, before: str, after: str | None) -> str:

@@ -15,7 +15,7 @@ from .._engine import Engine
 from .._torch_internals import frames, modules
 from . import calls
 from .methods import capturing_methods
-from .state import STATE_SLOT, State, is_wrapped, state_of
+from .state import STATE_SLOT, WRAPPER_MARK, State, is_wrapped, state_of
 from .tracer import Tracer
 from .transitions import TransitionLog
 
@@ -79,6 +79,20 @@ class _Wrapper:
     __slots__ = ()
     _ortlab_state: State
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries such as `parametrize` and FSDP derive a class from this one, and give it to the model."""
+        return type(self._ortlab_state.model)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return super().__setattr__(name, value)
+        model = self._ortlab_state.model
+        if isinstance(value, types.MethodType) and value.__self__ is self:  # or the plain model would call its wrapper
+            value = types.MethodType(_plain_function(self, value.__func__), model)
+        setattr(model, name, value)
+        return _follow_class(self)
+
     def __init_subclass__(cls) -> None:
         """The model's class may keep a registry of its subclasses, in which a wrapper has no place."""
 
@@ -90,6 +104,8 @@ class _Wrapper:
         if torch.compiler.is_dynamo_compiling():  # part of a larger trace, ours or the user's
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
         state = self._ortlab_state
+        if type(state.model) is not type(self).__bases__[1]:
+            _follow_class(self)
         return calls.call_model(state, state.model, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -101,6 +117,27 @@ class _Wrapper:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         model = copy.deepcopy(self._ortlab_state.model, memo)
         return memo[id(self)] if id(self) in memo else _rewrap(model, _options_of(self))  # the model may refer to us
+
+
+class _SlottedWrapper(_Wrapper):
+    """Python lets an object change between two classes only if they inherit their slots from one base."""
+
+    __slots__ = (STATE_SLOT,)
+
+
+_set_class = vars(object)["__class__"].__set__
+
+
+@frames.untraced_with_callees
+def _follow_class(wrapper: _Wrapper) -> None:
+    base = type(wrapper._ortlab_state.model)
+    if base is not type(wrapper).__bases__[1]:
+        _set_class(wrapper, _wrapper_class(base))
+
+
+def _plain_function(wrapper: _Wrapper, function: Any) -> Any:
+    is_ours = vars(type(wrapper)).get(getattr(function, "__name__", "")) is function
+    return getattr(function, "__wrapped__", function) if is_ours else function
 
 
 def _options_of(wrapper: _Wrapper) -> dict[str, Any]:
@@ -116,10 +153,16 @@ def _wrapper_class(base: type[_Model]) -> type[_Model]:
     """Takes the base's name, which libraries write into saved configurations."""
     members: dict[str, Any] = capturing_methods(base)
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members["__slots__"] = (STATE_SLOT,)
+    members[modules.REPLICATE] = lambda self: getattr(self._ortlab_state.model, modules.REPLICATE)()
+    has_own_slots = base.__basicsize__ != nn.Module.__basicsize__  # which cannot be combined with those of another base
+    members |= {"__slots__": (STATE_SLOT,) * has_own_slots, WRAPPER_MARK: True}
     if inspect.isfunction(base.forward) and base.forward is not nn.Module.forward:
         members["forward"] = _captured_forward(base.forward)
-    return types.new_class(base.__name__, (_Wrapper, base), exec_body=lambda namespace: namespace.update(members))
+    return types.new_class(
+        base.__name__,
+        (_Wrapper if has_own_slots else _SlottedWrapper, base),
+        exec_body=lambda namespace: namespace.update(members),
+    )
 
 
 def _captured_forward(plain_forward: Callable[..., Any]) -> Callable[..., Any]:

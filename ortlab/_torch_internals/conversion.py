@@ -1,13 +1,9 @@
 """Runs Dynamo's converter on one frame. Every setting and patch lasts for that one conversion."""
 
-import contextlib
 import functools
 import importlib
 import itertools
-import logging
-import os
 import re
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -19,11 +15,13 @@ from unittest.mock import patch
 import torch
 from torch._dynamo import config, convert_frame, exc, guards, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
-from torch._logging._internal import trace_log
 
+from .._errors import OrtlabWarning, describe_own_fault, report_own_fault
 from .frames import Frame, Verdict
 from .modules import TORCH_FOLDER, is_layer_code
-from .patches import CallSite, patched
+from .patches import CallSite, Session, check_targets, patched
+from .patches.breaks import Refused
+from .silence import silence
 
 Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -46,6 +44,8 @@ _SETTINGS = {
     "record_runtime_overhead": False,
     "log_compilation_metrics": False,
     "run_gc_after_compile": False,
+    "invalidate_compile_context_weakrefs": True,  # `swap_tensors` refuses a weight that is referred to weakly
+    "side_effect_replay_policy": "silent",
 }
 
 
@@ -55,9 +55,10 @@ class Obstacle:
 
     message: str
     source: tuple[str, int] | None = None
+    fault: Exception | None = None  # an error of ortlab's or Dynamo's own; the message then says so in plain words
 
 
-class Untraceable(Exception):
+class Untraceable(exc.TorchDynamoException):
     def __init__(self, obstacle: Obstacle) -> None:
         self.obstacle = obstacle
 
@@ -97,6 +98,17 @@ def warm_up() -> None:
     trace_rules.get_torch_obj_rule_map()
 
 
+def check_dynamo() -> str | None:
+    """Why nothing can be traced, if this version of torch lacks a name that ortlab patches or sets."""
+    try:
+        check_targets()
+        for name in _SETTINGS:
+            getattr(config, name)
+    except (AttributeError, ImportError) as error:
+        return report_own_fault(error, f"looking for its hooks in torch {torch.__version__}")
+    return None
+
+
 def is_traceable(frame: Frame) -> bool:
     """Dynamo leaves torch.nn's own code alone unless user code calls it within a trace; we want it everywhere."""
     allowed = is_layer_code(frame.f_code) or not trace_rules.check(frame.f_code)
@@ -130,6 +142,7 @@ def convert(
         if not may_break():
             raise Untraceable(breaks[-1])
 
+    session, has_begun = Session(on_break, is_doomed), False
     hooks, frame_state = Hooks(), history.frames[id(frame.f_code)]
     converter: Any = convert_frame.ConvertFrameAssert(backend, one_graph=False)
     settings = _SETTINGS | {
@@ -140,31 +153,44 @@ def convert(
     try:
         with (
             convert_frame.compile_lock,
-            _silence(),
+            silence(),
             config.patch(settings),
             patch.object(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
             patch.object(pgo, "_CODE_STATE", history.sizes),
-            patched(on_break, is_doomed),
+            patched(session),
         ):
+            has_begun = True
             if is_layer_code(frame.f_code):
                 verdict = converter(frame, None, hooks, frame_state)
             else:  # with the checks that would turn layer code away
                 verdict = convert_frame.CatchErrorsWrapper(converter, hooks)(frame, None, frame_state)
-    except exc.BackendCompilerFailed as failure:
-        raise failure.inner_exception from None
     except Exception as error:
-        obstacle = breaks[-1] if breaks else obstacle_of(str(error), getattr(error, "real_stack", None) or ())
-        raise Untraceable(obstacle) from None
+        cause = error.inner_exception if isinstance(error, exc.BackendCompilerFailed) else error
+        if isinstance(cause, OrtlabWarning | MemoryError):  # the user may have made our warnings errors
+            raise cause from None
+        if cause is not error or not has_begun or _is_crash(error):
+            session.faults.append(cause)
+        if not session.faults:
+            obstacle = breaks[-1] if breaks else obstacle_of(str(error), getattr(error, "real_stack", None) or ())
+            raise Untraceable(obstacle) from None
+    if session.faults:
+        raise Untraceable(Obstacle(describe_own_fault(session.faults[0], "tracing"), fault=session.faults[0]))
     code = verdict.guarded_code.code if verdict.guarded_code else None
     if code is None and not breaks and "graph break" in (verdict.skip_reason or "").lower():
         raise Untraceable(Obstacle(verdict.skip_reason))
     return Conversion(verdict, code, breaks[-1] if breaks else None)
 
 
+def _is_crash(error: Exception) -> bool:
+    """Dynamo also calls it an internal error when one of our patches gives a frame up."""
+    is_internal = isinstance(error, exc.InternalTorchDynamoError | AssertionError)
+    return is_internal and not isinstance(error.__context__, Untraceable | Refused)
+
+
 def failed_guard(entry: Any, frame: Frame) -> str:
     """The first condition of an earlier trace that the frame does not meet, as Dynamo spells it."""
     try:
-        with convert_frame.compile_lock, _silence():
+        with convert_frame.compile_lock, silence():
             reason = guards.get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, entry.backend)
     except Exception:  # a guard may read an attribute that is gone
         return ""
@@ -177,14 +203,3 @@ def called_modules(node: torch.fx.Node) -> Iterator[tuple[int, str]]:
         identity, variable = re.match(r"\d+", key), re.search(r"L\['(\w+)'\]", expression)
         if identity:
             yield int(identity[0]), variable[1] if variable else ""
-
-
-@contextlib.contextmanager
-def _silence() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        if not os.environ.keys() & {"TORCH_LOGS", "TORCH_TRACE"}:
-            stack.callback(logging.disable, logging.root.manager.disable)
-            logging.disable(logging.CRITICAL)
-            stack.enter_context(patch.object(trace_log, "handlers", []))  # this one ignores `logging.disable`
-        yield

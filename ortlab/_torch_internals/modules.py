@@ -2,12 +2,14 @@
 
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
+import torch.utils.weak
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
@@ -20,10 +22,13 @@ _MODULE_FILE = _MODULE_CALL.co_filename
 _LAYERS_FOLDER = str(Path(_MODULE_FILE).parent)
 _TRANSFORMS = "_functorch/apis.py", "_functorch/eager_transforms.py", "_functorch/vmap.py", "_higher_order_ops"
 _OPAQUE_PATHS = tuple(str(Path(TORCH_FOLDER, name)) for name in _TRANSFORMS)
+_MACHINERY_PATHS = str(Path(TORCH_FOLDER, "_dynamo")), weakref.__file__, torch.utils.weak.__file__
 
 DYNAMO_DISABLED_CALL: CodeType = torch._disable_dynamo(lambda: None).__code__  # around all that torch hides
 RUN_BACKWARD: CodeType = torch.autograd.graph._engine_run_backward.__code__
 CALL_OVERRIDE = "_compiled_call_impl"  # in a module's __dict__, runs in place of its hooks and forward
+
+REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module
 
 
 def call_past_override(module: nn.Module) -> Callable[..., Any]:
@@ -59,8 +64,13 @@ def is_layer_code(code: CodeType) -> bool:
     return code.co_name.endswith(("forward", "_block")) or code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """A model may use the name `modules` for something else."""
+    return list(nn.Module.modules(model))
+
+
 def layer_forwards(model: nn.Module) -> set[CodeType]:
-    forwards = (inspect.getattr_static(kind, "forward") for kind in set(map(type, model.modules())))
+    forwards = (inspect.getattr_static(kind, "forward") for kind in set(map(type, all_modules(model))))
     return {each.__code__ for each in forwards if inspect.isfunction(each) and is_layer_code(each.__code__)}
 
 
@@ -76,6 +86,11 @@ def running_module(frame: FrameType | None) -> nn.Module | None:
 def is_guard(frame: FrameType | None) -> bool:
     """Whether the frame is one of Dynamo's checks that a trace still fits."""
     return frame is not None and frame.f_code.co_filename == "<string>" and frame.f_code.co_varnames[:1] == ("L",)
+
+
+def is_machinery(code: CodeType) -> bool:
+    """Dynamo's own code, or a finalizer, whose errors Python drops."""
+    return code.co_filename.startswith(_MACHINERY_PATHS) or code.co_name == "__del__"
 
 
 def caller_frame() -> FrameType:

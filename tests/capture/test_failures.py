@@ -1,5 +1,10 @@
 """Errors and interrupts are the user's own, and leave the wrapper as good as new."""
 
+import logging
+import threading
+import types
+import warnings
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -107,6 +112,39 @@ def test_nested_and_sparse_inputs_after_a_dense_one():
     twins.agree(lambda model: model(torch.nested.nested_tensor([x, x[:2]])).unbind(), in_ort=False)
     assert "nested tensor" in notes(twins.wrapped)
     twins.step(x.to_sparse())
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensor", "ignore:.*stayed in PyTorch")
+@pytest.mark.parametrize("holder", [dict, types.SimpleNamespace])
+def test_a_nested_tensor_within_an_argument(holder):
+    class Unpacks(Sandwich):
+        def forward(self, batch):
+            return super().forward(batch["x"] if holder is dict else batch.x)
+
+    twins, x = Twins(Unpacks()), rows()
+    twins.step(holder(x=x))
+    nested = holder(x=torch.nested.nested_tensor([x, x[:2]]))
+    twins.agree(lambda model: model(nested).unbind(), in_ort=False)
+    twins.step(holder(x=x))
+
+
+def test_other_threads_are_heard_during_a_trace(caplog, monkeypatch):
+    def speak():
+        logging.getLogger("bystander").warning("logged")
+        warnings.warn("warned", stacklevel=1)
+
+    def compile_with_company(*args):
+        thread = threading.Thread(target=speak)
+        thread.start()
+        thread.join()
+        return compile_graph(*args)
+
+    wrapped = ortlab.wrap(Sandwich())
+    compile_graph = state_of(wrapped).engine.compile
+    monkeypatch.setattr(state_of(wrapped).engine, "compile", compile_with_company)
+    with pytest.warns(UserWarning, match="warned"):
+        wrapped(rows())
+    assert caplog.messages == ["logged"]
 
 
 def test_strict_refuses_a_call_that_would_be_plain():

@@ -5,7 +5,9 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab._capture import tracer
+from ortlab._capture import tracer, transitions
+from ortlab._capture.state import state_of
+from ortlab._torch_internals import frames
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Block, Tower, notes, reasons
@@ -58,6 +60,23 @@ def test_a_global_is_named(monkeypatch):
     monkeypatch.setitem(globals(), "SHIFT", 3.0)
     wrapped(rows())
     assert reasons(wrapped)[1] == "the global SHIFT changed from 1.0 to 3.0"
+
+
+def test_the_nearest_trace_explains_a_new_one():
+    wrapped = ortlab.wrap(model())
+    wrapped(rows(64))
+    wrapped(rows(1))
+    wrapped.drop.p = 0.25
+    wrapped(rows(64))
+    assert reasons(wrapped)[2] == "drop.p changed from 0.5 to 0.25"
+
+
+def test_a_redefined_forward_is_named(monkeypatch):
+    wrapped = ortlab.wrap(model())
+    wrapped(rows())
+    monkeypatch.setattr(nn.Dropout, "forward", lambda self, h: h)
+    wrapped(rows())
+    assert reasons(wrapped)[1] == "Dropout.forward was redefined"
 
 
 def test_a_transition_says_what_it_needed():
@@ -139,3 +158,20 @@ def test_the_bound_on_traces_is_reported_and_the_layers_stay_in_ort(monkeypatch)
     count = len(reasons(twins.wrapped))
     twins.step(rows(), "yet another")
     assert len(reasons(twins.wrapped)) == count
+
+
+def test_the_bound_on_traces_of_one_function(monkeypatch):
+    monkeypatch.setattr(tracer, "MAX_TRACES", 3)
+    twins = Twins(Tower([Block(eps=10.0**-power) for power in range(1, 7)]))
+    twins.step(rows())
+    assert "Block.forward" in notes(twins.wrapped) and "traced 3 times" in notes(twins.wrapped)
+    assert len(frames.cache_entries(Block.forward.__code__, state_of(twins.wrapped).tracer.cache)) == 3
+
+
+def test_only_the_latest_transitions_are_kept(monkeypatch):
+    monkeypatch.setattr(transitions, "MAX_ENTRIES", 2)
+    wrapped = ortlab.wrap(model())
+    wrapped(rows())
+    wrapped(rows(9))
+    wrapped.eval()(rows(9))
+    assert reasons(wrapped) == ["the size of x in dimension 0 changed from 4 to 9", "the model switched to eval mode"]

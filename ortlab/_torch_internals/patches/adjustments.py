@@ -1,0 +1,75 @@
+"""What Dynamo traces differently for ortlab: logging, torch.nn's transformer layers, and the source of a node."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.source import GlobalSource
+from torch._dynamo.variables import ConstantVariable
+
+from ... import _interrupts
+from ..modules import TORCH_FOLDER
+from .registry import patch, translators
+
+_LOG_METHOD = re.compile(r"(debug|info|warning|error|critical)(_once|_advice)?")
+
+
+@patch("variables.misc.LoggingLoggerVariable.call_method")
+def _defer_logging(plain: Any, self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """A fixed message is logged when the graph has run. A break here would cost a trace for each enclosing frame."""
+    if not _LOG_METHOD.fullmatch(name) or kwargs or not all(arg.is_python_constant() for arg in args):
+        return plain(self, tx, name, args, kwargs)
+    emit = functools.partial(getattr(self.value, name), *(arg.as_python_constant() for arg in args))
+    tx.output.root_tx.debug_locals.append((GlobalSource(tx.output.install_global("__deferred_log", emit)), []))
+    return ConstantVariable.create(None)
+
+
+@patch("variables.torch.TorchInGraphFunctionVariable.call_function")
+def _follow_eager_encoder(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """In inference nn.TransformerEncoder gives zeros at padded positions, but not if it hears that it is traced."""
+    if self.value is torch.compiler.is_compiling and _is_encoder(tx):
+        return ConstantVariable.create(False)
+    return plain(self, tx, *args, **kwargs)
+
+
+@patch("variables.functions.UserFunctionVariable.call_function")
+def _unfuse_attention(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """In inference a whole torch.nn transformer layer would be one operator, which only PyTorch has."""
+    if self.fn is torch.backends.mha.get_fastpath_enabled and not _is_encoder(tx):
+        return ConstantVariable.create(False)
+    return plain(self, tx, *args, **kwargs)
+
+
+def _is_encoder(tx: Any) -> bool:
+    return tx.f_code.co_qualname.startswith("TransformerEncoder.") and tx.f_code.co_filename.startswith(TORCH_FOLDER)
+
+
+@patch("utils.CleanupHook.create")
+def _clean_up_if_there(plain: Any, scope: dict[str, Any], name: str, value: Any) -> Callable[[], None]:
+    """Dynamo would print an error on deleting one of its globals that `%reset` has deleted already."""
+    hook = plain(scope, name, value)
+    return lambda: hook() if name in scope else None
+
+
+@patch("output_graph.SubgraphTracer.create_node")
+def _locate_node(plain: Any, self: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:
+    node = plain(self, *args, **kwargs)
+    frames = list(translators(self.output_graph.current_tx))
+    user = next((tx for tx in frames if not tx.f_code.co_filename.startswith(TORCH_FOLDER)), frames[0])
+    node.meta["source"] = user.f_code.co_filename, user.lineno
+    node.meta["stack_trace"] = ""  # or Dynamo formats a traceback for every node
+    return node
+
+
+@patch("symbolic_convert.InstructionTranslatorBase.starts_line", "guards.GuardBuilder.get_guard_manager")
+def _allow_interrupt(plain: Any, *args: Any) -> Any:
+    """Tracing and the making of guards take seconds. These are the points at which they can be given up."""
+    _interrupts.raise_if_pending()
+    return plain(*args)
+
+
+@patch("convert_frame.get_and_maybe_log_recompilation_reasons")
+def _skip_explanation(plain: Any, *args: Any, **kwargs: Any) -> list[str]:
+    return []  # the tracer finds its own
