@@ -108,24 +108,26 @@ class TiledAttention:
         parts = [_piece(_piece(part, 0, own, 1), 2, begin, queries) for part in self.mask.parts]
         mask = self.mask.combine(parts)
         mask = mask.reshape(*mask.shape[1:]).expand(replaced(mask.shape[1:], 2, self.keys))
-        if mask.dtype == torch.bool:
-            seen = mask.cast(torch.uint8)
-        else:
-            best = mask.reduce("ReduceMax", [2])
-            seen = (~(mask < best - _HIDING)).cast(torch.uint8)
-        columns = seen.reduce("ReduceMax", [0, 1]).reshape(self.keys).cast(COMPUTE)
+        best = None if mask.dtype == torch.bool else mask.reduce("ReduceMax", [2])
+        is_seen = ~(mask < best - _HIDING) if best else mask
+        # 0 where a key is seen. It is finite elsewhere, so that a row which sees nothing passes through Softmax.
+        hiding = g.op(
+            "DequantizeLinear",
+            is_seen.cast(torch.uint8),
+            g.lift(_HIDING, COMPUTE),
+            g.lift(1, torch.uint8),
+            dtype=COMPUTE,
+        )
+        columns = hiding.reshape(numel(hiding.shape[:2]), self.keys).reduce("ReduceMax", [0]).reshape(self.keys)
         first, last = (columns.apply("ArgMax", select_last_index=end, dtype=torch.int64, shape=(1,)) for end in (0, 1))
         first_key, keys = g.measure(first), g.measure(last - first + 1)
-        if mask.dtype == torch.bool:
-            shown = seen.narrow(2, first_key, keys)
-            # A finite bias lets a row that sees nothing pass through Softmax.
-            bias = g.op("DequantizeLinear", shown, g.lift(_HIDING, COMPUTE), g.lift(1, torch.uint8), dtype=COMPUTE)
-            alive = shown.reduce("ReduceMax", [2]).cast(COMPUTE)
-        else:
+        if best:
             is_alive = ~best.equals(-math.inf)
             bias = g.op("Where", is_alive, mask.narrow(2, first_key, keys), g.lift(0, COMPUTE))
-            alive = is_alive.cast(COMPUTE)
-        return _Tile(begin, queries, first_key, keys, bias, alive)
+        else:
+            bias = hiding.narrow(2, first_key, keys)
+            is_alive = bias.reduce("ReduceMax", [2]).equals(0)
+        return _Tile(begin, queries, first_key, keys, bias, is_alive.cast(COMPUTE))
 
     def _by_heads(
         self, tile: _Tile, write: Callable[..., Sequence[Term]], query: Term, key: Term, others: Sequence[Term]

@@ -61,6 +61,7 @@ class Op:
     is_view: bool = False
     writes: tuple[Storage, ...] = ()
     flops: Dim = 0
+    is_counted: bool = True  # False if it may do far more arithmetic than `flops` says
     operands: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -73,3 +74,4 @@ class Trace:
     ops: list[Op]
     outputs: Any  # nested, with Values and sizes as leaves
     symbols: dict[Any, tuple[int, str, int]]  # symbol -> the input that gives it, "size", "stride" or "", and the axis
+    faults: dict[str, Exception] = field(default_factory=dict)  # ortlab's own errors, by the operator it was reading

@@ -22,12 +22,14 @@ from .masks import draw_mask
 from .nodes import callable_of, is_traceable, name_of, origin_of
 from .numbers import as_tensor, pass_floats_as_tensors
 from .ops import Kind, Op, Storage, Trace, Value
-from .templates import CHANGING_NUMBER, Template
+from .templates import CHANGING_NUMBER, Template, own_fault
 
 # Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
 _PASS_THROUGH = {"contiguous", "float", "long", "bool", "cpu", "flatten", "getitem", "pos"}
 _CONVERSIONS = {"to", "type", "type_as", "half", "bfloat16"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
+_FAULT = "ortlab failed while reading it, which is a fault in ortlab"
+_OPAQUE = "ortlab cannot see which operators it runs"
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
 
 
@@ -121,7 +123,7 @@ class _Reader:
         operands = list({id(example_of(each)): each for each in operands}.values())
         template = self.template(node, operands, owns_first=False) if is_traceable(node) else None
         if template is None:
-            return self.as_written(node, None, operands, "ortlab cannot see which operators it runs")
+            return self.as_written(node, None, operands, _FAULT if name_of(node) in self.trace.faults else _OPAQUE)
         reason = self.obstacle(node)
         if not reason and template.written == {0} and self.is_private(node, operands[0]):
             made_pure = self.template(node, operands, owns_first=True)
@@ -157,6 +159,8 @@ class _Reader:
             return None
         args, kwargs = substitute((node.args, node.kwargs), fx.Node, example_of)
         slots = {id(tensor): Slot(index) for index, tensor in enumerate(tensors)}
+        if any(id(tensor) not in slots for tensor in leaves((args, kwargs), torch.Tensor)):
+            return None  # it takes a whole list that PyTorch made
         try:
             layouts = [
                 (meta_of(each), str(each.device), each.requires_grad, *map(tracing.to_dim, each.stride()))
@@ -171,7 +175,9 @@ class _Reader:
                 run = partial(callable_of(node, self.module), *args, **kwargs)
                 setting = Setting(self.fake_mode, owns_first, self.autocast[-1], name_of(node) in _CONVERSIONS)
                 self.templates[key] = trace_call(run, tensors, example_of(node), setting)
-        except Exception:  # whatever fake tensors cannot do is left to PyTorch
+        except Exception as error:  # whatever fake tensors cannot do is left to PyTorch
+            if fault := own_fault(error):
+                self.trace.faults[name_of(node)] = fault
             return None
         return self.templates[key]
 
@@ -209,7 +215,9 @@ class _Reader:
             args = substitute(step.call.args, Slot, lambda slot: slots[slot.index])
             writes = tuple(storage for index in step.updates for storage in slots[index].storages)
             op = Op(kind, step.name, step.call.target, args, None, result, origin_of(node), self.epoch, step.refusal)
-            self.trace.ops.append(replace(op, is_view=is_view, writes=writes, flops=step.flops))
+            self.trace.ops.append(
+                replace(op, is_view=is_view, writes=writes, flops=step.flops, is_counted=step.is_counted)
+            )
             slots.append(result)
         return slots
 
@@ -242,7 +250,7 @@ class _Reader:
             op.writes, self.epoch = seen, self.epoch + 1
             for storage in (*seen, *result.storages):
                 storage.exposed = True
-        op.reason = reason
+        op.reason, op.is_counted = reason, template is not None and template.is_counted
         for storage in op.writes:
             storage.last_write = len(self.trace.ops)
         self.trace.ops.append(op)

@@ -1,5 +1,6 @@
 """What one node of a Dynamo graph does in ATen, as a list of steps that equal nodes share."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,11 +13,24 @@ from .._lower.lowering import refusal
 from .._lower.reasons import why_unlisted
 from .._torch_internals import tracing
 from .examples import meta_of, obstacle_of, order_of, same_storage
-from .flops import count_flops
+from .flops import count_flops, has_known_cost
 from .masks import draw_mask
 
 CHANGING_NUMBER = "it takes a Python number that changes between calls"
 _UPDATE_STATISTICS = {"batch_norm", "native_batch_norm", "instance_norm"}  # which their schemas do not say
+
+
+class RuleFault(Exception):
+    """A rule failed where it should have lowered or refused. The cause is its error."""
+
+
+def own_fault(error: Exception) -> Exception | None:
+    """The error in ortlab's code behind this one, or None if fake tensors just cannot do what was asked."""
+    if isinstance(error, RuleFault) and isinstance(error.__cause__, Exception):
+        return error.__cause__
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_slip = isinstance(error, NameError | AttributeError | KeyError | AssertionError | ImportError)
+    return error if is_slip and frame.f_globals.get("__name__", "").startswith("ortlab.") else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +42,7 @@ class Step:
     refusal: str
     flops: Dim
     updates: tuple[int, ...]  # running statistics, which ORT may update
+    is_counted: bool
 
 
 @dataclass
@@ -40,6 +55,7 @@ class Template:
     first: int = 0  # the slot that holds the first tensor's value at the end
     whole: str = ""  # why the node can only run as it was written
     flops: Dim = 0
+    is_counted: bool = True
 
 
 class Recorder:
@@ -65,7 +81,9 @@ class Recorder:
         operands = leaves(args, torch.Tensor)
         shared = [each for each in operands if isinstance(result, torch.Tensor) and same_storage(each, result)]
         flops = 0 if shared else count_flops(name, args, result)
+        is_counted = has_known_cost(target)
         self.template.flops += flops
+        self.template.is_counted &= is_counted
         tracked = name in _UPDATE_STATISTICS and args[5]
         updates = tuple(self.slot(each).index for each in leaves(args[3:5], torch.Tensor)) if tracked else ()
         if not isinstance(result, torch.Tensor):
@@ -79,9 +97,13 @@ class Recorder:
         if leaves(args, torch.SymFloat | torch.SymBool):
             self.keep_whole(CHANGING_NUMBER)
         obstacle = next(filter(None, map(obstacle_of, [*operands, result])), "") or self.template.whole
-        reason = obstacle or refusal(call, [meta_of(tensor) for tensor in self.tensors])
+        metas = [meta_of(tensor) for tensor in self.tensors]
+        try:
+            reason = obstacle or refusal(call, metas)
+        except Exception as error:
+            raise RuleFault from error
         view_of = self.slot(shared[0]).index if shared else None
-        self.template.steps.append(Step(call, name, order_of(result), view_of, reason, flops, updates))
+        self.template.steps.append(Step(call, name, order_of(result), view_of, reason, flops, updates, is_counted))
         self.slots[id(result)] = len(self.tensors)
         self.tensors.append(result)
         return result
@@ -92,7 +114,9 @@ class Recorder:
         self.template, self.slots = replace(template, steps=list(template.steps)), dict(slots)
         try:
             result = run()
-        except Exception:  # a definition may need sizes or values that fake tensors lack
+        except Exception as error:  # a definition may need sizes or values that fake tensors lack
+            if own_fault(error):
+                raise
             result = None
         steps, start = self.template.steps, len(template.steps)
         is_followed = all(id(each) in self.slots for each in leaves(result, torch.Tensor))

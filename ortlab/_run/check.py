@@ -119,8 +119,13 @@ class Trial:
     def measure(self) -> Timing:
         """Forward and backward on both sides, taking turns."""
         seed = functools.cache(self._seed)
-        in_ort = functools.partial(self.in_ort, seed, torch.Tensor.detach)
-        in_pytorch = functools.partial(self._in_pytorch, self.variant.fragment, None, seed, torch.Tensor.detach)
+
+        def in_ort() -> None:
+            self.in_ort(seed, torch.Tensor.detach)
+
+        def in_pytorch() -> None:
+            self._in_pytorch(self.variant.fragment, None, seed, torch.Tensor.detach)
+
         with private_autograd():
             turns = [(_seconds(in_ort), _seconds(in_pytorch))]
             while len(turns) < 3 and turns[0][1] < max(10 * turns[0][0], 0.1):  # a rout needs no second look

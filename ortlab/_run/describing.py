@@ -170,7 +170,7 @@ def _operator(name: str, call: GraphCall, op: Op) -> Node:
         return tuple(value.meta.info(call.bindings) for value in values if value.meta)
 
     module = call.scope.path(op.origin.modules[-1][0])
-    node = Node(name, op.name, "forward", "torch", module, op.reason, source=op.origin.source)
+    node = Node(name, op.name, "forward", "torch", module, op.reason, source=op.origin.source, is_counted=op.is_counted)
     return replace(
         node, input_shapes=shapes(op.operands), shapes=shapes([op.result]), flops=evaluate(op.flops, call.bindings)
     )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._torch_internals.tracing import direct_apply, version
+from .._torch_internals.tracing import direct_apply, has_saved_tensor_hooks, version
 from .replay import run_replay
 from .runner import Runner
 from .session import is_readable
@@ -22,6 +22,8 @@ class OrtRegion(torch.autograd.Function):
         handles = [result.new_zeros(()).expand(sized.input_shapes[at]).detach() for at in replay.linked]
         ctx.runner, ctx.sized = runner, sized
         ctx.weights = [(inputs[at], version(inputs[at])) for at in replay.weights]
+        # Hooks may hand back other bits than they were given.
+        ctx.checksums = runner.rereading.protect(stash, sized, may_watch=not has_saved_tensor_hooks())
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*stash, *(_savable(inputs[at]) for at in replay.kept), *handles)
         return result, *handles
@@ -32,6 +34,7 @@ class OrtRegion(torch.autograd.Function):
         gradients: list[Any] = [None] * len(ctx.sized.input_shapes)
         if grad is not None:
             saved = list(ctx.saved_tensors)
+            runner.rereading.verify(saved, ctx.checksums)
             if torch.is_grad_enabled() or not is_readable(grad) or not all(map(is_readable, saved)):
                 gradients = _in_pytorch(ctx, saved, grad)
             else:

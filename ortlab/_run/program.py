@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from .._errors import StrictError
+from .._errors import StrictError, report_own_fault
 from .._ir.dims import Bindings, evaluate
 from .._ir.fragment import Fragment, leaves, substitute
 from .._options import Options
@@ -46,7 +46,7 @@ class Program:
         options: Callable[[], Options],
     ) -> None:
         self.inputs, self.outputs, self.steps = trace.inputs, trace.outputs, partition(trace)
-        self._symbols, self._options = trace.symbols, options
+        self._symbols, self._options, self._faults = trace.symbols, options, trace.faults
         self._activations = [(at, value) for at, value in enumerate(self.inputs) if value.meta and not value.resident]
         self._regions = {
             step: region_for(step.fragment, tuple(value.resident for value in step.operands))
@@ -63,6 +63,9 @@ class Program:
 
     def __call__(self, recording: Recording, scope: Scope, *args: Any) -> Any:
         options = self._options()
+        while self._faults:  # a warning given while tracing would be silenced with the tracer's own
+            name, error = self._faults.popitem()
+            report_own_fault(error, f"reading {name}")
         if options.strict and self.left_out:
             raise StrictError(_strict_message(self.left_out[0], scope))
         sizes = {symbol: args[at].size(axis) if how else args[at] for symbol, (at, how, axis) in self._symbols.items()}

@@ -12,32 +12,9 @@ import torch
 
 from .._ir.dims import Bindings, evaluate
 from .._ir.fragment import Call, Fragment, Slot, leaves
-from .._lower import pure
 from .._recompute.stash import Dataflow
 from .._torch_internals.tracing import operator_name
-
-_VIEWS = {
-    *("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
-    *("alias", "detach", "expand", "expand_as", "permute", "transpose", "t", "slice", "narrow", "select"),
-}
-_SAVE_NOTHING = {
-    "add",
-    "sub",
-    "rsub",
-    "neg",
-    "sum",
-    "mean",
-    "cat",
-    "stack",
-    "clone",
-    "contiguous",
-    "to",
-    pure.autocast.__name__,
-    "pad",
-    "repeat",
-}
-_SAVE_RESULT = {"relu", "tanh", "sigmoid", "exp", "softmax", "log_softmax", "sqrt", "rsqrt", "reciprocal"}
-_BILINEAR = {"linear", "matmul", "mm", "bmm", "mul", "conv1d", "conv2d", "conv3d", pure.dropout.__name__}
+from .saving import BILINEAR, SAVE_NOTHING, SAVE_RESULT, VIEWS
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,23 +25,17 @@ class Replay:
     linked: tuple[int, ...]  # dropped inputs on which the stash depends, so that second gradients reach them
 
 
-def saves_result(fragment: Fragment) -> bool:
-    """Whether PyTorch's backward needs the fragment's result. A last permute only restores its strides."""
-    names = [operator_name(call.target) for call in fragment.calls]
-    return names[-2 if names[-1] == "permute" else -1].lstrip("_") in _SAVE_RESULT
-
-
 def _tolerates(call: Call, unknown: set[int], result_is_stashed: bool, differentiable: set[int]) -> bool:
     """Whether the call's gradient is right although some of its operands hold stand-ins."""
     name = operator_name(call.target)
-    if name in _VIEWS or name in _SAVE_NOTHING or (name in _SAVE_RESULT and result_is_stashed):
+    if name in VIEWS or name in SAVE_NOTHING or (name in SAVE_RESULT and result_is_stashed):
         return True
     first, second = ([slot.index for slot in leaves(arg, Slot)] for arg in (*call.args, None)[:2])
 
     def is_fixed(slots: list[int]) -> bool:
         return not unknown.intersection(slots) and not differentiable.intersection(slots)
 
-    if name in _BILINEAR:
+    if name in BILINEAR:
         return is_fixed(first) or is_fixed(second) or not unknown.intersection(first + second)
     return name == "div" and is_fixed(second)
 
@@ -74,7 +45,7 @@ def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], reside
     from_stash = {slot: stash.index(name) for slot, name in enumerate(flow.inputs) if name in stash}
     for slot, call in enumerate(fragment.calls, count):
         root = flow.stored(flow.root(flow.joint.slots[slot]))
-        if root in stash and root not in flow.inputs and operator_name(call.target) not in _VIEWS:
+        if root in stash and root not in flow.inputs and operator_name(call.target) not in VIEWS:
             from_stash[slot] = stash.index(root)
 
     def reaches_stash(dropped: set[int]) -> bool | None:

@@ -8,7 +8,9 @@ import torch
 from .._recompute.costs import Costs
 from .._recompute.staging import stages
 from .._recompute.stash import Rebuilt
-from .replay import plan_replay, saves_result
+from .replay import plan_replay
+from .rereading import Rereading
+from .saving import saves_result
 from .session import Session
 from .variant import Sized, Variant
 
@@ -38,6 +40,7 @@ class Runner:
         self._copies_result = len(flow.inputs) in self._stash and not saves_result(variant.fragment)
         self._doubts = slice(1 + len(joint.updated), len(joint.forward_outputs))
         self.replay = plan_replay(variant.fragment, flow, self.halves.stash, variant.resident)
+        self.rereading = Rereading(variant, self.halves, rebuilt)
 
     def forward(
         self, inputs: Sequence[torch.Tensor], sized: Sized, trusting: bool = False

@@ -60,6 +60,7 @@ class Report:
         in_ort = sum(node.flops for node in forward if node.runs_in == "ort")
         self._flops = max(sum(node.flops for node in forward), 1)
         self.flops_share = in_ort / self._flops
+        self._uncounted = list(dict.fromkeys(node.op for node in forward if not node.is_counted))
         self._in_python_ops = Counter[str]()
         for node in forward:
             if node.runs_in == "pythonop":
@@ -77,7 +78,11 @@ class Report:
     def _shares(self) -> list[tuple[float, str]]:
         counts = f" ({self._in_ort} of {self._operators})" if self._operators else ""
         operators = f"{_percent(self.operators_share)} of operators in ORT{counts}"
-        return [(self.flops_share, f"{_percent(self.flops_share)} of FLOPs in ORT"), (self.operators_share, operators)]
+        bound = "at most " if self._uncounted and self.flops_share else ""
+        return [
+            (self.flops_share, f"{bound}{_percent(self.flops_share)} of FLOPs in ORT"),
+            (self.operators_share, operators),
+        ]
 
     def _causes(self) -> list[str]:
         """What keeps much of the work out of ORT, each said once."""
@@ -88,6 +93,11 @@ class Report:
             listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
             cure = misfit if misfit and misfit.reason == reason else "The report's .left_out lists them."
             causes.append(f"{count} operator{'s' * (count != 1)} ({listed}) stayed in PyTorch: {reason}. {cure}")
+        if self._uncounted and self.flops_share:
+            causes.append(
+                f"The cost of {', '.join(self._uncounted)} is unknown, and may be most of the step. "
+                "ortlab.compare measures the time."
+            )
         if flops := self._in_python_ops.total():
             largest = ", ".join(name for name, own in self._in_python_ops.most_common(3) if own)
             share = _percent(flops / self._flops) if flops > self._flops / 1000 else "Under 0.1%"

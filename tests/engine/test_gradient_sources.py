@@ -63,7 +63,7 @@ class Formulas(nn.Module):
         x = F.silu(x) - size.log() * size.sqrt() + size.reciprocal() + size**1.5 / 3 - (-size).exp()
         x = x.sin() * x.cos().erf() + x.tanh() + x.sigmoid() + F.gelu(x, approximate="tanh")
         picked = x.log_softmax(1).gather(2, x.argmax(2, keepdim=True)).expand_as(x)
-        return picked.sum(1) / 50 + x.flatten().repeat(1000).sum() / 5e5  # so long a sum is taken in double
+        return picked.sum(1) / 50 + x.flatten().repeat(1000).sum() / 5e5  # so long a sum is taken in parts
 
     @staticmethod
     def batch(count, length):

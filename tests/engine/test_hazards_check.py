@@ -7,10 +7,13 @@ import torch
 from torch import nn
 
 import ortlab
+from ortlab import _errors
 from ortlab._errors import OrtlabWarning, StrictError
 from ortlab._lower.table import RULES, Rule
+from ortlab._run.check import Trial
+from ortlab._run.session import Session
 
-from .comparing import assert_same, step
+from .comparing import assert_same, step, wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
 WRONG_RULES = {
@@ -30,9 +33,11 @@ def network():
 @pytest.mark.parametrize("fault", WRONG_RULES)
 def test_a_wrong_rule_is_caught_and_reported(safety_net, monkeypatch, capfd, fault):
     monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, Rule(WRONG_RULES[fault]))
+    monkeypatch.delenv("ORTLAB_DEBUG")
+    monkeypatch.setattr(_errors, "_reported_faults", set())
     plain, x = network(), torch.randn(6, 4)
     model = ortlab.wrap(copy.deepcopy(plain))
-    with pytest.warns(OrtlabWarning, match="left a region in PyTorch"):
+    with pytest.warns(OrtlabWarning, match=r"left a region in PyTorch|failed while building a graph"):
         actual = step(model, [x]), torch.get_rng_state()
     torch.testing.assert_close(actual, (step(plain, [x]), torch.get_rng_state()))
     torch.testing.assert_close(step(model, [x]), step(plain, [x]))
@@ -73,3 +78,54 @@ def test_no_false_alarm_on_a_deep_network_of_relus_and_batch_norms(seed):
 def test_no_false_alarm_on_inputs_of_an_odd_scale(scale):
     layers = nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU(), nn.Linear(4, 4, bias=False))
     assert_same(layers, (torch.randn(3, 4) * scale,), atol=1e-6 * scale)
+
+
+def test_a_wrong_gradient_behind_a_layer_of_zeros_is_found_at_the_next_step(safety_net, monkeypatch):
+    wrong = Rule(lambda g, x: x.apply("Sin").with_gradient((x, lambda dy: dy)))
+    monkeypatch.setitem(RULES, torch.ops.aten.sin.default, wrong)
+    down, up, x = torch.randn(8, 8, requires_grad=True), torch.zeros(8, 8, requires_grad=True), torch.randn(4, 8)
+    model = wrapped(lambda down, up: (x @ down).sin() @ up)
+    model(down, up).sum().backward()
+    up.data.normal_()
+    with pytest.warns(ortlab.OrtlabWarning, match="disagreed"):
+        actual = step(model, (down, up))
+    torch.testing.assert_close(actual, step(ortlab.unwrap(model), (down, up)))
+
+
+def test_checks_come_again_as_sizes_grow_but_not_at_every_step(monkeypatch):
+    checked, expected = [], Trial.expected
+    monkeypatch.setattr(Trial, "expected", lambda self: checked.append(len(self.inputs[0])) or expected(self))
+    model = wrapped(lambda x: x.sin().floor())  # whose gradient is always zero
+    for rows in 2, *[3] * 40:
+        model(torch.randn(rows, 8, requires_grad=True))
+    assert checked == [2, 3, 3, 3, 3]
+    checked.clear()
+    with torch.no_grad():
+        for rows in 4, 5, 20, 31, 32, 100, 300, 4:
+            model(torch.randn(rows, 8))
+    assert checked == [4, 32, 300]
+
+
+def test_an_error_in_a_rule_is_reported_as_ortlabs(monkeypatch):
+    monkeypatch.setitem(RULES, torch.ops.aten.sin.default, Rule(lambda g, x: x.aply("Sin")))
+    x = torch.randn(4, 8, requires_grad=True)
+    monkeypatch.setenv("ORTLAB_DEBUG", "1")
+    with pytest.raises(AttributeError, match="aply"):
+        wrapped(lambda x: (x @ x.T).sin())(x)
+    monkeypatch.delenv("ORTLAB_DEBUG")
+    with pytest.warns(ortlab.OrtlabWarning, match="fault in ortlab"):
+        model = assert_same(lambda x: (x @ x.T).sin(), (x,), in_ort=False, atol=1e-5)
+    (entry,) = ortlab.report(model).left_out
+    assert entry.op == "sin" and "a fault in ortlab" in entry.reason
+
+
+def test_running_out_of_memory_in_a_first_call_is_not_held_against_the_region(monkeypatch):
+    def exhausted(*args):
+        raise torch.OutOfMemoryError("out of memory")
+
+    model, x = wrapped(lambda x: x @ x.T, strict=True), torch.randn(4, 8, requires_grad=True)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(Session, "run", exhausted)
+        model(x)
+    torch.testing.assert_close(model(x), x @ x.T)
+    assert ortlab.report(model).flops_share == 1

@@ -112,9 +112,9 @@ def test_a_compromise_keeps_the_narrow_side_of_a_cast():
 
 
 def test_dropout_masks_take_one_byte_an_element():
-    model = workloads.Classifier(nn.Linear(8, 500), nn.Dropout(0.5))
+    model = workloads.Classifier(nn.Linear(8, 200), nn.Dropout(0.5))
     wrapped = Twins(model, (torch.randn(20, 8), torch.randint(10, (20,)))).step().wrapped
-    assert sum(node.stashed_bytes for node in describe(wrapped).nodes if node.module == "net.1") == 20 * 500
+    assert sum(node.stashed_bytes for node in describe(wrapped).nodes if node.module == "net.1") == 20 * 200
 
 
 def test_cheap_repeats_no_product_and_layers_keeps_only_block_inputs(gpt):

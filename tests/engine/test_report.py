@@ -152,3 +152,20 @@ def test_the_report_gives_the_work_inside_python_ops():
     model = ortlab.wrap(Half(64, 64))
     model(torch.randn(64, 64))
     assert "50% of FLOPs are inside PythonOps (Product)" in str(ortlab.report(model))
+
+
+def test_an_operator_of_unknown_cost_is_not_counted_as_free():
+    @torch.library.custom_op("ortlab_tests::cube", mutates_args=())
+    def cube(x: torch.Tensor) -> torch.Tensor:
+        return x @ x @ x
+
+    cube.register_fake(torch.empty_like)
+
+    class Cubed(nn.Linear):
+        def forward(self, x):
+            return cube(super().forward(x))
+
+    model = ortlab.wrap(Cubed(64, 64))
+    with torch.no_grad():
+        model(torch.randn(64, 64))
+    assert "at most 99" in str(ortlab.report(model)) and "The cost of cube is unknown" in str(ortlab.report(model))

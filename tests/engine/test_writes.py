@@ -1,0 +1,133 @@
+"""Writes between forward and backward give PyTorch's gradients, or an error. They never give other numbers.
+
+ORTLAB_HUNT=N   runs N seeds in place of a few
+"""
+
+import copy
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ortlab
+from tests.support import count_ort_runs
+
+WIDTH = 6
+SPECS = "off", "cheap", "60%", "layers"
+LAYERS = {
+    "scaled buffer in a product": lambda block, h: h @ (block.table * 2),
+    "buffer in a product": lambda block, h: h @ block.table,
+    "transposed weight": lambda block, h: h @ block.linear.weight.t(),
+    "linear": lambda block, h: block.linear(h),
+    "centre": lambda block, h: F.gelu(h - block.centre),
+    "gate": lambda block, h: h * block.centre.sigmoid(),
+    "divisor": lambda block, h: h / (block.centre.square() + 1),
+    "shift": lambda block, h: (h + block.shift).sin(),
+    "gain": lambda block, h: h * block.shift,
+    "layer norm": lambda block, h: block.norm(h + block.centre),
+    "batch norm in eval": lambda block, h: block.batch_norm(h),
+    "mask": lambda block, h: h.masked_fill(block.centre > 0, 0.5).tanh(),
+    "lookup": lambda block, h: h * block.table[block.order[:4]],
+}
+
+
+class Block(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+        self.linear, self.norm, self.batch_norm = nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.BatchNorm1d(WIDTH)
+        self.table, self.centre = nn.Buffer(torch.randn(WIDTH, WIDTH) / 2), nn.Buffer(torch.randn(WIDTH))
+        self.shift, self.order = nn.Parameter(torch.randn(WIDTH)), nn.Buffer(torch.randperm(WIDTH))
+
+    def forward(self, h):
+        for name in self.layers:
+            h = LAYERS[name](self, h)
+        return h
+
+
+def outcome(model, x, write, checkpointed=False):
+    """The gradients, or None if backward refuses."""
+    x = x.clone().requires_grad_()
+    model.zero_grad()
+    result = checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)
+    write(model, x)
+    try:
+        result.square().sum().backward()
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error) or "has been changed since" in str(error)
+        return None
+    return [x.grad, *(weight.grad for weight in model.parameters())]
+
+
+def writing(name, through_data):
+    def write(model, x):
+        tensor = x if name == "input" else model.state_dict(keep_vars=True)[name]
+        with torch.no_grad():
+            target = tensor.data if through_data else tensor
+            target.mul_(0.5).add_(0.25) if target.is_floating_point() else target.copy_(target.roll(1))
+
+    return write
+
+
+def both(plain, wrapped, x, write, checkpointed=False):
+    state = copy.deepcopy(plain.state_dict())
+    with count_ort_runs() as runs:
+        outcomes = [outcome(model, x, write, checkpointed) for model in (wrapped, plain)]
+    assert runs
+    for model in wrapped, plain:
+        model.load_state_dict(state)
+    return outcomes
+
+
+def twins(layers, spec):
+    plain = nn.Sequential(Block(layers), Block(layers)).eval()
+    return plain, ortlab.wrap(copy.deepcopy(plain), recompute=spec)
+
+
+@pytest.mark.filterwarnings("ignore:ortlab recomputes what it can")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ORTLAB_HUNT", 8))))
+def test_any_write_gives_pytorchs_gradients_or_an_error(seed):
+    torch.manual_seed(seed)
+    plain, wrapped = twins(random.Random(seed).sample(list(LAYERS), 4), SPECS[seed % len(SPECS)])
+    x = torch.randn(4, WIDTH)
+    untouched = both(plain, wrapped, x, lambda model, x: None)[1]
+    for name in "input", *(name for name in plain.state_dict() if "num_batches" not in name):
+        for through_data in False, True:
+            for checkpointed in False, True:
+                ours, theirs = both(plain, wrapped, x, writing(name, through_data), checkpointed)
+                if ours is not None:  # where PyTorch refuses, the gradient of the forward pass that ran is right too
+                    case = name, through_data, checkpointed, plain[0].layers
+                    expected = untouched if theirs is None else theirs
+                    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-3, msg=f"{case}")
+
+
+@pytest.mark.parametrize("spec", ["off", "cheap", "layers"])
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize(("layer", "name"), [("scaled buffer in a product", "1.table"), ("centre", "0.centre")])
+def test_a_buffer_that_pytorch_does_not_save_may_change(layer, name, through_data, spec):
+    plain, wrapped = twins(["linear", layer, "linear"], spec)
+    ours, theirs = both(plain, wrapped, torch.randn(4, WIDTH), writing(name, through_data))
+    assert theirs is not None
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_batch_norm_in_eval_and_then_in_train():
+    def train_too(model, x):
+        model.train()(x * 3 + 1)
+        model.eval()
+
+    plain, wrapped = twins(["linear", "batch norm in eval"], "off")
+    torch.testing.assert_close(*both(plain, wrapped, torch.randn(4, WIDTH), train_too), rtol=1e-4, atol=1e-5)
+
+
+def test_a_changed_row_of_a_large_weight_is_refused_under_recompute():
+    model = ortlab.wrap(nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 1)), recompute="layers")
+    loss = model(torch.randn(8, 512)).sum()
+    model[0].weight.data[300] = 0
+    with pytest.raises(RuntimeError, match=r'\[512, 512\].*recompute="off"'):
+        loss.backward()
+    assert model[0].weight.grad is None
