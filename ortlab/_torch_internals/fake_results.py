@@ -9,6 +9,7 @@ import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .patches.registry import patch
 from .tracing import call_in_schema_order, example_size, is_plain_fake, operator_name, without_modes
 
 # For a permuted input, fake tensors give these other strides than their kernels do. None draws random numbers.
@@ -23,13 +24,25 @@ def fake_result(target: Any, args: Sequence[Any]) -> Any:
     name = operator_name(target)
     if name not in ("cross_entropy_loss", "nll_loss", "nll_loss_nd"):
         result = call_in_schema_order(target, args)
-        return with_real_strides(result, name, lambda *real: call_in_schema_order(target, real), args, {})
+        return _with_real_strides(result, name, lambda *real: call_in_schema_order(target, real), args, {})
     # Below autograd and with symbolic sizes, nll_loss would reach a stand-in that misreads its reduction.
     with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False):
         return call_in_schema_order(target, args)
 
 
-def with_real_strides(result: Any, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+@patch("utils.run_node")
+def _example_with_real_strides(plain: Any, tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+    """Dynamo's examples tell the operators that follow what strides their operands have."""
+
+    def call(*operands: Any, **options: Any) -> Any:
+        return plain(tracer, node, operands, options, module)
+
+    return _with_real_strides(
+        call(*args, **kwargs), getattr(node.target, "__name__", str(node.target)), call, args, kwargs
+    )
+
+
+def _with_real_strides(result: Any, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Strides decide whether `view` works and where dropout's draws land, so the kernel is asked, on zeros."""
     if not _OTHER_STRIDES.fullmatch(name) or not isinstance(result, torch.Tensor):
         return result

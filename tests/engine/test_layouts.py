@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from ortlab._ir.fragment import leaves
 from ortlab._partition.examples import order_of
 
+from .comparing import assert_same
 from .opinfo import catalogue, forms
 from .opinfo.harness import Compiled, GraphBreak, Sample, check, in_pytorch
 from .opinfo.names import IN_ORT
@@ -95,3 +96,11 @@ def test_an_operator(name):
 )
 def test_a_transposed_sequence(function, symbolic):
     assert _compare(Sample(function, (torch.randn(2, 4, 6).transpose(1, 2).requires_grad_(),), {}), symbolic)
+
+
+@pytest.mark.parametrize(
+    "finish", [lambda y: y.view(2, -1), lambda y: F.dropout(y.relu(), 0.5)], ids=["view", "dropout"]
+)
+def test_what_follows_a_batch_norm_sees_its_real_strides(finish):
+    sequences = [(torch.randn(2, length, 6, requires_grad=True),) for length in (4, 5, 7)]
+    assert_same(lambda x: finish(F.batch_norm(x.transpose(1, 2), None, None, training=True)), *sequences, atol=1e-5)

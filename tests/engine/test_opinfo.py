@@ -49,11 +49,15 @@ def _sweep(name, spared):
     counts = []
     for dtype in catalogue.DTYPES:
         samples = [replace(each, spared=frozenset(spared)) for each in catalogue.samples_of(name, dtype)[::-1]]
+        others = [form for form in forms.FORMS[1:] if dtype.is_floating_point and form.__name__ not in spared]
         for sample in samples if SWEEP == "all" else samples[:: -(-len(samples) // int(SWEEP)) or 1]:
             if runs := forms.as_given(sample, GRADIENTS):
-                others = forms.FORMS[1:] if dtype.is_floating_point else ()
                 counts.append(runs + sum(form(sample, GRADIENTS) for form in others))
     return counts
+
+
+def _known_variations(name):
+    return {variation for entry, variation in known.DIFFERENCES if entry == name}
 
 
 if SWEEP:
@@ -61,6 +65,18 @@ if SWEEP:
     @pytest.mark.parametrize("name", catalogue.opinfos())
     def test_the_sweep(name, record_property):
         """Whatever reaches ORT must match, also by way of its definition in other operators."""
-        counts = _sweep(name, spared=[values for entry, values in known.DIFFERENCES if entry == name])
+        counts = _sweep(name, spared=_known_variations(name))
+        if not counts:
+            assert name not in IN_ORT or SWEEP != "all", "no sample reached ORT"
+            pytest.skip("no sample reached ORT")
         record_property("samples", len(counts))
         record_property("comparisons", sum(counts))
+
+
+if SWEEP == "all":
+
+    @pytest.mark.xfail(strict=True, raises=AssertionError)
+    @pytest.mark.parametrize(("name", "variation"), known.DIFFERENCES)
+    def test_a_known_difference(name, variation):
+        """The entry's other variations must pass, in the sweep."""
+        _sweep(name, spared=_known_variations(name) - {variation})
