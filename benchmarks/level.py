@@ -33,16 +33,15 @@ def product_lead() -> float:
     return max(1, statistics.median(best(in_pytorch) / best(lambda: wrapped(x)) for _ in range(41)))
 
 
-def _profile(step: Callable[[], object]) -> tuple[float, float]:
-    """The FLOPs that PyTorch ran, and the share of its time that went to products."""
-    with torch.profiler.profile(with_flops=True) as profile:
+def _seconds_in_products(step: Callable[[], object]) -> tuple[float, float]:
+    """Those that PyTorch ran, and the whole step's."""
+    with torch.profiler.profile() as profile:
         step()
-    events = profile.key_averages()
-    in_products = sum(event.self_cpu_time_total for event in events if event.key.startswith(_PRODUCTS))
-    return sum(event.flops for event in events), in_products / sum(event.self_cpu_time_total for event in events)
+    seconds = {event.key: event.self_cpu_time_total / 1e6 for event in profile.key_averages()}
+    return sum(each for key, each in seconds.items() if key.startswith(_PRODUCTS)), sum(seconds.values())
 
 
 def level_factor(plain_step: Callable[[], object], wrapped_step: Callable[[], object]) -> float:
-    flops, in_products = _profile(plain_step)
-    taken_over = 1 - _profile(wrapped_step)[0] / flops
-    return 1 - taken_over * in_products * (1 - 1 / product_lead())
+    in_products, whole = _seconds_in_products(plain_step)
+    taken_over = max(in_products - _seconds_in_products(wrapped_step)[0], 0) / whole
+    return 1 - taken_over * (1 - 1 / product_lead())

@@ -109,7 +109,7 @@ class Term:
     def sum(self, axes: Sequence[int]) -> "Term":
         axes = sorted({self.axis(axis) for axis in axes if self.rank and self.shape[axis] != 1})
         count = numel(self.shape[axis] for axis in axes)
-        if self.dtype != COMPUTE or not self.g.exceeds(count, _LONGEST_FLOAT_SUM):
+        if self.dtype != COMPUTE or not self.g.regime.exceeds(count, _LONGEST_FLOAT_SUM):
             return self.reduce("ReduceSum", axes)
         return self.sum(axes[1:]).sum(axes[:1]) if len(axes) > 1 else self._sum_in_parts(axes[0])
 
@@ -163,7 +163,7 @@ class Builder:
 
     def __init__(self, regime: Regime | None = None) -> None:
         self.graph = Graph()
-        self.exceeds = (regime or Regime()).exceeds
+        self.regime = regime or Regime()
         self.place = Place()
         self.result = Type(COMPUTE, ())  # what the call being lowered gives, in the dtype that it is computed in
         self.updates: dict[str, str] = {}  # an input that the call overwrites -> its new value

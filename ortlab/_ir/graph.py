@@ -11,6 +11,7 @@ from .dims import Dim, Shape
 from .precision import COMPUTE, HALF
 
 MICROSOFT = "com.microsoft"
+PYTORCH = "org.pytorch"  # the domain of nodes that PyTorch runs
 SIZES = "sizes"  # the input that holds the current value of every entry of Graph.size_table
 RESHAPES = frozenset({"Reshape", "Identity", "Unsqueeze", "Squeeze"})
 HEAVY = frozenset({"Gemm", "MatMul", "FusedMatMul", "Conv", "ConvTranspose", "ConvGrad"})
@@ -29,6 +30,15 @@ class OwnGradient:
 
     inputs: tuple[str, ...]
     rules: tuple[Callable[[Any], Any], ...]  # one an input: from the result's gradient to the input's
+
+
+@dataclass(frozen=True, slots=True)
+class Handover:
+    """The attribute `kernel` of a node that PyTorch runs, between two sessions of its region."""
+
+    run: Callable[..., Sequence[torch.Tensor]]
+    flops: Dim
+    reason: str  # completes "left in PyTorch because ..."
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +66,15 @@ class Node:
         return [value for value in self.attributes.values() if isinstance(value, Body)]
 
     @property
+    def handover(self) -> Handover | None:
+        return self.attributes["kernel"] if self.domain == PYTORCH else None
+
+    @property
     def is_heavy(self) -> bool:
         """Whether it holds a matrix product or a convolution."""
-        return self.op in HEAVY or any(node.is_heavy for body in self.bodies for node in body.nodes)
+        return (
+            self.op in HEAVY or bool(self.handover) or any(node.is_heavy for body in self.bodies for node in body.nodes)
+        )
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,30 +1,36 @@
-"""Lets a graph with symbolic sizes be written one way for small sizes and another for large ones."""
+"""Lets one fragment be written in different ways for different calls, such as short inputs and long ones."""
 
 from .dims import Bindings, Dim, evaluate, tidy
 
-Conditions = frozenset[tuple[Dim, int, bool]]  # a size, a limit, and whether the size is above it
+Question = tuple[Dim, int] | None  # whether a size is above a limit; None asks whether the call is strict
+Conditions = frozenset[tuple[Question, bool]]
 
 
 class Regime:
-    """Answers a rule's questions about sizes from the call that needs the graph, and remembers them.
+    """Answers a rule's questions from the call that needs the graph, and remembers them.
 
     The graph then serves every call that gives the same answers. Without a call, symbolic sizes count as small.
     """
 
-    def __init__(self, bindings: Bindings | None = None) -> None:
-        self._bindings = bindings
+    def __init__(self, bindings: Bindings | None = None, is_strict: bool = False) -> None:
+        self._bindings, self._is_strict = bindings, is_strict
         self.conditions: Conditions = frozenset()
 
     def exceeds(self, size: Dim, limit: int) -> bool:
         size = tidy(size)
-        if isinstance(size, int):
-            return size > limit
-        if self._bindings is None:
-            return False
-        answer = evaluate(size, self._bindings) > limit
-        self.conditions |= {(size, limit, answer)}
+        return size > limit if isinstance(size, int) else self._bindings is not None and self._ask((size, limit))
+
+    def is_strict(self) -> bool:
+        """Whether all work must stay in ORT, even where PyTorch is quicker."""
+        return self._ask(None)
+
+    def meets(self, conditions: Conditions) -> bool:
+        return all(self._answer(question) == answer for question, answer in conditions)
+
+    def _ask(self, question: Question) -> bool:
+        answer = self._answer(question)
+        self.conditions |= {(question, answer)}
         return answer
 
-
-def hold(conditions: Conditions, bindings: Bindings) -> bool:
-    return all((evaluate(size, bindings) > limit) == answer for size, limit, answer in conditions)
+    def _answer(self, question: Question) -> bool:
+        return self._is_strict if question is None else evaluate(question[0], self._bindings or {}) > question[1]

@@ -111,13 +111,7 @@ class TiledAttention:
         best = None if mask.dtype == torch.bool else mask.reduce("ReduceMax", [2])
         is_seen = ~(mask < best - _HIDING) if best else mask
         # 0 where a key is seen. It is finite elsewhere, so that a row which sees nothing passes through Softmax.
-        hiding = g.op(
-            "DequantizeLinear",
-            is_seen.cast(torch.uint8),
-            g.lift(_HIDING, COMPUTE),
-            g.lift(1, torch.uint8),
-            dtype=COMPUTE,
-        )
+        hiding = (is_seen.cast(COMPUTE) - 1) * _HIDING
         columns = hiding.reshape(numel(hiding.shape[:2]), self.keys).reduce("ReduceMax", [0]).reshape(self.keys)
         first, last = (columns.apply("ArgMax", select_last_index=end, dtype=torch.int64, shape=(1,)) for end in (0, 1))
         first_key, keys = g.measure(first), g.measure(last - first + 1)

@@ -39,6 +39,8 @@ class Costs:
         written = math.prod(self.shape(next(filter(None, node.outputs))))
         if node.op in RESHAPES:
             return 0
+        if node.handover:
+            return evaluate(node.handover.flops, self.bindings)
         if node.bodies and node.bodies[0].flops != 0:
             return evaluate(node.bodies[0].flops, self.bindings)
         if node.op not in HEAVY:

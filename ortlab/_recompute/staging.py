@@ -1,15 +1,16 @@
-"""Runs a backward graph in two stages where that lowers its peak.
+"""Cuts a graph into stages: around nodes that PyTorch runs, and where that lowers the peak of a backward pass.
 
 A session holds its inputs until it returns, so only between two sessions can spent parts of the stash be freed.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
-from .._ir.graph import RESHAPES, SIZES, Graph, ancestors
+from .._ir.graph import RESHAPES, SIZES, Graph, Node, ancestors
 from .costs import Costs
 
+Stage = Graph | Node
 _WORTHWHILE_BYTES = 1 << 20
 _WORTHWHILE_SHARE = 0.1
 
@@ -43,28 +44,41 @@ def _best_split(graph: Graph, costs: Costs, releasable: Collection[str]) -> int 
     return best if best and after[0] - peaks[best] >= least_gain else None
 
 
-def stages(graph: Graph, costs: Costs, releasable: Collection[str]) -> list[Graph]:
-    """Graphs that give the outputs of `graph` between them. `releasable` names the inputs that nothing else holds."""
-    split = _best_split(graph, costs, releasable)
-    if split is None:
+def stages(graph: Graph, costs: Costs, releasable: Collection[str] = ()) -> list[Stage]:
+    """They give the outputs of `graph` between them. `releasable` names the inputs that nothing else holds."""
+    nodes = _with_constants_copied(graph)
+    cuts = {end for at, node in enumerate(nodes) if node.handover for end in (at, at + 1)}
+    if releasable and (split := _best_split(replace(graph, nodes=nodes), costs, releasable)):
+        cuts.add(split)
+    if not cuts:
         return [graph]
-    early, late = graph.nodes[:split], graph.nodes[split:]
-    repeated = [node for node in early if node.op in RESHAPES or SIZES in node.inputs]  # passing these on would copy
-    made_late = {name for node in late for name in node.outputs}
-    second = ancestors(repeated + late, made_late.intersection(graph.outputs))
-    handed_on = {name for node in second for name in node.inputs}.difference(*(node.outputs for node in second))
-    wanted = handed_on.union(graph.outputs) - {""}
-    given = [name for node in early for name in node.outputs if name in wanted]
-    if not given or not second:
-        return [graph]
-    first = ancestors(early, given)
-    read = {name for node in first for name in node.inputs}
-    return [
-        replace(graph, nodes=first, inputs=[name for name in graph.inputs if name in read], outputs=given),
-        replace(
-            graph,
-            nodes=second,
-            inputs=[name for name in (*graph.inputs, *given) if name in handed_on],
-            outputs=[name for name in graph.outputs if name in made_late],
-        ),
-    ]
+    found: list[Stage] = []
+    wanted = set(graph.outputs)
+    for start, end in reversed(list(pairwise(sorted({0, *cuts, len(nodes)})))):
+        given = [name for node in nodes[start:end] for name in node.outputs if name in wanted]
+        if given:
+            found.append(
+                nodes[start] if nodes[start].handover else _stage(graph, nodes[:start], nodes[start:end], given)
+            )
+            wanted.update(found[-1].inputs)
+    return found[::-1]
+
+
+def _stage(graph: Graph, earlier: Sequence[Node], own: Sequence[Node], outputs: list[str]) -> Graph:
+    repeated = [node for node in earlier if node.op in RESHAPES or SIZES in node.inputs]  # passing these on would copy
+    nodes = ancestors([*repeated, *own], outputs)
+    at_hand = {"", SIZES, *graph.constants, *(name for node in nodes for name in node.outputs)}
+    inputs = dict.fromkeys(name for node in nodes for name in node.inputs if name not in at_hand)
+    return replace(graph, nodes=nodes, inputs=list(inputs), outputs=outputs)
+
+
+def _with_constants_copied(graph: Graph) -> list[Node]:
+    """PyTorch can only be given a constant that a session puts out."""
+    nodes = []
+    for node in graph.nodes:
+        constants = [name for name in node.inputs if name in graph.constants] if node.handover else []
+        copies = {name: f"{name}_for_{node.name}" for name in constants}
+        graph.types.update({copy: graph.types[name] for name, copy in copies.items()})
+        nodes += [Node(copy, "Identity", (name,), (copy,), {}, "", node.place) for name, copy in copies.items()]
+        nodes.append(replace(node, inputs=tuple(copies.get(name, name) for name in node.inputs)) if copies else node)
+    return nodes

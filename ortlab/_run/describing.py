@@ -152,7 +152,7 @@ class Description:
     ) -> list[_Piece]:
         variant, use = run.variant, self._uses.get(where)
         assert variant is not None
-        self.ort_operators += site.operators
+        self.ort_operators += site.operators - sum(bool(node.handover) for node in variant.flow.forward)
         rebuilt: Rebuilt = self._selection.get(use, NOTHING) if use else NOTHING
         sizes = tuple(call.sizes[symbol] for symbol in site.fragment.symbols)
         view = RegionNodes(f"region {len(self.regions) + 1}", variant, self._cut(variant, rebuilt), site, call)

@@ -1,5 +1,6 @@
 """Times each ONNX node with ORT's profiler, on made-up inputs of the real shapes."""
 
+import itertools
 import json
 import tempfile
 import timeit
@@ -30,7 +31,7 @@ def time_nodes(variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast:
     inputs = [
         made_up(shape, meta.dtype) for shape, meta in zip(sized.input_shapes, variant.fragment.inputs, strict=True)
     ]
-    seed = made_up(sized.result_shape, torch.float32)
+    seed = made_up(sized.result_shape, variant.fragment.metas[-1].dtype)
     times: dict[tuple[str, str], float] = {}
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         runner = Runner(variant, rebuilt, sized, folder)
@@ -38,9 +39,10 @@ def time_nodes(variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast:
             _, stash = runner.forward(inputs, sized, trusting=True)
             if runner.receivers:
                 runner.backward(stash, seed, sized)
-        for session in runner.forward_session, *runner.backward_sessions:
-            phase = "forward" if session is runner.forward_session else "backward"
-            for event in json.loads(Path(session.native.end_profiling()).read_text()):
+        for phase, pipeline in runner.pipelines.items():
+            times |= {(phase, name): seconds for name, seconds in pipeline.seconds.items()}
+            profiles = (Path(session.native.end_profiling()).read_text() for session in pipeline.sessions)
+            for event in itertools.chain.from_iterable(map(json.loads, profiles)):
                 if event["name"].endswith(_SUFFIX):
                     key, seconds = (phase, event["name"].removesuffix(_SUFFIX)), event["dur"] * 1e-6
                     times[key] = min(times.get(key, seconds), seconds)

@@ -2,14 +2,14 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from .._errors import OrtlabWarning, StrictError, report_own_fault, user_stacklevel
 from .._ir.fragment import Fragment
-from .._ir.regime import Conditions, Regime, hold
+from .._ir.regime import Conditions, Regime
 from .._lower.table import Unsupported
 from .._options import Options
 from .._recompute.stash import Rebuilt
@@ -41,7 +41,7 @@ class RegionRun(NamedTuple):
 class _Key(NamedTuple):
     wanted: tuple[int, ...]  # the inputs that need a gradient
     source: str
-    conditions: Conditions  # on the sizes, under which the graph is the right one
+    conditions: Conditions  # under which the graph is the right one
 
 
 class Region:
@@ -50,7 +50,7 @@ class Region:
     def __init__(self, fragment: Fragment, resident: tuple[bool, ...]) -> None:
         self.fragment, self.resident = fragment, resident
         self._variants: dict[_Key, Variant | str] = {}  # or why there is none
-        self._keys: dict[tuple[tuple[int, ...], str, tuple[int, ...]], _Key] = {}  # by wanted, source and sizes
+        self._keys: dict[Hashable, _Key] = {}  # of each kind of call seen lately
 
     def __call__(
         self,
@@ -62,7 +62,12 @@ class Region:
     ) -> tuple[torch.Tensor, RegionRun]:
         wanted = tuple([at for at, each in enumerate(inputs) if each.requires_grad]) if torch.is_grad_enabled() else ()
         source = options.source if wanted else ""
-        key = self._keys.get((wanted, source, sizes)) or self._find(wanted, source, sizes, recording)
+        kind = wanted, source, sizes, options.strict
+        if (key := self._keys.get(kind)) is None:
+            key = self._find(wanted, source, Regime(self.fragment.bind(sizes), options.strict), recording)
+            if len(self._keys) >= MAX_SIZES:
+                self._keys.clear()
+            self._keys[kind] = key
         variant = self._variants[key]
         if isinstance(variant, str):
             return self._in_pytorch(inputs, sizes, variant, options.strict)
@@ -98,18 +103,13 @@ class Region:
         result = self.fragment.run(inputs, self.fragment.bind(sizes))
         return result, RegionRun(None, NOTHING, reason, result.requires_grad)
 
-    def _find(self, wanted: tuple[int, ...], source: str, sizes: tuple[int, ...], recording: Recording) -> _Key:
-        bindings = self.fragment.bind(sizes)
-        fitting = (key for key in self._variants if key[:2] == (wanted, source) and hold(key.conditions, bindings))
-        key = next(fitting, None) or self._build(wanted, source, Regime(bindings), recording)
-        if len(self._keys) >= MAX_SIZES:
-            self._keys.clear()
-        self._keys[wanted, source, sizes] = key
-        return key
+    def _find(self, wanted: tuple[int, ...], source: str, regime: Regime, recording: Recording) -> _Key:
+        fitting = (key for key in self._variants if key[:2] == (wanted, source) and regime.meets(key.conditions))
+        return next(fitting, None) or self._build(wanted, source, regime, recording)
 
     def _cause_of_build(self, wanted: tuple[int, ...], source: str) -> str:
         if any(key[:2] == (wanted, source) for key in self._variants):
-            return "a size passed the limit beyond which it is worked on in parts"
+            return "a size passed the limit beyond which it is worked on in parts, or strict changed"
         if wanted and {key.source for key in self._variants} - {source, ""}:
             return "the source of gradients changed"
         return "other inputs need gradients"

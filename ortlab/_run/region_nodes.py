@@ -2,19 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 
+from .._gradient.joint import Joint
 from .._ir import graph as onnx
 from .._ir.serialize import to_model
 from .._model.step import Node, Phase, Region, Stage
 from .._partition.regions import Site
 from .._recompute.costs import Costs
 from .._recompute.stash import Halves
-from .._recompute.uses import common_module
+from .._recompute.uses import NOTHING, common_module
 from .._torch_internals.tracing import operator_name
 from .choices import modules_of
 from .program import GraphCall
 from .variant import Variant
 
 Ids = tuple[str, ...]
+
+
+def _stages(joint: Joint, halves: Halves) -> dict[Stage, onnx.Graph]:
+    graphs: dict[Stage, onnx.Graph] = {"exported": joint.exported, "gradient": joint.derived, "optimized": joint.graph}
+    graphs |= {"forward": halves.forward, "backward": halves.backward}
+    if not joint.receivers:
+        del graphs["gradient"], graphs["backward"]
+    return graphs
 
 
 class RegionNodes:
@@ -29,19 +38,21 @@ class RegionNodes:
 
     def region(self) -> Region:
         joint, bindings = self.variant.joint, self.costs.bindings
-        graphs: dict[Stage, onnx.Graph] = {
-            "exported": joint.exported,
-            "gradient": joint.derived,
-            "optimized": joint.graph,
-        }
-        graphs |= {"forward": self.halves.forward, "backward": self.halves.backward}
-        if not joint.receivers:
-            del graphs["gradient"], graphs["backward"]
+        graphs = _stages(joint, self.halves)
+
+        def model(stage: Stage) -> bytes:
+            """A plain InferenceSession must run it, so what is handed to PyTorch is written in ONNX."""
+            graph = graphs[stage]
+            if any(node.handover for node in graph.nodes):
+                strict = self.variant.all_in_ort(bindings)
+                graph = _stages(strict.joint, strict.flow.cut(NOTHING))[stage]
+            return to_model(graph, bindings).SerializeToString()
+
         return Region(
             self.id,
             common_module(self.modules),
             tuple(graphs),
-            lambda stage: to_model(graphs[stage], bindings).SerializeToString(),
+            model,
             str(self.variant.timing) if self.variant.timing and self._is_fast else "",
         )
 
@@ -50,7 +61,7 @@ class RegionNodes:
         for node in graph.nodes:
             if onnx.SIZES in node.inputs:
                 continue
-            attributes = {key: str(value) for key, value in node.attributes.items()}
+            attributes = {key: str(value) for key, value in node.attributes.items() if not node.handover}
             if node.place.stands_for not in ("", node.op):
                 attributes["part of"] = node.place.stands_for
             operands = [name for name in node.inputs if name and name not in graph.known]
@@ -58,9 +69,10 @@ class RegionNodes:
             counted = [*node.outputs, *(name for name in node.inputs if name in graph.inputs)]
             described = Node(
                 id=f"{self.id}/{phase}/{node.name}",
-                op=node.op,
+                op=node.op.removesuffix("Backward").lower() if node.handover else node.op,
                 phase=phase,
-                runs_in="ort",
+                runs_in="torch" if node.handover else "ort",
+                reason=node.handover.reason if node.handover else "",
                 module=self.modules[node.place.call],
                 recomputed=node.place.recomputed,
                 inputs=tuple(dict.fromkeys(each for name in node.inputs for each in made.get(name, ()))),

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
+from .._ir.graph import Graph
 from .._recompute.costs import Costs
 from .._recompute.staging import stages
 from .._recompute.stash import Rebuilt
+from .pipeline import Pipeline
 from .replay import plan_replay
 from .rereading import Rereading
 from .saving import saves_result
-from .session import Session
 from .variant import Sized, Variant
 
 
@@ -25,15 +26,16 @@ class Runner:
         joint, flow = variant.joint, variant.flow
         self.fragment, self.receivers, self.updated = variant.fragment, joint.receivers, joint.updated
         self.halves = flow.cut(rebuilt)
-        graphs = [self.halves.forward]
+        costs, shared = Costs(flow.graph, sized.bindings), {*flow.inputs, self.halves.forward.outputs[0]}
+
+        def pipeline(phase: str, graph: Graph, releasable: Sequence[str] = ()) -> Pipeline:
+            prefix = profile_folder and f"{profile_folder}/{phase}"
+            return Pipeline(graph, stages(graph, costs, releasable), variant.threads, prefix)
+
+        self.pipelines = {"forward": pipeline("forward", self.halves.forward)}
         if self.receivers:
-            shared = {*flow.inputs, self.halves.forward.outputs[0]}
             own = [name for name in self.halves.backward.inputs[:-1] if name not in shared]
-            graphs += stages(self.halves.backward, Costs(flow.graph, sized.bindings), own)
-        self.forward_session, *self.backward_sessions = (
-            Session(graph, variant.threads, profile_folder and f"{profile_folder}/{at}")
-            for at, graph in enumerate(graphs)
-        )
+            self.pipelines["backward"] = pipeline("backward", self.halves.backward, own)
         available = [*flow.inputs, *self.halves.forward.outputs]
         self._stash = [available.index(name) for name in self.halves.stash]
         # The user may overwrite a result unless PyTorch would have saved it too.
@@ -46,7 +48,7 @@ class Runner:
         self, inputs: Sequence[torch.Tensor], sized: Sized, trusting: bool = False
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The result and the stash. Running statistics are updated in place."""
-        outputs = self.forward_session.run(inputs, sized.table)
+        outputs = self.pipelines["forward"].run(list(inputs), sized.table)
         if not trusting and not all(map(math.isfinite, outputs[self._doubts])):
             raise Doubted
         for at, new in zip(self.updated, outputs[1:], strict=False):
@@ -57,27 +59,12 @@ class Runner:
 
     def backward(self, stash: list[torch.Tensor], grad: torch.Tensor, sized: Sized) -> list[torch.Tensor | None]:
         """One entry for each input. Empties `stash`, so that its parts are freed as they are spent."""
-        graph = self.halves.backward
-        stash[len(graph.inputs) - 1 :] = [grad]
-        if len(self.backward_sessions) == 1:
-            results = self.backward_sessions[0].run(stash, sized.table)
-        else:
-            first, second = self.backward_sessions
-            values = dict(zip(graph.inputs, stash, strict=True))
-            stash.clear()
-            values.update(_run_by_name(first, values, sized))
-            values = {name: value for name, value in values.items() if name in second.inputs or name in graph.outputs}
-            values.update(_run_by_name(second, values, sized))
-            results = [values[name] for name in graph.outputs]
+        stash[len(self.halves.backward.inputs) - 1 :] = [grad]
+        results = self.pipelines["backward"].run(stash, sized.table)
         gradients: list[torch.Tensor | None] = [None] * len(sized.input_shapes)
         for at, gradient in zip(self.receivers, results, strict=True):
             gradients[at] = _shaped(gradient, sized.input_shapes[at])
         return gradients
-
-
-def _run_by_name(session: Session, values: dict[str, torch.Tensor], sized: Sized) -> dict[str, torch.Tensor]:
-    results = session.run([values[name] for name in session.inputs if name in values], sized.table)
-    return dict(zip(session.outputs, results, strict=True))
 
 
 def _shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

@@ -77,7 +77,7 @@ class Variant:
     def __init__(
         self, fragment: Fragment, resident: tuple[bool, ...], wanted: tuple[int, ...], source: str, regime: Regime
     ) -> None:
-        self.fragment, self.resident, self.wanted = fragment, resident, wanted
+        self.fragment, self.resident, self.wanted, self._source = fragment, resident, wanted, source
         self.joint = derive(fragment, wanted, source, regime)
         self.flow = Dataflow(self.joint)
         replay = plan_replay(fragment, self.flow, list(map(self.flow.stored, self.flow.walk(NOTHING)[0])), resident)
@@ -102,6 +102,9 @@ class Variant:
     @property
     def threads(self) -> int:
         return 1 if self._is_small else torch.get_num_threads()
+
+    def all_in_ort(self, bindings: Bindings) -> "Variant":
+        return Variant(self.fragment, self.resident, self.wanted, self._source, Regime(bindings, is_strict=True))
 
     def sized(self, sizes: tuple[int, ...]) -> Sized:
         found = self._sized.get(sizes)

@@ -15,6 +15,8 @@ to_capsule = torch._C._to_dlpack
 from_capsule = torch._C._from_dlpack
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 safe_softmax = torch.ops.aten._safe_softmax
+flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 without_modes = _disable_current_modes
 unintercepted = _pop_mode_temporarily
 

@@ -110,7 +110,7 @@ class Report:
         dtypes = {each.dtype for node in nodes for each in (*node.input_shapes, *node.shapes)}
         methods = [f"Values are stored in {name} and computed in float32." for name in _HALVES if name in dtypes]
         if any(node.op == "Scan" and node.torch_op == "attention" for node in nodes):
-            methods.append("Long attention runs in tiles, and skips the keys that its mask hides from a whole tile.")
+            methods.append("Long attention runs in tiles, which skip the keys that its mask hides.")
         return methods
 
     def _facts(self) -> list[str]:

@@ -2,13 +2,17 @@
 
 import math
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 
 import ortlab
+from benchmarks import workloads
 from ortlab._inspection import describe
+from ortlab._lower import flash
 from ortlab._run import variant
+from tests.support import count_ort_runs
 
 from .comparing import assert_same, wrapped
 from .stash import held_bytes
@@ -42,6 +46,9 @@ def left_padding():
 
 
 MASKS = {
+    "causal": lambda: window(300, 300),
+    "causal but for one key": lambda: window(300, 299),
+    "everything visible": lambda: torch.ones(2, 1, 1, 300, dtype=torch.bool),
     "sliding window": lambda: window(300, 40),
     "left padding, with rows that see nothing": left_padding,
     "keys only": lambda: (torch.arange(300) < torch.tensor([300, 77])[:, None])[:, None, None],
@@ -75,6 +82,32 @@ def test_tiles_follow_a_mask(mask):
 def test_tiles_with_options(shapes, options, gradients):
     model = assert_same(lambda *qkv: attend(*qkv, **options), operands(**shapes), atol=2e-5, gradients=gradients)
     assert "Scan" in operators(model, "backward")
+
+
+@pytest.mark.parametrize("mask", [name for name, make in MASKS.items() if make().dtype == torch.bool])
+def test_pytorchs_kernel_follows_a_mask(mask, monkeypatch):
+    monkeypatch.setattr(flash, "_STRIP", 128)
+    with count_ort_runs() as runs:
+        model = assert_same(lambda *args: attend(*args) * 2, (*operands(), MASKS[mask]()), in_ort=False, atol=2e-5)
+    assert runs
+    (entry,) = ortlab.report(model).left_out
+    assert entry.op == "attention" and "quicker" in entry.reason
+
+
+@pytest.mark.parametrize("spec", ["off", "cheap", "layers"])
+@pytest.mark.parametrize("gradients", [None, "torch"])
+def test_pytorchs_kernel_runs_within_a_region(spec, gradients):
+    blocks = torch.nn.Sequential(*(workloads.Block(16, 0.1, workloads.feed_forward) for _ in range(2))).eval()
+    calls = [(torch.randn(2, length, 16),) for length in (300, 400, 50, 700)]
+    model = assert_same(blocks, *calls, in_ort=False, atol=2e-3, recompute=spec, gradients=gradients)
+    step = describe(model, timed=True)
+    assert len(step.regions) == 2
+    handed_over = [node for node in step.nodes if node.runs_in == "torch"]
+    assert len(handed_over) == (6 if spec == "layers" else 4) and all(node.seconds for node in handed_over)
+    assert step.stashed_bytes < 40 * calls[-1][0].nbytes
+    assert "attention" in str(ortlab.graph(model, depth=9))
+    for region in step.regions.values():
+        onnx.checker.check_model(region.onnx("forward"))
 
 
 def test_a_learned_mask_gets_its_gradient():
@@ -122,7 +155,7 @@ def test_second_derivatives_of_long_attention():
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         expected = curvature(model.function, qkv)
     torch.testing.assert_close(curvature(model, qkv), expected, rtol=1e-3, atol=1e-3)
-    assert "Scan" in operators(model)
+    assert describe(model).regions
 
 
 def test_a_tensor_past_the_kernels_index_stays_in_pytorch(monkeypatch):

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention: written out where it is short, and in tiles where it is long."""
+"""Scaled dot-product attention: written out where it is short, and in tiles or by PyTorch where it is long."""
 
 import functools
 import math
@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from ..._ir.builder import Builder, Term
-from ..._ir.dims import Shape, broadcast, numel
+from ..._ir.dims import Dim, Shape, broadcast, numel
 from ..._ir.fragment import Slot, substitute
 from ..._ir.graph import Type
 from ..._ir.precision import COMPUTE
 from .. import pure
+from ..flash import handed_over
 from ..table import RULES, require, rule
 from ..tiles import Mask, TiledAttention
 from .activations import dropout
@@ -65,6 +66,11 @@ def _with_four_axes(x: Term, batch: Shape, may_broadcast: bool = False) -> Term:
     return x.reshape(*shape).expand(full).reshape(numel(samples), *full[-3:])
 
 
+def _causal_mask(g: Builder, queries: Dim, keys: Dim) -> Mask:
+    places = g.arange(queries).reshape(1, 1, queries, 1), g.arange(keys).reshape(1, 1, 1, keys)
+    return Mask([each.cast(torch.int32) for each in places], lambda parts: parts[0] >= parts[1])
+
+
 @rule(pure.attention)
 def attention(
     g: Builder,
@@ -87,24 +93,23 @@ def attention(
         query, scale = query / g.lift(width, COMPUTE).apply("Sqrt"), 1.0
     scale = 1 / math.sqrt(width) if scale is None else float(scale)
     is_learned = any(mask.name in g.trainable for mask in masks)  # its gradient is as large as the weights
-    if is_learned or not (g.exceeds(keys, _FEW_KEYS) and g.exceeds(queries, _FEW_QUERIES)):
+    if is_learned or not (g.regime.exceeds(keys, _FEW_KEYS) and g.regime.exceeds(queries, _FEW_QUERIES)):
         mixed = _written_out(query, key, value, _combined(formula, masks) if masks else None, keep, p, causal, scale)
         doubted = [mixed]
     else:
         batch = broadcast((1, 1), g.result.shape[:-2])
-        mask = None
-        if causal:
-            places = g.arange(queries).reshape(1, 1, queries, 1), g.arange(keys).reshape(1, 1, 1, keys)
-            mask = Mask([each.cast(torch.int32) for each in places], lambda parts: parts[0] >= parts[1])
-        elif masks:
-            parts = [_with_four_axes(each, batch, may_broadcast=True) for each in masks]
-            mask = Mask(parts, functools.partial(_combined, formula))
         query, key, value = (_with_four_axes(each, batch) for each in (query, key, value))
-        rows = TiledAttention(
-            query, key, value, mask, keep and _with_four_axes(keep, batch), 1 / (1 - p), scale
-        ).lower()
+        parts = [_with_four_axes(each, batch, may_broadcast=True) for each in masks]
+        is_additive = bool(masks) and not formula.calls and masks[0].dtype != torch.bool
+        if keep or is_additive or value.shape[3] != width or g.regime.is_strict():
+            mask = _causal_mask(g, queries, keys) if causal else Mask(parts, functools.partial(_combined, formula))
+            keep = keep and _with_four_axes(keep, batch)
+            rows = TiledAttention(query, key, value, mask if mask.parts else None, keep, 1 / (1 - p), scale).lower()
+            doubted = [rows, key, value]  # in PyTorch, even a hidden NaN spreads
+        else:
+            rows = handed_over(query, key, value, parts, formula, causal, scale)
+            doubted = [query, key, value] if masks else []
         mixed = rows.swap(1, 2).reshape(*g.result.shape)
-        doubted = [rows, key, value]  # in PyTorch, even a hidden NaN spreads
     # Where infinite operands leave a row with only -inf, PyTorch gives zeros.
     g.doubts += [each.reduce("ReduceSum", range(each.rank)).name for each in doubted]
     return mixed

@@ -113,7 +113,7 @@ def cross_entropy(
         terms = along_last_axis("LogSoftmax", rows, -1) * wanted
         return _reduce(-(terms * weight if weight else terms).sum([1]), reduction).reshape(*g.result.shape)
     labels = _Labels(target, weight, ignored)
-    if g.exceeds(rows.shape[1], _FEW_CLASSES):
+    if g.regime.exceeds(rows.shape[1], _FEW_CLASSES):
         return labels.reduce(_in_strips(rows, labels, weight, smoothing), reduction)
     results = [Type(COMPUTE, labels.safe.shape), Type(COMPUTE, rows.shape)]
     losses = labels.weigh(g.multi("SoftmaxCrossEntropyLoss", [rows, labels.safe], results, reduction="none")[0])
