@@ -1,3 +1,12 @@
-"""What the whole sweep expects. docs/testing.md explains the differences."""
+"""Where the whole sweep differs from PyTorch. docs/testing.md says why."""
 
-DIFFERENCES = {}
+# The entry, and the variation of its values or the form in which it fails.
+DIFFERENCES = [
+    ("F.linear_cross_entropy:chunked", "large mean"),
+    ("F.linear_cross_entropy:chunked_none", "large mean"),
+    ("trapz", "large mean"),
+    ("trapezoid", "large mean"),
+    ("F.scaled_dot_product_attention", "large mean"),
+    ("F.scaled_dot_product_attention", "minus infinity"),
+    ("linalg.norm", "large"),
+]
