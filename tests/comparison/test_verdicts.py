@@ -68,6 +68,7 @@ def test_half_precision_is_judged_from_a_float64_run(job, dtype):
     before, dtypes = fingerprint(model), [each.dtype for each in model.parameters()]
     result = ortlab.compare(model, **call, **ONE)
     assert f"Yes, as close to float64 as PyTorch's {str(dtype).removeprefix('torch.')}" in result.summary[0]
+    assert result.rows[1]["ort_share"] > 0.9 and result.rows[1]["modules"]
     assert 0 < result.rows[1]["gradient_error"] < 20 * torch.finfo(dtype).eps
     assert (fingerprint(model), [each.dtype for each in model.parameters()]) == (before, dtypes)
 

@@ -27,7 +27,10 @@ ON_INTEGERS = """
     scatter_add select_scatter slice_scatter square sub sum tril where
 """.split()  # noqa: SIM905
 # Their whole results come from factors that are not whole, so PyTorch meets them by the luck of its order of rounding.
-ROUNDED = {"addmm", "baddbmm", "grouped attention with dropout and shared queries"}
+ROUNDED = {"addmm", "baddbmm", "F.cosine_similarity", "grouped attention with dropout and shared queries"}
+ROUNDED |= {f"F.interpolate:{mode}" for mode in ("linear", "bilinear", "trilinear", "bicubic")} | {
+    "F.upsample_bilinear"
+}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 

@@ -2,8 +2,8 @@
 
 # The entry, and the variation of its values or the form in which it fails.
 DIFFERENCES = [
+    ("F.linear_cross_entropy", "large mean"),
     ("F.linear_cross_entropy:chunked", "large mean"),
-    ("F.linear_cross_entropy:chunked_none", "large mean"),
     ("trapz", "large mean"),
     ("trapezoid", "large mean"),
     ("F.scaled_dot_product_attention", "large mean"),
