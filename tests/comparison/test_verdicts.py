@@ -31,6 +31,24 @@ def test_a_checkpoint_that_changes_state_twice_is_explained():
     assert "checkpoint differs from PyTorch at 0.1." in text and "changed twice" in text
 
 
+class Caching(nn.Sequential):
+    def forward(self, x):
+        self.cache.append(super().forward(x))
+        return torch.cat(self.cache).sin() * x
+
+
+def test_a_checkpoint_that_fails_on_a_cache_is_explained():
+    model = nn.Sequential(Caching(nn.Linear(4, 4)), Caching(nn.Linear(4, 4)))
+
+    def step(model):
+        for block in model:
+            block.cache = []
+        model(torch.ones(3, 4)).sum().backward()
+
+    result = ortlab.compare(model, step=step, peers=["checkpoint"], **ONE | {"settings": []})
+    assert "use_cache=False" in result.rows[1]["error"]
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_torch_compile_as_a_peer():
     model, x = normed()

@@ -77,7 +77,13 @@ def _checkpointed(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
         for block in blocks:
             forward = partial(checkpoint, block.forward, use_reentrant=False)
             stack.enter_context(mock.patch.object(block, "forward", forward))
-        yield model
+        try:
+            yield model
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # the plain step has worked, so the second run is the difference
+            cause = "its blocks run twice, which breaks any that adds to a key-value cache (pass use_cache=False)"
+            raise RuntimeError(f"{cause}: {error}") from error
 
 
 def _repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
