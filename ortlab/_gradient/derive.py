@@ -35,6 +35,7 @@ def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Reg
     aliases = optimize(g, portable)
     slots = [aliases.get(name, name) for name in lowered.slots]
     return Joint(
+        builder=g,
         exported=derived.exported,
         derived=unoptimized,
         graph=g.graph,

@@ -31,6 +31,9 @@ class Derived:
 
 @dataclass(eq=False)
 class Joint:
+    """Forward and backward in one graph, at each stage of its making. A variant keeps it."""
+
+    builder: Builder  # of `graph`, for passes that add nodes to a part of it later
     exported: Graph
     derived: Graph
     graph: Graph  # optimized

@@ -26,6 +26,8 @@ def to_model(graph: Graph, bindings: Bindings | None = None) -> onnx.ModelProto:
             return helper.make_tensor_sequence_value_info(name, ONNX_TYPES[found.dtype], None)
         shape = [dim if isinstance(dim, int) else tidy(dim.xreplace(bindings or {})) for dim in found.shape]
         shape = [dim if isinstance(dim, int) else str(dim) for dim in shape]
+        if name == SIZES:  # the table may grow after this
+            shape = ["entries"]
         return helper.make_tensor_value_info(name, ONNX_TYPES[found.dtype], shape)
 
     def convert(node: Node, outer_names: Mapping[str, str]) -> onnx.NodeProto:

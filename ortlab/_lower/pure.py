@@ -104,3 +104,13 @@ def overwritten(x: Tensor, new: Tensor | float) -> Tensor:
 def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A conversion that autocast adds. The program did not ask for its rounding, so ORT need not do it."""
     return x.to(dtype)
+
+
+def pack_rows(x: Tensor, indices: Tensor, places: Tensor) -> Tensor:
+    return x.reshape(len(places), -1).index_select(0, indices)
+
+
+def unpack_rows(packed: Tensor, indices: Tensor, places: Tensor, shape: list[int]) -> Tensor:
+    """A row that was left out gets a copy of the last, through which no gradient flows."""
+    filler = packed.detach()[-1:].expand(len(places), -1)
+    return filler.index_copy(0, indices, packed).view(shape)

@@ -57,6 +57,7 @@ class Node:
     onnx_name: str = ""  # its name in the region's ONNX models
     torch_op: str = ""  # the PyTorch operator that an ORT node was lowered from
     flops: int = 0
+    skipped_flops: int = 0  # spared, since some of its rows change nothing
     is_counted: bool = True  # False for an operator in PyTorch that may do far more arithmetic than `flops` says
     seconds: float | None = None  # measured by ORT's profiler, on request
     python_op: PythonOpInfo | None = None

@@ -74,4 +74,5 @@ class Trace:
     ops: list[Op]
     outputs: Any  # nested, with Values and sizes as leaves
     symbols: dict[Any, tuple[int, str, int]]  # symbol -> the input that gives it, "size", "stride" or "", and the axis
+    row_totals: dict[Any, Dim] = field(default_factory=dict)  # each count of needed rows -> all the rows
     faults: dict[str, Exception] = field(default_factory=dict)  # ortlab's own errors, by the operator it was reading

@@ -21,6 +21,7 @@ class Halves:
     forward: Graph  # gives the joint graph's forward outputs, then the stashed values that are not among them
     backward: Graph  # takes as much of the stash as it reads, which comes first, then the result's gradient
     stash: tuple[str, ...]
+    rebuilt: Rebuilt
 
 
 class Dataflow:
@@ -118,7 +119,7 @@ class Dataflow:
         stash.sort(key=lambda name: name not in read)
         inputs = [*(name for name in stash if name in read), SEED]
         backward = replace(self.graph, nodes=nodes, inputs=inputs, outputs=names)
-        return Halves(forward, backward, tuple(stash))
+        return Halves(forward, backward, tuple(stash), rebuilt)
 
     def _fetch(self, outputs: list[str], inputs: list[str]) -> list[tuple[str, Node | None]]:
         """For each output, the value to fetch: a reshape is left to PyTorch, and nothing may share its memory."""

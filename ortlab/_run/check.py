@@ -34,11 +34,15 @@ class Trial:
         self.variant, self.runner, self.inputs, self.sized = variant, runner, inputs, sized
         self.half = next((meta.dtype for meta in variant.fragment.metas if meta.dtype in HALF), None)
 
-    def _seed(self) -> torch.Tensor:
+    def _seed(self, with_dead_rows: bool = True) -> torch.Tensor:
         dtype, generator = self.variant.fragment.metas[-1].dtype, torch.Generator().manual_seed(0)
-        return torch.empty(self.sized.result_shape, dtype=dtype, device="cpu").uniform_(
+        seed = torch.empty(self.sized.result_shape, dtype=dtype, device="cpu").uniform_(
             -0.25, 0.75, generator=generator
         )
+        rows = self.runner.skipper and self.runner.skipper.seed_rows(self.sized)
+        if rows and with_dead_rows:
+            seed.view(rows, -1)[torch.arange(rows, device="cpu") % 3 > 0] = 0
+        return seed
 
     def _aliases(self) -> list[torch.Tensor]:
         updated = self.runner.updated
@@ -54,11 +58,13 @@ class Trial:
         named |= {f"gradient of input {at}": gradients.get(at) for at in self.variant.wanted}
         return {"result": result} | {name: None if each is None else keep(each) for name, each in named.items()}
 
-    def in_ort(self, seed: Callable[[], torch.Tensor], keep: Keep = sketch) -> Results:
+    def in_ort(self, seed: Callable[[], torch.Tensor], keep: Keep = sketch, skips: bool = False) -> Results:
         inputs = self._aliases()
         result, stash = self.runner.forward(inputs, self.sized)
         result = keep(result)
-        gradients = self.runner.backward(stash, seed(), self.sized) if self.runner.receivers else []
+        gradients = (
+            self.runner.backward(stash, seed(), self.sized, {} if skips else None) if self.runner.receivers else []
+        )
         return self._named(result, inputs, dict(enumerate(gradients)), keep)
 
     def _in_pytorch(
@@ -91,7 +97,13 @@ class Trial:
 
     def disagreement(self, expected: Results) -> str:
         """What ORT gets wrong, or ""."""
-        actual = self.in_ort(self._seed)
+        fault = self._fault(self.in_ort(self._seed), expected)
+        if self.runner.skipper and not fault:
+            fault = self._fault(self.in_ort(self._seed, skips=True), expected)
+            self.runner.skipper.forget()
+        return fault
+
+    def _fault(self, actual: Results, expected: Results) -> str:
         sizes = [size_of(each) for name, each in expected.items() if each is not None and name.startswith("gradient")]
         has_kinks = any(node.op in _KINKED for node in self.variant.joint.exported.nodes)
         in_precision = functools.cache(self.in_pytorch)
@@ -118,7 +130,7 @@ class Trial:
 
     def measure(self) -> Timing:
         """Forward and backward on both sides, taking turns."""
-        seed = functools.cache(self._seed)
+        seed = functools.cache(lambda: self._seed(with_dead_rows=False))
 
         def in_ort() -> None:
             self.in_ort(seed, torch.Tensor.detach)

@@ -155,9 +155,9 @@ class Description:
         self.ort_operators += site.operators - sum(bool(node.handover) for node in variant.flow.forward)
         rebuilt: Rebuilt = self._selection.get(use, NOTHING) if use else NOTHING
         sizes = tuple(call.sizes[symbol] for symbol in site.fragment.symbols)
-        view = RegionNodes(f"region {len(self.regions) + 1}", variant, self._cut(variant, rebuilt), site, call)
+        view = RegionNodes(f"region {len(self.regions) + 1}", variant, self._cut(variant, rebuilt), site, call, run)
         if self._timed:
-            view.times = self._time(variant, rebuilt, sizes, call.fast)
+            view.times = self._time(variant, rebuilt, sizes, call.fast, view.skips_in_backward)
         if use:
             view.held = {name: self._held.get((use, name), 0) for name in use.stash(rebuilt)}
         self.regions[view.id] = view.region()

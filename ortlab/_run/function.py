@@ -9,6 +9,7 @@ from .._torch_internals.tracing import direct_apply, has_saved_tensor_hooks, ver
 from .replay import run_replay
 from .runner import Runner
 from .session import is_readable
+from .skipper import RowCounts
 from .variant import Sized
 
 
@@ -16,11 +17,13 @@ class OrtRegion(torch.autograd.Function):
     """Returns the result, and for each linked input an empty handle through which second gradients reach it."""
 
     @staticmethod
-    def forward(ctx: Any, runner: Runner, sized: Sized, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, runner: Runner, sized: Sized, counts: RowCounts, *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         result, stash = runner.forward(inputs, sized)
         replay = runner.replay
         handles = [result.new_zeros(()).expand(sized.input_shapes[at]).detach() for at in replay.linked]
-        ctx.runner, ctx.sized = runner, sized
+        ctx.runner, ctx.sized, ctx.counts = runner, sized, counts
         ctx.weights = [(inputs[at], version(inputs[at])) for at in replay.weights]
         # Hooks may hand back other bits than they were given.
         ctx.checksums = runner.rereading.protect(stash, sized, may_watch=not has_saved_tensor_hooks())
@@ -34,16 +37,19 @@ class OrtRegion(torch.autograd.Function):
         gradients: list[Any] = [None] * len(ctx.sized.input_shapes)
         if grad is not None:
             saved = list(ctx.saved_tensors)
+            ctx.counts.clear()
             runner.rereading.verify(saved, ctx.checksums)
             if torch.is_grad_enabled() or not is_readable(grad) or not all(map(is_readable, saved)):
                 gradients = _in_pytorch(ctx, saved, grad)
             else:
                 ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-                gradients = runner.backward(saved, grad, ctx.sized)
+                grad = grad.resolve_neg().contiguous()
+                skips = runner.skipper and runner.skipper.is_worthwhile(grad, ctx.sized)
+                gradients = runner.backward(saved, grad, ctx.sized, ctx.counts if skips else None)
         for at, extra in zip(runner.replay.linked, through_handles, strict=True):
             if extra is not None:
                 gradients[at] = extra if gradients[at] is None else gradients[at] + extra
-        return None, None, *gradients
+        return None, None, None, *gradients
 
 
 run_differentiably = direct_apply(OrtRegion)

@@ -19,8 +19,13 @@ _RUNS = 4
 _SUFFIX = "_kernel_time"
 
 
-def time_nodes(variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast: bool) -> dict[tuple[str, str], float]:
-    """The least time of each node, by pass and name. Drawing a dropout mask counts at the node that reads it."""
+def time_nodes(
+    variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast: bool, skips: bool
+) -> dict[tuple[str, str], float]:
+    """The least time of each node, by pass and name. Drawing a dropout mask counts at the node that reads it.
+
+    With `skips`, backward is the graph that skips rows, though in made-up gradients it finds none.
+    """
     sized, generator = variant.sized(sizes), torch.Generator().manual_seed(0)
 
     def made_up(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -38,9 +43,10 @@ def time_nodes(variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast:
         for _ in range(_RUNS):
             _, stash = runner.forward(inputs, sized, trusting=True)
             if runner.receivers:
-                runner.backward(stash, seed, sized)
-        for phase, pipeline in runner.pipelines.items():
-            times |= {(phase, name): seconds for name, seconds in pipeline.seconds.items()}
+                runner.backward(stash, seed, sized, {} if skips else None)
+        for name, pipeline in runner.pipelines.items():
+            phase = "forward" if name == "forward" else "backward"
+            times |= {(phase, node): seconds for node, seconds in pipeline.seconds.items()}
             profiles = (Path(session.native.end_profiling()).read_text() for session in pipeline.sessions)
             for event in itertools.chain.from_iterable(map(json.loads, profiles)):
                 if event["name"].endswith(_SUFFIX):

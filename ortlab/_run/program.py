@@ -16,9 +16,14 @@ from .._partition.masks import draw_cheap_mask, draw_mask
 from .._partition.ops import Kind, Op, Trace, Value
 from .._partition.regions import Site, partition
 from .._recording import Port, Recording, Scope
+from .._rows.forward import Packing, packing_of
+from .._rows.needs import Need, needed_rows, places_among
 from .._torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
 from .region import Region, RegionRun
+from .session import is_readable
 
+_FEW_FLOPS = 2e7  # below these, finding the needed rows costs more than it could save
+_WORTHWHILE = 0.03  # share of the FLOPs that packing must spare
 _UNDER_HOOKS = "Some regions ran under a checkpoint or other saved-tensor hooks, which may free the stash counted here."
 
 
@@ -37,15 +42,28 @@ class GraphCall:
     def bindings(self) -> Bindings:
         return {symbol: sympy.Integer(size) for symbol, size in self.sizes.items()}
 
+    @property
+    def bindings_without_skipping(self) -> Bindings:
+        """With each count of needed rows at its total."""
+        bindings = self.bindings
+        totals = {count: sympy.Integer(evaluate(total, bindings)) for count, total in self.program.row_totals.items()}
+        return {**bindings, **totals}
+
 
 class Program:
+    """What Dynamo calls for one of its graphs. It lives as long as that trace."""
+
     def __init__(
         self,
         trace: Trace,
         region_for: Callable[[Fragment, tuple[bool, ...]], Region],
         options: Callable[[], Options],
     ) -> None:
+        self._packing = None if trace.row_totals else packing_of(trace)
+        self._packed = self._packing and Program(self._packing.trace, region_for, options)
+        self._has_packed = False
         self.inputs, self.outputs, self.steps = trace.inputs, trace.outputs, partition(trace)
+        self.row_totals = trace.row_totals
         self._symbols, self._options, self._faults = trace.symbols, options, trace.faults
         self._activations = [(at, value) for at, value in enumerate(self.inputs) if value.meta and not value.resident]
         self._regions = {
@@ -69,6 +87,8 @@ class Program:
         if options.strict and self.left_out:
             raise StrictError(_strict_message(self.left_out[0], scope))
         sizes = {symbol: args[at].size(axis) if how else args[at] for symbol, (at, how, axis) in self._symbols.items()}
+        if self._packing and self._packed and (rows := self._rows_to_pack(self._packing, args, sizes)):
+            return self._packed(recording, scope, *args, *rows)
         sources = {value: recording.port_of(args[at]) or id(args[at]) for at, value in self._activations}
         if recording.grad_enabled and has_saved_tensor_hooks():
             recording.note(_UNDER_HOOKS)
@@ -89,6 +109,30 @@ class Program:
         outputs = substitute(self.outputs, (Value, sympy.Expr), resolve)
         recording.add(call, outputs or ())
         return outputs
+
+    def _rows_to_pack(self, packing: Packing, args: Sequence[Any], sizes: dict[Any, int]) -> list[torch.Tensor]:
+        """The further inputs of the packed form, or none if this call is to run on all rows."""
+        bindings = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+        values, flops = dict(zip(self.inputs, args, strict=True)), evaluate(packing.flops, bindings)
+        if flops < _FEW_FLOPS or not all(is_readable(values[value]) for _, value in self._activations):
+            return []
+
+        def resolve(leaf: Value | sympy.Expr) -> Any:
+            return values[leaf] if isinstance(leaf, Value) else evaluate(leaf, bindings)
+
+        for op in packing.prelude:
+            values[op.result] = _run_op(op, resolve, fast=False)
+        found = []
+        for rows in packing.rows:
+            batch, length = (evaluate(size, bindings) for size in (rows.demand.batch or 1, rows.demand.length))
+            own = (Need(need.mark, substitute(need.operands, Value, resolve)) for need in rows.demand.needs)
+            indices = needed_rows(batch, length, own)
+            found += [indices, places_among(indices, batch * length)]
+            bindings[rows.count] = sympy.Integer(len(indices))
+        pays = evaluate(packing.spared_flops, bindings) >= _WORTHWHILE * flops
+        self._has_packed |= pays
+        # A dense batch among padded ones then builds nothing. Both runs of a checkpoint must decide alike, though.
+        return found if pays or (self._has_packed and not has_saved_tensor_hooks()) else []
 
     def _run_site(self, site: Site, inputs: list[torch.Tensor], call: GraphCall, recording: Recording) -> torch.Tensor:
         if site.copied and torch.is_grad_enabled():

@@ -15,12 +15,14 @@ from .._options import Options
 from .._recompute.stash import Rebuilt
 from .._recompute.uses import NOTHING
 from .._recording import Build, Recording
+from .._rows.backward import Skipping
 from .._torch_internals.tracing import private_autograd
 from . import memory
 from .check import Trial, has_zero_gradient
 from .function import run_differentiably
 from .runner import Doubted, Runner
 from .session import is_readable
+from .skipper import RowCounts
 from .variant import MAX_SIZES, NO_MEMORY, Sized, Variant
 
 MAX_VARIANTS = 16  # for one region: sets of trainable inputs
@@ -36,6 +38,8 @@ class RegionRun(NamedTuple):
     reason: str
     differentiable: bool
     is_quicker: bool = False  # PyTorch ran it because fast=True measured that to be quicker
+    skipping: Skipping | None = None
+    counts: RowCounts | None = None  # filled by its backward pass, if that skips rows
 
 
 class _Key(NamedTuple):
@@ -89,7 +93,9 @@ class Region:
                     result, run = self._in_pytorch(inputs, sizes, str(variant.timing), strict=False)
                     return result, run._replace(is_quicker=True)
             if runner.receivers:
-                return run_differentiably(runner, sized, *inputs)[0], RegionRun(variant, rebuilt, "", True)
+                counts: RowCounts = {}
+                run = RegionRun(variant, rebuilt, "", True, False, runner.skipper and runner.skipper.skipping, counts)
+                return run_differentiably(runner, sized, counts, *inputs)[0], run
             with torch.no_grad():
                 return runner.forward(inputs, sized)[0], RegionRun(variant, rebuilt, "", False)
         except Doubted:

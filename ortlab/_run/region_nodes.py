@@ -1,6 +1,9 @@
 """One run of a region in the plain data model: a node for each ONNX node of its sessions."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import sympy
 
 from .._gradient.joint import Joint
 from .._ir import graph as onnx
@@ -13,6 +16,7 @@ from .._recompute.uses import NOTHING, common_module
 from .._torch_internals.tracing import operator_name
 from .choices import modules_of
 from .program import GraphCall
+from .region import RegionRun
 from .variant import Variant
 
 Ids = tuple[str, ...]
@@ -27,9 +31,23 @@ def _stages(joint: Joint, halves: Halves) -> dict[Stage, onnx.Graph]:
 
 
 class RegionNodes:
-    def __init__(self, name: str, variant: Variant, halves: Halves, site: Site, call: GraphCall) -> None:
+    """Made for one description of a step, from what one run of a region did."""
+
+    def __init__(
+        self, name: str, variant: Variant, halves: Halves, site: Site, call: GraphCall, run: RegionRun
+    ) -> None:
+        bindings = profiled = call.bindings
+        totals = call.bindings_without_skipping
+        self.skips_in_backward = bool(run.skipping and run.counts) and halves.rebuilt == run.rebuilt
+        if run.skipping and run.counts and self.skips_in_backward:
+            halves = replace(halves, backward=run.skipping.graph)
+            profiled = {**bindings, **run.skipping.totals(bindings)}
+            bindings = {**bindings, **{symbol: sympy.Integer(count) for symbol, count in run.counts.items()}}
+            totals = {**totals, **run.skipping.totals(totals)}
+        self._without_skipping, self._as_profiled = (Costs(variant.joint.graph, each) for each in (totals, profiled))
         self.id, self.variant, self.halves, self.site = name, variant, halves, site
-        self.modules, self.costs = modules_of(site, call.scope), Costs(variant.joint.graph, call.bindings)
+        self.modules, self.costs = modules_of(site, call.scope), Costs(variant.joint.graph, bindings)
+        self._bindings = call.bindings
         self.times: Mapping[tuple[str, str], float] = {}
         self._is_fast = call.fast
         self.held: dict[str, int] = {}
@@ -37,7 +55,7 @@ class RegionNodes:
         self._last_of_call: dict[int, str] = {}
 
     def region(self) -> Region:
-        joint, bindings = self.variant.joint, self.costs.bindings
+        joint, bindings = self.variant.joint, self._bindings
         graphs = _stages(joint, self.halves)
 
         def model(stage: Stage) -> bytes:
@@ -86,13 +104,19 @@ class RegionNodes:
                 onnx_name=node.name,
                 torch_op=operator_name(self.site.fragment.calls[node.place.call].target),
                 flops=self.costs.flops(node),
-                seconds=self.times.get((phase, node.name)),
+                skipped_flops=self._without_skipping.flops(node) - self.costs.flops(node),
+                seconds=self._seconds(phase, node),
             )
             made.update(dict.fromkeys(node.outputs, (described.id,)))
             if phase == "forward":
                 self._last_of_call[node.place.call] = described.id
             nodes.append(described)
         return nodes
+
+    def _seconds(self, phase: Phase, node: onnx.Node) -> float | None:
+        """A backward pass that skips is timed on all rows, so each node counts for the share that it ran on."""
+        seconds, whole = self.times.get((phase, node.name)), self._as_profiled.flops(node)
+        return seconds * self.costs.flops(node) / whole if seconds and whole else seconds
 
     def _counterpart(self, node: onnx.Node) -> str | None:
         """Where the optimizer removed the forward node, the nearest one that is left."""
@@ -116,5 +140,5 @@ class RegionNodes:
         graph = self.halves.backward
         made = {graph.inputs[-1]: seeds}
         nodes = self._nodes(graph, "backward", made)
-        gradients = dict(zip(self.variant.joint.receivers, graph.outputs, strict=True))
+        gradients = dict(zip(self.variant.joint.receivers, graph.outputs, strict=False))
         return nodes, [made.get(gradients.get(at, ""), ()) for at in range(len(self.site.operands))]

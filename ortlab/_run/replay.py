@@ -14,7 +14,7 @@ from .._ir.dims import Bindings, evaluate
 from .._ir.fragment import Call, Fragment, Slot, leaves
 from .._recompute.stash import Dataflow
 from .._torch_internals.tracing import operator_name
-from .saving import BILINEAR, SAVE_NOTHING, SAVE_RESULT, VIEWS
+from .saving import BILINEAR, MOVE_ROWS, SAVE_NOTHING, SAVE_RESULT, VIEWS
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +30,8 @@ def _tolerates(call: Call, unknown: set[int], result_is_stashed: bool, different
     name = operator_name(call.target)
     if name in VIEWS or name in SAVE_NOTHING or (name in SAVE_RESULT and result_is_stashed):
         return True
+    if name in MOVE_ROWS:
+        return unknown.isdisjoint(slot.index for slot in call.slots[1:])
     first, second = ([slot.index for slot in leaves(arg, Slot)] for arg in (*call.args, None)[:2])
 
     def is_fixed(slots: list[int]) -> bool:

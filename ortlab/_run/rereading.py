@@ -8,7 +8,6 @@ import math
 import zlib
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from .._recompute.stash import Halves, Rebuilt
@@ -73,4 +72,4 @@ def _checksum(tensor: torch.Tensor) -> int:
     words = tensor.detach().resolve_neg().view(_WORDS[tensor.itemsize]).numpy()
     if words.size > _READ_WHOLE:
         words = words.ravel("K")[:: min(words.size // _SAMPLES | 1, _STRIDE)]
-    return zlib.crc32(np.ascontiguousarray(words))
+    return zlib.crc32(words.tobytes())

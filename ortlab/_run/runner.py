@@ -13,6 +13,7 @@ from .pipeline import Pipeline
 from .replay import plan_replay
 from .rereading import Rereading
 from .saving import saves_result
+from .skipper import RowCounts, Skipper
 from .variant import Sized, Variant
 
 
@@ -32,10 +33,14 @@ class Runner:
             prefix = profile_folder and f"{profile_folder}/{phase}"
             return Pipeline(graph, stages(graph, costs, releasable), variant.threads, prefix)
 
+        self.skipper: Skipper | None = None
         self.pipelines = {"forward": pipeline("forward", self.halves.forward)}
         if self.receivers:
             own = [name for name in self.halves.backward.inputs[:-1] if name not in shared]
             self.pipelines["backward"] = pipeline("backward", self.halves.backward, own)
+            if skipping := variant.skipping(self.halves):
+                costs = Costs(flow.graph, {**sized.bindings, **skipping.totals(sized.bindings)})
+                self.skipper = Skipper(skipping, pipeline("skipping", skipping.graph, own))
         available = [*flow.inputs, *self.halves.forward.outputs]
         self._stash = [available.index(name) for name in self.halves.stash]
         # The user may overwrite a result unless PyTorch would have saved it too.
@@ -57,10 +62,18 @@ class Runner:
         result = outputs[0].clone() if self._copies_result else outputs[0]
         return _shaped(result, sized.result_shape), [available[at] for at in self._stash]
 
-    def backward(self, stash: list[torch.Tensor], grad: torch.Tensor, sized: Sized) -> list[torch.Tensor | None]:
-        """One entry for each input. Empties `stash`, so that its parts are freed as they are spent."""
+    def backward(
+        self, stash: list[torch.Tensor], grad: torch.Tensor, sized: Sized, counts: RowCounts | None = None
+    ) -> list[torch.Tensor | None]:
+        """One entry for each input. Empties `stash`, so that its parts are freed as they are spent.
+
+        Given `counts`, it skips the rows that are zero, and puts there how many were left.
+        """
         stash[len(self.halves.backward.inputs) - 1 :] = [grad]
-        results = self.pipelines["backward"].run(stash, sized.table)
+        if self.skipper and counts is not None:
+            results = self.skipper.run(stash, sized, counts)
+        else:
+            results = self.pipelines["backward"].run(stash, sized.table)
         gradients: list[torch.Tensor | None] = [None] * len(sized.input_shapes)
         for at, gradient in zip(self.receivers, results, strict=True):
             gradients[at] = _shaped(gradient, sized.input_shapes[at])

@@ -15,8 +15,10 @@ SAVE_NOTHING = {
 }
 SAVE_RESULT = {"relu", "tanh", "sigmoid", "exp", "softmax", "log_softmax", "sqrt", "rsqrt", "reciprocal"}
 BILINEAR = {"linear", "matmul", "mm", "bmm", "mul", "conv1d", "conv2d", "conv3d", "dropout"}
+MOVE_ROWS = {"pack_rows", "unpack_rows"}  # they save their indices
 # Of these, only indices, labels and masks are saved.
 _SAVE_NO_FLOATS = {
+    *MOVE_ROWS,
     *("embedding", "index", "index_select", "gather", "where", "masked_fill", "cross_entropy_loss"),
     *("sign", "floor", "ceil", "round", "cumsum", "flip", "roll", "triu", "tril", "to_copy", "type_as"),
 }

@@ -1,20 +1,22 @@
 """A fragment built for one set of trainable inputs, and what follows from the sizes of a call."""
 
 import math
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
 
 from .._gradient.derive import derive
-from .._ir.dims import Bindings, evaluate, is_static, numel
+from .._ir.dims import Bindings, Dim, evaluate, is_static, numel
 from .._ir.fragment import Fragment, Slot, substitute
 from .._ir.regime import Regime
 from .._lower.lowering import index_ranges
 from .._model.units import format_seconds
-from .._recompute.stash import Dataflow, Rebuilt
+from .._recompute.stash import Dataflow, Halves, Rebuilt
 from .._recompute.uses import NOTHING
+from .._rows.backward import Skipping, skipping_rows
 from .check_schedule import CheckSchedule
 from .replay import plan_replay
 
@@ -28,17 +30,32 @@ _CLEARLY_QUICKER = 0.9
 _ONE_THREAD_BELOW = 1 << 15  # elements; waking a second thread would take longer than the work
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Sized:
     """What follows from the sizes of one call."""
 
     bindings: Bindings
-    table: torch.Tensor
+    size_table: list[Dim]
     result_shape: tuple[int, ...]
     input_shapes: tuple[tuple[int, ...], ...]
     ranges: tuple[tuple[int, int, int, int | None], ...]  # input, low, high, ignored
     elements: int  # of its values whose sizes are symbolic; at least 1
     obstacle: str  # why ORT cannot run at these sizes
+    _values: dict[Dim, int] = field(default_factory=dict)
+    _table: tuple[int, torch.Tensor] | None = None
+
+    def value_of(self, dim: Dim) -> int:
+        if dim not in self._values:
+            self._values[dim] = evaluate(dim, self.bindings)
+        return self._values[dim]
+
+    @property
+    def table(self) -> torch.Tensor:
+        """The value of each entry of the graph's size table, to which a new runner may add."""
+        if self._table is None or self._table[0] < len(self.size_table):
+            values = list(map(self.value_of, self.size_table))
+            self._table = len(values), torch.tensor(values, dtype=torch.int64, device="cpu")
+        return self._table[1]
 
     def holds_indices(self, inputs: Sequence[torch.Tensor]) -> bool:
         for at, low, high, ignored in self.ranges:
@@ -83,6 +100,8 @@ class Variant:
         replay = plan_replay(fragment, self.flow, list(map(self.flow.stored, self.flow.walk(NOTHING)[0])), resident)
         self.flow.pinned = [self.flow.inputs[at] for at in replay.kept]
         self.runners: dict[tuple[Rebuilt, int, bool], Runner] = {}
+        self._skippings: dict[Rebuilt, Skipping | None] = {}
+        self._building = threading.Lock()
         self.checks = CheckSchedule()
         self.timing: Timing | None = None  # measured with fast=True
         sizes = [numel(meta.shape) for meta in fragment.metas]
@@ -103,6 +122,15 @@ class Variant:
     def threads(self) -> int:
         return 1 if self._is_small else torch.get_num_threads()
 
+    def skipping(self, halves: Halves) -> Skipping | None:
+        """The backward graph of these halves that skips rows. It is kept, so that a profile has the same nodes."""
+        with self._building:
+            if halves.rebuilt not in self._skippings:
+                in_use = {rebuilt for rebuilt, *_ in self.runners}
+                self._skippings = {rebuilt: each for rebuilt, each in self._skippings.items() if rebuilt in in_use}
+                self._skippings[halves.rebuilt] = skipping_rows(self.joint.builder, halves.backward)
+            return self._skippings[halves.rebuilt]
+
     def all_in_ort(self, bindings: Bindings) -> "Variant":
         return Variant(self.fragment, self.resident, self.wanted, self._source, Regime(bindings, is_strict=True))
 
@@ -119,7 +147,6 @@ class Variant:
         dims = {dim for meta in fragment.metas for dim in meta.shape}
         values = {dim: evaluate(dim, bindings) for dim in dims}
         shapes = [tuple(values[dim] for dim in meta.shape) for meta in (*fragment.inputs, fragment.metas[-1])]
-        table = torch.tensor([evaluate(dim, bindings) for dim in graph.size_table], dtype=torch.int64, device="cpu")
         ranges = [
             (each.index.slot, evaluate(each.low, bindings), evaluate(each.high, bindings), each.ignored)
             for each in self._ranges
@@ -131,4 +158,4 @@ class Variant:
             obstacle = f"one of its tensors has {largest:,} elements, more than ORT's kernels can index"
         changing = (meta.shape for meta in fragment.metas if not is_static(meta.shape))
         elements = max(1, sum(math.prod(values[dim] for dim in shape) for shape in changing))
-        return Sized(bindings, table, shapes[-1], tuple(shapes[:-1]), tuple(ranges), elements, obstacle)
+        return Sized(bindings, graph.size_table, shapes[-1], tuple(shapes[:-1]), tuple(ranges), elements, obstacle)

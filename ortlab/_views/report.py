@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._model.plans import Spec
+from .._model.skipping import skipping_in_words
 from .._model.step import Node, Step
 from .._model.units import format_bytes
 from . import html
@@ -111,7 +112,7 @@ class Report:
         methods = [f"Values are stored in {name} and computed in float32." for name in _HALVES if name in dtypes]
         if any(node.op == "Scan" and node.torch_op == "attention" for node in nodes):
             methods.append("Long attention runs in tiles, which skip the keys that its mask hides.")
-        return methods
+        return [*methods, *filter(None, [self._step and skipping_in_words(self._step)])]
 
     def _facts(self) -> list[str]:
         step = self._step

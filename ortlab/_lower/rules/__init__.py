@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     linear,
     losses,
     normalization,
+    packing,
     pooling,
     reductions,
     resampling,

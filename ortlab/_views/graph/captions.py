@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..._model.skipping import skipped_share
 from ..._model.step import Node, Phase, RunsIn, TensorInfo
 from ..._model.units import format_bytes
 from .items import Item, relative
@@ -12,7 +13,9 @@ from .outline import Outline
 from .rows import Row
 
 ENGINES: dict[RunsIn, str] = {"ort": "ORT", "pythonop": "PythonOp", "torch": "PyTorch"}
-PLUMBING = re.compile("Cast|Constant|DequantizeLinear|Expand|Flatten|Identity|If|Reshape|Shape|.*queeze|Transpose")
+PLUMBING = re.compile(
+    "Cast|Constant|DequantizeLinear|Expand|Flatten|Identity|If|LiveRows|Reshape|Shape|.*queeze|Transpose"
+)
 ARITHMETIC = re.compile("Abs|Add|And|Div|Equal|Greater.*|IsNaN|Less.*|Mul|Neg|Not|Or|Reduce.*|Sub|Sum|Where")
 
 
@@ -32,7 +35,8 @@ def card_caption(outline: Outline, row: Row, phase: Phase, nodes: Sequence[Node]
     operators = "" if all(node.op == title for node in nodes) else main_operators(nodes)
     if phase == "forward":
         return Caption(title, class_of(outline, item) or operators, "".join(map(shape_of, outline.output(item))))
-    return Caption(title, operators)
+    skipped = skipped_share(nodes)
+    return Caption(title, operators, f"{skipped:.0%} skipped" if skipped >= 0.005 else "")
 
 
 def _node_caption(node: Node) -> Caption:
@@ -139,6 +143,8 @@ def summary(outline: Outline) -> str:
         parts.append(counted(len(root.forward), "forward node"))
     if recomputed := sum(node.recomputed for node in root.backward):
         parts.append(f"{recomputed:,} recomputed")
+    if (skipped := skipped_share(root.nodes)) >= 0.005:
+        parts.append(f"{skipped:.0%} of FLOPs skipped")
     return " · ".join(parts)
 
 

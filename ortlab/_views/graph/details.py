@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from ..._model.skipping import shares_in_words, skipped_share
 from ..._model.step import Node, RunsIn
 from ..._model.units import format_bytes, format_seconds
 from .captions import ENGINES, class_of, counted, kind_of, name_of
@@ -53,6 +54,7 @@ def node_details(outline: Outline, item: Item, node: Node) -> Markup:
         _fact("Stashed", format_bytes(node.stashed_bytes) if node.stashed_bytes else ""),
         _fact("Time", "" if node.seconds is None else format_seconds(node.seconds)),
         _fact("FLOPs", f"{node.flops:,}" if node.flops else ""),
+        _fact("Rows skipped", f"{skipped_share([node]):.0%}" if node.skipped_flops else ""),
     ]
     if info := node.python_op:
         parts += [
@@ -94,6 +96,7 @@ def _totals(item: Item) -> list[Markup]:
         _fact("Recomputed", counted(recomputed, "node") if recomputed else ""),
         _fact("Forward time", _time(item.forward)),
         _fact("Backward time", _time(item.backward)),
+        _section("FLOPs skipped, on rows that change nothing", [shares_in_words(item.nodes)], "og-prose"),
         _section("PythonOps", _tally(python_ops)),
         _section("Left in PyTorch", _tally(reasons), "og-prose"),
     ]
