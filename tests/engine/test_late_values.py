@@ -26,10 +26,11 @@ ON_INTEGERS = """
     F.pad:constant abs add addcmul cumsum eq gather ge gt index_add le lt masked_fill maximum minimum mul neg outer
     scatter_add select_scatter slice_scatter square sub sum tril where
 """.split()  # noqa: SIM905
-# Their whole results come from factors that are not whole, so PyTorch meets them by the luck of its order of rounding.
-ROUNDED = {"addmm", "baddbmm", "F.cosine_similarity", "grouped attention with dropout and shared queries"}
-ROUNDED |= {f"F.interpolate:{mode}" for mode in ("linear", "bilinear", "trilinear", "bicubic")} | {
-    "F.upsample_bilinear"
+# They add up fractions, so PyTorch meets a whole result only by the luck of its order of rounding.
+ROUNDED = {
+    *("addmm", "baddbmm", "F.cosine_similarity", "F.upsample_bilinear"),
+    *("F.scaled_dot_product_attention", "grouped attention with dropout and shared queries"),
+    *(f"F.interpolate:{mode}" for mode in ("linear", "bilinear", "trilinear", "bicubic")),
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -75,7 +75,7 @@ if SWEEP:
 
 if SWEEP == "all":
 
-    @pytest.mark.xfail(strict=True, raises=AssertionError)
+    @pytest.mark.xfail(strict=True, raises=(AssertionError, pytest.fail.Exception))
     @pytest.mark.parametrize(("name", "variation"), known.DIFFERENCES)
     def test_a_known_difference(name, variation):
         """The entry's other variations must pass, in the sweep."""

@@ -7,6 +7,5 @@ DIFFERENCES = [
     ("trapz", "large mean"),
     ("trapezoid", "large mean"),
     ("F.scaled_dot_product_attention", "large mean"),
-    ("F.scaled_dot_product_attention", "minus infinity"),
     ("linalg.norm", "large"),
 ]
