@@ -54,8 +54,9 @@ _CPU = _native.OrtDevice(_native.OrtDevice.cpu(), _native.OrtDevice.default_memo
 def share_one_arena() -> None:
     # ORT takes one allocator for each type of memory, so the default type is left to the user.
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.CPU_OUTPUT)
-    # Free blocks merge only within one chunk of the arena, so chunks are large; pages cost nothing until touched.
-    sizes = {"initial_chunk_size_bytes": 1 << 10, "initial_growth_chunk_size_bytes": 1 << 30}
+    # Free blocks merge only within one chunk of the arena, so chunks are large. Their pages cost nothing until they
+    # are touched, but each has an index of a 32nd of its size. They double up to 1 GiB.
+    sizes = {"initial_chunk_size_bytes": 1 << 10, "initial_growth_chunk_size_bytes": 1 << 28}
     settings = {"arena_extend_strategy": 0, "max_dead_bytes_per_chunk": 1 << 10, **sizes}
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg(settings))
     _open(_SMALLEST_MODEL, session_options(threads=1))  # so that the process's first session has these options

@@ -71,6 +71,14 @@ class Call:
     def slots(self) -> list[Slot]:
         return leaves(self.args, Slot)
 
+    def run(self, values: Any, size_of: Callable[[sympy.Expr], Any] = int) -> torch.Tensor:
+        """In PyTorch. `values` is indexed by slot."""
+
+        def resolve(leaf: Slot | sympy.Expr) -> Any:
+            return values[leaf.index] if isinstance(leaf, Slot) else size_of(leaf)
+
+        return call_in_schema_order(self.target, substitute(self.args, (Slot, sympy.Expr), resolve))
+
 
 @dataclass(frozen=True, eq=False)
 class Fragment:
@@ -96,13 +104,9 @@ class Fragment:
     def steps(self, inputs: Sequence[Any], size_of: Callable[[sympy.Expr], Any]) -> Iterator[torch.Tensor]:
         """Runs in PyTorch, yielding the result of each call."""
         values = list(inputs)
-
-        def resolve(leaf: Slot | sympy.Expr) -> Any:
-            return values[leaf.index] if isinstance(leaf, Slot) else size_of(leaf)
-
         last_use = {slot.index: at for at, call in enumerate(self.calls) for slot in call.slots}
         for at, call in enumerate(self.calls):
-            values.append(call_in_schema_order(call.target, substitute(call.args, (Slot, sympy.Expr), resolve)))
+            values.append(call.run(values, size_of))
             for slot in call.slots:
                 if last_use[slot.index] == at:
                     values[slot.index] = None

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from .._ir.fragment import Call, Slot, substitute
-from .._torch_internals.tracing import call_in_schema_order, safe_softmax
+from .._ir.fragment import Call
+from .._torch_internals.tracing import safe_softmax
 
 _SCORES_AT_ONCE = 1 << 22
 
@@ -28,7 +28,7 @@ class MaskFormula:
     def __call__(self, parts: Sequence[Tensor]) -> Tensor:
         values = list(parts)
         for call in self.calls:
-            values.append(call_in_schema_order(call.target, substitute(call.args, Slot, lambda s: values[s.index])))
+            values.append(call.run(values))
         return values[-1]
 
 
@@ -54,12 +54,14 @@ def attention(
     if grouped:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
 
+    is_fused = keep is None and (bool(formula.calls) or masks[0].dtype == torch.bool)  # then only the mask is square
+
     def strip(query: Tensor, key: Tensor, value: Tensor, start: int) -> Tensor:
         def own(x: Tensor) -> Tensor:
             return x if x.dim() < 2 or x.shape[-2] == 1 else x.narrow(-2, start, query.shape[-2])
 
         mask = torch.atleast_2d(formula(list(map(own, masks)))) if masks else None
-        if keep is None and mask is not None and mask.dtype == torch.bool:
+        if is_fused:
             return scaled_dot_product_attention(query, key, value, mask, scale=scale)
         scores = query @ key.transpose(-1, -2) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
         if causal:
@@ -69,7 +71,8 @@ def attention(
         weights = safe_softmax(scores, -1)  # a row that sees nothing gives zeros
         return (weights if keep is None else dropout(weights, own(keep), p)) @ value
 
-    rows = max(_SCORES_AT_ONCE // max(key.shape[:-1].numel(), 1), 32)
+    columns = 2 * key.shape[:-3].numel() * key.shape[-2] if is_fused else key.shape[:-1].numel()
+    rows = max(_SCORES_AT_ONCE // max(columns, 1), 32)
     if rows >= query.shape[-2]:
         return strip(query, key, value, 0)
     twice = functools.partial(checkpoint, strip, use_reentrant=False, preserve_rng_state=False)

@@ -67,14 +67,24 @@ class _Folder:
         )
 
 
+def makers_in(trace: Trace) -> dict[Value, Op]:
+    return {op.result: op for op in trace.ops if op.kind is Kind.ORT}
+
+
+def formula_of(mask: Value, makers: dict[Value, Op]) -> tuple[list[Value], pure.MaskFormula]:
+    """The parts of a mask, and how they combine."""
+    folder = _Folder(makers)
+    folder.fold(mask)
+    return list(folder.parts), folder.formula()
+
+
 def fold_masks(trace: Trace) -> None:
-    makers = {op.result: op for op in trace.ops if op.kind is Kind.ORT}
+    makers = makers_in(trace)
     for at, op in enumerate(trace.ops):
         if op.kind is Kind.ORT and op.target is pure.attention and op.args[_MASKS]:
             (mask,) = op.args[_MASKS]
             size = numel(mask.shape[-2:])
             if not isinstance(size, int) or size > _SMALL_MASK:
-                folder = _Folder(makers)
-                folder.fold(mask)
-                args = (*op.args[:_MASKS], list(folder.parts), folder.formula(), *op.args[_FORMULA + 1 :])
-                trace.ops[at] = replace(op, args=args)
+                trace.ops[at] = replace(
+                    op, args=(*op.args[:_MASKS], *formula_of(mask, makers), *op.args[_FORMULA + 1 :])
+                )

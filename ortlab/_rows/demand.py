@@ -14,6 +14,7 @@ import torch
 from .._ir.dims import Dim, Shape, numel
 from .._ir.fragment import exact_key, leaves, substitute
 from .._lower import pure
+from .._partition.mask_formulas import formula_of, makers_in
 from .._partition.ops import Kind, Op, Trace, Value
 from .._torch_internals.tracing import is_aten, operator_name
 from . import needs
@@ -67,7 +68,7 @@ class Demands:
 
     def __init__(self, trace: Trace) -> None:
         self.of: dict[Value, Demand] = {}
-        self.known_ahead = _known_ahead(trace)
+        self.known_ahead, self._makers = _known_ahead(trace), makers_in(trace)
         whole = set(leaves(trace.outputs, Value))
         for op in reversed(trace.ops):
             if op.result in whole or not is_untouched(op.result):
@@ -116,6 +117,8 @@ class Demands:
         if op.target is pure.attention:
             _, key, value, parts, formula, *_ = args
             is_boolean = parts and (formula.calls or parts[0].dtype == torch.bool)
+            if is_boolean and not formula.calls:  # the formula can be tried on a few queries first
+                parts, formula = formula_of(parts[0], self._makers)
             if is_boolean and len(op.result.shape) == 4 and all(each in self.known_ahead for each in parts):
                 need = self._need(needs.seen_by_attention, (formula, *parts))
                 seen = Demand(op.result.shape[0], key.shape[-2], 2, frozenset([need]))

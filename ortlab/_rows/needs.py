@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._lower.pure import MaskFormula
 
-_QUERIES_AT_ONCE = 1024
+_QUERIES_AT_ONCE = 128
 _DISTINCT_COUNTS = 64  # counts are rounded up, so that few sets of sizes occur
 
 
@@ -27,9 +27,13 @@ def at_position(needed: Tensor, position: int) -> None:
 
 def seen_by_attention(needed: Tensor, formula: MaskFormula, *parts: Tensor) -> None:
     parts = tuple(each.reshape((1,) * (4 - each.dim()) + each.shape) for each in parts)
-    for start in range(0, max(each.shape[2] for each in parts), _QUERIES_AT_ONCE):
-        mask = formula([each if each.shape[2] == 1 else each[:, :, start : start + _QUERIES_AT_ONCE] for each in parts])
+    queries = max(each.shape[2] for each in parts)
+    for end in range(queries, 0, -_QUERIES_AT_ONCE):  # under a causal mask, the last see most
+        rows = slice(max(end - _QUERIES_AT_ONCE, 0), end)
+        mask = formula([each if each.shape[2] == 1 else each[:, :, rows] for each in parts])
         needed |= mask.view(torch.uint8).amax((1, 2)).bool()
+        if needed.all():
+            return
 
 
 def where_other_than(needed: Tensor, value: int, flags: Tensor) -> None:

@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .._ir.fragment import Fragment
 from .._ir.precision import COMPUTE, HALF
 from .._torch_internals.tracing import private_autograd
 from . import memory
-from .reference import reference_of
+from .reference import in_segments, reference_of
 from .runner import Runner
 from .sketches import distance, size_of, sketch
 from .variant import Sized, Timing, Variant
@@ -68,13 +67,13 @@ class Trial:
         return self._named(result, inputs, dict(enumerate(gradients)), keep)
 
     def _in_pytorch(
-        self, fragment: Fragment, dtype: torch.dtype | None, seed: Callable[[], torch.Tensor], keep: Keep
+        self, run: Callable[..., torch.Tensor], dtype: torch.dtype | None, seed: Callable[[], torch.Tensor], keep: Keep
     ) -> Results:
         inputs, wanted = self._aliases(), self.variant.wanted
         inputs = [each.to(dtype) if dtype and each.is_floating_point() else each for each in inputs]
         for at in wanted:
             inputs[at].requires_grad_()
-        result = fragment.run(inputs, self.sized.bindings)
+        result = run(inputs, self.sized.bindings)
         root, dtype = torch.autograd.graph.get_gradient_edge(result) if result.requires_grad else None, result.dtype
         result = keep(result.detach())
         gradients: Sequence[torch.Tensor | None] = ()
@@ -86,8 +85,11 @@ class Trial:
 
     def in_pytorch(self, dtype: torch.dtype | None = None) -> Results:
         """In the fragment's own dtypes, or with every float in the one given."""
+        reference = reference_of(self.variant.fragment, dtype)
+        is_frugal = self.runner.halves.rebuilt and not self.runner.updated  # statistics must be updated once
+        run = functools.partial(in_segments, reference) if is_frugal else reference.run
         try:
-            return self._in_pytorch(reference_of(self.variant.fragment, dtype), dtype, self._seed, sketch)
+            return self._in_pytorch(run, dtype, self._seed, sketch)
         finally:
             memory.trim_heap()
 
@@ -136,7 +138,7 @@ class Trial:
             self.in_ort(seed, torch.Tensor.detach)
 
         def in_pytorch() -> None:
-            self._in_pytorch(self.variant.fragment, None, seed, torch.Tensor.detach)
+            self._in_pytorch(self.variant.fragment.run, None, seed, torch.Tensor.detach)
 
         with private_autograd():
             turns = [(_seconds(in_ort), _seconds(in_pytorch))]

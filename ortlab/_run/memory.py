@@ -63,7 +63,7 @@ def release() -> None:
 
 
 def empty() -> None:
-    """Leaves the arena with one untouched chunk, whose index of 32 MiB is no part of any step."""
+    """Leaves the arena with one untouched chunk, whose index is no part of any step."""
     release()
     _idle_session(_PAST_FIRST_CHUNK).run(None, {"x": np.zeros(_PAST_FIRST_CHUNK, np.float32)})
 

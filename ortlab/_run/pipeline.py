@@ -7,13 +7,18 @@ import torch
 
 from .._ir.graph import SIZES, Graph, Node
 from .._recompute.staging import Stage
+from . import memory
 from .session import Session
 
 
 class Pipeline:
     """The stages of one pass of one runner. Each value is let go after the last stage that reads it."""
 
-    def __init__(self, graph: Graph, stages: Sequence[Stage], threads: int, profile_prefix: str | None) -> None:
+    def __init__(
+        self, graph: Graph, stages: Sequence[Stage], threads: int, is_frugal: bool, profile_prefix: str | None
+    ) -> None:
+        """With `is_frugal`, what PyTorch's nodes allocated goes back to the system after each run, at some cost."""
+        self._trims = is_frugal and any(isinstance(each, Node) for each in stages)
         self._inputs, self._outputs = graph.inputs, graph.outputs
         self._stages = [
             each if isinstance(each, Node) else Session(each, threads, profile_prefix and f"{profile_prefix}{at}")
@@ -41,6 +46,8 @@ class Pipeline:
             del operands, results
             for name in spent:
                 del values[name]
+        if self._trims:
+            memory.trim_heap()
         return [values[name] for name in self._outputs]
 
     def _in_pytorch(self, node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:

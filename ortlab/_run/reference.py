@@ -1,17 +1,22 @@
 """A fragment as the check runs it in PyTorch: in a chosen precision, and in little memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from .._ir.dims import Bindings, evaluate
 from .._ir.fragment import Fragment, substitute
 from .._ir.precision import FLOATS
+from . import memory
 
 _CROSS_ENTROPY = torch.ops.aten.cross_entropy_loss.default
 _STRIP = 1 << 19  # elements
+_SEGMENTS = 6
+_LARGE = 1 << 20  # bytes; freed blocks of this size would pile up in the heap
 _NONE, _MEAN = 0, 1
 
 
@@ -24,6 +29,28 @@ def reference_of(fragment: Fragment, dtype: torch.dtype | None) -> Fragment:
     calls = [replace(call, args=substitute(call.args, torch.dtype, widened)) for call in fragment.calls]
     lean = [replace(call, target=_cross_entropy) if call.target is _CROSS_ENTROPY else call for call in calls]
     return Fragment(fragment.inputs, tuple(lean))
+
+
+def in_segments(fragment: Fragment, inputs: Sequence[Tensor], bindings: Bindings) -> Tensor:
+    """Runs the fragment as a few checkpoints, for a user who has too little memory for all of its activations."""
+    count, calls = len(inputs), fragment.calls
+    last_use = {slot.index: at for at, call in enumerate(calls) for slot in call.slots} | {
+        count + len(calls) - 1: len(calls)
+    }
+
+    def run(start: int, end: int, values: dict[int, Tensor]) -> dict[int, Tensor]:
+        values = dict(values)
+        for at, call in enumerate(calls[start:end], start):
+            values[count + at] = call.run(values, lambda size: evaluate(size, bindings))
+            if values[count + at].nbytes > _LARGE:
+                memory.trim_heap()
+            values = {slot: value for slot, value in values.items() if last_use.get(slot, at) > at}
+        return values
+
+    values, length = dict(enumerate(inputs)), -(-len(calls) // _SEGMENTS)
+    for start in range(0, len(calls), length):
+        values = checkpoint(run, start, start + length, values, use_reentrant=False, preserve_rng_state=False)
+    return values[count + len(calls) - 1].contiguous()
 
 
 def _cross_entropy(

@@ -94,7 +94,9 @@ class Region:
                     return result, run._replace(is_quicker=True)
             if runner.receivers:
                 counts: RowCounts = {}
-                run = RegionRun(variant, rebuilt, "", True, False, runner.skipper and runner.skipper.skipping, counts)
+                run = RegionRun(
+                    variant, rebuilt, "", True, False, runner.skipper.skipping if runner.skipper else None, counts
+                )
                 return run_differentiably(runner, sized, counts, *inputs)[0], run
             with torch.no_grad():
                 return runner.forward(inputs, sized)[0], RegionRun(variant, rebuilt, "", False)

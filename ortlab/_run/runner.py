@@ -31,7 +31,7 @@ class Runner:
 
         def pipeline(phase: str, graph: Graph, releasable: Sequence[str] = ()) -> Pipeline:
             prefix = profile_folder and f"{profile_folder}/{phase}"
-            return Pipeline(graph, stages(graph, costs, releasable), variant.threads, prefix)
+            return Pipeline(graph, stages(graph, costs, releasable), variant.threads, bool(rebuilt), prefix)
 
         self.skipper: Skipper | None = None
         self.pipelines = {"forward": pipeline("forward", self.halves.forward)}

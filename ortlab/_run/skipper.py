@@ -32,7 +32,7 @@ class Skipper:
             return self._runs_until_try < 0
         words = seed.view(torch.int32 if seed.itemsize == 4 else torch.int16).numpy().reshape(rows, -1)
         probed = words[:, :: -(-words.shape[1] // _PROBED_COLUMNS)] << 1  # without the sign, which a zero may have
-        return rows - np.count_nonzero(probed.any(1)) >= _WORTHWHILE * rows
+        return rows - int(np.count_nonzero(probed.any(1))) >= _WORTHWHILE * rows
 
     def run(self, stash: list[torch.Tensor], sized: Sized, counts: RowCounts) -> list[torch.Tensor]:
         """Gives the gradients, and puts into `counts` how many rows it worked on."""

@@ -112,7 +112,9 @@ class Report:
         methods = [f"Values are stored in {name} and computed in float32." for name in _HALVES if name in dtypes]
         if any(node.op == "Scan" and node.torch_op == "attention" for node in nodes):
             methods.append("Long attention runs in tiles, which skip the keys that its mask hides.")
-        return [*methods, *filter(None, [self._step and skipping_in_words(self._step)])]
+        if self._step and (skipped := skipping_in_words(self._step)):
+            methods.append(skipped)
+        return methods
 
     def _facts(self) -> list[str]:
         step = self._step
