@@ -1,16 +1,17 @@
-"""Long runs, deep models, large batches and changing lengths (Linux).
+"""First steps, long runs, large batches and changing lengths (Linux).
 
-python -m benchmarks.scaling
+python -m benchmarks.scaling [NAME ...]
 """
 
 import subprocess
 import sys
 import time
+from typing import Any
 
 import torch
 
 import ortlab
-from benchmarks import workloads
+from benchmarks import jobs, workloads
 from benchmarks.memory import status_mib
 from benchmarks.speed import step, turn
 
@@ -25,9 +26,52 @@ print(f"%load_ext ortlab: {time.perf_counter() - start:.2f} s")
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def deep_model() -> None:
-    model, args = ortlab.wrap(workloads.GPT(depth=48)), workloads.build("gpt")[1]
-    print(f"48 blocks: first step {step(model, args):.1f} s, then {step(model, args):.1f} s")
+def cpu_seconds(model: torch.nn.Module, *args: Any, **kwargs: Any) -> float:
+    """Of one step. The processor's time, so that other work on the machine does not count."""
+    model.zero_grad()
+    start = time.process_time()
+    result = model(*args, **kwargs)
+    getattr(result, "loss", result).backward()
+    return time.process_time() - start
+
+
+def depths() -> None:
+    args = workloads.build("gpt")[1]
+    cpu_seconds(ortlab.wrap(workloads.GPT(depth=1)), *args)  # the first trace of a process also imports much
+    for depth in 2, 32, 32:
+        model = ortlab.wrap(workloads.GPT(depth=depth))
+        first, later = cpu_seconds(model, *args), cpu_seconds(model, *args)
+        print(f"{depth} blocks: first step {first:.2f} s, of which {first - later:.2f} s are not in a later one")
+
+
+class Recurrence(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inner, self.outer = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)
+
+    def forward(self, sequence: torch.Tensor) -> torch.Tensor:
+        hidden = torch.zeros_like(sequence[0])
+        for item in sequence:
+            hidden = torch.tanh(self.inner(hidden) + self.outer(item))
+        return hidden.square().mean()
+
+
+def long_loop() -> None:
+    plain, sequence = Recurrence(), torch.randn(1000, 16, 64)
+    model = ortlab.wrap(plain)
+    first, later, eager = (cpu_seconds(each, sequence) for each in (model, model, plain))
+    print(f"a loop of 1,000 steps: first step {first:.2f} s, then {later:.2f} s; PyTorch {eager:.2f} s")
+
+
+def first_steps() -> None:
+    """Each job twice, as when its cell is run again."""
+    for name in (*jobs.PADDED, *jobs.DENSE):
+        waits = []
+        for _ in range(2):
+            plain, batch = jobs.build(name)
+            model = ortlab.wrap(plain)
+            waits.append(cpu_seconds(model, **batch) - cpu_seconds(model, **batch))
+        print(f"{name}: the first step adds {waits[0]:.1f} s, and {waits[1]:.1f} s for an equal model")
 
 
 def toggles() -> None:
@@ -77,5 +121,7 @@ def new_lengths() -> None:
 
 
 if __name__ == "__main__":
-    for measure in loading, deep_model, toggles, long_run, large_batch, new_lengths:
-        measure()
+    measures = loading, depths, long_loop, first_steps, toggles, long_run, large_batch, new_lengths
+    for measure in measures:
+        if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            measure()

@@ -17,6 +17,7 @@ from types import CodeType
 from typing import Any
 
 PART_PREFIX = "part_of_"
+_ITEM = "item_to_append_"
 _STRAIGHT = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.If, ast.With, ast.Assert, ast.Raise, ast.Pass)
 _UNSUPPORTED = (ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await)
 _READS_THE_FRAME = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace", "currentframe", "_getframe"}
@@ -87,7 +88,15 @@ def _names(roots: Iterable[ast.AST], context: type = ast.expr_context) -> Counte
 def _is_straight(statement: ast.stmt) -> bool:
     inner = (node for node in ast.walk(statement) if isinstance(node, ast.stmt) and node is not statement)
     is_simple = isinstance(statement, (*_STRAIGHT, ast.Return)) and all(isinstance(node, _STRAIGHT) for node in inner)
-    return is_simple and "super" not in _names([statement])
+    return is_simple and "super" not in _names([statement]) and not _appending_call(statement)
+
+
+def _appending_call(statement: ast.stmt) -> ast.Call | None:
+    """The call in a statement of the form `name.append(item)`."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(), "append"), [item], []) as call):
+            return None if _holds([item], (ast.Starred, ast.NamedExpr)) else call
+    return None
 
 
 def _suppresses(statement: ast.stmt) -> bool:
@@ -113,6 +122,7 @@ class _Splitter:
 
     def _split_block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         block: list[ast.stmt] = []
+        statements = [each for statement in statements for each in self._with_append_apart(statement)]
         for is_straight, group in itertools.groupby(statements, _is_straight):
             run = list(group)
             if is_straight:
@@ -125,6 +135,15 @@ class _Splitter:
                     statement.orelse = self._split_block(statement.orelse)
             block += run
         return block
+
+    def _with_append_apart(self, statement: ast.stmt) -> list[ast.stmt]:
+        """A part that appends to a list would be traced again for each length of the list."""
+        if not (call := _appending_call(statement)) or isinstance(call.args[0], ast.Name):
+            return [statement]
+        assignment = ast.Assign([ast.Name(_ITEM, ast.Store())], call.args[0], lineno=statement.lineno)
+        call.args[0] = ast.copy_location(ast.Name(_ITEM, ast.Load()), call.args[0])
+        self._mentions[_ITEM] += 2
+        return [ast.copy_location(assignment, statement), statement]
 
     def _part(self, run: list[ast.stmt]) -> list[ast.stmt]:
         loop_variables = _names(node.target for node in _walk(run) if isinstance(node, ast.comprehension))

@@ -1,10 +1,12 @@
 """Decides, frame by frame, what is traced, and hands the graphs to the engine."""
 
+import contextlib
 import functools
+import gc
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
@@ -15,8 +17,10 @@ from .. import _interrupts
 from .._engine import Engine
 from .._errors import report_own_fault
 from .._torch_internals import conversion, dispatch, frames, modules
-from . import boundaries, wording
+from .._torch_internals.history import History
+from . import boundaries, shelf, wording
 from .calls import Call, current, on_new_frame
+from .functions import Function
 from .scopes import Anchors, ModulePaths
 from .situations import Situation
 from .splitting import split_at_loops
@@ -26,29 +30,16 @@ MAX_TRACING_CALLS = 32  # calls of the model that traced it
 MAX_TRACES = 256  # in all; one function may serve many unequal layers
 MAX_NUMBER_CHANGES = 6  # calls with a changed Python number; some, such as a dropout rate, cannot be inputs
 _CONSTANT_NUMBER_CHANGES = 2  # calls with a changed Python number, before such numbers become inputs of the graph
-_TRACES_COMPARED = 8  # with a call, to explain why it needs a new one
 
 
 @dataclass(slots=True)
-class _Function:
-    """What is known of one code object."""
-
-    code: CodeType
-    traces: int = 0
-    tracing_calls: int = 0
-    numbers: set[tuple[str, str]] = field(default_factory=set)  # names and values that it was traced with
-    number_changes: int = 0
-    given_up: bool = False
-    split: CodeType | None = None  # runs in its place, with parts that are traced one by one
-    last_run: CodeType | None = None  # the trace that served it last
-    situations: dict[int, Situation] = field(default_factory=dict)  # in which each trace was made, by id of its code
-
-
-@dataclass(slots=True, weakref_slot=True)
 class _Trace:
-    function: _Function
-    program: Callable[..., Any]
+    """One graph of a function."""
+
+    function: Function
     anchors: Anchors
+    graph: torch.fx.GraphModule | None  # until the engine has made its program
+    program: Callable[..., Any] | None = None
     code: CodeType | None = None  # Dynamo's replacement for the function
 
 
@@ -65,9 +56,9 @@ class Tracer:
         self.reasons: dict[int, str] = {}  # by id of running code: why its own operators stay in PyTorch
         self._engine = engine
         self._has_traced = False  # in a call that succeeded
-        self._history = conversion.History()
-        self._functions: dict[int, _Function] = {}
-        self._traces: list[_Trace] = []
+        self._history = History()
+        self._functions: dict[int, Function] = {}
+        self._traces: dict[object, _Trace] = {}
         self._generated: dict[int, CodeType] = {}
         self._cached: list[CodeType] = []
         self._torch_codes: list[CodeType] = []
@@ -95,7 +86,7 @@ class Tracer:
             return frames.SKIP
         if dispatch.foreign_state(call.loose.watcher if call.loose else None):
             return frames.SKIP_ONCE_WITH_CALLEES
-        function = self._functions.setdefault(id(code), _Function(code))
+        function = self._functions.setdefault(id(code), Function(code))
         if not function.given_up and self._is_at_bound(call, function):
             function.given_up = True
             self.reasons[id(code)] = f"{wording.place(code)} reached its bound on traces"
@@ -105,7 +96,8 @@ class Tracer:
             return frames.TRACE_NO_MORE if function.traces else frames.SKIP
         if any(code is obstacle for obstacle in call.obstacles):
             return frames.SKIP_ONCE
-        return call.unwatched(self._trace, call, function, frame)
+        with _collecting_afterwards():
+            return call.unwatched(self._trace, call, function, frame)
 
     def settle(self, call: Call, *, succeeded: bool) -> None:
         """A frame is given up only after a call that succeeds: in one that fails, the input was at fault."""
@@ -133,7 +125,7 @@ class Tracer:
         for code in self._torch_codes:
             frames.reopen(code)
 
-    def _is_at_bound(self, call: Call, function: _Function) -> bool:
+    def _is_at_bound(self, call: Call, function: Function) -> bool:
         is_new_call = id(function.code) not in call.traced
         # Once one function has given up on a number, those that it calls need not learn the same at full length.
         number_is_restless = any(each.number_changes >= MAX_NUMBER_CHANGES for each in tuple(self._functions.values()))
@@ -155,26 +147,16 @@ class Tracer:
             frame = frame.f_back
         self._open_gap(call)
 
-    def _trace(self, call: Call, function: _Function, frame: frames.Frame) -> frames.Verdict:
+    def _trace(self, call: Call, function: Function, frame: frames.Frame) -> frames.Verdict:
         start, code = time.perf_counter(), function.code
         self.paths.refresh()
         anchors = Anchors(self.paths, frame.f_locals, modules.running_module(modules.caller_frame()))
-        situation = Situation.of(frame.f_locals, self.paths.model.training)
-        cause = self._what_changed(call, function, frame, anchors, situation)
+        situation, is_new_call = Situation.of(frame.f_locals, self.paths.model.training), id(code) not in call.traced
+        cause = function.what_changed(frame, self.cache, anchors.owner_path, situation, is_new_call=is_new_call)
         call.announce(f"Tracing {anchors.title}")
-        made: list[_Trace] = []
-
-        def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-            anchors.annotate(graph)
-            made.append(_Trace(function, self._engine.compile(graph, example_inputs), anchors))
-            return _runner(weakref.ref(made[-1]))
-
-        symbolic_numbers = function.number_changes >= _CONSTANT_NUMBER_CHANGES
         split = functools.cache(lambda: split_at_loops(code, frame.f_globals))
         try:
-            result = conversion.convert(
-                frame, backend, self._history, symbolic_numbers=symbolic_numbers, may_break=lambda: split() is None
-            )
+            result, made = self._convert(function, frame, anchors, may_break=lambda: split() is None)
         except conversion.Untraceable as error:
             return self._leave_to_python(call, function, error.obstacle, None if error.obstacle.fault else split())
         finally:
@@ -190,8 +172,47 @@ class Tracer:
         call.announce("Building ONNX Runtime sessions")
         return result.verdict
 
+    def _convert(
+        self, function: Function, frame: frames.Frame, anchors: Anchors, may_break: Callable[[], bool]
+    ) -> tuple[conversion.Conversion, dict[object, _Trace]]:
+        symbolic_numbers, context = function.number_changes >= _CONSTANT_NUMBER_CHANGES, anchors.context()
+        if not symbolic_numbers and (found := shelf.take(frame, context, self._history)):
+            anchors.refer_to(found.anchor_names)
+            return found.conversion, {key: _Trace(function, anchors, graph) for key, graph in found.graphs.items()}
+        graphs: dict[object, torch.fx.GraphModule] = {}
+        made: dict[object, _Trace] = {}
+
+        def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+            anchors.annotate(graph)
+            key = object()
+            graphs[key], made[key] = graph, _Trace(function, anchors, None, self._engine.compile(graph, example_inputs))
+            return _runner(key)
+
+        result = conversion.convert(
+            frame, backend, self._history, symbolic_numbers=symbolic_numbers, may_break=may_break
+        )
+        if result.code and not symbolic_numbers:
+            shelf.put(shelf.Shelved(function.code, context, result, graphs, anchors.names))
+        return result, made
+
+    def run_graph(self, call: Call, key: object, args: tuple[Any, ...]) -> Any:
+        trace = self._traces[key]
+        trace.function.last_run = trace.code
+        program = trace.program or call.unwatched(self._compile_shelved, call, trace, args)
+        return call.unwatched(program, call.recording, trace.anchors.scope(trace.code), *args)
+
+    def _compile_shelved(self, call: Call, trace: _Trace, args: tuple[Any, ...]) -> Callable[..., Any]:
+        """Not before its first run are the inputs of a shelved graph at hand."""
+        start = time.perf_counter()
+        with conversion.using_fake_tensors(), _collecting_afterwards():
+            if trace.program is None:  # or another thread came first
+                assert trace.graph is not None
+                trace.program, trace.graph = self._engine.compile(trace.graph, args), None
+        call.trace_seconds += time.perf_counter() - start
+        return trace.program
+
     def _leave_to_python(
-        self, call: Call, function: _Function, obstacle: conversion.Obstacle, split: CodeType | None
+        self, call: Call, function: Function, obstacle: conversion.Obstacle, split: CodeType | None
     ) -> frames.Verdict:
         call.obstacles.append(function.code)
         if obstacle.fault:
@@ -206,11 +227,11 @@ class Tracer:
         self._cached.append(function.code)
         return frames.substitute(split)
 
-    def _keep(self, call: Call, function: _Function, result: conversion.Conversion, made: list[_Trace]) -> None:
+    def _keep(self, call: Call, function: Function, result: conversion.Conversion, made: dict[object, _Trace]) -> None:
         assert result.code is not None
-        for trace in made:
+        for trace in made.values():
             trace.code = result.code
-        self._traces += made
+        self._traces |= made
         self._generated[id(result.code)] = result.code
         self._cached.append(function.code)
         function.traces += 1
@@ -220,38 +241,26 @@ class Tracer:
             self.reasons[id(result.code)] = wording.break_reason(result.graph_break)
             self._open_gap(call)
 
-    def _what_changed(
-        self, call: Call, function: _Function, frame: frames.Frame, anchors: Anchors, situation: Situation
-    ) -> str:
-        entries = frames.cache_entries(function.code, self.cache)
-        if not entries:
-            return ""
 
-        def nearness(entry: Any) -> tuple[int, bool]:
-            return situation.likeness(function.situations.get(id(entry.code))), entry.code is function.last_run
-
-        for entry in sorted(entries, key=nearness)[::-1][:_TRACES_COMPARED]:
-            changed_mode = function.situations.get(id(entry.code), situation).training != situation.training
-            guard = conversion.failed_guard(entry, frame)
-            change = wording.describe_change(guard, frame, anchors.owner_path, model_changed_mode=changed_mode)
-            if change.number:
-                name, before, after = change.number
-                function.numbers.add((name, before))
-                if (name, after) in function.numbers:  # one layer differs from the next, as it did before
-                    continue
-                function.numbers.add((name, after))
-                function.number_changes += id(function.code) not in call.traced
-            return change.words
-        return ""
+@contextlib.contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """A trace makes millions of objects that live until its end, and then hold the frame's tensors in cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.collect(0)  # all of them are still in the youngest generation
+            gc.enable()
 
 
-def _runner(reference: "weakref.ref[_Trace]") -> Callable[..., Any]:
+def _runner(key: object) -> Callable[..., Any]:
     """Dynamo stores the result among the user's globals, so it must keep no engine alive."""
 
     def run_graph(*args: Any) -> Any:
-        trace, call = reference(), current.call
-        assert trace is not None and call is not None
-        trace.function.last_run = trace.code
-        return call.unwatched(trace.program, call.recording, trace.anchors.scope(trace.code), *args)
+        call = current.call
+        assert call is not None
+        return call.state.tracer.run_graph(call, key, args)
 
     return run_graph

@@ -88,8 +88,8 @@ class _Wrapper:
         if torch.compiler.is_dynamo_compiling():
             return super().__setattr__(name, value)
         model = self._ortlab_state.model
-        if isinstance(value, types.MethodType) and value.__self__ is self:  # or the plain model would call its wrapper
-            value = types.MethodType(_plain_function(self, value.__func__), model)
+        if _is_capturing_method(value, self):  # or the plain model, which shares the attribute, would call its wrapper
+            value = types.MethodType(value.__func__.__wrapped__, model)
         setattr(model, name, value)
         return _follow_class(self)
 
@@ -135,9 +135,9 @@ def _follow_class(wrapper: _Wrapper) -> None:
         _set_class(wrapper, _wrapper_class(base))
 
 
-def _plain_function(wrapper: _Wrapper, function: Any) -> Any:
-    is_ours = vars(type(wrapper)).get(getattr(function, "__name__", "")) is function
-    return getattr(function, "__wrapped__", function) if is_ours else function
+def _is_capturing_method(value: Any, wrapper: _Wrapper) -> bool:
+    function = value.__func__ if isinstance(value, types.MethodType) and value.__self__ is wrapper else None
+    return hasattr(function, "__wrapped__") and any(function is each for each in vars(type(wrapper)).values())
 
 
 def _options_of(wrapper: _Wrapper) -> dict[str, Any]:

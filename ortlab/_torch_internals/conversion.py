@@ -1,13 +1,13 @@
 """Runs Dynamo's converter on one frame. Every setting and patch lasts for that one conversion."""
 
+import contextlib
 import functools
 import importlib
 import itertools
 import re
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import CodeType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -17,7 +17,9 @@ from torch._dynamo import config, convert_frame, exc, guards, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
 
 from .._errors import OrtlabWarning, describe_own_fault, report_own_fault
+from . import stamping  # noqa: F401 - it registers its patches
 from .frames import Frame, Verdict
+from .history import History, Provenance
 from .modules import TORCH_FOLDER, is_layer_code
 from .patches import CallSite, Session, check_targets, patched
 from .patches.breaks import Refused
@@ -45,6 +47,7 @@ _SETTINGS = {
     "log_compilation_metrics": False,
     "run_gc_after_compile": False,
     "invalidate_compile_context_weakrefs": True,  # `swap_tensors` refuses a weight that is referred to weakly
+    "use_lamba_guard_for_object_aliasing": False,  # the other kind is quicker to make
     "side_effect_replay_policy": "silent",
 }
 
@@ -68,26 +71,7 @@ class Conversion:
     verdict: Verdict
     code: CodeType | None  # runs in place of the frame; None if there was nothing to trace
     graph_break: Obstacle | None
-
-
-@dataclass(slots=True)
-class History:
-    """What one wrapper's conversions remember: which sizes have changed, and so become symbolic."""
-
-    sizes: Any = field(default_factory=lambda: defaultdict(pgo.CodeState))
-    frames: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
-    # Calls on the way to a graph break met in this call of the model. Each enclosing frame would find it anew.
-    doomed: dict[CallSite, Obstacle] = field(default_factory=dict)
-    finalizers: list[weakref.finalize] = field(default_factory=list)
-
-    def finalize(self, *args: Any) -> weakref.finalize:
-        """Dynamo ties each trace's guards to the life of every class and function that they name."""
-        self.finalizers.append(weakref.finalize(*args))
-        return self.finalizers[-1]
-
-    def release(self) -> None:
-        for finalizer in self.finalizers:
-            finalizer.detach()
+    provenance: Provenance
 
 
 @functools.cache
@@ -142,6 +126,7 @@ def convert(
         if not may_break():
             raise Untraceable(breaks[-1])
 
+    sizes, first_finalizer = history.sizes_of(frame.f_code), len(history.finalizers)
     session, has_begun = Session(on_break, is_doomed), False
     hooks, frame_state = Hooks(), history.frames[id(frame.f_code)]
     converter: Any = convert_frame.ConvertFrameAssert(backend, one_graph=False)
@@ -178,13 +163,24 @@ def convert(
     code = verdict.guarded_code.code if verdict.guarded_code else None
     if code is None and not breaks and "graph break" in (verdict.skip_reason or "").lower():
         raise Untraceable(Obstacle(verdict.skip_reason))
-    return Conversion(verdict, code, breaks[-1] if breaks else None)
+    named = [weakref.ref(found[0]) for each in history.finalizers[first_finalizer:] if (found := each.peek())]
+    provenance = Provenance(
+        verdict, frame.f_globals, session.globals_made, named, session.presets, sizes, history.sizes_of(frame.f_code)
+    )
+    return Conversion(verdict, code, breaks[-1] if breaks else None, provenance)
 
 
 def _is_crash(error: Exception) -> bool:
     """Dynamo also calls it an internal error when one of our patches gives a frame up."""
     is_internal = isinstance(error, exc.InternalTorchDynamoError | AssertionError)
     return is_internal and not isinstance(error.__context__, Untraceable | Refused)
+
+
+@contextlib.contextmanager
+def using_fake_tensors() -> Iterator[None]:
+    """For work on a traced graph after its conversion."""
+    with convert_frame.compile_lock, silence():
+        yield
 
 
 def failed_guard(entry: Any, frame: Frame) -> str:

@@ -6,6 +6,7 @@ import pytest
 from torch._dynamo.variables.tensor import TensorVariable
 
 import ortlab
+from ortlab._capture import shelf
 from ortlab._capture.state import state_of
 from ortlab._errors import OwnFaultWarning, report_own_fault
 from ortlab._torch_internals.patches import adjustments
@@ -14,6 +15,11 @@ from tests.parity.harness import Sandwich, Twins, rows
 from .helpers import notes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
+
+
+@pytest.fixture(autouse=True)
+def _empty_shelf():
+    shelf._shelf.clear()
 
 
 def test_each_kind_of_fault_is_warned_of_once(own_faults_warn):
@@ -38,7 +44,7 @@ def test_a_moved_name_of_dynamo_shows_at_wrap(own_faults_warn, monkeypatch):
 
 
 def break_a_patch(twins, monkeypatch):
-    monkeypatch.delattr(adjustments, "translators")
+    monkeypatch.delattr(adjustments, "users_frame")
 
 
 def break_the_engine(twins, monkeypatch):

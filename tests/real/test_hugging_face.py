@@ -6,6 +6,7 @@ import torch
 import transformers as hub
 
 import ortlab
+from ortlab._torch_internals import conversion
 from tests.parity.harness import Twins, assert_close
 
 from . import models
@@ -80,3 +81,18 @@ def test_lora():
 
     twins.agree(without_the_adapter)
     assert share_outside_pytorch(twins, training_step(batch)) > 0.9
+
+
+@pytest.mark.parametrize("name", ["distilbert", "resnet"])
+def test_a_classifier_is_traced_once(name, monkeypatch):
+    model, batch = getattr(models, name)()
+    model.config.problem_type = None
+    twins = Twins(model.train())
+    for _ in range(2):
+        twins.agree(training_step(batch))
+    assert twins.model.config.problem_type == "single_label_classification"
+    assert len(ortlab.transitions(twins.wrapped)) == 1
+
+    monkeypatch.delattr(conversion, "convert")  # nor is an equal one traced at all
+    twins.edit(lambda model: setattr(model.config, "problem_type", None))
+    Twins(twins.plain).agree(training_step(batch))

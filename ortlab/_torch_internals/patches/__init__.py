@@ -1,6 +1,16 @@
 """Where ortlab's tracing differs from torch.compile's. The patches hold during one conversion, under Dynamo's lock."""
 
-from . import adjustments, breaks, missing_guards
+from . import adjustments, breaks, loops, missing_guards, savings
 from .registry import CallSite, Session, check_targets, patched
 
-__all__ = ["CallSite", "Session", "adjustments", "breaks", "check_targets", "missing_guards", "patched"]
+__all__ = [
+    "CallSite",
+    "Session",
+    "adjustments",
+    "breaks",
+    "check_targets",
+    "loops",
+    "missing_guards",
+    "patched",
+    "savings",
+]

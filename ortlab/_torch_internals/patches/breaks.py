@@ -1,6 +1,5 @@
 """Graph breaks of ortlab's own: where capture steps in, and where Dynamo's trace would not do what Python does."""
 
-import contextlib
 from collections import deque
 from typing import Any, NoReturn
 
@@ -9,16 +8,10 @@ from torch._dynamo import exc
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import UserDefinedClassVariable
 
-from ..modules import TORCH_FOLDER, is_opaque
+from ..modules import is_opaque
 from ..tracing import storage_id
-from .registry import OWN_BREAK, break_at, patch, session, translators
-
-# No tensor operator fails with one of these once its trace has succeeded.
-_PYTHON_ERRORS = {
-    *("AssertionError", "AttributeError", "KeyError", "NameError", "TypeError", "UnboundLocalError"),
-    *("ImportError", "ModuleNotFoundError", "OSError", "FileNotFoundError"),
-    *("GeneratorExit", "KeyboardInterrupt", "StopIteration"),
-}
+from .handlers import is_failure_caught
+from .registry import OWN_BREAK, break_at, patch, session
 
 
 class Refused(exc.TorchDynamoException):
@@ -134,7 +127,8 @@ def _at_changed_class(plain: Any, self: Any, variable: Any, *args: Any, **kwargs
 @patch("variables.functions.LocalGeneratorObjectVariable.reconstruct")
 def _refuse_unfinished_generator(plain: Any, self: Any, codegen: Any) -> Any:
     """To hand a generator over to Python, Dynamo would run it to its end."""
-    if not self.inline_tracer.generator_exhausted:
+    is_finished = getattr(self, "_frame_state_finished", None) or self._is_generator_exhausted  # torch 2.14, and 2.13
+    if not is_finished():
         raise Refused(OWN_BREAK + "a generator that outlives the graph")
     return plain(self, codegen)
 
@@ -142,49 +136,11 @@ def _refuse_unfinished_generator(plain: Any, self: Any, codegen: Any) -> Any:
 @patch("output_graph.SubgraphTracer.create_proxy")
 def _at_operator(plain: Any, self: Any, kind: str, target: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
     if kind != "placeholder":
-        if any(map(_may_catch, translators(self.output_graph.current_tx))):
+        if is_failure_caught(self.output_graph.current_tx):
             break_at("an operator whose failure may be caught")  # a graph runs outside the user's `try`
         if target is torch.Tensor.set_:  # which is how Dynamo assigns to `.data`
             break_at("a write through .data")
     return plain(self, kind, target, args, *rest, **kwargs)
-
-
-def _may_catch(tx: Any) -> bool:
-    """Whether the frame is within a `try` or a `suppress` that would stop a tensor operator's error."""
-    entry = tx.current_instruction.exn_tab_entry
-    if entry is None or tx.f_code.co_filename.startswith(TORCH_FOLDER):
-        return False
-    if any(
-        isinstance(getattr(each, "cm_obj", None), contextlib.suppress) for each in tx.active_generic_context_managers
-    ):
-        return True
-    while entry is not None:
-        if _catches_tensor_errors(tx.instructions, tx.indexof[entry.target]):
-            return True
-        entry = entry.target.exn_tab_entry
-    return False
-
-
-def _catches_tensor_errors(instructions: list[Any], start: int) -> bool:
-    """Reads the `except` clauses of the handler at `start`. That of a `with` or a `finally` has none."""
-    if instructions[start].opname != "PUSH_EXC_INFO":
-        return False
-    names: set[str] = set()
-    at = start + 1
-    while True:
-        each = instructions[at]
-        if each.opname == "POP_TOP":  # a bare `except`
-            return True
-        if each.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF", "LOAD_FAST"):
-            names.add(each.argval)
-        elif each.opname == "CHECK_EXC_MATCH":
-            if names - _PYTHON_ERRORS:
-                return True
-            next_clause = next(jump.target for jump in instructions[at:] if jump.target)
-            at = instructions.index(next_clause) - 1
-        elif each.opname not in ("BUILD_TUPLE", "EXTENDED_ARG", "NOP"):
-            return False
-        at += 1
 
 
 @patch("utils.run_node")

@@ -147,27 +147,21 @@ def _guard_forward_and_global_hooks(plain: Any, self: Any, tx: Any, *args: Any, 
     return plain(self, tx, *args, **kwargs)
 
 
-@patch("guards.GuardBuilder.get_guard_manager")
-def _guard_order(plain: Any, self: Any, guard: Any) -> Any:
-    """Dynamo checks the order in which an OrderedDict was filled, which `move_to_end` does not change."""
-    value = self.get(guard) if guard.create_fn_name() == "DICT_KEYS_MATCH" else None
-    if isinstance(value, OrderedDict) and not guard.name.endswith("_hooks") and len(value) > 1:
-        _check(self, guard, f"order({guard.name}) == {_order(value)}", f"len({guard.name}) == {len(value)}")
-    return plain(self, guard)
+@patch("guards.Guard.create")
+def _add_to_guard(plain: Any, self: Any, builder: Any) -> Any:
+    kind = self.create_fn_name()
+    if kind == "TENSOR_MATCH" and not isinstance(builder.get(self), torch.nn.Parameter):
+        # Dynamo's check aborts the process when it meets a nested tensor, so ours goes first.
+        builder.get_guard_manager(self).add_lambda_guard(_is_not_nested, [f"not {self.name}.is_nested"], None)
+    elif kind == "DICT_KEYS_MATCH" and isinstance(value := builder.get(self), OrderedDict) and len(value) > 1:
+        # Dynamo checks the order in which it was filled, which `move_to_end` does not change.
+        _check(builder, self, f"order({self.name}) == {_order(value)}", f"len({self.name}) == {len(value)}")
+    return plain(self, builder)
 
 
 def _order(mapping: OrderedDict[Any, Any]) -> list[int]:
     places = {key: at for at, key in enumerate(dict.keys(mapping))}
     return [places[key] for key in OrderedDict.keys(mapping)]
-
-
-@patch("guards.GuardBuilder.get_guard_manager")
-def _guard_against_nested_tensor(plain: Any, self: Any, guard: Any) -> Any:
-    """Dynamo's check of a tensor aborts the process when it meets a nested one, so ours goes first."""
-    manager = plain(self, guard)
-    if guard.create_fn_name() == "TENSOR_MATCH" and not isinstance(self.get(guard), torch.nn.Parameter):
-        manager.add_lambda_guard(_is_not_nested, [f"not {guard.name}.is_nested"], None)
-    return manager
 
 
 def _is_not_nested(value: Any) -> bool:

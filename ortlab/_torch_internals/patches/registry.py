@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 from unittest import mock
 
 from torch._dynamo import exc
@@ -21,6 +21,25 @@ _patches: list[tuple[str, Callable[..., Any]]] = []
 _sessions: list["Session"] = []
 
 
+class Preset(NamedTuple):
+    """An attribute that the traced call sets from None. The guards expect the value that it is given."""
+
+    owner: Any  # Dynamo's source of the object
+    name: str
+    value: Any
+
+
+@contextlib.contextmanager
+def presetting(presets: list[Preset], frame_globals: dict[str, Any], frame_locals: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in presets:
+            attributes = vars(owner.get_value({"G": frame_globals, "L": frame_locals}, {}, {}))
+            if attributes.get(name, ...) is None:
+                stack.callback(attributes.__setitem__, name, None)
+                attributes[name] = value
+        yield
+
+
 @dataclass(slots=True)
 class Session:
     """What the patches know of the conversion that is under way."""
@@ -28,6 +47,8 @@ class Session:
     on_break: Callable[[Any], None]  # is given Dynamo's reason for each graph break
     is_doomed: Callable[[CallSite], bool]  # picks the calls that are not traced into
     faults: list[Exception] = field(default_factory=list)  # errors of our own, which Dynamo may swallow or wrap
+    presets: list[Preset] = field(default_factory=list)
+    globals_made: list[str] = field(default_factory=list)  # the names that Dynamo adds to the frame's globals
 
 
 def session() -> Session:
@@ -42,6 +63,11 @@ def patch(*targets: str) -> Callable[[_Replacement], _Replacement]:
         return replacement
 
     return register
+
+
+def patch_if_present(*targets: str) -> Callable[[_Replacement], _Replacement]:
+    """For a patch that only saves time, whose target some versions of torch lack."""
+    return patch(*(target for target in targets if hasattr(*_owner_and_name(target))))
 
 
 def break_at(what: str) -> NoReturn:

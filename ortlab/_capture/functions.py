@@ -1,0 +1,51 @@
+"""What a wrapper knows of one Python function, and why that needs a new trace."""
+
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from .._torch_internals import conversion, frames
+from . import wording
+from .situations import Situation
+
+_TRACES_COMPARED = 8  # with a call, to explain why it needs a new one
+
+
+@dataclass(slots=True)
+class Function:
+    """What is known of one code object."""
+
+    code: CodeType
+    traces: int = 0
+    tracing_calls: int = 0
+    numbers: set[tuple[str, str]] = field(default_factory=set)  # names and values that it was traced with
+    number_changes: int = 0
+    given_up: bool = False
+    split: CodeType | None = None  # runs in its place, with parts that are traced one by one
+    last_run: CodeType | None = None  # the trace that served it last
+    situations: dict[int, Situation] = field(default_factory=dict)  # in which each trace was made, by id of its code
+
+    def what_changed(
+        self, frame: frames.Frame, cache: int, owner: str, situation: Situation, *, is_new_call: bool
+    ) -> str:
+        """Why no trace fits the frame, in plain words; empty if nothing has changed that the user would know of."""
+        entries = frames.cache_entries(self.code, cache)
+        if not entries:
+            return ""
+
+        def nearness(entry: Any) -> tuple[int, bool]:
+            return situation.likeness(self.situations.get(id(entry.code))), entry.code is self.last_run
+
+        for entry in sorted(entries, key=nearness)[::-1][:_TRACES_COMPARED]:
+            changed_mode = self.situations.get(id(entry.code), situation).training != situation.training
+            guard = conversion.failed_guard(entry, frame)
+            change = wording.describe_change(guard, frame, owner, model_changed_mode=changed_mode)
+            if change.number:
+                name, before, after = change.number
+                self.numbers.add((name, before))
+                if (name, after) in self.numbers:  # one layer differs from the next, as it did before
+                    continue
+                self.numbers.add((name, after))
+                self.number_changes += is_new_call
+            return change.words
+        return ""

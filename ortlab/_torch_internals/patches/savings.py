@@ -1,0 +1,80 @@
+"""Work that Dynamo does for logs, for other compilers or the long way round. It is much of a first step."""
+
+import functools
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo.variables import ConstDictVariable
+from torch._subclasses.fake_tensor import FakeTensor
+
+from .registry import patch_if_present
+
+
+@patch_if_present(
+    "convert_frame.get_and_maybe_log_recompilation_reasons",  # the tracer finds its own
+    "output_graph.OutputGraph.add_fqn_info_for_inlined_modules",
+    "guards.GuardBuilder._set_guard_export_info",
+    "guards.GuardManagerWrapper.populate_code_parts_for_debugging",
+)
+def _skip(plain: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    return []
+
+
+@patch_if_present("symbolic_convert.get_funcname")
+def _skip_function_name(plain: Any, *args: Any) -> None:
+    """Dynamo would tokenize every source file."""
+
+
+@patch_if_present("guards.get_verbose_code_parts")
+def _skip_hints(plain: Any, code: str | list[str], *args: Any, **kwargs: Any) -> list[str]:
+    return code if isinstance(code, list) else [code]
+
+
+@patch_if_present("variables.builder.wrap_to_fake_tensor_and_record")
+def _fake_weight(plain: Any, value: Any, tx: Any, *, source: Any, **options: Any) -> Any:
+    """Dynamo's way provides for symbolic sizes, views and shared memory. Most weights have none of these."""
+    if type(value) is not torch.nn.Parameter or not _stands_alone(value):
+        return plain(value, tx, source=source, **options)
+    memory = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    fake = FakeTensor(tx.fake_mode, memory.requires_grad_(value.requires_grad), value.device)
+    fake._is_param = True  # type: ignore[attr-defined]
+    tx.output.input_source_to_sizes_strides[source] = {"size": value.size(), "stride": value.stride()}
+    return fake
+
+
+def _stands_alone(weight: torch.Tensor) -> bool:
+    if weight.layout != torch.strided or weight.is_nested or weight.is_quantized or weight.is_inference():
+        return False
+    if not weight.is_cpu or weight.storage_offset() or weight.is_conj() or weight.is_neg():
+        return False
+    storage = weight.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor itself, and its storage's Python object
+
+
+@patch_if_present(
+    "variables.nn_module.UnspecializedNNModuleVariable.var_getattr",
+    "variables.nn_module.UnspecializedNNModuleVariable.tp_getattro_impl",  # its name from torch 2.14
+)
+def _skip_hook_options(plain: Any, self: Any, tx: Any, name: str) -> Any:
+    """A module without hooks needs no guard on which of them take keyword arguments."""
+    if name in ("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"):
+        hooks = plain(self, tx, name.removesuffix("_with_kwargs"))
+        if type(hooks) is ConstDictVariable and not hooks.items:
+            return hooks
+    return plain(self, tx, name)
+
+
+@patch_if_present("source.ChainedSource.get_value")
+def _evaluate_source(plain: Any, self: Any, names: dict[str, Any], variables: Any, cache: dict[Any, Any]) -> Any:
+    """Dynamo compiles a string for each step to each value."""
+    if self not in cache:
+        cache[self] = eval(
+            _step(self._name_template), names, {"base": self.base.get_value(names, variables, cache), **variables}
+        )
+    return cache[self]
+
+
+@functools.lru_cache(4096)
+def _step(template: str) -> CodeType:
+    return compile(template.format("base"), "<ortlab>", "eval")
