@@ -32,13 +32,11 @@ class Arguments:
 
 
 def read_arguments(tx: Any, args: Any, kwargs: Any) -> Arguments | None:
-    """None if the call has no tensor argument, or one that cannot be compared."""
+    """None if the call has an argument that cannot be compared."""
     arguments = Arguments()
     try:
         keys = [_read(each, arguments, tx) for each in (*args, *kwargs.values())]
     except _Unsupported:
-        return None
-    if not arguments._tensors:
         return None
     identities = [(id(tensor), storage_id(tensor)) for tensor, _ in arguments._tensors]
     sharing = tuple(tuple(map(column.index, column)) for column in zip(*identities, strict=True))
@@ -52,7 +50,7 @@ def _modes(tx: Any) -> Hashable:
     return torch.is_grad_enabled(), autocast, function_modes, torch.backends.cuda.flash_sdp_enabled()
 
 
-def _read(variable: Any, arguments: Arguments, tx: Any) -> Hashable:
+def _read(variable: Any, arguments: Arguments, tx: Any) -> Any:
     if issubclass(type(variable), LazyVariableTracker) and (variable.is_realized() or _is_worth_guarding(variable)):
         variable = variable.realize()
     kind = type(variable)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 
-from ..patches.handlers import is_failure_caught
 from ..patches.registry import patch
+from .answer import Answer
 from .arguments import Arguments, read_arguments
 from .stencil import Stencil
 
@@ -20,7 +20,7 @@ Attributes = dict[tuple[int, str], Hashable]  # what the trace has set on older 
 
 
 class _Record(NamedTuple):
-    stencil: Stencil
+    stencil: Stencil | Answer
     attributes: Attributes  # at the time of the call
 
     def fits(self, attributes: Attributes) -> bool:
@@ -49,12 +49,11 @@ class _Stamper:
         if arguments is None:
             return trace()
         records = self.records[callee, arguments.key]
-        if records and not is_failure_caught(tx):
-            for record in reversed(records):
-                fits = record.fits(self.attributes)
-                if fits and (result := record.stencil.stamp(tx, arguments, self.aliased, self.changed)) is not None:
-                    self.names |= record.stencil.names
-                    return result
+        for record in reversed(records):
+            fits = record.fits(self.attributes)
+            if fits and (result := record.stencil.stamp(tx, arguments, self.aliased, self.changed)) is not None:
+                self.names |= record.stencil.names
+                return result
         return self._record(tx, arguments, trace, records)
 
     def _record(self, tx: Any, arguments: Arguments, trace: Callable[[], Any], records: deque[_Record]) -> Any:
@@ -68,9 +67,13 @@ class _Stamper:
             outer_names |= names
             self.oldest_touched, self.names = min(outer_oldest, self.oldest_touched), outer_names
         last = _last_node(tx)
-        if is_pure and last is not before and arguments.are_unchanged():
+        stencil: Stencil | Answer | None = None
+        if is_pure and last is before:
+            stencil = Answer.of(arguments, names, result)
+        elif is_pure and arguments.are_unchanged():
             stencil = Stencil.cut(tx, arguments, (before, last), names, result, lambda each: _birth(each) > start)
-            records.extend([_Record(stencil, self.attributes)] if stencil else [])
+        if stencil:
+            records.append(_Record(stencil, self.attributes))
         return result
 
     def _effects(self, tx: Any) -> tuple[Any, ...]:
@@ -128,7 +131,7 @@ def _note_set_attribute(plain: Any, self: Any, variable: Any, name: str, value: 
     if _birth(variable):
         stamper.touch(variable)
     elif type(variable) is UserDefinedObjectVariable:
-        content = (type(value.value), repr(value.value)) if type(value) is ConstantVariable else next(_clock)
+        content: Any = (type(value.value), repr(value.value)) if type(value) is ConstantVariable else next(_clock)
         stamper.attributes = stamper.attributes | {(id(variable), name): content}
         stamper.names.add(name)
     else:  # a module, a cell or a global, whose reads are not all seen

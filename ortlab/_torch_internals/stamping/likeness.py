@@ -15,7 +15,8 @@ _PLAIN = (int, float, bool, str, type(None))
 class Pairing:
     """Pairs each part of one module with that of another. Parts that they share are paired with themselves."""
 
-    def __init__(self) -> None:
+    def __init__(self, read: set[str]) -> None:
+        self._read = read  # names of attributes that must be alike
         self.partners: dict[int, Any] = {}  # by id of the first module's part
         self.differing: set[str] = set()  # names of attributes that are unlike, such as `layer_idx`
         self._taken: set[int] = set()
@@ -54,11 +55,12 @@ class Pairing:
         ours, theirs = vars(old), vars(new)
         if ours.keys() != theirs.keys():
             return False
-        for name, value in ours.items():
+        for name, value in sorted(ours.items(), key=lambda item: type(item[1]) not in _PLAIN):  # the quick ones first
             known = len(self.partners)
             if self.match(value, theirs[name]):
                 continue
-            if isinstance(old, torch.Tensor) or (name.startswith("_") and type(value) not in _PLAIN):
+            is_structure = isinstance(old, torch.Tensor) or (name.startswith("_") and type(value) not in _PLAIN)
+            if is_structure or name in self._read:
                 return False
             self.differing.add(name)
             while len(self.partners) > known:

@@ -49,7 +49,7 @@ class Knowledge:
     def install(self, output: Any, move: "Move") -> None:
         output.guard_on_key_order.update(map(move, self._ordered))
         for guard in self._guards:
-            check = guard.create_fn
+            check: Any = guard.create_fn
             if other := getattr(check, "keywords", {}).get("source_b"):
                 check = functools.partial(check, source_b=move(other))
             copy = Guard(move(guard.originating_source), check, user_stack=guard.user_stack)
@@ -59,7 +59,7 @@ class Knowledge:
 def _folded(guards: list[Guard]) -> list[Guard]:
     """Most guards say that a module lacks hooks or an attribute. One guard for each module is far quicker to make."""
     kept: list[Guard] = []
-    facts: dict[Source, dict[str, list[str]]] = defaultdict(lambda: {"empty": [], "absent": []})
+    facts: dict[Source, dict[str, Any]] = defaultdict(lambda: {"empty": [], "absent": []})
     for guard in guards:
         source: Any = guard.originating_source
         if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT":

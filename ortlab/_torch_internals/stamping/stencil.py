@@ -12,6 +12,7 @@ from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.builder import VariableBuilder
 
 from ..patches.adjustments import users_frame
+from ..patches.handlers import is_failure_caught
 from ..tracing import changes_shape_in_place, is_plain_fake
 from .arguments import SEQUENCES, Arguments
 from .examples import example_for, layout_of, variable_for
@@ -21,6 +22,8 @@ from .sources import Knowledge, Move, is_below, starts_at_argument
 
 @dataclass
 class Stencil:
+    """The nodes that one call added to the graph."""
+
     arguments: Arguments
     before: fx.Node | None  # the node that was last in the graph when the call began
     last: fx.Node
@@ -74,17 +77,15 @@ class Stencil:
 
     def stamp(self, tx: Any, arguments: Arguments, aliased: set[Any], changed: set[int]) -> Any:
         """The result of the call with these arguments, or None if it must be traced."""
-        if not self._nodes:
+        if not self._nodes or is_failure_caught(tx):
             return None
         values = zip(self.arguments.values, arguments.values, strict=True)
         given = {old.proxy.node: new for old, new in values}
         copies = {node: variable.proxy.node for node, variable in given.items()}
         pairs = list(zip(self.arguments.modules, arguments.modules, strict=True))
-        pairing = Pairing()
+        pairing = Pairing(self.names.union(*(each.names for each in self._knowledge.values())))
         if any(old is not new for old, new in pairs):
             if not all(pairing.match(old.value, new.value) for old, new in pairs):
-                return None
-            if pairing.differing & self.names:
                 return None
             if changed and changed & {*pairing.partners, *map(id, pairing.partners.values())}:
                 return None
