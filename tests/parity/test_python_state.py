@@ -77,8 +77,9 @@ def test_an_environment_variable(monkeypatch):
     steps(twins)
 
 
-def test_rounding_a_size():
-    twins = Twins(Sandwich(lambda self, h: h * round(h.shape[0], -1) / 10))
+@pytest.mark.parametrize("factor", [lambda h: round(h.shape[0], -1) / 10, lambda h: 1 + (16 in h.shape)])
+def test_python_on_a_changing_size(factor):
+    twins = Twins(Sandwich(lambda self, h: h * factor(h)))
     for count in 14, 16, 27:
         twins.step(rows(count))
 

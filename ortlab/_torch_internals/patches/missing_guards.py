@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import AttrSource, GetItemSource, GlobalSource, TypeDictSource, TypeMROSource
-from torch._dynamo.variables import ConstantVariable, ConstDictVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable, SymNodeVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.functions import FunctionSpec
 
 from ..modules import TORCH_FOLDER
@@ -124,6 +124,17 @@ def _guard_key(plain: Any, self: Any, tx: Any, args: Any) -> Any:
     else:
         self.install_dict_keys_match_guard()
         plain(self, tx, args)
+
+
+@patch("variables.lists.iter_contains", "utils.iter_contains")
+def _guard_membership(plain: Any, items: Any, wanted: Any, *args: Any, **kwargs: Any) -> Any:
+    """In `8 in x.shape`, Dynamo would pass over the sizes that are symbolic. Comparing one adds a guard."""
+    items = list(items)
+    if wanted.is_python_constant() and isinstance(number := wanted.as_python_constant(), int | float):
+        for each in items:
+            if isinstance(each, SymNodeVariable) and each.sym_num == number:
+                return ConstantVariable.create(True)
+    return plain(items, wanted, *args, **kwargs)
 
 
 @patch("side_effects.SideEffects.mutation")
