@@ -10,6 +10,7 @@ import torch
 from .._capture.state import state_of
 from .._errors import OrtlabError, OrtlabWarning
 from .._inspection import describe, plans
+from .._model.skipping import skipping_in_words
 from .measure.agreement import Float64Run, differences, not_finite
 from .measure.bench import Bench
 from .measure.contenders import Contender
@@ -93,6 +94,7 @@ class Experiment:
                 if entry.kind == "ortlab":
                     with contender.engaged() as wrapped:
                         entry.ort_share = _ort_share(wrapped)
+                        self._findings.skipped = self._findings.skipped or skipping_in_words(describe(wrapped))
                         # Only after a step can a budget be found out of reach, or a plan unknown.
                         state_of(wrapped).engine.set_recompute(entry.options.get("recompute", "off"))
                 found, _ = self._bench.numbers(contender.engaged)

@@ -146,6 +146,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     not_finite: list[str] = field(default_factory=list)  # PyTorch's own tensors that hold NaN or infinity
     half_precision: str | None = None  # its name, if agreement was judged against a float64 run
+    skipped: str = ""  # how much work ortlab left out, on rows that change nothing, and where
 
     @property
     def finished(self) -> list[Entry]:

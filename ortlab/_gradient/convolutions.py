@@ -54,6 +54,16 @@ def _as_product(x: Term, weight: Term, dilations: list[int], shape: Shape) -> Te
     return x.g.op("Gemm", rows, filters, transB=1).reshape(*shape)
 
 
+def _before_mirroring(r: Rewriter, weight: Term) -> Term | None:
+    """For an input's gradient, the layer's own weight, of which this is the flipped transpose."""
+    swap = r.made_by(weight, "Transpose")
+    flip = swap and swap[0].attributes["perm"] == [1, 0, 2, 3] and r.made_by(swap[1][0], "Slice")
+    if not flip or flip[1][0].shape != (weight.shape[1], weight.shape[0], *weight.shape[2:]):
+        return None
+    axes, steps = (r.g.graph.known[each.name] for each in flip[1][3:])
+    return flip[1][0] if (axes, steps) == ((2, 3), (-1, -1)) else None
+
+
 def speed_up_convolution(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     if node.op != "Conv" or node.domain:
         return None
@@ -74,10 +84,16 @@ def speed_up_convolution(r: Rewriter, node: Node, inputs: list[Any]) -> Term | N
 
     is_narrow = groups == 1 and isinstance(x.shape[1], int) and x.shape[1] < block  # then ORT reads the plain layout
     together = 1 if is_narrow or is_depthwise else block
-    by_input = _blocked(_filled(weight.swap(0, 1), 0, together), block)  # [input, output block, y, x, output]
+    unflipped = _before_mirroring(r, weight)
+    by_input = _blocked(
+        _filled(unflipped or weight.swap(0, 1), 0, together), block
+    )  # [input, output block, y, x, output]
     (ins, outs), kernel = by_input.shape[:2], weight.shape[2:]
     parts = by_input.reshape(ins // together, together, outs // block, numel(kernel), block)
-    filters = parts.permute(2, 0, 3, 1, 4).reshape(outs, ins, *kernel)
+    filters = parts.permute(2, 0, 3, 1, 4)
+    if unflipped:  # here a tap is a run of memory, where a reversing Slice would move one number at a time
+        filters = g.op("Gather", filters, g.constant(range(numel(kernel))[::-1], torch.int64), axis=2)
+    filters = filters.reshape(outs, ins, *kernel)
     operands = x if is_narrow else _blocked(x, block), filters, *(_filled(each, 0, block) for each in bias)
     y = g.op("Conv", *operands, domain=_BLOCKED, shape=(shape[0], outs, *shape[2:]), **options)
     return y.apply("ReorderOutput", domain=_BLOCKED, channels=shape[1], shape=shape)

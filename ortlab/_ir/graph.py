@@ -12,6 +12,7 @@ from .precision import COMPUTE, HALF
 
 MICROSOFT = "com.microsoft"
 PYTORCH = "org.pytorch"  # the domain of nodes that PyTorch runs
+LIVE_ROWS = "LiveRows"  # what the nodes that find, gather and spread the rows which matter are a part of
 SIZES = "sizes"  # the input that holds the current value of every entry of Graph.size_table
 RESHAPES = frozenset({"Reshape", "Identity", "Unsqueeze", "Squeeze"})
 HEAVY = frozenset({"Gemm", "MatMul", "FusedMatMul", "Conv", "ConvTranspose", "ConvGrad"})

@@ -6,6 +6,7 @@ import torch
 
 from .._ir.dims import tidy
 from .._ir.fragment import Meta
+from .._lower.reasons import wrong_device
 from .._torch_internals import tracing
 from .._torch_internals.fake_results import order_of as order_of
 
@@ -20,7 +21,7 @@ def meta_of(tensor: torch.Tensor) -> Meta:
 
 def obstacle_of(tensor: torch.Tensor) -> str:
     if tensor.device.type != "cpu":
-        return f"its tensors are on {tensor.device.type}, and ortlab runs ORT on the CPU"
+        return wrong_device(tensor.device)
     return "" if tracing.is_plain_fake(tensor) else "it takes a sparse, nested or subclassed tensor"
 
 

@@ -12,7 +12,7 @@ from .._model.blocks import stack_of
 from .._model.plans import Spec
 from .._model.units import format_bytes
 from .._partition.blocks import modules_in_blocks
-from .ortmodule_names import places_of
+from .ortmodule_names import is_moot, places_of
 from .probing import probe_step, select
 from .solver import Solver
 from .spec import PRESETS, Entry, PlanFile, budget_of, entries_of
@@ -102,7 +102,9 @@ def complaint(spec: Spec, uses: Sequence[Use], selection: dict[Use, Rebuilt]) ->
             return f"no plan fits {spec}: the smallest stash is {format_bytes(least)} ({least}B), or {share}%"
     wanted = {entry.name: entry.as_given for entry in entries_of(spec) if entry.is_plan and entry.enabled}
     plans = probe_step(uses) if wanted else {}
-    if not (unknown := [given for name, given in wanted.items() if not places_of(name, plans)]):
+    if not (
+        unknown := [given for name, given in wanted.items() if not places_of(name, plans) and not is_moot(name, uses)]
+    ):
         return ""
     if isinstance(spec, PlanFile) and len(unknown) < len(wanted):
         names = ", ".join(unknown[:_MOST_NAMED]) + f" and {len(unknown) - _MOST_NAMED} more" * (

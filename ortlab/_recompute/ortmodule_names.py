@@ -27,6 +27,14 @@ def places_of(name: str, plans: Plans) -> list[list[Occurrence]]:
     return _written_out(_FUSED_AROUND[name], plans) if name in _FUSED_AROUND else []
 
 
+def is_moot(name: str, uses: Sequence[Use]) -> bool:
+    """Long attention and large losses never stash their probabilities, so a plan for those has nothing left to do."""
+    in_parts = {
+        node.place.stands_for or node.op for use in uses for node in use.flow.forward if node.bodies or node.handover
+    }
+    return ("Attention" in in_parts and "Softmax+" in name) or any(f"{op}+" in name for op in in_parts - {"If"})
+
+
 def _written_out(function: str, plans: Plans) -> list[list[Occurrence]]:
     """The plans within each module that only does arithmetic around the function."""
     by_module: dict[tuple[Use, str], list[Occurrence]] = {}

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from .._ir.graph import HEAVY, Node
+from .._ir.graph import LIVE_ROWS, Node
 from .stash import Rebuilt
 from .uses import NOTHING, Use
 
@@ -28,7 +28,8 @@ def _name(use: Use, nodes: Sequence[Node]) -> str:
     Nodes that stand for one operator count as it, and small ones at the side, such as a mask's, are left out.
     """
     least = math.prod(use.costs.shape(nodes[-1].outputs[0])) / _MINOR
-    main = [node for node in nodes if math.prod(use.costs.shape(node.outputs[0])) >= least or node.op in HEAVY]
+    main = [node for node in nodes if math.prod(use.costs.shape(node.outputs[0])) >= least or node.is_heavy]
+    main = [node for node in main if node.place.stands_for != LIVE_ROWS] or main  # so padding changes no name
     ops = []
     for _, of_call in groupby(main, lambda node: node.place.call):
         own = [op for op, _ in groupby(_known_as(use, node) for node in of_call)]
@@ -54,7 +55,7 @@ def _ways_to_rebuild(use: Use, value: str, kept: Sequence[str]) -> Iterator[tupl
             pending = pending.difference(node.outputs) | set(flow.sources(node.inputs)).difference(kept)
             instead = sum(use.buffer(name)[1] for name in pending)
             candidate = Candidate(_name(use, nodes), value, frozenset(rebuilt), instead > 0)
-            yield use.buffer(value)[1] - instead, any(each.op in HEAVY for each in nodes), candidate
+            yield use.buffer(value)[1] - instead, any(each.is_heavy for each in nodes), candidate
 
 
 def probe(use: Use) -> list[Candidate]:

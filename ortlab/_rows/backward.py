@@ -14,7 +14,7 @@ import torch
 from .._gradient.joint import SEED
 from .._ir.builder import Builder, Term
 from .._ir.dims import Bindings, Dim, Shape, evaluate, is_static, numel
-from .._ir.graph import RESHAPES, Graph, Node, Type
+from .._ir.graph import LIVE_ROWS, RESHAPES, Graph, Node, Type
 from .._ir.precision import COMPUTE
 from .row_wise import REDUCTIONS, RowUse, reduced_axes, row_use, tail_of
 
@@ -129,7 +129,7 @@ class _Writer:
         if live not in self.places:
             g, gradient = self.g, self.all_rows(live.gradient)
             rows = gradient.reshape(live.total, numel(tail_of(gradient.shape, live.total) or ()))
-            with g.standing_for("LiveRows"):
+            with g.standing_for(LIVE_ROWS):
                 is_dead = g.op("ReduceL1", rows, g.sizes([1]), keepdims=0, shape=(live.total,)).equals(0)
                 first_dead = is_dead.cast(COMPUTE).apply("ArgMax", dtype=torch.int64, shape=(1,))
                 is_kept = ~is_dead | g.arange(live.total).equals(first_dead)
@@ -143,7 +143,7 @@ class _Writer:
         if name not in self.whole and node in self.plan.rows:
             live, own, self.g.place = self.plan.rows[node][0], self.g.place, node.place
             part = self.parts[name, live]
-            with self.g.standing_for("LiveRows"):
+            with self.g.standing_for(LIVE_ROWS):
                 spread = self.g.op("Gather", part, self.find(live)[1], shape=(live.total, *part.shape[1:]))
             self.whole[name], self.g.place = spread.reshape(*self.g.graph.types[name].shape), own
         return self.whole.get(name) or self.g.term(name)
@@ -157,7 +157,7 @@ class _Writer:
         if (name, live) not in self.parts:
             whole = self.all_rows(name)
             tail, kept = tail_of(whole.shape, live.total) or (), self.find(live)[0]
-            with self.g.standing_for("LiveRows"):
+            with self.g.standing_for(LIVE_ROWS):
                 self.parts[name, live] = self.g.op(
                     "Gather", whole.reshape(live.total, *tail), kept, shape=(live.count, *tail)
                 )

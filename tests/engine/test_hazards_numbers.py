@@ -90,7 +90,7 @@ IN_PYTORCH = {
     "power of zero": (lambda x: x**0.0, leaf([0])),
     "tensor exponent": (torch.pow, leaf([1, 2, 3]), noise(2, 3)),
     "float64": (lambda x: (x * 0.1 + 1 / 3).mean(), noise(3).double()),
-    "bfloat16": (lambda x: x * x, noise(3).bfloat16()),
+    "nan_to_num in half": (torch.nan_to_num, noise(3).bfloat16()),
     "sort with NaN": (lambda x: x.sort().values, leaf([3, NAN, 1, 2])),
     "max pool of NaN": (lambda x: F.max_pool1d(x, 2), leaf([[1, NAN, -INF, -INF]])),
     "dropout of everything": (lambda x: F.dropout(x, 1.0), PAIR),

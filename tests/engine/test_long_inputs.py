@@ -211,3 +211,11 @@ def test_a_sum_stays_precise_as_its_axis_grows(rows):
         model(x).mean().backward()
     assert ortlab.report(model).flops_share == 1
     torch.testing.assert_close(layer.bias.grad, torch.full((4,), 0.25), rtol=1e-4, atol=0)
+
+
+def test_a_plan_for_short_attention_is_still_a_valid_spec():
+    model = ortlab.wrap(workloads.Block(16, 0.1, workloads.feed_forward))
+    model(torch.randn(2, 100, 16))
+    names = [plan.name for plan in ortlab.plans(model) if "Softmax" in plan.name or "Gelu" in plan.name]
+    model(torch.randn(2, 300, 16))
+    assert len(names) > 1 and any(plan.enabled for plan in ortlab.set_recompute(model, names))

@@ -209,3 +209,8 @@ def test_rows_are_found_behind_a_scalar_loss():
     twins, x = Twins(Weighted(WIDTH, WIDTH)), torch.randn(40, WIDTH)
     twins.agree(lambda model: model(x, (torch.arange(40.0) - 29).relu()).backward())
     assert skipped(twins, "backward") > 0.6
+
+
+def test_compare_says_what_was_skipped():
+    comparison = ortlab.compare(Encoder(masked_loss), batch(), rounds=2, repeats=1, memory=False, progress=False)
+    assert "were skipped" in str(comparison) and "layers.*" in str(comparison)

@@ -31,7 +31,12 @@ def summarize(findings: Findings) -> list[Answer]:
     if not (wrapped := [entry for entry in others if entry.kind == "ortlab"]):
         return [Answer(_SAME, "Unknown", "No ortlab contender finished.", "bad")]
     first = wrapped[0]
-    answers = _sameness(findings, wrapped), _speed(plain, first), _memory(plain, first), _advice(plain, others)
+    answers = (
+        _sameness(findings, wrapped),
+        _speed(plain, first, findings.skipped),
+        _memory(plain, first),
+        _advice(plain, others),
+    )
     return [answer for answer in answers if answer]
 
 
@@ -81,7 +86,7 @@ def error_in_words(difference: Difference, findings: Findings) -> str:
     )
 
 
-def _speed(plain: Entry, entry: Entry) -> Answer:
+def _speed(plain: Entry, entry: Entry, skipped: str) -> Answer:
     gain, base = speedup(plain.samples, entry.samples), typical(plain.samples)
     detail = f"{entry.name} takes {format_seconds(typical(entry.samples))} a step, PyTorch {format_seconds(base)}."
     if gain.is_range:
@@ -90,6 +95,7 @@ def _speed(plain: Entry, entry: Entry) -> Answer:
         detail += f" {1 - entry.ort_share:.0%} of its FLOPs stayed in PyTorch."
     if gain.verdict in ("faster", "slower") and entry.modules:
         detail += _cause(plain, entry, sign=1 if gain.verdict == "slower" else -1)
+    detail = f"{detail} {skipped}".strip()
     headline = {"faster": f"Yes, {gain}", "slower": f"No, {gain}"}.get(gain.verdict, gain.verdict.capitalize())
     return Answer("Is it faster?", headline, detail, {"faster": "good", "slower": "bad"}.get(gain.verdict, "plain"))
 

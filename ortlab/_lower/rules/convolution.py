@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..._ir.builder import Builder, Term
-from ..._ir.dims import Shape, is_static, tidy
+from ..._ir.dims import Shape, is_static, numel, tidy
+from ..._ir.graph import MICROSOFT
 from ..table import per_axis, require, rule
 from .layout import flipped
 
@@ -57,8 +58,12 @@ def input_gradient(dy: Term, weight: Term, window: Window, shape: Shape) -> Term
         [span - 1 - pad for span, pad in zip(spans, side, strict=True)] for side in (window.before, window.after)
     )
     if set(window.strides) == {1} and min(before + after) >= 0:
-        grouped = flipped(weight, range(2, weight.rank)).reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
-        mirrored = grouped.swap(1, 2).reshape(shape[1], weight.shape[0] // groups, *kernel)
+        mirrored = flipped(weight, range(2, weight.rank))
+        if groups == 1:
+            mirrored = mirrored.swap(0, 1)
+        else:
+            grouped = mirrored.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+            mirrored = grouped.swap(1, 2).reshape(shape[1], weight.shape[0] // groups, *kernel)
         return convolve(dy, mirrored, None, Window([1] * rank, before, after, window.dilations, groups), shape[2:])
     reach = [(size - 1) * stride + span for size, stride, span in zip(dy.shape[2:], window.strides, spans, strict=True)]
     unpadded = Window(window.strides, [0] * rank, [0] * rank, window.dilations, groups)
@@ -80,6 +85,11 @@ def input_gradient(dy: Term, weight: Term, window: Window, shape: Shape) -> Term
 def weight_gradient(dy: Term, x: Term, window: Window, shape: Shape) -> Term:
     """Convolves the input with the gradient, the batch taking the place of the channels."""
     groups, rank, batch = window.groups, x.rank - 2, x.shape[0]
+    area = numel(dy.shape[2:])
+    is_pointwise = groups == 1 and numel(shape[2:]) == 1 and x.shape[2:] == dy.shape[2:] and set(window.strides) == {1}
+    if is_pointwise and is_static([area, *shape]) and area >= min(shape[:2]):  # one product an image is then small
+        rows, columns = (each.reshape(*each.shape[:2], area) for each in (dy, x))
+        return x.g.op("FusedMatMul", rows, columns, domain=MICROSOFT, transB=1).sum([0]).reshape(*shape)
     x = x.pad(window.before, window.after)
     for axis, (span, stride) in enumerate(zip(window.spans(shape[2:]), window.strides, strict=True), 2):
         x = x.narrow(axis, 0, tidy((dy.shape[axis] - 1) * stride + span) if stride > 1 else x.shape[axis])

@@ -1,27 +1,15 @@
 """Forms of ORT's kernels that keep PyTorch's ranges and exact values. They have no gradients of their own."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..._ir.builder import Builder, Term
+from ..._ir.builder import Term
 
 _BELOW_ONE = 1 - 2**-24
 _TANH_SATURATES = 13 * math.log(2)  # from here on, the float nearest to tanh is 1
-
-
-@contextlib.contextmanager
-def _part_of(g: Builder, op: str) -> Iterator[None]:
-    """Plans and the graph view know the nodes that are written meanwhile by this one name."""
-    outer, g.place = g.place, replace(g.place, stands_for=op)
-    try:
-        yield
-    finally:
-        g.place = outer
 
 
 def clip(x: Term, low: Any, high: Any) -> Term:
@@ -37,13 +25,13 @@ def clip(x: Term, low: Any, high: Any) -> Term:
 
 def sqrt(x: Term) -> Term:
     """The float32 kernel of the training build is an estimate, which also fails on denormals and infinity."""
-    with _part_of(x.g, "Sqrt"):
+    with x.g.standing_for("Sqrt"):
         return x.cast(torch.float64).apply("Sqrt").cast(x.dtype)
 
 
 def log(x: Term, base: float | None = None) -> Term:
     """In float32, the powers of a base miss their whole numbers, and denormals count as the smallest normal number."""
-    with _part_of(x.g, "Log"):
+    with x.g.standing_for("Log"):
         natural = x.cast(torch.float64).apply("Log")
         return (natural / math.log(base) if base else natural).cast(x.dtype)
 
@@ -53,7 +41,7 @@ def tanh(x: Term) -> Term:
 
     So it is held one step below 1, and a slope is added that is lost in rounding until tanh saturates.
     """
-    with _part_of(x.g, "Tanh"):
+    with x.g.standing_for("Tanh"):
         held = clip(x.apply("Tanh"), -_BELOW_ONE, _BELOW_ONE)
         return clip(held + x * (2**-25 / _TANH_SATURATES), -1, 1)
 

@@ -71,6 +71,23 @@ def rms_norm(g: Builder, x: Term, shape: Sequence[Dim], weight: Term | None, eps
     return y * weight if weight else y
 
 
+def _with_statistics(x: Term, weight: Term | None, bias: Term | None, mean: Term, variance: Term, eps: float) -> Term:
+    """Like PyTorch's, backward reads the statistics again, and so sees an update that a later call made."""
+
+    def scale(factor: Term | None) -> Term:
+        inverse = rsqrt(x.g, variance + eps)
+        return inverse * factor if factor else inverse
+
+    def by_channel(values: Term) -> Term:
+        return values.sum(range(2, x.rank)).sum([0]).reshape(x.shape[1])
+
+    return _affine(x - _per_channel(mean, x), scale(weight), bias).with_gradient(
+        (x, lambda dy: dy * _per_channel(scale(weight), x)),
+        (weight, lambda dy: by_channel(dy * (x - _per_channel(mean, x))) * scale(None)),
+        (bias, by_channel),
+    )
+
+
 @rule("batch_norm")
 def batch_norm(
     g: Builder,
@@ -86,8 +103,7 @@ def batch_norm(
 ) -> Term:
     """Written as arithmetic: ORT's operator trains in eval mode, and keeps the biased variance."""
     if not training:
-        scale = rsqrt(g, running_var.detach() + eps)
-        return _affine(x - _per_channel(running_mean.detach(), x), scale * weight if weight else scale, bias)
+        return _with_statistics(x, weight, bias, running_mean, running_var, eps)
 
     rows = x.reshape(*x.shape[:2], numel(x.shape[2:]))
     count = numel([rows.shape[0], rows.shape[2]])

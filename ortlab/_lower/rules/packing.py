@@ -5,12 +5,14 @@ from typing import Any
 import torch
 
 from ..._ir.builder import Builder, Term
+from ..._ir.graph import LIVE_ROWS
 from .. import pure
 from ..table import rule
 
 
 def _rows(x: Term, indices: Term) -> Term:
-    return x.g.op("Gather", x, indices, shape=(*indices.shape, x.shape[1]))
+    with x.g.standing_for(LIVE_ROWS):
+        return x.g.op("Gather", x, indices, shape=(*indices.shape, x.shape[1]))
 
 
 @rule(pure.pack_rows)
