@@ -43,7 +43,6 @@ _lowers("view", "_unsafe_view")(lambda x, shape: x.reshape(*shape))
 _lowers("expand")(lambda x, shape, _: x.expand(shape))
 _lowers("permute")(lambda x, order: x.permute(*order))
 _lowers("t")(lambda x: x.swap(-1, -2))
-_lowers("_to_copy")(lambda x, dtype, *_: x.cast(dtype))
 _lowers("new_zeros")(lambda x, shape, *_: x.g.full(shape, 0, x.dtype))
 _lowers("sgn")(lambda x: x.apply("Sign"))
 _lowers("mm")(lambda a, b: a.g.op("Gemm" if a.rank == b.rank == 2 else "MatMul", a, b))
@@ -60,7 +59,6 @@ def _kernel(op: str, *inputs: Term, **attributes: Any) -> Term:
 
 
 _lowers("threshold_backward")(lambda dy, y, zero: _kernel("ReluGrad", dy, y))
-_lowers("tanh_backward")(lambda dy, y: _kernel("TanhGrad", dy, y))
 _lowers("sigmoid_backward")(lambda dy, y: _kernel("SigmoidGrad", dy, y))
 _lowers("silu_backward")(lambda dy, x: _kernel("QuickGeluGrad", dy, x, alpha=1.0))
 _lowers("gelu_backward")(lambda dy, x, kind: _kernel("FastGeluGrad" if kind == "tanh" else "GeluGrad", dy, x))

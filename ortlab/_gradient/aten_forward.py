@@ -32,7 +32,7 @@ def _same_operands(name: str, **options: Any) -> Equivalent:
     return lambda node, *operands: node.call(overload(name), *operands, **options)
 
 
-for _op in "Neg", "Abs", "Exp", "Log", "Reciprocal", "Sin", "Tanh", "Sigmoid", "Relu", "Gelu":
+for _op in "Neg", "Abs", "Exp", "Log", "Reciprocal", "Sin", "Sigmoid", "Relu", "Gelu":
     EQUIVALENTS[_op] = _same_operands(_op.lower())
 for _op in "Add", "Sub", "Mul", "Div":
     EQUIVALENTS[_op] = _same_operands(f"{_op.lower()}.Tensor")
@@ -49,11 +49,6 @@ def silu(node: "Trace", x: Tensor) -> Tensor:
 @_equals("Pow")
 def power(node: "Trace", x: Tensor, exponent: Any) -> Tensor:
     return node.call(aten.pow.Tensor_Scalar, x, node.g.graph.constants[exponent.value.name].item())
-
-
-@_equals("Cast")
-def cast(node: "Trace", x: Tensor) -> Tensor:
-    return node.call(overload("_to_copy"), x, dtype=node.outputs[0].dtype)
 
 
 @_equals("Reshape")

@@ -23,7 +23,7 @@ rule("scalar_tensor")(lambda g, value, *_: _filled(g, value))
 
 @rule(pure.literal)
 def literal(g: Builder, values: list, shape: list[int], dtype: torch.dtype) -> Term:
-    return g.constant(values, dtype).reshape(*shape)
+    return g.constant(values, g.result.dtype).reshape(*shape)
 
 
 @rule("arange.start_step")
