@@ -26,7 +26,7 @@ def record(site, name, version, folder="onnxruntime/capi"):
 def test_a_sound_installation_passes(capsys):
     assert main(["doctor"]) == 0
     lines = dict(line.split("  ", 1) for line in capsys.readouterr().out.splitlines() if "  " in line)
-    assert lines["runs in ORT"].strip() == "float32 on cpu"
+    assert lines["runs in ORT"].strip() == "float32 on cpu, bfloat16 on cpu, float16 on cpu, autocast on cpu"
     assert "float64 on cpu" in lines["stays in PyTorch"]
     assert lines["self-check"].strip().startswith("passed")
 

@@ -24,6 +24,7 @@ def take(holder: object, cache: int) -> bool:
                 _outer_cache = frames.get_cache()
                 _holders.add(holder)
                 frames.set_cache(cache)
+                frames.oldest_first.hold(take, True)  # a checkpoint may lie around any call
                 return True
             if frames.get_cache() == cache:
                 _holders.add(holder)
@@ -40,6 +41,7 @@ def end(holder: object) -> None:
     with _lock:
         if holder in _holders and len(_holders) == 1:
             frames.set_cache(_outer_cache)
+            frames.oldest_first.hold(take, False)
         _holders.discard(holder)
 
 

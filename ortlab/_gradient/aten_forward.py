@@ -32,7 +32,7 @@ def _same_operands(name: str, **options: Any) -> Equivalent:
     return lambda node, *operands: node.call(overload(name), *operands, **options)
 
 
-for _op in "Neg", "Abs", "Exp", "Log", "Reciprocal", "Sin", "Sigmoid", "Relu", "Gelu":
+for _op in "Neg", "Abs", "Exp", "Reciprocal", "Sin", "Sigmoid", "Relu", "Gelu":
     EQUIVALENTS[_op] = _same_operands(_op.lower())
 for _op in "Add", "Sub", "Mul", "Div":
     EQUIVALENTS[_op] = _same_operands(f"{_op.lower()}.Tensor")

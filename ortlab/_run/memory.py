@@ -46,9 +46,8 @@ def _set_allocator(options: runtime.ort.SessionOptions, use_arena: bool) -> None
 
 @functools.cache
 def _idle_session(size: int) -> runtime.ort.InferenceSession:
-    g, options = Builder(), runtime.ort.SessionOptions()
+    g, options = Builder(), runtime.session_options(threads=1)
     g.graph.outputs = [(-g.input("x", torch.float32, (size,))).name]
-    options.intra_op_num_threads, options.log_severity_level = 1, runtime.FATAL_ONLY
     if not _idle_session.cache_info().currsize:
         runtime.share_one_arena()
     _set_allocator(options, use_arena=True)

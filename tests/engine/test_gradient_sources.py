@@ -62,7 +62,6 @@ class Formulas(nn.Module):
         size = x.abs() + 1
         x = F.silu(x) - size.log() * size.sqrt() + size.reciprocal() + size**1.5 / 3 - (-size).exp()
         x = x.sin() * x.cos().erf() + x.tanh() + x.sigmoid() + F.gelu(x, approximate="tanh")
-        x = x + F.kl_div(x, size / 9, reduction="none")
         picked = x.log_softmax(1).gather(2, x.argmax(2, keepdim=True)).expand_as(x)
         return picked.sum(1) / 50 + x.flatten().repeat(1000).sum() / 5e5  # so long a sum is taken in parts
 

@@ -42,3 +42,8 @@ def test_a_spec_is_solved_between_the_two_runs(spec, depth):
 
 def test_the_spec_changes_between_the_two_runs():
     assert_same_gradients(square_stack(), [(6, 6)], lambda model: ortlab.set_recompute(model, "layers"))
+
+
+def test_a_size_becomes_symbolic_between_the_two_runs():
+    layers = nn.Conv2d(4, 4, 3, padding=1, bias=False), nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 1)
+    assert_same_gradients(nn.Sequential(*layers), [(2, 4, 8, 8), (2, 4, 12, 12)])

@@ -10,6 +10,7 @@ from ..._ir.graph import Type
 from ..._ir.precision import COMPUTE
 from ..strips import cross_entropy_in_strips
 from ..table import IndexRange, require, rule
+from . import exact
 from .activations import along_last_axis, log_sigmoid
 from .arithmetic import clip, divide, log1p
 
@@ -162,10 +163,10 @@ def binary_cross_entropy(g: Builder, x: Term, target: Term, weight: Term | None,
     require(x.shape == target.shape, "its shapes differ")
     for each in x, target:  # PyTorch raises unless both are probabilities
         g.doubts.append((each * (1 - each)).apply("Sqrt").reduce("ReduceSum", range(x.rank)).name)
-    logs = [clip(each, -100, None) for each in (x.apply("Log"), g.where(x < 1, log1p(-x), -100))]
+    logs = [clip(each, -100, None) for each in (exact.log(x), g.where(x < 1, log1p(-x), -100))]
     losses = ((target - 1) * logs[1] - target * logs[0]).with_gradient(
         (x, lambda dy: dy * (x - target) / clip((1 - x) * x, 1e-12, None)),
-        (target, lambda dy: dy * ((1 - x).apply("Log") - x.apply("Log"))),
+        (target, lambda dy: dy * ((1 - x).apply("Log") - exact.log(x))),
     )
     return _reduce(losses * weight if weight else losses, reduction)
 
@@ -184,5 +185,6 @@ def binary_cross_entropy_with_logits(
 def kl_div(g: Builder, x: Term, target: Term, reduction: int, log_target: bool) -> Term:
     if log_target:
         return _reduce(target.apply("Exp") * (target - x), reduction)
-    entropy = g.where(target.equals(0), 0, target * target.apply("Log"))
+    logs = exact.log(target).with_gradient((target, lambda dy: dy / target))
+    entropy = g.where(target.equals(0), 0, target * logs)
     return _reduce(entropy - target * x, reduction)
