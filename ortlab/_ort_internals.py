@@ -40,7 +40,6 @@ HAS_TRAINING: bool = hasattr(_native, "GradientGraphBuilder")
 BOOLS_AS_BYTES: bool = "is_bool_tensor" in _native.OrtValueVector.push_back.__doc__
 PLACEHOLDER_DOMAIN = "org.pytorch.aten"
 FATAL_ONLY = 4
-NO_SUCH_KERNEL = _native.Fail, _native.InvalidGraph, _native.NotImplemented
 _LOG_LINE = re.compile(rb"(\x1b\[[\d;]*m)?\d{4}-[\d\-:. ]+\[[VIWE]:onnxruntime:[^\n]*\n")
 # ORT has no type of error for these.
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad.alloc|Available memory of|Cannot allocate memory")
@@ -49,6 +48,10 @@ _SMALLEST_MODEL = onnx.parser.parse_model(
 ).SerializeToString()
 _redirecting = threading.Lock()
 _CPU = _native.OrtDevice(_native.OrtDevice.cpu(), _native.OrtDevice.default_memory(), 0)
+
+
+class EngineFailure(OrtlabError):
+    """ORT could not open or run a graph. Its own errors share no base, so they are given this one."""
 
 
 def share_one_arena() -> None:
@@ -93,8 +96,7 @@ def open_session(model: bytes, options: Any) -> Any:
     try:
         return _open(model, options)
     except Exception as error:
-        _raise_if_out_of_memory(error)
-        raise
+        raise _translated(error) from None
 
 
 def _open(model: bytes, options: Any) -> Any:
@@ -105,11 +107,13 @@ def _open(model: bytes, options: Any) -> Any:
     return session
 
 
-def _raise_if_out_of_memory(error: Exception) -> None:
-    """Loops that retry with a smaller batch look for PyTorch's type, or for its words."""
+def _translated(error: Exception) -> Exception:
     if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
-        message = f"ONNX Runtime is out of memory (DefaultCPUAllocator: can't allocate memory): {error}"
-        raise torch.OutOfMemoryError(message) from None
+        # Loops that retry with a smaller batch look for PyTorch's type, or for its words.
+        return torch.OutOfMemoryError(
+            f"ONNX Runtime is out of memory (DefaultCPUAllocator: can't allocate memory): {error}"
+        )
+    return EngineFailure(f"{type(error).__name__}: {error}")
 
 
 def run_session(
@@ -131,8 +135,7 @@ def run_session(
     try:
         session.run_with_ortvaluevector(options, input_names, inputs, output_names, outputs, [_CPU] * len(output_names))
     except Exception as error:
-        _raise_if_out_of_memory(error)
-        raise
+        raise _translated(error) from None
     return list(outputs.to_dlpacks(from_capsule))
 
 

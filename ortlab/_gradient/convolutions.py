@@ -30,7 +30,7 @@ def _block_size() -> int:
     model.graph.output[0].type.tensor_type.ClearField("shape")
     try:
         session = runtime.open_session(model.SerializeToString(), runtime.session_options(threads=1))
-    except runtime.NO_SUCH_KERNEL:
+    except runtime.EngineFailure:
         return 0
     size = session.run(g.graph.outputs, {"x": np.zeros((1, 4, 1, 1), np.float32)}, None)[0].shape[1]
     return size if size > 4 else 0

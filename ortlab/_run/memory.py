@@ -16,6 +16,7 @@ from .._ir.serialize import to_model
 _PAST_FIRST_CHUNK = 1 << 12  # floats
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 pooled = True
+_was_short = False
 
 
 @contextlib.contextmanager
@@ -59,6 +60,20 @@ def release() -> None:
     options = runtime.ort.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     _idle_session(1).run(None, {"x": np.zeros(1, np.float32)}, options)
+
+
+def note_shortage() -> None:
+    global _was_short
+    _was_short = True
+    release()
+
+
+def release_after_shortage() -> None:
+    """The step that ran out of memory still held its stash when it failed."""
+    global _was_short
+    if _was_short:
+        _was_short = False
+        release()
 
 
 def empty() -> None:

@@ -19,6 +19,7 @@ from .._recording import Port, Recording, Scope
 from .._rows.forward import Packing, packing_of
 from .._rows.needs import Need, needed_rows, places_among
 from .._torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
+from . import memory
 from .region import Region, RegionRun
 from .session import is_readable
 
@@ -59,7 +60,11 @@ class Program:
         region_for: Callable[[Fragment, tuple[bool, ...]], Region],
         options: Callable[[], Options],
     ) -> None:
-        self._packing = None if trace.row_totals else packing_of(trace)
+        self._packing = None
+        try:
+            self._packing = None if trace.row_totals else packing_of(trace)
+        except Exception as error:  # the form with all rows gives the same results
+            trace.faults["which rows are needed"] = error
         self._packed = self._packing and Program(self._packing.trace, region_for, options)
         self._has_packed = False
         self.inputs, self.outputs, self.steps = trace.inputs, trace.outputs, partition(trace)
@@ -81,6 +86,7 @@ class Program:
 
     def __call__(self, recording: Recording, scope: Scope, *args: Any) -> Any:
         options = self._options()
+        memory.release_after_shortage()
         while self._faults:  # a warning given while tracing would be silenced with the tracer's own
             name, error = self._faults.popitem()
             report_own_fault(error, f"reading {name}")

@@ -12,6 +12,7 @@ from .._ir.fragment import Fragment
 from .._ir.regime import Conditions, Regime
 from .._lower.table import Unsupported
 from .._options import Options
+from .._ort_internals import EngineFailure
 from .._recompute.stash import Rebuilt
 from .._recompute.uses import NOTHING
 from .._recording import Build, Recording
@@ -28,7 +29,6 @@ from .variant import MAX_SIZES, NO_MEMORY, Sized, Variant
 MAX_VARIANTS = 16  # for one region: sets of trainable inputs
 MAX_RUNNERS = 8  # for one variant: recompute choices and thread counts
 
-_OUT_OF_MEMORY = MemoryError, torch.OutOfMemoryError  # says nothing about the region, so the next call tries again
 _DOUBTED = "its input holds NaN, infinity or a value out of range, on which an ORT kernel differs from PyTorch's"
 
 
@@ -161,22 +161,18 @@ class Region:
     def _check(
         self, variant: Variant, rebuilt: Rebuilt, inputs: Sequence[torch.Tensor], sized: Sized, recording: Recording
     ) -> str:
-        """Why the variant cannot be trusted, or "". An error in PyTorch's run is the user's, and goes through."""
+        """Why the variant cannot be trusted, or "". An error in PyTorch's run, or a lack of memory, goes through."""
         start = time.perf_counter()
         with private_autograd():
             try:
                 trial = Trial(variant, self._runner(variant, rebuilt, sized, recording), inputs, sized)
-            except _OUT_OF_MEMORY:
-                raise
-            except Exception as error:  # ORT's errors share no narrower base
+            except EngineFailure as error:
                 self.fragment.run([each.detach().clone() for each in inputs], sized.bindings)
                 return _failed(f"ORT could not open it ({_first_line(error)})", recording)
             expected = trial.expected()
             try:
                 fault = trial.disagreement(expected)
-            except (Doubted, *_OUT_OF_MEMORY):
-                raise
-            except Exception as error:
+            except EngineFailure as error:
                 fault = _first_line(error)
         if fault:
             return _failed(f"ORT disagreed with PyTorch when it was checked: {fault}", recording)
@@ -198,4 +194,4 @@ class RegionRejected(OrtlabWarning):
 
 
 def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
+    return str(error).strip().partition("\n")[0][:160]

@@ -82,6 +82,9 @@ class Session:
                 native, _QUIET, self.inputs, capsules, self._are_bool, self.outputs, from_capsule
             )
             _park_if_exiting(thread)
+        except torch.OutOfMemoryError:
+            memory.note_shortage()
+            raise
         finally:
             _running.discard(thread)
         self._last_seconds = time.perf_counter() - self._last_start

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .._errors import report_own_fault
 from .._gradient.derive import derive
 from .._ir.dims import Bindings, Dim, evaluate, is_static, numel
 from .._ir.fragment import Fragment, Slot, substitute
@@ -128,7 +129,11 @@ class Variant:
             if halves.rebuilt not in self._skippings:
                 in_use = {rebuilt for rebuilt, *_ in self.runners}
                 self._skippings = {rebuilt: each for rebuilt, each in self._skippings.items() if rebuilt in in_use}
-                self._skippings[halves.rebuilt] = skipping_rows(self.joint.builder, halves.backward)
+                self._skippings[halves.rebuilt] = None
+                try:
+                    self._skippings[halves.rebuilt] = skipping_rows(self.joint.builder, halves.backward)
+                except Exception as error:  # the pass over all rows gives the same gradients
+                    report_own_fault(error, "looking for rows to skip in backward")
             return self._skippings[halves.rebuilt]
 
     def all_in_ort(self, bindings: Bindings) -> "Variant":
