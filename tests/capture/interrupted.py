@@ -1,6 +1,6 @@
 """Sends this process a Ctrl-C at random moments, and prints what became of each.
 
-python -m tests.capture.interrupted KIND COUNT
+python -m tests.capture.interrupted first=8 step=100 compare=3
 """
 
 import collections
@@ -73,7 +73,7 @@ def check_usable(model, x, expected):
     assert_close(step(model, x), expected)
 
 
-def main(kind, count):
+def outcomes_of(kind, count):
     rng, x, outcomes = random.Random(0), rows(), collections.Counter()
     actions = {
         "first": lambda: step(wrapped, x),
@@ -98,11 +98,12 @@ def main(kind, count):
             with count_ort_runs() as runs:
                 check_usable(wrapped, x, expected)
             assert runs
-    print(json.dumps(outcomes))
+    return outcomes
 
 
 if __name__ == "__main__":
     warnings.simplefilter("error", ortlab.OrtlabWarning)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
     sys.setswitchinterval(1e-4)
-    main(sys.argv[1], int(sys.argv[2]))
+    counts = dict(each.split("=") for each in sys.argv[1:])
+    print(json.dumps({kind: outcomes_of(kind, int(count)) for kind, count in counts.items()}))

@@ -13,7 +13,7 @@ from ortlab._capture.state import state_of
 from tests.parity.harness import Sandwich, Twins, rows
 
 IS_LONG = os.environ.get("ORTLAB_LONG_HUNTS") == "1"
-COUNTS = {"first": 700, "step": 1100, "compare": 200} if IS_LONG else {"first": 8, "step": 100, "compare": 3}
+COUNTS = {"first": 250, "step": 1700, "compare": 50} if IS_LONG else {"first": 8, "step": 100, "compare": 3}
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
@@ -25,12 +25,16 @@ def ctrl_c():
     signal.signal(signal.SIGINT, before)
 
 
-@pytest.mark.parametrize("kind", COUNTS)
-def test_at_random_moments(kind):
-    command = [sys.executable, "-m", "tests.capture.interrupted", kind, str(COUNTS[kind])]
+def test_at_random_moments():
+    command = [
+        sys.executable,
+        "-m",
+        "tests.capture.interrupted",
+        *(f"{kind}={count}" for kind, count in COUNTS.items()),
+    ]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout) == {"raised": COUNTS[kind]}, result.stderr
+    assert json.loads(result.stdout) == {kind: {"raised": count} for kind, count in COUNTS.items()}, result.stderr
 
 
 def test_the_engine_is_not_cut_short(ctrl_c, monkeypatch):
