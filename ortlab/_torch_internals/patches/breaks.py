@@ -138,7 +138,7 @@ def _at_operator(plain: Any, self: Any, kind: str, target: Any, args: Any, *rest
     if kind != "placeholder":
         if is_failure_caught(self.output_graph.current_tx):
             break_at("an operator whose failure may be caught")  # a graph runs outside the user's `try`
-        if target is torch.Tensor.set_:  # which is how Dynamo assigns to `.data`
+        if target is torch.Tensor.set_ or "shallow_copy_data_" in getattr(target, "__name__", ""):  # `.data = ...`
             break_at("a write through .data")
     return plain(self, kind, target, args, *rest, **kwargs)
 

@@ -190,8 +190,8 @@ def _note_version(plain: Any, self: Any, name: str, kind: Any, example: Any, *ar
 def _guard_shared_memory(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     """A graph that writes to an input holds only while the same inputs share their memory."""
     inputs = [each for each in self.graphargs if isinstance(each.example, torch.Tensor) and not each.pass_arg_as_tensor]
-    versions = {id(node.meta["example_value"]): node.meta.get("first_version") for node in self.placeholders}
-    written = [each.example for each in inputs if version(each.fake_tensor) != versions[id(each.fake_tensor)]]
+    versions = {id(node.meta["grapharg"]): node.meta.get("first_version") for node in self.placeholders}
+    written = [each.example for each in inputs if version(each.fake_tensor) != versions[id(each)]]
     if all(each.dim() == 0 and not each.is_floating_point() for each in written):  # such as BatchNorm's counter
         inputs = [each for each in inputs if not isinstance(each.example, torch.nn.Parameter)]
     if written and len(inputs) > 1:
