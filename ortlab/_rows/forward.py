@@ -18,6 +18,7 @@ from .._partition.ops import Kind, Op, Storage, Trace, Value
 from .._torch_internals.tracing import operator_name
 from .demand import Demand, Demands, is_pointwise, is_reshape, is_untouched, rows_argument
 
+FEW_FLOPS = 2e7  # below these, finding the needed rows costs more than it could save
 _PRODUCTS = {"linear", "addmm", "matmul", "mm"}
 _LEAST_WORK = 1 << 11  # multiply-adds of the largest product for one row, below which packing costs more
 _FEWEST_ROWS = 16
@@ -153,6 +154,9 @@ def _prelude(trace: Trace, rows: Sequence[Rows]) -> tuple[Op, ...]:
 
 def packing_of(trace: Trace) -> Packing | None:
     """None if every row of every product is always needed."""
+    before = tidy(sympy.Add(*(op.flops for op in trace.ops)))
+    if is_static([before]) and before < FEW_FLOPS:
+        return None
     demands = Demands(trace)
     if not any(_is_worth_packing(op, demands.of.get(op.result)) for op in trace.ops):
         return None
@@ -162,5 +166,5 @@ def packing_of(trace: Trace) -> Packing | None:
     for each in rows:
         packed.symbols[each.count], packed.row_totals[each.count] = (len(packed.inputs), "size", 0), each.total
         packed.inputs += [each.indices, each.places]
-    before, after = (sympy.Add(*(op.flops for op in form)) for form in (trace.ops, ops))
-    return Packing(packed, rows, _prelude(trace, rows), tidy(before), tidy(before - after))
+    after = sympy.Add(*(op.flops for op in ops))
+    return Packing(packed, rows, _prelude(trace, rows), before, tidy(before - after))

@@ -102,7 +102,6 @@ class Trial:
         fault = self._fault(self.in_ort(self._seed), expected)
         if self.runner.skipper and not fault:
             fault = self._fault(self.in_ort(self._seed, skips=True), expected)
-            self.runner.skipper.forget()
         return fault
 
     def _fault(self, actual: Results, expected: Results) -> str:

@@ -16,14 +16,13 @@ from .._partition.masks import draw_cheap_mask, draw_mask
 from .._partition.ops import Kind, Op, Trace, Value
 from .._partition.regions import Site, partition
 from .._recording import Port, Recording, Scope
-from .._rows.forward import Packing, packing_of
+from .._rows.forward import FEW_FLOPS, Packing, packing_of
 from .._rows.needs import Need, needed_rows, places_among
 from .._torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
 from . import memory
 from .region import Region, RegionRun
 from .session import is_readable
 
-_FEW_FLOPS = 2e7  # below these, finding the needed rows costs more than it could save
 _WORTHWHILE = 0.03  # share of the FLOPs that packing must spare
 _UNDER_HOOKS = "Some regions ran under a checkpoint or other saved-tensor hooks, which may free the stash counted here."
 
@@ -120,7 +119,7 @@ class Program:
         """The further inputs of the packed form, or none if this call is to run on all rows."""
         bindings = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
         values, flops = dict(zip(self.inputs, args, strict=True)), evaluate(packing.flops, bindings)
-        if flops < _FEW_FLOPS or not all(is_readable(values[value]) for _, value in self._activations):
+        if flops < FEW_FLOPS or not all(is_readable(values[value]) for _, value in self._activations):
             return []
 
         def resolve(leaf: Value | sympy.Expr) -> Any:

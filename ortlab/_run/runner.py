@@ -40,7 +40,8 @@ class Runner:
             self.pipelines["backward"] = pipeline("backward", self.halves.backward, own)
             if skipping := variant.skipping(self.halves):
                 costs = Costs(flow.graph, {**sized.bindings, **skipping.totals(sized.bindings)})
-                self.skipper = Skipper(skipping, pipeline("skipping", skipping.graph, own))
+                self.pipelines["skipping"] = pipeline("skipping", skipping.graph, own)
+                self.skipper = Skipper(skipping, self.pipelines["skipping"])
         available = [*flow.inputs, *self.halves.forward.outputs]
         self._stash = [available.index(name) for name in self.halves.stash]
         # The user may overwrite a result unless PyTorch would have saved it too.

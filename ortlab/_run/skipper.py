@@ -41,6 +41,3 @@ class Skipper:
         has_paid = any(counts[live.count] <= (1 - _WORTHWHILE) * sized.value_of(live.total) for live in sets)
         self._runs_until_try = 0 if has_paid else _RUNS_BETWEEN_TRIES
         return results[: -len(sets)]
-
-    def forget(self) -> None:
-        self._runs_until_try = 0

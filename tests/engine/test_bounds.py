@@ -75,7 +75,7 @@ def test_idle_sessions_give_up_their_threads_and_a_loop_reopens_none(monkeypatch
     models, x = [wrapped(nn.Linear(64, 64 + extra), strict=True) for extra in range(4)], torch.randn(512, 64)
     for model in models:
         checked_step(model, x)
-    assert [sum(each.native is not None for each in session._sessions), len(session._sessions)] == [4, 8]
+    assert [sum(each.native is not None for each in session._sessions), len(session._sessions)] == [4, 12]
     for model in models:
         checked_step(model, x)
     monkeypatch.setattr(_ort_internals, "open_session", lambda *_: pytest.fail("a session was opened again"))

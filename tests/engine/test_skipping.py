@@ -160,7 +160,9 @@ def test_with_recompute(spec, read, loss):
     twins = Twins(Encoder(read), recompute=spec)
     for _ in range(2):
         twins.agree(step(*batch(), loss))
-    assert any(node.recomputed and node.skipped_flops for node in describe(twins.wrapped, timed=True).nodes)
+    nodes = describe(twins.wrapped, timed=True).nodes
+    assert any(node.recomputed and node.skipped_flops for node in nodes)
+    assert [node.onnx_name for node in nodes if node.seconds is None] == []
 
 
 @pytest.mark.parametrize("read", [logits, READERS["first token"]])

@@ -1,6 +1,6 @@
 """Writes between forward and backward give PyTorch's gradients, or an error. They never give other numbers.
 
-ORTLAB_HUNT=N   runs N seeds in place of a few
+ORTLAB_LONG_HUNTS=1   runs many seeds in place of a few
 """
 
 import copy
@@ -89,7 +89,7 @@ def twins(layers, spec):
 
 
 @pytest.mark.filterwarnings("ignore:ortlab recomputes what it can")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ORTLAB_HUNT", 8))))
+@pytest.mark.parametrize("seed", range(120 if os.environ.get("ORTLAB_LONG_HUNTS") else 8))
 def test_any_write_gives_pytorchs_gradients_or_an_error(seed):
     torch.manual_seed(seed)
     plain, wrapped = twins(random.Random(seed).sample(list(LAYERS), 4), SPECS[seed % len(SPECS)])

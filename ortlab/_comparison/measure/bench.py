@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from ... import _interrupts
 from ..._model.step import Step
 from ..._run.memory import empty, unpooled
 from ..records import Memory, Sample
@@ -90,7 +91,7 @@ class Bench:
         if (gauge := pool_gauge()) is None:
             return replace(memory, pool=None)
         self.snapshot.clear_gradients()
-        gc.collect()
+        _interrupts.deferring(gc.collect)
         empty()
         extra = measure(gauge).peak - memory.peak
         noise = max(_LEAST_POOL, (memory.peak - memory.weights) // 50)
