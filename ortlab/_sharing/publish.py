@@ -1,7 +1,11 @@
 """`ortlab publish`: a copy of a notebook that reads without a kernel, as a notebook or one offline HTML file."""
 
+import contextlib
 import json
+import math
+import queue
 import re
+import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -77,6 +81,20 @@ def _read(path: Path) -> NotebookNode:
         raise OrtlabError(f"{path} is not a valid notebook: {type(error).__name__}: {error}") from None
 
 
+def _keep_looking_for_replies(kernel: Any) -> None:
+    """nbclient answers an Output widget on the socket that it is waiting on, and can so miss the signal of a reply."""
+    receive = kernel.shell_channel.get_msg
+
+    async def receive_in_slices(timeout: float | None = None) -> Any:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while (left := deadline - time.monotonic()) > 1:
+            with contextlib.suppress(queue.Empty):
+                return await receive(timeout=1)
+        return await receive(timeout=max(left, 0))
+
+    kernel.shell_channel.get_msg = receive_in_slices
+
+
 def _execute(notebook: NotebookNode, path: Path, timeout: int | None) -> None:
     import zmq
     from jupyter_client.kernelspec import NoSuchKernel
@@ -96,6 +114,7 @@ def _execute(notebook: NotebookNode, path: Path, timeout: int | None) -> None:
         record_timing=False,
         coalesce_streams=True,
         on_cell_start=note_start,
+        on_notebook_start=lambda **_: _keep_looking_for_replies(client.kc),
         config=Config(KernelManager={"transport_encryption": "auto" if zmq.has("curve") else "disabled"}),
     )
     try:
