@@ -104,7 +104,7 @@ class RegionNodes:
                 onnx_name=node.name,
                 torch_op=operator_name(self.site.fragment.calls[node.place.call].target),
                 flops=self.costs.flops(node),
-                skipped_flops=self._without_skipping.flops(node) - self.costs.flops(node),
+                skipped_flops=self._skipped_flops(node),
                 seconds=self._seconds(phase, node),
             )
             made.update(dict.fromkeys(node.outputs, (described.id,)))
@@ -112,6 +112,11 @@ class RegionNodes:
                 self._last_of_call[node.place.call] = described.id
             nodes.append(described)
         return nodes
+
+    def _skipped_flops(self, node: onnx.Node) -> int:
+        if node.place.stands_for == onnx.LIVE_ROWS:  # with all rows, it would not be there
+            return 0
+        return self._without_skipping.flops(node) - self.costs.flops(node)
 
     def _seconds(self, phase: Phase, node: onnx.Node) -> float | None:
         """A backward pass that skips is timed on all rows, so each node counts for the share that it ran on."""

@@ -107,7 +107,7 @@ def _execute(notebook: NotebookNode, path: Path, timeout: int | None) -> None:
     def note_start(cell_index: int, **_: Any) -> None:
         started.append(cell_index + 1)
 
-    client = NotebookClient(
+    client: Any = NotebookClient(
         notebook,
         timeout=timeout,
         resources={"metadata": {"path": str(path.parent)}},
