@@ -65,11 +65,16 @@ def share_one_arena() -> None:
     _open(_SMALLEST_MODEL, session_options(threads=1))  # so that the process's first session has these options
 
 
-def session_options(threads: int) -> Any:
+def _with_own_pool(threads: int) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, FATAL_ONLY
     if sys.float_info.min / 2 == 0:  # the first session of a process would undo torch.set_flush_denormal(True)
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    return options
+
+
+def session_options(threads: int) -> Any:
+    options = _with_own_pool(threads)
     if _has_global_pool():
         options.use_per_session_threads, options.intra_op_num_threads = False, 0
     return options
@@ -82,10 +87,8 @@ def _has_global_pool() -> bool:
     """
     if not hasattr(ort, "set_global_thread_pool_sizes"):
         return False
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, FATAL_ONLY
     try:
-        _native.InferenceSession(options, _SMALLEST_MODEL, False, False)
+        _native.InferenceSession(_with_own_pool(threads=1), _SMALLEST_MODEL, False, False)
     except RuntimeError:
         return True
     return False
