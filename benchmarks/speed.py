@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import ortlab
 from benchmarks import jobs, workloads
 from benchmarks.level import level_factor, product_lead
-from ortlab._ort_internals import ort
+from ortlab._base.ort_internals import ort
 
 Arguments = Sequence[Tensor] | jobs.Batch
 

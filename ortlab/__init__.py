@@ -33,33 +33,33 @@ _HOMES = {
     "wrap": "_capture.wrapping",
     "unwrap": "_capture.wrapping",
     "transitions": "_capture.transitions",
-    "report": "_inspection",
-    "plans": "_inspection",
-    "set_recompute": "_inspection",
-    "graph": "_notebook.graph",
-    "panel": "_notebook.panel",
-    "compare": "_comparison.compare",
-    "Comparison": "_comparison.result",
-    "save_page": "_sharing.page",
-    "doctor": "_doctor.checkup",
-    "OrtlabError": "_errors",
-    "StrictError": "_errors",
-    "OrtlabWarning": "_errors",
+    "report": "_tools.inspection",
+    "plans": "_tools.inspection",
+    "set_recompute": "_tools.inspection",
+    "graph": "_tools.notebook.graph",
+    "panel": "_tools.notebook.panel",
+    "compare": "_tools.comparison.compare",
+    "Comparison": "_tools.comparison.result",
+    "save_page": "_tools.sharing.page",
+    "doctor": "_tools.doctor.checkup",
+    "OrtlabError": "_base.errors",
+    "StrictError": "_base.errors",
+    "OrtlabWarning": "_base.errors",
 }
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from ._base.errors import OrtlabError, OrtlabWarning, StrictError
     from ._capture.transitions import transitions
     from ._capture.wrapping import unwrap, wrap
-    from ._comparison.compare import compare
-    from ._comparison.result import Comparison
-    from ._doctor.checkup import doctor
-    from ._errors import OrtlabError, OrtlabWarning, StrictError
-    from ._inspection import plans, report, set_recompute
-    from ._notebook.graph import graph
-    from ._notebook.panel import panel
-    from ._sharing.page import save_page
+    from ._tools.comparison.compare import compare
+    from ._tools.comparison.result import Comparison
+    from ._tools.doctor.checkup import doctor
+    from ._tools.inspection import plans, report, set_recompute
+    from ._tools.notebook.graph import graph
+    from ._tools.notebook.panel import panel
+    from ._tools.sharing.page import save_page
 else:
 
     def __getattr__(name: str) -> object:
@@ -67,7 +67,7 @@ else:
             raise AttributeError(f"module 'ortlab' has no attribute {name!r}")
         value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
         if name == "wrap" and "ipykernel" in sys.modules:
-            from ._notebook.progress import show_progress_in_cells
+            from ._tools.notebook.progress import show_progress_in_cells
 
             show_progress_in_cells()
         globals()[name] = value
@@ -80,6 +80,6 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
     """`%load_ext ortlab` calls this to register the `%ort_*` magics."""
-    from ._notebook.magics import OrtMagics
+    from ._tools.notebook.magics import OrtMagics
 
     shell.register_magics(OrtMagics)

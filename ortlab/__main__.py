@@ -53,7 +53,7 @@ def _doctor(options: argparse.Namespace) -> int:
 
 
 def _tutorials(options: argparse.Namespace) -> int:
-    from ._sharing.course import copy_course
+    from ortlab._tools.sharing.course import copy_course
 
     copied, kept = copy_course(options.folder)
     for path in kept:
@@ -63,7 +63,7 @@ def _tutorials(options: argparse.Namespace) -> int:
 
 
 def _publish(options: argparse.Namespace) -> int:
-    from ._sharing.publish import publish
+    from ortlab._tools.sharing.publish import publish
 
     output = options.output or options.notebook.with_name(f"{options.notebook.stem}.html")
     for note in publish(options.notebook, output, execute=options.execute, timeout=options.timeout):

@@ -1,7 +1,7 @@
 import pytest
 
-from ortlab import _errors
-from ortlab._run import region
+from ortlab._base import errors
+from ortlab._engine.run import region
 
 
 @pytest.fixture(autouse=True)
@@ -19,11 +19,11 @@ def safety_net():
 @pytest.fixture(autouse=True)
 def _own_faults_raise(monkeypatch):
     """No test may pass because PyTorch covered for an error in ortlab's own code."""
-    monkeypatch.setenv(_errors.DEBUG_SWITCH, "1")
+    monkeypatch.setenv(errors.DEBUG_SWITCH, "1")
 
 
 @pytest.fixture
 def own_faults_warn(_own_faults_raise, monkeypatch):
     """For the tests of what users see of such an error."""
-    monkeypatch.delenv(_errors.DEBUG_SWITCH)
-    monkeypatch.setattr(_errors, "_reported_faults", set())
+    monkeypatch.delenv(errors.DEBUG_SWITCH)
+    monkeypatch.setattr(errors, "_reported_faults", set())

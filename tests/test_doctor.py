@@ -4,7 +4,7 @@ import pytest
 
 import ortlab
 from ortlab.__main__ import main
-from ortlab._doctor import packages
+from ortlab._tools.doctor import packages
 
 PIP = f"{sys.executable} -m pip"
 

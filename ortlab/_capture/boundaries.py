@@ -14,10 +14,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from .. import _interrupts
-from .._model.step import PythonOpInfo, TensorInfo
-from .._recording import PythonOpCall, Recording
-from .._torch_internals import dispatch, frames, functions, modules
+from ortlab._base import interrupts
+from ortlab._base.torch_internals import dispatch, frames, functions, modules
+from ortlab._engine.recording import PythonOpCall, Recording
+from ortlab._step.step import PythonOpInfo, TensorInfo
+
 from .calls import Call, current, run_plain
 from .loose import LooseOps, tensor_info, tensors_in
 from .sources import user_line
@@ -142,7 +143,7 @@ class _Checkpointed:
         call, self._first_call = self._first_call, None
         if call is not None:
             return call.run(self._function, args, kwargs)
-        return _interrupts.deferring(self._run_again, args, kwargs)
+        return interrupts.deferring(self._run_again, args, kwargs)
 
     def _run_again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call(self._state, self._recording.rerun())

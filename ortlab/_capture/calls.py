@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from .. import _interrupts
-from .._errors import StrictError
-from .._recording import Recording
-from .._torch_internals import dispatch, frames, modules
+from ortlab._base import interrupts
+from ortlab._base.errors import StrictError
+from ortlab._base.torch_internals import dispatch, frames, modules
+from ortlab._engine.recording import Recording
+
 from . import progress, turns
 from .loose import LooseOps, holds_nested_tensor
 from .modes import Modes
@@ -31,11 +32,11 @@ current = _Current()
 
 
 @frames.untraced
-@_interrupts.calls_traced_code
+@interrupts.calls_traced_code
 def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if current.call is not None:  # a wrapper within a wrapped model is a plain part of it
         return function(*args, **kwargs)
-    return _interrupts.deferring(_call_outermost, state, function, args, kwargs)
+    return interrupts.deferring(_call_outermost, state, function, args, kwargs)
 
 
 @frames.untraced_with_callees
@@ -60,9 +61,9 @@ def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any,
 
 
 @frames.untraced
-@_interrupts.calls_plain_code
+@interrupts.calls_plain_code
 def run_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    _interrupts.raise_if_pending()
+    interrupts.raise_if_pending()
     return function(*args, **kwargs)
 
 
@@ -99,7 +100,7 @@ class Call:
     def begin(cls, state: State) -> "Call":
         return cls(state, state.engine.begin_call(state.model.training))
 
-    @_interrupts.calls_traced_code
+    @interrupts.calls_traced_code
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls the function with its frames traced. A checkpoint within it comes here again."""
         tracer = self.state.tracer

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from .._torch_internals import conversion, frames
+from ortlab._base.torch_internals import conversion, frames
+
 from . import wording
 from .situations import Situation
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from .. import _interrupts
-from .._errors import StrictError
-from .._model.step import TensorInfo
-from .._recording import LooseOp, Recording
-from .._torch_internals import dispatch, frames, modules
+from ortlab._base import interrupts
+from ortlab._base.errors import StrictError
+from ortlab._base.torch_internals import dispatch, frames, modules
+from ortlab._engine.recording import LooseOp, Recording
+from ortlab._step.step import TensorInfo
+
 from .sources import user_line
 from .state import State
 
@@ -87,7 +88,7 @@ class LooseOps:
         recording.add(event, tuple(outputs))
 
     def _observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        _interrupts.raise_if_pending()
+        interrupts.raise_if_pending()
         name = dispatch.operator_name(operator)
         is_view = operator.is_view or name in _VIEWS
         if name in _BOOKKEEPING or operator.namespace in ("prim", "profiler"):

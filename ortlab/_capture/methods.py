@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _interrupts
-from .._torch_internals import frames, modules
+from ortlab._base import interrupts
+from ortlab._base.torch_internals import frames, modules
+
 from . import calls
 from .state import State, state_of
 
@@ -36,7 +37,7 @@ def _capturing(plain_method: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or calls.current.call or calls.current.method:
             return plain_method(self, *args, **kwargs)
-        return _interrupts.deferring(_run_method, state_of(self), plain_method, (self, *args), kwargs)
+        return interrupts.deferring(_run_method, state_of(self), plain_method, (self, *args), kwargs)
 
     return method
 
@@ -91,7 +92,7 @@ class MethodCall:
             return self._step.run(function, args, kwargs)
         finally:
             self.intercept()
-            _interrupts.raise_if_pending()
+            interrupts.raise_if_pending()
 
     def end_step(self, *, succeeded: bool) -> None:
         step, self._step = self._step, None

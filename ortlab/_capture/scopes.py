@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._recording import Origin
-from .._torch_internals import conversion, modules
+from ortlab._base.torch_internals import conversion, modules
+from ortlab._engine.recording import Origin
+
 from .sources import source_line
 
 _FROM_ROOT = "root"

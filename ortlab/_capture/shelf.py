@@ -11,9 +11,9 @@ from types import CodeType
 
 import torch
 
-from .._torch_internals.conversion import Conversion
-from .._torch_internals.frames import Frame
-from .._torch_internals.history import History
+from ortlab._base.torch_internals.conversion import Conversion
+from ortlab._base.torch_internals.frames import Frame
+from ortlab._base.torch_internals.history import History
 
 MAX_SHELVED = 64
 MAX_NODES = 20_000  # in all of their graphs; a node takes some kilobytes

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from .._engine import Engine
-from .._model.units import format_seconds
-from .._recording import Recording
-from .._run.share import measured_gain
-from .._torch_internals.tracing import has_saved_tensor_hooks
+from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
+from ortlab._engine.engine import Engine
+from ortlab._engine.recording import Recording
+from ortlab._engine.run.share import measured_gain
+from ortlab._step.units import format_seconds
 
 WARM_CALLS = 12
 TURNS = 8

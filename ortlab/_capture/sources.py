@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from types import FrameType
 
-from .._torch_internals.modules import TORCH_FOLDER
+from ortlab._base.torch_internals.modules import TORCH_FOLDER
 
 _LIBRARIES = (TORCH_FOLDER, str(Path(__file__).parents[1] / "_")[:-1], "<ortlab>")
 

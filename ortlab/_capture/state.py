@@ -7,7 +7,8 @@ from torch import nn
 from .shortcut import Shortcut
 
 if TYPE_CHECKING:
-    from .._engine import Engine
+    from ortlab._engine.engine import Engine
+
     from .tracer import Tracer
     from .transitions import TransitionLog
 

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _interrupts
-from .._engine import Engine
-from .._errors import report_own_fault
-from .._torch_internals import conversion, dispatch, frames, modules
-from .._torch_internals.history import History
+from ortlab._base import interrupts
+from ortlab._base.errors import report_own_fault
+from ortlab._base.torch_internals import conversion, dispatch, frames, modules
+from ortlab._base.torch_internals.history import History
+from ortlab._engine.engine import Engine
+
 from . import boundaries, shelf, wording
 from .calls import Call, current, on_new_frame
 from .functions import Function
@@ -67,7 +68,7 @@ class Tracer:
         weakref.finalize(self, self._history.release).atexit = False
 
     def decide(self, call: Call, frame: frames.Frame) -> frames.Verdict:
-        _interrupts.raise_if_pending()
+        interrupts.raise_if_pending()
         code = frame.f_code
         if frames.get_cache() != self.cache:  # the empty one, or that of a torch.compile on another thread
             self._open_gap(call)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .._model.units import format_seconds
-from .._recording import Build
+from ortlab._engine.recording import Build
+from ortlab._step.units import format_seconds
+
 from .state import state_of
 
 MAX_ENTRIES = 1000  # the latest are kept

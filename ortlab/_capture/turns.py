@@ -4,8 +4,8 @@ import os
 import threading
 import time
 
-from .. import _interrupts
-from .._torch_internals import frames
+from ortlab._base import interrupts
+from ortlab._base.torch_internals import frames
 
 PATIENCE = 10.0  # seconds; the thread whose turn it is may itself be waiting for this one
 
@@ -32,7 +32,7 @@ def take(holder: object, cache: int) -> bool:
         deadline = deadline or time.monotonic() + PATIENCE
         if time.monotonic() > deadline:
             return False
-        _interrupts.raise_if_pending()
+        interrupts.raise_if_pending()
         time.sleep(0.0002)
 
 

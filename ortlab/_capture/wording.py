@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from .._torch_internals.conversion import Obstacle
-from .._torch_internals.frames import Frame
-from .._torch_internals.patches.missing_guards import SHARED_MEMORY
-from .._torch_internals.patches.registry import OWN_BREAK
+from ortlab._base.torch_internals.conversion import Obstacle
+from ortlab._base.torch_internals.frames import Frame
+from ortlab._base.torch_internals.patches.missing_guards import SHARED_MEMORY
+from ortlab._base.torch_internals.patches.registry import OWN_BREAK
+
 from .sources import source_line
 from .splitting import PART_PREFIX
 

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .._engine import Engine
-from .._torch_internals import frames, modules
+from ortlab._base.torch_internals import frames, modules
+from ortlab._engine.engine import Engine
+
 from . import calls
 from .methods import capturing_methods
 from .state import STATE_SLOT, WRAPPER_MARK, State, is_wrapped, state_of

@@ -8,8 +8,9 @@ from typing import Any
 import sympy
 import torch
 
-from .._model.step import TensorInfo
-from .._torch_internals.tracing import call_in_schema_order
+from ortlab._base.torch_internals.tracing import call_in_schema_order
+from ortlab._step.step import TensorInfo
+
 from .dims import Bindings, Shape, evaluate
 from .precision import dtype_name
 

@@ -15,7 +15,7 @@ model = ortlab.wrap(Net())
 model(torch.randn(8, 16)).backward()
 """
 MADE_UP = """
-from ortlab._notebook.graph import Graph
+from ortlab._tools.notebook.graph import Graph
 from tests.graph.steps import transformer
 graph = Graph(transformer(48, experts=True), depth=1)
 graph

@@ -3,7 +3,7 @@ from torch import nn
 
 import ortlab
 from ortlab._capture.state import state_of
-from ortlab._inspection import describe
+from ortlab._tools.inspection import describe
 from tests.parity.harness import WIDTH
 
 

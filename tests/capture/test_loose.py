@@ -6,7 +6,7 @@ from torch import nn
 
 import ortlab
 from ortlab._capture.state import state_of
-from ortlab._recording import LooseOp
+from ortlab._engine.recording import LooseOp
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Block, Double, Tower, events, modules_in_ort

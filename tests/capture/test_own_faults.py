@@ -6,10 +6,10 @@ import pytest
 from torch._dynamo.variables.tensor import TensorVariable
 
 import ortlab
+from ortlab._base.errors import OwnFaultWarning, report_own_fault
+from ortlab._base.torch_internals.patches import adjustments
 from ortlab._capture import shelf
 from ortlab._capture.state import state_of
-from ortlab._errors import OwnFaultWarning, report_own_fault
-from ortlab._torch_internals.patches import adjustments
 from tests.parity.harness import Sandwich, Twins, rows
 
 from .helpers import notes

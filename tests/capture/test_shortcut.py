@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ortlab
 from ortlab._capture import shortcut
-from ortlab._run import check
+from ortlab._engine.run import check
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 from tests.support import count_ort_runs
 

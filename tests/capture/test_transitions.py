@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import ortlab
+from ortlab._base.torch_internals import frames
 from ortlab._capture import tracer, transitions
 from ortlab._capture.state import state_of
-from ortlab._torch_internals import frames
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Block, Tower, notes, reasons

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 import ortlab
+from ortlab._base.torch_internals import frames
 from ortlab._capture import progress, turns
 from ortlab._capture.state import state_of
-from ortlab._torch_internals import frames
 from tests.parity.harness import Sandwich, Twins, assert_close, rows
 from tests.support import count_ort_runs
 

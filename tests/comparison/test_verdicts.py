@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab._comparison.measure import bench
+from ortlab._tools.comparison.measure import bench
 
 from .models import QUICK, fingerprint, normed, stack
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab._ort_internals import ort
+from ortlab._base.ort_internals import ort
 
 from .comparing import assert_same
 
@@ -64,8 +64,8 @@ def things_that_come_later():
 def running_out_of_memory():
     import resource
 
+    from ortlab._engine.run.session import Session
     from ortlab._ir.builder import Builder
-    from ortlab._run.session import Session
 
     g = Builder()
     g.graph.outputs = [g.input("x", torch.float32, (1,)).expand([1 << 32]).name]

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import ortlab
-from ortlab._comparison.measure.contenders import _repeated_blocks
-from ortlab._model.blocks import patterns_of
+from ortlab._step.blocks import patterns_of
+from ortlab._tools.comparison.measure.contenders import _repeated_blocks
 
 from .comparing import assert_same
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab import _ort_internals
+from ortlab._base import ort_internals
 from ortlab._capture.state import state_of
-from ortlab._run import choices, region, session, variant
-from ortlab._run.choices import region_runs
+from ortlab._engine.run import choices, region, session, variant
+from ortlab._engine.run.choices import region_runs
 from tests.support import count_ort_runs
 
 from .comparing import step, wrapped
@@ -78,6 +78,6 @@ def test_idle_sessions_give_up_their_threads_and_a_loop_reopens_none(monkeypatch
     assert [sum(each.native is not None for each in session._sessions), len(session._sessions)] == [4, 12]
     for model in models:
         checked_step(model, x)
-    monkeypatch.setattr(_ort_internals, "open_session", lambda *_: pytest.fail("a session was opened again"))
+    monkeypatch.setattr(ort_internals, "open_session", lambda *_: pytest.fail("a session was opened again"))
     for model in models:
         checked_step(model, x)

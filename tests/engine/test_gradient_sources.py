@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import ortlab
-from ortlab._errors import OrtlabError
-from ortlab._gradient.aten_forward import EQUIVALENTS
-from ortlab._inspection import describe
-from ortlab._ort_internals import HAS_TRAINING, ort
+from ortlab._base.errors import OrtlabError
+from ortlab._base.ort_internals import HAS_TRAINING, ort
+from ortlab._engine.gradient.aten_forward import EQUIVALENTS
+from ortlab._tools.inspection import describe
 from tests.parity.harness import Sandwich, Twins, rows
 
 both_sources = pytest.mark.skipif(not HAS_TRAINING, reason="only the training build has both sources")
@@ -169,7 +169,7 @@ def test_a_live_wrapper_switches_its_source():
 
 
 def test_without_the_training_build_pytorch_is_the_only_source(monkeypatch):
-    monkeypatch.setattr("ortlab._options.HAS_TRAINING", False)
+    monkeypatch.setattr("ortlab._engine.options.HAS_TRAINING", False)
     twins = Twins(Sandwich())
     twins.step(rows())
     assert "gradients from PyTorch" in str(ortlab.report(twins.wrapped))
@@ -180,7 +180,7 @@ def test_without_the_training_build_pytorch_is_the_only_source(monkeypatch):
 def test_telemetry_is_off_and_a_forked_child_exits_cleanly():
     script = """
 import os
-from ortlab._ort_internals import ort
+from ortlab._base.ort_internals import ort
 assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 ort.SessionOptions()
 if child := os.fork():

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab import _errors
-from ortlab._errors import OrtlabWarning, StrictError
-from ortlab._lower.table import RULES, Rule
-from ortlab._run.check import Trial
-from ortlab._run.session import Session
+from ortlab._base import errors
+from ortlab._base.errors import OrtlabWarning, StrictError
+from ortlab._engine.lower.table import RULES, Rule
+from ortlab._engine.run.check import Trial
+from ortlab._engine.run.session import Session
 
 from .comparing import assert_same, step, wrapped
 
@@ -34,7 +34,7 @@ def network():
 def test_a_wrong_rule_is_caught_and_reported(safety_net, monkeypatch, capfd, fault):
     monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, Rule(WRONG_RULES[fault]))
     monkeypatch.delenv("ORTLAB_DEBUG")
-    monkeypatch.setattr(_errors, "_reported_faults", set())
+    monkeypatch.setattr(errors, "_reported_faults", set())
     plain, x = network(), torch.randn(6, 4)
     model = ortlab.wrap(copy.deepcopy(plain))
     with pytest.warns(OrtlabWarning, match=r"left a region in PyTorch|failed while building a graph"):

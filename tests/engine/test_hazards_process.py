@@ -13,8 +13,8 @@ import pytest
 import torch
 from torch import nn
 
-from ortlab import _ort_internals
-from ortlab._run import variant
+from ortlab._base import ort_internals
+from ortlab._engine.run import variant
 from tests.support import count_ort_runs
 
 from . import survival
@@ -37,8 +37,8 @@ def test_the_process_survives_in_silence():
     ("owner", "name", "calls_before"),
     [
         (variant, "derive", 0),
-        (_ort_internals, "open_session", 1),
-        *((_ort_internals, "run_session", calls) for calls in (0, 1, 3)),
+        (ort_internals, "open_session", 1),
+        *((ort_internals, "run_session", calls) for calls in (0, 1, 3)),
     ],
     ids=["gradient graph", "session", "checked forward", "checked backward", "backward"],
 )

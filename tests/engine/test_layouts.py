@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ortlab._engine.partition.examples import order_of
 from ortlab._ir.fragment import leaves
-from ortlab._partition.examples import order_of
 
 from .comparing import assert_same
 from .opinfo import catalogue, forms

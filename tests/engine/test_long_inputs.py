@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 import ortlab
 from benchmarks import workloads
-from ortlab._inspection import describe
-from ortlab._lower import flash
-from ortlab._run import variant
+from ortlab._engine.lower import flash
+from ortlab._engine.run import variant
+from ortlab._tools.inspection import describe
 from tests.support import count_ort_runs
 
 from .comparing import assert_same, wrapped

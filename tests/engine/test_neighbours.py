@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from ortlab import _ort_internals
-from ortlab._inspection import describe
+from ortlab._base import ort_internals
+from ortlab._tools.inspection import describe
 
 from . import neighbours
 from .comparing import wrapped
@@ -23,15 +23,15 @@ def test_in_a_new_process(case):
     subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=600)
 
 
-@pytest.mark.skipif(not _ort_internals.HAS_TRAINING, reason="only the gradient builder logs")
+@pytest.mark.skipif(not ort_internals.HAS_TRAINING, reason="only the gradient builder logs")
 def test_what_others_write_while_a_gradient_is_built_is_kept(monkeypatch, capfd):
-    builder = _ort_internals._native.GradientGraphBuilder
+    builder = ort_internals._native.GradientGraphBuilder
 
     def interrupted(*args):
         os.write(2, b"epoch 1: 50%")
         return builder(*args)
 
-    monkeypatch.setattr(_ort_internals._native, "GradientGraphBuilder", interrupted)
+    monkeypatch.setattr(ort_internals._native, "GradientGraphBuilder", interrupted)
     wrapped(nn.Linear(2, 2), strict=True)(torch.ones(2))
     assert capfd.readouterr().err == "epoch 1: 50%"
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import pytest
 
-from ortlab._lower import pure
-from ortlab._lower.table import RULES
-from ortlab._partition.regions import ANY_STRIDES
+from ortlab._engine.lower import pure
+from ortlab._engine.lower.table import RULES
+from ortlab._engine.partition.regions import ANY_STRIDES
 
 from .opinfo import catalogue, forms, known
 from .opinfo.extras import EXTRAS

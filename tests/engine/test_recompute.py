@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ortlab
 from benchmarks import workloads
-from ortlab._inspection import describe
+from ortlab._tools.inspection import describe
 from tests.engine.stash import Twins, held_bytes, small_cnn, small_gpt
 from tests.support import count_ort_runs
 

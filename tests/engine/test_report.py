@@ -6,8 +6,8 @@ from torch import nn
 
 import ortlab
 from benchmarks import workloads
-from ortlab._inspection import describe
-from ortlab._run import check
+from ortlab._engine.run import check
+from ortlab._tools.inspection import describe
 from tests.engine.stash import Twins, small_gpt
 from tests.support import count_ort_runs
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
-from ortlab._inspection import describe
-from ortlab._model.skipping import skipped_share
+from ortlab._step.skipping import skipped_share
+from ortlab._tools.inspection import describe
 from tests.parity.harness import Twins
 
 from .halves import assert_as_close_as_pytorch

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ortlab._model.step import Node, PythonOpInfo, Region, Step, TensorInfo
+from ortlab._step.step import Node, PythonOpInfo, Region, Step, TensorInfo
 
 HIDDEN = TensorInfo((4, 128, 256), "float32", 4)
 SLOTS = TensorInfo((512,), "int64", 8)

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from ortlab._model.step import Node
-from ortlab._views.graph.captions import name_of
-from ortlab._views.graph.layout import lay_out
-from ortlab._views.graph.outline import MOST_CARDS, Outline, TooManyCards
-from ortlab._views.graph.search import search
+from ortlab._step.step import Node
+from ortlab._tools.views.graph.captions import name_of
+from ortlab._tools.views.graph.layout import lay_out
+from ortlab._tools.views.graph.outline import MOST_CARDS, Outline, TooManyCards
+from ortlab._tools.views.graph.search import search
 
 from .steps import StepBuilder, transformer
 

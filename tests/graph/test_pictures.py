@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from ortlab._notebook.graph import Graph
+from ortlab._tools.notebook.graph import Graph
 
 from .steps import StepBuilder, transformer
 
@@ -152,7 +152,7 @@ def test_a_module_is_not_confused_with_one_whose_name_starts_the_same():
 def test_without_a_kernel_the_display_is_a_picture_and_a_tree_and_needs_no_engine():
     script = """
 import sys
-from ortlab._notebook.graph import Graph
+from ortlab._tools.notebook.graph import Graph
 from tests.graph.steps import transformer
 print(*sorted(Graph(transformer())._repr_mimebundle_()[0]), *{"torch", "onnxruntime", "IPython"} & set(sys.modules))
 """

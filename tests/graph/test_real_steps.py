@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ortlab
-from ortlab._ort_internals import ort
+from ortlab._base.ort_internals import ort
 
 from .models import HOSTILE_NAME, Net
 

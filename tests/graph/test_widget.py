@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from ortlab._notebook import graph_widget
-from ortlab._notebook.graph_widget import GraphWidget
+from ortlab._tools.notebook import graph_widget
+from ortlab._tools.notebook.graph_widget import GraphWidget
 
 from .steps import transformer
 

@@ -6,7 +6,7 @@ from IPython.core.error import UsageError
 
 import ortlab
 from ortlab._capture.state import is_wrapped, state_of
-from ortlab._notebook.parsing import read_spec, split_words
+from ortlab._tools.notebook.parsing import read_spec, split_words
 from tests.support import count_ort_runs
 
 MAGICS = ["wrap", "unwrap", "report", "graph", "recompute", "compare", "panel", "doctor"]

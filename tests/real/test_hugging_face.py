@@ -6,7 +6,7 @@ import torch
 import transformers as hub
 
 import ortlab
-from ortlab._torch_internals import conversion
+from ortlab._base.torch_internals import conversion
 from tests.parity.harness import Twins, assert_close
 
 from . import models

@@ -6,8 +6,8 @@ import operator
 
 import torch
 
+from ortlab._base.torch_internals.tracing import storage_id
 from ortlab._ir.fragment import leaves, substitute
-from ortlab._torch_internals.tracing import storage_id
 
 from .harness import Compiled, GraphBreak, Sample
 

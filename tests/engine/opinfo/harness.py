@@ -10,9 +10,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from ortlab._engine import Engine
+from ortlab._engine.engine import Engine
+from ortlab._engine.partition.regions import Site
 from ortlab._ir.fragment import leaves, substitute
-from ortlab._partition.regions import Site
 from tests.support import count_ort_runs
 
 

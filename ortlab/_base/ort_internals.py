@@ -1,0 +1,175 @@
+"""The only importer of onnxruntime, and the only user of its private names."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import onnx.parser
+import torch
+
+from .errors import OrtlabError
+
+
+def _import_runtime() -> Any:
+    # Current builds would report to Microsoft, from threads whose absence kills a forked child as it exits.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    # The training build would import its old PyTorch front end, which replaces torch.manual_seed.
+    block = "onnxruntime.training" not in sys.modules
+    if block:
+        sys.modules["onnxruntime.training"] = None  # type: ignore[assignment]
+    try:
+        import onnxruntime
+        import onnxruntime.capi._pybind_state
+    except ImportError as error:
+        raise OrtlabError(f"ONNX Runtime cannot be imported ({error}); `ortlab doctor` says how to mend it") from None
+    finally:
+        if block:
+            del sys.modules["onnxruntime.training"]
+    return onnxruntime
+
+
+ort = _import_runtime()
+_native = ort.capi._pybind_state
+HAS_TRAINING: bool = hasattr(_native, "GradientGraphBuilder")
+# Older builds do not know DLPack's booleans: they take bytes, and a flag that says what those are.
+BOOLS_AS_BYTES: bool = "is_bool_tensor" in _native.OrtValueVector.push_back.__doc__
+PLACEHOLDER_DOMAIN = "org.pytorch.aten"
+FATAL_ONLY = 4
+_LOG_LINE = re.compile(rb"(\x1b\[[\d;]*m)?\d{4}-[\d\-:. ]+\[[VIWE]:onnxruntime:[^\n]*\n")
+# ORT has no type of error for these.
+_NO_MEMORY = re.compile(r"Failed to allocate memory|bad.alloc|Available memory of|Cannot allocate memory")
+_SMALLEST_MODEL = onnx.parser.parse_model(
+    '<ir_version: 9, opset_import: ["" : 18]> copy (float x) => (float y) { y = Identity(x) }'
+).SerializeToString()
+_redirecting = threading.Lock()
+_CPU = _native.OrtDevice(_native.OrtDevice.cpu(), _native.OrtDevice.default_memory(), 0)
+
+
+class EngineFailure(OrtlabError):
+    """ORT could not open or run a graph. Its own errors share no base, so they are given this one."""
+
+
+def share_one_arena() -> None:
+    # ORT takes one allocator for each type of memory, so the default type is left to the user.
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.CPU_OUTPUT)
+    # Free blocks merge only within one chunk of the arena, so chunks are large. Their pages cost nothing until they
+    # are touched, but each has an index of a 32nd of its size. They double up to 1 GiB.
+    sizes = {"initial_chunk_size_bytes": 1 << 10, "initial_growth_chunk_size_bytes": 1 << 28}
+    settings = {"arena_extend_strategy": 0, "max_dead_bytes_per_chunk": 1 << 10, **sizes}
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg(settings))
+    _open(_SMALLEST_MODEL, session_options(threads=1))  # so that the process's first session has these options
+
+
+def _with_own_pool(threads: int) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, FATAL_ONLY
+    if sys.float_info.min / 2 == 0:  # the first session of a process would undo torch.set_flush_denormal(True)
+        options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    return options
+
+
+def session_options(threads: int) -> Any:
+    options = _with_own_pool(threads)
+    if _has_global_pool():
+        options.use_per_session_threads, options.intra_op_num_threads = False, 0
+    return options
+
+
+def _has_global_pool() -> bool:
+    """Whether the user has called `set_global_thread_pool_sizes`. It has no getter, but then forbids other pools.
+
+    ortlab does not call it: every session with default options would fail, and the pool spins after each run.
+    """
+    if not hasattr(ort, "set_global_thread_pool_sizes"):
+        return False
+    try:
+        _native.InferenceSession(_with_own_pool(threads=1), _SMALLEST_MODEL, False, False)
+    except RuntimeError:
+        return True
+    return False
+
+
+def open_session(model: bytes, options: Any) -> Any:
+    """The native session, without the Python wrapper and its costs per call."""
+    try:
+        return _open(model, options)
+    except Exception as error:
+        raise _translated(error) from None
+
+
+def _open(model: bytes, options: Any) -> Any:
+    session = _native.InferenceSession(options, model, False, False)
+    # With none named, it makes a CPU provider of its own. The training build would hand every session the first one
+    # of the process, with the arena of whoever opened that.
+    session.initialize_session([], [], set())
+    return session
+
+
+def _translated(error: Exception) -> Exception:
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        # Loops that retry with a smaller batch look for PyTorch's type, or for its words.
+        return torch.OutOfMemoryError(
+            f"ONNX Runtime is out of memory (DefaultCPUAllocator: can't allocate memory): {error}"
+        )
+    return EngineFailure(f"{type(error).__name__}: {error}")
+
+
+def run_session(
+    session: Any,
+    options: Any,
+    input_names: Sequence[str],
+    capsules: Sequence[Any],
+    are_bool: Sequence[bool],
+    output_names: Sequence[str],
+    from_capsule: Callable[[Any], Any],
+) -> list[Any]:
+    """Runs on fresh DLPack capsules. A used capsule, or no outputs, would kill the process."""
+    inputs, outputs = _native.OrtValueVector(), _native.OrtValueVector()
+    for capsule, is_bool in zip(capsules, are_bool, strict=True):
+        if is_bool:
+            inputs.push_back(capsule, True)
+        else:
+            inputs.push_back(capsule)
+    try:
+        session.run_with_ortvaluevector(options, input_names, inputs, output_names, outputs, [_CPU] * len(output_names))
+    except Exception as error:
+        raise _translated(error) from None
+    return list(outputs.to_dlpacks(from_capsule))
+
+
+def build_gradient_graph(model: bytes, output: str, inputs: set[str]) -> bytes:
+    """ORT's gradient builder alone, without the fusions that ORTModule runs first and that change some results."""
+    with _without_log_lines():
+        builder = _native.GradientGraphBuilder(model, {output}, inputs, "")
+        builder.build()
+        return builder.get_model()
+
+
+@contextlib.contextmanager
+def _without_log_lines() -> Iterator[None]:
+    """The builder logs at a level of its own, straight to the descriptor. What others write there is passed on."""
+    with _redirecting, tempfile.TemporaryFile("a+b") as held, os.fdopen(os.dup(2), "wb") as standard_error:
+        try:
+            os.dup2(held.fileno(), 2)
+            yield
+        finally:
+            os.dup2(standard_error.fileno(), 2)
+            held.seek(0)
+            standard_error.write(_LOG_LINE.sub(b"", held.read()))
+
+
+def register_placeholder(arity: int) -> str:
+    """Teaches the builder an operator whose gradient is one placeholder node, and returns the operator's name."""
+    name = f"ortlab_{arity}"
+    attribute = _native.GradientNodeAttributeDefinition()
+    attribute.name, attribute.value_json, attribute.dtype, attribute.is_tensor = "operator", '"own"', "string", False
+    node = _native.GradientNodeDefinition()
+    node.op_type, node.domain, node.attributes = "ATen", PLACEHOLDER_DOMAIN, [attribute]
+    node.inputs, node.outputs = ["GO(0)"], [f"GI({index})" for index in range(arity)]
+    _native.register_gradient_definition(f"{PLACEHOLDER_DOMAIN}::ATen::{name}::", [node])
+    return name

@@ -1,0 +1,202 @@
+"""Runs Dynamo's converter on one frame. Every setting and patch lasts for that one conversion."""
+
+import contextlib
+import functools
+import importlib
+import itertools
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo import config, convert_frame, exc, guards, pgo, trace_rules
+from torch._dynamo.hooks import Hooks
+
+from ortlab._base.errors import OrtlabWarning, describe_own_fault, report_own_fault
+
+from . import stamping  # noqa: F401 - it registers its patches
+from .frames import Frame, Verdict
+from .history import History, Provenance
+from .modules import TORCH_FOLDER, is_layer_code
+from .patches import CallSite, Session, check_targets, patched
+from .patches.breaks import Refused
+from .silence import silence
+
+Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+_UNBOUNDED = 2**30  # the tracer keeps its own bounds
+_SETTINGS = {
+    "recompile_limit": _UNBOUNDED,
+    "accumulated_recompile_limit": _UNBOUNDED,
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # `.double()` changes a weight without touching its dict
+    "rewrite_assert_with_torch_assert": False,
+    "optimize_ddp": False,
+    "trace_numpy": False,
+    "nested_graph_breaks": False,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "allow_rnn": False,
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": True,
+    "do_not_emit_runtime_asserts": True,  # there are none without data-dependent shapes
+    "record_runtime_overhead": False,
+    "log_compilation_metrics": False,
+    "run_gc_after_compile": False,
+    "invalidate_compile_context_weakrefs": True,  # `swap_tensors` refuses a weight that is referred to weakly
+    "use_lamba_guard_for_object_aliasing": False,  # the other kind is quicker to make
+    "side_effect_replay_policy": "silent",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Obstacle:
+    """What Dynamo could not trace."""
+
+    message: str
+    source: tuple[str, int] | None = None
+    fault: Exception | None = None  # an error of ortlab's or Dynamo's own; the message then says so in plain words
+
+
+class Untraceable(exc.TorchDynamoException):
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+
+@dataclass(frozen=True, slots=True)
+class Conversion:
+    verdict: Verdict
+    code: CodeType | None  # runs in place of the frame; None if there was nothing to trace
+    graph_break: Obstacle | None
+    provenance: Provenance
+
+
+@functools.cache
+def warm_up() -> None:
+    """Does the imports that would otherwise slow the first call."""
+    torch.compiler.list_backends()
+    importlib.import_module("torch._inductor.config")
+    trace_rules.get_torch_obj_rule_map()
+
+
+def check_dynamo() -> str | None:
+    """Why nothing can be traced, if this version of torch lacks a name that ortlab patches or sets."""
+    try:
+        check_targets()
+        for name in _SETTINGS:
+            getattr(config, name)
+    except (AttributeError, ImportError) as error:
+        return report_own_fault(error, f"looking for its hooks in torch {torch.__version__}")
+    return None
+
+
+def is_traceable(frame: Frame) -> bool:
+    """Dynamo leaves torch.nn's own code alone unless user code calls it within a trace; we want it everywhere."""
+    allowed = is_layer_code(frame.f_code) or not trace_rules.check(frame.f_code)
+    return allowed and convert_frame.has_tensor_in_frame(frame)
+
+
+def convert(
+    frame: Frame, backend: Backend, history: History, *, symbolic_numbers: bool, may_break: Callable[[], bool]
+) -> Conversion:
+    """Raises Untraceable if the frame must run as plain Python. `may_break` is asked at a graph break."""
+    breaks: list[Obstacle] = []
+
+    foreseen: list[Obstacle] = []
+
+    def is_doomed(site: CallSite) -> bool:
+        if obstacle := history.doomed.get(site):
+            foreseen.append(obstacle)
+        return obstacle is not None
+
+    def obstacle_of(message: str, stack: Sequence[Any]) -> Obstacle:
+        if foreseen:
+            return foreseen[0]
+        users = [entry for entry in stack if not entry.filename.startswith(TORCH_FOLDER)] or stack
+        obstacle = Obstacle(message, (users[-1].filename, users[-1].lineno) if users else None)
+        for caller, callee in itertools.pairwise(stack[1:]):
+            history.doomed[caller.filename, caller.lineno, callee.filename, callee.name] = obstacle
+        return obstacle
+
+    def on_break(reason: Any) -> None:
+        breaks.append(obstacle_of(reason.reason, reason.user_stack))
+        if not may_break():
+            raise Untraceable(breaks[-1])
+
+    sizes, first_finalizer = history.sizes_of(frame.f_code), len(history.finalizers)
+    session, has_begun = Session(on_break, is_doomed), False
+    hooks, frame_state = Hooks(), history.frames[id(frame.f_code)]
+    converter: Any = convert_frame.ConvertFrameAssert(backend, one_graph=False)
+    settings = _SETTINGS | {
+        "specialize_float": not symbolic_numbers,
+        "allow_unspec_int_on_nn_module": symbolic_numbers,
+        "allow_empty_graphs": frame.f_code.co_name == "forward",  # it may have work to do in another mode
+    }
+    try:
+        with (
+            convert_frame.compile_lock,
+            silence(),
+            config.patch(settings),
+            patch.object(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
+            patch.object(pgo, "_CODE_STATE", history.sizes),
+            patched(session),
+        ):
+            has_begun = True
+            if is_layer_code(frame.f_code):
+                verdict = converter(frame, None, hooks, frame_state)
+            else:  # with the checks that would turn layer code away
+                verdict = convert_frame.CatchErrorsWrapper(converter, hooks)(frame, None, frame_state)
+    except Exception as error:
+        cause = error.inner_exception if isinstance(error, exc.BackendCompilerFailed) else error
+        if isinstance(cause, OrtlabWarning | MemoryError):  # the user may have made our warnings errors
+            raise cause from None
+        if cause is not error or not has_begun or _is_crash(error):
+            session.faults.append(cause)
+        if not session.faults:
+            obstacle = breaks[-1] if breaks else obstacle_of(str(error), getattr(error, "real_stack", None) or ())
+            raise Untraceable(obstacle) from None
+    if session.faults:
+        raise Untraceable(Obstacle(describe_own_fault(session.faults[0], "tracing"), fault=session.faults[0]))
+    code = verdict.guarded_code.code if verdict.guarded_code else None
+    if code is None and not breaks and "graph break" in (verdict.skip_reason or "").lower():
+        raise Untraceable(Obstacle(verdict.skip_reason))
+    named = [weakref.ref(found[0]) for each in history.finalizers[first_finalizer:] if (found := each.peek())]
+    provenance = Provenance(
+        verdict, frame.f_globals, session.globals_made, named, session.presets, sizes, history.sizes_of(frame.f_code)
+    )
+    return Conversion(verdict, code, breaks[-1] if breaks else None, provenance)
+
+
+def _is_crash(error: Exception) -> bool:
+    """Dynamo also calls it an internal error when one of our patches gives a frame up."""
+    is_internal = isinstance(error, exc.InternalTorchDynamoError | AssertionError)
+    return is_internal and not isinstance(error.__context__, Untraceable | Refused)
+
+
+@contextlib.contextmanager
+def using_fake_tensors() -> Iterator[None]:
+    """For work on a traced graph after its conversion."""
+    with convert_frame.compile_lock, silence():
+        yield
+
+
+def failed_guard(entry: Any, frame: Frame) -> str:
+    """The first condition of an earlier trace that the frame does not meet, as Dynamo spells it."""
+    try:
+        with convert_frame.compile_lock, silence():
+            reason = guards.get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, entry.backend)
+    except Exception:  # a guard may read an attribute that is gone
+        return ""
+    return reason.removeprefix("None: ").split("\n")[0]
+
+
+def called_modules(node: torch.fx.Node) -> Iterator[tuple[int, str]]:
+    """The id of each module whose call was traced into, outermost first, and the local variable that led to it."""
+    for key, (expression, _) in node.meta.get("nn_module_stack", {}).items():
+        identity, variable = re.match(r"\d+", key), re.search(r"L\['(\w+)'\]", expression)
+        if identity:
+            yield int(identity[0]), variable[1] if variable else ""

@@ -1,0 +1,124 @@
+"""The list of patches, and what they share during one conversion."""
+
+import contextlib
+import functools
+import pkgutil
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, TypeVar
+from unittest import mock
+
+from torch._dynamo import exc
+
+CallSite = tuple[str, int, str, str]  # the caller's file and line, the callee's file and name
+_Replacement = TypeVar("_Replacement", bound=Callable[..., Any])
+
+OWN_BREAK = "ortlab stops at "
+_OWN_FOLDER = str(Path(__file__).parents[3] / "_")[:-1]
+_patches: list[tuple[str, Callable[..., Any]]] = []
+_sessions: list["Session"] = []
+
+
+class Preset(NamedTuple):
+    """An attribute that the traced call sets from None. The guards expect the value that it is given."""
+
+    owner: Any  # Dynamo's source of the object
+    name: str
+    value: Any
+
+
+@contextlib.contextmanager
+def presetting(presets: list[Preset], frame_globals: dict[str, Any], frame_locals: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in presets:
+            attributes = vars(owner.get_value({"G": frame_globals, "L": frame_locals}, {}, {}))
+            if attributes.get(name, ...) is None:
+                stack.callback(attributes.__setitem__, name, None)
+                attributes[name] = value
+        yield
+
+
+@dataclass(slots=True)
+class Session:
+    """What the patches know of the conversion that is under way."""
+
+    on_break: Callable[[Any], None]  # is given Dynamo's reason for each graph break
+    is_doomed: Callable[[CallSite], bool]  # picks the calls that are not traced into
+    faults: list[Exception] = field(default_factory=list)  # errors of our own, which Dynamo may swallow or wrap
+    presets: list[Preset] = field(default_factory=list)
+    globals_made: list[str] = field(default_factory=list)  # the names that Dynamo adds to the frame's globals
+
+
+def session() -> Session:
+    return _sessions[-1]
+
+
+def patch(*targets: str) -> Callable[[_Replacement], _Replacement]:
+    """The function runs in place of each target, a name below `torch._dynamo`, and is given the original first."""
+
+    def register(replacement: _Replacement) -> _Replacement:
+        _patches.extend((target, replacement) for target in targets)
+        return replacement
+
+    return register
+
+
+def patch_if_present(*targets: str) -> Callable[[_Replacement], _Replacement]:
+    """For a patch that only saves time, whose target some versions of torch lack."""
+    return patch(*(target for target in targets if hasattr(*_owner_and_name(target))))
+
+
+def break_at(what: str) -> NoReturn:
+    """Ends the graph here. `what` completes "tracing stops at ..."."""
+    raise exc.Unsupported(OWN_BREAK + what, what)
+
+
+def translators(innermost: Any) -> Iterator[Any]:
+    """One for each Python frame that is being traced, innermost first."""
+    while innermost is not None:
+        yield innermost
+        innermost = getattr(innermost, "parent", None)
+
+
+def check_targets() -> None:
+    """Raises if this version of torch has moved one."""
+    for target, _ in _patches:
+        getattr(*_owner_and_name(target))
+
+
+@contextlib.contextmanager
+def patched(shared: Session) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        _sessions.append(shared)
+        stack.callback(_sessions.pop)
+        for target, replacement in _patches:
+            owner, name = _owner_and_name(target)
+            stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), replacement, shared)))
+        yield
+
+
+def _owner_and_name(target: str) -> tuple[object, str]:
+    path, _, name = target.rpartition(".")
+    return _resolve(path), name
+
+
+@functools.cache
+def _resolve(path: str) -> object:
+    return pkgutil.resolve_name(f"torch._dynamo.{path}")
+
+
+def _around(plain: Callable[..., Any], replacement: Callable[..., Any], shared: Session) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:  # unlike a partial, this binds as a method
+        try:
+            return replacement(plain, *args, **kwargs)
+        except exc.TorchDynamoException:
+            raise
+        except Exception as error:
+            *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+            if innermost.f_code.co_filename.startswith(_OWN_FOLDER) and not isinstance(error, RecursionError):
+                shared.faults.append(error)
+            raise
+
+    return call

@@ -1,0 +1,1 @@
+"""Turns what a step did into the plain data of `ortlab._step`."""

@@ -1,0 +1,79 @@
+"""Times each ONNX node with ORT's profiler, on made-up inputs of the real shapes."""
+
+import itertools
+import json
+import tempfile
+import timeit
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ortlab._engine.partition.masks import draw_cheap_mask, draw_mask
+from ortlab._engine.recompute.stash import Rebuilt
+from ortlab._engine.run.runner import Runner
+from ortlab._engine.run.variant import Variant
+
+_RUNS = 4
+_SUFFIX = "_kernel_time"
+
+
+def time_nodes(
+    variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast: bool, skips: bool
+) -> dict[tuple[str, str], float]:
+    """The least time of each node, by pass and name. Drawing a dropout mask counts at the node that reads it.
+
+    With `skips`, backward is the graph that skips rows, though in made-up gradients it finds none.
+    """
+    sized, generator = variant.sized(sizes), torch.Generator().manual_seed(0)
+
+    def made_up(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if dtype.is_floating_point:
+            return torch.rand(shape, generator=generator, dtype=dtype, device="cpu") * 0.2 - 0.1
+        return torch.full(shape, dtype in (torch.bool, torch.uint8), dtype=dtype, device="cpu")  # 0 is a safe index
+
+    inputs = [
+        made_up(shape, meta.dtype) for shape, meta in zip(sized.input_shapes, variant.fragment.inputs, strict=True)
+    ]
+    seed = made_up(sized.result_shape, variant.fragment.metas[-1].dtype)
+    times: dict[tuple[str, str], float] = {}
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        runner = Runner(variant, rebuilt, sized, folder)
+        for _ in range(_RUNS):
+            _, stash = runner.forward(inputs, sized, trusting=True)
+            if runner.receivers:
+                runner.backward(stash, seed, sized, {} if skips else None)
+        for name, pipeline in runner.pipelines.items():
+            phase = "forward" if name == "forward" else "backward"
+            times |= {(phase, node): seconds for node, seconds in pipeline.seconds.items()}
+            profiles = (Path(session.native.end_profiling()).read_text() for session in pipeline.sessions)
+            for event in itertools.chain.from_iterable(map(json.loads, profiles)):
+                if event["name"].endswith(_SUFFIX):
+                    key, seconds = (phase, event["name"].removesuffix(_SUFFIX)), event["dur"] * 1e-6
+                    times[key] = min(times.get(key, seconds), seconds)
+    for node in runner.halves.forward.nodes:
+        if (
+            node.op == "DequantizeLinear" and node.inputs[0] in variant.flow.inputs
+        ):  # a dropout mask, which PyTorch draws
+            mask = inputs[variant.flow.inputs.index(node.inputs[0])]
+            times["forward", node.name] += _time_mask(mask.shape, fast)
+    return times
+
+
+class _PrivateDraws(TorchFunctionMode):
+    """Gives this thread's draws a generator of their own. Another thread may be training from the global one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        draws = func in (torch.Tensor.bernoulli_, torch.Tensor.random_)
+        return func(*args, **(kwargs or {}) | ({"generator": self._generator} if draws else {}))
+
+
+def _time_mask(shape: torch.Size, fast: bool) -> float:
+    with _PrivateDraws():
+        draw = draw_cheap_mask if fast else draw_mask
+        return min(timeit.repeat(lambda: draw(shape, range(len(shape)), 0.1), number=1, repeat=2))

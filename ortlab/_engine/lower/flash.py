@@ -1,0 +1,128 @@
+"""Hands long attention to PyTorch's own CPU kernel, as one node of a region's graph.
+
+That kernel gives each thread a tile that stays in its cache. ORT's threads must meet after every operator on a tile,
+and take over half as long again. With a mask that is not just causal, the kernel is called for a strip of queries at a
+time, on the keys that they see. So the mask is never whole, and what it hides from a strip costs nothing.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortlab._base.torch_internals.tracing import flash_attention, flash_attention_backward
+from ortlab._ir.builder import Term
+from ortlab._ir.dims import numel, tidy
+from ortlab._ir.graph import PYTORCH, Handover, Type
+from ortlab._ir.precision import COMPUTE
+
+from .pure import MaskFormula
+
+_REASON = "PyTorch's kernel for long attention is quicker than tiles in ORT; both need memory that is linear in length"
+_STRIP = 768  # queries; with fewer, the kernel takes smaller and slower tiles
+
+
+@dataclass(frozen=True, slots=True)
+class _Kernel:
+    """Operands are [batch, heads, length, width]. Results and their gradients have length before heads."""
+
+    formula: MaskFormula
+    causal: bool
+    scale: float
+
+    def _mask_strips(self, queries: int, keys: int, masks: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+        for start in range(0, queries, _STRIP):
+            rows = slice(start, min(start + _STRIP, queries))
+            mask = self.formula([each if each.shape[2] == 1 else each[:, :, rows] for each in masks])
+            yield rows, mask.expand(-1, -1, -1, keys).view(torch.uint8)
+
+    def _is_causal(self, queries: int, keys: int, masks: Sequence[Tensor]) -> bool | None:
+        """The kernel's own `is_causal` that equals the mask, or None if neither does."""
+        if not masks:
+            return self.causal
+        if all(mask.amin() for _, mask in self._mask_strips(queries, keys, masks)):
+            return False
+        strips = self._mask_strips(queries, keys, masks)
+        return True if all(_is_triangle(mask, rows) for rows, mask in strips) else None
+
+    def _strips(
+        self, queries: int, keys: int, masks: Sequence[Tensor]
+    ) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
+        """Those that see any key: their queries, their keys, and the options for PyTorch's kernel."""
+        for rows, mask in self._mask_strips(queries, keys, masks):
+            seen = mask.amax((0, 1, 2)).nonzero()
+            if len(seen):
+                columns = slice(int(seen[0]), int(seen[-1]) + 1)
+                shown = mask[..., columns]
+                bias = None if shown.amin() else shown.to(COMPUTE).reciprocal_().neg_().add_(1)  # 0 or -inf
+                yield rows, columns, {"attn_mask": bias, "scale": self.scale}
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> list[Tensor]:
+        if (causal := self._is_causal(query.shape[2], key.shape[2], masks)) is not None:
+            return _length_first(flash_attention(query, key, value, 0.0, causal, scale=self.scale))
+        mixed, logs = _zeros_like(query), _zeros_like(query[..., 0])
+        for rows, columns, options in self._strips(query.shape[2], key.shape[2], masks):
+            operands = query[:, :, rows], key[:, :, columns], value[:, :, columns]
+            mixed[:, :, rows], logs[:, :, rows] = flash_attention(*operands, **options)
+        return _length_first([mixed, logs])
+
+    def backward(
+        self, dy: Tensor, query: Tensor, key: Tensor, value: Tensor, mixed: Tensor, logs: Tensor, *masks: Tensor
+    ) -> list[Tensor]:
+        dy, mixed, logs = _length_first([dy, mixed, logs])
+        if (causal := self._is_causal(query.shape[2], key.shape[2], masks)) is not None:
+            operands = dy, query, key, value, mixed, logs
+            return _length_first(flash_attention_backward(*operands, 0.0, causal, scale=self.scale))
+        gradients = [_zeros_like(each) for each in (query, key, value)]
+        for rows, columns, options in self._strips(query.shape[2], key.shape[2], masks):
+            places = rows, rows, columns, columns, rows, rows
+            parts = [x[:, :, at] for x, at in zip((dy, query, key, value, mixed, logs), places, strict=True)]
+            shares = flash_attention_backward(*parts, 0.0, False, **options)
+            for gradient, at, share in zip(gradients, places[1:4], shares, strict=True):
+                gradient[:, :, at] += share
+        return _length_first(gradients)
+
+
+def _is_triangle(mask: Tensor, rows: slice) -> bool:
+    before, block, after = mask.tensor_split([rows.start, rows.stop], -1)
+    triangle = block.new_ones(rows.stop - rows.start, block.shape[-1]).tril_()
+    is_edged = (not before.numel() or before.amin()) and not (after.numel() and after.amax())
+    return bool(is_edged) and torch.equal(*torch.broadcast_tensors(block, triangle))
+
+
+def _length_first(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Swaps heads and length, which is the order in memory of what the kernel returns."""
+    return [each.transpose(1, 2) for each in tensors]
+
+
+def _zeros_like(x: Tensor) -> Tensor:
+    return x.new_zeros(x.transpose(1, 2).shape).transpose(1, 2)
+
+
+def _result_type(x: Term) -> Type:
+    return Type(COMPUTE, (x.shape[0], x.shape[2], x.shape[1], x.shape[3]))
+
+
+def handed_over(
+    query: Term, key: Term, value: Term, masks: Sequence[Term], formula: MaskFormula, causal: bool, scale: float
+) -> Term:
+    """Every tensor has four axes. The result is [batch, length, heads, width]."""
+    g, kernel, operands = query.g, _Kernel(formula, causal, scale), (query, key, value)
+    product = tidy(2 * numel(query.shape) * key.shape[2])
+    results = [_result_type(query), Type(COMPUTE, _result_type(query).shape[:3])]
+    forward = Handover(kernel.forward, 2 * product, _REASON)
+    mixed, logs = g.multi("Attention", [*operands, *masks], results, PYTORCH, kernel=forward)
+
+    @functools.cache
+    def gradients(dy: Term) -> list[Term]:
+        inputs, backward = [dy, *operands, mixed, logs, *masks], Handover(kernel.backward, 5 * product, _REASON)
+        found = g.multi("AttentionBackward", inputs, list(map(_result_type, operands)), PYTORCH, kernel=backward)
+        return [each.swap(1, 2) for each in found]
+
+    def through(at: int) -> Any:
+        return lambda dy: gradients(dy)[at]
+
+    return mixed.with_gradient(*((operand, through(at)) for at, operand in enumerate(operands)))

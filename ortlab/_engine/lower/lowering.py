@@ -1,0 +1,78 @@
+"""Applies the allowlist to a fragment."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ortlab._ir.builder import Builder, Term
+from ortlab._ir.fragment import Call, Fragment, Meta, Slot, leaves
+from ortlab._ir.graph import Place, Type
+from ortlab._ir.precision import INPUT_TYPES, RESULT_TYPES, computed_in
+from ortlab._ir.regime import Regime
+
+from . import half, rules  # noqa: F401  (`rules` fills the table)
+from .reasons import why_unlisted, wrong_dtype
+from .table import RULES, IndexRange, Unsupported, require
+
+MAX_RANK = 8
+
+
+@dataclass
+class Lowered:
+    """The graph's outputs are the result, the new values of `updated`, and then the doubts."""
+
+    builder: Builder
+    slots: list[str]  # the ONNX value of each slot, in the dtype that it is computed in
+    updated: list[int]  # inputs that the fragment overwrites, such as running statistics
+
+
+def lower_call(g: Builder, target: Any, args: Sequence[Any], result: Meta) -> Term:
+    g.result = Type(computed_in(result.dtype), result.shape)
+    term = RULES[target].lower(g, *args).cast(computed_in(result.dtype))
+    pairs = zip(term.shape, result.shape, strict=False)
+    if term.rank != len(result.shape) or any(a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int)):
+        raise Unsupported(f"ONNX would give shape {list(term.shape)} for {list(result.shape)}")
+    return term
+
+
+def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowered:
+    """`wanted` are the inputs that need a gradient."""
+    g = Builder(regime)
+    terms = []
+    for index, meta in enumerate(fragment.inputs):
+        g.place = Place(next(at for at, call in enumerate(fragment.calls) if Slot(index) in call.slots))
+        terms.append(half.widened_input(g, f"input_{index}", meta))
+    g.trainable.update(terms[index].name for index in wanted)
+    rounded = half.rounded_slots(fragment)
+    for index, call in enumerate(fragment.calls):
+        g.place = Place(index)
+        term = lower_call(g, call.target, half.operands_of(call, terms, fragment.metas), call.meta)
+        terms.append(term.rounded(call.meta.dtype) if len(terms) in rounded else term)
+    slots = [term.name for term in terms]
+    # The result gets a node of its own, since it may be an input, a constant, or used by other nodes.
+    g.graph.outputs = [terms[-1].apply("Identity").name, *g.updates.values(), *g.doubts]
+    return Lowered(g, slots, [slots.index(name) for name in g.updates])
+
+
+def refusal(call: Call, metas: Sequence[Meta]) -> str:
+    """Why the call must stay in PyTorch, or "" if ORT can run it. `metas` describes the slots."""
+    inputs = {slot.index: metas[slot.index] for slot in call.slots}
+    try:
+        require(call.target in RULES, why_unlisted(call.target))
+        for meta in *inputs.values(), call.meta:
+            allowed = RESULT_TYPES if meta is call.meta else INPUT_TYPES
+            require(meta.dtype in allowed, wrong_dtype(meta.dtype))
+            require(0 not in meta.shape, "ORT's kernels can crash on empty tensors")
+            require(len(meta.shape) <= MAX_RANK, f"it has more than {MAX_RANK} dimensions")
+        require(not leaves(call.args, complex), "ORT has no complex numbers")
+        g = Builder()
+        terms = {index: half.widened_input(g, f"input_{index}", meta) for index, meta in inputs.items()}
+        lower_call(g, call.target, half.operands_of(call, terms, metas), call.meta)
+    except Unsupported as reason:
+        return str(reason)
+    return ""
+
+
+def index_ranges(target: Any, args: Sequence[Any]) -> Sequence[IndexRange]:
+    ranges = RULES[target].ranges
+    return ranges(*args) if ranges else ()

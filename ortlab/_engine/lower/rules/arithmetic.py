@@ -1,0 +1,234 @@
+"""Elementwise arithmetic, comparison and selection."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from ortlab._base.torch_internals.tracing import private_autograd
+from ortlab._engine.lower.table import require, rule
+from ortlab._ir.builder import Builder, Term
+
+from . import exact
+from .exact import clip
+
+FLOAT = torch.float32
+
+
+def _operands(g: Builder, *values: Any) -> list[Term]:
+    require(g.result.dtype != torch.bool, "ORT has no arithmetic on booleans")
+    return [g.lift(value, g.result.dtype) for value in values]
+
+
+@rule("add.Tensor", "add.Scalar")
+def add(g: Builder, x: Any, y: Any, alpha: Any) -> Term:
+    a, b = _operands(g, x, y)
+    return a + (b if alpha == 1 else b * alpha)
+
+
+@rule("sub.Tensor", "sub.Scalar")
+def sub(g: Builder, x: Any, y: Any, alpha: Any) -> Term:
+    a, b = _operands(g, x, y)
+    return a - (b if alpha == 1 else b * alpha)
+
+
+@rule("rsub.Scalar", "rsub.Tensor")
+def rsub(g: Builder, x: Any, y: Any, alpha: Any) -> Term:
+    return sub(g, y, x, alpha)
+
+
+@rule("mul.Tensor", "mul.Scalar")
+def mul(g: Builder, x: Any, y: Any) -> Term:
+    a, b = g.lift(x, g.result.dtype), g.lift(y, g.result.dtype)
+    return a & b if g.result.dtype == torch.bool else a * b
+
+
+def divide(a: Term, b: Term) -> Term:
+    """ORT's rule squares the divisor, which overflows long before PyTorch's does."""
+    if b.name in a.g.graph.constants:
+        return a / b
+    return (a / b).with_gradient(
+        (a, lambda dy: (dy / b).sum_to(a.shape)), (b, lambda dy: -(dy * (a / b / b)).sum_to(b.shape))
+    )
+
+
+@rule("div.Tensor", "div.Scalar")
+def div(g: Builder, x: Any, y: Any) -> Term:
+    return divide(*_operands(g, x, y))
+
+
+def _integer_divisor(g: Builder, y: Any) -> None:
+    require(g.result.dtype == torch.int64 and isinstance(y, int) and y > 0, "ORT can crash in this kind of division")
+
+
+@rule("remainder.Scalar")
+def remainder(g: Builder, x: Term, y: Any) -> Term:
+    _integer_divisor(g, y)
+    return g.op("Mod", *_operands(g, x, y))
+
+
+@rule("floor_divide", "floor_divide.Scalar")
+def floor_divide(g: Builder, x: Term, y: Any) -> Term:
+    return (g.lift(x, g.result.dtype) - remainder(g, x, y)) / y
+
+
+@rule("div.Tensor_mode", "div.Scalar_mode")
+def div_with_mode(g: Builder, x: Term, y: Any, mode: str | None) -> Term:
+    require(mode != "trunc", "ORT can crash in this kind of division")
+    return floor_divide(g, x, y) if mode else div(g, x, y)
+
+
+@rule("pow.Tensor_Scalar")
+def power(g: Builder, x: Term, exponent: Any) -> Term:
+    (x,) = _operands(g, x)
+    require(isinstance(exponent, int | float) and exponent != 0, "ORT's gradient for this exponent can be NaN")
+    if exponent in (1, 2, 3):
+        return x if exponent == 1 else x * x if exponent == 2 else x * x * x
+    require(x.dtype == FLOAT, "ORT's integer powers are inexact")
+    if exponent in (0.5, -0.5):
+        return sqrt(g, x) if exponent > 0 else rsqrt(g, x)
+    return g.op("Pow", x, g.lift(exponent, FLOAT))
+
+
+@rule("pow.Scalar")
+def exponential(g: Builder, base: Any, x: Term) -> Term:
+    require(g.result.dtype == FLOAT and isinstance(base, int | float) and base > 0, "its base is not a positive number")
+    y = g.op("Pow", g.lift(base, FLOAT), x.cast(FLOAT))
+    return y.with_gradient((x, lambda dy: dy * (y * math.log(base))))
+
+
+@rule("square")
+def square(g: Builder, x: Term) -> Term:
+    return power(g, x, 2)
+
+
+@rule("sqrt")
+def sqrt(g: Builder, x: Term) -> Term:
+    x = x.cast(FLOAT)
+    y = exact.sqrt(x)
+    return y.with_gradient((x, lambda dy: dy / (y * 2)))
+
+
+@rule("rsqrt")
+def rsqrt(g: Builder, x: Term) -> Term:
+    x = x.cast(FLOAT)
+    y = exact.sqrt(x).apply("Reciprocal")
+    return y.with_gradient((x, lambda dy: dy * -0.5 * (y * y * y)))
+
+
+def log1p(x: Term) -> Term:
+    """For finite x above -1: the second part restores what rounding 1 + x lost."""
+    rounded = x + 1
+    return rounded.apply("Log") - (rounded - 1 - x) / rounded
+
+
+def _unary(op: str) -> Callable[[Builder, Term], Term]:
+    return lambda g, x: _operands(g, x)[0].apply(op)
+
+
+for _op in "Neg", "Abs", "Exp", "Reciprocal", "Sin", "Sigmoid":
+    rule(_op.lower())(_unary(_op))
+
+
+def _comparison(compare: Callable[[Term, Term], Term]) -> Callable[[Builder, Term, Any], Term]:
+    def lower(g: Builder, x: Term, y: Any) -> Term:
+        floats = any(isinstance(each, float) or getattr(each, "dtype", None) == FLOAT for each in (x, y))
+        require(floats or x.dtype in (torch.int64, torch.bool), f"ORT would compare {x.dtype} differently")
+        return compare(*(g.lift(each, FLOAT if floats else torch.int64) for each in (x, y)))
+
+    return lower
+
+
+for _name, _compare in {
+    "eq": lambda a, b: a.equals(b),
+    "ne": lambda a, b: ~a.equals(b),
+    "lt": lambda a, b: a < b,
+    "le": lambda a, b: a <= b,
+    "gt": lambda a, b: a > b,
+    "ge": lambda a, b: a >= b,
+}.items():
+    rule(f"{_name}.Tensor", f"{_name}.Scalar")(_comparison(_compare))
+
+
+def _logical(op: str) -> Callable[..., Term]:
+    def lower(g: Builder, *values: Any) -> Term:
+        require(g.result.dtype == torch.bool, "it works on the bits of integers")
+        return g.op(op, *(g.lift(value, torch.bool) for value in values))
+
+    return lower
+
+
+for _op in "And", "Or", "Xor":
+    _name = _op.lower()
+    rule(f"logical_{_name}", f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(_logical(_op))
+rule("logical_not", "bitwise_not")(_logical("Not"))
+
+
+@rule("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
+def where(g: Builder, condition: Term, chosen: Any, other: Any) -> Term:
+    require(condition.dtype == torch.bool, "its condition is not boolean")
+    return g.where(condition, chosen, other, g.result.dtype)
+
+
+@rule("masked_fill.Scalar", "masked_fill.Tensor")
+def masked_fill(g: Builder, x: Term, mask: Term, value: Any) -> Term:
+    overflows = isinstance(value, float) and math.isfinite(value) and abs(value) > torch.finfo(FLOAT).max
+    require(not overflows and (x.dtype == FLOAT or not isinstance(value, float)), "its value does not fit the dtype")
+    return where(g, mask, value, x)
+
+
+@functools.cache
+def _gradient_passes_at_bound() -> bool:
+    """Releases of PyTorch differ in this."""
+    with private_autograd():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+
+@rule("clamp")
+def clamp(g: Builder, x: Term, low: Any, high: Any) -> Term:
+    (x,) = _operands(g, x)
+    bounds = [bound for bound in (low, high) if bound is not None]
+    if not any(isinstance(bound, sympy.Expr) for bound in bounds):
+        require(not any(map(math.isnan, bounds)), "a bound is NaN")
+
+    def gradient(dy: Term) -> Term:
+        below = operator.le if _gradient_passes_at_bound() else operator.lt
+        pairs = [
+            (g.lift(a, FLOAT), g.lift(b, FLOAT)) for a, b in ((low, x), (x, high)) if a is not None and b is not None
+        ]
+        return g.where(functools.reduce(operator.and_, (below(*pair) for pair in pairs)), dy, 0)
+
+    return clip(x, low, high).with_gradient((x, gradient))
+
+
+@rule("clamp_min")
+def clamp_min(g: Builder, x: Term, low: Any) -> Term:
+    return clamp(g, x, low, None)
+
+
+@rule("clamp_max")
+def clamp_max(g: Builder, x: Term, high: Any) -> Term:
+    return clamp(g, x, None, high)
+
+
+def _extreme(wins: Callable[[Term, Term], Term]) -> Callable[[Builder, Term, Term], Term]:
+    def lower(g: Builder, x: Term, y: Term) -> Term:
+        a, b = _operands(g, x, y)
+        if a.dtype != FLOAT:
+            return g.where(wins(a, b), a, b, a.dtype)
+
+        def gradient(own: Term, other: Term) -> Callable[[Term], Term]:
+            return lambda dy: g.where(wins(other, own), 0, g.where(a.equals(b), dy * 0.5, dy)).sum_to(own.shape)
+
+        return g.where(wins(a, b) | a.apply("IsNaN"), a, b).with_gradient((a, gradient(a, b)), (b, gradient(b, a)))
+
+    return lower
+
+
+rule("maximum")(_extreme(lambda a, b: a > b))
+rule("minimum")(_extreme(lambda a, b: a < b))

@@ -1,0 +1,116 @@
+"""Scaled dot-product attention: written out where it is short, and in tiles or by PyTorch where it is long."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ortlab._engine.lower import pure
+from ortlab._engine.lower.flash import handed_over
+from ortlab._engine.lower.table import RULES, require, rule
+from ortlab._engine.lower.tiles import Mask, TiledAttention
+from ortlab._ir.builder import Builder, Term
+from ortlab._ir.dims import Dim, Shape, broadcast, numel
+from ortlab._ir.fragment import Slot, substitute
+from ortlab._ir.graph import Type
+from ortlab._ir.precision import COMPUTE
+
+from .activations import dropout
+
+# Up to either of these, the weights are no larger than a few activations, and keeping them is quicker.
+_FEW_QUERIES, _FEW_KEYS = 64, 256
+
+
+def _share_heads(x: Term, heads: int) -> Term:
+    *batch, own, length, width = x.shape
+    if own == heads:
+        return x
+    require(isinstance(own, int) and isinstance(heads, int), "its number of heads changes between calls")
+    repeated = x.reshape(*batch, own, 1, length, width).expand((*batch, own, heads // own, length, width))
+    return repeated.reshape(*batch, heads, length, width)
+
+
+def _combined(formula: pure.MaskFormula, parts: Sequence[Term]) -> Term:
+    g, terms = parts[0].g, list(parts)
+    result = g.result
+    for call in formula.calls:
+        g.result = Type(call.meta.dtype, broadcast(*(terms[slot.index].shape for slot in call.slots)))
+        arguments = substitute(call.args, Slot, lambda slot: terms[slot.index])
+        terms.append(RULES[call.target].lower(g, *arguments).cast(call.meta.dtype))
+    g.result = result
+    return terms[-1]
+
+
+def _written_out(
+    query: Term, key: Term, value: Term, mask: Term | None, keep: Term | None, p: float, causal: bool, scale: float
+) -> Term:
+    g, alive = query.g, None
+    scores = g.op("MatMul", query, key.swap(-1, -2)) * scale
+    if causal:
+        blocked = g.full(scores.shape[-2:], -math.inf)
+        scores = scores + g.op("Trilu", blocked, g.lift(1, torch.int64), upper=1)
+    elif mask:
+        mask = g.where(mask, 0, -math.inf) if mask.dtype == torch.bool else mask
+        alive = ~mask.reduce("ReduceMax", [-1]).equals(-math.inf)  # a row that sees nothing gives zeros
+        scores = scores + g.where(alive, mask, 0)
+    weights = scores.apply("Softmax", axis=-1)
+    mixed = g.op("MatMul", dropout(g, weights, keep, p) if keep else weights, value)
+    return mixed * alive.cast(COMPUTE) if alive else mixed
+
+
+def _with_four_axes(x: Term, batch: Shape, may_broadcast: bool = False) -> Term:
+    """`batch` has two axes or more; all but its last become one."""
+    shape = (1,) * (len(batch) + 2 - x.rank) + x.shape
+    samples = shape[:-3] if may_broadcast and numel(shape[:-3]) == 1 else batch[:-1]
+    full = (*samples, shape[-3] if may_broadcast else batch[-1], *shape[-2:])
+    return x.reshape(*shape).expand(full).reshape(numel(samples), *full[-3:])
+
+
+def _causal_mask(g: Builder, queries: Dim, keys: Dim) -> Mask:
+    places = g.arange(queries).reshape(1, 1, queries, 1), g.arange(keys).reshape(1, 1, 1, keys)
+    return Mask([each.cast(torch.int32) for each in places], lambda parts: parts[0] >= parts[1])
+
+
+@rule(pure.attention)
+def attention(
+    g: Builder,
+    query: Term,
+    key: Term,
+    value: Term,
+    masks: Sequence[Term],
+    formula: pure.MaskFormula,
+    keep: Term | None,
+    p: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Term:
+    require(not (causal and masks), "it has both a mask and is_causal")
+    if grouped:
+        key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
+    queries, keys, width = query.shape[-2], key.shape[-2], query.shape[-1]
+    if scale is None and not isinstance(width, int):
+        query, scale = query / g.lift(width, COMPUTE).apply("Sqrt"), 1.0
+    scale = 1 / math.sqrt(width) if scale is None else float(scale)
+    is_learned = any(mask.name in g.trainable for mask in masks)  # its gradient is as large as the weights
+    if is_learned or not (g.regime.exceeds(keys, _FEW_KEYS) and g.regime.exceeds(queries, _FEW_QUERIES)):
+        mixed = _written_out(query, key, value, _combined(formula, masks) if masks else None, keep, p, causal, scale)
+        doubted = [mixed]
+    else:
+        batch = broadcast((1, 1), g.result.shape[:-2])
+        query, key, value = (_with_four_axes(each, batch) for each in (query, key, value))
+        parts = [_with_four_axes(each, batch, may_broadcast=True) for each in masks]
+        is_additive = bool(masks) and not formula.calls and masks[0].dtype != torch.bool
+        if keep or is_additive or value.shape[3] != width or g.regime.is_strict():
+            mask = _causal_mask(g, queries, keys) if causal else Mask(parts, functools.partial(_combined, formula))
+            keep = keep and _with_four_axes(keep, batch)
+            rows = TiledAttention(query, key, value, mask if mask.parts else None, keep, 1 / (1 - p), scale).lower()
+            doubted = [rows, key, value]  # in PyTorch, even a hidden NaN spreads
+        else:
+            rows = handed_over(query, key, value, parts, formula, causal, scale)
+            doubted = [query, key, value] if masks else []
+        mixed = rows.swap(1, 2).reshape(*g.result.shape)
+    # Where infinite operands leave a row with only -inf, PyTorch gives zeros.
+    g.doubts += [each.reduce("ReduceSum", range(each.rank)).name for each in doubted]
+    return mixed

@@ -1,0 +1,147 @@
+"""Convolutions, and their gradients written as forward convolutions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ortlab._engine.lower.table import per_axis, require, rule
+from ortlab._ir.builder import Builder, Term
+from ortlab._ir.dims import Shape, is_static, numel, tidy
+from ortlab._ir.graph import MICROSOFT
+
+from .layout import flipped
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    strides: list[int]
+    before: list[int]
+    after: list[int]
+    dilations: list[int]
+    groups: int
+
+    @classmethod
+    def of(cls, rank: int, strides: Any, padding: Any, dilations: Any, groups: int) -> "Window":
+        require(isinstance(groups, int), "its number of groups changes between calls")
+        padding = per_axis(padding, rank)
+        return cls(per_axis(strides, rank), padding, padding, per_axis(dilations, rank), groups)
+
+    @classmethod
+    def from_attributes(cls, attributes: dict[str, Any]) -> "Window":
+        rank, pads = len(attributes["strides"]), attributes["pads"]
+        return cls(attributes["strides"], pads[:rank], pads[rank:], attributes["dilations"], attributes["group"])
+
+    def attributes(self) -> dict[str, Any]:
+        pads = self.before + self.after
+        return {"strides": self.strides, "pads": pads, "dilations": self.dilations, "group": self.groups}
+
+    def spans(self, kernel: Shape) -> list[Any]:
+        return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, self.dilations, strict=True)]
+
+
+def convolve(x: Term, weight: Term, bias: Term | None, window: Window, sizes: Shape | None = None) -> Term:
+    if sizes is None:
+        parts = zip(
+            x.shape[2:], window.before, window.after, window.spans(weight.shape[2:]), window.strides, strict=True
+        )
+        sizes = tuple((size + before + after - span) // stride + 1 for size, before, after, span, stride in parts)
+    inputs = [x, weight, *([bias] if bias else [])]
+    return x.g.op("Conv", *inputs, shape=(x.shape[0], weight.shape[0], *sizes), **window.attributes())
+
+
+def input_gradient(dy: Term, weight: Term, window: Window, shape: Shape) -> Term:
+    """Also the forward pass of a transposed convolution."""
+    g, kernel, groups = dy.g, weight.shape[2:], window.groups
+    spans, rank = window.spans(kernel), len(kernel)
+    before, after = (
+        [span - 1 - pad for span, pad in zip(spans, side, strict=True)] for side in (window.before, window.after)
+    )
+    if set(window.strides) == {1} and min(before + after) >= 0:
+        mirrored = flipped(weight, range(2, weight.rank))
+        if groups == 1:
+            mirrored = mirrored.swap(0, 1)
+        else:
+            grouped = mirrored.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+            mirrored = grouped.swap(1, 2).reshape(shape[1], weight.shape[0] // groups, *kernel)
+        return convolve(dy, mirrored, None, Window([1] * rank, before, after, window.dilations, groups), shape[2:])
+    reach = [(size - 1) * stride + span for size, stride, span in zip(dy.shape[2:], window.strides, spans, strict=True)]
+    unpadded = Window(window.strides, [0] * rank, [0] * rank, window.dilations, groups)
+    dx = g.op("ConvTranspose", dy, weight, shape=(*shape[:2], *reach), **unpadded.attributes())
+    # The last window may end before the input does.
+    missing = [tidy(start + size - got) for start, size, got in zip(window.before, shape[2:], reach, strict=True)]
+    dx = dx.pad(
+        [0] * rank,
+        [
+            max(gap, 0) if isinstance(gap, int) else 2 * stride + span
+            for gap, stride, span in zip(missing, window.strides, spans, strict=True)
+        ],
+    )
+    for axis, start in enumerate(window.before, 2):
+        dx = dx.narrow(axis, start, shape[axis])
+    return dx
+
+
+def weight_gradient(dy: Term, x: Term, window: Window, shape: Shape) -> Term:
+    """Convolves the input with the gradient, the batch taking the place of the channels."""
+    groups, rank, batch = window.groups, x.rank - 2, x.shape[0]
+    area = numel(dy.shape[2:])
+    is_pointwise = groups == 1 and numel(shape[2:]) == 1 and x.shape[2:] == dy.shape[2:] and set(window.strides) == {1}
+    if is_pointwise and is_static([area, *shape]) and area >= min(shape[:2]):  # one product an image is then small
+        rows, columns = (each.reshape(*each.shape[:2], area) for each in (dy, x))
+        return x.g.op("FusedMatMul", rows, columns, domain=MICROSOFT, transB=1).sum([0]).reshape(*shape)
+    x = x.pad(window.before, window.after)
+    for axis, (span, stride) in enumerate(zip(window.spans(shape[2:]), window.strides, strict=True), 2):
+        x = x.narrow(axis, 0, tidy((dy.shape[axis] - 1) * stride + span) if stride > 1 else x.shape[axis])
+    spatial = x.shape[2:]
+    images = x.reshape(batch, groups, shape[1], *spatial).swap(0, 2).reshape(shape[1], groups * batch, *spatial)
+    sliding = Window(window.dilations, [0] * rank, [0] * rank, window.strides, groups)
+    dw = convolve(images, dy.swap(0, 1), None, sliding, shape[2:])
+    return dw.swap(0, 1).reshape(*shape)
+
+
+def bias_gradient(dy: Term) -> Term:
+    return dy.sum(range(2, dy.rank)).sum([0]).reshape(dy.shape[1])
+
+
+def _batched(g: Builder, x: Term, weight: Term) -> tuple[Term, Shape]:
+    require(x.dtype == torch.float32, "ORT's convolutions are for floats")
+    require(is_static(weight.shape[2:]), "the size of its kernel changes between calls")
+    lead = (1,) * (weight.rank - x.rank)
+    return x.reshape(*lead, *x.shape), lead + g.result.shape
+
+
+@rule("conv1d", "conv2d", "conv3d", "conv1d.padding", "conv2d.padding", "conv3d.padding")
+def convolution(
+    g: Builder,
+    x: Term,
+    weight: Term,
+    bias: Any,
+    strides: Any,
+    padding: Sequence[int] | str,
+    dilations: Any,
+    groups: int,
+) -> Term:
+    x, shape = _batched(g, x, weight)
+    window = Window.of(x.rank - 2, strides, [0] if isinstance(padding, str) else padding, dilations, groups)
+    if padding == "same":
+        spans = window.spans(weight.shape[2:])
+        before, after = [(span - 1) // 2 for span in spans], [span // 2 for span in spans]
+        window = Window(window.strides, before, after, window.dilations, groups)
+    return convolve(x, weight, bias, window, shape[2:]).reshape(*g.result.shape)
+
+
+@rule("conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input")
+def transposed_convolution(
+    g: Builder, x: Term, weight: Term, bias: Any, strides: Any, padding: Any, extra: Any, groups: int, dilations: Any
+) -> Term:
+    x, shape = _batched(g, x, weight)
+    window = Window.of(x.rank - 2, strides, padding, dilations, groups)
+    fits = all(more < stride for more, stride in zip(per_axis(extra, x.rank - 2), window.strides, strict=True))
+    require(fits, "its output_padding is not smaller than its stride")
+    y = input_gradient(x, weight, window, shape).with_gradient(
+        (x, lambda dy: convolve(dy, weight, None, window, x.shape[2:])),
+        (weight, lambda dy: weight_gradient(x, dy, window, weight.shape)),
+    )
+    return (y + bias.reshape(shape[1], *[1] * (x.rank - 2)) if bias else y).reshape(*g.result.shape)

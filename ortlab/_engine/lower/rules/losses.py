@@ -1,0 +1,191 @@
+"""Loss functions."""
+
+from typing import Any
+
+import torch
+
+from ortlab._engine.lower.strips import cross_entropy_in_strips
+from ortlab._engine.lower.table import IndexRange, require, rule
+from ortlab._ir.builder import Builder, Term
+from ortlab._ir.dims import Dim, numel, replaced, tidy
+from ortlab._ir.graph import Type
+from ortlab._ir.precision import COMPUTE
+
+from . import exact
+from .activations import along_last_axis, log_sigmoid
+from .arithmetic import clip, divide, log1p
+
+NONE, MEAN, SUM = range(3)
+_FEW_CLASSES = 256  # up to which a second copy of the logits is no larger than an activation
+_LONGEST_SHIFT = 8
+
+
+def _reduce(losses: Term, reduction: int) -> Term:
+    if reduction == NONE:
+        return losses
+    return (losses.mean if reduction == MEAN else losses.sum)(range(losses.rank)).reshape()
+
+
+def _classes_last(scores: Term) -> Term:
+    """One row a sample."""
+    if scores.rank > 2:
+        scores = scores.permute(0, *range(2, scores.rank), 1)
+    return scores.reshape(numel(scores.shape[:-1]), scores.shape[-1])
+
+
+def _label_range(scores: Any, target: Any, weight: Any, reduction: int, ignored: int, *_: Any) -> list[IndexRange]:
+    if target.dtype.is_floating_point:
+        return []
+    return [IndexRange(target, 0, scores.shape[len(scores.shape) > 1], ignored)]
+
+
+class _Labels:
+    """Labels in which the ignored ones point at class 0, where every kernel can read them."""
+
+    def __init__(self, target: Term, weight: Term | None, ignored: int) -> None:
+        require(target.dtype == torch.int64, "its labels are not int64")
+        g, flat = target.g, target.reshape(numel(target.shape))
+        self.skipped = flat.equals(ignored)
+        self.safe = g.where(self.skipped, 0, flat, torch.int64)
+        self.weight = weight and g.op("Gather", weight.detach(), self.safe, shape=flat.shape)
+
+    def weigh(self, losses: Term) -> Term:
+        return losses * self.weight if self.weight else losses
+
+    def reduce(self, losses: Term, reduction: int) -> Term:
+        g = losses.g
+        losses = g.where(self.skipped, 0, losses)
+        if reduction == NONE:
+            return losses.reshape(*g.result.shape)
+        total = losses.sum([0])
+        return (
+            divide(total, g.where(self.skipped, 0, self.weight or 1).sum([0])) if reduction == MEAN else total
+        ).reshape()
+
+
+@rule("nll_loss", "nll_loss_nd", ranges=_label_range)
+def nll_loss(g: Builder, scores: Term, target: Term, weight: Term | None, reduction: int, ignored: int) -> Term:
+    labels = _Labels(target, weight, ignored)
+    column = labels.safe.reshape(*labels.safe.shape, 1)
+    picked = g.op("GatherElements", _classes_last(scores), column, axis=1, shape=column.shape)
+    return labels.reduce(labels.weigh(-picked.reshape(*labels.safe.shape)), reduction)
+
+
+def _before_shift(rows: Term) -> tuple[Term, int, Dim, Dim] | None:
+    """If the rows are a slice like `logits[:, :-1]`: the whole logits, and the slice's axis, start and length."""
+    g, name, producers = rows.g, rows.name, rows.g.graph.producers()
+    while (node := producers.get(name)) and node.op == "Reshape":
+        name = node.inputs[0]
+    if node is None or node.op != "Slice":
+        return None
+    whole, part = g.term(node.inputs[0]), g.term(name)
+    (start, *_), _, (axis, *others), steps = (g.graph.known[each] for each in node.inputs[1:])
+    dropped = tidy(whole.shape[axis] - part.shape[axis])
+    is_shift = not others and steps == (1,) and isinstance(dropped, int) and dropped <= _LONGEST_SHIFT
+    keeps_classes = axis < whole.rank - 1 and whole.shape[-1] == rows.shape[1]
+    return (whole, axis, start, part.shape[axis]) if is_shift and keeps_classes else None
+
+
+def _in_strips(rows: Term, labels: _Labels, weight: Term | None, smoothing: float) -> Term:
+    g, classes = rows.g, rows.shape[1]
+    own = labels.weigh(g.full(labels.safe.shape, 1 - smoothing))
+    spread = (weight.detach() if weight else g.full([classes], 1)) * smoothing / classes if smoothing else None
+    shift = _before_shift(rows)
+    if shift is None:
+        return cross_entropy_in_strips(rows, labels.safe, own, spread)
+    # The slice would be a second copy, so every position gets a loss, and the slice is taken from those.
+    whole, axis, start, length = shift
+    places, none = whole.shape[:-1], (0,) * (whole.rank - 1)
+    kept = replaced(places, axis, length)
+    around = replaced(none, axis, start), replaced(none, axis, places[axis] - length - start)
+    safe, own = (each.reshape(*kept).pad(*around).reshape(numel(places)) for each in (labels.safe, own))
+    losses = cross_entropy_in_strips(whole.reshape(numel(places), classes), safe, own, spread)
+    return losses.reshape(*places).narrow(axis, start, length).reshape(rows.shape[0])
+
+
+@rule("cross_entropy_loss", ranges=_label_range)
+def cross_entropy(
+    g: Builder, logits: Term, target: Term, weight: Term | None, reduction: int, ignored: int, smoothing: float
+) -> Term:
+    rows = _classes_last(logits)
+    require(0 <= smoothing <= 1, "its label_smoothing is out of range")
+    if target.dtype == COMPUTE:
+        wanted = _classes_last(target)
+        wanted = wanted * (1 - smoothing) + g.lift(smoothing, COMPUTE) / rows.shape[1] if smoothing else wanted
+        terms = along_last_axis("LogSoftmax", rows, -1) * wanted
+        return _reduce(-(terms * weight if weight else terms).sum([1]), reduction).reshape(*g.result.shape)
+    labels = _Labels(target, weight, ignored)
+    if g.regime.exceeds(rows.shape[1], _FEW_CLASSES):
+        return labels.reduce(_in_strips(rows, labels, weight, smoothing), reduction)
+    results = [Type(COMPUTE, labels.safe.shape), Type(COMPUTE, rows.shape)]
+    losses = labels.weigh(g.multi("SoftmaxCrossEntropyLoss", [rows, labels.safe], results, reduction="none")[0])
+    if smoothing:
+        logs = along_last_axis("LogSoftmax", rows, -1)
+        uniform = (logs * weight if weight else logs).mean([1]).reshape(*losses.shape)
+        losses = losses * (1 - smoothing) - uniform * smoothing
+    return labels.reduce(losses, reduction)
+
+
+@rule("mse_loss")
+def mse_loss(g: Builder, x: Term, target: Term, reduction: int) -> Term:
+    error = x.cast(COMPUTE) - target.cast(COMPUTE)
+    return _reduce(error * error, reduction)
+
+
+@rule("l1_loss")
+def l1_loss(g: Builder, x: Term, target: Term, reduction: int) -> Term:
+    return _reduce((x.cast(COMPUTE) - target.cast(COMPUTE)).apply("Abs"), reduction)
+
+
+def _huber(x: Term, target: Term, delta: float) -> Term:
+    g, error = x.g, x.cast(COMPUTE) - target.cast(COMPUTE)
+    size = error.apply("Abs")
+    losses = g.where(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta)
+    return losses.with_gradient(
+        (error, lambda dy: dy * g.op("Clip", error, g.lift(-delta, COMPUTE), g.lift(delta, COMPUTE)))
+    )
+
+
+@rule("huber_loss")
+def huber_loss(g: Builder, x: Term, target: Term, reduction: int, delta: float) -> Term:
+    require(delta > 0, "its delta is not positive")
+    return _reduce(_huber(x, target, delta), reduction)
+
+
+@rule("smooth_l1_loss")
+def smooth_l1_loss(g: Builder, x: Term, target: Term, reduction: int, beta: float) -> Term:
+    require(beta >= 0, "its beta is negative")
+    return _reduce(_huber(x, target, beta) / beta, reduction) if beta else l1_loss(g, x, target, reduction)
+
+
+@rule("binary_cross_entropy")
+def binary_cross_entropy(g: Builder, x: Term, target: Term, weight: Term | None, reduction: int) -> Term:
+    require(all(each.dtype == COMPUTE for each in (x, target, weight) if each), "its dtypes differ")
+    require(x.shape == target.shape, "its shapes differ")
+    for each in x, target:  # PyTorch raises unless both are probabilities
+        g.doubts.append((each * (1 - each)).apply("Sqrt").reduce("ReduceSum", range(x.rank)).name)
+    logs = [clip(each, -100, None) for each in (exact.log(x), g.where(x < 1, log1p(-x), -100))]
+    losses = ((target - 1) * logs[1] - target * logs[0]).with_gradient(
+        (x, lambda dy: dy * (x - target) / clip((1 - x) * x, 1e-12, None)),
+        (target, lambda dy: dy * ((1 - x).apply("Log") - exact.log(x))),
+    )
+    return _reduce(losses * weight if weight else losses, reduction)
+
+
+@rule("binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    g: Builder, x: Term, target: Term, weight: Term | None, positive: Term | None, reduction: int
+) -> Term:
+    require(all(each.dtype == COMPUTE for each in (x, target, weight, positive) if each), "its dtypes differ")
+    logs = log_sigmoid(g, x)
+    losses = (1 - target) * x - (logs * ((positive - 1) * target + 1) if positive else logs)
+    return _reduce(losses * weight if weight else losses, reduction)
+
+
+@rule("kl_div")
+def kl_div(g: Builder, x: Term, target: Term, reduction: int, log_target: bool) -> Term:
+    if log_target:
+        return _reduce(target.apply("Exp") * (target - x), reduction)
+    logs = exact.log(target).with_gradient((target, lambda dy: dy / target))
+    entropy = g.where(target.equals(0), 0, target * logs)
+    return _reduce(entropy - target * x, reduction)

@@ -1,0 +1,33 @@
+"""The options of `wrap`, checked once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ortlab._base.errors import OrtlabError
+from ortlab._base.ort_internals import HAS_TRAINING
+from ortlab._step.plans import Spec
+
+from .recompute.spec import normalize
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    recompute: Spec
+    fast: bool
+    strict: bool
+    gradients: str | None  # None: ORT's training engine where it is installed, so that a pickle opens anywhere
+
+    @property
+    def source(self) -> str:
+        return self.gradients or ("ort" if HAS_TRAINING else "torch")
+
+
+def check_options(recompute: Any = "off", fast: Any = False, strict: Any = False, gradients: Any = None) -> Options:
+    for name, flag in ("fast", fast), ("strict", strict):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
+    if gradients not in (None, "ort", "torch"):
+        raise ValueError(f"gradients must be 'ort' or 'torch', not {gradients!r}")
+    if gradients == "ort" and not HAS_TRAINING:
+        raise OrtlabError("gradients='ort' needs ONNX Runtime's training build, and this one has no gradient builder")
+    return Options(normalize(recompute), fast, strict, gradients)

@@ -1,0 +1,78 @@
+"""A traced graph as a flat list of operators, with what each may alias or overwrite."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from ortlab._engine.recording import Origin
+from ortlab._ir.dims import Dim
+from ortlab._ir.fragment import Meta, leaves
+
+
+class Kind(Enum):
+    ORT = auto()
+    TORCH = auto()  # tensor work that is left in PyTorch, with a reason
+    GLUE = auto()  # no work to speak of: views, counters, mode switches, drawing a mask for ORT
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    is_input: bool = False
+    resident: bool = False  # a weight or a buffer, alive whether it is stashed or not
+    epoch: int = 0
+    meta: Meta | None = None  # of the tensor that it was made for
+    exposed: bool = False  # code that is not understood has seen it
+    last_write: int = -1  # position of the last operator that overwrites it
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    meta: Meta | None  # None unless it is one tensor
+    storages: tuple[Storage, ...] = ()
+    order: tuple[int, ...] | None = None  # its axes from the largest stride to the smallest, if not in sequence
+    obstacle: str = ""  # why ORT cannot read it
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        assert self.meta is not None
+        return self.meta.shape
+
+    @property
+    def dtype(self) -> Any:
+        assert self.meta is not None
+        return self.meta.dtype
+
+    @property
+    def resident(self) -> bool:
+        return bool(self.storages) and all(storage.resident for storage in self.storages)
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    kind: Kind
+    name: str
+    target: Any  # an ATen overload takes all of `args` in its schema's order; anything else is called as written
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] | None  # None for a call in the schema's order
+    result: Value
+    origin: Origin
+    epoch: int  # rises at each operator that nothing may be moved across, such as a change of grad mode
+    reason: str = ""
+    is_view: bool = False
+    writes: tuple[Storage, ...] = ()
+    flops: Dim = 0
+    is_counted: bool = True  # False if it may do far more arithmetic than `flops` says
+    operands: list[Value] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.operands = leaves([self.args, self.kwargs], Value)
+
+
+@dataclass
+class Trace:
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: Any  # nested, with Values and sizes as leaves
+    symbols: dict[Any, tuple[int, str, int]]  # symbol -> the input that gives it, "size", "stride" or "", and the axis
+    row_totals: dict[Any, Dim] = field(default_factory=dict)  # each count of needed rows -> all the rows
+    faults: dict[str, Exception] = field(default_factory=dict)  # ortlab's own errors, by the operator it was reading

@@ -1,0 +1,269 @@
+"""Reads a Dynamo graph into a Trace, deciding for each node whether ORT can run it."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from ortlab._base.torch_internals import tracing
+from ortlab._engine.lower import pure
+from ortlab._ir.dims import tidy
+from ortlab._ir.fragment import Meta, Slot, exact_key, leaves, substitute
+from ortlab._ir.precision import HALF
+
+from .examples import example_of, meta_of, obstacle_of, order_of
+from .interception import Setting, trace_call
+from .mask_formulas import fold_masks
+from .masks import draw_mask
+from .nodes import callable_of, is_traceable, name_of, origin_of
+from .numbers import as_tensor, pass_floats_as_tensors
+from .ops import Kind, Op, Storage, Trace, Value
+from .templates import CHANGING_NUMBER, Template, own_fault
+
+# Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
+_PASS_THROUGH = {"contiguous", "float", "long", "bool", "cpu", "flatten", "getitem", "pos"}
+_CONVERSIONS = {"to", "type", "type_as", "half", "bfloat16"}
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
+_FAULT = "ortlab failed while reading it, which is a fault in ortlab"
+_OPAQUE = "ortlab cannot see which operators it runs"
+_ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
+
+
+class _Reader:
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        self.module, self.nodes = module, list(module.graph.nodes)
+        self.examples = iter(examples)
+        self.fake_mode = tracing.fake_mode_of([example_of(node) for node in self.nodes])
+        self.trace = Trace([], [], None, {})
+        self.values: dict[fx.Node, Any] = {}
+        self.position = {node: at for at, node in enumerate(self.nodes)}
+        self.holders: dict[Storage, list[fx.Node]] = {}
+        self.input_storages: dict[int, Storage] = {}
+        self.templates: dict[Hashable, Template | None] = {}
+        self.epoch = 0
+        self.autocast = [torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None]
+        self.autocast_default = torch.get_autocast_dtype("cpu")
+        # The examples of these tensors show only their last shape.
+        self.reshaped = {
+            id(tensor)
+            for node in self.nodes
+            if tracing.changes_shape_in_place(name_of(node)) or node.kwargs.get("out") is not None
+            for tensor in leaves(example_of(node), torch.Tensor)
+        }
+
+    def read(self) -> Trace:
+        for node in self.nodes:
+            if node.op == "output":
+                self.trace.outputs = self.resolve(node.args[0])
+                continue
+            self.values[node] = self.placeholder(node) if node.op == "placeholder" else self.call(node)
+            for value in leaves(self.values[node], Value):
+                for storage in value.storages:
+                    self.holders.setdefault(storage, []).append(node)
+                    storage.meta = storage.meta or value.meta
+        return self.trace
+
+    def resolve(self, args: Any) -> Any:
+        return substitute(args, fx.Node, self.values.__getitem__)
+
+    def describe(self, example: Any, storages: tuple[Storage, ...]) -> Value:
+        if not isinstance(example, torch.Tensor):
+            # Whether a float stays symbolic shows only when its user is traced.
+            return Value(None, storages, obstacle="" if isinstance(example, torch.SymFloat) else CHANGING_NUMBER)
+        if obstacle := obstacle_of(example):
+            return Value(meta_of(example) if not example.is_nested else None, storages, obstacle=obstacle)
+        meta = meta_of(example)
+        if id(example) in self.reshaped:
+            return Value(meta, storages, obstacle="the shape of one of its tensors is changed in place")
+        if not self.is_known(meta.shape):
+            return Value(None, storages, obstacle="the size of one of its tensors depends on the data")
+        return Value(meta, storages, order_of(example))
+
+    def is_known(self, sizes: Any) -> bool:
+        return all(size.free_symbols <= self.trace.symbols.keys() for size in leaves(sizes, sympy.Expr))
+
+    def placeholder(self, node: fx.Node) -> Any:
+        example, real, index = example_of(node), next(self.examples), len(self.trace.inputs)
+        sources: list[tuple[Any, str, int]] = [(example, "", 0)]
+        storages: tuple[Storage, ...] = ()
+        if isinstance(example, torch.Tensor):
+            sources = [(size, "size", axis) for axis, size in enumerate(example.shape)]
+            resident = isinstance(real, torch.nn.Parameter) or "_buffers_" in node.name
+            storages = (self.input_storages.setdefault(tracing.storage_id(example), Storage(True, resident)),)
+        for size, how, axis in sources:
+            if isinstance(size, torch.SymInt) and isinstance(symbol := tracing.to_dim(size), sympy.Symbol):
+                self.trace.symbols.setdefault(symbol, (index, how, axis))
+        self.trace.inputs.append(self.describe(example, storages))
+        return self.as_size(example, self.trace.inputs[-1])
+
+    def as_size(self, example: Any, otherwise: Any) -> Any:
+        known = isinstance(example, torch.SymInt) and self.is_known(tracing.to_dim(example))
+        return tidy(tracing.to_dim(example)) if known else otherwise
+
+    def call(self, node: fx.Node) -> Any:
+        example, args = example_of(node), self.resolve(node.args)
+        if node.target is operator.getitem and isinstance(args[0], list | tuple):
+            return args[0][args[1]]
+        if name_of(node) in ("size", "getattr") and isinstance(example, torch.Size):
+            sizes = tuple(self.as_size(size, size) for size in example)
+            if not leaves(sizes, torch.SymInt) and id(example_of(node.all_input_nodes[0])) not in self.reshaped:
+                return sizes
+        if (size := self.as_size(example, None)) is not None and not self.reshaped:
+            return size
+        if node.target is tracing.ENTER_AUTOCAST:
+            self.autocast.append(self.autocast_within(*args))
+        elif node.target is tracing.EXIT_AUTOCAST and len(self.autocast) > 1:
+            self.autocast.pop()
+
+        operands = [each for each in node.all_input_nodes if isinstance(example_of(each), torch.Tensor)]
+        operands = list({id(example_of(each)): each for each in operands}.values())
+        template = self.template(node, operands, owns_first=False) if is_traceable(node) else None
+        if template is None:
+            return self.as_written(node, None, operands, _FAULT if name_of(node) in self.trace.faults else _OPAQUE)
+        reason = self.obstacle(node)
+        if not reason and template.written == {0} and self.is_private(node, operands[0]):
+            made_pure = self.template(node, operands, owns_first=True)
+            if made_pure and not made_pure.whole:
+                return self.replace_written(node, made_pure, operands)
+            reason = made_pure.whole if made_pure else ""
+        refusals = [step.refusal for step in template.steps if step.call.target is not draw_mask]
+        work = [step for step in template.steps if step.view_of is None and step.call.target is not pure.autocast]
+        worthwhile = any(not step.refusal for step in work) or not any(refusals)
+        if not reason and not template.whole and worthwhile and (template.steps or self.passes_through(node)):
+            return _result(template, self.inline(node, template, operands))
+        return self.as_written(node, template, operands, reason or template.whole or next(filter(None, refusals), ""))
+
+    def autocast_within(self, device: str, dtype: Any = None, enabled: bool = True, *_: Any) -> torch.dtype | None:
+        """The dtype of CPU autocast inside a `with torch.autocast(...)`, or None if it is off there."""
+        if device != "cpu":
+            return self.autocast[-1]
+        dtype = dtype or self.autocast[-1] or self.autocast_default
+        return dtype if enabled and dtype in HALF else None
+
+    def passes_through(self, node: fx.Node) -> bool:
+        return name_of(node) in _PASS_THROUGH | _CONVERSIONS or "dropout" in name_of(node)
+
+    def obstacle(self, node: fx.Node) -> str:
+        results = [self.describe(tensor, ()) for tensor in leaves(example_of(node), torch.Tensor)]
+        values = leaves(self.resolve([node.args, node.kwargs]), Value) + results
+        return next((value.obstacle for value in values if value.obstacle), "")
+
+    def template(self, node: fx.Node, operands: list[fx.Node], owns_first: bool) -> Template | None:
+        """Equal nodes are traced once, so 48 blocks cost what one does."""
+        tensors = [example_of(each) for each in operands]
+        if any(id(tensor) in self.reshaped for tensor in [*tensors, *leaves(example_of(node), torch.Tensor)]):
+            return None
+        args, kwargs = substitute((node.args, node.kwargs), fx.Node, example_of)
+        slots = {id(tensor): Slot(index) for index, tensor in enumerate(tensors)}
+        if any(id(tensor) not in slots for tensor in leaves((args, kwargs), torch.Tensor)):
+            return None  # it takes a whole list that PyTorch made
+        try:
+            layouts = [
+                (meta_of(each), str(each.device), each.requires_grad, *map(tracing.to_dim, each.stride()))
+                for each in tensors
+            ]
+            plain = substitute((args, kwargs), torch.SymInt | torch.SymFloat | torch.SymBool, lambda s: s.node.expr)
+            shared = [[tracing.storage_id(each) for each in tensors].index(tracing.storage_id(own)) for own in tensors]
+            arguments = substitute(plain, torch.Tensor, lambda tensor: slots[id(tensor)])
+            key = node.op, node.target, owns_first, self.autocast[-1], exact_key([arguments, layouts, shared])
+            if key not in self.templates:
+                self.templates[key] = None
+                run = partial(callable_of(node, self.module), *args, **kwargs)
+                setting = Setting(self.fake_mode, owns_first, self.autocast[-1], name_of(node) in _CONVERSIONS)
+                self.templates[key] = trace_call(run, tensors, example_of(node), setting)
+        except Exception as error:  # whatever fake tensors cannot do is left to PyTorch
+            if fault := own_fault(error):
+                self.trace.faults[name_of(node)] = fault
+            return None
+        return self.templates[key]
+
+    def is_private(self, node: fx.Node, operand: fx.Node) -> bool:
+        """Whether nothing but the tensor itself can observe that it is overwritten."""
+        value, now = self.values[operand], self.position[node]
+        if len(value.storages) != 1 or 0 in map(tracing.example_size, example_of(operand).stride()):
+            return False
+        (storage,) = value.storages
+        if storage.is_input or storage.exposed or storage.epoch != self.epoch:
+            return False
+        others = [holder for holder in self.holders[storage] if self.values[holder] is not value]
+        return all(self.position[user] < now for holder in others for user in holder.users)
+
+    def replace_written(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Any:
+        old, slots = self.values[operands[0]], self.inline(node, template, operands)
+        new = slots[template.first]
+        if new is not old:
+            new.order = old.order
+            for holder in self.holders[old.storages[0]]:
+                if self.values[holder] is old:
+                    self.values[holder] = new
+                    self.holders.setdefault(new.storages[0], []).append(holder)
+        return _result(template, slots)
+
+    def inline(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> list[Value]:
+        """Adds the template's steps to the trace, and returns the value of each slot."""
+        slots: list[Value] = [self.values[each] for each in operands]
+        for step in template.steps:
+            is_view = step.view_of is not None
+            storages = slots[step.view_of].storages if step.view_of is not None else (Storage(epoch=self.epoch),)
+            result = Value(step.call.meta, storages, step.order)
+            is_glue = step.call.target is draw_mask or step.name in _ALLOCATIONS or (is_view and step.refusal)
+            kind = Kind.GLUE if is_glue else Kind.TORCH if step.refusal else Kind.ORT
+            args = substitute(step.call.args, Slot, lambda slot: slots[slot.index])
+            writes = tuple(storage for index in step.updates for storage in slots[index].storages)
+            op = Op(kind, step.name, step.call.target, args, None, result, origin_of(node), self.epoch, step.refusal)
+            self.trace.ops.append(
+                replace(op, is_view=is_view, writes=writes, flops=step.flops, is_counted=step.is_counted)
+            )
+            slots.append(result)
+        return slots
+
+    def as_written(self, node: fx.Node, template: Template | None, operands: list[fx.Node], reason: str) -> Value:
+        """The node runs in PyTorch exactly as the user wrote it."""
+        example, (args, kwargs) = example_of(node), self.resolve((node.args, node.kwargs))
+        tensors = leaves(example, torch.Tensor)
+        own = set(map(tracing.storage_id, tensors))
+        storages = [
+            storage
+            for each in node.all_input_nodes
+            if own & set(map(tracing.storage_id, leaves(example_of(each), torch.Tensor)))
+            for value in leaves(self.values[each], Value)
+            for storage in value.storages
+        ]
+        result = self.describe(example, tuple(dict.fromkeys(storages)) or (Storage(epoch=self.epoch),))
+        op = Op(
+            Kind.GLUE, name_of(node), callable_of(node, self.module), args, kwargs, result, origin_of(node), self.epoch
+        )
+        seen = tuple(storage for value in op.operands for storage in value.storages)
+        reads_only = node.target in (operator.getitem, as_tensor) or isinstance(example, _NUMBERS)
+        if template and (template.steps or template.whole):
+            written = template.written.union(*(step.updates for step in template.steps)) & set(range(len(operands)))
+            op.writes = tuple(storage for index in written for storage in self.values[operands[index]].storages)
+            is_counter = bool(written) and result.meta == Meta(torch.int64, ())
+            if template.flops != 0 and not is_counter and op.name not in _ALLOCATIONS:
+                op.kind, op.flops = Kind.TORCH, template.flops if self.is_known(template.flops) else 0
+        elif not reads_only:
+            op.kind = Kind.TORCH if template is None and tensors and node.op != "get_attr" else Kind.GLUE
+            op.writes, self.epoch = seen, self.epoch + 1
+            for storage in (*seen, *result.storages):
+                storage.exposed = True
+        op.reason, op.is_counted = reason, template is not None and template.is_counted
+        for storage in op.writes:
+            storage.last_write = len(self.trace.ops)
+        self.trace.ops.append(op)
+        return result
+
+
+def _result(template: Template, slots: list[Value]) -> Any:
+    return substitute(template.result, Slot, lambda slot: slots[slot.index])
+
+
+def read(module: fx.GraphModule, examples: Sequence[Any]) -> Trace:
+    pass_floats_as_tensors(module.graph)
+    trace = _Reader(module, examples).read()
+    fold_masks(trace)
+    return trace

@@ -1,0 +1,222 @@
+"""Rewrites a backward graph to work only on the rows of a gradient that are not zero.
+
+A backward pass is linear in its seed, so a row of zeros stays zero through every node that works row by row, and adds
+nothing to a sum over rows. The graph finds the live rows as it runs: at the seed, and again before each product that
+follows a node which mixes rows, such as attention.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import sympy
+import torch
+
+from ortlab._engine.gradient.joint import SEED
+from ortlab._ir.builder import Builder, Term
+from ortlab._ir.dims import Bindings, Dim, Shape, evaluate, is_static, numel
+from ortlab._ir.graph import LIVE_ROWS, RESHAPES, Graph, Node, Type
+from ortlab._ir.precision import COMPUTE
+
+from .row_wise import REDUCTIONS, RowUse, reduced_axes, row_use, tail_of
+
+_FEWEST_ROWS = 16
+_LEAST_WORK = 1 << 10  # multiply-adds of a product for one row, below which gathering the row costs more
+
+
+@dataclass(frozen=True, slots=True)
+class LiveRows:
+    """The rows at which one gradient is not zero."""
+
+    gradient: str
+    total: Dim
+    count: sympy.Symbol
+
+
+@dataclass(frozen=True, slots=True)
+class Skipping:
+    """A backward graph that skips rows. After the gradients it gives the count of each of `sets`."""
+
+    graph: Graph
+    sets: tuple[LiveRows, ...]
+    seed_rows: Dim | None  # if the seed's own rows show whether there is anything to skip
+
+    def totals(self, bindings: Bindings) -> Bindings:
+        """The counts when no row is dead."""
+        return {live.count: sympy.Integer(evaluate(live.total, bindings)) for live in self.sets}
+
+
+class _Plan:
+    """Decides for each node the rows that it runs on. A node that is not in `rows` runs on all."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.producers = graph, graph.producers()
+        self.sets: dict[str, LiveRows] = {}  # by the gradient that they are found in
+        self.rows: dict[Node, tuple[LiveRows, RowUse]] = {}
+        self.seeded = {SEED}
+        for node in graph.nodes:
+            if self.seeded.intersection(node.inputs):
+                self.seeded.update(node.outputs)
+        totals = [self.graph.types[name].shape[0] for name in map(self._gradient_of_product, graph.nodes) if name]
+        seed = graph.types[SEED].shape
+        self.seed_rows = next((total for total in totals if tail_of(seed, total)), None)
+        self.shows_in_seed = bool(totals) and set(totals) == {self.seed_rows}
+        if totals:
+            self._follow_gradients()
+            self._follow_demands()
+
+    def _gradient_of_product(self, node: Node) -> str | None:
+        """The operand whose rows are worth finding, if the node is a product with a gradient."""
+        if node.op != "Gemm":
+            return None
+        rows, width = self.graph.types[node.inputs[0]].shape
+        use = row_use(self.graph, node, rows)
+        gradients = [name for name, has_rows in zip(node.inputs, use.has_rows, strict=True) if has_rows] if use else []
+        work = numel([width, self.graph.types[node.outputs[0]].shape[1]])
+        is_small = (is_static([rows]) and rows < _FEWEST_ROWS) or (is_static([work]) and work < _LEAST_WORK)
+        return None if is_small else next((name for name in gradients if name in self.seeded), None)
+
+    def _set_in(self, name: str, total: Dim) -> LiveRows:
+        return self.sets.setdefault(name, LiveRows(name, total, sympy.Symbol(f"live_{len(self.sets)}", integer=True)))
+
+    def _follow_gradients(self) -> None:
+        known: dict[str, LiveRows] = {}
+        if self.seed_rows is not None:
+            widened = (node for node in self.graph.nodes if node.inputs == (SEED,) and self.graph.is_widening(node))
+            seed = next((node.outputs[0] for node in widened), SEED)
+            known[seed] = self._set_in(seed, self.seed_rows)
+        for node in self.graph.nodes:
+            if gradient := self._gradient_of_product(node):
+                total = self.graph.types[gradient].shape[0]
+                if gradient not in known or known[gradient].total != total:
+                    known[gradient] = self._set_in(gradient, total)
+            places = [at for at, name in enumerate(node.inputs) if name in self.seeded]
+            live, *others = {known.get(node.inputs[at]) for at in places} or {None}
+            use = row_use(self.graph, node, live.total) if live and not others else None
+            if live and use and all(use.has_rows[at] for at in places):
+                self.rows[node] = live, use
+                known.update({} if use.adds_rows_up else dict.fromkeys(node.outputs, live))
+
+    def _follow_demands(self) -> None:
+        """What is rebuilt or derived from the stash is computed only for the rows that its readers take."""
+        wanted: dict[str, set[LiveRows | None]] = defaultdict(set, {name: {None} for name in self.graph.outputs})
+        for node in reversed(self.graph.nodes):
+            live, *others = set().union(*(wanted[name] for name in node.outputs if name)) or {None}
+            if live and not others and not self.seeded.intersection(node.outputs):
+                use = row_use(self.graph, node, live.total)
+                if use and not use.adds_rows_up:
+                    self.rows[node] = live, use
+            for at, name in enumerate(node.inputs):
+                wanted[name].add(self.rows[node][0] if node in self.rows and self.rows[node][1].has_rows[at] else None)
+
+
+class _Writer:
+    def __init__(self, g: Builder, plan: _Plan) -> None:
+        self.g, self.plan = g, plan
+        self.whole: dict[str, Term] = {}  # values with all their rows that have a new name
+        self.parts: dict[tuple[str, LiveRows], Term] = {}
+        self.places: dict[LiveRows, tuple[Term, Term]] = {}  # the live rows, and where each row is among them
+        self.written: set[Node] = set()
+
+    def write(self) -> None:
+        for node in self.plan.graph.nodes:
+            if node not in self.plan.rows:
+                inputs = tuple(self.all_rows(name).name if name else "" for name in node.inputs)
+                self.g.graph.nodes.append(replace(node, inputs=inputs))
+            elif self.plan.seeded.intersection(node.outputs) or self.plan.rows[node][0] in self.places:
+                self.on_live_rows(node)  # any other waits until its rows are known
+
+    def find(self, live: LiveRows) -> tuple[Term, Term]:
+        """One dead row is kept too: every other is read from it, and no tensor is empty."""
+        if live not in self.places:
+            g, gradient = self.g, self.all_rows(live.gradient)
+            rows = gradient.reshape(live.total, numel(tail_of(gradient.shape, live.total) or ()))
+            with g.standing_for(LIVE_ROWS):
+                is_dead = g.op("ReduceL1", rows, g.sizes([1]), keepdims=0, shape=(live.total,)).equals(0)
+                first_dead = is_dead.cast(COMPUTE).apply("ArgMax", dtype=torch.int64, shape=(1,))
+                is_kept = ~is_dead | g.arange(live.total).equals(first_dead)
+                kept = _shaped(is_kept.apply("NonZero", dtype=torch.int64, shape=(1, live.count)), live, ())
+                earlier = g.op("CumSum", is_kept.cast(torch.int64), g.lift(0, torch.int64), exclusive=1)
+                self.places[live] = kept, g.op("Where", is_kept, earlier, first_dead)
+        return self.places[live]
+
+    def all_rows(self, name: str) -> Term:
+        node = self.plan.producers.get(name)
+        if name not in self.whole and node in self.plan.rows:
+            live, own, self.g.place = self.plan.rows[node][0], self.g.place, node.place
+            part = self.parts[name, live]
+            with self.g.standing_for(LIVE_ROWS):
+                spread = self.g.op("Gather", part, self.find(live)[1], shape=(live.total, *part.shape[1:]))
+            self.whole[name], self.g.place = spread.reshape(*self.g.graph.types[name].shape), own
+        return self.whole.get(name) or self.g.term(name)
+
+    def live_rows(self, name: str, live: LiveRows) -> Term:
+        node = self.plan.producers.get(name)
+        if node in self.plan.rows and node not in self.written:
+            own = self.g.place
+            self.on_live_rows(node)
+            self.g.place = own
+        if (name, live) not in self.parts:
+            whole = self.all_rows(name)
+            tail, kept = tail_of(whole.shape, live.total) or (), self.find(live)[0]
+            with self.g.standing_for(LIVE_ROWS):
+                self.parts[name, live] = self.g.op(
+                    "Gather", whole.reshape(live.total, *tail), kept, shape=(live.count, *tail)
+                )
+        return self.parts[name, live]
+
+    def on_live_rows(self, node: Node) -> None:
+        g, (live, use) = self.g, self.plan.rows[node]
+        self.written.add(node)
+        g.place, types = node.place, [g.graph.types[name] for name in node.outputs]
+        inputs = [
+            self.live_rows(name, live) if has_rows else self.all_rows(name) if name else None
+            for name, has_rows in zip(node.inputs, use.has_rows, strict=True)
+        ]
+        first = self.live_rows(node.inputs[use.has_rows.index(True)], live)
+        if node.op in REDUCTIONS:
+            leading = len(g.graph.types[node.inputs[0]].shape) - first.rank
+            axes = {max(axis - leading, 0) for axis in reduced_axes(g.graph, node)} - (
+                set() if use.adds_rows_up else {0}
+            )
+            reduced = first.reduce(node.op, sorted(axes))
+            results = [reduced.reshape(*types[0].shape) if use.adds_rows_up else reduced]
+        elif use.adds_rows_up:
+            results = g.multi(node.op, inputs, types, **node.attributes)
+        elif node.op in RESHAPES:
+            results = [first]
+        else:
+            types = [Type(each.dtype, (live.count, *(tail_of(each.shape, live.total) or ()))) for each in types]
+            rank = len(types[0].shape)
+            inputs = [each.reshape(*each.shape[-rank:]) if each and each.rank > rank else each for each in inputs]
+            results = g.multi(node.op, inputs, types, node.domain, **node.attributes)
+        for name, result in zip(node.outputs, results, strict=True):
+            if use.adds_rows_up:
+                self.whole[name] = result
+            else:
+                self.parts[name, live] = _shaped(result, live, tail_of(g.graph.types[name].shape, live.total) or ())
+
+
+def _shaped(part: Term, live: LiveRows, tail: Shape) -> Term:
+    shape = live.count, *tail
+    return part if part.shape == shape else part.g.op("Reshape", part, part.g.sizes([-1, *tail]), shape=shape)
+
+
+def skipping_rows(g: Builder, graph: Graph) -> Skipping | None:
+    """None if the graph has no product that could skip any. `g` is the builder of the joint graph."""
+    plan = _Plan(graph)
+    if not plan.rows:
+        return None
+    joint, g.graph = g.graph, replace(graph, nodes=[])
+    try:
+        writer = _Writer(g, plan)
+        writer.write()
+        gradients = [writer.all_rows(name).before_reshapes()[0] for name in graph.outputs]
+        counts = []
+        for kept, _ in writer.places.values():
+            g.place = g.graph.producers()[kept.name].place
+            counts.append(kept.apply("Shape", shape=(1,)))
+        g.graph.outputs = [each.name for each in (*gradients, *counts)]
+        g.graph.prune()
+        return Skipping(g.graph, tuple(writer.places), plan.seed_rows if plan.shows_in_seed else None)
+    finally:
+        g.graph = joint

@@ -1,0 +1,194 @@
+"""Finds the positions of each value in a trace on which anything visible depends.
+
+It walks the trace backwards. A demand starts where a reader takes only some positions: a head that reads the first
+token, attention under a mask, a masked mean, a loss that ignores labels. It passes through whatever keeps positions
+apart.
+"""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ortlab._base.torch_internals.tracing import is_aten, operator_name
+from ortlab._engine.lower import pure
+from ortlab._engine.partition.mask_formulas import formula_of, makers_in
+from ortlab._engine.partition.ops import Kind, Op, Trace, Value
+from ortlab._ir.dims import Dim, Shape, numel
+from ortlab._ir.fragment import exact_key, leaves, substitute
+
+from . import needs
+from .needs import Need
+
+_RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "unsqueeze", "squeeze", "view_as", "reshape_as"}
+_LIKE_POINTWISE = {"to", "_to_copy", "autocast", "clone", "contiguous", "alias", "dropout", "expand", "silu", "gelu"}
+_ALONG_ONE_AXIS = {"slice", "narrow", "softmax", "log_softmax"}  # their second argument
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """Only these positions of a value matter. Axis 0 is the batch, and `axis` the length, or 0 if it is both."""
+
+    batch: Dim | None  # None while only a loss, which sees rows, has asked
+    length: Dim
+    axis: int
+    needs: frozenset[Need]
+
+    def fits(self, shape: Shape) -> bool:
+        if self.axis == 0:
+            return shape[:1] == (numel([self.batch or 1, self.length]),)
+        return self.axis < len(shape) and (shape[0], shape[self.axis]) == (self.batch, self.length)
+
+
+def is_pointwise(op: Op) -> bool:
+    return operator_name(op.target) in _LIKE_POINTWISE or (is_aten(op.target) and torch.Tag.pointwise in op.target.tags)
+
+
+def rows_argument(op: Op) -> Value | None:
+    """The operand, if the operator works along its last axis alone and takes only weights beside it."""
+    name, last = operator_name(op.target), len(op.result.shape) - 1
+    if name == "linear" or (name in ("layer_norm", "rms_norm") and len(op.args[1]) == 1):
+        return op.args[0]
+    if name == "addmm" and len(op.args[0].shape) == 1:
+        return op.args[1]
+    if name in ("matmul", "mm") and len(op.args[1].shape) == 2:
+        return op.args[0]
+    is_reduction = (
+        name in ("mean", "sum") and len(op.args) == 4 and op.args[2] and list(op.args[1] or ()) in ([-1], [last])
+    )
+    return op.args[0] if is_reduction else None
+
+
+def is_reshape(op: Op) -> bool:
+    return operator_name(op.target) in _RESHAPES
+
+
+class Demands:
+    """Of one trace. A value that is missing from `of` is needed whole."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.of: dict[Value, Demand] = {}
+        self.known_ahead, self._makers = _known_ahead(trace), makers_in(trace)
+        whole = set(leaves(trace.outputs, Value))
+        for op in reversed(trace.ops):
+            if op.result in whole or not is_untouched(op.result):
+                self.of.pop(op.result, None)
+            passed = dict(self._passed_on(op)) if op.kind is Kind.ORT and not op.writes else {}
+            for value in op.operands:
+                demand, other = passed.get(value), self.of.get(value)
+                if demand and demand.fits(value.shape) and (not other or replace(demand, needs=other.needs) == other):
+                    self.of[value] = replace(demand, needs=demand.needs | (other or demand).needs)
+                else:
+                    whole.add(value)
+
+    def _need(self, mark: Any, operands: tuple[Any, ...]) -> Need:
+        return Need(mark, substitute(operands, Value, self.known_ahead.__getitem__))
+
+    def _passed_on(self, op: Op) -> Iterator[tuple[Value, Demand]]:
+        """An operand that is not yielded is needed whole, and so is one that fills two roles."""
+        demand = self.of.get(op.result)
+        found = list(self._through(op, demand) if demand else ()) + list(self._started_by(op, demand))
+        by_value: dict[Value, list[Demand]] = {}
+        for value, each in found:
+            by_value.setdefault(value, []).append(each)
+        for value, (first, *others) in by_value.items():
+            if len(others) + 1 == op.operands.count(value) and all(each == first for each in others):
+                yield value, first
+
+    def _through(self, op: Op, demand: Demand) -> Iterator[tuple[Value, Demand]]:
+        name, shape, args = operator_name(op.target), op.result.shape, op.args
+        if is_pointwise(op):
+            yield from ((value, demand) for value in op.operands if len(value.shape) == len(shape))
+        elif (rows := rows_argument(op)) and demand.axis < len(shape) - 1:
+            yield rows, demand
+        elif is_reshape(op):
+            yield from ((args[0], each) for each in _reshaped(demand, shape, args[0].shape))
+        elif name in ("transpose", "permute"):
+            order = _order(op)
+            if order[0] == 0:
+                yield args[0], replace(demand, axis=order[demand.axis])
+        elif name in _ALONG_ONE_AXIS | {"cat"} and args[1] % len(shape) not in (0, demand.axis):
+            yield from ((value, demand) for value in leaves(args[0], Value))
+        elif op.target is pure.attention and demand.axis == 2 and len(args[0].shape) == len(shape) == 4:
+            yield args[0], demand
+
+    def _started_by(self, op: Op, demand: Demand | None) -> Iterator[tuple[Value, Demand]]:
+        name, args = operator_name(op.target), op.args
+        if op.target is pure.attention:
+            _, key, value, parts, formula, *_ = args
+            is_boolean = parts and (formula.calls or parts[0].dtype == torch.bool)
+            if is_boolean and not formula.calls:  # the formula can be tried on a few queries first
+                parts, formula = formula_of(parts[0], self._makers)
+            if is_boolean and len(op.result.shape) == 4 and all(each in self.known_ahead for each in parts):
+                need = self._need(needs.seen_by_attention, (formula, *parts))
+                seen = Demand(op.result.shape[0], key.shape[-2], 2, frozenset([need]))
+                yield from ((each, seen) for each in (key, value) if len(each.shape) == 4)
+        elif name == "cross_entropy_loss" and len(args[0].shape) == 2 and args[1] in self.known_ahead:
+            if args[1].dtype == torch.int64:
+                need = self._need(needs.where_other_than, (args[4], args[1]))
+                yield args[0], Demand(None, args[0].shape[0], 0, frozenset([need]))
+        elif not (demand and is_pointwise(op)) and (started := self._read_in_part(name, op)):
+            x, need = started
+            yield x, Demand(x.shape[0], x.shape[1], 1, frozenset([need]))
+
+    def _read_in_part(self, name: str, op: Op) -> tuple[Value, Need] | None:
+        """A [batch, length, width] operand of which the operator reads only some positions, and which."""
+        args = op.args
+        x = next((value for value in op.operands if len(value.shape) == 3 and value not in self.known_ahead), None)
+        if x is None:
+            return None
+
+        def flags(value: object) -> bool:
+            return isinstance(value, Value) and value in self.known_ahead and value.shape == (*x.shape[:2], 1)
+
+        if name == "select" and args[1] % 3 == 1 and isinstance(args[2], int):
+            return x, self._need(needs.at_position, (args[2],))
+        if name == "index" and x is args[0] and len(args[1]) == 2 and all(each in self.known_ahead for each in args[1]):
+            return x, self._need(needs.at_indices, tuple(args[1]))
+        if name == "mul" and (mask := next(filter(flags, args), None)):
+            return x, self._need(needs.where_other_than, (0, mask))
+        if name == "masked_fill" and x is args[0] and flags(args[1]):
+            return x, self._need(needs.where_other_than, (1, args[1]))
+        return None
+
+
+def _order(op: Op) -> list[int]:
+    rank = len(op.result.shape)
+    if operator_name(op.target) == "permute":
+        return [axis % rank for axis in op.args[1]]
+    order = list(range(rank))
+    order[op.args[1]], order[op.args[2]] = order[op.args[2]], order[op.args[1]]
+    return order
+
+
+def _reshaped(demand: Demand, result: Shape, source: Shape) -> list[Demand]:
+    """The demand on a reshape's source, if positions keep their place in memory."""
+    inner = numel(result[demand.axis + 1 :])
+    for axis in range(len(source)):
+        found = replace(demand, axis=axis)
+        if demand.batch is None and axis == 1 and numel(source[:2]) == demand.length:
+            found = replace(found, batch=source[0], length=source[1])
+        if (axis == 0 or found.batch) and found.fits(source) and numel(source[axis + 1 :]) == inner:
+            return [found]
+    return []
+
+
+def is_untouched(value: Value) -> bool:
+    return value.meta is not None and all(each.last_write < 0 and not each.exposed for each in value.storages)
+
+
+def _known_ahead(trace: Trace) -> dict[Value, Value]:
+    """Values that follow from integer and boolean inputs alone. They need no gradient, and can be computed first.
+
+    Each maps to the first that equals it, so that layers which derive one mask each still share their needs.
+    """
+    inputs = (value for value in trace.inputs if is_untouched(value) and not value.obstacle)
+    known = {value: value for value in inputs if not value.dtype.is_floating_point}
+    firsts: dict[Hashable, Value] = {}
+    for op in trace.ops:
+        is_pure = (op.kind is Kind.ORT or op.is_view) and not op.writes
+        if is_pure and is_untouched(op.result) and all(value in known for value in op.operands):
+            key = op.target, exact_key(substitute(op.args, Value, known.__getitem__))
+            known[op.result] = firsts.setdefault(key, op.result)
+    return known

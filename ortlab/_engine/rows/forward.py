@@ -1,0 +1,171 @@
+"""Rewrites a trace so that its products run only on the rows that something visible depends on.
+
+Those rows are packed into a matrix, whose height is one more symbolic size. Operators that work row by row take and
+give packed values. Any other gets all rows again, with a copy of some needed row in each place that does not matter.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+
+from ortlab._base.torch_internals.tracing import operator_name
+from ortlab._engine.lower import pure
+from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
+from ortlab._ir.dims import Dim, is_static, numel, tidy
+from ortlab._ir.fragment import Meta, leaves, substitute
+
+from .demand import Demand, Demands, is_pointwise, is_reshape, is_untouched, rows_argument
+
+FEW_FLOPS = 2e7  # below these, finding the needed rows costs more than it could save
+_PRODUCTS = {"linear", "addmm", "matmul", "mm"}
+_LEAST_WORK = 1 << 11  # multiply-adds of the largest product for one row, below which packing costs more
+_FEWEST_ROWS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """The rows that one demand needs. `indices` and `places` are further inputs of the packed trace."""
+
+    demand: Demand
+    count: sympy.Symbol
+    total: Dim
+    indices: Value
+    places: Value
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """The second form of a trace, for calls on which it saves work."""
+
+    trace: Trace
+    rows: tuple[Rows, ...]
+    prelude: tuple[Op, ...]  # computes the values from which the needs are marked
+    flops: Dim  # of the first form
+    spared_flops: Dim  # in terms of the counts
+
+
+def _has_rows_first(value: Value, demand: Demand) -> bool:
+    rank = len(value.shape)
+    return demand.axis <= 1 and rank == demand.axis + 2 and demand.fits(value.shape) and value.order is None
+
+
+def _operands_with_rows(op: Op, demand: Demand) -> list[Value] | None:
+    """None unless the operator can run on packed rows."""
+    if op.kind is not Kind.ORT or op.writes or not _has_rows_first(op.result, demand):
+        return None
+    if not all(map(is_untouched, op.operands)) or (leaves(op.args, sympy.Expr) and not is_reshape(op)):
+        return None
+    if is_reshape(op):
+        return [op.args[0]] if op.args[0].shape[-1:] == op.result.shape[-1:] and len(op.args[0].shape) <= 3 else None
+    if rows := rows_argument(op):
+        return [rows] if op.operands.count(rows) == 1 else None
+    if not is_pointwise(op) or op.is_view:
+        return None
+    with_rows = [value for value in op.operands if len(value.shape) > 1]
+    return with_rows if with_rows and all(each.shape[:-1] == op.result.shape[:-1] for each in with_rows) else None
+
+
+class _Packer:
+    def __init__(self, trace: Trace, demands: Demands) -> None:
+        self.trace, self.demands = trace, demands
+        self.ops: list[Op] = []
+        self.rows: dict[tuple[Any, ...], Rows] = {}
+        self.packed: dict[tuple[Value, Rows], Value] = {}
+        self.only_packed: dict[Value, Rows] = {}
+
+    def rewrite(self) -> list[Op]:
+        for op in self.trace.ops:
+            demand = self.demands.of.get(op.result)
+            with_rows = _operands_with_rows(op, demand) if demand else None
+            # Packing starts at a product, and goes on for as long as it can.
+            if demand and with_rows and (_is_product(op) or any(each in self.only_packed for each in with_rows)):
+                self.on_packed_rows(op, self.rows_of(demand), with_rows)
+            else:
+                for value in op.operands:
+                    self.unpack(value, op)
+                self.ops.append(replace(op))  # partitioning marks its operators
+        return self.ops
+
+    def add(self, user: Op, target: Any, args: tuple[Any, ...], result: Value | Meta) -> Value:
+        value = result if isinstance(result, Value) else Value(result, (Storage(epoch=user.epoch, meta=result),))
+        self.ops.append(Op(Kind.ORT, operator_name(target), target, args, None, value, user.origin, user.epoch))
+        return value
+
+    def rows_of(self, demand: Demand) -> Rows:
+        key = demand.batch or 1, demand.length, demand.needs
+        if key not in self.rows:
+            count, total = sympy.Symbol(f"rows_{len(self.rows)}", integer=True, positive=True), numel(key[:2])
+            indices, places = (Value(Meta(torch.int64, (size,)), (Storage(is_input=True),)) for size in (count, total))
+            self.rows[key] = Rows(demand, count, total, indices, places)
+        return self.rows[key]
+
+    def unpack(self, value: Value, user: Op) -> None:
+        if rows := self.only_packed.pop(value, None):
+            args = self.packed[value, rows], rows.indices, rows.places, list(value.shape)
+            self.add(user, pure.unpack_rows, args, value)
+
+    def pack(self, value: Value, rows: Rows, user: Op) -> Value:
+        if (value, rows) not in self.packed:
+            self.unpack(value, user)
+            meta = Meta(value.dtype, (rows.count, value.shape[-1]))
+            self.packed[value, rows] = self.add(user, pure.pack_rows, (value, rows.indices, rows.places), meta)
+        return self.packed[value, rows]
+
+    def on_packed_rows(self, op: Op, rows: Rows, with_rows: list[Value]) -> None:
+        packed = {value: self.pack(value, rows, op) for value in with_rows}
+        for value in op.operands:
+            if value not in packed:
+                self.unpack(value, op)
+        if is_reshape(op):
+            result = packed[op.args[0]]
+        else:
+            args = substitute(op.args, Value, lambda value: packed.get(value, value))
+            if operator_name(op.target) in ("mean", "sum"):
+                args = (args[0], [-1], *args[2:])
+            meta = Meta(op.result.dtype, (rows.count, op.result.shape[-1]))
+            result = Value(meta, (Storage(epoch=op.epoch, meta=meta),))
+            flops = tidy(sympy.cancel(op.flops * rows.count / rows.total))
+            self.ops.append(replace(op, args=args, result=result, flops=flops))
+        self.packed[op.result, rows], self.only_packed[op.result] = result, rows
+
+
+def _is_product(op: Op) -> bool:
+    return operator_name(op.target) in _PRODUCTS
+
+
+def _is_worth_packing(op: Op, demand: Demand | None) -> bool:
+    if not (demand and _is_product(op) and (with_rows := _operands_with_rows(op, demand))):
+        return False
+    work, rows = numel([with_rows[0].shape[-1], op.result.shape[-1]]), numel(op.result.shape[:-1])
+    return not (is_static([work]) and work < _LEAST_WORK) and not (is_static([rows]) and rows < _FEWEST_ROWS)
+
+
+def _prelude(trace: Trace, rows: Sequence[Rows]) -> tuple[Op, ...]:
+    wanted = set(leaves([need.operands for each in rows for need in each.demand.needs], Value))
+    ops = []
+    for op in reversed(trace.ops):
+        if op.result in wanted:
+            ops.append(op)
+            wanted.update(op.operands)
+    return tuple(ops[::-1])
+
+
+def packing_of(trace: Trace) -> Packing | None:
+    """None if every row of every product is always needed."""
+    before = tidy(sympy.Add(*(op.flops for op in trace.ops)))
+    if is_static([before]) and before < FEW_FLOPS:
+        return None
+    demands = Demands(trace)
+    if not any(_is_worth_packing(op, demands.of.get(op.result)) for op in trace.ops):
+        return None
+    packer = _Packer(trace, demands)
+    ops, rows = packer.rewrite(), tuple(packer.rows.values())
+    packed = Trace(list(trace.inputs), ops, trace.outputs, dict(trace.symbols))
+    for each in rows:
+        packed.symbols[each.count], packed.row_totals[each.count] = (len(packed.inputs), "size", 0), each.total
+        packed.inputs += [each.indices, each.places]
+    after = sympy.Add(*(op.flops for op in ops))
+    return Packing(packed, rows, _prelude(trace, rows), before, tidy(before - after))

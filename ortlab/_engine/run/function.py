@@ -1,0 +1,91 @@
+"""The autograd Function of a region. The stash goes through `save_for_backward`, so PyTorch owns its lifetime."""
+
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ortlab._base.torch_internals.tracing import direct_apply, has_saved_tensor_hooks, version
+
+from .replay import run_replay
+from .runner import Runner
+from .session import is_readable
+from .skipper import RowCounts
+from .variant import Sized
+
+
+class OrtRegion(torch.autograd.Function):
+    """Returns the result, and for each linked input an empty handle through which second gradients reach it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, runner: Runner, sized: Sized, counts: RowCounts, *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        result, stash = runner.forward(inputs, sized)
+        replay = runner.replay
+        handles = [result.new_zeros(()).expand(sized.input_shapes[at]).detach() for at in replay.linked]
+        ctx.runner, ctx.sized, ctx.counts = runner, sized, counts
+        ctx.weights = [(inputs[at], version(inputs[at])) for at in replay.weights]
+        # Hooks may hand back other bits than they were given.
+        ctx.checksums = runner.rereading.protect(stash, sized, may_watch=not has_saved_tensor_hooks())
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*stash, *(_savable(inputs[at]) for at in replay.kept), *handles)
+        return result, *handles
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None, *through_handles: torch.Tensor | None) -> tuple[Any, ...]:
+        runner: Runner = ctx.runner
+        gradients: list[Any] = [None] * len(ctx.sized.input_shapes)
+        if grad is not None:
+            saved = list(ctx.saved_tensors)
+            ctx.counts.clear()
+            runner.rereading.verify(saved, ctx.checksums)
+            if torch.is_grad_enabled() or not is_readable(grad) or not all(map(is_readable, saved)):
+                gradients = _in_pytorch(ctx, saved, grad)
+            else:
+                ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+                grad = grad.resolve_neg().contiguous()
+                skips = runner.skipper and runner.skipper.is_worthwhile(grad, ctx.sized)
+                gradients = runner.backward(saved, grad, ctx.sized, ctx.counts if skips else None)
+        for at, extra in zip(runner.replay.linked, through_handles, strict=True):
+            if extra is not None:
+                gradients[at] = extra if gradients[at] is None else gradients[at] + extra
+        return None, None, None, *gradients
+
+
+run_differentiably = direct_apply(OrtRegion)
+
+
+def _savable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
+    """For `create_graph=True`, and for gradients that ORT cannot read."""
+    runner, sized, create_graph = ctx.runner, ctx.sized, torch.is_grad_enabled()
+    replay, fragment = runner.replay, runner.fragment
+    known = {slot: saved[at] for slot, at in replay.from_stash.items()}
+    known.update(zip(replay.kept + replay.linked, saved[len(runner.halves.stash) :], strict=True))
+    for at, (weight, seen) in zip(replay.weights, ctx.weights, strict=True):
+        if version(weight) != seen and at not in runner.updated:
+            raise RuntimeError("a weight needed for gradient computation has been modified by an inplace operation")
+        known[at] = weight
+
+    def stand_in(at: int) -> torch.Tensor:
+        if at in known and at not in replay.linked + tuple(runner.updated):
+            return known[at].view_as(known[at])  # an alias, so that a tensor passed twice gets two gradients
+        if at in known:
+            return known[at].clone(memory_format=torch.contiguous_format)
+        zeros = torch.zeros(sized.input_shapes[at], dtype=fragment.inputs[at].dtype, device="cpu")
+        return zeros.requires_grad_(at in runner.receivers)
+
+    # Only attention's math backend has a second derivative.
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False), sdpa_kernel(SDPBackend.MATH):
+        inputs = [stand_in(at) for at in range(len(fragment.inputs))]
+        result = run_replay(fragment, inputs, known, sized.bindings)
+    wanted = [at for at in runner.receivers if inputs[at].requires_grad]
+    found = torch.autograd.grad(
+        result, [inputs[at] for at in wanted], grad, create_graph=create_graph, allow_unused=True
+    )
+    by_input = dict(zip(wanted, found, strict=True))
+    return [by_input.get(at) for at in range(len(inputs))]

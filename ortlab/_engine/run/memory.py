@@ -1,0 +1,88 @@
+"""The one arena that all sessions allocate from. It keeps freed memory, which spares every step its page faults."""
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ortlab._base import ort_internals as runtime
+from ortlab._ir.builder import Builder
+from ortlab._ir.serialize import to_model
+
+_PAST_FIRST_CHUNK = 1 << 12  # floats
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+pooled = True
+_was_short = False
+
+
+@contextlib.contextmanager
+def unpooled() -> Iterator[None]:
+    """Regions run in sessions that take memory from malloc, where it can be measured."""
+    global pooled
+    before, pooled = pooled, False
+    try:
+        yield
+    finally:
+        pooled = before
+
+
+def configure(options: runtime.ort.SessionOptions) -> None:
+    if pooled and not _idle_session.cache_info().currsize:
+        release()  # the arena never returns its first chunk, and takes large ones only after a release
+    _set_allocator(options, pooled)
+
+
+def _set_allocator(options: runtime.ort.SessionOptions, use_arena: bool) -> None:
+    # ORT's planner would hold each freed buffer for a later value of its shape, and so raise the peak.
+    options.enable_mem_pattern = options.enable_mem_reuse = options.enable_cpu_mem_arena = False
+    if use_arena:
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        # A constant inside a chunk would keep all of it from being released.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+
+
+@functools.cache
+def _idle_session(size: int) -> runtime.ort.InferenceSession:
+    g, options = Builder(), runtime.session_options(threads=1)
+    g.graph.outputs = [(-g.input("x", torch.float32, (size,))).name]
+    if not _idle_session.cache_info().currsize:
+        runtime.share_one_arena()
+    _set_allocator(options, use_arena=True)
+    return runtime.ort.InferenceSession(to_model(g.graph).SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def release() -> None:
+    """Hands the arena's free blocks back to the system. ORT only does that at the end of a run."""
+    options = runtime.ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    _idle_session(1).run(None, {"x": np.zeros(1, np.float32)}, options)
+
+
+def note_shortage() -> None:
+    global _was_short
+    _was_short = True
+    release()
+
+
+def release_after_shortage() -> None:
+    """The step that ran out of memory still held its stash when it failed."""
+    global _was_short
+    if _was_short:
+        _was_short = False
+        release()
+
+
+def empty() -> None:
+    """Leaves the arena with one untouched chunk, whose index is no part of any step."""
+    release()
+    _idle_session(_PAST_FIRST_CHUNK).run(None, {"x": np.zeros(_PAST_FIRST_CHUNK, np.float32)})
+
+
+def trim_heap() -> None:
+    """Returns what PyTorch has freed to the system. ORT's arena cannot reuse it, so it would add to the peak."""
+    if _malloc_trim:
+        _malloc_trim(0)

@@ -1,0 +1,167 @@
+"""A traced graph, ready to run: its regions in ORT and everything else in PyTorch, in program order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+
+from ortlab._base.errors import StrictError, report_own_fault
+from ortlab._base.torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
+from ortlab._engine.options import Options
+from ortlab._engine.partition.masks import draw_cheap_mask, draw_mask
+from ortlab._engine.partition.ops import Kind, Op, Trace, Value
+from ortlab._engine.partition.regions import Site, partition
+from ortlab._engine.recording import Port, Recording, Scope
+from ortlab._engine.rows.forward import FEW_FLOPS, Packing, packing_of
+from ortlab._engine.rows.needs import Need, needed_rows, places_among
+from ortlab._ir.dims import Bindings, evaluate
+from ortlab._ir.fragment import Fragment, leaves, substitute
+
+from . import memory
+from .region import Region, RegionRun
+from .session import is_readable
+
+_WORTHWHILE = 0.03  # share of the FLOPs that packing must spare
+_UNDER_HOOKS = "Some regions ran under a checkpoint or other saved-tensor hooks, which may free the stash counted here."
+
+
+@dataclass(slots=True)
+class GraphCall:
+    """The event of one run of a program."""
+
+    program: "Program"
+    scope: Scope
+    sizes: dict[sympy.Symbol, int]
+    sources: dict[Value, Port | int]  # for each activation input, what made it, or else where it lives
+    fast: bool
+    runs: list[RegionRun | bool]  # one a step; for an operator, whether its result has a gradient
+
+    @property
+    def bindings(self) -> Bindings:
+        return {symbol: sympy.Integer(size) for symbol, size in self.sizes.items()}
+
+    @property
+    def bindings_without_skipping(self) -> Bindings:
+        """With each count of needed rows at its total."""
+        bindings = self.bindings
+        totals = {count: sympy.Integer(evaluate(total, bindings)) for count, total in self.program.row_totals.items()}
+        return {**bindings, **totals}
+
+
+class Program:
+    """What Dynamo calls for one of its graphs. It lives as long as that trace."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        region_for: Callable[[Fragment, tuple[bool, ...]], Region],
+        options: Callable[[], Options],
+    ) -> None:
+        self._packing = None
+        try:
+            self._packing = None if trace.row_totals else packing_of(trace)
+        except Exception as error:  # the form with all rows gives the same results
+            trace.faults["which rows are needed"] = error
+        self._packed = self._packing and Program(self._packing.trace, region_for, options)
+        self._has_packed = False
+        self.inputs, self.outputs, self.steps = trace.inputs, trace.outputs, partition(trace)
+        self.row_totals = trace.row_totals
+        self._symbols, self._options, self._faults = trace.symbols, options, trace.faults
+        self._activations = [(at, value) for at, value in enumerate(self.inputs) if value.meta and not value.resident]
+        self._regions = {
+            step: region_for(step.fragment, tuple(value.resident for value in step.operands))
+            for step in self.steps
+            if isinstance(step, Site)
+        }
+        self.left_out = [step for step in self.steps if isinstance(step, Op) and step.kind is Kind.TORCH]
+        last_use = {value: step for step in self.steps for value in (step.result, *step.operands)}
+        returned = set(leaves(self.outputs, Value))
+        self._spent: dict[Op | Site, list[Value]] = {step: [] for step in self.steps}
+        for value, step in last_use.items():
+            if value not in returned:
+                self._spent[step].append(value)
+
+    def __call__(self, recording: Recording, scope: Scope, *args: Any) -> Any:
+        options = self._options()
+        memory.release_after_shortage()
+        while self._faults:  # a warning given while tracing would be silenced with the tracer's own
+            name, error = self._faults.popitem()
+            report_own_fault(error, f"reading {name}")
+        if options.strict and self.left_out:
+            raise StrictError(_strict_message(self.left_out[0], scope))
+        sizes = {symbol: args[at].size(axis) if how else args[at] for symbol, (at, how, axis) in self._symbols.items()}
+        if self._packing and self._packed and (rows := self._rows_to_pack(self._packing, args, sizes)):
+            return self._packed(recording, scope, *args, *rows)
+        sources = {value: recording.port_of(args[at]) or id(args[at]) for at, value in self._activations}
+        if recording.grad_enabled and has_saved_tensor_hooks():
+            recording.note(_UNDER_HOOKS)
+        call = GraphCall(self, scope, sizes, sources, options.fast, [])
+        values = dict(zip(self.inputs, args, strict=True))
+
+        def resolve(leaf: Value | sympy.Expr) -> Any:
+            return values[leaf] if isinstance(leaf, Value) else sizes.get(leaf) or evaluate(leaf, call.bindings)
+
+        for step in self.steps:
+            if isinstance(step, Site):
+                values[step.result] = self._run_site(step, [values[each] for each in step.operands], call, recording)
+            else:
+                values[step.result] = _run_op(step, resolve, options.fast)
+                call.runs.append(step.kind is Kind.TORCH and _has_gradient(values[step.result]))
+            for value in self._spent[step]:
+                del values[value]
+        outputs = substitute(self.outputs, (Value, sympy.Expr), resolve)
+        recording.add(call, outputs or ())
+        return outputs
+
+    def _rows_to_pack(self, packing: Packing, args: Sequence[Any], sizes: dict[Any, int]) -> list[torch.Tensor]:
+        """The further inputs of the packed form, or none if this call is to run on all rows."""
+        bindings = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+        values, flops = dict(zip(self.inputs, args, strict=True)), evaluate(packing.flops, bindings)
+        if flops < FEW_FLOPS or not all(is_readable(values[value]) for _, value in self._activations):
+            return []
+
+        def resolve(leaf: Value | sympy.Expr) -> Any:
+            return values[leaf] if isinstance(leaf, Value) else evaluate(leaf, bindings)
+
+        for op in packing.prelude:
+            values[op.result] = _run_op(op, resolve, fast=False)
+        found = []
+        for rows in packing.rows:
+            batch, length = (evaluate(size, bindings) for size in (rows.demand.batch or 1, rows.demand.length))
+            own = (Need(need.mark, substitute(need.operands, Value, resolve)) for need in rows.demand.needs)
+            indices = needed_rows(batch, length, own)
+            found += [indices, places_among(indices, batch * length)]
+            bindings[rows.count] = sympy.Integer(len(indices))
+        pays = evaluate(packing.spared_flops, bindings) >= _WORTHWHILE * flops
+        self._has_packed |= pays
+        # A dense batch among padded ones then builds nothing. Both runs of a checkpoint must decide alike, though.
+        return found if pays or (self._has_packed and not has_saved_tensor_hooks()) else []
+
+    def _run_site(self, site: Site, inputs: list[torch.Tensor], call: GraphCall, recording: Recording) -> torch.Tensor:
+        if site.copied and torch.is_grad_enabled():
+            inputs = [each.clone() if at in site.copied else each for at, each in enumerate(inputs)]
+        sizes = tuple([call.sizes[symbol] for symbol in site.fragment.symbols])
+        choose = partial(recording.choices.rebuilt, site, call.scope, sizes)
+        result, run = self._regions[site](inputs, sizes, self._options(), recording, choose)
+        call.runs.append(run)
+        return result.permute(site.restore) if site.restore else result
+
+
+def _run_op(op: Op, resolve: Callable[[Any], Any], fast: bool) -> Any:
+    args = substitute(op.args, (Value, sympy.Expr), resolve)
+    if op.kwargs is None:
+        return call_in_schema_order(draw_cheap_mask if fast and op.target is draw_mask else op.target, args)
+    return op.target(*args, **substitute(op.kwargs, (Value, sympy.Expr), resolve))
+
+
+def _has_gradient(result: Any) -> bool:
+    parts: Sequence[Any] = result if isinstance(result, list | tuple) else [result]
+    return torch.is_grad_enabled() and any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts)
+
+
+def _strict_message(op: Op, scope: Scope) -> str:
+    module = scope.path(op.origin.modules[-1][0]) or "the model"
+    return f"strict=True, but {op.name} in {module} ({op.origin.source}) would stay in PyTorch: {op.reason}"

@@ -1,0 +1,83 @@
+"""Plans how PyTorch can differentiate a region from its stash, for gradients of gradients.
+
+Replaying needs the region's inputs, but keeping them all would hold more than PyTorch does. So an input is
+dropped when zeros can stand in for it: when it only passes through operators that save nothing, or that save
+just their result, which the stash then supplies.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ortlab._base.torch_internals.tracing import operator_name
+from ortlab._engine.recompute.stash import Dataflow
+from ortlab._ir.dims import Bindings, evaluate
+from ortlab._ir.fragment import Call, Fragment, Slot, leaves
+
+from .saving import BILINEAR, MOVE_ROWS, SAVE_NOTHING, SAVE_RESULT, VIEWS
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    from_stash: dict[int, int]  # slot -> its place among the saved tensors
+    kept: tuple[int, ...]  # inputs that are saved after the stash, for the replay alone
+    weights: tuple[int, ...]  # inputs that are alive anyway
+    linked: tuple[int, ...]  # dropped inputs on which the stash depends, so that second gradients reach them
+
+
+def _tolerates(call: Call, unknown: set[int], result_is_stashed: bool, differentiable: set[int]) -> bool:
+    """Whether the call's gradient is right although some of its operands hold stand-ins."""
+    name = operator_name(call.target)
+    if name in VIEWS or name in SAVE_NOTHING or (name in SAVE_RESULT and result_is_stashed):
+        return True
+    if name in MOVE_ROWS:
+        return unknown.isdisjoint(slot.index for slot in call.slots[1:])
+    first, second = ([slot.index for slot in leaves(arg, Slot)] for arg in (*call.args, None)[:2])
+
+    def is_fixed(slots: list[int]) -> bool:
+        return not unknown.intersection(slots) and not differentiable.intersection(slots)
+
+    if name in BILINEAR:
+        return is_fixed(first) or is_fixed(second) or not unknown.intersection(first + second)
+    return name == "div" and is_fixed(second)
+
+
+def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], resident: Sequence[bool]) -> Replay:
+    count, differentiable = len(fragment.inputs), flow.joint.differentiable
+    from_stash = {slot: stash.index(name) for slot, name in enumerate(flow.inputs) if name in stash}
+    for slot, call in enumerate(fragment.calls, count):
+        root = flow.stored(flow.root(flow.joint.slots[slot]))
+        if root in stash and root not in flow.inputs and operator_name(call.target) not in VIEWS:
+            from_stash[slot] = stash.index(root)
+
+    def reaches_stash(dropped: set[int]) -> bool | None:
+        """None if the inputs cannot be dropped."""
+        unknown, reached = set(dropped), False
+        for slot, call in enumerate(fragment.calls, count):
+            if unknown.intersection(each.index for each in call.slots):
+                if slot in differentiable and not _tolerates(call, unknown, slot in from_stash, differentiable):
+                    return None
+                if slot in from_stash:
+                    reached = True
+                else:
+                    unknown.add(slot)
+        return reached
+
+    absent = [slot for slot in range(count) if slot not in from_stash and not resident[slot]]
+    dropped: set[int] = set()
+    for slot in absent if flow.joint.receivers else ():
+        if reaches_stash(dropped | {slot}) is not None:
+            dropped.add(slot)
+    linked = [slot for slot in sorted(dropped) if slot in flow.joint.receivers and reaches_stash({slot})]
+    weights = [slot for slot in range(count) if slot not in from_stash and resident[slot]]
+    return Replay(from_stash, tuple(slot for slot in absent if slot not in dropped), tuple(weights), tuple(linked))
+
+
+def run_replay(
+    fragment: Fragment, inputs: Sequence[torch.Tensor], known: dict[int, torch.Tensor], bindings: Bindings
+) -> torch.Tensor:
+    for slot, result in enumerate(fragment.steps(inputs, lambda size: evaluate(size, bindings)), len(inputs)):
+        if slot in known:
+            result.data.copy_(known[slot].detach().view(result.shape))  # also changes what the operator saved
+    return result

@@ -1,0 +1,139 @@
+"""An InferenceSession that takes and gives PyTorch tensors without copies, and survives forks and exits."""
+
+import atexit
+import ctypes
+import os
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ortlab._base import ort_internals as runtime
+from ortlab._base.torch_internals.tracing import from_capsule, to_capsule
+from ortlab._ir.graph import SIZES, Graph
+from ortlab._ir.serialize import to_model
+
+from . import memory, openmp
+
+ort = runtime.ort
+_QUIET = ort.RunOptions()
+_QUIET.log_severity_level = runtime.FATAL_ONLY
+_PLAIN = torch.Tensor, torch.nn.Parameter
+MAX_POOLS = 20  # each session on several threads has a pool of its own
+_EXIT_PATIENCE = 30  # seconds
+_TIME_BETWEEN_RUNS = 0.05  # seconds, for a thread in PyTorch, which is no safer at exit, to come to its next run
+
+_sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
+_opening = threading.RLock()
+_running: set[int] = set()  # threads inside ORT
+_exiting_thread: int | None = None
+
+
+class Session:
+    """One graph, ready to run. It may be closed while idle, to end its threads, and then reopens by itself."""
+
+    def __init__(self, graph: Graph, threads: int, profile_prefix: str | None = None) -> None:
+        options = runtime.session_options(threads)
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the graph's own order, which is our schedule
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # hands the cores back after a run
+        memory.configure(options)
+        if profile_prefix:
+            options.enable_profiling, options.profile_file_prefix = True, profile_prefix
+        model = to_model(graph)
+        self.inputs, self.outputs = [each.name for each in model.graph.input], graph.outputs
+        self._takes_sizes = SIZES in self.inputs
+        self._are_bool = [runtime.BOOLS_AS_BYTES and graph.types[name].dtype == torch.bool for name in self.inputs]
+        self._bool_outputs = [at for at, name in enumerate(self.outputs) if graph.types[name].dtype == torch.bool]
+        self._has_threads, self._last_start, self._last_seconds = threads > 1, time.perf_counter(), 0.0
+        self._may_close = options.intra_op_num_threads > 1 and not profile_prefix
+        self._model, self._options = model.SerializeToString(), options
+        self.native: Any = None
+        with _opening:
+            if self._may_close:
+                _close_longest_idle(keep=MAX_POOLS - 1)
+            _sessions.add(self)
+        self._open()
+
+    def _open(self) -> Any:
+        with _opening, openmp.on_all_cores():
+            if self.native is None:
+                self.native = runtime.open_session(self._model, self._options)
+            return self.native
+
+    def run(self, tensors: Sequence[torch.Tensor], sizes: torch.Tensor) -> list[torch.Tensor]:
+        """The tensors must be `is_readable`."""
+        if self._takes_sizes:
+            tensors = [*tensors, sizes]
+        capsules = [
+            to_capsule(each.contiguous().view(torch.uint8) if is_bool else each.resolve_neg().contiguous())
+            for each, is_bool in zip(tensors, self._are_bool, strict=True)
+        ]
+        native = self.native or self._open()
+        if self._has_threads:
+            openmp.rest_before(self._last_seconds)
+        thread, self._last_start = threading.get_ident(), time.perf_counter()
+        try:
+            _running.add(thread)
+            _park_if_exiting(thread)
+            results = runtime.run_session(
+                native, _QUIET, self.inputs, capsules, self._are_bool, self.outputs, from_capsule
+            )
+            _park_if_exiting(thread)
+        except torch.OutOfMemoryError:
+            memory.note_shortage()
+            raise
+        finally:
+            _running.discard(thread)
+        self._last_seconds = time.perf_counter() - self._last_start
+        for at in self._bool_outputs:
+            results[at] = results[at].view(torch.bool)
+        return results
+
+
+def _close_longest_idle(keep: int) -> None:
+    """Only a new session closes others. One that is needed again reopens and closes none, so a loop settles."""
+    with_pools = [session for session in _sessions if session._may_close and session.native]
+    for session in sorted(with_pools, key=lambda each: each._last_start)[:-keep]:
+        session.native = None
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """ORT would crash on a tensor without memory, such as a fake, zero, freed or vmapped one."""
+    try:
+        return type(tensor) in _PLAIN and tensor.data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def _keep_sessions_in_child() -> None:
+    """A forked child has none of a session's threads, and dies if it tries to end them."""
+    global _opening
+    _opening = threading.RLock()
+    _running.clear()
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session.native))
+
+
+def _park_if_exiting(thread: int) -> None:
+    if _exiting_thread not in (None, thread):
+        _running.discard(thread)
+        threading.Event().wait()
+
+
+@atexit.register
+def _park_daemon_threads() -> None:
+    """A thread that is inside ORT when the interpreter ends aborts the process."""
+    global _exiting_thread
+    _exiting_thread, deadline = threading.get_ident(), time.monotonic() + _EXIT_PATIENCE
+    if _sessions and threading.active_count() > 1:
+        time.sleep(_TIME_BETWEEN_RUNS)
+    while _running and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions_in_child)

@@ -1,0 +1,34 @@
+"""How a call's arithmetic divides between ORT and PyTorch."""
+
+import math
+
+from ortlab._engine.partition.masks import draw_mask
+from ortlab._engine.recording import LooseOp, Recording
+from ortlab._ir.dims import evaluate
+
+from .choices import region_runs
+from .program import GraphCall
+
+
+def flops_by_place(recording: Recording) -> tuple[int, int]:
+    """Forward FLOPs in ORT, and those left in PyTorch. PythonOps, and what `fast=True` chose, count as neither."""
+    in_ort = in_pytorch = 0
+    for _, call, site, run in region_runs(recording):
+        flops = evaluate(sum(site.flops), call.bindings)
+        in_ort += flops if run.variant else 0
+        in_pytorch += 0 if run.variant or run.is_quicker else flops
+    for event in recording.events:
+        if isinstance(event, GraphCall):
+            in_pytorch += sum(evaluate(op.flops, event.bindings) for op in event.program.left_out)
+        elif isinstance(event, LooseOp):
+            in_pytorch += event.flops
+    return in_ort, in_pytorch
+
+
+def measured_gain(recording: Recording) -> float:
+    """The seconds that `fast=True` found ORT's regions to save. Cheap dropout masks are never given up."""
+    steps = (step for event in recording.events if isinstance(event, GraphCall) for step in event.program.steps)
+    if any(getattr(step, "target", None) is draw_mask for step in steps):
+        return math.inf
+    timings = [run.variant.timing for *_, run in region_runs(recording) if run.variant]
+    return sum(each.pytorch - each.ort for each in timings if each)

@@ -1,0 +1,167 @@
+"""A fragment built for one set of trainable inputs, and what follows from the sizes of a call."""
+
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+
+from ortlab._base.errors import report_own_fault
+from ortlab._engine.gradient.derive import derive
+from ortlab._engine.lower.lowering import index_ranges
+from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
+from ortlab._engine.recompute.uses import NOTHING
+from ortlab._engine.rows.backward import Skipping, skipping_rows
+from ortlab._ir.dims import Bindings, Dim, evaluate, is_static, numel
+from ortlab._ir.fragment import Fragment, Slot, substitute
+from ortlab._ir.regime import Regime
+from ortlab._step.units import format_seconds
+
+from .check_schedule import CheckSchedule
+from .replay import plan_replay
+
+if TYPE_CHECKING:
+    from .runner import Runner
+
+MAX_SIZES = 256
+NO_MEMORY = "one of its tensors has no memory that ORT can read"
+_MOST_ELEMENTS = 2**31 - 1
+_CLEARLY_QUICKER = 0.9
+_ONE_THREAD_BELOW = 1 << 15  # elements; waking a second thread would take longer than the work
+
+
+@dataclass(slots=True)
+class Sized:
+    """What follows from the sizes of one call."""
+
+    bindings: Bindings
+    size_table: list[Dim]
+    result_shape: tuple[int, ...]
+    input_shapes: tuple[tuple[int, ...], ...]
+    ranges: tuple[tuple[int, int, int, int | None], ...]  # input, low, high, ignored
+    elements: int  # of its values whose sizes are symbolic; at least 1
+    obstacle: str  # why ORT cannot run at these sizes
+    _values: dict[Dim, int] = field(default_factory=dict)
+    _table: tuple[int, torch.Tensor] | None = None
+
+    def value_of(self, dim: Dim) -> int:
+        if dim not in self._values:
+            self._values[dim] = evaluate(dim, self.bindings)
+        return self._values[dim]
+
+    @property
+    def table(self) -> torch.Tensor:
+        """The value of each entry of the graph's size table, to which a new runner may add."""
+        if self._table is None or self._table[0] < len(self.size_table):
+            values = list(map(self.value_of, self.size_table))
+            self._table = len(values), torch.tensor(values, dtype=torch.int64, device="cpu")
+        return self._table[1]
+
+    def holds_indices(self, inputs: Sequence[torch.Tensor]) -> bool:
+        for at, low, high, ignored in self.ranges:
+            indices = inputs[at].numpy().ravel()
+            # The extremes are found without NumPy's reductions, which cost more than a small model's layer.
+            if indices[indices.argmin()] < low or indices[indices.argmax()] >= high:
+                outside = indices[(indices < low) | (indices >= high)]
+                if ignored is None or (outside != ignored).any():
+                    return False
+        return True
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    ort: float
+    pytorch: float
+
+    @property
+    def favours_pytorch(self) -> bool:
+        return self.pytorch < _CLEARLY_QUICKER * self.ort
+
+    def __str__(self) -> str:
+        return f"fast=True measured {format_seconds(self.pytorch)} in PyTorch against {format_seconds(self.ort)} in ORT"
+
+
+@dataclass(frozen=True, slots=True)
+class _Operand:
+    slot: int
+    shape: tuple
+    dtype: torch.dtype
+
+
+class Variant:
+    """The joint graph of a fragment for one set of trainable inputs and one regime of sizes. Its region keeps it."""
+
+    def __init__(
+        self, fragment: Fragment, resident: tuple[bool, ...], wanted: tuple[int, ...], source: str, regime: Regime
+    ) -> None:
+        self.fragment, self.resident, self.wanted, self._source = fragment, resident, wanted, source
+        self.joint = derive(fragment, wanted, source, regime)
+        self.flow = Dataflow(self.joint)
+        replay = plan_replay(fragment, self.flow, list(map(self.flow.stored, self.flow.walk(NOTHING)[0])), resident)
+        self.flow.pinned = [self.flow.inputs[at] for at in replay.kept]
+        self.runners: dict[tuple[Rebuilt, int, bool], Runner] = {}
+        self._skippings: dict[Rebuilt, Skipping | None] = {}
+        self._building = threading.Lock()
+        self.checks = CheckSchedule()
+        self.timing: Timing | None = None  # measured with fast=True
+        sizes = [numel(meta.shape) for meta in fragment.metas]
+        self._is_small = all(isinstance(size, int) and size < _ONE_THREAD_BELOW for size in sizes)
+        graph = self.joint.graph
+        self._counts = {
+            numel(graph.types[name].shape) for node in graph.nodes for name in (*node.inputs, *node.outputs) if name
+        }
+        self._sized: dict[tuple[int, ...], Sized] = {}
+        operands = [_Operand(slot, meta.shape, meta.dtype) for slot, meta in enumerate(fragment.metas)]
+        self._ranges = [
+            each
+            for call in fragment.calls
+            for each in index_ranges(call.target, substitute(call.args, Slot, lambda slot: operands[slot.index]))
+        ]
+
+    @property
+    def threads(self) -> int:
+        return 1 if self._is_small else torch.get_num_threads()
+
+    def skipping(self, halves: Halves) -> Skipping | None:
+        """The backward graph of these halves that skips rows. It is kept, so that a profile has the same nodes."""
+        with self._building:
+            if halves.rebuilt not in self._skippings:
+                in_use = {rebuilt for rebuilt, *_ in self.runners}
+                self._skippings = {rebuilt: each for rebuilt, each in self._skippings.items() if rebuilt in in_use}
+                self._skippings[halves.rebuilt] = None
+                try:
+                    self._skippings[halves.rebuilt] = skipping_rows(self.joint.builder, halves.backward)
+                except Exception as error:  # the pass over all rows gives the same gradients
+                    report_own_fault(error, "looking for rows to skip in backward")
+            return self._skippings[halves.rebuilt]
+
+    def all_in_ort(self, bindings: Bindings) -> "Variant":
+        return Variant(self.fragment, self.resident, self.wanted, self._source, Regime(bindings, is_strict=True))
+
+    def sized(self, sizes: tuple[int, ...]) -> Sized:
+        found = self._sized.get(sizes)
+        if found is None:
+            if len(self._sized) >= MAX_SIZES:
+                self._sized.clear()
+            found = self._sized[sizes] = self._evaluate(self.fragment.bind(sizes))
+        return found
+
+    def _evaluate(self, bindings: Bindings) -> Sized:
+        graph, fragment = self.joint.graph, self.fragment
+        dims = {dim for meta in fragment.metas for dim in meta.shape}
+        values = {dim: evaluate(dim, bindings) for dim in dims}
+        shapes = [tuple(values[dim] for dim in meta.shape) for meta in (*fragment.inputs, fragment.metas[-1])]
+        ranges = [
+            (each.index.slot, evaluate(each.low, bindings), evaluate(each.high, bindings), each.ignored)
+            for each in self._ranges
+        ]
+        largest, obstacle = max((evaluate(count, bindings) for count in self._counts), default=0), ""
+        if min(values.values(), default=1) < 1:
+            obstacle = NO_MEMORY
+        elif largest > _MOST_ELEMENTS:
+            obstacle = f"one of its tensors has {largest:,} elements, more than ORT's kernels can index"
+        changing = (meta.shape for meta in fragment.metas if not is_static(meta.shape))
+        elements = max(1, sum(math.prod(values[dim] for dim in shape) for shape in changing))
+        return Sized(bindings, graph.size_table, shapes[-1], tuple(shapes[:-1]), tuple(ranges), elements, obstacle)

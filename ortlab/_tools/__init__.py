@@ -1,0 +1,1 @@
+"""What users look at and work with: views, comparisons, widgets and published pages."""

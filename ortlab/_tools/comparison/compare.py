@@ -1,0 +1,159 @@
+"""The public function: checks its arguments, and hands them to an experiment."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, fields
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from ortlab._base.errors import OrtlabError
+from ortlab._capture.state import is_wrapped, state_of
+from ortlab._engine.options import Options
+from ortlab._engine.recompute.spec import PlanFile
+
+from .experiment import Experiment, Extent
+from .measure.contenders import PEERS, line_up
+from .measure.task import Task
+from .measure.tensors import AXES, Inputs, size_along
+from .progress import Progress
+from .result import Comparison
+
+
+def compare(
+    model: torch.nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss: Callable[[Any], torch.Tensor] | None = None,
+    step: Callable[[Any], Any] | None = None,
+    settings: Sequence[Any] | None = None,
+    peers: Iterable[str] = (),
+    sweep: Mapping[str, Iterable[int]] | None = None,
+    train: int = 0,
+    rounds: int | None = None,
+    repeats: int | None = None,
+    memory: bool = True,
+    progress: bool = True,
+) -> Comparison:
+    """Measure speed, memory and agreement against plain PyTorch.
+
+        ortlab.compare(model, (x,), loss=lambda logits: F.cross_entropy(logits, y))
+        ortlab.compare(wrapped, settings=["off", "50%", {"fast": True}], peers=["checkpoint"])
+
+    Weights, gradients, buffers, modes, inputs and random generators are afterwards as they were, whatever happens.
+
+    Args:
+        model: Plain or wrapped. Its present mode is used, and under `torch.no_grad()` only forward runs.
+        args, kwargs: The call. With neither, a wrapped model's last call.
+        loss: From the output to a scalar. Without it: a scalar output, its `.loss`, or else a synthetic gradient.
+        step: Your own step, in place of the three above. It is called with each contender as its one argument.
+        settings: The ortlab contenders, each a dict of `wrap` options or a recompute spec. By default the model's
+            own options, then those with `fast=True`, and with `recompute="layers"`.
+        peers: Any of "checkpoint" (torch.utils.checkpoint around each repeated block) and "compile".
+        sweep: Sizes to measure as well, as `{"batch": [8, 16]}` or `{"length": [64, 128]}`. The inputs are repeated
+            or cut along their first or second dimension.
+        train: Train this many steps with each contender and overlay the losses. Repeats `step` if it is given,
+            and otherwise fits the one batch with Adam.
+        rounds: How many turns each contender is timed for. By default 6 to 15, by the length of a step.
+        repeats: Steps in a turn. By default 1 to 20.
+        memory: False skips the memory runs.
+        progress: False hides the progress bar.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"compare needs a torch.nn.Module, not {type(model).__name__}")
+    plain = state_of(model).model if is_wrapped(model) else model
+    if any(map(torch.nn.parameter.is_lazy, (*plain.parameters(), *plain.buffers()))):
+        raise OrtlabError("the model has lazy layers with no weights yet: call it once before comparing")
+    task = _task(model, args, kwargs, loss, step)
+    extent = Extent(
+        rounds=None if rounds is None else _count("rounds", rounds, least=1),
+        repeats=None if repeats is None else _count("repeats", repeats, least=1),
+        memory=memory,
+        sweep=_sweep(sweep or {}, task),
+        train=_count("train", train, least=0),
+    )
+    if train and not torch.is_grad_enabled():
+        raise ValueError("train needs gradients, which are switched off")
+    contenders = line_up(plain, _settings(model, settings), _peers(peers))
+    with Progress("Comparing", visible=progress) as bar:
+        return Comparison(Experiment(plain, task, contenders, extent, bar).run())
+
+
+def last_inputs(model: torch.nn.Module) -> Inputs:
+    if (inputs := state_of(model).last_inputs) is None:
+        raise OrtlabError("the wrapped model has not been called yet, so there are no inputs to use: call it first")
+    return tuple(inputs[0]), dict(inputs[1])
+
+
+def _task(model: torch.nn.Module, args: Any, kwargs: Any, loss: Any, step: Any) -> Task:
+    for name, function in ("loss", loss), ("step", step):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
+    if isinstance(args, Mapping):
+        raise TypeError("args is a mapping: pass it as kwargs=batch, or as args=(batch,) if it is one argument")
+    inputs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
+    if step is not None and (any(inputs) or loss is not None):
+        raise ValueError("step makes its own call and loss: leave out args, kwargs and loss")
+    if step is None and not any(inputs) and is_wrapped(model):
+        inputs = last_inputs(model)
+    elif step is None and not any(inputs) and _needs_arguments(model):
+        raise TypeError("a plain model has no last call to repeat: give its inputs, as in compare(model, (x,))")
+    return Task(inputs, loss, step)
+
+
+def _needs_arguments(model: torch.nn.Module) -> bool:
+    try:
+        inspect.signature(model.forward).bind()
+    except TypeError:
+        return True
+    except ValueError:  # a scripted forward has no signature
+        pass
+    return False
+
+
+def _settings(model: torch.nn.Module, settings: Any) -> list[dict[str, Any]]:
+    own = asdict(state_of(model).engine.options) if is_wrapped(model) else {}
+    if settings is None:
+        recomputing = [own | {"recompute": "off"}, own | {"recompute": "layers"}] if torch.is_grad_enabled() else []
+        return [own, own | {"fast": True}, *recomputing]
+    names = [field.name for field in fields(Options)]
+    found = []
+    for setting in [settings] if isinstance(settings, str | Mapping) else settings:
+        options = dict(setting) if isinstance(setting, Mapping) else own | {"recompute": setting}
+        if unknown := [name for name in options if name not in names]:
+            raise ValueError(f"unknown setting {unknown[0]!r}; the options are {', '.join(names)}")
+        spec = options.get("recompute", "off")
+        if not isinstance(spec, PlanFile):
+            options["recompute"] = tuple(map(str, spec)) if isinstance(spec, list | tuple) else str(spec)
+        found.append(options)
+    return found
+
+
+def _peers(peers: Iterable[str]) -> list[str]:
+    chosen = [peers] if isinstance(peers, str) else list(peers)
+    if unknown := [peer for peer in chosen if peer not in PEERS]:
+        raise ValueError(f"unknown peer {unknown[0]!r}; choose from {', '.join(PEERS)}")
+    return chosen
+
+
+def _sweep(sweep: Any, task: Task) -> tuple[tuple[str, int], ...]:
+    usable = isinstance(sweep, Mapping) and all(axis in AXES and isinstance(sweep[axis], Iterable) for axis in sweep)
+    if not usable:
+        raise ValueError('sweep must look like {"batch": [8, 16, 32]} or {"length": [64, 128]}')
+    if sweep and task.step is not None:
+        raise ValueError("sweep resizes the inputs of a call, so it cannot be used with step")
+    for axis in sweep:
+        size_along(task.inputs, axis)
+    return tuple(
+        sorted({(axis, _count(f"a {axis} to sweep", size, least=1)) for axis in sweep for size in sweep[axis]})
+    )
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)

@@ -1,0 +1,139 @@
+"""How far a contender's numbers are from PyTorch's, and where."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from statistics import median
+
+import torch
+
+from ortlab._tools.comparison.records import Difference
+
+from .task import Run, Watcher
+from .tensors import named_inputs, named_tensors
+
+Tensors = Mapping[str, torch.Tensor]
+
+_TOLERANCE = 1e-3
+_LUCK = 2  # times the error of PyTorch's half precision, by which two equally good roundings may differ
+_UNRELATED = 0.5  # of a tensor's scale
+# A gradient that is zero on paper (a key's bias, a bias before a norm) is all rounding noise, so a tensor is never
+# measured against less than this share of the largest of its kind.
+_SMALLEST_SCALE = {"gradients": 1e-2}
+
+
+class Numbers(Watcher):
+    """Copies of what one step produced."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self.groups: dict[str, dict[str, torch.Tensor]] = {"outputs": {}, "gradients": {}, "buffers": {}}
+
+    def after_backward(self) -> None:  # now, since the user's step may go on to clip or clear them
+        self._add("gradients", _gradients(dict(self._model.named_parameters())))
+
+    def finish(self, run: Run) -> None:
+        loss = {} if run.loss is None else {"loss": run.loss}
+        outputs = {name: each for name, each in named_tensors(run.output, "output").items() if each is not run.loss}
+        self._add("outputs", loss | outputs)
+        self._add("gradients", _gradients(named_inputs(run.inputs)))
+        self._add("buffers", dict(self._model.named_buffers()))
+
+    def _add(self, group: str, tensors: Tensors) -> None:
+        self.groups[group] |= {name: tensor.detach().to_dense().clone() for name, tensor in tensors.items()}
+
+
+def not_finite(numbers: Numbers) -> list[str]:
+    """The tensors that hold NaN, or infinity where it cannot be a mask or a bound."""
+    found = []
+    for group, tensors in numbers.groups.items():
+        for name, each in tensors.items():
+            if each.is_floating_point():
+                is_strict = group == "gradients" or name == "loss"
+                found += [name] * bool((~each.isfinite() if is_strict else each.isnan()).any())
+    return found
+
+
+@dataclass(frozen=True)
+class Float64Run:
+    """What a step in half precision is measured from, since two such runs differ by their rounding."""
+
+    numbers: Numbers
+    dtype: torch.dtype  # of the half precision
+
+
+def differences(expected: Numbers, found: Numbers, exact: Float64Run | None = None) -> dict[str, Difference]:
+    worst = {}
+    for group, tensors in expected.groups.items():
+        arguments = tensors, found.groups[group], _SMALLEST_SCALE.get(group, 0.0)
+        if tensors or found.groups[group]:
+            worst[group] = largest_difference(*arguments)
+            if exact and math.isfinite(worst[group].relative):
+                worst[group] = _beside_pytorch(*arguments, exact.numbers.groups[group], exact.dtype) or worst[group]
+    return worst
+
+
+def _beside_pytorch(
+    expected: Tensors, found: Tensors, smallest_scale: float, exact: Tensors, dtype: torch.dtype
+) -> Difference | None:
+    """The tensor whose error is largest beside PyTorch's own. None if the float64 run took another course."""
+    if any(name not in exact or exact[name].shape != tensor.shape for name, tensor in expected.items()):
+        return None
+    floor = smallest_scale * max(map(_magnitude, exact.values()))
+
+    def error(name: str, tensors: Tensors) -> Difference:
+        reference = exact[name].double() if exact[name].is_floating_point() else exact[name]
+        return _difference(name, reference, tensors[name].to(reference.dtype), max(_magnitude(reference), floor))
+
+    own = {name: error(name, expected).relative for name in expected}
+    if not median(own.values()) < _UNRELATED:
+        return None
+    # A small tensor's error is a matter of luck, so none is held to less than is usual, or than one rounding.
+    least = max(median(own.values()), torch.finfo(dtype).eps / 2)
+    each = [
+        replace(error(name, found), tolerance=_LUCK * max(own[name], least), pytorch=own[name])
+        for name in expected
+        if math.isfinite(own[name])
+    ]
+    return max(each, key=lambda difference: difference.relative / difference.tolerance)
+
+
+def largest_difference(expected: Tensors, found: Tensors, smallest_scale: float = 0.0) -> Difference:
+    """Errors are relative to the largest magnitude in PyTorch's tensor."""
+    for name in sorted(expected.keys() ^ found.keys()):
+        return _mismatch(f"{name} ({'missing' if name in expected else 'PyTorch has none'})")
+    scales = {name: _magnitude(tensor) for name, tensor in expected.items()}
+    floor = smallest_scale * max(scales.values())
+    each = (_difference(name, expected[name], found[name], max(scales[name], floor)) for name in expected)
+    return max(each, key=lambda difference: difference.relative / difference.tolerance)
+
+
+def _difference(name: str, expected: torch.Tensor, found: torch.Tensor, scale: float) -> Difference:
+    if (expected.shape, expected.dtype) != (found.shape, found.dtype):
+        return _mismatch(f"{name} ({found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)})")
+    tolerance = _TOLERANCE
+    if expected.is_floating_point() or expected.is_complex():
+        tolerance = max(tolerance, 8 * torch.finfo(expected.dtype).eps)
+    else:  # counts and indices are either equal or wrong
+        expected, found, scale = expected.long(), found.long(), 1.0
+    alike = (expected == found) | (expected.isnan() & found.isnan())
+    if alike.all():
+        return Difference(name, 0.0, 0.0, tolerance)
+    errors = (expected - found).abs().masked_fill_(alike, 0).nan_to_num_(math.inf, math.inf)
+    position = [int(index) for index in torch.unravel_index(errors.argmax(), errors.shape)]
+    error = float(errors.max())
+    return Difference(f"{name}{position or ''}", error, error / scale if scale else math.inf, tolerance)
+
+
+def _mismatch(where: str) -> Difference:
+    return Difference(where, math.inf, math.inf, _TOLERANCE)
+
+
+def _magnitude(tensor: torch.Tensor) -> float:
+    if tensor.numel() == 0 or tensor.dtype == torch.bool:
+        return 0.0
+    return float(tensor.abs().nan_to_num_(0, 0).max())
+
+
+def _gradients(tensors: Tensors) -> dict[str, torch.Tensor]:
+    return {f"{name}.grad": each.grad for name, each in tensors.items() if each.is_leaf and each.grad is not None}

@@ -1,0 +1,123 @@
+"""Runs one task on one model from the same starting point, again and again."""
+
+import gc
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from ortlab._base import interrupts
+from ortlab._engine.run.memory import empty, unpooled
+from ortlab._step.step import Step
+from ortlab._tools.comparison.records import Memory, Sample
+
+from .agreement import Numbers
+from .contenders import Engaged, as_it_is
+from .eager import eager_step
+from .gauges import gauge_for, pool_gauge
+from .memory import measure_memory
+from .state import Snapshot
+from .task import Run, Task, Watcher
+from .timing import settle
+from .widening import HalfPrecisionSpotter, in_float64
+
+_LEARNING_RATE = 3e-4
+_LEAST_POOL = 1_000_000  # bytes; resident memory is not finer than this
+
+
+@dataclass(frozen=True)
+class Bench:
+    model: torch.nn.Module
+    task: Task
+    snapshot: Snapshot
+    training: bool | None = None  # a mode to try in place of the model's own
+
+    def rewind(self) -> None:
+        self.snapshot.rewind()
+        if self.training is not None and self.training != self.model.training:
+            self.model.train(self.training)
+
+    def step(self, engaged: Engaged, watcher: Watcher | None = None) -> Run:
+        self.snapshot.clear_gradients()
+        with engaged() as module:
+            return self.task.run(module, watcher)
+
+    def fresh_step(self, engaged: Engaged, watcher: Watcher | None = None) -> Run:
+        self.rewind()
+        return self.step(engaged, watcher)
+
+    def scouting_step(self) -> Run:
+        """A plain step that also adds to the snapshot whatever it touches outside the model."""
+        if self.task.step is not None:
+            self.snapshot.keep_optimizers()
+        with self.snapshot.widening():
+            return self.fresh_step(as_it_is(self.model), _Scout(self.snapshot))
+
+    def numbers(self, engaged: Engaged) -> tuple[Numbers, Sample]:
+        numbers = Numbers(self.model)
+        run = self.fresh_step(engaged, numbers)
+        numbers.finish(run)
+        return numbers, run.sample()
+
+    def half_precision(self) -> torch.dtype | None:
+        with HalfPrecisionSpotter() as spotter:
+            self.fresh_step(as_it_is(self.model))
+        return spotter.dtype
+
+    def numbers_in_float64(self) -> Numbers:
+        numbers = Numbers(self.model)
+        self.rewind()
+        with in_float64(self.model):
+            numbers.finish(self.step(as_it_is(self.model), numbers))
+        return numbers
+
+    def turn(self, engaged: Engaged, round_index: int, repeats: int) -> list[Sample]:
+        self.rewind()
+        settle()
+        # A short step would feel the cold caches, and the user's own may first have to make its optimizer's state.
+        if repeats > 1 or self.task.step is not None:
+            self.step(engaged)
+        return [self.step(engaged).sample(round_index) for _ in range(repeats)]
+
+    def memory(self, engaged: Engaged, has_pool: bool = False) -> Memory:
+        """With ORT's pool off, to see what is in use; then with it on and emptied, to see what it adds."""
+        measure = partial(measure_memory, self.model, partial(self.step, engaged))
+        with unpooled():
+            self.fresh_step(engaged)
+            memory = measure(gauge_for(self.model))
+        if not has_pool:
+            return memory
+        if (gauge := pool_gauge()) is None:
+            return replace(memory, pool=None)
+        self.snapshot.clear_gradients()
+        interrupts.deferring(gc.collect)
+        empty()
+        extra = measure(gauge).peak - memory.peak
+        noise = max(_LEAST_POOL, (memory.peak - memory.weights) // 50)
+        # One live tensor, such as a gradient of the user's, keeps the pool full, and the step then seems to need less.
+        return replace(memory, pool=extra if extra > noise else None if extra < -5 * noise else 0)
+
+    def plain_profile(self) -> Step:
+        self.rewind()
+        return eager_step(self.model, partial(self.task.run, self.model))
+
+    def train(self, engaged: Engaged, steps: int) -> list[float]:
+        self.rewind()
+        optimizer = None if self.task.step else torch.optim.Adam(self.model.parameters(), lr=_LEARNING_RATE)
+        losses = []
+        for _ in range(steps):
+            loss = self.step(engaged).loss
+            losses.append(math.nan if loss is None else loss.item())
+            if optimizer:
+                optimizer.step()
+        return losses
+
+
+class _Scout(Watcher):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def before_backward(self, roots: Sequence[torch.Tensor]) -> None:
+        self._snapshot.keep_leaves(roots)

@@ -1,0 +1,96 @@
+"""The ways to run one model. All of them share its weights, so the user's optimizer and hooks keep working."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ortlab._capture.state import state_of
+from ortlab._capture.wrapping import wrap
+from ortlab._engine.options import check_options
+from ortlab._engine.recompute.spec import normalize
+from ortlab._step.blocks import blocks_of, stack_of
+from ortlab._tools.comparison.records import Entry
+
+PEERS = ("checkpoint", "compile")
+_NO_FORWARD = torch.nn.Module.forward
+Engaged = Callable[[], AbstractContextManager[torch.nn.Module]]  # gives the module to call, for one step
+
+
+@dataclass(frozen=True)
+class Contender:
+    entry: Entry
+    engaged: Engaged
+    exact_random: bool = True  # draws the random numbers that PyTorch would
+
+
+def line_up(model: torch.nn.Module, settings: Sequence[Mapping[str, Any]], peers: Sequence[str]) -> list[Contender]:
+    """Plain PyTorch comes first. The wrappers are new, so the user's own keeps its caches, log and choices."""
+    contenders = [Contender(Entry("PyTorch", "pytorch"), as_it_is(model))]
+    wrappers: dict[str, Callable[[], torch.nn.Module]] = {}
+    for options in {spell(each): dict(each) for each in map(without_defaults, settings)}.values():
+        traced = {name: value for name, value in options.items() if name != "recompute"}
+        entry = Entry(f"ortlab {spell(options)}".strip(), "ortlab", options, reused_trace=spell(traced) in wrappers)
+        wrapper = wrappers.setdefault(spell(traced), cache(partial(wrap, model, **traced)))
+        engaged = partial(_recomputing, wrapper, options.get("recompute", "off"))
+        contenders.append(Contender(entry, engaged, exact_random=not options.get("fast")))
+    if "checkpoint" in peers:
+        contenders.append(Contender(Entry("checkpoint", "checkpoint"), partial(_checkpointed, model)))
+    if "compile" in peers:
+        compiled: Callable[[], Any] = cache(partial(torch.compile, model, isolate_recompiles=True))
+        contenders.append(Contender(Entry("torch.compile", "compile"), lambda: nullcontext(compiled()), False))
+    return contenders
+
+
+def as_it_is(module: torch.nn.Module) -> Engaged:
+    return lambda: nullcontext(module)
+
+
+def without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = asdict(check_options())
+    return {name: options[name] for name in defaults if options.get(name) not in (None, defaults[name])}
+
+
+def spell(options: Mapping[str, Any]) -> str:
+    words = {name: ",".join(value) if isinstance(value, tuple) else value for name, value in options.items()}
+    return " ".join(name if value is True else f"{name}={value}" for name, value in words.items())
+
+
+@contextmanager
+def _recomputing(wrapper: Callable[[], torch.nn.Module], spec: Any) -> Iterator[torch.nn.Module]:
+    engine = state_of(wrapper()).engine
+    if engine.options.recompute != (spec := normalize(spec)):
+        engine.set_recompute(spec)
+    yield wrapper()
+
+
+@contextmanager
+def _checkpointed(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    if not (blocks := _repeated_blocks(model)):
+        raise ValueError(f"{type(model).__name__} has no repeated blocks to checkpoint")
+    with ExitStack() as stack:
+        for block in blocks:
+            forward = partial(checkpoint, block.forward, use_reentrant=False)
+            stack.enter_context(mock.patch.object(block, "forward", forward))
+        try:
+            yield model
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # the plain step has worked, so the second run is the difference
+            cause = "its blocks run twice, which breaks any that adds to a key-value cache (pass use_cache=False)"
+            raise RuntimeError(f"{cause}: {error}") from error
+
+
+def _repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
+    modules = dict(model.named_modules())
+    # A container that is never called, such as a ModuleList, cannot be checkpointed.
+    classes = {path: type(each).__name__ for path, each in modules.items() if type(each).forward is not _NO_FORWARD}
+    layers = [path for path, each in modules.items() if not any(each.children())]
+    stacks = [tuple(pair for pair in stack_of(path, classes) if pair[0] in classes) for path in layers]
+    names = set(blocks_of(stacks).values()) - {""} or set(blocks_of(stacks, numbered=False).values()) - {""}
+    return [modules[name] for name in sorted(names)]

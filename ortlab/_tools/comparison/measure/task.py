@@ -1,0 +1,143 @@
+"""One step, the same for every contender: the user's own, or a call followed by a backward."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ortlab._tools.comparison.records import Sample
+
+from .tensors import Inputs, copy_inputs, named_tensors
+
+SYNTHETIC = "a synthetic gradient, since the output has no loss"
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Watcher:
+    """Is told the turning points of a step."""
+
+    def started(self) -> None: ...
+
+    def before_backward(self, roots: Sequence[torch.Tensor]) -> None: ...
+
+    def after_backward(self) -> None: ...
+
+    def ended(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Run:
+    inputs: Inputs
+    watcher: Watcher
+    output: Any = None
+    loss: torch.Tensor | None = None
+    loss_source: str = "no backward"
+    start: float = 0.0
+    end: float = 0.0
+    backwards: list[tuple[float, float]] = field(default_factory=list)
+
+    def sample(self, round_index: int = 0) -> Sample:
+        backward = sum(end - start for start, end in self.backwards)
+        rest = self.end - self.backwards[-1][1] if self.backwards else 0.0
+        return Sample(round_index, self.end - self.start - backward - rest, backward, rest)
+
+    @contextmanager
+    def backward(self, roots: Sequence[torch.Tensor]) -> Iterator[None]:
+        self.watcher.before_backward(roots)
+        start = now()
+        yield
+        self.backwards.append((start, now()))
+        self.watcher.after_backward()
+
+
+@dataclass(frozen=True)
+class Task:
+    inputs: Inputs
+    loss: Callable[[Any], torch.Tensor] | None = None
+    step: Callable[[Any], Any] | None = None
+    _synthetic: dict[Any, torch.Tensor] = field(default_factory=dict, init=False)
+
+    def run(self, model: torch.nn.Module, watcher: Watcher | None = None) -> Run:
+        run = Run(copy_inputs(self.inputs), watcher or Watcher())
+        if self.step is None:
+            with _clocked(run):
+                run.output = model(*run.inputs[0], **run.inputs[1])
+                self._differentiate(run)
+        else:
+            with _noticing_backward(run), _clocked(run):
+                run.output = self.step(model)
+        return run
+
+    def _differentiate(self, run: Run) -> None:
+        if not torch.is_grad_enabled():
+            return
+        run.loss, source = self._find_loss(run.output)
+        candidates = named_tensors(run.output).values() if run.loss is None else [run.loss]
+        roots = [tensor for tensor in candidates if tensor.requires_grad]
+        if not roots:
+            run.loss_source = "no backward, since nothing requires a gradient"
+            return
+        run.loss_source = source
+        gradients = [self._synthetic_gradient(*pair) for pair in enumerate(roots)] if run.loss is None else None
+        with run.backward(roots):
+            torch.autograd.backward(roots, gradients)
+
+    def _find_loss(self, output: Any) -> tuple[torch.Tensor | None, str]:
+        if self.loss is not None:
+            if not _is_scalar(loss := self.loss(output)):
+                found = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+                raise ValueError(f"loss must return a tensor with one element, not {found}")
+            return loss, "the given loss function"
+        if _is_scalar(output):
+            return output, "the scalar output"
+        own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        return (own, "the output's loss") if _is_scalar(own) else (None, SYNTHETIC)
+
+    def _synthetic_gradient(self, index: int, output: torch.Tensor) -> torch.Tensor:
+        # Random, since ones would make the gradient of a softmax or a normalization vanish.
+        if (key := (index, output.shape)) not in self._synthetic:
+            values = torch.randn(output.shape, generator=torch.Generator().manual_seed(index))
+            self._synthetic[key] = values.to(output)
+        return self._synthetic[key]
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1
+
+
+@contextmanager
+def _clocked(run: Run) -> Iterator[None]:
+    run.watcher.started()
+    run.start = now()
+    yield
+    run.end = now()
+    run.watcher.ended()
+
+
+@contextmanager
+def _noticing_backward(run: Run) -> Iterator[None]:
+    """Finds the backward passes in the user's own step: `Tensor.backward` goes through this function."""
+    real, thread, outermost = torch.autograd.backward, threading.get_ident(), threading.Lock()
+
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() != thread or outermost.locked():
+            return real(tensors, *args, **kwargs)
+        roots = list(named_tensors(tensors).values())
+        run.loss_source = "the step's own backward"
+        if len(roots) == 1 and _is_scalar(roots[0]):
+            run.loss = roots[0]
+        with outermost, run.backward(roots):
+            return real(tensors, *args, **kwargs)
+
+    with mock.patch.object(torch.autograd, "backward", backward):
+        yield

@@ -1,0 +1,153 @@
+"""What a comparison found, as plain data. These fields are the saved format."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ortlab._step.plans import CurvePoint
+
+Kind = Literal["pytorch", "ortlab", "checkpoint", "compile"]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The seconds of one timed step."""
+
+    round: int
+    forward: float
+    backward: float
+    rest: float  # after the last backward, such as an optimizer
+
+    @property
+    def total(self) -> float:
+        return self.forward + self.backward + self.rest
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """Bytes above what the process held before the step."""
+
+    seconds: float
+    activations: int  # with scratch space: all that is not a weight or a weight's gradient
+    gradients: int
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    weights: int  # parameters and buffers, counted
+    kept: int  # at the end of forward
+    timeline: tuple[Moment, ...]
+    forward_seconds: float
+    pool: int | None = 0  # what the peak rises by because ORT's pool keeps freed blocks; None if unknown
+
+    @property
+    def at_peak(self) -> Moment:
+        return max(self.timeline, key=lambda moment: moment.activations + moment.gradients)
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.at_peak.activations + self.at_peak.gradients + (self.pool or 0)
+
+    @property
+    def most_activations(self) -> int:
+        return max(moment.activations for moment in self.timeline)
+
+    @property
+    def activations(self) -> int:
+        """What the peak grows by with each further batch of this size, and at least what forward keeps.
+
+        Activations scale with the batch and gradients do not, so a larger batch may peak at another moment.
+        """
+        double, quadruple = (max(scale * m.activations + m.gradients for m in self.timeline) for scale in (2, 4))
+        return max(self.kept, (quadruple - double) // 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """The tensor that is furthest from PyTorch's, and its worst element."""
+
+    where: str
+    absolute: float
+    relative: float
+    tolerance: float
+    pytorch: float | None = None  # in half precision both are measured from a float64 run: this is PyTorch's `relative`
+
+
+@dataclass(frozen=True, slots=True)
+class Agreement:
+    differences: dict[str, Difference]  # for those of "outputs", "gradients" and "buffers" that the step has
+    own_random_numbers: bool  # the step is random, and the contender does not promise PyTorch's draws
+
+    @property
+    def verdict(self) -> str:
+        if not self.differences:
+            return "unchecked"
+        if all(each.relative <= each.tolerance for each in self.differences.values()):
+            return "matches"
+        return "not comparable" if self.own_random_numbers else "differs"
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleTime:
+    """Profiled seconds by operator, both passes together, of a module without its children."""
+
+    module: str  # repeated blocks are folded: "blocks.*.mlp"
+    pytorch: dict[str, float]
+    ortlab: dict[str, float]
+
+    @property
+    def change(self) -> float:
+        return sum(self.ortlab.values()) - sum(self.pytorch.values())
+
+
+@dataclass(slots=True)
+class SweepPoint:
+    axis: str
+    size: int
+    samples: list[Sample] = field(default_factory=list)
+    activations: int | None = None
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class Entry:
+    """All that was measured of one contender."""
+
+    name: str
+    kind: Kind
+    options: dict[str, bool | str | tuple[str, ...]] = field(default_factory=dict)  # of `wrap`, defaults left out
+    error: str | None = None
+    first_seconds: float | None = None
+    reused_trace: bool = False  # its first call followed that of a contender which differs only in recompute
+    ort_share: float | None = None  # of the FLOPs
+    samples: list[Sample] = field(default_factory=list)
+    memory: Memory | None = None
+    agreement: Agreement | None = None
+    modules: list[ModuleTime] = field(default_factory=list)
+    sweep: list[SweepPoint] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    model: str
+    inputs: str
+    mode: str
+    loss: str  # where the gradient came from, in words
+    memory_method: str | None
+
+
+@dataclass(slots=True)
+class Findings:
+    setup: Setup
+    environment: dict[str, str]
+    entries: list[Entry]  # plain PyTorch first
+    curve: tuple[CurvePoint, ...] = ()  # estimated; its `extra_seconds` count from `curve_origin`
+    curve_origin: float = 0.0
+    notes: list[str] = field(default_factory=list)
+    not_finite: list[str] = field(default_factory=list)  # PyTorch's own tensors that hold NaN or infinity
+    half_precision: str | None = None  # its name, if agreement was judged against a float64 run
+    skipped: str = ""  # how much work ortlab left out, on rows that change nothing, and where
+
+    @property
+    def finished(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.error is None]

@@ -1,0 +1,123 @@
+"""The look of every figure: no background, and inks that read on a light page and on a dark one."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import cycle
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from PIL import Image
+
+from ortlab._tools.comparison.records import Entry
+
+INK = "#757e8a"
+PYTORCH = "#e8663d"
+ORTLAB = "#2f81f7", "#14a68b", "#a371f7", "#d9549d", "#1ba7d0", "#6e9f2a"
+_PEERS = {"pytorch": (PYTORCH, "s"), "checkpoint": ("#c4920e", "^"), "compile": ("#8b949e", "v")}
+_SCALE = 2  # pixels to a CSS pixel
+_DPI = 96
+_GUTTER = 0.2  # inches, between figures that stand side by side
+_SETTINGS: dict[Any, Any] = {
+    "figure.facecolor": "none",
+    "figure.dpi": _DPI,
+    "font.size": 9,
+    "text.parse_math": False,  # a "$" in a module's name is only a "$"
+    "axes.facecolor": "none",
+    "axes.edgecolor": (INK, 0.5),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "grid.color": INK,
+    "grid.alpha": 0.16,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "xtick.major.pad": 5,
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+    "legend.handlelength": 1.3,
+    "legend.handletextpad": 0.5,
+    "legend.columnspacing": 1.2,
+    "lines.linewidth": 1.7,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
+}
+
+
+class Picture(Figure):
+    """A figure that a notebook can show though pyplot was never imported."""
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return png(self), {"width": width(self)}
+
+
+@contextmanager
+def drawing(title: str, size: tuple[float, float]) -> Iterator[Picture]:
+    with matplotlib.style.context(["default", _SETTINGS]):
+        figure = Picture(
+            figsize=size, layout=ConstrainedLayoutEngine(rect=(0, 0, 1 - _GUTTER / size[0], 1), wspace=0.06)
+        )
+        figure.suptitle(title, x=0.01, ha="left", fontsize=10.5, fontweight="bold")
+        yield figure
+        for axes in figure.axes:  # ticks are made lazily, and would take the settings of the time they are drawn
+            axes.tick_params(colors=INK, labelsize=9, length=0, grid_color=INK, grid_alpha=0.16)
+
+
+def looks(entries: Sequence[Entry]) -> dict[str, tuple[str, str]]:
+    """A colour and a marker for each contender, the same in every figure."""
+    own = zip(cycle(ORTLAB), cycle("oDPXph"))
+    return {entry.name: _PEERS.get(entry.kind) or next(own) for entry in entries}
+
+
+def short(name: str, most: int = 28) -> str:
+    return name if len(name) <= most else f"{name[: most // 3]}…{name[most // 3 + 1 - most :]}"
+
+
+def legend_below(figure: Figure, axes: Axes) -> None:
+    """In as many columns as fit."""
+    handles, labels = axes.get_legend_handles_labels()
+    for columns in range(min(len(labels), int(0.85 * figure.get_figwidth())), 0, -1):
+        legend = figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+        if columns == 1 or legend.get_window_extent().width < 0.98 * figure.bbox.width:
+            return
+        legend.remove()
+
+
+def in_bytes(axis: Axis) -> None:
+    _in_units(axis, (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B"))
+
+
+def in_seconds(axis: Axis) -> None:
+    _in_units(axis, (1, "s"), (1e-3, "ms"), (1e-6, "µs"))
+
+
+def _in_units(axis: Axis, *units: tuple[float, str]) -> None:
+    def label(value: float, _: int) -> str:
+        reach = max(map(abs, axis.get_view_interval()))
+        size, unit = next((pair for pair in units if reach >= 2 * pair[0]), units[-1])
+        return f"{value / size:.5g} {unit}" if value else "0"
+
+    axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+    axis.set_major_formatter(FuncFormatter(label))
+
+
+def width(figure: Figure) -> int:
+    return round(figure.get_figwidth() * _DPI)
+
+
+def png(figure: Figure) -> bytes:
+    """With a palette, which takes a third of the room in a saved notebook."""
+    raw, packed = io.BytesIO(), io.BytesIO()
+    figure.savefig(raw, format="png", dpi=_SCALE * _DPI, transparent=True, pil_kwargs={"compress_level": 0})
+    Image.open(raw).quantize(128, Image.Quantize.FASTOCTREE).save(packed, format="png")
+    return packed.getvalue()
+
+
+def data_url(figure: Figure) -> str:
+    return "data:image/png;base64," + base64.b64encode(png(figure)).decode()

@@ -1,0 +1,160 @@
+"""The four answers that open a comparison."""
+
+from dataclasses import dataclass
+
+from ortlab._step.units import format_bytes, format_seconds
+from ortlab._tools.comparison.records import Difference, Entry, Findings
+from ortlab._tools.comparison.speed import Speedup, speedup, typical
+
+_WORTHWHILE_SAVING = 0.9  # of PyTorch's peak
+_LEAST_SAVING = 1_000_000  # bytes
+_NOTABLE_CHANGE = 0.01  # of the step
+_EQUAL_PEAKS = 0.1  # of the largest saving
+_MOST_NAMED = 3
+_SAME = "Same as PyTorch?"
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    question: str
+    headline: str
+    detail: str
+    tone: str = "plain"  # or "good" or "bad"
+
+    @property
+    def text(self) -> str:
+        return f"{self.question} {self.headline}. {self.detail}".strip()
+
+
+def summarize(findings: Findings) -> list[Answer]:
+    plain, *others = findings.finished
+    if not (wrapped := [entry for entry in others if entry.kind == "ortlab"]):
+        return [Answer(_SAME, "Unknown", "No ortlab contender finished.", "bad")]
+    first = wrapped[0]
+    answers = (
+        _sameness(findings, wrapped),
+        _speed(plain, first, findings.skipped),
+        _memory(plain, first),
+        _advice(plain, others),
+    )
+    return [answer for answer in answers if answer]
+
+
+def wrap_line(options: dict, name: str = "model") -> str:
+    values = {key: list(value) if isinstance(value, tuple) else value for key, value in options.items()}
+    return f"ortlab.wrap({', '.join([name, *(f'{key}={value!r}' for key, value in values.items())])})"
+
+
+def largest(times: dict[str, float], count: int) -> list[tuple[str, float]]:
+    return sorted(times.items(), key=lambda item: -item[1])[:count]
+
+
+def _sameness(findings: Findings, wrapped: list[Entry]) -> Answer:
+    checked = [(entry, entry.agreement) for entry in wrapped if entry.agreement]
+    skipped = [entry.name for entry, agreement in checked if agreement.verdict == "not comparable"]
+    aside = f" Not comparable, for drawing other random numbers: {', '.join(skipped)}." if skipped else ""
+    if lost := findings.not_finite:
+        names = ", ".join(lost[:_MOST_NAMED]) + f" and {len(lost) - _MOST_NAMED} more" * (len(lost) > _MOST_NAMED)
+        aside = f" Plain PyTorch itself gives NaN or infinity in {names}.{aside}"
+    found = [
+        (difference, entry)
+        for entry, agreement in checked
+        if entry.name not in skipped
+        for difference in agreement.differences.values()
+    ]
+    if not found:
+        return Answer(_SAME, "Unchecked", aside.strip() or "The step gave no loss, output or gradient to compare.")
+    worst, entry = max(found, key=lambda pair: pair[0].relative / pair[0].tolerance)
+    size = error_in_words(worst, findings)
+    if worst.relative > worst.tolerance:
+        return Answer(_SAME, "No", f"{entry.name} is off by {size}.{aside}", "bad")
+    if lost:
+        return Answer(_SAME, "Yes, but not all numbers are finite", aside.strip(), "bad")
+    if findings.half_precision:
+        headline = f"Yes, as close to float64 as PyTorch's {findings.half_precision}"
+        return Answer(_SAME, headline, f"At worst it is off by {size}.{aside}", "good")
+    detail = f"The largest error is {size}." if worst.relative else "The numbers are the same, bit for bit."
+    return Answer(_SAME, "Yes, it matches PyTorch", detail + aside, "good")
+
+
+def error_in_words(difference: Difference, findings: Findings) -> str:
+    if difference.pytorch is None:
+        return f"{difference.relative:.0e} of the tensor's scale, at {difference.where}"
+    return (
+        f"{difference.relative:.1e} of the tensor's scale from a float64 run, at {difference.where}, "
+        f"and PyTorch's own {findings.half_precision} by {difference.pytorch:.1e}"
+    )
+
+
+def _speed(plain: Entry, entry: Entry, skipped: str) -> Answer:
+    gain, base = speedup(plain.samples, entry.samples), typical(plain.samples)
+    detail = f"{entry.name} takes {format_seconds(typical(entry.samples))} a step, PyTorch {format_seconds(base)}."
+    if gain.is_range:
+        detail += " The machine drifted: one end of the range is their ratio, the other is taken round by round."
+    if entry.ort_share is not None and entry.ort_share < 0.5:
+        detail += f" {1 - entry.ort_share:.0%} of its FLOPs stayed in PyTorch."
+    if gain.verdict in ("faster", "slower") and entry.modules:
+        detail += _cause(plain, entry, sign=1 if gain.verdict == "slower" else -1)
+    detail = f"{detail} {skipped}".strip()
+    headline = {"faster": f"Yes, {gain}", "slower": f"No, {gain}"}.get(gain.verdict, gain.verdict.capitalize())
+    return Answer("Is it faster?", headline, detail, {"faster": "good", "slower": "bad"}.get(gain.verdict, "plain"))
+
+
+def outside_operators(plain: Entry, entry: Entry) -> float:
+    """The part of the measured change in step time that the two profiles do not account for."""
+    return typical(entry.samples) - typical(plain.samples) - sum(row.change for row in entry.modules)
+
+
+def _cause(plain: Entry, entry: Entry, sign: int) -> str:
+    row = max(entry.modules, key=lambda row: sign * row.change)
+    verb, words = "loses" if sign > 0 else "gains", ""
+    if sign * outside_operators(plain, entry) > sum(max(0, sign * each.change) for each in entry.modules):
+        words = " Most of that lies outside the operators, in Python, guards or allocation."
+    if sign * row.change >= _NOTABLE_CHANGE * typical(plain.samples):
+        ((op, _),) = largest(row.ortlab if sign > 0 else row.pytorch, 1)
+        words += f" By module, it {verb} most in {row.module} ({format_seconds(abs(row.change))}), mainly {op}."
+    return words
+
+
+def _memory(plain: Entry, entry: Entry) -> Answer | None:
+    if plain.memory is None or entry.memory is None:
+        return None
+    memory, peak = entry.memory, entry.memory.at_peak
+    parts = {"activations": peak.activations, "weights": memory.weights, "gradients": peak.gradients}
+    parts["spare blocks in ORT's pool"] = memory.pool or 0
+    split = ", ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
+    detail = f"{entry.name} peaks with {split}. PyTorch peaks at {format_bytes(plain.memory.peak)}."
+    return Answer(
+        "Where is the memory?", f"{format_bytes(memory.peak)}, mostly {max(parts, key=parts.__getitem__)}", detail
+    )
+
+
+def _advice(plain: Entry, others: list[Entry]) -> Answer:
+    trusted = [entry for entry in others if entry.agreement and entry.agreement.verdict != "differs"]
+    gains: dict[str, Speedup] = {entry.name: speedup(plain.samples, entry.samples) for entry in trusted}
+    advice = []
+    if faster := [entry for entry in trusted if gains[entry.name].verdict == "faster"]:
+        fastest = max(faster, key=lambda entry: gains[entry.name].ratio)
+        best = next(entry for entry in faster if speedup(entry.samples, fastest.samples).verdict != "faster")
+        advice.append((best, "speed", f"{_how(best)} is {gains[best.name]}."))
+    weighed = [(entry.memory, entry) for entry in trusted if entry.memory]
+    if plain.memory and plain.memory.activations and weighed:
+        least = min(memory.peak for memory, _ in weighed)
+        worthwhile = min(_WORTHWHILE_SAVING * plain.memory.peak, plain.memory.peak - _LEAST_SAVING)
+        enough = min(worthwhile, least + _EQUAL_PEAKS * (plain.memory.peak - least))
+        if smallest := [(memory, entry) for memory, entry in weighed if memory.peak <= enough]:
+            memory, best = max(smallest, key=lambda pair: gains[pair[1].name].ratio)
+            share, gain = memory.activations / plain.memory.activations, gains[best.name]
+            cost = gain if gain.verdict in ("faster", "slower") else f"speed: {gain}"
+            saving = f"peaks at {format_bytes(memory.peak)}, with {share:.0%} of PyTorch's activations"
+            advice.append((best, "memory", f"{_how(best)} {saving} ({cost})."))
+    question = "What should I switch on?"
+    if not advice:
+        return Answer(question, "Nothing", "No contender was shown to beat plain PyTorch on this step.")
+    headline = "; ".join(f"{entry.name} for {goal}" for entry, goal, _ in advice)
+    return Answer(question, headline, " ".join(sentence for _, _, sentence in advice))
+
+
+def _how(entry: Entry) -> str:
+    peers = {"checkpoint": "torch.utils.checkpoint on each block", "compile": "torch.compile(model)"}
+    return peers.get(entry.kind) or wrap_line(entry.options)

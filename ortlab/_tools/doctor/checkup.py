@@ -1,0 +1,113 @@
+"""`ortlab.doctor`: puts pip's records and a trial of the engine together."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from ortlab import __version__
+
+from . import packages, probe
+from .packages import Problem
+
+_TOLERANCE = 1e-5
+_PROBE_SECONDS = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Checkup:
+    facts: dict[str, str]
+    problems: tuple[Problem, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.facts))
+        paragraphs = ["\n".join(f"{name:<{width}}  {fact}" for name, fact in self.facts.items())]
+        for problem in self.problems:
+            remedy = f"\nTo mend it, run this and restart any kernel:\n    {problem.command}" if problem.command else ""
+            paragraphs.append(f"Problem: {problem.cause}{remedy}")
+        return "\n\n".join(paragraphs if self.problems else [*paragraphs, "No problems found."])
+
+
+def doctor() -> Checkup:
+    """Checks the installation, and names the command that mends each problem.
+
+        print(ortlab.doctor())
+
+    It trains a small model for one step in a child process, which takes a few seconds. The result has `.ok`,
+    `.facts` and `.problems` (each with `.cause` and `.command`).
+    """
+    found, failure = _run_probe()
+    runtimes = packages.runtimes()
+    torch_loads, runtime_loads = "threads" in found, "has_training" in found
+    problems = packages.requirement_problems()
+    if problem := packages.runtime_problem(runtimes, failure if torch_loads and not runtime_loads else None):
+        problems.insert(0, problem)
+
+    facts = versions()
+    if runtime_loads:
+        facts["gradients"] = (
+            "from ORT's gradient builder (the training engine)"
+            if found["has_training"]
+            else "derived by PyTorch, run by ORT (this runtime has no gradient builder)"
+        )
+    if torch_loads:
+        threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else found["threads"]
+        facts["threads"] = f"{threads} of {os.cpu_count()} cores; ORT follows torch.get_num_threads()"
+    if in_ort := found.get("in_ort"):
+        facts["runs in ORT"] = ", ".join(case for case, ran in in_ort.items() if ran) or "nothing"
+        facts["stays in PyTorch"] = ", ".join(case for case, ran in in_ort.items() if not ran)
+
+    failure = failure or _wrong_result(found)
+    facts["self-check"] = (
+        f"failed: {failure}"
+        if failure
+        else f"passed: a training step ran in ORT, within {found['error']:.0e} of PyTorch"
+    )
+    if failure and not problems:
+        problems.append(Problem("The self-check failed, though the right packages are installed."))
+    return Checkup(facts, tuple(problems))
+
+
+def versions() -> dict[str, str]:
+    runtimes = ", ".join(f"{name} {version}" for name, version in packages.runtimes().items())
+    return {
+        "ortlab": __version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": packages.version_of("torch") or "not installed",
+        "engine": runtimes or "not installed",
+    }
+
+
+def _run_probe() -> tuple[dict[str, Any], str | None]:
+    """The probe's findings, and the error that stopped it, if any."""
+    # The child must find the packages that this process finds, wherever they were put on the path.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    command = [sys.executable, "-m", probe.__name__]
+    try:
+        child = subprocess.run(
+            command, env=environment, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return {}, f"no answer in {_PROBE_SECONDS} s"
+    found: dict[str, Any] = {}
+    for line in child.stdout.splitlines():
+        if line.startswith(probe.PREFIX):
+            found |= json.loads(line.removeprefix(probe.PREFIX))
+    if child.returncode < 0:
+        return found, f"the process died of signal {-child.returncode}"
+    if child.returncode:
+        return found, child.stderr.strip().rpartition("\n")[2] or f"the process ended with status {child.returncode}"
+    return found, found.get("failure")
+
+
+def _wrong_result(found: dict[str, Any]) -> str | None:
+    if not found["ran_in_ort"]:
+        return "the step stayed in PyTorch"
+    return None if found["error"] <= _TOLERANCE else f"the step differs from PyTorch's by {found['error']:.1e}"

@@ -1,0 +1,140 @@
+"""`ortlab publish`: a copy of a notebook that reads without a kernel, as a notebook or one offline HTML file."""
+
+import contextlib
+import json
+import math
+import queue
+import re
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbformat import NotebookNode
+
+from ortlab._base.errors import OrtlabError
+
+from .files import check_destination, replace_file
+from .stills import freeze_widgets
+
+# JupyterLab's look, less the scripts that it would fetch from other hosts.
+_OFFLINE_TEMPLATE = """
+{%- extends "lab/index.html.j2" -%}
+{%- block html_head_js %}{% endblock -%}
+{%- block html_head_js_mathjax %}{% endblock -%}
+{%- block html_head_js_mermaidjs %}{% endblock -%}
+{%- block html_head_css -%}
+<style>
+main { max-width: 1100px; margin: auto }
+.jp-RenderedSVG img { max-width: 100%; height: auto }
+</style>
+{%- endblock -%}
+"""
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+_OUTSIDE_FILE = re.compile(r"""<(?:img|script|iframe|video|audio|source)\b[^>]*?\ssrc=["'](?!data:)([^"']+)""")
+
+
+def publish(source: Path, destination: Path, *, execute: bool = False, timeout: int | None = None) -> list[str]:
+    """Returns notes on what a reader of the copy will miss."""
+    notebook = _read(source)
+    check_destination(destination, ".html", ".ipynb")
+    if destination.exists() and destination.samefile(source):
+        raise OrtlabError(f"{destination} is the notebook itself, which is never overwritten; choose another with -o")
+    if execute:
+        _execute(notebook, source, timeout)
+
+    as_html = destination.suffix.lower() == ".html"
+    freeze_widgets(notebook, prefer_svg=as_html)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
+    notes = []
+    if code and all(cell.execution_count is None and not cell.outputs for cell in code):
+        notes.append("the notebook has no outputs; add --execute to run it first")
+    if as_html:
+        text = _to_html(notebook, source)
+        notes += [f"{address} is not inside the page" for address in dict.fromkeys(_OUTSIDE_FILE.findall(text))]
+    else:
+        text = nbformat.writes(notebook) + "\n"
+    replace_file(destination, text)
+    return notes
+
+
+def _read(path: Path) -> NotebookNode:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json also takes a byte-order mark and UTF-16
+    except OSError as error:
+        raise OrtlabError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise OrtlabError(f"{path} is not a notebook: its JSON is broken ({error})") from None
+    version = [content.get("nbformat"), content.get("nbformat_minor", 0)] if isinstance(content, dict) else [None]
+    if not all(isinstance(number, int) for number in version):
+        raise OrtlabError(f"{path} is not a notebook: it needs whole numbers as nbformat and nbformat_minor")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of missing and repeated cell ids, which `normalize` mends
+            _, content = nbformat.validator.normalize(content) if "cells" in content else (0, content)
+            nbformat.validate(content, relax_add_props=True)
+            return nbformat.convert(nbformat.reader.reads(json.dumps(content)), 4)
+    except nbformat.ValidationError as error:
+        place = "/".join(map(str, error.absolute_path))
+        raise OrtlabError(f"{path} is not a valid notebook: {error.message[:200]} (at /{place})") from None
+    except Exception as error:  # nbformat assumes much of the structure before it checks it
+        raise OrtlabError(f"{path} is not a valid notebook: {type(error).__name__}: {error}") from None
+
+
+def _keep_looking_for_replies(kernel: Any) -> None:
+    """nbclient answers an Output widget on the socket that it is waiting on, and can so miss the signal of a reply."""
+    receive = kernel.shell_channel.get_msg
+
+    async def receive_in_slices(timeout: float | None = None) -> Any:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while (left := deadline - time.monotonic()) > 1:
+            with contextlib.suppress(queue.Empty):
+                return await receive(timeout=1)
+        return await receive(timeout=max(left, 0))
+
+    kernel.shell_channel.get_msg = receive_in_slices
+
+
+def _execute(notebook: NotebookNode, path: Path, timeout: int | None) -> None:
+    import zmq
+    from jupyter_client.kernelspec import NoSuchKernel
+    from nbclient import NotebookClient
+    from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
+    from traitlets.config import Config
+
+    started = []
+
+    def note_start(cell_index: int, **_: Any) -> None:
+        started.append(cell_index + 1)
+
+    client: Any = NotebookClient(
+        notebook,
+        timeout=timeout,
+        resources={"metadata": {"path": str(path.parent)}},
+        record_timing=False,
+        coalesce_streams=True,
+        on_cell_start=note_start,
+        on_notebook_start=lambda **_: _keep_looking_for_replies(client.kc),
+        config=Config(KernelManager={"transport_encryption": "auto" if zmq.has("curve") else "disabled"}),
+    )
+    try:
+        client.execute()
+    except CellExecutionError as error:
+        cause = _COLOUR_CODE.sub("", f"{error.ename}: {error.evalue}")
+        raise OrtlabError(f"cell {started[-1]} of {path} failed: {cause}") from None
+    except CellTimeoutError:
+        raise OrtlabError(f"cell {started[-1]} of {path} ran for more than {timeout} s") from None
+    except DeadKernelError:
+        raise OrtlabError(f"the kernel died in cell {started[-1]} of {path}") from None
+    except NoSuchKernel as error:
+        raise OrtlabError(f"{path} asks for the kernel {error.name!r}, which is not installed") from None
+
+
+def _to_html(notebook: NotebookNode, path: Path) -> str:
+    from nbconvert import HTMLExporter
+
+    exporter = HTMLExporter(raw_template=_OFFLINE_TEMPLATE, embed_images=True)
+    exporter.log.disabled = True  # it counts the plots that have no alternative text
+    page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem, "path": str(path.parent)}})
+    return page

@@ -1,0 +1,47 @@
+"""Finds the ONNX model of a region that the user named."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from ortlab._step.step import Node, Region, Stage, Step
+
+from .items import is_within
+
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+def regions_of(step: Step, nodes: Sequence[Node]) -> dict[str, Region]:
+    return {node.region: step.regions[node.region] for node in nodes if node.region}
+
+
+def largest_region(step: Step, nodes: Sequence[Node]) -> Region | None:
+    """The first of the regions that do most of these nodes' work."""
+    work: dict[str, tuple[int, int]] = {}
+    for node in nodes:
+        if node.region and node.phase == "forward":
+            flops, count = work.get(node.region, (0, 0))
+            work[node.region] = flops + node.flops, count + 1
+    if not work:
+        return next(iter(regions_of(step, nodes).values()), None)
+    return step.regions[max(work, key=work.__getitem__)]
+
+
+def find_region(step: Step, nodes: Sequence[Node], name: str | None) -> Region:
+    """By key, or else the largest region in the module of that path."""
+    if name and name in step.regions:
+        return step.regions[name]
+    if region := largest_region(step, [node for node in nodes if is_within(node.module, str(name or ""))]):
+        return region
+    if keys := list(regions_of(step, nodes)):
+        known = ", ".join(map(repr, keys[:5])) + ", …" * (len(keys) > 5)
+        raise ValueError(f"{name!r} is neither a region ({known}) nor a module that ran in ORT")
+    raise ValueError("nothing here ran in ORT, so there is no ONNX model")
+
+
+def checked_stage(region: Region, stage: Stage | None) -> Stage:
+    if stage is None:
+        return "optimized" if "optimized" in region.stages else region.stages[-1]
+    if stage not in region.stages:
+        why = "this region ran without gradients" if stage in STAGES else f"there is no stage {stage!r}"
+        raise ValueError(f"{why}; choose from {', '.join(region.stages)}")
+    return stage

@@ -1,0 +1,78 @@
+"""Small HTML pieces with inline styles, which survive an untrusted notebook and follow its theme."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from html import escape
+
+from ortlab._step.blocks import patterns_of
+
+ORT_COLOR, OTHER_COLOR = "#2f7de1", "#8c959f"
+_RULE = "1px solid rgba(128,128,128,0.25)"
+
+
+class Html(str):
+    """Markup that is already escaped."""
+
+
+def text(value: object) -> Html:
+    return value if isinstance(value, Html) else Html(escape(str(value)))
+
+
+def code(value: object) -> Html:
+    return Html(f'<span style="font-family:monospace">{text(value)}</span>')
+
+
+def card(title: str, subtitle: str, parts: Iterable[Html]) -> str:
+    heading = f'<div style="margin-bottom:8px"><b style="font-size:15px">{text(title)}</b> {muted(subtitle)}</div>'
+    style = f"font-size:13px;line-height:1.5;max-width:980px;padding:12px 16px;border:{_RULE};border-radius:8px"
+    return f'<div style="{style}">{heading}{"".join(parts)}</div>'
+
+
+def muted(value: object) -> Html:
+    return Html(f'<span style="opacity:0.7">{text(value)}</span>')
+
+
+def paragraph(value: object) -> Html:
+    return Html(f'<div style="margin-top:6px">{text(value)}</div>')
+
+
+def bar(share: float, label: object, width: int = 220) -> Html:
+    """Borders draw it, since notebooks strip backgrounds less predictably."""
+    filled = round(width * min(max(share, 0), 1))
+    parts = ((filled, ORT_COLOR), (width - filled, "rgba(128,128,128,0.25)"))
+    style = "display:inline-block;vertical-align:middle;width:{}px;border-top:8px solid {}"
+    spans = "".join(f'<span style="{style.format(*part)}"></span>' for part in parts)
+    return Html(f'<span style="white-space:nowrap">{spans}&nbsp; {text(label)}</span>')
+
+
+def _wrapping(cell: object) -> str:
+    return "nowrap" if len(str(cell)) < 30 else "normal"
+
+
+def table(caption: str, header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> Html:
+    def row(cells: Sequence[object], tag: str) -> str:
+        style = "padding:3px 14px 3px 0;border:0;border-bottom:{};vertical-align:top;white-space:{};text-align:{}"
+        styles = (
+            style.format(_RULE, _wrapping(cell), "right" if at in right else "left") for at, cell in enumerate(cells)
+        )
+        styled = (f'<{tag} style="{own}">{text(cell)}</{tag}>' for own, cell in zip(styles, cells, strict=True))
+        return f'<tr style="background:transparent">{"".join(styled)}</tr>'
+
+    body = "".join([row(header, "th"), *(row(cells, "td") for cells in rows)])
+    title = f'<div style="margin-top:12px"><b>{text(caption)}</b></div>' if caption else ""
+    return Html(
+        f'{title}<table style="border-collapse:collapse;margin:2px 0 0;font-size:12px;table-layout:auto">{body}</table>'
+    )
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def fold_numbers(paths: Iterable[str]) -> dict[str, str]:
+    """For each module path, the pattern that it shares with its numbered siblings, or itself if it has none."""
+    patterns = patterns_of(paths, classes={})
+    counts = Counter(patterns.values())
+    return {path: pattern if counts[pattern] > 1 else path for path, pattern in patterns.items()}

@@ -1,0 +1,185 @@
+"""Where a step ran and why, as text and as HTML."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ortlab._step.plans import Spec
+from ortlab._step.skipping import skipping_in_words
+from ortlab._step.step import Node, Step
+from ortlab._step.units import format_bytes
+
+from . import html
+
+_MOST_ROWS = 40
+_MOST_ROWS_A_REASON = 8  # past this, the reason is given once
+_MOST_TRANSITIONS = 6
+_HALVES = "bfloat16", "float16"
+_SOURCES = {"ort": "ORT's gradient builder", "torch": "PyTorch's autograd, run by ORT"}
+_NEVER_CALLED = "This wrapped model was never called, so nothing has run in ORT. Call the wrapper, not the original."
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    op: str
+    module: str
+    source: str
+    reason: str
+    count: int
+
+
+def _grouped(nodes: Sequence[Node]) -> list[LeftOut]:
+    counts = Counter((node.op, node.module, node.source, node.reason) for node in nodes)
+    return [LeftOut(*key, count) for key, count in counts.items()]
+
+
+def _rows(entries: Sequence[LeftOut]) -> list[tuple[str, int, str, str, str]]:
+    """One row for an operator that repeats in numbered blocks."""
+    patterns, counts = html.fold_numbers(entry.module for entry in entries), Counter[tuple[str, str, str, str]]()
+    for entry in entries:
+        counts[entry.op, patterns[entry.module] or "(model)", entry.source, entry.reason] += entry.count
+    return [(op, count, module, source, reason) for (op, module, source, reason), count in counts.items()]
+
+
+def _percent(share: float) -> str:
+    """Never rounded up to a whole that it is not."""
+    return "100%" if share == 1 else f"{math.floor(share * 1000) / 10:g}%"
+
+
+class Report:
+    """What `ortlab.report` returns: a snapshot of one step that displays itself."""
+
+    def __init__(self, model: str, step: Step | None, transitions: Sequence[str], recompute: Spec, fast: bool) -> None:
+        self._model, self._step, self._transitions = model, step, transitions
+        self._recompute, self._fast = recompute, fast
+        forward = [node for node in step.nodes if node.phase == "forward"] if step else []
+        self.left_out = _grouped([node for node in forward if node.runs_in == "torch"])
+        self._python_ops = _grouped([node for node in forward if node.runs_in == "pythonop"])
+        self._in_ort = step.ort_operators if step else 0
+        self._operators = self._in_ort + sum(entry.count for entry in self.left_out + self._python_ops)
+        self.operators_share = self._in_ort / max(self._operators, 1)
+        in_ort = sum(node.flops for node in forward if node.runs_in == "ort")
+        self._flops = max(sum(node.flops for node in forward), 1)
+        self.flops_share = in_ort / self._flops
+        self._uncounted = list(dict.fromkeys(node.op for node in forward if not node.is_counted))
+        self._in_python_ops = Counter[str]()
+        for node in forward:
+            if node.runs_in == "pythonop":
+                self._in_python_ops[node.op] += node.flops
+        rows = Counter(row[-1] for row in _rows(self.left_out))
+        misfit = step.misfit.reason if step and step.misfit else None
+        self._common_reasons = [reason for reason in rows if rows[reason] > _MOST_ROWS_A_REASON or reason == misfit]
+
+    def _subtitle(self) -> str:
+        if not self._step:
+            return "never called"
+        mode = "train" if self._step.training else "eval"
+        return f"last step: {mode}, gradients {'on' if self._step.grad_enabled else 'off'}"
+
+    def _shares(self) -> list[tuple[float, str]]:
+        counts = f" ({self._in_ort} of {self._operators})" if self._operators else ""
+        operators = f"{_percent(self.operators_share)} of operators in ORT{counts}"
+        bound = "at most " if self._uncounted and self.flops_share else ""
+        return [
+            (self.flops_share, f"{bound}{_percent(self.flops_share)} of FLOPs in ORT"),
+            (self.operators_share, operators),
+        ]
+
+    def _causes(self) -> list[str]:
+        """What keeps much of the work out of ORT, each said once."""
+        causes, misfit = [], self._step.misfit if self._step else None
+        for reason in self._common_reasons:
+            entries = [entry for entry in self.left_out if entry.reason == reason]
+            count, names = sum(entry.count for entry in entries), list(dict.fromkeys(entry.op for entry in entries))
+            listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+            cure = misfit if misfit and misfit.reason == reason else "The report's .left_out lists them."
+            causes.append(f"{count} operator{'s' * (count != 1)} ({listed}) stayed in PyTorch: {reason}. {cure}")
+        if self._uncounted and self.flops_share:
+            causes.append(
+                f"The cost of {', '.join(self._uncounted)} is unknown, and may be most of the step. "
+                "ortlab.compare measures the time."
+            )
+        if flops := self._in_python_ops.total():
+            largest = ", ".join(name for name, own in self._in_python_ops.most_common(3) if own)
+            share = _percent(flops / self._flops) if flops > self._flops / 1000 else "Under 0.1%"
+            causes.append(f"{share} of FLOPs are inside PythonOps ({largest}), which run their own code in PyTorch.")
+        return causes
+
+    def _methods(self) -> list[str]:
+        """How ORT ran the step, where that differs from what the program says."""
+        nodes = [node for node in self._step.nodes if node.runs_in == "ort"] if self._step else []
+        dtypes = {each.dtype for node in nodes for each in (*node.input_shapes, *node.shapes)}
+        methods = [f"Values are stored in {name} and computed in float32." for name in _HALVES if name in dtypes]
+        if any(node.op == "Scan" and node.torch_op == "attention" for node in nodes):
+            methods.append("Long attention runs in tiles, which skip the keys that its mask hides.")
+        if self._step and (skipped := skipping_in_words(self._step)):
+            methods.append(skipped)
+        return methods
+
+    def _facts(self) -> list[str]:
+        step = self._step
+        if not step:
+            return [_NEVER_CALLED]
+        if not step.nodes and step.notes:
+            return list(step.notes)
+        regions = f"{len(step.regions)} ORT region{'s' * (len(step.regions) != 1)}"
+        if any(node.phase == "backward" for node in step.nodes):
+            spec = self._recompute if isinstance(self._recompute, str) else ", ".join(self._recompute)
+            stash = f"{format_bytes(step.stashed_bytes)} stashed for backward (recompute: {spec})"
+            facts = [f"{regions}; gradients from {_SOURCES[step.gradients]}; {stash}."]
+        else:
+            facts = [f"{regions}, forward only; nothing is stashed."]
+        if any(
+            node.op == "DequantizeLinear" and node.phase == "forward" and "part of" not in node.attributes
+            for node in step.nodes
+        ):
+            drawn = "by a quicker generator, seeded by PyTorch's" if self._fast else "by PyTorch, so they are its own"
+            facts.append(f"Dropout masks are drawn {drawn}.")
+        return [*self._causes(), *facts, *self._methods(), *step.notes]
+
+    def _tables(self) -> list[tuple[str, Sequence[str], list[Sequence[object]]]]:
+        tables: list[tuple[str, Sequence[str], list[Sequence[object]]]] = []
+        singly = [entry for entry in self.left_out if entry.reason not in self._common_reasons]
+        for caption, entries, columns in ("Left in PyTorch", singly, 5), ("PythonOps", self._python_ops, 4):
+            if rows := [row[:columns] for row in _rows(entries)]:
+                more = f" (the first {_MOST_ROWS} of {len(rows)}; .left_out has all)" if len(rows) > _MOST_ROWS else ""
+                tables.append(
+                    (
+                        caption + more,
+                        ("operator", "calls", "module", "source", "reason")[:columns],
+                        [*rows[:_MOST_ROWS]],
+                    )
+                )
+        measured = [region for region in self._step.regions.values() if region.measured] if self._step else []
+        if chosen := _rows([LeftOut("", region.module, "", region.measured, 1) for region in measured]):
+            tables.append(
+                ("Chosen for ORT", ("module", "calls", "reason"), [(row[2], row[1], row[4]) for row in chosen])
+            )
+        if numbered := list(enumerate(self._transitions, 1)):
+            more = f" (the last {_MOST_TRANSITIONS} of {len(numbered)})" if len(numbered) > _MOST_TRANSITIONS else ""
+            tables.append(
+                ("Transitions" + more, ("#", "what changed, and what it cost"), [*numbered[-_MOST_TRANSITIONS:]])
+            )
+        return tables
+
+    def __repr__(self) -> str:
+        lines = [f"{self._model} ({self._subtitle()})"]
+        lines += [label for _, label in self._shares() if self._step] + self._facts()
+        for caption, header, rows in self._tables():
+            lines += ["", caption, *html.text_table(header, rows)]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        parts = [html.paragraph(html.bar(*share)) for share in self._shares() if self._step]
+        parts += map(html.paragraph, self._facts())
+        for caption, header, rows in self._tables():
+            coded = {at for at, name in enumerate(header) if name in ("operator", "module", "source")}
+            parts.append(
+                html.table(
+                    caption,
+                    header,
+                    ([html.code(cell) if at in coded else cell for at, cell in enumerate(row)] for row in rows),
+                )
+            )
+        return html.card(self._model, self._subtitle(), parts)
