@@ -80,6 +80,6 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
     """`%load_ext ortlab` calls this to register the `%ort_*` magics."""
-    from ._tools.notebook.magics import OrtMagics
+    from ._tools.notebook.magics import register
 
-    shell.register_magics(OrtMagics)
+    register(shell)

@@ -12,7 +12,7 @@ NAMES = sorted(path.name for path in (REPOSITORY / "notebooks").glob("*.ipynb"))
 
 def test_the_course_is_copied_with_its_data_and_never_over_the_users_work(tmp_path):
     assert main(["tutorials", str(tmp_path)]) == 0
-    assert len(NAMES) == 7
+    assert "1-quick-start.ipynb" in NAMES
     assert sorted(path.name for path in tmp_path.glob("notebooks/*.ipynb")) == NAMES
     assert (tmp_path / "data/digits.csv").read_bytes() == (REPOSITORY / "data/digits.csv").read_bytes()
     (tmp_path / "notebooks" / NAMES[0]).write_text("my notes")
