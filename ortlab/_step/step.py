@@ -5,7 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .plans import Spec
+from .values import Values
+
 Phase = Literal["forward", "backward"]
+GradientFlow = Literal["flows", "none", "stops"]
 RunsIn = Literal["ort", "pythonop", "torch"]
 Stage = Literal["exported", "gradient", "optimized", "forward", "backward"]
 
@@ -61,6 +65,13 @@ class Node:
     is_counted: bool = True  # False for an operator in PyTorch that may do far more arithmetic than `flops` says
     seconds: float | None = None  # measured by ORT's profiler, on request
     python_op: PythonOpInfo | None = None
+    call: int = 0  # which call of a wrapped model in the step, from 1; 0 outside every such call
+    backward_pass: int = 0  # which of the step's backward passes, from 1; 0 in forward
+    derivative: int = 0  # in backward: 1 for a gradient, 2 for the gradient of a gradient; 0 if it is recomputed
+    gradient: GradientFlow = "flows"  # in forward: whether a gradient comes back through it; "stops" is a detach
+    is_frozen: bool = False  # its module has weights, and none of them is trained
+    is_update: bool = False  # an optimizer's step, which is listed after the backward nodes
+    values: Values | None = None  # of its output, on request; in backward, of all the gradients that it gives
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +83,7 @@ class Region:
     stages: tuple[Stage, ...]  # fewer without gradients
     onnx: Callable[[Stage], bytes] = field(repr=False, compare=False)  # a model that a plain InferenceSession runs
     measured: str = ""  # with fast=True: the times by which it runs in ORT
+    input_names: Mapping[str, str] = field(default_factory=dict)  # its models' inputs -> the weights that they are
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +104,7 @@ class Misfit:
 class Step:
     """Forward nodes in the order they ran, then backward nodes in the order they run."""
 
-    model: str  # class name
+    model: str  # class name; for a recorded step, the names of its models
     nodes: tuple[Node, ...]
     regions: Mapping[str, Region]
     modules: Mapping[str, str]  # named_modules() path -> class name
@@ -102,6 +114,12 @@ class Step:
     ort_operators: int  # PyTorch operators of the forward pass that ORT ran
     notes: tuple[str, ...] = ()
     misfit: Misfit | None = None
+    recompute: Spec = "off"  # under which it ran, or is predicted
+    calls: int = 1  # of wrapped models
+    is_recorded: bool = False  # by `ortlab.record`: each path then starts with its model's name
+    first_nonfinite: str | None = None  # the id of the node that first made a NaN or an infinity
+    finding: str = ""  # that node in a sentence or, where values were measured, that there is none
+    error: str = ""  # what was raised, and where, if the step did not finish
 
     @property
     def stashed_bytes(self) -> int:
