@@ -14,10 +14,12 @@ from .rewriting import Rewriter
 from .storage import convert_just_in_time, move_conversions
 
 
-def optimize(g: Builder, portable: bool) -> dict[str, str]:
+def optimize(g: Builder, portable: bool, for_file: bool) -> dict[str, str]:
     """Returns what became of each value that was replaced."""
     rewriter = Rewriter(g)
-    changes = [drop_copies, *FUSIONS, replace_slow_kernel, speed_up_convolution]
+    changes = [drop_copies, *FUSIONS, replace_slow_kernel]
+    if not for_file:  # blocked channels suit only this processor
+        changes.append(speed_up_convolution)
     if any(each.dtype in HALF for each in g.graph.types.values()):
         changes.append(move_conversions)
     for change in *changes, drop_copies, drop_spare_results:

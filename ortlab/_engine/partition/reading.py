@@ -34,7 +34,9 @@ _OPAQUE = "ortlab cannot see which operators it runs"
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
 
 
-class _Reader:
+class Reader:
+    """Reads one graph. An export, in which nothing may stay in PyTorch, has a subclass of its own."""
+
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
         self.module, self.nodes = module, list(module.graph.nodes)
         self.examples = iter(examples)
@@ -264,6 +266,6 @@ def _result(template: Template, slots: list[Value]) -> Any:
 
 def read(module: fx.GraphModule, examples: Sequence[Any]) -> Trace:
     pass_floats_as_tensors(module.graph)
-    trace = _Reader(module, examples).read()
+    trace = Reader(module, examples).read()
     fold_masks(trace)
     return trace
