@@ -174,6 +174,14 @@ class Builder:
         self._measured: dict[sympy.Symbol, Term] = {}
         self._outermost: list[Node] | None = None  # the graph's own nodes, while a body is being written
 
+    def continued(self, graph: Graph) -> "Builder":
+        """One that writes a part of this graph anew, with no nodes yet. Only the table of sizes stays shared."""
+        g = Builder(self.regime)
+        g._count, g._constants, g._measured = self._count, dict(self._constants), dict(self._measured)
+        tables = {"types": dict(graph.types), "constants": dict(graph.constants), "known": dict(graph.known)}
+        g.graph = replace(graph, nodes=[], **tables)  # type: ignore[arg-type]
+        return g
+
     @contextlib.contextmanager
     def nested(self) -> Iterator[list[Node]]:
         """New nodes go to the list that it yields."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ortlab._base import ort_internals as runtime
+from ortlab._engine.lower.rules.layout import flipped
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, Shape, is_static, numel, tidy
 from ortlab._ir.graph import Node
@@ -18,15 +19,15 @@ from ortlab._ir.serialize import to_model
 
 from .rewriting import Rewriter
 
-_BLOCKED = "com.microsoft.nchwc"
+BLOCKED = "com.microsoft.nchwc"
 _SMALL = 1 << 18  # multiply-adds, below which changing the layout costs more than it saves
 
 
 @functools.cache
-def _block_size() -> int:
+def block_size() -> int:
     """How many channels this processor's kernels take together, or 0 if it has no such kernels."""
     g = Builder()
-    g.graph.outputs = [g.input("x", torch.float32, (1, 4, 1, 1)).apply("ReorderInput", domain=_BLOCKED).name]
+    g.graph.outputs = [g.input("x", torch.float32, (1, 4, 1, 1)).apply("ReorderInput", domain=BLOCKED).name]
     model = to_model(g.graph)
     model.graph.output[0].type.tensor_type.ClearField("shape")
     try:
@@ -44,7 +45,7 @@ def _filled(x: Term, axis: int, block: int) -> Term:
 
 
 def _blocked(x: Term, block: int) -> Term:
-    return _filled(x, 1, block).apply("ReorderInput", domain=_BLOCKED)
+    return _filled(x, 1, block).apply("ReorderInput", domain=BLOCKED)
 
 
 def _as_product(x: Term, weight: Term, dilations: list[int], shape: Shape) -> Term:
@@ -65,7 +66,44 @@ def _before_mirroring(r: Rewriter, weight: Term) -> Term | None:
     return flip[1][0] if (axes, steps) == ((2, 3), (-1, -1)) else None
 
 
+def _blocked_filters(r: Rewriter, weight: Term, together: int, block: int) -> Term:
+    """In the order [output block, input block, y, x, input, output], with `together` inputs in a block.
+
+    Transpose is slow on short runs of memory, so those are moved by ReorderInput and Gather.
+    """
+    g, kernel, taps = r.g, weight.shape[2:], numel(weight.shape[2:])
+    unflipped, swap = _before_mirroring(r, weight), r.made_by(weight, "Transpose")
+    by_input = unflipped or (swap[1][0] if swap and swap[0].attributes["perm"] == [1, 0, 2, 3] else None)
+    if by_input:
+        blocked = _blocked(_filled(by_input, 0, together), block)
+        ins, outs = blocked.shape[:2]
+        filters = blocked.reshape(ins, outs // block, taps * block).swap(0, 1)
+    else:
+        filled = _filled(_filled(weight, 1, together), 0, block)
+        outs, ins = filled.shape[:2]
+        filters = _blocked(filled.reshape(1, outs, ins * taps, 1), block)
+    if taps != 1 and (together > 1 or unflipped):
+        runs = filters.reshape(outs // block * (ins // together), together * taps, block)
+        places = g.arange(together * taps).reshape(together, taps).swap(0, 1)
+        filters = g.op("Gather", runs, (flipped(places, [0]) if unflipped else places).reshape(taps * together), axis=1)
+    return filters.reshape(outs, ins, *kernel)
+
+
+def _swapped_in_blocks(r: Rewriter, node: Node, y: Term) -> Term | None:
+    """A weight's gradient comes with inputs before outputs. While it is blocked, longer runs of memory are moved."""
+    reorder = r.made_by(y, "ReorderOutput")
+    if not reorder or node.attributes["perm"] != [1, 0, 2, 3] or r.uses[y.name] > 1:
+        return None
+    (blocked,), block = reorder[1], block_size()
+    (ins, outs), taps = blocked.shape[:2], numel(blocked.shape[2:])
+    swapped = blocked.reshape(ins, outs // block, taps * block).swap(0, 1).reshape(1, outs, ins * taps, 1)
+    plain = swapped.apply("ReorderOutput", domain=BLOCKED, channels=y.shape[1], shape=(1, y.shape[1], ins * taps, 1))
+    return plain.reshape(y.shape[1], ins, *y.shape[2:])
+
+
 def speed_up_convolution(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    if node.op == "Transpose" and node.place.stands_for == "ConvGrad":
+        return _swapped_in_blocks(r, node, inputs[0])
     if node.op != "Conv" or node.domain:
         return None
     g, options, (x, weight, *bias) = r.g, node.attributes, inputs
@@ -75,7 +113,7 @@ def speed_up_convolution(r: Rewriter, node: Node, inputs: list[Any]) -> Term | N
     if is_dense and numel(shape[2:]) == 1 and not bias:
         return _as_product(x, weight, options["dilations"], shape)
 
-    work, block = numel([*shape, *weight.shape[1:]]), _block_size()
+    work, block = numel([*shape, *weight.shape[1:]]), block_size()
     is_product = is_dense and numel(weight.shape[2:]) == 1 and set(options["strides"]) == {1}  # plain Conv is a Gemm
     if x.rank != 4 or not block or is_product or not is_static(shape[1:2]) or (is_static([work]) and work < _SMALL):
         return None
@@ -85,16 +123,8 @@ def speed_up_convolution(r: Rewriter, node: Node, inputs: list[Any]) -> Term | N
 
     is_narrow = groups == 1 and isinstance(x.shape[1], int) and x.shape[1] < block  # then ORT reads the plain layout
     together = 1 if is_narrow or is_depthwise else block
-    unflipped = _before_mirroring(r, weight)
-    by_input = _blocked(
-        _filled(unflipped or weight.swap(0, 1), 0, together), block
-    )  # [input, output block, y, x, output]
-    (ins, outs), kernel = by_input.shape[:2], weight.shape[2:]
-    parts = by_input.reshape(ins // together, together, outs // block, numel(kernel), block)
-    filters = parts.permute(2, 0, 3, 1, 4)
-    if unflipped:  # here a tap is a run of memory, where a reversing Slice would move one number at a time
-        filters = g.op("Gather", filters, g.constant(range(numel(kernel))[::-1], torch.int64), axis=2)
-    filters = filters.reshape(outs, ins, *kernel)
+    filters = _blocked_filters(r, weight, together, block)
+    outs = filters.shape[0]
     operands = x if is_narrow else _blocked(x, block), filters, *(_filled(each, 0, block) for each in bias)
-    y = g.op("Conv", *operands, domain=_BLOCKED, shape=(shape[0], outs, *shape[2:]), **options)
-    return y.apply("ReorderOutput", domain=_BLOCKED, channels=shape[1], shape=shape)
+    y = g.op("Conv", *operands, domain=BLOCKED, shape=(shape[0], outs, *shape[2:]), **options)
+    return y.apply("ReorderOutput", domain=BLOCKED, channels=shape[1], shape=shape)

@@ -95,6 +95,28 @@ def fuse_products(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     return None
 
 
+def transpose_the_narrow_side(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """ORT is slow on a transposed left operand, so the gradients of attention's keys and values are mirrored."""
+    if node.op != "FusedMatMul" or _options(node)[:2] != (1, 0):
+        return None
+    a, b = inputs
+    rows, columns = a.shape[-1], b.shape[-1]
+    if not isinstance(columns, int) or (isinstance(rows, int) and rows < 2 * columns):
+        return None
+    return _product(b.swap(-1, -2), a, 0, 0, _options(node)[2]).swap(-1, -2)
+
+
+def delay_expansion(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """Arithmetic broadcasts by itself. The gradient of a mean then stays one number a row for as long as it can."""
+    if node.op not in ("Add", "Sub", "Mul", "Div") or not node.place.backward:
+        return None
+    expansions = [r.made_by(term, "Expand") for term in inputs]
+    if not any(expansions):
+        return None
+    operands = [found[1][0] if found else term for term, found in zip(inputs, expansions, strict=True)]
+    return r.g.op(node.op, *operands).expand(r.g.graph.types[node.outputs[0]].shape)
+
+
 def _slice_part(r: Rewriter, term: Term) -> tuple[int, Any, Term] | None:
     """The axis, the start and the content of a gradient that is zero outside one slice."""
     if not (earlier := r.made_by(term, "SliceGrad")):
@@ -118,4 +140,4 @@ def join_sums(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     return sum(inputs[1:], inputs[0])
 
 
-FUSIONS = (fuse_products, join_sums)
+FUSIONS = (fuse_products, transpose_the_narrow_side, join_sums, delay_expansion)

@@ -103,19 +103,29 @@ def where(node: Node, condition: Term, chosen: Term, other: Term) -> Term | None
     return None
 
 
+def _halfway_to_one(x: Term) -> Term:
+    """(x + 1) / 2 in one pass, for x between -1 and 1."""
+    return x.apply("HardSigmoid", alpha=0.5, beta=0.5)
+
+
 @_replaces("GeluGrad")
 def gelu_gradient(node: Node, dy: Term, x: Term) -> Term:
     z = x * math.sqrt(0.5)
-    density = (z * z * -1).apply("Exp") * z * (2 / math.sqrt(math.pi))
-    return (density + z.apply("Erf") + 1) * 0.5 * dy
+    slope = z / (z * z).apply("Exp") * (1 / math.sqrt(math.pi))
+    return (slope + _halfway_to_one(z.apply("Erf"))) * dy
 
 
 @_replaces("FastGeluGrad", always=True)
 def fast_gelu_gradient(node: Node, dy: Term, x: Term) -> Term:
     linear, cubic = math.sqrt(2 / math.pi), math.sqrt(2 / math.pi) * 0.044715
     tanh = ((x * x * cubic + linear) * x).apply("Tanh")
-    slope = x.g.op("TanhGrad", (x * x * (3 * cubic) + linear) * x, tanh, domain=MICROSOFT)
-    return (slope + tanh + 1) * 0.5 * dy
+    slope = x.g.op("TanhGrad", (x * x * (1.5 * cubic) + 0.5 * linear) * x, tanh, domain=MICROSOFT)
+    return (slope + _halfway_to_one(tanh)) * dy
+
+
+@_replaces("SoftmaxGrad_13")
+def softmax_gradient(node: Node, dy: Term, y: Term) -> Term:
+    return (dy - (dy * y).reduce("ReduceSum", [node.attributes["axis"]])) * y
 
 
 @_replaces("LogSoftmaxGrad_13")

@@ -59,7 +59,6 @@ def _slice(node: Node, dy: Term, *operands: Term) -> Term:
 _FORMULAS: dict[str, Callable[..., Term]] = {
     "TanhGrad": lambda node, dy, y: (1 - y * y) * dy,
     "SigmoidGrad": lambda node, dy, y: (1 - y) * y * dy,
-    "SoftmaxGrad_13": lambda node, dy, y: (dy - (dy * y).reduce("ReduceSum", [node.attributes["axis"]])) * y,
     "QuickGeluGrad": _silu,
     "SliceGrad": _slice,
 }

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,10 +88,11 @@ class _Kernel:
 
 
 def _is_triangle(mask: Tensor, rows: slice) -> bool:
-    before, block, after = mask.tensor_split([rows.start, rows.stop], -1)
-    triangle = block.new_ones(rows.stop - rows.start, block.shape[-1]).tril_()
-    is_edged = (not before.numel() or before.amin()) and not (after.numel() and after.amax())
-    return bool(is_edged) and torch.equal(*torch.broadcast_tensors(block, triangle))
+    """Each row of the triangle is a window on one run of ones and zeros. NumPy compares bytes far quicker."""
+    keys = mask.shape[-1]
+    run = (np.arange(rows.stop + keys - 1) < rows.stop).view(np.uint8)
+    triangle = np.lib.stride_tricks.sliding_window_view(run, keys)[rows.stop - rows.start - 1 :: -1]
+    return all((each == triangle).all() for each in mask.flatten(0, 1).numpy())
 
 
 def _length_first(tensors: Sequence[Tensor]) -> list[Tensor]:

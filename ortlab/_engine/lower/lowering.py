@@ -12,7 +12,8 @@ from ortlab._ir.regime import Regime
 
 from . import half, rules  # noqa: F401  (`rules` fills the table)
 from .reasons import why_unlisted, wrong_dtype
-from .table import RULES, IndexRange, Unsupported, require
+from .table import RULES, IndexRange, Unsupported, overload, require
+from .written_gelus import written_gelus
 
 MAX_RANK = 8
 
@@ -43,10 +44,14 @@ def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowere
         g.place = Place(next(at for at, call in enumerate(fragment.calls) if Slot(index) in call.slots))
         terms.append(half.widened_input(g, f"input_{index}", meta))
     g.trainable.update(terms[index].name for index in wanted)
-    rounded = half.rounded_slots(fragment)
+    rounded, gelus = half.rounded_slots(fragment), written_gelus(fragment)
     for index, call in enumerate(fragment.calls):
         g.place = Place(index)
-        term = lower_call(g, call.target, half.operands_of(call, terms, fragment.metas), call.meta)
+        if len(terms) in gelus:
+            operand, approximate = gelus[len(terms)]
+            term = lower_call(g, overload("gelu"), [terms[operand], approximate], call.meta)
+        else:
+            term = lower_call(g, call.target, half.operands_of(call, terms, fragment.metas), call.meta)
         terms.append(term.rounded(call.meta.dtype) if len(terms) in rounded else term)
     slots = [term.name for term in terms]
     # The result gets a node of its own, since it may be an input, a constant, or used by other nodes.

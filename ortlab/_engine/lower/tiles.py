@@ -179,12 +179,13 @@ class TiledAttention:
             weights: Term, query: Term, key: Term, value: Term, dy: Term, shift: Term, *keeps: Term
         ) -> list[Term]:
             dropped = self._dropped(weights, keeps)
-            d_value = _product(dropped, dy, transA=1)
+            # These two come out as [width, keys], since ORT is slow on a transposed left operand as large as a tile.
+            d_value = _product(dy.swap(1, 2), dropped)
             if keeps:
                 d_scores = dropped * _product(dy, value, transB=1) + weights * shift
             else:  # the values have a column of ones, through which the product adds the shift itself
                 d_scores = weights * _product(g.concat([dy, shift], 2), value, transB=1)
-            return [_product(d_scores, key, self.scale), _product(d_scores, query, self.scale, transA=1), d_value]
+            return [_product(d_scores, key, self.scale), _product(query.swap(1, 2), d_scores, self.scale), d_value]
 
         def one_sample(sample: Term, query: Term, key: Term, value: Term, *rest: Term) -> list[Term]:
             dy, shift, *keeps = rest
@@ -196,14 +197,14 @@ class TiledAttention:
                 d_query, *shares = self._by_heads(
                     tile, differentiate, tile.of_queries(query), tile.of_keys(key), others
                 )
-                around = [tile.first_key, 0], [tidy(self.keys - tile.first_key - tile.keys), 0]
+                around = [tile.first_key], [tidy(self.keys - tile.first_key - tile.keys)]
                 return [d_key + shares[0].pad(*around), d_value + shares[1].pad(*around), self._filled(tile, d_query)]
 
-            zeros = [g.full(key.shape, 0), g.full((self.heads, self.keys, width), 0)]
+            zeros = [g.full((self.heads, each, self.keys), 0) for each in (key.shape[2], width)]
             return scan(one_tile, [g.arange(self.tiles)], zeros)
 
         shift = -(dy * mixed).reduce("ReduceSum", [3])  # what Softmax's gradient takes from each row
         value = self.value if self.keeps else self.value.pad([0], [1], 1)
         operands = [g.arange(self.batch), self.query, self.key, value, dy.swap(1, 2), shift.swap(1, 2), *self.keeps]
         d_key, d_value, d_query = scan(one_sample, operands, flops=self._flops(3 * self.key.shape[3], 2 * width))
-        return [self._joined(d_query).swap(1, 2), d_key, d_value]
+        return [self._joined(d_query).swap(1, 2), d_key.swap(2, 3), d_value.swap(2, 3)]

@@ -135,8 +135,9 @@ class _Writer:
                 first_dead = is_dead.cast(COMPUTE).apply("ArgMax", dtype=torch.int64, shape=(1,))
                 is_kept = ~is_dead | g.arange(live.total).equals(first_dead)
                 kept = _shaped(is_kept.apply("NonZero", dtype=torch.int64, shape=(1, live.count)), live, ())
-                earlier = g.op("CumSum", is_kept.cast(torch.int64), g.lift(0, torch.int64), exclusive=1)
-                self.places[live] = kept, g.op("Where", is_kept, earlier, first_dead)
+                bounds = g.lift(0, torch.int64), kept.apply("Size", shape=()), g.lift(1, torch.int64)
+                numbers = g.op("Range", *bounds, shape=kept.shape)
+                self.places[live] = kept, g.op("ScatterElements", first_dead.expand([live.total]), kept, numbers)
         return self.places[live]
 
     def all_rows(self, name: str) -> Term:

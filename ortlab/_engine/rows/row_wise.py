@@ -8,7 +8,7 @@ from ortlab._ir.graph import RESHAPES, Graph, Node
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sign", "Exp", "Log", "Sqrt", "Reciprocal", "Pow", "Clip", "Erf"),
     *("Tanh", "Sigmoid", "Relu", "LeakyRelu", "Gelu", "FastGelu", "QuickGelu", "Cast", "DequantizeLinear", "Where"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Not", "IsNaN"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Not", "IsNaN", "HardSigmoid"),
     *("TanhGrad", "SigmoidGrad", "ReluGrad", "GeluGrad", "QuickGeluGrad"),
 }
 _ALONG_LAST_AXIS = {"Softmax", "LogSoftmax", "SoftmaxGrad_13", "LayerNormalization"}

@@ -8,6 +8,7 @@ import torch
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.staging import stages
 from ortlab._engine.recompute.stash import Rebuilt
+from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import Graph
 
 from .pipeline import Pipeline
@@ -28,9 +29,13 @@ class Runner:
         joint, flow = variant.joint, variant.flow
         self.fragment, self.receivers, self.updated = variant.fragment, joint.receivers, joint.updated
         self.halves = flow.cut(rebuilt)
-        costs, shared = Costs(flow.graph, sized.bindings), {*flow.inputs, self.halves.forward.outputs[0]}
+        shared = {*flow.inputs, self.halves.forward.outputs[0]}
 
-        def pipeline(phase: str, graph: Graph, releasable: Sequence[str] = ()) -> Pipeline:
+        def pipeline(
+            phase: str, graph: Graph, releasable: Sequence[str] = (), live: Bindings | None = None
+        ) -> Pipeline:
+            graph = variant.as_run(graph, sized.bindings, live or {})
+            costs = Costs(graph, {**sized.bindings, **(live or {})})
             prefix = profile_folder and f"{profile_folder}/{phase}"
             return Pipeline(graph, stages(graph, costs, releasable), variant.threads, bool(rebuilt), prefix)
 
@@ -40,8 +45,7 @@ class Runner:
             own = [name for name in self.halves.backward.inputs[:-1] if name not in shared]
             self.pipelines["backward"] = pipeline("backward", self.halves.backward, own)
             if skipping := variant.skipping(self.halves):
-                costs = Costs(flow.graph, {**sized.bindings, **skipping.totals(sized.bindings)})
-                self.pipelines["skipping"] = pipeline("skipping", skipping.graph, own)
+                self.pipelines["skipping"] = pipeline("skipping", skipping.graph, own, skipping.totals(sized.bindings))
                 self.skipper = Skipper(skipping, self.pipelines["skipping"])
         available = [*flow.inputs, *self.halves.forward.outputs]
         self._stash = [available.index(name) for name in self.halves.stash]

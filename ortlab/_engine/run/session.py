@@ -7,13 +7,15 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ortlab._base import ort_internals as runtime
+from ortlab._base.readable import is_readable as is_readable
 from ortlab._base.torch_internals.tracing import from_capsule, to_capsule
-from ortlab._ir.graph import SIZES, Graph
+from ortlab._ir.graph import RESHAPES, SIZES, Graph, ancestors
 from ortlab._ir.serialize import to_model
 
 from . import memory, openmp
@@ -21,7 +23,6 @@ from . import memory, openmp
 ort = runtime.ort
 _QUIET = ort.RunOptions()
 _QUIET.log_severity_level = runtime.FATAL_ONLY
-_PLAIN = torch.Tensor, torch.nn.Parameter
 MAX_POOLS = 20  # each session on several threads has a pool of its own
 _EXIT_PATIENCE = 30  # seconds
 _TIME_BETWEEN_RUNS = 0.05  # seconds, for a thread in PyTorch, which is no safer at exit, to come to its next run
@@ -43,7 +44,8 @@ class Session:
         memory.configure(options)
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
-        model = to_model(graph)
+        lean, self._views = _without_last_reshapes(graph)
+        model, self._fetched = to_model(lean), lean.outputs
         self.inputs, self.outputs = [each.name for each in model.graph.input], graph.outputs
         self._takes_sizes = SIZES in self.inputs
         self._are_bool = [runtime.BOOLS_AS_BYTES and graph.types[name].dtype == torch.bool for name in self.inputs]
@@ -80,7 +82,7 @@ class Session:
             _running.add(thread)
             _park_if_exiting(thread)
             results = runtime.run_session(
-                native, _QUIET, self.inputs, capsules, self._are_bool, self.outputs, from_capsule
+                native, _QUIET, self.inputs, capsules, self._are_bool, self._fetched, from_capsule
             )
             _park_if_exiting(thread)
         except torch.OutOfMemoryError:
@@ -91,7 +93,21 @@ class Session:
         self._last_seconds = time.perf_counter() - self._last_start
         for at in self._bool_outputs:
             results[at] = results[at].view(torch.bool)
+        for at, shape in self._views:
+            results[at] = results[at].view(shape).detach()  # a Function may not return a view that changes in place
         return results
+
+
+def _without_last_reshapes(graph: Graph) -> tuple[Graph, list[tuple[int, list[int]]]]:
+    """ORT would copy an output that is a reshape. Gives the place and the shape of each that is left to PyTorch."""
+    producers, outputs, views = graph.producers(), list(graph.outputs), []
+    for at, name in enumerate(outputs):
+        shape, node = [dim if isinstance(dim, int) else -1 for dim in graph.types[name].shape], producers.get(name)
+        source = producers.get(node.inputs[0]) if node and node.op == "Reshape" and shape.count(-1) <= 1 else None
+        if node and source and source.op not in RESHAPES and node.inputs[0] not in outputs:
+            outputs[at] = node.inputs[0]
+            views.append((at, shape))
+    return replace(graph, nodes=ancestors(graph.nodes, outputs), outputs=outputs), views
 
 
 def _close_longest_idle(keep: int) -> None:
@@ -99,14 +115,6 @@ def _close_longest_idle(keep: int) -> None:
     with_pools = [session for session in _sessions if session._may_close and session.native]
     for session in sorted(with_pools, key=lambda each: each._last_start)[:-keep]:
         session.native = None
-
-
-def is_readable(tensor: torch.Tensor) -> bool:
-    """ORT would crash on a tensor without memory, such as a fake, zero, freed or vmapped one."""
-    try:
-        return type(tensor) in _PLAIN and tensor.data_ptr() != 0
-    except RuntimeError:
-        return False
 
 
 def _keep_sessions_in_child() -> None:

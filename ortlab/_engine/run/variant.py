@@ -10,12 +10,14 @@ import torch
 
 from ortlab._base.errors import report_own_fault
 from ortlab._engine.gradient.derive import derive
+from ortlab._engine.gradient.products import with_quick_products
 from ortlab._engine.lower.lowering import index_ranges
 from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.rows.backward import Skipping, skipping_rows
 from ortlab._ir.dims import Bindings, Dim, evaluate, is_static, numel
 from ortlab._ir.fragment import Fragment, Slot, substitute
+from ortlab._ir.graph import Graph
 from ortlab._ir.regime import Regime
 from ortlab._step.units import format_seconds
 
@@ -136,6 +138,11 @@ class Variant:
                 except Exception as error:  # the pass over all rows gives the same gradients
                     report_own_fault(error, "looking for rows to skip in backward")
             return self._skippings[halves.rebuilt]
+
+    def as_run(self, graph: Graph, bindings: Bindings, live_rows: Bindings) -> Graph:
+        """One of its passes as sessions run it. The sizes only guide."""
+        with self._building:
+            return with_quick_products(self.joint.builder, graph, bindings, live_rows, self.threads)
 
     def all_in_ort(self, bindings: Bindings) -> "Variant":
         return Variant(self.fragment, self.resident, self.wanted, self._source, Regime(bindings, is_strict=True))

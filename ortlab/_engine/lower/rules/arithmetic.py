@@ -86,8 +86,12 @@ def div_with_mode(g: Builder, x: Term, y: Any, mode: str | None) -> Term:
 def power(g: Builder, x: Term, exponent: Any) -> Term:
     (x,) = _operands(g, x)
     require(isinstance(exponent, int | float) and exponent != 0, "ORT's gradient for this exponent can be NaN")
-    if exponent in (1, 2, 3):
-        return x if exponent == 1 else x * x if exponent == 2 else x * x * x
+    if exponent == 1:
+        return x
+    if exponent == 2:
+        return (x * x).with_gradient((x, lambda dy: dy * 2 * x))
+    if exponent == 3:
+        return x * x * x
     require(x.dtype == FLOAT, "ORT's integer powers are inexact")
     if exponent in (0.5, -0.5):
         return sqrt(g, x) if exponent > 0 else rsqrt(g, x)

@@ -11,7 +11,7 @@ from ortlab._engine.lower.flash import handed_over
 from ortlab._engine.lower.table import RULES, require, rule
 from ortlab._engine.lower.tiles import Mask, TiledAttention
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.dims import Dim, Shape, broadcast, numel
+from ortlab._ir.dims import Dim, Shape, broadcast, is_static, numel, replaced
 from ortlab._ir.fragment import Slot, substitute
 from ortlab._ir.graph import Type
 from ortlab._ir.precision import COMPUTE
@@ -31,6 +31,30 @@ def _share_heads(x: Term, heads: int) -> Term:
     return repeated.reshape(*batch, heads, length, width)
 
 
+def _before_sharing(x: Term) -> Term:
+    """For [batch, heads, length, width] in which runs of heads are copies, as transformers makes them: one of each."""
+    producers, name = x.g.graph.producers(), x.name
+    while (node := producers.get(name)) and node.op == "Reshape":
+        name = node.inputs[0]
+    if x.rank != 4 or node is None or node.op != "Expand":
+        return x
+    source, (batch, _, length, width) = x.g.term(node.inputs[0]), x.shape
+    is_shared = source.rank == 5 and source.shape == (batch, source.shape[1], 1, length, width)
+    repeats_heads = is_shared and replaced(x.g.term(name).shape, 2, 1) == source.shape
+    return (
+        source.reshape(batch, source.shape[1], length, width) if repeats_heads and is_static(source.shape[1:2]) else x
+    )
+
+
+def _times_heads(a: Term, b: Term, scale: float = 1) -> Term:
+    """A product for each head. Heads that share one of `b` have their rows stacked, so that it is not copied."""
+    is_shared = a.rank == b.rank == 4 and a.shape[0] == b.shape[0] and 1 != a.shape[1] != b.shape[1]
+    stacked = a.reshape(*b.shape[:2], a.shape[1] // b.shape[1] * a.shape[2], a.shape[3]) if is_shared else a
+    product = a.g.op("MatMul", stacked, b)
+    product = product if scale == 1 else product * scale
+    return product.reshape(*a.shape[:3], b.shape[3]) if is_shared else product
+
+
 def _combined(formula: pure.MaskFormula, parts: Sequence[Term]) -> Term:
     g, terms = parts[0].g, list(parts)
     result = g.result
@@ -46,16 +70,21 @@ def _written_out(
     query: Term, key: Term, value: Term, mask: Term | None, keep: Term | None, p: float, causal: bool, scale: float
 ) -> Term:
     g, alive = query.g, None
-    scores = g.op("MatMul", query, key.swap(-1, -2)) * scale
+    if query.rank == 4 and query.shape[:2] == key.shape[:2] == value.shape[:2] and isinstance(query.shape[1], int):
+        key, value = _before_sharing(key), _before_sharing(value)
+    scores = _times_heads(query, key.swap(-1, -2), scale)
     if causal:
         blocked = g.full(scores.shape[-2:], -math.inf)
         scores = scores + g.op("Trilu", blocked, g.lift(1, torch.int64), upper=1)
+    elif mask and mask.dtype == torch.bool:
+        alive = mask.cast(COMPUTE).reduce("ReduceMax", [-1])  # a row that sees nothing gives zeros
+        shown = mask.cast(COMPUTE) + (1 - alive)
+        scores = scores + (shown - 1) / shown  # 0 or -inf, far quicker than by Where
     elif mask:
-        mask = g.where(mask, 0, -math.inf) if mask.dtype == torch.bool else mask
-        alive = ~mask.reduce("ReduceMax", [-1]).equals(-math.inf)  # a row that sees nothing gives zeros
+        alive = ~mask.reduce("ReduceMax", [-1]).equals(-math.inf)
         scores = scores + g.where(alive, mask, 0)
     weights = scores.apply("Softmax", axis=-1)
-    mixed = g.op("MatMul", dropout(g, weights, keep, p) if keep else weights, value)
+    mixed = _times_heads(dropout(g, weights, keep, p) if keep else weights, value)
     return mixed * alive.cast(COMPUTE) if alive else mixed
 
 

@@ -38,7 +38,8 @@ def _weight_gradient(rows: Term, columns: Term, starts: Term, ends: Term, dtype:
 
     def one_expert(start: Term, end: Term) -> list[Term]:
         def product() -> Term:
-            return g.op("Gemm", _rows_between(rows, start, end), _rows_between(columns, start, end), transA=1)
+            left = _rows_between(rows, start, end).apply("Transpose", perm=[1, 0])  # quicker than Gemm's own
+            return g.op("Gemm", left, _rows_between(columns, start, end))
 
         return [branch(end > start, product, lambda: g.full((rows.shape[1], columns.shape[1]), 0)).cast(dtype)]
 

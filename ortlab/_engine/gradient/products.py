@@ -1,0 +1,134 @@
+"""Gives ORT's matrix product its operands in the forms that it is quick on.
+
+The kernel copies a transposed left operand one number at a time, again for every 128 columns of the result. And it
+walks down all rows for each small tile of the right operand, so a tall product falls out of the cache.
+
+These are details of how one Gemm runs. They are applied to a pass just before its sessions open, after rows have been
+skipped and the stash is chosen, and the views show the Gemm as one node.
+"""
+
+import math
+from dataclasses import replace
+
+import sympy
+import torch
+
+from ortlab._ir.builder import Builder, Term
+from ortlab._ir.control import scan
+from ortlab._ir.dims import Bindings, Dim, LargestDivisor, evaluate, is_static
+from ortlab._ir.graph import MICROSOFT, Graph, Node
+
+from .convolutions import BLOCKED, block_size
+
+PART_OF = "/part_"  # follows the name of a Gemm in the names of the nodes that run it
+_FEWEST_ROWS, _MOST_ROWS = 192, 640  # in one block
+_BUSY = 0.9  # share of the threads that blocks must keep at work
+_SMALL_PRODUCT = 1 << 21  # multiply-adds, below which more nodes cost more than they save
+_SMALL_TRANSPOSE = 1 << 16  # elements, for which one thread is enough
+_LARGEST_COPY = 1 << 21  # elements of a transposed operand at once
+_CLEARLY_FEWER = 1.5
+
+
+class _BlockCount(sympy.Function):
+    """Into how many equal blocks to cut some rows, for a number of threads; 1 if there is no good way."""
+
+    is_integer = is_positive = True
+
+    @classmethod
+    def eval(cls, rows: sympy.Expr, threads: sympy.Expr) -> sympy.Integer | None:
+        if not rows.is_Integer:
+            return None
+        counts = range(math.ceil(rows / _MOST_ROWS), int(rows) // _FEWEST_ROWS + 1)
+        fitting = (count for count in counts if int(rows) % count == 0 and _busy_share(count, int(threads)) >= _BUSY)
+        return sympy.Integer(next(fitting, 1))
+
+
+def _busy_share(blocks: int, threads: int) -> float:
+    """ORT gives every block the same number of tasks, and at least one to each thread."""
+    tasks = blocks * math.ceil(threads / blocks)
+    return tasks / (math.ceil(tasks / threads) * threads)
+
+
+class _Tuner:
+    """Rewrites the products of one pass. Today's sizes choose the form, and each form is right at any sizes."""
+
+    def __init__(self, g: Builder, bindings: Bindings, live_rows: Bindings, threads: int) -> None:
+        self.g, self.threads = g, threads
+        self._sizes, self._live_rows = {**bindings, **live_rows}, live_rows
+
+    def size(self, *dims: Dim) -> int:
+        return math.prod(evaluate(dim, self._sizes) for dim in dims)
+
+    def rewrite(self, node: Node) -> Term | None:
+        a, b, *bias = map(self.g.term, filter(None, node.inputs))
+        options, shape = node.attributes, self.g.graph.types[node.outputs[0]].shape
+        alpha, flips_b = options.get("alpha", 1.0), options.get("transB", 0)
+        if self.size(*a.shape, shape[1]) < _SMALL_PRODUCT:
+            return None
+        if options.get("transA"):
+            return None if bias or flips_b or not is_static(shape) else self.sum_over_rows(a, b, alpha)
+        if self.blocks(shape[0]) == 1 or not is_static(b.shape) or (bias and options.get("beta", 1) != 1):
+            return None
+        return sum(bias, self.product(a, b, alpha, flips_b))
+
+    def blocks(self, rows: Dim) -> Dim:
+        """A count of live rows is only known inside the session, so such rows stay together."""
+        if sympy.sympify(rows).free_symbols & self._live_rows.keys() or _BlockCount(self.size(rows), self.threads) == 1:
+            return 1
+        return _BlockCount(rows, self.threads)
+
+    def product(self, a: Term, b: Term, alpha: float, flips_b: int = 0) -> Term:
+        rows, columns, count = a.shape[0], b.shape[not flips_b], self.blocks(a.shape[0])
+        if count == 1:
+            return self.g.op("Gemm", a, b, alpha=alpha, transB=flips_b)
+        # With fewer axes on the right, ORT would join the blocks again.
+        operands = self.reshaped(a, count, rows // count, a.shape[1]), self.reshaped(b, 1, 1, *b.shape)
+        blocks = self.g.op("FusedMatMul", *operands, domain=MICROSOFT, alpha=alpha, transB=flips_b)
+        return self.reshaped(blocks, rows, columns)
+
+    def sum_over_rows(self, a: Term, b: Term, alpha: float) -> Term | None:
+        """The transpose of `a` times `b`, as for a weight's gradient, by whichever way transposes fewer elements."""
+        (rows, left), right = a.shape, b.shape[1]
+        direct, mirrored = self.size(rows, left), self.size(rows + left, right)
+        if _CLEARLY_FEWER * mirrored < direct and mirrored <= _LARGEST_COPY:
+            return self.transposed(self.product(self.transposed(b), a, alpha))
+        width = int(LargestDivisor(left, max(_LARGEST_COPY // self.size(rows), _MOST_ROWS)))
+        if width == left:
+            return self.product(self.transposed(a), b, alpha)
+        if width < _FEWEST_ROWS:
+            return None
+
+        def of_strip(start: Term) -> list[Term]:
+            return [self.product(self.transposed(a.narrow(1, self.g.measure(start), width)), b, alpha)]
+
+        return scan(of_strip, [self.g.constant(range(0, left, width), torch.int64)])[0].reshape(left, right)
+
+    def transposed(self, x: Term) -> Term:
+        """Transpose runs on one thread. The two changes of layout that convolutions use run on all."""
+        (rows, columns), block = x.shape, block_size()
+        if self.threads == 1 or not block or columns % block or self.size(rows, columns) < _SMALL_TRANSPOSE:
+            return x.apply("Transpose", perm=[1, 0])
+        shape, options = (1, columns, rows, 1), {"domain": BLOCKED}
+        blocked = self.reshaped(x, 1, rows, 1, columns).apply("ReorderInput", shape=shape, channels_last=1, **options)
+        return self.reshaped(blocked.apply("ReorderOutput", channels=columns, **options), columns, rows)
+
+    def reshaped(self, x: Term, *shape: Dim) -> Term:
+        """The last size that changes is left for ORT to work out, since it may be a count of live rows."""
+        sizes = [*shape]
+        for at in [at for at, dim in enumerate(shape) if not sympy.sympify(dim).is_Integer][-1:]:
+            sizes[at] = -1
+        return self.g.op("Reshape", x, self.g.sizes(sizes), shape=shape)
+
+
+def with_quick_products(joint: Builder, graph: Graph, bindings: Bindings, live_rows: Bindings, threads: int) -> Graph:
+    """A pass of the joint graph, with the same values under the same names. `live_rows` are at their most."""
+    g = joint.continued(graph)
+    tuner, nodes = _Tuner(g, bindings, live_rows, threads), g.graph.nodes
+    for node in graph.nodes:
+        g.place, start = node.place, len(nodes)
+        if node.op != "Gemm" or tuner.rewrite(node) is None:
+            nodes.append(node)
+            continue
+        nodes[start:] = [replace(part, name=f"{node.name}{PART_OF}{at}") for at, part in enumerate(nodes[start:])]
+        nodes[-1] = replace(nodes[-1], outputs=node.outputs)
+    return g.graph
