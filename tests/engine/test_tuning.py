@@ -34,7 +34,7 @@ def test_large_products_at_changing_sizes(opened, threads, ins, outs, bias):
     layers = nn.Sequential(nn.Linear(ins, outs, bias), nn.Tanh())
     calls = [(torch.randn(rows, ins, requires_grad=True),) for rows in (1536, 1152, 1031, 7)]
     assert_same(layers, *calls, atol=2e-4)
-    assert any(products.PART_OF in node.name and node.op == "FusedMatMul" for node in opened)
+    assert any(node.name.startswith("Gemm") and node.op == "FusedMatMul" for node in opened)
     assert not any(node.op == "Gemm" and node.attributes.get("transA") for node in opened)
 
 

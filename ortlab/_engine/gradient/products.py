@@ -20,7 +20,7 @@ from ortlab._ir.graph import MICROSOFT, Graph, Node
 
 from .convolutions import BLOCKED, block_size
 
-PART_OF = "/part_"  # follows the name of a Gemm in the names of the nodes that run it
+PART_OF = "/part_"  # follows the name of a Gemm in the names of the nodes that prepare or finish it
 _FEWEST_ROWS, _MOST_ROWS = 192, 640  # in one block
 _BUSY = 0.9  # share of the threads that blocks must keep at work
 _SMALL_PRODUCT = 1 << 21  # multiply-adds, below which more nodes cost more than they save
@@ -129,6 +129,7 @@ def with_quick_products(joint: Builder, graph: Graph, bindings: Bindings, live_r
         if node.op != "Gemm" or tuner.rewrite(node) is None:
             nodes.append(node)
             continue
-        nodes[start:] = [replace(part, name=f"{node.name}{PART_OF}{at}") for at, part in enumerate(nodes[start:])]
+        for at, part in enumerate(nodes[start:], start):
+            nodes[at] = replace(part, name=node.name if part.is_heavy else f"{node.name}{PART_OF}{at}")
         nodes[-1] = replace(nodes[-1], outputs=node.outputs)
     return g.graph
