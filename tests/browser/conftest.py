@@ -1,11 +1,13 @@
 import pytest
+from playwright.sync_api import expect
 
-from .jupyterlab import open_lab, serve
+from .jupyterlab import PATIENCE_MS, open_lab, serve
 
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
     # Playwright keeps an event loop running, which must be gone before other tests start their own.
+    expect.set_options(timeout=PATIENCE_MS / 2)
     with serve(tmp_path_factory.mktemp("jupyterlab")) as running:
         yield running
 

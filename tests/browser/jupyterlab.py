@@ -16,13 +16,23 @@ import nbformat
 from playwright.sync_api import sync_playwright
 
 REPOSITORY = Path(__file__).parents[2]
-LAPTOP = {"width": 1440, "height": 900}
+LAPTOP = {"width": 1366, "height": 768}
+PHONE = {"width": 390, "height": 844}
 PATIENCE_MS = 120_000
 QUIET_CHROMIUM = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},  # keeps off-screen outputs in the DOM
 }
+_RUN_NEW_CELL = """async (source) => {
+    const notebook = jupyterapp.shell.currentWidget.content;
+    const index = notebook.widgets.length - 1;
+    notebook.model.sharedModel.insertCell(index, {cell_type: "code", source});
+    notebook.activeCellIndex = index;
+    await jupyterapp.commands.execute("notebook:run-cell");
+    const error = notebook.widgets[index].model.outputs.toJSON().find((o) => o.output_type === "error");
+    return [index, error ? error.traceback.join("\\n") : null];
+}"""
 
 
 @dataclass
@@ -108,29 +118,64 @@ class Lab:
         kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata={"kernelspec": kernel})
         nbformat.write(notebook, self.server.notebooks / f"{name}.ipynb")
-        self.page.goto(f"{self.server.url}/lab/workspaces/{name}/tree/{name}.ipynb?token={self.server.token}")
+        self.path = self.server.notebooks / f"{name}.ipynb"
+        self.open(self.path)
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         )
-        self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
         return [self.execute(source) for source in sources]
+
+    def open(self, path):
+        """Load the page anew with this notebook, and the file browser beside it."""
+        workspace = secrets.token_hex(3)
+        self.page.goto(f"{self.server.url}/lab/workspaces/{workspace}/tree/{path.name}?token={self.server.token}")
+        self.page.wait_for_function("window.jupyterapp?.shell.currentWidget?.context?.isReady")
+
+    def output(self, index):
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index).locator(".jp-Cell-outputArea")
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE_MS / 1000
+        while not condition():
+            assert time.monotonic() < deadline
+            self.page.wait_for_timeout(200)
+
+    def command(self, name):
+        self.page.evaluate("async (name) => { await jupyterapp.commands.execute(name); }", name)
+
+    def session(self, call):
+        """Such as "shutdown()" or "restartKernel()"."""
+        self.page.evaluate(f"async () => {{ await jupyterapp.shell.currentWidget.sessionContext.{call}; }}")
+
+    @contextmanager
+    def busy(self):
+        """A cell runs for as long as this lasts."""
+        started, release = (self.server.notebooks / secrets.token_hex(3) for _ in range(2))
+        source = (
+            f"import os, time\nos.mkdir({str(started)!r})\nwhile os.path.exists({str(release)!r}): time.sleep(0.05)"
+        )
+        release.touch()
+        self.page.evaluate(f"() => {{ window.running = ({_RUN_NEW_CELL})({json.dumps(source)}); }}")
+        self.wait_until(started.exists)
+        yield
+        release.unlink()
+        self.page.evaluate("window.running")
+
+    def run_again(self, index, source):
+        """Run a cell once more, with another source."""
+        edit = """([index, source]) => {
+            const notebook = jupyterapp.shell.currentWidget.content;
+            notebook.widgets[index].model.sharedModel.setSource(source);
+            notebook.activeCellIndex = index;
+        }"""
+        self.page.evaluate(edit, [index, source])
+        self.command("notebook:run-cell")
 
     def execute(self, source):
         """Run one more cell to its end, and return its output area."""
-        index, error = self.page.evaluate(
-            """async (source) => {
-                const notebook = jupyterapp.shell.currentWidget.content;
-                const index = notebook.widgets.length - 1;
-                notebook.model.sharedModel.insertCell(index, {cell_type: "code", source});
-                notebook.activeCellIndex = index;
-                await jupyterapp.commands.execute("notebook:run-cell");
-                const error = notebook.widgets[index].model.outputs.toJSON().find((o) => o.output_type === "error");
-                return [index, error ? error.traceback.join("\\n") : null];
-            }""",
-            source,
-        )
+        index, error = self.page.evaluate(_RUN_NEW_CELL, source)
         assert error is None, error
-        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index).locator(".jp-Cell-outputArea")
+        return self.output(index)
 
     def set_theme(self, theme):
         name = f"JupyterLab {theme.title()}"

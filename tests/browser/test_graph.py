@@ -1,4 +1,4 @@
-"""The graph widget in real JupyterLab. The `lab` fixture fails on any console error or outside request."""
+"""The live graph in real JupyterLab. The `lab` fixture fails on any console error or outside request."""
 
 import re
 
@@ -22,11 +22,6 @@ graph
 """
 
 
-@pytest.fixture(autouse=True)
-def patient_assertions():
-    expect.set_options(timeout=60_000)
-
-
 def card(output, phase, label):
     return output.locator(f".og-card.og-{phase}[aria-label^='{label},']").first
 
@@ -37,7 +32,7 @@ def test_from_a_folded_block_down_to_netron(lab):
 
     card(output, "forward", HOSTILE_NAME).click()
     expect(details.locator(".og-panel-title")).to_have_text(HOSTILE_NAME)
-    expect(output.locator("img")).to_have_count(0)
+    expect(output.locator(".ortlab-graph img")).to_have_count(0)
 
     card(output, "forward", "blocks").click()
     card(output, "forward", "blocks.1–2").click()
@@ -62,8 +57,14 @@ def test_from_a_folded_block_down_to_netron(lab):
     with lab.page.expect_download() as download:
         output.get_by_role("button", name="Save .onnx").click()
     assert b"Gemm" in download.value.path().read_bytes()
-    output.get_by_role("button", name="Back to graph").click()
+    lab.page.keyboard.press("Escape")
+    expect(output.locator(".og-backward.og-selected")).to_be_visible()
     expect(output.locator(".og-backward.og-selected")).to_contain_text("Gemm")
+
+    output.get_by_role("searchbox").fill("i0")
+    output.get_by_role("searchbox").press("Enter")
+    output.get_by_role("button", name="Netron").click()
+    expect(output.get_by_role("alert")).to_contain_text("did not run in ORT")
 
     opened = lab.execute("ortlab.graph(model).netron('forward', 'blocks.1')")
     expect(opened.frame_locator("iframe").locator(".graph-node", has_text="LayerNormalization")).to_be_attached()
@@ -92,7 +93,7 @@ def test_keyboard_search_pan_zoom_and_themes(lab):
     keyboard.press("Shift+Enter")
     expect(output.locator(".og-details")).to_contain_text("blocks.47.mixer")
     expect(selected).to_be_in_viewport()
-    expect(lab.execute("print(graph)"), "the Graph follows its widget").to_contain_text("Dispatch [PythonOp]")
+    expect(lab.execute("print(graph)"), "the Graph follows its output").to_contain_text("Dispatch [PythonOp]")
 
     canvas.scroll_into_view_if_needed()
     view, before = canvas.bounding_box(), selected.bounding_box()
@@ -105,8 +106,17 @@ def test_keyboard_search_pan_zoom_and_themes(lab):
     assert selected.bounding_box()["width"] == pytest.approx(before["width"] * 1.25, abs=1)
     keyboard.press("f")
     assert canvas.locator("svg > g").bounding_box()["height"] <= view["height"]
+    keyboard.press("Escape")
+    expect(output.locator(".og-match, .og-selected")).to_have_count(0)
     keyboard.press("r")
     expect(card(output, "forward", "blocks.0–47")).to_be_visible()
+
+    saved_before = lab.path.stat().st_size
+    keyboard.press("Control+s")
+    lab.wait_until(lambda: lab.path.stat().st_size > saved_before)
+    output.locator(".og-canvas").click(position={"x": 3, "y": 3})
+    keyboard.press("Shift+Enter")
+    expect(lab.page.locator(".jp-InputPrompt").first).to_have_text("[3]:")
 
     expect(output.locator(".ortlab-graph")).to_have_css("background-color", "rgb(255, 255, 255)")
     lab.set_theme("dark")

@@ -27,11 +27,10 @@ class PanelPage:
         return self.root.locator(selector).count()
 
     def press(self, name):
-        self.root.locator(".widget-toggle-button").get_by_text(name, exact=True).click()
+        self.root.get_by_role("button", name=name, exact=True).click()
 
     def drag_budget(self, fraction):
-        track = self.root.locator(".noUi-base")
-        track.click(position={"x": fraction * track.bounding_box()["width"], "y": 2})
+        self.root.get_by_role("slider").fill(str(round(100 * fraction)))
 
     def looks(self):
         graph, stash, plot = (self.root.locator(each) for each in (".ortlab-graph", ".op-stash", ".op-plot"))
@@ -52,11 +51,19 @@ def test_every_control_changes_the_graph_and_the_figures(lab):
     panel = PanelPage(output)
     panel.root.locator(".og-card").first.wait_for()
 
+    panel.root.evaluate("(panel) => panel.scrollIntoView()")
+    for part in ".op-modes", ".op-side", ".ortlab-graph":
+        expect(panel.root.locator(part)).to_be_in_viewport(ratio=0.98)
+
     with panel.changing():
         panel.root.locator(".op-plans input").first.check()
     assert panel.count(".og-recomputed")
-    with panel.changing():
+    with panel.changing(), lab.busy():
         panel.press("layers")
+        panel.wait_for(".op-status", "when the running cell")
+        panel.root.get_by_role("searchbox").fill("recomputed")
+        panel.root.get_by_role("searchbox").press("Enter")
+        expect(panel.root.locator(".og-selected.og-rebuilt"), "the graph needs no kernel").to_be_visible()
     panel.wait_for(".op-code", "ortlab.set_recompute(model, 'layers')")
     with panel.changing():
         panel.drag_budget(0.6)
@@ -78,5 +85,12 @@ def test_every_control_changes_the_graph_and_the_figures(lab):
     assert not panel.count(".og-backward")
 
     panel.root.get_by_text("Transitions").click()
-    panel.wait_for(".op-table >> nth=1", "eval")
+    panel.wait_for(".op-log", "eval")
     expect(lab.execute("print(all(module.training for module in model.modules()))")).to_have_text("True")
+
+    lab.execute("learner = type('Learner', (), {})()\nlearner.net = model\ndel model")
+    panel.wait_for(".op-code", "ortlab.set_recompute(learner.net, 'off')")
+    lab.execute("import weakref\nweight = weakref.ref(learner.net.head.weight)\ndel learner")
+    panel.wait_for(".op-code", "no variable holds")
+    lab.run_again(1, "pass")
+    expect(lab.execute("import gc; gc.collect(); print(weight())"), "the old panel lets go").to_have_text("None")

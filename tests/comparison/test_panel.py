@@ -45,54 +45,67 @@ def spec_of(wrapped):
     return state_of(wrapped).engine.options.recompute
 
 
-async def settled(panel):
+def flip(panel, **changes):
+    panel._answers["mode"](panel.facts["mode"] | changes)
+
+
+def choose(panel, spec):
+    panel._answers["choose"](spec)
+
+
+def ticked(panel):
+    return [plan["name"] for plan in panel.facts["plans"] if plan["enabled"]]
+
+
+async def measured(panel, points):
     async with asyncio.timeout(60):
-        while "op-busy" in panel._status.value:
+        while len(panel._points) < points or panel.status["activity"]:
             await asyncio.sleep(0.05)
 
 
 def test_mode_toggles_change_the_graph_and_leave_the_model_alone(wrapped, panel):
     before = fingerprint(wrapped), state_of(wrapped).engine.last
-    controls = panel._controls
     with count_ort_runs() as runs:
-        controls.training.value = False
-        assert not panel._graph.step.training
-        controls.gradients.value = False
-    assert runs and {node.phase for node in panel._graph.step.nodes} == {"forward"} and controls.budget.disabled
-    controls.gradients.value = True
+        flip(panel, training=False)
+        assert not panel._prediction.step.training
+        flip(panel, gradients=False)
+    assert (
+        runs and {node.phase for node in panel._prediction.step.nodes} == {"forward"} and not panel.facts["recomputes"]
+    )
+    flip(panel, gradients=True)
     with count_ort_runs() as runs:
-        controls.engine.value = False
-    assert not runs and {node.runs_in for node in panel._graph.step.nodes} == {"torch"}
+        flip(panel, ort=False)
+    assert not runs and {node.runs_in for node in panel._prediction.step.nodes} == {"torch"}
     labels = ["PyTorch · train", "ORT · train", "ORT · eval", "ORT · eval · no_grad", "ORT · eval", "PyTorch · eval"]
-    assert [point.label for point in panel._trail] == labels
-    assert panel._trail[3].memory.kept < panel._trail[1].memory.kept / 10
-    assert "eval" in panel._log.value
+    assert [point.label for point in panel._points] == labels
+    assert panel._points[3].memory.kept < panel._points[1].memory.kept / 10
+    assert "eval" in str(panel.trail["log"])
     assert (fingerprint(wrapped), state_of(wrapped).engine.last) == before
 
 
 def test_recompute_controls_apply_to_the_model_and_follow_it(wrapped, panel):
-    controls, whole = panel._controls, panel._graph.step.stashed_bytes
-    name, box = next(iter(controls.checkboxes.items()))
-    box.value = True
+    whole = panel._prediction.step.stashed_bytes
+    name = panel.facts["plans"][0]["name"]
+    choose(panel, [name])
     assert [plan.name for plan in ortlab.plans(wrapped) if plan.enabled] == [name]
-    assert name in panel._code.value and controls.presets.value is None
-    assert any(node.recomputed for node in panel._graph.step.nodes)
-    controls.budget.value = 50
-    assert spec_of(wrapped) == "50%" and panel._graph.step.stashed_bytes <= whole / 2
-    assert panel._trail[-1].memory.kept < 0.6 * panel._trail[1].memory.kept
-    controls.presets.value = "off"
-    assert spec_of(wrapped) == "off" and controls.budget.value == 100 and not box.value
+    assert name in panel.facts["code"] and panel.facts["preset"] is None
+    assert any(node.recomputed for node in panel._prediction.step.nodes)
+    choose(panel, "50%")
+    assert spec_of(wrapped) == "50%" and panel._prediction.step.stashed_bytes <= whole / 2
+    assert panel._points[-1].memory.kept < 0.6 * panel._points[1].memory.kept
+    choose(panel, "off")
+    assert spec_of(wrapped) == "off" and panel.facts["budget"] == 100 and not ticked(panel)
     ortlab.set_recompute(wrapped, "layers")
-    assert controls.presets.value == "layers" and panel._trail[-1].label.endswith("layers")
+    assert panel.facts["preset"] == "layers" and panel._points[-1].label.endswith("layers")
     assert "ortlab.set_recompute(model, 'layers')" in repr(panel)
 
 
 def test_a_budget_that_cannot_be_met_shows_why_and_changes_nothing(wrapped, panel):
-    panel._controls.budget.value = 1
-    assert "smallest" in panel._error.value
-    assert (spec_of(wrapped), panel._controls.budget.value, len(panel._trail)) == ("off", 100, 2)
-    panel._controls.presets.value = "cheap"
-    assert not panel._error.value
+    choose(panel, "1%")
+    assert "smallest" in panel.facts["error"]
+    assert (spec_of(wrapped), panel.facts["budget"], len(panel._points)) == ("off", 100, 2)
+    choose(panel, "cheap")
+    assert not panel.facts["error"]
 
 
 def test_an_error_in_an_experiment_shows_as_text(wrapped):
@@ -102,29 +115,29 @@ def test_an_error_in_an_experiment_shows_as_text(wrapped):
         return output
 
     panel = ortlab.panel(wrapped, loss=loss)
-    panel._controls.training.value = False
-    assert "&lt;b&gt;training only" in panel._error.value and wrapped.training
-    panel._controls.training.value = True
-    assert not panel._error.value
+    flip(panel, training=False)
+    assert "<b>training only" in panel.facts["error"] and wrapped.training
+    flip(panel, training=True)
+    assert not panel.facts["error"]
     panel.close()
 
 
 def test_quick_clicks_from_another_thread_make_one_experiment_between_cells(wrapped):
     async def kernel():
         panel = ortlab.panel(wrapped)
-        await settled(panel)
+        await measured(panel, 2)
 
         def click():
             for preset in "cheap", "layers", "off", "cheap":
-                panel._controls.presets.value = preset
+                choose(panel, preset)
 
         with count_ort_runs() as runs:
             clicker = threading.Thread(target=click)
             clicker.start()
             clicker.join()
         assert not runs and spec_of(wrapped) == "off"  # this "cell" has not ended
-        await settled(panel)
-        assert [point.label for point in panel._trail[2:]] == ["ORT · train · recompute=cheap"]
+        await measured(panel, 3)
+        assert [point.label for point in panel._points[2:]] == ["ORT · train · recompute=cheap"]
         panel.close()
 
     asyncio.run(kernel())
@@ -133,13 +146,13 @@ def test_quick_clicks_from_another_thread_make_one_experiment_between_cells(wrap
 def test_an_older_panel_follows_without_measuring(wrapped, panel):
     newer = ortlab.panel(wrapped)
     ortlab.set_recompute(wrapped, "cheap")
-    assert (panel._controls.presets.value, len(panel._trail), len(newer._trail)) == ("cheap", 2, 3)
+    assert (panel.facts["preset"], len(panel._points), len(newer._points)) == ("cheap", 2, 3)
     newer.close()
 
 
 def test_readers_without_a_kernel_get_a_picture_and_text(panel):
     bundle = panel._repr_mimebundle_()
-    assert "application/vnd.jupyter.widget-view+json" in bundle
+    assert "ortlab-output" in bundle["text/html"]
     assert base64.b64decode(bundle["image/png"]).startswith(b"\x89PNG")
     assert "kept for backward" in bundle["text/plain"] and "2. ORT · train" in bundle["text/plain"]
 

@@ -114,7 +114,7 @@ def test_files_are_saved_by_their_ending(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("step.jpg", {}, "must end in .svg, .png, .txt or .onnx"),
+        ("step.jpg", {}, "must end in .html, .svg, .png, .txt or .onnx"),
         ("step.svg", {"theme": "pink"}, "theme must be"),
         ("step.onnx", {"stage": "best"}, "no stage 'best'; choose from exported, forward"),
         ("step.onnx", {"stage": "backward"}, "ran without gradients"),
@@ -134,6 +134,7 @@ def test_a_refused_save_leaves_the_file_alone(tmp_path, name, options, message):
         ({"depth": 0}, "depth must be"),
         ({"depth": "2"}, "depth must be"),
         ({"color": "red"}, "color must be"),
+        ({"color": "gradient"}, r"record\(values=True\)"),
         ({"module": "block.1"}, "no module 'block.1'; did you mean 'blocks.1'"),
         ({"module": "attention"}, "did you mean 'blocks.0.attention'"),
     ],
@@ -157,4 +158,4 @@ from tests.graph.steps import transformer
 print(*sorted(Graph(transformer())._repr_mimebundle_()[0]), *{"torch", "onnxruntime", "IPython"} & set(sys.modules))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert printed.split() == ["image/png", "image/svg+xml", "text/plain"]
+    assert printed.split() == ["image/png", "image/svg+xml", "text/html", "text/plain"]

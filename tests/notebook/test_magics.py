@@ -86,8 +86,8 @@ def test_cell_form_gives_each_contender_the_name_and_restores_the_weights(notebo
     assert torch.equal(notebook.variables["model"][0].weight, before)
 
 
-def test_panel_is_a_widget(notebook):
-    assert "application/vnd.jupyter.widget-view+json" in notebook.run("%ort_wrap model\n%ort_panel model(x)").shown[-1]
+def test_the_panel_is_shown(notebook):
+    assert "ortlab-output" in notebook.run("%ort_wrap model\n%ort_panel model(x)").shown[-1]["text/html"]
 
 
 @pytest.mark.parametrize(

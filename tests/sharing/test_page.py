@@ -25,9 +25,9 @@ def test_the_page_is_whole_offline_and_its_line_reproduces_the_wrapper(wrapped, 
 
     for part in ortlab.report(wrapped), ortlab.plans(wrapped), measured:
         assert part._repr_html_() in page
-    assert "<svg" in page
+    assert "ortlab-output" in page
     assert torch.__version__.partition("+")[0] in page
-    assert not any(word in page for word in (HOSTILE, "<script", 'src="http', "<link"))
+    assert not any(word in page for word in (HOSTILE, 'src="http', "<link"))
 
     names = {"ortlab": ortlab, "model": ortlab.unwrap(wrapped)}
     exec(html.unescape(re.search(r"<pre>(model = .*)</pre>", page)[1]), names)

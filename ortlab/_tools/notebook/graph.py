@@ -1,40 +1,47 @@
-"""`ortlab.graph`: the last step as a picture, a widget, a text tree or files."""
+"""`ortlab.graph`: a step as an interactive picture, a still one, a text tree or files."""
 
 import copy
-import sys
 import weakref
 from base64 import b64encode
 from collections.abc import Callable, Mapping
+from html import escape
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from ortlab._base.errors import OrtlabError
 from ortlab._step.step import Node, Region, Stage, Step
-from ortlab._tools.views.graph.cards import COLORS, Color
-from ortlab._tools.views.graph.outline import Outline
-from ortlab._tools.views.graph.png import to_png
-from ortlab._tools.views.graph.regions import checked_stage, find_region, regions_of
-from ortlab._tools.views.graph.style import Theme
-from ortlab._tools.views.graph.svg import Picture
-from ortlab._tools.views.graph.text import to_text
+from ortlab._tools.views.graph.png import stacked, to_png
+from ortlab._tools.views.graph.regions import checked_stage, find_region, model_of, regions_of
+from ortlab._tools.views.graph.scene import checked_depth, checked_module, nodes_within, scene_of
+from ortlab._tools.views.graph.scripting import Still, View, still_of, text_of
+from ortlab._tools.views.graph.style import Color, Theme
+
+from .cells import kernel_shell
+from .graph_netron import fitting_regions, netron_pack, pack_of_region
+from .outputs import output_html, packed
 
 if TYPE_CHECKING:
     import torch
 
-    from .graph_widget import GraphWidget
+_PAGE = """<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark"><title>{title}</title></head>
+<body style="max-width:1240px;margin:auto;padding:8px">{output}</body></html>
+"""
 
 
 def graph(
     wrapped: "torch.nn.Module", *, depth: int | None = None, module: str | None = None, color: Color = "engine"
 ) -> "Graph":
-    """Show what ran in a wrapped model's last step, with forward and backward side by side.
+    """Show what ran in a wrapped model's last step, or in a recorded one, with forward and backward side by side.
 
     >>> ortlab.graph(model)
     >>> ortlab.graph(model, module="blocks.0", depth=2, color="stash").save("block.svg")
 
     `depth` is the number of levels to show; by default, as many as fit a laptop's screen. `module` keeps to one
-    path of `named_modules()`. `color` is "engine", "stash" (bytes kept for backward) or "time" (by ORT's profiler).
+    path of `named_modules()`. `color` is "engine", "stash" (bytes kept for backward) or "time" (by ORT's profiler);
+    for a step that was recorded with values, it may be "activation" or "gradient" (their size, on a log scale).
     """
     from ortlab._tools.inspection import describe
 
@@ -50,7 +57,7 @@ def graph(
 
 
 class Graph:
-    """One step. A notebook shows it as a widget, and `print` as a text tree."""
+    """One step, with what is expanded in it. A notebook shows it as a live picture, and `print` as a text tree."""
 
     def __init__(
         self,
@@ -60,22 +67,22 @@ class Graph:
         module: str | None = None,
         color: Color = "engine",
         timed: Callable[[], Step] | None = None,
+        remark: str = "",
     ) -> None:
-        if color not in COLORS:
-            raise ValueError(f"color must be 'engine', 'stash' or 'time', not {color!r}")
-        self._outline = Outline(step, depth=depth, module=module)
-        self._color, self._timed = color, timed
-        self._netron: tuple[Region, Stage] | None = None
-        self._widget: GraphWidget | None = None
+        self._depth, self._module = checked_depth(depth), checked_module(step, module)
+        self._view: View = {"color": _checked_color(step, color)}
+        self._timed, self._remark = timed, remark
+        self._netron: dict[str, Any] | None = None
+        self._load(step)
 
     @property
     def step(self) -> Step:
-        return self._outline.step
+        return self._step
 
     @property
     def nodes(self) -> tuple[Node, ...]:
         """Every node, visible or not: forward in the order they ran, then backward."""
-        return self._outline.nodes
+        return nodes_within(self._step, self._module)
 
     @property
     def regions(self) -> Mapping[str, Region]:
@@ -83,10 +90,12 @@ class Graph:
 
     def svg(self, theme: Theme = "light") -> str:
         """The picture as it is expanded and coloured now. The theme "auto" follows the reader's system."""
-        return self._picture().document(theme)
+        return self._still(theme).svg
 
     def png(self, theme: Theme = "light") -> bytes:
-        return to_png(self._picture(), theme, scale=2)
+        if theme == "auto":
+            raise ValueError("a PNG cannot follow the reader's theme; choose 'light' or 'dark'")
+        return to_png(self._still(theme), scale=2)
 
     def save(
         self,
@@ -95,19 +104,23 @@ class Graph:
         theme: Theme = "light",
         stage: Stage | None = None,
         region: str | None = None,
+        netron: bool = False,
     ) -> Path:
-        """Write the picture (.svg, .png), the text tree (.txt), or one ORT region (.onnx).
+        """Write the interactive graph (.html), its picture (.svg, .png), the text tree (.txt), or one region (.onnx).
 
+        >>> ortlab.graph(model).save("step.html")
         >>> ortlab.graph(model).save("block.onnx", region="blocks.0", stage="backward")
 
+        The page needs no kernel and no network; `netron=True` puts Netron and the regions' models into it.
         `region` is a key of `.regions` or a module's path; by default it is the region that does most work.
         `stage` is "exported", "gradient", "optimized" (the default), "forward" or "backward".
         """
         path = Path(path).expanduser()
         match path.suffix.lower():
+            case ".html":
+                content = _PAGE.format(title=escape(self.step.model), output=self._page_html(netron)).encode()
             case ".onnx":
-                found, stage = self._region_at(region, stage)
-                content = found.onnx(stage)
+                content = model_of(*self._region_at(region, stage))
             case ".svg":
                 content = self.svg(theme).encode()
             case ".png":
@@ -115,48 +128,101 @@ class Graph:
             case ".txt":
                 content = f"{self}\n".encode()
             case _:
-                raise ValueError(f"cannot save {path.name!r}: the name must end in .svg, .png, .txt or .onnx")
+                raise ValueError(f"cannot save {path.name!r}: the name must end in .html, .svg, .png, .txt or .onnx")
         path.write_bytes(content)
         return path
 
     def netron(self, stage: Stage | None = None, region: str | None = None) -> "Graph":
-        """This graph with Netron already open; the arguments are those of `save`.
+        """This graph with Netron already open, and stored in its output; the arguments are those of `save`.
 
         >>> ortlab.graph(model).netron("backward", "blocks.0")
         """
+        found, stage = self._region_at(region, stage)
         opened = copy.copy(self)
-        opened._outline, opened._widget = copy.copy(self._outline), None
-        opened._netron = self._region_at(region, stage)
+        opened._netron = self._netron_content() | {"opening": [found.id, stage]}
         return opened
 
     def __repr__(self) -> str:
-        return to_text(self._outline)
+        return text_of(self._scene, self._view)
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The widget, and for a reader with no kernel its picture; an untrusted notebook shows only the PNG."""
-        picture = self._picture()
-        bundle: dict[str, Any] = {
-            "text/plain": repr(self),
-            "image/svg+xml": picture.document("light"),
-            "image/png": b64encode(to_png(picture, "light", scale=1, tallest=4000)).decode(),
+        return self._bundle(), {}
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        if kernel_shell() is None:
+            display(self._bundle(), raw=True)
+            return
+        from .link import KernelLink
+
+        answers: dict[str, Callable[..., Any]] = {
+            "view": lambda view: setattr(self, "_view", view),
+            "time": self._time,
+            "netron": lambda key, stage: pack_of_region(self.step, key, stage),
         }
-        if _is_in_kernel():
-            from .graph_widget import GraphWidget
+        display(KernelLink(answers, self._bundle))
 
-            if self._widget is None:
-                self._widget = GraphWidget(self._outline, color=self._color, timed=self._timed, netron=self._netron)
-            view = {"version_major": 2, "version_minor": 1, "model_id": self._widget.model_id}
-            bundle["application/vnd.jupyter.widget-view+json"] = view
-        return bundle, {}
+    def _bundle(self, link: str = "") -> dict[str, Any]:
+        still = self._still()
+        png = stacked(to_png(still, scale=1, tallest=4000))
+        markup = output_html(self._content(), png, still.text.partition("\n")[0], link)
+        pictures = {"image/svg+xml": still.svg, "image/png": b64encode(png).decode()}
+        return {"text/plain": still.text, "text/html": markup, **pictures}
 
-    def _picture(self) -> Picture:
-        return Picture(self._outline, self._widget.color if self._widget else self._color)
+    def _page_html(self, netron: bool = False) -> str:
+        """The output for a page that never had a kernel."""
+        still = self._still()
+        content = self._content() | {"canTime": self._is_timed}
+        if netron and not self._netron:
+            content["netron"] = self._netron_content()
+        return output_html(content, stacked(to_png(still, scale=1, tallest=4000)), still.text.partition("\n")[0])
+
+    def _content(self) -> dict[str, Any]:
+        content = {"kind": "graph", "scene": packed(self._scene), "view": self._view, "netron": self._netron}
+        return content | {"canTime": self._timed is not None or self._is_timed}
+
+    def _netron_content(self) -> dict[str, Any]:
+        fitting = fitting_regions(self.step)
+        regions = [region for key, region in self.regions.items() if key in fitting]
+        pack = netron_pack((region, stage) for region in regions for stage in region.stages)
+        return {"regions": [region.id for region in regions], "pack": pack}
+
+    def _load(self, step: Step) -> None:
+        self._step, self._scene = step, scene_of(step, module=self._module, depth=self._depth, remark=self._remark)
+
+    def _still(self, theme: Theme = "light") -> Still:
+        return still_of(self._scene, self._view, theme)
+
+    @property
+    def _is_timed(self) -> bool:
+        return any(node.seconds is not None for node in self.step.nodes)
+
+    def _time(self) -> str:
+        if self._timed and not self._is_timed:
+            timed = self._timed()
+            if _fingerprint(timed) != _fingerprint(self.step):
+                raise OrtlabError("The model's last step is no longer this one: run this cell again to see times.")
+            self._load(timed)
+        return packed(self._scene)
 
     def _region_at(self, name: str | None, stage: Stage | None) -> tuple[Region, Stage]:
         region = find_region(self.step, self.nodes, name)
         return region, checked_stage(region, stage)
 
 
-def _is_in_kernel() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+def _checked_color(step: Step, color: Color) -> Color:
+    if color not in get_args(Color):
+        raise ValueError(f"color must be 'engine', 'stash', 'time', 'activation' or 'gradient', not {color!r}")
+    if color in ("activation", "gradient") and not any(node.values for node in step.nodes):
+        raise ValueError(
+            f"color={color!r} needs the step's values: run it under `with ortlab.record(values=True) as step:` "
+            "or `%%ort_record --values`, and draw that step"
+        )
+    if color == "gradient" and not any(node.values for node in step.nodes if node.phase == "backward"):
+        raise ValueError("color='gradient' needs a backward pass, and none ran while this step was recorded")
+    return color
+
+
+def _fingerprint(step: Step) -> list[tuple[object, ...]]:
+    return [(node.id, node.op, node.shapes) for node in step.nodes]

@@ -1,15 +1,43 @@
-"""The installed Netron's own files, sent through the widget so that it needs no port and no outside host."""
+"""The installed Netron's own files, sent to the page so that it needs no port and no outside host."""
 
 import json
+from base64 import b64encode
+from collections import Counter
+from collections.abc import Iterable
 from functools import cache
 from importlib import resources
 from typing import Any
+
+from ortlab._step.step import Region, Stage, Step
+from ortlab._tools.views.graph.regions import model_of
+
+from .outputs import packed
 
 MOST_NODES = 3000  # Netron lays out in the page's own thread
 _SCRIPTS = (
     "base", "browser", "dagre", "flatbuffers", "grapher", "json", "onnx", "onnx-proto", "protobuf", "tar", "text",
     "view", "xml", "zip",
 )  # fmt: skip
+
+
+def netron_pack(wanted: Iterable[tuple[Region, Stage]]) -> str:
+    """Netron's files with these models, for netron.js. Equal models are there once."""
+    models: dict[bytes, int] = {}
+    places: dict[str, dict[Stage, int]] = {}
+    for region, stage in wanted:
+        places.setdefault(region.id, {})[stage] = models.setdefault(model_of(region, stage), len(models))
+    files = json.loads(netron_files(b"".join(models)))
+    return packed({"files": files, "models": [b64encode(model).decode() for model in models], "places": places})
+
+
+def fitting_regions(step: Step) -> set[str]:
+    return {key for key, count in Counter(node.region for node in step.nodes).items() if key and count <= MOST_NODES}
+
+
+def pack_of_region(step: Step, key: str, stage: Stage) -> str:
+    if key not in fitting_regions(step):
+        raise ValueError(f"This region has more than {MOST_NODES:,} nodes, which is Netron's limit. Save it as .onnx.")
+    return netron_pack([(step.regions[key], stage)])
 
 
 def netron_files(model: bytes) -> bytes:

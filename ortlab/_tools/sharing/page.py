@@ -38,7 +38,7 @@ def save_page(wrapped: "nn.Module", path: str | PathLike[str], *, comparison: "C
     graph = ortlab.graph(wrapped)
     sections = {
         "Where the step ran": ortlab.report(wrapped)._repr_html_(),
-        "Forward and backward": graph.svg(),
+        "Forward and backward": graph._page_html(),
         "What recompute can save": ortlab.plans(wrapped)._repr_html_(),
     }
     measured = ortlab.compare(wrapped) if comparison is True else comparison

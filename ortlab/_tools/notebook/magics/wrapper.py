@@ -11,6 +11,7 @@ import ortlab
 from ortlab._step.step import Stage
 from ortlab._tools.notebook import parsing
 from ortlab._tools.notebook.parsing import Target
+from ortlab._tools.views.graph.style import Color
 
 from .base import MODEL, MODEL_OR_CALL, OrtMagics, one_line_errors, require_wrapped
 
@@ -78,9 +79,9 @@ class WrapperMagics(OrtMagics):
     @magic_arguments()
     @argument("--depth", type=int, metavar="N", help="open the modules down to this level")
     @argument("--module", metavar="PATH", help="show this module only, such as blocks.0.mlp")
-    @argument("--color", choices=("engine", "stash", "time"), default="engine", help="what the colours stand for")
+    @argument("--color", choices=get_args(Color), default="engine", help="what the colours stand for")
     @argument("--netron", choices=get_args(Stage), metavar="STAGE", help="open Netron at a stage: %(choices)s")
-    @argument("--save", metavar="FILE", help="also write an .svg, .png, .txt or .onnx file")
+    @argument("--save", metavar="FILE", help="also write an .html, .svg, .png, .txt or .onnx file")
     @MODEL_OR_CALL
     def ort_graph(self, line: str) -> None:
         """Draw the forward and backward graphs of one step.

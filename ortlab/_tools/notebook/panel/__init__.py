@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from .trials import Trials
+from ortlab._tools.comparison.trials import Trials
+
 from .widget import Panel
 
 

@@ -1,88 +1,107 @@
 """The panel itself: after each change it redraws what is predicted, and then measures."""
 
+from base64 import b64encode
+from collections.abc import Callable
 from dataclasses import replace
-from html import escape
-from importlib.resources import files
+from itertools import count
 from typing import Any
 
-import ipywidgets as widgets
+import traitlets
 
 from ortlab._step.plans import CurvePoint, Spec
-from ortlab._step.units import format_seconds
 from ortlab._tools.comparison.experiment import one_line
 from ortlab._tools.comparison.progress import Progress, observing_builds
-from ortlab._tools.comparison.show.style import png
-from ortlab._tools.inspection import set_recompute
-from ortlab._tools.notebook.graph import Graph
-from ortlab._tools.notebook.graph_widget import GraphWidget
+from ortlab._tools.comparison.trials import Mode, Point, Trials
+from ortlab._tools.notebook.cells import kernel_shell
+from ortlab._tools.notebook.graph_netron import pack_of_region
+from ortlab._tools.notebook.link import Bundle, KernelLink
+from ortlab._tools.notebook.outputs import output_html, packed, png_url
+from ortlab._tools.views.graph.png import stacked, to_png
+from ortlab._tools.views.graph.scene import scene_of
+from ortlab._tools.views.graph.scripting import View, still_of
 
 from . import readouts
-from .controls import Controls, close_all, styled
-from .trials import Mode, Point, Trials
+from .plot import trail_png
 from .worker import Job, Worker
 
-_OPENING_SECONDS = 4.0  # points measured by then are in the picture for readers without a kernel
+_OPENING_SECONDS = 4.0  # the cell waits this long for the first points, and the rest are measured after it
 _LINGER_SECONDS = 0.4  # a setting that is left sooner is never measured
 
 
-class Panel(widgets.VBox):
-    _is_open = False
+class Panel(KernelLink):
+    """The kernel's half of a panel; panel.js shows its traits. It holds its model until it is closed."""
+
+    facts = traitlets.Dict().tag(sync=True)
+    scene = traitlets.Unicode().tag(sync=True)
+    presets = traitlets.Dict().tag(sync=True)  # the facts and scene of each preset, for readers without a kernel
+    trail = traitlets.Dict().tag(sync=True)
+    status = traitlets.Dict().tag(sync=True)
+
+    _open_panels: list["Panel"] = []  # oldest first
 
     def __init__(self, trials: Trials) -> None:
-        self._trials, self._mode = trials, trials.first_mode
+        self._trials = trials
+        self._mode = self._wanted_mode = trials.first_mode
         self._prediction = trials.predict(self._mode)
-        self._trail: list[Point] = []
+        self._points: list[Point] = []
         self._curves: dict[Mode, tuple[CurvePoint, ...]] = {}
+        self._presets: dict[Mode, dict[str, Any]] = {}
         self._requests: list[Spec] = []  # appended to by clicks, possibly on another thread
-        self._choosing, self._measures = False, True
+        self._view: View = {"color": "engine"}
+        self._plot, self._error, self._serials = b"", "", count()
+        self._choosing, self._measures, self._has_page = False, True, False
         self._worker = Worker()
-        self._controls = Controls(self._mode, self._restart, self._request)
-        super().__init__(self._lay_out())
-        self.add_class("ortlab-panel")
-        with Progress("Measuring", visible=True) as progress:
-            progress.advance("plain PyTorch, then ORT", 0)
-            self._worker.start(self._reporting_errors(self._open()), head_start=_OPENING_SECONDS)
-        trials.state.engine.listeners.append(self._follow)
-        self._is_open = True
+        answers: dict[str, Callable[..., Any]] = {
+            "mode": lambda mode: self._want(Mode(**mode)),
+            "choose": lambda spec: self._request(spec if isinstance(spec, str) else tuple(spec)),
+            "view": self._take_view,
+            "time": lambda: packed(scene_of(self._trials.profile(self._mode))),
+            "netron": lambda key, stage: pack_of_region(self._prediction.step, key, stage),
+        }
+        super().__init__(answers, self._bundle)
+        self._open_panels.append(self)
+        trials.listeners.append(self._follow)
+        if shell := kernel_shell():
+            shell.events.register("post_run_cell", self._check_name)
+        try:
+            self._show()
+            with Progress("Measuring", visible=True) as progress:
+                progress.advance("plain PyTorch, then the wrapped model", 0)
+                self._worker.start(self._reporting_errors(self._open()), head_start=_OPENING_SECONDS)
+        except BaseException:  # a Ctrl-C must not leave a panel that nobody can close
+            self.close()
+            raise
+        self.markup = self._bundle(self.identity)["text/html"]  # so that it can be put into a box of ipywidgets
 
-    def _lay_out(self) -> list[widgets.Widget]:
-        names = "status", "error", "stash", "code", "table", "table"
-        self._status, self._error, self._stash, self._code, self._points, self._log = (
-            styled(widgets.HTML(), name) for name in names
-        )
-        self._plot = styled(widgets.Image(value=png(readouts.draw_trail([], self._mode, (), None))), "plot")
-        self._graph = GraphWidget(self._prediction.step, height=440, timed=lambda: self._trials.profile(self._mode))
-        self._folds = widgets.Accordion([self._points, self._log])
-        style = files(__package__).joinpath("panel.css").read_text(encoding="utf-8")
-        side = styled(widgets.VBox([self._controls.recompute, self._stash]), "side")
-        return [
-            widgets.HTML(f"<style>{style}</style>", layout={"display": "none"}),
-            styled(widgets.HBox([*self._controls.toggles, self._status]), "modes"),
-            self._error,
-            styled(widgets.HBox([side, self._plot]), "body"),
-            self._code,
-            self._graph,
-            self._folds,
-        ]
+    def _want(self, mode: Mode) -> None:
+        self._wanted_mode = mode
+        self._restart()
 
     def _request(self, spec: Spec) -> None:
         self._requests.append(spec)
         self._restart()
 
+    def _take_view(self, view: View) -> None:
+        self._view, self._has_page = view, True
+
     def _restart(self, measures: bool = True) -> None:
         self._measures = measures
-        self._say("updating")
         self._worker.start(self._reporting_errors(self._respond()))
 
     def _follow(self) -> None:
         """All panels of a model follow a choice made elsewhere, but only the newest spends time measuring it."""
         if not self._choosing:
-            owners = [getattr(listener, "__self__", None) for listener in self._trials.state.engine.listeners]
-            panels = [owner for owner in owners if isinstance(owner, Panel)]
+            panels = [panel for panel in self._open_panels if panel._trials.wrapped is self._trials.wrapped]
             self._restart(measures=self is panels[-1] and not any(panel._choosing for panel in panels))
 
+    def _check_name(self, _result: object = None) -> None:
+        """Any cell may give the model's name to another."""
+        if self.facts["code"] != readouts.code_line(self._trials.wrapped, self._trials.spec):
+            self._show_facts()
+            self.store()
+
     def _reporting_errors(self, job: Job) -> Job:
-        self._error.value = ""
+        self._error = ""
         try:
             while True:
                 with observing_builds(lambda message: self._say(message or "measuring")):
@@ -91,28 +110,30 @@ class Panel(widgets.VBox):
         except StopIteration:
             pass
         except Exception as error:
-            self._error.value = f'<div role="alert">{escape(one_line(error))}</div>'
-        self._show_tables()
-        self._say(None)
+            self._error, self._wanted_mode = one_line(error), self._mode  # the controls go back to what holds
+            self._show_facts()
+        self._show_trail()
+        self._say("")
+        if not self._has_page:  # a page asks for this itself, when no control is being held
+            self.store()
 
     def _open(self) -> Job:
-        self._show()
         self._say("measuring")
-        plain = replace(self._mode, ort=False)
-        self._trail.append((yield from self._trials.measure(plain)))
+        self._show_presets()
+        self._points.append((yield from self._trials.measure(replace(self._mode, ort=False))))
         self._show_plot(predicted=self._prediction.step.stashed_bytes)
         yield from self._measure()
 
     def _respond(self) -> Job:
-        mode = self._controls.mode
-        try:
-            self._apply_request()
-        finally:  # after a refusal too, so that the controls go back to what holds
-            self._prediction, self._mode = self._trials.predict(mode), mode
-            self._show()
+        self._say("updating")
+        mode = self._wanted_mode
+        self._apply_request()
+        self._prediction, self._mode = self._trials.predict(mode), mode
+        self._show()
+        yield None
+        self._show_presets()
         if self._measures:
             self._say("measuring")
-            yield None
             self._show_plot(predicted=self._prediction.step.stashed_bytes)
             yield _LINGER_SECONDS
             yield from self._measure()
@@ -122,12 +143,12 @@ class Panel(widgets.VBox):
         if requests:
             self._choosing = True
             try:
-                set_recompute(self._trials.wrapped, requests[-1])
+                self._trials.choose(requests[-1])
             finally:
                 self._choosing = False
 
     def _measure(self) -> Job:
-        self._trail.append((yield from self._trials.measure(self._mode)))
+        self._points.append((yield from self._trials.measure(self._mode)))
         self._show_plot()
         if self._mode.recomputes and self._mode not in self._curves:
             yield None
@@ -135,59 +156,64 @@ class Panel(widgets.VBox):
             self._show_plot()
 
     def _show(self) -> None:
+        self._scene = scene_of(self._prediction.step)
+        with self.hold_sync():
+            self.scene, self.presets = packed(self._scene), self._presets.get(self._mode, {})
+            self._show_facts()
+            self._show_trail()
+
+    def _show_facts(self) -> None:
         if not self._requests:  # a newer click must not be undone
-            self._controls.show(self._trials.spec, self._prediction)
-        self._stash.value = readouts.stash_html(self._mode, self._prediction)
-        self._code.value = f"<code>{escape(readouts.code_line(self._trials.wrapped, self._trials.spec))}</code>"
-        self._graph.show(self._prediction.step)
-        self._show_tables()
+            facts = readouts.facts_of(self._trials, self._mode, self._trials.spec, self._prediction)
+            self.facts = facts | {"error": self._error, "serial": next(self._serials)}
+
+    def _show_presets(self) -> None:
+        mode = self._mode
+        if mode.recomputes and mode not in self._presets:
+            predictions = {name: self._trials.predict(mode, name) for name in readouts.PRESETS}
+            self.presets = self._presets[mode] = {
+                name: {"facts": readouts.facts_of(self._trials, mode, name, each), "scene": packed(scene_of(each.step))}
+                for name, each in predictions.items()
+            }
 
     def _show_plot(self, predicted: int | None = None) -> None:
-        curve = self._curves.get(self._mode, ())
-        self._plot.value = png(readouts.draw_trail(self._trail, self._mode, curve, predicted))
+        if self._points:
+            self._plot = trail_png(self._points, self._mode, self._curves.get(self._mode, ()), predicted)
+        self._show_trail()
 
-    def _show_tables(self) -> None:
-        log = self._trials.state.transitions
-        rows = [(each.reason, ", ".join(each.needed), format_seconds(each.seconds)) for each in log]
-        self._log.value = readouts.table_html([("what changed", "what was built", "cost"), *rows])
-        self._points.value = readouts.table_html(readouts.trail_rows(self._trail))
-        self._folds.titles = f"Measured points ({len(self._trail)})", f"Transitions ({len(log)})"
+    def _show_trail(self) -> None:
+        tables = readouts.tables_of(self._points, self._trials.transitions)
+        self.trail = {"plot": png_url(self._plot) if self._plot else "", **tables}
 
-    def _say(self, activity: str | None) -> None:
-        if activity:
-            self._status.value = f'<span class="op-busy">{escape(activity)}…</span>'
-        elif self._trail and (point := self._trail[-1]).label == self._trials.label(self._controls.mode):
-            self._status.value = readouts.point_html(len(self._trail), point)
-        else:
-            self._status.value = ""
+    def _say(self, activity: str) -> None:
+        is_current = self._points and self._points[-1].label == self._trials.label(self._mode)
+        point = readouts.point_words(len(self._points), self._points[-1]) if is_current else ""
+        self.status = {"activity": activity, "point": point, "serial": next(self._serials)}
+
+    def _bundle(self, link: str = "") -> Bundle:
+        if self not in self._open_panels:
+            return {"text/plain": repr(self)}
+        graph = to_png(still_of(self._scene, self._view), scale=1.5, tallest=4000)
+        png = stacked(self._plot, graph) if self._plot else stacked(graph)
+        traits = {name: getattr(self, name) for name in ("facts", "scene", "presets", "trail", "status")}
+        text = repr(self)
+        markup = output_html({"kind": "panel", "view": self._view, **traits}, png, text.partition("\n")[0], link)
+        return {"text/plain": text, "text/html": markup, "image/png": b64encode(png).decode()}
 
     def close(self) -> None:
-        if self._is_open:
-            self._is_open = False
+        if self in self._open_panels:
+            self._open_panels.remove(self)
             self._worker.stop()
-            listeners = self._trials.state.engine.listeners
-            listeners[:] = [listener for listener in listeners if listener != self._follow]
-            for child in self.children:
-                close_all(child)
+            self._trials.listeners.remove(self._follow)
+            if shell := kernel_shell():
+                shell.events.unregister("post_run_cell", self._check_name)
             del self._trials
-        super().close()
+            super().close()
 
     def __repr__(self) -> str:
-        if not self._is_open:
+        if self not in self._open_panels:
             return "a closed ortlab panel"
-        lines = [
-            f"ortlab panel of {self._prediction.step.model} (the controls need a running kernel)",
-            readouts.code_line(self._trials.wrapped, self._trials.spec),
-            " ".join(readouts.stash_words(self._mode, self._prediction)),
-        ]
-        points = readouts.trail_rows(self._trail)[1:]
-        return "\n".join(lines + ["{}. {}: {} a step, {} kept, {} at the peak".format(*row) for row in points])
+        return readouts.as_text(self._prediction.step.model, self.facts, self._points)
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        if not self._is_open:
-            return {"text/plain": repr(self)}
-        pictures = [bytes(self._plot.value)] * bool(self._trail) + [Graph(self._prediction.step).png()]
-        return super()._repr_mimebundle_(**kwargs) | {
-            "text/plain": repr(self),
-            "image/png": readouts.stacked(*pictures),
-        }
+    def _repr_mimebundle_(self, **_: Any) -> Any:
+        return self._bundle()

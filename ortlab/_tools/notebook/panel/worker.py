@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ortlab._tools.notebook.cells import is_unattended
+
 Job = Iterator[float | None]  # yields wherever it may be abandoned, optionally with the seconds to wait
 
 _GATHER_SECONDS = 0.05  # clicks this close together are one change
@@ -19,10 +21,10 @@ class Worker:
 
     def __init__(self) -> None:
         self._current: Job | None = None
-        try:
-            self._loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()
-        except RuntimeError:
-            self._loop = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        if not is_unattended():  # a program that runs a notebook leaves no time between cells
+            with suppress(RuntimeError):
+                self._loop = asyncio.get_running_loop()
 
     def start(self, job: Job, head_start: float = 0) -> None:
         """Abandons the job in progress. The new one runs here for `head_start` seconds or, with no loop, to its end."""

@@ -1,8 +1,8 @@
-/** The graph widget. The kernel sends SVG and HTML with users' text already escaped. */
+/** The live graph. All markup comes from `tag`, which escapes users' text. */
 const SLOW_KERNEL_MS = 2500;
-const now = () => performance.timeOrigin + performance.now();
-const icon = (path) => `<svg viewBox="0 0 16 16" width="14" height="14" aria-hidden="true"><path d="${path}"/></svg>`;
-const SKELETON = `
+const [PHONE_WIDTH, DETAILS_BESIDE_FROM] = [560, 860];
+const icon = (outline) => `<svg viewBox="0 0 16 16" width="14" height="14" aria-hidden="true"><path d="${outline}"/></svg>`;
+const GRAPH_SKELETON = `
   <div class="og-head">
     <div class="og-names"><b class="og-model"></b><span class="og-summary"></span></div>
     <div class="og-tools og-graph-tools">
@@ -11,8 +11,10 @@ const SKELETON = `
         <button value="engine" title="Colour by where it ran">Engine</button>
         <button value="stash" title="Colour by bytes kept for backward">Stash</button>
         <button value="time" title="Colour by time, measured by ORT's profiler">Time</button>
+        <button value="activation" title="Colour by the size (RMS) of each output">Activation</button>
+        <button value="gradient" title="Colour by the size (RMS) of each gradient">Gradient</button>
       </div>
-      <div class="og-group">
+      <div class="og-group og-zoom">
         <button data-press="-" title="Zoom out (-)">${icon("M3 8h10")}</button>
         <button data-press="+" title="Zoom in (+)">${icon("M3 8h10M8 3v10")}</button>
         <button data-press="f" title="Fit (F)">${icon("M2 6V2h4M10 2h4v4M14 10v4h-4M6 14H2v-4")}</button>
@@ -28,50 +30,41 @@ const SKELETON = `
         <button value="backward">Backward</button>
       </div>
       <button class="og-download">Save .onnx</button>
-      <button class="og-close-netron" data-press="n">Back to graph</button>
+      <button class="og-close-netron" data-press="n" title="Esc">Back to graph</button>
     </div>
   </div>
+  <div class="og-notices"></div>
   <div class="og-main">
     <div class="og-canvas" tabindex="0" role="application" aria-label="Graph of the step. Arrow keys move, Enter expands.">
       <svg><g></g></svg>
     </div>
-    <div class="og-details" aria-live="polite"></div>
+    <div class="og-details" aria-live="polite"><button class="og-deselect" data-press="Escape" aria-label="Close the details">×</button><div></div></div>
     <div class="og-netron-frame"></div>
     <div class="og-toast" role="alert" hidden></div>
   </div>
   <div class="og-foot">
     <div class="og-legend"></div>
-    <span>Click to expand · drag to pan · Ctrl+wheel to zoom · arrows, Enter and / work too</span>
+    <span>Click to expand · drag to pan · Ctrl+wheel to zoom</span>
   </div>`;
 
-function isDarkPage() {
-  const { dataset, classList } = document.body;
-  if (dataset.jpThemeLight) return dataset.jpThemeLight === "false";
-  if (dataset.vscodeThemeKind) return !classList.contains("vscode-light") && !dataset.vscodeThemeKind.includes("light");
-  return document.documentElement.getAttribute("theme") === "dark"; // Colab
-}
-
 class GraphView {
-  constructor(model, root, signal) {
-    root.className = "ortlab-graph";
-    root.dataset.lmSuppressShortcuts = "true";
-    root.innerHTML = SKELETON;
-    Object.assign(this, { model, root, canvas: root.querySelector(".og-canvas"), input: root.querySelector("input") });
+  /** `content` has the `view`, and may have a fixed `height` and what `netron` needs. */
+  constructor(holder, connection, content, scene) {
+    const root = holder.appendChild(Object.assign(document.createElement("div"), { className: "ortlab-graph", innerHTML: GRAPH_SKELETON }));
+    Object.assign(this, { root, connection, fixedHeight: content.height, canvas: root.querySelector(".og-canvas"), input: root.querySelector("input") });
+    this.outline = new Outline(scene, content.view);
     this.content = this.canvas.querySelector("g");
-    this.viewport = new Viewport(this.canvas, this.content);
-    this.netron = new NetronPane(root, (...words) => this.ask(...words), (text) => this.notify(text), signal);
+    this.viewport = new Viewport(this.canvas, this.content, () => this.keep());
+    this.viewport.y = content.view.top ?? 0;
+    this.netron = new NetronPane(this, content.netron);
+    this.input.value = content.view.query ?? "";
+    this.find(".og-colors [value=time]").hidden = content.canTime === false;
     this.listen();
-    this.followTheme();
-    const resizes = new ResizeObserver(() => this.viewport.resize());
-    const themes = new MutationObserver(() => this.followTheme());
-    resizes.observe(this.canvas);
-    for (const element of [document.body, document.documentElement]) themes.observe(element, { attributes: true });
-    signal.addEventListener("abort", () => [resizes, themes].forEach((observer) => observer.disconnect()));
-
-    const { canTime, netron } = model.get("settings");
-    this.find("[value=time]").hidden = !canTime;
+    this.search();
     this.draw();
-    if (netron) this.netron.request(netron.region, netron.stage);
+    if (content.view.top === undefined) this.revealSelection();
+    this.kept = JSON.stringify(this.view);
+    if (content.netron?.opening) this.attempt(() => this.netron.open(...content.netron.opening));
   }
 
   find(selector) {
@@ -86,135 +79,219 @@ class GraphView {
     return this.content.querySelector(".og-selected");
   }
 
+  get view() {
+    return { ...this.outline.view, query: this.input.value, top: Math.round(this.viewport.y / this.viewport.scale) };
+  }
+
   listen() {
-    const { model, root, canvas, input } = this;
-    // The changes of one answer arrive in any order, and a selection needs its picture first.
-    const isDrawn = () => this.picture === model.get("picture");
-    model.on("change:picture", () => isDrawn() || this.draw());
-    model.on("change:selection", () => (isDrawn() ? this.showSelection() : this.draw()));
-    model.on("change:found", () => this.showMatches());
-    model.on("msg:custom", (message, buffers) => this.receive(message, buffers));
-    canvas.addEventListener("click", ({ target }) => this.viewport.wasDragged || this.activate(target));
-    canvas.addEventListener("keydown", (event) => {
-      if (event.ctrlKey || event.metaKey || event.altKey || !this.press(event.key, event.shiftKey)) return;
-      event.preventDefault();
-      event.stopPropagation();
+    const { root, canvas, input } = this;
+    new ResizeObserver(() => root.clientWidth && root.clientWidth !== this.drawnWidth && requestAnimationFrame(() => this.draw())).observe(root);
+    root.closest(".ortlab-stage").addEventListener("ortlab-theme", () => this.netron.isOpen && this.netron.load());
+    canvas.addEventListener("click", ({ target }) => this.viewport.wasDragged || this.attempt(() => this.activate(target)));
+    root.addEventListener("keydown", (event) => {
+      if (event.target === input) this.typeInSearch(event);
+      else if (this.takesKey(event)) this.attempt(this.actionFor(event.key, event.shiftKey));
+      else return;
+      if (event.target !== input) event.preventDefault();
+      if (!event.ctrlKey && !event.metaKey) event.stopPropagation();
     });
     root.addEventListener("click", ({ target }) => {
       const key = target.closest("[data-press]")?.dataset.press;
-      if (key) this.press(key);
+      if (key) this.attempt(this.actionFor(key));
     });
-    this.find(".og-colors").addEventListener("click", ({ target }) => target.value && this.ask("color", target.value));
+    this.find(".og-colors").addEventListener("click", ({ target }) => target.value && this.attempt(() => this.recolor(target.value)));
     this.find(".og-toast").addEventListener("click", () => this.notify(""));
-    input.addEventListener("input", () => this.ask("search", input.value, 0));
-    input.addEventListener("keydown", (event) => {
-      if (event.key === "Enter") this.ask("search", input.value, event.shiftKey ? -1 : 1);
-      if (event.key === "Escape") canvas.focus({ preventScroll: true });
-      event.stopPropagation();
-    });
+    input.addEventListener("input", () => this.attempt(() => this.search()));
   }
 
-  /** Asks the kernel, and says so if it does not answer. */
-  ask(action, ...values) {
+  takesKey({ key, target, ctrlKey, metaKey, altKey, shiftKey }) {
+    if (ctrlKey || metaKey || altKey || (shiftKey && key === "Enter")) return false;
+    if (this.netron.isOpen) return key === "Escape" || (key === "n" && target.tagName !== "SELECT");
+    return target === this.canvas && Boolean(this.actionFor(key));
+  }
+
+  typeInSearch({ key, shiftKey, ctrlKey, metaKey }) {
+    if (key === "Enter" && !ctrlKey && !metaKey) this.attempt(() => this.stepThroughMatches(shiftKey ? -1 : 1));
+    if (key !== "Escape") return;
+    this.attempt(() => this.search(""));
+    this.canvas.focus({ preventScroll: true });
+  }
+
+  /** Does what the reader asked for, says why if it cannot be done, and has the result kept. */
+  async attempt(action) {
     this.notify("");
-    clearTimeout(this.patience);
-    const waiting = values[0] === "time" ? "Timing each node…" : "Waiting for the kernel, which is busy or gone…";
-    this.patience = setTimeout(() => this.notify(waiting, true), values[0] === "time" ? 200 : SLOW_KERNEL_MS);
-    this.wantsReveal = action !== "color" && !(action === "search" && values[1] === 0);
-    this.askedAt = now();
-    this.model.send({ action, arguments: values, time: this.askedAt });
+    try {
+      await action();
+    } catch (error) {
+      this.notify(error.message);
+      if (error instanceof TypeError || error instanceof ReferenceError) throw error; // a fault of ours
+    }
+    this.keep();
   }
 
-  receive(message, buffers) {
-    if (message.type === "notice") this.notify(message.text);
-    if (message.type === "netron") this.netron.open(message, buffers);
-    if (message.type !== "done") return;
-    clearTimeout(this.patience);
-    if (this.isWaiting) this.notify("");
+  keep() {
+    const view = JSON.stringify(this.view);
+    if (view !== this.kept) this.store();
+    this.kept = view;
   }
 
-  notify(text, isWaiting = false) {
-    Object.assign(this.find(".og-toast"), { textContent: text, hidden: !text });
-    this.isWaiting = isWaiting;
+  /** Storing puts the view into a new output, which would reload Netron and end a drag. */
+  store() {
+    this.connection.keep(this.view, () => this.netron.isOpen || this.root.closest(".ortlab-stage").matches(":active"));
   }
 
-  followTheme() {
-    const theme = isDarkPage() ? "og-dark" : "og-light";
-    if (this.root.classList.contains(theme)) return;
-    this.root.classList.remove("og-dark", "og-light");
-    this.root.classList.add(theme);
-    if (this.netron.isOpen) this.netron.load();
+  /** Asks the kernel, and says so if it is slow to answer. */
+  async ask(subject, ...question) {
+    const words = "Waiting for the kernel, which is busy. If it has been restarted, run this cell again.";
+    const patience = setTimeout(() => this.notify(words), SLOW_KERNEL_MS * (question[0] === "time" ? 6 : 1));
+    try {
+      return await this.connection.ask(subject, ...question);
+    } finally {
+      clearTimeout(patience);
+      this.notify("");
+    }
+  }
+
+  notify(words) {
+    Object.assign(this.find(".og-toast"), { textContent: words, hidden: !words });
+  }
+
+  /** Takes another step of the same model. Expansion, pan and zoom stay. */
+  show(scene) {
+    const wasByTime = this.outline.color === "time";
+    this.outline.show(scene);
+    if (wasByTime && !this.isTimed) this.outline.color = "engine";
+    this.search();
+    this.draw();
+    if (wasByTime && !this.isTimed && this.connection.link) this.attempt(() => this.recolor("time"));
+  }
+
+  get isTimed() {
+    return this.outline.tree.nodes.some((node) => node.seconds !== null);
+  }
+
+  async recolor(color) {
+    this.wantedColor = color;
+    if (color === "time" && !this.isTimed) {
+      const { tree } = this.outline;
+      this.notify("Timing each node…");
+      const scene = await unpacked(await this.ask("Timing", "time"));
+      if (this.outline.tree !== tree) return; // a newer step has come
+      this.outline.show(scene);
+      this.search();
+    }
+    this.outline.color = this.wantedColor;
+    this.draw();
   }
 
   draw() {
-    const picture = (this.picture = this.model.get("picture"));
-    this.content.innerHTML = picture.svg;
-    this.find(".og-legend").innerHTML = picture.legend;
-    this.find(".og-model").textContent = picture.title;
-    this.find(".og-summary").textContent = picture.summary;
-    this.find(".og-open-netron").disabled = this.find("[value=time]").disabled = !picture.hasRegions;
-    this.find("[value=stash]").disabled = !picture.hasBackward;
-    for (const button of this.find(".og-colors").children) button.setAttribute("aria-pressed", button.value === picture.color);
-    if (picture.notice) this.notify(picture.notice);
-    const fixed = this.model.get("settings").height;
-    this.find(".og-main").style.height = fixed ? `${fixed}px` : `clamp(300px, ${picture.height}px, 100vh - 250px)`;
+    const { root, outline } = this;
+    const { tree } = outline;
+    this.drawnWidth = root.clientWidth;
+    this.isOnPhone = root.clientWidth < PHONE_WIDTH;
+    root.classList.toggle("og-phone", this.isOnPhone);
+    root.classList.toggle("og-wide", root.clientWidth >= DETAILS_BESIDE_FROM);
+    const picture = new Picture(outline, this.canvas.clientWidth || undefined);
+    const legend = picture.legend((root.clientWidth || picture.width) - 28);
+    this.content.innerHTML = picture.body();
+    this.find(".og-legend").innerHTML = svg({}, legend.width, legend.height, legend.parts);
+    this.find(".og-notices").innerHTML = outline.notices.map(({ words, isAlarm }) => tag("div", { class: isAlarm && "og-is-alarm" }, words)).join("");
+    this.find(".og-model").textContent = headingOf(tree);
+    this.find(".og-summary").textContent = summaryOf(tree);
+    this.drawButtons();
+    // A frame that grows with its content, as in Colab, cannot say how tall the window is.
+    const windowHeight = window === window.top ? innerHeight : screen.availHeight - 150;
+    const height = this.fixedHeight ?? clamp(picture.height, 260, Math.max(260, windowHeight - 215));
+    // On a phone the page scrolls, and not the picture inside it.
+    this.canvas.style.height = `${this.isOnPhone ? picture.height : height}px`;
     this.viewport.resize(picture.width, picture.height);
     this.showSelection();
     this.showMatches();
   }
 
-  showSelection() {
-    const selection = this.model.get("selection");
-    // A selection shows at once, and a slow kernel's answer to an earlier key must not move it back.
-    const { id } = selection.askedAt < this.choice?.time ? this.choice : selection;
-    this.find(".og-details").innerHTML = selection.details;
-    this.highlight(this.cards.find((card) => card.dataset.id === id));
-    if (selection.askedAt >= this.askedAt) this.wantsReveal = false;
+  drawButtons() {
+    const { tree, color } = this.outline;
+    const button = (value) => this.find(`.og-colors [value=${value}]`);
+    const hasRegions = tree.nodes.some((node) => node.region);
+    this.find(".og-open-netron").disabled = !hasRegions;
+    button("time").disabled = !hasRegions && !this.isTimed;
+    button("stash").disabled = !tree.root.backward.length;
+    button("activation").hidden = !tree.root.forward.some(hasValues);
+    button("gradient").hidden = !tree.root.backward.some(hasValues);
+    for (const each of this.find(".og-colors").children) each.setAttribute("aria-pressed", each.value === color);
   }
 
-  highlight(chosen) {
-    const { id, key } = chosen?.dataset ?? {};
+  showSelection() {
+    const [id, cards] = [this.outline.selected, this.cards];
+    const chosen = cards.find((card) => card.dataset.id === id);
     const side = (card) => card.classList.contains("og-forward");
-    for (const card of this.cards) {
+    for (const card of cards) {
       card.classList.toggle("og-selected", card === chosen);
-      card.classList.toggle("og-counterpart", card.dataset.key === key && side(card) !== side(chosen));
+      card.classList.toggle("og-counterpart", card.dataset.key === chosen?.dataset.key && side(card) !== side(chosen));
     }
     for (const wire of this.content.querySelectorAll(".og-wire")) {
       wire.classList.toggle("og-lit", wire.dataset.from === id || wire.dataset.to === id);
     }
     this.root.classList.toggle("og-has-selection", Boolean(chosen));
-    if (chosen && this.wantsReveal) this.viewport.reveal(chosen, Number(chosen.dataset.extent ?? 0));
+    this.root.classList.toggle("og-node-selected", Boolean(chosen?.matches(".og-card:not(.og-closed)")));
+    this.find(".og-details > div").innerHTML = detailsOf(this.outline);
+    this.viewport.covered = this.root.matches(".og-wide, .og-phone") ? 0 : this.find(".og-details").offsetHeight;
+    this.viewport.moveBy(0, 0);
+  }
+
+  revealSelection() {
+    const { selected } = this;
+    if (selected) this.viewport.reveal(selected, Number(selected.dataset.extent ?? 0));
+  }
+
+  search(query = this.input.value) {
+    if (query !== this.input.value) this.input.value = query;
+    Object.assign(this, { matches: search(this.outline.tree, query), matchIndex: -1 });
+    this.showMatches();
   }
 
   showMatches() {
-    const { count, index, matches, holders } = this.model.get("found");
-    const [direct, around] = [new Set(matches), new Set(holders)];
-    for (const card of this.cards) {
-      card.classList.toggle("og-match", (card.matches(".og-opened") ? direct : around).has(card.dataset.key));
-    }
-    const words = index >= 0 && count ? `${index + 1}/${count}` : String(count);
+    const { matches, matchIndex } = this;
+    const direct = new Set(matches.map(({ item }) => item.key));
+    const around = new Set(matches.flatMap(({ item }) => item.way.map(({ key }) => key)));
+    for (const card of this.cards) card.classList.toggle("og-match", (card.matches(".og-opened") ? direct : around).has(card.dataset.key));
+    const words = matchIndex >= 0 ? `${matchIndex + 1}/${matches.length}` : String(matches.length);
     this.input.nextElementSibling.textContent = this.input.value.trim() ? words : "";
   }
 
+  stepThroughMatches(step) {
+    const count = this.matches.length;
+    if (!count) return;
+    this.matchIndex = (this.matchIndex < 0 && step < 0 ? count - 1 : this.matchIndex + step + count) % count;
+    this.change((outline) => outline.goTo(this.matches[this.matchIndex]));
+    if (this.isOnPhone) this.selected?.scrollIntoView({ block: "center" });
+  }
+
+  change(edit) {
+    edit(this.outline);
+    this.draw();
+    this.revealSelection();
+  }
+
   select(card) {
-    this.choice = { id: card?.dataset.id ?? "", time: now() };
-    this.ask("select", this.choice.id);
-    this.highlight(card);
+    this.outline.selected = card?.dataset.id ?? "";
+    this.showSelection();
+    this.revealSelection();
   }
 
   activate(target) {
     const card = target.closest("[data-id]");
     const repeat = target.closest("[data-repeat]");
-    if (repeat) this.ask("members", repeat.dataset.repeat);
-    else if (card?.matches(".og-closed, .og-opened")) this.ask("toggle", card.dataset.key);
+    if (repeat) this.change((outline) => outline.toggleMembers(repeat.dataset.repeat));
+    else if (card?.matches(".og-closed, .og-opened")) this.change((outline) => outline.toggle(card.dataset.key));
     else this.select(card);
   }
 
-  /** Does what a key stands for, and says whether it stands for anything. */
-  press(key, isShifted = false) {
+  /** What a key stands for, if anything. */
+  actionFor(key, isShifted = false) {
     const { viewport, netron, selected } = this;
     const toggle = () => selected && this.activate((isShifted && selected.querySelector("[data-repeat]")) || selected);
-    const action = {
+    return {
       ArrowDown: () => this.walk(1),
       ArrowUp: () => this.walk(-1),
       ArrowLeft: () => this.cross(".og-forward"),
@@ -223,18 +300,22 @@ class GraphView {
       PageUp: () => viewport.moveBy(0, 0.8 * this.canvas.clientHeight),
       Enter: toggle,
       " ": toggle,
-      Escape: () => (selected ? this.select(null) : this.canvas.blur()),
+      Escape: () => this.escape(),
       "+": () => viewport.zoom(1.25),
       "=": () => viewport.zoom(1.25),
       "-": () => viewport.zoom(0.8),
       "/": () => this.input.focus(),
       f: () => viewport.fit(),
-      r: () => (viewport.reset(), this.ask("reset")),
-      n: () => (netron.isOpen ? netron.close() : netron.request()),
+      r: () => (viewport.reset(), this.change((outline) => outline.reset())),
+      n: () => (netron.isOpen ? netron.close() : netron.openSelection()),
     }[key.length === 1 ? key.toLowerCase() : key];
-    if (key === "Enter" && isShifted && !selected?.querySelector("[data-repeat]")) return false; // runs the cell
-    action?.();
-    return Boolean(action);
+  }
+
+  escape() {
+    if (this.netron.isOpen) return this.netron.close();
+    if (!this.selected && !this.input.value) this.canvas.blur();
+    this.search("");
+    this.select(null);
   }
 
   walk(step) {
@@ -250,11 +331,3 @@ class GraphView {
     if (other) this.select(other);
   }
 }
-
-export default {
-  render({ model, el }) {
-    const ending = new AbortController();
-    new GraphView(model, el.appendChild(document.createElement("div")), ending.signal);
-    return () => ending.abort();
-  },
-};

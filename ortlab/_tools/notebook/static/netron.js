@@ -1,8 +1,10 @@
-/** Netron in a sandboxed frame that can reach no host: its files arrive from the kernel with the model. */
+/** Netron in a sandboxed frame that can reach no host: its files come from the kernel, or from the output if they were asked for. */
 const NETRON_POLICY = "default-src 'none'; script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'; img-src data: blob:";
 
 /** Runs inside the frame, so it can use nothing else of this module. */
 function startNetron() {
+  const closeOnEscape = ({ key, target }) => key === "Escape" && target.tagName !== "INPUT" && parent.postMessage({ closed: true }, "*");
+  window.addEventListener("keydown", closeOnEscape, true);
   window.addEventListener("message", async ({ source, data: { files, model, name, node } }) => {
     if (source !== parent) return;
     try {
@@ -37,8 +39,13 @@ function startNetron() {
       await view.start();
       const file = new File([model], name);
       await host._open(file, [file]);
-      const wanted = node && view.activeTarget?.nodes.find((candidate) => candidate.name === node);
-      if (wanted) view.target.scrollTo(view.target.select([wanted]), "instant");
+      // Left alone, Netron opens on the inputs, which lie far apart.
+      const nodes = view.activeTarget?.nodes ?? [];
+      const wanted = node && nodes.find((candidate) => candidate.name === node);
+      const central = wanted || nodes.find(({ type }) => /Gemm|MatMul|Conv/.test(type.name)) || nodes[0];
+      if (view.target) view.target.zoom = 1.25; // its smallest text has 9 px
+      if (central) view.target.scrollTo(view.target.select([central]), "instant");
+      if (central && !wanted) view.target.select(null);
     } catch (error) {
       parent.postMessage({ failure: String(error) }, "*");
     }
@@ -58,58 +65,84 @@ function netronPage(files, isDark) {
   return html.replaceAll("(prefers-color-scheme: dark)", isDark ? "all" : "not all");
 }
 
+/** Netron's place in a graph. `stored` is what the output holds of it, if anything. */
 class NetronPane {
-  constructor(root, ask, notify, signal) {
-    const find = (selector) => root.querySelector(selector);
-    Object.assign(this, { root, ask, holder: find(".og-netron-frame"), regions: find(".og-regions"), stages: find(".og-stages") });
-    this.regions.addEventListener("change", () => this.request(this.regions.value, this.shown.stage));
-    this.stages.addEventListener("click", ({ target }) => target.value && this.request(this.shown.region, target.value));
+  constructor(graph, stored) {
+    const find = (selector) => graph.find(selector);
+    Object.assign(this, { graph, stored, holder: find(".og-netron-frame"), regions: find(".og-regions"), stages: find(".og-stages") });
+    this.regions.addEventListener("change", () => graph.attempt(() => this.open(this.regions.value, this.stage)));
+    this.stages.addEventListener("click", ({ target }) => target.value && graph.attempt(() => this.open(this.region, target.value)));
     find(".og-download").addEventListener("click", () => download(this.name, new Blob([this.model])));
-    const listen = ({ source, data }) => {
+    this.receive = ({ source, data }) => {
       if (!source || source !== this.holder.firstChild?.contentWindow) return;
-      if (data.selected) ask("netronSelect", this.shown.region, data.selected);
-      if (data.failure) notify(`Netron could not start: ${data.failure}`);
+      if (data.selected) graph.attempt(() => this.selectInGraph(data.selected));
+      if (data.closed) this.close();
+      if (data.failure) graph.notify(`Netron could not start: ${data.failure}`);
     };
-    window.addEventListener("message", listen, { signal });
   }
 
   get isOpen() {
-    return this.root.classList.contains("og-in-netron");
+    return this.graph.root.classList.contains("og-in-netron");
   }
 
-  request(region = null, stage = null) {
-    this.isWaiting = true;
-    this.ask("netron", region, stage);
+  /** Opens the region that does most of the selection's work. */
+  openSelection() {
+    const { tree, selection: { item, node } } = this.graph.outline;
+    const inOrt = (node ? [node] : (item ?? tree.root).nodes).filter((each) => each.region);
+    const chosen = best([...grouped(inOrt, (each) => each.region)], ([, own]) => [flopsOf(own), own.length]);
+    if (!chosen) throw new Error("The selection did not run in ORT, so it has no ONNX model. Select a blue card, or nothing.");
+    return this.open(chosen[0], "optimized");
   }
 
-  open(shown, [files, model]) {
-    if (!this.isWaiting) return; // another view of the same widget asked
-    const name = `${shown.region}.${shown.stage}.onnx`.replace(/[^\w.-]/g, "_");
-    Object.assign(this, { shown, name, isWaiting: false, files: JSON.parse(new TextDecoder().decode(files)) });
-    this.model = new Uint8Array(model.buffer, model.byteOffset, model.byteLength).slice();
-    const options = shown.regions.map(([key, module], index) => new Option(`${index + 1}. ${module}`, key));
-    this.regions.replaceChildren(...options);
-    this.regions.value = shown.region;
-    for (const button of this.stages.children) {
-      button.disabled = !shown.stages.includes(button.value);
-      button.setAttribute("aria-pressed", button.value === shown.stage);
-    }
-    this.root.classList.add("og-in-netron");
+  async open(region, wantedStage) {
+    const { graph } = this;
+    const { tree, selection: { node } } = graph.outline;
+    const { stages } = tree.step.regions[region];
+    const stage = stages.includes(wantedStage) ? wantedStage : stages.at(-1);
+    const isStored = this.stored?.regions.includes(region);
+    const { files, models, places } = await unpacked(isStored ? this.stored.pack : await graph.ask("Netron", "netron", region, stage));
+    const name = `${region}.${stage}.onnx`.replace(/[^\w.-]/g, "_");
+    Object.assign(this, { region, stage, name, files, model: bytesOf(models[places[region][stage]]) });
+    this.node = node?.region === region ? node.onnx_name : "";
+    this.showChoices(tree, stages);
+    graph.root.classList.add("og-in-netron");
+    if (graph.root.contains(document.activeElement)) graph.find(".og-close-netron").focus({ preventScroll: true });
+    window.addEventListener("message", this.receive);
     this.load();
+  }
+
+  showChoices(tree, stages) {
+    const keys = [...new Set(tree.nodes.flatMap((node) => present(node.region)))];
+    // The end of a path has the layer's number.
+    const label = (key) => shortened(tree.step.regions[key].module || tree.step.model, 230, { size: LARGE, keepsEnd: true });
+    this.regions.replaceChildren(...keys.map((key, index) => new Option(`${index + 1}. ${label(key)}`, key)));
+    this.regions.value = this.region;
+    for (const button of this.stages.children) {
+      button.disabled = !stages.includes(button.value);
+      button.setAttribute("aria-pressed", button.value === this.stage);
+    }
   }
 
   load() {
     const frame = Object.assign(document.createElement("iframe"), { title: "Netron" });
     frame.setAttribute("sandbox", "allow-scripts allow-downloads");
-    frame.srcdoc = netronPage(this.files, this.root.classList.contains("og-dark"));
-    const { files, model, name, shown } = this;
-    frame.addEventListener("load", () => frame.contentWindow.postMessage({ files, model, name, node: shown.node }, "*"));
+    frame.srcdoc = netronPage(this.files, Boolean(this.holder.closest(".og-dark")));
+    const { files, model, name, node } = this;
+    frame.addEventListener("load", () => frame.contentWindow.postMessage({ files, model, name, node }, "*"));
     this.holder.replaceChildren(frame);
   }
 
+  selectInGraph(name) {
+    const { tree } = this.graph.outline;
+    const node = tree.nodes.find((each) => each.region === this.region && each.onnx_name === name);
+    if (node) this.graph.change((outline) => outline.goTo(tree.homes.get(node.id)));
+  }
+
   close() {
-    this.root.classList.remove("og-in-netron");
+    window.removeEventListener("message", this.receive);
+    this.graph.root.classList.remove("og-in-netron");
     this.holder.replaceChildren();
+    this.graph.canvas.focus({ preventScroll: true });
   }
 }
 

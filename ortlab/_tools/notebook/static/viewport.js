@@ -1,24 +1,17 @@
-const TALLEST_FIRST_VIEW = 660;
-
 /** Pan and zoom of one SVG group inside a canvas element. */
 class Viewport {
-  constructor(canvas, content) {
-    Object.assign(this, { canvas, content, x: 0, y: 0, scale: 1, width: 1, height: 1, isAutomatic: true });
+  constructor(canvas, content, onMove) {
+    Object.assign(this, { canvas, content, onMove, x: 0, y: 0, scale: 1, width: 1, height: 1, covered: 0, isAutomatic: true });
     canvas.addEventListener("pointerdown", (event) => this.drag(event));
     canvas.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
   }
 
-  /** Until the user zooms, the picture fills the width. It shrinks to show whole only while that stays legible. */
+  /** Until the user zooms, the picture has its true size, at which no text is under 11 px. */
   resize(width = this.width, height = this.height) {
     Object.assign(this, { width, height });
-    const { clientWidth, clientHeight } = this.canvas;
+    const { clientWidth } = this.canvas;
     if (!clientWidth) return;
-    if (this.isAutomatic) {
-      const across = Math.min(1, clientWidth / width);
-      const whole = Math.min(across, clientHeight / height);
-      this.scale = whole >= (height < TALLEST_FIRST_VIEW ? 0.7 : 0.85) * across ? whole : across;
-      this.x = (clientWidth - width * this.scale) / 2;
-    }
+    if (this.isAutomatic) Object.assign(this, { scale: 1, x: (clientWidth - width) / 2 });
     this.moveBy(0, 0);
   }
 
@@ -30,7 +23,7 @@ class Viewport {
   fit() {
     const { clientWidth, clientHeight } = this.canvas;
     this.scale = Math.min(1.25, clientWidth / this.width, clientHeight / this.height);
-    this.isAutomatic = this.scale > 0.8;
+    this.isAutomatic = false;
     this.x = (clientWidth - this.width * this.scale) / 2;
     this.y = 0;
     this.moveBy(0, 0);
@@ -49,7 +42,7 @@ class Viewport {
     const within = (value, slack) => Math.min(Math.max(0, slack), Math.max(Math.min(0, slack), value));
     const { clientWidth, clientHeight } = this.canvas;
     const x = within(this.x + dx, clientWidth - this.width * this.scale);
-    const y = within(this.y + dy, clientHeight - this.height * this.scale);
+    const y = within(this.y + dy, Math.min(0, clientHeight - this.height * this.scale - this.covered));
     const hasMoved = (dx !== 0 && x !== this.x) || (dy !== 0 && y !== this.y);
     Object.assign(this, { x, y });
     this.content.setAttribute("transform", `translate(${x} ${y}) scale(${this.scale})`);
@@ -58,13 +51,13 @@ class Viewport {
     return hasMoved;
   }
 
-  /** Brings an element into view, with as much of the `extent` below its top as there is room for. */
-  reveal(element, extent = 0) {
+  /** Brings an element into view, with as much of the `extent` below its top as there is room for. Details may cover the foot. */
+  reveal(element, extent) {
     const view = this.canvas.getBoundingClientRect();
     const box = element.getBoundingClientRect();
     const shift = (low, high, start, end, margin) => Math.max(start + margin - low, Math.min(0, end - margin - high));
     const bottom = Math.max(box.bottom, box.top + extent * this.scale);
-    this.moveBy(shift(box.left, box.right, view.left, view.right, 8), shift(box.top, bottom, view.top, view.bottom, 40));
+    this.moveBy(shift(box.left, box.right, view.left, view.right, 8), shift(box.top, bottom, view.top, view.bottom - this.covered, 30));
   }
 
   drag(start) {
@@ -77,6 +70,7 @@ class Viewport {
       if (!this.wasDragged) return;
       this.moveBy(event.clientX - last.clientX, event.clientY - last.clientY);
       last = event;
+      this.onMove();
     };
     window.addEventListener("pointermove", move, { signal: ending.signal });
     for (const type of ["pointerup", "pointercancel"]) {
@@ -92,6 +86,7 @@ class Viewport {
       this.zoom(factor, event.clientX - view.left, event.clientY - view.top);
       event.preventDefault();
     } else if (this.canvas.matches(":focus") && this.moveBy(-event.deltaX, -event.deltaY)) {
+      this.onMove();
       event.preventDefault();
     }
   }

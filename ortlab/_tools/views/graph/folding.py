@@ -49,14 +49,19 @@ def _member(items: Sequence[Item], module: str) -> Item:
 
 
 def _group_operators(items: Sequence[Item], key: str, module: str) -> list[Item]:
-    """Keeps loose operators from drowning the modules and PythonOps among them."""
+    """Keeps loose operators from drowning the modules, PythonOps, detaches and optimizers among them."""
     if all(item.kind == "operator" for item in items):
         return list(items)
     grouped: list[Item] = []
-    for is_plain, run in groupby(items, lambda item: item.kind == "operator" and item.nodes[0].runs_in != "pythonop"):
+    for is_plain, run in groupby(items, _is_plain_operator):
         members = list(run)
         if is_plain and (len(members) > 1 or len(members[0].backward) > 1):
             run_key = f"run:{len(grouped)}:{key}"
             members = [Item.around(run_key, "group", module, fold(members, run_key, module))]
         grouped += members
     return grouped
+
+
+def _is_plain_operator(item: Item) -> bool:
+    node = item.nodes[0]
+    return item.kind == "operator" and node.runs_in != "pythonop" and node.gradient != "stops" and not node.is_update

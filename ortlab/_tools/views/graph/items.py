@@ -1,10 +1,10 @@
 """What one row of the picture stands for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ortlab._step.step import Node, Phase
+from ortlab._step.step import Node
 
 Kind = Literal["operator", "module", "group", "repeat"]
 
@@ -20,6 +20,7 @@ class Item:
     backward: tuple[Node, ...]
     signature: int  # equal for items that do the same work
     children: tuple["Item", ...] = ()
+    call: int = 0  # on a module that is one of several calls of the whole model
 
     @classmethod
     def around(cls, key: str, kind: Kind, module: str, children: Sequence["Item"], identity: object = None) -> "Item":
@@ -31,31 +32,6 @@ class Item:
     @property
     def nodes(self) -> tuple[Node, ...]:
         return self.forward + self.backward
-
-    @property
-    def stashed_bytes(self) -> int:
-        return sum(node.stashed_bytes for node in self.nodes)
-
-    @property
-    def stand_in(self) -> "Item":
-        """What takes this item's row: for a module that holds only equal blocks, their repeat."""
-        is_stack = self.kind == "module" and [child.kind for child in self.children] == ["repeat"]
-        return self.children[0] if is_stack and self.children[0].children[0].kind == "module" else self
-
-    @property
-    def handle(self) -> "Item":
-        """What opens on a click: for a repeat, its first member, which stands for them all."""
-        return self.children[0] if self.kind == "repeat" and self.children[0].children else self
-
-    def side(self, phase: Phase) -> tuple[Node, ...]:
-        return self.forward if phase == "forward" else self.backward
-
-    def walk(self, ancestors: tuple["Item", ...] = ()) -> Iterator[tuple["Item", ...]]:
-        """The way from here to each item at or below it."""
-        way = (*ancestors, self)
-        yield way
-        for child in self.children:
-            yield from child.walk(way)
 
 
 def is_within(path: str, module: str) -> bool:

@@ -1,7 +1,7 @@
 """Finds the ONNX model of a region that the user named."""
 
-from collections.abc import Sequence
-from typing import get_args
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
 from ortlab._step.step import Node, Region, Stage, Step
 
@@ -36,6 +36,30 @@ def find_region(step: Step, nodes: Sequence[Node], name: str | None) -> Region:
         known = ", ".join(map(repr, keys[:5])) + ", …" * (len(keys) > 5)
         raise ValueError(f"{name!r} is neither a region ({known}) nor a module that ran in ORT")
     raise ValueError("nothing here ran in ORT, so there is no ONNX model")
+
+
+def model_of(region: Region, stage: Stage) -> bytes:
+    """With the inputs that are weights named after them."""
+    content = region.onnx(stage)
+    if not region.input_names:
+        return content
+    import onnx
+
+    model = onnx.load_from_string(content)
+    # A tied weight may come in twice, and a name can be used only once.
+    _rename(model.graph, {own: name for name, own in {name: own for own, name in region.input_names.items()}.items()})
+    return model.SerializeToString()
+
+
+def _rename(graph: Any, names: Mapping[str, str]) -> None:
+    for value in *graph.input, *graph.output, *graph.value_info:
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for values in node.input, node.output:
+            values[:] = [names.get(name, name) for name in values]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _rename(attribute.g, names)
 
 
 def checked_stage(region: Region, stage: Stage | None) -> Stage:

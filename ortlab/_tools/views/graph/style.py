@@ -3,6 +3,7 @@
 from typing import Literal
 
 Theme = Literal["light", "dark", "auto"]
+Color = Literal["engine", "stash", "time", "activation", "gradient"]
 
 _COLOURS = {  # name: (light, dark)
     "paper": ("#ffffff", "#14171c"),
@@ -24,6 +25,11 @@ _COLOURS = {  # name: (light, dark)
     "recomputed_fill": ("#fdebf3", "#3d1d2d"),
     "heat_stash": ("#2cc7a0", "#0f8068"),
     "heat_time": ("#ff8a5c", "#b5431c"),
+    "heat_activation": ("#5aa2ff", "#2361b8"),
+    "heat_gradient": ("#f2a51a", "#96610a"),
+    "frozen": ("#0b7499", "#7fd3f0"),
+    "alarm": ("#c81e1e", "#ff8585"),
+    "alarm_fill": ("#fde3e3", "#4a1c1f"),
     "focus": ("#111827", "#ffffff"),
     "match": ("#eab308", "#facc15"),
 }
@@ -36,14 +42,15 @@ text | font-family: {fonts}; font-size: 12px; fill: {ink}
 .og-heading | font-size: 16px; font-weight: 700
 .og-title | font-weight: 700
 .og-muted | fill: {muted}; font-size: 11px
-.og-column | fill: {muted}; font-size: 10.5px; font-weight: 700; letter-spacing: 1px
+.og-column | fill: {muted}; font-size: 11px; font-weight: 700; letter-spacing: 1px
 .og-total | fill: {stash}; font-size: 11px
-.og-notice | fill: {torch}
+.og-notice | fill: {muted}
+.og-alarming | fill: {alarm}
 .og-frame | fill: {wire}; fill-opacity: 0.045; stroke: {rule}
 .og-band | fill: {wire}; fill-opacity: 0.09
 .og-pill | fill: {paper}; stroke: {rule}
 .og-times rect | fill: {ink}
-.og-times text | fill: {paper}; font-size: 10.5px; font-weight: 700
+.og-times text | fill: {paper}; font-size: 11px; font-weight: 700
 .og-chevron | fill: none; stroke: {muted}; stroke-width: 1.5; stroke-linecap: round; stroke-linejoin: round
 .og-line | fill: none; stroke: {wire}; stroke-width: 1.2
 .og-arrow | fill: {wire}
@@ -53,21 +60,34 @@ text | font-family: {fonts}; font-size: 12px; fill: {ink}
 .og-boundary | stroke: {pythonop}; stroke-width: 1.5
 .og-ribbon | fill: {stash_fill}
 .og-badge rect | fill: {paper}; stroke: {stash}; stroke-opacity: 0.55
-.og-badge text | fill: {stash}; font-size: 10.5px; font-weight: 700
+.og-badge text | fill: {stash}; font-size: 11px; font-weight: 700
 .og-ort .og-box | fill: {ort_fill}; stroke: {ort_edge}
 .og-pythonop .og-box | fill: {pythonop_fill}; stroke: {pythonop}; stroke-width: 1.8
 .og-torch .og-box | fill: {torch_fill}; stroke: {torch}; stroke-dasharray: 4 2.5
 .og-rebuilt .og-box | fill: {recomputed_fill}; stroke: {recomputed}; stroke-opacity: 0.6
+.og-no-gradient .og-box | fill: {panel}; stroke: {wire}; stroke-opacity: 0.55
+.og-no-gradient .og-title | fill: {muted}
 .og-heated .og-box | fill: {paper}
 .og-heated .og-muted | fill: {ink}
 .og-heat-stash | fill: {heat_stash}
 .og-heat-time | fill: {heat_time}
+.og-heat-activation | fill: {heat_activation}
+.og-heat-gradient | fill: {heat_gradient}
+.og-damaged .og-box | fill: {alarm_fill}
+.og-damaged .og-figure | fill: {alarm}
+.og-first-nonfinite .og-box | fill: {alarm_fill}; stroke: {alarm}; stroke-width: 2; stroke-opacity: 1
+.og-alarm rect | fill: {alarm}
+.og-alarm text | fill: {paper}; font-size: 11px; font-weight: 700
+.og-mark-frozen | fill: {frozen}
+.og-flake | stroke: {frozen}; stroke-width: 1.4; stroke-linecap: round
+.og-mark-detach | fill: {ink}
+.og-stop | stroke: {ink}; stroke-width: 2.2
 .og-mark-ort | fill: {ort}
 .og-mark-pythonop | fill: {pythonop}
 .og-mark-torch | fill: {torch}
 .og-mark-recomputed | fill: {recomputed}
 .og-turn | fill: none; stroke: {recomputed}; stroke-width: 1.6
-.og-count | font-size: 10.5px; font-weight: 700
+.og-count | font-size: 11px; font-weight: 700
 """
 
 

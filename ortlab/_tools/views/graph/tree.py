@@ -2,32 +2,45 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
+from itertools import groupby
 
-from ortlab._step.step import Node
+from ortlab._step.step import Node, Step, TensorInfo
 
 from .folding import fold
 from .items import Item, relative
 
 
-def build_tree(nodes: Sequence[Node], classes: Mapping[str, str], module: str = "") -> Item:
+def build_tree(step: Step, nodes: Sequence[Node], module: str = "") -> Item:
     """The tree under `module`, which must hold all the nodes."""
-    return _module_item(module, _operators(nodes), classes, Counter())
+    operators, calls = _operators(nodes), Counter[str]()
+    has_several_calls = len({node.call for node in nodes} - {0}) > 1
+    if not has_several_calls or (step.is_recorded and not module):  # there each call has its model's row
+        return _module_item(module, operators, step.modules, calls)
+    children: list[Item] = []
+    for call, own in groupby(operators, lambda operator: operator.nodes[0].call):
+        inside = _children(module, list(own), step.modules, calls)
+        if call and any(item.forward for item in inside):
+            key = f"call:{call}:{len(children)}"
+            inside = [replace(Item.around(key, "module", module, fold(inside, key, module)), call=call)]
+        children += inside
+    return Item.around("calls", "module", module, fold(children, "calls", module))
 
 
 def _operators(nodes: Sequence[Node]) -> list[Item]:
     """One item for each forward node, with the backward nodes that differentiate or repeat it."""
     forward = [node for node in nodes if node.phase == "forward"]
     gradients: dict[str | None, list[Node]] = {node.id: [] for node in forward}
-    last_of_module = {(node.region, node.module): index for index, node in enumerate(forward)}
+    last_of_module = {(node.region, node.module, node.call): index for index, node in enumerate(forward)}
     placed = []
     for node in nodes:
         if node.phase == "backward" and node.counterpart in gradients:
             gradients[node.counterpart].append(node)
         elif node.phase == "backward":
-            placed.append((last_of_module.get((node.region, node.module), len(forward)) + 0.5, _operator((), (node,))))
+            home = last_of_module.get((node.region, node.module, node.call), len(forward))
+            placed.append((-1 if node.is_update else home + 0.5, _operator((), (node,))))
     placed.reverse()  # rows go down the page, and backward runs up it
     placed += [(index, _operator((node,), tuple(gradients[node.id]))) for index, node in enumerate(forward)]
     return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
@@ -35,10 +48,26 @@ def _operators(nodes: Sequence[Node]) -> list[Item]:
 
 def _operator(forward: tuple[Node, ...], backward: tuple[Node, ...]) -> Item:
     first = (forward or backward)[0]
-    # The leading size is left out, so that experts that were sent different numbers of tokens are still alike.
-    shapes = tuple(info.shape[1:] for info in first.shapes)
-    signature = hash((shapes, *((node.op, node.runs_in, node.recomputed) for node in forward + backward)))
+    signature = hash((_operands(first), *map(_role, forward + backward)))
     return Item(f"node:{first.id}", "operator", first.module, forward, backward, signature)
+
+
+def _operands(node: Node) -> tuple[object, ...]:
+    """The count of rows is left out, so that experts that were sent different numbers of tokens are still alike."""
+    rows = node.shapes[0].shape[:1] if node.shapes else ()
+
+    def without_rows(operand: TensorInfo | str) -> object:
+        if isinstance(operand, str):
+            return operand
+        return operand.dtype, operand.shape[1:] if operand.shape[:1] == rows else operand.shape
+
+    inputs = node.python_op.arguments if node.python_op else node.input_shapes
+    return *map(without_rows, (*inputs, *node.shapes)), *node.attributes.items()
+
+
+def _role(node: Node) -> tuple[object, ...]:
+    is_damaged = bool(node.values and node.values.nonfinite)
+    return node.op, node.runs_in, node.recomputed, node.gradient, node.is_frozen, node.derivative, is_damaged
 
 
 def _module_item(module: str, operators: Sequence[Item], classes: Mapping[str, str], calls: Counter[str]) -> Item:
@@ -87,7 +116,8 @@ def _visits(parent: str, operators: Sequence[Item]) -> list[_Visit]:
         child = relative(operator.module, parent).partition(".")[0]
         feeders = {home[source] for node in operator.forward for source in node.inputs if source in home}
         visit = latest.get(child) if child else None
-        if visit is None or any(feeder.upstream >> visit.number & 1 for feeder in feeders):
+        is_same_call = visit is not None and visit.operators[-1].nodes[0].call == operator.nodes[0].call
+        if visit is None or not is_same_call or any(feeder.upstream >> visit.number & 1 for feeder in feeders):
             visit = latest[child] = _Visit(".".join(filter(None, (parent, child))), len(visits))
             visits.append(visit)
         for feeder in feeders - visit.feeders - {visit}:

@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,11 +19,11 @@ from ortlab._tools.comparison.measure.bench import Bench
 from ortlab._tools.comparison.measure.contenders import as_it_is, spell
 from ortlab._tools.comparison.measure.state import Snapshot
 from ortlab._tools.comparison.measure.task import Task
-from ortlab._tools.comparison.measure.tensors import copy_inputs
+from ortlab._tools.comparison.measure.tensors import copy_inputs, named_tensors
 from ortlab._tools.comparison.measure.timing import plan_repeats
 from ortlab._tools.comparison.records import Memory, Sample
 from ortlab._tools.comparison.speed import typical
-from ortlab._tools.inspection import describe, plans
+from ortlab._tools.inspection import describe, plans, set_recompute
 
 _TURNS = 3
 
@@ -38,10 +38,6 @@ class Mode:
     def recomputes(self) -> bool:
         return self.ort and self.gradients
 
-    def __str__(self) -> str:
-        words = "ORT" if self.ort else "PyTorch", "train" if self.training else "eval"
-        return " · ".join(words if self.gradients else (*words, "no_grad"))
-
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
@@ -53,7 +49,8 @@ class Prediction:
 @dataclass(frozen=True, slots=True)
 class Point:
     mode: Mode
-    label: str
+    kind: str  # the mode in words
+    label: str  # and the recompute spec
     seconds: float
     memory: Memory
     recompute_seconds: float  # the estimated part of `seconds`
@@ -75,10 +72,34 @@ class Trials:
     def spec(self) -> Spec:
         return self.state.engine.options.recompute
 
-    def label(self, mode: Mode) -> str:
-        return f"{mode} · {spell({'recompute': self.spec})}" if mode.recomputes and self.spec != "off" else str(mode)
+    @property
+    def listeners(self) -> list[Callable[[], None]]:
+        """They are called after the model's recompute spec has changed."""
+        return self.state.engine.listeners
 
-    def predict(self, mode: Mode) -> Prediction:
+    @property
+    def transitions(self) -> list[tuple[str, str, float]]:
+        return [(each.reason, ", ".join(each.needed), each.seconds) for each in self.state.transitions]
+
+    @property
+    def inputs_in_words(self) -> str:
+        return ", ".join(str(list(tensor.shape)) for tensor in named_tensors(self._task.inputs).values())
+
+    wrapped_name = "ORT"
+
+    def choose(self, spec: Spec) -> None:
+        set_recompute(self.wrapped, spec)
+
+    def kind(self, mode: Mode) -> str:
+        words = self.wrapped_name if mode.ort else "PyTorch", "train" if mode.training else "eval"
+        return " · ".join(words if mode.gradients else (*words, "no_grad"))
+
+    def label(self, mode: Mode) -> str:
+        if mode.recomputes and self.spec != "off":
+            return f"{self.kind(mode)} · {spell({'recompute': self.spec})}"
+        return self.kind(mode)
+
+    def predict(self, mode: Mode, spec: Spec | None = None) -> Prediction:
         """Runs a step only in a mode that has not been seen."""
         if not mode.ort:
             if mode not in self._plain_steps:
@@ -86,10 +107,15 @@ class Trials:
                     self._plain_steps[mode] = bench.plain_profile()
             return Prediction(self._plain_steps[mode])
         with self._as_last(mode):
-            step = describe(self.wrapped, recompute=self.spec)
+            step = describe(self.wrapped, recompute=spec or self.spec)
             if not mode.recomputes:
                 return Prediction(step)
-            table = plans(self.wrapped)
+            options = self.state.engine.options
+            self.state.engine.options = replace(options, recompute=spec or self.spec)
+            try:
+                table = plans(self.wrapped)
+            finally:
+                self.state.engine.options = options
             return Prediction(step, tuple(table), table.summary)
 
     def profile(self, mode: Mode) -> Step:
@@ -116,7 +142,7 @@ class Trials:
         with self._bench(mode) as bench:
             memory = bench.memory(engaged)
             extra = plans(self.wrapped).summary.extra_seconds if mode.recomputes else 0.0
-        return Point(mode, self.label(mode), typical(samples), memory, extra)
+        return Point(mode, self.kind(mode), self.label(mode), typical(samples), memory, extra)
 
     @contextmanager
     def _as_last(self, mode: Mode) -> Iterator[None]:

@@ -1,0 +1,91 @@
+"""A step as the plain JSON that the scripts draw from."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from ortlab._step.step import Node, Step, TensorInfo
+
+from .items import Item, is_within
+from .tree import build_tree
+
+Scene = dict[str, Any]
+
+
+def nodes_within(step: Step, module: str) -> tuple[Node, ...]:
+    return tuple(node for node in step.nodes if is_within(node.module, module))
+
+
+def scene_of(step: Step, *, module: str = "", depth: int | None = None, remark: str = "") -> Scene:
+    """`remark` is a sentence to show above the picture."""
+    nodes = nodes_within(step, module)
+    numbers = {node.id: number for number, node in enumerate(nodes)}
+    outside_reads = {source for node in step.nodes if node.id not in numbers for source in node.inputs}
+    tensors: dict[TensorInfo, int] = {}
+    # In columns, equal layers make long runs, which compress to almost nothing.
+    columns: dict[str, list[Any]] = {}
+    for field in fields(Node):
+        column = [getattr(node, field.name) for node in nodes]
+        if field.name in ("shapes", "input_shapes"):
+            columns[field.name] = [[tensors.setdefault(info, len(tensors)) for info in own] for own in column]
+        else:
+            columns[field.name] = [_plain(value) for value in column]
+    facts = {field.name: getattr(step, field.name) for field in fields(step) if field.name not in ("nodes", "regions")}
+    regions = {
+        key: {"module": region.module, "measured": region.measured, "stages": region.stages}
+        for key, region in step.regions.items()
+    }
+    return {
+        "step": _plain(facts | {"regions": regions}),
+        "columns": columns,
+        "tensors": _plain(list(tensors)),
+        "root": _plain_item(build_tree(step, nodes, module), numbers),
+        "read_outside": sorted(outside_reads & numbers.keys()),
+        "module": module,
+        "depth": depth,
+        "remark": remark,
+    }
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return float(f"{value:.5g}") if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    return [_plain(each) for each in value]
+
+
+def _plain_item(item: Item, numbers: Mapping[str, int]) -> dict[str, Any]:
+    plain: dict[str, Any] = {"key": item.key, "kind": item.kind, "module": item.module}
+    if item.kind == "operator":
+        plain["forward"] = [numbers[node.id] for node in item.forward]
+        plain["backward"] = [numbers[node.id] for node in item.backward]
+    else:
+        plain |= {"call": item.call, "children": [_plain_item(child, numbers) for child in item.children]}
+    return plain
+
+
+def checked_depth(depth: int | None) -> int | None:
+    if depth is not None and (isinstance(depth, bool) or not isinstance(depth, int) or depth < 1):
+        raise ValueError(f"depth must be a whole number from 1 up, not {depth!r}")
+    return depth
+
+
+def checked_module(step: Step, module: str | None) -> str:
+    if module is None or module == "":
+        return ""
+    if not isinstance(module, str):
+        raise TypeError(f"module must be a path from named_modules(), not a {type(module).__name__}")
+    if any(is_within(node.module, module) for node in step.nodes):
+        return module
+    if module in step.modules:
+        raise ValueError(f"the module {module!r} ran no operator in this step")
+    nearest = [path for path in step.modules if path.endswith(f".{module}")] or get_close_matches(module, step.modules)
+    hint = f"; did you mean {' or '.join(map(repr, nearest[:3]))}?" if nearest else ""
+    raise ValueError(f"{step.model} has no module {module!r}{hint}")

@@ -1,0 +1,47 @@
+/** The picture as a text tree, for terminals. */
+const WIDEST_COLUMN = 72;
+const spaced = (...words) => present(...words).join(" ");
+
+function toText(outline) {
+  const { tree } = outline;
+  const isTwoSided = tree.root.backward.length > 0;
+  const table = [isTwoSided ? ["forward", "stash", "backward"] : ["forward", "", ""], ...textRows(tree, outline.rows(), "")];
+  const width = Math.min(WIDEST_COLUMN, largest(table, ([forward, , backward]) => (backward || !isTwoSided ? forward.length : 0)));
+  const lines = table.map(([forward, stash, backward]) => `${forward.padEnd(width)}  ${stash.padStart(8)}  ${backward}`.trimEnd());
+  const notices = outline.notices.map(({ words }) => words);
+  return [`${headingOf(tree)}: ${summaryOf(tree)}`, ...lines, ...notices].map(printable).join("\n");
+}
+
+function textRows(tree, rows, indent) {
+  return rows.flatMap((row) => {
+    const { item } = row;
+    const [branch, below] = row === rows.at(-1) ? [`${indent}└─ `, `${indent}   `] : [`${indent}├─ `, `${indent}│  `];
+    if (isFrame(row)) {
+      const standsFor = standsForOthers(row) && `(one of ${row.repeat.children.length})`;
+      return [[branch + spaced(nameOf(item, row.within), tree.classOf(item), standsFor), "", ""], ...textRows(tree, row.rows, below)];
+    }
+    const caption = item.forward.length ? cardCaption(tree, row, "forward", item.forward) : { title: "·" };
+    const times = item.kind === "repeat" && `×${item.children.length}`;
+    const forward = spaced(caption.title, !item.isLeaf && caption.note, times, textTags(tree, item, "forward"));
+    const backward = item.isLeaf ? item.backward.map((node) => node.op).join(", ") : mainOperators(item.backward);
+    const stash = stashOf(item.nodes);
+    return present(
+      [branch + forward, stash ? formatBytes(stash) : "", spaced(backward, textTags(tree, item, "backward"), flowInWords(tree, item))],
+      caption.secondLine && [`${below}  ${spaced(caption.secondLine, caption.figure)}`, "", ""],
+    );
+  });
+}
+
+/** What is not plain ORT among these nodes, and what was measured. */
+function textTags(tree, item, phase) {
+  const nodes = item[phase];
+  const kinds = nodes.flatMap((node) => present(node.runs_in !== "ort" && kindOf(node), node.recomputed && "recomputed"));
+  const tags = counts(kinds).map(([kind, count]) => (count === nodes.length ? kind : `${count} ${kind}`));
+  const rms = rmsOf(speakersOf(tree, phase, nodes));
+  if (phase === "forward" && isFrozen(tree, item)) tags.push("frozen");
+  if (secondsOf(nodes)) tags.push(formatSeconds(secondsOf(nodes)));
+  if (holdsFirstNonfinite(tree, nodes)) tags.push(`first ${nonfiniteName(nodes)}`);
+  else if (nodes.some(isDamaged)) tags.push(nonfiniteName(nodes));
+  else if (rms !== null) tags.push(`RMS ${formatValue(rms)}`);
+  return tags.length ? `[${tags.join(", ")}]` : "";
+}
