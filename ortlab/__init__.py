@@ -17,6 +17,7 @@ __all__ = [
     "StrictError",
     "compare",
     "doctor",
+    "export",
     "graph",
     "panel",
     "plans",
@@ -36,6 +37,7 @@ _HOMES = {
     "report": "_tools.inspection",
     "plans": "_tools.inspection",
     "set_recompute": "_tools.inspection",
+    "export": "_tools.export.export",
     "graph": "_tools.notebook.graph",
     "panel": "_tools.notebook.panel",
     "compare": "_tools.comparison.compare",
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
     from ._tools.comparison.compare import compare
     from ._tools.comparison.result import Comparison
     from ._tools.doctor.checkup import doctor
+    from ._tools.export.export import export
     from ._tools.inspection import plans, report, set_recompute
     from ._tools.notebook.graph import graph
     from ._tools.notebook.panel import panel
