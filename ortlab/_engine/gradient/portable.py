@@ -1,4 +1,4 @@
-"""Writes the gradient operators, which only ORT's training build has, with operators that every build has."""
+"""Writes the operators of ORT's training build with those of every build, and for a file, with those of ONNX."""
 
 import re
 from collections.abc import Callable
@@ -61,4 +61,25 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "SigmoidGrad": lambda node, dy, y: (1 - y) * y * dy,
     "QuickGeluGrad": _silu,
     "SliceGrad": _slice,
+}
+
+
+def in_standard_operators(node: Node, inputs: list[Any]) -> Term:
+    """One of ORT's own operators in those of ONNX's opset 20. ORT fuses them again when it loads the file."""
+    return _STANDARD_FORMS[node.op](*inputs, **node.attributes)
+
+
+def _product(a: Term, b: Term, transA: int = 0, transB: int = 0, alpha: float = 1.0) -> Term:
+    def flipped(x: Term) -> Term:
+        return x.apply("Transpose", perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+    product = a.g.op("MatMul", flipped(a) if transA else a, flipped(b) if transB else b)
+    return product if alpha == 1 else product * alpha
+
+
+_STANDARD_FORMS: dict[str, Callable[..., Term]] = {
+    "FusedMatMul": _product,
+    "Gelu": lambda x: x.apply("Gelu"),
+    "FastGelu": lambda x: x.apply("Gelu", approximate="tanh"),
+    "QuickGelu": lambda x, alpha: x * (x if alpha == 1 else x * alpha).apply("Sigmoid"),
 }

@@ -1,0 +1,83 @@
+"""Random numbers that follow from a seed which is an input, so that an exported step is a pure function.
+
+ONNX's own random operators keep their state in the session. Here each row and each column of a tensor gets a hashed odd
+key, and an element's 32 bits are the product of its two keys: one multiplication an element.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from ortlab._engine.partition.masks import draw_mask
+from ortlab._ir.builder import Term
+from ortlab._ir.dims import Shape, numel
+
+aten = torch.ops.aten
+_PRIME = 2**31 - 1  # a square of a smaller number fits in int64
+_SPREAD = 1_103_515_245
+_ROUNDS = 3
+_KEEPING = aten.bernoulli.p, aten.bernoulli_.float
+_UNIFORM = aten.rand.default, aten.rand_like.default
+_NORMAL = aten.randn.default, aten.randn_like.default
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """One random tensor of a step."""
+
+    number: int  # in program order
+    kind: Literal["bernoulli", "uniform", "normal"]
+    chance: float = 0.0
+
+    @classmethod
+    def of(cls, number: int, target: Any, args: Any) -> "Draw | None":
+        """None if the call draws nothing, or nothing that a file can draw."""
+        if target is draw_mask:
+            return cls(number, "bernoulli", 1 - args[2])
+        if target in _KEEPING and isinstance(args[1], int | float):
+            return cls(number, "bernoulli", args[1])
+        return cls(number, "uniform") if target in _UNIFORM else cls(number, "normal") if target in _NORMAL else None
+
+    def in_onnx(self, seed: Term, shape: Shape) -> Term:
+        g, columns, rows = seed.g, numel(shape[-1:]), numel(shape[:-1])
+
+        def bits(stream: int) -> Term:
+            keys = _keys(g.arange(columns + rows), seed, stream, lambda x: g.op("Mod", x, g.lift(_PRIME, x.dtype)))
+            keys = keys.cast(torch.int32) * 2 + 1
+            return (keys.narrow(0, columns, rows).reshape(rows, 1) * keys.narrow(0, 0, columns)).reshape(*shape)
+
+        return self._shaped(bits, lambda x: x.cast(torch.float32), Term.apply)
+
+    def in_pytorch(self, seed: int, shape: tuple[int, ...]) -> torch.Tensor:
+        """The same numbers, for PyTorch's side of a comparison."""
+        columns, rows = math.prod(shape[-1:]), math.prod(shape[:-1])
+
+        def bits(stream: int) -> torch.Tensor:
+            keys = _keys(torch.arange(columns + rows), seed, stream, lambda x: x % _PRIME).int() * 2 + 1
+            return torch.outer(keys[columns:], keys[:columns]).reshape(shape)
+
+        return self._shaped(bits, torch.Tensor.float, lambda x, op: getattr(x, op.lower())())
+
+    def _shaped(self, bits: Any, as_float: Any, apply: Any) -> Any:
+        """Written once for terms and for tensors. `bits` are spread evenly over int32."""
+        if self.kind == "bernoulli":
+            return bits(2 * self.number) < min(round(self.chance * 2**32) - 2**31, 2**31 - 1)
+
+        def uniform(stream: int) -> Any:  # rounding may reach neither 0 nor 1
+            return as_float(bits(stream)) * (2**-32 * (1 - 2**-22)) + 0.5
+
+        if self.kind == "uniform":
+            return uniform(2 * self.number)
+        radius = apply(apply(uniform(2 * self.number), "Log") * -2, "Sqrt")
+        return radius * apply(uniform(2 * self.number + 1) * math.tau, "Cos")
+
+
+def _keys(positions: Any, seed: Any, stream: int, reduced: Any) -> Any:
+    key = reduced(reduced(seed) * _SPREAD + 1)
+    key = reduced(key * key + (stream + 1) * _SPREAD)
+    keys = reduced(positions * _SPREAD + key)
+    for _ in range(_ROUNDS):
+        keys = reduced(keys * keys + key)
+    return keys

@@ -1,0 +1,166 @@
+"""Reads a Dynamo graph as a pure function: a write makes a new value, and `no_grad` detaches.
+
+Training leaves both to PyTorch, since other code can see them. In a file there is no other code.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ortlab._base.torch_internals import tracing, whole_calls
+from ortlab._engine.partition.examples import example_of, same_storage
+from ortlab._engine.partition.mask_formulas import fold_masks
+from ortlab._engine.partition.nodes import name_of, origin_of
+from ortlab._engine.partition.numbers import as_tensor, pass_floats_as_tensors
+from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
+from ortlab._engine.partition.reading import Reader
+from ortlab._engine.partition.templates import Template
+from ortlab._engine.recording import Origin
+from ortlab._ir.dims import numel
+from ortlab._ir.fragment import Slot, leaves, substitute
+
+aten = torch.ops.aten
+_WITHOUT_EFFECT = {"_assert_async", "_assert", "_check", "_check_with", "retain_grad"}
+_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+_ASSIGNMENTS = {operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv}
+_OWN_INVERSES = {"transpose", "t", "mT", "numpy_T"}
+
+
+class Unwritable(Exception):
+    """An operator that cannot be a part of a file. The reason is worded like those of `lower.reasons`."""
+
+    def __init__(self, name: str, origin: Origin, reason: str, may_be_sizes: bool = False) -> None:
+        """With `may_be_sizes`, the operator might be written if its sizes were fixed."""
+        self.name, self.origin, self.reason, self.may_be_sizes = name, origin, reason, may_be_sizes
+
+
+class _PureReader(Reader):
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        super().__init__(module, examples)
+        self.tracks_gradients = True
+        self.views: dict[Value, Op] = {}
+
+    def call(self, node: fx.Node) -> Any:
+        if node.target is whole_calls.SET_GRAD_ENABLED:
+            self.tracks_gradients = bool(node.args[0])
+            return None
+        if name_of(node) in _WITHOUT_EFFECT:
+            return None
+        if node.target is torch.Size:
+            return tuple(self.resolve(node.args[0]))
+        if node.target is as_tensor and isinstance(number := example_of(node.all_input_nodes[0]), torch.SymFloat):
+            return self.add(node, as_tensor, (number.node.expr,), self.describe(example_of(node), (Storage(),)))
+        result, self.epoch = super().call(node), 0
+        return result
+
+    def add(self, node: fx.Node, target: Any, args: tuple[Any, ...], like: Value, is_view: bool = False) -> Value:
+        """Appends a call whose result has the type of `like`."""
+        result = Value(like.meta, args[0].storages if is_view else (Storage(),))
+        op = Op(
+            Kind.ORT, tracing.operator_name(target), target, args, None, result, origin_of(node), 0, is_view=is_view
+        )
+        self.trace.ops.append(op)
+        if is_view:
+            self.views[result] = op
+        return result
+
+    def inline(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> list[Value]:
+        start, slots = len(self.trace.ops), super().inline(node, template, operands)
+        self.views.update({op.result: op for op in self.trace.ops[start:] if op.is_view})
+        if not self.tracks_gradients:
+            made = slots[len(operands) :]
+            slots[len(operands) :] = [self.add(node, aten.detach.default, (each,), each, True) for each in made]
+        return slots
+
+    def as_written(self, node: fx.Node, template: Template | None, operands: list[fx.Node], reason: str) -> Any:
+        """Its steps are judged one by one later on, when it is known which of them the file needs."""
+        if template and not template.whole and not self.obstacle(node):
+            slots = self.inline(node, template, operands)
+            return substitute(template.result, Slot, lambda slot: slots[slot.index])
+        return super().as_written(node, template, operands, reason)
+
+    def is_private(self, node: fx.Node, operand: fx.Node) -> bool:
+        return True
+
+    def replace_written(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Any:
+        """The write goes back through the views that lead to the tensor, and all other views are taken anew."""
+        old, slots = self.values[operands[0]], self.inline(node, template, operands)
+        holders = [each for storage in old.storages for each in self.holders.get(storage, ())]
+        is_unseen = not self.tracks_gradients or any(op.name == "detach" for op in self.way_to(old))
+        if is_unseen and any(each.requires_grad for holder in holders for each in _tensors_of(holder)):
+            reason = "it changes a tensor that needs gradients in place, out of autograd's sight"
+            raise Unwritable(name_of(node), origin_of(node), reason)
+        new = slots[template.first]
+        for view in self.way_to(old):
+            old, new = view.operands[0], self.put_back(node, view, new)
+        if new in self.views:  # from here on it is the tensor itself
+            new = self.add(node, aten.clone.default, (new, None), new)
+        renewed = {old: new}
+
+        def renew(value: Value) -> Value:
+            view = self.views.get(value)
+            if value not in renewed and view and value.storages == old.storages:
+                args = substitute(view.args, Value, renew)
+                renewed[value] = self.add(node, view.target, args, value, is_view=True)
+            return renewed.get(value, value)
+
+        for holder in holders:
+            self.values[holder] = substitute(self.values[holder], Value, renew)
+        self.holders.setdefault(new.storages[0], []).extend(holders)
+        written = self.values[operands[0]]
+        return substitute(
+            template.result, Slot, lambda slot: written if slot.index == template.first else slots[slot.index]
+        )
+
+    def way_to(self, value: Value) -> list[Op]:
+        """The views between a value and the tensor that owns its memory, innermost first."""
+        return [self.views[value], *self.way_to(self.views[value].operands[0])] if value in self.views else []
+
+    def put_back(self, node: fx.Node, view: Op, part: Value) -> Value:
+        """What the view's base holds once the view holds `part`."""
+        base, name = view.operands[0], tracing.operator_name(view.target)
+        if view.target in _SCATTERS:
+            return self.add(node, _SCATTERS[view.target], (base, part, *view.args[1:]), base)
+        if name == "narrow":
+            return self.add(node, aten.slice_scatter.default, (base, part, *view.args[1:3], None, 1), base)
+        if name in _OWN_INVERSES:
+            return self.add(node, view.target, (part, *view.args[1:]), base)
+        if name == "permute":
+            order = [axis % len(base.shape) for axis in view.args[1]]
+            return self.add(node, view.target, (part, list(map(order.index, range(len(order))))), base)
+        if view.reason or numel(base.shape) != numel(view.result.shape):
+            raise Unwritable(name_of(node), origin_of(node), f"it changes a tensor in place through {name}")
+        return self.add(node, aten.reshape.default, (part, list(base.shape)), base)
+
+
+def _tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    return leaves(example_of(node), torch.Tensor)
+
+
+def _copy_overlapping_sources(graph: fx.Graph) -> None:
+    """A write may read the memory that it changes, as `x[:, 0] += 1` does when it assigns a view of x to x."""
+    for node in list(graph.nodes):
+        if node.target in _ASSIGNMENTS or (node.op == "call_method" and name_of(node).endswith("_")):
+            tensors = [each for each in node.all_input_nodes if isinstance(example_of(each), torch.Tensor)]
+            for source in (each for each in tensors[1:] if same_storage(example_of(each), example_of(tensors[0]))):
+                with graph.inserting_before(node):
+                    copy = graph.call_method("clone", (source,))
+                copy.meta = node.meta | {"example_value": example_of(source).clone()}
+                node.replace_input_with(source, copy)
+
+
+def read_pure(module: fx.GraphModule, examples: Sequence[Any]) -> tuple[Trace, dict[Value, Value]]:
+    """The trace, and for each input that the graph overwrites, its last value."""
+    pass_floats_as_tensors(module.graph)
+    _copy_overlapping_sources(module.graph)
+    reader = _PureReader(module, examples)
+    trace = reader.read()
+    for fault in trace.faults.values():
+        raise fault
+    fold_masks(trace)
+    last = (reader.values[node] for node in module.graph.nodes if node.op == "placeholder")
+    pairs = zip(trace.inputs, last, strict=True)
+    return trace, {old: new for old, new in pairs if isinstance(new, Value) and new is not old}

@@ -1,0 +1,207 @@
+"""Runs a draft of the file beside plain PyTorch, in a session with default options, as its user will."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ortlab._base import ort_internals as runtime
+from ortlab._base.torch_internals import dispatch
+from ortlab._engine.assemble.assembly import GRADIENT, LOSS, NEXT, SEED_KEY
+from ortlab._engine.assemble.draws import Draw
+from ortlab._engine.assemble.optimizers import COUNT, MAX_NORM, RATES, Updates, moment_key
+from ortlab._engine.run.sketches import distance, size_of, sketch
+from ortlab._tools.comparison.measure.widening import in_float64
+
+from .example import Example, results_by_name, run_step
+from .tracing import tensors_of
+
+_TOLERANCE = 2e-4  # of the root mean square of a result, or of the change that the step makes to a tensor
+_GRADIENT_TOLERANCE = 2e-3
+_ROUGH_TOLERANCE = 3e-2  # in half precision, and for gradients behind kinks, on whose other side rounding may land
+_NOISE = 1e-5  # of the largest gradient, for gradients that are zero but for rounding
+_ROUNDING = 8 * torch.finfo(torch.float32).eps
+_SEED = 7
+
+
+class PyTorchFails(Exception):
+    """PyTorch itself cannot run the call at these sizes, or gets a loss that is not finite."""
+
+
+@contextmanager
+def seeded_draws(seed: int) -> Iterator[None]:
+    """PyTorch's dropout and other draws take the numbers that a file would draw from this seed."""
+    count = 0
+
+    def observe(operator: Any, args: Any, kwargs: Any) -> Any:
+        nonlocal count
+        result = operator(*args, **kwargs)
+        if draw := Draw.of(count, operator, (*args, kwargs.get("p", 0.5))):
+            count += 1
+            result.copy_(draw.in_pytorch(seed, tuple(result.shape)))
+        return result
+
+    watcher = dispatch.Watcher(observe)
+    watcher.start()
+    try:
+        yield
+    finally:
+        watcher.stop()
+
+
+class Check:
+    """One draft, and what PyTorch needs to do the same."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        rewind: Callable[[], None],
+        draft: Path,
+        trained: list[str],
+        updates: Updates | None,
+        operators: set[str],
+    ) -> None:
+        """`operators` are those of the draft, with "Half" if any value of it is in half precision."""
+        options = runtime.session_options(torch.get_num_threads())
+        self._session = runtime.ort.InferenceSession(str(draft), options, providers=["CPUExecutionProvider"])
+        self._model, self._rewind, self._trained, self._updates = model, rewind, trained, updates
+        self._outputs = [each.name for each in self._session.get_outputs()]
+        self._is_half = "Half" in operators
+        self._has_kinks = not operators.isdisjoint(("Relu", "LeakyRelu", "Clip", "Abs", "MaxPool", "ReduceMax"))
+
+    def disagreement(self, example: Example, clips: bool = False) -> str:
+        """What the draft gets wrong on this example, or ""."""
+        try:
+            results, gradients = self._in_pytorch(example)
+        except Exception as error:
+            raise PyTorchFails(f"{type(error).__name__}: {error}") from error
+        self._start()
+        state = tensors_of(self._model) | {SEED_KEY: torch.tensor([_SEED])}
+        state |= _revealing_state(self._updates, gradients, clips) if self._updates else {}
+        given = state | example.tensors
+        feeds = {each.name: given[each.name].detach().contiguous().numpy() for each in self._session.get_inputs()}
+        try:
+            arrays = self._session.run(None, feeds, _quiet())
+        except Exception as error:  # ORT's errors share no base
+            return f"ONNX Runtime fails ({str(error).strip()[:300]})"
+        actual = {name: _kept(torch.as_tensor(arrays.pop(0))) for name in self._outputs}
+        before = {NEXT + key: _kept(each) for key, each in state.items() if NEXT + key in actual}
+
+        @functools.cache
+        def exact() -> dict[str, Tensor]:
+            return self._completed(*self._in_pytorch(example, in_float64(self._model)), state)
+
+        return self._first_fault(actual, self._completed(results, gradients, state), before, exact)
+
+    def _start(self) -> None:
+        """Behind a weight of zeros, such as a new LoRA adapter has, any gradient would pass for right."""
+        self._rewind()
+        weights, generator = tensors_of(self._model), torch.Generator().manual_seed(_SEED)
+        for key in self._trained:
+            if not weights[key].any():
+                weights[key].data.normal_(0, 0.01, generator=generator)
+
+    def _in_pytorch(self, example: Example, precision: Any = None) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The results with the buffers' next values, and the gradients."""
+        self._start()
+        with precision or nullcontext(), seeded_draws(_SEED):
+            weights = tensors_of(self._model)
+            output = run_step(self._model, *example.resized({}).arguments())
+            if example.loss is None:
+                return {name: _kept(each) for name, each in results_by_name(output).items()}, {}
+            if not output.isfinite():
+                raise ValueError(f"the loss is {float(output.detach())}")
+            found = torch.autograd.grad(output, [weights[key] for key in self._trained], materialize_grads=True)
+            after = {NEXT + key: _kept(each) for key, each in tensors_of(self._model).items()}
+        gradients = {key: each.float() for key, each in zip(self._trained, found, strict=True)}
+        return {LOSS: _kept(output.reshape(()))} | after | {NEXT + SEED_KEY: torch.tensor([_SEED + 1])}, gradients
+
+    def _completed(
+        self, results: dict[str, Tensor], gradients: dict[str, Tensor], state: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        if not self._updates:
+            return results | {GRADIENT + key: _kept(each) for key, each in gradients.items()}
+        self._start()
+        stepped, weights = _stepped(self._updates, state, gradients), tensors_of(self._model)
+        by_weight = {id(weight): stepped[key] for key, weight in self._updates.weights.items()}
+        stepped |= {key: by_weight[id(weights[key])] for key in self._trained}
+        return results | {NEXT + key: _kept(each) for key, each in stepped.items()}
+
+    def _first_fault(
+        self,
+        actual: dict[str, Tensor],
+        expected: dict[str, Tensor],
+        before: dict[str, Tensor],
+        exact: Callable[[], dict[str, Tensor]],
+    ) -> str:
+        def kind_of(name: str) -> str:
+            """Tensors of one kind follow from the gradients in the same way."""
+            if name.startswith(NEXT + "optimizer."):
+                return name.rpartition(".")[2]
+            return "weight" if name.partition(".")[2] in self._trained else ""
+
+        floats = [name for name, each in actual.items() if each.is_floating_point() and each.numel()]
+        scales = {name: size_of(expected[name] - before.get(name, 0)) for name in floats}
+        largest = {kind_of(name): scales[name] for name in sorted(scales, key=scales.__getitem__)}
+        for name, result in actual.items():
+            error, kind, allowed = distance(result, expected[name]), kind_of(name), 0.0
+            if name in scales:
+                is_rough = self._is_half or (self._has_kinks and kind)
+                allowed = scales[name] * (_ROUGH_TOLERANCE if is_rough else _GRADIENT_TOLERANCE if kind else _TOLERANCE)
+                allowed += _ROUNDING * size_of(expected[name]) + (_NOISE * largest[kind] if kind else 0)
+            # Where float32 cannot hold the answer, the file need only be about as close to it as PyTorch.
+            if error > allowed and not distance(result, exact()[name]) <= 10 * distance(expected[name], exact()[name]):
+                return f"{name} is off by {error:.2g}" if math.isfinite(error) else f"{name} differs"
+        return ""
+
+
+def _quiet() -> Any:
+    options = runtime.ort.RunOptions()
+    options.log_severity_level = runtime.FATAL_ONLY
+    return options
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return sketch(tensor.float() if tensor.is_floating_point() else tensor).clone()
+
+
+def _revealing_state(updates: Updates, gradients: Mapping[str, Tensor], clips: bool) -> dict[str, Tensor]:
+    """The optimizer's state, changed so that a step shows the gradients and not their rounding.
+
+    The real learning rate may be 0, and a new Adam moves a weight as far for a gradient of noise as for any other.
+    """
+    state, own = updates.state(), [gradients[key] for key in updates.weights]
+    norms = torch.stack([torch.linalg.vector_norm(each) for each in own])
+    largest = max(float(norm) / math.sqrt(each.numel()) for norm, each in zip(norms, own, strict=True)) or 1.0
+    squares = [key for key in state if key.endswith("exp_avg_sq")]
+    state |= {key: state[key] + largest**2 for key in squares}
+    state[RATES] = (1.0 if squares else 1 / largest) / torch.arange(1.0, len(state[RATES]) + 1)
+    return state | ({MAX_NORM: torch.linalg.vector_norm(norms).reshape(1) / 2} if clips else {})
+
+
+def _stepped(updates: Updates, state: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The step of PyTorch's own optimizer, on copies."""
+    optimizer: Any = updates.optimizer
+    copies = {key: weight.detach().clone() for key, weight in updates.weights.items()}
+    by_weight = {id(weight): copies[key] for key, weight in updates.weights.items()}
+    groups = [
+        group
+        | {"lr": float(rate), "params": [by_weight[id(each)] for each in group["params"] if id(each) in by_weight]}
+        for group, rate in zip(optimizer.param_groups, state[RATES], strict=True)
+    ]
+    twin = type(optimizer)(groups)
+    for key, weight in copies.items():
+        weight.grad, present = gradients[key].clone(), optimizer.state.get(updates.weights[key], {})
+        if not isinstance(optimizer, torch.optim.SGD) or present.get("momentum_buffer") is not None:
+            twin.state[weight] = {name: state[moment_key(key, name)].clone() for name in updates.moments(key)}
+            twin.state[weight]["step"] = torch.tensor(float(present.get("step", 0)))
+    torch.nn.utils.clip_grad_norm_(copies.values(), float(state[MAX_NORM]))
+    twin.step()
+    moments = {moment_key(key, name): twin.state[copies[key]][name] for key in copies for name in updates.moments(key)}
+    return copies | moments | {COUNT: state[COUNT] + 1}

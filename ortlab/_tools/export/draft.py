@@ -1,0 +1,203 @@
+"""One attempt at an export, with one choice of the axes that may change: trace, assemble, write and check."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx
+import torch
+from torch import Tensor
+
+from ortlab._base.errors import OrtlabError
+from ortlab._base.torch_internals import conversion, whole_calls
+from ortlab._engine.assemble.assembly import SEED_KEY, Assembly
+from ortlab._engine.assemble.optimizers import Updates
+from ortlab._engine.assemble.pure_reading import Unwritable
+from ortlab._engine.recording import Scope
+from ortlab._ir.dims import Bindings
+from ortlab._ir.inference import ONNX_TYPES
+from ortlab._ir.precision import HALF, dtype_name
+
+from . import files, refusals
+from .check import Check, PyTorchFails
+from .example import Axis
+from .job import Job
+from .sizes import Condition, Sizes, meets
+from .tracing import WholeTracer, tensors_of
+
+
+class NeedsFixedSizes(OrtlabError):
+    """A refusal that might not hold if fewer axes could change."""
+
+
+class Draft:
+    """The files of one attempt, checked against PyTorch."""
+
+    def __init__(self, job: Job, axes: Sequence[Sequence[Axis]], path: Path) -> None:
+        self.job, self.path, batch = job, path, job.example.tensors
+        # Tracing takes a size of 1 for fixed, so a batch of one is traced as two.
+        ones = [name for group in axes for name, axis in group if batch[name].shape[axis] == 1]
+        traced = job.example.resized(dict.fromkeys(ones, (2,)))
+        self._is_grown = bool(ones)
+        if ones and not job.runs(traced):
+            raise NeedsFixedSizes("PyTorch cannot run the call on a batch of 2")
+        job.warm_up(traced)
+        tracer = WholeTracer(job.model, traced, axes)
+        with whole_calls.without_choice_of_kernels():
+            call = tracer.trace()
+            with _refusing(call.scope), conversion.using_fake_tensors():
+                self.assembly = Assembly(call)
+        job.rewind()
+        self.sizes = Sizes(self.assembly, batch, tracer.branches)
+        self.conditions = list(self.sizes.certain)
+        self.surprises: list[Condition] = []  # those outside which PyTorch would have given a result
+        self.checked: list[Bindings] = []
+        self._require_example({name: each.shape for name, each in batch.items()} == self.sizes.at(self.sizes.example))
+        with _refusing(call.scope):
+            self._derive()
+            self._write_and_check()
+        job.rewind()
+        if job.is_step:
+            files.write_state(self.state(), path.with_suffix(".safetensors"))
+
+    def _require_example(self, fits: bool = True) -> None:
+        unmet = [each for each in self.conditions if not meets(self.sizes.example, [each])]
+        if unmet or not fits:
+            where = f" at {unmet[0].source}" if unmet and unmet[0].source else ""
+            raise NeedsFixedSizes(f"the call takes another way for a batch of 1{where}")
+
+    def _derive(self) -> None:
+        job, assembly, weights = self.job, self.assembly, tensors_of(self.job.model)
+        listed = (
+            {id(each) for group in job.optimizer.param_groups for each in group["params"]} if job.optimizer else None
+        )
+        wanted = [key for key, each in weights.items() if each.requires_grad and (listed is None or id(each) in listed)]
+        if any(id(assembly.call.operands[at]) in (listed or ()) for at in assembly.constants):
+            raise OrtlabError(
+                "the optimizer trains a tensor that is no weight of the model; make it an nn.Parameter there"
+            )
+        if assembly.writes_elsewhere:
+            raise OrtlabError(
+                "the call changes a tensor in place that is not the model's; keep it with register_buffer"
+            )
+        if assembly.changed_keys and not job.is_step:
+            raise OrtlabError(
+                f"an inference model cannot change {assembly.changed_keys[0]}; do that only `if self.training`"
+            )
+        assembly.derive(wanted if job.is_step else [], self.sizes.example, job.recompute)
+        if job.is_step and not assembly.trained:
+            whose = "weight of the optimizer" if job.optimizer else "weight"
+            raise OrtlabError(f"there is nothing to train: the loss depends on no {whose} that requires a gradient")
+        for key in assembly.trained:
+            if whole_calls.has_gradient_hooks(weights[key]):
+                raise OrtlabError(f"cannot export the gradient hook of {key}; remove it for the export")
+            if key in assembly.changed_keys:
+                raise OrtlabError(f"cannot export a call that changes {key}, which is also trained")
+        self.updates = (
+            Updates(job.optimizer, {key: weights[key] for key in assembly.trained}) if job.optimizer else None
+        )
+        self.seed = torch.randint(2**31 - 1, (1,))
+
+    def state(self) -> dict[str, Tensor]:
+        """What a step takes beside the batch, or what an inference model stores."""
+        own, read = tensors_of(self.job.model), self.assembly.call.state
+        listed = self.job.model.state_dict(keep_vars=True) if self.job.is_step else {}
+        state = {
+            key: each for key, each in own.items() if key in read or key in listed or key in self.assembly.changed_keys
+        }
+        more = (self.updates.state() if self.updates else {}) | {SEED_KEY: self.seed} if self.job.is_step else {}
+        names = [*self.assembly.shapes, *state, *more]
+        if twice := next((name for name in (*self.assembly.shapes, *more) if names.count(name) > 1), None):
+            raise OrtlabError(
+                f"two inputs of the file would be called {twice!r}; rename the argument or the model's tensor"
+            )
+        if odd := next((key for key, each in state.items() if each.dtype not in ONNX_TYPES), None):
+            raise OrtlabError(
+                f"cannot export {odd}, which is {dtype_name(state[odd].dtype)}; convert it to float32 or int64"
+            )
+        return state | more
+
+    def _write(self) -> Check:
+        job, sizes = self.job, self.sizes
+        job.rewind()
+        complaints = {each.formula: f"this file needs {self.spell(each)}" for each in self.conditions}
+        graph = self.assembly.write(self.state(), complaints, self.updates, job.is_step)
+        if twice := graph.outputs.keys() & {*graph.inputs, *graph.stored}:
+            raise OrtlabError(f"an input and an output would both be called {twice.pop()!r}; rename one of them")
+        self.kind = "training step" if job.optimizer else "gradients" if job.is_step else "inference"
+        metadata = {
+            "ortlab.kind": self.kind,
+            "ortlab.conditions": json.dumps([sizes.spell(each) for each in complaints]),
+        }
+        self.outline = files.to_proto(graph, sizes.names, metadata)
+        files.write_model(self.outline, {name: tensor for name, (_, tensor) in graph.stored.items()}, self.path)
+        onnx.checker.check_model(self.path, full_check=True)
+        operators = {node.op_type for node in self.outline.graph.node}
+        operators |= {"Half" for each in graph.builder.graph.types.values() if each.dtype in HALF}
+        return Check(job.model, job.rewind, self.path, self.assembly.trained, self.updates, operators)
+
+    def spell(self, condition: Condition) -> str:
+        return self.sizes.spell(condition.formula) + (f" ({condition.source})" if condition.source else "")
+
+    def _write_and_check(self) -> None:
+        check, sizes = self._write(), self.sizes
+        try:
+            self._require_agreement(check, sizes.example, NeedsFixedSizes if self._is_grown else OrtlabError)
+        except PyTorchFails as error:
+            raise OrtlabError(f"the example gives nothing to check the file against: {error}") from None
+        for bindings in sizes.others():
+            with contextlib.suppress(PyTorchFails):
+                self._require_agreement(check, bindings, OrtlabError)
+                break
+        if sizes.example and len(self.checked) < 2:
+            raise NeedsFixedSizes("PyTorch runs the call at no other sizes near the example's")
+        self._try_edges(check)
+        if self.conditions != sizes.certain:
+            del check
+            self._require_example()
+            checked, self.checked, check = self.checked, [], self._write()
+            for bindings in checked[:2]:
+                self._require_agreement(check, bindings, OrtlabError)
+            self.checked = [each for each in checked if meets(each, self.conditions)]
+
+    def _fault(self, check: Check, bindings: Bindings) -> str:
+        if bindings in self.checked:
+            return ""
+        fault = check.disagreement(self.job.example.resized(self.sizes.at(bindings)), clips=len(self.checked) == 1)
+        self.checked += [] if fault else [bindings]
+        return fault
+
+    def _require_agreement(self, check: Check, bindings: Bindings, refusal: type[OrtlabError]) -> None:
+        if fault := self._fault(check, bindings):
+            raise refusal(
+                f"the exported graph disagrees with PyTorch at {self.sizes.name(bindings)}: {fault}. Does the model "
+                "do other things in its first call, or while it is traced? Then call it once beforehand."
+            )
+
+    def _try_edges(self, check: Check) -> None:
+        """Tracing leaves out sizes of 1. The file takes them where it is seen to agree with PyTorch."""
+        sizes = self.sizes
+
+        def keep_unless_harmless(condition: Condition, edges: list[Bindings]) -> None:
+            with contextlib.suppress(PyTorchFails):
+                # A branch of the user's may well differ on other data.
+                if not any(self._fault(check, each) for each in edges) and not condition.is_users:
+                    return
+                self.surprises.append(condition)
+            self.conditions.append(condition)
+
+        for condition in sizes.conditions:
+            if condition not in self.conditions and (edges := sizes.edges_of(condition, self.conditions)):
+                keep_unless_harmless(condition, edges)
+        if (least := sizes.smallest(self.conditions)) != sizes.example:
+            keep_unless_harmless(Condition(sum(least) > sum(least.values())), [least])
+
+
+@contextlib.contextmanager
+def _refusing(scope: Scope) -> Iterator[None]:
+    try:
+        yield
+    except Unwritable as error:
+        refusal = refusals.of_operator(error, scope)
+        raise (NeedsFixedSizes(refusal) if error.may_be_sizes else refusal) from None

@@ -1,0 +1,144 @@
+"""The public function."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ortlab._base.errors import OrtlabError, OrtlabWarning, user_stacklevel
+from ortlab._base.torch_internals import conversion, modules, whole_calls
+from ortlab._capture import progress
+from ortlab._capture.state import is_wrapped, state_of
+from ortlab._engine.assemble import optimizers
+from ortlab._engine.fitness import misfit_of
+from ortlab._ir.precision import HALF, INPUT_TYPES, dtype_name
+from ortlab._tools.comparison.compare import last_inputs
+from ortlab._tools.sharing.files import check_destination
+
+from . import files, findings
+from .axes import changing_axes
+from .draft import Draft, NeedsFixedSizes
+from .example import Axis, Example, own_loss
+from .job import Job, prepared
+from .result import Exported
+
+
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss: Callable[..., Tensor] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> Exported:
+    """Writes a model, or a whole training step, as one ONNX file that needs neither PyTorch nor ortlab.
+
+        ortlab.export(model, "model.onnx", (x,))
+        ortlab.export(model, "step.onnx", (x, y), loss=F.cross_entropy, optimizer=optimizer)
+
+    A step is a pure function. It takes the batch and every tensor of step.safetensors, which is written beside it, and
+    gives `loss` and `next.KEY` for each tensor that it changes. Feed `lr` to schedule, and `max_grad_norm` to clip.
+
+    The file is run beside PyTorch before it is written. The model, the optimizer and the generators stay as they are.
+
+    Args:
+        model: Plain or wrapped. An inference model is exported in eval mode, and a step in the present mode, with a
+            wrapper's recompute choice.
+        path: Ends in .onnx.
+        args, kwargs: An example of the call; with neither, a wrapped model's last. Batch and length may change later.
+        loss: From the model's output to a scalar. It is also given the arguments that it names, and those that
+            `forward` has no place for. Without it: a scalar output, or its `.loss`.
+        optimizer: SGD, Adam or AdamW, with its present state. With a loss but no optimizer, the file gives `grad.KEY`.
+    """
+    job = _job(model, args, kwargs, loss, optimizer)
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a file name, not {type(path).__name__}: export(model, path, args)")
+    path = Path(path).expanduser()
+    check_destination(path, ".onnx")
+    check_destination(path.with_suffix(".safetensors"), ".safetensors")
+    is_half = any(each.dtype in HALF for each in job.model.parameters())
+    try:
+        progress.announce(f"Exporting {path.name}")
+        with files.drafting(path) as hidden, prepared(job) as job:
+            axes = changing_axes(job)
+            draft, cause = _first_sound_draft(job, axes, hidden)
+            notes = list(findings.notes_about(draft, findings.outside_constants(draft)))
+            notes += ["Half-precision weights are stored as float32, in which ONNX Runtime computes."] * is_half
+            for message in findings.warnings_about(draft, axes, cause):
+                warnings.warn(f"{path.name}: {message}", OrtlabWarning, stacklevel=user_stacklevel())
+            written = [hidden, *(each for each in hidden.parent.iterdir() if each != hidden)]
+            sizes = {path.with_name(each.name): each.stat().st_size for each in written}
+    finally:
+        progress.announce(None)
+    return Exported(draft.kind, sizes, tuple(notes), draft.outline, tuple(job.example.tensors))
+
+
+def _first_sound_draft(job: Job, every: list[list[Axis]], path: Path) -> tuple[Draft, str]:
+    """With as many changing axes as will do, and why more would not."""
+    cause = ""
+    batch, others = ([group for group in every if (group[0][1] == 0) is wanted] for wanted in (True, False))
+    *freer, last = (choice for choice, _ in itertools.groupby([every, batch, *[others] * bool(batch), []]))
+    for axes in freer:
+        try:
+            return Draft(job, axes, path), cause
+        except NeedsFixedSizes as error:
+            cause = cause or str(error).partition(". ")[0]
+    try:
+        return Draft(job, last, path), cause
+    except NeedsFixedSizes as error:
+        raise OrtlabError(error) from None
+
+
+def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any) -> Job:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"export needs a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule) or modules.is_compiled(model):
+        raise TypeError("this model is scripted or compiled; export the module that it was made from")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function, not {type(loss).__name__}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
+    if isinstance(args, Mapping):
+        raise TypeError("args is a mapping: pass it as kwargs=batch, or as args=(batch,) if it is one argument")
+    if optimizer is not None:
+        _check_optimizer(optimizer)
+    plain, recompute = (
+        (state_of(model).model, state_of(model).engine.options.recompute) if is_wrapped(model) else (model, "off")
+    )
+    if any(map(nn.parameter.is_lazy, (*plain.parameters(), *plain.buffers()))):
+        raise OrtlabError("the model has lazy layers with no weights yet: call it once before exporting")
+    if misfit := misfit_of(plain):
+        raise OrtlabError(f"cannot export a model that is {misfit.kind}: {misfit.cure}")
+    conversion.warm_up()
+    if fault := conversion.check_dynamo():
+        raise OrtlabError(fault)
+    args, kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
+    if is_wrapped(model) and not (args or kwargs):
+        args, kwargs = last_inputs(model)
+    example = Example.of(plain, args, kwargs, own_loss if loss is None and optimizer is not None else loss)
+    if not example.tensors:
+        raise OrtlabError("the call has no tensor in it; give an example, as in ortlab.export(model, path, (x,))")
+    for name, tensor in example.tensors.items():
+        if not tensor.is_cpu or tensor.is_nested or tensor.layout != torch.strided or not tensor.numel():
+            raise OrtlabError(f"{name} must be a dense tensor on the CPU that is not empty")
+        if tensor.dtype not in INPUT_TYPES:
+            raise OrtlabError(f"{name} is {dtype_name(tensor.dtype)}; convert it with .float() or .long()")
+    return Job(plain, example, optimizer, recompute)
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be an instance from torch.optim, not {type(optimizer).__name__}")
+    if type(optimizer) not in optimizers.KINDS:
+        raise OrtlabError(
+            f"cannot export {type(optimizer).__name__}: a file can hold torch.optim's SGD, Adam or AdamW. Use one of "
+            "them, or give a loss and no optimizer, for a file that returns the gradients."
+        )
+    if whole_calls.has_step_hooks(optimizer):
+        raise OrtlabError("cannot export the optimizer's step hooks, since a file runs no Python; remove them")

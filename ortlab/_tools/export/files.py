@@ -1,0 +1,125 @@
+"""The files of an export: the ONNX model, its weights where they do not fit inside, and the tensors of a step."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import safetensors.numpy
+import torch
+from onnx import helper
+
+import ortlab
+from ortlab._engine.assemble.assembly import FileGraph
+from ortlab._ir.builder import Term
+from ortlab._ir.dims import Bindings
+from ortlab._ir.graph import Node, ancestors
+from ortlab._ir.inference import ONNX_TYPES
+from ortlab._ir.serialize import to_model
+
+FORMAT_KEY, FORMAT_VERSION = "ortlab.format", "1"
+OPSET = 20  # the first with Gelu; the other operators mean what they do in the engine's own
+MOST_BYTES_INSIDE = 2_000_000_000  # a protobuf holds less than 2 GiB, and the graph needs its share
+_LEAST_BYTES_OUTSIDE = 1024  # shape inference must be able to read small tensors
+_ALIGNMENT = 1 << 16  # at which every system can map a part of a file
+
+
+def to_proto(graph: FileGraph, size_names: Bindings, metadata: Mapping[str, str]) -> onnx.ModelProto:
+    """With the stored tensors named but empty."""
+    g, names = graph.builder, {term.name: name for name, term in graph.inputs.items()}
+    made, outputs = g.graph.producers(), []
+    for name, term in graph.outputs.items():
+        if term.name in names or term.name not in made:
+            g.place = made[term.name].place if term.name in made else g.place
+            term = term.apply("Identity")
+        names[term.name] = name
+        outputs.append(term.name)
+    nodes = ancestors(g.graph.nodes, outputs)
+    read = {name for node in nodes for name in node.inputs}
+    stored = {name: term for name, (term, _) in graph.stored.items() if term.name in read}
+    names |= {term.name: name for name, term in stored.items()}
+    inputs = [term.name for term in graph.inputs.values()]
+    model = to_model(replace(g.graph, nodes=nodes, inputs=inputs, outputs=outputs), size_names)
+    authors = list(g.authors)
+    for proto, node in zip(model.graph.node, nodes, strict=True):
+        author = authors[node.place.call]
+        proto.name, proto.doc_string = g.complaints.get(node.name) or _node_name(node, author.module), author.source
+    _make_distinct(model.graph.node)
+    _rename_values(model.graph, names)
+    model.graph.initializer.extend(_described(name, term) for name, term in stored.items())
+    del model.opset_import[:]
+    model.opset_import.append(helper.make_opsetid("", OPSET))
+    model.producer_version = ortlab.__version__
+    helper.set_model_props(model, {FORMAT_KEY: FORMAT_VERSION, **metadata})
+    return model
+
+
+def _node_name(node: Node, module: str) -> str:
+    phase = "recompute" if node.place.recomputed else "backward" if node.place.backward else ""
+    return "/".join(filter(None, (module, phase, node.name)))
+
+
+def _make_distinct(nodes: list[onnx.NodeProto]) -> None:
+    counts: dict[str, int] = {}
+    for node in nodes:
+        counts[node.name] = counts.get(node.name, 0) + 1
+        node.name += f" ({counts[node.name]})" if counts[node.name] > 1 else ""
+
+
+def _rename_values(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    """Inner values begin with a slash, which no argument or key does."""
+
+    def new(name: str) -> str:
+        return names.get(name) or (name and f"/{name}")
+
+    for described in *graph.input, *graph.output, *graph.value_info, *graph.initializer:
+        described.name = new(described.name)
+    for node in graph.node:
+        node.input[:], node.output[:] = list(map(new, node.input)), list(map(new, node.output))
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _rename_values(attribute.g, names)
+
+
+def _described(name: str, term: Term) -> onnx.TensorProto:
+    return onnx.TensorProto(name=name, data_type=ONNX_TYPES[term.dtype], dims=term.shape)
+
+
+def write_model(outline: onnx.ModelProto, tensors: Mapping[str, torch.Tensor], path: Path) -> None:
+    """`outline` comes from `to_proto`, and is left as it is. Past 2 GB the tensors go to NAME.onnx.data."""
+    model = onnx.ModelProto()
+    model.CopyFrom(outline)
+    stored = [(proto, tensors[proto.name]) for proto in model.graph.initializer if proto.name in tensors]
+    is_large = sum(tensor.nbytes for _, tensor in stored) > MOST_BYTES_INSIDE
+    outside = path.with_name(f"{path.name}.data")
+    with outside.open("wb") if is_large else contextlib.nullcontext() as file:
+        for proto, tensor in stored:
+            data = tensor.detach().resolve_neg().contiguous().reshape(-1).view(torch.uint8).numpy()
+            if file is None or tensor.nbytes < _LEAST_BYTES_OUTSIDE:
+                proto.raw_data = data.tobytes()
+                continue
+            file.write(bytes(-file.tell() % _ALIGNMENT if tensor.nbytes > _ALIGNMENT else -file.tell() % 64))
+            for key, value in ("location", outside.name), ("offset", file.tell()), ("length", tensor.nbytes):
+                proto.external_data.add(key=key, value=str(value))
+            proto.data_location = onnx.TensorProto.EXTERNAL
+            file.write(data.data)
+    path.write_bytes(model.SerializeToString())
+
+
+def write_state(state: Mapping[str, torch.Tensor], path: Path) -> None:
+    """Through NumPy, since the functions for PyTorch refuse tied weights."""
+    arrays = {key: tensor.detach().contiguous().numpy() for key, tensor in state.items()}
+    safetensors.numpy.save_file(arrays, path, {"format": "pt", FORMAT_KEY: FORMAT_VERSION})
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yields a path in a hidden folder. What is written there arrives beside `path` only if the block succeeds."""
+    with tempfile.TemporaryDirectory(prefix=f".{path.stem[:40]}.", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        yield draft
+        for file in sorted(Path(folder).iterdir(), key=lambda each: each == draft):  # the model last
+            file.chmod(draft.stat().st_mode)  # safetensors makes its files private
+            file.replace(path.with_name(file.name))

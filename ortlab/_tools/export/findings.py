@@ -1,0 +1,78 @@
+"""What the user should know about a finished draft: all that is fixed in it, and what was tried."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from ortlab._base.errors import OrtlabError
+from ortlab._ir.precision import dtype_name
+from ortlab._tools.comparison.measure.tensors import named_tensors
+
+from .axes import can_change
+from .draft import Draft
+from .example import Axis
+
+_MOST_LISTED = 4
+
+
+def outside_constants(draft: Draft) -> list[Tensor]:
+    """Tensors that the file stores and the model does not hold. Refuses one that looks like a part of the batch."""
+    job, own = draft.job, [vars(each) for each in nn.Module.modules(draft.job.model)]
+    held = set(map(id, named_tensors(own).values()))
+    constants = [draft.assembly.call.operands[at] for at in draft.assembly.constants]
+    constants = [each for each in constants if id(each) not in held]
+    batch = next((shape[0] for shape in draft.sizes.shapes.values() if shape), None)
+    for each in constants:
+        if job.is_step and each.shape[:1] == (batch,):
+            raise OrtlabError(
+                f"the step reads a tensor of shape {list(each.shape)} from outside its arguments, so every batch would "
+                "meet the same one. Pass it in the call, and name it in the loss: kwargs={'target': y}, "
+                "loss=lambda output, target: ..."
+            )
+    return constants
+
+
+def warnings_about(draft: Draft, axes: list[list[Axis]], cause: str) -> Iterator[str]:
+    """Sizes that PyTorch takes and the file does not. `cause` is why an attempt with more freedom failed."""
+    job, sizes = draft.job, draft.sizes
+    for group in axes:
+        name, axis = group[0]
+        if isinstance(size := sizes.shapes[name][axis], int) and can_change(job, group):
+            source = next(filter(None, (sizes.fixed_by(*each) for each in group)), "")
+            why = f", since {source} needs its value" if source else f" ({cause})" if cause else ""
+            yield f"axis {axis} of {name} is fixed at {size}{why}; the file refuses other sizes"
+    for condition in draft.conditions:
+        if condition in draft.surprises or (condition.is_certain and condition.is_branch):
+            yield (
+                f"the call depends on its sizes, and the file holds only the side where {draft.spell(condition)}; it "
+                "refuses other sizes"
+            )
+    if complaint := draft.assembly.passes.recompute_complaint:
+        yield f"the file recomputes what it can, but {complaint}"
+
+
+def notes_about(draft: Draft, constants: list[Tensor]) -> Iterator[str]:
+    job, sizes = draft.job, draft.sizes
+    tried = ", ".join(" × ".join(map(str, each.values())) for each in draft.checked)
+    yield (
+        f"Agrees with PyTorch at {' × '.join(map(str, sizes.names.values()))} = {tried}."
+        if sizes.names
+        else "Agrees with PyTorch."
+    )
+    if needs := [draft.spell(each) for each in draft.conditions if each not in sizes.unremarkable]:
+        yield f"Refuses a batch unless {', and '.join(needs)}."
+    if settings := job.example.settings:
+        yield f"Fixed: {', '.join(f'{name}={value!r:.40}' for name, value in settings.items())}."
+    if constants:
+        listed = ", ".join(f"{dtype_name(each.dtype)} {list(each.shape)}" for each in constants[:_MOST_LISTED])
+        yield f"Stores constants from outside the model: {listed}{', ...' * (len(constants) > _MOST_LISTED)}."
+    limits = [(*question, answer) for question, answer in draft.assembly.passes.regime.conditions if question]
+    if tuned := sorted(f"{sizes.spell(size)} {'>' if answer else '<='} {limit}" for size, limit, answer in limits):
+        yield (
+            f"Tuned for {', '.join(tuned[:_MOST_LISTED])}{', ...' * (len(tuned) > _MOST_LISTED)}. Other sizes work, "
+            "but may cost memory, time or last digits."
+        )
+    if job.is_step and job.recompute != "off":
+        yield f"Recomputes {job.recompute if isinstance(job.recompute, str) else ', '.join(job.recompute)} in backward."
+    if job.is_step and not job.model.training:
+        yield "The model is in eval mode, so the step has no dropout and updates no running statistics."

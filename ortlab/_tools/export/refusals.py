@@ -1,0 +1,67 @@
+"""What an export says when it refuses: the thing, its module and line, the reason, and a way out."""
+
+from pathlib import Path
+
+from ortlab._base.errors import OrtlabError
+from ortlab._base.torch_internals.conversion import Obstacle
+from ortlab._capture import wording
+from ortlab._capture.sources import source_line
+from ortlab._engine.assemble.pure_reading import Unwritable
+from ortlab._engine.recording import Origin, Scope
+
+_NO_PYTHON = "An exported file runs no Python"
+_OTHERWISE = "Move it out of forward, or skip it under `if not torch.compiler.is_compiling()` if the result is the same"
+# By the words in which capture names a graph break.
+_WAYS_OUT = {
+    "a custom autograd Function": "Write it with PyTorch's operators; `y.detach() + (z - z.detach())` has y's value "
+    "and the gradient of z",
+    "a branch on a tensor's value": "Compute both sides, and choose with torch.where",
+    "a tensor's value that is read into Python": "Keep the value in a tensor, without .item(), .tolist() or float()",
+    "a shape that depends on a tensor's values": "Keep every element, and weigh them by a mask",
+    "a checkpoint": 'Switch checkpointing off, and export ortlab.wrap(model, recompute="layers"), which saves as much',
+    "a recurrent layer": "Loop over nn.RNNCell, nn.LSTMCell or nn.GRUCell, which fixes the length",
+    "a backward hook": "Remove the hook for the export",
+    "a tensor hook": "Remove the hook for the export",
+    "NumPy": "Use PyTorch's operators there",
+}
+
+
+def is_own_line(source: str) -> bool:
+    """The innermost line outside torch is ortlab's own if the model is all torch.nn."""
+    own = (source_line(str(Path(__file__).with_name(name)), 0) for name in ("example.py", "tracing.py"))
+    return source.startswith(tuple(each.removesuffix("0") for each in own))
+
+
+def place(module: str, source: str) -> str:
+    return (module or "the model") + (f" ({source})" if source and not is_own_line(source) else "")
+
+
+def _place_of(origin: Origin, scope: Scope) -> str:
+    return place(scope.path(origin.modules[-1][0]), origin.source)
+
+
+def of_obstacle(obstacle: Obstacle, module: str) -> OrtlabError:
+    what = wording.break_reason(obstacle).removeprefix("tracing stops at ")
+    where = place(module, source_line(*obstacle.source) if obstacle.source else "")
+    return OrtlabError(f"cannot export {what} in {where}. {_NO_PYTHON}. {_WAYS_OUT.get(what, _OTHERWISE)}.")
+
+
+def of_operator(error: Unwritable, scope: Scope) -> OrtlabError:
+    return OrtlabError(
+        f"cannot export {error.name} in {_place_of(error.origin, scope)}: {error.reason}. Write it with the operators "
+        "that ortlab runs in ONNX Runtime (docs/operators.md), or compute it beforehand and pass it as an argument."
+    )
+
+
+def of_python_state(change: str) -> OrtlabError:
+    return OrtlabError(
+        f"cannot export a call that changes the Python values that it reads: {change.replace('model.', '', 1)}. "
+        f"{_NO_PYTHON}. Keep that state in a buffer, with register_buffer."
+    )
+
+
+def of_changing_operand(origin: Origin, scope: Scope) -> OrtlabError:
+    return OrtlabError(
+        f"cannot export a value in {_place_of(origin, scope)} that differs from call to call, and is neither an "
+        "argument nor a buffer. Pass it as a tensor, keep it with register_buffer, or draw it with torch.rand."
+    )

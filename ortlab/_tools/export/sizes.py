@@ -1,0 +1,139 @@
+"""What the changing sizes of a traced call are called, and for which of their values the trace holds."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import sympy
+from torch import Tensor
+
+from ortlab._base.torch_internals import whole_calls
+from ortlab._base.torch_internals.whole_calls import Assumption
+from ortlab._capture.sources import source_line
+from ortlab._engine.assemble.assembly import Assembly
+from ortlab._engine.partition.examples import example_of
+from ortlab._ir.dims import Bindings, evaluate
+
+from .refusals import is_own_line
+
+_FURTHEST_SEARCH = 64  # from the example's size
+_SMALL_SIZES = [sympy.Integer(size) for size in range(1, 9)]
+_LIBRARIES = "torch.", "transformers."  # they take shortcuts at a size of 1, which give the same result
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Something that the trace took to be true of the sizes."""
+
+    formula: sympy.Basic
+    source: str = ""  # the line that asked
+    is_branch: bool = False  # Python asked, and not an operator
+    is_guarded: bool = False  # otherwise it can only fail where a size is 1, which tracing leaves out
+    is_users: bool = False  # a branch outside torch and transformers
+    keeps_from_empty: bool = False  # ORT can crash on empty tensors, so this is never put to the test
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether the file needs it for sure. Operators set the smallest sizes apart whether it matters or not."""
+        formula, (symbol, *others) = self.formula, self.formula.free_symbols
+        if not self.is_guarded or self.is_branch or self.keeps_from_empty:
+            return self.is_guarded
+        if others:
+            return (type(formula), formula.args[-1]) not in ((sympy.Ne, 1), (sympy.Ge, 2), (sympy.Gt, 1))
+        beyond = sympy.Dummy(integer=True, positive=True) + len(_SMALL_SIZES)
+        return formula.xreplace({symbol: beyond}) is not sympy.true
+
+
+class Sizes:
+    """The symbolic shapes of one traced batch."""
+
+    def __init__(self, assembly: Assembly, batch: Mapping[str, Tensor], branches: Sequence[Assumption]) -> None:
+        self.shapes = assembly.shapes
+        self.names: dict[sympy.Symbol, sympy.Symbol] = {}
+        self.example: dict[sympy.Symbol, sympy.Integer] = {}
+        for name, shape in self.shapes.items():
+            for axis, dim in enumerate(shape):
+                if isinstance(dim, sympy.Symbol) and dim not in self.names:
+                    kind, taken = "length" if axis else "batch", set(map(str, self.names.values()))
+                    choices = kind, f"{name}_{kind}", f"{name}_{kind}_{axis}"
+                    self.names[dim] = sympy.Symbol(next(each for each in choices if each not in taken), integer=True)
+                    self.example[dim] = sympy.Integer(batch[name].shape[axis])
+        fakes = [example_of(node) for node in assembly.call.graph.graph.nodes if node.op == "placeholder"]
+        self._fakes = {name: fakes[at] for name, at in assembly.call.batch.items()}
+        self._assumptions = whole_calls.assumptions_of(fakes, branches)
+        found: dict[sympy.Basic, Condition] = {}
+        for each, formula in sorted(self._assumptions, key=lambda pair: not pair[0].is_guarded):
+            if formula.free_symbols:
+                is_users = each.asker is not None and not each.asker.startswith(_LIBRARIES)
+                found.setdefault(
+                    formula, Condition(formula, _source(each), each.asker is not None, each.is_guarded, is_users)
+                )
+        self.unremarkable = list(map(_not_empty, self.names))
+        for dim in sorted((dim for dim in assembly.dims if not sympy.sympify(dim).is_positive), key=str):
+            if self.edges_of(condition := _not_empty(dim), []):
+                found[condition.formula] = condition
+            else:
+                self.unremarkable.append(condition)
+        self.conditions = [*self.unremarkable, *found.values(), *(Condition(each >= 2) for each in self.names)]
+        self.certain = [each for each in self.conditions if each.is_certain]
+
+    def spell(self, formula: sympy.Basic | int) -> str:
+        if isinstance(formula, sympy.Rel):
+            number, rest = formula.lhs.as_coeff_Add() if formula.lhs.free_symbols else (0, formula.lhs)
+            return f"{self.spell(rest)} {formula.rel_op} {self.spell(formula.rhs - number)}"
+        return str(sympy.sympify(formula).xreplace(self.names))
+
+    def name(self, bindings: Bindings) -> str:
+        return (
+            " and ".join(f"{self.names[symbol]} {size}" for symbol, size in bindings.items()) or "the example's sizes"
+        )
+
+    def at(self, bindings: Bindings) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(evaluate(dim, bindings) for dim in shape) for name, shape in self.shapes.items()}
+
+    def fixed_by(self, name: str, axis: int) -> str:
+        """The line that made a symbolic axis a number, or ""."""
+        symbol = whole_calls.first_symbol(self._fakes[name].shape[axis])
+        equations = [each for each, _ in self._assumptions if isinstance(each.formula, sympy.Eq)]
+        return next((_source(each) for each in equations if each.formula.free_symbols == {symbol}), "")
+
+    def others(self) -> Iterator[Bindings]:
+        """A few sizes near the example's that meet every condition, and differ from it wherever they can."""
+        offsets = [sign * step for step in range(1, _FURTHEST_SEARCH) for sign in (-1, 1)]
+        for skipped in range(3):
+            found = dict(self.example)
+            for symbol, size in self.example.items():
+                options = ({**found, symbol: size + offset} for offset in offsets if size + offset >= 2)
+                fitting = (each for each in options if meets(each, self.certain))
+                found = next(itertools.islice(fitting, skipped, None), found)
+            if found != self.example:
+                yield found
+
+    def edges_of(self, condition: Condition, kept: Sequence[Condition]) -> list[Bindings]:
+        """The small sizes at which the condition fails and the kept ones hold; of several symbols, only the least."""
+        symbols = sorted(condition.formula.free_symbols, key=str)
+        sizes = itertools.product(_SMALL_SIZES, repeat=len(symbols))
+        options = ({**self.example, **dict(zip(symbols, each, strict=True))} for each in sizes)
+        edges = (each for each in options if not meets(each, [condition]) and meets(each, kept))
+        return list(itertools.islice(edges, 1 if len(symbols) > 1 else None))
+
+    def smallest(self, kept: Sequence[Condition]) -> Bindings:
+        found = dict(self.example)
+        for symbol in self.example:
+            options = ({**found, symbol: size} for size in _SMALL_SIZES)
+            found = next((each for each in options if meets(each, kept)), found)
+        return found
+
+
+def meets(bindings: Bindings, conditions: Sequence[Condition]) -> bool:
+    return all(each.formula.xreplace(bindings) for each in conditions)
+
+
+def _not_empty(dim: sympy.Expr) -> Condition:
+    """Unevaluated, since SymPy knows the symbols to be positive."""
+    return Condition(sympy.Ge(dim, 1, evaluate=False), is_guarded=True, keeps_from_empty=True)
+
+
+def _source(assumption: Assumption) -> str:
+    source = source_line(*assumption.line) if assumption.line else ""
+    return "" if is_own_line(source) else source

@@ -1,0 +1,47 @@
+"""`%ort_export`."""
+
+from IPython.core.error import UsageError
+from IPython.core.magic import line_magic, magics_class, no_var_expand
+from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.display import display
+
+import ortlab
+from ortlab._tools.notebook import parsing
+
+from .base import MODEL_OR_CALL, OrtMagics, one_line_errors
+
+
+@magics_class
+class ExportMagics(OrtMagics):
+    """The magic of `ortlab.export`."""
+
+    @line_magic
+    @no_var_expand
+    @magic_arguments()
+    @argument("--loss", metavar="FUNCTION", help="turns the model's output, and any labels in the call, into a scalar")
+    @argument("--optimizer", metavar="NAME", help="an SGD, Adam or AdamW, whose step becomes a part of the file")
+    @argument("-v", metavar="NAME", help="keep the summary in this variable")
+    @MODEL_OR_CALL
+    @argument("path", help="the file to write, ending in .onnx")
+    def ort_export(self, line: str) -> None:
+        """Write a model, or a whole training step, as one ONNX file. The model and the optimizer are left as they were.
+
+        Examples:
+            %ort_export model(x) model.onnx
+            %ort_export model(**batch) step.onnx --optimizer opt
+            %ort_export model(x, y) step.onnx --loss F.cross_entropy --optimizer opt
+        """
+        flags, namespace = self._parse(self.ort_export, line), self.shell.user_ns
+        if flags.v and not flags.v.isidentifier():
+            raise UsageError(f"-v takes a variable's name, not {flags.v}")
+        target = parsing.find_target(flags.model, namespace)
+        if target.function not in (None, target.model):
+            raise UsageError(f"only a call of the model itself can be exported, as in {target.name}(x)")
+        loss, optimizer = (source and parsing.evaluate(source, namespace) for source in (flags.loss, flags.optimizer))
+        with one_line_errors():
+            exported = ortlab.export(
+                target.model, flags.path, target.args, target.kwargs, loss=loss, optimizer=optimizer
+            )
+        if flags.v:
+            namespace[flags.v] = exported
+        display(exported)
