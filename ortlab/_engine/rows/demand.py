@@ -61,7 +61,9 @@ def rows_argument(op: Op) -> Value | None:
 
 
 def is_reshape(op: Op) -> bool:
-    return operator_name(op.target) in _RESHAPES
+    """Where sizes are symbolic, each colon of `x[:, 0]` is a slice that takes everything."""
+    name = operator_name(op.target)
+    return name in _RESHAPES or (name == "slice" and op.args[0].shape == op.result.shape)
 
 
 class Demands:

@@ -5,7 +5,7 @@ Only sketches of large results are kept, so that a check needs little more memor
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -16,6 +16,7 @@ from . import memory
 from .reference import in_segments, reference_of
 from .runner import Runner
 from .sketches import distance, size_of, sketch
+from .skipper import RowCounts
 from .variant import Sized, Timing, Variant
 
 Results = dict[str, torch.Tensor | None]
@@ -25,6 +26,7 @@ _TOLERANCE_AT_KINKS = 3e-2  # rounding puts a few activations on the other side 
 _KINKED = {"Relu", "LeakyRelu", "Clip", "Abs", "MaxPool", "ArgMax", "ReduceMax", "ReduceMin"}
 _NOISE = 1e-5  # of the largest gradient, for gradients that are zero but for rounding
 _FEW_ELEMENTS = 256  # between so few, either side may be the closer one by luck
+_SEED_PERIOD = 262139  # a prime; copying is ten times as quick as drawing
 
 
 class Trial:
@@ -36,9 +38,10 @@ class Trial:
 
     def _seed(self, with_dead_rows: bool = True) -> torch.Tensor:
         dtype, generator = self.variant.fragment.metas[-1].dtype, torch.Generator().manual_seed(0)
-        seed = torch.empty(self.sized.result_shape, dtype=dtype, device="cpu").uniform_(
-            -0.25, 0.75, generator=generator
-        )
+        seed = torch.empty(self.sized.result_shape, dtype=dtype, device="cpu")
+        drawn = seed.view(-1)[:_SEED_PERIOD].uniform_(-0.25, 0.75, generator=generator)
+        for repeat in seed.view(-1).split(_SEED_PERIOD)[1:]:
+            repeat.copy_(drawn[: len(repeat)])
         rows = self.runner.skipper and self.runner.skipper.seed_rows(self.sized)
         if rows and with_dead_rows:
             seed.view(rows, -1)[torch.arange(rows, device="cpu") % 3 > 0] = 0
@@ -58,14 +61,19 @@ class Trial:
         named |= {f"gradient of input {at}": gradients.get(at) for at in self.variant.wanted}
         return {"result": result} | {name: None if each is None else keep(each) for name, each in named.items()}
 
-    def in_ort(self, seed: Callable[[], torch.Tensor], keep: Keep = sketch, skips: bool = False) -> Results:
+    def in_ort(self, seed: Callable[[], torch.Tensor], keep: Keep, skips: Sequence[bool]) -> Iterator[Results]:
+        """One forward pass, and a backward pass for each of `skips`. The last may free the stash as it goes."""
         inputs = self._aliases()
         result, stash = self.runner.forward(inputs, self.sized)
         result = keep(result)
-        gradients = (
-            self.runner.backward(stash, seed(), self.sized, {} if skips else None) if self.runner.receivers else []
-        )
-        return self._named(result, inputs, dict(enumerate(gradients)), keep)
+
+        def after_backward(stash: list[torch.Tensor], skips: bool) -> Results:
+            runs_backward, counts = bool(self.runner.receivers), RowCounts() if skips else None
+            gradients = self.runner.backward(stash, seed(), self.sized, counts) if runs_backward else []
+            return self._named(result, inputs, dict(enumerate(gradients)), keep)
+
+        for at, each in enumerate(skips, 1):
+            yield after_backward(stash if at == len(skips) else list(stash), each)
 
     def _in_pytorch(
         self, run: Callable[..., torch.Tensor], dtype: torch.dtype | None, seed: Callable[[], torch.Tensor], keep: Keep
@@ -100,10 +108,11 @@ class Trial:
 
     def disagreement(self, expected: Results) -> str:
         """What ORT gets wrong, or ""."""
-        fault = self._fault(self.in_ort(self._seed), expected)
-        if self.runner.skipper and not fault:
-            fault = self._fault(self.in_ort(self._seed, skips=True), expected)
-        return fault
+        rounds = [[True, False]] if self.runner.skipper else [[False]]
+        if self.runner.skipper and self.runner.halves.rebuilt:  # memory is short, so each pass frees its own stash
+            rounds = [[True], [False]]
+        actual = (results for skips in rounds for results in self.in_ort(self._seed, sketch, skips))
+        return next(filter(None, (self._fault(results, expected) for results in actual)), "")
 
     def _fault(self, actual: Results, expected: Results) -> str:
         sizes = [size_of(each) for name, each in expected.items() if each is not None and name.startswith("gradient")]
@@ -135,7 +144,7 @@ class Trial:
         seed = functools.cache(lambda: self._seed(with_dead_rows=False))
 
         def in_ort() -> None:
-            self.in_ort(seed, torch.Tensor.detach)
+            next(self.in_ort(seed, torch.Tensor.detach, [False]))
 
         def in_pytorch() -> None:
             self._in_pytorch(self.variant.fragment.run, None, seed, torch.Tensor.detach)

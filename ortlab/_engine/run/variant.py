@@ -106,7 +106,9 @@ class Variant:
         self.runners: dict[tuple[Rebuilt, int, bool], Runner] = {}
         self._skippings: dict[Rebuilt, Skipping | None] = {}
         self._building = threading.Lock()
-        self.checks = CheckSchedule()
+        self.checks = CheckSchedule(
+            (fragment.key, wanted, regime.conditions, tuple(node.op for node in self.joint.graph.nodes))
+        )
         self.timing: Timing | None = None  # measured with fast=True
         sizes = [numel(meta.shape) for meta in fragment.metas]
         self._is_small = all(isinstance(size, int) and size < _ONE_THREAD_BELOW for size in sizes)
