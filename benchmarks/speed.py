@@ -44,6 +44,7 @@ CONTENDERS: dict[str, Callable[[nn.Module], nn.Module]] = {
 }
 DEFAULT = ["ortlab", "fast", "torch.compile"]
 TURN_SECONDS = 0.1
+COLD_CACHES_MATTER_BELOW = 0.25  # seconds a step
 
 
 def build(name: str) -> tuple[nn.Module, Arguments]:
@@ -62,7 +63,8 @@ def step(model: nn.Module, args: Arguments) -> float:
 
 def turn(model: nn.Module, args: Arguments, repeats: int = 1) -> float:
     time.sleep(0.05)  # the other side's threads stop spinning
-    step(model, args)
+    if (first := step(model, args)) > COLD_CACHES_MATTER_BELOW:
+        return first
     return statistics.median(step(model, args) for _ in range(repeats))
 
 
@@ -71,6 +73,7 @@ def measure(name: str, contenders: Sequence[str], options: argparse.Namespace) -
     models = {each: CONTENDERS[each](copy.deepcopy(plain.train(not options.eval))) for each in contenders}
     baseline = CONTENDERS[options.baseline](plain)
     first = {each: step(model, args) for each, model in models.items()}
+    step(baseline, args)
     repeats = max(1, round(TURN_SECONDS / turn(baseline, args)))
     times = [[turn(model, args, repeats) for model in (baseline, *models.values())] for _ in range(options.rounds)]
     cells, medians = [name, f"{statistics.median(row[0] for row in times) * 1e3:.4g}"], {}

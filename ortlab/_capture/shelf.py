@@ -21,6 +21,8 @@ MAX_NODES = 20_000  # in all of their graphs; a node takes some kilobytes
 
 @dataclass(frozen=True, slots=True)
 class Shelved:
+    """A finished trace, kept until newer ones push it out."""
+
     code: CodeType
     context: Hashable  # the model's layout and the frame's place in it, on which the names in the graph depend
     conversion: Conversion

@@ -17,6 +17,8 @@ from .precision import dtype_name
 
 @dataclass(frozen=True, slots=True)
 class Meta:
+    """The dtype and the shape of a tensor in PyTorch."""
+
     dtype: torch.dtype
     shape: Shape
 
@@ -64,6 +66,8 @@ def exact_key(args: Any) -> Hashable:
 
 @dataclass(frozen=True)
 class Call:
+    """One operator of a fragment, with slots in the place of tensors."""
+
     target: Any  # an ATen overload, or a function of `pure`
     args: tuple[Any, ...]  # every argument, in the schema's order
     meta: Meta
@@ -83,6 +87,8 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Fragment:
+    """Calls in order, with one result. Partitioning makes it, and equal ones share a region."""
+
     inputs: tuple[Meta, ...]
     calls: tuple[Call, ...]  # the last gives the result
 

@@ -20,6 +20,8 @@ HEAVY = frozenset({"Gemm", "MatMul", "FusedMatMul", "Conv", "ConvTranspose", "Co
 
 @dataclass(frozen=True, slots=True)
 class Type:
+    """The dtype and the shape of a value in an ONNX graph."""
+
     dtype: torch.dtype
     shape: Shape
     is_list: bool = False  # of tensors that have this shape when they are joined
@@ -44,6 +46,8 @@ class Handover:
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """Where a node came from. The views and recompute read it; ORT never sees it."""
+
     call: int = 0  # the fragment's call that the node belongs to
     backward: bool = False
     counterpart: str = ""  # in backward: a result of the forward node that it differentiates or repeats
@@ -53,6 +57,8 @@ class Place:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Node:
+    """One ONNX operator. It never changes: a pass makes a new one."""
+
     name: str
     op: str
     inputs: tuple[str, ...]  # "" is an absent optional input; what a body reads from outside comes last
@@ -103,6 +109,8 @@ class Body:
 
 @dataclass
 class Graph:
+    """Nodes with the types of all their values. A Builder writes it, and a session runs it."""
+
     nodes: list[Node] = field(default_factory=list)  # in topological order
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)

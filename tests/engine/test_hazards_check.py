@@ -106,6 +106,18 @@ def test_checks_come_again_as_sizes_grow_but_not_at_every_step(monkeypatch):
     assert checked == [4, 32, 300]
 
 
+def test_an_equal_model_is_checked_again_only_if_its_graph_differs(safety_net, monkeypatch):
+    checked, expected = [], Trial.expected
+    monkeypatch.setattr(Trial, "expected", lambda self: checked.append(self) or expected(self))
+    x = torch.randn(3, 11, requires_grad=True)
+    for _ in range(2):
+        wrapped(lambda x: x.tanh() * 1.75)(x)
+    assert len(checked) == 1
+    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, Rule(WRONG_RULES["gradient"]))
+    with pytest.warns(OrtlabWarning, match="disagreed"):
+        wrapped(lambda x: x.tanh() * 1.75)(x)
+
+
 def test_an_error_in_a_rule_is_reported_as_ortlabs(monkeypatch):
     monkeypatch.setitem(RULES, torch.ops.aten.sin.default, Rule(lambda g, x: x.aply("Sin")))
     x = torch.randn(4, 8, requires_grad=True)

@@ -123,6 +123,13 @@ def test_forward_skips_what_nothing_visible_depends_on(reader, side):
     assert "of FLOPs skipped" in str(ortlab.graph(twins.wrapped))
 
 
+def test_forward_still_skips_once_sizes_are_symbolic():
+    twins = Twins(Encoder(lambda model, hidden, tokens, real: model.head(hidden[:, 0, :])))
+    for lengths in (24, 3, 9, 12, 20, 1), (30, 3, 9, 12, 2):
+        twins.agree(step(*batch(lengths)))
+        assert skipped(twins, "forward") > 0.35
+
+
 def test_the_stash_shrinks_and_is_counted_truly():
     tokens, real = batch()
     padded, dense = (ortlab.wrap(Encoder(masked_loss)) for _ in range(2))

@@ -13,6 +13,8 @@ Change = Callable[["Rewriter", Node, list[Any]], Term | Sequence[Term | None] | 
 
 
 class Rewriter:
+    """Applies changes to one builder's graph, and remembers what became of each value that they replaced."""
+
     def __init__(self, g: Builder) -> None:
         self.g = g
         self.aliases: dict[str, str] = {}

@@ -51,7 +51,7 @@ def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int])
             if node.gradient:
                 found = [(name, rule(dy)) for name, rule in zip(node.gradient.inputs, node.gradient.rules, strict=True)]
             else:
-                found = Trace(g, node, symbols).gradients(dy, live)
+                found = AutogradRun(g, node, symbols).gradients(dy, live)
             for name, share in found:
                 shares[name].append(share)
                 places[name] = place
@@ -60,7 +60,7 @@ def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int])
     return Derived(lowered, exported, receivers, differentiable)
 
 
-class Trace:
+class AutogradRun:
     """Autograd's run through one forward node, on tensors that stand for the graph's values."""
 
     def __init__(self, g: Builder, node: Node, symbols: Symbols) -> None:

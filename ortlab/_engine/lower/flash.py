@@ -37,8 +37,7 @@ class _Kernel:
     def _mask_strips(self, queries: int, keys: int, masks: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
         for start in range(0, queries, _STRIP):
             rows = slice(start, min(start + _STRIP, queries))
-            mask = self.formula([each if each.shape[2] == 1 else each[:, :, rows] for each in masks])
-            yield rows, mask.expand(-1, -1, -1, keys).view(torch.uint8)
+            yield rows, self.formula.for_queries(masks, rows).expand(-1, -1, -1, keys).view(torch.uint8)
 
     def _is_causal(self, queries: int, keys: int, masks: Sequence[Tensor]) -> bool | None:
         """The kernel's own `is_causal` that equals the mask, or None if neither does."""

@@ -4,7 +4,6 @@ Rules see float32, and a region rounds only its result and what it stashes. That
 rounds after every operator. The exceptions are here: calls in which the rounding is what the program asked for.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +12,14 @@ import torch
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot, substitute
+from ortlab._ir.operator_names import CONVOLUTIONS, MATRIX_PRODUCTS
 from ortlab._ir.precision import HALF, computed_in
 
 from . import pure
 from .table import require, rule
 
 _CONVERSIONS = {"to", "_to_copy", "type_as"}
-_PRODUCT = re.compile(r"linear|matmul|(add|badd)?b?mm|conv.*d|attention|grouped_product")
+_PRODUCTS = MATRIX_PRODUCTS | CONVOLUTIONS | {"attention", "grouped_product"}
 # Their results jump, so they must see the very values that the program could see. So must any with integer results.
 _DISCRETE = {"floor", "ceil", "round", "sign", "max", "min", "amax", "amin", "max_values", "min_values"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -54,7 +54,7 @@ def rounded_slots(fragment: Fragment) -> set[int]:
     widened: set[int] = set()
     for index, call in reversed(list(enumerate(fragment.calls, len(fragment.inputs)))):
         name, dtypes = operator_name(call.target), [metas[slot.index].dtype for slot in call.slots]
-        if call.meta.dtype not in HALF or (index in widened and not _PRODUCT.fullmatch(name)):
+        if call.meta.dtype not in HALF or (index in widened and name not in _PRODUCTS):
             widened.update(slot.index for slot in call.slots)
         is_converted = name in _CONVERSIONS and dtypes[0] != call.meta.dtype and index in widened
         is_made = name.endswith(("full", "full_like")) or not any(dtype.is_floating_point for dtype in dtypes)

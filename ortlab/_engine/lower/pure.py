@@ -31,6 +31,10 @@ class MaskFormula:
             values.append(call.run(values))
         return values[-1]
 
+    def for_queries(self, parts: Sequence[Tensor], rows: slice) -> Tensor:
+        """One strip of the mask, made without the rest of it."""
+        return self([each if each.dim() < 2 or each.shape[-2] == 1 else each[..., rows, :] for each in parts])
+
 
 def dropout(x: Tensor, keep: Tensor, p: float) -> Tensor:
     return x * (keep.to(x.dtype) / (1 - p))
@@ -57,10 +61,8 @@ def attention(
     is_fused = keep is None and (bool(formula.calls) or masks[0].dtype == torch.bool)  # then only the mask is square
 
     def strip(query: Tensor, key: Tensor, value: Tensor, start: int) -> Tensor:
-        def own(x: Tensor) -> Tensor:
-            return x if x.dim() < 2 or x.shape[-2] == 1 else x.narrow(-2, start, query.shape[-2])
-
-        mask = torch.atleast_2d(formula(list(map(own, masks)))) if masks else None
+        rows = slice(start, start + query.shape[-2])
+        mask = torch.atleast_2d(formula.for_queries(masks, rows)) if masks else None
         if is_fused:
             return scaled_dot_product_attention(query, key, value, mask, scale=scale)
         scores = query @ key.transpose(-1, -2) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
@@ -69,7 +71,7 @@ def attention(
         if mask is not None:
             scores = scores + (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask).to(scores.dtype)
         weights = safe_softmax(scores, -1)  # a row that sees nothing gives zeros
-        return (weights if keep is None else dropout(weights, own(keep), p)) @ value
+        return (weights if keep is None else dropout(weights, keep[..., rows, :], p)) @ value
 
     columns = 2 * key.shape[:-3].numel() * key.shape[-2] if is_fused else key.shape[:-1].numel()
     rows = max(_SCORES_AT_ONCE // max(columns, 1), 32)

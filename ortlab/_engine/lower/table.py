@@ -25,6 +25,8 @@ class IndexRange:
 
 @dataclass(frozen=True, slots=True)
 class Rule:
+    """How one operator is written in ONNX, and which indices must be checked before it runs."""
+
     lower: Callable[..., Any]  # takes a Builder and every argument in the schema's order
     ranges: Callable[..., Sequence[IndexRange]] | None = None  # takes the arguments, each tensor with a `.shape`
 

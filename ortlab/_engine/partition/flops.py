@@ -8,12 +8,10 @@ import torch
 
 from ortlab._base.torch_internals.tracing import is_aten, operator_name, to_dim
 from ortlab._ir.dims import Dim, numel, tidy
+from ortlab._ir.operator_names import CONVOLUTIONS, PLAIN_PRODUCTS, PRODUCTS_AFTER_ADDEND
 
 # Which argument of a product has the contracted axis last.
-_LEFT_FACTOR = dict.fromkeys(("linear", "matmul", "mm", "bmm", "mv", "dot", "grouped_mm"), 0) | {
-    "addmm": 1,
-    "baddbmm": 1,
-}
+_LEFT_FACTOR = dict.fromkeys(PLAIN_PRODUCTS | {"mv", "dot", "grouped_mm"}, 0) | dict.fromkeys(PRODUCTS_AFTER_ADDEND, 1)
 _UNCOUNTED = re.compile(
     r"_?(linalg_(?!vector_norm).*|fft_.*|i?stft|.*_mm|addbmm|addmv|.*convolution.*|einsum|tensordot|inner|[bt]r?ilinear"
     r"|[cp]dist.*|(lstm|gru|rnn).*|.*_attention_.*|native_multi_head_attention|transformer_.*|matrix_.*|inverse"
@@ -38,7 +36,7 @@ def count_flops(name: str, args: Sequence[Any], result: Any) -> Dim:
     written = _size(first.shape)
     if name in _LEFT_FACTOR:
         return tidy(2 * written * _size(args[_LEFT_FACTOR[name]].shape[-1:]))
-    if re.fullmatch(r"conv(_transpose)?\dd", name):
+    if name in CONVOLUTIONS:
         return tidy(2 * (_size(args[0].shape) if "transpose" in name else written) * _size(args[1].shape[1:]))
     if name in ("attention", "scaled_dot_product_attention"):
         query, key, value = args[:3]

@@ -34,7 +34,9 @@ class Setting:
     is_conversion: bool  # the program itself asks for another dtype
 
 
-class _Tracer:
+class _CallHandler:
+    """Decides for each ATen call of one node whether it is recorded as it is, or as other calls."""
+
     def __init__(self, tensors: Sequence[torch.Tensor], setting: Setting) -> None:
         self.recorder, self.owns_first = Recorder(tensors), setting.owns_first
         self.autocasts = setting.autocast is not None and not setting.is_conversion
@@ -87,11 +89,11 @@ def _outline(result: Any) -> list[tuple[Any, ...]]:
 
 def trace_call(run: Callable[[], Any], tensors: Sequence[torch.Tensor], expected: Any, setting: Setting) -> Template:
     """`expected` is Dynamo's own example of the result."""
-    tracer = _Tracer(tensors, setting)
+    handler = _CallHandler(tensors, setting)
     autocast = torch.autocast("cpu", setting.autocast, enabled=setting.autocast is not None, cache_enabled=False)
-    with autocast, tracing.intercept_aten(setting.fake_mode, tracer.handle):
+    with autocast, tracing.intercept_aten(setting.fake_mode, handler.handle):
         result = run()
-    recorder = tracer.recorder
+    recorder = handler.recorder
     if expected is not None and _outline(result) != _outline(expected):
         recorder.keep_whole("the shape or dtype of its result is uncertain")
     recorder.template.result = substitute(result, torch.Tensor, recorder.slot)

@@ -10,6 +10,8 @@ from ortlab._ir.fragment import Meta, leaves
 
 
 class Kind(Enum):
+    """Where an operator runs."""
+
     ORT = auto()
     TORCH = auto()  # tensor work that is left in PyTorch, with a reason
     GLUE = auto()  # no work to speak of: views, counters, mode switches, drawing a mask for ORT
@@ -17,6 +19,8 @@ class Kind(Enum):
 
 @dataclass(eq=False, slots=True)
 class Storage:
+    """A piece of memory, which a value shares with its views."""
+
     is_input: bool = False
     resident: bool = False  # a weight or a buffer, alive whether it is stashed or not
     epoch: int = 0
@@ -27,6 +31,8 @@ class Storage:
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """What an operator gives, or an input of the trace. It stands for another tensor on each call."""
+
     meta: Meta | None  # None unless it is one tensor
     storages: tuple[Storage, ...] = ()
     order: tuple[int, ...] | None = None  # its axes from the largest stride to the smallest, if not in sequence
@@ -49,6 +55,8 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Op:
+    """One operator of a trace, with values in the place of tensors."""
+
     kind: Kind
     name: str
     target: Any  # an ATen overload takes all of `args` in its schema's order; anything else is called as written
@@ -70,6 +78,8 @@ class Op:
 
 @dataclass
 class Trace:
+    """One graph of Dynamo's as the engine reads it. It lives only until a program has been made from it."""
+
     inputs: list[Value]
     ops: list[Op]
     outputs: Any  # nested, with Values and sizes as leaves

@@ -45,6 +45,8 @@ class Site:
 
 @dataclass(eq=False)
 class _Group:
+    """The operators of one future site, while partitioning collects them."""
+
     position: int
     block: str
     members: list[Op] = field(default_factory=list)  # last first

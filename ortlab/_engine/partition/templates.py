@@ -35,7 +35,9 @@ def own_fault(error: Exception) -> Exception | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class TemplateStep:
+    """One ATen call of a template, and why ORT refuses it, if it does."""
+
     call: Call
     name: str
     order: tuple[int, ...] | None
@@ -50,7 +52,7 @@ class Step:
 class Template:
     """Slots count the node's distinct tensors first, then the result of each step."""
 
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TemplateStep] = field(default_factory=list)
     result: Any = None  # nested Slots
     written: frozenset[int] = frozenset()
     first: int = 0  # the slot that holds the first tensor's value at the end
@@ -60,6 +62,8 @@ class Template:
 
 
 class Recorder:
+    """Writes one template while its node runs on fake tensors."""
+
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.inputs, self.tensors = list(tensors), list(tensors)
         self.slots = {id(tensor): index for index, tensor in enumerate(tensors)}
@@ -73,7 +77,7 @@ class Recorder:
             self.keep_whole("it makes a tensor in a way that ortlab cannot follow")
         return Slot(self.slots.get(id(tensor), 0))
 
-    def step_of(self, tensor: torch.Tensor) -> Step | None:
+    def step_of(self, tensor: torch.Tensor) -> TemplateStep | None:
         at = self.slot(tensor).index - len(self.inputs)
         return self.template.steps[at] if at >= 0 else None
 
@@ -104,7 +108,9 @@ class Recorder:
         except Exception as error:
             raise RuleFault from error
         view_of = self.slot(shared[0]).index if shared else None
-        self.template.steps.append(Step(call, name, order_of(result), view_of, reason, flops, updates, is_counted))
+        self.template.steps.append(
+            TemplateStep(call, name, order_of(result), view_of, reason, flops, updates, is_counted)
+        )
         self.slots[id(result)] = len(self.tensors)
         self.tensors.append(result)
         return result

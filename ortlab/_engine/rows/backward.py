@@ -110,6 +110,8 @@ class _Plan:
 
 
 class _Writer:
+    """Writes the backward graph that a plan describes, gathering and spreading rows where they are needed."""
+
     def __init__(self, g: Builder, plan: _Plan) -> None:
         self.g, self.plan = g, plan
         self.whole: dict[str, Term] = {}  # values with all their rows that have a new name

@@ -17,11 +17,11 @@ from ortlab._engine.partition.mask_formulas import formula_of, makers_in
 from ortlab._engine.partition.ops import Kind, Op, Trace, Value
 from ortlab._ir.dims import Dim, Shape, numel
 from ortlab._ir.fragment import exact_key, leaves, substitute
+from ortlab._ir.operator_names import RESHAPING
 
 from . import needs
 from .needs import Need
 
-_RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "unsqueeze", "squeeze", "view_as", "reshape_as"}
 _LIKE_POINTWISE = {"to", "_to_copy", "autocast", "clone", "contiguous", "alias", "dropout", "expand", "silu", "gelu"}
 _ALONG_ONE_AXIS = {"slice", "narrow", "softmax", "log_softmax"}  # their second argument
 
@@ -63,7 +63,7 @@ def rows_argument(op: Op) -> Value | None:
 def is_reshape(op: Op) -> bool:
     """Where sizes are symbolic, each colon of `x[:, 0]` is a slice that takes everything."""
     name = operator_name(op.target)
-    return name in _RESHAPES or (name == "slice" and op.args[0].shape == op.result.shape)
+    return name in RESHAPING or (name == "slice" and op.args[0].shape == op.result.shape)
 
 
 class Demands:

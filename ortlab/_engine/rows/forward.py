@@ -16,11 +16,11 @@ from ortlab._engine.lower import pure
 from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._ir.dims import Dim, is_static, numel, tidy
 from ortlab._ir.fragment import Meta, leaves, substitute
+from ortlab._ir.operator_names import MATRIX_PRODUCTS
 
 from .demand import Demand, Demands, is_pointwise, is_reshape, is_untouched, rows_argument
 
 FEW_FLOPS = 2e7  # below these, finding the needed rows costs more than it could save
-_PRODUCTS = {"linear", "addmm", "matmul", "mm"}
 _LEAST_WORK = 1 << 11  # multiply-adds of the largest product for one row, below which packing costs more
 _FEWEST_ROWS = 16
 
@@ -69,6 +69,8 @@ def _operands_with_rows(op: Op, demand: Demand) -> list[Value] | None:
 
 
 class _Packer:
+    """Writes the operators of one packed trace, and remembers which values exist in which form."""
+
     def __init__(self, trace: Trace, demands: Demands) -> None:
         self.trace, self.demands = trace, demands
         self.ops: list[Op] = []
@@ -133,7 +135,7 @@ class _Packer:
 
 
 def _is_product(op: Op) -> bool:
-    return operator_name(op.target) in _PRODUCTS
+    return operator_name(op.target) in MATRIX_PRODUCTS
 
 
 def _is_worth_packing(op: Op, demand: Demand | None) -> bool:

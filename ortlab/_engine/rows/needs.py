@@ -30,8 +30,7 @@ def seen_by_attention(needed: Tensor, formula: MaskFormula, *parts: Tensor) -> N
     queries = max(each.shape[2] for each in parts)
     for end in range(queries, 0, -_QUERIES_AT_ONCE):  # under a causal mask, the last see most
         rows = slice(max(end - _QUERIES_AT_ONCE, 0), end)
-        mask = formula([each if each.shape[2] == 1 else each[:, :, rows] for each in parts])
-        needed |= mask.view(torch.uint8).amax((1, 2)).bool()
+        needed |= formula.for_queries(parts, rows).view(torch.uint8).amax((1, 2)).bool()
         if needed.all():
             return
 

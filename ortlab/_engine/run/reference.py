@@ -77,6 +77,8 @@ def _strips(x: Tensor) -> list[slice]:
 
 
 class _ByStrips(torch.autograd.Function):
+    """A function that gives one number a row, run and differentiated a few rows at a time."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
         ctx.save_for_backward(x)

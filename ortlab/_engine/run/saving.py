@@ -4,17 +4,15 @@ from collections.abc import Collection
 
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._ir.fragment import Call, Fragment, Slot, leaves
+from ortlab._ir.operator_names import PLAIN_CONVOLUTIONS, PLAIN_PRODUCTS, PRODUCTS_AFTER_ADDEND
+from ortlab._ir.operator_names import VIEWS as VIEWS
 
-VIEWS = {
-    *("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
-    *("alias", "detach", "expand", "expand_as", "permute", "transpose", "t", "slice", "narrow", "select"),
-}
 SAVE_NOTHING = {
     *("add", "sub", "rsub", "neg", "sum", "mean", "cat", "stack"),
     *("clone", "contiguous", "to", "autocast", "pad", "repeat"),
 }
 SAVE_RESULT = {"relu", "tanh", "sigmoid", "exp", "softmax", "log_softmax", "sqrt", "rsqrt", "reciprocal"}
-BILINEAR = {"linear", "matmul", "mm", "bmm", "mul", "conv1d", "conv2d", "conv3d", "dropout"}
+BILINEAR = PLAIN_PRODUCTS | PLAIN_CONVOLUTIONS | {"mul", "dropout"}
 MOVE_ROWS = {"pack_rows", "unpack_rows"}  # they save their indices
 # Of these, only indices, labels and masks are saved.
 _SAVE_NO_FLOATS = {
@@ -36,8 +34,8 @@ def _saved_operands(call: Call, fragment: Fragment, differentiable: Collection[i
         return []
     if name in _SAVE_NO_FLOATS:
         return [slot for slot in call.slots if not fragment.metas[slot.index].dtype.is_floating_point]
-    if name in BILINEAR or name in ("addmm", "baddbmm"):
-        factors = call.args[1:3] if name in ("addmm", "baddbmm") else call.args[:2]
+    if name in BILINEAR or name in PRODUCTS_AFTER_ADDEND:
+        factors = call.args[1:3] if name in PRODUCTS_AFTER_ADDEND else call.args[:2]
         first, second = (leaves(factor, Slot) for factor in factors)
         pairs = (first, second), (second, first)
         return [slot for own, other in pairs if any(each.index in differentiable for each in other) for slot in own]

@@ -74,6 +74,8 @@ class Sized:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
+    """The seconds that a region's forward and backward took on either side, as `fast=True` measured them."""
+
     ort: float
     pytorch: float
 
@@ -87,6 +89,8 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class _Operand:
+    """What a rule's `ranges` is shown of a slot."""
+
     slot: int
     shape: tuple
     dtype: torch.dtype

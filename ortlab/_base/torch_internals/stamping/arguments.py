@@ -21,6 +21,8 @@ class _Unsupported(Exception):
 
 @dataclass(slots=True)
 class Arguments:
+    """Those of one call. Two calls with equal keys may share a stencil."""
+
     key: Hashable = None  # equal for calls that differ only in `values` and `modules`
     values: list[Any] = field(default_factory=list)  # the variables of tensors and sizes that the graph has computed
     modules: list[Any] = field(default_factory=list)

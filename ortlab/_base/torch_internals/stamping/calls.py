@@ -21,6 +21,8 @@ Attributes = dict[tuple[int, str], Hashable]  # what the trace has set on older 
 
 
 class _Record(NamedTuple):
+    """A call that can be copied, as long as the attributes that it read are as they were."""
+
     stencil: Stencil | Answer
     attributes: Attributes  # at the time of the call
 

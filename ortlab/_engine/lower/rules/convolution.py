@@ -16,6 +16,8 @@ from .layout import flipped
 
 @dataclass(frozen=True, slots=True)
 class Window:
+    """How a convolution's kernel slides. `before` and `after` are the padding on each axis."""
+
     strides: list[int]
     before: list[int]
     after: list[int]
