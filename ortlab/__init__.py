@@ -21,6 +21,7 @@ __all__ = [
     "graph",
     "panel",
     "plans",
+    "record",
     "report",
     "save_page",
     "set_recompute",
@@ -34,6 +35,7 @@ _HOMES = {
     "wrap": "_capture.wrapping",
     "unwrap": "_capture.wrapping",
     "transitions": "_capture.transitions",
+    "record": "_tools.record.record",
     "report": "_tools.inspection",
     "plans": "_tools.inspection",
     "set_recompute": "_tools.inspection",
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
     from ._tools.inspection import plans, report, set_recompute
     from ._tools.notebook.graph import graph
     from ._tools.notebook.panel import panel
+    from ._tools.record.record import record
     from ._tools.sharing.page import save_page
 else:
 

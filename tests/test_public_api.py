@@ -13,6 +13,7 @@ import ortlab
 SIGNATURES = {
     "wrap": "(model, *, recompute='off', fast=False, strict=False, gradients=None)",
     "unwrap": "(wrapped)",
+    "record": "(values=False)",
     "report": "(wrapped)",
     "transitions": "(wrapped)",
     "plans": "(wrapped)",

@@ -3,26 +3,27 @@
 A handler runs in place of a function, and is given that function and its arguments.
 """
 
-import dataclasses
 import functools
-import reprlib
+import weakref
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import nn
+from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
 
 from ortlab._base import interrupts
-from ortlab._base.torch_internals import dispatch, frames, functions, modules
-from ortlab._engine.recording import PythonOpCall, Recording
-from ortlab._step.step import PythonOpInfo, TensorInfo
+from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
+from ortlab._engine.events import PythonOpCall
+from ortlab._engine.recording import Recording
 
 from .calls import Call, current, run_plain
-from .loose import LooseOps, tensor_info, tensors_in
+from .loose import LooseOps
+from .python_ops import begin_python_op, end_python_op, read_context
 from .sources import user_line
 from .state import State
+from .tensors import tensors_in
 
 _RECURRENT_CODES = [kind.forward.__code__ for kind in (nn.RNN, nn.LSTM, nn.GRU)]
 _RECURRENT_REASON = "PyTorch's recurrent layers are several times faster than ONNX Runtime's"
@@ -38,7 +39,7 @@ def handler_for(code: CodeType) -> frames.Handler | None:
     if found is None:
         return None
     function, method = found
-    return _set_up_context if method == "setup_context" else _PythonOp(function.__name__)
+    return _set_up_context if method == "setup_context" else _PythonOp(function)
 
 
 def _watched_call() -> tuple[Call, LooseOps]:
@@ -50,8 +51,10 @@ def _watched_call() -> tuple[Call, LooseOps]:
 class _PythonOp:
     """Runs the `forward` of a custom autograd Function as it is, and records it."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name  # until a context tells which class it is, for subclasses share a forward
+    def __init__(self, function: type) -> None:
+        self._function = weakref.ref(
+            function
+        )  # until a context tells which class it is, for subclasses share a forward
         self._flops: functools._lru_cache_wrapper[list[int]] = functools.lru_cache(256)(lambda shapes: [])
 
     def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -61,28 +64,19 @@ class _PythonOp:
         function = functions.function_of(args[0]) if args else None
         if function is CheckpointFunction:
             return loose.unwatched(forward, args[0], _Checkpointed(call, args[1]), *args[2:])
-        arguments = (*args[1 if function else 0 :], *kwargs.values())
-        operands = tensors_in(arguments)
-        inputs, ports = tuple(map(tensor_info, operands)), tuple(map(call.recording.port_of, operands))
-        result, flops = loose.unwatched(self._run_counting, inputs, forward, args, kwargs)
+        return loose.unwatched(self._run_recorded, call, function, forward, args, kwargs)
 
-        results, frame = tensors_in(result), modules.caller_frame()
-        outputs = tuple(map(tensor_info, results))
-        bytes_in, bytes_out = (sum(each.nbytes for each in side) for side in (inputs, outputs))
-        event = PythonOpCall(
-            name=self._name,
-            module=call.state.tracer.paths.running(frame),
-            source=user_line(frame),
-            info=PythonOpInfo(self._name, tuple(map(_describe, arguments)), (), bytes_in, bytes_out),
-            outputs=outputs,
-            differentiable=False,
-            stashed_bytes=0,
-            inputs=ports,
-            flops=flops,
+    def _run_recorded(self, call: Call, function: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        arguments, frame = (*args[1 if function else 0 :], *kwargs.values()), modules.caller_frame()
+        module, recording = call.state.tracer.paths.running(frame), call.recording
+        event = begin_python_op(
+            function or self._function() or Function, arguments, module, user_line(frame), recording
         )
+        shapes = tuple(each for each in event.info.arguments if not isinstance(each, str))
+        result, event.flops = self._run_counting(shapes, forward, args, kwargs)
+        end_python_op(event, tensors_in(result), recording)
         if function:
-            _read_context(event, args[0])
-        call.recording.add(event, tuple(results))
+            read_context(event, args[0], functions.saved_so_far(args[0]), recording)
         return result
 
     def _run_counting(self, shapes: object, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
@@ -99,28 +93,9 @@ def _set_up_context(setup_context: Callable[..., Any], args: tuple[Any, ...], kw
     call, loose = _watched_call()
     result = loose.unwatched(functools.partial(setup_context, *args, **kwargs))
     event = call.recording.events[-1] if call.recording.events else None
-    if isinstance(event, PythonOpCall) and args:
-        _read_context(event, args[0])
+    if isinstance(event, PythonOpCall) and args and functions.function_of(args[0]):
+        read_context(event, args[0], functions.saved_so_far(args[0]), call.recording)
     return result
-
-
-def _read_context(event: PythonOpCall, context: Any) -> None:
-    if function := functions.function_of(context):
-        event.name, event.differentiable = function.__name__, functions.has_backward(context)
-        saved = tensors_in(functions.saved_so_far(context)) if event.differentiable else []
-        event.stashed_bytes = sum(tensor_info(each).nbytes for each in saved if not isinstance(each, nn.Parameter))
-        qualified_name = f"{function.__module__}.{function.__qualname__}"
-        event.info = dataclasses.replace(
-            event.info, qualified_name=qualified_name, saved=tuple(map(tensor_info, saved))
-        )
-
-
-def _describe(argument: Any) -> TensorInfo | str:
-    if isinstance(argument, torch.Tensor):
-        return tensor_info(argument)
-    if isinstance(argument, nn.Module) or tensors_in(argument):  # printing these is slow, and reads their values
-        return f"<{type(argument).__name__}>"
-    return reprlib.repr(argument)
 
 
 def _call_hidden_function(wrapper: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -155,11 +130,13 @@ class _Checkpointed:
 
 
 def _run_recurrent(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    (_, loose), (layer, sequence, *_) = _watched_call(), args
+    (call, loose), (layer, sequence, *_) = _watched_call(), args
     frame, name = modules.caller_frame(), layer.mode.lower()
     loose.refuse_if_strict(name, _RECURRENT_REASON, frame)
-    result = loose.unwatched(forward, *args)
     weights = [weight for group in layer.all_weights for weight in group]
-    flops = 2 * tensors_in(sequence)[0].shape[:-1].numel() * sum(each.numel() for each in weights if each.dim() == 2)
-    loose.record(name, _RECURRENT_REASON, frame, (args, weights), result, flops)
+    event, first_node = loose.describe(name, _RECURRENT_REASON, frame, (args[1:], weights)), autograd.next_node_number()
+    result = loose.unwatched(forward, *args)
+    rows = tensors_in(sequence)[0].shape[:-1].numel()
+    event.flops = 2 * rows * sum(each.numel() for each in weights if each.dim() == 2)
+    loose.add(event, call.recording, frame, result, first_node)
     return result

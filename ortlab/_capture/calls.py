@@ -1,7 +1,8 @@
 """One call of a wrapped model, from its start to its recording."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -11,16 +12,24 @@ from torch.nn.parameter import is_lazy
 
 from ortlab._base import interrupts
 from ortlab._base.errors import StrictError
-from ortlab._base.torch_internals import dispatch, frames, modules
-from ortlab._engine.recording import Recording
+from ortlab._base.torch_internals import dispatch, frames, functions, modules
+from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
+from ortlab._engine.recording import Recording, Watching, next_moment
 
-from . import progress, turns
-from .loose import LooseOps, holds_nested_tensor
+from . import progress, second_derivatives, turns
+from .loose import LooseOps
 from .modes import Modes
+from .plain import PlainCall
+from .sources import caller_of, error_in_words, running_cell
 from .state import State
+from .tensors import detached, holds_nested_tensor
 
 if TYPE_CHECKING:
     from .methods import MethodCall
+
+MAX_KEPT_INPUTS = 16  # calls of one step, for the panel to repeat
+_ANOMALY = "anomaly detection is on, and names PyTorch's own operators and lines"
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class _Current(threading.local):
@@ -41,22 +50,20 @@ def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...]
 
 @frames.untraced_with_callees
 def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    method = current.method
+    method, recording = current.method, None
     if method is not None and method.state is state:
         result = method.run(state.model, function, args, kwargs)
-    elif state.engine.options.fast and (plain := state.shortcut.choose(args, kwargs)):
+    elif state.engine.options.fast and (plain := state.shortcut.choose(args, kwargs)) and not dispatch.is_watching():
         result = run_plain(function, args, kwargs)
-        state.engine.last = plain
+        state.engine.steps.last, plain.latest_moment = plain, next_moment()
     else:
-        call = Call.begin(state)
-        try:
-            result = call.run(function, args, kwargs)
-        except BaseException:
-            call.end(succeeded=False)
-            raise
-        call.end(succeeded=True)
-    if not dispatch.foreign_state():
-        state.last_inputs = tuple(map(_detached, args)), {name: _detached(value) for name, value in kwargs.items()}
+        call = Call.begin(state, caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None)
+        result, recording = call.run_to_end(function, args, kwargs), call.recording
+    with dispatch.out_of_sight() if dispatch.is_watching() else _NO_CONTEXT:
+        if not dispatch.foreign_state():
+            state.last_inputs = tuple(map(detached, args)), {name: detached(value) for name, value in kwargs.items()}
+            if recording and recording.place < MAX_KEPT_INPUTS:
+                state.inputs[recording] = state.last_inputs
     return result
 
 
@@ -67,15 +74,6 @@ def run_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _detached(value: Any) -> Any:
-    """Cut off from the autograd graph that made it, but still asking for a gradient if it did."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().requires_grad_() if value.requires_grad else value
-    if value is None or not any(getattr(leaf, "requires_grad", False) for leaf in modules.tree_leaves(value)):
-        return value
-    return modules.tree_map_only(torch.Tensor, _detached, value)
-
-
 def on_new_frame(frame: frames.Frame, cache_entry: Any, frame_state: Any) -> frames.Verdict:
     """Dynamo calls this for each Python frame that has no valid trace. Its caches hold it, so it holds no wrapper."""
     call = current.call
@@ -83,6 +81,8 @@ def on_new_frame(frame: frames.Frame, cache_entry: Any, frame_state: Any) -> fra
 
 
 class Call:
+    """One call of a wrapper, or of the modules that one of its methods calls. It lives until that returns."""
+
     __slots__ = ("announced", "causes", "faults", "loose", "obstacles", "recording", "state", "trace_seconds", "traced")
 
     def __init__(self, state: State, recording: Recording) -> None:
@@ -97,16 +97,60 @@ class Call:
         self.announced = False
 
     @classmethod
-    def begin(cls, state: State) -> "Call":
-        return cls(state, state.engine.begin_call(state.model.training))
+    def begin(cls, state: State, caller: Hashable) -> "Call":
+        recording = state.engine.begin_call(state.model.training, caller)
+        recording.cell = running_cell()
+        recording.is_within_function = functions.is_within_apply() and not torch.is_inference_mode_enabled()
+        return cls(state, recording)
+
+    def run_to_end(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            result = self.run(function, args, kwargs)
+        except BaseException as error:
+            self.end(error)
+            raise
+        self.end()
+        return result
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A checkpoint within the function comes here again."""
+        if current.call is not None:
+            return self._run_traced(function, args, kwargs)
+        paused = dispatch.pause_watchers()
+        try:
+            for watcher in paused:
+                if watcher.owner:
+                    watcher.owner.admit(self.recording, self.state.model, self.state.engine.options)
+            result = self._run_outermost(function, args, kwargs)
+        finally:
+            dispatch.resume_watchers(paused)
+        recording = self.recording
+        if recording.caller and not (recording.is_alive or recording.stands_for or dispatch.foreign_state()):
+            _tie(recording, result)
+        return result
+
+    def _run_outermost(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        state, recording, arguments = self.state, self.recording, (*args, *kwargs.values())
+        if reason := self._reason_against_tracing(arguments):
+            return self._run_plain(reason, function, args, kwargs)
+        if torch.is_anomaly_enabled():
+            return self._run_watched(_ANOMALY, function, args, kwargs)
+        if recording.caller and not recording.is_rerun:
+            if not recording.events and expects_second_derivatives(state, recording.caller):
+                is_recorded = recording.watching is not Watching.NOTHING
+                if not is_recorded and (equal := state.second_derivatives.equal_call(recording, arguments)):
+                    recording.stands_for, recording.graph_passes = equal, equal.graph_passes
+                    recording.notes += equal.notes
+                    return run_plain(function, args, kwargs)
+                state.second_derivatives.follow(recording)
+                return self._run_watched(second_derivatives.REASON, function, args, kwargs)
+            state.second_derivatives.follow(recording)
+        return self._run_traced(function, args, kwargs)
 
     @interrupts.calls_traced_code
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Calls the function with its frames traced. A checkpoint within it comes here again."""
+    def _run_traced(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         tracer = self.state.tracer
         outer, outer_loose = current.call, self.loose
-        if outer is None and (excuse := self._excuse((*args, *kwargs.values()))):
-            return self._run_plain(excuse, function, args, kwargs)
         outer_callback, outer_cache = frames.get_callback(), frames.get_cache()
         modes = Modes.current()
         try:
@@ -152,9 +196,11 @@ class Call:
         self.announced = True
         progress.announce(message)
 
-    def end(self, *, succeeded: bool) -> None:
-        self.settle(succeeded=succeeded)
-        if succeeded:
+    def end(self, error: BaseException | None = None) -> None:
+        self.settle(succeeded=error is None)
+        if isinstance(error, Exception) and not self.recording.is_rerun:  # a checkpoint ends its second run by one
+            self.recording.error = error_in_words(error)
+        if error is None or self.recording.error:
             self.state.engine.finish_call(self.recording)
 
     def settle(self, *, succeeded: bool) -> None:
@@ -165,7 +211,7 @@ class Call:
         if self.announced:
             progress.announce(None)
 
-    def _excuse(self, arguments: tuple[Any, ...]) -> str | None:
+    def _reason_against_tracing(self, arguments: tuple[Any, ...]) -> str | None:
         """Why this call must be plain PyTorch, if it must."""
         state = self.state
         if state.tracer.own_fault:
@@ -177,11 +223,38 @@ class Call:
         foreign = dispatch.foreign_state()
         return foreign and f"{foreign} was active, which must see PyTorch's own operators"
 
-    def _run_plain(self, excuse: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _run_plain(self, reason: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.state.engine.options.strict:
-            raise StrictError(f"the whole call would run in PyTorch: {excuse}")
-        self.recording.note_plain_call(excuse)
+            raise StrictError(f"the whole call would run in PyTorch: {reason}")
+        if self.recording.watching is not Watching.NOTHING and not dispatch.foreign_state():
+            return self._run_watched(reason, function, args, kwargs)
+        self.recording.note_plain_call(reason)
         return run_plain(function, args, kwargs)
+
+    def _run_watched(self, reason: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """As plain PyTorch, with each operator listed."""
+        recording, log = self.recording, PlainCall(self.recording, self.state.tracer.paths, reason)
+        recording.note_plain_call(reason)
+        recording.is_plain_by_choice = True
+        if recording.watching is Watching.NOTHING:
+            recording.watching = Watching.GRADIENTS
+        log.open()
+        try:
+            return run_plain(function, args, kwargs)
+        finally:
+            log.close()
+
+
+def expects_second_derivatives(state: State, caller: Hashable) -> bool:
+    """Not under a checkpoint, whose two runs must go the same way."""
+    is_expected = state.second_derivatives.are_expected(caller)
+    return is_expected and not state.engine.options.strict and not has_saved_tensor_hooks()
+
+
+def _tie(recording: Recording, result: Any) -> None:
+    """A call without a region learns of its backward pass from the nodes of its results."""
+    for node in {each.grad_fn for each in modules.tree_leaves(result) if isinstance(each, torch.Tensor)} - {None}:
+        node.register_prehook(recording.tether.pull)  # type: ignore[union-attr]
 
 
 def _has_lazy_weights(model: nn.Module) -> bool:

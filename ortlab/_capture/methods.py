@@ -3,7 +3,7 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ortlab._base import interrupts
 from ortlab._base.torch_internals import frames, modules
 
 from . import calls
+from .sources import caller_of
 from .state import State, state_of
 
 # Their own methods run no layers, and Lightning looks at which of them a class overrides.
@@ -44,26 +45,29 @@ def _capturing(plain_method: Callable[..., Any]) -> Callable[..., Any]:
 
 @frames.untraced
 def _run_method(state: State, plain_method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    running = MethodCall(state)
+    caller = caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None
+    if caller and calls.expects_second_derivatives(state, caller):
+        return calls.Call.begin(state, caller).run_to_end(plain_method, (state.model, *args[1:]), kwargs)
+    running = MethodCall(state, caller)
     try:
         running.intercept()
         result = calls.run_plain(plain_method, args, kwargs)
-    except BaseException:
+    except BaseException as error:
         running.release()
-        running.end_step(succeeded=False)
+        running.end_call(error)
         raise
     running.release()
-    running.end_step(succeeded=True)
+    running.end_call()
     return result
 
 
 class MethodCall:
-    """The modules that a method calls make one step. Without gradients, a module called again begins the next."""
+    """The modules that a method calls count as one call. Without gradients, a repeated one begins the next."""
 
-    def __init__(self, state: State) -> None:
-        self.state = state
+    def __init__(self, state: State, caller: Hashable) -> None:
+        self.state, self._caller = state, caller
         self._thread = threading.get_ident()
-        self._step: calls.Call | None = None
+        self._call: calls.Call | None = None
         self._called: set[int] = set()
         self._overrides = [
             (vars(child), functools.partial(self._call_child, child))
@@ -85,20 +89,21 @@ class MethodCall:
         self.release()  # a trace must see the modules as they are outside the method
         try:
             if id(module) in self._called and not torch.is_grad_enabled():
-                self.end_step(succeeded=True)
+                self.end_call()
             self._called.add(id(module))
-            self._step = self._step or calls.Call.begin(self.state)
-            self._step.recording.grad_enabled |= torch.is_grad_enabled()
-            return self._step.run(function, args, kwargs)
+            self._call = self._call or calls.Call.begin(self.state, self._caller)
+            if torch.is_grad_enabled() and not self._call.recording.grad_enabled:
+                self.state.engine.enter_step(self._call.recording)
+            return self._call.run(function, args, kwargs)
         finally:
             self.intercept()
             interrupts.raise_if_pending()
 
-    def end_step(self, *, succeeded: bool) -> None:
-        step, self._step = self._step, None
+    def end_call(self, error: BaseException | None = None) -> None:
+        call, self._call = self._call, None
         self._called.clear()
-        if step:
-            step.end(succeeded=succeeded)
+        if call:
+            call.end(error)
 
     @frames.untraced
     def _call_child(self, child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -78,6 +78,6 @@ class Shortcut:
         return self._plain
 
     def _recording(self, reason: str) -> Recording:
-        recording = self._engine.begin_call(self._model.training)
+        recording = self._engine.new_recording(self._model.training)
         recording.note_plain_call(reason)
         return recording

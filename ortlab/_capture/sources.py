@@ -3,8 +3,13 @@
 import functools
 import re
 import sys
+import traceback
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from types import FrameType
+from typing import Any
+
+import torch
 
 from ortlab._base.torch_internals.modules import TORCH_FOLDER
 
@@ -18,13 +23,44 @@ def source_line(filename: str, line: int) -> str:
 
 def user_line(frame: FrameType | None) -> str:
     """The innermost line outside torch and ortlab."""
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
+    frame = _user_frame(frame)
     return source_line(frame.f_code.co_filename, frame.f_lineno) if frame else ""
 
 
+def caller_of(arguments: Iterable[Any]) -> Hashable:
+    """Equal for the calls that one line makes, if the same arguments need gradients."""
+    frame = _user_frame(sys._getframe(1))
+    line = frame and (frame.f_code.co_filename, frame.f_lineno)
+    return line, *[isinstance(each, torch.Tensor) and each.requires_grad for each in arguments]
+
+
+def error_in_words(error: BaseException) -> str:
+    """The first line of the message, and the user's line that raised it."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    own = [each for each in lines if not each[0].startswith(_LIBRARIES)]
+    line = source_line(*own[-1]) if own else user_line(sys._getframe(1))
+    where = f" at {line}" if line else ""
+    return f"{type(error).__name__}{where}: {str(error).strip().partition(chr(10))[0][:300]}".removesuffix(": ")
+
+
+def running_cell() -> int:
+    shell = _shell()
+    return shell.execution_count if shell else 0
+
+
+def _user_frame(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame
+
+
+def _shell() -> Any:
+    module = sys.modules.get("IPython")
+    return module.get_ipython() if module and hasattr(module, "get_ipython") else None
+
+
 def _cell_name(filename: str) -> str | None:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    shell = _shell()
     label = shell.compile.format_code_name(filename) if shell else None
     return label[1] if label else None
 

@@ -1,9 +1,13 @@
 """What a wrapper holds beside the model's own state."""
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from ortlab._engine.recording import Recording
+
+from .second_derivatives import SecondDerivatives
 from .shortcut import Shortcut
 
 if TYPE_CHECKING:
@@ -16,7 +20,12 @@ STATE_SLOT = "_ortlab_state"
 WRAPPER_MARK = "_is_ortlab_wrapper"  # a member of each wrapper's class
 
 
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
 class State:
+    """`wrap` makes one for each wrapper, which holds it in a slot."""
+
     def __init__(self, model: nn.Module, engine: "Engine", tracer: "Tracer", log: "TransitionLog") -> None:
         self.model = model
         self.engine = engine
@@ -24,7 +33,9 @@ class State:
         self.log = log
         self.shortcut = Shortcut(model, engine)
         self.transitions = log.entries
-        self.last_inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # detached
+        self.second_derivatives = SecondDerivatives()
+        self.last_inputs: Inputs | None = None  # detached
+        self.inputs: weakref.WeakKeyDictionary[Recording, Inputs] = weakref.WeakKeyDictionary()  # of a step's calls
 
 
 def is_wrapped(value: object) -> bool:

@@ -11,34 +11,40 @@ import torch
 
 from ortlab._base import interrupts
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
 from ortlab._ir.fragment import Fragment
 from ortlab._step.plans import Spec
 
+from .chooser import Chooser
 from .options import Options, check_options
 from .partition.reading import read
-from .recompute.choosing import check_patterns, choose, complaint
+from .recompute.choosing import check_patterns
 from .recompute.spec import normalize
 from .recording import Recording
 from .run import memory
-from .run.choices import Choices, uses_of
 from .run.program import Program
 from .run.region import Region
 from .run.share import flops_by_place
+from .steps import Steps
 
 
 class Engine:
+    """`wrap` makes one for each wrapper, and it lives as long."""
+
     def __init__(self, model: torch.nn.Module, **options: Any) -> None:
         self.options = check_options(**options)
         self.listeners: list[Callable[[], None]] = []  # called after the recompute spec changes
-        self.last: Recording | None = None
+        self.steps = Steps()
         self._model = model
-        self._last_with_gradients: Recording | None = None
-        self._choices = Choices(self.options.recompute)
+        self._chooser = Chooser(self.options.recompute)
         self._regions: weakref.WeakValueDictionary[Hashable, Region] = weakref.WeakValueDictionary()
-        self._complaints: set[str] = set()
         self._has_new_graph, self._has_warned = True, False
         self._check_patterns(self.options.recompute)
         weakref.finalize(self, _release_memory, os.getpid()).atexit = False
+
+    @property
+    def last(self) -> Recording | None:
+        return self.steps.last
 
     def configure(self, **options: Any) -> None:
         """Raises, changing nothing, if an option is bad."""
@@ -49,14 +55,11 @@ class Engine:
     def set_recompute(self, given: Any) -> None:
         spec = normalize(given)
         self._check_patterns(spec)
-        choices = Choices(spec)
-        if self._last_with_gradients and (uses := list(uses_of(self._last_with_gradients).values())):
-            selection = choose(spec, uses)
-            if problem := complaint(spec, uses, selection):
-                raise ValueError(problem)
-            choices = choices.settled(uses, selection)
+        chooser = Chooser(spec)
+        if problem := chooser.settle(self.steps.with_gradients()):
+            raise ValueError(problem)
         has_changed = spec != self.options.recompute
-        self._choices, self.options = choices, replace(self.options, recompute=spec)
+        self._chooser, self.options = chooser, replace(self.options, recompute=spec)
         if has_changed:
             for listener in list(self.listeners):
                 listener()
@@ -79,31 +82,39 @@ class Engine:
         """Equal fragments, such as the blocks of a transformer, are built once."""
         return self._regions.setdefault((fragment.key, resident), Region(fragment, resident))
 
-    def begin_call(self, training: bool) -> Recording:
-        return Recording(training, torch.is_grad_enabled(), self._choices)
+    def new_recording(self, training: bool) -> Recording:
+        return Recording(training, torch.is_grad_enabled(), self._chooser.choices, is_strict=self.options.strict)
+
+    def begin_call(self, training: bool, caller: Hashable) -> Recording:
+        recording = self.new_recording(training)
+        recording.caller = caller
+        if running_pass() != NO_PASS and (host := self.steps.host_for_rerun()):
+            host.keep_rerun(recording)
+        elif recording.grad_enabled:
+            self.enter_step(recording)
+        return recording
+
+    def enter_step(self, recording: Recording) -> None:
+        """For a call with gradients, before it runs."""
+        recording.grad_enabled = True
+        if finished := self.steps.close_finished():
+            self._chooser.learn_from_step(finished, recording)
+            recording.choices = self._chooser.choices
+        self.steps.take_place(recording)
 
     def finish_call(self, recording: Recording) -> None:
-        is_first, self.last = self.last is None, recording
-        if recording.grad_enabled and recording.events:
-            self._last_with_gradients = recording
-        if self._choices.has_guessed and recording.choices is self._choices:
-            self._settle(recording)
-        if not self._has_warned and (is_first or self._has_new_graph):
+        is_first = self.last is None
+        if not recording.is_rerun:
+            self.steps.add(recording)
+        if recording.error:
+            return
+        if recording.has_guessed:
+            self._chooser.learn_from_call(recording)
+        if not (self._has_warned or recording.is_plain_by_choice or recording.stands_for) and (
+            is_first or self._has_new_graph
+        ):
             self._has_new_graph = False
             self._warn_if_mostly_pytorch(recording)
-
-    def _settle(self, recording: Recording) -> None:
-        """A spec that is given before the first step can only be solved, and judged, after it."""
-        spec, uses = self.options.recompute, list(uses_of(recording).values())
-        selection = choose(spec, uses)
-        self._choices = self._choices.settled(uses, selection)
-        if uses and (problem := complaint(spec, uses, selection)):
-            recording.notes.append(f"Recompute: {problem}.")
-            if str(spec) not in self._complaints:
-                self._complaints.add(str(spec))
-                warnings.warn(
-                    f"ortlab recomputes what it can, but {problem}", OrtlabWarning, stacklevel=user_stacklevel()
-                )
 
     def _warn_if_mostly_pytorch(self, recording: Recording) -> None:
         in_ort, in_pytorch = flops_by_place(recording)

@@ -1,14 +1,23 @@
 """The meeting point of capture and engine: what one call of a wrapped model did."""
 
+import functools
+import itertools
 import weakref
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Literal, Protocol
 
 import torch
 
-from ortlab._step.step import PythonOpInfo, TensorInfo
+from ortlab._base.torch_internals import autograd
 
-Port = tuple[int, int]  # an event's index in the recording, and the index of one of its outputs
+Port = tuple[int, int]  # the moment of an event, and the index of one of its outputs
+next_moment = itertools.count(1).__next__  # orders all events of the process, and tells them apart
+
+_MOST_PASSES = 64  # that are remembered for one call
+_MOST_RERUNS = 1024  # of one call, in one backward pass
+_producers: dict[int, tuple[weakref.ref[torch.Tensor], Port]] = {}  # by id of a tensor, while it lives
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,33 +39,6 @@ class Scope(Protocol):
     def __hash__(self) -> int: ...
 
 
-@dataclass(slots=True)
-class PythonOpCall:
-    name: str
-    module: str
-    source: str
-    info: PythonOpInfo
-    outputs: tuple[TensorInfo, ...]
-    differentiable: bool
-    stashed_bytes: int  # of saved tensors, weights aside
-    inputs: tuple[Port | None, ...]
-    flops: int = 0
-
-
-@dataclass(slots=True)
-class LooseOp:
-    """A PyTorch operator that ran outside every traced graph."""
-
-    name: str
-    module: str
-    source: str
-    reason: str
-    outputs: tuple[TensorInfo, ...]
-    differentiable: bool
-    inputs: tuple[Port | None, ...]
-    flops: int = 0
-
-
 @dataclass(frozen=True, slots=True)
 class Build:
     kind: Literal["gradient graph", "forward graph", "session"]
@@ -64,27 +46,101 @@ class Build:
     seconds: float
 
 
-@dataclass(slots=True, weakref_slot=True)
+class Watching(Enum):
+    """How closely the pieces of a call are followed. Each level costs time for each operator in PyTorch."""
+
+    NOTHING = auto()
+    GRADIENTS = auto()  # which backward passes come through each
+    VALUES = auto()  # and the values of both passes
+
+
+class Signal:
+    """A flag that backward can set without keeping its reader alive."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+
+    def take(self) -> bool:
+        was_set, self.is_set = self.is_set, False
+        return was_set
+
+
+class Tether:
+    """What autograd's graph holds of a call. While it lives, a backward pass may still come."""
+
+    __slots__ = ("__weakref__", "recording")
+
+    def __init__(self, recording: "Recording") -> None:
+        self.recording = recording
+
+    def pull(self, *_: Any) -> None:
+        """Called from within a backward pass that has reached the call."""
+        recording, running, builds_graph = self.recording, autograd.running_pass(), torch.is_grad_enabled()
+        passes = recording.graph_passes if builds_graph else recording.passes
+        if running not in passes[-1:]:
+            passes[_MOST_PASSES - 1 :] = [running]
+            recording.latest_moment = next_moment()
+            if recording.backward_ran and not builds_graph:
+                recording.backward_ran.is_set = True
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Recording:
-    """Holds no tensor alive."""
+    """Capture makes one for each call, and the engine keeps those of the latest step. It holds no tensor alive."""
 
     training: bool
     grad_enabled: bool
     choices: Any  # the engine's recompute choices, fixed for the length of the call
-    events: list[Any] = field(default_factory=list)  # PythonOpCall, LooseOp and the engine's GraphCall, in order
+    events: list[Any] = field(default_factory=list)  # those of `events.py` and the runs of programs, in order
     builds: list[Build] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # for the report: a cache bound reached, a failed check
-    _producers: dict[int, tuple[weakref.ref[torch.Tensor], Port]] = field(default_factory=dict)
+    error: str = ""  # what the call raised
+    watching: Watching = Watching.NOTHING
+    samples: list[Any] | None = None  # a record's calls of PythonOps whose arguments are kept
+    is_strict: bool = False
+    is_plain_by_choice: bool = False  # ortlab had PyTorch run it all, so no warning is due
+    is_within_function: bool = False  # it was called by a custom Function, as by a reentrant checkpoint
 
-    def port_of(self, value: object) -> Port | None:
-        found = self._producers.get(id(value))
-        return found[1] if found and found[0]() is value else None
+    caller: Hashable = None  # the line that made the call, and which of its arguments need gradients
+    cell: int = 0  # of the notebook
+    place: int = 0  # among the calls of its step
+    has_guessed: bool = False  # what to recompute, since no step had shown this call yet
+    moment: int = field(default_factory=next_moment)
 
-    def add(self, event: object, outputs: tuple[object, ...] | list[object]) -> None:
-        for index, output in enumerate(outputs):
-            if isinstance(output, torch.Tensor):
-                self._producers[id(output)] = weakref.ref(output), (len(self.events), index)
+    passes: list[int] = field(default_factory=list)  # the backward passes that reached it
+    graph_passes: list[int] = field(default_factory=list)  # and those with create_graph=True
+    latest_moment: int = field(default_factory=next_moment)  # of the call, or of such a pass
+    backward_ran: Signal | None = None
+    reruns: list["Recording"] = field(default_factory=list)  # what checkpoints ran again in its last backward pass
+    rerun_in: int = autograd.NO_PASS  # the backward pass in which it ran, if it is such a run
+    stands_for: "Recording | None" = None  # an equal call whose events serve for this one, which was not watched
+
+    _tether: weakref.ref[Tether] | None = None
+
+    @property
+    def tether(self) -> Tether:
+        tether = self._tether() if self._tether else None
+        if tether is None:
+            tether = Tether(self)
+            self._tether = weakref.ref(tether)
+        return tether
+
+    @property
+    def is_alive(self) -> bool:
+        return self._tether is not None and self._tether() is not None
+
+    @property
+    def is_rerun(self) -> bool:
+        return self.rerun_in != autograd.NO_PASS
+
+    @property
+    def runs_with_stash(self) -> list["Recording"]:
+        """A reentrant checkpoint around the wrapper stashes only in its second run."""
+        return self.reruns[-1:] if self.is_within_function else [self]
+
+    def add(self, event: Any, outputs: Iterable[object]) -> None:
         self.events.append(event)
+        note_outputs(event.moment, outputs)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -95,4 +151,27 @@ class Recording:
 
     def rerun(self) -> "Recording":
         """For code that a checkpoint runs again in backward, which must stash what the first run stashed."""
-        return Recording(self.training, self.grad_enabled, self.choices)
+        again = Recording(self.training, True, self.choices, watching=self.watching, is_strict=self.is_strict)
+        again.place = self.place
+        self.keep_rerun(again)
+        return again
+
+    def keep_rerun(self, again: "Recording") -> None:
+        again.rerun_in = autograd.running_pass()
+        if self.reruns and self.reruns[-1].rerun_in != again.rerun_in:
+            self.reruns.clear()
+        if len(self.reruns) < _MOST_RERUNS:
+            self.reruns.append(again)
+
+
+def port_of(value: object) -> Port | None:
+    """Which event made this tensor, if one did."""
+    found = _producers.get(id(value))
+    return found[1] if found and found[0]() is value else None
+
+
+def note_outputs(moment: int, outputs: Iterable[object]) -> None:
+    for index, output in enumerate(outputs):
+        if isinstance(output, torch.Tensor) and not isinstance(output, torch.nn.Parameter):
+            forget = functools.partial(_producers.pop, id(output))
+            _producers[id(output)] = weakref.ref(output, forget), (moment, index)

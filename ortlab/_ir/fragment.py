@@ -1,5 +1,6 @@
 """A piece of a traced graph with one result: what a region computes, free of where it was found."""
 
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +26,11 @@ class Meta:
     def info(self, bindings: Bindings) -> TensorInfo:
         shape = tuple(evaluate(dim, bindings) for dim in self.shape)
         return TensorInfo(shape, dtype_name(self.dtype), self.dtype.itemsize)
+
+
+def tensor_info(tensor: torch.Tensor) -> TensorInfo:
+    shape = (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
+    return TensorInfo(shape, dtype_name(tensor.dtype), tensor.element_size())
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,3 +130,9 @@ class Fragment:
             for result in self.steps(inputs, lambda size: evaluate(size, bindings)):  # noqa: B007
                 pass
         return result.contiguous()
+
+
+def failed_call(error: BaseException) -> int:
+    """Which call of a fragment raised the error as PyTorch ran it; the first, if none did."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is Fragment.steps.__code__]
+    return frames[0].f_locals.get("at", 0) if frames else 0

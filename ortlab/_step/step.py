@@ -69,7 +69,9 @@ class Node:
     backward_pass: int = 0  # which of the step's backward passes, from 1; 0 in forward
     derivative: int = 0  # in backward: 1 for a gradient, 2 for the gradient of a gradient; 0 if it is recomputed
     gradient: GradientFlow = "flows"  # in forward: whether a gradient comes back through it; "stops" is a detach
-    is_frozen: bool = False  # its module has weights, and none of them is trained
+    is_frozen: bool = False  # its module has weights, its own or inside it, and none of them is trained
+    is_left_by_backward: bool = False  # extra work for PyTorch: create_graph=True, or a checkpoint's second run
+    given_nonfinite: str = ""  # "a weight" or "an input", if one held NaN or infinity before the step touched it
     is_update: bool = False  # an optimizer's step, which is listed after the backward nodes
     values: Values | None = None  # of its output, on request; in backward, of all the gradients that it gives
 
@@ -119,6 +121,7 @@ class Step:
     is_recorded: bool = False  # by `ortlab.record`: each path then starts with its model's name
     first_nonfinite: str | None = None  # the id of the node that first made a NaN or an infinity
     finding: str = ""  # that node in a sentence or, where values were measured, that there is none
+    frozen: tuple[str, ...] = ()  # the modules that have weights, of which none is trained
     error: str = ""  # what was raised, and where, if the step did not finish
 
     @property

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ortlab
 from ortlab._capture.state import state_of
-from ortlab._engine.recording import LooseOp
+from ortlab._engine.events import LooseOp
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Block, Tower, events, notes

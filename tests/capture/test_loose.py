@@ -6,7 +6,7 @@ from torch import nn
 
 import ortlab
 from ortlab._capture.state import state_of
-from ortlab._engine.recording import LooseOp
+from ortlab._engine.events import LooseOp
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Block, Double, Tower, events, modules_in_ort
@@ -27,7 +27,7 @@ def test_an_operator_has_its_line_and_reason(name):
         wrapped(rows())
         [event] = events(wrapped, LooseOp)
         assert (event.name, event.source) == (name, f"tests/capture/test_loose.py:{filling.__code__.co_firstlineno}")
-        assert reason in event.reason and event.inputs[0] is not None
+        assert reason in event.reason and event.ports[0] is not None
     with pytest.raises(ortlab.StrictError, match=f"{name} in .*{reason}"):
         ortlab.wrap(wrapped, strict=True)(rows())
 
@@ -47,7 +47,7 @@ def test_a_frame_that_cannot_be_traced(context):
         wrapped(rows())
     [event] = events(wrapped, LooseOp)
     assert (event.name, event.module, event.flops) == ("mm", "inner", 2 * 4 * WIDTH * WIDTH)
-    assert event.differentiable == (context is torch.enable_grad)
+    assert event.log.differentiable == (context is torch.enable_grad)
     assert "Guarded.forward" in event.reason and "custom autograd Function" in event.reason
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
-from ortlab._engine.recording import PythonOpCall
+from ortlab._engine.events import PythonOpCall
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 from tests.support import count_ort_runs
 
@@ -33,10 +33,10 @@ def test_the_record_of_a_call():
     for _ in range(2):
         wrapped(rows())
         [call] = events(wrapped, PythonOpCall)
-        assert (call.name, call.module, call.differentiable) == ("Project", "", True)
+        assert (call.name, call.module, call.log.differentiable) == ("Project", "", True)
         assert list(map(str, call.info.arguments)) == ["'a'", "float32[4, 6]", "float32[6, 6]"]
-        assert (len(call.info.saved), call.stashed_bytes, call.flops) == (2, 4 * WIDTH * 4, 2 * 4 * WIDTH * WIDTH)
-        assert call.source.startswith("tests/capture/test_python_ops.py:") and call.inputs[0] is not None
+        assert (len(call.info.saved), call.log.saved[0][1], call.flops) == (2, 4 * WIDTH * 4, 2 * 4 * WIDTH * WIDTH)
+        assert call.source.startswith("tests/capture/test_python_ops.py:") and call.ports[0] is not None
 
 
 def passthrough(function):
@@ -76,7 +76,7 @@ def test_names_of_subclasses_aliases_and_decorated_functions():
     assert recorded == [("OtherSquare", 1), ("Decorated", 0), ("Square", 1)]
     with torch.no_grad():
         twins.wrapped(rows())
-    assert not any(call.differentiable or call.stashed_bytes for call in events(twins.wrapped, PythonOpCall))
+    assert not any(call.log.differentiable or call.log.saved for call in events(twins.wrapped, PythonOpCall))
 
 
 @pytest.mark.parametrize("gradients", [True, False])

@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from torch import nn
 
 import ortlab
-from ortlab._engine.recording import LooseOp, PythonOpCall
+from ortlab._engine.events import LooseOp, PythonOpCall
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Double, events

@@ -12,7 +12,7 @@ from ortlab._base.torch_internals import conversion
 from ortlab._base.torch_internals.stamping.stencil import Stencil
 from ortlab._capture import shelf
 from ortlab._capture.state import state_of
-from ortlab._engine.recording import LooseOp
+from ortlab._engine.events import LooseOp
 from tests.parity.harness import WIDTH, Twins, rows
 
 from .helpers import events, modules_in_ort, reasons

@@ -71,6 +71,7 @@ class Model(Base):
         self.first, self.inner, self.last = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2)
         self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3))
         self.norm, self.drop, self.total = nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Buffer(torch.zeros(4))
+        self.norm.eps = 0.1  # a few tanh layers make the rows equal, and the norm would then magnify rounding
         self.count, self.rate, self.flag, self.word, self.maybe = 0, 0.5, True, "a", None
         self.items, self.pair, self.table, self.seen = [1, 2], (1, 2), {"a": 1, "b": 2}, {1}
         self.alias = self.items

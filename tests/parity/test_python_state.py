@@ -33,6 +33,42 @@ def test_an_attribute_that_shadows_a_layer():
     assert reasons(twins.wrapped)[1] == "top was set"
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda self: vars(self).get("extra", 0),
+        lambda self: "extra" in self.__dict__,
+        lambda self: len(vars(self)) / 8,
+        lambda self: sum(name == "extra" for name in vars(self)),
+        lambda self: vars(self).pop("extra", 0),
+    ],
+)
+def test_an_attribute_that_comes_and_goes_in_vars(read):
+    twins = Twins(Sandwich(lambda self, h: h + read(self)))
+    for change in None, lambda model: setattr(model, "extra", 2), lambda model: vars(model).pop("extra", None):
+        twins.edit(change or id)
+        steps(twins)
+        assert ("extra" in vars(twins.model)) == ("extra" in vars(twins.plain))
+
+
+@pytest.mark.parametrize("kind", [lambda function: function, staticmethod, classmethod])
+def test_a_method_of_an_object_that_the_call_makes(kind):
+    class Settings:
+        pass
+
+    twins = Twins(Sandwich(lambda self, h: h * len(Settings())))
+    for length in 2, 3:
+
+        def __len__(*_, length=length):
+            return length
+
+        Settings.__len__ = kind(__len__)
+        steps(twins)
+    for length in lambda _: 4, lambda _: 5:  # known by another name than its own
+        Settings.__len__ = length
+        steps(twins)
+
+
 EDITED = """
 import torch
 class Model(torch.nn.Linear):

@@ -1,6 +1,9 @@
 """PyTorch's dispatcher: watching operators, counting their FLOPs, and states in which ORT must not run."""
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ _depth = torch._C._len_torch_dispatch_stack
 _push = torch._C._push_on_torch_dispatch_stack
 _pop = torch._C._pop_torch_dispatch_stack
 _mode_at = torch._C._get_dispatch_stack_at
+is_transforming = torch._C._are_functorch_transforms_active
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
@@ -27,9 +31,9 @@ class Watcher(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, observe: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+    def __init__(self, observe: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any], owner: Any = None) -> None:
         super().__init__()
-        self._observe = observe
+        self._observe, self.owner = observe, owner
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -64,9 +68,52 @@ class Watcher(TorchDispatchMode):
         return False
 
 
+_DISPATCH = Watcher.__torch_dispatch__.__code__
+
+
+def pause_watchers() -> list[Watcher]:
+    """Stops the innermost modes that are ours, and returns them for `resume_watchers`."""
+    paused = []
+    while (depth := _depth()) and isinstance(watcher := _mode_at(depth - 1), Watcher):
+        _pop(None)
+        paused.append(watcher)
+    return paused
+
+
+def resume_watchers(paused: list[Watcher]) -> None:
+    """Safe to repeat."""
+    while paused:
+        _push(paused.pop())
+
+
+def is_watching() -> bool:
+    depth = _depth()
+    return bool(depth) and isinstance(_mode_at(depth - 1), Watcher)
+
+
+@contextlib.contextmanager
+def out_of_sight() -> Iterator[None]:
+    """For ortlab's own arithmetic, which is no part of the user's step."""
+    paused = pause_watchers()
+    try:
+        yield
+    finally:
+        resume_watchers(paused)
+
+
 def _is_composite(operator: Operator) -> bool:
     name, has_kernel = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
     return torch._C._dispatch_has_kernel(name) and has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")
+
+
+def operator_frame() -> FrameType:
+    """The frame that called the operator which a watcher is looking at."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code is not _DISPATCH:
+        frame = frame.f_back
+    while frame.f_back and (frame.f_code is _DISPATCH or frame.f_code.co_filename == torch._ops.__file__):
+        frame = frame.f_back
+    return frame
 
 
 def operator_name(operator: Operator) -> str:
@@ -100,7 +147,7 @@ def run_counting_flops(function: Callable[..., Any], args: Any, kwargs: Any) -> 
 
 def foreign_state(watcher: Watcher | None = None) -> str | None:
     """Names what is active that must see PyTorch's own operators, if anything is."""
-    if torch._C._are_functorch_transforms_active():
+    if is_transforming():
         return "a torch.func transform"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation"

@@ -1,7 +1,9 @@
 """Custom autograd Functions. `apply` is C code in newer versions of torch, so they are met at their `forward`."""
 
+import functools
+import inspect
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -20,6 +22,27 @@ def find_function(code: CodeType) -> tuple[type[Function], str] | None:
             if getattr(getattr(function, name), "__code__", None) is code:
                 return function, name
     return None
+
+
+def running_forward(frame: FrameType | None) -> tuple[FrameType, type[Function], tuple[Any, ...]] | None:
+    """The frame of the outermost `forward` of a Function around this one, with that Function and its arguments."""
+    found = None
+    while frame is not None and is_within_apply():
+        if function := _function_with_forward(frame.f_code):
+            found = frame, function
+        frame = frame.f_back
+    if found is None:
+        return None
+    names, more, _, variables = inspect.getargvalues(found[0])
+    arguments = (*(variables.get(name) for name in names), *(variables.get(more, ()) if more else ()))
+    function = function_of(arguments[0]) if arguments else None
+    return found[0], function or found[1], arguments[1:] if function else arguments
+
+
+@functools.lru_cache(1024)
+def _function_with_forward(code: CodeType) -> type[Function] | None:
+    found = find_function(code)
+    return found[0] if found and found[1] == "forward" else None
 
 
 def _subclasses(base: type[Function]) -> Iterator[type[Function]]:

@@ -83,6 +83,16 @@ def running_module(frame: FrameType | None) -> nn.Module | None:
     return None
 
 
+def running_modules(frame: FrameType | None) -> list[nn.Module]:
+    """All that are being called, innermost first."""
+    found = []
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            found.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return found
+
+
 def is_guard(frame: FrameType | None) -> bool:
     """Whether the frame is one of Dynamo's checks that a trace still fits."""
     return frame is not None and frame.f_code.co_filename == "<string>" and frame.f_code.co_varnames[:1] == ("L",)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ortlab._engine.gradient.products import PART_OF
 from ortlab._engine.partition.masks import draw_cheap_mask, draw_mask
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.run.runner import Runner
@@ -52,6 +53,8 @@ def time_nodes(
                 if event["name"].endswith(_SUFFIX):
                     key, seconds = (phase, event["name"].removesuffix(_SUFFIX)), event["dur"] * 1e-6
                     times[key] = min(times.get(key, seconds), seconds)
+    for phase, part in [key for key in times if PART_OF in key[1]]:
+        times[phase, part.partition(PART_OF)[0]] += times.pop((phase, part))
     for node in runner.halves.forward.nodes:
         if (
             node.op == "DequantizeLinear" and node.inputs[0] in variant.flow.inputs

@@ -1,6 +1,6 @@
 """One run of a region in the plain data model: a node for each ONNX node of its sessions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import sympy
@@ -8,18 +8,22 @@ import sympy
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.joint import Joint
 from ortlab._engine.partition.regions import Site
+from ortlab._engine.pieces import Visit
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.stash import Halves
 from ortlab._engine.recompute.uses import NOTHING, common_module
 from ortlab._engine.run.choices import modules_of
+from ortlab._engine.run.measuring import NodeValues
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import RegionRun
-from ortlab._engine.run.variant import Variant
 from ortlab._ir import graph as onnx
+from ortlab._ir.dims import evaluate
 from ortlab._ir.serialize import to_model
 from ortlab._step.step import Node, Phase, Region, Stage
+from ortlab._step.values import Values
 
-Ids = tuple[str, ...]
+from .facts import ModelFacts
+from .piece import Ids, gradient_in_pytorch
 
 
 def _stages(joint: Joint, halves: Halves) -> dict[Stage, onnx.Graph]:
@@ -34,8 +38,12 @@ class RegionNodes:
     """Made for one description of a step, from what one run of a region did."""
 
     def __init__(
-        self, name: str, variant: Variant, halves: Halves, site: Site, call: GraphCall, run: RegionRun
+        self, name: str, halves: Halves, site: Site, call: GraphCall, run: RegionRun, placed: Callable[[Node], Node]
     ) -> None:
+        """`placed` gives a node its place in the whole step."""
+        variant = run.variant
+        assert variant is not None
+        self._call, self._log, self._placed = call, run.logs[0], placed
         bindings = profiled = call.bindings
         totals = call.bindings_without_skipping
         self.skips_in_backward = bool(run.skipping and run.counts) and halves.rebuilt == run.rebuilt
@@ -51,10 +59,12 @@ class RegionNodes:
         self.times: Mapping[tuple[str, str], float] = {}
         self._is_fast = call.fast
         self.held: dict[str, int] = {}
+        self.flowing: Ids = ()
+        self._forward: list[Node] = []
         self._made: dict[str, Ids] = {}
         self._last_of_call: dict[int, str] = {}
 
-    def region(self) -> Region:
+    def region(self, facts: ModelFacts) -> Region:
         joint, bindings = self.variant.joint, self._bindings
         graphs = _stages(joint, self.halves)
 
@@ -66,15 +76,23 @@ class RegionNodes:
                 graph = _stages(strict.joint, strict.flow.cut(NOTHING))[stage]
             return to_model(graph, bindings).SerializeToString()
 
+        ids = dict(zip(self._call.program.inputs, self._call.argument_ids, strict=True))
+        operands = zip(self.variant.flow.inputs, self.site.operands, strict=True)
+        names = {name: facts.weight_names.get(ids.get(value, 0), "") for name, value in operands if value.resident}
         return Region(
             self.id,
-            common_module(self.modules),
+            facts.path(common_module(self.modules)),
             tuple(graphs),
             model,
             str(self.variant.timing) if self.variant.timing and self._is_fast else "",
+            {name: key for name, key in names.items() if key},
         )
 
-    def _nodes(self, graph: onnx.Graph, phase: Phase, made: dict[str, Ids]) -> list[Node]:
+    def _nodes(
+        self, graph: onnx.Graph, phase: Phase, made: dict[str, Ids], values: NodeValues | None, tag: str = ""
+    ) -> list[Node]:
+        by_value: dict[str, Values | None] = {}
+        given = dict(zip(self.variant.flow.inputs, self.site.operands, strict=True)) if phase == "forward" else {}
         nodes, held = [], dict(self.held) if phase == "forward" else {}
         for node in graph.nodes:
             if onnx.SIZES in node.inputs:
@@ -85,8 +103,11 @@ class RegionNodes:
             operands = [name for name in node.inputs if name and name not in graph.known]
             # A stashed input is counted at the first node that reads it.
             counted = [*node.outputs, *(name for name in node.inputs if name in graph.inputs)]
+            is_reshape = node.op in onnx.RESHAPES
+            by_value[node.outputs[0]] = by_value.get(node.inputs[0]) if is_reshape else (values or {}).get(node.name)
+            roots = map(self.variant.flow.root, node.inputs)
             described = Node(
-                id=f"{self.id}/{phase}/{node.name}",
+                id=f"{self.id}/{phase}{tag}/{node.name}",
                 op=node.op.removesuffix("Backward").lower() if node.handover else node.op,
                 phase=phase,
                 runs_in="torch" if node.handover else "ort",
@@ -106,10 +127,14 @@ class RegionNodes:
                 flops=self.costs.flops(node),
                 skipped_flops=self._skipped_flops(node),
                 seconds=self._seconds(phase, node),
+                values=by_value[node.outputs[0]],
+                given_nonfinite=self._call.given_nonfinite([given[name] for name in roots if name in given]),
             )
             made.update(dict.fromkeys(node.outputs, (described.id,)))
             if phase == "forward":
                 self._last_of_call[node.place.call] = described.id
+                if len(self.site.operands) + node.place.call in self.variant.joint.differentiable:
+                    self.flowing += (described.id,)
             nodes.append(described)
         return nodes
 
@@ -138,12 +163,39 @@ class RegionNodes:
 
     def forward(self, feeders: dict[str, Ids]) -> tuple[list[Node], Ids]:
         self._made = dict(feeders)
-        nodes = self._nodes(self.halves.forward, "forward", self._made)
-        return nodes, self._made.get(self.halves.forward.outputs[0], ())
+        nodes = self._nodes(self.halves.forward, "forward", self._made, self._log.node_values)
+        self._forward = list(map(self._placed, nodes))
+        return self._forward, self._made.get(self.halves.forward.outputs[0], ())
 
-    def backward(self, seeds: Ids) -> tuple[list[Node], Sequence[Ids]]:
+    def backward(self, visit: Visit, tag: str, seeds: Ids) -> tuple[list[Node], Sequence[Ids]]:
+        if visit.reason or visit.derivative > 1:
+            return self._backward_in_pytorch(visit, tag, seeds)
         graph = self.halves.backward
         made = {graph.inputs[-1]: seeds}
-        nodes = self._nodes(graph, "backward", made)
+        nodes = self._nodes(graph, "backward", made, visit.node_values, tag)
         gradients = dict(zip(self.variant.joint.receivers, graph.outputs, strict=False))
-        return nodes, [made.get(gradients.get(at, ""), ()) for at in range(len(self.site.operands))]
+        return list(map(self._placed, nodes)), [
+            made.get(gradients.get(at, ""), ()) for at in range(len(self.site.operands))
+        ]
+
+    def _backward_in_pytorch(self, visit: Visit, tag: str, seeds: Ids) -> tuple[list[Node], Sequence[Ids]]:
+        """A chain of its operators. They share the FLOPs that were counted for the whole as they do in forward."""
+        by_id, flowing = {node.id: node for node in self._forward}, set(self.flowing)
+        flops = {
+            at: evaluate(self.site.flops[at], self._bindings)
+            for at, name in self._last_of_call.items()
+            if name in flowing
+        }
+        calls, total = sorted(filter(flops.get, flops), reverse=visit.derivative % 2 == 1), sum(flops.values())
+        nodes: list[Node] = []
+        for at in calls:
+            forward = by_id[self._last_of_call[at]]
+            node = gradient_in_pytorch(forward, visit, tag, seeds, visit.flops * flops[at] // total)
+            values = visit.values if at == calls[-1] else None
+            nodes.append(
+                replace(
+                    node, op=forward.torch_op, onnx_name="", attributes={}, values=values, seconds=None, skipped_flops=0
+                )
+            )
+            seeds = (node.id,)
+        return nodes, [seeds] * len(self.site.operands)

@@ -1,11 +1,15 @@
 """The autograd Function of a region. The stash goes through `save_for_backward`, so PyTorch owns its lifetime."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ortlab._base.errors import StrictError
+from ortlab._base.torch_internals import dispatch
 from ortlab._base.torch_internals.tracing import direct_apply, has_saved_tensor_hooks, version
+from ortlab._engine.pieces import BackwardObserver, PieceLog
+from ortlab._engine.recording import Tether
 
 from .replay import run_replay
 from .runner import Runner
@@ -13,18 +17,27 @@ from .session import is_readable
 from .skipper import RowCounts
 from .variant import Sized
 
+_CREATE_GRAPH = "create_graph=True needs a gradient that PyTorch can differentiate again"
+_UNREADABLE = "its gradient has no memory that ORT can read"
+
+
+class Ties(NamedTuple):
+    """What the backward pass of one run of a region reports to."""
+
+    log: PieceLog
+    tether: Tether
+    counts: RowCounts  # filled if it skips rows
+
 
 class OrtRegion(torch.autograd.Function):
     """Returns the result, and for each linked input an empty handle through which second gradients reach it."""
 
     @staticmethod
-    def forward(
-        ctx: Any, runner: Runner, sized: Sized, counts: RowCounts, *inputs: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        result, stash = runner.forward(inputs, sized)
+    def forward(ctx: Any, runner: Runner, sized: Sized, ties: Ties, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        result, stash = runner.forward(inputs, sized, values=ties.log.node_values)
         replay = runner.replay
         handles = [result.new_zeros(()).expand(sized.input_shapes[at]).detach() for at in replay.linked]
-        ctx.runner, ctx.sized, ctx.counts = runner, sized, counts
+        ctx.runner, ctx.sized, ctx.ties = runner, sized, ties
         ctx.weights = [(inputs[at], version(inputs[at])) for at in replay.weights]
         # Hooks may hand back other bits than they were given.
         ctx.checksums = runner.rereading.protect(stash, sized, may_watch=not has_saved_tensor_hooks())
@@ -37,16 +50,12 @@ class OrtRegion(torch.autograd.Function):
         runner: Runner = ctx.runner
         gradients: list[Any] = [None] * len(ctx.sized.input_shapes)
         if grad is not None:
-            saved = list(ctx.saved_tensors)
-            ctx.counts.clear()
-            runner.rereading.verify(saved, ctx.checksums)
-            if torch.is_grad_enabled() or not is_readable(grad) or not all(map(is_readable, saved)):
-                gradients = _in_pytorch(ctx, saved, grad)
-            else:
-                ctx.maybe_clear_saved_tensors()  # unless the graph is retained
-                grad = grad.resolve_neg().contiguous()
-                skips = runner.skipper and runner.skipper.is_worthwhile(grad, ctx.sized)
-                gradients = runner.backward(saved, grad, ctx.sized, ctx.counts if skips else None)
+            saved = list(ctx.saved_tensors)  # a checkpoint runs its function again here, in sight of any watcher
+            paused = dispatch.pause_watchers()
+            try:
+                gradients = _gradients(ctx, saved, grad)
+            finally:
+                dispatch.resume_watchers(paused)
         for at, extra in zip(runner.replay.linked, through_handles, strict=True):
             if extra is not None:
                 gradients[at] = extra if gradients[at] is None else gradients[at] + extra
@@ -54,6 +63,29 @@ class OrtRegion(torch.autograd.Function):
 
 
 run_differentiably = direct_apply(OrtRegion)
+
+
+def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
+    runner, (log, tether, counts) = ctx.runner, ctx.ties
+    counts.clear()
+    runner.rereading.verify(saved, ctx.checksums)
+    if torch.is_grad_enabled() or not is_readable(grad) or not all(map(is_readable, saved)):
+        reason = _CREATE_GRAPH if torch.is_grad_enabled() else _UNREADABLE
+        if tether.recording.is_strict:
+            raise StrictError(f"strict=True, but the backward pass of a region would run in PyTorch: {reason}")
+        observer = BackwardObserver(log, tether, derivative=1)
+        observer.before()
+        log.visit().reason = reason
+        gradients = _in_pytorch(ctx, saved, grad)
+        observer.after(gradients)
+        return gradients
+    tether.pull()
+    visit = log.visit()
+    visit.node_values = None if log.node_values is None else {}
+    ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+    grad = grad.resolve_neg().contiguous()
+    skips = runner.skipper and runner.skipper.is_worthwhile(grad, ctx.sized)
+    return runner.backward(saved, grad, ctx.sized, counts if skips else None, visit.node_values)
 
 
 def _savable(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
+from ortlab._engine.pieces import values_of_all
 from ortlab._engine.recompute.staging import Stage
 from ortlab._ir.graph import SIZES, Graph, Node
 
 from . import memory
+from .measuring import MeasuringSession, NodeValues
 from .session import Session
 
 
@@ -25,6 +27,8 @@ class Pipeline:
             each if isinstance(each, Node) else Session(each, threads, profile_prefix and f"{profile_prefix}{at}")
             for at, each in enumerate(stages)
         ]
+        self._graphs, self._threads = stages, threads
+        self._measuring: dict[int, MeasuringSession] = {}  # by stage, once values were asked for
         self.sessions = [each for each in self._stages if isinstance(each, Session)]
         self.seconds: dict[str, float] = {}  # of each node in PyTorch, when it last ran
         self._is_whole = len(stages) == 1 and stages[0] is graph
@@ -34,22 +38,39 @@ class Pipeline:
             for at in range(len(stages))
         ]
 
-    def run(self, tensors: list[torch.Tensor], sizes: torch.Tensor) -> list[torch.Tensor]:
-        """May empty `tensors`, so that they are freed as they are spent."""
+    def run(
+        self, tensors: list[torch.Tensor], sizes: torch.Tensor, values: NodeValues | None = None
+    ) -> list[torch.Tensor]:
+        """May empty `tensors`, so that they are freed as they are spent. Given `values`, it measures each node."""
         if self._is_whole:
-            return self.sessions[0].run(tensors, sizes)
-        values = dict(zip(self._inputs, tensors, strict=True))
+            return self._run_stage(0, tensors, sizes, values)
+        at_hand = dict(zip(self._inputs, tensors, strict=True))
         tensors.clear()
-        for stage, spent in zip(self._stages, self._spent, strict=True):
-            operands = [values[name] for name in stage.inputs if name != SIZES]
-            results = stage.run(operands, sizes) if isinstance(stage, Session) else self._in_pytorch(stage, operands)
-            values.update(zip(stage.outputs, results, strict=True))
-            del operands, results
+        for at, (stage, spent) in enumerate(zip(self._stages, self._spent, strict=True)):
+            operands = [at_hand[name] for name in stage.inputs if name != SIZES]
+            at_hand.update(zip(stage.outputs, self._run_stage(at, operands, sizes, values), strict=True))
+            del operands
             for name in spent:
-                del values[name]
+                del at_hand[name]
         if self._trims:
             memory.trim_heap()
-        return [values[name] for name in self._outputs]
+        return [at_hand[name] for name in self._outputs]
+
+    def _run_stage(
+        self, at: int, operands: list[torch.Tensor], sizes: torch.Tensor, values: NodeValues | None
+    ) -> list[torch.Tensor]:
+        stage, graph = self._stages[at], self._graphs[at]
+        if isinstance(stage, Node):
+            results = self._in_pytorch(stage, operands)
+            if values is not None and (found := values_of_all(results if stage.place.backward else results[:1])):
+                values[stage.name] = found
+            return results
+        if values is None:
+            return stage.run(operands, sizes)
+        assert isinstance(graph, Graph)
+        if at not in self._measuring:
+            self._measuring[at] = MeasuringSession(graph, self._threads)
+        return self._measuring[at].run(operands, sizes, values)
 
     def _in_pytorch(self, node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         assert node.handover is not None

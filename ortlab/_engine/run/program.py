@@ -1,7 +1,7 @@
 """A traced graph, ready to run: its regions in ORT and everything else in PyTorch, in program order."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,18 +9,21 @@ import sympy
 import torch
 
 from ortlab._base.errors import StrictError, report_own_fault
+from ortlab._base.torch_internals.autograd import memory_of
 from ortlab._base.torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
 from ortlab._engine.options import Options
 from ortlab._engine.partition.masks import draw_cheap_mask, draw_mask
-from ortlab._engine.partition.ops import Kind, Op, Trace, Value
+from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._engine.partition.regions import Site, partition
-from ortlab._engine.recording import Port, Recording, Scope
+from ortlab._engine.pieces import PieceLog, spoilt_kind
+from ortlab._engine.recording import Port, Recording, Scope, Watching, next_moment, note_outputs, port_of
 from ortlab._engine.rows.forward import FEW_FLOPS, Packing, packing_of
 from ortlab._engine.rows.needs import Need, needed_rows, places_among
 from ortlab._ir.dims import Bindings, evaluate
-from ortlab._ir.fragment import Fragment, leaves, substitute
+from ortlab._ir.fragment import Fragment, failed_call, leaves, substitute
 
 from . import memory
+from .in_pytorch import Logbook
 from .region import Region, RegionRun
 from .session import is_readable
 
@@ -35,9 +38,29 @@ class GraphCall:
     program: "Program"
     scope: Scope
     sizes: dict[sympy.Symbol, int]
-    sources: dict[Value, Port | int]  # for each activation input, what made it, or else where it lives
+    sources: dict[Value, Port | None]  # what made each activation input
+    memory: dict[Storage, int]  # the number of each buffer that crosses the program's edge
+    argument_ids: tuple[int, ...]  # by which its weights can be named
     fast: bool
-    runs: list[RegionRun | bool]  # one a step; for an operator, whether its result has a gradient
+    runs: list[RegionRun | PieceLog | None] = field(default_factory=list)  # one a step, as far as it came
+    spoilt: dict[Storage, str] = field(default_factory=dict)  # with values: inputs that held NaN or infinity
+    failure: tuple[int, str] | None = None  # which call of the next step raised, and the class of the error
+    moment: int = field(default_factory=next_moment)
+
+    @property
+    def operators(self) -> int:
+        return sum(step.operators if isinstance(step, Site) else 1 for step in self.program.steps)
+
+    @property
+    def ports(self) -> list[Port | None]:
+        return list(self.sources.values())
+
+    def given_nonfinite(self, values: Sequence[Value]) -> str:
+        return next((self.spoilt[each] for value in values for each in value.storages if each in self.spoilt), "")
+
+    def buffer(self, value: Value) -> Hashable:
+        """Tells a value's memory from all other memory of the step."""
+        return self.memory.get(value.storages[0], (self.moment, value.storages[0]))
 
     @property
     def bindings(self) -> Bindings:
@@ -79,6 +102,8 @@ class Program:
         self.left_out = [step for step in self.steps if isinstance(step, Op) and step.kind is Kind.TORCH]
         last_use = {value: step for step in self.steps for value in (step.result, *step.operands)}
         returned = set(leaves(self.outputs, Value))
+        self._returned = [value for value in returned if value.meta and not value.resident]
+        self._logbook = Logbook()
         self._spent: dict[Op | Site, list[Value]] = {step: [] for step in self.steps}
         for value, step in last_use.items():
             if value not in returned:
@@ -95,26 +120,49 @@ class Program:
         sizes = {symbol: args[at].size(axis) if how else args[at] for symbol, (at, how, axis) in self._symbols.items()}
         if self._packing and self._packed and (rows := self._rows_to_pack(self._packing, args, sizes)):
             return self._packed(recording, scope, *args, *rows)
-        sources = {value: recording.port_of(args[at]) or id(args[at]) for at, value in self._activations}
         if recording.grad_enabled and has_saved_tensor_hooks():
             recording.note(_UNDER_HOOKS)
-        call = GraphCall(self, scope, sizes, sources, options.fast, [])
+        sources = {value: port_of(args[at]) for at, value in self._activations}
+        buffers = {value.storages[0]: memory_of(args[at])[0] for at, value in self._activations}
+        call = GraphCall(self, scope, sizes, sources, buffers, tuple(map(id, args)), options.fast)
+        recording.events.append(call)  # at once, so that what ran before an error can be drawn
         values = dict(zip(self.inputs, args, strict=True))
+        if recording.watching is Watching.VALUES:
+            strangers = (value for value in self.inputs if value.meta and sources.get(value) is None)
+            call.spoilt = {value.storages[0]: kind for value in strangers if (kind := spoilt_kind(values[value]))}
 
         def resolve(leaf: Value | sympy.Expr) -> Any:
             return values[leaf] if isinstance(leaf, Value) else sizes.get(leaf) or evaluate(leaf, call.bindings)
 
-        for step in self.steps:
-            if isinstance(step, Site):
-                values[step.result] = self._run_site(step, [values[each] for each in step.operands], call, recording)
-            else:
-                values[step.result] = _run_op(step, resolve, options.fast)
-                call.runs.append(step.kind is Kind.TORCH and _has_gradient(values[step.result]))
-            for value in self._spent[step]:
-                del values[value]
+        try:
+            for step in self.steps:
+                if isinstance(step, Site):
+                    operands = [values[each] for each in step.operands]
+                    values[step.result] = self._run_site(step, operands, call, recording)
+                    del operands
+                else:
+                    values[step.result] = self._run_operator(step, resolve, call, recording)
+                for value in self._spent[step]:
+                    del values[value]
+        except Exception as error:
+            call.failure = failed_call(error), type(error).__name__
+            raise
+        buffers.update((value.storages[0], memory_of(values[value])[0]) for value in self._returned)
         outputs = substitute(self.outputs, (Value, sympy.Expr), resolve)
-        recording.add(call, outputs or ())
+        note_outputs(call.moment, outputs or ())
         return outputs
+
+    def _run_operator(self, op: Op, resolve: Callable[[Any], Any], call: GraphCall, recording: Recording) -> Any:
+        if op.kind is not Kind.TORCH:
+            result, log = _run_op(op, resolve, call.fast), None
+        else:
+            run, operands = partial(_run_op, op, resolve, call.fast), lambda: list(map(resolve, op.operands))
+            # The logs of an operator whose size depends on the data serve no other run.
+            has_known_sizes = all(value.meta for value in (op.result, *op.operands))
+            key = (op, *call.sizes.values()) if has_known_sizes else None
+            result, log = self._logbook.run_operator(key, run, operands, recording)
+        call.runs.append(log)
+        return result
 
     def _rows_to_pack(self, packing: Packing, args: Sequence[Any], sizes: dict[Any, int]) -> list[torch.Tensor]:
         """The further inputs of the packed form, or none if this call is to run on all rows."""
@@ -144,7 +192,7 @@ class Program:
         if site.copied and torch.is_grad_enabled():
             inputs = [each.clone() if at in site.copied else each for at, each in enumerate(inputs)]
         sizes = tuple([call.sizes[symbol] for symbol in site.fragment.symbols])
-        choose = partial(recording.choices.rebuilt, site, call.scope, sizes)
+        choose = partial(recording.choices.rebuilt, recording, site, call.scope, sizes)
         result, run = self._regions[site](inputs, sizes, self._options(), recording, choose)
         call.runs.append(run)
         return result.permute(site.restore) if site.restore else result
@@ -155,11 +203,6 @@ def _run_op(op: Op, resolve: Callable[[Any], Any], fast: bool) -> Any:
     if op.kwargs is None:
         return call_in_schema_order(draw_cheap_mask if fast and op.target is draw_mask else op.target, args)
     return op.target(*args, **substitute(op.kwargs, (Value, sympy.Expr), resolve))
-
-
-def _has_gradient(result: Any) -> bool:
-    parts: Sequence[Any] = result if isinstance(result, list | tuple) else [result]
-    return torch.is_grad_enabled() and any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts)
 
 
 def _strict_message(op: Op, scope: Scope) -> str:

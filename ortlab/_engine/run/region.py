@@ -12,16 +12,18 @@ from ortlab._base.ort_internals import EngineFailure
 from ortlab._base.torch_internals.tracing import private_autograd
 from ortlab._engine.lower.table import Unsupported
 from ortlab._engine.options import Options
+from ortlab._engine.pieces import PieceLog
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
-from ortlab._engine.recording import Build, Recording
+from ortlab._engine.recording import Build, Recording, Watching
 from ortlab._engine.rows.backward import Skipping
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.regime import Conditions, Regime
 
 from . import memory
 from .check import Trial, has_zero_gradient
-from .function import run_differentiably
+from .function import Ties, run_differentiably
+from .in_pytorch import Logbook
 from .runner import Doubted, Runner
 from .session import is_readable
 from .skipper import RowCounts
@@ -34,13 +36,19 @@ _DOUBTED = "its input holds NaN, infinity or a value out of range, on which an O
 
 
 class RegionRun(NamedTuple):
+    """How one call ran a region."""
+
     variant: Variant | None  # None if PyTorch ran it
     rebuilt: Rebuilt
     reason: str
-    differentiable: bool
+    logs: tuple[PieceLog, ...]  # one, or in PyTorch one for each call of the fragment
     is_quicker: bool = False  # PyTorch ran it because fast=True measured that to be quicker
     skipping: Skipping | None = None
     counts: RowCounts | None = None  # filled by its backward pass, if that skips rows
+
+    @property
+    def differentiable(self) -> bool:
+        return any(log.differentiable for log in self.logs)
 
 
 class _Key(NamedTuple):
@@ -56,6 +64,7 @@ class Region:
         self.fragment, self.resident = fragment, resident
         self._variants: dict[_Key, Variant | str] = {}  # or why there is none
         self._keys: dict[Hashable, _Key] = {}  # of each kind of call seen lately
+        self._logbook = Logbook()
 
     def __call__(
         self,
@@ -75,42 +84,42 @@ class Region:
             self._keys[kind] = key
         variant = self._variants[key]
         if isinstance(variant, str):
-            return self._in_pytorch(inputs, sizes, variant, options.strict)
+            return self._in_pytorch(inputs, sizes, recording, variant, options.strict)
         sized = variant.sized(sizes)
         if sized.obstacle or not all(map(is_readable, inputs)):
-            return self._in_pytorch(inputs, sizes, sized.obstacle or NO_MEMORY, options.strict)
+            return self._in_pytorch(inputs, sizes, recording, sized.obstacle or NO_MEMORY, options.strict)
         if not sized.holds_indices(inputs):
-            return self._in_pytorch(inputs, sizes, "an index is out of range", strict=False)
+            return self._in_pytorch(inputs, sizes, recording, "an index is out of range", strict=False)
         rebuilt = choose(variant) if variant.joint.receivers else NOTHING
         try:
             is_due = variant.checks.is_due(sized.elements, recording)
             if is_due and (failure := self._check(variant, rebuilt, inputs, sized, recording)):
                 self._variants[key] = failure
-                return self._in_pytorch(inputs, sizes, failure, options.strict)
+                return self._in_pytorch(inputs, sizes, recording, failure, options.strict)
             runner = self._runner(variant, rebuilt, sized, recording)
             if options.fast and not rebuilt and not options.strict:
                 variant.timing = variant.timing or Trial(variant, runner, inputs, sized).measure()
                 if variant.timing.favours_pytorch:
-                    result, run = self._in_pytorch(inputs, sizes, str(variant.timing), strict=False)
+                    result, run = self._in_pytorch(inputs, sizes, recording, str(variant.timing), strict=False)
                     return result, run._replace(is_quicker=True)
+            log = PieceLog(bool(runner.receivers), node_values={} if recording.watching is Watching.VALUES else None)
             if runner.receivers:
-                counts: RowCounts = {}
-                run = RegionRun(
-                    variant, rebuilt, "", True, False, runner.skipper.skipping if runner.skipper else None, counts
-                )
-                return run_differentiably(runner, sized, counts, *inputs)[0], run
+                ties, skipping = Ties(log, recording.tether, {}), runner.skipper.skipping if runner.skipper else None
+                run = RegionRun(variant, rebuilt, "", (log,), False, skipping, ties.counts)
+                return run_differentiably(runner, sized, ties, *inputs)[0], run
             with torch.no_grad():
-                return runner.forward(inputs, sized)[0], RegionRun(variant, rebuilt, "", False)
+                return runner.forward(inputs, sized, values=log.node_values)[0], RegionRun(variant, rebuilt, "", (log,))
         except Doubted:
-            return self._in_pytorch(inputs, sizes, _DOUBTED, strict=False)
+            return self._in_pytorch(inputs, sizes, recording, _DOUBTED, strict=False)
 
     def _in_pytorch(
-        self, inputs: list[torch.Tensor], sizes: tuple[int, ...], reason: str, strict: bool
+        self, inputs: list[torch.Tensor], sizes: tuple[int, ...], recording: Recording, reason: str, strict: bool
     ) -> tuple[torch.Tensor, RegionRun]:
         if strict:
             raise StrictError(f"strict=True, but a region would stay in PyTorch: {reason}")
-        result = self.fragment.run(inputs, self.fragment.bind(sizes))
-        return result, RegionRun(None, NOTHING, reason, result.requires_grad)
+        key = sizes, torch.is_grad_enabled(), tuple([each.requires_grad for each in inputs])
+        result, logs = self._logbook.run_fragment(key, self.fragment, inputs, self.fragment.bind(sizes), recording)
+        return result, RegionRun(None, NOTHING, reason, logs)
 
     def _find(self, wanted: tuple[int, ...], source: str, regime: Regime, recording: Recording) -> _Key:
         fitting = (key for key in self._variants if key[:2] == (wanted, source) and regime.meets(key.conditions))

@@ -11,6 +11,7 @@ from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import Graph
 
+from .measuring import NodeValues
 from .pipeline import Pipeline
 from .replay import plan_replay
 from .rereading import Rereading
@@ -56,10 +57,10 @@ class Runner:
         self.rereading = Rereading(variant, self.halves, rebuilt)
 
     def forward(
-        self, inputs: Sequence[torch.Tensor], sized: Sized, trusting: bool = False
+        self, inputs: Sequence[torch.Tensor], sized: Sized, trusting: bool = False, values: NodeValues | None = None
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The result and the stash. Running statistics are updated in place."""
-        outputs = self.pipelines["forward"].run(list(inputs), sized.table)
+        outputs = self.pipelines["forward"].run(list(inputs), sized.table, values)
         if not trusting and not all(map(math.isfinite, outputs[self._doubts])):
             raise Doubted
         for at, new in zip(self.updated, outputs[1:], strict=False):
@@ -69,7 +70,12 @@ class Runner:
         return _shaped(result, sized.result_shape), [available[at] for at in self._stash]
 
     def backward(
-        self, stash: list[torch.Tensor], grad: torch.Tensor, sized: Sized, counts: RowCounts | None = None
+        self,
+        stash: list[torch.Tensor],
+        grad: torch.Tensor,
+        sized: Sized,
+        counts: RowCounts | None = None,
+        values: NodeValues | None = None,
     ) -> list[torch.Tensor | None]:
         """One entry for each input. Empties `stash`, so that its parts are freed as they are spent.
 
@@ -77,9 +83,9 @@ class Runner:
         """
         stash[len(self.halves.backward.inputs) - 1 :] = [grad]
         if self.skipper and counts is not None:
-            results = self.skipper.run(stash, sized, counts)
+            results = self.skipper.run(stash, sized, counts, values)
         else:
-            results = self.pipelines["backward"].run(stash, sized.table)
+            results = self.pipelines["backward"].run(stash, sized.table, values)
         gradients: list[torch.Tensor | None] = [None] * len(sized.input_shapes)
         for at, gradient in zip(self.receivers, results, strict=True):
             gradients[at] = _shaped(gradient, sized.input_shapes[at])

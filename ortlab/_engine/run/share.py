@@ -2,8 +2,9 @@
 
 import math
 
+from ortlab._engine.events import LooseOp
 from ortlab._engine.partition.masks import draw_mask
-from ortlab._engine.recording import LooseOp, Recording
+from ortlab._engine.recording import Recording
 from ortlab._ir.dims import evaluate
 
 from .choices import region_runs
@@ -13,7 +14,7 @@ from .program import GraphCall
 def flops_by_place(recording: Recording) -> tuple[int, int]:
     """Forward FLOPs in ORT, and those left in PyTorch. PythonOps, and what `fast=True` chose, count as neither."""
     in_ort = in_pytorch = 0
-    for _, call, site, run in region_runs(recording):
+    for call, site, run in region_runs(recording):
         flops = evaluate(sum(site.flops), call.bindings)
         in_ort += flops if run.variant else 0
         in_pytorch += 0 if run.variant or run.is_quicker else flops

@@ -6,6 +6,7 @@ import torch
 
 from ortlab._engine.rows.backward import Skipping
 
+from .measuring import NodeValues
 from .pipeline import Pipeline
 from .variant import Sized
 
@@ -35,9 +36,11 @@ class Skipper:
         probed = words[:, :: -(-words.shape[1] // _PROBED_COLUMNS)] << 1  # without the sign, which a zero may have
         return rows - int(np.count_nonzero(probed.any(1))) >= _WORTHWHILE * rows
 
-    def run(self, stash: list[torch.Tensor], sized: Sized, counts: RowCounts) -> list[torch.Tensor]:
+    def run(
+        self, stash: list[torch.Tensor], sized: Sized, counts: RowCounts, values: NodeValues | None
+    ) -> list[torch.Tensor]:
         """Gives the gradients, and puts into `counts` how many rows it worked on."""
-        results, sets = self.pipeline.run(stash, sized.table), self.skipping.sets
+        results, sets = self.pipeline.run(stash, sized.table, values), self.skipping.sets
         counts.update({live.count: int(count) for live, count in zip(sets, results[-len(sets) :], strict=True)})
         has_paid = any(counts[live.count] <= (1 - _WORTHWHILE) * sized.value_of(live.total) for live in sets)
         self._runs_until_try = 0 if has_paid else _RUNS_BETWEEN_TRIES

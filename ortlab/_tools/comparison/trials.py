@@ -23,7 +23,7 @@ from ortlab._tools.comparison.measure.tensors import copy_inputs, named_tensors
 from ortlab._tools.comparison.measure.timing import plan_repeats
 from ortlab._tools.comparison.records import Memory, Sample
 from ortlab._tools.comparison.speed import typical
-from ortlab._tools.inspection import describe, plans, set_recompute
+from ortlab._tools.inspection import describe, keeping_last_step, plans, set_recompute
 
 _TURNS = 3
 
@@ -150,17 +150,13 @@ class Trials:
             with self._bench(mode) as bench:
                 bench.fresh_step(as_it_is(self.wrapped))
         with self._keeping_last():
-            self.state.engine.last = self._recordings[mode]
+            self.state.engine.steps.add(self._recordings[mode])
             yield
 
     @contextmanager
     def _keeping_last(self) -> Iterator[None]:
-        with self._lock:
-            last, inputs = self.state.engine.last, self.state.last_inputs
-            try:
-                yield
-            finally:
-                self.state.engine.last, self.state.last_inputs = last, inputs
+        with self._lock, keeping_last_step(self.wrapped):
+            yield
 
     @contextmanager
     def _bench(self, mode: Mode) -> Iterator[Bench]:

@@ -22,7 +22,7 @@ from .graph_netron import fitting_regions, netron_pack, pack_of_region
 from .outputs import output_html, packed
 
 if TYPE_CHECKING:
-    import torch
+    from ortlab._tools.inspection import Subject
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -32,7 +32,7 @@ _PAGE = """<!DOCTYPE html>
 
 
 def graph(
-    wrapped: "torch.nn.Module", *, depth: int | None = None, module: str | None = None, color: Color = "engine"
+    wrapped: "Subject", *, depth: int | None = None, module: str | None = None, color: Color = "engine"
 ) -> "Graph":
     """Show what ran in a wrapped model's last step, or in a recorded one, with forward and backward side by side.
 

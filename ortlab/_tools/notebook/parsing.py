@@ -77,6 +77,11 @@ class Target:
 
 def find_target(source: str, namespace: dict[str, Any]) -> Target:
     """Reads `model`, `learner.model`, `model(**batch)` or `model.generate(prompt)`."""
+    return model_only(read_target(source, namespace))
+
+
+def read_target(source: str, namespace: dict[str, Any]) -> Target:
+    """Anything but a model's own call is evaluated, so the target's `model` may be any value."""
     from torch.nn import Module
 
     tree = _parse(source)
@@ -90,12 +95,17 @@ def find_target(source: str, namespace: dict[str, Any]) -> Target:
         if isinstance(model, Module):
             return Target(name if model is function else name.rpartition(".")[0], model, function, args, kwargs)
         name, value = source, function(*args, **kwargs)
-    if not isinstance(value, Module):
-        kind = (
-            "class, not an instance of it" if isinstance(value, type) else f"{type(value).__name__}, not an nn.Module"
-        )
-        raise UsageError(f"{name} is a {kind}")
     return Target(name, value)
+
+
+def model_only(target: Target) -> Target:
+    from torch.nn import Module
+
+    if isinstance(target.model, type):
+        raise UsageError(f"{target.name} is a class, not an instance of it")
+    if not isinstance(target.model, Module):
+        raise UsageError(f"{target.name} is a {type(target.model).__name__}, not an nn.Module")
+    return target
 
 
 def evaluate(source: str, namespace: dict[str, Any]) -> Any:

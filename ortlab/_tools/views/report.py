@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortlab._step.plans import Spec
 from ortlab._step.skipping import skipping_in_words
 from ortlab._step.step import Node, Step
 from ortlab._step.units import format_bytes
@@ -50,18 +49,21 @@ def _percent(share: float) -> str:
 class Report:
     """What `ortlab.report` returns: a snapshot of one step that displays itself."""
 
-    def __init__(self, model: str, step: Step | None, transitions: Sequence[str], recompute: Spec, fast: bool) -> None:
+    def __init__(self, model: str, step: Step | None, transitions: Sequence[str], fast: bool) -> None:
         self._model, self._step, self._transitions = model, step, transitions
-        self._recompute, self._fast = recompute, fast
-        forward = [node for node in step.nodes if node.phase == "forward"] if step else []
-        self.left_out = _grouped([node for node in forward if node.runs_in == "torch"])
+        self._fast = fast
+        nodes = [node for node in step.nodes if node.gradient != "stops" and not node.is_update] if step else []
+        forward = [node for node in nodes if node.phase == "forward"]
+        self._left_by_backward = [node for node in nodes if node.is_left_by_backward]
+        self.left_out = _grouped([node for node in forward if node.runs_in == "torch"] + self._left_by_backward)
         self._python_ops = _grouped([node for node in forward if node.runs_in == "pythonop"])
         self._in_ort = step.ort_operators if step else 0
         self._operators = self._in_ort + sum(entry.count for entry in self.left_out + self._python_ops)
         self.operators_share = self._in_ort / max(self._operators, 1)
-        in_ort = sum(node.flops for node in forward if node.runs_in == "ort")
-        self._flops = max(sum(node.flops for node in forward), 1)
-        self.flops_share = in_ort / self._flops
+        # Backward divides as forward does, unless it leaves work to PyTorch.
+        counted = nodes if self._left_by_backward else forward
+        self._flops = max(sum(node.flops for node in counted), 1)
+        self.flops_share = sum(node.flops for node in counted if node.runs_in == "ort") / self._flops
         self._uncounted = list(dict.fromkeys(node.op for node in forward if not node.is_counted))
         self._in_python_ops = Counter[str]()
         for node in forward:
@@ -74,8 +76,14 @@ class Report:
     def _subtitle(self) -> str:
         if not self._step:
             return "never called"
-        mode = "train" if self._step.training else "eval"
-        return f"last step: {mode}, gradients {'on' if self._step.grad_enabled else 'off'}"
+        step = self._step
+        passes = max((node.backward_pass for node in step.nodes), default=0)
+        counts = [f"{step.calls} calls"] if step.calls > 1 else []
+        counts += [f"{passes} backward passes"] if passes > 1 else []
+        if step.is_recorded:
+            return ": ".join(filter(None, ("recorded step", ", ".join(counts))))
+        modes = "train" if step.training else "eval", f"gradients {'on' if step.grad_enabled else 'off'}"
+        return f"last step: {', '.join([*counts, *modes])}"
 
     def _shares(self) -> list[tuple[float, str]]:
         counts = f" ({self._in_ort} of {self._operators})" if self._operators else ""
@@ -95,6 +103,10 @@ class Report:
             listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
             cure = misfit if misfit and misfit.reason == reason else "The report's .left_out lists them."
             causes.append(f"{count} operator{'s' * (count != 1)} ({listed}) stayed in PyTorch: {reason}. {cure}")
+        if flops := sum(node.flops for node in self._left_by_backward):
+            causes.append(
+                f"{_percent(flops / self._flops)} of both passes' FLOPs are extra work that backward left to PyTorch."
+            )
         if self._uncounted and self.flops_share:
             causes.append(
                 f"The cost of {', '.join(self._uncounted)} is unknown, and may be most of the step. "
@@ -117,17 +129,37 @@ class Report:
             methods.append(skipped)
         return methods
 
+    def _models(self) -> list[str]:
+        """For a record: where gradients went."""
+        if not (self._step and self._step.is_recorded):
+            return []
+        forward = [node for node in self._step.nodes if node.phase == "forward"]
+        names = list(dict.fromkeys(node.module.partition(".")[0] for node in forward if node.module))
+        reached = {node.module.partition(".")[0] for node in forward if node.gradient == "flows"}
+        groups = {
+            "Gradients flow through": [name for name in names if name in reached],
+            "No gradient reaches": [name for name in names if name not in reached],
+            "Frozen:": [name for name in names if name in self._step.frozen],
+            "Detached at": [node.source for node in forward if node.gradient == "stops"],
+            "Updated by": [node.op for node in self._step.nodes if node.is_update],
+        }
+        sentences = [f"{words} {', '.join(dict.fromkeys(found))}." for words, found in groups.items() if found]
+        return [" ".join(sentences)] if sentences else []
+
     def _facts(self) -> list[str]:
         step = self._step
         if not step:
             return [_NEVER_CALLED]
-        if not step.nodes and step.notes:
-            return list(step.notes)
+        findings = [f"The step raised {step.error}"] if step.error else []
+        findings += filter(None, [step.finding])
+        if not step.nodes and (step.notes or step.is_recorded or findings):
+            return [*findings, *step.notes] or ["No tensor work was recorded."]
         regions = f"{len(step.regions)} ORT region{'s' * (len(step.regions) != 1)}"
         if any(node.phase == "backward" for node in step.nodes):
-            spec = self._recompute if isinstance(self._recompute, str) else ", ".join(self._recompute)
+            spec = step.recompute if isinstance(step.recompute, str) else ", ".join(step.recompute)
             stash = f"{format_bytes(step.stashed_bytes)} stashed for backward (recompute: {spec})"
-            facts = [f"{regions}; gradients from {_SOURCES[step.gradients]}; {stash}."]
+            source = f"gradients from {_SOURCES[step.gradients]}; " if step.regions else ""
+            facts = [f"{regions}; {source}{stash}."]
         else:
             facts = [f"{regions}, forward only; nothing is stashed."]
         if any(
@@ -136,7 +168,7 @@ class Report:
         ):
             drawn = "by a quicker generator, seeded by PyTorch's" if self._fast else "by PyTorch, so they are its own"
             facts.append(f"Dropout masks are drawn {drawn}.")
-        return [*self._causes(), *facts, *self._methods(), *step.notes]
+        return [*findings, *self._causes(), *facts, *self._models(), *self._methods(), *step.notes]
 
     def _tables(self) -> list[tuple[str, Sequence[str], list[Sequence[object]]]]:
         tables: list[tuple[str, Sequence[str], list[Sequence[object]]]] = []

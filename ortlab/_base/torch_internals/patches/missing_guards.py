@@ -1,7 +1,6 @@
 """Guards that Dynamo leaves out, since it assumes that code and classes never change. In a notebook they do."""
 
 import functools
-import inspect
 import os
 import types
 from collections import OrderedDict, deque
@@ -47,12 +46,14 @@ def _source_of_function(variable: Any, tx: Any) -> Any:
     function, owner = variable.fn, getattr(variable, "obj", None)
     if source := getattr(variable, "source_fn", variable.source):
         return source
-    if (
-        isinstance(owner, UserDefinedObjectVariable)
-        and owner.cls_source
-        and inspect.getattr_static(type(owner.value), function.__name__, None) is function
-    ):
-        return owner.get_source_by_walking_mro(tx, function.__name__)
+    if isinstance(owner, UserDefinedObjectVariable) and owner.cls_source:
+        # A method may be known by other names than its own, and Dynamo does not say by which it was found.
+        members = {name: member for kind in type(owner.value).__mro__[::-1] for name, member in vars(kind).items()}
+        sources = [owner.get_source_by_walking_mro(tx, name) for name, each in members.items() if each is function]
+        for other in sources[1:]:
+            _guard(other, GuardBuilder.CLOSURE_MATCH)
+        if sources:
+            return sources[0]
     return GlobalSource(tx.output.install_global_by_id("__function", function))
 
 
@@ -78,6 +79,41 @@ def _guard_against_shadow(plain: Any, self: Any, tx: Any, name: str) -> Any:
         _guard(self.source, GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
         _guard_classes_lack(self, tx, name, count=len(kind.__mro__))
     return plain(self, tx, name)
+
+
+@patch("variables.user_defined.UserDefinedObjectVariable.resolve_type_attr")
+def _guard_member_of_new_object(plain: Any, self: Any, tx: Any, name: str, member: Any, source: Any) -> Any:
+    """An object that the traced call makes has no source, but its class has."""
+    if isinstance(member, staticmethod | classmethod) and self.source is None and self.cls_source:
+        _guard(self.get_source_by_walking_mro(tx, name), GuardBuilder.ID_MATCH)
+    return plain(self, tx, name, member, source)
+
+
+@patch("variables.dicts.SideEffectsProxyDict.__contains__")
+def _guard_attribute_in_vars(plain: Any, self: Any, key: Any) -> bool:
+    """Dynamo does not guard which names `vars(obj)` has."""
+    name = self._maybe_unwrap_key(key)
+    if isinstance(self.item, UserDefinedObjectVariable) and self.item.source and isinstance(name, str):
+        _guard(self.item.source, _check_attribute, name=name)
+    return plain(self, key)
+
+
+@patch("variables.dicts.SideEffectsProxyDict.__iter__")
+def _guard_all_vars(plain: Any, self: Any) -> Any:
+    if isinstance(self.item, UserDefinedObjectVariable) and self.item.source:
+        _guard(self.item.source, _check_attributes)
+    return plain(self)
+
+
+def _check_attribute(builder: Any, guard: Any, name: str) -> None:
+    is_there = name in vars(builder.get(guard))
+    code = f"{'' if is_there else 'not '}___dict_contains({name!r}, {guard.name}.__dict__)"
+    _check(builder, guard, code, code)
+
+
+def _check_attributes(builder: Any, guard: Any) -> None:
+    names = list(vars(builder.get(guard)))
+    _check(builder, guard, f"[*{guard.name}.__dict__] == {names!r}", f"len({guard.name}.__dict__) == {len(names)}")
 
 
 def _guard_classes_lack(variable: Any, tx: Any, name: str, count: int) -> None:

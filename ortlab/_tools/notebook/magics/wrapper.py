@@ -14,6 +14,7 @@ from ortlab._tools.notebook.parsing import Target
 from ortlab._tools.views.graph.style import Color
 
 from .base import MODEL, MODEL_OR_CALL, OrtMagics, one_line_errors, require_wrapped
+from .subjects import named_step, step_of
 
 
 @magics_class
@@ -70,9 +71,8 @@ class WrapperMagics(OrtMagics):
             %ort_report model
             %ort_report model(x, y)
         """
-        model = self._called_model(self._parse(self.ort_report, line).model)
-        with one_line_errors():
-            display(ortlab.report(model))
+        with step_of(self._parse(self.ort_report, line).model, self.shell.user_ns) as step, one_line_errors():
+            display(ortlab.report(step))
 
     @line_magic
     @no_var_expand
@@ -89,11 +89,12 @@ class WrapperMagics(OrtMagics):
         Examples:
             %ort_graph model
             %ort_graph model(**batch) --module blocks.0 --color stash
+            %ort_graph critic(maker(z))
         """
         flags = self._parse(self.ort_graph, line)
-        model = self._called_model(flags.model)
-        with one_line_errors():
-            graph = ortlab.graph(model, depth=flags.depth, module=flags.module, color=flags.color)
+        with step_of(flags.model, self.shell.user_ns) as step, one_line_errors():
+            module = _module_within(step, flags.module, flags.model)
+            graph = ortlab.graph(step, depth=flags.depth, module=module, color=flags.color)
             if flags.save:
                 print(f"Wrote {graph.save(flags.save, stage=flags.netron or 'optimized')}")
             display(graph.netron(flags.netron) if flags.netron else graph)
@@ -113,7 +114,7 @@ class WrapperMagics(OrtMagics):
             %ort_recompute model Gelu+ blocks.*.mlp
         """
         flags = self._parse(self.ort_recompute, line)
-        model = self._called_model(flags.model)
+        model = named_step(flags.model, self.shell.user_ns) or self._called_model(flags.model)
         with one_line_errors():
             table = ortlab.set_recompute(model, parsing.read_spec(flags.spec)) if flags.spec else ortlab.plans(model)
             if flags.save:
@@ -162,6 +163,14 @@ class WrapperMagics(OrtMagics):
             exec(f"{name} = __model", self.shell.user_ns, {"__model": model})
         except (AttributeError, TypeError) as error:
             raise UsageError(f"cannot rebind {name}: {error}") from None
+
+
+def _module_within(step: Any, module: str | None, source: str) -> str | None:
+    """In a recorded line, each path starts with its model's name. That of the outermost call may be left out."""
+    if module is None or not getattr(step, "is_recorded", False):
+        return module
+    named = f"{source.partition('(')[0]}.{module}"
+    return named if named in step.describe().modules else module
 
 
 def _wrapped_message(name: str, model: Any) -> str:

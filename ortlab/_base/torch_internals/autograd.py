@@ -1,0 +1,66 @@
+"""Autograd's graph as it is built and run: which nodes are new, what they saved, and which pass is running."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+NO_PASS = -1
+running_pass = torch._C._current_graph_task_id  # rises with each backward pass of the process
+next_node_number = torch._C._autograd._get_sequence_nr  # rises with each node that this thread makes
+
+_ENTRY_POINTS = str(Path(torch.autograd.__file__))
+_storage_numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_count = itertools.count()
+
+
+def nodes_since(number: int, tensors: Iterable[torch.Tensor | None]) -> list[Any]:
+    """The nodes behind these tensors that were made since `next_node_number()` gave `number`."""
+    found: dict[Any, None] = {}
+    numbers = range(number, next_node_number())
+    waiting = [tensor.grad_fn for tensor in tensors if tensor is not None]
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in found and node._sequence_nr() in numbers:
+            found[node] = None
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return list(found)
+
+
+@functools.lru_cache(1024)
+def _saved_names(kind: Hashable) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> list[torch.Tensor]:
+    """Nothing is unpacked: what went to a saved-tensor hook is that hook's to keep or drop."""
+    slots = (getattr(node, name) for name in _saved_names(node.__class__))
+    saved = [each for slot in slots for each in (slot if isinstance(slot, tuple) else [slot]) if each is not None]
+    return [each.data for each in saved if each.unpack_hook is None and each.data is not None]
+
+
+def memory_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """A number that views of one buffer share and no other buffer ever has, and that buffer's bytes."""
+    try:
+        storage = tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):  # sparse and nested tensors have none
+        return next(_count), 0
+    number = _storage_numbers.get(storage)
+    if number is None:
+        number = _storage_numbers[storage] = next(_count)
+    return number, storage.nbytes()
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """A parameter, or a view of one."""
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
+def is_seeding_backward(frame: FrameType | None) -> bool:
+    """Whether `backward()` or `grad()` is making the ones that it starts from, in this frame."""
+    return frame is not None and frame.f_code.co_filename == _ENTRY_POINTS

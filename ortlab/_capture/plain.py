@@ -1,0 +1,97 @@
+"""Records code that runs as plain PyTorch, with nothing traced: a call that has to, or a cell around the calls."""
+
+import weakref
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ortlab._base.torch_internals import autograd, dispatch, functions
+from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._engine.events import PythonOpCall
+from ortlab._engine.recording import Recording
+
+from .operators import OperatorLog
+from .python_ops import begin_python_op, end_python_op, read_context
+from .scopes import ModulePaths
+from .sources import user_line
+from .tensors import tensors_in
+
+
+@dataclass
+class _RunningFunction:
+    """A custom Function is known only by the operators that run within its forward."""
+
+    frame: FrameType
+    event: PythonOpCall
+    recording: Recording
+    made: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+
+
+class PlainCode(OperatorLog):
+    """Lists the operators of forward. Those of backward are reported by the pieces that they belong to."""
+
+    def __init__(self, owner: Any = None) -> None:
+        super().__init__(owner)
+        self._outer_pass = autograd.running_pass()
+        self._function: _RunningFunction | None = None
+        self._rerun: tuple[object, Recording] | None = None
+
+    def current_recording(self) -> Recording | None:
+        raise NotImplementedError
+
+    def recording_for(self, frame: FrameType) -> Recording | None:
+        recording = self.current_recording()
+        if recording is None or autograd.is_seeding_backward(frame):
+            return None
+        if autograd.running_pass() == self._outer_pass:
+            return recording
+        if (checkpoint := running_checkpoint()) is None:
+            return None
+        key = id(checkpoint), autograd.running_pass()
+        if self._rerun is None or self._rerun[0] != key:
+            self._rerun = key, recording.rerun()
+        return self._rerun[1]
+
+    def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_forward = autograd.running_pass() == self._outer_pass
+        found = functions.running_forward(dispatch.operator_frame()) if is_forward else None
+        if found is None or (recording := self.current_recording()) is None:
+            return super().observe(operator, args, kwargs)
+        frame, function, arguments = found
+        if self._function is None or self._function.frame is not frame:
+            self.finish_latest()
+            event = begin_python_op(function, arguments, self.module_at(frame), user_line(frame.f_back), recording)
+            self._function = _RunningFunction(frame, event, recording)
+        result = operator(*args, **kwargs)
+        self._function.event.flops += dispatch.operator_flops(operator, args, kwargs, result)
+        self._function.made += map(weakref.ref, tensors_in(result))
+        return result
+
+    def finish_latest(self) -> None:
+        super().finish_latest()
+        running, self._function = self._function, None
+        if running:
+            alive = {id(tensor): tensor for each in running.made if (tensor := each()) is not None}
+            results = [each for each in alive.values() if functions.function_of(each.grad_fn)]
+            end_python_op(running.event, results or list(alive.values())[-1:], running.recording)
+            for context in [each.grad_fn for each in results[:1]]:
+                read_context(running.event, context, autograd.saved_by(context), running.recording)
+
+
+class PlainCall(PlainCode):
+    """For one call of a wrapped model that must run in PyTorch."""
+
+    def __init__(self, recording: Recording, paths: ModulePaths, reason: str) -> None:
+        super().__init__()
+        self._recording, self._paths, self._reason = recording, paths, reason
+
+    def current_recording(self) -> Recording:
+        return self._recording
+
+    def module_at(self, frame: FrameType) -> str:
+        return self._paths.running(frame)
+
+    def reason_at(self, name: str, frame: FrameType) -> str:
+        return self._reason

@@ -1,0 +1,72 @@
+"""The event of one call of a custom autograd Function, wherever it is met."""
+
+import dataclasses
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ortlab._base.torch_internals import functions, modules
+from ortlab._engine.events import PythonOpCall
+from ortlab._engine.pieces import buffers_of
+from ortlab._engine.recording import Recording, port_of
+from ortlab._ir.fragment import tensor_info
+from ortlab._step.step import PythonOpInfo, TensorInfo
+
+from .tensors import tensors_in
+
+SAMPLES_OF_EACH = 4  # calls of one Function whose arguments are kept for a check of its backward
+
+
+def begin_python_op(
+    function: type, arguments: tuple[Any, ...], module: str, source: str, recording: Recording
+) -> PythonOpCall:
+    """Before its forward runs, which may write to the arguments."""
+    operands = tensors_in(arguments)
+    bytes_in = sum(tensor_info(each).nbytes for each in operands)
+    info = PythonOpInfo("", tuple(map(_describe, arguments)), (), bytes_in, 0)
+    event = PythonOpCall(function.__name__, module, source, info, tuple(map(port_of, operands)), function)
+    _name_after(event, function)
+    samples = recording.samples
+    if samples is not None and sum(each.function is function for each in samples) < SAMPLES_OF_EACH:
+        event.arguments = modules.tree_map_only(torch.Tensor, _copy, arguments)
+        samples.append(event)
+    return event
+
+
+def end_python_op(event: PythonOpCall, results: Sequence[torch.Tensor], recording: Recording) -> None:
+    event.outputs = tuple(map(tensor_info, results))
+    event.info = dataclasses.replace(event.info, bytes_out=sum(each.nbytes for each in event.outputs))
+    event.log.follow([], results, recording)
+    recording.add(event, results)
+
+
+def read_context(event: PythonOpCall, context: Any, saved: Sequence[Any], recording: Recording) -> None:
+    """The context is also the Function's node in autograd's graph."""
+    if function := functions.function_of(context):
+        _name_after(event, function)  # subclasses share a forward
+        event.log.differentiable = functions.has_backward(context)
+        if event.log.differentiable:
+            tensors = tensors_in(saved)
+            event.log.saved = buffers_of(tensors)
+            event.info = dataclasses.replace(event.info, saved=tuple(map(tensor_info, tensors)))
+            event.log.follow([context], [], recording)
+
+
+def _name_after(event: PythonOpCall, function: type) -> None:
+    event.name, event.function = function.__name__, function
+    event.info = dataclasses.replace(event.info, qualified_name=f"{function.__module__}.{function.__qualname__}")
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad and not torch.is_inference_mode_enabled())
+
+
+def _describe(argument: Any) -> TensorInfo | str:
+    if isinstance(argument, torch.Tensor):
+        return tensor_info(argument)
+    if isinstance(argument, nn.Module) or tensors_in(argument):  # printing these is slow, and reads their values
+        return f"<{type(argument).__name__}>"
+    return reprlib.repr(argument)

@@ -1,0 +1,149 @@
+"""Follows all that a block of code does: wrapped calls, plain models, the loss, backward passes and optimizers."""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ortlab._base.torch_internals import autograd, modules
+from ortlab._engine.describe.facts import ModelFacts, StepPart
+from ortlab._engine.events import PythonOpCall, Update
+from ortlab._engine.options import Options
+from ortlab._engine.pieces import values_of_all
+from ortlab._engine.recording import Recording, Watching
+
+from .names import ModelNames
+from .plain import PlainCode
+from .sources import user_line
+
+MAX_OPERATORS = 20_000
+_OUTSIDE_MODELS = "it is outside every model"
+
+
+class Recorder(PlainCode):
+    """`ortlab.record` makes one for its block. A wrapped call finds it on the stack of dispatch modes."""
+
+    def __init__(
+        self, watching: Watching, variables: list[Mapping[str, Any]], has_finding: Callable[[list[StepPart]], bool]
+    ) -> None:
+        """`has_finding` tells whether a NaN or an infinity was made in these parts, which must then not be dropped."""
+        super().__init__(owner=self)
+        self.parts: list[StepPart] = []
+        self.samples: list[PythonOpCall] = []
+        self.has_dropped_earlier = self.has_dropped_later = False
+        self._watching, self._names, self._has_finding = watching, ModelNames(variables), has_finding
+        self._stretch: StepPart | None = None  # takes the operators that run outside the wrapped calls
+        self._step_starts = [0]  # in `parts`: a step of a loop starts after each update
+        self._counted = self._operators = 0  # parts, and their operators
+        self._thread, self._is_updating = threading.get_ident(), False
+        self._hooks: list[Any] = []
+
+    def open(self) -> None:
+        self._hooks = [
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+        ]
+        super().open()
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        super().close()
+        self.watcher.owner = None
+
+    def admit(self, recording: Recording, model: nn.Module, options: Options) -> None:
+        """Takes a call of a wrapper that is about to run."""
+        self.finish_latest()
+        if recording.samples is None and self._make_room():
+            self._follow(recording)
+            if not recording.is_rerun:
+                self._stretch = None
+                self.parts.append(StepPart(recording, ModelFacts.of(model, options, self._names.path_of(model))))
+
+    def current_recording(self) -> Recording | None:
+        if self._is_updating or self.has_dropped_later:
+            return None
+        if self._stretch is None or len(self._stretch.recording.events) >= MAX_OPERATORS // 40:
+            if not self._make_room():
+                return None
+            self._stretch = StepPart(Recording(True, True, choices=None), ModelFacts())
+            self._follow(self._stretch.recording)
+            self.parts.append(self._stretch)
+        return self._stretch.recording
+
+    def module_at(self, frame: FrameType) -> str:
+        running = modules.running_modules(frame)
+        if not running:
+            return ""
+        self._names.path_of(running[-1])  # the outermost gives its name to those within
+        path = self._names.path_of(running[0])
+        if self._stretch and path not in self._stretch.model.modules:
+            name = path.partition(".")[0]
+            self._stretch.model.add(self._names.roots[name], name)
+        return path
+
+    def reason_at(self, name: str, frame: FrameType) -> str:
+        running = modules.running_modules(frame)
+        return f"{self._names.path_of(running[-1])} is not wrapped" if running else _OUTSIDE_MODELS
+
+    def _follow(self, recording: Recording) -> None:
+        recording.watching, recording.samples = self._watching, self.samples
+
+    def _make_room(self) -> bool:
+        """A long loop keeps its latest steps, until one of them holds the first NaN."""
+        if self.has_dropped_later or autograd.running_pass() != self._outer_pass:
+            return not self.has_dropped_later
+        self._operators += sum(map(_operators_in, self.parts[self._counted :]))
+        self._counted = len(self.parts)
+        if self._operators <= MAX_OPERATORS or len(self.parts) < 2:
+            return True
+        half = len(self.parts) // 2
+        cut = min((at for at in self._step_starts if half <= at < len(self.parts)), default=half)
+        if self._has_finding(self.parts[:cut]):
+            self.has_dropped_later = True
+            return False
+        self._operators -= sum(map(_operators_in, self.parts[:cut]))
+        del self.parts[:cut]
+        self._step_starts = [at - cut for at in self._step_starts if at >= cut]
+        self._counted, self.has_dropped_earlier = len(self.parts), True
+        return True
+
+    def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if threading.get_ident() != self._thread:
+            return None
+        self.finish_latest()
+        self._is_updating = True
+
+        def watched(argument: Any) -> Any:
+            is_closure = callable(argument) and argument is not optimizer
+            return functools.partial(self._run_closure, argument) if is_closure else argument
+
+        return tuple(map(watched, args)), {name: watched(value) for name, value in kwargs.items()}
+
+    def _run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        was_updating, self._is_updating = self._is_updating, False
+        try:
+            return closure(*args, **kwargs)
+        finally:
+            self._is_updating = was_updating
+
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if threading.get_ident() != self._thread or not self._is_updating:
+            return
+        self._is_updating = False
+        if recording := self.current_recording():
+            weights = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+            update = Update(type(optimizer).__name__, user_line(modules.caller_frame()), len(weights))
+            update.log.values = values_of_all(weights) if self._watching is Watching.VALUES else None
+            recording.add(update, ())
+            self._stretch = None
+            self._step_starts.append(len(self.parts))
+
+
+def _operators_in(part: StepPart) -> int:
+    return sum(event.operators for event in part.recording.events)

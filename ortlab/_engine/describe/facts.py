@@ -1,0 +1,52 @@
+"""What a description needs to know of a model, in a form that keeps neither the model nor its weights alive."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import nn
+
+from ortlab._engine.fitness import misfit_of
+from ortlab._engine.options import Options
+from ortlab._engine.recording import Recording
+from ortlab._step.blocks import stack_of
+from ortlab._step.step import Misfit
+
+
+@dataclass
+class ModelFacts:
+    """Of a wrapped model at one moment or, without `options`, of the plain models that a recorded cell ran."""
+
+    name: str = ""  # with which its paths start in a recorded step
+    modules: dict[str, str] = field(default_factory=dict)  # path -> class name
+    frozen: set[str] = field(default_factory=set)  # modules with weights inside, of which none is trained
+    trained: set[str] = field(default_factory=set)
+    weight_names: Mapping[int, str] = field(default_factory=dict)  # by id
+    misfit: Misfit | None = None
+    options: Options | None = None
+
+    @classmethod
+    def of(cls, model: nn.Module, options: Options, name: str = "") -> "ModelFacts":
+        weights = {id(each): key for key, each in itertools.chain(model.named_buffers(), model.named_parameters())}
+        facts = cls(name, weight_names=weights, misfit=misfit_of(model), options=options)
+        facts.add(model, "")
+        return facts
+
+    def add(self, model: nn.Module, at: str) -> None:
+        for path, module in model.named_modules(prefix=at, remove_duplicate=False):
+            self.modules[path] = type(module).__name__
+            for weight in module.parameters(recurse=False):
+                around = [name for name, _ in stack_of(path, {})]
+                (self.trained if weight.requires_grad else self.frozen).update(around, [at])
+        self.frozen -= self.trained
+
+    def path(self, own_path: str) -> str:
+        return ".".join(filter(None, (self.name, own_path)))
+
+
+class StepPart(NamedTuple):
+    """A call of a wrapped model, or a stretch of what a recorded cell did between such calls."""
+
+    recording: Recording
+    model: ModelFacts

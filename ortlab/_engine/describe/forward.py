@@ -1,0 +1,238 @@
+"""The forward nodes of a step, in pieces, from the events of its recordings."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ortlab._base.torch_internals.tracing import operator_name
+from ortlab._engine.events import DETACH, LooseOp, PythonOpCall, Update
+from ortlab._engine.partition.ops import Kind, Op, Value
+from ortlab._engine.partition.regions import Site
+from ortlab._engine.pieces import PieceLog, Visit
+from ortlab._engine.recompute.uses import NOTHING, Selection, Use, holdings
+from ortlab._engine.recording import Origin, Port, Recording, Watching
+from ortlab._engine.run.choices import region_runs
+from ortlab._engine.run.program import GraphCall
+from ortlab._engine.run.region import RegionRun
+from ortlab._ir.dims import evaluate
+from ortlab._ir.fragment import Slot, leaves
+from ortlab._step.step import Node, Region
+
+from .facts import ModelFacts, StepPart
+from .piece import Ids, Piece, gradient_in_pytorch, joined, result_ids
+from .profiling import time_nodes
+from .region_nodes import RegionNodes
+
+UsesByRun = Mapping[tuple[int, Site], Use]
+Feeders = Sequence[Sequence[Piece]]  # for each operand
+_PYTHON_OP = "a custom autograd Function runs its own Python"
+
+
+class ForwardPieces:
+    """Reads the events of a step once, in the order in which they ran."""
+
+    def __init__(self, parts: Sequence[StepPart], uses: UsesByRun, selection: Selection | None, timed: bool) -> None:
+        self.pieces: list[Piece] = []
+        self.updates: list[tuple[int, Node]] = []  # each with its moment
+        self.regions: dict[str, Region] = {}
+        self.ort_operators = 0
+        self._uses, self._timed = uses, timed
+        self._cut = functools.cache(lambda variant, rebuilt: variant.flow.cut(rebuilt))
+        self._time = functools.cache(time_nodes)
+        if selection is None:
+            runs = region_runs(*(each for part in parts for each in part.recording.runs_with_stash))
+            selection = {uses[key]: run.rebuilt for call, site, run in runs if (key := (call.moment, site)) in uses}
+        self._selection, self._held = selection, holdings(list(uses.values()), selection)
+        self._counted: set[Hashable] = {use.buffer(name)[0] for use, name in self._held}
+        self._outputs: dict[int, list[Sequence[Piece]]] = {}  # by moment; a lone event has one entry for all outputs
+        self._latest_runs: dict[Site, RegionRun | None] = {}
+        events = _events_of(parts)
+        self._read = {port[0] for *_, event in events for port in event.ports if port}  # moments
+        for index, (self._recording, self._model, self._call, event) in enumerate(events):
+            self._moment = event.moment
+            if isinstance(event, GraphCall):
+                self._graph_call(str(index), event)
+            elif isinstance(event, Update):
+                self._update(str(index), event)
+            else:
+                self._lone_call(str(index), event)
+
+    @property
+    def _placed(self) -> Callable[[Node], Node]:
+        return functools.partial(_place, self._model, self._call)
+
+    def _single(self, node: Node, feeders: Feeders, log: PieceLog, stashed: int = 0) -> list[Piece]:
+        node = replace(self._placed(node), inputs=result_ids(joined(feeders)), values=log.values, stashed_bytes=stashed)
+
+        def differentiate(visit: Visit, tag: str, seeds: Ids) -> tuple[list[Node], Sequence[Ids]]:
+            flops = 2 * node.flops if visit.is_assumed else visit.flops
+            twin = gradient_in_pytorch(node, visit, tag, seeds, flops)
+            return [twin], [(twin.id,)] * len(feeders)
+
+        piece = Piece([node], (node.id,), feeders, log, differentiate, self._recording, self._moment, (node.id,))
+        self.pieces.append(piece)
+        return [piece]
+
+    def _stashed(self, log: PieceLog, visible: Sequence[Value] = (), call: GraphCall | None = None) -> int:
+        """The bytes that PyTorch saved for a piece, and that no region or earlier piece holds."""
+        total = 0
+        for buffer, size in () if self._recording.is_rerun else log.saved:
+            if call and isinstance(buffer, Slot):
+                if visible[buffer.index].resident:
+                    continue
+                buffer = call.buffer(visible[buffer.index])
+            elif call:  # its logs may be those of an equal run
+                buffer = call.moment, visible[-1], buffer
+            if buffer not in self._counted:
+                self._counted.add(buffer)
+                total += size
+        return total
+
+    def _made_at(self, port: Port | None) -> Sequence[Piece]:
+        outputs = self._outputs.get(port[0]) if port else None
+        return outputs[min(port[1], len(outputs) - 1)] if port and outputs else ()
+
+    def _detach(self, node: Node, feeders: Feeders) -> list[Piece]:
+        if not any(piece.log.differentiable for piece in joined(feeders)):
+            return joined(feeders)
+        node = replace(node, op=DETACH, gradient="stops", reason="no gradient passes a detach")
+        return self._single(node, feeders, PieceLog())
+
+    def _lone_call(self, name: str, event: PythonOpCall | LooseOp) -> None:
+        feeders = list(map(self._made_at, event.ports))
+        node = Node(name, event.name, "forward", "torch", event.module, shapes=event.outputs, source=event.source)
+        node = replace(node, flops=event.flops)
+        if isinstance(event, PythonOpCall):
+            tensors = tuple(each for each in event.info.arguments if not isinstance(each, str))
+            node = replace(node, runs_in="pythonop", reason=_PYTHON_OP, input_shapes=tensors, python_op=event.info)
+        elif event.name == DETACH:
+            self._outputs[event.moment] = [self._detach(node, feeders) if event.moment in self._read else ()]
+            return
+        elif not event.reason:
+            self._outputs[event.moment] = [joined(feeders)]
+            return
+        else:
+            node = replace(node, reason=event.reason, input_shapes=event.input_shapes)
+            node = replace(node, given_nonfinite=event.given_nonfinite)
+        self._outputs[event.moment] = [self._single(node, feeders, event.log, self._stashed(event.log))]
+
+    def _update(self, name: str, event: Update) -> None:
+        node = Node(name, event.name, "backward", "torch", "", "optimizers run in PyTorch", source=event.source)
+        node = replace(node, is_update=True, attributes={"weights": str(event.weights)}, values=event.log.values)
+        self.updates.append((event.moment, node))
+
+    def _graph_call(self, name: str, call: GraphCall) -> None:
+        made: dict[Value, Sequence[Piece]] = {value: self._made_at(port) for value, port in call.sources.items()}
+        runs = [*call.runs, self._interrupted_run(call)] if call.failure else call.runs
+        for at, (step, run) in enumerate(zip(call.program.steps, runs, strict=False)):
+            feeders, own_name = [made.get(value, ()) for value in step.operands], f"{name}.{at}"
+            if isinstance(step, Site):
+                assert not isinstance(run, PieceLog)
+                self._latest_runs[step] = run
+                if run and run.variant:
+                    made[step.result] = self._region(call, step, run, feeders)
+                else:
+                    made[step.result] = self._region_in_pytorch(own_name, call, step, run, feeders)
+            elif step.kind is Kind.TORCH or at == len(call.runs):
+                assert not isinstance(run, RegionRun)
+                made[step.result] = self._operator(own_name, call, step, run, feeders)
+                written = [value for value in step.operands if set(value.storages) & set(step.writes)]
+                made.update(dict.fromkeys(written, made[step.result]))
+            elif step.name == DETACH and self._recording.watching is not Watching.NOTHING:
+                made[step.result] = self._detach(_node(own_name, DETACH, "", step.origin, call), feeders)
+            else:
+                made[step.result] = joined(feeders)
+        returned = [leaves(output, Value) for output in call.program.outputs or ()]
+        self._outputs[call.moment] = [joined(made.get(value, ()) for value in values) for values in returned]
+
+    def _interrupted_run(self, call: GraphCall) -> RegionRun | PieceLog | None:
+        """A checkpoint ends its second run by an error, once the step that saves the last tensor has run."""
+        step = call.program.steps[len(call.runs)]
+        if not self._recording.is_rerun:
+            return None
+        if isinstance(step, Op):
+            return PieceLog()
+        first = self._latest_runs.get(step)
+        return first and first._replace(logs=tuple(PieceLog() for _ in first.logs))
+
+    def _operator(self, name: str, call: GraphCall, op: Op, log: PieceLog | None, feeders: Feeders) -> list[Piece]:
+        """Without a log, it is the one that raised."""
+        node = replace(
+            _node(name, op.name, op.reason if log else _raised(call), op.origin, call),
+            is_counted=op.is_counted,
+            input_shapes=tuple(value.meta.info(call.bindings) for value in op.operands if value.meta),
+            shapes=log.shapes if log else (),
+            flops=evaluate(op.flops, call.bindings) if log else 0,
+            given_nonfinite=call.given_nonfinite(op.operands),
+        )
+        log = log or PieceLog()
+        return self._single(node, feeders, log, self._stashed(log, [*op.operands, op.result], call))
+
+    def _region_in_pytorch(
+        self, name: str, call: GraphCall, site: Site, run: RegionRun | None, feeders: Feeders
+    ) -> Sequence[Piece]:
+        """A piece for each of its operators. Without a run it raised, and is drawn up to that operator."""
+        fragment, made = site.fragment, list(feeders)
+        logs = run.logs if run else [PieceLog() for _ in range(call.failure[0] + 1 if call.failure else 0)]
+        for at, (each, origin, log) in enumerate(zip(fragment.calls, site.origins, logs, strict=False)):
+            own = [made[slot.index] for slot in each.slots]
+            has_raised, flops = not run and at == len(logs) - 1, evaluate(site.flops[at], call.bindings)
+            if not flops and not has_raised:
+                made.append(joined(own))
+                continue
+            reason = run.reason if run else _raised(call) if has_raised else "its region could not run to its end"
+            given = [site.operands[slot.index] for slot in each.slots if slot.index < len(site.operands)]
+            node = replace(
+                _node(f"{name}.{at}", operator_name(each.target), reason, origin, call),
+                input_shapes=tuple(fragment.metas[slot.index].info(call.bindings) for slot in each.slots),
+                shapes=(each.meta.info(call.bindings),),
+                flops=flops,
+                given_nonfinite=call.given_nonfinite(given),
+            )
+            made.append(self._single(node, own, log, self._stashed(log, [*site.operands, site.result], call)))
+        return made[-1]
+
+    def _region(self, call: GraphCall, site: Site, run: RegionRun, feeders: Feeders) -> list[Piece]:
+        variant, use = run.variant, self._uses.get((call.moment, site))
+        assert variant is not None
+        if not self._recording.is_rerun:
+            self.ort_operators += site.operators - sum(bool(node.handover) for node in variant.flow.forward)
+        rebuilt = self._selection.get(use, NOTHING) if use else run.rebuilt
+        view = RegionNodes(
+            f"region {len(self.regions) + 1}", self._cut(variant, rebuilt), site, call, run, self._placed
+        )
+        if self._timed:
+            sizes = tuple(call.sizes[symbol] for symbol in site.fragment.symbols)
+            view.times = self._time(variant, rebuilt, sizes, call.fast, view.skips_in_backward)
+        if use:
+            view.held = {name: self._held.get((use, name), 0) for name in use.stash(rebuilt)}
+        self.regions[view.id] = view.region(self._model)
+        nodes, result = view.forward(dict(zip(variant.flow.inputs, map(result_ids, feeders), strict=True)))
+        piece = Piece(nodes, result, feeders, run.logs[0], view.backward, self._recording, self._moment, view.flowing)
+        self.pieces.append(piece)
+        return [piece]
+
+
+def _events_of(parts: Sequence[StepPart]) -> list[tuple[Recording, ModelFacts, int, Any]]:
+    """Each with its recording, its model, and the number of its call. Second runs come after all first ones."""
+    firsts, seconds, calls = [], [], 0
+    for recording, model in parts:
+        calls += model.options is not None
+        number = calls if model.options else 0
+        firsts += [(recording, model, number, event) for event in (recording.stands_for or recording).events]
+        seconds += [(again, model, number, event) for again in recording.reruns for event in again.events]
+    # The body of a wrapper's method runs between the events of one recording.
+    return sorted(firsts, key=lambda each: max(each[0].moment, each[3].moment)) + seconds
+
+
+def _place(model: ModelFacts, call: int, node: Node) -> Node:
+    return replace(node, module=model.path(node.module), call=call, is_frozen=node.module in model.frozen)
+
+
+def _node(name: str, op: str, reason: str, origin: Origin, call: GraphCall) -> Node:
+    return Node(name, op, "forward", "torch", call.scope.path(origin.modules[-1][0]), reason, source=origin.source)
+
+
+def _raised(call: GraphCall) -> str:
+    return f"it raised {call.failure[1]}" if call.failure else ""

@@ -1,0 +1,62 @@
+"""The unit in which a step is described: nodes that autograd sees as one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from ortlab._engine.pieces import PieceLog, Visit
+from ortlab._engine.recording import Recording
+from ortlab._step.step import Node
+
+Ids = tuple[str, ...]
+# From a visit, a tag that makes ids unique, and the nodes that give the result's gradient: the piece's backward
+# nodes, and those among them that give each operand's gradient.
+Differentiate = Callable[[Visit, str, Ids], tuple[list[Node], Sequence[Ids]]]
+
+SECOND_DERIVATIVE = "it is the gradient of a gradient (create_graph=True), which only PyTorch can run"
+
+
+@dataclass(eq=False)
+class Piece:
+    """A region, a PythonOp, or an operator in PyTorch. It lives while one description is made."""
+
+    forward: list[Node]
+    result: Ids
+    feeders: Sequence[Sequence["Piece"]]  # for each operand
+    log: PieceLog
+    differentiate: Differentiate
+    recording: Recording
+    moment: int = 0
+    flowing: Ids = ()  # the forward nodes through which a gradient flows, if one comes
+
+    @property
+    def is_rerun(self) -> bool:
+        return self.recording.is_rerun
+
+
+def joined(feeders: Iterable[Sequence[Piece]]) -> list[Piece]:
+    return list(dict.fromkeys(piece for pieces in feeders for piece in pieces))
+
+
+def result_ids(pieces: Sequence[Piece]) -> Ids:
+    return tuple(dict.fromkeys(name for piece in pieces for name in piece.result))
+
+
+def gradient_in_pytorch(node: Node, visit: Visit, tag: str, seeds: Ids, flops: int) -> Node:
+    """The backward node of a forward one, where PyTorch did that work."""
+    reason = SECOND_DERIVATIVE if visit.derivative > 1 else visit.reason
+    return replace(
+        node,
+        id=f"{node.id}/grad{tag}",
+        phase="backward",
+        runs_in="torch" if reason else node.runs_in,
+        reason=reason or node.reason,
+        is_left_by_backward=bool(reason),
+        counterpart=node.id,
+        inputs=seeds,
+        input_shapes=node.shapes,
+        shapes=node.input_shapes,
+        stashed_bytes=0,
+        flops=flops,
+        values=visit.values,
+        given_nonfinite="",
+    )

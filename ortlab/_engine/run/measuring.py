@@ -1,0 +1,87 @@
+"""Adds to a graph the nodes that sum up each of its values, so that no tensor has to leave ORT to be looked at."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ortlab._ir.dims import numel
+from ortlab._ir.graph import RESHAPES, Graph, Node, Place, Type
+from ortlab._ir.inference import ONNX_TYPES
+from ortlab._step.values import Values, pooled
+
+from .session import Session
+
+NodeValues = dict[str, Values]
+_SUMS = 7  # for each tensor, as `Values.from_sums` takes them
+
+
+def measured_outputs(graph: Graph, node: Node) -> list[str]:
+    """A forward node's further outputs are only helpers for backward, such as a norm's means."""
+    is_gradient = node.place.backward and not node.place.recomputed
+    outputs = [name for name in (node.outputs if is_gradient else node.outputs[:1]) if name]
+    return [name for name in outputs if graph.types[name].dtype.is_floating_point and not graph.types[name].is_list]
+
+
+class MeasuringSession:
+    """Gives what a session of the same graph gives, and the values of its nodes. A pipeline makes one on request."""
+
+    def __init__(self, graph: Graph, threads: int) -> None:
+        self._graph = replace(graph, nodes=[], types=dict(graph.types), constants=dict(graph.constants))
+        self._owners: list[str] = []  # the node of each measured tensor
+        sums = []
+        for node in graph.nodes:
+            self._graph.nodes.append(node)
+            for name in () if node.op in RESHAPES else measured_outputs(graph, node):
+                self._owners.append(node.name)
+                sums += self._sum_up(name)  # right after the node, so that its output is freed as early as ever
+        table = [self._add("Concat", sums, torch.float64, len(sums), axis=0)] if sums else []
+        self._session = Session(replace(self._graph, outputs=[*graph.outputs, *table]), threads)
+
+    def run(self, tensors: list[torch.Tensor], sizes: torch.Tensor, values: NodeValues) -> list[torch.Tensor]:
+        results = self._session.run(tensors, sizes)
+        rows = results.pop().view(-1, _SUMS).tolist() if self._owners else []
+        for owner, row in zip(self._owners, rows, strict=True):
+            if found := pooled([values.get(owner), Values.from_sums(*row) if row[0] else None]):
+                values[owner] = found
+        return results
+
+    def _add(self, op: str, inputs: list[str], dtype: torch.dtype, length: Any, **attributes: Any) -> str:
+        name = f"measure_{len(self._graph.nodes)}"
+        self._graph.types[name] = Type(dtype, (length,))
+        self._graph.nodes.append(Node(name, op, tuple(inputs), (name,), attributes, "", Place()))
+        return name
+
+    def _constant(self, value: float, dtype: torch.dtype) -> str:
+        name = f"measure_constant_{value}_{dtype}"
+        self._graph.types[name] = Type(dtype, (1,))
+        self._graph.constants[name] = np.asarray(torch.tensor([value], dtype=dtype, device="cpu"))
+        return name
+
+    def _cast(self, name: str, dtype: torch.dtype) -> str:
+        kind = self._graph.types[name]
+        return name if kind.dtype == dtype else self._add("Cast", [name], dtype, kind.shape[0], to=ONNX_TYPES[dtype])
+
+    def _sum_up(self, name: str) -> list[str]:
+        kind, wide = self._graph.types[name], torch.float64
+        dtype, length = wide if kind.dtype == wide else torch.float32, numel(kind.shape)
+        entries = self._cast(self._add("Reshape", [name, self._constant(-1, torch.int64)], kind.dtype, length), dtype)
+        plus, minus, zero = (self._constant(value, dtype) for value in (math.inf, -math.inf, 0.0))
+        is_finite = self._add("Less", [self._add("Abs", [entries], dtype, length), plus], torch.bool, length)
+
+        def count(mask: str) -> str:
+            return self._add("ReduceSum", [self._cast(mask, wide)], wide, 1)
+
+        def finite_or(filler: str) -> str:
+            return self._add("Where", [is_finite, entries, filler], dtype, length)
+
+        return [
+            self._cast(self._add("Shape", [entries], torch.int64, 1), wide),
+            count(is_finite),
+            *(count(self._add("Equal", [entries, each], torch.bool, length)) for each in (plus, minus)),
+            self._cast(self._add("ReduceMin", [finite_or(plus)], dtype, 1), wide),
+            self._cast(self._add("ReduceMax", [finite_or(minus)], dtype, 1), wide),
+            self._add("ReduceSumSquare", [self._cast(finite_or(zero), wide)], wide, 1),
+        ]

@@ -1,0 +1,15 @@
+"""The result of testing a custom Function's backward."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class BackwardCheck:
+    """For one argument of one call."""
+
+    function: str
+    argument: str
+    module: str
+    source: str
+    ratio: float | None  # of the gradient that backward gives to the true one, if it is a multiple of that
+    problem: str  # "" if they agree

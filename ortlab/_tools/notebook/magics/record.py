@@ -1,0 +1,51 @@
+"""`%%ort_record`."""
+
+from IPython.core.error import UsageError
+from IPython.core.magic import cell_magic, magics_class, no_var_expand
+from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.display import display
+
+import ortlab
+
+from .base import OrtMagics, one_line_errors
+
+
+@magics_class
+class RecordMagics(OrtMagics):
+    @cell_magic
+    @no_var_expand
+    @magic_arguments()
+    @argument("--values", action="store_true", help="measure every node, and find the first NaN or infinity")
+    @argument("--check", action="store_true", help="test the backward of each custom Function; implies --values")
+    @argument("-q", action="store_true", help="show nothing")
+    @argument("-v", metavar="NAME", help="keep the step in this variable")
+    def ort_record(self, line: str, cell: str) -> None:
+        """Run the cell and draw all of its step: models, loss, backward passes and optimizers.
+
+        Example:
+            %%ort_record --values -v step
+            F.mse_loss(student(x), teacher(x)).backward()
+            optimizer.step()
+        """
+        flags = self._parse(self.ort_record, line)
+        if flags.v and not flags.v.isidentifier():
+            raise UsageError(f"-v takes a variable's name, not {flags.v}")
+        blank_lines = len(cell) - len(cell.lstrip("\n"))
+        source = "\n" * (1 + blank_lines) + self.shell.transform_cell(cell)  # so that lines count as in the cell
+        running = self.shell.displayhook.exec_result
+        name = self.shell.compile.cache(source, (running and running.execution_count) or 0)
+        code = compile(source, name, "exec")
+        with one_line_errors():
+            from ortlab._tools.record.record import RecordedStep
+
+            step = RecordedStep(flags.values or flags.check, [self.shell.user_ns])
+        try:
+            with step:
+                exec(code, self.shell.user_global_ns, self.shell.user_ns)
+        finally:  # what ran before an error is what the user needs to see
+            if flags.v:
+                self.shell.user_ns[flags.v] = step
+            if not flags.q and step.is_finished:
+                display(ortlab.graph(step) if step.describe().nodes else step)
+        if flags.check:
+            display(step.check_python_ops())

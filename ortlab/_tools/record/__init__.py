@@ -1,0 +1,1 @@
+"""`ortlab.record`: the whole step of a cell, with its values."""

@@ -1,0 +1,152 @@
+"""`ortlab.record`, and the step that it gives."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from types import FrameType, TracebackType
+from typing import Any
+
+from ortlab._base.errors import OrtlabError
+from ortlab._base.torch_internals import dispatch
+from ortlab._capture.calls import current
+from ortlab._capture.recorder import MAX_OPERATORS, Recorder
+from ortlab._capture.sources import error_in_words
+from ortlab._engine.describe.facts import StepPart
+from ortlab._engine.events import PythonOpCall
+from ortlab._engine.recording import Watching
+from ortlab._step.nonfinite import in_words, operator_of
+from ortlab._step.plans import Spec
+from ortlab._step.step import Node, Step
+from ortlab._tools.held_step import HeldStep
+from ortlab._tools.views.checks import CheckTable
+from ortlab._tools.views.report import Report
+
+from .checking import check_backward
+
+_TOO_LONG = f"The block ran more than {MAX_OPERATORS:,} operators, so "
+
+
+def record(values: bool = False) -> "RecordedStep":
+    """Records all that a block does: wrapped and plain models, the loss, backward passes and optimizers.
+
+        with ortlab.record(values=True) as step:
+            loss_of(critic(maker(z))).backward()
+        ortlab.graph(step)  # also report, plans and save_page
+        step.first_nonfinite
+
+    With `values`, each node of both passes gets the range, RMS and non-finite count of its output, and
+    `step.check_python_ops()` can test the backward of custom Functions. Recording changes no number.
+    """
+    if not isinstance(values, bool):
+        raise TypeError(f"values must be True or False, not a {type(values).__name__}; record() takes no model")
+    return RecordedStep(values)
+
+
+def _variables_of(frame: FrameType) -> list[Mapping[str, Any]]:
+    variables = frame.f_locals
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return [variables, frame.f_globals]
+    own = dict(variables)
+    if sys.version_info < (3, 13):
+        variables.clear()  # a snapshot, which would keep what the function deletes alive
+    return [own, frame.f_globals]
+
+
+class FirstNonfinite(Node):
+    """A node whose `op` is the operator that the user wrote, also where ORT ran it as others."""
+
+    def __repr__(self) -> str:
+        return in_words(self)
+
+
+class RecordedStep(HeldStep):
+    """What `ortlab.record` returns. It records one block, and displays itself as its report."""
+
+    is_recorded = True
+
+    def __init__(self, has_values: bool, variables: list[Mapping[str, Any]] | None = None) -> None:
+        """Models are named after the `variables` that hold them; by default, those around the block."""
+        super().__init__(())
+        self._has_values, self._variables = has_values, variables
+        self._recorder: Recorder | None = None
+        self._samples: list[PythonOpCall] = []
+        self._notes: list[str] = []
+        self._error, self.is_finished = "", False
+
+    def __enter__(self) -> "RecordedStep":
+        if self._recorder or self.is_finished:
+            raise OrtlabError("a record serves one block; call ortlab.record() again for the next")
+        if dispatch.is_watching() or current.call:
+            raise OrtlabError("a record cannot start within another record, or within a call of a wrapped model")
+        variables = self._variables or _variables_of(sys._getframe(1))
+        watching = Watching.VALUES if self._has_values else Watching.GRADIENTS
+        self._recorder, self._variables = Recorder(watching, variables, self._has_finding), None
+        self._parts, self._samples = self._recorder.parts, self._recorder.samples
+        self._recorder.open()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        recorder, self._recorder = self._recorder, None
+        assert recorder is not None
+        recorder.close()
+        self.is_finished = True
+        self._error = error_in_words(error) if error else ""
+        if recorder.has_dropped_earlier:
+            self._notes.append(f"{_TOO_LONG}its earliest steps were dropped.")
+        if recorder.has_dropped_later:
+            self._notes.append(f"{_TOO_LONG}recording ended some time after the first non-finite value.")
+
+    def _has_finding(self, parts: list[StepPart]) -> bool:
+        earlier = RecordedStep(self._has_values)
+        earlier._parts, earlier.is_finished = parts, True
+        return self._has_values and earlier.first_nonfinite is not None
+
+    @property
+    def has_wrapped_call(self) -> bool:
+        return any(part.model.options for part in self._parts)
+
+    @property
+    def has_model_call(self) -> bool:
+        return any(part.model.modules for part in self._parts)
+
+    @property
+    def parts(self) -> Sequence[StepPart]:
+        if not self.is_finished:
+            raise OrtlabError("this record is not finished; look at it after its `with` block")
+        return self._parts
+
+    def describe(self, spec: Spec | None = None, timed: bool = False) -> Step:
+        step = super().describe(spec, timed)
+        return dataclasses.replace(step, notes=(*step.notes, *self._notes), error=step.error or self._error)
+
+    @functools.cached_property
+    def first_nonfinite(self) -> Node | None:
+        """The node that first made a NaN or an infinity, with its `op`, `phase`, `module`, `source` and `values`."""
+        self._require_values("first_nonfinite")
+        step = self.describe()
+        node = next((node for node in step.nodes if node.id == step.first_nonfinite), None)
+        if node is None:
+            return None
+        fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        return dataclasses.replace(FirstNonfinite(**fields), op=operator_of(node))
+
+    def check_python_ops(self) -> CheckTable:
+        """Compares the backward of each custom Function with finite differences, on inputs that it was given."""
+        self._require_values("check_python_ops")
+        return CheckTable([check for sample in self._samples for check in check_backward(sample)])
+
+    def _require_values(self, name: str) -> None:
+        if not self._has_values:
+            raise OrtlabError(f"{name} needs values: use ortlab.record(values=True), or %%ort_record --values")
+
+    def __repr__(self) -> str:
+        return repr(self._report()) if self.is_finished else "<a record that is not finished>"
+
+    def _repr_html_(self) -> str | None:
+        return self._report()._repr_html_() if self.is_finished else None
+
+    def _report(self) -> Report:
+        step = self.describe()
+        return Report(step.model, step, (), self.is_fast)

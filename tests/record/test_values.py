@@ -1,0 +1,132 @@
+"""The values of each node, the first NaN, and the check of a PythonOp's backward."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import ortlab
+from ortlab._tools.inspection import describe
+from tests.parity.harness import Sandwich, rows
+
+from .models import Square, mlp
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
+both_ways = pytest.mark.parametrize("wrap", [ortlab.wrap, lambda model: model], ids=["wrapped", "plain"])
+
+
+def recorded(model, x, loss=torch.sum):
+    with ortlab.record(values=True) as step:
+        loss(model(x)).backward()
+    return step
+
+
+def rms(tensor):
+    return float(tensor.double().square().mean().sqrt())
+
+
+@both_ways
+def test_gradients_vanish_in_twenty_sigmoid_layers(wrap):
+    plain, x = mlp(*[16] * 22, activation=nn.Sigmoid), torch.randn(32, 16)
+    outputs = [x]
+    for layer in plain:
+        outputs.append(layer(outputs[-1]))
+    gradients = torch.autograd.grad(outputs[-1].sum(), outputs[1:])
+    model = wrap(plain)
+    step = recorded(model, x)
+    nodes = describe(step).nodes
+    assert step.first_nonfinite is None and any(node.runs_in == "ort" for node in nodes) == (model is not plain)
+    for at in range(1, 40, 2):
+        last = {node.phase: node.values for node in nodes if node.module.endswith(f".{at}")}
+        forward, backward = last["forward"], last["backward"]
+        output = outputs[at + 1].detach()
+        assert (forward.low, forward.high, forward.rms) == pytest.approx(
+            (*map(float, output.aminmax()), rms(output)), 1e-4
+        )
+        assert backward.rms == pytest.approx(rms(gradients[at - 1]), rel=1e-3, abs=0)
+    assert rms(gradients[0]) < 1e-12
+
+
+MAKERS = {
+    "log": (lambda self, h: (h - 9).log(), "log", "forward"),
+    "overflow": (lambda self, h: (h + 200).exp().softmax(1), "exp", "forward"),
+    "in PyTorch": (lambda self, h: (h + 9).acos(), "acos", "forward"),
+    "loose": (lambda self, h: h / h[h > 99].sum(), "div", "forward"),
+    "all masked": (lambda self, h: h.masked_fill(h < 99, -math.inf).softmax(1), "softmax", "forward"),
+    "root": (lambda self, h: (h * 0).sqrt(), "sqrt", "backward"),
+    "mask": (lambda self, h: (h + h.new_full((4, 6), -math.inf).triu(1)).softmax(1), None, None),
+    "log of a mask": (lambda self, h: (h + torch.ones_like(h).tril().log()).softmax(1), None, None),
+    "mask in a buffer": (lambda self, h: (h + self.mask).log_softmax(1).exp(), None, None),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", MAKERS)
+def test_the_first_nonfinite_value(name, wrap):
+    filling, operator, phase = MAKERS[name]
+    inner = Sandwich(filling, mask=torch.full((4, 6), -math.inf).triu(1))
+    model = wrap(nn.Sequential(nn.Tanh(), inner))
+    found = recorded(model, rows()).first_nonfinite
+    if operator is None:
+        assert found is None
+    else:
+        assert (found.op.strip("_"), found.phase, found.module.partition(".")[2]) == (operator, phase, "1")
+        assert found.source == f"tests/record/test_values.py:{filling.__code__.co_firstlineno}"
+        assert found.values.nonfinite and operator in repr(found) and phase in repr(found)
+
+
+@both_ways
+def test_a_nan_that_was_given_is_told_from_one_that_was_made(wrap):
+    model, x = wrap(Sandwich()), rows()
+    x[1, 2] = math.nan
+    assert "given an input that already held NaN" in repr(recorded(model, x).first_nonfinite)
+    model.top.weight.data[0, 0] = math.inf
+    found = recorded(model, rows()).first_nonfinite
+    assert found.module.endswith("top") and "given a weight" in repr(found)
+
+
+def test_a_nan_in_the_loss_or_the_update():
+    model = ortlab.wrap(Sandwich())
+    found = recorded(model, rows(), lambda out: (out - 9).sqrt().sum()).first_nonfinite
+    assert (found.op, found.module) == ("sqrt", "")
+    model.zero_grad()
+    with ortlab.record(values=True) as step:
+        (model(rows()) * 0).sum().backward()
+        torch.optim.Adam(model.parameters(), eps=0).step()
+    assert step.first_nonfinite.op == "Adam" and "weights" in repr(step.first_nonfinite)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("live", [0, 40])
+def test_values_change_no_number_where_rows_are_skipped_and_recomputed(dtype, live):
+    model, x = (
+        ortlab.wrap(mlp(64, 256, 256, 64, activation=nn.GELU).to(dtype), recompute="layers"),
+        torch.randn(256, 64),
+    )
+    weights = (torch.arange(256) < live)[:, None]
+    gradients = []
+    for record in torch.enable_grad, torch.enable_grad, lambda: ortlab.record(values=True):
+        model.zero_grad()
+        with record() as step:
+            (model(x.to(dtype)) * weights).sum().backward()
+        gradients.append([each.grad for each in model.parameters()])
+    torch.testing.assert_close(gradients[2], gradients[1], rtol=0, atol=0)
+    assert step.first_nonfinite is None and any(node.skipped_flops for node in describe(step).nodes)
+
+
+@both_ways
+@pytest.mark.parametrize("slope", [2, 3])
+def test_the_backward_of_a_python_op_is_checked(slope, wrap):
+    model = wrap(Sandwich(lambda self, h: Square.apply(h, self.scale, slope), scale=nn.Parameter(torch.rand(6) + 1)))
+    step = recorded(model, rows())
+    assert [(node.op, node.phase) for node in describe(step).nodes if node.runs_in == "pythonop"] == [
+        ("Square", "forward"),
+        ("Square", "backward"),
+    ]
+    before = torch.get_rng_state(), model.scale.grad.clone()
+    checks = step.check_python_ops()
+    assert [(check.function, check.argument) for check in checks] == [("Square", "x"), ("Square", "scale")]
+    assert [check.ratio for check in checks] == pytest.approx([slope / 2, 1], 1e-3)
+    assert ("Square, for x: backward gives 1.5 times the true gradient" in repr(checks)) == (slope == 3)
+    torch.testing.assert_close((torch.get_rng_state(), model.scale.grad), before)
