@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from ortlab._base import interrupts
 from ortlab._base.errors import StrictError
-from ortlab._base.torch_internals import dispatch, frames, functions, modules
+from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.recording import Recording, Watching, next_moment
 
@@ -45,7 +45,22 @@ current = _Current()
 def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if current.call is not None:  # a wrapper within a wrapped model is a plain part of it
         return function(*args, **kwargs)
+    if state.second_derivatives.have_been_seen and repeats_plain_call(state, args, kwargs):
+        return function(*args, **kwargs)
     return interrupts.deferring(_call_outermost, state, function, args, kwargs)
+
+
+@frames.untraced_with_callees
+def repeats_plain_call(state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Books the call if it is to be plain PyTorch for its second derivatives, and is like one that was watched."""
+    if current.method or not torch.is_grad_enabled() or dispatch.is_watching() or not _may_run_plain(state):
+        return False
+    recording = state.second_derivatives.repeat(state.model.training, (*args, *kwargs.values()))
+    if recording is None or autograd.running_pass() != autograd.NO_PASS:
+        return False
+    state.engine.enter_step(recording)
+    state.engine.steps.add(recording)
+    return True
 
 
 @frames.untraced_with_callees
@@ -125,7 +140,7 @@ class Call:
         finally:
             dispatch.resume_watchers(paused)
         recording = self.recording
-        if recording.caller and not (recording.is_alive or recording.stands_for or dispatch.foreign_state()):
+        if recording.caller and not (recording.is_alive or dispatch.foreign_state()):
             _tie(recording, result)
         return result
 
@@ -136,15 +151,11 @@ class Call:
         if torch.is_anomaly_enabled():
             return self._run_watched(_ANOMALY, function, args, kwargs)
         if recording.caller and not recording.is_rerun:
-            if not recording.events and expects_second_derivatives(state, recording.caller):
-                is_recorded = recording.watching is not Watching.NOTHING
-                if not is_recorded and (equal := state.second_derivatives.equal_call(recording, arguments)):
-                    recording.stands_for, recording.graph_passes = equal, equal.graph_passes
-                    recording.notes += equal.notes
-                    return run_plain(function, args, kwargs)
-                state.second_derivatives.follow(recording)
-                return self._run_watched(second_derivatives.REASON, function, args, kwargs)
+            is_plain = not recording.events and expects_second_derivatives(state, recording.caller)
             state.second_derivatives.follow(recording)
+            if is_plain:
+                state.second_derivatives.take_sample(recording, arguments)
+                return self._run_watched(second_derivatives.REASON, function, args, kwargs)
         return self._run_traced(function, args, kwargs)
 
     @interrupts.calls_traced_code
@@ -246,9 +257,12 @@ class Call:
 
 
 def expects_second_derivatives(state: State, caller: Hashable) -> bool:
+    return state.second_derivatives.are_expected(caller) and _may_run_plain(state)
+
+
+def _may_run_plain(state: State) -> bool:
     """Not under a checkpoint, whose two runs must go the same way."""
-    is_expected = state.second_derivatives.are_expected(caller)
-    return is_expected and not state.engine.options.strict and not has_saved_tensor_hooks()
+    return not state.engine.options.strict and not has_saved_tensor_hooks()
 
 
 def _tie(recording: Recording, result: Any) -> None:

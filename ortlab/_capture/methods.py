@@ -11,6 +11,7 @@ from torch import nn
 
 from ortlab._base import interrupts
 from ortlab._base.torch_internals import frames, modules
+from ortlab._base.torch_internals.checkpoints import second_runs
 
 from . import calls
 from .sources import caller_of
@@ -38,7 +39,10 @@ def _capturing(plain_method: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or calls.current.call or calls.current.method:
             return plain_method(self, *args, **kwargs)
-        return interrupts.deferring(_run_method, state_of(self), plain_method, (self, *args), kwargs)
+        state = state_of(self)
+        if state.second_derivatives.have_been_seen and calls.repeats_plain_call(state, (self, *args), kwargs):
+            return plain_method(state.model, *args, **kwargs)
+        return interrupts.deferring(_run_method, state, plain_method, (self, *args), kwargs)
 
     return method
 
@@ -48,6 +52,11 @@ def _run_method(state: State, plain_method: Callable[..., Any], args: Any, kwarg
     caller = caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None
     if caller and calls.expects_second_derivatives(state, caller):
         return calls.Call.begin(state, caller).run_to_end(plain_method, (state.model, *args[1:]), kwargs)
+    return _capture_children(state, caller, plain_method, args, kwargs)
+
+
+@frames.untraced
+def _capture_children(state: State, caller: Hashable, plain_method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     running = MethodCall(state, caller)
     try:
         running.intercept()
@@ -61,6 +70,13 @@ def _run_method(state: State, plain_method: Callable[..., Any], args: Any, kwarg
     return result
 
 
+@frames.untraced
+def _run_again(state: State, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if calls.current.call or calls.current.method:
+        return function(*args, **kwargs)
+    return interrupts.deferring(_capture_children, state, None, function, args, kwargs)
+
+
 class MethodCall:
     """The modules that a method calls count as one call. Without gradients, a repeated one begins the next."""
 
@@ -69,6 +85,7 @@ class MethodCall:
         self._thread = threading.get_ident()
         self._call: calls.Call | None = None
         self._called: set[int] = set()
+        self._checkpoints = [owner for owner, _ in second_runs()]  # those that are seen to, or are around the method
         self._overrides = [
             (vars(child), functools.partial(self._call_child, child))
             for child in modules.all_modules(state.model)
@@ -110,4 +127,12 @@ class MethodCall:
         function = modules.call_past_override(child)
         if torch.compiler.is_dynamo_compiling() or calls.current.call or threading.get_ident() != self._thread:
             return function(*args, **kwargs)
+        self._capture_second_runs()
         return self.run(child, function, args, kwargs)
+
+    def _capture_second_runs(self) -> None:
+        """A checkpoint in the method's body calls the child again after the method, and needs the same stash."""
+        for owner, name in second_runs():
+            if not any(owner is known for known in self._checkpoints):
+                self._checkpoints.append(owner)
+                setattr(owner, name, functools.partial(_run_again, self.state, getattr(owner, name)))

@@ -115,7 +115,8 @@ class OperatorLog:
             event.reason = f"it raised {type(error).__name__}"
             recording.add(event, ())
             raise
-        event.flops = dispatch.operator_flops(operator, args, kwargs, result)
+        written = 0 if is_view else sum(each.numel() for each in tensors_in(result)[:1])
+        event.flops = dispatch.operator_flops(operator, args, kwargs, result) or written
         self.add(event, recording, frame, args[0] if result is None and name.endswith("_") else result, first_node)
         return result
 

@@ -30,7 +30,8 @@ def begin_python_op(
     event = PythonOpCall(function.__name__, module, source, info, tuple(map(port_of, operands)), function)
     _name_after(event, function)
     samples = recording.samples
-    if samples is not None and sum(each.function is function for each in samples) < SAMPLES_OF_EACH:
+    is_users = not function.__module__.startswith("torch.")
+    if samples is not None and is_users and sum(each.function is function for each in samples) < SAMPLES_OF_EACH:
         event.arguments = modules.tree_map_only(torch.Tensor, _copy, arguments)
         samples.append(event)
     return event

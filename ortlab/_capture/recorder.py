@@ -22,7 +22,7 @@ from .plain import PlainCode
 from .sources import user_line
 
 MAX_OPERATORS = 20_000
-_OUTSIDE_MODELS = "it is outside every model"
+_OUTSIDE_MODELS = "the call is outside every model"
 
 
 class Recorder(PlainCode):

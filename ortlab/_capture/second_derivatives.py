@@ -5,12 +5,14 @@ ORT's backward graphs have no derivative, so with create_graph=True PyTorch woul
 
 import time
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from ortlab._engine.recording import Recording
+from ortlab._engine.recording import Recording, next_moment
+
+from .sources import caller_of, running_cell
 
 REASON = "its gradient is differentiated again (create_graph=True), which only PyTorch can do"
 _MOST_CALLERS = 64
@@ -25,9 +27,10 @@ class _Caller:
     passes: list[int] = field(default_factory=list)
     graph_passes: list[int] = field(default_factory=list)
     patience: int = 0
-    sample: Recording | None = None
-    sample_kind: Hashable = None
+    sample: Recording | None = None  # its last watched call, if that ran as plain PyTorch
+    sample_kind: object = None
     sampled_at: float = 0.0
+    repeat: Recording | None = None  # serves for each unwatched call that is like the sample
 
 
 class SecondDerivatives:
@@ -35,6 +38,7 @@ class SecondDerivatives:
 
     def __init__(self) -> None:
         self._callers: dict[Hashable, _Caller] = {}
+        self.have_been_seen = False
 
     def are_expected(self, caller: Hashable) -> bool:
         if (known := self._callers.get(caller)) is None:
@@ -45,16 +49,23 @@ class SecondDerivatives:
             known.patience, known.passes, known.sample = known.patience - 1, [], None
         return known.patience > 0
 
-    def equal_call(self, call: Recording, arguments: tuple[Any, ...]) -> Recording | None:
-        """A recent call that can describe this one. If there is none, this one is to be watched."""
-        known, now = self._callers[call.caller], time.monotonic()
-        shapes = [each.shape for each in arguments if type(each) is torch.Tensor and not each.is_nested]
-        kind = call.cell, call.training, shapes
-        is_fresh = known.sample_kind == kind and now - known.sampled_at < _FRESH_SECONDS
-        if is_fresh and known.sample and known.sample.graph_passes and not known.sample.error:
-            return known.sample
-        known.sample, known.sample_kind, known.sampled_at = call, kind, now  # type: ignore[assignment]
-        return None
+    def take_sample(self, call: Recording, arguments: tuple[Any, ...]) -> None:
+        known, self.have_been_seen = self._callers[call.caller], True
+        known.sample, known.repeat = call, None
+        known.sample_kind, known.sampled_at = _kind(call.training, arguments), time.monotonic()
+
+    def repeat(self, training: bool, arguments: tuple[Any, ...]) -> Recording | None:
+        """The recording for a call that needs no watching, since a recent sample describes it."""
+        known = self._callers.get(caller_of(arguments))
+        sample = known and known.sample
+        if not (known and sample and sample.graph_passes) or sample.error:
+            return None
+        if time.monotonic() - known.sampled_at > _FRESH_SECONDS or known.sample_kind != _kind(training, arguments):
+            return None
+        if known.repeat is None:
+            known.repeat = replace(sample, events=[], passes=[], builds=[], stands_for=sample, _tether=None)
+        known.repeat.moment = known.repeat.latest_moment = next_moment()
+        return known.repeat
 
     def follow(self, call: Recording) -> None:
         if (known := self._callers.get(call.caller)) is None:
@@ -62,3 +73,11 @@ class SecondDerivatives:
                 del self._callers[next(iter(self._callers))]
             known = self._callers[call.caller] = _Caller()
         known.passes, known.graph_passes = call.passes, call.graph_passes
+
+
+def _kind(training: bool, arguments: tuple[Any, ...]) -> object:
+    return (
+        running_cell(),
+        training,
+        [each.shape for each in arguments if type(each) is torch.Tensor and not each.is_nested],
+    )

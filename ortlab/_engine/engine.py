@@ -110,9 +110,7 @@ class Engine:
             return
         if recording.has_guessed:
             self._chooser.learn_from_call(recording)
-        if not (self._has_warned or recording.is_plain_by_choice or recording.stands_for) and (
-            is_first or self._has_new_graph
-        ):
+        if not (self._has_warned or recording.is_plain_by_choice) and (is_first or self._has_new_graph):
             self._has_new_graph = False
             self._warn_if_mostly_pytorch(recording)
 

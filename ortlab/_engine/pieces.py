@@ -28,7 +28,7 @@ class Visit:
     reason: str = ""  # why PyTorch did the work of a region
     flops: int = 0  # of products in PyTorch
     values: Values | None = None
-    node_values: dict[str, Values] | None = None  # of a region, by ONNX node
+    node_values: dict[str, Values] | None = None  # of a region, by the name of each ONNX value
     is_assumed: bool = False  # made up for a description, where no pass was seen
 
 
@@ -121,12 +121,15 @@ def values_of_all(tensors: Iterable[torch.Tensor | None]) -> Values | None:
     return pooled(values_of(tensor) for tensor in tensors if tensor is not None)
 
 
+def _is_measurable(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    has_entries = is_plain and not (tensor.is_meta or tensor.is_nested) and tensor.numel() > 0
+    return has_entries and tensor.is_floating_point() and tensor.itemsize > 1 and not dispatch.is_transforming()
+
+
 def values_of(tensor: torch.Tensor) -> Values | None:
     """None unless it is a plain tensor of floats."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if not (is_plain and tensor.is_floating_point()) or tensor.is_meta or tensor.is_nested or not tensor.numel():
-        return None
-    if dispatch.is_transforming():
+    if not _is_measurable(tensor):
         return None
     with dispatch.out_of_sight(), torch.no_grad():
         entries = tensor.detach().flatten()
@@ -142,7 +145,9 @@ def values_of(tensor: torch.Tensor) -> Values | None:
 
 def spoilt_kind(tensor: torch.Tensor) -> str:
     """What the tensor is, if it holds NaN or +inf. A mask may well hold -inf."""
-    values = values_of(tensor)
-    if not values or not values.nans + values.plus_infinities:
+    if not _is_measurable(tensor):
         return ""
+    with dispatch.out_of_sight():
+        if tensor.detach().max() < torch.inf:
+            return ""
     return "a weight" if autograd.is_weight(tensor) else "an input"

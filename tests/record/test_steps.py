@@ -108,7 +108,7 @@ def test_a_second_derivative_is_counted_and_then_runs_as_plain_pytorch():
         inner = x.clone().requires_grad_() + 0  # the counter cannot take a gradient at a leaf
         torch.autograd.grad(twins.plain(inner).sum(), inner, create_graph=True)[0].square().mean().backward()
     in_pytorch = sum(node.flops for node in step.nodes if node.runs_in == "torch")
-    assert in_pytorch == counter.get_total_flops()
+    assert in_pytorch == counter.get_total_flops() + 2 * 64 * 64  # ours also counts what each tanh writes
     assert max(shares) < 0.5 and shares[1] == shares[3]
 
 
@@ -131,7 +131,7 @@ def test_a_method_that_takes_second_derivatives():
             return slope_of(self.net, x).square().mean()
 
     twins, x = Twins(Field()), rows()
-    for number in range(3):
+    for number in range(4):
         twins.agree(lambda model: model.residual(x).backward(), in_ort=number == 0)
         assert any("create_graph" in entry.reason for entry in ortlab.report(twins.wrapped).left_out)
 
@@ -159,6 +159,19 @@ def test_the_second_run_of_a_checkpoint_is_drawn(reentrant, around):
     assert all(by_id[node.counterpart].phase == "forward" for node in again)
     assert any(node.derivative == 1 and node.module == "middle" for node in step.nodes)
     assert any("checkpoint runs it again" in entry.reason for entry in ortlab.report(twins.wrapped).left_out)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_in_the_body_of_a_method(reentrant):
+    class Learner(Sandwich):
+        def training_step(self, x):
+            return self.top(checkpoint(self.middle, self.bottom(x), use_reentrant=reentrant)).square().sum()
+
+    twins, x = Twins(Learner(middle=mlp(6, 8, 8, 6, activation=nn.GELU).append(nn.Dropout()))), rows()
+    for _ in range(2):
+        twins.agree(lambda model: model.training_step(x).backward())
+    again = [node for node in describe(twins.wrapped).nodes if node.recomputed]
+    assert again and {(node.runs_in, node.module[:6]) for node in again} == {("ort", "middle")}
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,12 @@
 import inspect
 import weakref
 from types import FunctionType
+from typing import Any
 
 import torch
-from torch.utils.checkpoint import _CheckpointFrame
+from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
+
+from .functions import is_within_apply
 
 
 def running_checkpoint() -> object | None:
@@ -20,3 +23,12 @@ def running_checkpoint() -> object | None:
     held = (cell.cell_contents for cell in pack.__closure__ or ())
     held = (each() if isinstance(each, weakref.ref) else each for each in held)
     return next((each for each in held if isinstance(each, _CheckpointFrame)), None)
+
+
+def second_runs() -> list[tuple[Any, str]]:
+    """For the innermost running checkpoint of each kind: the object and attribute that backward calls to repeat it."""
+    found: list[tuple[Any, str]] = [(checkpoint, "recompute_fn")] if (checkpoint := running_checkpoint()) else []
+    frame = inspect.currentframe() if is_within_apply() else None
+    while frame is not None and frame.f_code is not CheckpointFunction.forward.__code__:
+        frame = frame.f_back
+    return [*found, (frame.f_locals["ctx"], "run_function")] if frame else found

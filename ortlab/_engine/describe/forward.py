@@ -101,7 +101,9 @@ class ForwardPieces:
 
     def _lone_call(self, name: str, event: PythonOpCall | LooseOp) -> None:
         feeders = list(map(self._made_at, event.ports))
-        node = Node(name, event.name, "forward", "torch", event.module, shapes=event.outputs, source=event.source)
+        node = Node(
+            name, _users_name(event), "forward", "torch", event.module, shapes=event.outputs, source=event.source
+        )
         node = replace(node, flops=event.flops)
         if isinstance(event, PythonOpCall):
             tensors = tuple(each for each in event.info.arguments if not isinstance(each, str))
@@ -228,6 +230,13 @@ def _events_of(parts: Sequence[StepPart]) -> list[tuple[Recording, ModelFacts, i
 
 def _place(model: ModelFacts, call: int, node: Node) -> Node:
     return replace(node, module=model.path(node.module), call=call, is_frozen=node.module in model.frozen)
+
+
+def _users_name(event: PythonOpCall | LooseOp) -> str:
+    """ATen's `_softmax` and `nll_loss_forward` are the user's `softmax` and `nll_loss`."""
+    if isinstance(event, PythonOpCall) or event.name.startswith("__"):
+        return event.name
+    return event.name.removeprefix("_").removesuffix("_forward")
 
 
 def _node(name: str, op: str, reason: str, origin: Origin, call: GraphCall) -> Node:

@@ -13,14 +13,14 @@ from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.stash import Halves
 from ortlab._engine.recompute.uses import NOTHING, common_module
 from ortlab._engine.run.choices import modules_of
-from ortlab._engine.run.measuring import NodeValues
+from ortlab._engine.run.measuring import NodeValues, measured_outputs
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import RegionRun
 from ortlab._ir import graph as onnx
 from ortlab._ir.dims import evaluate
 from ortlab._ir.serialize import to_model
 from ortlab._step.step import Node, Phase, Region, Stage
-from ortlab._step.values import Values
+from ortlab._step.values import pooled
 
 from .facts import ModelFacts
 from .piece import Ids, gradient_in_pytorch
@@ -91,7 +91,6 @@ class RegionNodes:
     def _nodes(
         self, graph: onnx.Graph, phase: Phase, made: dict[str, Ids], values: NodeValues | None, tag: str = ""
     ) -> list[Node]:
-        by_value: dict[str, Values | None] = {}
         given = dict(zip(self.variant.flow.inputs, self.site.operands, strict=True)) if phase == "forward" else {}
         nodes, held = [], dict(self.held) if phase == "forward" else {}
         for node in graph.nodes:
@@ -103,8 +102,7 @@ class RegionNodes:
             operands = [name for name in node.inputs if name and name not in graph.known]
             # A stashed input is counted at the first node that reads it.
             counted = [*node.outputs, *(name for name in node.inputs if name in graph.inputs)]
-            is_reshape = node.op in onnx.RESHAPES
-            by_value[node.outputs[0]] = by_value.get(node.inputs[0]) if is_reshape else (values or {}).get(node.name)
+            measured = pooled(map(values.get, measured_outputs(graph, node))) if values else None
             roots = map(self.variant.flow.root, node.inputs)
             described = Node(
                 id=f"{self.id}/{phase}{tag}/{node.name}",
@@ -127,7 +125,7 @@ class RegionNodes:
                 flops=self.costs.flops(node),
                 skipped_flops=self._skipped_flops(node),
                 seconds=self._seconds(phase, node),
-                values=by_value[node.outputs[0]],
+                values=measured,
                 given_nonfinite=self._call.given_nonfinite([given[name] for name in roots if name in given]),
             )
             made.update(dict.fromkeys(node.outputs, (described.id,)))

@@ -10,11 +10,11 @@ import torch
 from ortlab._ir.dims import numel
 from ortlab._ir.graph import RESHAPES, Graph, Node, Place, Type
 from ortlab._ir.inference import ONNX_TYPES
-from ortlab._step.values import Values, pooled
+from ortlab._step.values import Values
 
 from .session import Session
 
-NodeValues = dict[str, Values]
+NodeValues = dict[str, Values]  # by the name of a node's output
 _SUMS = 7  # for each tensor, as `Values.from_sums` takes them
 
 
@@ -30,22 +30,22 @@ class MeasuringSession:
 
     def __init__(self, graph: Graph, threads: int) -> None:
         self._graph = replace(graph, nodes=[], types=dict(graph.types), constants=dict(graph.constants))
-        self._owners: list[str] = []  # the node of each measured tensor
+        self._names: list[str] = []  # of the measured tensors
+        self._reshapes = [node for node in graph.nodes if node.op in RESHAPES]
         sums = []
         for node in graph.nodes:
             self._graph.nodes.append(node)
             for name in () if node.op in RESHAPES else measured_outputs(graph, node):
-                self._owners.append(node.name)
+                self._names.append(name)
                 sums += self._sum_up(name)  # right after the node, so that its output is freed as early as ever
         table = [self._add("Concat", sums, torch.float64, len(sums), axis=0)] if sums else []
         self._session = Session(replace(self._graph, outputs=[*graph.outputs, *table]), threads)
 
     def run(self, tensors: list[torch.Tensor], sizes: torch.Tensor, values: NodeValues) -> list[torch.Tensor]:
         results = self._session.run(tensors, sizes)
-        rows = results.pop().view(-1, _SUMS).tolist() if self._owners else []
-        for owner, row in zip(self._owners, rows, strict=True):
-            if found := pooled([values.get(owner), Values.from_sums(*row) if row[0] else None]):
-                values[owner] = found
+        rows = results.pop().view(-1, _SUMS).tolist() if self._names else []
+        values.update((name, Values.from_sums(*row)) for name, row in zip(self._names, rows, strict=True) if row[0])
+        values.update((node.outputs[0], values[node.inputs[0]]) for node in self._reshapes if node.inputs[0] in values)
         return results
 
     def _add(self, op: str, inputs: list[str], dtype: torch.dtype, length: Any, **attributes: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ortlab._engine.pieces import values_of_all
+from ortlab._engine.pieces import values_of
 from ortlab._engine.recompute.staging import Stage
 from ortlab._ir.graph import SIZES, Graph, Node
 
@@ -62,8 +62,9 @@ class Pipeline:
         stage, graph = self._stages[at], self._graphs[at]
         if isinstance(stage, Node):
             results = self._in_pytorch(stage, operands)
-            if values is not None and (found := values_of_all(results if stage.place.backward else results[:1])):
-                values[stage.name] = found
+            if values is not None:
+                measured = zip(stage.outputs, map(values_of, results), strict=True)
+                values.update((name, found) for name, found in measured if found)
             return results
         if values is None:
             return stage.run(operands, sizes)

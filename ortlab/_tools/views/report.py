@@ -33,11 +33,11 @@ def _grouped(nodes: Sequence[Node]) -> list[LeftOut]:
     return [LeftOut(*key, count) for key, count in counts.items()]
 
 
-def _rows(entries: Sequence[LeftOut]) -> list[tuple[str, int, str, str, str]]:
+def _rows(entries: Sequence[LeftOut], root: str = "(model)") -> list[tuple[str, int, str, str, str]]:
     """One row for an operator that repeats in numbered blocks."""
     patterns, counts = html.fold_numbers(entry.module for entry in entries), Counter[tuple[str, str, str, str]]()
     for entry in entries:
-        counts[entry.op, patterns[entry.module] or "(model)", entry.source, entry.reason] += entry.count
+        counts[entry.op, patterns[entry.module] or root, entry.source, entry.reason] += entry.count
     return [(op, count, module, source, reason) for (op, module, source, reason), count in counts.items()]
 
 
@@ -172,9 +172,10 @@ class Report:
 
     def _tables(self) -> list[tuple[str, Sequence[str], list[Sequence[object]]]]:
         tables: list[tuple[str, Sequence[str], list[Sequence[object]]]] = []
+        root = "(none)" if self._step and self._step.is_recorded else "(model)"
         singly = [entry for entry in self.left_out if entry.reason not in self._common_reasons]
         for caption, entries, columns in ("Left in PyTorch", singly, 5), ("PythonOps", self._python_ops, 4):
-            if rows := [row[:columns] for row in _rows(entries)]:
+            if rows := [row[:columns] for row in _rows(entries, root)]:
                 more = f" (the first {_MOST_ROWS} of {len(rows)}; .left_out has all)" if len(rows) > _MOST_ROWS else ""
                 tables.append(
                     (
