@@ -34,7 +34,7 @@ __all__ = [
 _HOMES = {
     "wrap": "_capture.wrapping",
     "unwrap": "_capture.wrapping",
-    "transitions": "_capture.transitions",
+    "transitions": "_capture.wrapping",
     "record": "_tools.record.record",
     "report": "_tools.inspection",
     "plans": "_tools.inspection",
@@ -55,8 +55,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from ._base.errors import OrtlabError, OrtlabWarning, StrictError
-    from ._capture.transitions import transitions
-    from ._capture.wrapping import unwrap, wrap
+    from ._capture.wrapping import transitions, unwrap, wrap
     from ._tools.comparison.compare import compare
     from ._tools.comparison.result import Comparison
     from ._tools.doctor.checkup import doctor

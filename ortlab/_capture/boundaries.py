@@ -18,12 +18,11 @@ from ortlab._base.torch_internals import autograd, dispatch, frames, functions, 
 from ortlab._engine.events import PythonOpCall
 from ortlab._engine.recording import Recording
 
-from .calls import Call, current, run_plain
 from .loose import LooseOps
 from .python_ops import begin_python_op, end_python_op, read_context
 from .sources import user_line
-from .state import State
 from .tensors import tensors_in
+from .traced_call import TracedCall, run_plain, running
 
 _RECURRENT_CODES = [kind.forward.__code__ for kind in (nn.RNN, nn.LSTM, nn.GRU)]
 _RECURRENT_REASON = "PyTorch's recurrent layers are several times faster than ONNX Runtime's"
@@ -42,8 +41,8 @@ def handler_for(code: CodeType) -> frames.Handler | None:
     return _set_up_context if method == "setup_context" else _PythonOp(function)
 
 
-def _watched_call() -> tuple[Call, LooseOps]:
-    call = current.call
+def _watched_call() -> tuple[TracedCall, LooseOps]:
+    call = running.call
     assert call is not None and call.loose is not None  # a wrapper with a boundary has gaps, and is watched
     return call, call.loose
 
@@ -66,9 +65,11 @@ class _PythonOp:
             return loose.unwatched(forward, args[0], _Checkpointed(call, args[1]), *args[2:])
         return loose.unwatched(self._run_recorded, call, function, forward, args, kwargs)
 
-    def _run_recorded(self, call: Call, function: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _run_recorded(
+        self, call: TracedCall, function: Any, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         arguments, frame = (*args[1 if function else 0 :], *kwargs.values()), modules.caller_frame()
-        module, recording = call.state.tracer.paths.running(frame), call.recording
+        module, recording = call.tracer.paths.running(frame), call.recording
         event = begin_python_op(
             function or self._function() or Function, arguments, module, user_line(frame), recording
         )
@@ -108,10 +109,10 @@ def _call_hidden_function(wrapper: Callable[..., Any], args: tuple[Any, ...], kw
 class _Checkpointed:
     """A checkpoint's function. Its runs in backward go through the same traces, so they save the same tensors."""
 
-    def __init__(self, call: Call, function: Callable[..., Any]) -> None:
-        self._state: State = call.state
+    def __init__(self, call: TracedCall, function: Callable[..., Any]) -> None:
+        self._tracer, self._transitions = call.tracer, call.transitions
         self._recording: Recording = call.recording
-        self._first_call: Call | None = call
+        self._first_call: TracedCall | None = call
         self._function = function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,10 +122,12 @@ class _Checkpointed:
         return interrupts.deferring(self._run_again, args, kwargs)
 
     def _run_again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Call(self._state, self._recording.rerun())
+        call = TracedCall(self._tracer, self._transitions, self._recording.rerun())
+        paused = dispatch.pause_watchers()
         try:
             return call.run(self._function, args, kwargs)
         finally:  # a checkpoint stops its second run early, by an exception
+            dispatch.resume_watchers(paused)
             call.causes = ["a checkpoint ran its function again, with gradients"] if call.causes else []
             call.settle(succeeded=True)
 

@@ -3,8 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Hashable
-from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -16,25 +15,30 @@ from ortlab._base.torch_internals import autograd, dispatch, frames, functions, 
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.recording import Recording, Watching, next_moment
 
-from . import progress, second_derivatives, turns
-from .loose import LooseOps
-from .modes import Modes
+from . import second_derivatives
 from .plain import PlainCall
 from .sources import caller_of, error_in_words, running_cell
 from .state import State
 from .tensors import detached, holds_nested_tensor
-
-if TYPE_CHECKING:
-    from .methods import MethodCall
+from .traced_call import TracedCall, run_plain, running
 
 MAX_KEPT_INPUTS = 16  # calls of one step, for the panel to repeat
 _ANOMALY = "anomaly detection is on, and names PyTorch's own operators and lines"
 _NO_CONTEXT = contextlib.nullcontext()
 
 
+class RunningMethod(Protocol):
+    """A public method of a wrapper that is running, and takes the calls of its modules."""
+
+    state: State
+
+    def run(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+
+
 class _Current(threading.local):
-    call: "Call | None" = None
-    method: "MethodCall | None" = None
+    """The method that this thread is in, if any."""
+
+    method: RunningMethod | None = None
 
 
 current = _Current()
@@ -43,7 +47,7 @@ current = _Current()
 @frames.untraced
 @interrupts.calls_traced_code
 def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if current.call is not None:  # a wrapper within a wrapped model is a plain part of it
+    if running.call is not None:  # a wrapper within a wrapped model is a plain part of it
         return function(*args, **kwargs)
     if state.second_derivatives.have_been_seen and repeats_plain_call(state, args, kwargs):
         return function(*args, **kwargs)
@@ -82,41 +86,23 @@ def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any,
     return result
 
 
-@frames.untraced
-@interrupts.calls_plain_code
-def run_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    interrupts.raise_if_pending()
-    return function(*args, **kwargs)
-
-
-def on_new_frame(frame: frames.Frame, cache_entry: Any, frame_state: Any) -> frames.Verdict:
-    """Dynamo calls this for each Python frame that has no valid trace. Its caches hold it, so it holds no wrapper."""
-    call = current.call
-    return call.state.tracer.decide(call, frame) if call else frames.SKIP_ONCE
-
-
 class Call:
-    """One call of a wrapper, or of the modules that one of its methods calls. It lives until that returns."""
+    """One call of a wrapper, or of the modules that one of its methods calls. It lives until that returns.
 
-    __slots__ = ("announced", "causes", "faults", "loose", "obstacles", "recording", "state", "trace_seconds", "traced")
+    It decides whether the call is traced or runs as plain PyTorch, and hands its recording to the engine.
+    """
 
-    def __init__(self, state: State, recording: Recording) -> None:
-        self.state = state
-        self.recording = recording
-        self.loose: LooseOps | None = None  # set while operators outside the graphs are watched
-        self.causes: list[str] = []  # of new traces
-        self.trace_seconds = 0.0
-        self.traced: set[int] = set()  # ids of the code objects traced in this call
-        self.obstacles: list[CodeType] = []  # code that could not be traced, perhaps only because of a bad input
-        self.faults: list[Exception] = []  # of the tracer itself; a bad input may be behind these too
-        self.announced = False
+    __slots__ = ("_traced", "recording", "state")
 
-    @classmethod
-    def begin(cls, state: State, caller: Hashable) -> "Call":
+    def __init__(self, state: State, caller: Hashable) -> None:
         recording = state.engine.begin_call(state.model.training, caller)
         recording.cell = running_cell()
         recording.is_within_function = functions.is_within_apply() and not torch.is_inference_mode_enabled()
-        return cls(state, recording)
+        self.state, self.recording, self._traced = state, recording, TracedCall(state.tracer, state.log, recording)
+
+    @classmethod
+    def begin(cls, state: State, caller: Hashable) -> "Call":
+        return cls(state, caller)
 
     def run_to_end(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -128,14 +114,10 @@ class Call:
         return result
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A checkpoint within the function comes here again."""
-        if current.call is not None:
-            return self._run_traced(function, args, kwargs)
         paused = dispatch.pause_watchers()
         try:
-            for watcher in paused:
-                if watcher.owner:
-                    watcher.owner.admit(self.recording, self.state.model, self.state.engine.options)
+            for recorder in filter(None, (watcher.owner for watcher in paused)):
+                recorder.admit(self.recording, self.state.model, self.state.engine.options)
             result = self._run_outermost(function, args, kwargs)
         finally:
             dispatch.resume_watchers(paused)
@@ -148,7 +130,8 @@ class Call:
         state, recording, arguments = self.state, self.recording, (*args, *kwargs.values())
         if reason := self._reason_against_tracing(arguments):
             return self._run_plain(reason, function, args, kwargs)
-        if torch.is_anomaly_enabled():
+        # A checkpoint's second run goes the way of its first.
+        if recording.is_plain_by_choice if recording.is_rerun else torch.is_anomaly_enabled():
             return self._run_watched(_ANOMALY, function, args, kwargs)
         if recording.caller and not recording.is_rerun:
             is_plain = not recording.events and expects_second_derivatives(state, recording.caller)
@@ -156,71 +139,17 @@ class Call:
             if is_plain:
                 state.second_derivatives.take_sample(recording, arguments)
                 return self._run_watched(second_derivatives.REASON, function, args, kwargs)
-        return self._run_traced(function, args, kwargs)
+        return self._traced.run(function, args, kwargs, self._run_without_turn)
 
-    @interrupts.calls_traced_code
-    def _run_traced(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tracer = self.state.tracer
-        outer, outer_loose = current.call, self.loose
-        outer_callback, outer_cache = frames.get_callback(), frames.get_cache()
-        modes = Modes.current()
-        try:
-            if outer is not None:
-                frames.set_cache(tracer.cache)
-            elif not turns.take(self, tracer.cache):
-                return self._run_plain("another thread did not leave another wrapped model", function, args, kwargs)
-            current.call, self.loose = self, None
-            if tracer.needs_watching:
-                self.watch()
-            frames.set_callback(tracer.callback)
-            result = function(*args, **kwargs)
-            frames.set_callback(None)
-            self._leave(outer, outer_loose, outer_callback, outer_cache)  # not in `finally`, which an interrupt can cut
-        except BaseException:
-            frames.set_callback(None)
-            modes.restore()  # a `with` block within a graph has no exit on the way out
-            self._leave(outer, outer_loose, outer_callback, outer_cache)
-            raise
-        return result
-
-    def _leave(self, outer: "Call | None", outer_loose: LooseOps | None, callback: Any, cache: int) -> None:
-        """Safe to repeat."""
-        if self.loose is not None and self.loose is not outer_loose:
-            self.loose.close()
-        current.call, self.loose = outer, outer_loose
-        if outer is None:
-            turns.end(self)
-        else:
-            frames.set_cache(cache)
-        frames.set_callback(callback)
-
-    def watch(self) -> None:
-        if self.loose is None:
-            self.state.tracer.reopen_torch_code()
-            self.loose = LooseOps(self.state, self.recording)
-            self.loose.open()
-
-    def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(*args) if self.loose is None else self.loose.unwatched(function, *args)
-
-    def announce(self, message: str) -> None:
-        self.announced = True
-        progress.announce(message)
+    def _run_without_turn(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self._run_plain("another thread did not leave another wrapped model", function, args, kwargs)
 
     def end(self, error: BaseException | None = None) -> None:
-        self.settle(succeeded=error is None)
+        self._traced.settle(succeeded=error is None)
         if isinstance(error, Exception) and not self.recording.is_rerun:  # a checkpoint ends its second run by one
             self.recording.error = error_in_words(error)
         if error is None or self.recording.error:
             self.state.engine.finish_call(self.recording)
-
-    def settle(self, *, succeeded: bool) -> None:
-        """Books what was traced and built."""
-        self.state.tracer.settle(self, succeeded=succeeded)
-        if self.causes or self.recording.builds:
-            self.state.log.add(self.causes, self.trace_seconds, self.recording.builds)
-        if self.announced:
-            progress.announce(None)
 
     def _reason_against_tracing(self, arguments: tuple[Any, ...]) -> str | None:
         """Why this call must be plain PyTorch, if it must."""

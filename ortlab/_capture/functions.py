@@ -19,7 +19,7 @@ class Function:
     code: CodeType
     traces: int = 0
     tracing_calls: int = 0
-    numbers: set[tuple[str, str]] = field(default_factory=set)  # names and values that it was traced with
+    numbers: set[tuple[str, float]] = field(default_factory=set)  # names and values that it was traced with
     number_changes: int = 0
     given_up: bool = False
     split: CodeType | None = None  # runs in its place, with parts that are traced one by one
@@ -40,13 +40,11 @@ class Function:
         for entry in sorted(entries, key=nearness)[::-1][:_TRACES_COMPARED]:
             changed_mode = self.situations.get(id(entry.code), situation).training != situation.training
             guard = conversion.failed_guard(entry, frame)
-            change = wording.describe_change(guard, frame, owner, model_changed_mode=changed_mode)
-            if change.number:
-                name, before, after = change.number
-                self.numbers.add((name, before))
-                if (name, after) in self.numbers:  # one layer differs from the next, as it did before
+            if number := conversion.changed_number(guard, frame):
+                self.numbers.add((number.expression, number.before))
+                if (number.expression, number.after) in self.numbers:  # one layer differs from the next, as before
                     continue
-                self.numbers.add((name, after))
+                self.numbers.add((number.expression, number.after))
                 self.number_changes += is_new_call
-            return change.words
+            return wording.describe_change(guard, frame, owner, model_changed_mode=changed_mode)
         return ""

@@ -8,9 +8,10 @@ from ortlab._base.torch_internals import autograd, frames, modules
 from ortlab._engine.events import LooseOp
 from ortlab._engine.recording import Recording, Watching
 
+from .gaps import Gaps
 from .operators import OperatorLog
+from .scopes import ModulePaths
 from .sources import user_line
-from .state import State
 from .tensors import holds_nested_tensor
 
 _UNTRACED = "it runs in Python code that cannot be traced"
@@ -19,9 +20,9 @@ _UNTRACED = "it runs in Python code that cannot be traced"
 class LooseOps(OperatorLog):
     """A call has one only if its model's traces have gaps."""
 
-    def __init__(self, state: State, recording: Recording) -> None:
+    def __init__(self, recording: Recording, paths: ModulePaths, gaps: Gaps) -> None:
         super().__init__()
-        self._state, self._recording = state, recording
+        self._recording, self._paths, self._gaps = recording, paths, gaps
         self._outer_pass = autograd.running_pass()
 
     def open(self) -> None:
@@ -38,7 +39,7 @@ class LooseOps(OperatorLog):
         return None if is_followed and autograd.running_pass() != self._outer_pass else self._recording
 
     def module_at(self, frame: FrameType) -> str:
-        return self._state.tracer.paths.running(frame)
+        return self._paths.running(frame)
 
     def reason_at(self, name: str, frame: FrameType) -> str:
         reason = self._reason(frame)
@@ -46,20 +47,20 @@ class LooseOps(OperatorLog):
         return reason
 
     def refuse_if_strict(self, name: str, reason: str, frame: FrameType) -> None:
-        if self._state.engine.options.strict:
-            module = self.module_at(frame) or type(self._state.model).__name__
+        if self._recording.is_strict:
+            module = self.module_at(frame) or type(self._paths.model).__name__
             raise StrictError(f"{name} in {module} ({user_line(frame)}) would stay in PyTorch: {reason}")
 
     def add(self, event: LooseOp, recording: Recording, frame: FrameType, result: Any, first_node: int) -> None:
         super().add(event, recording, frame, result, first_node)
-        self._state.tracer.has_gaps = True
+        self._gaps.exist = True
         if holds_nested_tensor(result):
             frames.set_cache(frames.EMPTY_CACHE)  # for the rest of this call
 
     def _reason(self, frame: FrameType | None) -> str:
         if frames.get_cache() == frames.EMPTY_CACHE:
             return "nothing is traced once a call has made a nested tensor"
-        reasons = self._state.tracer.reasons
+        reasons = self._gaps.reasons
         while frame is not None:
             if frame.f_code is modules.RUN_BACKWARD:
                 return "it is part of a backward pass that the forward pass starts"

@@ -16,6 +16,7 @@ from ortlab._base.torch_internals.checkpoints import second_runs
 from . import calls
 from .sources import caller_of
 from .state import State, state_of
+from .traced_call import run_plain, running
 
 # Their own methods run no layers, and Lightning looks at which of them a class overrides.
 _FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.")
@@ -37,7 +38,7 @@ def _capturing(plain_method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(plain_method)
     @frames.untraced
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or calls.current.call or calls.current.method:
+        if torch.compiler.is_dynamo_compiling() or running.call or calls.current.method:
             return plain_method(self, *args, **kwargs)
         state = state_of(self)
         if state.second_derivatives.have_been_seen and calls.repeats_plain_call(state, (self, *args), kwargs):
@@ -57,22 +58,22 @@ def _run_method(state: State, plain_method: Callable[..., Any], args: Any, kwarg
 
 @frames.untraced
 def _capture_children(state: State, caller: Hashable, plain_method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    running = MethodCall(state, caller)
+    method = MethodCall(state, caller)
     try:
-        running.intercept()
-        result = calls.run_plain(plain_method, args, kwargs)
+        method.intercept()
+        result = run_plain(plain_method, args, kwargs)
     except BaseException as error:
-        running.release()
-        running.end_call(error)
+        method.release()
+        method.end_call(error)
         raise
-    running.release()
-    running.end_call()
+    method.release()
+    method.end_call()
     return result
 
 
 @frames.untraced
 def _run_again(state: State, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if calls.current.call or calls.current.method:
+    if running.call or calls.current.method:
         return function(*args, **kwargs)
     return interrupts.deferring(_capture_children, state, None, function, args, kwargs)
 
@@ -125,7 +126,7 @@ class MethodCall:
     @frames.untraced
     def _call_child(self, child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         function = modules.call_past_override(child)
-        if torch.compiler.is_dynamo_compiling() or calls.current.call or threading.get_ident() != self._thread:
+        if torch.compiler.is_dynamo_compiling() or running.call or threading.get_ident() != self._thread:
             return function(*args, **kwargs)
         self._capture_second_runs()
         return self.run(child, function, args, kwargs)

@@ -13,7 +13,6 @@ import torch
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.engine import Engine
 from ortlab._engine.recording import Recording
-from ortlab._engine.run.share import measured_gain
 from ortlab._step.units import format_seconds
 
 WARM_CALLS = 12
@@ -23,6 +22,8 @@ _PAUSE = 4  # times the usual step. After one, the user may have changed the mod
 
 
 class Shortcut:
+    """Each wrapper has one, which sees every call while `fast=True`."""
+
     def __init__(self, model: torch.nn.Module, engine: Engine) -> None:
         self._model, self._engine = model, engine
         self._started = 0.0
@@ -62,7 +63,7 @@ class Shortcut:
 
     def _may_race(self, last: Recording) -> bool:
         options = self._engine.options
-        return options.recompute == "off" and not options.strict and measured_gain(last) < _SMALL_GAIN
+        return options.recompute == "off" and not options.strict and self._engine.measured_gain(last) < _SMALL_GAIN
 
     def _race(self, seconds: float) -> Recording | None:
         self._steps.append(seconds)

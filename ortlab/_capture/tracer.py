@@ -20,11 +20,12 @@ from ortlab._base.torch_internals.history import History
 from ortlab._engine.engine import Engine
 
 from . import boundaries, shelf, wording
-from .calls import Call, current, on_new_frame
 from .functions import Function
+from .gaps import Gaps
 from .scopes import Anchors, ModulePaths
 from .situations import Situation
 from .splitting import split_at_loops
+from .traced_call import TracedCall, on_new_frame, running
 
 # Bounds for each Python function of one wrapper. Past them it runs as plain Python, and what it calls is still traced.
 MAX_TRACING_CALLS = 32  # calls of the model that traced it
@@ -34,7 +35,7 @@ _CONSTANT_NUMBER_CHANGES = 2  # calls with a changed Python number, before such 
 
 
 @dataclass(slots=True)
-class _Trace:
+class _TracedGraph:
     """One graph of a function."""
 
     function: Function
@@ -45,6 +46,8 @@ class _Trace:
 
 
 class Tracer:
+    """`wrap` makes one for each wrapper. It owns that wrapper's traces, which go when it does."""
+
     def __init__(self, model: nn.Module, engine: Engine) -> None:
         conversion.warm_up()
         self.own_fault = conversion.check_dynamo()
@@ -52,14 +55,12 @@ class Tracer:
         self.callback = functools.partial(on_new_frame)  # a trace serves only the callback that made it
         self.paths = ModulePaths(model)
         self.has_run = False
-        self.has_gaps = False  # whether any Python runs outside the traces
-        self.needs_watching = True
-        self.reasons: dict[int, str] = {}  # by id of running code: why its own operators stay in PyTorch
+        self.gaps = Gaps()
         self._engine = engine
         self._has_traced = False  # in a call that succeeded
         self._history = History()
         self._functions: dict[int, Function] = {}
-        self._traces: dict[object, _Trace] = {}
+        self._traces: dict[object, _TracedGraph] = {}
         self._generated: dict[int, CodeType] = {}
         self._cached: list[CodeType] = []
         self._torch_codes: list[CodeType] = []
@@ -67,7 +68,7 @@ class Tracer:
         weakref.finalize(self, frames.release_cache, self.cache, self._cached).atexit = False
         weakref.finalize(self, self._history.release).atexit = False
 
-    def decide(self, call: Call, frame: frames.Frame) -> frames.Verdict:
+    def decide(self, call: TracedCall, frame: frames.Frame) -> frames.Verdict:
         interrupts.raise_if_pending()
         code = frame.f_code
         if frames.get_cache() != self.cache:  # the empty one, or that of a torch.compile on another thread
@@ -90,7 +91,7 @@ class Tracer:
         function = self._functions.setdefault(id(code), Function(code))
         if not function.given_up and self._is_at_bound(call, function):
             function.given_up = True
-            self.reasons[id(code)] = f"{wording.place(code)} reached its bound on traces"
+            self.gaps.reasons[id(code)] = f"{wording.place(code)} reached its bound on traces"
             self._notes.append(wording.bound_note(code, function.traces))
         if function.given_up:
             self._note_untraced(call)
@@ -100,9 +101,9 @@ class Tracer:
         with _collecting_afterwards():
             return call.unwatched(self._trace, call, function, frame)
 
-    def settle(self, call: Call, *, succeeded: bool) -> None:
+    def settle(self, call: TracedCall, *, succeeded: bool) -> None:
         """A frame is given up only after a call that succeeds: in one that fails, the input was at fault."""
-        self._history.doomed.clear()
+        self._history.calls_that_break.clear()
         for code in call.obstacles:
             function = self._functions[id(code)]
             function.given_up = succeeded and function.split is None
@@ -114,7 +115,7 @@ class Tracer:
         if succeeded:
             self.has_run = True
             self._has_traced = bool(self._traces)
-            self.needs_watching = self.has_gaps or not call.recording.events
+            self.gaps.need_watching = self.gaps.exist or not call.recording.events
             call.recording.notes.extend(self._notes)
             while call.faults:
                 report_own_fault(call.faults.pop(), "tracing")
@@ -126,29 +127,32 @@ class Tracer:
         for code in self._torch_codes:
             frames.reopen(code)
 
-    def _is_at_bound(self, call: Call, function: Function) -> bool:
+    def _is_at_bound(self, call: TracedCall, function: Function) -> bool:
         is_new_call = id(function.code) not in call.traced
-        # Once one function has given up on a number, those that it calls need not learn the same at full length.
-        number_is_restless = any(each.number_changes >= MAX_NUMBER_CHANGES for each in tuple(self._functions.values()))
-        is_restless = function.tracing_calls >= MAX_TRACING_CALLS or (
-            number_is_restless and function.number_changes > 0
-        )
-        return function.traces >= MAX_TRACES or (is_new_call and is_restless)
+        if function.traces >= MAX_TRACES:
+            return True
+        if not is_new_call:  # a call that has begun to trace the function may finish
+            return False
+        if function.tracing_calls >= MAX_TRACING_CALLS:
+            return True
+        # A changing number is often handed down to other functions, which need not wait for it to settle either.
+        most_changes = max(each.number_changes for each in tuple(self._functions.values()))
+        return function.number_changes > 0 and most_changes >= MAX_NUMBER_CHANGES
 
-    def _open_gap(self, call: Call) -> None:
-        self.has_gaps = self.needs_watching = True
+    def _open_gap(self, call: TracedCall) -> None:
+        self.gaps.exist = self.gaps.need_watching = True
         call.watch()
 
-    def _note_untraced(self, call: Call) -> None:
+    def _note_untraced(self, call: TracedCall) -> None:
         """What a trace's own code calls, such as the constructor of its result, is no gap."""
-        frame = None if self.has_gaps else modules.caller_frame()
+        frame = None if self.gaps.exist else modules.caller_frame()
         while frame is not None:
             if id(frame.f_code) in self._generated:
                 return
             frame = frame.f_back
         self._open_gap(call)
 
-    def _trace(self, call: Call, function: Function, frame: frames.Frame) -> frames.Verdict:
+    def _trace(self, call: TracedCall, function: Function, frame: frames.Frame) -> frames.Verdict:
         start, code = time.perf_counter(), function.code
         self.paths.refresh()
         anchors = Anchors(self.paths, frame.f_locals, modules.running_module(modules.caller_frame()))
@@ -175,18 +179,23 @@ class Tracer:
 
     def _convert(
         self, function: Function, frame: frames.Frame, anchors: Anchors, may_break: Callable[[], bool]
-    ) -> tuple[conversion.Conversion, dict[object, _Trace]]:
+    ) -> tuple[conversion.Conversion, dict[object, _TracedGraph]]:
         symbolic_numbers, context = function.number_changes >= _CONSTANT_NUMBER_CHANGES, anchors.context()
         if not symbolic_numbers and (found := shelf.take(frame, context, self._history)):
             anchors.refer_to(found.anchor_names)
-            return found.conversion, {key: _Trace(function, anchors, graph) for key, graph in found.graphs.items()}
+            return found.conversion, {
+                key: _TracedGraph(function, anchors, graph) for key, graph in found.graphs.items()
+            }
         graphs: dict[object, torch.fx.GraphModule] = {}
-        made: dict[object, _Trace] = {}
+        made: dict[object, _TracedGraph] = {}
 
         def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             anchors.annotate(graph)
             key = object()
-            graphs[key], made[key] = graph, _Trace(function, anchors, None, self._engine.compile(graph, example_inputs))
+            graphs[key], made[key] = (
+                graph,
+                _TracedGraph(function, anchors, None, self._engine.compile(graph, example_inputs)),
+            )
             return _runner(key)
 
         result = conversion.convert(
@@ -196,13 +205,13 @@ class Tracer:
             shelf.put(shelf.Shelved(function.code, context, result, graphs, anchors.names))
         return result, made
 
-    def run_graph(self, call: Call, key: object, args: tuple[Any, ...]) -> Any:
+    def run_graph(self, call: TracedCall, key: object, args: tuple[Any, ...]) -> Any:
         trace = self._traces[key]
         trace.function.last_run = trace.code
         program = trace.program or call.unwatched(self._compile_shelved, call, trace, args)
         return call.unwatched(program, call.recording, trace.anchors.scope(trace.code), *args)
 
-    def _compile_shelved(self, call: Call, trace: _Trace, args: tuple[Any, ...]) -> Callable[..., Any]:
+    def _compile_shelved(self, call: TracedCall, trace: _TracedGraph, args: tuple[Any, ...]) -> Callable[..., Any]:
         """Not before its first run are the inputs of a shelved graph at hand."""
         start = time.perf_counter()
         with conversion.using_fake_tensors(), _collecting_afterwards():
@@ -213,13 +222,13 @@ class Tracer:
         return trace.program
 
     def _leave_to_python(
-        self, call: Call, function: Function, obstacle: conversion.Obstacle, split: CodeType | None
+        self, call: TracedCall, function: Function, obstacle: conversion.Obstacle, split: CodeType | None
     ) -> frames.Verdict:
         call.obstacles.append(function.code)
         if obstacle.fault:
             call.faults.append(obstacle.fault)
         self._open_gap(call)
-        self.reasons[id(split or function.code)] = wording.untraced_reason(
+        self.gaps.reasons[id(split or function.code)] = wording.untraced_reason(
             function.code, obstacle, is_split=bool(split)
         )
         if split is None:
@@ -228,7 +237,9 @@ class Tracer:
         self._cached.append(function.code)
         return frames.substitute(split)
 
-    def _keep(self, call: Call, function: Function, result: conversion.Conversion, made: dict[object, _Trace]) -> None:
+    def _keep(
+        self, call: TracedCall, function: Function, result: conversion.Conversion, made: dict[object, _TracedGraph]
+    ) -> None:
         assert result.code is not None
         for trace in made.values():
             trace.code = result.code
@@ -239,7 +250,7 @@ class Tracer:
         function.tracing_calls += id(function.code) not in call.traced
         call.traced.add(id(function.code))
         if result.graph_break:
-            self.reasons[id(result.code)] = wording.break_reason(result.graph_break)
+            self.gaps.reasons[id(result.code)] = wording.break_reason(result.graph_break)
             self._open_gap(call)
 
 
@@ -260,8 +271,8 @@ def _runner(key: object) -> Callable[..., Any]:
     """Dynamo stores the result among the user's globals, so it must keep no engine alive."""
 
     def run_graph(*args: Any) -> Any:
-        call = current.call
+        call = running.call
         assert call is not None
-        return call.state.tracer.run_graph(call, key, args)
+        return call.tracer.run_graph(call, key, args)
 
     return run_graph

@@ -3,12 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import nn
-
 from ortlab._engine.recording import Build
 from ortlab._step.units import format_seconds
-
-from .state import state_of
 
 MAX_ENTRIES = 1000  # the latest are kept
 
@@ -26,6 +22,8 @@ class Transition:
 
 
 class TransitionLog:
+    """Each wrapper has one."""
+
     def __init__(self) -> None:
         self.entries: list[Transition] = []
 
@@ -33,17 +31,7 @@ class TransitionLog:
         """The first cause explains the traces and builds after it. An empty one is code met for the first time."""
         causes = filter(None, trace_causes or [build.cause for build in builds])
         reason = next(causes, "the model took a path that it had not taken before")
-        needed = dict.fromkeys(["trace"] * bool(trace_causes) + [build.kind for build in builds])
+        kinds = [build.kind for build in builds]
+        needed = dict.fromkeys(["trace", *kinds] if trace_causes else kinds)
         self.entries.append(Transition(reason, trace_seconds + sum(build.seconds for build in builds), tuple(needed)))
         del self.entries[:-MAX_ENTRIES]
-
-
-def transitions(wrapped: nn.Module) -> list[Transition]:
-    """Lists the calls that had to trace or build, oldest first.
-
-        for transition in ortlab.transitions(wrapped):
-            print(transition)  # switched to eval mode: new trace, gradient graph, session in 0.3 s
-
-    Each has `.reason` in plain words, `.seconds`, and `.needed`.
-    """
-    return list(state_of(wrapped).transitions)

@@ -1,13 +1,11 @@
 """Puts Dynamo's graph breaks and failed guards into plain words."""
 
 import re
-from dataclasses import dataclass
 from types import CodeType
-from typing import Any
 
 import torch
 
-from ortlab._base.torch_internals.conversion import Obstacle
+from ortlab._base.torch_internals.conversion import Obstacle, guarded_value
 from ortlab._base.torch_internals.frames import Frame
 from ortlab._base.torch_internals.patches.missing_guards import SHARED_MEMORY
 from ortlab._base.torch_internals.patches.registry import OWN_BREAK
@@ -33,12 +31,6 @@ _CHANGED_METHOD = re.compile(r"dict\((type\(.+)\.__dict__\)\['(\w+)'\]\S*\.__cod
 _ARGUMENTS = {"args": "the number of arguments", "kwargs": "the keyword arguments"}
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
-    words: str
-    number: tuple[str, str, str] | None = None  # if a Python int or float changed: its name, and both values
-
-
 def place(code: CodeType) -> str:
     name = re.sub(rf"torch_dynamo_resume_in_|_at_\d+|(\.<locals>\.)?{PART_PREFIX}\w+$", "", code.co_qualname)
     return f"{name} ({source_line(code.co_filename, code.co_firstlineno)})"
@@ -52,7 +44,7 @@ def bound_note(code: CodeType, traces: int) -> str:
 
 
 def break_reason(obstacle: Obstacle) -> str:
-    return f"tracing stops at {_name(obstacle)}"
+    return f"tracing stops at {obstacle_in_words(obstacle)}"
 
 
 def untraced_reason(code: CodeType, obstacle: Obstacle, *, is_split: bool) -> str:
@@ -60,10 +52,10 @@ def untraced_reason(code: CodeType, obstacle: Obstacle, *, is_split: bool) -> st
         return obstacle.message
     where = f" at {source_line(*obstacle.source)}" if obstacle.source else ""
     subject = "the control flow of " if is_split else ""
-    return f"{subject}{place(code)} runs as plain Python because of {_name(obstacle)}{where}"
+    return f"{subject}{place(code)} runs as plain Python because of {obstacle_in_words(obstacle)}{where}"
 
 
-def _name(obstacle: Obstacle) -> str:
+def obstacle_in_words(obstacle: Obstacle) -> str:
     message = re.sub(r"(?m)^\s*(Hint|For more details).*$", "", obstacle.message.split("from user code:")[0])
     if own := re.search(f"{OWN_BREAK}(.+)", message):
         return own[1]
@@ -74,51 +66,49 @@ def _name(obstacle: Obstacle) -> str:
     return f"Python that cannot be traced ({headline})"
 
 
-def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode: bool) -> Change:
+def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode: bool) -> str:
     """`owner` is the path of the module that the frame calls `self`."""
-    guard = re.split(r"\s+#\s|\s*\(HINT", guard)[0].strip()
     if match := re.match(
         r"tensor '(.+?)' (.+?) mismatch(?: at index (\d+))?\. expected (.+?)(?:, actual (.+))?$", guard
     ):
         expression, aspect, index, before, after = match.groups()
         if aspect == "requires_grad":
-            needs = "now needs" if _value(f"{expression}.requires_grad", frame) else "no longer needs"
-            return Change(f"{_spell(expression, owner)} {needs} gradients")
-        return Change(_tensor_change(_spell(expression, owner), aspect, index, before, after))
+            needs = "now needs" if guarded_value(f"{expression}.requires_grad", frame) else "no longer needs"
+            return f"{_spell(expression, owner)} {needs} gradients"
+        return _tensor_change(_spell(expression, owner), aspect, index, before, after)
     if guard == SHARED_MEMORY:
-        return Change("other inputs share their memory, and the model writes to one")
+        return "other inputs share their memory, and the model writes to one"
     if match := _CHANGED_METHOD.search(guard):
-        return Change(_redefinition(match, frame))
+        return _redefinition(match, frame)
     if guard.startswith("GLOBAL_STATE"):
-        return Change(_global_change(guard))
+        return _global_change(guard)
     if "_hooks" in guard:
         module = _spell(re.search(r"[\w\[\]'.]*(?=\._\w*hooks)|$", guard)[0], owner)  # type: ignore[index]
-        return Change("global module hooks changed" if "_global_" in guard else f"the hooks of {module} changed")
+        return "global module hooks changed" if "_global_" in guard else f"the hooks of {module} changed"
     if match := re.match(r"(?:___check_obj_id\()?(\S+)\.training\b", guard):
-        mode = "train" if _value(f"{match[1]}.training", frame) else "eval"
-        return Change(f"{'the model' if model_changed_mode else _spell(match[1], owner)} switched to {mode} mode")
+        mode = "train" if guarded_value(f"{match[1]}.training", frame) else "eval"
+        return f"{'the model' if model_changed_mode else _spell(match[1], owner)} switched to {mode} mode"
     if match := re.match(r"([^\s(]+) (?:==|is) (.+)$", guard):
-        value = _value(match[1], frame)
+        value = guarded_value(match[1], frame)
         if value is None or isinstance(value, bool | int | float | str):
-            words = f"{_spell(match[1], owner)} changed from {match[2][:40]} to {repr(value)[:40]}"
-            return Change(words, (match[1], match[2], repr(value)) if type(value) in (int, float) else None)
-        return Change(f"{_spell(match[1], owner)} changed from {match[2][:40]} to a {type(value).__name__}")
+            return f"{_spell(match[1], owner)} changed from {match[2][:40]} to {repr(value)[:40]}"
+        return f"{_spell(match[1], owner)} changed from {match[2][:40]} to a {type(value).__name__}"
     if match := re.search(r"([\w\[\]'.]+)\.(size|stride)\(\)\[(\d+)\]", guard):
-        return Change(f"the {match[2]} of {_spell(match[1], owner)} in dimension {match[3]} left the traced range")
+        return f"the {match[2]} of {_spell(match[1], owner)} in dimension {match[3]} left the traced range"
     if match := re.match(r"len\((.+?)\) [=!]= \d+|not (\S+)$|KeyError on (.+)\[", guard):
         name = _spell(next(filter(None, match.groups())), owner)
-        return Change(f"{_ARGUMENTS.get(name, f'the items of {name}')} changed")
+        return f"{_ARGUMENTS.get(name, f'the items of {name}')} changed"
     if match := re.match(r"___check_obj_id\(([^,]+)\.__code__,", guard):
-        return Change(f"{_spell(match[1], owner)} was redefined")
+        return f"{_spell(match[1], owner)} was redefined"
     if match := re.match(r"not ___dict_contains\('(\w+)', (.+)\.__dict__\)", guard):
-        return Change(f"{_spell(f'{match[2]}.{match[1]}', owner)} was set")
+        return f"{_spell(f'{match[2]}.{match[1]}', owner)} was set"
     if match := re.match(r"___check_(?:type|obj)_id\(([^,]+),|expected type of '(.+?)' to be", guard):
-        return Change(f"{_spell(match[1] or match[2], owner)} was replaced")
-    return Change(f"an assumption of the last trace no longer holds ({_spell(guard, owner)[:120] or 'unknown'})")
+        return f"{_spell(match[1] or match[2], owner)} was replaced"
+    return f"an assumption of the last trace no longer holds ({_spell(guard, owner)[:120] or 'unknown'})"
 
 
 def _redefinition(match: re.Match[str], frame: Frame) -> str:
-    return f"{getattr(_value(match[1], frame), '__name__', 'a class')}.{match[2]} was redefined"
+    return f"{getattr(guarded_value(match[1], frame), '__name__', 'a class')}.{match[2]} was redefined"
 
 
 def _tensor_change(name: str, aspect: str, index: str | None, before: str, after: str | None) -> str:
@@ -152,11 +142,3 @@ def _spell(expression: str, owner: str) -> str:
     text = re.sub(r"___stack\d+", "an intermediate value", text)
     text = re.sub(r"\bself\.", f"{owner}." if owner else "", text)
     return re.sub(r"\bself\b", owner or "the model", text)
-
-
-def _value(expression: str, frame: Frame) -> Any:
-    """Dynamo's expression for where a guarded value is found: attributes and items, starting from a variable."""
-    try:
-        return eval(expression, {"G": frame.f_globals}, dict(frame.f_locals))
-    except Exception:
-        return ...

@@ -1,4 +1,4 @@
-"""`wrap` and `unwrap`, and the class of a wrapper."""
+"""`wrap`, `unwrap` and `transitions`, and the class of a wrapper."""
 
 import copy
 import dataclasses
@@ -18,7 +18,7 @@ from . import calls
 from .methods import capturing_methods
 from .state import STATE_SLOT, WRAPPER_MARK, State, is_wrapped, state_of
 from .tracer import Tracer
-from .transitions import TransitionLog
+from .transitions import Transition, TransitionLog
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -61,6 +61,17 @@ def unwrap(wrapped: _Model) -> _Model:
     if not isinstance(wrapped, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(wrapped).__name__}")
     return state_of(wrapped).model if is_wrapped(wrapped) else wrapped  # type: ignore[return-value]
+
+
+def transitions(wrapped: nn.Module) -> list[Transition]:
+    """Lists the calls that had to trace or build, oldest first.
+
+        for transition in ortlab.transitions(wrapped):
+            print(transition)  # switched to eval mode: new trace, gradient graph, session in 0.3 s
+
+    Each has `.reason` in plain words, `.seconds`, and `.needed`.
+    """
+    return list(state_of(wrapped).transitions)
 
 
 def _check_wrappable(model: object) -> None:
@@ -156,7 +167,7 @@ def _wrapper_class(base: type[_Model]) -> type[_Model]:
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members[modules.REPLICATE] = lambda self: getattr(self._ortlab_state.model, modules.REPLICATE)()
     has_own_slots = base.__basicsize__ != nn.Module.__basicsize__  # which cannot be combined with those of another base
-    members |= {"__slots__": (STATE_SLOT,) * has_own_slots, WRAPPER_MARK: True}
+    members |= {"__slots__": (STATE_SLOT,) if has_own_slots else (), WRAPPER_MARK: True}
     if inspect.isfunction(base.forward) and base.forward is not nn.Module.forward:
         members["forward"] = _captured_forward(base.forward)
     return types.new_class(

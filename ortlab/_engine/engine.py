@@ -24,7 +24,7 @@ from .recording import Recording
 from .run import memory
 from .run.program import Program
 from .run.region import Region
-from .run.share import flops_by_place
+from .run.share import flops_by_place, measured_gain
 from .steps import Steps
 
 
@@ -90,6 +90,7 @@ class Engine:
         recording.caller = caller
         if running_pass() != NO_PASS and (host := self.steps.host_for_rerun()):
             host.keep_rerun(recording)
+            recording.is_plain_by_choice = host.is_plain_by_choice
         elif recording.grad_enabled:
             self.enter_step(recording)
         return recording
@@ -113,6 +114,11 @@ class Engine:
         if not (self._has_warned or recording.is_plain_by_choice) and (is_first or self._has_new_graph):
             self._has_new_graph = False
             self._warn_if_mostly_pytorch(recording)
+
+    @staticmethod
+    def measured_gain(recording: Recording) -> float:
+        """The seconds that `fast=True` found ORT to save in this call."""
+        return measured_gain(recording)
 
     def _warn_if_mostly_pytorch(self, recording: Recording) -> None:
         in_ort, in_pytorch = flops_by_place(recording)

@@ -63,7 +63,7 @@ def test_strict_allows_views_and_metadata():
 def test_a_whole_trace_is_not_watched_until_a_gap_opens():
     wrapped = ortlab.wrap(Sandwich(lambda self, h, read=False: h * int(h.max() > 0) if read else h))
     wrapped(rows())
-    assert not state_of(wrapped).tracer.needs_watching
+    assert not state_of(wrapped).tracer.gaps.need_watching
     wrapped(rows(), read=True)
     assert [event.name for event in events(wrapped, LooseOp)] == ["item"]
 

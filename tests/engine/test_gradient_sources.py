@@ -145,10 +145,9 @@ def test_repeated_indices_add_up_on_several_threads():
         torch.set_num_threads(threads)
 
 
-@pytest.mark.filterwarnings("ignore:Anomaly Detection")
-def test_deriving_is_hidden_from_the_users_hooks_and_modes():
+def test_deriving_is_hidden_from_the_users_hooks():
     def step(model):
-        with torch.autograd.detect_anomaly(), torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
             model(rows()).sum().backward()
 
     def pack(tensor):

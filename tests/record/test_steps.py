@@ -202,3 +202,11 @@ def test_anomaly_detection_names_the_users_operator_and_line():
     ):
         model(rows()).sum().backward()
     assert "anomaly detection is on" in repr(ortlab.report(model))
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected")
+def test_anomaly_detection_around_backward_alone():
+    model = ortlab.wrap(Sandwich(lambda self, h: (h * 0).sqrt()))
+    loss = checkpoint(model, rows(), use_reentrant=False).sum()
+    with pytest.raises(RuntimeError, match="'MulBackward0' returned nan"), torch.autograd.detect_anomaly():
+        loss.backward()

@@ -1,5 +1,6 @@
 """Runs Dynamo's converter on one frame. Every setting and patch lasts for that one conversion."""
 
+import ast
 import contextlib
 import functools
 import importlib
@@ -9,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -108,8 +109,8 @@ def convert(
 
     foreseen: list[Obstacle] = []
 
-    def is_doomed(site: CallSite) -> bool:
-        if obstacle := history.doomed.get(site):
+    def would_break(site: CallSite) -> bool:
+        if obstacle := history.calls_that_break.get(site):
             foreseen.append(obstacle)
         return obstacle is not None
 
@@ -119,7 +120,7 @@ def convert(
         users = [entry for entry in stack if not entry.filename.startswith(TORCH_FOLDER)] or stack
         obstacle = Obstacle(message, (users[-1].filename, users[-1].lineno) if users else None)
         for caller, callee in itertools.pairwise(stack[1:]):
-            history.doomed[caller.filename, caller.lineno, callee.filename, callee.name] = obstacle
+            history.calls_that_break[caller.filename, caller.lineno, callee.filename, callee.name] = obstacle
         return obstacle
 
     def on_break(reason: Any) -> None:
@@ -128,7 +129,7 @@ def convert(
             raise Untraceable(breaks[-1])
 
     sizes, first_finalizer = history.sizes_of(frame.f_code), len(history.finalizers)
-    session, has_begun = Session(on_break, is_doomed), False
+    session, has_begun = Session(on_break, would_break), False
     hooks, frame_state = Hooks(), history.frames[id(frame.f_code)]
     converter: Any = convert_frame.ConvertFrameAssert(backend, one_graph=False)
     settings = _SETTINGS | {
@@ -191,7 +192,38 @@ def failed_guard(entry: Any, frame: Frame) -> str:
             reason = guards.get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, entry.backend)
     except Exception:  # a guard may read an attribute that is gone
         return ""
-    return reason.removeprefix("None: ").split("\n")[0]
+    return re.split(r"\n|\s+#\s|\s*\(HINT", reason.removeprefix("None: "))[0].strip()
+
+
+class ChangedNumber(NamedTuple):
+    """A Python int or float that a trace took for a constant."""
+
+    expression: str
+    before: float
+    after: float
+
+
+def changed_number(guard: str, frame: Frame) -> ChangedNumber | None:
+    """If the condition is that a variable of the frame equals a number, and it now is another."""
+    try:
+        condition = ast.parse(guard, mode="eval").body
+        if not (isinstance(condition, ast.Compare) and isinstance(condition.ops[0], ast.Eq)):
+            return None
+        before = ast.literal_eval(condition.comparators[0])
+    except (SyntaxError, ValueError):  # the conditions on tensors are no Python
+        return None
+    if any(isinstance(part, ast.Call) for part in ast.walk(condition.left)):  # a length or a size
+        return None
+    after = guarded_value(expression := ast.unparse(condition.left), frame)
+    return ChangedNumber(expression, before, after) if type(after) in (int, float) else None
+
+
+def guarded_value(expression: str, frame: Frame) -> Any:
+    """What one of Dynamo's expressions stands for in the frame, or `...` if that is gone."""
+    try:
+        return eval(expression, {"G": frame.f_globals}, dict(frame.f_locals))
+    except Exception:  # it may run any attribute's code
+        return ...
 
 
 def called_modules(node: torch.fx.Node) -> Iterator[tuple[int, str]]:

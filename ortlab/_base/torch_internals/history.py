@@ -17,10 +17,12 @@ from .patches.registry import CallSite, Preset, presetting
 
 @dataclass(slots=True)
 class History:
+    """What earlier conversions have taught Dynamo about one wrapper. Its tracer keeps it."""
+
     sizes: Any = field(default_factory=lambda: defaultdict(pgo.CodeState))  # those that change become symbolic
     frames: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     # Calls on the way to a graph break met in this call of the model. Each enclosing frame would find it anew.
-    doomed: dict[CallSite, Any] = field(default_factory=dict)
+    calls_that_break: dict[CallSite, Any] = field(default_factory=dict)
     finalizers: list[weakref.finalize] = field(default_factory=list)
 
     def finalize(self, *args: Any) -> weakref.finalize:

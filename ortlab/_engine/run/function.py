@@ -18,6 +18,7 @@ from .skipper import RowCounts
 from .variant import Sized
 
 _CREATE_GRAPH = "create_graph=True needs a gradient that PyTorch can differentiate again"
+_ANOMALY = "anomaly detection is on, and names PyTorch's own operators"
 _UNREADABLE = "its gradient has no memory that ORT can read"
 
 
@@ -69,9 +70,8 @@ def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[
     runner, (log, tether, counts) = ctx.runner, ctx.ties
     counts.clear()
     runner.rereading.verify(saved, ctx.checksums)
-    if torch.is_grad_enabled() or not is_readable(grad) or not all(map(is_readable, saved)):
-        reason = _CREATE_GRAPH if torch.is_grad_enabled() else _UNREADABLE
-        if tether.recording.is_strict:
+    if reason := _reason_for_pytorch(saved, grad):
+        if tether.recording.is_strict and not torch.is_anomaly_enabled():
             raise StrictError(f"strict=True, but the backward pass of a region would run in PyTorch: {reason}")
         observer = BackwardObserver(log, tether, derivative=1)
         observer.before()
@@ -86,6 +86,14 @@ def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[
     grad = grad.resolve_neg().contiguous()
     skips = runner.skipper and runner.skipper.is_worthwhile(grad, ctx.sized)
     return runner.backward(saved, grad, ctx.sized, counts if skips else None, visit.node_values)
+
+
+def _reason_for_pytorch(saved: list[torch.Tensor], grad: torch.Tensor) -> str:
+    if torch.is_grad_enabled():
+        return _CREATE_GRAPH
+    if not is_readable(grad) or not all(map(is_readable, saved)):
+        return _UNREADABLE
+    return _ANOMALY if torch.is_anomaly_enabled() else ""
 
 
 def _savable(tensor: torch.Tensor) -> torch.Tensor:

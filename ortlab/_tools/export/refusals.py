@@ -41,7 +41,7 @@ def _place_of(origin: Origin, scope: Scope) -> str:
 
 
 def of_obstacle(obstacle: Obstacle, module: str) -> OrtlabError:
-    what = wording.break_reason(obstacle).removeprefix("tracing stops at ")
+    what = wording.obstacle_in_words(obstacle)
     where = place(module, source_line(*obstacle.source) if obstacle.source else "")
     return OrtlabError(f"cannot export {what} in {where}. {_NO_PYTHON}. {_WAYS_OUT.get(what, _OTHERWISE)}.")
 

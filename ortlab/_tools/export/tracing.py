@@ -111,7 +111,7 @@ class WholeTracer:
             change = wording.describe_change(
                 conversion.failed_guard(entries[0], frame), frame, "", model_changed_mode=False
             )
-            self._refusal = lambda: refusals.of_python_state(change.words)
+            self._refusal = lambda: refusals.of_python_state(change)
             return frames.SKIP_ONCE_WITH_CALLEES
         self.paths.refresh()
         anchors = Anchors(self.paths, {}, None)

@@ -10,9 +10,9 @@ from typing import Any
 
 from ortlab._base.errors import OrtlabError
 from ortlab._base.torch_internals import dispatch
-from ortlab._capture.calls import current
 from ortlab._capture.recorder import MAX_OPERATORS, Recorder
 from ortlab._capture.sources import error_in_words
+from ortlab._capture.traced_call import running
 from ortlab._engine.describe.facts import StepPart
 from ortlab._engine.events import PythonOpCall
 from ortlab._engine.recording import Watching
@@ -78,7 +78,7 @@ class RecordedStep(HeldStep):
     def __enter__(self) -> "RecordedStep":
         if self._recorder or self.is_finished:
             raise OrtlabError("a record serves one block; call ortlab.record() again for the next")
-        if dispatch.is_watching() or current.call:
+        if dispatch.is_watching() or running.call:
             raise OrtlabError("a record cannot start within another record, or within a call of a wrapped model")
         variables = self._variables or _variables_of(sys._getframe(1))
         watching = Watching.VALUES if self._has_values else Watching.GRADIENTS

@@ -27,12 +27,12 @@ def _report_break(plain: Any, self: Any, tx: Any, reason: Any, *args: Any, **kwa
 
 
 @patch("symbolic_convert.InliningInstructionTranslator.check_inlineable")
-def _at_opaque_or_doomed_call(plain: Any, function: Any) -> Any:
+def _at_opaque_or_breaking_call(plain: Any, function: Any) -> Any:
     code, caller = function.get_code(), InstructionTranslator.current_tx().output.current_tx
     if is_opaque(code):
         _at_higher_order(plain)
     site = caller.f_code.co_filename, caller.lineno, code.co_filename, code.co_name
-    if caller is caller.output.root_tx and session().is_doomed(site):
+    if caller is caller.output.root_tx and session().would_break(site):
         break_at("a call that holds a graph break")
     return plain(function)
 

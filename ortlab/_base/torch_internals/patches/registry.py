@@ -45,7 +45,7 @@ class Session:
     """What the patches know of the conversion that is under way."""
 
     on_break: Callable[[Any], None]  # is given Dynamo's reason for each graph break
-    is_doomed: Callable[[CallSite], bool]  # picks the calls that are not traced into
+    would_break: Callable[[CallSite], bool]  # picks the calls that are not traced into
     faults: list[Exception] = field(default_factory=list)  # errors of our own, which Dynamo may swallow or wrap
     presets: list[Preset] = field(default_factory=list)
     globals_made: list[str] = field(default_factory=list)  # the names that Dynamo adds to the frame's globals
