@@ -17,6 +17,7 @@ __all__ = [
     "StrictError",
     "compare",
     "doctor",
+    "estimate",
     "export",
     "graph",
     "panel",
@@ -45,6 +46,7 @@ _HOMES = {
     "compare": "_tools.comparison.compare",
     "Comparison": "_tools.comparison.result",
     "save_page": "_tools.sharing.page",
+    "estimate": "_tools.estimate.estimate",
     "doctor": "_tools.doctor.checkup",
     "OrtlabError": "_base.errors",
     "StrictError": "_base.errors",
@@ -59,6 +61,7 @@ if TYPE_CHECKING:
     from ._tools.comparison.compare import compare
     from ._tools.comparison.result import Comparison
     from ._tools.doctor.checkup import doctor
+    from ._tools.estimate.estimate import estimate
     from ._tools.export.export import export
     from ._tools.inspection import plans, report, set_recompute
     from ._tools.notebook.graph import graph

@@ -24,6 +24,7 @@ SIGNATURES = {
     "rounds=None, repeats=None, memory=True, progress=True)",
     "panel": "(wrapped, *, loss=None)",
     "save_page": "(wrapped, path, *, comparison=True)",
+    "estimate": "(model, args=(), kwargs=None, *, optimizer=None, within=None)",
     "doctor": "()",
 }
 CLASSES = ["Comparison", "OrtlabError", "OrtlabWarning", "StrictError"]
