@@ -76,7 +76,9 @@ def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any,
         result = run_plain(function, args, kwargs)
         state.engine.steps.last, plain.latest_moment = plain, next_moment()
     else:
+        notes = state.peaks.before_call((args, kwargs)) if state.peaks and torch.is_grad_enabled() else []
         call = Call.begin(state, caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None)
+        call.recording.notes += notes
         result, recording = call.run_to_end(function, args, kwargs), call.recording
     with dispatch.out_of_sight() if dispatch.is_watching() else _NO_CONTEXT:
         if not dispatch.foreign_state():

@@ -1,10 +1,11 @@
 """What a wrapper holds beside the model's own state."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
+from ortlab._base.nested import Inputs
 from ortlab._engine.recording import Recording
 
 from .second_derivatives import SecondDerivatives
@@ -13,14 +14,12 @@ from .shortcut import Shortcut
 if TYPE_CHECKING:
     from ortlab._engine.engine import Engine
 
+    from .peaks import PeakPlanner
     from .tracer import Tracer
     from .transitions import TransitionLog
 
 STATE_SLOT = "_ortlab_state"
 WRAPPER_MARK = "_is_ortlab_wrapper"  # a member of each wrapper's class
-
-
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class State:
@@ -34,6 +33,7 @@ class State:
         self.shortcut = Shortcut(model, engine)
         self.transitions = log.entries
         self.second_derivatives = SecondDerivatives()
+        self.peaks: PeakPlanner | None = None  # the private wrapper of a rehearsal has none
         self.last_inputs: Inputs | None = None  # detached
         self.inputs: weakref.WeakKeyDictionary[Recording, Inputs] = weakref.WeakKeyDictionary()  # of a step's calls
 

@@ -16,6 +16,7 @@ from ortlab._engine.engine import Engine
 
 from . import calls
 from .methods import capturing_methods
+from .peaks import PeakPlanner
 from .state import STATE_SLOT, WRAPPER_MARK, State, is_wrapped, state_of
 from .tracer import Tracer
 from .transitions import Transition, TransitionLog
@@ -47,7 +48,9 @@ def wrap(
     engine = Engine(model, **options)
     wrapper = object.__new__(_wrapper_class(type(model)))
     object.__setattr__(wrapper, "__dict__", vars(model))
-    object.__setattr__(wrapper, STATE_SLOT, State(model, engine, Tracer(model, engine), TransitionLog()))
+    state = State(model, engine, Tracer(model, engine), TransitionLog())
+    state.peaks = PeakPlanner(model, engine)
+    object.__setattr__(wrapper, STATE_SLOT, state)
     return wrapper
 
 

@@ -6,33 +6,50 @@ from collections.abc import Sequence
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._step.plans import Spec
 
-from .recompute.choosing import choose, complaint
+from .checkpoints.choices import CheckpointChoices
+from .checkpoints.modules import ModuleTree
+from .recompute.spec import entries_of
 from .recording import Recording
-from .run.choices import Choices, uses_of
+from .run.choices import Choices
 
+_ONLY_IN_TRAINING = "Dropout", "BatchNorm"
 _LONE_STEPS_TOLERATED = 1  # a critic's steps of several calls alternate with the generator's, in which it has one
 
 
 class Chooser:
     """An engine has one for its present spec."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.choices = Choices(spec)
+    def __init__(self, spec: Spec, in_pytorch: ModuleTree | None, is_for_peak: bool) -> None:
+        """`in_pytorch` is given for a model that ORT cannot run. A spec that stands for a peak was judged as that."""
+        self.choices = CheckpointChoices(spec, in_pytorch) if in_pytorch else Choices(spec)
         self._largest: dict[int, Recording] = {}  # by place: the calls for which a shared budget was solved
         self._lone_steps = 0  # in a row
-        self._has_complained = False
+        self._has_complained, self._is_for_peak = False, is_for_peak
+        self._has_met_its_plans = False  # in some step
+        self._names_training_plans = any(word in each.name for each in entries_of(spec) for word in _ONLY_IN_TRAINING)
 
     def settle(self, calls: Sequence[Recording]) -> str:
         """Solves the spec for these calls together. Returns what is wrong with it for them, or ""."""
-        spec = self.choices.spec
-        places = {use: call.place for call in calls for use in uses_of(call).values()} if spec != "off" else {}
-        if not places:
-            return ""
-        selection = choose(spec, list(places))
-        self.choices = self.choices.settled(places, selection)
+        self.choices, problem = self.choices.solved_for(calls)
         if len(calls) > 1:
             self._largest = {call.place: call for call in calls}
-        return complaint(spec, list(places), selection)
+        return "" if self._is_for_peak else self._unless_of_other_mode(problem, calls)
+
+    def judge(self, last_step: Sequence[Recording], last_trained: Recording | None) -> str:
+        """For a new spec. Its plans may be those of train mode, though the last step was in eval mode."""
+        if last_trained and not any(call.training for call in last_step) and not self.choices.is_budget:
+            in_training = self.settle([last_trained])
+            self.settle(last_step)
+            return "" if self._has_met_its_plans else in_training
+        return self.settle(last_step)
+
+    def _unless_of_other_mode(self, problem: str, calls: Sequence[Recording]) -> str:
+        """Eval mode lacks some plans of train mode, so there an unknown plan need not be a mistake."""
+        if self.choices.is_budget or not calls:
+            return problem
+        self._has_met_its_plans |= not problem
+        may_be_of_training = self._has_met_its_plans or self._names_training_plans
+        return "" if may_be_of_training and not any(call.training for call in calls) else problem
 
     def learn_from_call(self, call: Recording) -> None:
         """A call may be the whole step, so it is solved at once, unless more calls are known to follow."""

@@ -23,11 +23,30 @@ def _misfit(device: torch.device, dtype: torch.dtype, share: float) -> Misfit | 
     return None
 
 
-def misfit_of(model: torch.nn.Module) -> Misfit | None:
-    """The largest part of the weights that ORT cannot read, if there is any."""
+def _elements_by_kind(model: torch.nn.Module) -> Counter[tuple[torch.device, torch.dtype]]:
     sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
     for weight in model.parameters():
         if not torch.nn.parameter.is_lazy(weight):
-            sizes[torch.device(weight.device.type), weight.dtype] += weight.numel()
+            sizes[weight.device, weight.dtype] += weight.numel()
+    return sizes
+
+
+def main_kind(model: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
+    """The device and dtype of most of its weights."""
+    sizes = _elements_by_kind(model)
+    return max(sizes, key=sizes.__getitem__, default=(torch.device("cpu"), torch.float32))
+
+
+def misfit_of(model: torch.nn.Module) -> Misfit | None:
+    """The largest part of the weights that ORT cannot read, if there is any."""
+    sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
+    for (device, dtype), size in _elements_by_kind(model).items():
+        sizes[torch.device(device.type), dtype] += size
     found = (_misfit(*kind, size / sizes.total()) for kind, size in sizes.most_common() if size)
     return next(filter(None, found), None)
+
+
+def stays_in_pytorch(model: torch.nn.Module) -> bool:
+    """Whether ORT cannot read most of its weights. Recompute is then up to PyTorch's checkpointing."""
+    misfit = misfit_of(model)
+    return misfit is not None and misfit.is_most

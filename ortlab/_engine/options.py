@@ -12,6 +12,8 @@ from .recompute.spec import normalize
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """Those of one wrapper. Its engine holds them, and replaces them whole."""
+
     recompute: Spec
     fast: bool
     strict: bool

@@ -39,6 +39,8 @@ class PieceLog:
     differentiable: bool = False
     shapes: tuple[TensorInfo, ...] = ()  # of the results of an operator in a program
     saved: Saved = ()  # by PyTorch's autograd; a region's stash follows from its graph
+    products: Saved = ()  # the results of the matrix products and convolutions among its operators
+    flops: int = 0  # of those
     values: Values | None = None
     node_values: dict[str, Values] | None = None
     visits: list[Visit] = field(default_factory=list)

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 import torch
 
 from ortlab._base.torch_internals import autograd
+from ortlab._step.plans import Checkpoints
 
 Port = tuple[int, int]  # the moment of an event, and the index of one of its outputs
 next_moment = itertools.count(1).__next__  # orders all events of the process, and tells them apart
@@ -104,6 +105,8 @@ class Recording:
     caller: Hashable = None  # the line that made the call, and which of its arguments need gradients
     cell: int = 0  # of the notebook
     place: int = 0  # among the calls of its step
+    checkpoints: Checkpoints | None = None  # that ortlab puts around modules in PyTorch; chosen at its first graph
+    is_checkpointing: bool = False  # at this moment
     has_guessed: bool = False  # what to recompute, since no step had shown this call yet
     moment: int = field(default_factory=next_moment)
 
@@ -152,7 +155,7 @@ class Recording:
     def rerun(self) -> "Recording":
         """For code that a checkpoint runs again in backward, which must stash what the first run stashed."""
         again = Recording(self.training, True, self.choices, watching=self.watching, is_strict=self.is_strict)
-        again.place = self.place
+        again.place, again.checkpoints = self.place, self.checkpoints
         self.keep_rerun(again)
         return again
 

@@ -51,3 +51,10 @@ def patterns_of(paths: Iterable[str], classes: Mapping[str, str]) -> dict[str, s
         return own.rstrip(string.digits) + "*" if name in repeated else own
 
     return {path: ".".join(part(name) for name, _ in stack) for path, stack in stacks.items()}
+
+
+def fold_numbers(paths: Iterable[str]) -> dict[str, str]:
+    """For each module path, the pattern that it shares with its numbered siblings, or itself if it has none."""
+    patterns = patterns_of(paths, classes={})
+    counts = Counter(patterns.values())
+    return {path: pattern if counts[pattern] > 1 else path for path, pattern in patterns.items()}

@@ -97,6 +97,10 @@ class Misfit:
     reason: str  # as its operators give it
     cure: str  # completes "To train it in ORT, ..."
 
+    @property
+    def is_most(self) -> bool:
+        return self.share > 0.5
+
     def __str__(self) -> str:
         subject = "Its weights are" if self.share == 1 else f"{min(max(self.share, 0.01), 0.99):.0%} of its weights are"
         return f"{subject} {self.kind}. To train it in ORT, {self.cure}."

@@ -7,10 +7,15 @@ from typing import Any
 import torch
 
 from ortlab._capture.state import Inputs
+from ortlab._engine.checkpoints import table as in_pytorch
+from ortlab._engine.checkpoints.code import plain_code
+from ortlab._engine.checkpoints.nearest import nearest_checkpoints
+from ortlab._engine.describe.checkpointing import CheckpointedCalls
 from ortlab._engine.describe.describing import describe_step
 from ortlab._engine.describe.facts import StepPart
 from ortlab._engine.describe.forward import UsesByRun
 from ortlab._engine.recompute.choosing import choose
+from ortlab._engine.recompute.spec import peak_limit_of
 from ortlab._engine.recompute.table import list_plans, summarize, trace_curve
 from ortlab._engine.recompute.uses import Selection, Use
 from ortlab._engine.run.choices import uses_of
@@ -43,19 +48,48 @@ class HeldStep:
 
     def describe(self, spec: Spec | None = None, timed: bool = False) -> Step:
         """As it ran or, with `spec`, as it would under that."""
+        spec = self._ordinary(spec)
         uses, selection = self._choose(spec)
-        step = describe_step(self.parts, uses, selection if spec else None, timed=timed, is_recorded=self.is_recorded)
+        step = self._describe(uses, selection if spec else None, self._in_pytorch(spec), timed)
         return replace(step, recompute=spec) if spec else step
 
     def plans(self, spec: Spec | None = None) -> PlanTable:
         """Without `spec`, each model has the one that it ran under."""
-        by_run, selection = self._choose(spec)
-        step = describe_step(self.parts, by_run, selection, timed=False, is_recorded=self.is_recorded)
-        uses = list(by_run.values())
-        summary = summarize(spec or step.recompute, uses, selection, 0)
-        summary = replace(summary, out_of_reach_bytes=max(step.stashed_bytes - summary.stash_bytes, 0))
-        rows = list_plans(uses, selection, _batch_and_length(self.inputs[:1]))
-        return PlanTable(rows, summary, lambda: trace_curve(uses), was_called=bool(self.parts))
+        ordinary = self._ordinary(spec)
+        (by_run, selection), checkpointed = self._choose(ordinary), self._in_pytorch(ordinary)
+        step = self._describe(by_run, selection, checkpointed, timed=False)
+        shown = spec or step.recompute
+        if checkpointed and all(model.stays_in_pytorch for _, model in self.parts if model.options):
+            table = _table_in_pytorch(shown, max(checkpointed, key=lambda each: each.savings.sizes.nbytes.sum()))
+        else:
+            uses, trees = (
+                list(by_run.values()),
+                [model.tree for _, model in self.parts if model.tree and not model.name],
+            )
+            code = plain_code(nearest_checkpoints(ordinary or shown, selection, trees[0]), trees[0]) if trees else ""
+            rows = list_plans(uses, selection, _batch_and_length(self.inputs[:1]))
+            table = PlanTable(
+                rows, summarize(shown, uses, selection, 0), lambda: trace_curve(uses), bool(self.parts), code
+            )
+        out_of_reach = max(step.stashed_bytes - table.summary.stash_bytes, 0)
+        table.summary = replace(table.summary, out_of_reach_bytes=out_of_reach)
+        return table
+
+    def _ordinary(self, spec: Spec | None) -> Spec | None:
+        """Only a rehearsal of the model can meet a peak, so here it stands for the spec that the step ran under."""
+        return None if spec is None or peak_limit_of(spec) else spec
+
+    def _describe(
+        self, uses: UsesByRun, selection: Selection | None, checkpointed: list[CheckpointedCalls], timed: bool
+    ) -> Step:
+        return describe_step(self.parts, uses, selection, checkpointed, timed=timed, is_recorded=self.is_recorded)
+
+    def _in_pytorch(self, spec: Spec | None) -> list[CheckpointedCalls]:
+        groups: dict[str, list[StepPart]] = {}
+        for part in self.parts:
+            if part.model.options and part.model.stays_in_pytorch:
+                groups.setdefault(part.model.name, []).append(part)
+        return [CheckpointedCalls(own[0].model, [part.recording for part in own], spec) for own in groups.values()]
 
     def _choose(self, spec: Spec | None) -> tuple[UsesByRun, Selection]:
         """Each model solves its spec by itself, and for each backward pass that ends a step of its own."""
@@ -67,15 +101,23 @@ class HeldStep:
                 uses |= own
                 key = (
                     model.name,
-                    spec or recording.choices.spec,
+                    "off" if model.stays_in_pytorch else spec or recording.choices.spec,
                     tuple(recording.passes[-1:]) if self.is_recorded else (),
                 )
                 groups.setdefault(key, []).extend(own.values())
         selection = {use: rebuilt for key, own in groups.items() for use, rebuilt in choose(key[1], own).items()}
         for (name, *_), own_uses in groups.items():
             for use in own_uses if name else ():
+                use.classes = {f"{name}.{path}": kind for path, kind in use.classes.items() if path}
                 use.modules = tuple(".".join(filter(None, (name, path))) for path in use.modules)
         return uses, selection
+
+
+def _table_in_pytorch(spec: Spec, calls: CheckpointedCalls) -> PlanTable:
+    savings, checkpoints, tree = calls.savings, calls.checkpoints, calls.model.tree
+    assert tree is not None
+    rows, summary = in_pytorch.list_plans(savings, checkpoints), in_pytorch.summarize(spec, savings, checkpoints)
+    return PlanTable(rows, summary, lambda: in_pytorch.trace_curve(savings), True, plain_code(checkpoints, tree))
 
 
 def _batch_and_length(inputs: Any) -> dict[str, int]:

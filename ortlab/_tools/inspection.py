@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeGuard
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from ortlab._base.errors import OrtlabError
 from ortlab._capture.state import state_of
 from ortlab._engine.describe.facts import ModelFacts, StepPart
-from ortlab._engine.recompute.spec import normalize
+from ortlab._engine.recompute.spec import normalize, peak_limit_of
 from ortlab._engine.run import memory
 from ortlab._engine.steps import Steps
 from ortlab._step.plans import Spec
@@ -94,9 +95,13 @@ def plans(wrapped: Subject) -> PlanTable:
         ['FusedMatMul+Add+Softmax+', 'Gelu+', 'Gemm+']
 
     Its `summary` has the true stash under the current spec, its `curve` the cheapest time for each size of stash, and
-    `save(path)` writes the enabled plans as an ORTModule plan file.
+    its `code` the choice as plain PyTorch. `save(path)` writes the enabled plans as an ORTModule plan file.
     """
-    return last_step(wrapped).plans(None if isinstance(wrapped, HeldStep) else recompute_of(wrapped))
+    if isinstance(wrapped, HeldStep):
+        return wrapped.plans()
+    table = last_step(wrapped).plans(state_of(wrapped).engine.spec_in_force)
+    table.summary = replace(table.summary, spec=recompute_of(wrapped))
+    return table
 
 
 def set_recompute(wrapped: torch.nn.Module, spec: Any) -> PlanTable:
@@ -105,11 +110,16 @@ def set_recompute(wrapped: torch.nn.Module, spec: Any) -> PlanTable:
         >>> ortlab.set_recompute(model, "50%")
         >>> ortlab.set_recompute(model, ["Gelu+", "blocks.*.attention"])
 
-    `spec` is "off", "cheap", "layers", a budget ("50%", "300MB"), a list of plan names and module patterns, or the
-    path of an ORTModule plan file. A bad spec, or a budget that cannot be met, raises and changes nothing.
+    `spec` is "off", "cheap", "layers", a budget for the stash ("50%", "300MB") or for the whole step ("peak:4GB"), a
+    list of plan names and module patterns, or the path of an ORTModule plan file. A bad spec, or a budget that cannot
+    be met, raises and changes nothing. In a model that stays in PyTorch, its own checkpointing carries the spec out.
     """
     if isinstance(wrapped, HeldStep):
         raise TypeError("a record cannot be changed; give the spec to one of its wrapped models")
-    state_of(wrapped).engine.set_recompute(spec)
+    state, spec = state_of(wrapped), normalize(spec)
+    if state.peaks and state.last_inputs and peak_limit_of(spec):
+        state.peaks.set(spec, state.last_inputs)
+    else:
+        state.engine.set_recompute(spec)
     memory.release()
     return plans(wrapped)

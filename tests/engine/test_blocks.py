@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import ortlab
+from ortlab._engine.checkpoints.modules import callable_modules, repeated_blocks
 from ortlab._step.blocks import patterns_of
-from ortlab._tools.comparison.measure.contenders import _repeated_blocks
 
 from .comparing import assert_same
 
@@ -42,12 +42,14 @@ def test_blocks_that_are_numbered_by_name(kind):
     table = ortlab.plans(model)
     assert 0 < table.summary.stash_bytes < 0.45 * table.summary.stash_bytes_off
     assert "block*.up" in str(table)
-    assert _repeated_blocks(plain) == list(plain)[:3]
+    assert list(map(plain.get_submodule, repeated_blocks(callable_modules(plain)))) == list(plain)[:3]
 
 
 def test_a_stage_is_only_a_list_of_blocks():
     stages = nn.Sequential(*(nn.Sequential(Block(), Block()) for _ in range(2)))
-    assert _repeated_blocks(stages) == [block for stage in stages for block in stage]
+    assert list(map(stages.get_submodule, repeated_blocks(callable_modules(stages)))) == [
+        block for stage in stages for block in stage
+    ]
     classes = {path: type(each).__name__ for path, each in stages.named_modules()}
     assert patterns_of(classes, classes)["1.0.up"] == "*.*.up"
 

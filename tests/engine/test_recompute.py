@@ -220,12 +220,26 @@ def test_gradients_of_gradients_work_under_recompute():
     for spec in "off", "cheap", "layers":
         wrapped = ortlab.wrap(plain, recompute=spec)
         torch.testing.assert_close(penalty(wrapped), penalty(plain), rtol=2e-4, atol=2e-5)
-        assert ortlab.report(wrapped).flops_share == 1
+        assert {node.runs_in for node in describe(wrapped).nodes if node.phase == "forward"} == {"ort"}
 
 
 def test_the_table_says_what_python_ops_keep_out_of_reach():
-    table = ortlab.plans(Twins(*MODELS["moe"]()).step().wrapped)
-    assert table.summary.out_of_reach_bytes > 0
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(2 * x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0]
+
+    class Squaring(nn.Linear):
+        def forward(self, x):
+            return Square.apply(super().forward(x)).sum()
+
+    table = ortlab.plans(Twins(Squaring(4, 10), (torch.randn(3, 4),)).step().wrapped)
+    assert table.summary.out_of_reach_bytes == 3 * 10 * 4
     assert "no plan can free" in str(table)
 
 

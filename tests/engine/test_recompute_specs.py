@@ -103,9 +103,18 @@ def test_a_bad_file_names_its_fault(wrapped, tmp_path, content, cause):
         ("layer", "the nearest are layers"),
         ("150%", "from 0% to 100%"),
         ("-5MB", "a budget is a size"),
-        ("300", "not a recompute spec"),
+        ("300", "needs its unit"),
         ("", "not a recompute spec"),
-        (0.5, "recompute takes"),
+        (0.5, "a share is written as '50%'"),
+        ("0.5", "a share is written as '50%'"),
+        ("4G", "a size is written as '4GB'"),
+        ("50 percent", "a share is written as '50%'"),
+        (3e9, "a size is written as '3000000000B'"),
+        ("Gelu", "as in 'Gelu\\+', and the modules of that class are blocks.\\*.mixer.1"),
+        ("mixer", "whole path; give blocks.\\*.mixer"),
+        (["50%", "Gelu+"], "cannot be combined"),
+        ("peak:4", "a peak is a size"),
+        ("peak:50%", "a peak is a size"),
         (None, "recompute takes"),
         (["Gelu+:1:-2"], "count"),
         (["Gelu+:x"], "name:strategy:count"),
@@ -121,8 +130,21 @@ def test_a_bad_spec_names_its_fault_and_changes_nothing(wrapped, spec, cause):
         assert enabled(ortlab.plans(wrapped)) == {"Gelu+"}
 
 
-@pytest.mark.parametrize("spec", ["0.3 MB", "300kb", "290KiB", " 50 % "])
+@pytest.mark.parametrize("spec", ["0.3 MB", "300kb", "290KiB", " 50 % ", ["50", "%"], ["0.3", "MB"]])
 def test_budgets_as_people_type_them(wrapped, spec):
     summary = ortlab.set_recompute(wrapped, spec).summary
     limit = summary.stash_bytes_off / 2 if "%" in spec else 300_000
     assert 0.8 * limit < summary.stash_bytes <= limit
+
+
+def test_a_plan_of_train_mode_is_not_refused_after_an_eval_call():
+    layers = nn.Linear(8, 64), nn.Tanh(), nn.Dropout(0.5), nn.Linear(64, 1), nn.Flatten(0)
+    twins = Twins(nn.Sequential(*layers), (torch.randn(1, 8),))
+    for has_trained in False, True:
+        twins.wrapped.eval()(*twins.args).backward()
+        ortlab.set_recompute(twins.wrapped, "Dropout+")
+        twins.wrapped(*twins.args).backward()
+        with pytest.raises(ValueError, match="no plan 'Gleu" + ".*Dropout" * has_trained):
+            ortlab.set_recompute(twins.wrapped, "Gleu+")
+        twins.wrapped.train()
+        assert enabled(ortlab.plans(twins.step().wrapped)) == {"Dropout+"}

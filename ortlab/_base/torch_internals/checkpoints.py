@@ -1,7 +1,10 @@
 """Tells which call of torch.utils.checkpoint is running, in forward or again in backward."""
 
+import contextlib
+import functools
 import inspect
 import weakref
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
@@ -32,3 +35,20 @@ def second_runs() -> list[tuple[Any, str]]:
     while frame is not None and frame.f_code is not CheckpointFunction.forward.__code__:
         frame = frame.f_back
     return [*found, (frame.f_locals["ctx"], "run_function")] if frame else found
+
+
+@contextlib.contextmanager
+def noting_saves(saved: list[torch.Tensor]) -> Iterator[None]:
+    """Within a checkpoint: adds to `saved` each tensor that the checkpoint drops."""
+    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+    @functools.wraps(pack)
+    def note(tensor: torch.Tensor) -> object:
+        saved.append(tensor)
+        return pack(tensor)
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(note, unpack):
+            yield
+    finally:
+        saved = []  # autograd keeps the hook, which must then hold no tensor

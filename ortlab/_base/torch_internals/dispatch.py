@@ -121,6 +121,12 @@ def operator_name(operator: Operator) -> str:
     return "item" if name == "_local_scalar_dense" else name
 
 
+def is_product(operator: Any) -> bool:
+    """Whether `operator_flops` counts it: a matrix product, a convolution or attention."""
+    packet = getattr(operator, "overloadpacket", None)
+    return packet in flop_registry or packet is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
 def operator_flops(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
     formula = flop_registry.get(operator.overloadpacket)
     if operator.overloadpacket is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
@@ -154,7 +160,7 @@ def foreign_state(watcher: Watcher | None = None) -> str | None:
     if torch._C._is_tracing() or is_fx_symbolic_tracing():
         return "another tracer"
     depth = _depth()
-    if depth and (depth > 1 or _mode_at(0) is not watcher):
+    if depth and not all(mode is watcher or hasattr(mode, "is_rehearsal") for mode in map(_mode_at, range(depth))):
         return "a dispatch mode, such as a FLOP counter,"
     if torch._C._len_torch_function_stack():
         modes = _get_current_function_mode_stack()

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ortlab._engine.checkpoints.table import in_words
 from ortlab._engine.recompute.uses import Selection
 from ortlab._step.nonfinite import find_first_nonfinite
 from ortlab._step.step import Node, Step
 
 from .backward import backward_nodes
+from .checkpointing import CheckpointedCalls, with_checkpoints
 from .facts import StepPart
 from .forward import ForwardPieces, UsesByRun
 
@@ -15,7 +17,13 @@ _NO_BACKWARD = "No backward pass ran while this was recorded, so it is drawn as 
 
 
 def describe_step(
-    parts: Sequence[StepPart], uses: UsesByRun, selection: Selection | None, *, timed: bool, is_recorded: bool
+    parts: Sequence[StepPart],
+    uses: UsesByRun,
+    selection: Selection | None,
+    checkpointed: Sequence[CheckpointedCalls],
+    *,
+    timed: bool,
+    is_recorded: bool,
 ) -> Step:
     """Without a selection, the step is described as it ran."""
     forward = ForwardPieces(parts, uses, selection, timed)
@@ -33,6 +41,10 @@ def describe_step(
     if is_recorded and backward.is_assumed and backward.nodes:
         notes.append(_NO_BACKWARD)
     nodes = tuple(node for _, node in in_time)
+    for each in checkpointed:
+        if each.checkpoints and (rebuilt := each.savings.calls_under(each.checkpoints)):
+            nodes = with_checkpoints(nodes, forward.pieces, each.savings, each.checkpoints)
+            notes.append(in_words({each.model.path(call.path): keeps for call, keeps in rebuilt}))
     modules = {part.model.path(path): kind for part in parts for path, kind in part.model.modules.items()}
     return Step(
         model=_title(nodes) if is_recorded else modules.get("", ""),

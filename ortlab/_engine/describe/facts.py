@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ortlab._engine.checkpoints.modules import ModuleTree
 from ortlab._engine.fitness import misfit_of
 from ortlab._engine.options import Options
 from ortlab._engine.recording import Recording
@@ -25,11 +26,16 @@ class ModelFacts:
     weight_names: Mapping[int, str] = field(default_factory=dict)  # by id
     misfit: Misfit | None = None
     options: Options | None = None
+    tree: ModuleTree | None = None
+
+    @property
+    def stays_in_pytorch(self) -> bool:
+        return self.misfit is not None and self.misfit.is_most
 
     @classmethod
     def of(cls, model: nn.Module, options: Options, name: str = "") -> "ModelFacts":
         weights = {id(each): key for key, each in itertools.chain(model.named_buffers(), model.named_parameters())}
-        facts = cls(name, weight_names=weights, misfit=misfit_of(model), options=options)
+        facts = cls(name, weight_names=weights, misfit=misfit_of(model), options=options, tree=ModuleTree.of(model))
         facts.add(model, "")
         return facts
 

@@ -50,7 +50,7 @@ class ForwardPieces:
         events = _events_of(parts)
         self._read = {port[0] for *_, event in events for port in event.ports if port}  # moments
         for index, (self._recording, self._model, self._call, event) in enumerate(events):
-            self._moment = event.moment
+            self._moment, self._step = event.moment, 0
             if isinstance(event, GraphCall):
                 self._graph_call(str(index), event)
             elif isinstance(event, Update):
@@ -70,7 +70,9 @@ class ForwardPieces:
             twin = gradient_in_pytorch(node, visit, tag, seeds, flops)
             return [twin], [(twin.id,)] * len(feeders)
 
-        piece = Piece([node], (node.id,), feeders, log, differentiate, self._recording, self._moment, (node.id,))
+        piece = Piece(
+            [node], (node.id,), feeders, log, differentiate, self._recording, self._moment, (node.id,), self._step
+        )
         self.pieces.append(piece)
         return [piece]
 
@@ -128,6 +130,7 @@ class ForwardPieces:
         made: dict[Value, Sequence[Piece]] = {value: self._made_at(port) for value, port in call.sources.items()}
         runs = [*call.runs, self._interrupted_run(call)] if call.failure else call.runs
         for at, (step, run) in enumerate(zip(call.program.steps, runs, strict=False)):
+            self._step = at
             feeders, own_name = [made.get(value, ()) for value in step.operands], f"{name}.{at}"
             if isinstance(step, Site):
                 assert not isinstance(run, PieceLog)
@@ -211,7 +214,9 @@ class ForwardPieces:
             view.held = {name: self._held.get((use, name), 0) for name in use.stash(rebuilt)}
         self.regions[view.id] = view.region(self._model)
         nodes, result = view.forward(dict(zip(variant.flow.inputs, map(result_ids, feeders), strict=True)))
-        piece = Piece(nodes, result, feeders, run.logs[0], view.backward, self._recording, self._moment, view.flowing)
+        piece = Piece(
+            nodes, result, feeders, run.logs[0], view.backward, self._recording, self._moment, view.flowing, self._step
+        )
         self.pieces.append(piece)
         return [piece]
 

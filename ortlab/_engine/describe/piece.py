@@ -27,6 +27,7 @@ class Piece:
     recording: Recording
     moment: int = 0
     flowing: Ids = ()  # the forward nodes through which a gradient flows, if one comes
+    step: int = 0  # of its program
 
     @property
     def is_rerun(self) -> bool:

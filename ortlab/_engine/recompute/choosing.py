@@ -1,26 +1,18 @@
 """From a spec to the values that each run of a region rebuilds."""
 
-import difflib
-import math
-import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
-from ortlab._base.errors import OrtlabWarning, user_stacklevel
-from ortlab._engine.partition.blocks import modules_in_blocks
-from ortlab._step.blocks import stack_of
+from ortlab._step.blocks import blocks_of, stack_of
 from ortlab._step.plans import Spec
-from ortlab._step.units import format_bytes
 
+from .complaints import budget_complaint, unknown_plans_complaint
 from .ortmodule_names import is_moot, places_of
 from .probing import probe_step, select
 from .solver import Solver
-from .spec import PRESETS, Entry, PlanFile, budget_of, entries_of
+from .spec import SpecEntry, budget_of, entries_of
 from .stash import Rebuilt
 from .uses import NOTHING, Use, stash_bytes
-
-_MOST_NAMED = 8
 
 
 def choose(spec: Spec, uses: Sequence[Use]) -> dict[Use, Rebuilt]:
@@ -49,9 +41,12 @@ def guess(spec: Spec, use: Use) -> Rebuilt:
 
 
 def _in_blocks(uses: Sequence[Use]) -> list[Use]:
-    keys: list[Any] = [use.key for use in uses]
-    inside = modules_in_blocks([(site.origins, scope) for site, scope, _ in keys])
-    return [use for use in uses if inside.issuperset(use.modules)]
+    """One graph may see only a part of a block, so it takes a whole step to tell."""
+    classes = {path: kind for use in uses for path, kind in use.classes.items()}
+    paths = [path for use in uses for path in use.modules]
+    stacks = {path: stack_of(path, classes) for path in set(paths)}
+    blocks = blocks_of(stacks[path] for path in paths)
+    return [use for use in uses if all(blocks[stacks[path]] for path in use.modules)]
 
 
 def _all_but_result(use: Use) -> Rebuilt:
@@ -74,7 +69,7 @@ def _inside(pattern: str, use: Use) -> Rebuilt:
     return frozenset(name for name, module in owner.items() if module and name not in handed_on)
 
 
-def _listed(entries: list[Entry], uses: Sequence[Use]) -> dict[Use, Rebuilt]:
+def _listed(entries: list[SpecEntry], uses: Sequence[Use]) -> dict[Use, Rebuilt]:
     latest = {entry.name: entry for entry in entries}.values()
     plans = probe_step(uses) if any(entry.is_plan for entry in latest) else {}
     occurrences = [
@@ -92,39 +87,8 @@ def _listed(entries: list[Entry], uses: Sequence[Use]) -> dict[Use, Rebuilt]:
 
 
 def complaint(spec: Spec, uses: Sequence[Use], selection: dict[Use, Rebuilt]) -> str:
-    """What is wrong with the spec for this step, given what `choose` made of it, or "".
-
-    A plan file may have been written for another engine or model, so if some of it fits, the rest only earns a warning.
-    """
-    if budget := budget_of(spec):
-        off, least = stash_bytes(uses, {}), stash_bytes(uses, selection)
-        if least > budget.bytes_of(off):
-            share = math.ceil(100 * least / off)
-            return f"no plan fits {spec}: the smallest stash is {format_bytes(least)} ({least}B), or {share}%"
-    wanted = {entry.name: entry.as_given for entry in entries_of(spec) if entry.is_plan and entry.enabled}
-    plans = probe_step(uses) if wanted else {}
-    if not (
-        unknown := [given for name, given in wanted.items() if not places_of(name, plans) and not is_moot(name, uses)]
-    ):
-        return ""
-    if isinstance(spec, PlanFile) and len(unknown) < len(wanted):
-        names = ", ".join(unknown[:_MOST_NAMED]) + f" and {len(unknown) - _MOST_NAMED} more" * (
-            len(unknown) > _MOST_NAMED
-        )
-        message = f"ortlab skips these names of the plan file, since this model has no such plans: {names}"
-        warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
-        return ""
-    containing = [name for name in plans if unknown[0].lower() in name.lower()]
-    nearest = (containing + difflib.get_close_matches(unknown[0], plans, cutoff=0))[:3]
-    hint = f"the nearest are {', '.join(dict.fromkeys(nearest))}" if plans else "it has no plans"
-    return f"this model has no plan {unknown[0]!r}; {hint}"
-
-
-def check_patterns(spec: Spec, paths: Collection[str]) -> None:
-    for entry in entries_of(spec):
-        if not entry.is_plan and not any(path and fnmatchcase(path, entry.name) for path in paths):
-            nearest = difflib.get_close_matches(entry.name, [*PRESETS, *filter(None, paths)], cutoff=0.3)
-            hint = f"; the nearest are {', '.join(nearest)}" if nearest else ""
-            raise ValueError(
-                f"{entry.name!r} is no preset, budget, plan name (those end with '+') or pattern of a module here{hint}"
-            )
+    """What is wrong with the spec for this step, given what `choose` made of it, or ""."""
+    if budget_of(spec):
+        return budget_complaint(spec, stash_bytes(uses, {}), stash_bytes(uses, selection))
+    plans = probe_step(uses) if any(entry.is_plan and entry.enabled for entry in entries_of(spec)) else {}
+    return unknown_plans_complaint(spec, plans, lambda name: bool(places_of(name, plans)) or is_moot(name, uses))

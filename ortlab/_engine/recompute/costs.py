@@ -7,15 +7,12 @@ from ortlab._ir.graph import HEAVY, RESHAPES, Graph, Node
 from ortlab._ir.precision import dtype_name
 from ortlab._step.step import TensorInfo
 
-# Rates of two current x86 cores. They are fixed, so that one budget gives one plan on every run.
-_FLOPS_A_SECOND = 250e9
-_ELEMENTS_A_SECOND = 8e9
-_SECONDS_A_NODE = 2e-6
-_PASSES = {"Gelu": 5, "FastGelu": 3, "QuickGelu": 3, "Erf": 6, "LayerNormalization": 8, "Softmax": 2, "LogSoftmax": 2}
-_PASSES |= {"Where": 30, "MaxPool": 20, "Pow": 20, "Cast": 3, "ReorderInput": 2, "ReorderOutput": 4}
+from .rates import ort_seconds
 
 
 class Costs:
+    """One graph at the sizes of one call."""
+
     def __init__(self, graph: Graph, bindings: Bindings) -> None:
         self.graph, self.bindings = graph, bindings
         self._dims: dict[Dim, int] = {}
@@ -26,6 +23,11 @@ class Costs:
             if dim not in self._dims:
                 self._dims[dim] = evaluate(dim, self.bindings)
         return tuple(self._dims[dim] for dim in shape)
+
+    def is_known(self, name: str) -> bool:
+        """False for a value with a size that the graph only finds as it runs."""
+        shape = self.graph.types[name].shape
+        return all(isinstance(dim, int) or dim.free_symbols <= self.bindings.keys() for dim in shape)
 
     def info(self, name: str) -> TensorInfo:
         dtype = self.graph.types[name].dtype
@@ -52,6 +54,6 @@ class Costs:
 
     def seconds(self, node: Node) -> float:
         if node.is_heavy:
-            return _SECONDS_A_NODE + self.flops(node) / _FLOPS_A_SECOND
+            return ort_seconds("MatMul", self.flops(node))
         elements = max(math.prod(self.shape(name)) for name in (*node.inputs[:1], node.outputs[0]))
-        return _SECONDS_A_NODE + elements * _PASSES.get(node.op, 1) / _ELEMENTS_A_SECOND
+        return ort_seconds(node.op, elements)

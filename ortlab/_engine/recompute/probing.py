@@ -17,20 +17,24 @@ _MINOR = 2  # a node this many times smaller than the rebuilt value is not part 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
+    """One way to rebuild one stashed value of one run."""
+
     name: str
     value: str
     rebuilt: Rebuilt
     compromise: bool  # a smaller value is stashed in its place
+    calls: tuple[int, ...]  # of the fragment, that its name stands for
 
 
-def _name(use: Use, nodes: Sequence[Node]) -> str:
-    """The operators in order, as ORTModule names a plan.
-
-    Nodes that stand for one operator count as it, and small ones at the side, such as a mask's, are left out.
-    """
+def _main_nodes(use: Use, nodes: Sequence[Node]) -> list[Node]:
+    """Small ones at the side, such as a mask's, are left out."""
     least = math.prod(use.costs.shape(nodes[-1].outputs[0])) / _MINOR
     main = [node for node in nodes if math.prod(use.costs.shape(node.outputs[0])) >= least or node.is_heavy]
-    main = [node for node in main if node.place.stands_for != LIVE_ROWS] or main  # so padding changes no name
+    return [node for node in main if node.place.stands_for != LIVE_ROWS] or main  # so padding changes no name
+
+
+def _name(use: Use, main: Sequence[Node]) -> str:
+    """The operators in order, as ORTModule names a plan. Nodes that stand for one operator count as it."""
     ops = []
     for _, of_call in groupby(main, lambda node: node.place.call):
         own = [op for op, _ in groupby(_known_as(use, node) for node in of_call)]
@@ -55,7 +59,9 @@ def _ways_to_rebuild(use: Use, value: str, kept: Sequence[str]) -> Iterator[tupl
             rebuilt |= pending.intersection(node.outputs)
             pending = pending.difference(node.outputs) | set(flow.sources(node.inputs)).difference(kept)
             instead = sum(use.buffer(name)[1] for name in pending)
-            candidate = Candidate(_name(use, nodes), value, frozenset(rebuilt), instead > 0)
+            main = _main_nodes(use, nodes)
+            calls = tuple(dict.fromkeys(each.place.call for each in main))
+            candidate = Candidate(_name(use, main), value, frozenset(rebuilt), instead > 0, calls)
             yield use.buffer(value)[1] - instead, any(each.is_heavy for each in nodes), candidate
 
 

@@ -4,6 +4,7 @@ import ast
 import io
 import itertools
 import json
+import math
 import os
 import re
 import reprlib
@@ -19,7 +20,12 @@ PRESETS = ("off", "cheap", "layers")
 MAX_FILE_BYTES = 1 << 20
 MAX_NAME_LENGTH = 4096
 _BLANKS = tokenize.NL, tokenize.COMMENT
-_FORMS = "'off', 'cheap', 'layers', a budget such as '50%' or '300MB', plan names, module patterns, or a plan file"
+_FORMS = (
+    "'off', 'cheap', 'layers', a budget such as '50%', '300MB' or 'peak:4GB', plan names, module patterns, "
+    "or a plan file"
+)
+_PEAK = re.compile(r"peak(?:\s*+[:=]|\s)\s*+(.*)|peak(?=\d)(.*)", re.IGNORECASE | re.DOTALL)
+_NUMBER = re.compile(r"(\d++\.?\d*+|\.\d++)(e\+?\d++)?\s*+([kmgt]|percent|(?:[kmgt][a-z]{3})?bytes?)?", re.IGNORECASE)
 _BUDGET = re.compile(r"([-+]?(?:\d++\.?\d*|\.\d+))\s*(%|[kmgt]i?b|b)", re.IGNORECASE)
 _INTEGER = re.compile(r"[-+]?\d+")
 # ORTModule fuses a bias into these operators; here the bias belongs to the Gemm before them.
@@ -29,6 +35,8 @@ _ORTMODULE_NAMES |= {"BitmaskDropout": "Dropout", "Reshape": ""}
 
 @dataclass(frozen=True, slots=True)
 class Budget:
+    """A limit on the stash, in bytes or as a share of the stash with recompute off."""
+
     amount: float
     is_share: bool
 
@@ -37,7 +45,9 @@ class Budget:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class SpecEntry:
+    """One item of a spec that is a list."""
+
     name: str  # a plan's, or a pattern of module paths
     as_given: str  # the name with ORTModule's own operators
     enabled: bool = True
@@ -59,16 +69,63 @@ def normalize(spec: Any) -> Spec:
     if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.strip().lower().endswith(".json")):
         return read_plan_file(Path(os.fspath(spec).strip()))
     if isinstance(spec, str):
-        if spec.strip().lower() in PRESETS:
-            return spec.strip().lower()
-        if budget_of(spec.strip()):
-            return spec.strip()
+        if whole := _standing_alone(spec):
+            return whole
         if not re.search(r"[A-Za-z*]", spec) and not re.fullmatch(r"[1-9]?\d(\.\d+)*", spec.strip()):
-            raise ValueError(f"{spec!r} is not a recompute spec; give {_FORMS}")
+            raise ValueError(f"{spec!r} is not a recompute spec; {number_hint(spec.strip()) or f'give {_FORMS}'}")
         spec = [spec]
     if not isinstance(spec, list | tuple | set | frozenset):
-        raise TypeError(f"recompute takes {_FORMS}, not {spec!r}")
-    return _split(sorted(spec, key=str) if isinstance(spec, set | frozenset) else spec) or "off"
+        hint = number_hint(str(spec))
+        raise TypeError(
+            f"recompute takes no bare number; {hint}" if hint else f"recompute takes {_FORMS}, not {spec!r}"
+        )
+    items = sorted(spec, key=str) if isinstance(spec, set | frozenset) else spec
+    # A magic's line is split at spaces, so `50 %` arrives as two items.
+    if all(isinstance(item, str) for item in items) and len(items) <= 3 and (whole := _standing_alone(" ".join(items))):
+        return whole
+    return _split(items) or "off"
+
+
+def _standing_alone(text: str) -> str:
+    """A preset, a budget or a peak in its one spelling, or "" for any other text."""
+    text = text.strip()
+    if text.lower() in PRESETS:
+        return text.lower()
+    if (peak := _PEAK.fullmatch(text)) and not text.endswith("+"):
+        size = (peak[1] or peak[2] or "").strip()
+        bytes_in(size, "a peak")
+        return f"peak:{size.replace(' ', '')}"
+    return text if budget_of(text) else ""
+
+
+def number_hint(text: str) -> str:
+    """How to write a number that lacks its unit, or "" if the text is no such number."""
+    if not (number := _NUMBER.fullmatch(text)):
+        return ""
+    amount, unit = float(number[1] + (number[2] or "")), (number[3] or "").upper()
+    if unit == "PERCENT" or (not unit and amount <= 1):
+        return f"a share is written as '{amount * (1 if unit else 100):g}%'"
+    if unit or amount > 1e5:
+        return f"a size is written as '{amount:.12g}{unit[:1].strip('B')}B'"
+    return f"a budget needs its unit, as in '{min(amount, 100):g}%' or '{amount:g}MB'"
+
+
+def bytes_in(size: Any, what: str) -> float:
+    """Of a size such as "4GB" or "512 MiB", or a number of bytes. `what` names it in an error."""
+    if isinstance(size, bool) or not isinstance(size, str | int | float):
+        raise TypeError(f"{what} is a size such as '4GB', not {reprlib.repr(size)}")
+    text = size.strip() if isinstance(size, str) else f"{size:f}B"
+    budget = None if text.startswith("-") or text.endswith("%") else budget_of(text)
+    if budget is None or not 1 <= budget.amount < math.inf:
+        raise ValueError(
+            f"{what} is a size above zero with its unit, such as '4GB' or '512MiB', not {reprlib.repr(size)}"
+        )
+    return budget.amount
+
+
+def peak_limit_of(spec: Spec) -> float | None:
+    is_peak = isinstance(spec, str) and spec.startswith("peak:")
+    return bytes_in(str(spec).removeprefix("peak:"), "a peak") if is_peak else None
 
 
 def budget_of(spec: Spec) -> Budget | None:
@@ -83,7 +140,7 @@ def budget_of(spec: Spec) -> Budget | None:
     return Budget(amount * (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[0]), is_share=False)
 
 
-def entries_of(spec: Spec) -> list[Entry]:
+def entries_of(spec: Spec) -> list[SpecEntry]:
     return [] if isinstance(spec, str) else [_entry(text) for text in spec]
 
 
@@ -95,11 +152,13 @@ def _split(items: Iterable[Any]) -> tuple[str, ...]:
             raise TypeError(f"a recompute list holds plan names and module patterns, not {reprlib.repr(item)}")
         texts += [text.strip() for text in item.split(",") if text.strip()]
     for text in texts:
+        if len(text) <= MAX_NAME_LENGTH and _standing_alone(text):
+            raise ValueError(f"{text!r} is a whole spec, and cannot be combined with plans, patterns or another spec")
         _entry(text)
     return tuple(texts)
 
 
-def _entry(text: str) -> Entry:
+def _entry(text: str) -> SpecEntry:
     if len(text) > MAX_NAME_LENGTH:
         raise ValueError(f"{reprlib.repr(text)} is over {MAX_NAME_LENGTH} characters long, which no name is")
     name, *numbers = (part.strip() for part in text.split(":"))
@@ -116,7 +175,7 @@ def _entry(text: str) -> Entry:
     if name.endswith("+"):
         ops = [_ORTMODULE_NAMES.get(op.strip(), op.strip()) for op in name.split("+")]
         name = "".join(f"{op}+" for op in ops if op) or name
-    return Entry(name, as_given, strategy != 0 and count != 0, count)
+    return SpecEntry(name, as_given, strategy != 0 and count != 0, count)
 
 
 def read_plan_file(path: Path) -> Spec:
@@ -154,9 +213,3 @@ def _decode(text: str) -> Any:
         if before.type == after.type == tokenize.STRING:
             raise ValueError(f"a comma is missing after {reprlib.repr(before.string[1:-1])}")
     return items
-
-
-def write_plan_file(path: Path, entries: Iterable[tuple[str, bool, int]]) -> None:
-    """Each entry is a plan's name, whether it is a compromise, and its count."""
-    texts = [f"{name}:{2 if compromise else 1}:{count}" for name, compromise, count in entries]
-    path.write_text(json.dumps(texts, indent=2) + "\n", encoding="utf-8")

@@ -19,6 +19,8 @@ Rebuilt = frozenset[str]  # the forward values that backward computes again, if 
 
 @dataclass(frozen=True, eq=False)
 class Halves:
+    """A joint graph, cut for one choice of what is rebuilt."""
+
     forward: Graph  # gives the joint graph's forward outputs, then the stashed values that are not among them
     backward: Graph  # takes as much of the stash as it reads, which comes first, then the result's gradient
     stash: tuple[str, ...]

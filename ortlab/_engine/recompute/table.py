@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from ortlab._step.blocks import stack_of
 from ortlab._step.plans import CurvePoint, Plan, Spec, StashSummary
 
 from .formula import formula, label_values
+from .operator_names import layer_name
 from .probing import Candidate, probe_step, select
 from .solver import Solver
 from .uses import NOTHING, Selection, Use, extra_seconds, holdings, stash_bytes
@@ -22,6 +24,7 @@ def list_plans(uses: Sequence[Use], selection: Selection, named: dict[str, int])
     """Each plan, largest saving first, with how many of its occurrences are selected."""
     off = holdings(uses, {})
     labels = label_values(uses, named)
+    parents = {name for use in uses for path in use.classes for name, _ in stack_of(path, {})[:-1]} | {""}
     plans = []
     for name, occurrences in probe_step(uses).items():
         alone = select(occurrences)
@@ -38,10 +41,19 @@ def list_plans(uses: Sequence[Use], selection: Selection, named: dict[str, int])
             formula=formula(((size, labels[use][value]) for size, (use, value) in changes), named),
             extra_seconds=extra_seconds(alone),
             compromise=any(candidate.compromise for _, candidate in occurrences),
+            operators=tuple(
+                dict.fromkeys(_in_pytorch(use, at, parents) for use, each in occurrences for at in each.calls)
+            ),
         )
         if plan.saved_bytes > 0:
             plans.append((plan, chosen))
     return sorted(plans, key=lambda each: -each[0].saved_bytes)
+
+
+def _in_pytorch(use: Use, call: int, parents: set[str]) -> str:
+    """The class of a layer, or else the name of the operator."""
+    module = use.modules[call]
+    return use.classes[module] if module in use.classes and module not in parents else layer_name(use.operators[call])
 
 
 def summarize(spec: Spec, uses: Sequence[Use], selection: Selection, out_of_reach: int) -> StashSummary:

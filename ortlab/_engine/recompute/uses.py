@@ -21,6 +21,8 @@ class Use:
     modules: tuple[str, ...]  # the module of each of the fragment's calls
     weights: frozenset[str]  # inputs that are alive anyway
     buffers: Mapping[str, tuple[Hashable, int]] = field(default_factory=dict)  # values that other runs may hold too
+    classes: Mapping[str, str] = field(default_factory=dict)  # of those modules and the ones around them, by path
+    operators: tuple[str, ...] = ()  # PyTorch's name for each of the fragment's calls
 
     def buffer(self, name: str) -> tuple[Hashable, int]:
         """What tells the value's memory from all other, and its bytes."""

@@ -2,25 +2,26 @@
 
 import operator
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.recompute.choosing import guess
+from ortlab._engine.recompute.choosing import choose, complaint, guess
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.spec import budget_of
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import NOTHING, Selection, Use
 from ortlab._engine.recording import Recording, Scope
-from ortlab._step.plans import Spec
+from ortlab._step.plans import Checkpoints, Spec
 
 from .program import GraphCall
 from .region import RegionRun
 from .variant import Variant
 
 MAX_CHOICES = 20_000
-_first_runs: weakref.WeakKeyDictionary[object, dict[Hashable, Rebuilt]] = weakref.WeakKeyDictionary()  # by checkpoint
+_first_runs: weakref.WeakKeyDictionary[object, dict[Hashable, Any]] = weakref.WeakKeyDictionary()  # by checkpoint
 
 
 class _Share(NamedTuple):
@@ -51,10 +52,16 @@ class Choices:
 
     def rebuilt(self, call: Recording, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
         """A checkpoint around the wrapper calls it again in backward, when other choices may have replaced these."""
-        chosen = self._choose(call, site, scope, sizes, variant)
-        if (checkpoint := running_checkpoint()) is None:
-            return chosen
-        return _first_runs.setdefault(checkpoint, {}).setdefault((site, scope, variant, sizes), chosen)
+        return _as_in_first_run((site, scope, variant, sizes), self._choose(call, site, scope, sizes, variant))
+
+    def checkpoints(self, call: Recording, graph: GraphCall) -> Checkpoints:
+        """For a model that stays in PyTorch. They hold for the whole call, and for a checkpoint's second run of it."""
+        if call.checkpoints is None:
+            call.checkpoints = _as_in_first_run((graph.program, graph.scope), self._checkpoints(call, graph))
+        return call.checkpoints
+
+    def _checkpoints(self, call: Recording, first: GraphCall) -> Checkpoints:
+        return {}
 
     def _choose(self, call: Recording, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
         if self.spec == "off":
@@ -66,14 +73,22 @@ class Choices:
         needs_share = self.is_budget and (call.place > 0 or share is not None)
         if not needs_share and (chosen := self._chosen.get((run, sizes if self._by_size else ()))) is not None:
             return chosen
-        use, call.has_guessed = _use(site, scope, sizes, variant), True
+        use, call.has_guessed = use_of(site, scope, sizes, variant), True
         alike = variant, sizes, None if isinstance(self.spec, str) else use.modules
         if alike not in self._guesses:
             self._guesses[alike] = guess(self.spec, use)
         return self._guesses[alike]
 
-    def settled(self, uses: Mapping[Use, int], selection: Selection) -> "Choices":
-        """With the selection made for a whole step in place of the guesses. `uses` has the place of each one's call."""
+    def solved_for(self, calls: Sequence[Recording]) -> tuple["Choices", str]:
+        """With the selection for a whole step in place of the guesses, and what is wrong with the spec for it."""
+        places = {use: call.place for call in calls for use in uses_of(call).values()} if self.spec != "off" else {}
+        if not places:
+            return self, ""
+        selection = choose(self.spec, list(places))
+        return self._settled(places, selection), complaint(self.spec, list(places), selection)
+
+    def _settled(self, uses: Mapping[Use, int], selection: Selection) -> "Choices":
+        """`uses` has the place of each one's call."""
         chosen = dict(self._chosen) if len(self._chosen) < MAX_CHOICES else {}
         # A layer that runs twice in a call has one key, and its first run rebuilds the most.
         last_first = [(use, place, selection.get(use, NOTHING)) for use, place in reversed(list(uses.items()))]
@@ -89,15 +104,22 @@ class Choices:
         return Choices(self.spec, self._chosen)
 
 
+def _as_in_first_run(key: Hashable, chosen: Any) -> Any:
+    checkpoint = running_checkpoint()
+    return chosen if checkpoint is None else _first_runs.setdefault(checkpoint, {}).setdefault(key, chosen)
+
+
 def modules_of(site: Site, scope: Scope) -> tuple[str, ...]:
     return tuple(scope.path(origin.modules[-1][0]) for origin in site.origins)
 
 
-def _use(site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Use:
+def use_of(site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Use:
     flow = variant.flow
     weights = frozenset(name for name, resident in zip(flow.inputs, variant.resident, strict=True) if resident)
     costs = Costs(flow.graph, site.fragment.bind(sizes))
-    return Use((site, scope, variant), flow, sizes, costs, modules_of(site, scope), weights)
+    classes = {scope.path(name): kind for origin in set(site.origins) for name, kind in origin.modules}
+    operators = tuple(operator_name(call.target) for call in site.fragment.calls)
+    return Use((site, scope, variant), flow, sizes, costs, modules_of(site, scope), weights, {}, classes, operators)
 
 
 def region_runs(*calls: Recording) -> Iterator[tuple[GraphCall, Site, RegionRun]]:
@@ -114,7 +136,7 @@ def uses_of(*calls: Recording) -> dict[tuple[int, Site], Use]:
     for event, site, run in region_runs(*(each for call in calls for each in call.runs_with_stash)):
         if run.variant and run.differentiable:
             sizes = tuple(event.sizes[symbol] for symbol in site.fragment.symbols)
-            use = uses[event.moment, site] = _use(site, event.scope, sizes, run.variant)
+            use = uses[event.moment, site] = use_of(site, event.scope, sizes, run.variant)
             flow, bindings = use.flow, event.bindings
             visible = zip(
                 [*flow.inputs, flow.root(flow.joint.forward_outputs[0])], [*site.operands, site.result], strict=True

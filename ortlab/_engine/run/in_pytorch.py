@@ -1,13 +1,15 @@
 """Runs the steps of a program that PyTorch is to run, and notes what they save for backward."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from ortlab._base.torch_internals import autograd
+from ortlab._base.torch_internals import autograd, dispatch
+from ortlab._base.torch_internals.checkpoints import noting_saves
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
-from ortlab._engine.pieces import PieceLog, Saved, saved_in
+from ortlab._engine.pieces import PieceLog, Saved, buffers_of, saved_in
 from ortlab._engine.recording import Recording, Watching
 from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.fragment import Fragment, Slot, leaves, tensor_info
@@ -30,9 +32,8 @@ class Logbook:
         """Runs with an equal `key`, other than None, save the same."""
         if known := self._find(key, recording):
             return run(), known[0]
-        first_node = autograd.next_node_number()
-        result = run()
-        logs = [_log(first_node, result, recording)]
+        result, log = _run_logged(run, recording)
+        logs = [log]
         return result, self._keep(key, logs, [*operands(), result], recording)[0]
 
     def run_fragment(
@@ -46,16 +47,16 @@ class Logbook:
         """With a log for each of its calls."""
         if known := self._find(key, recording):
             return fragment.run(inputs, bindings), known
-        logs, first_node = [], autograd.next_node_number()
+        logs, steps = [], fragment.steps(inputs, lambda size: evaluate(size, bindings))
         with torch.autocast("cpu", enabled=False):  # its conversions are among the calls already
-            for result in fragment.steps(inputs, lambda size: evaluate(size, bindings)):
-                logs.append(_log(first_node, result, recording))
-                first_node = autograd.next_node_number()
+            for _ in fragment.calls:
+                result, log = _run_logged(steps.__next__, recording)
+                logs.append(log)
         result = result.contiguous()
         return result, self._keep(key, logs, [*inputs, result], recording)
 
     def _find(self, key: Hashable, recording: Recording) -> tuple[PieceLog, ...] | None:
-        return self._known.get((key, has_saved_tensor_hooks())) if recording.watching is Watching.NOTHING else None
+        return self._known.get((key, _hides_saves(recording))) if recording.watching is Watching.NOTHING else None
 
     def _keep(
         self, key: Hashable, logs: list[PieceLog], visible: Sequence[Any], recording: Recording
@@ -63,11 +64,11 @@ class Logbook:
         tensors = ((at, each) for at, each in enumerate(visible) if isinstance(each, torch.Tensor))
         slots: dict[Hashable, Slot] = {autograd.memory_of(tensor)[0]: Slot(at) for at, tensor in tensors}
         for log in logs:
-            log.saved = _renamed(log.saved, slots)
+            log.saved, log.products = _renamed(log.saved, slots), _renamed(log.products, slots)
         if key is not None and recording.watching is Watching.NOTHING:
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
-            self._known[key, has_saved_tensor_hooks()] = tuple(logs)
+            self._known[key, _hides_saves(recording)] = tuple(logs)
         return tuple(logs)
 
 
@@ -75,9 +76,31 @@ def _renamed(saved: Saved, slots: dict[Hashable, Slot]) -> Saved:
     return tuple((slots.get(buffer, buffer), size) for buffer, size in saved)
 
 
-def _log(first_node: int, result: Any, recording: Recording) -> PieceLog:
+def _hides_saves(recording: Recording) -> bool:
+    """Under a checkpoint of ortlab's own, a log still says what would be saved without it."""
+    return has_saved_tensor_hooks() and not recording.is_checkpointing
+
+
+def _run_logged(run: Callable[[], Any], recording: Recording) -> tuple[Any, PieceLog]:
+    first_node, log, dropped = autograd.next_node_number(), PieceLog(), list[torch.Tensor]()
+
+    def note_product(operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        if dispatch.is_product(operator):
+            log.products += tuple(map(autograd.memory_of, leaves(result, torch.Tensor)))
+            log.flops += dispatch.operator_flops(operator, args, kwargs, result)
+        return result
+
+    watcher = dispatch.Watcher(note_product)
+    with noting_saves(dropped) if recording.is_checkpointing else contextlib.nullcontext():
+        try:
+            watcher.start()
+            result = run()
+        finally:
+            watcher.stop()
     results = leaves(result, torch.Tensor)
     nodes = autograd.nodes_since(first_node, results)
-    log = PieceLog(bool(nodes), tuple(map(tensor_info, results)), saved_in(nodes))
+    log.differentiable, log.shapes = bool(nodes), tuple(map(tensor_info, results))
+    log.saved = saved_in(nodes) + buffers_of(dropped)
     log.follow(nodes, results, recording)
-    return log
+    return result, log

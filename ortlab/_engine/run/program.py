@@ -1,7 +1,7 @@
 """A traced graph, ready to run: its regions in ORT and everything else in PyTorch, in program order."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,10 +21,12 @@ from ortlab._engine.rows.forward import FEW_FLOPS, Packing, packing_of
 from ortlab._engine.rows.needs import Need, needed_rows, places_among
 from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.fragment import Fragment, failed_call, leaves, substitute
+from ortlab._step.plans import Checkpoints
 
 from . import memory
 from .in_pytorch import Logbook
 from .region import Region, RegionRun
+from .segments import Segment, SegmentRun, chosen_segments, segments_of
 from .session import is_readable
 
 _WORTHWHILE = 0.03  # share of the FLOPs that packing must spare
@@ -104,6 +106,7 @@ class Program:
         returned = set(leaves(self.outputs, Value))
         self._returned = [value for value in returned if value.meta and not value.resident]
         self._logbook = Logbook()
+        self._segments: dict[Scope, list[Segment]] = {}
         self._spent: dict[Op | Site, list[Value]] = {step: [] for step in self.steps}
         for value, step in last_use.items():
             if value not in returned:
@@ -131,26 +134,60 @@ class Program:
             strangers = (value for value in self.inputs if value.meta and sources.get(value) is None)
             call.spoilt = {value.storages[0]: kind for value in strangers if (kind := spoilt_kind(values[value]))}
 
-        def resolve(leaf: Value | sympy.Expr) -> Any:
-            return values[leaf] if isinstance(leaf, Value) else sizes.get(leaf) or evaluate(leaf, call.bindings)
-
         try:
-            for step in self.steps:
-                if isinstance(step, Site):
-                    operands = [values[each] for each in step.operands]
-                    values[step.result] = self._run_site(step, operands, call, recording)
-                    del operands
-                else:
-                    values[step.result] = self._run_operator(step, resolve, call, recording)
-                for value in self._spent[step]:
-                    del values[value]
+            if checkpoints := recording.grad_enabled and recording.choices.checkpoints(recording, call):
+                self._run_with_checkpoints(checkpoints, call, recording, values)
+            else:
+                for at in range(len(self.steps)):
+                    self._run_step(call, recording, at, values)
         except Exception as error:
             call.failure = failed_call(error), type(error).__name__
             raise
         buffers.update((value.storages[0], memory_of(values[value])[0]) for value in self._returned)
-        outputs = substitute(self.outputs, (Value, sympy.Expr), resolve)
+        outputs = substitute(self.outputs, (Value, sympy.Expr), partial(_resolve, call, values))
         note_outputs(call.moment, outputs or ())
         return outputs
+
+    def _run_step(self, call: GraphCall, recording: Recording, at: int, values: dict[Value, Any]) -> None:
+        step = self.steps[at]
+        if isinstance(step, Site):
+            values[step.result] = self._run_site(step, [values[each] for each in step.operands], call, recording)
+        else:
+            values[step.result] = self._run_operator(step, partial(_resolve, call, values), call, recording)
+        for value in self._spent[step]:
+            del values[value]
+
+    def segments(self, scope: Scope) -> list[Segment]:
+        if scope not in self._segments:
+            self._segments[scope] = segments_of(self.steps, scope)
+        return self._segments[scope]
+
+    def _run_with_checkpoints(
+        self, checkpoints: Checkpoints, call: GraphCall, recording: Recording, values: dict[Value, Any]
+    ) -> None:
+        chosen, at = chosen_segments(self.segments(call.scope), checkpoints), 0
+        first = partial(self._run_step, call, recording, values=values)
+        # The second run is no part of the recording: a description draws it from the checkpoints.
+        again = partial(self._run_again, replace(call, runs=[]), Recording(recording.training, True, recording.choices))
+        while at < len(self.steps):
+            if (segment := chosen.get(at)) and torch.is_grad_enabled():
+                try:
+                    recording.is_checkpointing = True
+                    SegmentRun(segment, self.steps, again).run(first, values, checkpoints[segment.path])
+                finally:
+                    recording.is_checkpointing = False
+                at = segment.steps.stop
+            else:
+                first(at)
+                at += 1
+
+    def _run_again(self, call: GraphCall, recording: Recording, at: int, values: dict[Value, Any]) -> None:
+        if isinstance(step := self.steps[at], Site):
+            return self._run_step(call, recording, at, values)
+        values[step.result] = _run_op(step, partial(_resolve, call, values), call.fast)
+        for value in self._spent[step]:
+            del values[value]
+        return None
 
     def _run_operator(self, op: Op, resolve: Callable[[Any], Any], call: GraphCall, recording: Recording) -> Any:
         if op.kind is not Kind.TORCH:
@@ -196,6 +233,10 @@ class Program:
         result, run = self._regions[site](inputs, sizes, self._options(), recording, choose)
         call.runs.append(run)
         return result.permute(site.restore) if site.restore else result
+
+
+def _resolve(call: GraphCall, values: dict[Value, Any], leaf: Value | sympy.Expr) -> Any:
+    return values[leaf] if isinstance(leaf, Value) else call.sizes.get(leaf) or evaluate(leaf, call.bindings)
 
 
 def _run_op(op: Op, resolve: Callable[[Any], Any], fast: bool) -> Any:

@@ -8,6 +8,7 @@ import math
 import zlib
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from ortlab._engine.recompute.stash import Halves, Rebuilt
@@ -70,7 +71,8 @@ class Rereading:
 
 def _checksum(tensor: torch.Tensor) -> int:
     """Of the bits, so it is exact. NumPy wakes none of PyTorch's threads."""
-    words = tensor.detach().resolve_neg().view(_WORDS[tensor.itemsize]).numpy()
+    # `.numpy()` would mark the memory as not resizable, and FSDP2 frees a weight by resizing it.
+    words = np.from_dlpack(tensor.detach().resolve_neg().view(_WORDS[tensor.itemsize]))
     if words.size > _READ_WHOLE:
         words = words.ravel("K")[:: min(words.size // _SAMPLES | 1, _STRIDE)]
     return zlib.crc32(words.tobytes())

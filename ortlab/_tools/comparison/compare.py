@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ortlab._base.errors import OrtlabError
+from ortlab._base.nested import Inputs
 from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.options import Options
 from ortlab._engine.recompute.spec import PlanFile
@@ -16,7 +17,7 @@ from ortlab._engine.recompute.spec import PlanFile
 from .experiment import Experiment, Extent
 from .measure.contenders import PEERS, line_up
 from .measure.task import Task
-from .measure.tensors import AXES, Inputs, size_along
+from .measure.tensors import AXES, size_along
 from .progress import Progress
 from .result import Comparison
 

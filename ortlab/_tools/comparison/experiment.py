@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ortlab._base.errors import OrtlabError, OrtlabWarning
+from ortlab._base.nested import named_inputs
 from ortlab._capture.state import state_of
 from ortlab._step.skipping import skipping_in_words
 from ortlab._tools.inspection import describe, plans
@@ -20,7 +21,7 @@ from .measure.explanation import by_module
 from .measure.gauges import gauge_for
 from .measure.state import Snapshot
 from .measure.task import Task
-from .measure.tensors import named_inputs, resize
+from .measure.tensors import resize
 from .measure.timing import plan_profiles, plan_repeats, plan_rounds
 from .progress import Progress
 from .records import Agreement, Entry, Findings, Setup, SweepPoint

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ortlab._base.errors import OrtlabWarning
+from ortlab._base.nested import named_tensors
 from ortlab._capture.state import state_of
 from ortlab._engine.recording import Recording
 from ortlab._step.plans import CurvePoint, Plan, Spec, StashSummary
@@ -19,7 +20,7 @@ from ortlab._tools.comparison.measure.bench import Bench
 from ortlab._tools.comparison.measure.contenders import as_it_is, spell
 from ortlab._tools.comparison.measure.state import Snapshot
 from ortlab._tools.comparison.measure.task import Task
-from ortlab._tools.comparison.measure.tensors import copy_inputs, named_tensors
+from ortlab._tools.comparison.measure.tensors import copy_inputs
 from ortlab._tools.comparison.measure.timing import plan_repeats
 from ortlab._tools.comparison.records import Memory, Sample
 from ortlab._tools.comparison.speed import typical

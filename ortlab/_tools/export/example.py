@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ortlab._tools.comparison.measure.tensors import named_tensors
+from ortlab._base.nested import named_tensors
 
 Axis = tuple[str, int]  # a tensor of the batch, and one of its axes
 _Parameter = inspect.Parameter

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from ortlab._base.errors import OrtlabError
+from ortlab._base.nested import named_tensors
 from ortlab._ir.precision import dtype_name
-from ortlab._tools.comparison.measure.tensors import named_tensors
 
 from .axes import can_change
 from .draft import Draft

@@ -1,10 +1,9 @@
 """Small HTML pieces with inline styles, which survive an untrusted notebook and follow its theme."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
 
-from ortlab._step.blocks import patterns_of
+from ortlab._step.blocks import fold_numbers as fold_numbers
 
 ORT_COLOR, OTHER_COLOR = "#2f7de1", "#8c959f"
 _RULE = "1px solid rgba(128,128,128,0.25)"
@@ -20,6 +19,12 @@ def text(value: object) -> Html:
 
 def code(value: object) -> Html:
     return Html(f'<span style="font-family:monospace">{text(value)}</span>')
+
+
+def code_block(source: str) -> Html:
+    """One click selects all of it."""
+    style = "margin:4px 0;padding:6px 10px;border-radius:6px;background:rgba(128,128,128,0.12);user-select:all"
+    return Html(f'<pre style="{style};font-size:12px;white-space:pre;overflow-x:auto">{text(source)}</pre>')
 
 
 def card(title: str, subtitle: str, parts: Iterable[Html]) -> str:
@@ -69,10 +74,3 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
-def fold_numbers(paths: Iterable[str]) -> dict[str, str]:
-    """For each module path, the pattern that it shares with its numbered siblings, or itself if it has none."""
-    patterns = patterns_of(paths, classes={})
-    counts = Counter(patterns.values())
-    return {path: pattern if counts[pattern] > 1 else path for path, pattern in patterns.items()}

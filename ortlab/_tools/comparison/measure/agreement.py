@@ -7,10 +7,10 @@ from statistics import median
 
 import torch
 
+from ortlab._base.nested import named_inputs, named_tensors
 from ortlab._tools.comparison.records import Difference
 
-from .task import Run, Watcher
-from .tensors import named_inputs, named_tensors
+from .task import Run, StepListener
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -22,7 +22,7 @@ _UNRELATED = 0.5  # of a tensor's scale
 _SMALLEST_SCALE = {"gradients": 1e-2}
 
 
-class Numbers(Watcher):
+class Numbers(StepListener):
     """Copies of what one step produced."""
 
     def __init__(self, model: torch.nn.Module) -> None:

@@ -19,7 +19,7 @@ from .eager import eager_step
 from .gauges import gauge_for, pool_gauge
 from .memory import measure_memory
 from .state import Snapshot
-from .task import Run, Task, Watcher
+from .task import Run, StepListener, Task
 from .timing import settle
 from .widening import HalfPrecisionSpotter, in_float64
 
@@ -29,6 +29,8 @@ _LEAST_POOL = 1_000_000  # bytes; resident memory is not finer than this
 
 @dataclass(frozen=True)
 class Bench:
+    """A model, its task, and the snapshot that each measurement starts from. It lives as long as one comparison."""
+
     model: torch.nn.Module
     task: Task
     snapshot: Snapshot
@@ -39,14 +41,14 @@ class Bench:
         if self.training is not None and self.training != self.model.training:
             self.model.train(self.training)
 
-    def step(self, engaged: Engaged, watcher: Watcher | None = None) -> Run:
+    def step(self, engaged: Engaged, listener: StepListener | None = None) -> Run:
         self.snapshot.clear_gradients()
         with engaged() as module:
-            return self.task.run(module, watcher)
+            return self.task.run(module, listener)
 
-    def fresh_step(self, engaged: Engaged, watcher: Watcher | None = None) -> Run:
+    def fresh_step(self, engaged: Engaged, listener: StepListener | None = None) -> Run:
         self.rewind()
-        return self.step(engaged, watcher)
+        return self.step(engaged, listener)
 
     def scouting_step(self) -> Run:
         """A plain step that also adds to the snapshot whatever it touches outside the model."""
@@ -115,7 +117,9 @@ class Bench:
         return losses
 
 
-class _Scout(Watcher):
+class _Scout(StepListener):
+    """Adds to the snapshot every tensor that a backward pass is about to give a gradient."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 

@@ -12,18 +12,19 @@ from torch.utils.checkpoint import checkpoint
 
 from ortlab._capture.state import state_of
 from ortlab._capture.wrapping import wrap
+from ortlab._engine.checkpoints.modules import callable_modules, repeated_blocks
 from ortlab._engine.options import check_options
 from ortlab._engine.recompute.spec import normalize
-from ortlab._step.blocks import blocks_of, stack_of
 from ortlab._tools.comparison.records import Entry
 
 PEERS = ("checkpoint", "compile")
-_NO_FORWARD = torch.nn.Module.forward
 Engaged = Callable[[], AbstractContextManager[torch.nn.Module]]  # gives the module to call, for one step
 
 
 @dataclass(frozen=True)
 class Contender:
+    """One way to run the model, with the entry that its results go into."""
+
     entry: Entry
     engaged: Engaged
     exact_random: bool = True  # draws the random numbers that PyTorch would
@@ -71,10 +72,10 @@ def _recomputing(wrapper: Callable[[], torch.nn.Module], spec: Any) -> Iterator[
 
 @contextmanager
 def _checkpointed(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    if not (blocks := _repeated_blocks(model)):
+    if not (blocks := repeated_blocks(callable_modules(model))):
         raise ValueError(f"{type(model).__name__} has no repeated blocks to checkpoint")
     with ExitStack() as stack:
-        for block in blocks:
+        for block in map(model.get_submodule, blocks):
             forward = partial(checkpoint, block.forward, use_reentrant=False)
             stack.enter_context(mock.patch.object(block, "forward", forward))
         try:
@@ -84,13 +85,3 @@ def _checkpointed(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
         except RuntimeError as error:  # the plain step has worked, so the second run is the difference
             cause = "its blocks run twice, which breaks any that adds to a key-value cache (pass use_cache=False)"
             raise RuntimeError(f"{cause}: {error}") from error
-
-
-def _repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
-    modules = dict(model.named_modules())
-    # A container that is never called, such as a ModuleList, cannot be checkpointed.
-    classes = {path: type(each).__name__ for path, each in modules.items() if type(each).forward is not _NO_FORWARD}
-    layers = [path for path, each in modules.items() if not any(each.children())]
-    stacks = [tuple(pair for pair in stack_of(path, classes) if pair[0] in classes) for path in layers]
-    names = set(blocks_of(stacks).values()) - {""} or set(blocks_of(stacks, numbered=False).values()) - {""}
-    return [modules[name] for name in sorted(names)]

@@ -11,24 +11,30 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ortlab._base.nested import tensors_in
 from ortlab._step.step import Node, Step, TensorInfo
 
 from .task import now
-from .tensors import named_tensors
 
 _REASON = "the model is not wrapped"
 
 
 def eager_step(model: torch.nn.Module, step: Callable[[], object]) -> Step:
     """Runs `step` and describes what it did inside `model`."""
-    tracer = _Tracer(model)
-    with tracer.following_modules(), torch.autograd.graph.saved_tensors_hooks(tracer.pack, lambda kept: kept), tracer:
+    timer = _OperatorTimer(model)
+    with (
+        timer.following_modules(),
+        torch.autograd.graph.saved_tensors_hooks(timer.pack, lambda kept: kept),
+        timer,
+    ):
         step()
     modules = {path: type(module).__name__ for path, module in model.named_modules()}
-    return Step(type(model).__name__, tracer.finish(), {}, modules, model.training, torch.is_grad_enabled(), "torch", 0)
+    return Step(type(model).__name__, timer.finish(), {}, modules, model.training, torch.is_grad_enabled(), "torch", 0)
 
 
-class _Tracer(TorchFunctionMode):
+class _OperatorTimer(TorchFunctionMode):
+    """Times each call of PyTorch within the model, and its backward nodes, for one step."""
+
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self._paths = {id(module): path for path, module in model.named_modules()}
@@ -65,7 +71,7 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._stack:
             return func(*args, **(kwargs or {}))
-        inputs = list(named_tensors((args, kwargs)).values())
+        inputs = tensors_in((args, kwargs))
         for tensor in inputs:
             if tensor in self._producers:  # a custom Function gives its output a node only after it returns
                 self._claim(tensor.grad_fn, self._producers[tensor])
@@ -74,7 +80,7 @@ class _Tracer(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         seconds = now() - start
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
-        outputs = list(named_tensors(result).values())
+        outputs = tensors_in(result)
         in_place = name.endswith("_") and not name.endswith("__")
         if outputs and (in_place or any((id(tensor), tensor.grad_fn) not in before for tensor in outputs)):
             self._add(name.strip("_"), inputs, outputs, seconds)

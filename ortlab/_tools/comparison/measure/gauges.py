@@ -11,12 +11,16 @@ import torch
 
 @dataclass(frozen=True, slots=True)
 class Gauge:
+    """One way to read the bytes in use, and the words for it in a result."""
+
     read: Callable[[], int]
     method: str
     interval: float = 2e-4  # seconds between readings
 
 
 class _MallocInfo(ctypes.Structure):
+    """What glibc's `mallinfo2` returns."""
+
     _fields_ = [
         (name, ctypes.c_size_t)
         for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905

@@ -13,14 +13,14 @@ import torch
 from ortlab._tools.comparison.records import Memory, Moment
 
 from .gauges import Gauge
-from .task import Run, Watcher
+from .task import Run, StepListener
 
 _TIMELINE_BUCKETS = 120
 _SHORT_SECONDS = 0.2
 _MOST_RUNS = 10
 
 
-def measure_memory(model: torch.nn.Module, step: Callable[[Watcher], Run], gauge: Gauge) -> Memory:
+def measure_memory(model: torch.nn.Module, step: Callable[[StepListener], Run], gauge: Gauge) -> Memory:
     """Sampling can only miss a peak, so a short step is run several times and the highest peak stands."""
     tensors = {
         tensor.data_ptr(): _nbytes(tensor) for tensor in (*model.parameters(), *model.buffers()) if _dense(tensor)
@@ -35,7 +35,9 @@ def measure_memory(model: torch.nn.Module, step: Callable[[Watcher], Run], gauge
     return max(found, key=lambda memory: memory.peak)
 
 
-class _Sampler(Watcher):
+class _Sampler(StepListener):
+    """Reads a gauge from a second thread, and at the turning points of one step."""
+
     def __init__(self, gauge: Gauge) -> None:
         self._gauge = gauge
         self._readings = array("d")  # time and bytes in turn; a list of tuples would show in the readings

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,9 +10,10 @@ from unittest import mock
 
 import torch
 
+from ortlab._base.nested import Inputs, is_scalar, own_loss, tensors_in
 from ortlab._tools.comparison.records import Sample
 
-from .tensors import Inputs, copy_inputs, named_tensors
+from .tensors import copy_inputs
 
 SYNTHETIC = "a synthetic gradient, since the output has no loss"
 
@@ -23,7 +24,7 @@ def now() -> float:
     return time.perf_counter()
 
 
-class Watcher:
+class StepListener:
     """Is told the turning points of a step."""
 
     def started(self) -> None: ...
@@ -37,8 +38,10 @@ class Watcher:
 
 @dataclass(slots=True)
 class Run:
+    """One step as it ran: its output, its loss, and when each part began and ended."""
+
     inputs: Inputs
-    watcher: Watcher
+    listener: StepListener
     output: Any = None
     loss: torch.Tensor | None = None
     loss_source: str = "no backward"
@@ -53,22 +56,24 @@ class Run:
 
     @contextmanager
     def backward(self, roots: Sequence[torch.Tensor]) -> Iterator[None]:
-        self.watcher.before_backward(roots)
+        self.listener.before_backward(roots)
         start = now()
         yield
         self.backwards.append((start, now()))
-        self.watcher.after_backward()
+        self.listener.after_backward()
 
 
 @dataclass(frozen=True)
 class Task:
+    """The step that is compared. One is made for a comparison, and every contender runs it."""
+
     inputs: Inputs
     loss: Callable[[Any], torch.Tensor] | None = None
     step: Callable[[Any], Any] | None = None
     _synthetic: dict[Any, torch.Tensor] = field(default_factory=dict, init=False)
 
-    def run(self, model: torch.nn.Module, watcher: Watcher | None = None) -> Run:
-        run = Run(copy_inputs(self.inputs), watcher or Watcher())
+    def run(self, model: torch.nn.Module, listener: StepListener | None = None) -> Run:
+        run = Run(copy_inputs(self.inputs), listener or StepListener())
         if self.step is None:
             with _clocked(run):
                 run.output = model(*run.inputs[0], **run.inputs[1])
@@ -82,7 +87,7 @@ class Task:
         if not torch.is_grad_enabled():
             return
         run.loss, source = self._find_loss(run.output)
-        candidates = named_tensors(run.output).values() if run.loss is None else [run.loss]
+        candidates = tensors_in(run.output) if run.loss is None else [run.loss]
         roots = [tensor for tensor in candidates if tensor.requires_grad]
         if not roots:
             run.loss_source = "no backward, since nothing requires a gradient"
@@ -94,14 +99,13 @@ class Task:
 
     def _find_loss(self, output: Any) -> tuple[torch.Tensor | None, str]:
         if self.loss is not None:
-            if not _is_scalar(loss := self.loss(output)):
+            if not is_scalar(loss := self.loss(output)):
                 found = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
                 raise ValueError(f"loss must return a tensor with one element, not {found}")
             return loss, "the given loss function"
-        if _is_scalar(output):
-            return output, "the scalar output"
-        own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        return (own, "the output's loss") if _is_scalar(own) else (None, SYNTHETIC)
+        if (own := own_loss(output)) is None:
+            return None, SYNTHETIC
+        return own, "the scalar output" if own is output else "the output's loss"
 
     def _synthetic_gradient(self, index: int, output: torch.Tensor) -> torch.Tensor:
         # Random, since ones would make the gradient of a softmax or a normalization vanish.
@@ -111,17 +115,13 @@ class Task:
         return self._synthetic[key]
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.numel() == 1
-
-
 @contextmanager
 def _clocked(run: Run) -> Iterator[None]:
-    run.watcher.started()
+    run.listener.started()
     run.start = now()
     yield
     run.end = now()
-    run.watcher.ended()
+    run.listener.ended()
 
 
 @contextmanager
@@ -132,9 +132,9 @@ def _noticing_backward(run: Run) -> Iterator[None]:
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         if threading.get_ident() != thread or outermost.locked():
             return real(tensors, *args, **kwargs)
-        roots = list(named_tensors(tensors).values())
+        roots = tensors_in(tensors)
         run.loss_source = "the step's own backward"
-        if len(roots) == 1 and _is_scalar(roots[0]):
+        if len(roots) == 1 and is_scalar(roots[0]):
             run.loss = roots[0]
         with outermost, run.backward(roots):
             return real(tensors, *args, **kwargs)

@@ -1,0 +1,156 @@
+"""Fake tensors, which have a shape, a dtype and a device but no memory, and operators on them."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from .dispatch import Operator
+from .frames import untraced_with_callees
+from .silence import silence
+
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+CPU_RECURRENT_LAYER = torch.ops.aten.mkldnn_rnn_layer.default
+NeedsValues = fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException
+out_of_rehearsal = _disable_current_modes
+_DEVICE = torch.ops.prim.device.default
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+
+
+class _Result(NamedTuple):
+    """One tensor that an operator gave, kept so that an equal call need not ask again."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    base: int | None  # the operand whose memory it shares
+    is_base: bool
+
+
+class Faker:
+    """Makes fake tensors and runs operators on them. Equal calls are worked out once, which makes deep models quick."""
+
+    def __init__(self) -> None:
+        self._mode = FakeTensorMode(allow_fallback_kernels=False)
+        self._results: dict[Hashable, tuple[type | None, list[_Result | None]]] = {}
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return FakeTensor(self._mode, torch.empty(shape, dtype=dtype, device="meta"), device)
+
+    def like(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+        hollow = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return FakeTensor(self._mode, hollow, device or device_of(tensor))
+
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """All tensors among the arguments must be fake."""
+        operands: list[torch.Tensor] = []
+        key = operator, _key_of((args, tuple(kwargs.items())), operands)
+        if known := self._results.get(key):
+            container, results = known
+            tensors = [each and self._rebuild(each, operands) for each in results]
+            return container(tensors) if container else tensors[0]
+        with self._mode, silence():
+            result = operator(*args, **kwargs)
+        container = type(result) if isinstance(result, list | tuple) else None
+        tensors = list(result) if container else [result]
+        changes_shapes = torch.Tag.inplace_view in operator.tags or "out" in kwargs
+        if not changes_shapes and all(each is None or _is_simple(each) for each in (*tensors, *operands)):
+            self._results[key] = container, [None if each is None else _result(each, operands) for each in tensors]
+        return result
+
+    def _rebuild(self, result: _Result, operands: list[torch.Tensor]) -> torch.Tensor:
+        if result.base is None:
+            hollow = torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device="meta")
+        elif result.is_base:
+            return operands[result.base]
+        else:
+            hollow = torch.empty(0, dtype=result.dtype, device="meta")
+            hollow.set_(operands[result.base].untyped_storage(), result.offset, result.shape, result.strides)
+        return FakeTensor(self._mode, hollow, result.device)
+
+
+def _key_of(value: Any, operands: list[torch.Tensor]) -> Any:
+    if isinstance(value, FakeTensor):
+        operands.append(value)
+        layout = (value.stride(), value.storage_offset()) if value.layout == torch.strided else value.layout
+        return value.shape, layout, value.dtype, value.fake_device
+    if isinstance(value, list | tuple):
+        return tuple([_key_of(each, operands) for each in value])
+    return type(value), value if isinstance(value, Hashable) else id(value)
+
+
+def _is_simple(value: Any) -> bool:
+    return isinstance(value, FakeTensor) and value.layout == torch.strided and not value.is_complex()
+
+
+def _result(tensor: torch.Tensor, operands: list[torch.Tensor]) -> _Result:
+    base = next((at for at, each in enumerate(operands) if each.untyped_storage() is tensor.untyped_storage()), None)
+    layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+    return _Result(*layout, tensor.dtype, device_of(tensor), base, base is not None and operands[base] is tensor)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    """Asking a fake tensor for its device is an operator call."""
+    return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+
+
+class RehearsalMode(TorchDispatchMode):
+    """Hands every operator to `run`. A wrapper still captures under it, and Dynamo's own fake tensors pass it by."""
+
+    is_rehearsal = supports_higher_order_operators = True
+
+    def __init__(self, run: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the decorator below does it for less
+
+    @untraced_with_callees
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_tracing = torch._C._get_dispatch_mode(_FAKE_MODE) or torch._guards.TracingContext.try_get()
+        if func is _DEVICE and not is_tracing:
+            return args[0].fake_device
+        if is_tracing or not isinstance(func, Operator) or func.namespace in ("prim", "profiler"):
+            return func(*args, **(kwargs or {}))
+        return self._run(func, args, kwargs or {})
+
+
+def next_autograd_number() -> int:
+    """Autograd numbers its nodes in the order in which they are made."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_autograd_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def mark_as_changing(tensor: torch.Tensor, axis: int) -> None:
+    """Dynamo then makes this size symbolic in its first trace."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+@contextlib.contextmanager
+def as_if_traced() -> Iterator[None]:
+    """Libraries take the paths that they take in a wrapper, where `torch.compiler.is_compiling()` is true."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before

@@ -1,0 +1,90 @@
+"""Writes checkpoints as a few lines of plain PyTorch, which need no ortlab."""
+
+import itertools
+import re
+import textwrap
+from collections.abc import Collection, Iterable
+
+from ortlab._step.plans import Checkpoints
+
+from .modules import ModuleTree, modules_around
+
+_WIDTH = 100
+_PRODUCTS = """\
+def is_product(context, op, *args, **kwargs):
+    return any(word in op.__name__.split(".")[0] for word in ("mm", "convolution", "scaled_dot_product"))
+"""
+_KEEPING_BUFFERS = """\
+@contextmanager
+def keeping_buffers(module, context):  # so that BatchNorm's statistics are updated once
+    before = [buffer.clone() for buffer in module.buffers()]
+    try:
+        with context:
+            yield
+    finally:
+        for buffer, old in zip(module.buffers(), before):
+            buffer.data.copy_(old)
+
+def contexts(module, make):
+    first, again = make()
+    return first, keeping_buffers(module, again)
+"""
+
+
+def plain_code(checkpoints: Checkpoints, modules: ModuleTree) -> str:
+    """To be run once, on a plain model named `model`."""
+    if not checkpoints:
+        return "# Nothing is rebuilt, so there is nothing to add."
+    with_statistics = (path for path, kind in modules.classes.items() if "BatchNorm" in kind or "InstanceNorm" in kind)
+    has_statistics = any(each in checkpoints for path in with_statistics for each in (*modules_around(path), path))
+    is_selective = any(checkpoints.values())
+    imports = [
+        "from contextlib import contextmanager" + ", nullcontext" * (not all(checkpoints.values()))
+    ] * has_statistics
+    imports += ["from functools import partial"]
+    imports += [
+        "from torch.utils.checkpoint import checkpoint" + ", create_selective_checkpoint_contexts" * is_selective
+    ]
+    parts = ["\n".join(imports) + "\n", *[_PRODUCTS] * is_selective, *[_KEEPING_BUFFERS] * has_statistics]
+    if modules.has_cache:
+        parts.append("model.config.use_cache = False  # a block that runs twice would fill it twice\n")
+    for keeps_products in sorted(set(checkpoints.values())):
+        paths = [path for path, keeps in checkpoints.items() if keeps == keeps_products]
+        parts.append(_loop(paths, keeps_products, has_statistics))
+    return "\n".join(parts).rstrip()
+
+
+def _loop(paths: Collection[str], keeps_products: bool, has_statistics: bool) -> str:
+    make = "partial(create_selective_checkpoint_contexts, is_product)" if keeps_products else ""
+    if has_statistics:
+        make = f"partial(contexts, module, {make or 'lambda: (nullcontext(), nullcontext())'})"
+    names = textwrap.fill(" + ".join(_lists(paths)), _WIDTH, subsequent_indent="    ", break_long_words=False)
+    lines = [
+        f"for name in ({names}):" if "\n" in names else f"for name in {names}:",
+        "    module = model.get_submodule(name)",
+    ]
+    lines += [f"    context_fn = {make}"] * bool(make)
+    options = ", context_fn=context_fn" * bool(make)
+    return "\n".join(
+        [*lines, f"    module.forward = partial(checkpoint, module.forward, use_reentrant=False{options})\n"]
+    )
+
+
+def _lists(paths: Iterable[str]) -> list[str]:
+    """Python for lists of the paths, with each run of numbered siblings as a comprehension."""
+    families: dict[tuple[str, str], list[int]] = {}
+    singles, lists = [], []
+    for path in paths:
+        if found := re.fullmatch(r"([A-Za-z_.]*)(0|[1-9]\d*)([\w.]*)", path, re.ASCII):
+            families.setdefault((found[1], found[3]), []).append(int(found[2]))
+        else:
+            singles.append(path)
+    for (before, after), numbers in families.items():
+        for _, pairs in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+            run = [number for _, number in pairs]
+            bounds = f"{run[0]}, {run[-1] + 1}" if run[0] else run[-1] + 1
+            if len(run) > 2:
+                lists.append(f'[f"{before}{{i}}{after}" for i in range({bounds})]')
+            else:
+                singles += [f"{before}{number}{after}" for number in run]
+    return lists + [repr(singles)] * bool(singles)

@@ -1,0 +1,60 @@
+"""The modules that a preset or a pattern puts checkpoints around."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+
+from ortlab._engine.fitness import main_kind
+from ortlab._step.blocks import blocks_of, stack_of
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleTree:
+    """What checkpointing needs to know of a model. It keeps neither the model nor its weights alive."""
+
+    classes: Mapping[str, str]  # of the modules that can be called
+    device: torch.device  # of most of its weights
+    dtype: torch.dtype
+    has_cache: bool  # of keys and values, which transformers fills even in training
+
+    @classmethod
+    def of(cls, model: torch.nn.Module) -> "ModuleTree":
+        has_cache = getattr(getattr(model, "config", None), "use_cache", False) is True
+        return cls(callable_modules(model), *main_kind(model), has_cache)
+
+
+def callable_modules(model: torch.nn.Module) -> dict[str, str]:
+    """Path -> class name. A container that is never called, such as a ModuleList, cannot be checkpointed."""
+    modules = model.named_modules()
+    return {path: type(each).__name__ for path, each in modules if type(each).forward is not torch.nn.Module.forward}
+
+
+def repeated_blocks(classes: Mapping[str, str]) -> list[str]:
+    """In a model without numbered blocks, siblings of any name count."""
+    parents = {name for path in classes for name, _ in stack_of(path, {})[:-1]}
+    layers = [path for path in classes if path and path not in parents]
+    stacks = [tuple(pair for pair in stack_of(path, classes) if pair[0] in classes) for path in layers]
+    names = set(blocks_of(stacks).values()) - {""} or set(blocks_of(stacks, numbered=False).values()) - {""}
+    return [path for path in classes if path in names]
+
+
+def outermost_matches(patterns: Iterable[str], classes: Mapping[str, str]) -> list[str]:
+    """A pattern that names a container means the modules in it."""
+    patterns, found = list(patterns), dict[str, None]()
+    for path in filter(None, classes):
+        around = [name for name, _ in stack_of(path, {})]
+        if found.keys().isdisjoint(around) and any(fnmatchcase(name, each) for name in around for each in patterns):
+            found[path] = None
+    return list(found)
+
+
+def modules_around(path: str) -> list[str]:
+    """Outermost first, starting with the model itself."""
+    return ["", *(name for name, _ in stack_of(path, {})[:-1])] if path else []
+
+
+def around_blocks(classes: Mapping[str, str]) -> set[str]:
+    """A checkpoint around one of these would rebuild many blocks at once, and so lower no peak."""
+    return {name for path in repeated_blocks(classes) for name in modules_around(path)}

@@ -1,0 +1,149 @@
+"""The forward pass of a step that has run, as a tape from which the savings of checkpoints can be read."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+
+import torch
+
+from ortlab._engine.events import LooseOp, PythonOpCall
+from ortlab._engine.partition.ops import Op, Value
+from ortlab._engine.partition.regions import Site
+from ortlab._engine.pieces import PieceLog
+from ortlab._engine.recompute.uses import NOTHING, Use
+from ortlab._engine.recording import Recording
+from ortlab._engine.run.choices import modules_of, uses_of
+from ortlab._engine.run.program import GraphCall
+from ortlab._engine.run.region import RegionRun
+from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
+from ortlab._ir.fragment import Slot
+from ortlab._step.plans import Checkpoints
+
+from .modules import ModuleTree
+from .savings import Savings
+
+StepKey = tuple[int, int]  # the moment of an event, and the index of a step in its program
+
+
+class RecordedSavings(Savings):
+    """Made from the calls of one step. Only what ran in a traced graph can be put under a checkpoint."""
+
+    def __init__(self, calls: Sequence[Recording], modules: ModuleTree) -> None:
+        device = torch.device("cpu" if modules.device.type == "meta" else modules.device)
+        self.tape = Tape(device, modules.dtype, dict(modules.classes))
+        self.steps: list[StepKey] = []  # of each operation
+        self.savers: list[StepKey] = []  # of each save
+        self._indices: dict[Hashable, int] = {}
+        for recording in calls:
+            uses = uses_of(recording)
+            for event in (recording.stands_for or recording).events:
+                if isinstance(event, GraphCall):
+                    self._graph_call(
+                        event, {site: use for (moment, site), use in uses.items() if moment == event.moment}
+                    )
+                elif isinstance(event, LooseOp | PythonOpCall):
+                    saved = [self._buffer(*each) for each in event.log.saved]
+                    self._add((event.moment, 0), Operation(event.name, event.module, tuple(saved), ()), saved)
+        self.tape.forward_end = len(self.tape.operations)
+        super().__init__(self.tape)
+        self.sizes = self.tape.sizes()
+
+    def held_by_step(self, checkpoints: Checkpoints) -> Counter[StepKey]:
+        """The bytes of the stash, each buffer counted at the first step that keeps it."""
+        tape, rebuilt = self.tape, self.calls_under(checkpoints)
+        dropped, stash = {at for call, _ in rebuilt for at in call.saves}, self.stash(checkpoints)
+        claims = [(self.savers[at], save.buffer) for at, save in enumerate(tape.saves) if at not in dropped]
+        for call, keeps_products in rebuilt:
+            kept = set(self.kept_by(call, keeps_products))
+            own = ((self.steps[at], tape.operations[at]) for at in call.operations if not tape.operations[at].is_view)
+            claims += [(key, index) for key, each in own for index in (*each.reads, *each.made) if index in kept]
+            first = next(at for at in call.operations if not tape.operations[at].is_view)
+            claims += [(self.steps[first], index) for index in kept.difference(index for _, index in claims)]
+        held = Counter[StepKey]()
+        for index, key in {index: key for key, index in sorted(claims, reverse=True) if index in stash}.items():
+            held[key] += round(self.sizes.nbytes[index])
+        return +held
+
+    def _buffer(self, identity: Hashable, nbytes: int, is_made: bool = False) -> int:
+        if identity not in self._indices:
+            self._indices[identity] = len(self.tape.buffers)
+            born = len(self.tape.operations) if is_made else -1
+            self.tape.buffers.append(Buffer((nbytes,), 1, "activations", born, NEVER, last_read=born))
+        return self._indices[identity]
+
+    def _values(self, values: Iterable[Value], call: GraphCall, is_made: bool = False) -> list[int]:
+        activations = (each for each in values if each.storages and not each.resident)
+        metas = ((each, each.storages[0].meta or each.meta) for each in activations)
+        return [
+            self._buffer(call.buffer(each), meta.info(call.bindings).nbytes, is_made) for each, meta in metas if meta
+        ]
+
+    def _logged(self, saved: Iterable[tuple[Hashable, int]], step: Op | Site, call: GraphCall) -> list[int]:
+        """Buffers have the names that the description of a step gives them."""
+        visible, found = [*step.operands, step.result], []
+        for buffer, size in saved:
+            value = visible[buffer.index] if isinstance(buffer, Slot) else None
+            if value is None or not value.resident:
+                found.append(
+                    self._buffer(call.buffer(value) if value else (call.moment, step.result, buffer), size, True)
+                )
+                self.tape.buffers[found[-1]].shape = (size,)
+        return found
+
+    def _add(self, key: StepKey, operation: Operation, saved: Sequence[int]) -> None:
+        """What an operation only reads is saved before it runs, so a second run can stop short of it."""
+        now = len(self.tape.operations)
+        self.tape.saves += [
+            Save(each, now + (each in operation.made)) for each in sorted(saved, key=operation.made.__contains__)
+        ]
+        self.savers += [key] * len(saved)
+        self.tape.operations.append(operation)
+        self.steps.append(key)
+
+    def _graph_call(self, call: GraphCall, uses: dict[Site, Use]) -> None:
+        tape, marks = self.tape, []
+        for at, (step, run) in enumerate(zip(call.program.steps, call.runs, strict=False)):
+            marks.append((len(tape.operations), len(tape.saves)))
+            reads, key = tuple(self._values(step.operands, call)), (call.moment, at)
+            if isinstance(step, Site):
+                assert isinstance(run, RegionRun)
+                self._region(key, call, step, reads, run, uses.get(step))
+            else:
+                assert not isinstance(run, RegionRun)
+                self._operator(key, call, step, reads, run or PieceLog())
+        marks.append((len(tape.operations), len(tape.saves)))
+        around: list[int] = []
+        for segment in call.program.segments(call.scope):
+            if segment.can_repeat and segment.steps.stop < len(marks):
+                operations, saves = map(range, marks[segment.steps.start], marks[segment.steps.stop])
+                around = [each for each in around if operations.start < tape.calls[each].operations.stop]
+                tape.calls.append(ModuleCall(segment.path, around[-1] if around else None, operations, saves))
+                around.append(len(tape.calls) - 1)
+
+    def _operator(self, key: StepKey, call: GraphCall, op: Op, reads: tuple[int, ...], log: PieceLog) -> None:
+        module, first_new = call.scope.path(op.origin.modules[-1][0]), len(self.tape.buffers)
+        products = self._logged(log.products, op, call)
+        results, saved = self._values([op.result], call, is_made=True), self._logged(log.saved, op, call)
+        for each in set(products) & set(results):
+            self.tape.buffers[each].is_overwritten = any(storage.last_write >= 0 for storage in op.result.storages)
+        others = tuple(each for each in range(first_new, len(self.tape.buffers)) if each not in products)
+        if products:
+            self._add(
+                key,
+                Operation(op.name, module, reads, tuple(products), log.flops),
+                [each for each in saved if each not in others],
+            )
+        if others or not products:
+            is_view = op.is_view or not (others or op.writes or saved)
+            operation = Operation(op.name, module, reads, others, is_view=is_view)
+            self._add(key, operation, [each for each in saved if each in others or not products])
+
+    def _region(
+        self, key: StepKey, call: GraphCall, site: Site, reads: tuple[int, ...], run: RegionRun, use: Use | None
+    ) -> None:
+        first_new = len(self.tape.buffers)
+        self._values([site.result], call, is_made=True)
+        saved = [each for log in run.logs for each in self._logged(log.saved, site, call)]
+        if use:
+            saved += [self._buffer(*use.buffer(name), True) for name in use.stash(NOTHING) if use.buffer(name)[1]]
+        made, module = tuple(range(first_new, len(self.tape.buffers))), modules_of(site, call.scope)[-1]
+        self._add(key, Operation("region", module, reads, made), saved)

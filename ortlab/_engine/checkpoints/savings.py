@@ -1,0 +1,101 @@
+"""What a checkpoint around a module would free, keep and repeat, read from the tape of a step."""
+
+import functools
+
+import numpy as np
+
+from ortlab._engine.recompute.rates import pytorch_rates
+from ortlab._engine.tape import ModuleCall, Tape, TapeSizes
+from ortlab._step.plans import Checkpoints
+
+
+class Savings:
+    """Made once for a tape. It answers for any checkpoints and sizes."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.calls: dict[str, list[ModuleCall]] = {}  # those that save anything, by module
+        for call in tape.calls:
+            if call.saves:
+                self.calls.setdefault(call.path, []).append(call)
+        parents = {tape.calls[call.parent].path for call in tape.calls if call.parent is not None}
+        self.layers = {call.path for call in tape.calls} - parents - {""}  # modules that call no others
+        self._inputs: dict[int, list[int]] = {}
+
+    def calls_under(self, checkpoints: Checkpoints) -> list[tuple[ModuleCall, bool]]:
+        """In order, each with whether it keeps its products. A checkpoint inside another counts for nothing."""
+        found: list[tuple[ModuleCall, bool]] = []
+        for call in self.tape.calls:
+            is_inside = bool(found) and call.saves.start < found[-1][0].saves.stop
+            if call.path in checkpoints and call.saves and not is_inside:
+                found.append((call, checkpoints[call.path]))
+        return found
+
+    def inputs_of(self, call: ModuleCall) -> list[int]:
+        """The buffers from outside that it reads, and that its checkpoint therefore keeps."""
+        if id(call) not in self._inputs:
+            tape = self.tape
+            read = {index for at in call.operations for index in tape.operations[at].reads}
+            self._inputs[id(call)] = [index for index in read if tape.buffers[index].born < call.operations.start]
+        return self._inputs[id(call)]
+
+    def products_of(self, call: ModuleCall) -> list[int]:
+        """The results of its products. A kernel's workspace, which nothing reads or saves, is not among them."""
+        made = (
+            index for at in call.operations if self.tape.operations[at].flops for index in self.tape.operations[at].made
+        )
+        return [index for index in made if self.tape.buffers[index].last_read >= 0 or index in self._saved]
+
+    def can_keep_products(self, call: ModuleCall) -> bool:
+        """Selective checkpointing refuses a kept result that is later changed in place."""
+        products = self.products_of(call)
+        return bool(products) and not any(self.tape.buffers[index].is_overwritten for index in products)
+
+    def kept_by(self, call: ModuleCall, keeps_products: bool) -> list[int]:
+        return self.inputs_of(call) + (self.products_of(call) if keeps_products else [])
+
+    def repeated_in(self, call: ModuleCall) -> range:
+        """The second run stops once it has made the last saved tensor."""
+        return range(call.operations.start, self.tape.saves[call.saves[-1]].at)
+
+    @functools.cached_property
+    def _saved(self) -> set[int]:
+        return {save.buffer for save in self.tape.saves}
+
+    @functools.cached_property
+    def lasting_saves(self) -> dict[int, int]:
+        """Index of each save of an activation that is still held when forward ends -> its buffer."""
+        tape = self.tape
+        return {
+            at: save.buffer
+            for at, save in enumerate(tape.saves)
+            if save.at <= tape.forward_end < save.released and tape.buffers[save.buffer].kind != "weights"
+        }
+
+    def stash(self, checkpoints: Checkpoints) -> set[int]:
+        """The buffers that are kept for backward, weights aside."""
+        rebuilt = self.calls_under(checkpoints)
+        dropped = {at for call, _ in rebuilt for at in call.saves}
+        kept = {
+            index for pair in rebuilt for index in self.kept_by(*pair) if self.tape.buffers[index].kind != "weights"
+        }
+        return kept | {buffer for at, buffer in self.lasting_saves.items() if at not in dropped}
+
+    def stash_bytes(self, checkpoints: Checkpoints, sizes: TapeSizes) -> int:
+        return round(sizes.nbytes[list(self.stash(checkpoints))].sum())
+
+    def extra_seconds(self, checkpoints: Checkpoints, sizes: TapeSizes) -> float:
+        return sum(self.seconds_of(call, keeps, sizes) for call, keeps in self.calls_under(checkpoints))
+
+    def seconds_of(self, call: ModuleCall, keeps_products: bool, sizes: TapeSizes) -> float:
+        rates, repeated = pytorch_rates(self.tape.device, self.tape.dtype), self.repeated_in(call)
+        light = [each for at in repeated if not ((each := self.tape.operations[at]).flops or each.is_view)]
+        moved = sizes.nbytes[
+            np.array([index for each in light for index in {*each.reads, *each.made}], dtype=int)
+        ].sum()
+        flops = 0 if keeps_products else sizes.flops[repeated.start : repeated.stop].sum()
+        return float(
+            len(call.operations) * rates.seconds_an_operator
+            + moved / rates.bytes_a_second
+            + flops / rates.flops_a_second
+        )

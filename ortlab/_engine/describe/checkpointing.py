@@ -1,0 +1,77 @@
+"""Puts PyTorch's checkpoints into a described step: what they keep in place of the stash, and what runs again."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ortlab._engine.checkpoints.choosing import choose
+from ortlab._engine.checkpoints.recorded import RecordedSavings, StepKey
+from ortlab._engine.recording import Recording
+from ortlab._step.plans import Checkpoints, Spec
+from ortlab._step.step import Node
+
+from .facts import ModelFacts
+from .piece import Piece
+
+
+class CheckpointedCalls:
+    """The calls of one model in PyTorch that share a spec. Made for one description or one plan table."""
+
+    def __init__(self, model: ModelFacts, calls: Sequence[Recording], spec: Spec | None) -> None:
+        """Without a spec, their checkpoints are those that they ran under."""
+        self.model, self._calls = model, calls
+        if spec is None:
+            self.checkpoints: Checkpoints = {
+                path: keeps for call in calls for path, keeps in (call.checkpoints or {}).items()
+            }
+        else:
+            self.checkpoints = {} if spec == "off" else choose(spec, self.savings, self.savings.sizes)
+
+    @functools.cached_property
+    def savings(self) -> RecordedSavings:
+        assert self.model.tree is not None
+        return RecordedSavings(self._calls, self.model.tree)
+
+
+def with_checkpoints(
+    nodes: Sequence[Node], pieces: Sequence[Piece], savings: RecordedSavings, checkpoints: Checkpoints
+) -> tuple[Node, ...]:
+    by_step: dict[StepKey, list[Node]] = {}
+    for piece in pieces:
+        by_step.setdefault((piece.moment, piece.step), []).extend(piece.forward)
+    held = savings.held_by_step(checkpoints)
+    stashed = {
+        node.id: held.get(key, 0) * (at == 0) for key in savings.steps for at, node in enumerate(by_step.get(key, ()))
+    }
+    again: dict[str, list[Node]] = {}  # for each forward node, all that its checkpoint repeats
+    for call, keeps_products in savings.calls_under(checkpoints):
+        repeated = (
+            at for at in savings.repeated_in(call) if not (keeps_products and savings.tape.operations[at].flops)
+        )
+        own = [node for key in dict.fromkeys(savings.steps[at] for at in repeated) for node in by_step.get(key, ())]
+        again |= dict.fromkeys((node.id for at in call.operations for node in by_step.get(savings.steps[at], ())), own)
+    result = []
+    for node in nodes:
+        if node.phase == "backward" and (due := again.get(node.counterpart or "")):
+            result += _second_run(due, node.backward_pass)
+            due.clear()
+        result.append(replace(node, stashed_bytes=stashed[node.id]) if node.id in stashed else node)
+    return tuple(result)
+
+
+def _second_run(nodes: Sequence[Node], backward_pass: int) -> list[Node]:
+    ids = {node.id: f"{node.id}/again" for node in nodes}
+    return [
+        replace(
+            node,
+            id=ids[node.id],
+            phase="backward",
+            recomputed=True,
+            counterpart=node.id,
+            inputs=tuple(ids[each] for each in node.inputs if each in ids),
+            stashed_bytes=0,
+            backward_pass=backward_pass,
+            derivative=0,
+        )
+        for node in nodes
+    ]

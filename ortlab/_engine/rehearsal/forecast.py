@@ -1,0 +1,153 @@
+"""Predicts a rehearsed step's memory and extra time under a recompute spec."""
+
+import functools
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ortlab._base.errors import OrtlabError
+from ortlab._engine.checkpoints import choosing as in_pytorch
+from ortlab._engine.checkpoints.savings import Savings
+from ortlab._engine.recompute import choosing as in_ort
+from ortlab._engine.recompute.costs import Costs
+from ortlab._engine.recompute.spec import budget_of, peak_limit_of
+from ortlab._engine.recompute.stash import Dataflow, Rebuilt
+from ortlab._engine.recompute.uses import NOTHING, Use, extra_seconds, stash_bytes
+from ortlab._engine.run.choices import use_of
+from ortlab._engine.run.variant import Variant
+from ortlab._engine.tape import Tape, TapeSizes
+from ortlab._step.footprint import Footprint
+from ortlab._step.plans import Checkpoints, Spec
+
+from .lifetimes import Lifetimes, Way
+from .optimizers import OptimizerCost
+from .passes import RegionPasses
+from .timeline import Timeline
+
+_LEAST_STEP = 0.004  # of the stash, by which a budget is lowered on the way to a peak
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one spec at one size."""
+
+    timeline: Timeline
+    nbytes: np.ndarray
+    stash_bytes: int
+    extra_seconds: float
+    complaint: str  # why the spec is wrong for this step, or ""
+
+    @functools.cached_property
+    def peak(self) -> int:
+        return self.timeline.peak(self.nbytes)
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.timeline.footprint(self.nbytes)
+
+
+class Forecast:
+    """Made for one tape. If that has runs of regions, specs are for ORT; otherwise for PyTorch's checkpointing."""
+
+    def __init__(self, tape: Tape, way: Way, optimizer: OptimizerCost) -> None:
+        self.tape, self.savings, self._way, self._optimizer = tape, Savings(tape), way, optimizer
+        self._in_ort = any(each.region for each in tape.operations)
+        self._timelines: dict[Hashable, Timeline] = {}
+        self._variants: dict[Dataflow, Variant] = {}
+        self._passes: dict[Hashable, RegionPasses] = {}
+        self._chosen: dict[Hashable, tuple[list[Rebuilt] | Checkpoints, str]] = {}
+        self._use_of = functools.lru_cache(4096)(self._new_use)
+        self._costs = functools.lru_cache(4096)(
+            lambda variant, sizes: Costs(variant.flow.graph, variant.fragment.bind(sizes))
+        )
+        self._value_bytes = functools.lru_cache(4096)(lambda passes, costs: passes.nbytes(costs.bindings))
+
+    def outcome(self, spec: Spec, sizes: TapeSizes, alike: Hashable = None) -> Outcome:
+        """Calls with the same `alike` share the selection of a preset or a share, as the steps of a wrapper do."""
+        if (limit := peak_limit_of(spec)) is not None:
+            return self.outcome(self.spec_within(limit, sizes), sizes)
+        budget = budget_of(spec)
+        if alike is None or (budget and not budget.is_share):
+            alike = sizes.nbytes.sum()
+        return (self._with_regions if self._in_ort else self._with_checkpoints)(spec, sizes, alike)
+
+    def spec_within(self, limit: float, sizes: TapeSizes) -> Spec:
+        """The cheapest spec whose peak is within the limit or, if there is none, the one with the lowest peak.
+
+        Each byte less of stash lowers the peak by a byte at most, so the budget falls by what is still too much.
+        """
+        tried: dict[Spec, Outcome] = {"off": (last := self.outcome("off", sizes))}
+        step = _LEAST_STEP * last.stash_bytes
+        while last.peak > limit and last.stash_bytes and not last.complaint:
+            budget = max(0, last.stash_bytes - max(last.peak - limit, step))
+            last, step = self.outcome(f"{budget:.0f}B", sizes), 1.5 * step
+            tried[f"{max(budget, last.stash_bytes):.0f}B"] = last
+        if len(tried) > 1:
+            tried |= {preset: self.outcome(preset, sizes) for preset in ("cheap", "layers")}
+        return min(tried, key=lambda spec: (max(tried[spec].peak, limit), tried[spec].extra_seconds))
+
+    def _with_checkpoints(self, spec: Spec, sizes: TapeSizes, alike: Hashable) -> Outcome:
+        savings = self.savings
+        if (spec, alike) not in self._chosen:
+            chosen = in_pytorch.choose(spec, savings, sizes)
+            self._chosen[spec, alike] = chosen, in_pytorch.complaint(spec, savings, sizes, chosen)
+        checkpoints, complaint = self._chosen[spec, alike]
+        assert not isinstance(checkpoints, list)
+        timeline = self._timeline(checkpoints, {})
+        stash, seconds = savings.stash_bytes(checkpoints, sizes), savings.extra_seconds(checkpoints, sizes)
+        return Outcome(timeline, sizes.nbytes, stash, seconds, complaint)
+
+    def _with_regions(self, spec: Spec, sizes: TapeSizes, alike: Hashable) -> Outcome:
+        runs = {at: self._with_buffers(at, sizes) for at in sizes.symbols}
+        uses = [use for at, use in runs.items() if self._is_differentiated(at)]
+        key = spec, alike, tuple(use.flow for use in uses)
+        if key not in self._chosen:
+            chosen = in_ort.choose(spec, uses)
+            complaint = in_ort.complaint(spec, uses, chosen) if uses else ""
+            self._chosen[key] = [chosen.get(use, NOTHING) for use in uses], complaint
+        choices, complaint = self._chosen[key]
+        assert isinstance(choices, list)
+        selection = dict(zip(uses, choices, strict=True))
+        passes = {
+            at: self._passes_of(self._variants[use.flow], selection.get(use, NOTHING), use.costs)
+            for at, use in runs.items()
+        }
+        nbytes = np.concatenate([sizes.nbytes, *(self._value_bytes(passes[at], runs[at].costs) for at in runs)])
+        return Outcome(
+            self._timeline({}, passes), nbytes, stash_bytes(uses, selection), extra_seconds(selection), complaint
+        )
+
+    def _is_differentiated(self, at: int) -> bool:
+        run = self.tape.operations[at].region
+        return run is not None and run.backward_at is not None
+
+    def _new_use(self, at: int, symbols: tuple[int, ...]) -> Use:
+        run = self.tape.operations[at].region
+        assert run is not None
+        if isinstance(variant := run.variant_at(symbols), str):
+            raise OrtlabError(f"at these sizes {run.module or 'the model'} would stay in PyTorch, because {variant}")
+        self._variants[variant.flow] = variant
+        return replace(use_of(run.site, run.scope, symbols, variant), costs=self._costs(variant, symbols))
+
+    def _with_buffers(self, at: int, sizes: TapeSizes) -> Use:
+        use, operation = self._use_of(at, sizes.symbols[at]), self.tape.operations[at]
+        names = [*use.flow.inputs, use.flow.root(use.flow.joint.forward_outputs[0])]
+        visible = zip(names, [*operation.reads, operation.made[0]], strict=True)
+        buffers = {name: (index, round(sizes.nbytes[index])) for name, index in visible if name not in use.weights}
+        return replace(use, buffers=buffers)
+
+    def _passes_of(self, variant: Variant, rebuilt: Rebuilt, costs: Costs) -> RegionPasses:
+        """Where backward is split changes only slowly with the sizes."""
+        key = variant, rebuilt, round(math.log(1 + costs.nbytes(variant.joint.forward_outputs[0]), 4))
+        if key not in self._passes:
+            self._passes[key] = RegionPasses(variant, rebuilt, costs)
+        return self._passes[key]
+
+    def _timeline(self, checkpoints: Checkpoints, passes: dict[int, RegionPasses]) -> Timeline:
+        key = frozenset(checkpoints.items()), tuple(passes.values())
+        if key not in self._timelines:
+            lifetimes = Lifetimes(self.savings, checkpoints, passes, self._way).all()
+            self._timelines[key] = Timeline(self.tape, lifetimes, self._optimizer)
+        return self._timelines[key]

@@ -1,0 +1,86 @@
+"""What an optimizer keeps and needs, found by rehearsing one of its steps."""
+
+import copy
+import gc
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from ortlab._base.errors import OrtlabError
+from ortlab._engine.tape import NEVER, Tape
+
+from .taping import Taper
+from .understudy import Understudy
+from .values import DryRunner
+
+
+@dataclass(frozen=True, slots=True)
+class OptimizerCost:
+    """In bytes. Neither depends on the batch."""
+
+    state: int = 0
+    scratch: int = 0  # the most that a step needs besides
+
+    def __add__(self, other: "OptimizerCost") -> "OptimizerCost":
+        return OptimizerCost(self.state + other.state, max(self.scratch, other.scratch))
+
+
+def optimizer_cost(optimizer: Optimizer, understudy: Understudy) -> OptimizerCost:
+    """Weights of other models that it may also train are left out."""
+    twin = copy.copy(optimizer)
+    twin.state, twin.param_groups = defaultdict(dict), []
+    for group in optimizer.param_groups:
+        weights = [understudy.copies[id(each)] for each in group["params"] if id(each) in understudy.copies]
+        own = {key: each.clone() if isinstance(each, torch.Tensor) else each for key, each in group.items()}
+        twin.param_groups.append(own | {"params": weights})
+        if understudy.device.type == "cuda" and group.get("foreach", False) is None and not group.get("fused"):
+            twin.param_groups[-1]["foreach"] = True  # the default there, which fakes do not get by themselves
+    weights = [each for group in twin.param_groups for each in group["params"] if each.requires_grad]
+    tape = Tape(understudy.device, understudy.dtype, {})
+    taper = Taper(tape, DryRunner(understudy.faker, answers={}))
+    try:
+        for weight in weights:
+            weight.grad = understudy.faker.like(weight)
+        with taper.taping():
+            if _makes_state_up_front(optimizer):
+                twin.__init__(twin.param_groups)  # type: ignore[misc]
+            twin.step()
+    except (TypeError, RuntimeError, KeyError) as error:
+        raise OrtlabError(f"a step of {type(optimizer).__name__} cannot be rehearsed: {error}") from error
+    finally:
+        for weight in weights:
+            weight.grad = None
+    return _cost_on(tape)
+
+
+def _makes_state_up_front(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, torch.optim.Adagrad)
+
+
+def _cost_on(tape: Tape) -> OptimizerCost:
+    state, changes = 0, np.zeros(len(tape.operations) + 1)
+    for buffer, size in zip(tape.buffers, tape.sizes().nbytes, strict=True):
+        if buffer.born >= 0 and buffer.died == NEVER:
+            state += size
+        elif buffer.born >= 0:
+            changes[buffer.born] += size
+            changes[buffer.died] -= size
+    return OptimizerCost(round(state), round(changes.cumsum().max()))
+
+
+def optimizers_of(model: torch.nn.Module) -> list[Optimizer]:
+    """Nothing leads from a model to its optimizer, so all that are alive are looked at.
+
+    Of several that train the same weights, as after a cell was run twice, only one counts.
+    """
+    untrained, found = {id(each) for each in model.parameters()}, []
+    gc.collect()
+    for each in gc.get_objects():
+        if issubclass(type(each), Optimizer) and "param_groups" in vars(each):
+            own = {id(weight) for group in each.param_groups for weight in group["params"]}
+            found += [each] * bool(own & untrained)
+            untrained -= own
+    return found

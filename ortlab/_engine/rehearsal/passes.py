@@ -1,0 +1,79 @@
+"""When each value inside a region's sessions is allocated and freed."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortlab._engine.recompute.costs import Costs
+from ortlab._engine.recompute.staging import stages
+from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
+from ortlab._engine.run.variant import Variant
+from ortlab._ir.dims import Bindings
+from ortlab._ir.graph import RESHAPES, Graph, Node
+
+
+@dataclass(slots=True)
+class Stay:
+    """One value's time in memory, as shares of its pass."""
+
+    start: float
+    end: float
+    node: Node | None  # that makes it; None for an input
+    place: int = 0  # among the stays of both passes
+
+
+class RegionPasses:
+    """The two passes of one graph under one recompute choice, cut into stages as a runner would cut them."""
+
+    def __init__(self, variant: Variant, rebuilt: Rebuilt, costs: Costs) -> None:
+        flow = self.flow = variant.flow
+        halves = self.halves = flow.cut(rebuilt)
+        self._graphs = forward, backward = [
+            variant.as_run(each, costs.bindings, {}) for each in (halves.forward, halves.backward)
+        ]
+        self.forward = _stays(forward, Costs(forward, costs.bindings))
+        self.backward: dict[str, Stay] = {}
+        if flow.joint.receivers:
+            self.backward = _stays(backward, Costs(backward, costs.bindings), _releasable(flow, halves))
+        for place, stay in enumerate([*self.forward.values(), *self.backward.values()]):
+            stay.place = place
+
+    def nbytes(self, bindings: Bindings) -> np.ndarray:
+        """Of each stay, by its place."""
+        passes = zip((Costs(each, bindings) for each in self._graphs), (self.forward, self.backward), strict=True)
+        sizes = [costs.nbytes(name) if costs.is_known(name) else 0 for costs, stays in passes for name in stays]
+        return np.array(sizes, dtype=float)
+
+
+def _releasable(flow: Dataflow, halves: Halves) -> list[str]:
+    return [name for name in halves.backward.inputs[:-1] if name not in (*flow.inputs, halves.forward.outputs[0])]
+
+
+def _stays(graph: Graph, costs: Costs, releasable: Collection[str] = ()) -> dict[str, Stay]:
+    """A session frees its own values after their last use, but holds its inputs until it returns."""
+    parts = stages(graph, costs, releasable)
+    tick = 1 / (1 + sum(1 if isinstance(part, Node) else len(part.nodes) for part in parts))
+    stays, now = {name: Stay(0, 0, None) for name in graph.inputs}, 0.0
+    for part in parts:
+        aliases: dict[str, str] = {}
+        for node in [part] if isinstance(part, Node) else part.nodes:
+            start, now = now, now + tick
+            for name in node.inputs:
+                if stay := stays.get(aliases.get(name, name)):
+                    stay.end = now
+            if node.op in RESHAPES and node.outputs[0] not in part.outputs:
+                aliases[node.outputs[0]] = aliases.get(node.inputs[0], node.inputs[0])
+            else:
+                stays |= {name: Stay(start, now, node) for name in (*node.outputs, *_temporaries(node, costs)) if name}
+        for name in stays.keys() & {*part.inputs, *part.outputs}:
+            stays[name].end = now
+    for name in graph.outputs:
+        stays[name].end = 1
+    return stays
+
+
+def _temporaries(node: Node, costs: Costs) -> list[str]:
+    """Of a loop or a branch, the two largest values inside it."""
+    inner = [name for body in node.bodies for each in body.nodes if each.op not in RESHAPES for name in each.outputs]
+    return sorted(filter(costs.is_known, filter(None, inner)), key=costs.nbytes)[-2:]

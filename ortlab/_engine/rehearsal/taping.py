@@ -1,0 +1,177 @@
+"""Writes the tape while a step runs on fake tensors."""
+
+import bisect
+import contextlib
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ortlab._base import interrupts
+from ortlab._base.torch_internals import dispatch, fakes, frames
+from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
+from ortlab._ir.fragment import leaves
+from ortlab._step.footprint import MemoryPart
+
+from .values import DryRunner, written_by
+
+if TYPE_CHECKING:
+    from .regions import RehearsedRun
+
+
+class _Packed:
+    """What autograd holds in place of a saved tensor, so that the buffer's own end shows when Python lets go of it."""
+
+    def __init__(self, tape: Tape, save: Save, twin: torch.Tensor) -> None:
+        self.tape, self.save, self.twin = tape, save, twin
+
+    def __del__(self) -> None:
+        self.save.released = min(self.save.released, len(self.tape.operations))
+
+
+class Taper:
+    """Follows one rehearsal, operator by operator, and fills its tape."""
+
+    def __init__(self, tape: Tape, runner: DryRunner) -> None:
+        self.tape, self.runner = tape, runner
+        self._indices: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._ends: list[weakref.ref[torch.UntypedStorage]] = []
+        self.has_met_outsider = False  # a real tensor that needs a gradient, such as a global parameter
+        self._open_calls: list[int] = []
+        self._module = ""
+        self._autograd_numbers: list[int] = []  # after each forward operation
+        self._flops: Counter[torch.dtype] = Counter()
+
+    @contextlib.contextmanager
+    def taping(self) -> Iterator[None]:
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack), fakes.RehearsalMode(self._run):
+                yield
+        finally:
+            self._ends.clear()  # what is alive now lives to the end of the step
+        self.tape.dtype = max(self._flops, key=self._flops.__getitem__, default=self.tape.dtype)
+
+    @contextlib.contextmanager
+    def following(self, model: nn.Module) -> Iterator[None]:
+        """Notes where the call of each module begins and ends. Its hooks are outside, as they are for a checkpoint."""
+        with contextlib.ExitStack() as hooks:
+            for path, module in model.named_modules():
+                hooks.enter_context(module.register_forward_pre_hook(functools.partial(self._enter, path)))
+                hooks.enter_context(module.register_forward_hook(self._leave, prepend=True, always_call=True))
+            yield
+
+    def _enter(self, path: str, *_: Any) -> None:
+        if self.tape.forward_end == NEVER:
+            tape, parent = self.tape, self._open_calls[-1] if self._open_calls else None
+            self._open_calls.append(len(tape.calls))
+            tape.calls.append(ModuleCall(path, parent, range(len(tape.operations), 0), range(len(tape.saves), 0)))
+            self._module = path
+
+    def _leave(self, *_: Any) -> None:
+        if self.tape.forward_end == NEVER and self._open_calls:
+            call = self.tape.calls[self._open_calls.pop()]
+            call.operations = range(call.operations.start, len(self.tape.operations))
+            call.saves = range(call.saves.start, len(self.tape.saves))
+            self._module = "" if call.parent is None else self.tape.calls[call.parent].path
+
+    def begin_backward(self) -> None:
+        self.tape.forward_end = len(self.tape.operations)
+
+    def index_of(self, tensor: torch.Tensor, kind: MemoryPart = "weights", born: int = -1) -> int:
+        """A tensor that no operation made, and that was not given as an input, is a constant of the model."""
+        if tensor.layout != torch.strided:
+            return self._add_buffer((0,), 1, kind, born)
+        storage = tensor.untyped_storage()
+        if (index := self._indices.get(storage)) is None:
+            is_dense = storage.nbytes() == tensor.numel() * tensor.itemsize
+            shape = tuple(tensor.shape) if is_dense else (storage.nbytes() // tensor.itemsize,)
+            is_counted = fakes.device_of(tensor).type == self.tape.device.type
+            index = self._indices[storage] = self._add_buffer(shape, tensor.itemsize * is_counted, kind, born)
+            self._ends.append(weakref.ref(storage, functools.partial(_note_death, self.tape, index)))
+        return index
+
+    def _add_buffer(self, shape: tuple[int, ...], itemsize: int, kind: MemoryPart, born: int) -> int:
+        self.tape.buffers.append(Buffer(shape, itemsize, kind, born, died=NEVER if all(shape) else born + 1))
+        return len(self.tape.buffers) - 1
+
+    def add(
+        self,
+        name: str,
+        operands: Sequence[torch.Tensor],
+        results: Sequence[torch.Tensor],
+        flops: int = 0,
+        region: "RehearsedRun | None" = None,
+    ) -> Operation:
+        tape, now = self.tape, len(self.tape.operations)
+        reads, first_new = tuple(map(self.index_of, operands)), len(tape.buffers)
+        made = tuple(index for each in results if (index := self.index_of(each, "scratch", now)) >= first_new)
+        if now < tape.forward_end:
+            self._autograd_numbers.append(fakes.next_autograd_number())
+            for index in reads:
+                tape.buffers[index].last_read = now
+        tape.operations.append(
+            Operation(name, region.module if region else self._running_module(), reads, made, flops, region)
+        )
+        return tape.operations[-1]
+
+    def _running_module(self) -> str:
+        """In backward, that of the operation which made the running node."""
+        number = None if self.tape.forward_end == NEVER else fakes.running_autograd_number()
+        if number is None:
+            return self._module
+        at = bisect.bisect_right(self._autograd_numbers, number)
+        return self.tape.operations[at].module if at < len(self._autograd_numbers) else ""
+
+    def _run(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        interrupts.raise_if_pending()
+        operands = leaves((args, kwargs), torch.Tensor)
+        self.has_met_outsider |= any(each.requires_grad and self.runner.is_outsider(each) for each in operands)
+        result = self.runner.run(operator, args, kwargs, operands)
+        self._note_assumptions()
+        name, results = dispatch.operator_name(operator), leaves(result, torch.Tensor)
+        if name == "lift_fresh":
+            self.add(name, [], results)
+        elif results and not operator.is_view and name != "_unsafe_view":
+            flops = dispatch.operator_flops(operator, args, kwargs, result)
+            if flops:
+                self._flops[results[0].dtype] += flops
+            self.add(name, operands, [*results, *self._workspace(name, operands, results)], flops)
+            for each in written_by(operator, args, kwargs):
+                self.tape.buffers[self.index_of(each)].is_overwritten = True
+        return result
+
+    def _workspace(self, name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> list[torch.Tensor]:
+        """oneDNN convolves copies of the activations, in a layout of its own."""
+        if not name.startswith("convolution") or self.tape.device.type != "cpu":
+            return []
+        copied = operands[:2] if name.endswith("backward") else [operands[0], results[0]]
+        return [self.runner.faker.empty(each.shape, each.dtype, self.tape.device) for each in copied]
+
+    def _note_assumptions(self) -> None:
+        while self.runner.assumptions:
+            assumption = self._running_module(), self.runner.assumptions.pop()
+            if assumption not in self.tape.assumptions and self.tape.forward_end == NEVER:
+                self.tape.assumptions.append(assumption)
+
+    @frames.untraced_with_callees
+    def _pack(self, tensor: torch.Tensor) -> _Packed:
+        save = Save(self.index_of(tensor), len(self.tape.operations))
+        self.tape.saves.append(save)
+        with fakes.out_of_rehearsal():
+            is_copied = tensor.layout == torch.strided
+            twin = self.runner.twin_of(tensor) if is_copied else tensor.detach()
+        if is_copied:
+            self._indices[twin.untyped_storage()] = save.buffer
+        return _Packed(self.tape, save, twin)
+
+    def _unpack(self, packed: _Packed) -> torch.Tensor:
+        packed.save.used = min(packed.save.used, len(self.tape.operations))
+        return packed.twin
+
+
+def _note_death(tape: Tape, index: int, _: object) -> None:
+    tape.buffers[index].died = len(tape.operations)

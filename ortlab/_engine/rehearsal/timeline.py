@@ -1,0 +1,76 @@
+"""Adds up lifetimes to the memory in use at each moment of a step."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import get_args
+
+import numpy as np
+
+from ortlab._engine.tape import Tape
+from ortlab._step.footprint import Footprint, MemoryPart, PeakMoment
+
+from .arena import touched_bytes
+from .lifetimes import Lifetime
+from .optimizers import OptimizerCost
+
+_KINDS: tuple[MemoryPart, ...] = get_args(MemoryPart)
+
+
+class Timeline:
+    """The order of allocations under one recompute choice. Any sizes can be put in."""
+
+    def __init__(self, tape: Tape, lifetimes: Sequence[Lifetime], optimizer: OptimizerCost) -> None:
+        self._optimizer, self._forward_end = optimizer, tape.forward_end
+        starts, ends, sources, kinds, self._modules, in_arena = zip(*lifetimes, strict=True)
+        self._times = np.unique([*starts, len(tape.operations) + 0.5])  # the last is the optimizer's
+        self._first, self._past = np.searchsorted(self._times, starts), np.searchsorted(self._times, ends)
+        self._past = np.maximum(self._first, self._past)
+        self._sources, self._in_arena = np.array(sources), np.array(in_arena)
+        self._kinds = np.array([_KINDS.index(kind) for kind in kinds])
+        pooled = self._pooled = np.flatnonzero(self._in_arena & (self._first < self._past))
+        order = np.argsort(np.concatenate([2 * self._first[pooled] + 1, 2 * self._past[pooled]]), kind="stable")
+        self._arena_events = np.concatenate([np.arange(len(pooled)), ~np.arange(len(pooled))])[order].tolist()
+        self._running = dict(zip(self._first.tolist(), self._modules, strict=True))
+
+    def _alive(self, weights: np.ndarray) -> np.ndarray:
+        count = len(self._times) + 1
+        return (np.bincount(self._first, weights, count) - np.bincount(self._past, weights, count)).cumsum()[:-1]
+
+    def _in_use(self, nbytes: np.ndarray) -> np.ndarray:
+        """ORT's arena keeps what it has freed, so in a running loop it always holds the most that it ever does."""
+        sizes = nbytes[self._sources]
+        arena = touched_bytes(self._arena_events, sizes[self._pooled].tolist())
+        used = self._alive(sizes * ~self._in_arena) + arena + self._optimizer.state
+        used[-1] += self._optimizer.scratch
+        return used
+
+    def peak(self, nbytes: np.ndarray) -> int:
+        return round(self._in_use(nbytes).max())
+
+    def footprint(self, nbytes: np.ndarray) -> Footprint:
+        sizes, used = nbytes[self._sources], self._in_use(nbytes)
+        parts = {kind: self._alive(sizes * (self._kinds == at)) for at, kind in enumerate(_KINDS)}
+        parts["optimizer"] += self._optimizer.state
+        parts["scratch"][-1] += self._optimizer.scratch
+        live = sum(parts.values())
+        # Where the arena's own peak sets the total, many moments tie. The fullest is the one to name.
+        at = int((used + live).argmax() if used[(used + live).argmax()] >= 0.99 * used.max() else used.argmax())
+        at_peak = {kind: round(part[at]) for kind, part in parts.items()}
+        at_peak["scratch"] += round(used.max()) - sum(at_peak.values())
+        holders: Counter[str] = Counter()
+        is_passing = self._kinds >= _KINDS.index("activations")
+        for index in np.flatnonzero((self._first <= at) & (at < self._past) & is_passing):
+            holders[self._modules[index]] += round(sizes[index])
+        forward_end = int(np.searchsorted(self._times, self._forward_end))
+        moment: PeakMoment = "update" if at == len(used) - 1 else "forward" if at < forward_end else "backward"
+        gradients = parts["gradients"]
+        return Footprint(
+            parts=at_peak,
+            moment=moment,
+            module=self._running.get(at, ""),
+            holders=dict(holders.most_common()),
+            course={kind: part.tolist() for kind, part in parts.items()},
+            peak_at=at,
+            forward_end=forward_end,
+            accumulating=round((used - gradients).max() + gradients[-1]),
+        )

@@ -1,0 +1,228 @@
+"""A copy of a model with fake weights, on which steps are rehearsed. The model itself is never called or changed."""
+
+import contextlib
+import copy
+import gc
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ortlab._base import interrupts
+from ortlab._base.errors import OrtlabError
+from ortlab._base.nested import Inputs, named_inputs, own_loss, tensors_in, with_tensors
+from ortlab._base.torch_internals import dispatch, fakes, frames, modules
+from ortlab._engine.checkpoints.modules import ModuleTree
+from ortlab._engine.tape import Tape
+
+from .taping import Taper
+from .values import MOST_INTEGERS, Answers, DryRunner, Line, NeedsAnswers, Trust, users_line
+
+Resizing = Mapping[int, Mapping[int, int]]  # by id of an input tensor: axis -> new size
+_CPU = torch.device("cpu")
+
+
+class Understudy:
+    """Made for one estimate or one budget. A model on the meta device is taken to be on the CPU."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.original, self.faker = model, fakes.Faker()
+        weights = _weights_of(model)
+        _check_weights(weights)
+        self.modules = ModuleTree.of(model)
+        self.device, self.dtype = (
+            _CPU if self.modules.device.type == "meta" else self.modules.device,
+            self.modules.dtype,
+        )
+        self.is_meta = any(weight.is_meta for weight in weights)
+        self._answers: Answers | None = {} if self.is_meta else None
+        self.copies = {id(weight): self._copy_of(weight) for weight in weights}
+        self.taper: Taper | None = None  # while a step is rehearsed
+
+    def _copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta or isinstance(tensor, nn.Parameter):
+            twin = self.faker.like(tensor, _placed(tensor))
+        else:
+            twin = tensor.detach().clone() if tensor.numel() <= MOST_INTEGERS else self.faker.like(tensor)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(twin, tensor.requires_grad)
+        return twin.requires_grad_(tensor.requires_grad)
+
+    def new_model(self) -> nn.Module:
+        """Each has attributes of its own, such as caches, and all share the fake weights."""
+        return _copy_model(self.original, self.copies)
+
+    def rehearse(self, inputs: Inputs, resizing: Resizing | None = None, *, with_backward: bool = True) -> Tape:
+        """A step of plain PyTorch."""
+
+        def call(args: Any, kwargs: Any) -> Any:
+            assert self.taper is not None
+            model = self.new_model()
+            with self.taper.following(model):
+                return _call_plainly(model, args, kwargs)
+
+        return self.rehearse_call(call, inputs, resizing or {}, with_backward)
+
+    def rehearse_call(
+        self, call: Callable[[Any, Any], Any], inputs: Inputs, resizing: Resizing, with_backward: bool = True
+    ) -> Tape:
+        """`call(args, kwargs)` runs the forward pass of one of the new models."""
+        with _leaving_no_trace(self.device):
+            try:
+                return interrupts.deferring(self._rehearse, call, inputs, resizing, with_backward)
+            except NeedsAnswers:
+                self._answers = _answers_of_real_call(self.original, inputs)
+            return interrupts.deferring(self._rehearse, call, inputs, resizing, with_backward)
+
+    def _rehearse(
+        self, call: Callable[[Any, Any], Any], inputs: Inputs, resizing: Resizing, with_backward: bool
+    ) -> Tape:
+        tape, runner = Tape(self.device, self.dtype, dict(self.modules.classes)), DryRunner(self.faker, self._answers)
+        taper = self.taper = Taper(tape, runner)
+        given = with_tensors(inputs, lambda each: self._input(each, resizing.get(id(each), {}), runner))
+        for weight in self.copies.values():
+            taper.index_of(runner.adopt(weight))
+        for tensor in named_inputs(given).values():
+            taper.index_of(tensor, "activations")
+        try:
+            with taper.taping():
+                roots, tape.has_loss = _roots_of(call(*given))
+                taper.begin_backward()
+                if with_backward and roots:
+                    # The user's own tensors must get no fake gradient, nor lose their graph.
+                    own = [each for each in (*self.copies.values(), *tensors_in(given)) if each.requires_grad]
+                    seeds = [torch.empty_like(each) for each in roots]
+                    torch.autograd.backward(roots, seeds, inputs=own if taper.has_met_outsider else None)
+            for weight in self.copies.values():
+                if weight.grad is not None:
+                    tape.buffers[taper.index_of(weight.grad)].kind = "gradients"
+        finally:
+            self.taper = None
+            torch.clear_autocast_cache()
+            for weight in self.copies.values():
+                weight.grad = None
+        return tape
+
+    def _input(self, tensor: torch.Tensor, new_sizes: Mapping[int, int], runner: DryRunner) -> torch.Tensor:
+        if id(tensor) in self.copies:
+            return self.copies[id(tensor)]
+        _check_weights([tensor])
+        shape = [new_sizes.get(axis, size) for axis, size in enumerate(tensor.shape)]
+        if tensor.is_floating_point() or tensor.is_complex() or np.prod(shape) > MOST_INTEGERS:
+            made = self.faker.empty(shape, tensor.dtype, _placed(tensor)).requires_grad_(tensor.requires_grad)
+        elif tensor.is_meta:
+            made = runner.adopt(torch.ones(shape, dtype=tensor.dtype, device=_CPU), Trust.ASSUMED)
+        else:
+            made = runner.adopt(_stretched(tensor, new_sizes))
+        for axis in new_sizes:
+            fakes.mark_as_changing(made, axis)
+        return made
+
+
+@frames.untraced
+@interrupts.calls_plain_code
+def _call_plainly(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+def _roots_of(output: Any) -> tuple[list[torch.Tensor], bool]:
+    """Where backward starts, and whether that is a loss. As in `model(**batch).loss.backward()`, the rest is let go."""
+    loss = own_loss(output)
+    return [each for each in (tensors_in(output) if loss is None else [loss]) if each.requires_grad], loss is not None
+
+
+def _stretched(tensor: torch.Tensor, new_sizes: Mapping[int, int]) -> torch.Tensor:
+    """Each entry is repeated in place, so padding keeps its share and stays at its end."""
+    result = tensor.detach().clone()
+    for axis, size in new_sizes.items():
+        old, places = tensor.shape[axis], torch.arange(size, device=tensor.device)
+        is_counting = tensor.dtype != torch.bool and old > 2 and bool((result.diff(dim=axis) == 1).all())
+        if is_counting and axis == tensor.dim() - 1 > 0:  # positions go on counting
+            result = result.narrow(axis, 0, 1) + places.to(tensor.dtype)
+        else:
+            result = result.index_select(axis, places * old // size)
+    return result
+
+
+def _placed(tensor: torch.Tensor) -> torch.device:
+    return _CPU if tensor.is_meta else tensor.device
+
+
+def _weights_of(model: nn.Module) -> list[torch.Tensor]:
+    """Parameters, buffers, and tensors in plain attributes."""
+    attributes = [each for module in modules.all_modules(model) for each in vars(module).values()]
+    own = [each for each in attributes if isinstance(each, torch.Tensor | dict | list | tuple)]
+    return list({id(each): each for each in tensors_in(own)}.values())
+
+
+def _check_weights(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if nn.parameter.is_lazy(tensor):
+            raise OrtlabError("this model has lazy modules that have yet to create their weights; call it once first")
+        if type(tensor) not in (torch.Tensor, nn.Parameter):
+            cure = "estimate it before it is sharded or quantized"
+            raise OrtlabError(f"a step cannot be rehearsed on tensors of type {type(tensor).__name__}; {cure}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise OrtlabError("a step cannot be rehearsed on sparse or nested tensors, whose size depends on data")
+
+
+def _copy_model(model: nn.Module, tensors: Mapping[int, torch.Tensor]) -> nn.Module:
+    with fakes.out_of_rehearsal():
+        try:
+            return copy.deepcopy(model, dict(tensors))
+        except (TypeError, RuntimeError, copy.Error):  # it holds a lock, a file or the like, which the copy must share
+            attributes = (each for module in modules.all_modules(model) for each in vars(module).values())
+            shared = {id(each): each for each in attributes if not _can_be_copied(each, model, tensors)}
+            return copy.deepcopy(model, {**shared, **tensors})
+
+
+def _can_be_copied(value: Any, model: nn.Module, tensors: Mapping[int, torch.Tensor]) -> bool:
+    try:
+        copy.deepcopy(value, {**tensors, **{id(each): each for each in modules.all_modules(model)}})
+    except (TypeError, RuntimeError, copy.Error):
+        return False
+    return True
+
+
+def _answers_of_real_call(model: nn.Module, inputs: Inputs) -> Answers:
+    """Runs the forward pass once without gradients, on a copy that shares the parameters."""
+    answers: dict[Line, list[Any]] = {}
+
+    def observe(operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        if operator is fakes.READ_SCALAR:
+            answers.setdefault(users_line(), []).append(result)
+        return result
+
+    tensors = {
+        id(each): each if isinstance(each, nn.Parameter) else each.detach().clone() for each in _weights_of(model)
+    }
+    twin, watcher = _copy_model(model, tensors), dispatch.Watcher(observe)
+    args, kwargs = with_tensors(inputs, lambda each: each.detach().clone().requires_grad_(each.requires_grad))
+    try:
+        watcher.start()
+        with torch.no_grad():
+            twin(*args, **kwargs)
+    finally:
+        watcher.stop()
+    return answers
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(device: torch.device) -> Iterator[None]:
+    """The generators are put back, so every rehearsal also sees the same draws."""
+    with contextlib.ExitStack() as stack:
+        devices = [] if device.type == "cpu" else [device]
+        stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        if gc.isenabled():  # a collection at a random moment would make two tapes differ
+            stack.callback(gc.enable)
+            gc.disable()
+        yield

@@ -1,0 +1,240 @@
+"""Runs operators without doing their work.
+
+Activations are fake. Token ids, masks and positions are small, and libraries branch on them, so those are computed.
+"""
+
+import functools
+import sys
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+from ortlab._base.errors import OrtlabError
+from ortlab._base.torch_internals import fakes, modules, tracing
+from ortlab._base.torch_internals.dispatch import Operator, operator_name
+from ortlab._ir.fragment import leaves, substitute
+
+Line = tuple[str, int]  # a file's name and a line in it
+Answers = Mapping[Line, Sequence[Any]]  # what `.item()` gave at each line in a real call
+MOST_INTEGERS = 1 << 24  # elements of a tensor that is computed
+_MOST_FLOATS = 1 << 10
+_MOST_MADE_UP_BYTES = 1 << 29  # for an operator that can only run on real tensors
+_MOST_GUESSES = 100_000
+_CHOICES = {"topk", "sort", "argmax", "argmin", "max", "min"}  # their integer results pick along an axis
+_META = torch.device("meta")
+
+
+class Trust(IntEnum):
+    """How far the values of a tensor are those of the real step."""
+
+    NONE = 0
+    ASSUMED = 1
+    FULL = 2
+
+
+class NeedsAnswers(Exception):
+    """The model reads a number from an activation, which only a real call can tell."""
+
+
+class DryRunner:
+    """Stands in for PyTorch's kernels during one rehearsal. It writes to no tensor that it did not make or adopt."""
+
+    def __init__(self, faker: fakes.Faker, answers: Answers | None) -> None:
+        self.faker, self._answers = faker, answers
+        self.assumptions: list[str] = []  # since they were last taken
+        self._trust: weakref.WeakKeyDictionary[torch.UntypedStorage, Trust] = weakref.WeakKeyDictionary()
+        self._asked: Counter[Line] = Counter()
+        self._previous = ""
+
+    def adopt(self, tensor: torch.Tensor, trust: Trust = Trust.FULL) -> torch.Tensor:
+        if _is_real(tensor):
+            self._trust[tensor.untyped_storage()] = trust
+        return tensor
+
+    def twin_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An equal tensor with memory of its own."""
+        trust = self._trust_in(tensor)
+        return self.adopt(tensor.detach().clone(), trust) if trust and _is_small(tensor) else self.faker.like(tensor)
+
+    def is_outsider(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a real tensor that the rehearsal neither made nor was given."""
+        return _is_real(tensor) and tensor.untyped_storage() not in self._trust
+
+    def _trust_in(self, tensor: torch.Tensor) -> Trust:
+        return self._trust.get(tensor.untyped_storage(), Trust.FULL) if _is_real(tensor) else Trust.NONE
+
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any], operands: list[torch.Tensor]) -> Any:
+        trust = min(map(self._trust_in, operands), default=Trust.FULL)
+        if operator is fakes.READ_SCALAR or operator_name(operator) in ("equal", "allclose"):
+            return operator(*args, **kwargs) if trust else self._answer(operator, args[0])
+        if operands and _is_real(operands[0]) and (operator.is_view or torch.Tag.inplace_view in operator.tags):
+            result = operator(*args, **kwargs)
+            return self.adopt(result) if operator_name(operator) == "lift_fresh" else result
+        self._previous = operator_name(operator)
+        self._check_indices(self._previous, args)
+        try:
+            result = self._on_fakes(operator, args, kwargs)
+        except fakes.NeedsValues:
+            result = self._shaped_by_values(operator, args, kwargs, trust)
+        except (RuntimeError, NotImplementedError) as error:
+            # There is no kernel for fakes, or it is stricter than the real one. If the input is bad, that raises too.
+            result = self._on_made_up_values(operator, args, kwargs, error)
+        else:
+            return self._computed_if_small(operator, args, kwargs, result, trust)
+        return result
+
+    def _on_fakes(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator is fakes.CPU_RECURRENT_LAYER:
+            raise NotImplementedError("only the real kernel knows the size of its workspace")
+        args, kwargs = substitute((args, kwargs), torch.Tensor, self._faked)
+        return self.faker.run(operator, args, kwargs)
+
+    def _faked(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if fakes.is_fake(tensor) else self.faker.like(tensor)
+
+    def _computed_if_small(self, operator: Operator, args: Any, kwargs: Any, result: Any, trust: Trust) -> Any:
+        name, results, written = (
+            operator_name(operator),
+            leaves(result, torch.Tensor),
+            written_by(operator, args, kwargs),
+        )
+        is_ours = not any(map(self.is_outsider, written))
+        is_defined = not tracing.is_random(operator) and "empty" not in name
+        if trust and is_ours and is_defined and all(map(_is_small, results)):
+            return substitute(operator(*args, **kwargs), torch.Tensor, lambda each: self.adopt(each, trust))
+        if written:
+            for each in written:
+                if not self.is_outsider(each):
+                    self.adopt(each, Trust.NONE)
+            return written[0] if isinstance(result, torch.Tensor) else type(result)(written) if result else result
+        if name in _CHOICES and args[0].is_floating_point():
+            return substitute(result, torch.Tensor, functools.partial(self._spread_evenly, args[0].numel()))
+        return result
+
+    def _spread_evenly(self, candidates: int, choice: torch.Tensor) -> torch.Tensor:
+        """A router then sends as many tokens to each expert."""
+        if choice.is_floating_point() or not _is_small(choice) or not choice.numel():
+            return choice
+        is_ranking = self._previous in ("topk", "sort") and choice.dim() > 0
+        count = candidates // (choice.numel() // (choice.shape[-1] if is_ranking else 1))
+        values = torch.arange(choice.numel(), device=fakes.device_of(choice)) % count
+        return self.adopt(values.view(choice.shape), Trust.ASSUMED)
+
+    def _check_indices(self, name: str, args: Any) -> None:
+        """A fake table would not notice a position past its end, which is where a model's longest length shows."""
+        indices = [args[1]] if name == "embedding" else args[1][:1] if name == "index" else []
+        for index in indices:
+            is_known = index is not None and index.numel() and self._trust_in(index) is Trust.FULL
+            if is_known and index.dtype != torch.bool and (most := int(index.max())) >= args[0].shape[0]:
+                raise IndexError(f"index {most} is out of range for a table of {args[0].shape[0]} rows")
+
+    def _shaped_by_values(self, operator: Operator, args: Any, kwargs: Any, trust: Trust) -> Any:
+        name = operator_name(operator)
+        masks = [each for each in leaves(args[1:], torch.Tensor) if each.dtype == torch.bool]
+        if name in ("index", "masked_select"):
+            trust = min(map(self._trust_in, masks), default=trust)
+        self.assumptions.append(f"the size of `{name}` depends on data, and is taken {_SIZE_TAKEN[trust]}")
+        if name == "index":
+            indices = [part for each in args[1] for part in self._positions(each)]
+            return self._computed_if_small(
+                operator,
+                args,
+                kwargs,
+                self._on_fakes(operator, (args[0], indices), {}),
+                min(trust, self._trust_in(args[0])),
+            )
+        if name == "masked_select":
+            count = int(self._with_values(args[1]).expand(torch.broadcast_shapes(args[0].shape, args[1].shape)).sum())
+            return self.faker.empty((count,), args[0].dtype, fakes.device_of(args[0]))
+        made_up = functools.partial(self._with_values, is_distinct="unique" in name)
+        args, kwargs = substitute((args, kwargs), torch.Tensor, made_up)
+        trust = max(trust, Trust.ASSUMED)
+        return substitute(operator(*args, **kwargs), torch.Tensor, lambda each: self.adopt(each, trust))
+
+    def _positions(self, index: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
+        if index is None or index.dtype != torch.bool:
+            return [index]
+        count = int(index.sum()) if self._trust_in(index) else index.numel()
+        return [self.faker.empty((count,), torch.int64, fakes.device_of(index))] * index.dim()
+
+    def _with_values(self, tensor: torch.Tensor, is_distinct: bool = False) -> torch.Tensor:
+        if self._trust_in(tensor):
+            return tensor
+        if tensor.numel() * tensor.itemsize > _MOST_MADE_UP_BYTES:
+            raise OrtlabError(f"its result depends on the values of a {list(tensor.shape)} tensor; pass a smaller call")
+        device = fakes.device_of(tensor)
+        if is_distinct:
+            return torch.arange(tensor.numel(), device=device).to(tensor.dtype).view(tensor.shape)
+        return torch.ones(tensor.shape, dtype=tensor.dtype, device=device)
+
+    def _on_made_up_values(self, operator: Operator, args: Any, kwargs: Any, error: Exception) -> Any:
+        operands = leaves((args, kwargs), torch.Tensor)
+        if sum(each.numel() * each.itemsize for each in operands) > _MOST_MADE_UP_BYTES or tracing.is_random(operator):
+            raise error
+
+        def made_up(tensor: torch.Tensor) -> torch.Tensor:
+            if self._trust_in(tensor):
+                return tensor.clone()
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=fakes.device_of(tensor))
+
+        real_args, real_kwargs = substitute((args, kwargs), torch.Tensor, made_up)
+        result = operator(*real_args, **real_kwargs)
+        written = written_by(operator, args, kwargs)
+        if written and isinstance(result, torch.Tensor):
+            return written[0]
+        return substitute(result, torch.Tensor, self.faker.like)
+
+    def _answer(self, operator: Operator, tensor: torch.Tensor) -> Any:
+        if self._answers is None:
+            raise NeedsAnswers
+        line = users_line()
+        self._asked[line] += 1
+        if operator is fakes.READ_SCALAR and (known := self._answers.get(line)):
+            self.assumptions.append("a number is read from an activation, and is taken to be that of a real call")
+            return known[min(self._asked[line], len(known)) - 1]
+        if self._asked[line] > _MOST_GUESSES:
+            raise OrtlabError(f"{line[0]}:{line[1]} keeps asking for the values of activations, and fakes have none")
+        is_bool = tensor.dtype == torch.bool or operator is not fakes.READ_SCALAR
+        guess = self._previous == "all" if is_bool else 1.0 if tensor.is_floating_point() else 1
+        self.assumptions.append(f"a number is read from an activation, and is taken to be {guess}")
+        return guess
+
+
+_SIZE_TAKEN = {
+    Trust.NONE: "to be the largest possible",
+    Trust.ASSUMED: "with all choices, such as a router's, spread evenly",
+    Trust.FULL: "from the values of this call",
+}
+
+
+def users_line() -> Line:
+    """The innermost line outside torch and ortlab."""
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
+        is_ours = frame.f_globals.get("__name__", "").startswith("ortlab.")
+        if not is_ours and not frame.f_code.co_filename.startswith((modules.TORCH_FOLDER, "<ortlab>")):
+            return frame.f_code.co_filename, line
+    return "", 0
+
+
+_written_arguments = functools.cache(tracing.written_arguments)
+
+
+def written_by(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    if not (places := _written_arguments(operator)):
+        return []
+    arguments = tracing.in_schema_order(operator, args, kwargs)
+    return leaves([arguments[at] for at in places], torch.Tensor)
+
+
+def _is_real(tensor: torch.Tensor) -> bool:
+    return not fakes.is_fake(tensor) and tensor.layout == torch.strided and tensor.device != _META
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.layout == torch.strided and tensor.numel() <= (_MOST_FLOATS if is_float else MOST_INTEGERS)

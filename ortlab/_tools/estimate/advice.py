@@ -1,0 +1,175 @@
+"""Says in words what to choose, what would help if nothing fits, and what the figures take for granted."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+
+from ortlab._step.blocks import fold_numbers
+from ortlab._step.estimates import SettingRow
+from ortlab._step.footprint import Footprint
+from ortlab._step.units import format_bytes, format_seconds
+
+from .prediction import Predictor
+from .search import largest_within
+
+if TYPE_CHECKING:
+    from .result import Estimate
+
+_MOSTLY_FROZEN = 0.1  # of the weights are trainable
+_LORA_SHARE = 0.01  # of the gradients and optimizer state remains
+_MOST_ASSUMPTIONS = 4
+_PART_NAMES = {"optimizer": "the optimizer's state", "scratch": "scratch memory"}
+
+
+class Advice(NamedTuple):
+    """A sentence, and the code that acts on it, if there is any."""
+
+    text: str
+    code: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class WeightSizes:
+    """What the advice needs to know of a model's parameters."""
+
+    trainable_share: float
+    itemsize: float  # on average
+    gathered: int  # the bytes that FSDP2 holds whole: what is in no block, and two blocks
+
+    @classmethod
+    def of(cls, model: torch.nn.Module, blocks: Sequence[str]) -> "WeightSizes":
+        weights = list(model.parameters())
+        total, count = sum(each.nbytes for each in weights), sum(each.numel() for each in weights)
+        in_blocks = [sum(each.nbytes for each in model.get_submodule(path).parameters()) for path in blocks]
+        trainable = sum(each.nbytes for each in weights if each.requires_grad)
+        gathered = max(0, total - sum(in_blocks)) + 2 * max(in_blocks, default=0)
+        return cls(trainable / max(total, 1), total / max(count, 1), gathered)
+
+
+def label(setting: str) -> str:
+    return {"pytorch": "plain PyTorch", "checkpoint": "checkpointed blocks"}.get(setting, f'recompute="{setting}"')
+
+
+def advise(estimate: "Estimate", weights: WeightSizes, longest: int | None) -> list[Advice]:
+    assert estimate.room is not None and estimate.within is not None
+    if not estimate.room:
+        return [Advice(f"Nothing fits: what is outside the count takes all of {format_bytes(estimate.within)}.")]
+    if (choice := estimate.choice) is None:
+        return _ways_out(estimate, weights, estimate.room)
+    cost = (
+        f"for about {format_seconds(choice.extra_seconds)} more a step"
+        if choice.extra_seconds
+        else "with nothing rebuilt"
+    )
+    advice = [
+        Advice(
+            f"Choose {label(choice.setting)}: this call fits {cost}{_reach(choice, longest, ', up to')}.", choice.code
+        )
+    ]
+    furthest = max(estimate.rows, key=lambda row: (row.largest_batch or 0, row.largest_length or 0, -row.extra_seconds))
+    if (furthest.largest_batch, furthest.largest_length) != (choice.largest_batch, choice.largest_length):
+        advice.append(
+            Advice(f"For more, choose {label(furthest.setting)}{_reach(furthest, longest, ': up to')}.", furthest.code)
+        )
+    return advice
+
+
+def _reach(row: SettingRow, longest: int | None, opening: str) -> str:
+    sizes = [f"batch {row.largest_batch:,}"] if row.largest_batch else []
+    if row.largest_length:
+        sizes.append(f"length {row.largest_length:,}" + " (the model's own limit)" * (row.largest_length == longest))
+    return f"{opening} {' or '.join(sizes)}" if sizes else ""
+
+
+def _ways_out(estimate: "Estimate", weights: WeightSizes, room: int) -> list[Advice]:
+    best = min(estimate.rows, key=lambda row: row.peak)
+    footprint = estimate.footprint(best.setting)
+    part, size = max(footprint.parts.items(), key=lambda pair: pair[1])
+    opening = (
+        f"Nothing fits this call. The lowest peak is {format_bytes(best.peak)}, with {label(best.setting)}, and its "
+        f"largest part is {_PART_NAMES.get(part, f'the {part}')}: {format_bytes(size)}."
+    )
+    return [Advice(opening), *_smaller_steps(estimate, best, room), *_smaller_model(footprint, weights, room)]
+
+
+def _smaller_steps(estimate: "Estimate", best: SettingRow, room: int) -> list[Advice]:
+    advice = []
+    if (batch := estimate.batch) and batch > 1:
+        part = largest_within(lambda each: estimate.footprint(best.setting, batch=each).accumulating, room, 1, batch)
+        if part:
+            turns = math.ceil(batch / part)
+            split = f"{turns} batches of {math.ceil(batch / turns)}"
+            text = f"Accumulation fits: sum the gradients of {split}, with {label(best.setting)}."
+            advice.append(Advice(text, best.code))
+        elif best.largest_batch:
+            advice.append(
+                Advice(f"Batch {best.largest_batch} fits with {label(best.setting)}, without accumulation.", best.code)
+            )
+        else:
+            advice.append(Advice("Accumulation does not help: batch 1 does not fit either."))
+    if best.largest_length:
+        advice.append(
+            Advice(f"At this batch, a length of up to {best.largest_length:,} fits with {label(best.setting)}.")
+        )
+    return advice
+
+
+def _smaller_model(footprint: Footprint, weights: WeightSizes, room: int) -> list[Advice]:
+    """Rough figures: each scales the parts of this step, and none is rehearsed."""
+    course = {kind: np.array(sizes) for kind, sizes in footprint.course.items()}
+    passing = (course["activations"] + course["scratch"])[:-1].max()  # the last moment is the optimizer's
+    held, trained = course["weights"].max(), course["gradients"].max() + course["optimizer"].max()
+    with_lora, halving = held + passing + _LORA_SHARE * trained, 2 / weights.itemsize
+    ways = {"LoRA": with_lora} if weights.trainable_share > _MOSTLY_FROZEN else {}
+    if halving < 0.75:
+        ways["Half precision (bfloat16 weights)"] = halving * footprint.peak
+        if "LoRA" in ways and min(ways.values()) > room:
+            ways["LoRA in half precision"] = halving * with_lora
+    advice = [
+        Advice(f"{way} would need about {format_bytes(peak)}, which {'fits' if peak <= room else 'is still too much'}.")
+        for way, peak in ways.items()
+    ]
+    unsharded = passing + weights.gathered * (1 + weights.trainable_share)
+    if unsharded < room:
+        ranks = max(2, math.ceil((held + trained) / (room - unsharded)))
+        return [
+            *advice,
+            Advice(f"Sharding with FSDP2 would fit over about {ranks} ranks, each with this batch and limit."),
+        ]
+    return [*advice, Advice(f"Sharding alone does not help: each rank would still need {format_bytes(unsharded)}.")]
+
+
+def assumptions_of(predictor: Predictor, optimizers: Sequence[str]) -> list[str]:
+    axes = [f"{name} is {axis}" for name, axis in (("batch", predictor.batch), ("length", predictor.length)) if axis]
+    found = [f"The {' and the '.join(axes)}." if axes else "The model takes no other batch or length than this call's."]
+    tape = predictor.plain.tape
+    found.append(
+        "Of the output only the loss is kept, as in model(...).loss.backward()."
+        if tape.has_loss
+        else "The output has no loss, so a gradient of its size stands for one; your loss's own memory is not counted."
+    )
+    found.append(
+        f"It includes {' and '.join(optimizers)}."
+        if optimizers
+        else "No optimizer was given, so no optimizer state is counted."
+    )
+    if predictor.is_meta:
+        found.append("Its weights are on the meta device, so the kernels and times are those of this machine's CPU.")
+    if not predictor.runs_in_ort:
+        found.append("This model stays in PyTorch, whose own checkpointing carries out each recompute setting.")
+    elif predictor.wrapped.tape.skips_rows:
+        found.append("ortlab skips padding, which is taken to keep the share that it has in this call.")
+    if predictor.plain.has_loop:
+        found.append("The number of operations grows with a size, and is taken to grow in proportion.")
+    return found + _of_data(tape.assumptions)
+
+
+def _of_data(assumptions: Sequence[tuple[str, str]]) -> list[str]:
+    patterns = fold_numbers(module for module, _ in assumptions)
+    texts = list(dict.fromkeys(f"In {patterns[module] or 'the model'}, {text}." for module, text in assumptions))
+    rest = len(texts) - _MOST_ASSUMPTIONS
+    return texts[:_MOST_ASSUMPTIONS] + [f"{rest} more sizes or branches depend on data."] * (rest > 0)

@@ -1,0 +1,90 @@
+"""`ortlab.estimate`: checks what it is given, and has the step rehearsed."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from ortlab._base.nested import Inputs
+from ortlab._capture.state import is_wrapped, state_of
+from ortlab._capture.wrapping import unwrap
+from ortlab._engine.options import check_options
+from ortlab._engine.recompute.spec import bytes_in
+
+from .allowance import allowance_for
+from .prediction import Predictor
+from .result import Estimate
+
+
+def estimate(
+    model: torch.nn.Module,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    optimizer: Any = None,
+    within: str | float | None = None,
+) -> Estimate:
+    """Predicts the peak memory of a training step at any batch and length, without running it.
+
+        >>> estimate = ortlab.estimate(model, kwargs=batch, optimizer=optimizer, within="4GB")
+        >>> estimate.peak("layers", batch=8, length=2048)
+        2816419840
+        >>> estimate.choice.code
+        "model = ortlab.wrap(model, recompute='layers')"
+
+    The model may be plain or wrapped, on any device, and on the meta device too. It is left as it was. The call may be
+    a small one, or the one that does not fit. For a wrapper it defaults to the last.
+
+    optimizer: yours, or a class such as `torch.optim.AdamW`. Without one, no optimizer state is counted.
+    within: the memory that the process may use, such as "4GB". The result then says what fits, and what to choose.
+    """
+    plain = unwrap(model.module if isinstance(model, DistributedDataParallel) else model)
+    limit = None if within is None else bytes_in(within, "within")
+    optimizers = _optimizers(optimizer, plain)
+    options = state_of(model).engine.options if is_wrapped(model) else check_options()
+    predictor = Predictor(plain, _inputs(model, args, kwargs), options, optimizers)
+    allowance = None if limit is None else allowance_for(plain, optimizers, predictor.device, limit)
+    return Estimate(plain, predictor, allowance, is_wrapped(model), [type(each).__name__ for each in optimizers])
+
+
+def _inputs(model: torch.nn.Module, args: Any, kwargs: Any) -> Inputs:
+    if isinstance(args, Mapping):
+        raise TypeError("args is a tuple of the model's arguments; pass a dict of them as kwargs=")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs is a dict of the model's keyword arguments, not {type(kwargs).__name__}")
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    if args or kwargs:
+        return args, dict(kwargs or {})
+    if is_wrapped(model) and (last := state_of(model).last_inputs):
+        return last
+    raise ValueError(
+        "an estimate needs a call of the model, such as estimate(model, (x, y)) or %ort_estimate model(x, y)"
+    )
+
+
+def _optimizers(given: Any, model: torch.nn.Module) -> list[Optimizer]:
+    if given is None:
+        return []
+    if isinstance(given, list | tuple):
+        return [each for part in given for each in _optimizers(part, model)]
+    if isinstance(given, str):
+        given = next(
+            (each for name, each in vars(torch.optim).items() if name.lower() == given.lower() and name[0].isupper()),
+            given,
+        )
+    if isinstance(given, type) and issubclass(given, Optimizer):
+        trainable = [each for each in model.parameters() if each.requires_grad]
+        # On the meta device, since some optimizers allocate their state at once.
+        made = given([torch.nn.Parameter(torch.empty(1, 1, device="meta"))], lr=1e-3)  # type: ignore[call-arg]
+        made.param_groups[0]["params"] = trainable
+        return [made]
+    given = getattr(given, "optimizer", given)  # accelerate and Lightning wrap theirs
+    if not isinstance(given, Optimizer):
+        raise TypeError(f"optimizer is an optimizer or its class, such as torch.optim.AdamW, not {reprlib.repr(given)}")
+    own = {id(each) for each in model.parameters()}
+    if own.isdisjoint(id(each) for group in given.param_groups for each in group["params"]):
+        raise ValueError("the optimizer holds none of this model's weights; was it made for an earlier model?")
+    return [given]

@@ -1,0 +1,128 @@
+"""The peak against batch and length, and the memory through one step."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ortlab._step.units import format_bytes
+from ortlab._tools.comparison.show.style import INK, ORTLAB, PYTORCH, drawing, in_bytes, legend_below, short
+
+from .advice import label
+from .page import holders_of, moment_of_peak, shown_setting
+
+if TYPE_CHECKING:
+    from .result import Estimate
+
+_POINTS = 7
+_REACH = 8  # times the call's size, where there is no limit to reach for
+_SETTING_COLORS = {"pytorch": PYTORCH, "checkpoint": "#c4920e"} | dict(
+    zip(("off", "cheap", "50%", "layers"), ORTLAB, strict=False)
+)
+_KIND_COLORS = {
+    "weights": "#8b949e",
+    "optimizer": "#c4920e",
+    "gradients": ORTLAB[1],
+    "activations": ORTLAB[0],
+    "scratch": ORTLAB[2],
+}
+
+
+def draw_all(estimate: "Estimate", peak_at: Callable[..., int], longest: int | None) -> dict[str, Figure]:
+    axes = {"batch": None, "length": longest}
+    figures = {
+        axis: _draw_growth(estimate, peak_at, axis, most) for axis, most in axes.items() if getattr(estimate, axis)
+    }
+    return figures | {"timeline": _draw_timeline(estimate)}
+
+
+def _draw_growth(estimate: "Estimate", peak_at: Callable[..., int], axis: str, most: int | None) -> Figure:
+    size, largest = getattr(estimate, axis), {row.setting: getattr(row, f"largest_{axis}") for row in estimate.rows}
+    end = max(1.1 * max(size, *largest.values()), 2) if any(largest.values()) else _REACH * size
+    sizes = np.unique(np.linspace(1, min(end, most or end), _POINTS).round().astype(int)).tolist()
+    other = "length" if axis == "batch" else "batch"
+    title = f"Peak against {axis}" + (f", at {other} {fixed:,}" if (fixed := getattr(estimate, other)) else "")
+    with drawing(title, (4.4, 3.0)) as figure:
+        axes = figure.subplots()
+        for setting, reach in largest.items():
+            points = sorted({*sizes[size > 1 :], size, reach or size})
+            peaks = [peak_at(setting, **{axis: each}) for each in points]
+            style: dict[str, Any] = {
+                "linestyle": "--" if setting in ("pytorch", "checkpoint") else "-",
+                "color": _SETTING_COLORS[setting],
+            }
+            axes.plot(
+                points,
+                peaks,
+                marker="o",
+                markersize=4,
+                markevery=[points.index(reach)] if reach else [],
+                label=setting,
+                **style,
+            )
+        axes.axvline(size, color=INK, linewidth=0.8, linestyle=":")
+        axes.set(xlim=0, ylim=0, xlabel=f"{axis}; the dotted line is this call")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        _draw_limit(
+            axes,
+            estimate,
+            top=1.3 * max(estimate.within, min(row.peak for row in estimate.rows)) if estimate.within else None,
+        )
+        in_bytes(axes.yaxis)
+        legend_below(figure, axes)
+    return figure
+
+
+def _draw_limit(axes: Axes, estimate: "Estimate", top: float | None) -> None:
+    if estimate.within and estimate.room is not None and top and estimate.within < top:
+        axes.axhspan(estimate.room, estimate.within, color=INK, alpha=0.13, linewidth=0)
+        axes.axhline(estimate.within, color=INK, linewidth=1.2)
+        text = f"limit {format_bytes(estimate.within)}; shaded: outside the count"
+        axes.annotate(
+            text,
+            (0.01, estimate.within),
+            (0, 3),
+            xycoords=("axes fraction", "data"),
+            textcoords="offset points",
+            fontsize=8,
+        )
+    axes.set_ylim(0, top)
+
+
+def _draw_timeline(estimate: "Estimate") -> Figure:
+    footprint = estimate.footprint(setting := shown_setting(estimate))
+    parts = {
+        kind: np.append(sizes, [sizes[-1]] * (len(sizes) // 40 + 1))
+        for kind, sizes in footprint.course.items()
+        if any(sizes)
+    }
+    total = np.sum(list(parts.values()), axis=0)
+    with drawing(f"Memory through a step, with {label(setting)}", (8.8, 2.7)) as figure:
+        axes = figure.subplots()
+        colors = [_KIND_COLORS[kind] for kind in parts]
+        axes.stackplot(
+            np.arange(len(total)),
+            *parts.values(),
+            labels=list(parts),
+            colors=colors,
+            alpha=0.75,
+            step="post",
+            linewidth=0,
+        )
+        axes.axvline(footprint.forward_end, color=INK, linewidth=0.8, linestyle=":")
+        middles = footprint.forward_end / 2, (footprint.forward_end + len(total)) / 2
+        axes.set_xticks(middles, ["forward", "backward"])
+        axes.grid(False, axis="x")
+        axes.plot(footprint.peak_at, total[footprint.peak_at], "v", color=PYTORCH, markersize=7, zorder=3)
+        lines = [f"▼ peak {format_bytes(footprint.peak)}", f"in {short(moment_of_peak(footprint), 40)}", ""]
+        lines += [f"{format_bytes(size)}  {short(module, 32)}" for module, size in holders_of(footprint)]
+        axes.text(1.02, 1, "\n".join(lines), transform=axes.transAxes, va="top", fontsize=8.5, linespacing=1.5)
+        axes.set_xlim(0, len(total) - 1)
+        is_near = estimate.within and estimate.within < 2 * total.max()
+        _draw_limit(axes, estimate, top=1.15 * max(total.max(), estimate.within or 0 if is_near else 0))
+        in_bytes(axes.yaxis)
+        legend_below(figure, axes)
+    return figure

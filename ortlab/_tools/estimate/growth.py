@@ -1,0 +1,115 @@
+"""Makes the sizes on a tape symbolic, from two more rehearsals: one at another batch and one at another length.
+
+Each axis of each buffer is followed by itself. It is either a power of the size that changed, or a straight line in it.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ortlab._engine.tape import Tape, TapeSizes
+
+_MOST_AXES = 8
+_LOOP = 0.25  # of a change of size; operations that multiply by more than this are in a loop over it
+
+
+class Probe(NamedTuple):
+    """A rehearsal in which one size differs from that of the base."""
+
+    tape: Tape
+    base_size: int
+    size: int
+
+
+class _Trend:
+    """How each of many numbers changes with one size."""
+
+    def __init__(self, before: np.ndarray, after: np.ndarray, probe: Probe) -> None:
+        self._base_size = probe.base_size
+        ratios, step = (
+            np.divide(after, before, out=np.ones_like(before), where=before > 0),
+            probe.size / probe.base_size,
+        )
+        self._squares = np.isclose(ratios, step**2, rtol=1e-9)
+        self._slopes = (ratios - 1) / (step - 1)
+
+    def factors(self, size: int) -> np.ndarray:
+        step = size / self._base_size
+        return np.where(self._squares, step**2, np.maximum(1 + self._slopes * (step - 1), 0))
+
+
+class Growth:
+    """The sizes of one tape as functions of batch and length."""
+
+    def __init__(self, tape: Tape, probes: Sequence[Probe | None]) -> None:
+        """There is a probe for the batch and one for the length, or None where that cannot change."""
+        self.tape = tape
+        self.has_loop = False  # whether the number of operations grows, as in a Python loop over the length
+        self._runs = {at: len(symbols) for at, symbols in tape.sizes().symbols.items()}
+        self._itemsizes = np.array([each.itemsize for each in tape.buffers], dtype=float)
+        self._base = _numbers(tape, tape, 1)
+        self._trends = [probe and self._trend(probe) for probe in probes]
+
+    def _trend(self, probe: Probe) -> _Trend:
+        step, count = probe.size / probe.base_size, len(self.tape.buffers)
+        after = _numbers(self.tape, probe.tape, step)
+        self.has_loop |= bool((after[: count * _MOST_AXES].reshape(count, -1)[:, 0] != 1).any())
+        return _Trend(self._base, after, probe)
+
+    def sizes(self, batch: int, length: int) -> TapeSizes:
+        numbers = self._base
+        for trend, size in zip(self._trends, (batch, length), strict=True):
+            numbers = numbers * trend.factors(size) if trend else numbers
+        ends = np.cumsum([len(self.tape.buffers) * _MOST_AXES, len(self.tape.operations), *self._runs.values()])
+        axes, flops, *symbols = np.split(numbers, ends[:-1])
+        rounded = (tuple(max(1, round(size)) for size in each) for each in symbols)
+        nbytes = axes.reshape(-1, _MOST_AXES).prod(1) * self._itemsizes
+        return TapeSizes(nbytes, flops, dict(zip(self._runs, rounded, strict=True)))
+
+
+def _kinds(tape: Tape) -> list[Hashable]:
+    return [(each.module, each.name, at < tape.forward_end) for at, each in enumerate(tape.operations)]
+
+
+def _numbered(kinds: Sequence[Hashable]) -> list[Hashable]:
+    seen, keys = Counter[Hashable](), list[Hashable]()
+    for kind in kinds:
+        keys.append((kind, seen[kind]))
+        seen[kind] += 1
+    return keys
+
+
+def _numbers(base: Tape, other: Tape, step: float) -> np.ndarray:
+    """The other tape's sizes, in the order of the base's: the axes of each buffer, FLOPs, and the regions' symbols.
+
+    A buffer's first number is no axis: it says how many times as often the other tape makes such a buffer.
+    """
+    kinds, other_kinds = _kinds(base), _kinds(other)
+    counts, other_counts = Counter(kinds), Counter(other_kinds)
+    places = {key: at for at, key in enumerate(_numbered(other_kinds))}
+    twins = [other.operations[places[key]] if key in places else None for key in _numbered(kinds)]
+    repeats = [other_counts[kind] / counts[kind] for kind in kinds]
+    repeats = [each if step != 1 and (each - 1) / (step - 1) > _LOOP else 1 for each in repeats]
+
+    given = ([at for at, each in enumerate(tape.buffers) if each.born < 0] for tape in (base, other))
+    pairs = list(zip(*given, strict=False))
+    for operation, twin in zip(base.operations, twins, strict=True):
+        pairs += zip(operation.made, twin.made if twin else (), strict=False)
+    shapes = {own: other.buffers[theirs].shape for own, theirs in pairs}
+    by_shape = {base.buffers[own].shape: shape for own, shape in shapes.items() if base.buffers[own].born >= 0}
+    axes = np.ones((len(base.buffers), _MOST_AXES))
+    for at, buffer in enumerate(base.buffers):
+        shape = buffer.shape if buffer.kind == "weights" else shapes.get(at) or by_shape.get(buffer.shape, buffer.shape)
+        shape = shape if len(shape) == len(buffer.shape) else buffer.shape
+        axes[at, 1:] = *shape[: _MOST_AXES - 2], *[1] * (_MOST_AXES - 2 - len(shape)), np.prod(shape[_MOST_AXES - 2 :])
+        axes[at, 0] = repeats[buffer.born] if 0 <= buffer.born < base.forward_end else 1
+
+    flops, symbols = [], list[int]()
+    for at, (operation, twin) in enumerate(zip(base.operations, twins, strict=True)):
+        flops.append((twin or operation).flops * repeats[at])
+        if (run := operation.region) and run.at == at:
+            is_alike = twin and twin.region and len(twin.region.sizes) == len(run.sizes)
+            symbols += twin.region.sizes if twin and twin.region and is_alike else run.sizes
+    return np.concatenate([axes.ravel(), flops, symbols])

@@ -1,0 +1,137 @@
+"""Rehearses a call at a few sizes, and from then on predicts it at any."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ortlab._base.errors import OrtlabError
+from ortlab._base.nested import Inputs
+from ortlab._capture.rehearsing import WrapperRehearsal
+from ortlab._engine.checkpoints.modules import repeated_blocks
+from ortlab._engine.options import Options
+from ortlab._engine.rehearsal.forecast import Forecast, Outcome
+from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost
+from ortlab._engine.rehearsal.understudy import Resizing, Understudy
+from ortlab._engine.tape import Tape
+from ortlab._step.plans import Spec
+
+from .axes import InputAxis, batch_axis, length_axes, resizing
+from .growth import Growth, Probe
+from .search import largest_where
+
+PLAIN_SETTINGS = "pytorch", "checkpoint"
+LONGEST = 1 << 20  # the length past which a model is taken to have no limit of its own
+
+
+class Predictor:
+    """Belongs to one estimate. All rehearsals happen as it is made, under the caller's autocast."""
+
+    def __init__(
+        self, model: torch.nn.Module, inputs: Inputs, options: Options, optimizers: Sequence[torch.optim.Optimizer]
+    ) -> None:
+        understudy = Understudy(model)
+        self.device, self.is_meta = understudy.device, understudy.is_meta
+        self.optimizer = sum((optimizer_cost(each, understudy) for each in optimizers), OptimizerCost())
+        finder = _SizeFinder(understudy, inputs)
+        self.batch, self.length, self.longest = finder.batch, finder.length, finder.longest
+        wrapper = WrapperRehearsal(understudy, options)
+        self.runs_in_ort = wrapper.runs_in_ort
+        self.plain, self.wrapped = finder.plain, finder.growth_of(wrapper)
+        self.blocks = repeated_blocks(self.plain.tape.classes)
+        self._forecasts = {
+            "pytorch": Forecast(self.plain.tape, "pytorch", self.optimizer),
+            "checkpoint": Forecast(self.plain.tape, "checkpoint", self.optimizer),
+        }
+        self._traced = Forecast(self.wrapped.tape, "traced", self.optimizer)
+        self.outcome = functools.lru_cache(512)(self._outcome)
+
+    def _outcome(self, setting: Spec, batch: int, length: int) -> Outcome:
+        if isinstance(setting, str) and setting in PLAIN_SETTINGS:
+            spec = "layers" if setting == "checkpoint" else "off"
+            return self._forecasts[setting].outcome(spec, self.plain.sizes(batch, length), alike=0)
+        return self._traced.outcome(setting, self.wrapped.sizes(batch, length), alike=round(2 * math.log2(length)))
+
+
+class _SizeFinder:
+    """Finds out which sizes of a call can change, and rehearses plain PyTorch with each of them changed."""
+
+    def __init__(self, understudy: Understudy, inputs: Inputs) -> None:
+        self._understudy, self._inputs = understudy, inputs
+        self.batch = batch_axis(inputs)
+        self.length: InputAxis | None = None
+        # Size 1 is special: it broadcasts, and makes views of what are copies at any other size.
+        self._base = max(2, self.batch.size) if self.batch else 1
+        larger = self._try(resizing((self.batch, 2 * self._base))) if self.batch else None
+        lengths = list(length_axes(inputs, self.batch))
+        if larger is None:
+            self.batch = None
+        base = understudy.rehearse(inputs, resizing((self.batch, self._base)))
+        self._other_length, longer = self._find_length(lengths)
+        self.plain = self._growth(base, larger, longer)
+        self.longest = self._find_longest()
+
+    def _try(self, change: Resizing, with_backward: bool = True) -> Tape | None:
+        """None if the model refuses these sizes. If it refuses those of the call too, that rehearsal raises."""
+        try:
+            return self._understudy.rehearse(self._inputs, change, with_backward=with_backward)
+        except OrtlabError:
+            raise
+        except Exception:
+            return None
+
+    def _at(self, batch: int, length: int) -> Resizing:
+        return resizing((self.batch, batch), (self.length, length))
+
+    def _find_length(self, candidates: list[InputAxis]) -> tuple[int, Tape | None]:
+        for axis in candidates:
+            self.length = axis
+            for size in 2 * axis.size, axis.size // 2:
+                if size > 1 and (tape := self._try(self._at(self._base, size))):
+                    return size, tape
+        self.length = None
+        return 1, None
+
+    def _find_longest(self) -> int | None:
+        """A table of positions sets a limit. A loop over the length would take too long to try."""
+        if self.length is None or self.plain.has_loop:
+            return None
+        rows = {
+            each.shape[axis]
+            for each in self.plain.tape.buffers
+            if each.kind == "weights"
+            for axis in range(len(each.shape))
+        }
+        tried = sorted(size for size in rows if self.length.size <= size <= LONGEST)
+
+        def works(length: int) -> bool:
+            return self._try(self._at(self._base, length), with_backward=False) is not None
+
+        if not tried or works(tried[-1] + 1):
+            return None
+        at = largest_where(lambda at: works(tried[at - 1]), most=len(tried))
+        low = tried[at - 1] if at else self.length.size
+        high = tried[at] if at < len(tried) else low + 1
+        if not works(low + 1):
+            return low
+        return low + largest_where(lambda more: works(low + more), most=high - low, start=max(1, high - low - 2))
+
+    def growth_of(self, wrapper: WrapperRehearsal) -> Growth:
+        def rehearse(batch: int, length: int) -> Tape:
+            return wrapper.rehearse(self._inputs, self._at(batch, length))
+
+        length = self.length.size if self.length else 1
+        if wrapper.runs_in_ort:  # so that all sizes are symbolic in the traces that the next three share
+            rehearse(2 * self._base, self._other_length)
+        base = rehearse(self._base, length)
+        larger = rehearse(2 * self._base, length) if self.batch else None
+        return self._growth(base, larger, rehearse(self._base, self._other_length) if self.length else None)
+
+    def _growth(self, base: Tape, larger: Tape | None, longer: Tape | None) -> Growth:
+        length = self.length.size if self.length else 1
+        probes = (
+            Probe(larger, self._base, 2 * self._base) if larger else None,
+            Probe(longer, length, self._other_length) if longer else None,
+        )
+        return Growth(base, probes)
