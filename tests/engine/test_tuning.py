@@ -97,3 +97,16 @@ def test_shared_heads_are_not_copied(opened, detaches):
     mask[0, :, 3] = False
     assert_same(attend, (*operands, mask), atol=1e-5)
     assert ("Expand" in [node.op for node in opened]) == detaches
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Sequential(nn.Conv2d(20, 12, 3, padding=1), nn.Conv2d(12, 36, (3, 2), stride=2)), (20, 17, 15)),
+        (lambda: nn.Sequential(nn.Conv2d(3, 32, 5), nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 5, 3)), (3, 30, 30)),
+        (lambda: nn.Sequential(nn.Conv1d(20, 36, 3, padding=1), nn.Conv1d(36, 20, 4, stride=2, dilation=2)), (20, 200)),
+    ],
+)
+def test_convolutions_with_odd_channels_at_changing_batches(make, shape):
+    calls = [(torch.randn(batch, *shape, requires_grad=True),) for batch in (3, 9)]
+    assert_same(make(), *calls, atol=2e-3)

@@ -21,6 +21,7 @@ from .rewriting import Rewriter
 
 BLOCKED = "com.microsoft.nchwc"
 _SMALL = 1 << 18  # multiply-adds, below which changing the layout costs more than it saves
+_FEW_WINDOWS = 16
 
 
 @functools.cache
@@ -89,6 +90,23 @@ def _blocked_filters(r: Rewriter, weight: Term, together: int, block: int) -> Te
     return filters.reshape(outs, ins, *kernel)
 
 
+def _on_blocked_kernel(
+    r: Rewriter, x: Term, weight: Term, bias: list[Term], options: dict[str, Any], shape: Shape
+) -> Term | None:
+    g, block, groups = r.g, block_size(), options["group"]
+    is_depthwise = groups == x.shape[1] == shape[1] and groups % block == 0
+    if groups != 1 and not is_depthwise:
+        return None
+
+    is_narrow = groups == 1 and isinstance(x.shape[1], int) and x.shape[1] < block  # then ORT reads the plain layout
+    together = 1 if is_narrow or is_depthwise else block
+    filters = _blocked_filters(r, weight, together, block)
+    outs = filters.shape[0]
+    operands = x if is_narrow else _blocked(x, block), filters, *(_filled(each, 0, block) for each in bias)
+    y = g.op("Conv", *operands, domain=BLOCKED, shape=(shape[0], outs, *shape[2:]), **options)
+    return y.apply("ReorderOutput", domain=BLOCKED, channels=shape[1], shape=shape)
+
+
 def _swapped_in_blocks(r: Rewriter, node: Node, y: Term) -> Term | None:
     """A weight's gradient comes with inputs before outputs. While it is blocked, longer runs of memory are moved."""
     reorder = r.made_by(y, "ReorderOutput")
@@ -113,18 +131,17 @@ def speed_up_convolution(r: Rewriter, node: Node, inputs: list[Any]) -> Term | N
     if is_dense and numel(shape[2:]) == 1 and not bias:
         return _as_product(x, weight, options["dilations"], shape)
 
-    work, block = numel([*shape, *weight.shape[1:]]), block_size()
+    work = numel([*shape, *weight.shape[1:]])
     is_product = is_dense and numel(weight.shape[2:]) == 1 and set(options["strides"]) == {1}  # plain Conv is a Gemm
-    if x.rank != 4 or not block or is_product or not is_static(shape[1:2]) or (is_static([work]) and work < _SMALL):
+    if not block_size() or is_product or not is_static(shape[1:2]) or (is_static([work]) and work < _SMALL):
         return None
-    is_depthwise = groups == x.shape[1] == shape[1] and groups % block == 0
-    if groups != 1 and not is_depthwise:
-        return None
-
-    is_narrow = groups == 1 and isinstance(x.shape[1], int) and x.shape[1] < block  # then ORT reads the plain layout
-    together = 1 if is_narrow or is_depthwise else block
-    filters = _blocked_filters(r, weight, together, block)
-    outs = filters.shape[0]
-    operands = x if is_narrow else _blocked(x, block), filters, *(_filled(each, 0, block) for each in bias)
-    y = g.op("Conv", *operands, domain=BLOCKED, shape=(shape[0], outs, *shape[2:]), **options)
-    return y.apply("ReorderOutput", domain=BLOCKED, channels=shape[1], shape=shape)
+    if x.rank == 4:
+        return _on_blocked_kernel(r, x, weight, bias, options, shape)
+    # Along one axis the plain kernel is slow only where it has few windows, as for a weight's gradient.
+    if x.rank == 3 and groups == 1 and is_static(shape[2:]) and shape[2] <= _FEW_WINDOWS:
+        before, after = options["pads"]
+        in_a_plane = {key: [1, *options[key]] for key in ("strides", "dilations")} | {"pads": [0, before, 0, after]}
+        x, weight = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
+        y = _on_blocked_kernel(r, x, weight, bias, options | in_a_plane, (*shape[:2], 1, shape[2]))
+        return y and y.reshape(*shape)
+    return None
