@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
@@ -32,7 +33,7 @@ class Updates:
         first_keys = {id(weight): key for key, weight in reversed(list(weights.items()))}  # of tied weights
         weights = {key: weight for key, weight in weights.items() if first_keys[id(weight)] == key}
         self.optimizer, self.weights = optimizer, weights
-        self._groups = {key: groups[id(weight)] for key, weight in weights.items()}
+        self.groups = {key: groups[id(weight)] for key, weight in weights.items()}
         self._states = {key: optimizer.state.get(weight, {}) for key, weight in weights.items()}
         # SGD only tells its first step from the later ones.
         self._counts = {
@@ -41,7 +42,7 @@ class Updates:
 
     def moments(self, key: str) -> list[str]:
         """What the optimizer keeps for a weight, by PyTorch's names."""
-        group = self.optimizer.param_groups[self._groups[key]]
+        group = self.optimizer.param_groups[self.groups[key]]
         if isinstance(self.optimizer, SGD):
             return ["momentum_buffer"] if group["momentum"] else []
         return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
@@ -52,7 +53,7 @@ class Updates:
         for key, weight in self.weights.items():
             for moment in self.moments(key):
                 present = self._states[key].get(moment)
-                tensors[moment_key(key, moment)] = torch.zeros_like(weight) if present is None else present.to(COMPUTE)
+                tensors[moment_key(key, moment)] = _zeros_like(weight) if present is None else present.to(COMPUTE)
         return tensors | {
             COUNT: torch.tensor([max(self._counts.values())]),
             RATES: torch.tensor([float(group["lr"]) for group in self.optimizer.param_groups], dtype=COMPUTE),
@@ -79,12 +80,17 @@ class Updates:
 
         for key in keys:
             g.write_as(Author("optimizer"))
-            update = formula(self._groups[key], latest - self._counts[key])
+            update = formula(self.groups[key], latest - self._counts[key])
             names = [moment_key(key, each) for each in self.moments(key)]
             g.write_as(Author(f"optimizer.{key}"))
             results = update(state[key], gradients[key], *(state[name] for name in names))
             changed.update(zip([key, *names], results, strict=True))
         return changed
+
+
+def _zeros_like(weight: torch.Tensor) -> torch.Tensor:
+    """NumPy's zeros take no memory while they are only read."""
+    return torch.from_numpy(np.zeros(weight.shape, np.float32))
 
 
 def _clipping(gradients: list[Term], max_norm: Term) -> Term:

@@ -27,6 +27,7 @@ _ROUGH_TOLERANCE = 3e-2  # in half precision, and for gradients behind kinks, on
 _NOISE = 1e-5  # of the largest gradient, for gradients that are zero but for rounding
 _ROUNDING = 8 * torch.finfo(torch.float32).eps
 _SEED = 7
+Results = dict[str, Tensor]
 
 
 class PyTorchFails(Exception):
@@ -76,27 +77,42 @@ class Check:
 
     def disagreement(self, example: Example, clips: bool = False) -> str:
         """What the draft gets wrong on this example, or ""."""
-        try:
+        with _pytorchs_errors():
             results, gradients = self._in_pytorch(example)
-        except Exception as error:
-            raise PyTorchFails(f"{type(error).__name__}: {error}") from error
-        self._start()
-        state = tensors_of(self._model) | {SEED_KEY: torch.tensor([_SEED])}
-        state |= _revealing_state(self._updates, gradients, clips) if self._updates else {}
-        given = state | example.tensors
-        feeds = {each.name: given[each.name].detach().contiguous().numpy() for each in self._session.get_inputs()}
-        try:
-            arrays = self._session.run(None, feeds, _quiet())
-        except Exception as error:  # ORT's errors share no base
-            return f"ONNX Runtime fails ({str(error).strip()[:300]})"
-        actual = {name: _kept(torch.as_tensor(arrays.pop(0))) for name in self._outputs}
-        before = {NEXT + key: _kept(each) for key, each in state.items() if NEXT + key in actual}
+            if example.loss and not results[LOSS].isfinite():
+                raise ValueError(f"the loss is {float(results[LOSS])}")
+        state = self._state() | (_revealing_state(self._updates, gradients, clips) if self._updates else {})
 
         @functools.cache
         def exact() -> dict[str, Tensor]:
             return self._completed(*self._in_pytorch(example, in_float64(self._model)), state)
 
-        return self._first_fault(actual, self._completed(results, gradients, state), before, exact)
+        return self._fault(example, state, self._completed(results, gradients, state), exact)
+
+    def forward_disagreement(self, example: Example, needs_finite_loss: bool) -> str:
+        """The whole draft runs, but only what forward gives is compared, which is several times cheaper."""
+        with _pytorchs_errors():
+            results, _ = self._in_pytorch(example, differentiates=False)
+            if example.loss and needs_finite_loss and not results[LOSS].isfinite():
+                raise ValueError("the loss is not finite")
+        state = self._state() | (self._updates.state() if self._updates else {})
+        exact = functools.cache(lambda: self._in_pytorch(example, in_float64(self._model), differentiates=False)[0])
+        return self._fault(example, state, results, exact)
+
+    def _state(self) -> dict[str, Tensor]:
+        self._start()
+        return tensors_of(self._model) | {SEED_KEY: torch.tensor([_SEED])}
+
+    def _fault(self, example: Example, state: Results, expected: Results, exact: Callable[[], Results]) -> str:
+        given, names = state | example.tensors, [name for name in self._outputs if name in expected]
+        feeds = {each.name: given[each.name].detach().contiguous().numpy() for each in self._session.get_inputs()}
+        try:
+            arrays = self._session.run(names, feeds, _quiet())
+        except Exception as error:  # ORT's errors share no base
+            return f"ONNX Runtime fails ({str(error).strip()[:300]})"
+        actual = {name: _kept(torch.as_tensor(arrays.pop(0))) for name in names}
+        before = {NEXT + key: _kept(each) for key, each in state.items() if NEXT + key in actual}
+        return self._first_difference(actual, expected, before, exact)
 
     def _start(self) -> None:
         """Behind a weight of zeros, such as a new LoRA adapter has, any gradient would pass for right."""
@@ -106,7 +122,9 @@ class Check:
             if not weights[key].any():
                 weights[key].data.normal_(0, 0.01, generator=generator)
 
-    def _in_pytorch(self, example: Example, precision: Any = None) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def _in_pytorch(
+        self, example: Example, precision: Any = None, differentiates: bool = True
+    ) -> tuple[Results, Results]:
         """The results with the buffers' next values, and the gradients."""
         self._start()
         with precision or nullcontext(), seeded_draws(_SEED):
@@ -114,30 +132,25 @@ class Check:
             output = run_step(self._model, *example.resized({}).arguments())
             if example.loss is None:
                 return {name: _kept(each) for name, each in results_by_name(output).items()}, {}
-            if not output.isfinite():
-                raise ValueError(f"the loss is {float(output.detach())}")
-            found = torch.autograd.grad(output, [weights[key] for key in self._trained], materialize_grads=True)
-            after = {NEXT + key: _kept(each) for key, each in tensors_of(self._model).items()}
-        gradients = {key: each.float() for key, each in zip(self._trained, found, strict=True)}
-        return {LOSS: _kept(output.reshape(()))} | after | {NEXT + SEED_KEY: torch.tensor([_SEED + 1])}, gradients
+            wanted = self._trained if differentiates else []
+            found = (
+                torch.autograd.grad(output, [weights[key] for key in wanted], materialize_grads=True) if wanted else ()
+            )
+            after = {NEXT + key: each for key, each in tensors_of(self._model).items() if key not in self._trained}
+            results = {LOSS: output.reshape(()), NEXT + SEED_KEY: torch.tensor([_SEED + 1])} | after
+            results = {name: _kept(each) for name, each in results.items() if name in self._outputs}
+        return results, {key: each.float() for key, each in zip(wanted, found, strict=True)}
 
-    def _completed(
-        self, results: dict[str, Tensor], gradients: dict[str, Tensor], state: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def _completed(self, results: Results, gradients: Results, state: Results) -> Results:
         if not self._updates:
             return results | {GRADIENT + key: _kept(each) for key, each in gradients.items()}
-        self._start()
-        stepped, weights = _stepped(self._updates, state, gradients), tensors_of(self._model)
+        stepped = {key: _kept(each) for key, each in _stepped(self._updates, state, gradients)}
         by_weight = {id(weight): stepped[key] for key, weight in self._updates.weights.items()}
-        stepped |= {key: by_weight[id(weights[key])] for key in self._trained}
-        return results | {NEXT + key: _kept(each) for key, each in stepped.items()}
+        stepped |= {key: by_weight[id(state[key])] for key in self._trained}  # tied weights
+        return results | {NEXT + key: each for key, each in stepped.items()}
 
-    def _first_fault(
-        self,
-        actual: dict[str, Tensor],
-        expected: dict[str, Tensor],
-        before: dict[str, Tensor],
-        exact: Callable[[], dict[str, Tensor]],
+    def _first_difference(
+        self, actual: Results, expected: Results, before: Results, exact: Callable[[], Results]
     ) -> str:
         def kind_of(name: str) -> str:
             """Tensors of one kind follow from the gradients in the same way."""
@@ -158,6 +171,16 @@ class Check:
             if error > allowed and not distance(result, exact()[name]) <= 10 * distance(expected[name], exact()[name]):
                 return f"{name} is off by {error:.2g}" if math.isfinite(error) else f"{name} differs"
         return ""
+
+
+@contextmanager
+def _pytorchs_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # any error of the user's model
+        raise PyTorchFails(f"{type(error).__name__}: {error}") from error
 
 
 def _quiet() -> Any:
@@ -185,23 +208,19 @@ def _revealing_state(updates: Updates, gradients: Mapping[str, Tensor], clips: b
     return state | ({MAX_NORM: torch.linalg.vector_norm(norms).reshape(1) / 2} if clips else {})
 
 
-def _stepped(updates: Updates, state: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The step of PyTorch's own optimizer, on copies."""
+def _stepped(updates: Updates, state: Results, gradients: Results) -> Iterator[tuple[str, Tensor]]:
+    """The step of PyTorch's own optimizer, on a copy of one weight at a time."""
     optimizer: Any = updates.optimizer
-    copies = {key: weight.detach().clone() for key, weight in updates.weights.items()}
-    by_weight = {id(weight): copies[key] for key, weight in updates.weights.items()}
-    groups = [
-        group
-        | {"lr": float(rate), "params": [by_weight[id(each)] for each in group["params"] if id(each) in by_weight]}
-        for group, rate in zip(optimizer.param_groups, state[RATES], strict=True)
-    ]
-    twin = type(optimizer)(groups)
-    for key, weight in copies.items():
-        weight.grad, present = gradients[key].clone(), optimizer.state.get(updates.weights[key], {})
+    norm = torch.nn.utils.get_total_norm([gradients[key] for key in updates.weights])
+    for key, weight in updates.weights.items():
+        copy, at, present = state[key].detach().clone(), updates.groups[key], optimizer.state.get(weight, {})
+        copy.grad = gradients[key].clone()
+        torch.nn.utils.clip_grads_with_norm_([copy], float(state[MAX_NORM]), norm)
+        twin = type(optimizer)([optimizer.param_groups[at] | {"lr": float(state[RATES][at]), "params": [copy]}])
         if not isinstance(optimizer, torch.optim.SGD) or present.get("momentum_buffer") is not None:
-            twin.state[weight] = {name: state[moment_key(key, name)].clone() for name in updates.moments(key)}
-            twin.state[weight]["step"] = torch.tensor(float(present.get("step", 0)))
-    torch.nn.utils.clip_grad_norm_(copies.values(), float(state[MAX_NORM]))
-    twin.step()
-    moments = {moment_key(key, name): twin.state[copies[key]][name] for key in copies for name in updates.moments(key)}
-    return copies | moments | {COUNT: state[COUNT] + 1}
+            twin.state[copy] = {name: state[moment_key(key, name)].clone() for name in updates.moments(key)}
+            twin.state[copy]["step"] = torch.tensor(float(present.get("step", 0)))
+        twin.step()
+        yield key, copy
+        yield from ((moment_key(key, name), twin.state[copy][name]) for name in updates.moments(key))
+    yield COUNT, state[COUNT] + 1

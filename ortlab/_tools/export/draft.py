@@ -1,11 +1,13 @@
 """One attempt at an export, with one choice of the axes that may change: trace, assemble, write and check."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
+import sympy
 import torch
 from torch import Tensor
 
@@ -153,36 +155,34 @@ class Draft:
         if sizes.example and len(self.checked) < 2:
             raise NeedsFixedSizes("PyTorch runs the call at no other sizes near the example's")
         self._try_edges(check)
-        if self.conditions != sizes.certain:
+        if self.conditions != sizes.certain:  # the same nodes, behind further checks
             del check
             self._require_example()
-            checked, self.checked, check = self.checked, [], self._write()
-            for bindings in checked[:2]:
-                self._require_agreement(check, bindings, OrtlabError)
-            self.checked = [each for each in checked if meets(each, self.conditions)]
-
-    def _fault(self, check: Check, bindings: Bindings) -> str:
-        if bindings in self.checked:
-            return ""
-        fault = check.disagreement(self.job.example.resized(self.sizes.at(bindings)), clips=len(self.checked) == 1)
-        self.checked += [] if fault else [bindings]
-        return fault
+            if fault := self._write().forward_disagreement(self.job.example, needs_finite_loss=True):
+                raise OrtlabError(f"the exported graph disagrees with PyTorch once it checks its sizes: {fault}")
 
     def _require_agreement(self, check: Check, bindings: Bindings, refusal: type[OrtlabError]) -> None:
-        if fault := self._fault(check, bindings):
+        example = self.job.example.resized(self.sizes.at(bindings))
+        if fault := check.disagreement(example, clips=bindings != self.sizes.example):
             raise refusal(
                 f"the exported graph disagrees with PyTorch at {self.sizes.name(bindings)}: {fault}. Does the model "
                 "do other things in its first call, or while it is traced? Then call it once beforehand."
             )
+        self.checked.append(bindings)
 
     def _try_edges(self, check: Check) -> None:
         """Tracing leaves out sizes of 1. The file takes them where it is seen to agree with PyTorch."""
         sizes = self.sizes
 
+        @functools.cache
+        def fault_at(needs_finite_loss: bool, *bindings: tuple[sympy.Symbol, sympy.Integer]) -> str:
+            return check.forward_disagreement(self.job.example.resized(sizes.at(dict(bindings))), needs_finite_loss)
+
         def keep_unless_harmless(condition: Condition, edges: list[Bindings]) -> None:
             with contextlib.suppress(PyTorchFails):
                 # A branch of the user's may well differ on other data.
-                if not any(self._fault(check, each) for each in edges) and not condition.is_users:
+                faults = (fault_at(condition.is_branch, *each.items()) for each in edges)
+                if not any(faults) and not condition.is_users:
                     return
                 self.surprises.append(condition)
             self.conditions.append(condition)

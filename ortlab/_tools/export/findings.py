@@ -53,7 +53,7 @@ def warnings_about(draft: Draft, axes: list[list[Axis]], cause: str) -> Iterator
 
 def notes_about(draft: Draft, constants: list[Tensor]) -> Iterator[str]:
     job, sizes = draft.job, draft.sizes
-    tried = ", ".join(" × ".join(map(str, each.values())) for each in draft.checked)
+    tried = " and ".join(" × ".join(map(str, each.values())) for each in draft.checked)
     yield (
         f"Agrees with PyTorch at {' × '.join(map(str, sizes.names.values()))} = {tried}."
         if sizes.names

@@ -1,6 +1,6 @@
 """What `export` returns: the files that it wrote, and how to feed them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -43,15 +43,15 @@ class Exported:
         if state := [each.name for each in graph.input if each.name not in self.batch]:
             moments = [name for name in state if name.startswith("optimizer.")]
             settings = [name for name in state[-3:] if name in ("lr", "max_grad_norm", "seed")]
-            own = [name for name in state if name not in {*moments, *settings}]
-            inputs += [_summed_up(own, "of the model"), _summed_up(moments, "of the optimizer")]
+            own = len(state) - len(moments) - len(settings)
+            inputs += [_counted("KEY", own, "of the state_dict"), _counted("optimizer.*", len(moments), "of its state")]
             inputs += _described(each for each in graph.input if each.name in settings)
         shown = 1 if state else _MOST_ROWS
         outputs = _described(graph.output[:shown])
         rest = [each.name for each in graph.output[shown:]]
-        for prefix, meaning in ("grad.", "gradients"), ("next.", "to feed back"):
-            outputs.append(_summed_up([name for name in rest if state and name.startswith(prefix)], meaning))
-        outputs.append(_summed_up([] if state else rest, "more"))
+        for prefix, meaning in ("grad.", "of gradients"), ("next.", "to feed back"):
+            outputs.append(_counted(f"{prefix}KEY", sum(name.startswith(prefix) for name in rest), meaning))
+        outputs.append(_counted("...", 0 if state else len(rest), "more"))
         sides = ("In", inputs), ("Out", outputs)
         return [(side * (not at), *row) for side, rows in sides for at, row in enumerate(filter(any, rows))]
 
@@ -72,11 +72,5 @@ def _described(values: Iterable[onnx.ValueInfoProto]) -> list[tuple[str, str, st
     return list(map(describe, values))
 
 
-def _summed_up(names: Sequence[str], meaning: str) -> tuple[str, str, str]:
-    if not names:
-        return "", "", ""
-    return (
-        min(names[:40], key=len) + ", ..." * (len(names) > 1),
-        "",
-        f"{len(names)} tensor{'s' * (len(names) > 1)} {meaning}",
-    )
+def _counted(name: str, count: int, meaning: str) -> tuple[str, str, str]:
+    return (name, "", f"{count} tensor{'s' * (count > 1)} {meaning}") if count else ("", "", "")

@@ -98,13 +98,14 @@ class Sizes:
         return next((_source(each) for each in equations if each.formula.free_symbols == {symbol}), "")
 
     def others(self) -> Iterator[Bindings]:
-        """A few sizes near the example's that meet every condition, and differ from it wherever they can."""
-        offsets = [sign * step for step in range(1, _FURTHEST_SEARCH) for sign in (-1, 1)]
-        for skipped in range(3):
+        """A few sizes that meet every condition and differ from the example's wherever they can: half, then nearby."""
+        offsets = [sign * step for step in range(_FURTHEST_SEARCH) for sign in (-1, 1)][1:]
+        for divisor, skipped in (2, 0), (1, 0), (1, 1), (1, 2):
             found = dict(self.example)
             for symbol, size in self.example.items():
-                options = ({**found, symbol: size + offset} for offset in offsets if size + offset >= 2)
-                fitting = (each for each in options if meets(each, self.certain))
+                near = (size // divisor + offset for offset in offsets)
+                options = ({**found, symbol: each} for each in near if each >= 2 and each != size)
+                fitting = (each for each in options if meets(each, self.conditions))
                 found = next(itertools.islice(fitting, skipped, None), found)
             if found != self.example:
                 yield found
