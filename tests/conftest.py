@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from ortlab._base import errors
@@ -27,3 +29,8 @@ def own_faults_warn(_own_faults_raise, monkeypatch):
     """For the tests of what users see of such an error."""
     monkeypatch.delenv(errors.DEBUG_SWITCH)
     monkeypatch.setattr(errors, "_reported_faults", set())
+
+
+def pytest_collection_finish():
+    """Without this, each collection walks through all that torch and transformers have imported."""
+    gc.freeze()

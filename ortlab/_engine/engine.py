@@ -121,7 +121,7 @@ class Engine:
     def new_recording(self, training: bool) -> Recording:
         return Recording(training, torch.is_grad_enabled(), self._chooser.choices, is_strict=self.options.strict)
 
-    def begin_call(self, training: bool, caller: Hashable) -> Recording:
+    def begin_call(self, training: bool, caller: Hashable = None) -> Recording:
         if self.options.recompute != "off":
             self._follow_weights()
         recording = self.new_recording(training)

@@ -13,7 +13,7 @@ from torch import nn
 import ortlab
 from ortlab._base.errors import OrtlabError
 from ortlab._base.ort_internals import HAS_TRAINING, ort
-from ortlab._engine.gradient.aten_forward import EQUIVALENTS
+from ortlab._engine.gradient.formulas import FORMULAS
 from ortlab._tools.inspection import describe
 from tests.parity.harness import Sandwich, Twins, rows
 
@@ -127,13 +127,13 @@ def test_a_symbolic_graph_is_right_at_other_sizes(kind):
     assert len(ortlab.transitions(twins.wrapped)) == built
 
 
-def test_the_models_here_reach_every_operator_that_autograd_differentiates(monkeypatch):
+def test_the_models_here_reach_every_formula(monkeypatch):
     reached = set()
-    for op, equivalent in EQUIVALENTS.items():
-        monkeypatch.setitem(EQUIVALENTS, op, lambda *args, op=op, call=equivalent: reached.add(op) or call(*args))
+    for op, formula in FORMULAS.items():
+        monkeypatch.setitem(FORMULAS, op, lambda *args, op=op, call=formula: reached.add(op) or call(*args))
     for kind in MODELS:
         stepped(kind, "torch")
-    assert reached == set(EQUIVALENTS)
+    assert reached == set(FORMULAS)
 
 
 def test_repeated_indices_add_up_on_several_threads():

@@ -22,10 +22,31 @@ SWEEP, GRADIENTS = os.environ.get("ORTLAB_OPINFO"), os.environ.get("ORTLAB_GRADI
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
+@pytest.fixture(scope="session")
+def reached(tmp_path_factory, worker_id):
+    """A folder that all workers share, with a file for each entry that lists the rules it reached."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "reached"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def varied(name, reached):
+    samples = catalogue.varied(name, GRADIENTS)
+    draft = reached / f"draft-{os.getpid()}"
+    draft.write_text("\n".join(_rule_name(target) for _, compiled in samples for target in compiled.targets))
+    draft.replace(reached / str(IN_ORT.index(name)))
+    return samples
+
+
+def _rule_name(target):
+    return str(target).partition(" at 0x")[0]  # a function's address differs between workers
+
+
 @pytest.mark.parametrize("name", IN_ORT)
-def test_a_few_samples(name):
+def test_a_few_samples(name, reached):
     """The operators take turns at the costlier forms."""
-    (first, _), *others = catalogue.varied(name, GRADIENTS)
+    (first, _), *others = varied(name, reached)
     assert forms.as_given(first, GRADIENTS) > 1  # with other values too
     turn, costly = IN_ORT.index(name) % 3, forms.FORMS[1:]
     assert any(form(first, GRADIENTS) for form in costly[turn:] + costly[:turn])
@@ -39,11 +60,15 @@ def test_an_overload_without_samples(name):
     assert not SWEEP or sum(form(EXTRAS[name], GRADIENTS) for form in forms.FORMS[1:])
 
 
-def test_every_rule_is_reached():
-    compiled = [each for name in IN_ORT for _, each in catalogue.varied(name, GRADIENTS)]
-    reached = {target for each in [*compiled, *map(Compiled, EXTRAS.values())] for target in each.targets}
-    reached |= {pure.autocast, pure.pack_rows, pure.unpack_rows, pure.grouped_product}  # with tests of their own
-    assert {str(target) for target in RULES if ANY_STRIDES.get(target, target) not in reached} == set()
+def test_every_rule_is_reached(reached):
+    for at, name in enumerate(IN_ORT):
+        if not (reached / str(at)).exists():
+            varied(name, reached)
+    names = {line for at in range(len(IN_ORT)) for line in (reached / str(at)).read_text().splitlines()}
+    names |= {_rule_name(target) for each in map(Compiled, EXTRAS.values()) for target in each.targets}
+    with_own_tests = pure.autocast, pure.pack_rows, pure.unpack_rows, pure.grouped_product
+    names |= set(map(_rule_name, with_own_tests))
+    assert {str(target) for target in RULES if _rule_name(ANY_STRIDES.get(target, target)) not in names} == set()
 
 
 def _sweep(name, spared):

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import ortlab
+from ortlab._capture.second_derivatives import SecondDerivatives
+from ortlab._capture.state import state_of
 from tests.support import count_ort_runs
 
 from . import random_graphs
@@ -65,6 +67,8 @@ def test_a_random_graph_behaves_as_in_pytorch(number):
     recompute = ["off", "cheap", "off", "layers"][number % 4]
     wrapped = ortlab.wrap(random_graphs.build(seed), recompute=recompute, gradients=os.environ.get("ORTLAB_GRADIENTS"))
     for batch in (3, 3, 5, 2) if number % 5 == 0 else (3, 3):
+        # Or a line that has asked for second derivatives would run as plain PyTorch.
+        state_of(wrapped).second_derivatives = SecondDerivatives()
         with count_ort_runs() as runs:
             actual = observe(wrapped, seed, batch)
         expected = observe(plain, seed, batch)

@@ -55,7 +55,7 @@ def doctor() -> Checkup:
         facts["gradients"] = (
             "from ORT's gradient builder (the training engine)"
             if found["has_training"]
-            else "derived by PyTorch, run by ORT (this runtime has no gradient builder)"
+            else "by PyTorch's formulas, run by ORT (this runtime has no gradient builder)"
         )
     if torch_loads:
         threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else found["threads"]

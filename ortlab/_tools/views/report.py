@@ -15,7 +15,7 @@ _MOST_ROWS = 40
 _MOST_ROWS_A_REASON = 8  # past this, the reason is given once
 _MOST_TRANSITIONS = 6
 _HALVES = "bfloat16", "float16"
-_SOURCES = {"ort": "ORT's gradient builder", "torch": "PyTorch's autograd, run by ORT"}
+_SOURCES = {"ort": "ORT's gradient builder", "torch": "PyTorch's formulas, run by ORT"}
 _NEVER_CALLED = "This wrapped model was never called, so nothing has run in ORT. Call the wrapper, not the original."
 
 

@@ -1,6 +1,6 @@
 /** The side pane: facts about the selected node or module, or about the whole step. */
 const MOST_LINES = 8;
-const GRADIENT_SOURCES = { ort: "ORT's gradient builder", torch: "PyTorch's autograd" };
+const GRADIENT_SOURCES = { ort: "ORT's gradient builder", torch: "PyTorch's formulas" };
 
 function detailsOf(outline) {
   const { tree, selection: { item, node } } = outline;

@@ -1,0 +1,175 @@
+"""For each ONNX operator that a gradient can flow through, the formula that PyTorch has for it.
+
+Where ORT's builder has a gradient operator, the same one is written, so that both sources share its optimizations.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ortlab._engine.lower.lowering import lower_call
+from ortlab._engine.lower.rules.convolution import Window
+from ortlab._engine.lower.rules.scattering import index_add
+from ortlab._engine.lower.table import overload, require
+from ortlab._ir.builder import Term
+from ortlab._ir.dims import Shape, numel
+from ortlab._ir.fragment import Meta
+from ortlab._ir.graph import MICROSOFT, Type
+
+
+@dataclass(frozen=True, slots=True)
+class Forward:
+    """The forward node whose gradient is being written."""
+
+    inputs: Sequence[Term]
+    outputs: Sequence[Term]
+    attributes: dict[str, Any]
+
+    @property
+    def x(self) -> Term:
+        return self.inputs[0]
+
+    @property
+    def y(self) -> Term:
+        return self.outputs[0]
+
+    def integers(self, at: int) -> Shape:
+        """The contents of an input that holds sizes, axes or bounds."""
+        return self.x.g.graph.known[self.inputs[at].name]
+
+
+# From a node and its result's gradient: for each of its leading inputs, a function that writes that one's gradient.
+# Only those that are needed are called, and their broadcasting is undone afterwards.
+Shares = Sequence[Callable[[], Term]]
+Formula = Callable[[Forward, Term], Shares]
+
+
+def _kernel(op: str, *inputs: Term, **attributes: Any) -> Term:
+    return inputs[0].g.op(op, *inputs, domain=MICROSOFT, **attributes)
+
+
+def _kernel_for_all(op: str, inputs: list[Term], shapes: list[Shape], **attributes: Any) -> Shares:
+    results = inputs[0].g.multi(op, inputs, [Type(inputs[0].dtype, shape) for shape in shapes], MICROSOFT, **attributes)
+    return [lambda result=result: result for result in results]  # type: ignore[misc]
+
+
+def _silu(node: Forward, dy: Term) -> Term:
+    require(node.attributes["alpha"] == 1, "PyTorch has no QuickGelu but silu")
+    return _kernel("QuickGeluGrad", dy, node.x, alpha=1.0)
+
+
+def _power(node: Forward, dy: Term) -> Term:
+    x, exponent = node.x, dy.g.graph.constants[node.inputs[1].name].item()
+    if exponent == 0:
+        return dy.g.full(x.shape, 0)
+    return dy * (lower_call(dy.g, overload("pow.Tensor_Scalar"), [x, exponent - 1], Meta(x.dtype, x.shape)) * exponent)
+
+
+def _transpose(node: Forward, dy: Term) -> Term:
+    order = node.attributes["perm"]
+    return dy.permute(*map(order.index, range(len(order))))
+
+
+def _slice(node: Forward, dy: Term) -> Term:
+    bounds = node.x.shape, *map(node.integers, range(1, 5))
+    return _kernel("SliceGrad", dy, *map(dy.g.sizes, bounds), shape=node.x.shape)
+
+
+def _look_up(node: Forward, dy: Term) -> Term:
+    """ScatterND would move whole rows, but its threads race where an index occurs twice."""
+    return index_add(dy.g, dy.g.full(node.x.shape, 0), node.attributes.get("axis", 0), node.inputs[1], dy, 1)
+
+
+def _scattered(shape: Shape, axis: int, index: Term, dy: Term) -> Term:
+    return dy.g.op("ScatterElements", dy.g.full(shape, 0), index, dy, axis=axis, reduction="add")
+
+
+def _max_pool(node: Forward, dy: Term) -> Term:
+    """ORT's indices count through the whole input."""
+    count, shape = numel(dy.shape), node.x.shape
+    return _scattered((numel(shape),), 0, node.outputs[1].reshape(count), dy.reshape(count)).reshape(*shape)
+
+
+def _cross_entropy(node: Forward, dy: Term) -> Term:
+    logs = node.outputs[1]
+    return _kernel("SoftmaxCrossEntropyLossGrad", dy, logs, node.inputs[1], shape=logs.shape)
+
+
+def _product(node: Forward, dy: Term) -> Shares:
+    def times(left: Term, right: Term) -> Term:
+        return dy.g.op("Gemm" if left.rank == right.rank == 2 else "MatMul", left, right)
+
+    def flipped(x: Term, is_flipped: bool = True) -> Term:
+        return x.swap(-1, -2) if is_flipped else x
+
+    (a, b), flips_a, flips_b = node.inputs[:2], bool(node.attributes.get("transA")), bool(node.attributes.get("transB"))
+    return [
+        lambda: times(flipped(b, flips_b), flipped(dy)) if flips_a else times(dy, flipped(b, not flips_b)),
+        lambda: times(flipped(dy), flipped(a, flips_a)) if flips_b else times(flipped(a, not flips_a), dy),
+        lambda: dy,
+    ]
+
+
+def _layer_norm(node: Forward, dy: Term) -> Shares:
+    (x, weight, bias), (_, mean, inverse) = node.inputs, node.outputs
+    return _kernel_for_all(
+        "LayerNormalizationGrad", [dy, x, weight, mean, inverse], [x.shape, weight.shape, bias.shape]
+    )
+
+
+def _convolution(node: Forward, dy: Term) -> Shares:
+    x, weight = node.inputs[:2]
+    strides, pads, dilations, groups = (node.attributes[key] for key in ("strides", "pads", "dilations", "group"))
+    window = Window(strides, pads[: len(strides)], pads[len(strides) :], dilations, groups)
+    return _kernel_for_all(
+        "ConvGrad", [dy, x, weight], [x.shape, weight.shape, weight.shape[:1]], **window.attributes()
+    )
+
+
+def _division(node: Forward, dy: Term) -> Shares:
+    a, b = node.inputs
+    return [lambda: dy / b, lambda: -dy * (a / b / b)]
+
+
+_OF_FIRST_INPUT: dict[str, Callable[[Forward, Term], Term]] = {
+    "Identity": lambda node, dy: dy,
+    "Neg": lambda node, dy: -dy,
+    "Abs": lambda node, dy: dy * node.x.apply("Sign"),
+    "Exp": lambda node, dy: dy * node.y,
+    "Reciprocal": lambda node, dy: -dy * (node.y * node.y),
+    "Sin": lambda node, dy: dy * node.x.apply("Cos"),
+    "Pow": _power,
+    "Sigmoid": lambda node, dy: _kernel("SigmoidGrad", dy, node.y),
+    "Relu": lambda node, dy: _kernel("ReluGrad", dy, node.y),
+    "Gelu": lambda node, dy: _kernel("GeluGrad", dy, node.x),
+    "FastGelu": lambda node, dy: _kernel("FastGeluGrad", dy, node.x),
+    "QuickGelu": _silu,
+    "Softmax": lambda node, dy: _kernel("SoftmaxGrad_13", dy, node.y, axis=node.attributes["axis"]),
+    "LogSoftmax": lambda node, dy: _kernel("LogSoftmaxGrad_13", dy, node.y, axis=node.attributes["axis"]),
+    "SoftmaxCrossEntropyLoss": _cross_entropy,
+    "Reshape": lambda node, dy: dy.reshape(*node.x.shape),
+    "Expand": lambda node, dy: dy,
+    "ReduceSum": lambda node, dy: dy.expand(node.x.shape),
+    "Transpose": _transpose,
+    "Slice": _slice,
+    "Gather": _look_up,
+    "GatherElements": lambda node, dy: _scattered(node.x.shape, node.attributes["axis"], node.inputs[1], dy),
+    "MaxPool": _max_pool,
+}
+
+
+def _of_first_input(write: Callable[[Forward, Term], Term]) -> Formula:
+    return lambda node, dy: [lambda: write(node, dy)]
+
+
+FORMULAS: dict[str, Formula] = {
+    **{op: _of_first_input(write) for op, write in _OF_FIRST_INPUT.items()},
+    "Add": lambda node, dy: [lambda: dy, lambda: dy],
+    "Sub": lambda node, dy: [lambda: dy, lambda: -dy],
+    "Mul": lambda node, dy: [lambda: dy * node.inputs[1], lambda: dy * node.x],
+    "Div": _division,
+    "Gemm": _product,
+    "MatMul": _product,
+    "LayerNormalization": _layer_norm,
+    "Conv": _convolution,
+}
