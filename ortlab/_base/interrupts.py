@@ -4,7 +4,7 @@ Raised at any moment, it could be swallowed by one of Dynamo's guards, abort the
 fake-tensor mode switched on. The user's own Python is still interrupted at once.
 """
 
-import signal
+import _signal as signal  # the module `signal` turns each handler into an enum or back, and is ten times slower
 import threading
 import time
 from collections.abc import Callable

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from ortlab._base import interrupts
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._engine.events import PythonOpCall
+from ortlab._engine.pieces import note_checkpoint
 from ortlab._engine.recording import Recording
 
 from .loose import LooseOps
@@ -118,6 +119,7 @@ class _Checkpointed:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call, self._first_call = self._first_call, None
         if call is not None:
+            note_checkpoint(call.recording, tensors_in(args))
             return call.run(self._function, args, kwargs)
         return interrupts.deferring(self._run_again, args, kwargs)
 

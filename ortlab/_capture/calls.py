@@ -12,14 +12,16 @@ from torch.nn.parameter import is_lazy
 from ortlab._base import interrupts
 from ortlab._base.errors import StrictError
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
+from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
+from ortlab._engine.pieces import note_checkpoint
 from ortlab._engine.recording import Recording, Watching, next_moment
 
 from . import second_derivatives
 from .plain import PlainCall
 from .sources import caller_of, error_in_words, running_cell
 from .state import State
-from .tensors import detached, holds_nested_tensor
+from .tensors import detached, holds_nested_tensor, tensors_in
 from .traced_call import TracedCall, run_plain, running
 
 MAX_KEPT_INPUTS = 16  # calls of one step, for the panel to repeat
@@ -77,7 +79,7 @@ def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any,
         state.engine.steps.last, plain.latest_moment = plain, next_moment()
     else:
         notes = state.peaks.before_call((args, kwargs)) if state.peaks and torch.is_grad_enabled() else []
-        call = Call.begin(state, caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None)
+        call = WrapperCall(state, caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None)
         call.recording.notes += notes
         result, recording = call.run_to_end(function, args, kwargs), call.recording
     with dispatch.out_of_sight() if dispatch.is_watching() else _NO_CONTEXT:
@@ -88,7 +90,7 @@ def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any,
     return result
 
 
-class Call:
+class WrapperCall:
     """One call of a wrapper, or of the modules that one of its methods calls. It lives until that returns.
 
     It decides whether the call is traced or runs as plain PyTorch, and hands its recording to the engine.
@@ -102,10 +104,6 @@ class Call:
         recording.is_within_function = functions.is_within_apply() and not torch.is_inference_mode_enabled()
         self.state, self.recording, self._traced = state, recording, TracedCall(state.tracer, state.log, recording)
 
-    @classmethod
-    def begin(cls, state: State, caller: Hashable) -> "Call":
-        return cls(state, caller)
-
     def run_to_end(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
             result = self.run(function, args, kwargs)
@@ -118,8 +116,9 @@ class Call:
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         paused = dispatch.pause_watchers()
         try:
-            for recorder in filter(None, (watcher.owner for watcher in paused)):
-                recorder.admit(self.recording, self.state.model, self.state.engine.options)
+            for watcher in paused:
+                if recorder := watcher.owner:
+                    recorder.admit(self.recording, self.state.model, self.state.engine.options)
             result = self._run_outermost(function, args, kwargs)
         finally:
             dispatch.resume_watchers(paused)
@@ -130,6 +129,8 @@ class Call:
 
     def _run_outermost(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         state, recording, arguments = self.state, self.recording, (*args, *kwargs.values())
+        if has_saved_tensor_hooks() and running_checkpoint():
+            note_checkpoint(recording, tensors_in(args))
         if reason := self._reason_against_tracing(arguments):
             return self._run_plain(reason, function, args, kwargs)
         # A checkpoint's second run goes the way of its first.

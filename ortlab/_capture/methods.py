@@ -52,7 +52,7 @@ def _capturing(plain_method: Callable[..., Any]) -> Callable[..., Any]:
 def _run_method(state: State, plain_method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     caller = caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None
     if caller and calls.expects_second_derivatives(state, caller):
-        return calls.Call.begin(state, caller).run_to_end(plain_method, (state.model, *args[1:]), kwargs)
+        return calls.WrapperCall(state, caller).run_to_end(plain_method, (state.model, *args[1:]), kwargs)
     return _capture_children(state, caller, plain_method, args, kwargs)
 
 
@@ -84,7 +84,7 @@ class MethodCall:
     def __init__(self, state: State, caller: Hashable) -> None:
         self.state, self._caller = state, caller
         self._thread = threading.get_ident()
-        self._call: calls.Call | None = None
+        self._call: calls.WrapperCall | None = None
         self._called: set[int] = set()
         self._checkpoints = [owner for owner, _ in second_runs()]  # those that are seen to, or are around the method
         self._overrides = [
@@ -109,7 +109,7 @@ class MethodCall:
             if id(module) in self._called and not torch.is_grad_enabled():
                 self.end_call()
             self._called.add(id(module))
-            self._call = self._call or calls.Call.begin(self.state, self._caller)
+            self._call = self._call or calls.WrapperCall(self.state, self._caller)
             if torch.is_grad_enabled() and not self._call.recording.grad_enabled:
                 self.state.engine.enter_step(self._call.recording)
             return self._call.run(function, args, kwargs)

@@ -6,6 +6,8 @@ import torch
 
 
 class Modes(NamedTuple):
+    """Taken at the start of a call, and put back if it raises."""
+
     grad_enabled: bool
     autocast_enabled: bool
     autocast_dtype: torch.dtype

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ortlab._base.torch_internals import functions, modules
+from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.events import PythonOpCall
 from ortlab._engine.pieces import buffers_of
 from ortlab._engine.recording import Recording, port_of
@@ -51,7 +52,7 @@ def read_context(event: PythonOpCall, context: Any, saved: Sequence[Any], record
         event.log.differentiable = functions.has_backward(context)
         if event.log.differentiable:
             tensors = tensors_in(saved)
-            event.log.saved = buffers_of(tensors)
+            event.log.saved = () if running_checkpoint() else buffers_of(tensors)
             event.info = dataclasses.replace(event.info, saved=tuple(map(tensor_info, tensors)))
             event.log.follow([context], [], recording)
 

@@ -105,6 +105,8 @@ def _suppresses(statement: ast.stmt) -> bool:
 
 
 class _Splitter:
+    """Rewrites the source of one function into parts that can be traced one by one."""
+
     def __init__(self, function: ast.FunctionDef) -> None:
         self._function = function
         self._name = PART_PREFIX + function.name

@@ -9,7 +9,7 @@ import torch
 from ortlab._base.torch_internals import autograd, dispatch
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._step.step import TensorInfo
-from ortlab._step.values import Values, pooled
+from ortlab._step.values import Values, merged
 
 from .recording import Recording, Tether, Watching, next_moment
 
@@ -80,6 +80,12 @@ def buffers_of(tensors: Iterable[torch.Tensor]) -> Saved:
     return tuple(found.items())
 
 
+def note_checkpoint(recording: Recording, inputs: Iterable[torch.Tensor]) -> None:
+    """A checkpoint of the user's begins, and keeps these for its second run."""
+    if recording.grad_enabled:
+        recording.checkpoint_inputs.append((next_moment(), buffers_of(inputs)))
+
+
 def _hook(nodes: Sequence[Any], log: PieceLog, tether: Tether, derivative: int) -> None:
     for node in nodes:
         observer = BackwardObserver(log, tether, derivative)
@@ -120,7 +126,7 @@ class BackwardObserver:
 
 
 def values_of_all(tensors: Iterable[torch.Tensor | None]) -> Values | None:
-    return pooled(values_of(tensor) for tensor in tensors if tensor is not None)
+    return merged(values_of(tensor) for tensor in tensors if tensor is not None)
 
 
 def _is_measurable(tensor: torch.Tensor) -> bool:

@@ -42,6 +42,8 @@ class Scope(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Build:
+    """Something that the engine had to make during a call."""
+
     kind: Literal["gradient graph", "forward graph", "session"]
     cause: str  # in plain words; says why when no new trace explains it
     seconds: float
@@ -114,6 +116,7 @@ class Recording:
     graph_passes: list[int] = field(default_factory=list)  # and those with create_graph=True
     latest_moment: int = field(default_factory=next_moment)  # of the call, or of such a pass
     backward_ran: Signal | None = None
+    checkpoint_inputs: list[tuple[int, Any]] = field(default_factory=list)  # what each keeps, and from which moment
     reruns: list["Recording"] = field(default_factory=list)  # what checkpoints ran again in its last backward pass
     rerun_in: int = autograd.NO_PASS  # the backward pass in which it ran, if it is such a run
     stands_for: "Recording | None" = None  # an equal call whose events serve for this one, which was not watched

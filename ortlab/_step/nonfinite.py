@@ -63,6 +63,8 @@ def _operation(node: Node) -> Hashable:
 
 
 class _Search:
+    """One walk through the nodes of a step, which remembers the masks that it has met."""
+
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.masks: set[str] = set()  # the nodes whose infinities are meant
         self._by_id = {node.id: node for node in nodes}

@@ -16,6 +16,8 @@ Stage = Literal["exported", "gradient", "optimized", "forward", "backward"]
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
+    """The shape and dtype of a tensor."""
+
     shape: tuple[int, ...]
     dtype: str
     itemsize: int

@@ -36,7 +36,7 @@ class Values:
         return " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
 
 
-def pooled(parts: Iterable[Values | None]) -> Values | None:
+def merged(parts: Iterable[Values | None]) -> Values | None:
     """The values of several tensors taken as one."""
     known = [part for part in parts if part]
     if len(known) < 2:

@@ -158,6 +158,8 @@ def test_the_second_run_of_a_checkpoint_is_drawn(reentrant, around):
     assert step.calls == 1 and {("cumprod", "torch"), ("Tanh", "ort")} <= {(node.op, node.runs_in) for node in again}
     assert all(by_id[node.counterpart].phase == "forward" for node in again)
     assert any(node.derivative == 1 and node.module == "middle" for node in step.nodes)
+    if not (around and reentrant):  # there, the second run's stash is what plans can change
+        assert step.stashed_bytes == (1 if around else 3) * x.nbytes  # the inputs of bottom, the checkpoint and top
     assert any("checkpoint runs it again" in entry.reason for entry in ortlab.report(twins.wrapped).left_out)
 
 

@@ -23,7 +23,7 @@ from . import stamping  # noqa: F401 - it registers its patches
 from .frames import Frame, Verdict
 from .history import History, Provenance
 from .modules import TORCH_FOLDER, is_layer_code
-from .patches import CallSite, Session, check_targets, patched
+from .patches import CallSite, PatchState, check_targets, patched
 from .patches.breaks import Refused
 from .silence import silence
 
@@ -64,12 +64,16 @@ class Obstacle:
 
 
 class Untraceable(exc.TorchDynamoException):
+    """Dynamo made no trace of the frame, for the reason that it carries."""
+
     def __init__(self, obstacle: Obstacle) -> None:
         self.obstacle = obstacle
 
 
 @dataclass(frozen=True, slots=True)
 class Conversion:
+    """What Dynamo made of one frame."""
+
     verdict: Verdict
     code: CodeType | None  # runs in place of the frame; None if there was nothing to trace
     graph_break: Obstacle | None
@@ -129,7 +133,7 @@ def convert(
             raise Untraceable(breaks[-1])
 
     sizes, first_finalizer = history.sizes_of(frame.f_code), len(history.finalizers)
-    session, has_begun = Session(on_break, would_break), False
+    shared, has_begun = PatchState(on_break, would_break), False
     hooks, frame_state = Hooks(), history.frames[id(frame.f_code)]
     converter: Any = convert_frame.ConvertFrameAssert(backend, one_graph=False)
     settings = _SETTINGS | {
@@ -144,7 +148,7 @@ def convert(
             config.patch(settings),
             patch.object(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
             patch.object(pgo, "_CODE_STATE", history.sizes),
-            patched(session),
+            patched(shared),
         ):
             has_begun = True
             if is_layer_code(frame.f_code):
@@ -156,18 +160,18 @@ def convert(
         if isinstance(cause, OrtlabWarning | MemoryError):  # the user may have made our warnings errors
             raise cause from None
         if cause is not error or not has_begun or _is_crash(error):
-            session.faults.append(cause)
-        if not session.faults:
+            shared.faults.append(cause)
+        if not shared.faults:
             obstacle = breaks[-1] if breaks else obstacle_of(str(error), getattr(error, "real_stack", None) or ())
             raise Untraceable(obstacle) from None
-    if session.faults:
-        raise Untraceable(Obstacle(describe_own_fault(session.faults[0], "tracing"), fault=session.faults[0]))
+    if shared.faults:
+        raise Untraceable(Obstacle(describe_own_fault(shared.faults[0], "tracing"), fault=shared.faults[0]))
     code = verdict.guarded_code.code if verdict.guarded_code else None
     if code is None and not breaks and "graph break" in (verdict.skip_reason or "").lower():
         raise Untraceable(Obstacle(verdict.skip_reason))
     named = [weakref.ref(found[0]) for each in history.finalizers[first_finalizer:] if (found := each.peek())]
     provenance = Provenance(
-        verdict, frame.f_globals, session.globals_made, named, session.presets, sizes, history.sizes_of(frame.f_code)
+        verdict, frame.f_globals, shared.globals_made, named, shared.presets, sizes, history.sizes_of(frame.f_code)
     )
     return Conversion(verdict, code, breaks[-1] if breaks else None, provenance)
 

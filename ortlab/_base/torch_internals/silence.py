@@ -20,6 +20,8 @@ def _is_silenced() -> bool:
 
 
 class _MatchesOnSilencedThread(type):
+    """Takes the place of a pattern in a warning filter, so that the filter holds on one thread only."""
+
     def __subclasscheck__(cls, category: type) -> bool:
         return _is_silenced() and not issubclass(category, OrtlabWarning)
 

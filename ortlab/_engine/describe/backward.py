@@ -15,6 +15,8 @@ _SECOND_RUN = "a checkpoint runs it again in backward"
 
 @dataclass
 class BackwardNodes:
+    """All passes of one step."""
+
     nodes: list[tuple[int, Node]] = field(default_factory=list)  # each with its moment
     reached: set[str] = field(default_factory=set)  # the forward nodes through which a gradient flows
     is_assumed: bool = False  # no backward pass has run
@@ -59,6 +61,7 @@ def backward_nodes(pieces: Sequence[Piece], *, assumes_all: bool) -> BackwardNod
 
 
 def _direction(visit: Visit) -> int:
+    """1 if the work goes through the pieces as forward does, and -1 if as backward does."""
     return -1 if visit.derivative % 2 else 1
 
 
@@ -91,16 +94,17 @@ def _assumed(pieces: Sequence[Piece], no_pass_ran: bool, assumes_all: bool) -> l
 
 def _one_pass(visits: Sequence[tuple[Piece, Visit]], tag: str) -> list[tuple[int, Node]]:
     seeds: dict[tuple[Piece, int], list[str]] = defaultdict(list)
+    onward: dict[Piece, list[str]] = defaultdict(list)  # the last node of each second derivative
     nodes = []
     for piece, visit in visits:
         own_seeds = seeds[piece, visit.derivative]
         if _direction(visit) > 0:
-            own_seeds = [name for feeders in piece.feeders for each in feeders for name in seeds[each, 0]]
+            own_seeds = [name for feeders in piece.feeders for each in feeders for name in onward[each]]
         own_tag = tag if visit.derivative == 1 else f"{tag} derivative {visit.derivative}"
         own, gradients = piece.differentiate(visit, own_tag, tuple(dict.fromkeys(own_seeds)))
         nodes += [(visit.moment, replace(node, derivative=0 if node.recomputed else visit.derivative)) for node in own]
         if _direction(visit) > 0:
-            seeds[piece, 0] = [node.id for node in own[-1:]]
+            onward[piece] = [node.id for node in own[-1:]]
             continue
         for feeders, ids in zip(piece.feeders, gradients, strict=True):
             for feeder in feeders:

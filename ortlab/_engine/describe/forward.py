@@ -43,13 +43,17 @@ class ForwardPieces:
         if selection is None:
             runs = region_runs(*(each for part in parts for each in part.recording.runs_with_stash))
             selection = {uses[key]: run.rebuilt for call, site, run in runs if (key := (call.moment, site)) in uses}
-        self._selection, self._held = selection, holdings(list(uses.values()), selection)
+        events = _events_of(parts)
+        dropped = {each.moment for *_, each in events if isinstance(each, GraphCall) and each.is_checkpointed}
+        holding = [use for (moment, _), use in uses.items() if moment not in dropped]
+        self._selection, self._held = selection, holdings(holding, selection)
         self._counted: set[Hashable] = {use.buffer(name)[0] for use, name in self._held}
         self._outputs: dict[int, list[Sequence[Piece]]] = {}  # by moment; a lone event has one entry for all outputs
         self._latest_runs: dict[Site, RegionRun | None] = {}
-        events = _events_of(parts)
         self._read = {port[0] for *_, event in events for port in event.ports if port}  # moments
-        for index, (self._recording, self._model, self._call, event) in enumerate(events):
+        for index, (recording, model, call_number, event) in enumerate(events):
+            # The methods below read these, as the place of the event that they are given.
+            self._recording, self._model, self._call = recording, model, call_number
             self._moment, self._step = event.moment, 0
             if isinstance(event, GraphCall):
                 self._graph_call(str(index), event)
@@ -57,6 +61,17 @@ class ForwardPieces:
                 self._update(str(index), event)
             else:
                 self._lone_call(str(index), event)
+        self._count_checkpoint_inputs(parts)
+
+    def _count_checkpoint_inputs(self, parts: Sequence[StepPart]) -> None:
+        """What a checkpoint keeps is counted at the first node that runs under it."""
+        for recording, _ in parts:
+            for moment, saved in recording.checkpoint_inputs:
+                later = (piece for piece in self.pieces if piece.recording is recording and piece.moment > moment)
+                if (piece := next(later, None)) and piece.forward:
+                    first, self._recording = piece.forward[0], recording
+                    kept = first.stashed_bytes + self._stashed(PieceLog(saved=saved))
+                    piece.forward[0] = replace(first, stashed_bytes=kept)
 
     @property
     def _placed(self) -> Callable[[Node], Node]:
@@ -225,8 +240,9 @@ def _events_of(parts: Sequence[StepPart]) -> list[tuple[Recording, ModelFacts, i
     """Each with its recording, its model, and the number of its call. Second runs come after all first ones."""
     firsts, seconds, calls = [], [], 0
     for recording, model in parts:
-        calls += model.options is not None
-        number = calls if model.options else 0
+        number = 0
+        if model.options:
+            number = calls = calls + 1
         firsts += [(recording, model, number, event) for event in (recording.stands_for or recording).events]
         seconds += [(again, model, number, event) for again in recording.reruns for event in again.events]
     # The body of a wrapper's method runs between the events of one recording.

@@ -20,7 +20,7 @@ from ortlab._ir import graph as onnx
 from ortlab._ir.dims import evaluate
 from ortlab._ir.serialize import to_model
 from ortlab._step.step import Node, Phase, Region, Stage
-from ortlab._step.values import pooled
+from ortlab._step.values import merged
 
 from .facts import ModelFacts
 from .piece import Ids, gradient_in_pytorch
@@ -102,7 +102,7 @@ class RegionNodes:
             operands = [name for name in node.inputs if name and name not in graph.known]
             # A stashed input is counted at the first node that reads it.
             counted = [*node.outputs, *(name for name in node.inputs if name in graph.inputs)]
-            measured = pooled(map(values.get, measured_outputs(graph, node))) if values else None
+            measured = merged(map(values.get, measured_outputs(graph, node))) if values else None
             roots = map(self.variant.flow.root, node.inputs)
             described = Node(
                 id=f"{self.id}/{phase}{tag}/{node.name}",

@@ -10,6 +10,7 @@ import torch
 
 from ortlab._base.errors import StrictError, report_own_fault
 from ortlab._base.torch_internals.autograd import memory_of
+from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
 from ortlab._engine.options import Options
 from ortlab._engine.partition.masks import draw_cheap_mask, draw_mask
@@ -30,7 +31,8 @@ from .segments import Segment, SegmentRun, chosen_segments, segments_of
 from .session import is_readable
 
 _WORTHWHILE = 0.03  # share of the FLOPs that packing must spare
-_UNDER_HOOKS = "Some regions ran under a checkpoint or other saved-tensor hooks, which may free the stash counted here."
+_UNDER_HOOKS = "Some regions ran under saved-tensor hooks, which may free the stash counted here."
+_UNDER_CHECKPOINT = "Some regions ran under a checkpoint, which keeps only its inputs. Plans are about its second run."
 
 
 @dataclass(slots=True)
@@ -46,6 +48,7 @@ class GraphCall:
     fast: bool
     runs: list[RegionRun | PieceLog | None] = field(default_factory=list)  # one a step, as far as it came
     spoilt: dict[Storage, str] = field(default_factory=dict)  # with values: inputs that held NaN or infinity
+    is_checkpointed: bool = False  # by the user, so that its stash is dropped at once
     failure: tuple[int, str] | None = None  # which call of the next step raised, and the class of the error
     moment: int = field(default_factory=next_moment)
 
@@ -123,11 +126,12 @@ class Program:
         sizes = {symbol: args[at].size(axis) if how else args[at] for symbol, (at, how, axis) in self._symbols.items()}
         if self._packing and self._packed and (rows := self._rows_to_pack(self._packing, args, sizes)):
             return self._packed(recording, scope, *args, *rows)
-        if recording.grad_enabled and has_saved_tensor_hooks():
-            recording.note(_UNDER_HOOKS)
         sources = {value: port_of(args[at]) for at, value in self._activations}
         buffers = {value.storages[0]: memory_of(args[at])[0] for at, value in self._activations}
         call = GraphCall(self, scope, sizes, sources, buffers, tuple(map(id, args)), options.fast)
+        if recording.grad_enabled and has_saved_tensor_hooks():
+            call.is_checkpointed = running_checkpoint() is not None
+            recording.note(_UNDER_CHECKPOINT if call.is_checkpointed else _UNDER_HOOKS)
         recording.events.append(call)  # at once, so that what ran before an error can be drawn
         values = dict(zip(self.inputs, args, strict=True))
         if recording.watching is Watching.VALUES:

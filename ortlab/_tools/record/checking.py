@@ -29,7 +29,7 @@ def check_backward(call: PythonOpCall) -> Iterator[BackwardCheck]:
 def _argument_names(call: PythonOpCall) -> list[str]:
     parameters = list(inspect.signature(call.function.forward).parameters.values())
     takes_context = call.function.setup_context is torch.autograd.Function.setup_context
-    named = [each.name for each in parameters[takes_context:] if each.kind < each.VAR_POSITIONAL]
+    named = [each.name for each in (parameters[1:] if takes_context else parameters) if each.kind < each.VAR_POSITIONAL]
     return [named[at] if at < len(named) else f"argument {at + 1}" for at in range(len(call.arguments))]
 
 

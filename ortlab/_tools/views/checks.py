@@ -27,11 +27,12 @@ class CheckTable(list[BackwardCheck]):
         return f"{first.function}, for {first.argument}: {first.problem}."
 
     def _rows(self) -> list[tuple[str, str, str, int, str]]:
-        counts = Counter(
-            (each.function, each.argument, each.source, each.problem)
-            for each in self.wrong + [each for each in self if not each.problem]
-        )
-        return [(*place, count, problem or "agrees") for (*place, problem), count in counts.items()]  # type: ignore[misc]
+        wrong_first = sorted(self, key=lambda check: not check.problem)
+        counts = Counter((check.function, check.argument, check.source, check.problem) for check in wrong_first)
+        return [
+            (function, argument, source, count, problem or "agrees")
+            for (function, argument, source, problem), count in counts.items()
+        ]
 
     def __repr__(self) -> str:
         table = ["", *html.text_table(_HEADER, self._rows())] if self else []

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ortlab._step.skipping import skipping_in_words
 from ortlab._step.step import Node, Step
-from ortlab._step.units import format_bytes
+from ortlab._step.units import counted, format_bytes
 
 from . import html
 
@@ -21,6 +21,8 @@ _NEVER_CALLED = "This wrapped model was never called, so nothing has run in ORT.
 
 @dataclass(frozen=True, slots=True)
 class LeftOut:
+    """An operator that PyTorch ran, and how often."""
+
     op: str
     module: str
     source: str
@@ -102,7 +104,7 @@ class Report:
             count, names = sum(entry.count for entry in entries), list(dict.fromkeys(entry.op for entry in entries))
             listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
             cure = misfit if misfit and misfit.reason == reason else "The report's .left_out lists them."
-            causes.append(f"{count} operator{'s' * (count != 1)} ({listed}) stayed in PyTorch: {reason}. {cure}")
+            causes.append(f"{counted(count, 'operator')} ({listed}) stayed in PyTorch: {reason}. {cure}")
         if flops := sum(node.flops for node in self._left_by_backward):
             causes.append(
                 f"{_percent(flops / self._flops)} of both passes' FLOPs are extra work that backward left to PyTorch."
@@ -154,7 +156,7 @@ class Report:
         findings += filter(None, [step.finding])
         if not step.nodes and (step.notes or step.is_recorded or findings):
             return [*findings, *step.notes] or ["No tensor work was recorded."]
-        regions = f"{len(step.regions)} ORT region{'s' * (len(step.regions) != 1)}"
+        regions = counted(len(step.regions), "ORT region")
         if any(node.phase == "backward" for node in step.nodes):
             spec = step.recompute if isinstance(step.recompute, str) else ", ".join(step.recompute)
             stash = f"{format_bytes(step.stashed_bytes)} stashed for backward (recompute: {spec})"

@@ -1,11 +1,11 @@
 """Where ortlab's tracing differs from torch.compile's. The patches hold during one conversion, under Dynamo's lock."""
 
 from . import adjustments, breaks, loops, missing_guards, savings
-from .registry import CallSite, Session, check_targets, patched
+from .registry import CallSite, PatchState, check_targets, patched
 
 __all__ = [
     "CallSite",
-    "Session",
+    "PatchState",
     "adjustments",
     "breaks",
     "check_targets",

@@ -12,7 +12,7 @@ from torch._dynamo.variables import ConstantVariable
 from ortlab._base import interrupts
 from ortlab._base.torch_internals.modules import TORCH_FOLDER
 
-from .registry import Preset, patch, presetting, session, translators
+from .registry import Preset, patch, patch_state, presetting, translators
 
 _SETTERS = ("__setattr__", "__strict_setattr__")
 _LOG_METHOD = re.compile(r"(debug|info|warning|error|critical)(_once|_advice)?")
@@ -54,14 +54,14 @@ def _settle_problem_type(plain: Any, self: Any, variable: Any, name: str, value:
             next(callers).f_globals.get("__name__", "").startswith(("transformers.models.", "transformers.loss."))
         )
         if is_library and vars(config).get(name, ...) is None:
-            session().presets.append(Preset(variable.source, name, value.as_python_constant()))
+            patch_state().presets.append(Preset(variable.source, name, value.as_python_constant()))
     return plain(self, variable, name, value, *args, **kwargs)
 
 
 @patch("guards.CheckFunctionManager.__init__")
 def _guard_settled_values(plain: Any, self: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> None:
     """Guards take their values from the objects. So the trace serves later calls, and this one, which sets them."""
-    with presetting(session().presets, output.global_scope, output.local_scope):
+    with presetting(patch_state().presets, output.global_scope, output.local_scope):
         plain(self, code, output, *args, **kwargs)
 
 
@@ -73,7 +73,7 @@ def _is_encoder(tx: Any) -> bool:
 def _clean_up_if_there(plain: Any, scope: dict[str, Any], name: str, value: Any) -> Callable[[], None]:
     """Dynamo would print an error on deleting one of its globals that `%reset` has deleted already."""
     hook = plain(scope, name, value)
-    session().globals_made.append(name)
+    patch_state().globals_made.append(name)
     return lambda: hook() if name in scope else None
 
 
@@ -85,8 +85,8 @@ def users_frame(innermost: Any) -> Any:
 @patch("output_graph.OutputGraph.__init__")
 def _forget_earlier_attempt(plain: Any, *args: Any, **kwargs: Any) -> None:
     """Dynamo starts again after it has found a graph break."""
-    session().presets.clear()
-    session().globals_made.clear()
+    patch_state().presets.clear()
+    patch_state().globals_made.clear()
     plain(*args, **kwargs)
 
 

@@ -12,7 +12,7 @@ from ortlab._base.torch_internals.modules import is_opaque
 from ortlab._base.torch_internals.tracing import storage_id
 
 from .handlers import is_failure_caught
-from .registry import OWN_BREAK, break_at, patch, session
+from .registry import OWN_BREAK, break_at, patch, patch_state
 
 
 class Refused(exc.TorchDynamoException):
@@ -22,7 +22,7 @@ class Refused(exc.TorchDynamoException):
 @patch("output_graph.OutputGraph.compile_subgraph")
 def _report_break(plain: Any, self: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
     if reason.graph_break:
-        session().on_break(reason)
+        patch_state().on_break(reason)
     return plain(self, tx, reason, *args, **kwargs)
 
 
@@ -32,7 +32,7 @@ def _at_opaque_or_breaking_call(plain: Any, function: Any) -> Any:
     if is_opaque(code):
         _at_higher_order(plain)
     site = caller.f_code.co_filename, caller.lineno, code.co_filename, code.co_name
-    if caller is caller.output.root_tx and session().would_break(site):
+    if caller is caller.output.root_tx and patch_state().would_break(site):
         break_at("a call that holds a graph break")
     return plain(function)
 

@@ -18,7 +18,7 @@ _Replacement = TypeVar("_Replacement", bound=Callable[..., Any])
 OWN_BREAK = "ortlab stops at "
 _OWN_FOLDER = str(Path(__file__).parents[3] / "_")[:-1]
 _patches: list[tuple[str, Callable[..., Any]]] = []
-_sessions: list["Session"] = []
+_states: list["PatchState"] = []
 
 
 class Preset(NamedTuple):
@@ -41,7 +41,7 @@ def presetting(presets: list[Preset], frame_globals: dict[str, Any], frame_local
 
 
 @dataclass(slots=True)
-class Session:
+class PatchState:
     """What the patches know of the conversion that is under way."""
 
     on_break: Callable[[Any], None]  # is given Dynamo's reason for each graph break
@@ -51,8 +51,8 @@ class Session:
     globals_made: list[str] = field(default_factory=list)  # the names that Dynamo adds to the frame's globals
 
 
-def session() -> Session:
-    return _sessions[-1]
+def patch_state() -> PatchState:
+    return _states[-1]
 
 
 def patch(*targets: str) -> Callable[[_Replacement], _Replacement]:
@@ -89,10 +89,10 @@ def check_targets() -> None:
 
 
 @contextlib.contextmanager
-def patched(shared: Session) -> Iterator[None]:
+def patched(shared: PatchState) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        _sessions.append(shared)
-        stack.callback(_sessions.pop)
+        _states.append(shared)
+        stack.callback(_states.pop)
         for target, replacement in _patches:
             owner, name = _owner_and_name(target)
             stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), replacement, shared)))
@@ -109,7 +109,7 @@ def _resolve(path: str) -> object:
     return pkgutil.resolve_name(f"torch._dynamo.{path}")
 
 
-def _around(plain: Callable[..., Any], replacement: Callable[..., Any], shared: Session) -> Callable[..., Any]:
+def _around(plain: Callable[..., Any], replacement: Callable[..., Any], shared: PatchState) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:  # unlike a partial, this binds as a method
         try:
             return replacement(plain, *args, **kwargs)

@@ -12,6 +12,8 @@ from .base import OrtMagics, one_line_errors
 
 @magics_class
 class RecordMagics(OrtMagics):
+    """The magic that records a cell."""
+
     @cell_magic
     @no_var_expand
     @magic_arguments()
