@@ -1,6 +1,9 @@
 """The `ortlab` command."""
 
 import argparse
+import os
+import shlex
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,12 +31,12 @@ def _parser() -> argparse.ArgumentParser:
     doctor.set_defaults(run=_doctor)
 
     tutorials = commands.add_parser("tutorials", help="copy the tutorials and their data into a folder")
-    tutorials.add_argument("folder", type=Path, metavar="DIR", help="made if missing; no file in it is overwritten")
+    tutorials.add_argument("folder", type=_path, metavar="DIR", help="made if missing; no file in it is overwritten")
     tutorials.set_defaults(run=_tutorials)
 
     publish = commands.add_parser("publish", help="write a copy of a notebook that reads without a kernel")
-    publish.add_argument("notebook", type=Path, metavar="NOTEBOOK")
-    publish.add_argument("-o", "--output", type=Path, help="an .html or .ipynb file (default: NOTEBOOK as .html)")
+    publish.add_argument("notebook", type=_path, metavar="NOTEBOOK")
+    publish.add_argument("-o", "--output", type=_path, help="an .html or .ipynb file (default: NOTEBOOK as .html)")
     publish.add_argument("--execute", action="store_true", help="run the notebook first, in its own folder")
     publish.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="limit for one cell (default: none)")
     publish.set_defaults(run=_publish)
@@ -41,9 +44,17 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _seconds(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number of seconds above 0, not {text!r}")
+    if not text.isdecimal() or len(text) > 6 or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number of seconds from 1 to 999999, not {text!r:.30}")
     return int(text)
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on a name such as "~draft")
+
+
+def _quoted(path: Path) -> str:
+    return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))
 
 
 def _doctor(options: argparse.Namespace) -> int:
@@ -58,15 +69,15 @@ def _tutorials(options: argparse.Namespace) -> int:
     copied, kept = copy_course(options.folder)
     for path in kept:
         print(f"Kept your {path}")
-    print(f"Copied {len(copied)} files. Open them with: jupyter lab {options.folder}")
+    print(f"Copied {len(copied)} files. Open them with: jupyter lab {_quoted(options.folder)}")
     return 0
 
 
 def _publish(options: argparse.Namespace) -> int:
     from ortlab._tools.sharing.publish import publish
 
-    output = options.output or options.notebook.with_name(f"{options.notebook.stem}.html")
-    for note in publish(options.notebook, output, execute=options.execute, timeout=options.timeout):
+    output, notes = publish(options.notebook, options.output, execute=options.execute, timeout=options.timeout)
+    for note in notes:
         print(f"Note: {note}", file=sys.stderr)
     print(f"Wrote {output}")
     return 0

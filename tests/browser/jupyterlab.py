@@ -64,6 +64,7 @@ def serve(folder):
         "PYTHONPATH": str(REPOSITORY),
     }
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
+    options.append("--JupyterNotebookApp.expose_app_in_browser=True")
     offline = ["--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
     with (folder / "server.log").open("w") as log:
         command = [sys.executable, "-m", "jupyterlab", *options, *offline]
@@ -112,23 +113,23 @@ class Lab:
         self.page.on("pageerror", lambda error: self.problems.append(f"page error: {error}"))
         self.page.on("console", self._note_console)
 
-    def run(self, *sources):
+    def run(self, *sources, front_end="lab"):
         """Open a new notebook, run these cells, and return the output area of each."""
         name = f"test-{secrets.token_hex(3)}"
         kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata={"kernelspec": kernel})
         nbformat.write(notebook, self.server.notebooks / f"{name}.ipynb")
         self.path = self.server.notebooks / f"{name}.ipynb"
-        self.open(self.path)
+        self.open(self.path, front_end)
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         )
         return [self.execute(source) for source in sources]
 
-    def open(self, path):
-        """Load the page anew with this notebook, and the file browser beside it."""
-        workspace = secrets.token_hex(3)
-        self.page.goto(f"{self.server.url}/lab/workspaces/{workspace}/tree/{path.name}?token={self.server.token}")
+    def open(self, path, front_end="lab"):
+        """Load the page anew with this notebook: in "lab", beside the file browser, or in "notebook", version 7."""
+        route = f"lab/workspaces/{secrets.token_hex(3)}/tree" if front_end == "lab" else "notebooks"
+        self.page.goto(f"{self.server.url}/{route}/{path.name}?token={self.server.token}")
         self.page.wait_for_function("window.jupyterapp?.shell.currentWidget?.context?.isReady")
 
     def output(self, index):

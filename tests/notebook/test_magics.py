@@ -159,3 +159,33 @@ def test_a_list_of_plans_is_read_however_it_is_typed(words):
 )
 def test_wrap_says_at_once_what_keeps_a_model_out(notebook, change, said):
     assert said in notebook.run(f"{change};\n%ort_wrap model").stdout
+
+
+def test_a_magic_that_is_assigned_never_loses_the_model(notebook):
+    notebook.run("model = %ort_wrap model\nmodel(x)\nortlab.report(model)")
+    assert "would be lost" in str(notebook.attempt("model = %ort_recompute model cheap").error)
+    notebook.run("model = %ort_unwrap model\nassert model is plain")
+    assert notebook.run("%ort_wrap model").value is None
+
+
+def test_a_second_wrap_names_the_options_that_it_resets(notebook):
+    said = notebook.run("%ort_wrap model --recompute cheap --strict\n%ort_wrap model").stdout
+    assert "recompute='off' (was 'cheap')" in said and "strict=False (was True)" in said
+
+
+def test_a_choice_of_recompute_is_one_line_and_spaces_are_forgiven(notebook):
+    notebook.run("%ort_wrap model --recompute 3 MB")
+    line = notebook.run("%ort_recompute model(x) 90 %").shown[-1]["text/plain"]
+    assert line.startswith("Recompute is 90% from the next call on: ") and "\n" not in line
+    assert "such as 8,16,32, not 4,8,many" in str(notebook.attempt("%ort_compare model(x) --batch 4, 8, many").error)
+
+
+def test_a_wrong_shape_under_compare_shows_the_users_frames(notebook):
+    cell = notebook.attempt("%ort_compare model(x[:, :5])")
+    assert "shapes cannot be multiplied" in str(cell.error)
+    assert len(cell.stdout.splitlines()) < 70 and "bench.py" not in cell.stdout
+
+
+def test_a_saved_region_is_called_what_it_is(notebook):
+    said = notebook.run("%ort_wrap model\n%ort_graph model(x) --save part.onnx").stdout
+    assert "one ORT region (1 of 1" in said and "%ort_export" in said

@@ -1,3 +1,4 @@
+import base64
 import json
 
 import nbformat
@@ -77,7 +78,7 @@ with out: print(open("beside.txt").read())
 def test_a_failing_cell_is_named_and_the_earlier_copy_stays(tmp_path, capsys, code, cause):
     source = write(tmp_path / "a.ipynb", new_markdown_cell("title"), new_code_cell(code))
     source.with_suffix(".html").write_text("earlier")
-    assert publish(source, "--execute", "--timeout", 3) == 1
+    assert publish(source, "-o", source.with_suffix(".html"), "--execute", "--timeout", 3) == 1
     error = capsys.readouterr().err
     assert cause in error
     assert "cell 2" in error
@@ -99,6 +100,49 @@ def test_a_bad_destination_is_refused(source, tmp_path, capsys, name):
     assert "cannot write" in capsys.readouterr().err
 
 
+def test_a_page_that_is_no_published_notebook_is_replaced_only_by_name(source, capsys):
+    page = source.with_suffix(".html")
+    page.write_text("from save_page")
+    assert publish(source) == 1
+    assert "not a published notebook" in capsys.readouterr().err and page.read_text() == "from save_page"
+    assert publish(source, "-o", page) == publish(source) == 0
+
+
+def test_a_folder_is_refused(capsys):
+    assert publish(".") == 1
+    assert "is a folder" in capsys.readouterr().err
+
+
+def test_formulas_are_typeset_and_their_text_stays_text(tmp_path, capsys):
+    lines = [
+        r"$\newcommand{\R}{\mathbb{R}}$ $x \in \R$ costs \$5, `$code$`, $\text{<eos>}$, $\nonsense$ and $\frac{1$.",
+        r"\begin{align} a &= b \\ c &= d \end{align}",
+    ]
+    latex = new_output("display_data", {"text/latex": r"$\sqrt{2}$", "text/plain": "sqrt(2)"})
+    source = write(tmp_path / "a.ipynb", new_markdown_cell("\n\n".join(lines)), new_code_cell("2", outputs=[latex]))
+    assert publish(source) == 0
+    body = source.with_suffix(".html").read_text(encoding="utf-8").partition("<main>")[2]
+    for part in "ℝ", "costs $5", "<code>$code$</code>", "&lt;eos&gt;", "<mtable", "<msqrt>", r"<code>\frac{1</code>":
+        assert part in body
+    notes = capsys.readouterr().err
+    assert r"\nonsense is not known" in notes and "could not be typeset" in notes
+
+
+@pytest.mark.parametrize("name", ["out.html", "out.ipynb"])
+def test_local_images_travel_with_the_copy(tmp_path, name):
+    (tmp_path / "my plot.png").write_bytes(base64.b64decode(PIXEL))
+    (tmp_path / "lesson").mkdir()
+    forms = "![a](../my%20plot.png) ![b](<../my plot.png> 'title') <img src='../my plot.png'> `![c](../my%20plot.png)`"
+    assert publish(write(tmp_path / "lesson/a.ipynb", new_markdown_cell(forms)), "-o", tmp_path / name) == 0
+    assert (tmp_path / name).read_text(encoding="utf-8").count(PIXEL) == 3
+
+
+def test_a_progress_bar_without_saved_state_does_not_read_as_it_began(tmp_path, capsys):
+    bar = new_output("display_data", {VIEW: {"model_id": "1"}, "text/plain": "  0%|  | 0/7"})
+    assert publish(write(tmp_path / "a.ipynb", new_code_cell("bar", outputs=[bar])), "-o", tmp_path / "b.ipynb") == 0
+    assert "0/7" not in (tmp_path / "b.ipynb").read_text() and "progress bar" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -109,6 +153,7 @@ def test_a_bad_destination_is_refused(source, tmp_path, capsys, name):
         b'{"nbformat": 4, "nbformat_minor": 5, "metadata": {}}',
         b'{"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": [7]}',
         b'{"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": [{"cell_type": "code"}]}',
+        b'{"nbformat": 5, "nbformat_minor": 0, "metadata": {}, "cells": []}',
         b'{"nbformat": 99, "nbformat_minor": 0, "metadata": {}, "cells": []}',
     ],
 )

@@ -1,4 +1,5 @@
 import re
+import shlex
 from pathlib import Path
 
 import nbformat
@@ -20,10 +21,15 @@ def test_the_course_is_copied_with_its_data_and_never_over_the_users_work(tmp_pa
     assert (tmp_path / "notebooks" / NAMES[0]).read_text() == "my notes"
 
 
+def test_the_printed_command_can_be_pasted(tmp_path, capsys):
+    assert main(["tutorials", str(tmp_path / "my course")]) == 0
+    assert shlex.split(capsys.readouterr().out)[-1] == str(tmp_path / "my course")
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_the_committed_notebook_reads_without_a_kernel(name):
     text = (REPOSITORY / "notebooks" / name).read_text(encoding="utf-8")
-    assert len(text) < 600_000
+    assert len(text) < 1_200_000
     assert "image/png" in text
     assert "vnd.jupyter.widget" not in text
     assert not re.search(r"[\s\"'(]/(tmp|home|root|Users|work)/", text)

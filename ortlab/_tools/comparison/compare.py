@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from numbers import Integral
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -78,8 +79,28 @@ def compare(
     if train and not torch.is_grad_enabled():
         raise ValueError("train needs gradients, which are switched off")
     contenders = line_up(plain, _settings(model, settings), _peers(peers))
-    with Progress("Comparing", visible=progress) as bar:
-        return Comparison(Experiment(plain, task, contenders, extent, bar).run())
+    __tracebackhide__ = True  # IPython then leaves this frame out
+    try:
+        with Progress("Comparing", visible=progress) as bar:
+            return Comparison(Experiment(plain, task, contenders, extent, bar).run())
+    except Exception as error:
+        raise error.with_traceback(_users_frames(error.__traceback__))  # noqa: B904
+
+
+def _users_frames(whole: TracebackType | None) -> TracebackType | None:
+    """Without the frames that only lead to the user's model. An error of ortlab's own keeps them all."""
+    entries = []
+    entry = whole
+    while entry:
+        entries.append((entry.tb_frame.f_globals.get("__name__", ""), entry))
+        entry = entry.tb_next
+    if entries[-1][0].startswith("ortlab."):
+        return whole
+    kept = None
+    for module, entry in reversed(entries):
+        if kept is None or not (module.startswith("ortlab.") or module == "torch.nn.modules.module"):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return kept
 
 
 def last_inputs(model: torch.nn.Module) -> Inputs:

@@ -52,14 +52,15 @@ class Experiment:
         self._step_seconds = 0.0
 
     def run(self) -> Findings:
-        stages = [
-            ("first calls", self._check),
-            ("timing", self._time),
-            *[("memory", self._weigh)] * self._extent.memory,
-            ("profiling", self._explain),
-            *[("training", self._train)] * bool(self._extent.train),
-            *[("sweep", self._sweep)] * bool(self._extent.sweep),
+        possible = [
+            ("first calls", self._check, True),
+            ("timing", self._time, True),
+            ("memory", self._weigh, self._extent.memory),
+            ("profiling", self._explain, True),
+            ("training", self._train, self._extent.train),
+            ("sweep", self._sweep, self._extent.sweep),
         ]
+        stages = [(name, stage) for name, stage, is_wanted in possible if is_wanted]
         with self._bench.snapshot, warnings.catch_warnings():
             warnings.simplefilter("ignore", OrtlabWarning)  # the result gives each contender's share in ORT
             self._findings = Findings(self._scout(), environment(), [each.entry for each in self._contenders])
@@ -72,12 +73,15 @@ class Experiment:
         """An error in this first, plain step is the user's own, and is raised as it is."""
         run = self._bench.scouting_step()
         if self._extent.train and not (run.backwards and run.loss is not None):
-            raise ValueError("train needs a scalar loss to minimize: pass loss=, or a step that calls backward()")
+            raise ValueError(
+                "train needs a scalar loss to minimize: pass loss= (--loss in %ort_compare), or a step that calls backward()"
+            )
         self._contenders[0].entry.first_seconds = run.sample().total
         shapes = [f"{list(tensor.shape)}" for tensor in named_inputs(self._bench.task.inputs).values()]
+        listed = ", ".join(shapes[:4]) + (", …" if len(shapes) > 4 else "")
         return Setup(
             model=type(self._model).__name__,
-            inputs="your own step" if self._bench.task.step else ", ".join(shapes[:4] + ["…"] * (len(shapes) > 4)),
+            inputs="your own step" if self._bench.task.step else listed,
             mode=("train" if self._model.training else "eval") + ("" if torch.is_grad_enabled() else ", no_grad"),
             loss=run.loss_source,
             memory_method=gauge_for(self._model).method if self._extent.memory else None,

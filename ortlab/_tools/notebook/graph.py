@@ -206,6 +206,14 @@ class Graph:
             self._load(timed)
         return packed(self._scene)
 
+    def _onnx_remark(self, stage: Stage | None) -> str:
+        region, stage = self._region_at(None, stage)
+        place = f"{list(self.regions).index(region.id) + 1} of {len(self.regions)}, in {region.module or 'the model'}"
+        return (
+            f": the {stage} graph of one ORT region ({place}). Its weights are inputs, and are not in the file. "
+            "For the whole model with its weights, use %ort_export."
+        )
+
     def _region_at(self, name: str | None, stage: Stage | None) -> tuple[Region, Stage]:
         region = find_region(self.step, self.nodes, name)
         return region, checked_stage(region, stage)

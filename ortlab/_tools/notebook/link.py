@@ -15,10 +15,10 @@ from IPython.display import display
 from ortlab._base.errors import OrtlabError
 
 from .cells import close_with_cell
+from .other_widgets import WIDGET_VIEW
 from .outputs import static
 
 Bundle = dict[str, Any]
-WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 class KernelLink(anywidget.AnyWidget):

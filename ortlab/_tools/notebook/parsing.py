@@ -2,7 +2,9 @@
 
 import argparse
 import ast
+import dis
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +15,9 @@ from IPython.core.error import UsageError
 _STRING = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
 _PIECE = re.compile(rf"{_STRING}|.", re.DOTALL)
 _QUOTED_WORD = re.compile(rf"(--[\w-]+=)?({_STRING})")
+
+_UNIT = re.compile(r"(%|[kmgt]i?b|b)", re.IGNORECASE)
+_NUMBER_AT_END = re.compile(r"(^|[=:])[\d.]+$")
 
 
 def split_words(line: str) -> Iterator[str]:
@@ -37,8 +42,31 @@ def parse_line(parser: argparse.ArgumentParser, line: str, expand: Callable[[str
     for word in split_words(line):
         if quoted := _QUOTED_WORD.fullmatch(word):
             word = (quoted[1] or "") + quoted[2][1:-1]
-        words.append(word if "(" in word else expand(word))
+        word = word if "(" in word else expand(word)
+        if words and _continues(words[-1], word):
+            words[-1] += word
+        else:
+            words.append(word)
     return parser.parse_intermixed_args(words)
+
+
+def _continues(before: str, word: str) -> bool:
+    """As in `4, 8, 16`, `50 %` and `3 MB`. A lone `b` is more likely a model's name."""
+    is_unit = word != "b" and _UNIT.fullmatch(word) and _NUMBER_AT_END.search(before)
+    return bool(is_unit) or word.startswith(",") or (before.endswith(",") and not word.startswith("-"))
+
+
+def assigned_name() -> str | None:
+    """The variable that the running magic's result goes to, as in `name = %magic`; "" for an attribute or an item."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_name not in ("run_line_magic", "run_cell_magic"):
+        frame = frame.f_back
+    if (cell := frame.f_back) is None:
+        return None
+    following = next((each for each in dis.get_instructions(cell.f_code) if each.offset > cell.f_lasti), None)
+    if following is None or not following.opname.startswith(("STORE_", "LOAD_")):
+        return None
+    return following.argval if following.opname.startswith("STORE_") else ""
 
 
 def read_spec(words: list[str]) -> str | list[str]:
@@ -57,7 +85,10 @@ def _entries_of(word: str) -> list[str]:
 
 
 def sizes(text: str) -> list[int]:
-    return [int(size) for size in text.strip("[]").split(",")]
+    try:
+        return [int(size) for size in text.strip("[](), ").split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected whole numbers with commas, such as 8,16,32, not {text}") from None
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,28 +16,21 @@ from nbformat import NotebookNode
 from ortlab._base.errors import OrtlabError
 
 from .files import check_destination, replace_file
+from .images import embed_images
 from .stills import freeze_widgets
 
-# JupyterLab's look, less the scripts that it would fetch from other hosts.
-_OFFLINE_TEMPLATE = """
-{%- extends "lab/index.html.j2" -%}
-{%- block html_head_js %}{% endblock -%}
-{%- block html_head_js_mathjax %}{% endblock -%}
-{%- block html_head_js_mermaidjs %}{% endblock -%}
-{%- block html_head_css -%}
-<style>
-main { max-width: 1100px; margin: auto }
-.jp-RenderedSVG img { max-width: 100%; height: auto }
-</style>
-{%- endblock -%}
-"""
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _OUTSIDE_FILE = re.compile(r"""<(?:img|script|iframe|video|audio|source)\b[^>]*?\ssrc=["'](?!data:)([^"']+)""")
 
 
-def publish(source: Path, destination: Path, *, execute: bool = False, timeout: int | None = None) -> list[str]:
-    """Returns notes on what a reader of the copy will miss."""
+def publish(
+    source: Path, destination: Path | None = None, *, execute: bool = False, timeout: int | None = None
+) -> tuple[Path, list[str]]:
+    """Returns the copy, by default the notebook's name as .html, and notes on what its reader will miss."""
     notebook = _read(source)
+    if destination is None:
+        destination = source.with_name(f"{source.stem}.html")
+        _refuse_anothers_page(destination)
     check_destination(destination, ".html", ".ipynb")
     if destination.exists() and destination.samefile(source):
         raise OrtlabError(f"{destination} is the notebook itself, which is never overwritten; choose another with -o")
@@ -45,30 +38,44 @@ def publish(source: Path, destination: Path, *, execute: bool = False, timeout: 
         _execute(notebook, source, timeout)
 
     as_html = destination.suffix.lower() == ".html"
-    freeze_widgets(notebook, prefer_svg=as_html)
+    notes = freeze_widgets(notebook, prefer_svg=as_html)
+    embed_images(notebook, source.parent)
     code = [cell for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
-    notes = []
     if code and all(cell.execution_count is None and not cell.outputs for cell in code):
         notes.append("the notebook has no outputs; add --execute to run it first")
+    if timeout and not execute:
+        notes.append("--timeout has no effect without --execute")
     if as_html:
-        text = _to_html(notebook, source)
-        notes += [f"{address} is not inside the page" for address in dict.fromkeys(_OUTSIDE_FILE.findall(text))]
+        from .webpage import to_html
+
+        text, problems = to_html(notebook, source.stem)
+        outside = dict.fromkeys(_OUTSIDE_FILE.findall(text))
+        notes += problems + [f"{address} is not inside the page" for address in outside]
     else:
         text = nbformat.writes(notebook) + "\n"
     replace_file(destination, text)
-    return notes
+    return destination, notes
+
+
+def _refuse_anothers_page(path: Path) -> None:
+    """The user did not name this file, so only an earlier copy of a notebook may be replaced."""
+    if path.is_file() and b'<body class="jp-Notebook"' not in path.read_bytes():
+        raise OrtlabError(f"{path} exists and is not a published notebook; choose another name, or this one, with -o")
 
 
 def _read(path: Path) -> NotebookNode:
     try:
         content = json.loads(path.read_bytes())  # from bytes, json also takes a byte-order mark and UTF-16
     except OSError as error:
-        raise OrtlabError(f"cannot read {path}: {error.strerror}") from None
+        cause = "it is a folder; name one notebook" if path.is_dir() else error.strerror
+        raise OrtlabError(f"cannot read {path}: {cause}") from None
     except (ValueError, RecursionError) as error:
         raise OrtlabError(f"{path} is not a notebook: its JSON is broken ({error})") from None
     version = [content.get("nbformat"), content.get("nbformat_minor", 0)] if isinstance(content, dict) else [None]
     if not all(isinstance(number, int) for number in version):
         raise OrtlabError(f"{path} is not a notebook: it needs whole numbers as nbformat and nbformat_minor")
+    if version[0] not in range(1, nbformat.current_nbformat + 1):
+        raise OrtlabError(f"{path} is not a notebook that Jupyter can read: its nbformat is {version[0]}, and not 4")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of missing and repeated cell ids, which `normalize` mends
@@ -105,8 +112,14 @@ def _execute(notebook: NotebookNode, path: Path, timeout: int | None) -> None:
 
     started = []
 
-    def note_start(cell_index: int, **_: Any) -> None:
+    def note_start(cell: NotebookNode, cell_index: int, **_: Any) -> None:
         started.append(cell_index + 1)
+        if cell.cell_type == "code" and cell.source.strip():
+            # A kernel that is asked to leave in the middle of a cell prints tracebacks of its own.
+            client.shutdown_kernel = "immediate"
+
+    def note_end(**_: Any) -> None:
+        client.shutdown_kernel = "graceful"
 
     client: Any = NotebookClient(
         notebook,
@@ -115,6 +128,7 @@ def _execute(notebook: NotebookNode, path: Path, timeout: int | None) -> None:
         record_timing=False,
         coalesce_streams=True,
         on_cell_start=note_start,
+        on_cell_executed=note_end,
         on_notebook_start=lambda **_: _keep_looking_for_replies(client.kc),
         config=Config(KernelManager={"transport_encryption": "auto" if zmq.has("curve") else "disabled"}),
     )
@@ -129,12 +143,3 @@ def _execute(notebook: NotebookNode, path: Path, timeout: int | None) -> None:
         raise OrtlabError(f"the kernel died in cell {started[-1]} of {path}") from None
     except NoSuchKernel as error:
         raise OrtlabError(f"{path} asks for the kernel {error.name!r}, which is not installed") from None
-
-
-def _to_html(notebook: NotebookNode, path: Path) -> str:
-    from nbconvert import HTMLExporter
-
-    exporter = HTMLExporter(raw_template=_OFFLINE_TEMPLATE, embed_images=True)
-    exporter.log.disabled = True  # it counts the plots that have no alternative text
-    page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem, "path": str(path.parent)}})
-    return page

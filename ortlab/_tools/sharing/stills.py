@@ -1,38 +1,57 @@
-"""Replaces the widgets of a notebook by pictures, which need neither a kernel nor trust."""
+"""Replaces the widgets of a notebook by what they showed, which needs neither a kernel nor trust."""
 
 import html
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
 
-_VIEW = "application/vnd.jupyter.widget-view+json"
+from ortlab._tools.notebook.other_widgets import KEPT_STATE, WIDGET_VIEW
+from ortlab._tools.notebook.outputs import without_links
+
 _STATE = "application/vnd.jupyter.widget-state+json"
-_SVG, _PNG = "image/svg+xml", "image/png"
-_PICTURES = {_SVG, _PNG, "image/jpeg", "text/html"}
+_SVG, _PNG, _HTML, _TEXT = "image/svg+xml", "image/png", "text/html", "text/plain"
+_PICTURES = {_SVG, _PNG, "image/jpeg", _HTML}
+_UNSAVED = "(a widget, whose state was not saved with the notebook)"
+_UNSAVED_NOTE = (
+    "the state of a widget or progress bar is not in the notebook; add --execute, or run it again after "
+    "`%load_ext ortlab` and save it"
+)
 
 
-def freeze_widgets(notebook: NotebookNode, *, prefer_svg: bool) -> None:
-    """An untrusted JupyterLab refuses SVG, so a notebook keeps the PNG of a picture that has both."""
-    models = notebook.metadata.pop("widgets", {}).get(_STATE, {}).get("state", {})
-    for cell in notebook.cells:
-        if cell.cell_type == "code":
-            cell.outputs = [still for output in cell.outputs for still in _stills(output, models, ())]
-            for output in cell.outputs:
-                if {_SVG, _PNG} <= output.get("data", {}).keys():
-                    del output.data[_PNG if prefer_svg else _SVG]
+def freeze_widgets(notebook: NotebookNode, *, prefer_svg: bool) -> list[str]:
+    """Returns notes. An untrusted JupyterLab refuses SVG, so a notebook keeps the PNG of a picture that has both."""
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    models: dict[str, Any] = {}
+    for output in (output for cell in cells for output in cell.outputs):
+        models |= output.get("metadata", {}).get(KEPT_STATE, {})
+    models |= notebook.metadata.pop("widgets", {}).get(_STATE, {}).get("state", {})
+    shown = []
+    for cell in cells:
+        cell.outputs = [still for output in cell.outputs for still in _stills(output, models, ())]
+        shown += [output.data for output in cell.outputs if "data" in output]
+    for data in shown:
+        if {_SVG, _PNG} <= data.keys():
+            del data[_PNG if prefer_svg else _SVG]
+        if _HTML in data:
+            data[_HTML] = without_links(data[_HTML])
+    return [_UNSAVED_NOTE] if any(data.get(_TEXT) == _UNSAVED for data in shown) else []
 
 
 def _stills(output: NotebookNode, models: Mapping[str, Any], parents: tuple[str, ...]) -> Iterator[NotebookNode]:
     if "data" not in output:
         yield output
         return
-    model_id = output.data.pop(_VIEW, {}).get("model_id")
-    if model_id in models and not _PICTURES & output.data.keys():
+    model_id = output.data.pop(WIDGET_VIEW, {}).get("model_id")
+    if model_id is None or _PICTURES & output.data.keys():
+        if output.data:  # a progress line that was cleared leaves an empty output
+            yield output
+    elif model_id in models:
         yield from _from_saved_state(model_id, models, parents)
-    elif output.data:  # a progress line that was cleared leaves an empty output
-        yield output
+    else:  # its text is that of its first moment, such as "0%"
+        yield _display({_TEXT: _UNSAVED})
 
 
 def _from_saved_state(model_id: str, models: Mapping[str, Any], parents: tuple[str, ...]) -> Iterator[NotebookNode]:
@@ -41,25 +60,44 @@ def _from_saved_state(model_id: str, models: Mapping[str, Any], parents: tuple[s
         return
     model, parents = models[model_id], (*parents, model_id)
     state, kind = model.get("state", {}), model.get("model_name")
-    for child in state.get("children", ()):
-        yield from _from_saved_state(child.removeprefix("IPY_MODEL_"), models, parents)
+    children = (child.removeprefix("IPY_MODEL_") for child in state.get("children", ()))
+    inside = [still for child in children for still in _from_saved_state(child, models, parents)]
+    yield from _side_by_side(inside) if kind == "HBoxModel" else inside
     for output in state.get("outputs", ()):
         yield from _stills(nbformat.from_dict(output), models, parents)
 
+    label = f"{state['description']}: " if state.get("description") else ""
     if kind == "ImageModel" and state.get("format", "png") in ("png", "jpeg") and model.get("buffers"):
         yield _display({f"image/{state.get('format', 'png')}": model["buffers"][0]["data"]})
     elif kind in ("HTMLModel", "HTMLMathModel"):
-        yield _display({"text/html": state.get("value", "")})
+        markup = state.get("value", "")
+        yield _display({_TEXT: html.unescape(re.sub("<[^<>]*>", "", markup)), _HTML: markup})
+    elif kind in ("IntProgressModel", "FloatProgressModel"):
+        low = state.get("min", 0)
+        share = (state.get("value", 0) - low) / ((state.get("max", 100) - low) or 1)
+        bar = f'<progress value="{share:.3f}"></progress>'
+        yield _display({_TEXT: f"{label}|{'#' * round(10 * share):10}|", _HTML: html.escape(label) + bar})
     elif (value := _value_of(state)) is not None and kind not in ("PasswordModel", "FileUploadModel"):
-        text = f"{state['description']}: {value}" if state.get("description") else str(value)
-        yield _display({"text/plain": text, "text/html": f"<div>{html.escape(text)}</div>"})
+        yield _display({_TEXT: f"{label}{value}", _HTML: f"<div>{html.escape(f'{label}{value}')}</div>"})
     elif not {"children", "outputs"} & state.keys() and len(parents) == 1:
-        yield _display({"text/plain": "(an interactive widget, which needs a running kernel)"})
+        yield _display({_TEXT: "(an interactive widget, which needs a running kernel)"})
+
+
+def _side_by_side(stills: list[NotebookNode]) -> list[NotebookNode]:
+    """One line, such as a progress bar with its words, unless there are pictures or outputs among them."""
+    if not stills or any(still.get("data", {}).keys() != {_TEXT, _HTML} for still in stills):
+        return stills
+    cells = "".join(f"<div>{still.data[_HTML]}</div>" for still in stills)
+    row = f'<div style="display:flex;flex-wrap:wrap;align-items:center;gap:0 10px">{cells}</div>'
+    return [_display({_TEXT: " ".join(still.data[_TEXT] for still in stills), _HTML: row})]
 
 
 def _value_of(state: Mapping[str, Any]) -> object:
-    if "_options_labels" in state and isinstance(state.get("index"), int):
-        return state["_options_labels"][state["index"]]
+    labels, index = state.get("_options_labels"), state.get("index")
+    if labels and isinstance(index, int):
+        return labels[index]
+    if labels and isinstance(index, list):
+        return ", ".join(labels[each] for each in index)
     return state.get("value")
 
 

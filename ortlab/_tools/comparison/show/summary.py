@@ -54,7 +54,9 @@ def _sameness(findings: Findings, wrapped: list[Entry]) -> Answer:
     skipped = [entry.name for entry, agreement in checked if agreement.verdict == "not comparable"]
     aside = f" Not comparable, for drawing other random numbers: {', '.join(skipped)}." if skipped else ""
     if lost := findings.not_finite:
-        names = ", ".join(lost[:_MOST_NAMED]) + f" and {len(lost) - _MOST_NAMED} more" * (len(lost) > _MOST_NAMED)
+        names = ", ".join(lost[:_MOST_NAMED])
+        if len(lost) > _MOST_NAMED:
+            names += f" and {len(lost) - _MOST_NAMED} more"
         aside = f" Plain PyTorch itself gives NaN or infinity in {names}.{aside}"
     found = [
         (difference, entry)

@@ -94,7 +94,7 @@ def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
 def heading(findings: Findings) -> str:
     setup = findings.setup
     threads = findings.environment.get("threads", "?")
-    parts = setup.inputs, setup.mode, f"loss: {setup.loss}", f"{threads} thread{'s' * (threads != '1')}"
+    parts = setup.inputs, setup.mode, f"loss: {setup.loss}", "1 thread" if threads == "1" else f"{threads} threads"
     return " · ".join(filter(None, parts))
 
 
@@ -115,12 +115,13 @@ def _peer_difference(entry: Entry) -> list[str]:
     if entry.kind == "ortlab" or not entry.agreement or entry.agreement.verdict != "differs":
         return []
     worst = max(entry.agreement.differences.values(), key=lambda each: each.relative / each.tolerance)
-    return [f"{entry.name} differs from PyTorch at {worst.where}.{_RUNS_TWICE * (entry.kind == 'checkpoint')}"]
+    cause = _RUNS_TWICE if entry.kind == "checkpoint" else ""
+    return [f"{entry.name} differs from PyTorch at {worst.where}.{cause}"]
 
 
 def footnote(findings: Findings) -> str:
     reused = any(entry.reused_trace for entry in findings.finished)
-    notes = ["* Reused the trace of a contender above."] * reused
+    notes = ["* Reused the trace of a contender above."] if reused else []
     if findings.half_precision:
         notes.append("Errors are from a float64 run, and match up to twice those of PyTorch's own half precision.")
     if method := findings.setup.memory_method:

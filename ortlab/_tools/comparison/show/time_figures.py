@@ -92,7 +92,7 @@ def draw_modules(findings: Findings) -> Figure | None:
             totals = [sum(each.values()) for each in times]
             bars = axes.barh(np.arange(len(rows)) + offset, totals, 0.34, color=color, label=name)
             labels = [", ".join(f"{short(op)} {format_seconds(t)}" for op, t in largest(each, 2)) for each in times]
-            for label in axes.bar_label(bars, labels, padding=4, fontsize=8):
+            for label in axes.bar_label(bars, labels, padding=4, fontsize=8.5):
                 label.set_in_layout(False)
         axes.set_yticks(range(len(rows)), [short(row.module, 42) for row in rows])
         axes.set_xlim(0, 1.7 * axes.dataLim.x1)

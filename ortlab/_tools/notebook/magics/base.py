@@ -23,8 +23,12 @@ class OrtMagics(Magics):
 
     shell: Any
 
-    def _parse(self, magic: Any, line: str) -> Namespace:
-        return parsing.parse_line(magic.parser, line, self.shell.var_expand)
+    def _parse(self, magic: Any, line: str, gives_model: bool = False) -> Namespace:
+        flags = parsing.parse_line(magic.parser, line, self.shell.var_expand)
+        name = getattr(flags, "model", "").partition("(")[0]
+        if name and not gives_model and name == parsing.assigned_name():
+            raise UsageError(f"%{magic.__name__} gives no model back, so {name} would be lost; leave out `{name} =`")
+        return flags
 
     def _called_model(self, source: str) -> Any:
         target = parsing.find_target(source, self.shell.user_ns)

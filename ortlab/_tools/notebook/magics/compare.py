@@ -46,6 +46,7 @@ class CompareMagics(OrtMagics):
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
         """
+        __tracebackhide__ = True  # an error of the user's model shows the user's frames
         flags = self._parse(self.ort_compare, line)
         if cell is not None and not flags.model.isidentifier():
             raise UsageError(f"%%ort_compare takes the name that the cell calls the model by, not {flags.model}")
@@ -54,9 +55,9 @@ class CompareMagics(OrtMagics):
         target = parsing.find_target(flags.model, self.shell.user_ns)
         if target.function not in (None, target.model):
             raise UsageError(f"to compare a method, write the step in a cell under %%ort_compare {target.name}")
-        settings = [{"recompute": parsing.read_spec([spec])} for spec in flags.recompute] + [
-            {"fast": True}
-        ] * flags.fast
+        settings: list[dict[str, Any]] = [{"recompute": parsing.read_spec([spec])} for spec in flags.recompute]
+        if flags.fast:
+            settings.append({"fast": True})
         sweep = {axis: sizes for axis in ("batch", "length") if (sizes := getattr(flags, axis))}
         loss = parsing.evaluate(flags.loss, self.shell.user_ns) if flags.loss else None
         step = None if cell is None else self._cell_as_step(cell, target.name)

@@ -1,5 +1,7 @@
 """The magics that wrap a model and look at its last step."""
 
+from dataclasses import asdict
+from html import escape
 from typing import Any, get_args
 
 from IPython.core.error import UsageError
@@ -9,6 +11,7 @@ from IPython.display import display
 
 import ortlab
 from ortlab._step.step import Stage
+from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.notebook import parsing
 from ortlab._tools.notebook.parsing import Target
 from ortlab._tools.views.graph.style import Color
@@ -27,38 +30,42 @@ class WrapperMagics(OrtMagics):
     @argument("--strict", action="store_true", help="raise where tensor work would be left in PyTorch")
     @argument("--gradients", choices=("ort", "torch"), help="who derives the backward graph")
     @MODEL
-    def ort_wrap(self, line: str) -> None:
+    def ort_wrap(self, line: str) -> Any:
         """Run a model's forward and backward on ONNX Runtime. The name is rebound; the weights are shared.
 
         Examples:
             %ort_wrap model
             %ort_wrap model --recompute 50% --fast
         """
-        flags = self._parse(self.ort_wrap, line)
+        flags = self._parse(self.ort_wrap, line, gives_model=True)
         model = self._named_model(flags.model)
         with one_line_errors():
-            spec = parsing.read_spec([flags.recompute])
+            spec, before = parsing.read_spec([flags.recompute]), _options_of(model)
             wrapped = ortlab.wrap(
                 model, recompute=spec, fast=flags.fast, strict=flags.strict, gradients=flags.gradients
             )
         self._rebind(flags.model, wrapped)
         print(_wrapped_message(flags.model, wrapped))
+        if changes := [f"{name}={now!r} (was {before[name]!r})" for name, now in _changed(before, wrapped)]:
+            print(f"It was wrapped already, and each %ort_wrap sets every option: now {', '.join(changes)}.")
+        return _if_assigned(wrapped)
 
     @line_magic
     @no_var_expand
     @magic_arguments()
     @MODEL
-    def ort_unwrap(self, line: str) -> None:
+    def ort_unwrap(self, line: str) -> Any:
         """Bind the name to the plain PyTorch model again. It keeps what it has learnt.
 
         Example:
             %ort_unwrap model
         """
-        name = self._parse(self.ort_unwrap, line).model
+        name = self._parse(self.ort_unwrap, line, gives_model=True).model
         model = self._named_model(name)
         require_wrapped(Target(name, model))
         self._rebind(name, ortlab.unwrap(model))
         print(f"{name} is plain PyTorch again, with the same weights.")
+        return _if_assigned(ortlab.unwrap(model))
 
     @line_magic
     @no_var_expand
@@ -96,7 +103,8 @@ class WrapperMagics(OrtMagics):
             module = _module_within(step, flags.module, flags.model)
             graph = ortlab.graph(step, depth=flags.depth, module=module, color=flags.color)
             if flags.save:
-                print(f"Wrote {graph.save(flags.save, stage=flags.netron or 'optimized')}")
+                path = graph.save(flags.save, stage=flags.netron, netron=bool(flags.netron))
+                print(f"Wrote {path}" + (graph._onnx_remark(flags.netron) if path.suffix.lower() == ".onnx" else ""))
             display(graph.netron(flags.netron) if flags.netron else graph)
 
     @line_magic
@@ -120,7 +128,10 @@ class WrapperMagics(OrtMagics):
             if flags.save:
                 table.save(flags.save)
                 print(f"Wrote {flags.save}")
-            display(table)
+            if flags.spec:
+                display(_folded(table), raw=True)
+            else:
+                display(table)
 
     @line_magic
     @no_var_expand
@@ -171,6 +182,34 @@ def _module_within(step: Any, module: str | None, source: str) -> str | None:
         return module
     named = f"{source.partition('(')[0]}.{module}"
     return named if named in step.describe().modules else module
+
+
+def _if_assigned(model: Any) -> Any:
+    """`model = %ort_wrap model` needs the model back, where a bare magic would print it."""
+    return None if parsing.assigned_name() is None else model
+
+
+def _options_of(model: Any) -> dict[str, Any]:
+    from ortlab._capture.state import is_wrapped, state_of
+
+    return asdict(state_of(model).engine.options) if is_wrapped(model) else {}
+
+
+def _changed(before: dict[str, Any], wrapped: Any) -> list[tuple[str, Any]]:
+    return [(name, now) for name, now in _options_of(wrapped).items() if before.get(name, now) != now]
+
+
+def _folded(table: Any) -> dict[str, str]:
+    """What a choice does, in one line. The table of plans was seen before it, and is a click away."""
+    summary = table.summary
+    spec = summary.spec if isinstance(summary.spec, str) else " ".join(summary.spec)
+    line = f"Recompute is {spec} from the next call on"
+    if summary.stash_bytes_off:
+        line += f": {format_bytes(summary.stash_bytes)} of {format_bytes(summary.stash_bytes_off)} kept for backward"
+    if summary.extra_seconds:
+        line += f", for about {format_seconds(summary.extra_seconds)} more"
+    markup = f'<details><summary style="cursor:pointer">{escape(line)}.</summary>{table._repr_html_()}</details>'
+    return {"text/plain": f"{line}.", "text/html": markup}
 
 
 def _wrapped_message(name: str, model: Any) -> str:

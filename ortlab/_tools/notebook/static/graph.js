@@ -264,7 +264,7 @@ class GraphView {
     if (!count) return;
     this.matchIndex = (this.matchIndex < 0 && step < 0 ? count - 1 : this.matchIndex + step + count) % count;
     this.change((outline) => outline.goTo(this.matches[this.matchIndex]));
-    if (this.isOnPhone) this.selected?.scrollIntoView({ block: "center" });
+    this.selected?.scrollIntoView({ block: this.isOnPhone ? "center" : "nearest" });
   }
 
   change(edit) {
@@ -323,7 +323,9 @@ class GraphView {
     const column = this.cards.filter((card) => card.matches(`${side}, .og-opened`)).map((card) => [card.getBBox().y, card]);
     const ordered = column.sort(([first], [second]) => first - second).map(([, card]) => card);
     const next = ordered[this.selected ? ordered.indexOf(this.selected) + step : 0];
-    if (next) this.select(next);
+    if (!next) return;
+    this.select(next);
+    next.scrollIntoView({ block: "nearest" });
   }
 
   cross(side) {

@@ -1,0 +1,127 @@
+"""One notebook's life: written in JupyterLab, saved, reopened without its kernel, and published."""
+
+import re
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from ortlab.__main__ import main
+
+from .jupyterlab import PHONE, open_lab
+from .test_graph import card
+from .test_panel import SETUP, PanelPage
+
+OTHER_WIDGETS = """
+import ipywidgets
+from IPython.display import Markdown
+from tqdm.notebook import tqdm
+for _ in tqdm(range(7)): pass
+display(ipywidgets.IntSlider(3, description="depth"), ipywidgets.Password("hunter" + "2"))
+Markdown(r"$\\frac{a}{b}$")
+"""
+SMALLEST_TEXT = """(root) => Math.min(...[...root.querySelectorAll("*")]
+    .filter((element) => element.checkVisibility() && [...element.childNodes].some((node) => node.nodeType === 3 && node.data.trim()))
+    .map((element) => parseFloat(getComputedStyle(element).fontSize) * (element.getScreenCTM?.().a ?? 1)))"""  # noqa: E501
+STALL = "setInterval(function stall() { if (!window.hasStalled && document.querySelector('.ortlab-output')) { window.hasStalled = true; for (const end = Date.now() + 2500; Date.now() < end; ); } }, 1)"  # noqa: E501
+
+
+def stored(lab, index):
+    """The output as the notebook would be saved now."""
+    outputs = "(index) => jupyterapp.shell.currentWidget.content.widgets[index].model.outputs.toJSON()"
+    return str(lab.page.evaluate(outputs, index))
+
+
+@pytest.fixture(scope="module")
+def saved(server):
+    with open_lab(server) as lab:
+        lab.run(SETUP)
+        lab.page.evaluate(STALL)
+        graph = lab.execute("ortlab.graph(model, depth=1)")
+        graph.locator(".og-forward", has_text="×3").click(position={"x": 30, "y": 10})
+        graph.get_by_role("button", name="Time").click()
+        lab.wait_until(lambda: '"color":"time"' in stored(lab, 1))
+        assert lab.page.evaluate("window.hasStalled"), "the graph survived a slow load"
+
+        panel = PanelPage(lab.execute("ortlab.panel(model)"))
+        with panel.changing():
+            panel.press("cheap")
+        lab.wait_until(lambda: "3. ORT · train · recompute=cheap" in stored(lab, 2))
+        assert min(part.evaluate(SMALLEST_TEXT) for part in (graph, panel.root)) >= 11
+
+        lab.execute(OTHER_WIDGETS).get_by_role("slider").press("ArrowRight")
+        lab.wait_until(lambda: "'value': 4" in stored(lab, 3))
+        lab.command("docmanager:save")
+
+        lab.session("restartKernel()")
+        panel.wait_for(".op-status", "run this cell again")
+        assert lab.problems == []
+        return lab.path
+
+
+def explore(graph, panel):
+    """All that a reader can do without a kernel."""
+    expect(graph.locator(".og-opened").first, "as the author left it").to_contain_text("×3")
+    expect(graph.get_by_role("button", name="Time")).to_have_attribute("aria-pressed", "true")
+    graph.get_by_role("button", name="Stash").click()
+    expect(graph.locator(".og-heat-stash").first).to_be_attached()
+    graph.get_by_role("searchbox").fill("gemm")
+    graph.get_by_role("searchbox").press("Enter")
+    expect(graph.locator(".og-details")).to_contain_text("float32[")
+    expect(card(graph, "forward", "Gemm")).to_be_in_viewport()
+    graph.get_by_role("button", name="Netron").click()
+    expect(graph.get_by_role("alert")).to_contain_text("run this cell again")
+
+    expect(panel.locator(".op-points summary")).to_have_text("Measured points (3)")
+    expect(panel.locator(".op-plot")).to_be_visible()
+    stash = panel.locator(".op-stash b").inner_text()
+    expect(panel.locator(".og-summary")).to_contain_text("recomputed")
+    panel.get_by_role("button", name="off", exact=True).click()
+    expect(panel.locator(".op-stash b")).not_to_have_text(stash)
+    expect(panel.locator(".og-summary")).not_to_contain_text("recomputed")
+    panel.get_by_role("button", name="eval").click()
+    expect(panel.locator(".op-error")).to_contain_text("run this cell again")
+
+
+def test_reopened_it_is_interactive_if_trusted_and_a_picture_if_not(saved, lab):
+    lab.open(saved)
+    explore(lab.output(1), lab.output(2))
+
+    notebook = nbformat.read(saved, 4)
+    del notebook.cells[3:]  # which also breaks its signature
+    nbformat.write(notebook, stranger := saved.with_name("from-a-stranger.ipynb"))
+    lab.open(stranger)
+    for output in lab.output(1), lab.output(2):
+        expect(output.locator("img")).to_be_visible()
+        assert output.locator("img").evaluate("(image) => image.naturalWidth") > 500
+        assert output.inner_text().strip(" \n[]:0123456789") == ""
+
+
+@pytest.mark.parametrize(("viewport", "scheme"), [(None, "light"), (PHONE, "dark")])
+def test_published_it_works_offline(saved, server, tmp_path, viewport, scheme):
+    page = tmp_path / "lesson.html"
+    assert main(["publish", str(saved), "-o", str(page)]) == 0
+    assert "hunter2" not in saved.read_text(encoding="utf-8")
+    options = {"viewport": viewport} if viewport else {}
+    with open_lab(server, color_scheme=scheme, **options) as reader:
+        reader.page.on(
+            "request", lambda request: request.url.startswith("http") and reader.problems.append(request.url)
+        )
+        reader.page.goto(page.as_uri())
+        graph, panel = reader.page.locator(".ortlab-output").all()
+        explore(graph, panel)
+        expect(graph.locator(".ortlab-stage")).to_have_class(re.compile(f"og-{scheme}"))
+        expect(reader.output(3)).to_contain_text(re.compile(r"100%.*7/7.*depth: 4", re.DOTALL))
+        expect(reader.page.locator("math mfrac")).to_be_visible()
+        assert reader.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert min(part.evaluate(SMALLEST_TEXT) for part in (graph, panel)) >= 11
+        assert reader.problems == []
+
+
+def test_jupyter_notebook_shows_the_graph_the_panel_and_netron(lab):
+    _, graph, output = lab.run(SETUP, "ortlab.graph(model)", "ortlab.panel(model)", front_end="notebook")
+    panel = PanelPage(output)
+    with panel.changing():
+        panel.press("layers")
+    graph.get_by_role("button", name="Netron").click()
+    expect(graph.frame_locator("iframe").locator(".graph-node").first).to_be_attached()
