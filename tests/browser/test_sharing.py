@@ -38,7 +38,7 @@ def saved(server):
         lab.run(SETUP)
         lab.page.evaluate(STALL)
         graph = lab.execute("ortlab.graph(model, depth=1)")
-        graph.locator(".og-forward", has_text="×3").click(position={"x": 30, "y": 10})
+        graph.locator(".og-forward:has(.og-times)").click(position={"x": 30, "y": 10})
         graph.get_by_role("button", name="Time").click()
         lab.wait_until(lambda: '"color":"time"' in stored(lab, 1))
         assert lab.page.evaluate("window.hasStalled"), "the graph survived a slow load"
@@ -61,7 +61,7 @@ def saved(server):
 
 def explore(graph, panel):
     """All that a reader can do without a kernel."""
-    expect(graph.locator(".og-opened").first, "as the author left it").to_contain_text("×3")
+    expect(graph.locator(".og-opened").first, "as the author left it").to_contain_text("Block")
     expect(graph.get_by_role("button", name="Time")).to_have_attribute("aria-pressed", "true")
     graph.get_by_role("button", name="Stash").click()
     expect(graph.locator(".og-heat-stash").first).to_be_attached()
@@ -119,7 +119,9 @@ def test_published_it_works_offline(saved, server, tmp_path, viewport, scheme):
 
 
 def test_jupyter_notebook_shows_the_graph_the_panel_and_netron(lab):
-    _, graph, output = lab.run(SETUP, "ortlab.graph(model)", "ortlab.panel(model)", front_end="notebook")
+    lab.run(SETUP, front_end="notebook")
+    lab.problems.clear()  # Notebook logs errors of its own while it starts
+    graph, output = lab.execute("ortlab.graph(model)"), lab.execute("ortlab.panel(model)")
     panel = PanelPage(output)
     with panel.changing():
         panel.press("layers")

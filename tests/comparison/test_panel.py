@@ -11,6 +11,7 @@ import torch
 
 import ortlab
 from ortlab._capture.state import state_of
+from ortlab._tools.views.graph.scripting import text_of
 from tests.support import count_ort_runs
 
 from .models import fingerprint, stack
@@ -155,6 +156,35 @@ def test_readers_without_a_kernel_get_a_picture_and_text(panel):
     assert "ortlab-output" in bundle["text/html"]
     assert base64.b64decode(bundle["image/png"]).startswith(b"\x89PNG")
     assert "kept for backward" in bundle["text/plain"] and "2. ORT · train" in bundle["text/plain"]
+
+
+def test_another_mode_leaves_the_models_own_plans_valid(wrapped, panel):
+    own = [plan.name for plan in ortlab.plans(wrapped)]
+    flip(panel, training=False)
+    assert {plan["name"] for plan in panel.facts["plans"]} <= set(own)
+    assert [plan.name for plan in ortlab.set_recompute(wrapped, own) if plan.enabled]
+
+
+def test_it_covers_every_call_of_the_step():
+    wrapped = ortlab.wrap(torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Tanh()))
+    (wrapped(torch.randn(512, 64)) * wrapped(torch.randn(512, 64))).sum().backward()
+    panel = ortlab.panel(wrapped)
+    flip(panel, training=False)
+    assert panel._prediction.step.calls == 2 and "call 1–2" in text_of(panel._scene, panel._view)
+    assert panel._points[-1].memory.kept >= 2 * 512 * 256 * 4
+    panel.close()
+
+
+def test_a_model_that_stays_in_pytorch_has_a_panel_too():
+    model, (x,) = stack(width=32, batch=8, length=32, depth=3, dropout=0.1)
+    wrapped = ortlab.wrap(model.double())
+    with pytest.warns(ortlab.OrtlabWarning):
+        wrapped(x.double()).backward()
+    panel = ortlab.panel(wrapped)
+    choose(panel, "layers")
+    assert panel._points[-1].label == "ortlab · train · recompute=layers"
+    assert panel._points[-1].memory.kept < panel._points[1].memory.kept / 2
+    panel.close()
 
 
 def test_closing_lets_go_of_the_model():

@@ -34,6 +34,28 @@ def test_the_page_is_whole_offline_and_its_line_reproduces_the_wrapper(wrapped, 
     assert state_of(names["model"]).engine.options == state_of(wrapped).engine.options
 
 
+def test_the_page_is_about_one_step_whatever_happened_since(wrapped, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    wrapped(torch.randn(4, 8)).sum().backward()
+    plans = ortlab.plans(wrapped)._repr_html_()
+    ortlab.set_recompute(wrapped, "off")
+    assert "ran with recompute cheap" in str(ortlab.graph(wrapped))
+    page = html.unescape(ortlab.save_page(wrapped, "~/model.html", comparison=False).read_text(encoding="utf-8"))
+    assert "recompute='cheap'" in page and html.unescape(plans) in page
+
+    with torch.no_grad():
+        wrapped.eval()(torch.randn(4, 8))
+    page = ortlab.save_page(wrapped.train(), tmp_path / "model.html").read_text(encoding="utf-8")
+    assert "eval, no_grad" in page.partition("Against plain PyTorch")[2] and wrapped.training
+
+
+def test_a_recorded_step_has_a_page(wrapped, tmp_path):
+    with ortlab.record(values=True) as step:
+        wrapped(torch.randn(4, 8)).square().mean().backward()
+    page = ortlab.save_page(step, tmp_path / "step.html").read_text(encoding="utf-8")
+    assert "ortlab-output" in page and ortlab.report(step)._repr_html_() in page
+
+
 def test_a_model_that_never_ran_leaves_the_earlier_page(wrapped, tmp_path):
     (tmp_path / "model.html").write_text("earlier")
     with pytest.raises(ortlab.OrtlabError, match="call"):

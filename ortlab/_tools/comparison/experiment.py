@@ -32,6 +32,8 @@ _SWEEP_ROUNDS = 3
 
 @dataclass(frozen=True, slots=True)
 class Extent:
+    """How much one comparison measures."""
+
     rounds: int | None
     repeats: int | None
     memory: bool
@@ -44,6 +46,8 @@ def one_line(error: Exception) -> str:
 
 
 class Experiment:
+    """One run of `compare`: it takes the contenders through each stage, and gives the findings."""
+
     def __init__(
         self, model: torch.nn.Module, task: Task, contenders: list[Contender], extent: Extent, progress: Progress
     ) -> None:

@@ -26,6 +26,8 @@ def observing_builds(observer: Callable[[str | None], None]) -> Iterator[None]:
 
 
 class Progress(ExitStack):
+    """The bar of one comparison, or of a panel as it opens."""
+
     def __init__(self, title: str, visible: bool) -> None:
         super().__init__()
         self._title = title

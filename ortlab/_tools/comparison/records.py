@@ -33,6 +33,8 @@ class Moment:
 
 @dataclass(frozen=True, slots=True)
 class Memory:
+    """What one contender's step held, in bytes."""
+
     weights: int  # parameters and buffers, counted
     kept: int  # at the end of forward
     timeline: tuple[Moment, ...]
@@ -74,6 +76,8 @@ class Difference:
 
 @dataclass(frozen=True, slots=True)
 class Agreement:
+    """How close one contender's numbers came to plain PyTorch's."""
+
     differences: dict[str, Difference]  # for those of "outputs", "gradients" and "buffers" that the step has
     own_random_numbers: bool  # the step is random, and the contender does not promise PyTorch's draws
 
@@ -101,6 +105,8 @@ class ModuleTime:
 
 @dataclass(slots=True)
 class SweepPoint:
+    """One contender, measured at one size of a sweep."""
+
     axis: str
     size: int
     samples: list[Sample] = field(default_factory=list)
@@ -129,6 +135,8 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Setup:
+    """What was compared: the model, its inputs, its mode and its loss."""
+
     model: str
     inputs: str
     mode: str
@@ -138,6 +146,8 @@ class Setup:
 
 @dataclass(slots=True)
 class Findings:
+    """All that a comparison measured, as plain data that can be saved."""
+
     setup: Setup
     environment: dict[str, str]
     entries: list[Entry]  # plain PyTorch first

@@ -1,36 +1,37 @@
 """The panel's experiments. Each is short and undoes itself, so the user's cells can run between any two."""
 
-import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ortlab._base.errors import OrtlabWarning
+import ortlab
+from ortlab._base.errors import OrtlabError, OrtlabWarning
 from ortlab._base.nested import named_tensors
-from ortlab._capture.state import state_of
-from ortlab._engine.recording import Recording
 from ortlab._step.plans import CurvePoint, Plan, Spec, StashSummary
 from ortlab._step.step import Step
-from ortlab._tools.comparison.compare import last_inputs
-from ortlab._tools.comparison.measure.bench import Bench
-from ortlab._tools.comparison.measure.contenders import as_it_is, spell
-from ortlab._tools.comparison.measure.state import Snapshot
-from ortlab._tools.comparison.measure.task import Task
-from ortlab._tools.comparison.measure.tensors import copy_inputs
-from ortlab._tools.comparison.measure.timing import plan_repeats
-from ortlab._tools.comparison.records import Memory, Sample
-from ortlab._tools.comparison.speed import typical
-from ortlab._tools.inspection import describe, keeping_last_step, plans, set_recompute
+from ortlab._tools import inspection
+from ortlab._tools.held_step import HeldStep
+
+from .measure.bench import Bench
+from .measure.contenders import as_it_is, spell
+from .measure.state import Snapshot
+from .measure.task import SYNTHETIC, Run, StepListener, Task
+from .measure.tensors import copy_inputs
+from .measure.timing import plan_repeats
+from .records import Memory, Sample
+from .speed import typical
 
 _TURNS = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Mode:
+    """Where the panel's three toggles stand."""
+
     training: bool
     gradients: bool
     ort: bool
@@ -42,6 +43,8 @@ class Mode:
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
+    """What a mode and a recompute spec would keep, known without running them."""
+
     step: Step
     plans: tuple[Plan, ...] = ()
     summary: StashSummary | None = None  # where recompute applies
@@ -49,6 +52,8 @@ class Prediction:
 
 @dataclass(frozen=True, slots=True)
 class Point:
+    """One measured setting in the panel's trail."""
+
     mode: Mode
     kind: str  # the mode in words
     label: str  # and the recompute spec
@@ -57,39 +62,57 @@ class Point:
     recompute_seconds: float  # the estimated part of `seconds`
 
 
+class _SeveralCalls(Task):
+    """Calls that share one backward pass. Its arguments are the (args, kwargs) of each."""
+
+    def run(self, model: Any, listener: StepListener | None = None) -> Run:
+        def call_all(*calls: Any) -> list[Any]:
+            return [model(*args, **kwargs) for args, kwargs in calls]
+
+        return super().run(call_all, listener)  # type: ignore[arg-type]
+
+    def _find_loss(self, output: Any) -> tuple[torch.Tensor | None, str]:
+        losses = [Task._find_loss(self, each)[0] for each in output]
+        found = [loss.sum() for loss in losses if loss is not None]
+        return (sum(found[1:], found[0]), "the calls' losses") if len(found) == len(losses) else (None, SYNTHETIC)
+
+
 class Trials:
+    """All that a panel knows of its model: it predicts, measures and chooses through this, while it is open."""
+
     def __init__(self, wrapped: torch.nn.Module, loss: Callable[[Any], torch.Tensor] | None) -> None:
-        self.wrapped, self.state = wrapped, state_of(wrapped)
-        self._task = Task(copy_inputs(last_inputs(wrapped)), loss)
-        last = self.state.engine.last
-        assert last is not None  # the inputs came from that call
-        self.first_mode = Mode(last.training, last.grad_enabled, ort=True)
-        self._recordings: dict[Mode, Recording] = {self.first_mode: last}
-        self._lock = threading.RLock()  # the graph asks for its profile from the thread of its own clicks
+        if inspection.is_step(wrapped):
+            raise TypeError("the panel runs its step again, so it needs a wrapped model, not a recorded step")
+        last = inspection.last_step(wrapped)
+        if not last.inputs:
+            raise OrtlabError("the wrapped model has not been called yet, so there are no inputs to use: call it first")
+        self.wrapped, self._plain = wrapped, ortlab.unwrap(wrapped)
+        calls = tuple(copy_inputs((tuple(args), dict(kwargs))) for args, kwargs in last.inputs)
+        self._task = Task(calls[0], loss) if len(calls) == 1 else _SeveralCalls((calls, {}), loss)
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in named_tensors(calls).values())
+        self.inputs_in_words = shapes if len(calls) == 1 else f"{shapes}, in {len(calls)} calls"
+        step = inspection.describe(last)
+        self.first_mode = Mode(step.training, step.grad_enabled, ort=True)
+        self.wrapped_name = "ORT" if step.regions else "ortlab"  # which leaves some models wholly to PyTorch
+        self._steps: dict[Mode, HeldStep] = {self.first_mode: last}
         self._plain_steps: dict[Mode, Step] = {}
         self._outside: list[Any] | None = [] if loss is None else None  # what the loss uses; None until looked for
 
     @property
     def spec(self) -> Spec:
-        return self.state.engine.options.recompute
+        return inspection.recompute_of(self.wrapped)
 
     @property
     def listeners(self) -> list[Callable[[], None]]:
         """They are called after the model's recompute spec has changed."""
-        return self.state.engine.listeners
+        return inspection.on_recompute(self.wrapped)
 
     @property
     def transitions(self) -> list[tuple[str, str, float]]:
-        return [(each.reason, ", ".join(each.needed), each.seconds) for each in self.state.transitions]
-
-    @property
-    def inputs_in_words(self) -> str:
-        return ", ".join(str(list(tensor.shape)) for tensor in named_tensors(self._task.inputs).values())
-
-    wrapped_name = "ORT"
+        return [(each.reason, ", ".join(each.needed), each.seconds) for each in ortlab.transitions(self.wrapped)]
 
     def choose(self, spec: Spec) -> None:
-        set_recompute(self.wrapped, spec)
+        inspection.set_recompute(self.wrapped, spec)
 
     def kind(self, mode: Mode) -> str:
         words = self.wrapped_name if mode.ort else "PyTorch", "train" if mode.training else "eval"
@@ -107,31 +130,29 @@ class Trials:
                 with self._bench(mode) as bench:
                     self._plain_steps[mode] = bench.plain_profile()
             return Prediction(self._plain_steps[mode])
-        with self._as_last(mode):
-            step = describe(self.wrapped, recompute=spec or self.spec)
-            if not mode.recomputes:
-                return Prediction(step)
-            options = self.state.engine.options
-            self.state.engine.options = replace(options, recompute=spec or self.spec)
-            try:
-                table = plans(self.wrapped)
-            finally:
-                self.state.engine.options = options
-            return Prediction(step, tuple(table), table.summary)
+        held, spec = self._step_in(mode), spec or self.spec
+        step = inspection.describe(held, recompute=spec)
+        if not mode.recomputes:
+            return Prediction(step)
+        table = inspection.plans_under(held, spec)
+        plans = tuple(table)
+        if mode != self.first_mode and self.first_mode.recomputes:
+            # A choice applies to the model in its own mode, which would refuse a plan that only this mode has.
+            known = {plan.name for plan in inspection.plans_under(self._steps[self.first_mode], "off")}
+            plans = tuple(plan for plan in plans if plan.name in known)
+        return Prediction(step, plans, table.summary)
 
     def profile(self, mode: Mode) -> Step:
         if not mode.ort:
             return self.predict(mode).step
-        with self._as_last(mode):
-            return describe(self.wrapped, recompute=self.spec, timed=True)
+        return inspection.describe(self._step_in(mode), recompute=self.spec, timed=True)
 
     def curve(self, mode: Mode) -> tuple[CurvePoint, ...]:
-        with self._as_last(mode):
-            return tuple(plans(self.wrapped).curve)
+        return tuple(inspection.plans_under(self._step_in(mode), self.spec).curve)
 
     def measure(self, mode: Mode) -> Generator[None, None, Point]:
         """Yields between experiments."""
-        engaged = as_it_is(self.wrapped if mode.ort else self.state.model)
+        engaged = as_it_is(self.wrapped if mode.ort else self._plain)
         with self._bench(mode) as bench:
             repeats = plan_repeats(bench.fresh_step(engaged).sample().total)
         samples: list[Sample] = []
@@ -142,36 +163,26 @@ class Trials:
         yield
         with self._bench(mode) as bench:
             memory = bench.memory(engaged)
-            extra = plans(self.wrapped).summary.extra_seconds if mode.recomputes else 0.0
+            extra = inspection.plans(self.wrapped).summary.extra_seconds if mode.recomputes else 0.0
         return Point(mode, self.kind(mode), self.label(mode), typical(samples), memory, extra)
 
-    @contextmanager
-    def _as_last(self, mode: Mode) -> Iterator[None]:
-        if mode not in self._recordings:
+    def _step_in(self, mode: Mode) -> HeldStep:
+        if mode not in self._steps:
             with self._bench(mode) as bench:
                 bench.fresh_step(as_it_is(self.wrapped))
-        with self._keeping_last():
-            self.state.engine.steps.add(self._recordings[mode])
-            yield
-
-    @contextmanager
-    def _keeping_last(self) -> Iterator[None]:
-        with self._lock, keeping_last_step(self.wrapped):
-            yield
+                self._steps[mode] = inspection.last_step(self.wrapped)
+        return self._steps[mode]
 
     @contextmanager
     def _bench(self, mode: Mode) -> Iterator[Bench]:
-        model, last = self.state.model, self.state.engine.last
         with (
-            self._keeping_last(),
-            Snapshot(model, self._outside or ()) as snapshot,
+            inspection.keeping_last_step(self.wrapped),
+            Snapshot(self._plain, self._outside or ()) as snapshot,
             torch.set_grad_enabled(mode.gradients),
             warnings.catch_warnings(action="ignore", category=OrtlabWarning),
         ):
-            bench = Bench(model, self._task, snapshot, training=mode.training)
+            bench = Bench(self._plain, self._task, snapshot, training=mode.training)
             if self._outside is None:
                 bench.scouting_step()
                 self._outside = snapshot.outside if mode.gradients else None
             yield bench
-            if (recording := self.state.engine.last) and recording is not last:
-                self._recordings[mode] = recording

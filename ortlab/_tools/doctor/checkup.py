@@ -19,6 +19,8 @@ _PROBE_SECONDS = 300
 
 @dataclass(frozen=True, slots=True)
 class Checkup:
+    """What `ortlab.doctor` found; it prints itself."""
+
     facts: dict[str, str]
     problems: tuple[Problem, ...]
 

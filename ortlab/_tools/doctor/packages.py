@@ -12,6 +12,8 @@ TRAINING_BUILDS = ("onnxruntime-training-cpu", "onnxruntime-training")
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """One thing that is wrong with the installation."""
+
     cause: str
     command: str = ""  # a shell command that mends it
 

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 
 class _Closable(Protocol):
+    """Something that belongs to one run of a cell."""
+
     def close(self) -> None: ...
 
 

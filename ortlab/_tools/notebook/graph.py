@@ -4,12 +4,14 @@ import copy
 import weakref
 from base64 import b64encode
 from collections.abc import Callable, Mapping
+from functools import partial
 from html import escape
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from ortlab._base.errors import OrtlabError
+from ortlab._step.plans import Spec
 from ortlab._step.step import Node, Region, Stage, Step
 from ortlab._tools.views.graph.png import stacked, to_png
 from ortlab._tools.views.graph.regions import checked_stage, find_region, model_of, regions_of
@@ -43,9 +45,11 @@ def graph(
     path of `named_modules()`. `color` is "engine", "stash" (bytes kept for backward) or "time" (by ORT's profiler);
     for a step that was recorded with values, it may be "activation" or "gradient" (their size, on a log scale).
     """
-    from ortlab._tools.inspection import describe
+    from ortlab._tools.inspection import describe, is_step, recompute_of
 
     step = describe(wrapped, timed=color == "time")
+    if is_step(wrapped):
+        return Graph(step, depth=depth, module=module, color=color, timed=partial(describe, wrapped, timed=True))
     reference = weakref.ref(wrapped)  # an output that stays on screen must not keep the weights alive
 
     def timed() -> Step:
@@ -53,7 +57,16 @@ def graph(
             raise OrtlabError("The model has been deleted, so it cannot be timed.")
         return describe(model, timed=True)
 
-    return Graph(step, depth=depth, module=module, color=color, timed=timed)
+    remark = pending_recompute(step, recompute_of(wrapped))  # type: ignore[arg-type]
+    return Graph(step, depth=depth, module=module, color=color, timed=timed, remark=remark)
+
+
+def pending_recompute(step: Step, spec: Spec) -> str:
+    """A sentence for a step that ran before its model's recompute spec was changed to this one."""
+    if spec == step.recompute or not step.grad_enabled:
+        return ""
+    before, now = (each if isinstance(each, str) else " ".join(each) for each in (step.recompute, spec))
+    return f"This step ran with recompute {before}. The model's new choice, {now}, shows after its next call."
 
 
 class Graph:

@@ -45,6 +45,8 @@ class _Ticker(threading.Thread):
 
 
 class _ProgressLine:
+    """Hears what is being built, and keeps a ticker running for as long as that lasts."""
+
     def __init__(self) -> None:
         self._ticker: _Ticker | None = None
 

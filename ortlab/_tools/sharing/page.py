@@ -1,58 +1,91 @@
 """`ortlab.save_page`: everything about one model on one offline HTML page."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
+import torch
 
 import ortlab
 from ortlab._capture.state import state_of
 from ortlab._engine.options import Options
+from ortlab._step.step import Step
 from ortlab._tools.doctor.checkup import versions
+from ortlab._tools.inspection import Subject, describe, last_step
+from ortlab._tools.notebook.graph import Graph, pending_recompute
 
 from .files import check_destination, replace_file
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from ortlab._tools.comparison.result import Comparison
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
 
 
-def save_page(wrapped: "nn.Module", path: str | PathLike[str], *, comparison: "Comparison | bool" = True) -> Path:
-    """Writes the report, graph, recompute plans and comparison of the last step as one offline HTML file.
+def save_page(
+    wrapped: Subject, path: str | PathLike[str], *, comparison: "Comparison | bool" = True, netron: bool = False
+) -> Path:
+    """Writes the report, graph, recompute plans and comparison of one step as one offline HTML file.
 
         wrapped(x, y).backward()
         ortlab.save_page(wrapped, "model.html")
 
-    By default it runs `compare` on the last call's inputs. Pass a `Comparison` to show that one, or False for none.
+    The step is a wrapped model's last, or a recorded one. For a model, it runs `compare` on the last call's inputs;
+    pass a `Comparison` to show that one, or False for none. `netron=True` puts Netron into the page.
     """
-    options, path = state_of(wrapped).engine.options, Path(path)
+    held, path = last_step(wrapped), Path(path).expanduser()
     check_destination(path, ".html")
     if not isinstance(comparison, bool | ortlab.Comparison):
         raise TypeError(f"comparison must be True, False or a result of ortlab.compare, not {comparison!r:.60}")
-    graph = ortlab.graph(wrapped)
+    # A reader cannot ask for times later. They cost less than the comparison does.
+    step = describe(held, timed=comparison is True)
     sections = {
-        "Where the step ran": ortlab.report(wrapped)._repr_html_(),
-        "Forward and backward": graph._page_html(),
-        "What recompute can save": ortlab.plans(wrapped)._repr_html_(),
+        "Where the step ran": ortlab.report(held)._repr_html_(),
+        "Forward and backward": Graph(step)._page_html(netron),
+        "What recompute can save": ortlab.plans(held)._repr_html_(),
     }
-    measured = ortlab.compare(wrapped) if comparison is True else comparison
-    if measured:
-        sections["Against plain PyTorch"] = measured._repr_html_()
+    wrap_line, remark = "", ""
+    if isinstance(wrapped, torch.nn.Module):
+        options = state_of(wrapped).engine.options
+        as_it_ran = dataclasses.replace(options, recompute=step.recompute)
+        wrap_line, remark = _wrap_line(as_it_ran), pending_recompute(step, options.recompute)
+        if comparison is True:
+            settings = None if as_it_ran == options else [dataclasses.asdict(each) for each in (as_it_ran, options)]
+            with _in_mode_of(step, wrapped):
+                comparison = ortlab.compare(wrapped, settings=settings)
+            if step.calls > 1:
+                remark += f" The comparison repeats only the last of the step's {step.calls} calls."
+    if isinstance(comparison, ortlab.Comparison):
+        sections["Against plain PyTorch"] = comparison._repr_html_()
     page = _TEMPLATES.get_template("page.html.jinja").render(
-        model=graph.step.model,
-        wrap_line=_wrap_line(options),
+        model=step.model,
+        wrap_line=wrap_line,
+        remark=remark,
         sections=sections,
         versions=versions(),
         date=datetime.now(UTC).date().isoformat(),
     )
     replace_file(path, page)
     return path
+
+
+@contextlib.contextmanager
+def _in_mode_of(step: Step, model: torch.nn.Module) -> Iterator[None]:
+    """The model may have gone back to training since a validation call."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        if model.training != step.training:
+            model.train(step.training)
+        with torch.set_grad_enabled(step.grad_enabled):
+            yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 def _wrap_line(options: Options) -> str:

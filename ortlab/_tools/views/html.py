@@ -29,8 +29,8 @@ def code_block(source: str) -> Html:
 
 def card(title: str, subtitle: str, parts: Iterable[Html]) -> str:
     heading = f'<div style="margin-bottom:8px"><b style="font-size:15px">{text(title)}</b> {muted(subtitle)}</div>'
-    style = f"font-size:13px;line-height:1.5;max-width:980px;overflow-x:auto;padding:12px 16px;border:{_RULE};border-radius:8px"
-    return f'<div style="{style}">{heading}{"".join(parts)}</div>'
+    style = f"font-size:13px;line-height:1.5;max-width:980px;padding:12px 16px;border:{_RULE};border-radius:8px"
+    return f'<div style="{style};overflow-x:auto">{heading}{"".join(parts)}</div>'
 
 
 def muted(value: object) -> Html:

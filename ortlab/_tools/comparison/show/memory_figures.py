@@ -24,7 +24,7 @@ def draw_memory(findings: Findings) -> Figure | None:
             "activations": [memory.at_peak.activations for memory in memories],
             "gradients": [memory.at_peak.gradients for memory in memories],
             "weights": [memory.weights for memory in memories],
-            "ORT's pool": [memory.pool or 0 for memory in memories],
+            "ORT's arena": [memory.pool or 0 for memory in memories],
         }
         handles = stacked_bars(axes, findings, entries, parts)
         label_ends(axes, [format_bytes(memory.peak) for memory in memories])

@@ -15,7 +15,9 @@ _SAME = "Same as PyTorch?"
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class Headline:
+    """One of the questions at the top of a comparison, with its answer."""
+
     question: str
     headline: str
     detail: str
@@ -26,10 +28,10 @@ class Answer:
         return f"{self.question} {self.headline}. {self.detail}".strip()
 
 
-def summarize(findings: Findings) -> list[Answer]:
+def summarize(findings: Findings) -> list[Headline]:
     plain, *others = findings.finished
     if not (wrapped := [entry for entry in others if entry.kind == "ortlab"]):
-        return [Answer(_SAME, "Unknown", "No ortlab contender finished.", "bad")]
+        return [Headline(_SAME, "Unknown", "No ortlab contender finished.", "bad")]
     first = wrapped[0]
     answers = (
         _sameness(findings, wrapped),
@@ -49,7 +51,7 @@ def largest(times: dict[str, float], count: int) -> list[tuple[str, float]]:
     return sorted(times.items(), key=lambda item: -item[1])[:count]
 
 
-def _sameness(findings: Findings, wrapped: list[Entry]) -> Answer:
+def _sameness(findings: Findings, wrapped: list[Entry]) -> Headline:
     checked = [(entry, entry.agreement) for entry in wrapped if entry.agreement]
     skipped = [entry.name for entry, agreement in checked if agreement.verdict == "not comparable"]
     aside = f" Not comparable, for drawing other random numbers: {', '.join(skipped)}." if skipped else ""
@@ -65,18 +67,18 @@ def _sameness(findings: Findings, wrapped: list[Entry]) -> Answer:
         for difference in agreement.differences.values()
     ]
     if not found:
-        return Answer(_SAME, "Unchecked", aside.strip() or "The step gave no loss, output or gradient to compare.")
+        return Headline(_SAME, "Unchecked", aside.strip() or "The step gave no loss, output or gradient to compare.")
     worst, entry = max(found, key=lambda pair: pair[0].relative / pair[0].tolerance)
     size = error_in_words(worst, findings)
     if worst.relative > worst.tolerance:
-        return Answer(_SAME, "No", f"{entry.name} is off by {size}.{aside}", "bad")
+        return Headline(_SAME, "No", f"{entry.name} is off by {size}.{aside}", "bad")
     if lost:
-        return Answer(_SAME, "Yes, but not all numbers are finite", aside.strip(), "bad")
+        return Headline(_SAME, "Yes, but not all numbers are finite", aside.strip(), "bad")
     if findings.half_precision:
         headline = f"Yes, as close to float64 as PyTorch's {findings.half_precision}"
-        return Answer(_SAME, headline, f"At worst it is off by {size}.{aside}", "good")
+        return Headline(_SAME, headline, f"At worst it is off by {size}.{aside}", "good")
     detail = f"The largest error is {size}." if worst.relative else "The numbers are the same, bit for bit."
-    return Answer(_SAME, "Yes, it matches PyTorch", detail + aside, "good")
+    return Headline(_SAME, "Yes, it matches PyTorch", detail + aside, "good")
 
 
 def error_in_words(difference: Difference, findings: Findings) -> str:
@@ -88,7 +90,7 @@ def error_in_words(difference: Difference, findings: Findings) -> str:
     )
 
 
-def _speed(plain: Entry, entry: Entry, skipped: str) -> Answer:
+def _speed(plain: Entry, entry: Entry, skipped: str) -> Headline:
     gain, base = speedup(plain.samples, entry.samples), typical(plain.samples)
     detail = f"{entry.name} takes {format_seconds(typical(entry.samples))} a step, PyTorch {format_seconds(base)}."
     if gain.is_range:
@@ -99,7 +101,7 @@ def _speed(plain: Entry, entry: Entry, skipped: str) -> Answer:
         detail += _cause(plain, entry, sign=1 if gain.verdict == "slower" else -1)
     detail = f"{detail} {skipped}".strip()
     headline = {"faster": f"Yes, {gain}", "slower": f"No, {gain}"}.get(gain.verdict, gain.verdict.capitalize())
-    return Answer("Is it faster?", headline, detail, {"faster": "good", "slower": "bad"}.get(gain.verdict, "plain"))
+    return Headline("Is it faster?", headline, detail, {"faster": "good", "slower": "bad"}.get(gain.verdict, "plain"))
 
 
 def outside_operators(plain: Entry, entry: Entry) -> float:
@@ -118,20 +120,20 @@ def _cause(plain: Entry, entry: Entry, sign: int) -> str:
     return words
 
 
-def _memory(plain: Entry, entry: Entry) -> Answer | None:
+def _memory(plain: Entry, entry: Entry) -> Headline | None:
     if plain.memory is None or entry.memory is None:
         return None
     memory, peak = entry.memory, entry.memory.at_peak
     parts = {"activations": peak.activations, "weights": memory.weights, "gradients": peak.gradients}
-    parts["spare blocks in ORT's pool"] = memory.pool or 0
+    parts["spare blocks in ORT's arena"] = memory.pool or 0
     split = ", ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
     detail = f"{entry.name} peaks with {split}. PyTorch peaks at {format_bytes(plain.memory.peak)}."
-    return Answer(
+    return Headline(
         "Where is the memory?", f"{format_bytes(memory.peak)}, mostly {max(parts, key=parts.__getitem__)}", detail
     )
 
 
-def _advice(plain: Entry, others: list[Entry]) -> Answer:
+def _advice(plain: Entry, others: list[Entry]) -> Headline:
     trusted = [entry for entry in others if entry.agreement and entry.agreement.verdict != "differs"]
     gains: dict[str, Speedup] = {entry.name: speedup(plain.samples, entry.samples) for entry in trusted}
     advice = []
@@ -152,9 +154,9 @@ def _advice(plain: Entry, others: list[Entry]) -> Answer:
             advice.append((best, "memory", f"{_how(best)} {saving} ({cost})."))
     question = "What should I switch on?"
     if not advice:
-        return Answer(question, "Nothing", "No contender was shown to beat plain PyTorch on this step.")
+        return Headline(question, "Nothing", "No contender was shown to beat plain PyTorch on this step.")
     headline = "; ".join(f"{entry.name} for {goal}" for entry, goal, _ in advice)
-    return Answer(question, headline, " ".join(sentence for _, _, sentence in advice))
+    return Headline(question, headline, " ".join(sentence for _, _, sentence in advice))
 
 
 def _how(entry: Entry) -> str:

@@ -127,7 +127,7 @@ def footnote(findings: Findings) -> str:
     if method := findings.setup.memory_method:
         notes.append(f"Memory: {method}.")
     if any(entry.memory and entry.memory.pool is None for entry in findings.finished):
-        notes.append("Spare blocks in ORT's pool could not be measured, and are not counted.")
+        notes.append("Spare blocks in ORT's arena could not be measured, and are not counted.")
     return " ".join(notes)
 
 

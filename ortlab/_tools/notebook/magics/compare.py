@@ -16,6 +16,8 @@ from .base import MODEL_OR_CALL, OrtMagics, one_line_errors
 
 @magics_class
 class CompareMagics(OrtMagics):
+    """The magics of `ortlab.compare`."""
+
     @line_cell_magic
     @no_var_expand
     @magic_arguments()

@@ -22,6 +22,8 @@ from .subjects import named_step, step_of
 
 @magics_class
 class WrapperMagics(OrtMagics):
+    """The magics of wrapping, and of the tools that look at a step."""
+
     @line_magic
     @no_var_expand
     @magic_arguments()

@@ -32,7 +32,8 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}[{key!r}]", each) for key, each in value.items() if type(key) in (str, int))
     elif type(value).__dictoffset__ and not issubclass(type(value), type | ModuleType):
         attributes = object.__getattribute__(value, "__dict__")
-        children = attributes.get("_modules") if issubclass(type(value), Module) else None
-        for key, each in [*(children or {}).items(), *attributes.items()]:
+        is_built_module = issubclass(type(value), Module) and "training" in attributes
+        children = Module.named_children(value) if is_built_module else ()
+        for key, each in [*children, *attributes.items()]:
             if isinstance(key, str) and not key.startswith("_"):
                 yield (f"{name}[{key}]" if key.isdigit() else f"{name}.{key}"), each

@@ -45,10 +45,11 @@ def _plan_facts(plan: Plan) -> dict[str, Any]:
     modules = ", ".join(plan.modules[:_MOST_MODULES]) + (", …" if len(plan.modules) > _MOST_MODULES else "")
     return {
         "name": plan.name,
+        "title": plan.title,
         "enabled": plan.enabled,
         "saved": f"−{format_bytes(plan.saved_bytes)}",
         "extra": f"+{format_seconds(plan.extra_seconds)}",
-        "hint": f"{plan.name} ×{plan.count}, in {modules or 'the model itself'}. The time is estimated.",
+        "hint": f"{plan.title}\n{plan.name} ×{plan.count}, in {modules or 'the model itself'}. The time is estimated.",
     }
 
 

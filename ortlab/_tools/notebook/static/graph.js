@@ -62,7 +62,7 @@ class GraphView {
     this.listen();
     this.search();
     this.draw();
-    if (content.view.top === undefined) this.revealSelection();
+    if (content.view.top === undefined) this.revealSelection(true);
     this.kept = JSON.stringify(this.view);
     if (content.netron?.opening) this.attempt(() => this.netron.open(...content.netron.opening));
   }
@@ -239,9 +239,9 @@ class GraphView {
     this.viewport.moveBy(0, 0);
   }
 
-  revealSelection() {
+  revealSelection(isCentred = false) {
     const { selected } = this;
-    if (selected) this.viewport.reveal(selected, Number(selected.dataset.extent ?? 0));
+    if (selected) this.viewport.reveal(selected, isCentred ? this.canvas.clientHeight / 2 : Number(selected.dataset.extent ?? 0));
   }
 
   search(query = this.input.value) {

@@ -136,7 +136,7 @@ class PanelView {
     const list = this.find(".op-plans");
     const rows = new Map([...list.children].map((row) => [row.firstChild.value, row]));
     if (rows.size !== plans.length || plans.some(({ name }) => !rows.has(name))) {
-      const row = ({ name }) => tag("label", {}, tag("input", { type: "checkbox", value: name }), tag("span", {}, name), tag("b", {}), tag("i", {}));
+      const row = ({ name, title }) => tag("label", {}, tag("input", { type: "checkbox", value: name }), tag("span", {}, title), tag("b", {}), tag("i", {}));
       list.innerHTML = plans.map(row).join("");
     }
     for (const row of list.children) {

@@ -96,29 +96,29 @@ def _children(module: str, operators: Sequence[Item], classes: Mapping[str, str]
 
 
 @dataclass(eq=False)
-class _Visit:
+class _Sibling:
     """One operator of the parent's own, or one call of a child module."""
 
     module: str
     number: int
     operators: list[Item] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    feeders: set["_Visit"] = field(default_factory=set)
+    feeders: set["_Sibling"] = field(default_factory=set)
     upstream: int = 0  # a bit for each visit that leads to this one
 
 
-def _visits(parent: str, operators: Sequence[Item]) -> list[_Visit]:
+def _visits(parent: str, operators: Sequence[Item]) -> list[_Sibling]:
     """ORT may interleave the nodes of two modules, so a second call is told by data that left and came back."""
-    visits: list[_Visit] = []
-    latest: dict[str, _Visit] = {}
-    home: dict[str, _Visit] = {}
+    visits: list[_Sibling] = []
+    latest: dict[str, _Sibling] = {}
+    home: dict[str, _Sibling] = {}
     for position, operator in enumerate(operators):
         child = relative(operator.module, parent).partition(".")[0]
         feeders = {home[source] for node in operator.forward for source in node.inputs if source in home}
         visit = latest.get(child) if child else None
         is_same_call = visit is not None and visit.operators[-1].nodes[0].call == operator.nodes[0].call
         if visit is None or not is_same_call or any(feeder.upstream >> visit.number & 1 for feeder in feeders):
-            visit = latest[child] = _Visit(".".join(filter(None, (parent, child))), len(visits))
+            visit = latest[child] = _Sibling(".".join(filter(None, (parent, child))), len(visits))
             visits.append(visit)
         for feeder in feeders - visit.feeders - {visit}:
             visit.feeders.add(feeder)
@@ -133,11 +133,11 @@ def _visits(parent: str, operators: Sequence[Item]) -> list[_Visit]:
     return visits
 
 
-def _in_running_order(visits: Sequence[_Visit]) -> list[_Visit]:
+def _in_running_order(visits: Sequence[_Sibling]) -> list[_Sibling]:
     """Each visit after its feeders, and otherwise by where the middle of its work ran."""
     sorter = TopologicalSorter({visit: visit.feeders for visit in visits})
     sorter.prepare()
-    ready: list[tuple[int, _Visit]] = []
+    ready: list[tuple[int, _Sibling]] = []
     ordered = []
     while sorter.is_active():
         for visit in sorter.get_ready():

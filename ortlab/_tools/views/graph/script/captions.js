@@ -30,7 +30,7 @@ function cardCaption(tree, { item, within }, phase, nodes) {
 
 function nodeCaption(tree, node) {
   const [title, info] = [node.op, node.python_op];
-  if (!isPythonOp(node)) return { title, note: roleOf(tree, node) || nodeNote(node), figure: firstShape(node) };
+  if (!isPythonOp(node)) return { title, note: [...new Set(present(nodeNote(node), roleOf(tree, node)))].join(", "), figure: firstShape(node) };
   const caption = { title, note: kindOf(node), figure: "" };
   if (!info) return caption;
   if (node.phase === "backward") return { ...caption, secondLine: `saved: ${info.saved.map(typeOf).join(", ") || "nothing"}` };
@@ -47,6 +47,7 @@ function roleOf(tree, node) {
 }
 
 function nodeNote(node) {
+  if (node.is_update) return "";
   if (node.runs_in === "torch") return "PyTorch";
   if (wholeOperator(node) !== node.op) return `in ${wholeOperator(node)}`;
   const isTelling = !["", node.op.toLowerCase()].includes(node.torch_op.replaceAll("_", ""));

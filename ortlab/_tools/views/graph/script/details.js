@@ -96,7 +96,7 @@ function pythonOpFacts(info) {
 
 function totals({ nodes, forward, backward }) {
   const recomputed = backward.filter((node) => node.recomputed).length;
-  const leftOut = grouped(nodes.filter((node) => node.runs_in === "torch" && (node.phase === "forward" || node.derivative > 1)), (node) => node.reason);
+  const leftOut = grouped(nodes.filter((node) => node.runs_in === "torch" && !isDetach(node) && !node.is_update && (node.phase === "forward" || node.derivative > 1)), (node) => node.reason);
   const reasons = [...leftOut].map(([reason, own]) => present(tally(own.map((node) => node.op)).join(", "), reason).join(": "));
   const skipped = Object.entries({ forward, backward }).map(([phase, own]) => [phase, skippedShare(own)]);
   const skippedWords = skipped.filter(([, share]) => share >= LEAST_SKIPPED).map(([phase, share]) => `${percent(share)} of ${phase}`);

@@ -1,0 +1,42 @@
+"""How values, frozen weights and stopped gradients are drawn."""
+
+import pytest
+import torch
+from torch import nn
+
+import ortlab
+
+from .scripted import Outline
+from .test_pictures import with_class, words
+
+
+def test_a_vanishing_gradient_fades_layer_by_layer():
+    torch.manual_seed(0)
+    net = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()) for _ in range(8)))
+    with ortlab.record(values=True) as step:
+        net(x := torch.randn(4, 8, requires_grad=True)).sum().backward()
+    graph = ortlab.graph(step, module="net", color="gradient")
+    cards = [card for card in with_class(graph.svg(), "og-backward") if with_class_in(card, "og-heat-gradient")]
+    shades = [float(with_class_in(card, "og-heat-gradient")[0].get("opacity")) for card in cards]
+    assert len(shades) >= 8 and shades[0] < 0.1 and shades[-1] > 0.75
+    shown = float(with_class_in(cards[0], "og-figure")[0].text)
+    assert shown == pytest.approx(x.grad.square().mean().sqrt().item(), rel=0.06)
+
+
+def with_class_in(card, name):
+    return [element for element in card.iter() if name in element.get("class", "").split()]
+
+
+def test_the_graph_opens_at_the_first_nan_and_marks_what_gets_no_gradient():
+    teacher, student = nn.Linear(4, 4).requires_grad_(False), nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    x = torch.randn(2, 4)
+    with ortlab.record(values=True) as step:
+        (student(x) - student(x).detach() + teacher(x) - 99).sqrt().sum().backward()
+    graph = ortlab.graph(step)
+    (first,) = with_class(graph.svg(), "og-first-nonfinite")
+    assert "sqrt" in words(first) and "first NaN" in words(first)
+    assert "teacher" in words(with_class(graph.svg(), "og-frozen")[0])
+    assert "gradients stop here" in graph.svg()
+    outline = Outline(graph.step)
+    assert outline("outline.selected") == f"node:{step.first_nonfinite.id}"
+    assert "8 NaN of 8" in outline.details(step.first_nonfinite)
