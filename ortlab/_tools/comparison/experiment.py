@@ -77,9 +77,7 @@ class Experiment:
         """An error in this first, plain step is the user's own, and is raised as it is."""
         run = self._bench.scouting_step()
         if self._extent.train and not (run.backwards and run.loss is not None):
-            raise ValueError(
-                "train needs a scalar loss to minimize: pass loss= (--loss in %ort_compare), or a step that calls backward()"
-            )
+            raise ValueError("train needs a scalar loss: pass loss= (--loss in a magic), or a step with a backward()")
         self._contenders[0].entry.first_seconds = run.sample().total
         shapes = [f"{list(tensor.shape)}" for tensor in named_inputs(self._bench.task.inputs).values()]
         listed = ", ".join(shapes[:4]) + (", …" if len(shapes) > 4 else "")
