@@ -68,7 +68,7 @@ def _operands_with_rows(op: Op, demand: Demand) -> list[Value] | None:
     return with_rows if with_rows and all(each.shape[:-1] == op.result.shape[:-1] for each in with_rows) else None
 
 
-class _Packer:
+class _PackedWriter:
     """Writes the operators of one packed trace, and remembers which values exist in which form."""
 
     def __init__(self, trace: Trace, demands: Demands) -> None:
@@ -163,8 +163,8 @@ def packing_of(trace: Trace) -> Packing | None:
     demands = Demands(trace)
     if not any(_is_worth_packing(op, demands.of.get(op.result)) for op in trace.ops):
         return None
-    packer = _Packer(trace, demands)
-    ops, rows = packer.rewrite(), tuple(packer.rows.values())
+    writer = _PackedWriter(trace, demands)
+    ops, rows = writer.rewrite(), tuple(writer.rows.values())
     packed = Trace(list(trace.inputs), ops, trace.outputs, dict(trace.symbols))
     for each in rows:
         packed.symbols[each.count], packed.row_totals[each.count] = (len(packed.inputs), "size", 0), each.total

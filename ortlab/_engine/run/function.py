@@ -6,6 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ortlab._base.errors import StrictError
+from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals import dispatch
 from ortlab._base.torch_internals.tracing import direct_apply, has_saved_tensor_hooks, version
 from ortlab._engine.pieces import BackwardObserver, PieceLog
@@ -13,7 +14,6 @@ from ortlab._engine.recording import Tether
 
 from .replay import run_replay
 from .runner import Runner
-from .session import is_readable
 from .skipper import RowCounts
 from .variant import Sized
 

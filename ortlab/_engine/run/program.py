@@ -18,19 +18,17 @@ from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._engine.partition.regions import Site, partition
 from ortlab._engine.pieces import PieceLog, spoilt_kind
 from ortlab._engine.recording import Port, Recording, Scope, Watching, next_moment, note_outputs, port_of
-from ortlab._engine.rows.forward import FEW_FLOPS, Packing, packing_of
-from ortlab._engine.rows.needs import Need, needed_rows, places_among
+from ortlab._engine.rows.forward import packing_of
 from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.fragment import Fragment, failed_call, leaves, substitute
 from ortlab._step.plans import Checkpoints
 
 from . import memory
 from .in_pytorch import Logbook
+from .packer import Packer
 from .region import Region, RegionRun
 from .segments import Segment, SegmentRun, chosen_segments, segments_of
-from .session import is_readable
 
-_WORTHWHILE = 0.03  # share of the FLOPs that packing must spare
 _UNDER_HOOKS = "Some regions ran under saved-tensor hooks, which may free the stash counted here."
 _UNDER_CHECKPOINT = "Some regions ran under a checkpoint, which keeps only its inputs. Plans are about its second run."
 
@@ -88,13 +86,13 @@ class Program:
         region_for: Callable[[Fragment, tuple[bool, ...]], Region],
         options: Callable[[], Options],
     ) -> None:
-        self._packing = None
+        packing = None
         try:
-            self._packing = None if trace.row_totals else packing_of(trace)
+            packing = None if trace.row_totals else packing_of(trace)
         except Exception as error:  # the form with all rows gives the same results
             trace.faults["which rows are needed"] = error
-        self._packed = self._packing and Program(self._packing.trace, region_for, options)
-        self._has_packed = False
+        self._packed = packing and Program(packing.trace, region_for, options)
+        self._packer = packing and Packer(trace.inputs, packing, partial(_run_op, fast=False))
         self.inputs, self.outputs, self.steps = trace.inputs, trace.outputs, partition(trace)
         self.row_totals = trace.row_totals
         self._symbols, self._options, self._faults = trace.symbols, options, trace.faults
@@ -124,7 +122,7 @@ class Program:
         if options.strict and self.left_out:
             raise StrictError(_strict_message(self.left_out[0], scope))
         sizes = {symbol: args[at].size(axis) if how else args[at] for symbol, (at, how, axis) in self._symbols.items()}
-        if self._packing and self._packed and (rows := self._rows_to_pack(self._packing, args, sizes)):
+        if self._packer and self._packed and (rows := self._packer.rows_to_pack(args, sizes)):
             return self._packed(recording, scope, *args, *rows)
         sources = {value: port_of(args[at]) for at, value in self._activations}
         buffers = {value.storages[0]: memory_of(args[at])[0] for at, value in self._activations}
@@ -204,30 +202,6 @@ class Program:
             result, log = self._logbook.run_operator(key, run, operands, recording)
         call.runs.append(log)
         return result
-
-    def _rows_to_pack(self, packing: Packing, args: Sequence[Any], sizes: dict[Any, int]) -> list[torch.Tensor]:
-        """The further inputs of the packed form, or none if this call is to run on all rows."""
-        bindings = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
-        values, flops = dict(zip(self.inputs, args, strict=True)), evaluate(packing.flops, bindings)
-        if flops < FEW_FLOPS or not all(is_readable(values[value]) for _, value in self._activations):
-            return []
-
-        def resolve(leaf: Value | sympy.Expr) -> Any:
-            return values[leaf] if isinstance(leaf, Value) else evaluate(leaf, bindings)
-
-        for op in packing.prelude:
-            values[op.result] = _run_op(op, resolve, fast=False)
-        found = []
-        for rows in packing.rows:
-            batch, length = (evaluate(size, bindings) for size in (rows.demand.batch or 1, rows.demand.length))
-            own = (Need(need.mark, substitute(need.operands, Value, resolve)) for need in rows.demand.needs)
-            indices = needed_rows(batch, length, own)
-            found += [indices, places_among(indices, batch * length)]
-            bindings[rows.count] = sympy.Integer(len(indices))
-        pays = evaluate(packing.spared_flops, bindings) >= _WORTHWHILE * flops
-        self._has_packed |= pays
-        # A dense batch among padded ones then builds nothing. Both runs of a checkpoint must decide alike, though.
-        return found if pays or (self._has_packed and not has_saved_tensor_hooks()) else []
 
     def _run_site(self, site: Site, inputs: list[torch.Tensor], call: GraphCall, recording: Recording) -> torch.Tensor:
         if site.copied and torch.is_grad_enabled():

@@ -9,6 +9,7 @@ import torch
 
 from ortlab._base.errors import OrtlabWarning, StrictError, report_own_fault, user_stacklevel
 from ortlab._base.ort_internals import EngineFailure
+from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals.tracing import private_autograd
 from ortlab._engine.lower.table import Unsupported
 from ortlab._engine.options import Options
@@ -25,7 +26,6 @@ from .check import Trial, has_zero_gradient
 from .function import Ties, run_differentiably
 from .in_pytorch import Logbook
 from .runner import Doubted, Runner
-from .session import is_readable
 from .skipper import RowCounts
 from .variant import MAX_SIZES, NO_MEMORY, Sized, Variant
 
@@ -52,6 +52,8 @@ class RegionRun(NamedTuple):
 
 
 class _Key(NamedTuple):
+    """What tells the variants of a region apart."""
+
     wanted: tuple[int, ...]  # the inputs that need a gradient
     source: str
     conditions: Conditions  # under which the graph is the right one

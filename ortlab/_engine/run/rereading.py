@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ortlab._base.readable import is_readable
 from ortlab._engine.recompute.stash import Halves, Rebuilt
 
 from .saving import saved_inputs
-from .session import is_readable
 from .variant import Sized, Variant
 
 _SMALL_BUFFER = 1 << 16  # elements

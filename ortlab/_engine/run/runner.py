@@ -25,6 +25,8 @@ class Doubted(Exception):
 
 
 class Runner:
+    """Runs a variant's forward and backward passes. The variant keeps one for each stash and number of threads."""
+
     def __init__(self, variant: Variant, rebuilt: Rebuilt, sized: Sized, profile_folder: str | None = None) -> None:
         """It runs at any sizes; `sized` only guides where backward is split."""
         joint, flow = variant.joint, variant.flow

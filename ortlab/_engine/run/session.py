@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from ortlab._base import ort_internals as runtime
-from ortlab._base.readable import is_readable as is_readable
 from ortlab._base.torch_internals.tracing import from_capsule, to_capsule
 from ortlab._ir.graph import RESHAPES, SIZES, Graph, ancestors
 from ortlab._ir.serialize import to_model
