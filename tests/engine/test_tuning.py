@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import ortlab
 from ortlab._engine.gradient import products
 from ortlab._engine.partition.masks import draw_mask
 from ortlab._engine.run import session
-from tests.engine.comparing import assert_same
+from tests.engine.comparing import assert_same, wrapped
 
 
 @pytest.fixture
@@ -110,3 +111,17 @@ def test_shared_heads_are_not_copied(opened, detaches):
 def test_convolutions_with_odd_channels_at_changing_batches(make, shape):
     calls = [(torch.randn(batch, *shape, requires_grad=True),) for batch in (3, 9)]
     assert_same(make(), *calls, atol=2e-3)
+
+
+def test_a_plan_for_the_arithmetic_of_a_gelu_still_frees_its_result():
+    def layer(x, weight):
+        return (0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))) @ weight
+
+    model, operands = wrapped(layer), [torch.randn(32, 32, requires_grad=True) for _ in range(2)]
+
+    def stash_under(spec):
+        ortlab.set_recompute(model, spec)
+        model(*operands).sum().backward()
+        return ortlab.plans(model).summary.stash_bytes
+
+    assert stash_under("off") > stash_under(["Tanh+Add+Mul+"]) == stash_under(["FastGelu+"])

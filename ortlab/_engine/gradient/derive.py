@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from ortlab._engine.lower.lowering import lower
+from ortlab._engine.lower.written_gelus import written_gelus
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.regime import Regime
 
@@ -49,4 +50,5 @@ def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Reg
         slots=slots,
         aliases=aliases,
         half=stashed_in_half(g.graph, fragment, slots),
+        written_gelus={slots[index] for index in written_gelus(fragment)},
     )

@@ -43,6 +43,7 @@ class Joint:
     slots: list[str]  # each slot's value in the optimized graph, if it still has one
     aliases: dict[str, str]  # values that the optimizer replaced
     half: dict[str, torch.dtype]  # float32 values that are stashed in a half dtype
+    written_gelus: set[str]  # the results of GELUs that the model wrote as arithmetic
 
     @property
     def forward_outputs(self) -> list[str]:

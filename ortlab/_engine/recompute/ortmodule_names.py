@@ -24,7 +24,7 @@ def places_of(name: str, plans: Plans) -> list[list[Occurrence]]:
     for own in name, plain, *(longer if len(longer) == 1 else ()), _LINEAR.sub("Gemm+", plain):
         if own in plans:
             return [[each] for each in plans[own]]
-    return _written_out(_FUSED_AROUND[name], plans) if name in _FUSED_AROUND else []
+    return _written_out(_FUSED_AROUND[name], plans) if name in _FUSED_AROUND else _fused_from(name, plans)
 
 
 def is_moot(name: str, uses: Sequence[Use]) -> bool:
@@ -33,6 +33,14 @@ def is_moot(name: str, uses: Sequence[Use]) -> bool:
         node.place.stands_for or node.op for use in uses for node in use.flow.forward if node.bodies or node.handover
     }
     return ("Attention" in in_parts and "Softmax+" in name) or any(f"{op}+" in name for op in in_parts - {"If"})
+
+
+def _fused_from(name: str, plans: Plans) -> list[list[Occurrence]]:
+    """A plan for the arithmetic of a written-out GELU means the one operator that this runs as."""
+    ops = set(name.removesuffix("+").split("+"))
+    fused = [own for own, function in _FUSED_AROUND.items() if ops <= _ARITHMETIC | {function}]
+    occurrences = (each for own in fused for each in plans.get(own, ()))
+    return [[(use, candidate)] for use, candidate in occurrences if candidate.value in use.flow.joint.written_gelus]
 
 
 def _written_out(function: str, plans: Plans) -> list[list[Occurrence]]:
