@@ -38,8 +38,8 @@ def cpu_seconds(model: torch.nn.Module, *args: Any, **kwargs: Any) -> float:
 def depths() -> None:
     args = workloads.build("gpt")[1]
     cpu_seconds(ortlab.wrap(workloads.GPT(depth=1)), *args)  # the first trace of a process also imports much
-    for depth in 2, 32, 32:
-        model = ortlab.wrap(workloads.GPT(depth=depth))
+    for depth, length in (2, 256), (32, 255), (32, 255):  # at an equal length, the 32 would be spared their check
+        model, args = ortlab.wrap(workloads.GPT(depth=depth)), tuple(each[:, :length].contiguous() for each in args)
         first, later = cpu_seconds(model, *args), cpu_seconds(model, *args)
         print(f"{depth} blocks: first step {first:.2f} s, of which {first - later:.2f} s are not in a later one")
 
