@@ -5,7 +5,7 @@ import torch
 from safetensors.numpy import load_file
 
 from ortlab._base.ort_internals import ort
-from ortlab._tools.export.check import seeded_draws
+from ortlab._tools.export.job import seeded_draws
 
 
 class File:

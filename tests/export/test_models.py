@@ -121,19 +121,40 @@ def with_numbers_from_sizes(y):
     return y.reshape(y.size()[:1] + (-1,))[:, : y.shape[1] * 3] * y.shape[1] ** -0.5
 
 
+def with_stochastic_depth(y):
+    return y * y.new_empty(len(y), 1, 1).bernoulli_(0.6).div_(0.6)
+
+
 def with_an_unused_metric(y):
     y.topk(2)
     return y
 
 
 @pytest.mark.parametrize(
-    "function", [through_views, partly_without_gradients, through_int32, with_numbers_from_sizes, with_an_unused_metric]
+    "function",
+    [
+        through_views,
+        partly_without_gradients,
+        through_int32,
+        with_numbers_from_sizes,
+        with_stochastic_depth,
+        with_an_unused_metric,
+    ],
 )
 def test_what_training_leaves_to_pytorch_is_written_as_a_pure_function(function, path):
     model, x = Lambda(function), torch.randn(5, 7, 4)
     file = File(ortlab.export(model, path, torch.randn(2, 3, 4), loss=lambda y: y.sin().sum()))
-    (expected,) = torch.autograd.grad(model(x).sin().sum(), model.layer.weight)
+    with file.same_draws():
+        (expected,) = torch.autograd.grad(model(x).sin().sum(), model.layer.weight)
     torch.testing.assert_close(file(x=x)["grad.layer.weight"], expected)
+
+
+def test_autocast_inside_the_model_is_followed(path):
+    model, x = Lambda(torch.tanh), torch.randn(5, 4)
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    file = File(ortlab.export(model, path, torch.randn(3, 4), loss=lambda y: y.float().sum()))
+    (expected,) = torch.autograd.grad(model(x).float().sum(), model.layer.weight)
+    torch.testing.assert_close(file(x=x)["grad.layer.weight"], expected, rtol=0.02, atol=0.02)
 
 
 class Averaging(nn.Linear):

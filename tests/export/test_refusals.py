@@ -4,6 +4,7 @@ import copy
 import inspect
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -106,6 +107,15 @@ def test_a_batch_of_one_that_takes_a_way_of_its_own_stays_one(path):
     with pytest.warns(ortlab.OrtlabWarning, match="axis 0 of x is fixed at 1"):
         file = File(ortlab.export(model, path, x))
     torch.testing.assert_close(file(x=x)["output"], model(x))
+
+
+def test_weights_that_are_not_from_an_export_are_never_replaced(path):
+    for _ in range(2):
+        ortlab.export(nn.Linear(4, 4), path, torch.randn(3, 4), loss=torch.sum)
+    safetensors.torch.save_file({"pretrained": torch.ones(1)}, path.with_suffix(".safetensors"))
+    with pytest.raises(ortlab.OrtlabError, match="exists, and is not from an export"):
+        ortlab.export(nn.Linear(4, 4), path, torch.randn(3, 4), loss=torch.sum)
+    assert "pretrained" in safetensors.torch.load_file(path.with_suffix(".safetensors"))
 
 
 def test_the_file_refuses_what_pytorch_refuses(path):

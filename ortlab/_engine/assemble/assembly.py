@@ -131,7 +131,7 @@ class Assembly:
         if self.draws_numbers:
             g.write_as(Author("seed"))
             changed[SEED_KEY] = state[SEED_KEY] + 1
-        by_value = self.passes.backward(g, self._results[LOSS])
+        by_value = self.passes.backward(g, self._results[LOSS], terms[self._results[LOSS]])
         gradients = {key: by_value[self._trainable[key]] for key in self.trained}
         if updates:
             changed |= updates.write(g, state, gradients)

@@ -45,7 +45,7 @@ class Updates:
         group = self.optimizer.param_groups[self.groups[key]]
         if isinstance(self.optimizer, SGD):
             return ["momentum_buffer"] if group["momentum"] else []
-        return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
+        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if group["amsgrad"] else ["exp_avg", "exp_avg_sq"]
 
     def state(self) -> dict[str, torch.Tensor]:
         """Its part of the file of tensors."""

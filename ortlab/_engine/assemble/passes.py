@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.derive import derive
 from ortlab._engine.gradient.joint import SEED
 from ortlab._engine.lower.lowering import index_ranges
@@ -25,13 +26,13 @@ from ortlab._ir.regime import Regime
 from ortlab._step.plans import Spec
 
 from .file_builder import Author, FileBuilder
-from .planning import Steps
+from .planning import FileSteps
 from .pure_reading import Unwritable
 from .splicing import splice
 
 
 @dataclass(slots=True)
-class _Run:
+class _SplicedRegion:
     """One region in the file."""
 
     halves: Halves
@@ -44,7 +45,7 @@ class Passes:
     """The regions of one step. Rules choose their nodes, and recompute its plan, for the example's sizes."""
 
     def __init__(
-        self, steps: Steps, trainable: Collection[Value], scope: Scope, example: Bindings, recompute: Spec
+        self, steps: FileSteps, trainable: Collection[Value], scope: Scope, example: Bindings, recompute: Spec
     ) -> None:
         self._steps, self._scope, self._example = steps, scope, example
         self.regime = Regime(example, is_strict=True)
@@ -53,12 +54,12 @@ class Passes:
         selection = choose(recompute, list(uses.values()))
         self.recompute_complaint = complaint(recompute, list(uses.values()), selection) if uses else ""
         cuts: dict[Hashable, Halves] = {}
-        self._runs: dict[Site, _Run] = {}
+        self._runs: dict[Site, _SplicedRegion] = {}
         for site, flow in flows.items():
             rebuilt = selection.get(uses[site], NOTHING) if site in uses else NOTHING
             if (flow, rebuilt) not in cuts:
                 cuts[flow, rebuilt] = flow.cut(rebuilt)
-            self._runs[site] = _Run(cuts[flow, rebuilt], flow, list(map(self._author, site.origins)))
+            self._runs[site] = _SplicedRegion(cuts[flow, rebuilt], flow, list(map(self._author, site.origins)))
 
     def _derive(self, with_gradient: set[Value]) -> dict[Site, Dataflow]:
         """Autograd is the source of gradients on every runtime, so that both write the same file."""
@@ -87,7 +88,9 @@ class Passes:
         values[flow.root(flow.joint.forward_outputs[0])] = site.result
         costs, modules = Costs(flow.graph, self._example), tuple(self._author(each).module for each in site.origins)
         buffers = {name: (value.storages, costs.nbytes(name)) for name, value in values.items() if name not in weights}
-        return Use((site, self._scope, flow), flow, sizes, costs, modules, weights, buffers)
+        classes = {self._scope.path(name): kind for origin in set(site.origins) for name, kind in origin.modules}
+        operators = tuple(operator_name(call.target) for call in site.fragment.calls)
+        return Use((site, self._scope, flow), flow, sizes, costs, modules, weights, buffers, classes, operators)
 
     def reached_from(self, loss: Value) -> set[Value]:
         """The values that the loss's gradient arrives at."""
@@ -126,9 +129,10 @@ class Passes:
             terms[value] = made[name].reshape(*value.shape)
         run.stash = {name: made[name] for name in run.halves.stash}
 
-    def backward(self, g: FileBuilder, loss: Value) -> dict[Value, Term]:
+    def backward(self, g: FileBuilder, loss: Value, computed: Term) -> dict[Value, Term]:
         """The gradient of each trainable input that the loss depends on."""
-        gradients = {loss: g.full(loss.shape, 1).cast(loss.dtype)}
+        # Were it a constant, ORT would fuse `1 / n * x`, and lose axes in doing so.
+        gradients = {loss: (g.zero_from(computed) + 1).reshape(*loss.shape).cast(loss.dtype)}
         for site, run in reversed(self._runs.items()):
             seed = gradients.pop(site.result, None)
             if seed is None or not run.flow.joint.receivers:

@@ -20,14 +20,14 @@ _ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
 
 
 @dataclass(frozen=True, slots=True)
-class Steps:
+class FileSteps:
     """What a file computes, in order. An Op among them is a random draw, or a number that follows from sizes."""
 
     in_order: list[Site | Op]
     draws: dict[Op, Draw]
 
 
-def plan_steps(trace: Trace, results: Sequence[Value]) -> Steps:
+def plan_steps(trace: Trace, results: Sequence[Value]) -> FileSteps:
     """Only what the results need is judged, so a metric that the model computes on the side does no harm."""
     draws: dict[Op, Draw] = {}
     for op in trace.ops:
@@ -44,7 +44,7 @@ def plan_steps(trace: Trace, results: Sequence[Value]) -> Steps:
         op.kind = Kind.GLUE if op in draws or op.target is as_tensor else _judged(op)
     steps = partition(replace(trace, ops=ops, outputs=list(results)))
     is_whole = {step: isinstance(step, Site) or step in draws or step.target is as_tensor for step in steps}
-    return Steps([step if is_whole[step] else _site_of(step) for step in steps], draws)  # type: ignore[arg-type]
+    return FileSteps([step if is_whole[step] else _site_of(step) for step in steps], draws)  # type: ignore[arg-type]
 
 
 def _needed(ops: Sequence[Op], results: Sequence[Value]) -> list[Op]:

@@ -38,6 +38,8 @@ class Unwritable(Exception):
 
 
 class _PureReader(Reader):
+    """A reader that follows views, so that it can turn any write into new values."""
+
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
         super().__init__(module, examples)
         self.tracks_gradients = True
@@ -53,8 +55,21 @@ class _PureReader(Reader):
             return tuple(self.resolve(node.args[0]))
         if node.target is as_tensor and isinstance(number := example_of(node.all_input_nodes[0]), torch.SymFloat):
             return self.add(node, as_tensor, (number.node.expr,), self.describe(example_of(node), (Storage(),)))
+        if name_of(node) == "bernoulli_" and (drawn := self.drawn_in_place(node)):
+            return drawn
         result, self.epoch = super().call(node), 0
         return result
+
+    def drawn_in_place(self, node: fx.Node) -> Value | None:
+        """`x.new_empty(shape).bernoulli_(p)`, as stochastic depth is written. None if the tensor has views."""
+        old, chance = (*self.resolve(node.args), node.kwargs.get("p", 0.5))[:2]
+        holders = self.holders[old.storages[0]]
+        if not isinstance(chance, float) or any(self.values[each] is not old for each in holders):
+            return None
+        new = self.add(node, aten.bernoulli.p, (old, chance, None), old)
+        self.values.update(dict.fromkeys(holders, new))
+        self.holders[new.storages[0]] = list(holders)
+        return new
 
     def add(self, node: fx.Node, target: Any, args: tuple[Any, ...], like: Value, is_view: bool = False) -> Value:
         """Appends a call whose result has the type of `like`."""

@@ -3,22 +3,23 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ortlab._base import ort_internals as runtime
-from ortlab._base.torch_internals import dispatch
 from ortlab._engine.assemble.assembly import GRADIENT, LOSS, NEXT, SEED_KEY
-from ortlab._engine.assemble.draws import Draw
 from ortlab._engine.assemble.optimizers import COUNT, MAX_NORM, RATES, Updates, moment_key
 from ortlab._engine.run.sketches import distance, size_of, sketch
+from ortlab._ir.graph import Graph
+from ortlab._ir.precision import HALF
 from ortlab._tools.comparison.measure.widening import in_float64
 
 from .example import Example, results_by_name, run_step
+from .job import Job, seeded_draws
 from .tracing import tensors_of
 
 _TOLERANCE = 2e-4  # of the root mean square of a result, or of the change that the step makes to a tensor
@@ -27,6 +28,7 @@ _ROUGH_TOLERANCE = 3e-2  # in half precision, and for gradients behind kinks, on
 _NOISE = 1e-5  # of the largest gradient, for gradients that are zero but for rounding
 _ROUNDING = 8 * torch.finfo(torch.float32).eps
 _SEED = 7
+_KINKED = {"Relu", "LeakyRelu", "Clip", "Abs", "MaxPool", "ReduceMax", "ReduceMin"}
 Results = dict[str, Tensor]
 
 
@@ -34,46 +36,16 @@ class PyTorchFails(Exception):
     """PyTorch itself cannot run the call at these sizes, or gets a loss that is not finite."""
 
 
-@contextmanager
-def seeded_draws(seed: int) -> Iterator[None]:
-    """PyTorch's dropout and other draws take the numbers that a file would draw from this seed."""
-    count = 0
-
-    def observe(operator: Any, args: Any, kwargs: Any) -> Any:
-        nonlocal count
-        result = operator(*args, **kwargs)
-        if draw := Draw.of(count, operator, (*args, kwargs.get("p", 0.5))):
-            count += 1
-            result.copy_(draw.in_pytorch(seed, tuple(result.shape)))
-        return result
-
-    watcher = dispatch.Watcher(observe)
-    watcher.start()
-    try:
-        yield
-    finally:
-        watcher.stop()
-
-
 class Check:
     """One draft, and what PyTorch needs to do the same."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        rewind: Callable[[], None],
-        draft: Path,
-        trained: list[str],
-        updates: Updates | None,
-        operators: set[str],
-    ) -> None:
-        """`operators` are those of the draft, with "Half" if any value of it is in half precision."""
+    def __init__(self, job: Job, draft: Path, graph: Graph, trained: list[str], updates: Updates | None) -> None:
         options = runtime.session_options(torch.get_num_threads())
         self._session = runtime.ort.InferenceSession(str(draft), options, providers=["CPUExecutionProvider"])
-        self._model, self._rewind, self._trained, self._updates = model, rewind, trained, updates
+        self._model, self._rewind, self._trained, self._updates = job.model, job.rewind, trained, updates
         self._outputs = [each.name for each in self._session.get_outputs()]
-        self._is_half = "Half" in operators
-        self._has_kinks = not operators.isdisjoint(("Relu", "LeakyRelu", "Clip", "Abs", "MaxPool", "ReduceMax"))
+        self._is_half = any(each.dtype in HALF for each in graph.types.values())
+        self._has_kinks = any(node.op in _KINKED for node in graph.nodes)
 
     def disagreement(self, example: Example, clips: bool = False) -> str:
         """What the draft gets wrong on this example, or ""."""
@@ -133,9 +105,7 @@ class Check:
             if example.loss is None:
                 return {name: _kept(each) for name, each in results_by_name(output).items()}, {}
             wanted = self._trained if differentiates else []
-            found = (
-                torch.autograd.grad(output, [weights[key] for key in wanted], materialize_grads=True) if wanted else ()
-            )
+            found = torch.autograd.grad(output, [weights[key] for key in wanted]) if wanted else ()
             after = {NEXT + key: each for key, each in tensors_of(self._model).items() if key not in self._trained}
             results = {LOSS: output.reshape(()), NEXT + SEED_KEY: torch.tensor([_SEED + 1])} | after
             results = {name: _kept(each) for name, each in results.items() if name in self._outputs}
@@ -167,10 +137,16 @@ class Check:
                 is_rough = self._is_half or (self._has_kinks and kind)
                 allowed = scales[name] * (_ROUGH_TOLERANCE if is_rough else _GRADIENT_TOLERANCE if kind else _TOLERANCE)
                 allowed += _ROUNDING * size_of(expected[name]) + (_NOISE * largest[kind] if kind else 0)
-            # Where float32 cannot hold the answer, the file need only be about as close to it as PyTorch.
-            if error > allowed and not distance(result, exact()[name]) <= 10 * distance(expected[name], exact()[name]):
+            if error > allowed and not _is_as_close(name, result, expected[name], exact):
                 return f"{name} is off by {error:.2g}" if math.isfinite(error) else f"{name} differs"
         return ""
+
+
+def _is_as_close(name: str, actual: Tensor, expected: Tensor, exact: Callable[[], Results]) -> bool:
+    """Where float32 cannot hold the answer, the file need only be about as close to it as PyTorch."""
+    with suppress(PyTorchFails), _pytorchs_errors():  # a model may not run in float64
+        return distance(actual, exact()[name]) <= 10 * distance(expected, exact()[name])
+    return False
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from ortlab._engine.assemble.pure_reading import Unwritable
 from ortlab._engine.recording import Scope
 from ortlab._ir.dims import Bindings
 from ortlab._ir.inference import ONNX_TYPES
-from ortlab._ir.precision import HALF, dtype_name
+from ortlab._ir.precision import dtype_name
 
 from . import files, refusals
 from .check import Check, PyTorchFails
@@ -71,43 +71,33 @@ class Draft:
 
     def _derive(self) -> None:
         job, assembly, weights = self.job, self.assembly, tensors_of(self.job.model)
-        listed = (
-            {id(each) for group in job.optimizer.param_groups for each in group["params"]} if job.optimizer else None
-        )
-        wanted = [key for key, each in weights.items() if each.requires_grad and (listed is None or id(each) in listed)]
-        if any(id(assembly.call.operands[at]) in (listed or ()) for at in assembly.constants):
-            raise OrtlabError(
-                "the optimizer trains a tensor that is no weight of the model; make it an nn.Parameter there"
-            )
+        groups = job.optimizer.param_groups if job.optimizer else [{"params": weights.values()}]
+        listed = {id(each) for group in groups for each in group["params"] if each.requires_grad}
+        if any(id(assembly.call.operands[at]) in listed for at in assembly.constants):
+            raise OrtlabError("the optimizer trains a tensor that is no weight of the model; move it into the model")
         if assembly.writes_elsewhere:
-            raise OrtlabError(
-                "the call changes a tensor in place that is not the model's; keep it with register_buffer"
-            )
-        if assembly.changed_keys and not job.is_step:
-            raise OrtlabError(
-                f"an inference model cannot change {assembly.changed_keys[0]}; do that only `if self.training`"
-            )
-        assembly.derive(wanted if job.is_step else [], self.sizes.example, job.recompute)
+            raise OrtlabError("the call changes a tensor that is not the model's; keep it there with register_buffer")
+        if (changed := assembly.changed_keys) and not job.is_step:
+            raise OrtlabError(f"an inference model cannot change {changed[0]}; do that only `if self.training`")
+        wanted = [key for key, each in weights.items() if job.is_step and id(each) in listed]
+        assembly.derive(wanted, self.sizes.example, job.recompute)
         if job.is_step and not assembly.trained:
             whose = "weight of the optimizer" if job.optimizer else "weight"
             raise OrtlabError(f"there is nothing to train: the loss depends on no {whose} that requires a gradient")
         for key in assembly.trained:
             if whole_calls.has_gradient_hooks(weights[key]):
                 raise OrtlabError(f"cannot export the gradient hook of {key}; remove it for the export")
-            if key in assembly.changed_keys:
+            if key in changed:
                 raise OrtlabError(f"cannot export a call that changes {key}, which is also trained")
-        self.updates = (
-            Updates(job.optimizer, {key: weights[key] for key in assembly.trained}) if job.optimizer else None
-        )
+        trained = {key: weights[key] for key in assembly.trained}
+        self.updates = Updates(job.optimizer, trained) if job.optimizer else None
         self.seed = torch.randint(2**31 - 1, (1,))
 
     def state(self) -> dict[str, Tensor]:
         """What a step takes beside the batch, or what an inference model stores."""
-        own, read = tensors_of(self.job.model), self.assembly.call.state
-        listed = self.job.model.state_dict(keep_vars=True) if self.job.is_step else {}
-        state = {
-            key: each for key, each in own.items() if key in read or key in listed or key in self.assembly.changed_keys
-        }
+        keys = {*self.assembly.call.state, *self.assembly.changed_keys}
+        keys.update(self.job.model.state_dict(keep_vars=True) if self.job.is_step else ())
+        state = {key: each for key, each in tensors_of(self.job.model).items() if key in keys}
         more = (self.updates.state() if self.updates else {}) | {SEED_KEY: self.seed} if self.job.is_step else {}
         names = [*self.assembly.shapes, *state, *more]
         if twice := next((name for name in (*self.assembly.shapes, *more) if names.count(name) > 1), None):
@@ -135,9 +125,7 @@ class Draft:
         self.outline = files.to_proto(graph, sizes.names, metadata)
         files.write_model(self.outline, {name: tensor for name, (_, tensor) in graph.stored.items()}, self.path)
         onnx.checker.check_model(self.path, full_check=True)
-        operators = {node.op_type for node in self.outline.graph.node}
-        operators |= {"Half" for each in graph.builder.graph.types.values() if each.dtype in HALF}
-        return Check(job.model, job.rewind, self.path, self.assembly.trained, self.updates, operators)
+        return Check(job, self.path, graph.builder.graph, self.assembly.trained, self.updates)
 
     def spell(self, condition: Condition) -> str:
         return self.sizes.spell(condition.formula) + (f" ({condition.source})" if condition.source else "")

@@ -130,13 +130,6 @@ def run_step(model: nn.Module, args: Any, kwargs: Any, loss: Any, loss_args: Any
     return output if loss is None else loss(output, *loss_args, **loss_kwargs)
 
 
-def own_loss(output: Any) -> Any:
-    """The loss of a model that computes one itself."""
-    if isinstance(output, Tensor):
-        return output
-    return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-
-
 def _parameters(function: Any) -> list[inspect.Parameter]:
     try:
         return list(

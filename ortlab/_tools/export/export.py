@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ortlab._base.errors import OrtlabError, OrtlabWarning, user_stacklevel
+from ortlab._base.nested import own_loss
 from ortlab._base.torch_internals import conversion, modules, whole_calls
 from ortlab._capture import progress
 from ortlab._capture.state import is_wrapped, state_of
@@ -23,7 +24,7 @@ from ortlab._tools.sharing.files import check_destination
 from . import files, findings
 from .axes import changing_axes
 from .draft import Draft, NeedsFixedSizes
-from .example import Axis, Example, own_loss
+from .example import Axis, Example
 from .job import Job, prepared
 from .result import Exported
 
@@ -61,7 +62,8 @@ def export(
         raise TypeError(f"path must be a file name, not {type(path).__name__}: export(model, path, args)")
     path = Path(path).expanduser()
     check_destination(path, ".onnx")
-    check_destination(path.with_suffix(".safetensors"), ".safetensors")
+    if job.is_step:
+        files.check_state_destination(path.with_suffix(".safetensors"))
     is_half = any(each.dtype in HALF for each in job.model.parameters())
     try:
         progress.announce(f"Exporting {path.name}")
@@ -69,7 +71,8 @@ def export(
             axes = changing_axes(job)
             draft, cause = _first_sound_draft(job, axes, hidden)
             notes = list(findings.notes_about(draft, findings.outside_constants(draft)))
-            notes += ["Half-precision weights are stored as float32, in which ONNX Runtime computes."] * is_half
+            if is_half:
+                notes.append("Half-precision weights are stored as float32, in which ONNX Runtime computes.")
             for message in findings.warnings_about(draft, axes, cause):
                 warnings.warn(f"{path.name}: {message}", OrtlabWarning, stacklevel=user_stacklevel())
             written = [hidden, *(each for each in hidden.parent.iterdir() if each != hidden)]
@@ -83,7 +86,8 @@ def _first_sound_draft(job: Job, every: list[list[Axis]], path: Path) -> tuple[D
     """With as many changing axes as will do, and why more would not."""
     cause = ""
     batch, others = ([group for group in every if (group[0][1] == 0) is wanted] for wanted in (True, False))
-    *freer, last = (choice for choice, _ in itertools.groupby([every, batch, *[others] * bool(batch), []]))
+    choices = [every, batch, others, []] if batch else [every, []]
+    *freer, last = (choice for choice, _ in itertools.groupby(choices))
     for axes in freer:
         try:
             return Draft(job, axes, path), cause
@@ -108,9 +112,8 @@ def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any) -> Job:
         raise TypeError("args is a mapping: pass it as kwargs=batch, or as args=(batch,) if it is one argument")
     if optimizer is not None:
         _check_optimizer(optimizer)
-    plain, recompute = (
-        (state_of(model).model, state_of(model).engine.options.recompute) if is_wrapped(model) else (model, "off")
-    )
+    plain = state_of(model).model if is_wrapped(model) else model
+    recompute = state_of(model).engine.spec_in_force if is_wrapped(model) else "off"
     if any(map(nn.parameter.is_lazy, (*plain.parameters(), *plain.buffers()))):
         raise OrtlabError("the model has lazy layers with no weights yet: call it once before exporting")
     if misfit := misfit_of(plain):

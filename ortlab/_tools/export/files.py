@@ -12,6 +12,7 @@ import torch
 from onnx import helper
 
 import ortlab
+from ortlab._base.errors import OrtlabError
 from ortlab._engine.assemble.assembly import FileGraph
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings
@@ -106,6 +107,15 @@ def write_model(outline: onnx.ModelProto, tensors: Mapping[str, torch.Tensor], p
             proto.data_location = onnx.TensorProto.EXTERNAL
             file.write(data.data)
     path.write_bytes(model.SerializeToString())
+
+
+def check_state_destination(path: Path) -> None:
+    """A step called model.onnx would otherwise replace the pretrained weights beside it."""
+    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        if FORMAT_KEY in (file.metadata() or {}):
+            return
+    if path.exists():
+        raise OrtlabError(f"cannot write {path}: it exists, and is not from an export. Move it, or choose another name")
 
 
 def write_state(state: Mapping[str, torch.Tensor], path: Path) -> None:

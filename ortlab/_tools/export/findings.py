@@ -15,6 +15,10 @@ from .example import Axis
 _MOST_LISTED = 4
 
 
+def _first_few(items: list[str]) -> str:
+    return ", ".join(items if len(items) <= _MOST_LISTED else [*items[:_MOST_LISTED], "and more"])
+
+
 def outside_constants(draft: Draft) -> list[Tensor]:
     """Tensors that the file stores and the model does not hold. Refuses one that looks like a part of the batch."""
     job, own = draft.job, [vars(each) for each in nn.Module.modules(draft.job.model)]
@@ -64,14 +68,11 @@ def notes_about(draft: Draft, constants: list[Tensor]) -> Iterator[str]:
     if settings := job.example.settings:
         yield f"Fixed: {', '.join(f'{name}={value!r:.40}' for name, value in settings.items())}."
     if constants:
-        listed = ", ".join(f"{dtype_name(each.dtype)} {list(each.shape)}" for each in constants[:_MOST_LISTED])
-        yield f"Stores constants from outside the model: {listed}{', ...' * (len(constants) > _MOST_LISTED)}."
+        listed = _first_few([f"{dtype_name(each.dtype)} {list(each.shape)}" for each in constants])
+        yield f"Stores constants from outside the model: {listed}."
     limits = [(*question, answer) for question, answer in draft.assembly.passes.regime.conditions if question]
     if tuned := sorted(f"{sizes.spell(size)} {'>' if answer else '<='} {limit}" for size, limit, answer in limits):
-        yield (
-            f"Tuned for {', '.join(tuned[:_MOST_LISTED])}{', ...' * (len(tuned) > _MOST_LISTED)}. Other sizes work, "
-            "but may cost memory, time or last digits."
-        )
+        yield f"Tuned for {_first_few(tuned)}. Other sizes work, but may cost memory, time or last digits."
     if job.is_step and job.recompute != "off":
         yield f"Recomputes {job.recompute if isinstance(job.recompute, str) else ', '.join(job.recompute)} in backward."
     if job.is_step and not job.model.training:

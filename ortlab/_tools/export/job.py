@@ -1,18 +1,21 @@
 """What is to be exported, held in the state in which it is traced and checked, and afterwards given back unchanged."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from ortlab._base.errors import OrtlabError
+from ortlab._base.torch_internals import dispatch
+from ortlab._engine.assemble.draws import Draw
 from ortlab._ir.precision import HALF
 from ortlab._step.plans import Spec
 from ortlab._tools.comparison.measure.state import Snapshot
 
-from .check import seeded_draws
 from .example import Example, results_by_name, run_step
 
 
@@ -47,12 +50,34 @@ class Job:
     def runs(self, example: Example) -> bool:
         """Whether PyTorch takes the example at all."""
         try:
-            self.warm_up(example)
+            with warnings.catch_warnings(action="ignore"):  # about sizes that the user never gave
+                self.warm_up(example)
         except MemoryError:
             raise
         except Exception:  # any error of the user's model
             return False
         return True
+
+
+@contextlib.contextmanager
+def seeded_draws(seed: int) -> Iterator[None]:
+    """PyTorch's dropout and other draws take the numbers that a file would draw from this seed."""
+    count = 0
+
+    def observe(operator: Any, args: Any, kwargs: Any) -> Any:
+        nonlocal count
+        result = operator(*args, **kwargs)
+        if draw := Draw.of(count, operator, (*args, kwargs.get("p", 0.5))):
+            count += 1
+            result.copy_(draw.in_pytorch(seed, tuple(result.shape)))
+        return result
+
+    watcher = dispatch.Watcher(observe)
+    watcher.start()
+    try:
+        yield
+    finally:
+        watcher.stop()
 
 
 @contextlib.contextmanager
@@ -71,6 +96,7 @@ def prepared(job: Job) -> Iterator[Job]:
 
         def rewind() -> None:
             snapshot.rewind()
+            torch.clear_autocast_cache()  # which lasts as long as the block above
             for tensor in *model.parameters(), *model.buffers():
                 if tensor.dtype in HALF:
                     tensor.data = tensor.data.float()
@@ -78,4 +104,7 @@ def prepared(job: Job) -> Iterator[Job]:
                 model.eval()
 
         example = job.example.changed(lambda _, tensor: tensor.float() if tensor.dtype in HALF else tensor)
-        yield replace(job, example=example, rewind=rewind)
+        job = replace(job, example=example, rewind=rewind)
+        with snapshot.widening():  # the loss may call other modules
+            job.warm_up(example)
+        yield job

@@ -19,7 +19,7 @@ _WAYS_OUT = {
     "a tensor's value that is read into Python": "Keep the value in a tensor, without .item(), .tolist() or float()",
     "a shape that depends on a tensor's values": "Keep every element, and weigh them by a mask",
     "a checkpoint": 'Switch checkpointing off, and export ortlab.wrap(model, recompute="layers"), which saves as much',
-    "a recurrent layer": "Loop over nn.RNNCell, nn.LSTMCell or nn.GRUCell, which fixes the length",
+    "a recurrent layer": "Write its steps with nn.Linear in a Python loop, which fixes the length",
     "a backward hook": "Remove the hook for the export",
     "a tensor hook": "Remove the hook for the export",
     "NumPy": "Use PyTorch's operators there",

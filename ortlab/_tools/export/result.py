@@ -10,6 +10,8 @@ from onnx import helper
 from ortlab._step.units import format_bytes
 from ortlab._tools.views import html
 
+from .netron import NetronView
+
 _MOST_ROWS = 8
 _HEADER = "", "Name", "Type", "Shape"
 Row = tuple[str, str, str, str]
@@ -32,6 +34,10 @@ class Exported:
     def __fspath__(self) -> str:
         return str(self.path)
 
+    def netron(self, module: str | None = None) -> NetronView:
+        """Opens the file in Netron, as the output of a cell: all of it, or the nodes of one module."""
+        return NetronView.of(self.outline, self.path.name, module)
+
     def _title(self) -> tuple[str, str]:
         kind = {"inference": "Inference model", "gradients": "Loss and gradients"}.get(self.kind, "Training step")
         files = " and ".join(f"{path.name} ({format_bytes(size)})" for path, size in self.files.items())
@@ -53,7 +59,7 @@ class Exported:
             outputs.append(_counted(f"{prefix}KEY", sum(name.startswith(prefix) for name in rest), meaning))
         outputs.append(_counted("...", 0 if state else len(rest), "more"))
         sides = ("In", inputs), ("Out", outputs)
-        return [(side * (not at), *row) for side, rows in sides for at, row in enumerate(filter(any, rows))]
+        return [("" if at else side, *row) for side, rows in sides for at, row in enumerate(filter(any, rows))]
 
     def __repr__(self) -> str:
         return "\n".join([": ".join(self._title()), *html.text_table(_HEADER, self._rows()), *self.notes])
@@ -73,4 +79,4 @@ def _described(values: Iterable[onnx.ValueInfoProto]) -> list[tuple[str, str, st
 
 
 def _counted(name: str, count: int, meaning: str) -> tuple[str, str, str]:
-    return (name, "", f"{count} tensor{'s' * (count > 1)} {meaning}") if count else ("", "", "")
+    return (name, "", f"{count} {'tensors' if count > 1 else 'tensor'} {meaning}") if count else ("", "", "")

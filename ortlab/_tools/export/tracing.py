@@ -24,9 +24,8 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Its `state_dict`, and then the weights and buffers that this leaves out."""
     listed = {key: each for key, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
     seen = set(map(id, listed.values()))
-    return listed | {
-        key: each for key, each in (*model.named_parameters(), *model.named_buffers()) if id(each) not in seen
-    }
+    others = *model.named_parameters(), *model.named_buffers()
+    return listed | {key: each for key, each in others if id(each) not in seen}
 
 
 def _whole_call(model: nn.Module, arguments: tuple[Any, ...], batch: list[Tensor], pairs: Any) -> Any:

@@ -20,6 +20,7 @@ class ExportMagics(OrtMagics):
     @magic_arguments()
     @argument("--loss", metavar="FUNCTION", help="turns the model's output, and any labels in the call, into a scalar")
     @argument("--optimizer", metavar="NAME", help="an SGD, Adam or AdamW, whose step becomes a part of the file")
+    @argument("--netron", nargs="?", const="", metavar="MODULE", help="open the file, or one module of it, in Netron")
     @argument("-v", metavar="NAME", help="keep the summary in this variable")
     @MODEL_OR_CALL
     @argument("path", help="the file to write, ending in .onnx")
@@ -45,3 +46,6 @@ class ExportMagics(OrtMagics):
         if flags.v:
             namespace[flags.v] = exported
         display(exported)
+        if flags.netron is not None:
+            with one_line_errors():
+                display(exported.netron(flags.netron or None))
