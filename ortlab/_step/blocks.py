@@ -58,3 +58,9 @@ def fold_numbers(paths: Iterable[str]) -> dict[str, str]:
     patterns = patterns_of(paths, classes={})
     counts = Counter(patterns.values())
     return {path: pattern if counts[pattern] > 1 else path for path, pattern in patterns.items()}
+
+
+def fold_own_numbers(paths: Iterable[str]) -> dict[str, str]:
+    """Likewise, where the paths may be those of the repeated modules themselves, with nothing listed inside them."""
+    folded = fold_numbers(f"{path}.inside" for path in paths)
+    return {path.removesuffix(".inside"): pattern.removesuffix(".inside") for path, pattern in folded.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .blocks import fold_numbers
+from .blocks import fold_own_numbers
 
 Spec = str | tuple[str, ...]
 # What PyTorch's own checkpointing is put around: module path -> whether the results of products stay stashed.
@@ -27,7 +27,7 @@ class Plan:
     @property
     def place(self) -> str:
         """Its modules, with numbered siblings folded."""
-        return _first_few([each or "(model)" for each in dict.fromkeys(fold_numbers(self.modules).values())], 2)
+        return _first_few([each or "(model)" for each in dict.fromkeys(fold_own_numbers(self.modules).values())], 2)
 
     @property
     def what(self) -> str:

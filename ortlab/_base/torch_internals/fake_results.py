@@ -37,9 +37,10 @@ def _example_with_real_strides(plain: Any, tracer: Any, node: Any, args: Any, kw
     def call(*operands: Any, **options: Any) -> Any:
         return plain(tracer, node, operands, options, module)
 
-    return _with_real_strides(
-        call(*args, **kwargs), getattr(node.target, "__name__", str(node.target)), call, args, kwargs
-    )
+    result = call(*args, **kwargs)
+    if type(result) is torch.Tensor and result.is_meta:  # `torch.tensor` passes fake mode by on that device
+        return torch.empty(result.shape, dtype=result.dtype, device="meta", requires_grad=result.requires_grad)
+    return _with_real_strides(result, getattr(node.target, "__name__", str(node.target)), call, args, kwargs)
 
 
 def _with_real_strides(result: Any, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from .dispatch import Operator
 from .frames import untraced_with_callees
@@ -48,13 +49,16 @@ class Faker:
         return FakeTensor(self._mode, hollow, device or device_of(tensor))
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        """All tensors among the arguments must be fake."""
+        """Real tensors among the arguments count as fakes like them. The result is fake."""
         operands: list[torch.Tensor] = []
         key = operator, _key_of((args, tuple(kwargs.items())), operands)
         if known := self._results.get(key):
             container, results = known
             tensors = [each and self._rebuild(each, operands) for each in results]
             return container(tensors) if container else tensors[0]
+        fakes = {id(each): each if is_fake(each) else self.like(each) for each in operands}
+        args, kwargs = tree_map_only(torch.Tensor, lambda each: fakes[id(each)], (args, kwargs))
+        operands = [fakes[id(each)] for each in operands]
         with self._mode, silence():
             result = operator(*args, **kwargs)
         container = type(result) if isinstance(result, list | tuple) else None
@@ -65,10 +69,10 @@ class Faker:
         return result
 
     def _rebuild(self, result: _Result, operands: list[torch.Tensor]) -> torch.Tensor:
-        if result.base is None:
+        if result.base is None or not (result.is_base or is_fake(operands[result.base])):
             hollow = torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device="meta")
         elif result.is_base:
-            return operands[result.base]
+            return operands[result.base] if is_fake(operands[result.base]) else self.like(operands[result.base])
         else:
             hollow = torch.empty(0, dtype=result.dtype, device="meta")
             hollow.set_(operands[result.base].untyped_storage(), result.offset, result.shape, result.strides)
@@ -76,13 +80,13 @@ class Faker:
 
 
 def _key_of(value: Any, operands: list[torch.Tensor]) -> Any:
-    if isinstance(value, FakeTensor):
+    if isinstance(value, torch.Tensor):
         operands.append(value)
         layout = (value.stride(), value.storage_offset()) if value.layout == torch.strided else value.layout
-        return value.shape, layout, value.dtype, value.fake_device
+        return value.shape, layout, value.dtype, device_of(value)
     if isinstance(value, list | tuple):
         return tuple([_key_of(each, operands) for each in value])
-    return type(value), value if isinstance(value, Hashable) else id(value)
+    return type(value), value if type(value).__hash__ else id(value)
 
 
 def _is_simple(value: Any) -> bool:
@@ -97,6 +101,10 @@ def _result(tensor: torch.Tensor, operands: list[torch.Tensor]) -> _Result:
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:

@@ -11,12 +11,11 @@ from ortlab._engine.recompute.spec import budget_of, entries_of
 from ortlab._engine.tape import TapeSizes
 from ortlab._step.plans import Checkpoints, Spec
 
+from .front import Front
 from .modules import modules_around, outermost_matches, repeated_blocks
 from .options import Option, options_of, plans_of
 from .savings import Savings
 
-_TIE_BREAK = 1e-3
-_EARLIER_FIRST = 0.02  # of its time. Early blocks are rebuilt last, when most of the stash is gone.
 
 
 def choose_by_name(spec: Spec, classes: Mapping[str, str]) -> Checkpoints | None:
@@ -37,11 +36,11 @@ def choose(spec: Spec, savings: Savings, sizes: TapeSizes) -> Checkpoints:
         return named
     options = options_of(savings)
     if spec == "cheap":
-        return _solve([each for each in options if not each.repeats_products], savings, sizes, None) or {}
+        return Front([each for each in options if not each.repeats_products], savings, sizes).smallest()
     if budget := budget_of(spec):
-        off = savings.stash_bytes({}, sizes)
-        found = {} if off <= budget.bytes_of(off) else _solve(options, savings, sizes, budget.bytes_of(off))
-        return _solve(options, savings, sizes, None) or {} if found is None else found
+        front = Front(options, savings, sizes)
+        found = front.cheapest(budget.bytes_of(savings.stash_bytes({}, sizes)))
+        return front.smallest() if found is None else found
     plans, chosen = _by_lower_name(plans_of(options, savings, sizes)), dict[str, bool]()
     entries = {entry.name: entry for entry in entries_of(spec)}.values()
     for entry in entries:
@@ -65,44 +64,3 @@ def complaint(spec: Spec, savings: Savings, sizes: TapeSizes, checkpoints: Check
 def _by_lower_name(plans: Mapping[str, list[Option]]) -> dict[str, list[Option]]:
     """So that `Gelu+`, from a run in ORT, also finds `GELU+`."""
     return {name.lower(): options for name, options in plans.items()}
-
-
-def _solve(options: Sequence[Option], savings: Savings, sizes: TapeSizes, budget: float | None) -> Checkpoints | None:
-    """The least time whose stash fits the budget or, without one, the least stash.
-
-    There is a variable for each option, and one for each buffer that says whether it is stashed.
-    """
-    from scipy import optimize, sparse
-
-    if not options:
-        return None
-    buffers = sorted({*savings.lasting_saves.values(), *(index for each in options for index in each.kept)})
-    stashed = dict(zip(buffers, itertools.count(len(options))))
-    dropping: dict[int, list[int]] = {at: [] for at in savings.lasting_saves}
-    for variable, option in enumerate(options):
-        for at in option.saves:
-            dropping[at].append(variable)
-    # Each row is a sum of variables, a second sum that is subtracted from it, and the least that may remain.
-    rows: set[tuple[tuple[int, ...], tuple[int, ...], int]]
-    rows = {((stashed[savings.lasting_saves[at]], *own), (), 1) for at, own in dropping.items()}
-    rows |= {((), tuple(own), -1) for own in dropping.values() if len(own) > 1}
-    rows |= {((stashed[index],), (variable,), 0) for variable, each in enumerate(options) for index in each.kept}
-    matrix = sparse.lil_array((len(rows), len(options) + len(buffers)))
-    for at, (added, subtracted, _) in enumerate(ordered := sorted(rows)):
-        matrix[at, list(added)], matrix[at, list(subtracted)] = 1, -1
-    constraints = [optimize.LinearConstraint(matrix.tocsr(), lb=[least for *_, least in ordered])]
-
-    nbytes = np.concatenate([np.zeros(len(options)), sizes.nbytes[buffers]])
-    seconds = np.zeros(len(nbytes))
-    for at, each in enumerate(options):
-        own = sum(savings.seconds_of(call, each.keeps_products, sizes) for call in savings.calls[each.path])
-        seconds[at] = own * (1 + _EARLIER_FIRST * at / len(options))
-    objective = seconds / seconds.max()
-    if budget is None:
-        objective = (nbytes / nbytes.sum() + _TIE_BREAK * seconds / seconds.sum()) * 1e4
-    else:
-        constraints.append(optimize.LinearConstraint(nbytes / 1e3, ub=budget / 1e3))
-    solution = solve_integer_program(objective, constraints, optimize.Bounds(0, 1), 1e-2 * (budget is not None))
-    if solution is None:
-        return None
-    return {each.path: each.keeps_products for each, value in zip(options, solution, strict=False) if round(value)}

@@ -1,5 +1,6 @@
 """The checkpoints that are worth considering on a step, and the plans that they form."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from .savings import Savings
 
 _NEGLIGIBLE = 0.05  # of the largest buffer that it frees, for an operator to be named
 _MOST_NAMED = 4
+_options: weakref.WeakKeyDictionary[Savings, list["Option"]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,12 @@ class Option:
 
 
 def options_of(savings: Savings) -> list[Option]:
+    if savings not in _options:
+        _options[savings] = _find_options(savings)
+    return _options[savings]
+
+
+def _find_options(savings: Savings) -> list[Option]:
     tape, found, too_large = savings.tape, [], around_blocks(savings.tape.classes)
     holders: dict[int, list[int]] = {}
     for at, buffer in savings.lasting_saves.items():

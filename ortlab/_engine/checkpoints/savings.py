@@ -20,7 +20,8 @@ class Savings:
                 self.calls.setdefault(call.path, []).append(call)
         parents = {tape.calls[call.parent].path for call in tape.calls if call.parent is not None}
         self.layers = {call.path for call in tape.calls} - parents - {""}  # modules that call no others
-        self._inputs: dict[int, list[int]] = {}
+        self._inputs: dict[int, list[int]] = {}  # by id of a call
+        self._moved: dict[int, np.ndarray] = {}  # likewise: the buffers that its light operators read and write
 
     def calls_under(self, checkpoints: Checkpoints) -> list[tuple[ModuleCall, bool]]:
         """In order, each with whether it keeps its products. A checkpoint inside another counts for nothing."""
@@ -89,10 +90,10 @@ class Savings:
 
     def seconds_of(self, call: ModuleCall, keeps_products: bool, sizes: TapeSizes) -> float:
         rates, repeated = pytorch_rates(self.tape.device, self.tape.dtype), self.repeated_in(call)
-        light = [each for at in repeated if not ((each := self.tape.operations[at]).flops or each.is_view)]
-        moved = sizes.nbytes[
-            np.array([index for each in light for index in {*each.reads, *each.made}], dtype=int)
-        ].sum()
+        if id(call) not in self._moved:
+            light = [each for at in repeated if not ((each := self.tape.operations[at]).flops or each.is_view)]
+            self._moved[id(call)] = np.array([index for each in light for index in {*each.reads, *each.made}], dtype=int)
+        moved = sizes.nbytes[self._moved[id(call)]].sum()
         flops = 0 if keeps_products else sizes.flops[repeated.start : repeated.stop].sum()
         return float(
             len(call.operations) * rates.seconds_an_operator

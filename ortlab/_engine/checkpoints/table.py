@@ -4,15 +4,16 @@ from collections import Counter
 
 import numpy as np
 
-from ortlab._step.blocks import fold_numbers
+from ortlab._step.blocks import fold_own_numbers
 from ortlab._step.plans import Checkpoints, CurvePoint, Plan, Spec, StashSummary
 
 from .choosing import choose
+from .front import Front
 from .modules import modules_around
 from .options import operators_of, options_of, plans_of
 from .recorded import RecordedSavings
 
-_CURVE_POINTS = 9
+_CURVE_POINTS = 17
 
 
 def list_plans(savings: RecordedSavings, checkpoints: Checkpoints) -> list[tuple[Plan, int]]:
@@ -58,20 +59,18 @@ def summarize(spec: Spec, savings: RecordedSavings, checkpoints: Checkpoints) ->
 
 
 def trace_curve(savings: RecordedSavings) -> tuple[CurvePoint, ...]:
-    sizes = savings.sizes
-    ends = savings.stash_bytes({}, sizes), savings.stash_bytes(choose("0%", savings, sizes), sizes)
-    found = (choose(f"{round(budget)}B", savings, sizes) for budget in np.linspace(*ends, _CURVE_POINTS))
+    sizes, front = savings.sizes, Front(options_of(savings), savings, savings.sizes)
+    budgets = np.linspace(savings.stash_bytes({}, sizes), savings.stash_bytes(front.smallest(), sizes), _CURVE_POINTS)
+    found = (front.cheapest(round(budget)) or {} for budget in budgets)
     points = sorted({(savings.stash_bytes(each, sizes), savings.extra_seconds(each, sizes)) for each in found})
-    # The solver stops within a gap, so a point may be beaten by one that is both smaller and quicker.
-    best = [
-        (size, seconds) for at, (size, seconds) in enumerate(points) if all(seconds < other for _, other in points[:at])
-    ]
+    # Savings only nearly add up, so a point may be beaten by one that is both smaller and quicker.
+    best = [point for at, point in enumerate(points) if all(point[1] < seconds for _, seconds in points[:at])]
     return tuple(CurvePoint(size, seconds, f"{size}B" if seconds else "off") for size, seconds in reversed(best))
 
 
 def in_words(checkpoints: Checkpoints) -> str:
     """For the report."""
-    patterns, parts = fold_numbers(checkpoints), []
+    patterns, parts = fold_own_numbers(checkpoints), []
     for keeps, how in (False, ""), (True, ", keeping the results of their products"):
         counts = Counter(patterns[path] or "the whole model" for path, own in checkpoints.items() if own == keeps)
         names = [name if count == 1 else f"{name} ({count})" for name, count in counts.items()]

@@ -6,7 +6,6 @@ solution splits into one choice a run by asking, for the n-th run, which counts 
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,14 +14,6 @@ from .uses import Use, extra_seconds, shared_buffers, stash_bytes
 
 _SECONDS_TO_SOLVE = 5
 _TIE_BREAK = 1e-3
-
-
-def solve_integer_program(objective: np.ndarray, constraints: Any, bounds: Any, gap: float) -> np.ndarray | None:
-    """The best solution that is found in a few seconds, or one within `gap` of the best there is."""
-    from scipy import optimize
-
-    options = {"time_limit": _SECONDS_TO_SOLVE, "mip_rel_gap": gap}
-    return optimize.milp(objective, constraints=constraints, integrality=1, bounds=bounds, options=options).x
 
 
 class Solver:
@@ -86,8 +77,11 @@ class Solver:
             constraints.append(
                 optimize.LinearConstraint(np.array(self._bytes) / 1e3, ub=(most_bytes - self._fixed) / 1e3)
             )
-        bounds = optimize.Bounds(self._low, self._high)
-        solution = solve_integer_program(objective, constraints, bounds, 1e-3 * bool(most_bytes))
+        bounds, options = (
+            optimize.Bounds(self._low, self._high),
+            {"time_limit": _SECONDS_TO_SOLVE, "mip_rel_gap": 1e-3 * bool(most_bytes)},
+        )
+        solution = optimize.milp(objective, constraints=constraints, integrality=1, bounds=bounds, options=options).x
         if solution is None:
             return None
         return {

@@ -44,6 +44,8 @@ class Taper:
         self._open_calls: list[int] = []
         self._module = ""
         self._autograd_numbers: list[int] = []  # after each forward operation
+        self._makers: dict[int, int | None] = {}  # the autograd node that ran each backward operation
+        self._sums: list[int] = []  # the operations that may be autograd's accumulation
         self._flops: Counter[torch.dtype] = Counter()
 
     @contextlib.contextmanager
@@ -113,6 +115,8 @@ class Taper:
             self._autograd_numbers.append(fakes.next_autograd_number())
             for index in reads:
                 tape.buffers[index].last_read = now
+        else:
+            self._makers[now] = fakes.running_autograd_number()
         tape.operations.append(
             Operation(name, region.module if region else self._running_module(), reads, made, flops, region)
         )
@@ -128,14 +132,15 @@ class Taper:
 
     def _run(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         interrupts.raise_if_pending()
-        operands = leaves((args, kwargs), torch.Tensor)
+        operands = [args[0]] if operator.is_view else leaves((args, kwargs), torch.Tensor)
         self.has_met_outsider |= any(each.requires_grad and self.runner.is_outsider(each) for each in operands)
         result = self.runner.run(operator, args, kwargs, operands)
         self._note_assumptions()
-        name, results = dispatch.operator_name(operator), leaves(result, torch.Tensor)
-        if name == "lift_fresh":
-            self.add(name, [], results)
-        elif results and not operator.is_view and name != "_unsafe_view":
+        if (name := dispatch.operator_name(operator)) == "lift_fresh":
+            self.add(name, [], [result])
+        elif not operator.is_view and name != "_unsafe_view" and (results := leaves(result, torch.Tensor)):
+            if name == "add" and self._may_accumulate(operands):
+                self._sums.append(len(self.tape.operations))
             flops = dispatch.operator_flops(operator, args, kwargs, result)
             if flops:
                 self._flops[results[0].dtype] += flops
@@ -143,6 +148,21 @@ class Taper:
             for each in written_by(operator, args, kwargs):
                 self.tape.buffers[self.index_of(each)].is_overwritten = True
         return result
+
+    def _may_accumulate(self, operands: list[torch.Tensor]) -> bool:
+        """Whether autograd may be adding a gradient to one that an earlier node made, and that is no view."""
+        if self.tape.forward_end == NEVER or len(operands) != 2 or operands[0].shape != operands[1].shape:
+            return False
+        maker = self._makers.get(self.tape.buffers[self.index_of(operands[0])].born)
+        return maker not in (None, fakes.running_autograd_number()) and not fakes.is_view(operands[0])
+
+    def accumulate_in_place(self) -> None:
+        """Autograd adds to a gradient in place if nothing else holds it, but not while operators are watched."""
+        for at in reversed(self._sums):
+            operation = self.tape.operations[at]
+            old, new = self.tape.buffers[operation.reads[0]], self.tape.buffers[operation.made[0]]
+            if old.died == at + 1:
+                old.died, old.kind, new.itemsize = new.died, new.kind, 0
 
     def _workspace(self, name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> list[torch.Tensor]:
         """oneDNN convolves copies of the activations, in a layout of its own."""

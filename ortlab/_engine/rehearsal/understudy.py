@@ -99,6 +99,7 @@ class Understudy:
             for weight in self.copies.values():
                 if weight.grad is not None:
                     tape.buffers[taper.index_of(weight.grad)].kind = "gradients"
+            taper.accumulate_in_place()
         finally:
             self.taper = None
             torch.clear_autocast_cache()

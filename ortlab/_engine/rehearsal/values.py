@@ -75,6 +75,8 @@ class DryRunner:
         if operands and _is_real(operands[0]) and (operator.is_view or torch.Tag.inplace_view in operator.tags):
             result = operator(*args, **kwargs)
             return self.adopt(result) if operator_name(operator) == "lift_fresh" else result
+        if operator.is_view:
+            return self.faker.run(operator, args, kwargs)
         self._previous = operator_name(operator)
         self._check_indices(self._previous, args)
         try:
@@ -91,11 +93,7 @@ class DryRunner:
     def _on_fakes(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator is fakes.CPU_RECURRENT_LAYER:
             raise NotImplementedError("only the real kernel knows the size of its workspace")
-        args, kwargs = substitute((args, kwargs), torch.Tensor, self._faked)
         return self.faker.run(operator, args, kwargs)
-
-    def _faked(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if fakes.is_fake(tensor) else self.faker.like(tensor)
 
     def _computed_if_small(self, operator: Operator, args: Any, kwargs: Any, result: Any, trust: Trust) -> Any:
         name, results, written = (

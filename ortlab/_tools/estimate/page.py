@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from ortlab._step.blocks import fold_numbers
+from ortlab._step.blocks import fold_own_numbers
 from ortlab._step.footprint import Footprint
 from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.views import html
@@ -30,7 +30,7 @@ def moment_of_peak(footprint: Footprint) -> str:
 
 
 def holders_of(footprint: Footprint) -> list[tuple[str, int]]:
-    patterns, totals = fold_numbers(footprint.holders), Counter[str]()
+    patterns, totals = fold_own_numbers(footprint.holders), Counter[str]()
     for module, size in footprint.holders.items():
         totals[patterns[module] or "(model)"] += size
     return [(module, size) for module, size in totals.most_common(_MOST_HOLDERS) if size > 0.01 * footprint.peak]

@@ -125,6 +125,8 @@ class _SizeFinder:
         if wrapper.runs_in_ort:  # so that all sizes are symbolic in the traces that the next three share
             rehearse(2 * self._base, self._other_length)
         base = rehearse(self._base, length)
+        if base.buffers == self.plain.tape.buffers and not wrapper.runs_in_ort:  # tracing changes nothing in it
+            return self.plain
         larger = rehearse(2 * self._base, length) if self.batch else None
         return self._growth(base, larger, rehearse(self._base, self._other_length) if self.length else None)
 
