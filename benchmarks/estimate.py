@@ -49,7 +49,7 @@ def print_measured(name: str, setting: str) -> None:
     weights = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
     for weight in model.parameters():
         weight.detach().sum()  # weights are mapped from their file, page by page
-    loaded, large = status_mib("VmRSS"), grown(name, small)
+    large = grown(name, small)
     if setting in ("pytorch", "checkpoint"):
         model = checkpointed(model) if setting == "checkpoint" else model
         step(model, small)
@@ -63,7 +63,7 @@ def print_measured(name: str, setting: str) -> None:
     model.zero_grad()
     memory.release()
     memory.trim_heap()
-    print((peak - loaded) * 2**20 + weights, (peak - status_mib("VmRSS")) * 2**20 + weights)
+    print((peak - status_mib("VmRSS")) * 2**20 + weights)
 
 
 def measured(name: str, setting: str) -> float:
@@ -79,7 +79,9 @@ def main(names: list[str]) -> None:
         estimate, axis = ortlab.estimate(model, kwargs=batch), TRACED[name][0]
         size, cells = getattr(estimate, axis), []
         for setting in SETTINGS:
-            if setting == "checkpoint" and not model.supports_gradient_checkpointing:
+            # Without bfloat16 instructions, a step of PyTorch's in that dtype takes many minutes.
+            is_too_slow = name == "chat_as_loaded" and setting in ("pytorch", "checkpoint")
+            if is_too_slow or (setting == "checkpoint" and not model.supports_gradient_checkpointing):
                 cells.append("")
                 continue
             predicted, actual = estimate.peak(setting, **{axis: GROWTH * size}), measured(name, setting)

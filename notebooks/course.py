@@ -1,8 +1,12 @@
-"""What the tutorials share: the digits, a small transformer that reads them, and a way to weigh a forward pass."""
+"""What the tutorials share: the digits, a small transformer that reads them, and ways to weigh and cap memory."""
 
+import contextlib
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -77,3 +81,17 @@ def bytes_kept_for_backward(model, images):
     for tensor in images, *model.parameters():
         kept.pop(tensor.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in kept.values())
+
+
+def run_under_memory_cap(source, cap):
+    """Runs Python source in a new process, and kills it if it passes `cap` bytes, as a container or a cluster would."""
+    peak = 0
+    with psutil.Popen([sys.executable, "-c", source], cwd=Path(__file__).parent) as job:
+        while job.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peak = max(peak, job.memory_info().rss)
+            if peak > cap:
+                job.kill()
+                return f"Killed: the job passed its cap of {cap / 1e9:.2f} GB."
+            time.sleep(0.005)
+    return f"{'Failed' if job.returncode else 'Finished'}, with a peak of {peak / 1e9:.2f} GB."

@@ -2,38 +2,50 @@
 
 import copy
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # the args and kwargs of a call
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
-def _parts(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _parts(value: Any, path: str, seen: set[int], enters_objects: bool = True) -> Iterator[tuple[str, Any]]:
     """Every tensor and module inside `value`, with the expression that reaches it."""
     if isinstance(value, torch.Tensor | torch.nn.Module):
         yield path, value
         return
-    if id(value) in seen or callable(value) or isinstance(value, types.ModuleType):
-        return
-    seen.add(id(value))
-    if isinstance(value, Mapping):
-        children = [(f"[{key!r}]", child) for key, child in value.items()]
-    elif isinstance(value, list | tuple):
-        children = [(f"[{index}]", child) for index, child in enumerate(value)]
+    children: Iterable[tuple[Any, Any]]
+    if isinstance(value, list | tuple):
+        children, step = enumerate(value), "{}[{}]"
+    elif isinstance(value, Mapping):
+        children, step = value.items(), "{}[{!r}]"
+    elif enters_objects and not callable(value) and not isinstance(value, types.ModuleType):
+        children, step = getattr(value, "__dict__", {}).items(), "{}.{}"
     else:
-        children = [(f".{name}", child) for name, child in getattr(value, "__dict__", {}).items()]
-    for suffix, child in children:
-        yield from _parts(child, path + suffix, seen)
+        return
+    if id(value) not in seen:  # a container may hold itself
+        seen.add(id(value))
+        for key, child in children:
+            if type(child) not in _SCALARS:
+                yield from _parts(child, step.format(path, key), seen, enters_objects)
 
 
 def named_tensors(value: Any, name: str = "") -> dict[str, torch.Tensor]:
     return {path: part for path, part in _parts(value, name, set()) if isinstance(part, torch.Tensor)}
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return list(named_tensors(value).values())
+def tensors_in(value: Any, *, enters_objects: bool = False) -> list[torch.Tensor]:
+    """In lists, tuples and mappings and, on request, in the attributes of other objects, such as a cache."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [part for _, part in _parts(value, "", set(), enters_objects) if isinstance(part, torch.Tensor)]
+
+
+def holds_nested_tensor(value: Any) -> bool:
+    """One of PyTorch's ragged tensors. Dynamo would give up for good on each function that is given one."""
+    return any(each.is_nested for each in tensors_in(value))
 
 
 def named_inputs(inputs: Inputs) -> dict[str, torch.Tensor]:

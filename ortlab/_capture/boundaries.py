@@ -14,6 +14,7 @@ from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
 
 from ortlab._base import interrupts
+from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._engine.events import PythonOpCall
 from ortlab._engine.pieces import note_checkpoint
@@ -22,7 +23,6 @@ from ortlab._engine.recording import Recording
 from .loose import LooseOps
 from .python_ops import begin_python_op, end_python_op, read_context
 from .sources import user_line
-from .tensors import tensors_in
 from .traced_call import TracedCall, run_plain, running
 
 _RECURRENT_CODES = [kind.forward.__code__ for kind in (nn.RNN, nn.LSTM, nn.GRU)]

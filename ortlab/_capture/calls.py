@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from ortlab._base import interrupts
 from ortlab._base.errors import StrictError
+from ortlab._base.nested import holds_nested_tensor, tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
@@ -21,7 +22,7 @@ from . import second_derivatives
 from .plain import PlainCall
 from .sources import caller_of, error_in_words, running_cell
 from .state import State
-from .tensors import detached, holds_nested_tensor, tensors_in
+from .tensors import detached
 from .traced_call import TracedCall, run_plain, running
 
 MAX_KEPT_INPUTS = 16  # calls of one step, for the panel to repeat

@@ -4,6 +4,7 @@ from types import FrameType
 from typing import Any
 
 from ortlab._base.errors import StrictError
+from ortlab._base.nested import holds_nested_tensor
 from ortlab._base.torch_internals import autograd, frames, modules
 from ortlab._engine.events import LooseOp
 from ortlab._engine.recording import Recording, Watching
@@ -12,7 +13,6 @@ from .gaps import Gaps
 from .operators import OperatorLog
 from .scopes import ModulePaths
 from .sources import user_line
-from .tensors import holds_nested_tensor
 
 _UNTRACED = "it runs in Python code that cannot be traced"
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ortlab._base import interrupts
+from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, modules
 from ortlab._engine.events import DETACH, LooseOp
 from ortlab._engine.pieces import saved_in, spoilt_kind
@@ -16,7 +17,6 @@ from ortlab._engine.recording import Recording, Watching, port_of
 from ortlab._ir.fragment import tensor_info
 
 from .sources import user_line
-from .tensors import tensors_in
 
 _BOOKKEEPING = {"detach", "detach_", "alias", "lift_fresh", "is_same_size", "dim", "numel", "size", "stride"}
 _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # their schemas do not say so

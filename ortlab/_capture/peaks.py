@@ -76,7 +76,7 @@ class PeakPlanner:
         return answer.shared if self._has_shared_steps else answer.spec
 
     def _answer(self, spec: Spec, inputs: Inputs) -> PeakAnswer:
-        tensors, model = tensors_in(inputs), self._model
+        tensors, model = tensors_in(inputs, enters_objects=True), self._model
         weights = [(id(each), each.dtype, each.device, each.requires_grad) for each in model.parameters()]
         modes = model.training, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
         kind = spec, modes, weights, [(each.dim(), each.dtype) for each in tensors], list(inputs[1])

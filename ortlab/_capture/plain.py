@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, functions
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.events import PythonOpCall
@@ -16,7 +17,6 @@ from .operators import OperatorLog
 from .python_ops import begin_python_op, end_python_op, read_context
 from .scopes import ModulePaths
 from .sources import user_line
-from .tensors import tensors_in
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import functions, modules
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.events import PythonOpCall
@@ -15,8 +16,6 @@ from ortlab._engine.pieces import buffers_of
 from ortlab._engine.recording import Recording, port_of
 from ortlab._ir.fragment import tensor_info
 from ortlab._step.step import PythonOpInfo, TensorInfo
-
-from .tensors import tensors_in
 
 SAMPLES_OF_EACH = 4  # calls of one Function whose arguments are kept for a check of its backward
 

@@ -1,12 +1,13 @@
 """What a wrapper holds beside the model's own state."""
 
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from torch import nn
 
 from ortlab._base.nested import Inputs
 from ortlab._engine.recording import Recording
+from ortlab._step.plans import Spec
 
 from .second_derivatives import SecondDerivatives
 from .shortcut import Shortcut
@@ -14,12 +15,19 @@ from .shortcut import Shortcut
 if TYPE_CHECKING:
     from ortlab._engine.engine import Engine
 
-    from .peaks import PeakPlanner
     from .tracer import Tracer
     from .transitions import TransitionLog
 
 STATE_SLOT = "_ortlab_state"
 WRAPPER_MARK = "_is_ortlab_wrapper"  # a member of each wrapper's class
+
+
+class MeetsPeaks(Protocol):
+    """Turns a spec such as "peak:4GB" into an ordinary one for each call; see `peaks.py`."""
+
+    def set(self, spec: Spec, last_inputs: Inputs) -> None: ...
+
+    def before_call(self, inputs: Inputs) -> list[str]: ...
 
 
 class State:
@@ -33,7 +41,7 @@ class State:
         self.shortcut = Shortcut(model, engine)
         self.transitions = log.entries
         self.second_derivatives = SecondDerivatives()
-        self.peaks: PeakPlanner | None = None  # the private wrapper of a rehearsal has none
+        self.peaks: MeetsPeaks | None = None  # the private wrapper of a rehearsal has none
         self.last_inputs: Inputs | None = None  # detached
         self.inputs: weakref.WeakKeyDictionary[Recording, Inputs] = weakref.WeakKeyDictionary()  # of a step's calls
 

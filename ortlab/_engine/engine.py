@@ -12,6 +12,7 @@ import torch
 from ortlab._base import interrupts
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
+from ortlab._base.torch_internals.modules import has_its_modules
 from ortlab._ir.fragment import Fragment
 from ortlab._step.plans import Spec
 
@@ -99,7 +100,7 @@ class Engine:
             self._choosers, self._first_weight = {}, kind
 
     def _check_patterns(self, spec: Spec) -> None:
-        if not isinstance(spec, str) and "_modules" in vars(self._model):  # a model being unpickled has none yet
+        if not isinstance(spec, str) and has_its_modules(self._model):
             check_patterns(
                 spec, {path: type(each).__name__ for path, each in self._model.named_modules(remove_duplicate=False)}
             )

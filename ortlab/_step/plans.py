@@ -27,18 +27,18 @@ class Plan:
     @property
     def place(self) -> str:
         """Its modules, with numbered siblings folded."""
-        return _first_few([each or "(model)" for each in dict.fromkeys(fold_own_numbers(self.modules).values())], 2)
+        return first_few([each or "(model)" for each in dict.fromkeys(fold_own_numbers(self.modules).values())], 2)
 
     @property
     def what(self) -> str:
-        return _first_few(self.operators, 4)
+        return first_few(self.operators, 4)
 
     @property
     def title(self) -> str:
         return f"{self.place}: {self.what}"
 
 
-def _first_few(names: Sequence[str], most: int) -> str:
+def first_few(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 

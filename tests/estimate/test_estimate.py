@@ -1,7 +1,9 @@
 """Predicted peaks against those of real steps."""
 
 import copy
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -77,6 +79,14 @@ def test_in_ort_the_peak_is_that_of_a_measured_step():
         in_use = max(map(sum, zip(*course.values(), strict=True)))
         assert in_use == pytest.approx(entry.memory.peak - (entry.memory.pool or 0), rel=0.1)
         assert in_use <= estimate.peak(spec, batch=32) < 1.35 * in_use  # the arena has gaps
+
+
+def test_an_estimate_keeps_no_weights_alive():
+    model = nn.Linear(4, 4)
+    estimate, weight = ortlab.estimate(model, (torch.ones(2, 4),)), weakref.ref(model.weight)
+    del model
+    gc.collect()
+    assert weight() is None and estimate.peak("cheap", batch=10_000) > 10_000 * 4 * 4 * 2
 
 
 def test_a_peak_in_ort_picks_a_cheaper_selection_than_layers_and_keeps_the_numbers():

@@ -195,6 +195,16 @@ def test_a_language_model_with_a_cache_and_float32_norms():
         assert summary.stash_bytes < 0.8 * summary.stash_bytes_off
 
 
+def test_a_meta_model_that_makes_a_tensor_is_one_graph():
+    class Caching(nn.Linear):
+        def forward(self, x):
+            return torch.cat([torch.tensor([], device=x.device), super().forward(x).sin()])
+
+    wrapped = ortlab.wrap(Caching(4, 4, device="meta"))
+    wrapped(torch.ones(3, 4, device="meta"))
+    assert not any("plain Python" in entry.reason for entry in ortlab.report(wrapped).left_out)
+
+
 def test_it_combines_with_a_checkpoint_around_the_wrapper_and_with_a_retained_graph():
     twins = transformer(recompute="50%")
     for _ in range(2):

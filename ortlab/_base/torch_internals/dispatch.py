@@ -15,6 +15,8 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from ortlab._base.flops import attention_flops
+
 from .frames import untraced_with_callees
 
 Operator = torch._ops.OpOverload
@@ -130,8 +132,7 @@ def is_product(operator: Any) -> bool:
 def operator_flops(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
     formula = flop_registry.get(operator.overloadpacket)
     if operator.overloadpacket is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
-        query, key, value = args[:3]
-        return 2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1])
+        return attention_flops(*(each.shape for each in args[:3]))
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
 
 

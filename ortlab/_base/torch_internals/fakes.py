@@ -16,6 +16,7 @@ from .silence import silence
 
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 CPU_RECURRENT_LAYER = torch.ops.aten.mkldnn_rnn_layer.default
+NoKernel = NotImplementedError, fake_tensor.UnsupportedOperatorException
 NeedsValues = fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException
 out_of_rehearsal = _disable_current_modes
 _DEVICE = torch.ops.prim.device.default

@@ -64,6 +64,11 @@ def is_layer_code(code: CodeType) -> bool:
     return code.co_name.endswith(("forward", "_block")) or code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
 
 
+def has_its_modules(model: nn.Module) -> bool:
+    """A model that is being unpickled has none yet."""
+    return "_modules" in vars(model)
+
+
 def all_modules(model: nn.Module) -> list[nn.Module]:
     """A model may use the name `modules` for something else."""
     return list(nn.Module.modules(model))

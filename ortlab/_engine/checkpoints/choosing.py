@@ -1,12 +1,8 @@
 """From a spec to the modules that are checkpointed."""
 
-import itertools
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+from collections.abc import Mapping
 
 from ortlab._engine.recompute.complaints import budget_complaint, unknown_plans_complaint
-from ortlab._engine.recompute.solver import solve_integer_program
 from ortlab._engine.recompute.spec import budget_of, entries_of
 from ortlab._engine.tape import TapeSizes
 from ortlab._step.plans import Checkpoints, Spec
@@ -15,7 +11,6 @@ from .front import Front
 from .modules import modules_around, outermost_matches, repeated_blocks
 from .options import Option, options_of, plans_of
 from .savings import Savings
-
 
 
 def choose_by_name(spec: Spec, classes: Mapping[str, str]) -> Checkpoints | None:

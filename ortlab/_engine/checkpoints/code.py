@@ -1,8 +1,8 @@
 """Writes checkpoints as a few lines of plain PyTorch, which need no ortlab."""
 
 import itertools
+import json
 import re
-import textwrap
 from collections.abc import Collection, Iterable
 
 from ortlab._step.plans import Checkpoints
@@ -37,15 +37,15 @@ def plain_code(checkpoints: Checkpoints, modules: ModuleTree) -> str:
         return "# Nothing is rebuilt, so there is nothing to add."
     with_statistics = (path for path, kind in modules.classes.items() if "BatchNorm" in kind or "InstanceNorm" in kind)
     has_statistics = any(each in checkpoints for path in with_statistics for each in (*modules_around(path), path))
-    is_selective = any(checkpoints.values())
-    imports = [
-        "from contextlib import contextmanager" + ", nullcontext" * (not all(checkpoints.values()))
-    ] * has_statistics
-    imports += ["from functools import partial"]
-    imports += [
-        "from torch.utils.checkpoint import checkpoint" + ", create_selective_checkpoint_contexts" * is_selective
-    ]
-    parts = ["\n".join(imports) + "\n", *[_PRODUCTS] * is_selective, *[_KEEPING_BUFFERS] * has_statistics]
+    imports, helpers = ["from functools import partial", "from torch.utils.checkpoint import checkpoint"], []
+    if any(checkpoints.values()):
+        imports[-1] += ", create_selective_checkpoint_contexts"
+        helpers.append(_PRODUCTS)
+    if has_statistics:
+        names = "contextmanager" if all(checkpoints.values()) else "contextmanager, nullcontext"
+        imports.insert(0, f"from contextlib import {names}")
+        helpers.append(_KEEPING_BUFFERS)
+    parts = ["\n".join(imports) + "\n", *helpers]
     if modules.has_cache:
         parts.append("model.config.use_cache = False  # a block that runs twice would fill it twice\n")
     for keeps_products in sorted(set(checkpoints.values())):
@@ -58,16 +58,16 @@ def _loop(paths: Collection[str], keeps_products: bool, has_statistics: bool) ->
     make = "partial(create_selective_checkpoint_contexts, is_product)" if keeps_products else ""
     if has_statistics:
         make = f"partial(contexts, module, {make or 'lambda: (nullcontext(), nullcontext())'})"
-    names = textwrap.fill(" + ".join(_lists(paths)), _WIDTH, subsequent_indent="    ", break_long_words=False)
-    lines = [
-        f"for name in ({names}):" if "\n" in names else f"for name in {names}:",
-        "    module = model.get_submodule(name)",
-    ]
-    lines += [f"    context_fn = {make}"] * bool(make)
-    options = ", context_fn=context_fn" * bool(make)
-    return "\n".join(
-        [*lines, f"    module.forward = partial(checkpoint, module.forward, use_reentrant=False{options})\n"]
-    )
+    lists = _lists(paths)
+    names = " + ".join(lists)
+    if len(names) > _WIDTH:
+        names = "(\n    " + "\n    + ".join(lists) + "\n)"
+    lines = [f"for name in {names}:", "    module = model.get_submodule(name)"]
+    options = "use_reentrant=False"
+    if make:
+        lines.append(f"    context_fn = {make}")
+        options += ", context_fn=context_fn"
+    return "\n".join([*lines, f"    module.forward = partial(checkpoint, module.forward, {options})\n"])
 
 
 def _lists(paths: Iterable[str]) -> list[str]:
@@ -87,4 +87,4 @@ def _lists(paths: Iterable[str]) -> list[str]:
                 lists.append(f'[f"{before}{{i}}{after}" for i in range({bounds})]')
             else:
                 singles += [f"{before}{number}{after}" for number in run]
-    return lists + [repr(singles)] * bool(singles)
+    return [*lists, json.dumps(singles, ensure_ascii=False)] if singles else lists

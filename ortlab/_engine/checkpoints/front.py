@@ -45,7 +45,10 @@ def _best(saved: np.ndarray, seconds: np.ndarray) -> np.ndarray:
 
 
 def _side_by_side(first: _Offers, second: _Offers) -> _Offers:
-    saved, seconds = np.add.outer(first.saved, second.saved).ravel(), np.add.outer(first.seconds, second.seconds).ravel()
+    saved, seconds = (
+        np.add.outer(first.saved, second.saved).ravel(),
+        np.add.outer(first.seconds, second.seconds).ravel(),
+    )
     best = _best(saved, seconds)
     pairs = (divmod(at, len(second.options)) for at in best.tolist())
     return _Offers(saved[best], seconds[best], [first.options[one] + second.options[other] for one, other in pairs])
@@ -59,14 +62,22 @@ class Front:
         self._own: dict[str, list[tuple[float, float, Option]]] = {}
         stashed = savings.stash({})
         # What many modules would keep, such as a mask, is paid for only once.
-        keepers = Counter(key for each in options for key in ((index, len(modules_around(each.path))) for index in each.kept))
+        keepers = Counter(
+            key for each in options for key in ((index, len(modules_around(each.path))) for index in each.kept)
+        )
         alternatives = Counter(each.path for each in options)
         for at, each in enumerate(options):
             depth = len(modules_around(each.path))
-            shares = {index: max(1, keepers[index, depth] / alternatives[each.path] - 1) for index in each.kept - stashed}
-            saved = sizes.nbytes[list(each.freed)].sum() - sum(sizes.nbytes[index] / share for index, share in shares.items())
+            shares = {
+                index: max(1, keepers[index, depth] / alternatives[each.path] - 1) for index in each.kept - stashed
+            }
+            saved = sizes.nbytes[list(each.freed)].sum() - sum(
+                sizes.nbytes[index] / share for index, share in shares.items()
+            )
             seconds = sum(savings.seconds_of(call, each.keeps_products, sizes) for call in savings.calls[each.path])
-            self._own.setdefault(each.path, []).append((saved, seconds * (1 + _EARLIER_FIRST * at / len(options)), each))
+            self._own.setdefault(each.path, []).append(
+                (saved, seconds * (1 + _EARLIER_FIRST * at / len(options)), each)
+            )
         self._inside: dict[str, list[str]] = {}
         for path in filter(None, self._own):
             parent = next(each for each in reversed(modules_around(path)) if each in self._own or not each)

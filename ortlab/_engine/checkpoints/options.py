@@ -43,7 +43,8 @@ def _find_options(savings: Savings) -> list[Option]:
         saves = {at for call in calls for at in call.saves if at in savings.lasting_saves}
         dropped = {buffer for at in saves if saves.issuperset(holders[buffer := savings.lasting_saves[at]])}
         repeats = any(tape.operations[at].flops for call in calls for at in savings.repeated_in(call))
-        for keeps in [False] + [True] * (repeats and all(map(savings.can_keep_products, calls))):
+        may_be_selective = repeats and all(map(savings.can_keep_products, calls))
+        for keeps in (False, True) if may_be_selective else (False,):
             kept = {
                 index
                 for call in calls

@@ -92,7 +92,9 @@ class Savings:
         rates, repeated = pytorch_rates(self.tape.device, self.tape.dtype), self.repeated_in(call)
         if id(call) not in self._moved:
             light = [each for at in repeated if not ((each := self.tape.operations[at]).flops or each.is_view)]
-            self._moved[id(call)] = np.array([index for each in light for index in {*each.reads, *each.made}], dtype=int)
+            self._moved[id(call)] = np.array(
+                [index for each in light for index in {*each.reads, *each.made}], dtype=int
+            )
         moved = sizes.nbytes[self._moved[id(call)]].sum()
         flops = 0 if keeps_products else sizes.flops[repeated.start : repeated.stop].sum()
         return float(

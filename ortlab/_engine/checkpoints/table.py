@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from ortlab._step.blocks import fold_own_numbers
-from ortlab._step.plans import Checkpoints, CurvePoint, Plan, Spec, StashSummary
+from ortlab._step.plans import Checkpoints, CurvePoint, Plan, Spec, StashSummary, first_few
 
 from .choosing import choose
 from .front import Front
@@ -38,7 +38,8 @@ def list_plans(savings: RecordedSavings, checkpoints: Checkpoints) -> list[tuple
             extra_seconds=savings.extra_seconds(alone, sizes),
             operators=tuple(operators),
         )
-        rows += [(plan, chosen)] * (plan.saved_bytes > 0)
+        if plan.saved_bytes > 0:
+            rows.append((plan, chosen))
     return sorted(rows, key=lambda row: -row[0].saved_bytes)
 
 
@@ -74,5 +75,6 @@ def in_words(checkpoints: Checkpoints) -> str:
     for keeps, how in (False, ""), (True, ", keeping the results of their products"):
         counts = Counter(patterns[path] or "the whole model" for path, own in checkpoints.items() if own == keeps)
         names = [name if count == 1 else f"{name} ({count})" for name, count in counts.items()]
-        parts += [", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4) + how] * bool(names)
+        if names:
+            parts.append(first_few(names, 4) + how)
     return f"PyTorch ran the recompute, not ORT: torch.utils.checkpoint is around {'; and '.join(parts)}."

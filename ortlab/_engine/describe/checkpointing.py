@@ -40,9 +40,7 @@ def with_checkpoints(
     for piece in pieces:
         by_step.setdefault((piece.moment, piece.step), []).extend(piece.forward)
     held = savings.held_by_step(checkpoints)
-    stashed = {
-        node.id: held.get(key, 0) * (at == 0) for key in savings.steps for at, node in enumerate(by_step.get(key, ()))
-    }
+    stashed = {node.id: 0 if at else held[key] for key in savings.steps for at, node in enumerate(by_step.get(key, ()))}
     again: dict[str, list[Node]] = {}  # for each forward node, all that its checkpoint repeats
     for call, keeps_products in savings.calls_under(checkpoints):
         repeated = (

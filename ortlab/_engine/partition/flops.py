@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ortlab._base.flops import attention_flops, convolution_flops, product_flops
 from ortlab._base.torch_internals.tracing import is_aten, operator_name, to_dim
 from ortlab._ir.dims import Dim, numel, tidy
 from ortlab._ir.operator_names import CONVOLUTIONS, PLAIN_PRODUCTS, PRODUCTS_AFTER_ADDEND
@@ -19,8 +20,8 @@ _UNCOUNTED = re.compile(
 )
 
 
-def _size(sizes: Sequence[Any]) -> Dim:
-    return numel(map(to_dim, sizes))
+def _shape(tensor: torch.Tensor) -> list[Dim]:
+    return [to_dim(size) for size in tensor.shape]
 
 
 def has_known_cost(target: Any) -> bool:
@@ -33,12 +34,11 @@ def count_flops(name: str, args: Sequence[Any], result: Any) -> Dim:
     first = result[0] if isinstance(result, list | tuple) and result else result
     if not isinstance(first, torch.Tensor):
         return 0
-    written = _size(first.shape)
+    written = _shape(first)
     if name in _LEFT_FACTOR:
-        return tidy(2 * written * _size(args[_LEFT_FACTOR[name]].shape[-1:]))
+        return tidy(product_flops(written, numel(_shape(args[_LEFT_FACTOR[name]])[-1:])))
     if name in CONVOLUTIONS:
-        return tidy(2 * (_size(args[0].shape) if "transpose" in name else written) * _size(args[1].shape[1:]))
+        return tidy(convolution_flops(_shape(args[0]), _shape(args[1]), written, "transpose" in name))
     if name in ("attention", "scaled_dot_product_attention"):
-        query, key, value = args[:3]
-        return tidy(2 * _size(query.shape[:-1]) * to_dim(key.shape[-2]) * to_dim(query.shape[-1] + value.shape[-1]))
-    return written
+        return tidy(attention_flops(*map(_shape, args[:3])))
+    return numel(written)

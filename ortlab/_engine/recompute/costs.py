@@ -2,6 +2,7 @@
 
 import math
 
+from ortlab._base.flops import convolution_flops, product_flops
 from ortlab._ir.dims import Bindings, Dim, evaluate
 from ortlab._ir.graph import HEAVY, RESHAPES, Graph, Node
 from ortlab._ir.precision import dtype_name
@@ -38,7 +39,7 @@ class Costs:
 
     def flops(self, node: Node) -> int:
         """Two for each multiply-add of a product or convolution, and otherwise one for each element written."""
-        written = math.prod(self.shape(next(filter(None, node.outputs))))
+        result = self.shape(next(filter(None, node.outputs)))
         if node.op in RESHAPES:
             return 0
         if node.handover:
@@ -46,11 +47,11 @@ class Costs:
         if node.bodies and node.bodies[0].flops != 0:
             return evaluate(node.bodies[0].flops, self.bindings)
         if node.op not in HEAVY:
-            return written
+            return math.prod(result)
         first, second = self.shape(node.inputs[0]), self.shape(node.inputs[1])
         if node.op.startswith("Conv"):
-            return 2 * (written if node.op == "Conv" else math.prod(first)) * math.prod(second[1:])
-        return 2 * written * first[-2 if node.attributes.get("transA") else -1]
+            return convolution_flops(first, second, result, is_transposed=node.op != "Conv")
+        return product_flops(result, first[-2 if node.attributes.get("transA") else -1])
 
     def seconds(self, node: Node) -> float:
         if node.is_heavy:

@@ -117,4 +117,5 @@ def formula(terms: Iterable[tuple[int, Labels]], named: dict[str, int]) -> str:
     for names, factor in sorted(totals.items(), key=lambda item: -len(item[0])):
         powers = [name + {1: "", 2: "²"}.get(power, f"^{power}") for name, power in Counter(names).items()]
         text += f" {'−' if factor < 0 else '+'} {' × '.join([str(abs(factor)), *powers])}" if factor else ""
-    return (text.removeprefix(" +").strip() or "0") + " at these sizes" * bool(totals[()])
+    text = text.removeprefix(" +").strip() or "0"
+    return f"{text} at these sizes" if totals[()] else text

@@ -72,7 +72,8 @@ def probe(use: Use) -> list[Candidate]:
     for value in kept:
         if value in flow.producer and flow.producer[value].outputs[0] == value:
             *shorter, (saved, is_heavy, whole) = _ways_to_rebuild(use, value, kept)
-            found += [whole] * (saved > least)
+            if saved > least:
+                found.append(whole)
             # A compromise must beat the whole subgraph in bytes, or spare its products.
             to_beat = least if is_heavy else max(least, saved)
             light = [(size, candidate) for size, heavy, candidate in shorter if size > to_beat and not heavy]

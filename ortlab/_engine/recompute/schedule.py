@@ -3,18 +3,16 @@
 import heapq
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ortlab._engine.gradient.joint import SEED
 from ortlab._ir.graph import RESHAPES, SIZES, Node
 from ortlab._ir.inference import ONNX_TYPES
 from ortlab._ir.precision import COMPUTE
 
-if TYPE_CHECKING:
-    from .stash import Dataflow
+from .forward_values import ForwardValues
 
 
-def backward_order(flow: "Dataflow") -> list[Node]:
+def backward_order(flow: ForwardValues) -> list[Node]:
     """Follows the forward pass in reverse, so that each gradient is used and freed before the next is made."""
     position = {name: at for at, node in enumerate(flow.joint.derived.nodes) for name in node.outputs}
     nodes = [node for node in flow.graph.nodes if node.place.backward]
@@ -77,7 +75,7 @@ def _widening(narrowing: Node) -> Node:
 class Rebuilder:
     """Writes a backward pass, repeating forward nodes just before their results are first read."""
 
-    def __init__(self, flow: "Dataflow", stash: Collection[str], narrowed: Collection[str]) -> None:
+    def __init__(self, flow: ForwardValues, stash: Collection[str], narrowed: Collection[str]) -> None:
         """`narrowed` are the values for which the stash holds a half copy."""
         self.flow, self.nodes = flow, list[Node]()
         self._producer = flow.producer | {name: _widening(flow.narrowings[name]) for name in narrowed}

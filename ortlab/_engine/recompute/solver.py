@@ -24,7 +24,7 @@ class Solver:
         shared = shared_buffers(uses)
         groups: dict[Hashable, list[Use]] = {}
         for use in uses:
-            prices = tuple((name, size * (identity not in shared)) for name, (identity, size) in use.buffers.items())
+            prices = tuple((name, 0 if identity in shared else size) for name, (identity, size) in use.buffers.items())
             groups.setdefault((use.flow, use.sizes, use.weights, prices), []).append(use)
         self._fixed = sum(
             dict(use.buffer(name) for use in uses for name in use.buffers if use.buffer(name)[0] in shared).values()
@@ -53,7 +53,9 @@ class Solver:
         for name in (*flow.inputs, *(name for node in nodes for name in node.outputs)):
             identity, size = use.buffer(name)
             prices[name] = 0 if identity in shared else size
-        needed = {name: self._variable(count * (name in flow.needed), count, size) for name, size in prices.items()}
+        needed = {
+            name: self._variable(count if name in flow.needed else 0, count, size) for name, size in prices.items()
+        }
         rebuilt = {}
         for node in nodes:
             if repeat_heavy or not node.is_heavy:
@@ -79,7 +81,7 @@ class Solver:
             )
         bounds, options = (
             optimize.Bounds(self._low, self._high),
-            {"time_limit": _SECONDS_TO_SOLVE, "mip_rel_gap": 1e-3 * bool(most_bytes)},
+            {"time_limit": _SECONDS_TO_SOLVE, "mip_rel_gap": 1e-3 if most_bytes else 0},
         )
         solution = optimize.milp(objective, constraints=constraints, integrality=1, bounds=bounds, options=options).x
         if solution is None:

@@ -3,6 +3,7 @@
 Operation `i` runs from `i + 0.5` to `i + 1`. What a checkpoint repeats just before it fills the half before that.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -129,17 +130,18 @@ class Lifetimes:
             start, module = now + 0.5 + stay.start / 2, run.modules[stay.node.place.call]
             if buffer is not None:
                 self._starts[buffer], self._modules[buffer] = start, module
-                self._in_arena.update([buffer] * (not stay.node.handover))
+                if not stay.node.handover:
+                    self._in_arena.add(buffer)
                 return
             kind: MemoryPart = "activations" if end or stay.node.place.recomputed else "scratch"
             end = end or now + 0.5 + stay.end / 2
             self._others.append(Lifetime(start, end, first_source + stay.place, kind, module, not stay.node.handover))
 
-        for name, is_copied in zip(inputs, run.are_copied, strict=True):
+        for name in itertools.compress(inputs, run.are_copied):
             reading = [at, back] if name in halves.backward.inputs and back else [at]
             self._others += [
                 Lifetime(now + 0.5, now + 1, first_source + passes.forward[name].place, "scratch", run.module)
-                for now in reading * is_copied
+                for now in reading
             ]
         stash = halves.stash if passes.backward else ()
         for name in visible.keys() & stash:

@@ -81,6 +81,7 @@ def optimizers_of(model: torch.nn.Module) -> list[Optimizer]:
     for each in gc.get_objects():
         if issubclass(type(each), Optimizer) and "param_groups" in vars(each):
             own = {id(weight) for group in each.param_groups for weight in group["params"]}
-            found += [each] * bool(own & untrained)
+            if own & untrained:
+                found.append(each)
             untrained -= own
     return found

@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,10 +17,7 @@ from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
 from ortlab._ir.fragment import leaves
 from ortlab._step.footprint import MemoryPart
 
-from .values import DryRunner, written_by
-
-if TYPE_CHECKING:
-    from .regions import RehearsedRun
+from .values import DryRunner, is_view, written_by
 
 
 class _Packed:
@@ -91,8 +88,8 @@ class Taper:
         if (index := self._indices.get(storage)) is None:
             is_dense = storage.nbytes() == tensor.numel() * tensor.itemsize
             shape = tuple(tensor.shape) if is_dense else (storage.nbytes() // tensor.itemsize,)
-            is_counted = fakes.device_of(tensor).type == self.tape.device.type
-            index = self._indices[storage] = self._add_buffer(shape, tensor.itemsize * is_counted, kind, born)
+            itemsize = tensor.itemsize if fakes.device_of(tensor).type == self.tape.device.type else 0
+            index = self._indices[storage] = self._add_buffer(shape, itemsize, kind, born)
             self._ends.append(weakref.ref(storage, functools.partial(_note_death, self.tape, index)))
         return index
 
@@ -106,7 +103,7 @@ class Taper:
         operands: Sequence[torch.Tensor],
         results: Sequence[torch.Tensor],
         flops: int = 0,
-        region: "RehearsedRun | None" = None,
+        region: Any = None,
     ) -> Operation:
         tape, now = self.tape, len(self.tape.operations)
         reads, first_new = tuple(map(self.index_of, operands)), len(tape.buffers)
@@ -138,7 +135,7 @@ class Taper:
         self._note_assumptions()
         if (name := dispatch.operator_name(operator)) == "lift_fresh":
             self.add(name, [], [result])
-        elif not operator.is_view and name != "_unsafe_view" and (results := leaves(result, torch.Tensor)):
+        elif not is_view(operator) and (results := leaves(result, torch.Tensor)):
             if name == "add" and self._may_accumulate(operands):
                 self._sums.append(len(self.tape.operations))
             flops = dispatch.operator_flops(operator, args, kwargs, result)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import random
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -29,7 +30,8 @@ class Understudy:
     """Made for one estimate or one budget. A model on the meta device is taken to be on the CPU."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.original, self.faker = model, fakes.Faker()
+        self.faker = fakes.Faker()
+        self._original = weakref.ref(model)  # an estimate outlives its rehearsals, and must keep no weights alive
         weights = _weights_of(model)
         _check_weights(weights)
         self.modules = ModuleTree.of(model)
@@ -41,6 +43,12 @@ class Understudy:
         self._answers: Answers | None = {} if self.is_meta else None
         self.copies = {id(weight): self._copy_of(weight) for weight in weights}
         self.taper: Taper | None = None  # while a step is rehearsed
+
+    @property
+    def original(self) -> nn.Module:
+        model = self._original()
+        assert model is not None
+        return model
 
     def _copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta or isinstance(tensor, nn.Parameter):
@@ -93,7 +101,9 @@ class Understudy:
                 taper.begin_backward()
                 if with_backward and roots:
                     # The user's own tensors must get no fake gradient, nor lose their graph.
-                    own = [each for each in (*self.copies.values(), *tensors_in(given)) if each.requires_grad]
+                    own = [
+                        each for each in (*self.copies.values(), *named_inputs(given).values()) if each.requires_grad
+                    ]
                     seeds = [torch.empty_like(each) for each in roots]
                     torch.autograd.backward(roots, seeds, inputs=own if taper.has_met_outsider else None)
             for weight in self.copies.values():
@@ -132,7 +142,9 @@ def _call_plainly(model: nn.Module, args: Any, kwargs: Any) -> Any:
 def _roots_of(output: Any) -> tuple[list[torch.Tensor], bool]:
     """Where backward starts, and whether that is a loss. As in `model(**batch).loss.backward()`, the rest is let go."""
     loss = own_loss(output)
-    return [each for each in (tensors_in(output) if loss is None else [loss]) if each.requires_grad], loss is not None
+    return [
+        each for each in (tensors_in(output, enters_objects=True) if loss is None else [loss]) if each.requires_grad
+    ], loss is not None
 
 
 def _stretched(tensor: torch.Tensor, new_sizes: Mapping[int, int]) -> torch.Tensor:
@@ -220,6 +232,7 @@ def _leaving_no_trace(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(dispatch.out_of_sight())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))

@@ -24,6 +24,7 @@ Answers = Mapping[Line, Sequence[Any]]  # what `.item()` gave at each line in a 
 MOST_INTEGERS = 1 << 24  # elements of a tensor that is computed
 _MOST_FLOATS = 1 << 10
 _MOST_MADE_UP_BYTES = 1 << 29  # for an operator that can only run on real tensors
+_SMALL_BYTES = 1 << 24
 _MOST_GUESSES = 100_000
 _CHOICES = {"topk", "sort", "argmax", "argmin", "max", "min"}  # their integer results pick along an axis
 _META = torch.device("meta")
@@ -72,10 +73,10 @@ class DryRunner:
         trust = min(map(self._trust_in, operands), default=Trust.FULL)
         if operator is fakes.READ_SCALAR or operator_name(operator) in ("equal", "allclose"):
             return operator(*args, **kwargs) if trust else self._answer(operator, args[0])
-        if operands and _is_real(operands[0]) and (operator.is_view or torch.Tag.inplace_view in operator.tags):
+        if operands and _is_real(operands[0]) and (is_view(operator) or torch.Tag.inplace_view in operator.tags):
             result = operator(*args, **kwargs)
             return self.adopt(result) if operator_name(operator) == "lift_fresh" else result
-        if operator.is_view:
+        if is_view(operator):
             return self.faker.run(operator, args, kwargs)
         self._previous = operator_name(operator)
         self._check_indices(self._previous, args)
@@ -84,7 +85,6 @@ class DryRunner:
         except fakes.NeedsValues:
             result = self._shaped_by_values(operator, args, kwargs, trust)
         except (RuntimeError, NotImplementedError) as error:
-            # There is no kernel for fakes, or it is stricter than the real one. If the input is bad, that raises too.
             result = self._on_made_up_values(operator, args, kwargs, error)
         else:
             return self._computed_if_small(operator, args, kwargs, result, trust)
@@ -93,6 +93,9 @@ class DryRunner:
     def _on_fakes(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator is fakes.CPU_RECURRENT_LAYER:
             raise NotImplementedError("only the real kernel knows the size of its workspace")
+        if operator_name(operator) == "_grouped_mm" and args[0].dim() == 2:  # on fakes, PyTorch takes only bfloat16
+            groups = [len(args[2])] if args[1].dim() == 2 else []
+            return self.faker.empty((*groups, len(args[0]), args[1].shape[-1]), args[0].dtype, fakes.device_of(args[0]))
         return self.faker.run(operator, args, kwargs)
 
     def _computed_if_small(self, operator: Operator, args: Any, kwargs: Any, result: Any, trust: Trust) -> Any:
@@ -164,16 +167,21 @@ class DryRunner:
         if self._trust_in(tensor):
             return tensor
         if tensor.numel() * tensor.itemsize > _MOST_MADE_UP_BYTES:
-            raise OrtlabError(f"its result depends on the values of a {list(tensor.shape)} tensor; pass a smaller call")
+            raise OrtlabError(f"a size depends on the values of a {list(tensor.shape)} tensor; pass a smaller call")
         device = fakes.device_of(tensor)
         if is_distinct:
             return torch.arange(tensor.numel(), device=device).to(tensor.dtype).view(tensor.shape)
         return torch.ones(tensor.shape, dtype=tensor.dtype, device=device)
 
     def _on_made_up_values(self, operator: Operator, args: Any, kwargs: Any, error: Exception) -> Any:
+        """There is no kernel for fakes, or it is stricter than the real one. If the input is bad, that raises too."""
         operands = leaves((args, kwargs), torch.Tensor)
-        if sum(each.numel() * each.itemsize for each in operands) > _MOST_MADE_UP_BYTES or tracing.is_random(operator):
+        size = sum(each.numel() * each.itemsize for each in operands)
+        has_no_kernel = isinstance(error, fakes.NoKernel) or operator.namespace != "aten"
+        if tracing.is_random(operator) or not (has_no_kernel or size < _SMALL_BYTES):
             raise error
+        if size > _MOST_MADE_UP_BYTES:
+            raise OrtlabError(f"{operator} cannot run on fake tensors, and is too large to run; pass a smaller call")
 
         def made_up(tensor: torch.Tensor) -> torch.Tensor:
             if self._trust_in(tensor):
@@ -220,6 +228,10 @@ def users_line() -> Line:
 
 
 _written_arguments = functools.cache(tracing.written_arguments)
+
+
+def is_view(operator: Operator) -> bool:
+    return operator.is_view or operator_name(operator) == "_unsafe_view"  # whose schema does not say so
 
 
 def written_by(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:

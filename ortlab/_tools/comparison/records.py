@@ -39,7 +39,7 @@ class Memory:
     kept: int  # at the end of forward
     timeline: tuple[Moment, ...]
     forward_seconds: float
-    pool: int | None = 0  # what the peak rises by because ORT's pool keeps freed blocks; None if unknown
+    pool: int | None = 0  # what the peak rises by because ORT's arena keeps freed blocks; None if unknown
 
     @property
     def at_peak(self) -> Moment:

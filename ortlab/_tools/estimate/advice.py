@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,9 @@ from ortlab._step.estimates import SettingRow
 from ortlab._step.footprint import Footprint
 from ortlab._step.units import format_bytes, format_seconds
 
+from .peaks import PredictedPeaks
 from .prediction import Predictor
 from .search import largest_within
-
-if TYPE_CHECKING:
-    from .result import Estimate
 
 _MOSTLY_FROZEN = 0.1  # of the weights are trainable
 _LORA_SHARE = 0.01  # of the gradients and optimizer state remains
@@ -54,7 +52,7 @@ def label(setting: str) -> str:
     return {"pytorch": "plain PyTorch", "checkpoint": "checkpointed blocks"}.get(setting, f'recompute="{setting}"')
 
 
-def advise(estimate: "Estimate", weights: WeightSizes, longest: int | None) -> list[Advice]:
+def advise(estimate: PredictedPeaks, weights: WeightSizes, longest: int | None) -> list[Advice]:
     assert estimate.room is not None and estimate.within is not None
     if not estimate.room:
         return [Advice(f"Nothing fits: what is outside the count takes all of {format_bytes(estimate.within)}.")]
@@ -81,11 +79,13 @@ def advise(estimate: "Estimate", weights: WeightSizes, longest: int | None) -> l
 def _reach(row: SettingRow, longest: int | None, opening: str) -> str:
     sizes = [f"batch {row.largest_batch:,}"] if row.largest_batch else []
     if row.largest_length:
-        sizes.append(f"length {row.largest_length:,}" + " (the model's own limit)" * (row.largest_length == longest))
+        sizes.append(f"length {row.largest_length:,}")
+        if row.largest_length == longest:
+            sizes[-1] += " (the model's own limit)"
     return f"{opening} {' or '.join(sizes)}" if sizes else ""
 
 
-def _ways_out(estimate: "Estimate", weights: WeightSizes, room: int) -> list[Advice]:
+def _ways_out(estimate: PredictedPeaks, weights: WeightSizes, room: int) -> list[Advice]:
     best = min(estimate.rows, key=lambda row: row.peak)
     footprint = estimate.footprint(best.setting)
     part, size = max(footprint.parts.items(), key=lambda pair: pair[1])
@@ -96,7 +96,7 @@ def _ways_out(estimate: "Estimate", weights: WeightSizes, room: int) -> list[Adv
     return [Advice(opening), *_smaller_steps(estimate, best, room), *_smaller_model(footprint, weights, room)]
 
 
-def _smaller_steps(estimate: "Estimate", best: SettingRow, room: int) -> list[Advice]:
+def _smaller_steps(estimate: PredictedPeaks, best: SettingRow, room: int) -> list[Advice]:
     advice = []
     if (batch := estimate.batch) and batch > 1:
         part = largest_within(lambda each: estimate.footprint(best.setting, batch=each).accumulating, room, 1, batch)
@@ -172,4 +172,4 @@ def _of_data(assumptions: Sequence[tuple[str, str]]) -> list[str]:
     patterns = fold_numbers(module for module, _ in assumptions)
     texts = list(dict.fromkeys(f"In {patterns[module] or 'the model'}, {text}." for module, text in assumptions))
     rest = len(texts) - _MOST_ASSUMPTIONS
-    return texts[:_MOST_ASSUMPTIONS] + [f"{rest} more sizes or branches depend on data."] * (rest > 0)
+    return [*texts[:_MOST_ASSUMPTIONS], f"{rest} more sizes or branches depend on data."] if rest > 0 else texts

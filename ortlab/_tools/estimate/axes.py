@@ -63,7 +63,7 @@ def _axis(tensors: dict[str, torch.Tensor], leader: torch.Tensor, at: int) -> In
         elif is_square_mask and tensor.dim() == 2:
             axes = []
         else:
-            axes = [at] * (tensor.shape[at : at + 1] == (size,) and (at == 0 or tensor.dim() < 4))
+            axes = [at] if tensor.shape[at : at + 1] == (size,) and (at == 0 or tensor.dim() < 4) else []
         places += [(name, id(tensor), each) for each in axes]
     return InputAxis(size, tuple(places))
 

@@ -1,7 +1,7 @@
 """The peak against batch and length, and the memory through one step."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,9 +13,7 @@ from ortlab._tools.comparison.show.style import INK, ORTLAB, PYTORCH, drawing, i
 
 from .advice import label
 from .page import holders_of, moment_of_peak, shown_setting
-
-if TYPE_CHECKING:
-    from .result import Estimate
+from .peaks import PredictedPeaks
 
 _POINTS = 7
 _REACH = 8  # times the call's size, where there is no limit to reach for
@@ -31,7 +29,7 @@ _KIND_COLORS = {
 }
 
 
-def draw_all(estimate: "Estimate", peak_at: Callable[..., int], longest: int | None) -> dict[str, Figure]:
+def draw_all(estimate: PredictedPeaks, peak_at: Callable[..., int], longest: int | None) -> dict[str, Figure]:
     axes = {"batch": None, "length": longest}
     figures = {
         axis: _draw_growth(estimate, peak_at, axis, most) for axis, most in axes.items() if getattr(estimate, axis)
@@ -39,7 +37,7 @@ def draw_all(estimate: "Estimate", peak_at: Callable[..., int], longest: int | N
     return figures | {"timeline": _draw_timeline(estimate)}
 
 
-def _draw_growth(estimate: "Estimate", peak_at: Callable[..., int], axis: str, most: int | None) -> Figure:
+def _draw_growth(estimate: PredictedPeaks, peak_at: Callable[..., int], axis: str, most: int | None) -> Figure:
     size, largest = getattr(estimate, axis), {row.setting: getattr(row, f"largest_{axis}") for row in estimate.rows}
     end = max(1.1 * max(size, *largest.values()), 2) if any(largest.values()) else _REACH * size
     sizes = np.unique(np.linspace(1, min(end, most or end), _POINTS).round().astype(int)).tolist()
@@ -76,7 +74,7 @@ def _draw_growth(estimate: "Estimate", peak_at: Callable[..., int], axis: str, m
     return figure
 
 
-def _draw_limit(axes: Axes, estimate: "Estimate", top: float | None) -> None:
+def _draw_limit(axes: Axes, estimate: PredictedPeaks, top: float | None) -> None:
     if estimate.within and estimate.room is not None and top and estimate.within < top:
         axes.axhspan(estimate.room, estimate.within, color=INK, alpha=0.13, linewidth=0)
         axes.axhline(estimate.within, color=INK, linewidth=1.2)
@@ -92,7 +90,7 @@ def _draw_limit(axes: Axes, estimate: "Estimate", top: float | None) -> None:
     axes.set_ylim(0, top)
 
 
-def _draw_timeline(estimate: "Estimate") -> Figure:
+def _draw_timeline(estimate: PredictedPeaks) -> Figure:
     footprint = estimate.footprint(setting := shown_setting(estimate))
     parts = {
         kind: np.append(sizes, [sizes[-1]] * (len(sizes) // 40 + 1))

@@ -1,22 +1,21 @@
 """An estimate as text and as HTML."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ortlab._step.blocks import fold_own_numbers
 from ortlab._step.footprint import Footprint
 from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.views import html
 
-from .advice import label
-
-if TYPE_CHECKING:
-    from .result import Estimate
+from .advice import Advice, label
+from .peaks import PredictedPeaks
 
 _MOST_HOLDERS = 4
 
 
-def shown_setting(estimate: "Estimate") -> str:
+def shown_setting(estimate: PredictedPeaks) -> str:
     """The one whose step is drawn: the choice or, if nothing fits, the one that comes closest."""
     if estimate.within is None:
         return "pytorch"
@@ -36,14 +35,14 @@ def holders_of(footprint: Footprint) -> list[tuple[str, int]]:
     return [(module, size) for module, size in totals.most_common(_MOST_HOLDERS) if size > 0.01 * footprint.peak]
 
 
-def _subtitle(estimate: "Estimate") -> str:
+def _subtitle(estimate: PredictedPeaks) -> str:
     sizes = [f"{axis} {size:,}" for axis, size in (("batch", estimate.batch), ("length", estimate.length)) if size]
     return ", ".join(
         [estimate.model, *sizes, *([f"within {format_bytes(estimate.within)}"] if estimate.within else [])]
     )
 
 
-def _table(estimate: "Estimate") -> tuple[list[str], list[list[str]]]:
+def _table(estimate: PredictedPeaks) -> tuple[list[str], list[list[str]]]:
     axes = [axis for axis in ("batch", "length") if estimate.within and getattr(estimate, axis)]
     rows = []
     for row in estimate.rows:
@@ -51,16 +50,11 @@ def _table(estimate: "Estimate") -> tuple[list[str], list[list[str]]]:
         largest = [f"{size:,}" if (size := getattr(row, f"largest_{axis}")) else "none" for axis in axes]
         extra = f"+{format_seconds(row.extra_seconds)}" if row.extra_seconds else ""
         rows.append([label(row.setting), format_bytes(row.peak), extra, *largest, *fits])
-    return [
-        "setting",
-        "peak",
-        "extra time",
-        *(f"largest {axis}" for axis in axes),
-        *["fits"] * bool(estimate.within),
-    ], rows
+    header = ["setting", "peak", "extra time", *(f"largest {axis}" for axis in axes)]
+    return [*header, "fits"] if estimate.within else header, rows
 
 
-def _about_the_peak(estimate: "Estimate") -> str:
+def _about_the_peak(estimate: PredictedPeaks) -> str:
     footprint = estimate.footprint(setting := shown_setting(estimate))
     parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in footprint.parts.items() if size > 0)
     holders = ", ".join(f"{module} ({format_bytes(size)})" for module, size in holders_of(footprint))
@@ -68,34 +62,35 @@ def _about_the_peak(estimate: "Estimate") -> str:
     return f"{text} Most activations and scratch are then held by {holders}." if holders else text
 
 
-def as_text(estimate: "Estimate") -> str:
+def as_text(estimate: PredictedPeaks, advice: Sequence[Advice], assumptions: Sequence[str]) -> str:
     lines = [f"Estimate: {_subtitle(estimate)}"]
-    for text, code in estimate.advice:
+    for text, code in advice:
         lines += [text, *(f"    {line}".rstrip() for line in code.splitlines())]
-    return "\n".join(
-        [*lines, "", *html.text_table(*_table(estimate)), "", _about_the_peak(estimate), *estimate.assumptions]
-    )
+    return "\n".join([*lines, "", *html.text_table(*_table(estimate)), "", _about_the_peak(estimate), *assumptions])
 
 
-def as_html(estimate: "Estimate") -> str:
+def as_html(
+    estimate: PredictedPeaks, advice: Sequence[Advice], assumptions: Sequence[str], figures: Iterable[Any]
+) -> str:
     from ortlab._tools.comparison.show.style import data_url, width
 
     parts = []
-    for at, (text, code) in enumerate(estimate.advice):
+    for at, (text, code) in enumerate(advice):
         parts.append(html.paragraph(html.Html(f"<b>{html.text(text)}</b>") if at == 0 else text))
-        parts += [html.code_block(code)] * bool(code)
+        if code:
+            parts.append(html.code_block(code))
     header, rows = _table(estimate)
     most = max(row.peak for row in estimate.rows) or 1
     bars = [
         [name, html.bar(row.peak / most, peak, 150), *rest]
         for row, (name, peak, *rest) in zip(estimate.rows, rows, strict=True)
     ]
-    parts.append(html.table("", header, bars, right=range(2, len(header) - bool(estimate.within))))
+    parts.append(html.table("", header, bars, right=range(2, len(header) - 1 if estimate.within else len(header))))
     images = (
         f'<img src="{data_url(each)}" width="{width(each)}" alt="{html.text(each.get_suptitle())}" '
         'style="max-width:100%">'
-        for each in estimate.figures.values()
+        for each in figures
     )
     parts += [html.paragraph(html.Html("".join(images))), html.paragraph(_about_the_peak(estimate))]
-    parts.append(html.paragraph(html.muted(" ".join(estimate.assumptions))))
+    parts.append(html.paragraph(html.muted(" ".join(assumptions))))
     return html.card("Estimate", _subtitle(estimate), parts)

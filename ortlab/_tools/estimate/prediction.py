@@ -106,7 +106,10 @@ class _SizeFinder:
         tried = sorted(size for size in rows if self.length.size <= size <= LONGEST)
 
         def works(length: int) -> bool:
-            return self._try(self._at(self._base, length), with_backward=False) is not None
+            try:
+                return self._try(self._at(self._base, length), with_backward=False) is not None
+            except OrtlabError:  # the limit is the rehearsal's, not the model's
+                return True
 
         if not tried or works(tried[-1] + 1):
             return None

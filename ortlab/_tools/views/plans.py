@@ -61,7 +61,8 @@ class PlanTable(list[Plan]):
         else:
             counts = (-1 if self._chosen[plan.name] == plan.count else self._chosen[plan.name] for plan in enabled)
             entries = [
-                f"{plan.name}:{1 + plan.compromise}:{count}" for plan, count in zip(enabled, counts, strict=True)
+                f"{plan.name}:{2 if plan.compromise else 1}:{count}"
+                for plan, count in zip(enabled, counts, strict=True)
             ]
             text = json.dumps(entries, indent=2)
         Path(path).write_text(text + "\n", encoding="utf-8")
@@ -91,7 +92,7 @@ class PlanTable(list[Plan]):
             "modules": plan.place,
             "rebuilds": plan.what,
             "count": str(plan.count),
-            "saves": format_bytes(plan.saved_bytes) + " (compromise)" * plan.compromise,
+            "saves": format_bytes(plan.saved_bytes) + (" (compromise)" if plan.compromise else ""),
             "extra time": format_seconds(plan.extra_seconds),
             "plan": plan.name,
         } | ({} if self.summary.in_pytorch else {"bytes": plan.formula})
@@ -103,9 +104,9 @@ class PlanTable(list[Plan]):
         return totals.most_common(_MOST_HOLDERS)
 
     def _notes(self) -> list[str]:
-        summary, notes = self.summary, []
+        summary = self.summary
+        notes = [_IN_PYTORCH] if self and summary.in_pytorch else []
         if self:
-            notes += [_IN_PYTORCH] * summary.in_pytorch
             notes.append(
                 "A plan's name is a spec. Each saving is for that plan alone: plans overlap, so they do not add up. "
                 "Times are estimated from this machine's rates."

@@ -50,7 +50,8 @@ def not_finite(numbers: Numbers) -> list[str]:
         for name, each in tensors.items():
             if each.is_floating_point():
                 is_strict = group == "gradients" or name == "loss"
-                found += [name] * bool((~each.isfinite() if is_strict else each.isnan()).any())
+                if (~each.isfinite() if is_strict else each.isnan()).any():
+                    found.append(name)
     return found
 
 

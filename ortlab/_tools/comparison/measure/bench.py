@@ -16,7 +16,7 @@ from ortlab._tools.comparison.records import Memory, Sample
 from .agreement import Numbers
 from .contenders import Engaged, as_it_is
 from .eager import eager_step
-from .gauges import gauge_for, pool_gauge
+from .gauges import arena_gauge, gauge_for
 from .memory import measure_memory
 from .state import Snapshot
 from .task import Run, StepListener, Task
@@ -24,7 +24,7 @@ from .timing import settle
 from .widening import HalfPrecisionSpotter, in_float64
 
 _LEARNING_RATE = 3e-4
-_LEAST_POOL = 1_000_000  # bytes; resident memory is not finer than this
+_LEAST_SPARE = 1_000_000  # bytes; resident memory is not finer than this
 
 
 @dataclass(frozen=True)
@@ -83,22 +83,22 @@ class Bench:
             self.step(engaged)
         return [self.step(engaged).sample(round_index) for _ in range(repeats)]
 
-    def memory(self, engaged: Engaged, has_pool: bool = False) -> Memory:
-        """With ORT's pool off, to see what is in use; then with it on and emptied, to see what it adds."""
+    def memory(self, engaged: Engaged, has_arena: bool = False) -> Memory:
+        """With ORT's arena off, to see what is in use; then with it on and emptied, to see what it adds."""
         measure = partial(measure_memory, self.model, partial(self.step, engaged))
         with unpooled():
             self.fresh_step(engaged)
             memory = measure(gauge_for(self.model))
-        if not has_pool:
+        if not has_arena:
             return memory
-        if (gauge := pool_gauge()) is None:
+        if (gauge := arena_gauge()) is None:
             return replace(memory, pool=None)
         self.snapshot.clear_gradients()
         interrupts.deferring(gc.collect)
         empty()
         extra = measure(gauge).peak - memory.peak
-        noise = max(_LEAST_POOL, (memory.peak - memory.weights) // 50)
-        # One live tensor, such as a gradient of the user's, keeps the pool full, and the step then seems to need less.
+        noise = max(_LEAST_SPARE, (memory.peak - memory.weights) // 50)
+        # One live tensor, such as a gradient of the user's, keeps the arena full, and the step then seems to need less.
         return replace(memory, pool=extra if extra > noise else None if extra < -5 * noise else 0)
 
     def plain_profile(self) -> Step:

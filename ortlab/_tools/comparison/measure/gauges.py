@@ -35,8 +35,8 @@ def gauge_for(model: torch.nn.Module) -> Gauge:
     return _malloc_gauge() or _resident_gauge()
 
 
-def pool_gauge() -> Gauge | None:
-    """Resident memory with malloc's free pages handed back. Malloc would count a pool's untouched reserve too."""
+def arena_gauge() -> Gauge | None:
+    """Resident memory with malloc's free pages handed back. Malloc would count an arena's untouched reserve too."""
     if _malloc_gauge() is None:
         return None
     trim, resident = ctypes.PyDLL(None).malloc_trim, _resident_gauge()

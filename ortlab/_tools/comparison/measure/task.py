@@ -87,7 +87,7 @@ class Task:
         if not torch.is_grad_enabled():
             return
         run.loss, source = self._find_loss(run.output)
-        candidates = tensors_in(run.output) if run.loss is None else [run.loss]
+        candidates = tensors_in(run.output, enters_objects=True) if run.loss is None else [run.loss]
         roots = [tensor for tensor in candidates if tensor.requires_grad]
         if not roots:
             run.loss_source = "no backward, since nothing requires a gradient"

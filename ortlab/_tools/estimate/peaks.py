@@ -1,0 +1,123 @@
+"""The figures of an estimate: the peak of each setting, and the largest sizes within the limit."""
+
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._engine.checkpoints.code import plain_code
+from ortlab._engine.checkpoints.modules import ModuleTree
+from ortlab._engine.recompute.complaints import check_patterns, peak_complaint
+from ortlab._engine.recompute.spec import budget_of, normalize, peak_limit_of
+from ortlab._engine.rehearsal.forecast import Outcome
+from ortlab._step.estimates import SettingRow
+from ortlab._step.footprint import Footprint
+from ortlab._step.plans import Spec
+
+from .allowance import Allowance
+from .prediction import LONGEST, PLAIN_SETTINGS, Predictor
+from .search import largest_within
+
+_SETTINGS = *PLAIN_SETTINGS, "off", "cheap", "50%", "layers"
+_LARGEST_SIZE = 1 << 30
+
+
+class PredictedPeaks:
+    """What the advice, the page and the figures of an estimate are made from."""
+
+    def __init__(
+        self, model: torch.nn.Module, predictor: Predictor, allowance: Allowance | None, is_wrapped: bool
+    ) -> None:
+        self.model = type(model).__name__
+        self.batch = predictor.batch.size if predictor.batch else None
+        self.length = predictor.length.size if predictor.length else None
+        self.within = allowance.limit if allowance else None
+        self.room = allowance.room if allowance else None  # the largest peak that fits
+        self._predictor = predictor
+        self._classes = {path: type(each).__name__ for path, each in model.named_modules(remove_duplicate=False)}
+        settings = (each for each in _SETTINGS if each != "checkpoint" or predictor.blocks)
+        self.rows = [
+            self._row(each, _code_for(each, model, predictor.blocks, is_wrapped))
+            for each in settings
+            if not self._at(each).complaint
+        ]
+        as_it_is = "off" if is_wrapped else "pytorch"
+        fitting = [row for row in self.rows if row.fits]
+        self.choice = min(fitting, key=lambda row: (row.extra_seconds, row.setting != as_it_is), default=None)
+
+    def peak(self, setting: Any = "pytorch", *, batch: int | None = None, length: int | None = None) -> int:
+        """The bytes of weights, gradients, optimizer state, activations and scratch at the step's peak.
+
+        `setting` is "pytorch", "checkpoint" (around each block), or any recompute spec. A size left out is the call's.
+        """
+        return self._checked(setting, batch, length).peak
+
+    def footprint(self, setting: Any = "pytorch", *, batch: int | None = None, length: int | None = None) -> Footprint:
+        """The same peak in detail: its `parts`, the `moment` and `module` at which it falls, and its `holders`."""
+        return self._checked(setting, batch, length).footprint
+
+    def _at(self, setting: Spec, batch: int | None = None, length: int | None = None) -> Outcome:
+        return self._predictor.outcome(setting, batch or self.batch or 1, length or self.length or 1)
+
+    def _checked(self, setting: Any, batch: int | None, length: int | None) -> Outcome:
+        is_plain = isinstance(setting, str) and setting.strip().lower() in PLAIN_SETTINGS
+        spec = setting.strip().lower() if is_plain else normalize(setting)
+        check_patterns(spec, self._classes, also=PLAIN_SETTINGS)
+        if spec == "checkpoint" and not self._predictor.blocks:
+            raise ValueError(f"{self.model} has no repeated blocks to checkpoint")
+        outcome = self._at(spec, _size("batch", batch, self.batch), _size("length", length, self.length))
+        limit, longest, problem = peak_limit_of(spec), self._predictor.longest, outcome.complaint
+        if problem and not (limit or budget_of(spec)):
+            raise ValueError(problem)
+        if limit:
+            problem = peak_complaint(spec, limit, outcome.peak)
+        if longest and length and length > longest:
+            problem = f"this model takes a length of at most {longest}, so the figure for {length} is only notional"
+        if problem:
+            warnings.warn(problem, OrtlabWarning, stacklevel=user_stacklevel())
+        return outcome
+
+    def _row(self, setting: str, code: str) -> SettingRow:
+        outcome = self._at(setting)
+        figures = setting, outcome.peak, outcome.extra_seconds, {**outcome.footprint.parts}, code
+        if (room := self.room) is None:
+            return SettingRow(*figures)
+
+        def largest(axis: str, size: int | None, most: int) -> int | None:
+            return size and largest_within(lambda each: self._at(setting, **{axis: each}).peak, room, size, most)
+
+        longest = self._predictor.longest or LONGEST
+        return SettingRow(
+            *figures,
+            outcome.peak <= room,
+            largest("batch", self.batch, _LARGEST_SIZE),
+            largest("length", self.length, longest),
+        )
+
+
+def _size(axis: str, given: Any, own: int | None) -> int | None:
+    if given is None:
+        return None
+    if isinstance(given, bool) or not hasattr(given, "__index__"):
+        raise TypeError(f"{axis} is a whole number, not {given!r}")
+    if not 1 <= (size := operator.index(given)) <= _LARGEST_SIZE:
+        raise ValueError(f"{axis} must be from 1 to {_LARGEST_SIZE:,}, not {size}")
+    if own is None:
+        raise ValueError(f"this call has no {axis}: the model takes no other size on any axis that could be one")
+    return size
+
+
+def _code_for(setting: str, model: torch.nn.Module, blocks: Sequence[str], is_wrapped: bool) -> str:
+    unwrapping = "model = ortlab.unwrap(model)\n" if is_wrapped else ""
+    if setting == "pytorch":
+        return unwrapping.strip()
+    if setting == "checkpoint" and getattr(model, "supports_gradient_checkpointing", False):
+        return unwrapping + 'model.gradient_checkpointing_enable({"use_reentrant": False})'
+    if setting == "checkpoint":
+        return unwrapping + plain_code(dict.fromkeys(blocks, False), ModuleTree.of(model))
+    if is_wrapped:
+        return f'ortlab.set_recompute(model, "{setting}")'
+    return "model = ortlab.wrap(model)" if setting == "off" else f'model = ortlab.wrap(model, recompute="{setting}")'
