@@ -46,7 +46,7 @@ def _draw_growth(estimate: PredictedPeaks, peak_at: Callable[..., int], axis: st
     with drawing(title, (4.4, 3.0)) as figure:
         axes = figure.subplots()
         for setting, reach in largest.items():
-            points = sorted({*sizes[size > 1 :], size, reach or size})
+            points = sorted({*sizes, size, reach or size})
             peaks = [peak_at(setting, **{axis: each}) for each in points]
             style: dict[str, Any] = {
                 "linestyle": "--" if setting in ("pytorch", "checkpoint") else "-",
@@ -79,14 +79,8 @@ def _draw_limit(axes: Axes, estimate: PredictedPeaks, top: float | None) -> None
         axes.axhspan(estimate.room, estimate.within, color=INK, alpha=0.13, linewidth=0)
         axes.axhline(estimate.within, color=INK, linewidth=1.2)
         text = f"limit {format_bytes(estimate.within)}; shaded: outside the count"
-        axes.annotate(
-            text,
-            (0.01, estimate.within),
-            (0, 3),
-            xycoords=("axes fraction", "data"),
-            textcoords="offset points",
-            fontsize=8,
-        )
+        corner = 0.99, estimate.within
+        axes.annotate(text, corner, (0, 3), ("axes fraction", "data"), "offset points", ha="right", fontsize=8)
     axes.set_ylim(0, top)
 
 
