@@ -86,6 +86,9 @@ def explore(graph, panel):
 def test_reopened_it_is_interactive_if_trusted_and_a_picture_if_not(saved, lab):
     lab.open(saved)
     explore(lab.output(1), lab.output(2))
+    expect(lab.output(3).get_by_text("Error displaying widget"), "those of other libraries").to_have_count(3)
+    expect(lab.page.get_by_text("Error displaying widget")).to_have_count(3)
+    lab.problems[:] = [problem for problem in lab.problems if "widget model not found" not in problem]
 
     notebook = nbformat.read(saved, 4)
     del notebook.cells[3:]  # which also breaks its signature

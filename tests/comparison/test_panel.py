@@ -170,16 +170,18 @@ def test_it_covers_every_call_of_the_step():
     (wrapped(torch.randn(512, 64)) * wrapped(torch.randn(512, 64))).sum().backward()
     panel = ortlab.panel(wrapped)
     flip(panel, training=False)
-    assert panel._prediction.step.calls == 2 and "call 1–2" in text_of(panel._scene, panel._view)
-    assert panel._points[-1].memory.kept >= 2 * 512 * 256 * 4
+    assert panel._prediction.step.calls == 2 and "call 1 Sequential (one of 2)" in text_of(panel._scene, panel._view)
+    one_output = 512 * 256 * 4
+    assert panel._points[0].memory.kept >= 2 * one_output, "plain PyTorch holds both"
+    assert panel._points[-1].memory.most_activations >= 2 * one_output
     panel.close()
 
 
 def test_a_model_that_stays_in_pytorch_has_a_panel_too():
-    model, (x,) = stack(width=32, batch=8, length=32, depth=3, dropout=0.1)
+    model, args = stack(width=32, batch=8, length=32, depth=3, dropout=0.1)
     wrapped = ortlab.wrap(model.double())
     with pytest.warns(ortlab.OrtlabWarning):
-        wrapped(x.double()).backward()
+        wrapped(*(each.double() if each.is_floating_point() else each for each in args)).backward()
     panel = ortlab.panel(wrapped)
     choose(panel, "layers")
     assert panel._points[-1].label == "ortlab · train · recompute=layers"

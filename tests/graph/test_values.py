@@ -12,15 +12,20 @@ from .test_pictures import with_class, words
 
 def test_a_vanishing_gradient_fades_layer_by_layer():
     torch.manual_seed(0)
-    net = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()) for _ in range(8)))
+    net = ortlab.wrap(nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()) for _ in range(8))))
+    x = torch.randn(4, 8)
     with ortlab.record(values=True) as step:
-        net(x := torch.randn(4, 8, requires_grad=True)).sum().backward()
+        net(x).sum().backward()
+    plain = ortlab.unwrap(net)
+    hidden = plain[0](x)
+    (expected,) = torch.autograd.grad(plain[1:](hidden).sum(), hidden)
     graph = ortlab.graph(step, module="net", color="gradient")
     cards = [card for card in with_class(graph.svg(), "og-backward") if with_class_in(card, "og-heat-gradient")]
     shades = [float(with_class_in(card, "og-heat-gradient")[0].get("opacity")) for card in cards]
-    assert len(shades) >= 8 and shades[0] < 0.1 and shades[-1] > 0.75
-    shown = float(with_class_in(cards[0], "og-figure")[0].text)
-    assert shown == pytest.approx(x.grad.square().mean().sqrt().item(), rel=0.06)
+    assert len(shades) >= 8 and shades[-7:] == sorted(shades[-7:]) and max(shades) - min(shades) > 0.8
+    second = next(card for card in cards if card.get("data-key").endswith(":net.1"))
+    shown = float(with_class_in(second, "og-figure")[0].text)
+    assert shown == pytest.approx(expected.square().mean().sqrt().item(), rel=0.06)
 
 
 def with_class_in(card, name):

@@ -90,7 +90,7 @@ function mainEngine(nodes) {
   return best([...grouped(nodes, (node) => node.runs_in)], ([, own]) => [flopsOf(own), own.length])[0];
 }
 
-const headingOf = (tree) => present(tree.step.model, tree.module).join(".");
+const headingOf = (tree) => (tree.step.is_recorded && tree.module) || present(tree.step.model, tree.module).join(".");
 
 function summaryOf({ step, root }) {
   const recomputed = root.backward.filter((node) => node.recomputed).length;
