@@ -3,7 +3,7 @@ import gc
 import pytest
 
 from ortlab._base import errors
-from ortlab._engine.run import region
+from ortlab._engine.run import check_schedule, region
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +29,12 @@ def own_faults_warn(_own_faults_raise, monkeypatch):
     """For the tests of what users see of such an error."""
     monkeypatch.delenv(errors.DEBUG_SWITCH)
     monkeypatch.setattr(errors, "_reported_faults", set())
+
+
+@pytest.fixture(autouse=True)
+def _every_test_is_checked(monkeypatch):
+    """A graph that an earlier test has checked would not run beside PyTorch again."""
+    monkeypatch.setattr(check_schedule, "_passed", {})
 
 
 def pytest_collection_finish():

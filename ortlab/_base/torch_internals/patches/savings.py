@@ -66,8 +66,12 @@ def _skip_hook_options(plain: Any, self: Any, tx: Any, name: str) -> Any:
 
 
 @patch_if_present("source.ChainedSource.get_value")
-def _evaluate_source(plain: Any, self: Any, names: dict[str, Any], variables: Any, cache: dict[Any, Any]) -> Any:
+def _evaluate_source(
+    plain: Any, self: Any, names: dict[str, Any], variables: Any, cache: dict[Any, Any], on_error: Any = None
+) -> Any:
     """Dynamo compiles a string for each step to each value."""
+    if on_error is not None:  # from torch 2.15
+        return plain(self, names, variables, cache, on_error=on_error)
     if self not in cache:
         cache[self] = eval(
             _step(self._name_template), names, {"base": self.base.get_value(names, variables, cache), **variables}
