@@ -62,7 +62,8 @@ class _PureReader(Reader):
 
     def drawn_in_place(self, node: fx.Node) -> Value | None:
         """`x.new_empty(shape).bernoulli_(p)`, as stochastic depth is written. None if the tensor has views."""
-        old, chance = (*self.resolve(node.args), node.kwargs.get("p", 0.5))[:2]
+        old: Value = self.resolve(node.args[0])
+        chance = node.args[1] if len(node.args) > 1 else node.kwargs.get("p", 0.5)
         holders = self.holders[old.storages[0]]
         if not isinstance(chance, float) or any(self.values[each] is not old for each in holders):
             return None
