@@ -38,7 +38,7 @@ def split_words(line: str) -> Iterator[str]:
 
 def parse_line(parser: argparse.ArgumentParser, line: str, expand: Callable[[str], str]) -> argparse.Namespace:
     """Flags may stand before or after the expression. `expand` fills in `{name}` and `$name`, outside calls."""
-    words = []
+    words: list[str] = []
     for word in split_words(line):
         if quoted := _QUOTED_WORD.fullmatch(word):
             word = (quoted[1] or "") + quoted[2][1:-1]
