@@ -15,7 +15,7 @@ from torch._dynamo.variables.functions import FunctionSpec
 from ortlab._base.torch_internals.modules import TORCH_FOLDER
 from ortlab._base.torch_internals.tracing import storage_id, version
 
-from .registry import patch
+from .registry import patch, patch_if_present
 
 SHARED_MEMORY = "the same inputs share memory"
 _GLOBAL_HOOKS = [f"_global_{phase}_{kind}" for phase in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
@@ -87,6 +87,15 @@ def _guard_member_of_new_object(plain: Any, self: Any, tx: Any, name: str, membe
     if isinstance(member, staticmethod | classmethod) and self.source is None and self.cls_source:
         _guard(self.get_source_by_walking_mro(tx, name), GuardBuilder.ID_MATCH)
     return plain(self, tx, name, member, source)
+
+
+@patch_if_present("variables.user_defined.UserDefinedObjectVariable._maybe_lookup_method")
+def _guard_special_method_of_new_object(plain: Any, self: Any, tx: Any, name: str) -> Any:
+    """Newer versions of torch find `__len__` and its like in this way."""
+    is_python = isinstance(self.lookup_class_mro_attr(name), types.FunctionType | staticmethod | classmethod)
+    if is_python and self.source is None and self.cls_source:
+        _guard(self.get_source_by_walking_mro(tx, name), GuardBuilder.ID_MATCH)
+    return plain(self, tx, name)
 
 
 @patch("variables.dicts.SideEffectsProxyDict.__contains__")

@@ -66,7 +66,7 @@ def patch(*targets: str) -> Callable[[_Replacement], _Replacement]:
 
 
 def patch_if_present(*targets: str) -> Callable[[_Replacement], _Replacement]:
-    """For a patch that only saves time, whose target some versions of torch lack."""
+    """For a patch that only saves time, or that only some versions of torch need."""
     return patch(*(target for target in targets if hasattr(*_owner_and_name(target))))
 
 
