@@ -60,8 +60,9 @@ def _shell() -> Any:
 
 
 def _cell_name(filename: str) -> str | None:
-    shell = _shell()
-    label = shell.compile.format_code_name(filename) if shell else None
+    # Colab's IPython 7 cannot name a cell.
+    name_of = getattr(getattr(_shell(), "compile", None), "format_code_name", None)
+    label = name_of(filename) if name_of else None
     return label[1] if label else None
 
 

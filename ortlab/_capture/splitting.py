@@ -47,7 +47,7 @@ def _split_source(source: str, code: CodeType) -> CodeType | None:
         for unit in tree, ast.Module([top], []):  # a notebook compiles each statement of a cell by itself
             if _compile(unit, code) == code and _Splitter(function).split():
                 split = _compile(ast.fix_missing_locations(unit), code)
-                return split if split and _can_stand_in(split, code) else None
+                return split if split and _can_replace(split, code) else None
     return None
 
 
@@ -68,7 +68,7 @@ def _compile(unit: ast.Module, like: CodeType) -> CodeType | None:
     return None
 
 
-def _can_stand_in(split: CodeType, code: CodeType) -> bool:
+def _can_replace(split: CodeType, code: CodeType) -> bool:
     """The interpreter copies the old frame's slots into the new one."""
     return split.co_freevars == code.co_freevars and len(split.co_cellvars) >= len(code.co_cellvars)
 

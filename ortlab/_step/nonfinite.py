@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from .step import Node
+from .step import StepNode
 
 # An infinity that one of these puts out was written by the user.
 _FILLING = (
@@ -25,12 +25,12 @@ _FILLING = (
 _TAKING_MASKS = ("softmax", "attention", "cross_entropy", "logsumexp")
 
 
-def operator_of(node: Node) -> str:
+def operator_of(node: StepNode) -> str:
     """As the user knows it."""
     return node.torch_op or node.op
 
 
-def find_first_nonfinite(nodes: Sequence[Node]) -> tuple[str | None, str]:
+def find_first_nonfinite(nodes: Sequence[StepNode]) -> tuple[str | None, str]:
     """The node's id and a sentence about it, from nodes in the order in which they ran."""
     if not any(node.values for node in nodes):
         return None, ""
@@ -42,7 +42,7 @@ def find_first_nonfinite(nodes: Sequence[Node]) -> tuple[str | None, str]:
     return None, f"Every value of the step is finite{masks}."
 
 
-def in_words(node: Node) -> str:
+def in_words(node: StepNode) -> str:
     assert node.values is not None
     place = (f" in {node.module}" if node.module else "") + (f" ({node.source})" if node.source else "")
     subject, made = f"{operator_of(node)}{place}", f"{node.values.nonfinite_in_words} among {node.values.count:,}"
@@ -57,7 +57,7 @@ def in_words(node: Node) -> str:
     return f"The first non-finite values were made in backward, by {order} of {subject}: {made} values."
 
 
-def _operation(node: Node) -> Hashable:
+def _operation(node: StepNode) -> Hashable:
     """Equal for the nodes that ORT runs for one operator of the user's."""
     return (node.region, node.phase, node.module, node.source, node.torch_op) if node.runs_in == "ort" else node.id
 
@@ -65,22 +65,22 @@ def _operation(node: Node) -> Hashable:
 class _Search:
     """One walk through the nodes of a step, which remembers the masks that it has met."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[StepNode]) -> None:
         self.masks: set[str] = set()  # the nodes whose infinities are meant
         self._by_id = {node.id: node for node in nodes}
-        self._readers: dict[str, list[Node]] = defaultdict(list)
+        self._readers: dict[str, list[StepNode]] = defaultdict(list)
         for node in nodes:
             for name in node.inputs:
                 self._readers[name].append(node)
 
-    def is_finding(self, node: Node) -> bool:
+    def is_finding(self, node: StepNode) -> bool:
         assert node.values is not None
         if not node.values.nans and self._is_mask(node):
             self.masks.add(node.id)
             return False
         return node.runs_in != "ort" or self._leaves_its_operator(node)
 
-    def _is_mask(self, node: Node) -> bool:
+    def _is_mask(self, node: StepNode) -> bool:
         assert node.values is not None
         if node.phase != "forward":
             return False
@@ -93,17 +93,17 @@ class _Search:
             not _is_nonfinite(end) or _takes_masks(end) for end in self._ends(node, stops=_takes_masks)
         )
 
-    def _leaves_its_operator(self, node: Node) -> bool:
+    def _leaves_its_operator(self, node: StepNode) -> bool:
         """One node may put out what the next one, of the same operator, throws away."""
         own = _operation(node)
         ends = self._ends(node, stops=lambda each: _operation(each) != own)
         return any(_is_nonfinite(end) or _operation(end) != own for end in ends)
 
-    def _measured_feeders(self, node: Node) -> Iterator[Node]:
+    def _measured_feeders(self, node: StepNode) -> Iterator[StepNode]:
         for feeder in filter(None, map(self._by_id.get, node.inputs)):
             yield from [feeder] if feeder.values else self._measured_feeders(feeder) if not feeder.flops else ()
 
-    def _ends(self, start: Node, stops: Callable[[Node], bool]) -> Iterator[Node]:
+    def _ends(self, start: StepNode, stops: Callable[[StepNode], bool]) -> Iterator[StepNode]:
         """Follows non-finite values to the nodes where they vanish, go no further, or meet `stops`."""
         waiting, seen = [start], {start.id}
         while waiting:
@@ -116,9 +116,9 @@ class _Search:
             seen.update(each.id for each in readers)
 
 
-def _is_nonfinite(node: Node) -> bool:
+def _is_nonfinite(node: StepNode) -> bool:
     return bool(node.values and node.values.nonfinite)
 
 
-def _takes_masks(node: Node) -> bool:
+def _takes_masks(node: StepNode) -> bool:
     return any(word in operator_of(node) for word in _TAKING_MASKS)

@@ -4,19 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 
 from .blocks import patterns_of
-from .step import Node, Phase, Step
+from .step import StepNode, Phase, Step
 
 _MOST_MODULES = 3
 
 
-def skipped_share(nodes: Sequence[Node], phase: Phase | None = None) -> float:
+def skipped_share(nodes: Sequence[StepNode], phase: Phase | None = None) -> float:
     """Of the FLOPs that these nodes would have had on all rows."""
     own = [node for node in nodes if phase in (None, node.phase)]
     skipped = sum(node.skipped_flops for node in own)
     return skipped / (skipped + sum(node.flops for node in own)) if skipped else 0.0
 
 
-def shares_in_words(nodes: Sequence[Node]) -> str:
+def shares_in_words(nodes: Sequence[StepNode]) -> str:
     """Such as "51% of forward and 48% of backward", or "" if nothing was skipped."""
     phases: tuple[Phase, ...] = "forward", "backward"
     shares = {phase: skipped_share(nodes, phase) for phase in phases}

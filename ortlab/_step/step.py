@@ -42,7 +42,7 @@ class PythonOpInfo:
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class StepNode:
     """One operator in one pass. An ORT node is a real ONNX node of the session that ran."""
 
     id: str
@@ -79,7 +79,7 @@ class Node:
 
 
 @dataclass(frozen=True, slots=True)
-class Region:
+class RegionInfo:
     """One call of a piece of the model that ORT runs as a forward and a backward session."""
 
     id: str
@@ -113,8 +113,8 @@ class Step:
     """Forward nodes in the order they ran, then backward nodes in the order they run."""
 
     model: str  # class name; for a recorded step, the names of its models
-    nodes: tuple[Node, ...]
-    regions: Mapping[str, Region]
+    nodes: tuple[StepNode, ...]
+    regions: Mapping[str, RegionInfo]
     modules: Mapping[str, str]  # named_modules() path -> class name
     training: bool
     grad_enabled: bool

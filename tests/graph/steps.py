@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ortlab._step.step import Node, PythonOpInfo, Region, Step, TensorInfo
+from ortlab._step.step import StepNode, PythonOpInfo, RegionInfo, Step, TensorInfo
 
 HIDDEN = TensorInfo((4, 128, 256), "float32", 4)
 SLOTS = TensorInfo((512,), "int64", 8)
@@ -25,7 +25,7 @@ class StepBuilder:
         self.modules.setdefault(module, cls)
         region = self.region if runs_in == "ort" else None
         fields = {"shapes": (HIDDEN,), "source": "net.py:7", "onnx_name": name, "region": region} | fields
-        self.forward.append(Node(name, op, "forward", runs_in, module, inputs=inputs, stashed_bytes=stash, **fields))
+        self.forward.append(StepNode(name, op, "forward", runs_in, module, inputs=inputs, stashed_bytes=stash, **fields))
         return name
 
     def linear(self, module, x):
@@ -34,7 +34,7 @@ class StepBuilder:
     def step(self, *, backward=True, recompute=(), onnx=lambda stage: stage.encode()):
         nodes = self.forward + (self._backward(recompute) if backward else [])
         stages = STAGES if backward else ("exported", "forward")
-        regions = {node.region: Region(node.region, node.module, stages, onnx) for node in nodes if node.region}
+        regions = {node.region: RegionInfo(node.region, node.module, stages, onnx) for node in nodes if node.region}
         return Step("Net", tuple(nodes), regions, self.modules, backward, backward, "ort", len(self.forward))
 
     def _backward(self, recompute):

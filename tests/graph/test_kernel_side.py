@@ -9,7 +9,7 @@ import pytest
 
 import ortlab
 from ortlab._tools.notebook import graph_netron
-from ortlab._tools.notebook.graph import Graph
+from ortlab._tools.notebook.graph import StepGraph
 
 from .steps import transformer
 
@@ -23,11 +23,11 @@ def with_times(step):
 
 
 def test_times_are_taken_once_and_those_of_another_step_are_refused():
-    graph = Graph(transformer(), timed=iter([with_times(transformer())]).__next__)
+    graph = StepGraph(transformer(), timed=iter([with_times(transformer())]).__next__)
     assert set(unpacked(graph._time())["columns"]["seconds"]) == set(unpacked(graph._time())["columns"]["seconds"])
     assert "ms]" in str(graph)
     with pytest.raises(ortlab.OrtlabError, match="no longer this one"):
-        Graph(transformer(), timed=lambda: with_times(transformer(2)))._time()
+        StepGraph(transformer(), timed=lambda: with_times(transformer(2)))._time()
 
 
 def test_netron_gets_the_region_and_only_the_manual_that_it_needs():
@@ -44,6 +44,6 @@ def test_a_region_too_large_for_netron_is_refused(monkeypatch):
 
 
 def test_netron_is_in_a_page_only_on_request(tmp_path):
-    graph = Graph(transformer())
+    graph = StepGraph(transformer())
     sizes = [graph.save(tmp_path / "step.html", netron=netron).stat().st_size for netron in (False, True)]
     assert sizes[0] < 200_000 < sizes[1]

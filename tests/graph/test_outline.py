@@ -5,7 +5,7 @@ import random
 import pytest
 import quickjs
 
-from ortlab._step.step import Node, PythonOpInfo, TensorInfo
+from ortlab._step.step import StepNode, PythonOpInfo, TensorInfo
 from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.views.graph.scene import scene_of
 
@@ -102,7 +102,7 @@ def test_the_block_that_stands_for_a_repeat_is_wired_to_what_follows_the_last():
 def test_a_backward_node_with_no_counterpart_is_shown_in_its_module():
     net = StepBuilder()
     net.linear("second", net.linear("first", net.add("Cast", "")))
-    net.forward.append(Node("lone", "Identity", "backward", "ort", "first", region="r0"))
+    net.forward.append(StepNode("lone", "Identity", "backward", "ort", "first", region="r0"))
     _, cards, _ = Outline(net.step(backward=False), depth=1).layout()
     assert [card["module"] for card in cards.values() if card["phase"] == "backward"] == ["first"]
 

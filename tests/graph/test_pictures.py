@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from ortlab._tools.notebook.graph import Graph
+from ortlab._tools.notebook.graph import StepGraph
 
 from .steps import StepBuilder, transformer
 
@@ -25,7 +25,7 @@ def words(element):
 
 
 def test_a_python_op_is_paired_with_its_gradient_and_shows_what_crosses():
-    forward, backward, _legend = with_class(Graph(transformer(experts=True)).svg(), "og-pythonop")
+    forward, backward, _legend = with_class(StepGraph(transformer(experts=True)).svg(), "og-pythonop")
     assert forward.get("data-key") == backward.get("data-key")
     assert "(513, float32[4, 128, 256], int64[512], 'top1')" in words(forward)
     assert "528.4 kB in, 524.3 kB out" in words(forward)
@@ -34,7 +34,7 @@ def test_a_python_op_is_paired_with_its_gradient_and_shows_what_crosses():
 
 
 def test_stash_and_recompute_are_marked():
-    svg = Graph(transformer(recompute=("Gelu",)), module="blocks.1.mixer", depth=2).svg()
+    svg = StepGraph(transformer(recompute=("Gelu",)), module="blocks.1.mixer", depth=2).svg()
     assert [words(badge) for badge in with_class(svg, "og-stash")] == ["524.3 kB", "2.0 MB", "524.3 kB"]
     assert [card.get("aria-label") for card in with_class(svg, "og-recomputed")] == ["Gelu, recomputed, backward, ORT"]
 
@@ -44,8 +44,8 @@ def test_cards_name_what_the_user_wrote_and_what_a_rewritten_node_is_part_of():
     x = net.add("Mul", "", net.linear("head", net.add("Cast", "")), torch_op="cross_entropy")
     net.add("Exp", "", x, torch_op="cross_entropy", attributes={"part of": "LogSoftmax"})
     step = net.step(backward=False)
-    assert "cross_entropy LogSoftmax, Mul" in str(Graph(step, depth=1))
-    labels = [card.get("aria-label") for card in with_class(Graph(step, depth=2).svg(), "og-card")]
+    assert "cross_entropy LogSoftmax, Mul" in str(StepGraph(step, depth=1))
+    labels = [card.get("aria-label") for card in with_class(StepGraph(step, depth=2).svg(), "og-card")]
     assert labels[-2:] == ["Mul, for cross_entropy, forward, ORT", "Exp, in LogSoftmax, forward, ORT"]
 
 
@@ -59,25 +59,25 @@ def test_colour_follows_the_stash_or_the_time():
         return max(shades, key=shades.get)
 
     step = transformer()
-    assert hottest(Graph(step, depth=2, color="stash"), "stash").startswith("attention")
+    assert hottest(StepGraph(step, depth=2, color="stash"), "stash").startswith("attention")
     nodes = tuple(replace(node, seconds=1.0 if node.op == "GatherGrad" else 0.001) for node in step.nodes)
-    assert hottest(Graph(replace(step, nodes=nodes), color="time"), "time") == "embed, GatherGrad, backward, ORT"
+    assert hottest(StepGraph(replace(step, nodes=nodes), color="time"), "time") == "embed, GatherGrad, backward, ORT"
 
 
 def test_without_gradients_there_is_only_the_forward_side():
-    graph = Graph(transformer(backward=False))
+    graph = StepGraph(transformer(backward=False))
     assert with_class(graph.svg(), "og-forward")
     assert "backward" not in (graph.svg() + str(graph)).lower()
 
 
 def test_a_step_with_no_nodes_says_so():
-    graph = Graph(StepBuilder().step())
+    graph = StepGraph(StepBuilder().step())
     assert "No operator ran" in graph.svg()
     assert "0 forward nodes" in str(graph)
 
 
 def test_users_text_stays_text():
-    graph = Graph(replace(transformer(experts=True, mixer=HOSTILE), model=HOSTILE))
+    graph = StepGraph(replace(transformer(experts=True, mixer=HOSTILE), model=HOSTILE))
     root = ElementTree.fromstring(graph.svg("auto"))
     assert "<img src=x onerror=alert(1)>" in words(root)
     assert {element.tag.split("}")[1] for element in root.iter()} <= {
@@ -87,7 +87,7 @@ def test_users_text_stays_text():
 
 
 def test_the_text_tree():
-    assert str(Graph(transformer(1, experts=True), module="blocks.0.mixer")).splitlines() == [
+    assert str(StepGraph(transformer(1, experts=True), module="blocks.0.mixer")).splitlines() == [
         "Net.blocks.0.mixer: train · 5 forward and 8 backward nodes · 3.1 MB stashed",
         "forward                    stash  backward",
         "├─ aten.cumsum [PyTorch]",
@@ -100,7 +100,7 @@ def test_the_text_tree():
 
 
 def test_files_are_saved_by_their_ending(tmp_path):
-    graph = Graph(transformer())
+    graph = StepGraph(transformer())
     assert graph.save(tmp_path / "step.svg").read_text(encoding="utf-8") == graph.svg()
     assert graph.save(str(tmp_path / "step.txt")).read_text(encoding="utf-8") == f"{graph}\n"
     assert graph.save(tmp_path / "step.onnx").read_bytes() == b"optimized"
@@ -124,7 +124,7 @@ def test_files_are_saved_by_their_ending(tmp_path):
 def test_a_refused_save_leaves_the_file_alone(tmp_path, name, options, message):
     (tmp_path / name).write_text("mine")
     with pytest.raises(ValueError, match=message):
-        Graph(transformer(backward=False)).save(tmp_path / name, **options)
+        StepGraph(transformer(backward=False)).save(tmp_path / name, **options)
     assert (tmp_path / name).read_text() == "mine"
 
 
@@ -141,11 +141,11 @@ def test_a_refused_save_leaves_the_file_alone(tmp_path, name, options, message):
 )
 def test_bad_options_name_their_cause(options, message):
     with pytest.raises(ValueError, match=message):
-        Graph(transformer(), **options)
+        StepGraph(transformer(), **options)
 
 
 def test_a_module_is_not_confused_with_one_whose_name_starts_the_same():
-    graph = Graph(transformer(12), module="blocks.1")
+    graph = StepGraph(transformer(12), module="blocks.1")
     assert {node.module.split(".")[1] for node in graph.nodes} == {"1"}
     assert list(graph.regions) == ["r2"]
 

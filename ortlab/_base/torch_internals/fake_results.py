@@ -25,7 +25,7 @@ def fake_result(target: Any, args: Sequence[Any]) -> Any:
     if name not in ("cross_entropy_loss", "nll_loss", "nll_loss_nd"):
         result = call_in_schema_order(target, args)
         return _with_real_strides(result, name, lambda *real: call_in_schema_order(target, real), args, {})
-    # Below autograd and with symbolic sizes, nll_loss would reach a stand-in that misreads its reduction.
+    # Below autograd and with symbolic sizes, nll_loss would reach a substitute that misreads its reduction.
     with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False):
         return call_in_schema_order(target, args)
 

@@ -87,7 +87,7 @@ def _key_of(value: Any, operands: list[torch.Tensor]) -> Any:
         return value.shape, layout, value.dtype, device_of(value)
     if isinstance(value, list | tuple):
         return tuple([_key_of(each, operands) for each in value])
-    return type(value), value if type(value).__hash__ else id(value)
+    return type(value), value if type(value).__hash__ is not None else id(value)
 
 
 def _is_simple(value: Any) -> bool:

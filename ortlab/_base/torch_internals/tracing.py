@@ -106,6 +106,11 @@ def is_plain_fake(tensor: torch.Tensor) -> bool:
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def is_buffer(placeholder: torch.fx.Node) -> bool:
+    """Dynamo names an input after the attributes that lead to it."""
+    return "_buffers_" in placeholder.name
+
+
 def is_wrapped_number(node: torch.fx.Node) -> bool:
     """Dynamo passes a Python float as a float64 tensor, even where its example is a float32 one."""
     return getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)

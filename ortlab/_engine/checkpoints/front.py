@@ -89,7 +89,8 @@ class Front:
         for child in self._inside.get(path, ()):
             mixed = _side_by_side(mixed, self._offers_of(child))
         own = self._own.get(path, [])
-        saved, seconds = (np.append(mixed[column], [each[column] for each in own]) for column in (0, 1))
+        saved = np.append(mixed[0], [each[0] for each in own])
+        seconds = np.append(mixed[1], [each[1] for each in own])
         options, best = mixed.options + [(option,) for *_, option in own], _best(saved, seconds)
         return _Offers(saved[best], seconds[best], [options[at] for at in best])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ortlab._engine.pieces import Visit
 from ortlab._engine.recording import Watching
-from ortlab._step.step import Node
+from ortlab._step.step import StepNode
 
 from .piece import Piece
 
@@ -17,7 +17,7 @@ _SECOND_RUN = "a checkpoint runs it again in backward"
 class BackwardNodes:
     """All passes of one step."""
 
-    nodes: list[tuple[int, Node]] = field(default_factory=list)  # each with its moment
+    nodes: list[tuple[int, StepNode]] = field(default_factory=list)  # each with its moment
     reached: set[str] = field(default_factory=set)  # the forward nodes through which a gradient flows
     is_assumed: bool = False  # no backward pass has run
 
@@ -92,7 +92,7 @@ def _assumed(pieces: Sequence[Piece], no_pass_ran: bool, assumes_all: bool) -> l
     ]
 
 
-def _one_pass(visits: Sequence[tuple[Piece, Visit]], tag: str) -> list[tuple[int, Node]]:
+def _one_pass(visits: Sequence[tuple[Piece, Visit]], tag: str) -> list[tuple[int, StepNode]]:
     seeds: dict[tuple[Piece, int], list[str]] = defaultdict(list)
     onward: dict[Piece, list[str]] = defaultdict(list)  # the last node of each second derivative
     nodes = []
@@ -112,7 +112,7 @@ def _one_pass(visits: Sequence[tuple[Piece, Visit]], tag: str) -> list[tuple[int
     return nodes
 
 
-def _as_second_run(node: Node) -> Node:
+def _as_second_run(node: StepNode) -> StepNode:
     is_in_pytorch = node.runs_in == "torch"
     return replace(
         node,
@@ -128,7 +128,7 @@ def _as_second_run(node: Node) -> Node:
 def _first_runs(pieces: Sequence[Piece]) -> dict[str, str | None]:
     """For each node of a checkpoint's second run, the node of the first run that it repeats."""
 
-    def keys(node: Node) -> list[Hashable]:
+    def keys(node: StepNode) -> list[Hashable]:
         place = node.module, node.source
         return [(node.call, *place, node.op, node.onnx_name), (*place, node.torch_op or node.op), place]
 

@@ -8,7 +8,7 @@ from ortlab._engine.checkpoints.choosing import choose
 from ortlab._engine.checkpoints.recorded import RecordedSavings, StepKey
 from ortlab._engine.recording import Recording
 from ortlab._step.plans import Checkpoints, Spec
-from ortlab._step.step import Node
+from ortlab._step.step import StepNode
 
 from .facts import ModelFacts
 from .piece import Piece
@@ -34,14 +34,14 @@ class CheckpointedCalls:
 
 
 def with_checkpoints(
-    nodes: Sequence[Node], pieces: Sequence[Piece], savings: RecordedSavings, checkpoints: Checkpoints
-) -> tuple[Node, ...]:
-    by_step: dict[StepKey, list[Node]] = {}
+    nodes: Sequence[StepNode], pieces: Sequence[Piece], savings: RecordedSavings, checkpoints: Checkpoints
+) -> tuple[StepNode, ...]:
+    by_step: dict[StepKey, list[StepNode]] = {}
     for piece in pieces:
         by_step.setdefault((piece.moment, piece.step), []).extend(piece.forward)
     held = savings.held_by_step(checkpoints)
     stashed = {node.id: 0 if at else held[key] for key in savings.steps for at, node in enumerate(by_step.get(key, ()))}
-    again: dict[str, list[Node]] = {}  # for each forward node, all that its checkpoint repeats
+    again: dict[str, list[StepNode]] = {}  # for each forward node, all that its checkpoint repeats
     for call, keeps_products in savings.calls_under(checkpoints):
         repeated = (
             at for at in savings.repeated_in(call) if not (keeps_products and savings.tape.operations[at].flops)
@@ -57,7 +57,7 @@ def with_checkpoints(
     return tuple(result)
 
 
-def _second_run(nodes: Sequence[Node], backward_pass: int) -> list[Node]:
+def _second_run(nodes: Sequence[StepNode], backward_pass: int) -> list[StepNode]:
     ids = {node.id: f"{node.id}/again" for node in nodes}
     return [
         replace(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ortlab._engine.checkpoints.table import in_words
 from ortlab._engine.recompute.uses import Selection
 from ortlab._step.nonfinite import find_first_nonfinite
-from ortlab._step.step import Node, Step
+from ortlab._step.step import StepNode, Step
 
 from .backward import backward_nodes
 from .checkpointing import CheckpointedCalls, with_checkpoints
@@ -68,7 +68,7 @@ def describe_step(
     )
 
 
-def _title(nodes: Sequence[Node]) -> str:
+def _title(nodes: Sequence[StepNode]) -> str:
     names = dict.fromkeys(node.module.partition(".")[0] for node in nodes if node.module)
     return ", ".join(names) or "No model"
 

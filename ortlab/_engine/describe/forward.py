@@ -17,7 +17,7 @@ from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import RegionRun
 from ortlab._ir.dims import evaluate
 from ortlab._ir.fragment import Slot, leaves
-from ortlab._step.step import Node, Region
+from ortlab._step.step import StepNode, RegionInfo
 
 from .facts import ModelFacts, StepPart
 from .piece import Ids, Piece, gradient_in_pytorch, joined, result_ids
@@ -34,8 +34,8 @@ class ForwardPieces:
 
     def __init__(self, parts: Sequence[StepPart], uses: UsesByRun, selection: Selection | None, timed: bool) -> None:
         self.pieces: list[Piece] = []
-        self.updates: list[tuple[int, Node]] = []  # each with its moment
-        self.regions: dict[str, Region] = {}
+        self.updates: list[tuple[int, StepNode]] = []  # each with its moment
+        self.regions: dict[str, RegionInfo] = {}
         self.ort_operators = 0
         self._uses, self._timed = uses, timed
         self._cut = functools.cache(lambda variant, rebuilt: variant.flow.cut(rebuilt))
@@ -74,13 +74,13 @@ class ForwardPieces:
                     piece.forward[0] = replace(first, stashed_bytes=kept)
 
     @property
-    def _placed(self) -> Callable[[Node], Node]:
+    def _placed(self) -> Callable[[StepNode], StepNode]:
         return functools.partial(_place, self._model, self._call)
 
-    def _single(self, node: Node, feeders: Feeders, log: PieceLog, stashed: int = 0) -> list[Piece]:
+    def _single(self, node: StepNode, feeders: Feeders, log: PieceLog, stashed: int = 0) -> list[Piece]:
         node = replace(self._placed(node), inputs=result_ids(joined(feeders)), values=log.values, stashed_bytes=stashed)
 
-        def differentiate(visit: Visit, tag: str, seeds: Ids) -> tuple[list[Node], Sequence[Ids]]:
+        def differentiate(visit: Visit, tag: str, seeds: Ids) -> tuple[list[StepNode], Sequence[Ids]]:
             flops = 2 * node.flops if visit.is_assumed else visit.flops
             twin = gradient_in_pytorch(node, visit, tag, seeds, flops)
             return [twin], [(twin.id,)] * len(feeders)
@@ -110,7 +110,7 @@ class ForwardPieces:
         outputs = self._outputs.get(port[0]) if port else None
         return outputs[min(port[1], len(outputs) - 1)] if port and outputs else ()
 
-    def _detach(self, node: Node, feeders: Feeders) -> list[Piece]:
+    def _detach(self, node: StepNode, feeders: Feeders) -> list[Piece]:
         if not any(piece.log.differentiable for piece in joined(feeders)):
             return joined(feeders)
         node = replace(node, op=DETACH, gradient="stops", reason="no gradient passes a detach")
@@ -118,7 +118,7 @@ class ForwardPieces:
 
     def _lone_call(self, name: str, event: PythonOpCall | LooseOp) -> None:
         feeders = list(map(self._made_at, event.ports))
-        node = Node(
+        node = StepNode(
             name, _users_name(event), "forward", "torch", event.module, shapes=event.outputs, source=event.source
         )
         node = replace(node, flops=event.flops)
@@ -137,7 +137,7 @@ class ForwardPieces:
         self._outputs[event.moment] = [self._single(node, feeders, event.log, self._stashed(event.log))]
 
     def _update(self, name: str, event: Update) -> None:
-        node = Node(name, event.name, "backward", "torch", "", "optimizers run in PyTorch", source=event.source)
+        node = StepNode(name, event.name, "backward", "torch", "", "optimizers run in PyTorch", source=event.source)
         node = replace(node, is_update=True, attributes={"weights": str(event.weights)}, values=event.log.values)
         self.updates.append((event.moment, node))
 
@@ -249,7 +249,7 @@ def _events_of(parts: Sequence[StepPart]) -> list[tuple[Recording, ModelFacts, i
     return sorted(firsts, key=lambda each: max(each[0].moment, each[3].moment)) + seconds
 
 
-def _place(model: ModelFacts, call: int, node: Node) -> Node:
+def _place(model: ModelFacts, call: int, node: StepNode) -> StepNode:
     return replace(node, module=model.path(node.module), call=call, is_frozen=node.module in model.frozen)
 
 
@@ -260,8 +260,8 @@ def _users_name(event: PythonOpCall | LooseOp) -> str:
     return event.name.removeprefix("_").removesuffix("_forward")
 
 
-def _node(name: str, op: str, reason: str, origin: Origin, call: GraphCall) -> Node:
-    return Node(name, op, "forward", "torch", call.scope.path(origin.modules[-1][0]), reason, source=origin.source)
+def _node(name: str, op: str, reason: str, origin: Origin, call: GraphCall) -> StepNode:
+    return StepNode(name, op, "forward", "torch", call.scope.path(origin.modules[-1][0]), reason, source=origin.source)
 
 
 def _raised(call: GraphCall) -> str:

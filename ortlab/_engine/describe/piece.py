@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from ortlab._engine.pieces import PieceLog, Visit
 from ortlab._engine.recording import Recording
-from ortlab._step.step import Node
+from ortlab._step.step import StepNode
 
 Ids = tuple[str, ...]
 # From a visit, a tag that makes ids unique, and the nodes that give the result's gradient: the piece's backward
 # nodes, and those among them that give each operand's gradient.
-Differentiate = Callable[[Visit, str, Ids], tuple[list[Node], Sequence[Ids]]]
+Differentiate = Callable[[Visit, str, Ids], tuple[list[StepNode], Sequence[Ids]]]
 
 SECOND_DERIVATIVE = "it is the gradient of a gradient (create_graph=True), which only PyTorch can run"
 
@@ -19,7 +19,7 @@ SECOND_DERIVATIVE = "it is the gradient of a gradient (create_graph=True), which
 class Piece:
     """A region, a PythonOp, or an operator in PyTorch. It lives while one description is made."""
 
-    forward: list[Node]
+    forward: list[StepNode]
     result: Ids
     feeders: Sequence[Sequence["Piece"]]  # for each operand
     log: PieceLog
@@ -42,7 +42,7 @@ def result_ids(pieces: Sequence[Piece]) -> Ids:
     return tuple(dict.fromkeys(name for piece in pieces for name in piece.result))
 
 
-def gradient_in_pytorch(node: Node, visit: Visit, tag: str, seeds: Ids, flops: int) -> Node:
+def gradient_in_pytorch(node: StepNode, visit: Visit, tag: str, seeds: Ids, flops: int) -> StepNode:
     """The backward node of a forward one, where PyTorch did that work."""
     reason = SECOND_DERIVATIVE if visit.derivative > 1 else visit.reason
     return replace(

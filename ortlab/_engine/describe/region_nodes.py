@@ -19,7 +19,7 @@ from ortlab._engine.run.region import RegionRun
 from ortlab._ir import graph as onnx
 from ortlab._ir.dims import evaluate
 from ortlab._ir.serialize import to_model
-from ortlab._step.step import Node, Phase, Region, Stage
+from ortlab._step.step import StepNode, Phase, RegionInfo, Stage
 from ortlab._step.values import merged
 
 from .facts import ModelFacts
@@ -38,7 +38,7 @@ class RegionNodes:
     """Made for one description of a step, from what one run of a region did."""
 
     def __init__(
-        self, name: str, halves: Halves, site: Site, call: GraphCall, run: RegionRun, placed: Callable[[Node], Node]
+        self, name: str, halves: Halves, site: Site, call: GraphCall, run: RegionRun, placed: Callable[[StepNode], StepNode]
     ) -> None:
         """`placed` gives a node its place in the whole step."""
         variant = run.variant
@@ -60,11 +60,11 @@ class RegionNodes:
         self._is_fast = call.fast
         self.held: dict[str, int] = {}
         self.flowing: Ids = ()
-        self._forward: list[Node] = []
+        self._forward: list[StepNode] = []
         self._made: dict[str, Ids] = {}
         self._last_of_call: dict[int, str] = {}
 
-    def region(self, facts: ModelFacts) -> Region:
+    def region(self, facts: ModelFacts) -> RegionInfo:
         joint, bindings = self.variant.joint, self._bindings
         graphs = _stages(joint, self.halves)
 
@@ -79,7 +79,7 @@ class RegionNodes:
         ids = dict(zip(self._call.program.inputs, self._call.argument_ids, strict=True))
         operands = zip(self.variant.flow.inputs, self.site.operands, strict=True)
         names = {name: facts.weight_names.get(ids.get(value, 0), "") for name, value in operands if value.resident}
-        return Region(
+        return RegionInfo(
             self.id,
             facts.path(common_module(self.modules)),
             tuple(graphs),
@@ -90,7 +90,7 @@ class RegionNodes:
 
     def _nodes(
         self, graph: onnx.Graph, phase: Phase, made: dict[str, Ids], values: NodeValues | None, tag: str = ""
-    ) -> list[Node]:
+    ) -> list[StepNode]:
         given = dict(zip(self.variant.flow.inputs, self.site.operands, strict=True)) if phase == "forward" else {}
         nodes, held = [], dict(self.held) if phase == "forward" else {}
         for node in graph.nodes:
@@ -104,7 +104,7 @@ class RegionNodes:
             counted = [*node.outputs, *(name for name in node.inputs if name in graph.inputs)]
             measured = merged(map(values.get, measured_outputs(graph, node))) if values else None
             roots = map(self.variant.flow.root, node.inputs)
-            described = Node(
+            described = StepNode(
                 id=f"{self.id}/{phase}{tag}/{node.name}",
                 op=node.op.removesuffix("Backward").lower() if node.handover else node.op,
                 phase=phase,
@@ -159,13 +159,13 @@ class RegionNodes:
         )
         return None if nearest is None else self._last_of_call[nearest]
 
-    def forward(self, feeders: dict[str, Ids]) -> tuple[list[Node], Ids]:
+    def forward(self, feeders: dict[str, Ids]) -> tuple[list[StepNode], Ids]:
         self._made = dict(feeders)
         nodes = self._nodes(self.halves.forward, "forward", self._made, self._log.node_values)
         self._forward = list(map(self._placed, nodes))
         return self._forward, self._made.get(self.halves.forward.outputs[0], ())
 
-    def backward(self, visit: Visit, tag: str, seeds: Ids) -> tuple[list[Node], Sequence[Ids]]:
+    def backward(self, visit: Visit, tag: str, seeds: Ids) -> tuple[list[StepNode], Sequence[Ids]]:
         if visit.reason or visit.derivative > 1:
             return self._backward_in_pytorch(visit, tag, seeds)
         graph = self.halves.backward
@@ -176,7 +176,7 @@ class RegionNodes:
             made.get(gradients.get(at, ""), ()) for at in range(len(self.site.operands))
         ]
 
-    def _backward_in_pytorch(self, visit: Visit, tag: str, seeds: Ids) -> tuple[list[Node], Sequence[Ids]]:
+    def _backward_in_pytorch(self, visit: Visit, tag: str, seeds: Ids) -> tuple[list[StepNode], Sequence[Ids]]:
         """A chain of its operators. They share the FLOPs that were counted for the whole as they do in forward."""
         by_id, flowing = {node.id: node for node in self._forward}, set(self.flowing)
         flops = {
@@ -185,7 +185,7 @@ class RegionNodes:
             if name in flowing
         }
         calls, total = sorted(filter(flops.get, flops), reverse=visit.derivative % 2 == 1), sum(flops.values())
-        nodes: list[Node] = []
+        nodes: list[StepNode] = []
         for at in calls:
             forward = by_id[self._last_of_call[at]]
             node = gradient_in_pytorch(forward, visit, tag, seeds, visit.flops * flops[at] // total)

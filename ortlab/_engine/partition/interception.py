@@ -18,7 +18,7 @@ from .examples import same_storage
 from .flops import count_flops
 from .overwriting import without_writing
 from .stand_ins import REWRITES, STAND_INS
-from .templates import Recorder, Template
+from .templates import TemplateWriter, Template
 
 _TO_DTYPE = torch.ops.aten.to.dtype
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # unrolled, they would be several times slower
@@ -38,7 +38,7 @@ class _CallHandler:
     """Decides for each ATen call of one node whether it is recorded as it is, or as other calls."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], setting: Setting) -> None:
-        self.recorder, self.owns_first = Recorder(tensors), setting.owns_first
+        self.recorder, self.owns_first = TemplateWriter(tensors), setting.owns_first
         self.autocasts = setting.autocast is not None and not setting.is_conversion
         self.grad_enabled = torch.is_grad_enabled()
 

@@ -10,13 +10,13 @@ from ortlab._engine.lower import pure
 from ortlab._ir.fragment import Call
 
 from .examples import meta_of, same_storage
-from .templates import Recorder
+from .templates import TemplateWriter
 
 aten = torch.ops.aten
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 
 
-def without_writing(recorder: Recorder, target: Any, args: list[Any], owns_first: bool) -> torch.Tensor | None:
+def without_writing(recorder: TemplateWriter, target: Any, args: list[Any], owns_first: bool) -> torch.Tensor | None:
     """Records a write to the first argument as a new value of it, and of what it is a part of. None if it cannot."""
     tensor = args[0]
     wholes = list(_wholes(recorder, tensor))
@@ -36,14 +36,14 @@ def without_writing(recorder: Recorder, target: Any, args: list[Any], owns_first
     return tensor
 
 
-def _wholes(recorder: Recorder, part: torch.Tensor) -> Iterator[tuple[torch.Tensor, Call]]:
+def _wholes(recorder: TemplateWriter, part: torch.Tensor) -> Iterator[tuple[torch.Tensor, Call]]:
     """Each tensor that the part was cut from within this node, innermost first, with the call that cut it."""
     while (step := recorder.step_of(part)) and step.call.target in _SCATTERS and step.view_of is not None:
         part = recorder.tensors[step.view_of]
         yield part, step.call
 
 
-def _new_value(recorder: Recorder, target: Any, args: list[Any]) -> torch.Tensor | None:
+def _new_value(recorder: TemplateWriter, target: Any, args: list[Any]) -> torch.Tensor | None:
     name, tensor = tracing.operator_name(target), args[0]
     if name in ("copy_", "fill_", "zero_"):
         return recorder.record(pure.overwritten, [tensor, 0 if name == "zero_" else args[1]], _like(tensor))

@@ -95,7 +95,7 @@ class Reader:
         storages: tuple[Storage, ...] = ()
         if isinstance(example, torch.Tensor):
             sources = [(size, "size", axis) for axis, size in enumerate(example.shape)]
-            resident = isinstance(real, torch.nn.Parameter) or "_buffers_" in node.name
+            resident = isinstance(real, torch.nn.Parameter) or tracing.is_buffer(node)
             storages = (self.input_storages.setdefault(tracing.storage_id(example), Storage(True, resident)),)
         for size, how, axis in sources:
             if isinstance(size, torch.SymInt) and isinstance(symbol := tracing.to_dim(size), sympy.Symbol):

@@ -150,7 +150,7 @@ def _site(group: _Group) -> Site:
 
 
 def _call(op: Op, slots: dict[Value, Slot]) -> Call:
-    """A stand-in need not have the strides that made a `view` possible, when PyTorch runs the fragment."""
+    """An input need not have the strides that made a `view` possible, when PyTorch runs the fragment."""
     target = ANY_STRIDES.get(op.target, op.target)
     return Call(target, substitute(op.args, Value, slots.__getitem__), _meta(op.result))
 

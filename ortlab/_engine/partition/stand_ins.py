@@ -14,11 +14,11 @@ from ortlab._ir.fragment import leaves
 
 from .examples import order_of
 from .masks import draw_mask
-from .templates import Recorder
+from .templates import TemplateWriter
 
 aten = torch.ops.aten
 _LARGEST_LITERAL = 4096
-StandIn = Callable[[Recorder, Any, list[Any], Any], Any]  # given the fake result; returns it, or None to decline
+StandIn = Callable[[TemplateWriter, Any, list[Any], Any], Any]  # given the fake result; returns it, or None to decline
 STAND_INS: dict[str, StandIn] = {}
 
 
@@ -31,7 +31,7 @@ def _stands_in_for(*names: str) -> Callable[[StandIn], StandIn]:
 
 
 @_stands_in_for("lift_fresh", "eye", "linspace", "logspace")
-def _literal(recorder: Recorder, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+def _literal(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     varies = leaves(args, torch.SymInt | torch.SymFloat) or any(map(tracing.is_plain_fake, leaves(args, Tensor)))
     if varies or result.numel() > _LARGEST_LITERAL or result.device.type != "cpu":
         if target is aten.lift_fresh.default:
@@ -43,7 +43,7 @@ def _literal(recorder: Recorder, target: Any, args: list[Any], result: Tensor) -
 
 
 @_stands_in_for("split", "split_with_sizes", "chunk", "unbind", "tensor_split")
-def _slices(recorder: Recorder, target: Any, args: list[Any], parts: Sequence[Tensor]) -> Sequence[Tensor] | None:
+def _slices(recorder: TemplateWriter, target: Any, args: list[Any], parts: Sequence[Tensor]) -> Sequence[Tensor] | None:
     """ORT's gradient of Split reads out of bounds when a part is unused."""
     x, dim, name, start = args[0], args[-1], tracing.operator_name(target), 0
     if len(leaves(args, Tensor)) > 1:
@@ -60,7 +60,7 @@ def _slices(recorder: Recorder, target: Any, args: list[Any], parts: Sequence[Te
 
 
 @_stands_in_for("max", "min")
-def _extreme_and_position(recorder: Recorder, target: Any, args: list[Any], result: Any) -> Any:
+def _extreme_and_position(recorder: TemplateWriter, target: Any, args: list[Any], result: Any) -> Any:
     if target not in (aten.max.dim, aten.min.dim):
         return None
     name = tracing.operator_name(target)
@@ -70,7 +70,7 @@ def _extreme_and_position(recorder: Recorder, target: Any, args: list[Any], resu
 
 
 @_stands_in_for("cat")
-def _without_empty_parts(recorder: Recorder, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+def _without_empty_parts(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     """A cache of keys and values starts as an empty tensor."""
     parts = [part for part in args[0] if part.requires_grad or 0 not in map(tracing.to_dim, part.shape)]
     if len(parts) in (0, len(args[0])) or any(part.dtype != result.dtype for part in args[0]):
@@ -86,12 +86,12 @@ def _is_zero(p: Any) -> bool:
     return isinstance(p, int | float) and p == 0
 
 
-def _mask(recorder: Recorder, like: Tensor, p: float) -> Tensor:
+def _mask(recorder: TemplateWriter, like: Tensor, p: float) -> Tensor:
     keep = torch.empty_like(like, dtype=torch.uint8)
     return recorder.record(draw_mask, [list(keep.shape), list(order_of(keep) or range(keep.dim())), p], keep)
 
 
-def _only_for_ort(recorder: Recorder, target: Any, args: list[Any], result: Tensor, name: str) -> Tensor:
+def _only_for_ort(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor, name: str) -> Tensor:
     """Where ORT refuses the stand-in, PyTorch's own operator runs."""
     recorder.record(target, args, result, name)
     recorder.keep_whole(recorder.template.steps[-1].refusal)
@@ -99,7 +99,7 @@ def _only_for_ort(recorder: Recorder, target: Any, args: list[Any], result: Tens
 
 
 @_stands_in_for("dropout", "feature_dropout")
-def _dropout(recorder: Recorder, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+def _dropout(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     x, p, training = args
     if not training or _is_zero(p):
         return x
@@ -110,7 +110,7 @@ def _dropout(recorder: Recorder, target: Any, args: list[Any], result: Tensor) -
 
 
 @_stands_in_for("scaled_dot_product_attention")
-def _attention(recorder: Recorder, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+def _attention(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     query, key, value, mask, p, *options = args
     if not _is_zero(p) and not _is_rate(p):
         return recorder.record(target, args, result)
@@ -122,7 +122,7 @@ def _attention(recorder: Recorder, target: Any, args: list[Any], result: Tensor)
 
 
 @_stands_in_for("_grouped_mm", "grouped_mm_fallback")  # PyTorch's, and the one that transformers uses in its place
-def _grouped_product(recorder: Recorder, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+def _grouped_product(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     x, weights, ends, *options = args
     if target.namespace not in ("aten", "transformers") or ends is None or any(each is not None for each in options):
         return None

@@ -61,7 +61,7 @@ class Template:
     is_counted: bool = True
 
 
-class Recorder:
+class TemplateWriter:
     """Writes one template while its node runs on fake tensors."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:

@@ -65,7 +65,7 @@ class RehearsalEngine(Engine):
             (fragment.key, resident), _RehearsedRegion(fragment, resident, self._understudy)
         )
 
-    def begin_call(self, training: bool, caller: Hashable) -> Recording:
+    def begin_call(self, training: bool, caller: Hashable = None) -> Recording:
         return Recording(training, torch.is_grad_enabled(), _SiteTeller("off"))
 
     def finish_call(self, recording: Recording) -> None:

@@ -27,9 +27,9 @@ class Timeline:
         self._past = np.maximum(self._first, self._past)
         self._sources, self._in_arena = np.array(sources), np.array(in_arena)
         self._kinds = np.array([_KINDS.index(kind) for kind in kinds])
-        pooled = self._pooled = np.flatnonzero(self._in_arena & (self._first < self._past))
-        order = np.argsort(np.concatenate([2 * self._first[pooled] + 1, 2 * self._past[pooled]]), kind="stable")
-        self._arena_events = np.concatenate([np.arange(len(pooled)), ~np.arange(len(pooled))])[order].tolist()
+        in_arena = self._arena_buffers = np.flatnonzero(self._in_arena & (self._first < self._past))
+        order = np.argsort(np.concatenate([2 * self._first[in_arena] + 1, 2 * self._past[in_arena]]), kind="stable")
+        self._arena_events = np.concatenate([np.arange(len(in_arena)), ~np.arange(len(in_arena))])[order].tolist()
         self._running = dict(zip(self._first.tolist(), self._modules, strict=True))
 
     def _alive(self, weights: np.ndarray) -> np.ndarray:
@@ -39,7 +39,7 @@ class Timeline:
     def _in_use(self, nbytes: np.ndarray) -> np.ndarray:
         """ORT's arena keeps what it has freed, so in a running loop it always holds the most that it ever does."""
         sizes = nbytes[self._sources]
-        arena = touched_bytes(self._arena_events, sizes[self._pooled].tolist())
+        arena = touched_bytes(self._arena_events, sizes[self._arena_buffers].tolist())
         used = self._alive(sizes * ~self._in_arena) + arena + self._optimizer.state
         used[-1] += self._optimizer.scratch
         return used

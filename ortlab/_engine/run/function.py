@@ -111,7 +111,7 @@ def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list
             raise RuntimeError("a weight needed for gradient computation has been modified by an inplace operation")
         known[at] = weight
 
-    def stand_in(at: int) -> torch.Tensor:
+    def input_for_replay(at: int) -> torch.Tensor:
         if at in known and at not in replay.linked + tuple(runner.updated):
             return known[at].view_as(known[at])  # an alias, so that a tensor passed twice gets two gradients
         if at in known:
@@ -121,7 +121,7 @@ def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list
 
     # Only attention's math backend has a second derivative.
     with torch.enable_grad(), torch.autocast("cpu", enabled=False), sdpa_kernel(SDPBackend.MATH):
-        inputs = [stand_in(at) for at in range(len(fragment.inputs))]
+        inputs = [input_for_replay(at) for at in range(len(fragment.inputs))]
         result = run_replay(fragment, inputs, known, sized.bindings)
     wanted = [at for at in runner.receivers if inputs[at].requires_grad]
     found = torch.autograd.grad(

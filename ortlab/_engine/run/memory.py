@@ -15,25 +15,25 @@ from ortlab._ir.serialize import to_model
 
 _PAST_FIRST_CHUNK = 1 << 12  # floats
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-pooled = True
+uses_arena = True
 _was_short = False
 
 
 @contextlib.contextmanager
-def unpooled() -> Iterator[None]:
+def without_arena() -> Iterator[None]:
     """Regions run in sessions that take memory from malloc, where it can be measured."""
-    global pooled
-    before, pooled = pooled, False
+    global uses_arena
+    before, uses_arena = uses_arena, False
     try:
         yield
     finally:
-        pooled = before
+        uses_arena = before
 
 
 def configure(options: runtime.ort.SessionOptions) -> None:
-    if pooled and not _idle_session.cache_info().currsize:
+    if uses_arena and not _idle_session.cache_info().currsize:
         release()  # the arena never returns its first chunk, and takes large ones only after a release
-    _set_allocator(options, pooled)
+    _set_allocator(options, uses_arena)
 
 
 def _set_allocator(options: runtime.ort.SessionOptions, use_arena: bool) -> None:

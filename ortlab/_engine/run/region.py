@@ -156,7 +156,7 @@ class Region:
         return key
 
     def _runner(self, variant: Variant, rebuilt: Rebuilt, sized: Sized, recording: Recording) -> Runner:
-        key = rebuilt, variant.threads, memory.pooled
+        key = rebuilt, variant.threads, memory.uses_arena
         runner = variant.runners.get(key)
         if runner is None:
             start = time.perf_counter()
@@ -166,7 +166,7 @@ class Region:
                 del variant.runners[next(iter(variant.runners))]
                 recording.note(f"A region reached its bound of {MAX_RUNNERS} sets of sessions, and dropped the oldest.")
             runner = variant.runners[key] = Runner(variant, rebuilt, sized)
-            if memory.pooled and (len(variant.runners) > 1 or not recording.builds):
+            if memory.uses_arena and (len(variant.runners) > 1 or not recording.builds):
                 recording.builds.append(Build("session", cause, time.perf_counter() - start))
         return runner
 

@@ -1,7 +1,7 @@
 """Plans how PyTorch can differentiate a region from its stash, for gradients of gradients.
 
 Replaying needs the region's inputs, but keeping them all would hold more than PyTorch does. So an input is
-dropped when zeros can stand in for it: when it only passes through operators that save nothing, or that save
+dropped when zeros can take its place: when it only passes through operators that save nothing, or that save
 just their result, which the stash then supplies.
 """
 
@@ -20,6 +20,8 @@ from .saving import BILINEAR, MOVE_ROWS, SAVE_NOTHING, SAVE_RESULT, VIEWS
 
 @dataclass(frozen=True, slots=True)
 class Replay:
+    """Where the replay of one runner finds each of its inputs."""
+
     from_stash: dict[int, int]  # slot -> its place among the saved tensors
     kept: tuple[int, ...]  # inputs that are saved after the stash, for the replay alone
     weights: tuple[int, ...]  # inputs that are alive anyway
@@ -27,7 +29,7 @@ class Replay:
 
 
 def _tolerates(call: Call, unknown: set[int], result_is_stashed: bool, differentiable: set[int]) -> bool:
-    """Whether the call's gradient is right although some of its operands hold stand-ins."""
+    """Whether the call's gradient is right although some of its operands hold zeros in place of their values."""
     name = operator_name(call.target)
     if name in VIEWS or name in SAVE_NOTHING or (name in SAVE_RESULT and result_is_stashed):
         return True

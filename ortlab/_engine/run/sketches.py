@@ -1,4 +1,4 @@
-"""Small stand-ins for large tensors, between which distances are about those between the tensors."""
+"""Small projections of large tensors, between which distances are about those between the tensors."""
 
 import math
 

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
@@ -24,8 +24,7 @@ from ortlab._step.units import format_seconds
 from .check_schedule import CheckSchedule
 from .replay import plan_replay
 
-if TYPE_CHECKING:
-    from .runner import Runner
+
 
 MAX_SIZES = 256
 NO_MEMORY = "one of its tensors has no memory that ORT can read"
@@ -107,7 +106,7 @@ class Variant:
         self.flow = Dataflow(self.joint)
         replay = plan_replay(fragment, self.flow, list(map(self.flow.stored, self.flow.walk(NOTHING)[0])), resident)
         self.flow.pinned = [self.flow.inputs[at] for at in replay.kept]
-        self.runners: dict[tuple[Rebuilt, int, bool], Runner] = {}
+        self.runners: dict[tuple[Rebuilt, int, bool], Any] = {}  # its region keeps its runners here
         self._skippings: dict[Rebuilt, Skipping | None] = {}
         self._building = threading.Lock()
         self.checks = CheckSchedule(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from ortlab._base.errors import OrtlabError
 from ortlab._step.plans import Spec
-from ortlab._step.step import Node, Region, Stage, Step
+from ortlab._step.step import StepNode, RegionInfo, Stage, Step
 from ortlab._tools.views.graph.png import stacked, to_png
 from ortlab._tools.views.graph.regions import checked_stage, find_region, model_of, regions_of
 from ortlab._tools.views.graph.scene import checked_depth, checked_module, nodes_within, scene_of
@@ -35,7 +35,7 @@ _PAGE = """<!DOCTYPE html>
 
 def graph(
     wrapped: "Subject", *, depth: int | None = None, module: str | None = None, color: Color = "engine"
-) -> "Graph":
+) -> "StepGraph":
     """Show what ran in a wrapped model's last step, or in a recorded one, with forward and backward side by side.
 
     >>> ortlab.graph(model)
@@ -49,7 +49,7 @@ def graph(
 
     step = describe(wrapped, timed=color == "time")
     if is_step(wrapped):
-        return Graph(step, depth=depth, module=module, color=color, timed=partial(describe, wrapped, timed=True))
+        return StepGraph(step, depth=depth, module=module, color=color, timed=partial(describe, wrapped, timed=True))
     reference = weakref.ref(wrapped)  # an output that stays on screen must not keep the weights alive
 
     def timed() -> Step:
@@ -58,7 +58,7 @@ def graph(
         return describe(model, timed=True)
 
     remark = pending_recompute(step, recompute_of(wrapped))  # type: ignore[arg-type]
-    return Graph(step, depth=depth, module=module, color=color, timed=timed, remark=remark)
+    return StepGraph(step, depth=depth, module=module, color=color, timed=timed, remark=remark)
 
 
 def pending_recompute(step: Step, spec: Spec) -> str:
@@ -69,7 +69,7 @@ def pending_recompute(step: Step, spec: Spec) -> str:
     return f"This step ran with recompute {before}. The model's new choice, {now}, shows after its next call."
 
 
-class Graph:
+class StepGraph:
     """One step, with what is expanded in it. A notebook shows it as a live picture, and `print` as a text tree."""
 
     def __init__(
@@ -93,12 +93,12 @@ class Graph:
         return self._step
 
     @property
-    def nodes(self) -> tuple[Node, ...]:
+    def nodes(self) -> tuple[StepNode, ...]:
         """Every node, visible or not: forward in the order they ran, then backward."""
         return nodes_within(self._step, self._module)
 
     @property
-    def regions(self) -> Mapping[str, Region]:
+    def regions(self) -> Mapping[str, RegionInfo]:
         return regions_of(self.step, self.nodes)
 
     def svg(self, theme: Theme = "light") -> str:
@@ -145,7 +145,7 @@ class Graph:
         path.write_bytes(content)
         return path
 
-    def netron(self, stage: Stage | None = None, region: str | None = None) -> "Graph":
+    def netron(self, stage: Stage | None = None, region: str | None = None) -> "StepGraph":
         """This graph with Netron already open, and stored in its output; the arguments are those of `save`.
 
         >>> ortlab.graph(model).netron("backward", "blocks.0")
@@ -227,7 +227,7 @@ class Graph:
             "For the whole model with its weights, use %ort_export."
         )
 
-    def _region_at(self, name: str | None, stage: Stage | None) -> tuple[Region, Stage]:
+    def _region_at(self, name: str | None, stage: Stage | None) -> tuple[RegionInfo, Stage]:
         region = find_region(self.step, self.nodes, name)
         return region, checked_stage(region, stage)
 

@@ -8,7 +8,7 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-from ortlab._step.step import Region, Stage, Step
+from ortlab._step.step import RegionInfo, Stage, Step
 from ortlab._tools.views.graph.regions import model_of
 
 from .outputs import packed
@@ -20,7 +20,7 @@ _SCRIPTS = (
 )  # fmt: skip
 
 
-def netron_pack(wanted: Iterable[tuple[Region, Stage]]) -> str:
+def netron_pack(wanted: Iterable[tuple[RegionInfo, Stage]]) -> str:
     """Netron's files with these models, for netron.js. Equal models are there once."""
     models: dict[bytes, int] = {}
     places: dict[str, dict[Stage, int]] = {}

@@ -18,7 +18,7 @@ from ortlab._engine.events import PythonOpCall
 from ortlab._engine.recording import Watching
 from ortlab._step.nonfinite import in_words, operator_of
 from ortlab._step.plans import Spec
-from ortlab._step.step import Node, Step
+from ortlab._step.step import StepNode, Step
 from ortlab._tools.held_step import HeldStep
 from ortlab._tools.views.checks import CheckTable
 from ortlab._tools.views.report import Report
@@ -54,7 +54,7 @@ def _variables_of(frame: FrameType) -> list[Mapping[str, Any]]:
     return [own, frame.f_globals]
 
 
-class FirstNonfinite(Node):
+class FirstNonfinite(StepNode):
     """A node whose `op` is the operator that the user wrote, also where ORT ran it as others."""
 
     def __repr__(self) -> str:
@@ -122,7 +122,7 @@ class RecordedStep(HeldStep):
         return dataclasses.replace(step, notes=(*step.notes, *self._notes), error=step.error or self._error)
 
     @functools.cached_property
-    def first_nonfinite(self) -> Node | None:
+    def first_nonfinite(self) -> StepNode | None:
         """The node that first made a NaN or an infinity, with its `op`, `phase`, `module`, `source` and `values`."""
         self._require_values("first_nonfinite")
         step = self.describe()

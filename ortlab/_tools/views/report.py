@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ortlab._step.skipping import skipping_in_words
-from ortlab._step.step import Node, Step
+from ortlab._step.step import StepNode, Step
 from ortlab._step.units import counted, format_bytes
 
 from . import html
@@ -30,7 +30,7 @@ class LeftOut:
     count: int
 
 
-def _grouped(nodes: Sequence[Node]) -> list[LeftOut]:
+def _grouped(nodes: Sequence[StepNode]) -> list[LeftOut]:
     counts = Counter((node.op, node.module, node.source, node.reason) for node in nodes)
     return [LeftOut(*key, count) for key, count in counts.items()]
 

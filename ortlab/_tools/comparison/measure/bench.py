@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from ortlab._base import interrupts
-from ortlab._engine.run.memory import empty, unpooled
+from ortlab._engine.run.memory import empty, without_arena
 from ortlab._step.step import Step
 from ortlab._tools.comparison.records import Memory, Sample
 
@@ -86,7 +86,7 @@ class Bench:
     def memory(self, engaged: Engaged, has_arena: bool = False) -> Memory:
         """With ORT's arena off, to see what is in use; then with it on and emptied, to see what it adds."""
         measure = partial(measure_memory, self.model, partial(self.step, engaged))
-        with unpooled():
+        with without_arena():
             self.fresh_step(engaged)
             memory = measure(gauge_for(self.model))
         if not has_arena:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ortlab._base.nested import tensors_in
-from ortlab._step.step import Node, Step, TensorInfo
+from ortlab._step.step import StepNode, Step, TensorInfo
 
 from .task import now
 
@@ -39,7 +39,7 @@ class _OperatorTimer(TorchFunctionMode):
         super().__init__()
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._stack: list[str] = []
-        self._forward: list[Node] = []
+        self._forward: list[StepNode] = []
         self._producers = WeakIdKeyDictionary()  # tensor -> index in _forward
         self._owners: dict[Any, int] = {}  # autograd node -> index in _forward
         self._backward: dict[int, float] = {}  # position in _owners -> seconds, in the order they ran
@@ -89,7 +89,7 @@ class _OperatorTimer(TorchFunctionMode):
     def _add(self, op: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor], seconds: float) -> None:
         index = len(self._forward)
         feeds = dict.fromkeys(f"f{self._producers[tensor]}" for tensor in inputs if tensor in self._producers)
-        node = Node(f"f{index}", op, "forward", "torch", self._stack[-1], _REASON, inputs=tuple(feeds), seconds=seconds)
+        node = StepNode(f"f{index}", op, "forward", "torch", self._stack[-1], _REASON, inputs=tuple(feeds), seconds=seconds)
         self._forward.append(
             replace(node, input_shapes=_infos(inputs), shapes=_infos(outputs), stashed_bytes=self._stashed)
         )
@@ -113,7 +113,7 @@ class _OperatorTimer(TorchFunctionMode):
     def _end(self, position: int, *_: Any) -> None:
         self._backward[position] = now() - self._started
 
-    def finish(self) -> tuple[Node, ...]:
+    def finish(self) -> tuple[StepNode, ...]:
         functions, owners = list(self._owners), list(self._owners.values())
         self._owners.clear()  # their hooks lead back here, in a cycle that the collector cannot see
         feeds: dict[Any, list[str]] = {}
@@ -121,7 +121,7 @@ class _OperatorTimer(TorchFunctionMode):
         for position, seconds in self._backward.items():
             function, owner = functions[position], self._forward[owners[position]]
             op, inputs = function.name().split("::")[-1].rstrip("0123456789"), tuple(feeds.get(function, ()))
-            node = Node(f"b{position}", op, "backward", "torch", owner.module, _REASON, inputs=inputs, seconds=seconds)
+            node = StepNode(f"b{position}", op, "backward", "torch", owner.module, _REASON, inputs=inputs, seconds=seconds)
             backward.append(replace(node, counterpart=owner.id))
             for parent in dict(function.next_functions):
                 feeds.setdefault(parent, []).append(node.id)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ortlab._step.blocks import patterns_of
-from ortlab._step.step import Node, Step
+from ortlab._step.step import StepNode, Step
 from ortlab._tools.comparison.records import ModuleTime
 
 _LEFT = "{} (in PyTorch)"
@@ -42,7 +42,7 @@ def _seconds(step: Step) -> dict[tuple[str, str], float]:
     return totals
 
 
-def _keyed(step: Step) -> Iterator[tuple[tuple[str, str], Node]]:
+def _keyed(step: Step) -> Iterator[tuple[tuple[str, str], StepNode]]:
     """PyTorch's backward nodes go under the name of their forward operator."""
     forward = {node.id: node.op for node in step.nodes if node.phase == "forward"}
     patterns = patterns_of(step.modules, step.modules)

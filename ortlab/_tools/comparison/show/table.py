@@ -83,7 +83,7 @@ def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
         "against PyTorch": _BLANK if entry is plain else str(gain),
         "forward": format_seconds(typical(entry.samples, "forward")),
         "backward": format_seconds(backward) if backward else _BLANK,
-        "first call": format_seconds(entry.first_seconds or 0) + "*" * entry.reused_trace,
+        "first call": format_seconds(entry.first_seconds or 0) + ("*" if entry.reused_trace else ""),
         "peak": format_bytes(memory.peak) if memory else _BLANK,
         "activations": format_bytes(memory.activations) if memory else _BLANK,
         "in ORT": _BLANK if entry.ort_share is None else f"{entry.ort_share:.0%}",

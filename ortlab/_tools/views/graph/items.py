@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ortlab._step.step import Node
+from ortlab._step.step import StepNode
 
 Kind = Literal["operator", "module", "group", "repeat"]
 
@@ -16,8 +16,8 @@ class Item:
     key: str  # the same in any step of the same model, so that what is expanded outlives a new step
     kind: Kind
     module: str
-    forward: tuple[Node, ...]
-    backward: tuple[Node, ...]
+    forward: tuple[StepNode, ...]
+    backward: tuple[StepNode, ...]
     signature: int  # equal for items that do the same work
     children: tuple["Item", ...] = ()
     call: int = 0  # on a module that is one of several calls of the whole model
@@ -30,7 +30,7 @@ class Item:
         return cls(key, kind, module, forward, backward, signature, tuple(children))
 
     @property
-    def nodes(self) -> tuple[Node, ...]:
+    def nodes(self) -> tuple[StepNode, ...]:
         return self.forward + self.backward
 
 

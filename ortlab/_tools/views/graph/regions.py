@@ -3,18 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from ortlab._step.step import Node, Region, Stage, Step
+from ortlab._step.step import StepNode, RegionInfo, Stage, Step
 
 from .items import is_within
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
-def regions_of(step: Step, nodes: Sequence[Node]) -> dict[str, Region]:
+def regions_of(step: Step, nodes: Sequence[StepNode]) -> dict[str, RegionInfo]:
     return {node.region: step.regions[node.region] for node in nodes if node.region}
 
 
-def largest_region(step: Step, nodes: Sequence[Node]) -> Region | None:
+def largest_region(step: Step, nodes: Sequence[StepNode]) -> RegionInfo | None:
     """The first of the regions that do most of these nodes' work."""
     work: dict[str, tuple[int, int]] = {}
     for node in nodes:
@@ -26,19 +26,19 @@ def largest_region(step: Step, nodes: Sequence[Node]) -> Region | None:
     return step.regions[max(work, key=work.__getitem__)]
 
 
-def find_region(step: Step, nodes: Sequence[Node], name: str | None) -> Region:
+def find_region(step: Step, nodes: Sequence[StepNode], name: str | None) -> RegionInfo:
     """By key, or else the largest region in the module of that path."""
     if name and name in step.regions:
         return step.regions[name]
     if region := largest_region(step, [node for node in nodes if is_within(node.module, str(name or ""))]):
         return region
     if keys := list(regions_of(step, nodes)):
-        known = ", ".join(map(repr, keys[:5])) + ", …" * (len(keys) > 5)
+        known = ", ".join(map(repr, keys[:5])) + (", …" if len(keys) > 5 else "")
         raise ValueError(f"{name!r} is neither a region ({known}) nor a module that ran in ORT")
     raise ValueError("nothing here ran in ORT, so there is no ONNX model")
 
 
-def model_of(region: Region, stage: Stage) -> bytes:
+def model_of(region: RegionInfo, stage: Stage) -> bytes:
     """With the inputs that are weights named after them."""
     content = region.onnx(stage)
     if not region.input_names:
@@ -62,7 +62,7 @@ def _rename(graph: Any, names: Mapping[str, str]) -> None:
                 _rename(attribute.g, names)
 
 
-def checked_stage(region: Region, stage: Stage | None) -> Stage:
+def checked_stage(region: RegionInfo, stage: Stage | None) -> Stage:
     if stage is None:
         return "optimized" if "optimized" in region.stages else region.stages[-1]
     if stage not in region.stages:

@@ -6,7 +6,7 @@ from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from ortlab._step.step import Node, Step, TensorInfo
+from ortlab._step.step import StepNode, Step, TensorInfo
 
 from .items import Item, is_within
 from .tree import build_tree
@@ -14,7 +14,7 @@ from .tree import build_tree
 Scene = dict[str, Any]
 
 
-def nodes_within(step: Step, module: str) -> tuple[Node, ...]:
+def nodes_within(step: Step, module: str) -> tuple[StepNode, ...]:
     return tuple(node for node in step.nodes if is_within(node.module, module))
 
 
@@ -26,7 +26,7 @@ def scene_of(step: Step, *, module: str = "", depth: int | None = None, remark: 
     tensors: dict[TensorInfo, int] = {}
     # In columns, equal layers make long runs, which compress to almost nothing.
     columns: dict[str, list[Any]] = {}
-    for field in fields(Node):
+    for field in fields(StepNode):
         column = [getattr(node, field.name) for node in nodes]
         if field.name in ("shapes", "input_shapes"):
             columns[field.name] = [[tensors.setdefault(info, len(tensors)) for info in own] for own in column]

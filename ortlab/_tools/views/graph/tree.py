@@ -7,13 +7,13 @@ from graphlib import TopologicalSorter
 from heapq import heappop, heappush
 from itertools import groupby
 
-from ortlab._step.step import Node, Step, TensorInfo
+from ortlab._step.step import StepNode, Step, TensorInfo
 
 from .folding import fold
 from .items import Item, relative
 
 
-def build_tree(step: Step, nodes: Sequence[Node], module: str = "") -> Item:
+def build_tree(step: Step, nodes: Sequence[StepNode], module: str = "") -> Item:
     """The tree under `module`, which must hold all the nodes."""
     operators, calls = _operators(nodes), Counter[str]()
     has_several_calls = len({node.call for node in nodes} - {0}) > 1
@@ -29,10 +29,10 @@ def build_tree(step: Step, nodes: Sequence[Node], module: str = "") -> Item:
     return Item.around("calls", "module", module, fold(children, "calls", module))
 
 
-def _operators(nodes: Sequence[Node]) -> list[Item]:
+def _operators(nodes: Sequence[StepNode]) -> list[Item]:
     """One item for each forward node, with the backward nodes that differentiate or repeat it."""
     forward = [node for node in nodes if node.phase == "forward"]
-    gradients: dict[str | None, list[Node]] = {node.id: [] for node in forward}
+    gradients: dict[str | None, list[StepNode]] = {node.id: [] for node in forward}
     last_of_module = {(node.region, node.module, node.call): index for index, node in enumerate(forward)}
     placed = []
     for node in nodes:
@@ -46,13 +46,13 @@ def _operators(nodes: Sequence[Node]) -> list[Item]:
     return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _operator(forward: tuple[Node, ...], backward: tuple[Node, ...]) -> Item:
+def _operator(forward: tuple[StepNode, ...], backward: tuple[StepNode, ...]) -> Item:
     first = (forward or backward)[0]
     signature = hash((_operands(first), *map(_role, forward + backward)))
     return Item(f"node:{first.id}", "operator", first.module, forward, backward, signature)
 
 
-def _operands(node: Node) -> tuple[object, ...]:
+def _operands(node: StepNode) -> tuple[object, ...]:
     """The count of rows is left out, so that experts that were sent different numbers of tokens are still alike."""
     rows = node.shapes[0].shape[:1] if node.shapes else ()
 
@@ -65,7 +65,7 @@ def _operands(node: Node) -> tuple[object, ...]:
     return *map(without_rows, (*inputs, *node.shapes)), *node.attributes.items()
 
 
-def _role(node: Node) -> tuple[object, ...]:
+def _role(node: StepNode) -> tuple[object, ...]:
     is_damaged = bool(node.values and node.values.nonfinite)
     return node.op, node.runs_in, node.recomputed, node.gradient, node.is_frozen, node.derivative, is_damaged
 
