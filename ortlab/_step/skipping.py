@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from .blocks import patterns_of
-from .step import StepNode, Phase, Step
+from .step import Phase, Step, StepNode
 
 _MOST_MODULES = 3
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ortlab._step.step import StepNode, PythonOpInfo, RegionInfo, Step, TensorInfo
+from ortlab._step.step import PythonOpInfo, RegionInfo, Step, StepNode, TensorInfo
 
 HIDDEN = TensorInfo((4, 128, 256), "float32", 4)
 SLOTS = TensorInfo((512,), "int64", 8)
@@ -25,7 +25,9 @@ class StepBuilder:
         self.modules.setdefault(module, cls)
         region = self.region if runs_in == "ort" else None
         fields = {"shapes": (HIDDEN,), "source": "net.py:7", "onnx_name": name, "region": region} | fields
-        self.forward.append(StepNode(name, op, "forward", runs_in, module, inputs=inputs, stashed_bytes=stash, **fields))
+        self.forward.append(
+            StepNode(name, op, "forward", runs_in, module, inputs=inputs, stashed_bytes=stash, **fields)
+        )
         return name
 
     def linear(self, module, x):

@@ -5,7 +5,7 @@ import random
 import pytest
 import quickjs
 
-from ortlab._step.step import StepNode, PythonOpInfo, TensorInfo
+from ortlab._step.step import PythonOpInfo, StepNode, TensorInfo
 from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.views.graph.scene import scene_of
 

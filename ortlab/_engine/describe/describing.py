@@ -6,7 +6,7 @@ from dataclasses import replace
 from ortlab._engine.checkpoints.table import in_words
 from ortlab._engine.recompute.uses import Selection
 from ortlab._step.nonfinite import find_first_nonfinite
-from ortlab._step.step import StepNode, Step
+from ortlab._step.step import Step, StepNode
 
 from .backward import backward_nodes
 from .checkpointing import CheckpointedCalls, with_checkpoints

@@ -17,7 +17,7 @@ from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import RegionRun
 from ortlab._ir.dims import evaluate
 from ortlab._ir.fragment import Slot, leaves
-from ortlab._step.step import StepNode, RegionInfo
+from ortlab._step.step import RegionInfo, StepNode
 
 from .facts import ModelFacts, StepPart
 from .piece import Ids, Piece, gradient_in_pytorch, joined, result_ids

@@ -19,7 +19,7 @@ from ortlab._engine.run.region import RegionRun
 from ortlab._ir import graph as onnx
 from ortlab._ir.dims import evaluate
 from ortlab._ir.serialize import to_model
-from ortlab._step.step import StepNode, Phase, RegionInfo, Stage
+from ortlab._step.step import Phase, RegionInfo, Stage, StepNode
 from ortlab._step.values import merged
 
 from .facts import ModelFacts
@@ -38,7 +38,13 @@ class RegionNodes:
     """Made for one description of a step, from what one run of a region did."""
 
     def __init__(
-        self, name: str, halves: Halves, site: Site, call: GraphCall, run: RegionRun, placed: Callable[[StepNode], StepNode]
+        self,
+        name: str,
+        halves: Halves,
+        site: Site,
+        call: GraphCall,
+        run: RegionRun,
+        placed: Callable[[StepNode], StepNode],
     ) -> None:
         """`placed` gives a node its place in the whole step."""
         variant = run.variant

@@ -18,7 +18,7 @@ from .examples import same_storage
 from .flops import count_flops
 from .overwriting import without_writing
 from .stand_ins import REWRITES, STAND_INS
-from .templates import TemplateWriter, Template
+from .templates import Template, TemplateWriter
 
 _TO_DTYPE = torch.ops.aten.to.dtype
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # unrolled, they would be several times slower

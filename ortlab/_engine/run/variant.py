@@ -24,8 +24,6 @@ from ortlab._step.units import format_seconds
 from .check_schedule import CheckSchedule
 from .replay import plan_replay
 
-
-
 MAX_SIZES = 256
 NO_MEMORY = "one of its tensors has no memory that ORT can read"
 _MOST_ELEMENTS = 2**31 - 1

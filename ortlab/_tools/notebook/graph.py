@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from ortlab._base.errors import OrtlabError
 from ortlab._step.plans import Spec
-from ortlab._step.step import StepNode, RegionInfo, Stage, Step
+from ortlab._step.step import RegionInfo, Stage, Step, StepNode
 from ortlab._tools.views.graph.png import stacked, to_png
 from ortlab._tools.views.graph.regions import checked_stage, find_region, model_of, regions_of
 from ortlab._tools.views.graph.scene import checked_depth, checked_module, nodes_within, scene_of

@@ -18,7 +18,7 @@ from ortlab._engine.events import PythonOpCall
 from ortlab._engine.recording import Watching
 from ortlab._step.nonfinite import in_words, operator_of
 from ortlab._step.plans import Spec
-from ortlab._step.step import StepNode, Step
+from ortlab._step.step import Step, StepNode
 from ortlab._tools.held_step import HeldStep
 from ortlab._tools.views.checks import CheckTable
 from ortlab._tools.views.report import Report

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ortlab._step.skipping import skipping_in_words
-from ortlab._step.step import StepNode, Step
+from ortlab._step.step import Step, StepNode
 from ortlab._step.units import counted, format_bytes
 
 from . import html

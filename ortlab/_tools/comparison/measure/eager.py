@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ortlab._base.nested import tensors_in
-from ortlab._step.step import StepNode, Step, TensorInfo
+from ortlab._step.step import Step, StepNode, TensorInfo
 
 from .task import now
 
@@ -89,7 +89,9 @@ class _OperatorTimer(TorchFunctionMode):
     def _add(self, op: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor], seconds: float) -> None:
         index = len(self._forward)
         feeds = dict.fromkeys(f"f{self._producers[tensor]}" for tensor in inputs if tensor in self._producers)
-        node = StepNode(f"f{index}", op, "forward", "torch", self._stack[-1], _REASON, inputs=tuple(feeds), seconds=seconds)
+        node = StepNode(
+            f"f{index}", op, "forward", "torch", self._stack[-1], _REASON, inputs=tuple(feeds), seconds=seconds
+        )
         self._forward.append(
             replace(node, input_shapes=_infos(inputs), shapes=_infos(outputs), stashed_bytes=self._stashed)
         )
@@ -121,7 +123,9 @@ class _OperatorTimer(TorchFunctionMode):
         for position, seconds in self._backward.items():
             function, owner = functions[position], self._forward[owners[position]]
             op, inputs = function.name().split("::")[-1].rstrip("0123456789"), tuple(feeds.get(function, ()))
-            node = StepNode(f"b{position}", op, "backward", "torch", owner.module, _REASON, inputs=inputs, seconds=seconds)
+            node = StepNode(
+                f"b{position}", op, "backward", "torch", owner.module, _REASON, inputs=inputs, seconds=seconds
+            )
             backward.append(replace(node, counterpart=owner.id))
             for parent in dict(function.next_functions):
                 feeds.setdefault(parent, []).append(node.id)

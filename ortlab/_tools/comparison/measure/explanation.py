@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ortlab._step.blocks import patterns_of
-from ortlab._step.step import StepNode, Step
+from ortlab._step.step import Step, StepNode
 from ortlab._tools.comparison.records import ModuleTime
 
 _LEFT = "{} (in PyTorch)"

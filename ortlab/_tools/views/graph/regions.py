@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from ortlab._step.step import StepNode, RegionInfo, Stage, Step
+from ortlab._step.step import RegionInfo, Stage, Step, StepNode
 
 from .items import is_within
 

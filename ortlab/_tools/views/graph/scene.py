@@ -6,7 +6,7 @@ from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from ortlab._step.step import StepNode, Step, TensorInfo
+from ortlab._step.step import Step, StepNode, TensorInfo
 
 from .items import Item, is_within
 from .tree import build_tree

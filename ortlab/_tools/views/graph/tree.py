@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 from heapq import heappop, heappush
 from itertools import groupby
 
-from ortlab._step.step import StepNode, Step, TensorInfo
+from ortlab._step.step import Step, StepNode, TensorInfo
 
 from .folding import fold
 from .items import Item, relative
