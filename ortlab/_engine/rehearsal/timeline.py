@@ -27,9 +27,13 @@ class Timeline:
         self._past = np.maximum(self._first, self._past)
         self._sources, self._in_arena = np.array(sources), np.array(in_arena)
         self._kinds = np.array([_KINDS.index(kind) for kind in kinds])
-        in_arena = self._arena_buffers = np.flatnonzero(self._in_arena & (self._first < self._past))
-        order = np.argsort(np.concatenate([2 * self._first[in_arena] + 1, 2 * self._past[in_arena]]), kind="stable")
-        self._arena_events = np.concatenate([np.arange(len(in_arena)), ~np.arange(len(in_arena))])[order].tolist()
+        arena_buffers = self._arena_buffers = np.flatnonzero(self._in_arena & (self._first < self._past))
+        order = np.argsort(
+            np.concatenate([2 * self._first[arena_buffers] + 1, 2 * self._past[arena_buffers]]), kind="stable"
+        )
+        self._arena_events = np.concatenate([np.arange(len(arena_buffers)), ~np.arange(len(arena_buffers))])[
+            order
+        ].tolist()
         self._running = dict(zip(self._first.tolist(), self._modules, strict=True))
 
     def _alive(self, weights: np.ndarray) -> np.ndarray:

@@ -45,7 +45,7 @@ class Skipping:
         return {live.count: sympy.Integer(evaluate(live.total, bindings)) for live in self.sets}
 
 
-class _Plan:
+class _RowPlan:
     """Decides for each node the rows that it runs on. A node that is not in `rows` runs on all."""
 
     def __init__(self, graph: Graph) -> None:
@@ -112,7 +112,7 @@ class _Plan:
 class _Writer:
     """Writes the backward graph that a plan describes, gathering and spreading rows where they are needed."""
 
-    def __init__(self, g: Builder, plan: _Plan) -> None:
+    def __init__(self, g: Builder, plan: _RowPlan) -> None:
         self.g, self.plan = g, plan
         self.whole: dict[str, Term] = {}  # values with all their rows that have a new name
         self.parts: dict[tuple[str, LiveRows], Term] = {}
@@ -206,7 +206,7 @@ def _shaped(part: Term, live: LiveRows, tail: Shape) -> Term:
 
 def skipping_rows(g: Builder, graph: Graph) -> Skipping | None:
     """None if the graph has no product that could skip any. `g` is the builder of the joint graph."""
-    plan = _Plan(graph)
+    plan = _RowPlan(graph)
     if not plan.rows:
         return None
     joint, g.graph = g.graph, replace(graph, nodes=[])

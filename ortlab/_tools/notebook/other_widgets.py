@@ -75,7 +75,7 @@ def _model_of(widget: Any) -> dict[str, Any]:
     return model
 
 
-class _Watcher:
+class _WidgetWatcher:
     """Notes which widgets the running cell displays."""
 
     def __init__(self, shell: Any) -> None:
@@ -105,8 +105,8 @@ def keep_widget_states() -> None:
     if shell is None or not hasattr(shell.display_pub, "register_hook"):
         return
     if not any(
-        isinstance(getattr(each, "__self__", None), _Watcher) for each in shell.events.callbacks["post_run_cell"]
+        isinstance(getattr(each, "__self__", None), _WidgetWatcher) for each in shell.events.callbacks["post_run_cell"]
     ):
-        watcher = _Watcher(shell)
+        watcher = _WidgetWatcher(shell)
         shell.display_pub.register_hook(watcher.note)
         shell.events.register("post_run_cell", watcher.finish_cell)

@@ -15,7 +15,7 @@ from .examples import layout_of
 SEQUENCES = (variables.TupleVariable, variables.ListVariable)
 
 
-class _Unsupported(Exception):
+class _CannotStamp(Exception):
     """An argument that cannot be compared with that of another call."""
 
 
@@ -39,7 +39,7 @@ def read_arguments(tx: Any, args: Any, kwargs: Any) -> Arguments | None:
     arguments = Arguments()
     try:
         keys = [_read(each, arguments, tx) for each in (*args, *kwargs.values())]
-    except _Unsupported:
+    except _CannotStamp:
         return None
     identities = [(id(tensor), storage_id(tensor)) for tensor, _ in arguments._tensors]
     sharing = tuple(tuple(map(column.index, column)) for column in zip(*identities, strict=True))
@@ -71,7 +71,7 @@ def _read(variable: Any, arguments: Arguments, tx: Any) -> Any:
     if kind is variables.ConstDictVariable:
         items = variable.items.items()
         return variable.user_cls, *((_read(key.vt, arguments, tx), _read(each, arguments, tx)) for key, each in items)
-    raise _Unsupported
+    raise _CannotStamp
 
 
 def _is_worth_guarding(lazy: Any) -> bool:
@@ -90,9 +90,9 @@ def _read_node(variable: Any, arguments: Arguments, tx: Any) -> Hashable:
         description = layout_of(example)
         arguments._tensors.append((example, description))
     else:
-        raise _Unsupported
+        raise _CannotStamp
     if tx.output.side_effects.has_pending_mutation(variable) or node.meta.get("is_data"):
-        raise _Unsupported
+        raise _CannotStamp
     if node.op == "placeholder" or variable.source:  # the call may reach it in another way too
         arguments.sources.extend(filter(None, [variable.source]))
         return node, description
