@@ -37,6 +37,11 @@ def _every_test_is_checked(monkeypatch):
     monkeypatch.setattr(check_schedule, "_passed", {})
 
 
+def pytest_collection_modifyitems(items):
+    """This test reads what the samples before it have found, and is slow if it has to find that itself."""
+    items.sort(key=lambda item: item.name == "test_every_rule_is_reached")
+
+
 def pytest_collection_finish():
     """Without this, each collection walks through all that torch and transformers have imported."""
     gc.freeze()

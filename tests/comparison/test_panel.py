@@ -173,7 +173,7 @@ def test_it_covers_every_call_of_the_step():
     assert panel._prediction.step.calls == 2 and "call 1 Sequential (one of 2)" in text_of(panel._scene, panel._view)
     one_output = 512 * 256 * 4
     assert panel._points[0].memory.kept >= 2 * one_output, "plain PyTorch holds both"
-    assert panel._points[-1].memory.most_activations >= 2 * one_output
+    assert panel._points[-1].memory.kept >= 2 * one_output
     panel.close()
 
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -71,9 +72,12 @@ class Task:
     loss: Callable[[Any], torch.Tensor] | None = None
     step: Callable[[Any], Any] | None = None
     _synthetic: dict[Any, torch.Tensor] = field(default_factory=dict, init=False)
+    # A wrapper keeps its last inputs. Were they freed within the next run, it would seem to need less memory.
+    _latest_inputs: deque[Inputs] = field(default_factory=lambda: deque(maxlen=2), init=False)
 
     def run(self, model: torch.nn.Module, listener: StepListener | None = None) -> Run:
         run = Run(copy_inputs(self.inputs), listener or StepListener())
+        self._latest_inputs.append(run.inputs)
         if self.step is None:
             with _clocked(run):
                 run.output = model(*run.inputs[0], **run.inputs[1])
