@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from .state import is_wrapped
+
 
 class ModelNames:
     """A recorder has one. A wrapper and its model share a __dict__, and so a name."""
@@ -20,7 +22,10 @@ class ModelNames:
         return self._paths[id(vars(module))][1]
 
     def _root_of(self, module: nn.Module) -> tuple[nn.Module, str]:
-        """The largest model in a variable that holds the module, or else the module under its class's name."""
+        """The largest model in a variable that holds the module, by its wrapper's name if it has both.
+
+        Failing that, the module itself under the name of its class.
+        """
         named = [
             (value, name)
             for variables in self._variables
@@ -28,7 +33,7 @@ class ModelNames:
             if issubclass(type(value), nn.Module) and not name.startswith("_")
         ]
         holders = [
-            (len(members), value, type(value).__name__ if name == "self" else name)
+            ((len(members), is_wrapped(value)), value, type(value).__name__ if name == "self" else name)
             for value, name in named
             if id(vars(module)) in (members := {id(vars(each)) for each in nn.Module.modules(value)})
         ]

@@ -1,12 +1,11 @@
 """What a wrapper holds beside the model's own state."""
 
-import weakref
 from typing import TYPE_CHECKING, Protocol
 
 from torch import nn
 
 from ortlab._base.nested import Inputs
-from ortlab._engine.recording import Recording
+from ortlab._base.weak_table import WeakTable
 from ortlab._step.plans import Spec
 
 from .second_derivatives import SecondDerivatives
@@ -43,7 +42,7 @@ class State:
         self.second_derivatives = SecondDerivatives()
         self.peaks: MeetsPeaks | None = None  # the private wrapper of a rehearsal has none
         self.last_inputs: Inputs | None = None  # detached
-        self.inputs: weakref.WeakKeyDictionary[Recording, Inputs] = weakref.WeakKeyDictionary()  # of a step's calls
+        self.inputs = WeakTable[Inputs]()  # of a step's calls, by their recordings
 
 
 def is_wrapped(value: object) -> bool:

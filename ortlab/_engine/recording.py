@@ -1,6 +1,5 @@
 """The meeting point of capture and engine: what one call of a wrapped model did."""
 
-import functools
 import itertools
 import weakref
 from collections.abc import Hashable, Iterable
@@ -11,6 +10,7 @@ from typing import Any, Literal, Protocol
 import torch
 
 from ortlab._base.torch_internals import autograd
+from ortlab._base.weak_table import WeakTable
 from ortlab._step.plans import Checkpoints
 
 Port = tuple[int, int]  # the moment of an event, and the index of one of its outputs
@@ -18,7 +18,7 @@ next_moment = itertools.count(1).__next__  # orders all events of the process, a
 
 _MOST_PASSES = 64  # that are remembered for one call
 _MOST_RERUNS = 1024  # of one call, in one backward pass
-_producers: dict[int, tuple[weakref.ref[torch.Tensor], Port]] = {}  # by id of a tensor, while it lives
+_producers = WeakTable[Port]()  # by tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,12 +172,10 @@ class Recording:
 
 def port_of(value: object) -> Port | None:
     """Which event made this tensor, if one did."""
-    found = _producers.get(id(value))
-    return found[1] if found and found[0]() is value else None
+    return _producers.get(value)
 
 
 def note_outputs(moment: int, outputs: Iterable[object]) -> None:
     for index, output in enumerate(outputs):
         if isinstance(output, torch.Tensor) and not isinstance(output, torch.nn.Parameter):
-            forget = functools.partial(_producers.pop, id(output))
-            _producers[id(output)] = weakref.ref(output, forget), (moment, index)
+            _producers[output] = moment, index

@@ -15,9 +15,9 @@ model = ortlab.wrap(Net())
 model(torch.randn(8, 16)).backward()
 """
 MADE_UP = """
-from ortlab._tools.notebook.graph import Graph
+from ortlab._tools.notebook.graph import StepGraph
 from tests.graph.steps import transformer
-graph = Graph(transformer(48, experts=True), depth=1)
+graph = StepGraph(transformer(48, experts=True), depth=1)
 graph
 """
 

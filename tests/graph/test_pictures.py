@@ -153,9 +153,9 @@ def test_a_module_is_not_confused_with_one_whose_name_starts_the_same():
 def test_without_a_kernel_the_display_is_a_picture_and_a_tree_and_needs_no_engine():
     script = """
 import sys
-from ortlab._tools.notebook.graph import Graph
+from ortlab._tools.notebook.graph import StepGraph
 from tests.graph.steps import transformer
-print(*sorted(Graph(transformer())._repr_mimebundle_()[0]), *{"torch", "onnxruntime", "IPython"} & set(sys.modules))
+print(*sorted(StepGraph(transformer())._repr_mimebundle_()[0]), *{"torch", "onnxruntime", "IPython"} & set(sys.modules))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert printed.split() == ["image/png", "image/svg+xml", "text/html", "text/plain"]

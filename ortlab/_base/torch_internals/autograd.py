@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import weakref
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 from types import FrameType
@@ -10,12 +9,14 @@ from typing import Any
 
 import torch
 
+from ortlab._base.weak_table import WeakTable
+
 NO_PASS = -1
 running_pass = torch._C._current_graph_task_id  # rises with each backward pass of the process
 next_node_number = torch._C._autograd._get_sequence_nr  # rises with each node that this thread makes
 
 _ENTRY_POINTS = str(Path(torch.autograd.__file__))
-_storage_numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_storage_numbers = WeakTable[int]()
 _count = itertools.count()
 
 
