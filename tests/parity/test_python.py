@@ -118,8 +118,8 @@ FILLINGS = {
 @pytest.mark.parametrize("name", FILLINGS)
 def test_filling(name):
     twins = Twins(Sandwich(FILLINGS[name]))
-    for _ in range(2):
-        twins.step(rows())
+    twins.step(rows())
+    twins.step(rows(), in_ort=FILLINGS[name] is not gradient_inside)  # second derivatives are left to plain PyTorch
 
 
 def test_a_cached_tensor_is_drawn_once():
