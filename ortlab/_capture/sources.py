@@ -60,7 +60,9 @@ def _shell() -> Any:
 
 
 def _cell_name(filename: str) -> str | None:
-    # Colab's IPython 7 cannot name a cell.
+    if numbered := re.fullmatch(r"<ipython-input-(\d+)-\w+>", filename):
+        return f"In[{numbered[1]}]"
+    # Colab's IPython 7 cannot name any other cell.
     name_of = getattr(getattr(_shell(), "compile", None), "format_code_name", None)
     label = name_of(filename) if name_of else None
     return label[1] if label else None

@@ -9,6 +9,7 @@ import random
 import sys
 import types
 
+import IPython
 import pytest
 import torch
 from IPython.core.interactiveshell import InteractiveShell
@@ -95,7 +96,11 @@ def test_autoreload_of_a_helper_method(tmp_path, monkeypatch):
     shell.run_cell("pass")
     assert twins.plain.finish(1) == 20
     steps(twins)
-    assert reasons(twins.wrapped)[1] == "Model.finish was redefined"
+    replaces_forward_too = IPython.version_info < (9,)  # so that it is new code
+    expected = (
+        "the model took a path that it had not taken before" if replaces_forward_too else "Model.finish was redefined"
+    )
+    assert reasons(twins.wrapped)[1] == expected
 
 
 def test_an_activation_that_is_a_method_of_tensors():

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -74,7 +75,8 @@ def _clean_up_if_there(plain: Any, scope: dict[str, Any], name: str, value: Any)
     """Dynamo would print an error on deleting one of its globals that `%reset` has deleted already."""
     hook = plain(scope, name, value)
     patch_state().globals_made.append(name)
-    return lambda: hook() if name in scope else None
+    is_exiting = sys.is_finalizing  # by then, the globals of this module and of Dynamo may be gone
+    return lambda: hook() if name in scope and not is_exiting() else None
 
 
 def users_frame(innermost: Any) -> Any:

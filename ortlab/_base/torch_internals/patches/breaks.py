@@ -1,6 +1,7 @@
 """Graph breaks of ortlab's own: where capture steps in, and where Dynamo's trace would not do what Python does."""
 
 from collections import deque
+from types import GeneratorType
 from typing import Any, NoReturn
 
 import torch
@@ -123,6 +124,12 @@ def _at_changed_class(plain: Any, self: Any, variable: Any, *args: Any, **kwargs
     if isinstance(variable, UserDefinedClassVariable):
         break_at("a change to a class")
     return plain(self, variable, *args, **kwargs)
+
+
+@patch("variables.builder.VariableBuilder._wrap")
+def _leave_generator_to_python(plain: Any, self: Any, value: Any) -> Any:
+    """torch 2.15 would run a copy of a generator that has not started, and never advance the real one."""
+    return self.wrap_user_defined(value) if type(value) is GeneratorType else plain(self, value)
 
 
 @patch("variables.functions.LocalGeneratorObjectVariable.reconstruct")

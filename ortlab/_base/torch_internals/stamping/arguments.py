@@ -70,7 +70,9 @@ def _read(variable: Any, arguments: Arguments, tx: Any) -> Any:
         return kind, *(_read(each, arguments, tx) for each in variable.items)
     if kind is variables.ConstDictVariable:
         items = variable.items.items()
-        return variable.user_cls, *((_read(key.vt, arguments, tx), _read(each, arguments, tx)) for key, each in items)
+        return variable.python_type(), *(
+            (_read(key.vt, arguments, tx), _read(each, arguments, tx)) for key, each in items
+        )
     raise _CannotStamp
 
 
