@@ -28,14 +28,10 @@ is_transforming = torch._C._are_functorch_transforms_active
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
-class Watcher(TorchDispatchMode):
-    """Passes every operator through `observe(operator, args, kwargs)`. Dynamo and its guards do not see it."""
+class UntracedMode(TorchDispatchMode):
+    """A mode that Dynamo and its guards do not see."""
 
     supports_higher_order_operators = True
-
-    def __init__(self, observe: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any], owner: Any = None) -> None:
-        super().__init__()
-        self._observe, self.owner = observe, owner
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -43,7 +39,15 @@ class Watcher(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the decorator below does it for less
+        return False  # `untraced_with_callees` on a subclass does it for less
+
+
+class Watcher(UntracedMode):
+    """Passes every operator through `observe(operator, args, kwargs)`."""
+
+    def __init__(self, observe: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any], owner: Any = None) -> None:
+        super().__init__()
+        self._observe, self.owner = observe, owner
 
     @untraced_with_callees
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

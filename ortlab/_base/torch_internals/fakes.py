@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from .dispatch import Operator
+from .dispatch import Operator, UntracedMode
 from .frames import untraced_with_callees
 from .silence import silence
 
@@ -113,22 +113,14 @@ def device_of(tensor: torch.Tensor) -> torch.device:
     return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
 
 
-class RehearsalMode(TorchDispatchMode):
+class RehearsalMode(UntracedMode):
     """Hands every operator to `run`. A wrapper still captures under it, and Dynamo's own fake tensors pass it by."""
 
-    is_rehearsal = supports_higher_order_operators = True
+    is_rehearsal = True
 
     def __init__(self, run: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]) -> None:
         super().__init__()
         self._run = run
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the decorator below does it for less
 
     @untraced_with_callees
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -138,11 +130,6 @@ class RehearsalMode(TorchDispatchMode):
         if is_tracing or not isinstance(func, Operator) or func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
         return self._run(func, args, kwargs or {})
-
-
-def next_autograd_number() -> int:
-    """Autograd numbers its nodes in the order in which they are made."""
-    return torch._C._autograd._get_sequence_nr()
 
 
 def running_autograd_number() -> int | None:

@@ -13,6 +13,7 @@ from torch import nn
 
 from ortlab._base import interrupts
 from ortlab._base.torch_internals import dispatch, fakes, frames
+from ortlab._base.torch_internals.autograd import next_node_number
 from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
 from ortlab._ir.fragment import leaves
 from ortlab._step.footprint import MemoryPart
@@ -109,7 +110,7 @@ class Taper:
         reads, first_new = tuple(map(self.index_of, operands)), len(tape.buffers)
         made = tuple(index for each in results if (index := self.index_of(each, "scratch", now)) >= first_new)
         if now < tape.forward_end:
-            self._autograd_numbers.append(fakes.next_autograd_number())
+            self._autograd_numbers.append(next_node_number())
             for index in reads:
                 tape.buffers[index].last_read = now
         else:

@@ -37,6 +37,11 @@ class OrtMagics(Magics):
         return target.model
 
 
+def require_variable_name(name: str | None) -> None:
+    if name and not name.isidentifier():
+        raise UsageError(f"-v takes a variable's name, not {name}")
+
+
 def require_wrapped(target: Target) -> None:
     with one_line_errors():  # there may be no runtime to import
         from ortlab._capture.state import is_wrapped

@@ -11,7 +11,7 @@ from IPython.display import display
 import ortlab
 from ortlab._tools.notebook import parsing
 
-from .base import MODEL_OR_CALL, OrtMagics, one_line_errors
+from .base import MODEL_OR_CALL, OrtMagics, one_line_errors, require_variable_name
 
 
 @magics_class
@@ -52,8 +52,7 @@ class CompareMagics(OrtMagics):
         flags = self._parse(self.ort_compare, line)
         if cell is not None and not flags.model.isidentifier():
             raise UsageError(f"%%ort_compare takes the name that the cell calls the model by, not {flags.model}")
-        if flags.v and not flags.v.isidentifier():
-            raise UsageError(f"-v takes a variable's name, not {flags.v}")
+        require_variable_name(flags.v)
         target = parsing.find_target(flags.model, self.shell.user_ns)
         if target.function not in (None, target.model):
             raise UsageError(f"to compare a method, write the step in a cell under %%ort_compare {target.name}")

@@ -8,7 +8,7 @@ from IPython.display import display
 import ortlab
 from ortlab._tools.notebook import parsing
 
-from .base import MODEL_OR_CALL, OrtMagics, one_line_errors
+from .base import MODEL_OR_CALL, OrtMagics, one_line_errors, require_variable_name
 
 
 @magics_class
@@ -30,8 +30,7 @@ class EstimateMagics(OrtMagics):
             %ort_estimate model(x, y) --optimizer AdamW -v estimate
         """
         flags, notebook = self._parse(self.ort_estimate, line), self.shell.user_ns
-        if flags.v and not flags.v.isidentifier():
-            raise UsageError(f"-v takes a variable's name, not {flags.v}")
+        require_variable_name(flags.v)
         target = parsing.find_target(flags.model, notebook)
         if target.function not in (None, target.model) and target.function.__name__ != "forward":
             raise UsageError(f"an estimate takes a call of the model itself, such as {target.name}(x), not of a method")

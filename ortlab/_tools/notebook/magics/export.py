@@ -8,7 +8,7 @@ from IPython.display import display
 import ortlab
 from ortlab._tools.notebook import parsing
 
-from .base import MODEL_OR_CALL, OrtMagics, one_line_errors
+from .base import MODEL_OR_CALL, OrtMagics, one_line_errors, require_variable_name
 
 
 @magics_class
@@ -33,8 +33,7 @@ class ExportMagics(OrtMagics):
             %ort_export model(x, y) step.onnx --loss F.cross_entropy --optimizer opt
         """
         flags, namespace = self._parse(self.ort_export, line), self.shell.user_ns
-        if flags.v and not flags.v.isidentifier():
-            raise UsageError(f"-v takes a variable's name, not {flags.v}")
+        require_variable_name(flags.v)
         target = parsing.find_target(flags.model, namespace)
         if target.function not in (None, target.model):
             raise UsageError(f"only a call of the model itself can be exported, as in {target.name}(x)")

@@ -1,13 +1,12 @@
 """`%%ort_record`."""
 
-from IPython.core.error import UsageError
 from IPython.core.magic import cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import display
 
 import ortlab
 
-from .base import OrtMagics, one_line_errors
+from .base import OrtMagics, one_line_errors, require_variable_name
 
 
 @magics_class
@@ -30,8 +29,7 @@ class RecordMagics(OrtMagics):
             optimizer.step()
         """
         flags = self._parse(self.ort_record, line)
-        if flags.v and not flags.v.isidentifier():
-            raise UsageError(f"-v takes a variable's name, not {flags.v}")
+        require_variable_name(flags.v)
         blank_lines = len(cell) - len(cell.lstrip("\n"))
         source = "\n" * (1 + blank_lines) + self.shell.transform_cell(cell)  # so that lines count as in the cell
         running = self.shell.displayhook.exec_result
