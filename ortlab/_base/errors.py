@@ -27,9 +27,12 @@ class OwnFaultWarning(OrtlabWarning):
     """ortlab's own code failed, and PyTorch did the work in its place."""
 
 
+def first_line(message: BaseException | str) -> str:
+    return str(message).strip().partition("\n")[0]
+
+
 def describe_own_fault(error: Exception, doing: str) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"ortlab failed while {doing} ({type(error).__name__}: {first_line})"
+    return f"ortlab failed while {doing} ({type(error).__name__}: {first_line(error)})"
 
 
 def report_own_fault(error: Exception, doing: str) -> str:

@@ -8,16 +8,15 @@ import _signal as signal  # the module `signal` turns each handler into an enum 
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from .folders import OWN_FOLDER
 from .torch_internals import frames, modules
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PATIENCE = 3.0  # seconds, after which one more Ctrl-C is raised wherever it lands
-_OWN_FOLDER = str(Path(__file__).parents[1] / "_")[:-1]
 _traced_callers: set[CodeType] = set()
 _plain_callers: set[CodeType] = set()
 
@@ -25,7 +24,7 @@ _plain_callers: set[CodeType] = set()
 class _Signals(threading.local):
     """Only the main thread's is ever changed."""
 
-    handler: Any = None  # the one that ours stands in for
+    handler: Any = None  # the one that was set before ours, and that a deferred Ctrl-C goes to
     is_deferring = False
     pending_since: float | None = None
 
@@ -93,7 +92,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 def _is_users_code(innermost: FrameType | None, *, is_traced: bool) -> bool:
     """Dynamo switches its callback off while it checks guards, which may call any Python."""
     frame = innermost
-    while frame is not None and not frame.f_code.co_filename.startswith(_OWN_FOLDER):
+    while frame is not None and not frame.f_code.co_filename.startswith(OWN_FOLDER):
         if modules.is_machinery(frame.f_code):
             return False
         frame = frame.f_back

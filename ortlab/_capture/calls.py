@@ -7,11 +7,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from ortlab._base import interrupts
 from ortlab._base.errors import StrictError
-from ortlab._base.nested import holds_nested_tensor, tensors_in
+from ortlab._base.nested import detached, holds_nested_tensor, tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
@@ -22,7 +21,6 @@ from . import second_derivatives
 from .plain import PlainCall
 from .sources import caller_of, error_in_words, running_cell
 from .state import State
-from .tensors import detached
 from .traced_call import TracedCall, run_plain, running
 
 MAX_KEPT_INPUTS = 16  # calls of one step, for the panel to repeat
@@ -160,7 +158,7 @@ class WrapperCall:
         state = self.state
         if state.tracer.own_fault:
             return state.tracer.own_fault
-        if not state.tracer.has_run and _has_lazy_weights(state.model):
+        if not state.tracer.has_run and modules.has_lazy_weights(state.model):
             return "lazy modules had yet to create their weights"
         if holds_nested_tensor(arguments):
             return "it was given a nested tensor"
@@ -200,9 +198,5 @@ def _may_run_plain(state: State) -> bool:
 
 def _tie(recording: Recording, result: Any) -> None:
     """A call without a region learns of its backward pass from the nodes of its results."""
-    for node in {each.grad_fn for each in modules.tree_leaves(result) if isinstance(each, torch.Tensor)} - {None}:
-        node.register_prehook(recording.tether.pull)  # type: ignore[union-attr]
-
-
-def _has_lazy_weights(model: nn.Module) -> bool:
-    return any(map(is_lazy, (*nn.Module.parameters(model), *nn.Module.buffers(model))))
+    for node in {each.grad_fn for each in tensors_in(result, enters_objects=True) if each.grad_fn is not None}:
+        node.register_prehook(recording.tether.pull)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ortlab._base.nested import tensors_in
-from ortlab._base.torch_internals import functions, modules
+from ortlab._base.nested import map_tensors, tensors_in
+from ortlab._base.torch_internals import functions
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.events import PythonOpCall
 from ortlab._engine.pieces import buffers_of
@@ -32,7 +32,7 @@ def begin_python_op(
     samples = recording.samples
     is_users = not function.__module__.startswith("torch.")
     if samples is not None and is_users and sum(each.function is function for each in samples) < SAMPLES_OF_EACH:
-        event.arguments = modules.tree_map_only(torch.Tensor, _copy, arguments)
+        event.arguments = map_tensors(arguments, _copy)
         samples.append(event)
     return event
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from ortlab._base.torch_internals.modules import TORCH_FOLDER
+from ortlab._base.errors import first_line
+from ortlab._base.folders import OWN_FOLDER, TORCH_FOLDER
 
-_LIBRARIES = (TORCH_FOLDER, str(Path(__file__).parents[1] / "_")[:-1], "<ortlab>")
+_LIBRARIES = (TORCH_FOLDER, OWN_FOLDER, "<ortlab>")
 
 
 def source_line(filename: str, line: int) -> str:
@@ -40,7 +41,7 @@ def error_in_words(error: BaseException) -> str:
     own = [each for each in lines if not each[0].startswith(_LIBRARIES)]
     line = source_line(*own[-1]) if own else user_line(sys._getframe(1))
     where = f" at {line}" if line else ""
-    return f"{type(error).__name__}{where}: {str(error).strip().partition(chr(10))[0][:300]}".removesuffix(": ")
+    return f"{type(error).__name__}{where}: {first_line(error)[:300]}".removesuffix(": ")
 
 
 def running_cell() -> int:

@@ -5,6 +5,7 @@ from types import CodeType
 
 import torch
 
+from ortlab._base.errors import first_line
 from ortlab._base.torch_internals.conversion import Obstacle, guarded_value
 from ortlab._base.torch_internals.frames import Frame
 from ortlab._base.torch_internals.patches.missing_guards import SHARED_MEMORY
@@ -62,7 +63,7 @@ def obstacle_in_words(obstacle: Obstacle) -> str:
     for pattern, words in _OBSTACLES.items():
         if re.search(pattern, message):
             return words
-    headline = message.strip().split("\n")[0].rstrip(".")[:100]
+    headline = first_line(message).rstrip(".")[:100]
     return f"Python that cannot be traced ({headline})"
 
 

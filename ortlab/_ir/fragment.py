@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 import torch
 
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.tracing import call_in_schema_order
 from ortlab._step.step import TensorInfo
 
@@ -38,25 +39,6 @@ class Slot:
     """A tensor of a fragment: its inputs come first, then the result of each call."""
 
     index: int
-
-
-def substitute(args: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested arguments with `change` applied to each leaf of type `kind`."""
-    if isinstance(args, kind):
-        return change(args)
-    if isinstance(args, list | tuple):
-        return (list if isinstance(args, list) else tuple)(substitute(arg, kind, change) for arg in args)
-    if isinstance(args, dict):
-        return {key: substitute(arg, kind, change) for key, arg in args.items()}
-    if isinstance(args, slice):
-        return slice(*substitute((args.start, args.stop, args.step), kind, change))
-    return args
-
-
-def leaves(args: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
-    substitute(args, kind, found.append)
-    return found
 
 
 def exact_key(args: Any) -> Hashable:

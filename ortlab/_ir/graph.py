@@ -126,13 +126,6 @@ class Graph:
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs}
 
-    def consumers(self) -> dict[str, list[Node]]:
-        users: dict[str, list[Node]] = {}
-        for node in self.nodes:
-            for name in node.inputs:
-                users.setdefault(name, []).append(node)
-        return users
-
     def is_widening(self, node: Node) -> bool:
         """Whether the node makes a stored half value ready for arithmetic."""
         return (

@@ -1,9 +1,10 @@
 """What recompute can save on one step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .blocks import fold_own_numbers
+from .units import first_few
 
 Spec = str | tuple[str, ...]
 # What PyTorch's own checkpointing is put around: module path -> whether the results of products stay stashed.
@@ -36,10 +37,6 @@ class Plan:
     @property
     def title(self) -> str:
         return f"{self.place}: {self.what}"
-
-
-def first_few(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ortlab._base.nested import leaves
 from ortlab._capture.state import Inputs
 from ortlab._engine.checkpoints import table as in_pytorch
 from ortlab._engine.checkpoints.code import plain_code
@@ -19,7 +20,6 @@ from ortlab._engine.recompute.spec import peak_limit_of
 from ortlab._engine.recompute.table import list_plans, summarize, trace_curve
 from ortlab._engine.recompute.uses import Selection, Use
 from ortlab._engine.run.choices import uses_of
-from ortlab._ir.fragment import leaves
 from ortlab._step.plans import Spec
 from ortlab._step.step import Step
 

@@ -13,10 +13,10 @@ import torch.utils.weak
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
-from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
-TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
+from ortlab._base.folders import TORCH_FOLDER
+
 _MODULE_CALL = nn.Module._call_impl.__code__
 _MODULE_FILE = _MODULE_CALL.co_filename
 _LAYERS_FOLDER = str(Path(_MODULE_FILE).parent)
@@ -72,6 +72,11 @@ def has_its_modules(model: nn.Module) -> bool:
 def all_modules(model: nn.Module) -> list[nn.Module]:
     """A model may use the name `modules` for something else."""
     return list(nn.Module.modules(model))
+
+
+def has_lazy_weights(model: nn.Module) -> bool:
+    """Whether a lazy layer has yet to create its weights, which it does in its first call."""
+    return any(map(nn.parameter.is_lazy, (*nn.Module.parameters(model), *nn.Module.buffers(model))))
 
 
 def layer_forwards(model: nn.Module) -> set[CodeType]:

@@ -9,12 +9,12 @@ from typing import Any
 import sympy
 import torch
 
+from ortlab._base.nested import leaves
 from ortlab._engine.partition.ops import Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.recording import Scope
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings, Dim, Shape
-from ortlab._ir.fragment import leaves
 from ortlab._ir.precision import computed_in
 from ortlab._step.plans import Spec
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ortlab._base.nested import substitute
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.derive import derive
 from ortlab._engine.gradient.joint import SEED
@@ -19,7 +20,7 @@ from ortlab._engine.recompute.uses import NOTHING, Use
 from ortlab._engine.recording import Origin, Scope
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings
-from ortlab._ir.fragment import Slot, substitute
+from ortlab._ir.fragment import Slot
 from ortlab._ir.graph import RESHAPES, Graph, ancestors
 from ortlab._ir.precision import computed_in
 from ortlab._ir.regime import Regime

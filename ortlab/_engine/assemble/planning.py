@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ortlab._base.nested import substitute
 from ortlab._engine.lower.lowering import refusal
 from ortlab._engine.lower.table import RULES
 from ortlab._engine.partition.numbers import as_tensor
 from ortlab._engine.partition.ops import Kind, Op, Trace, Value
 from ortlab._engine.partition.regions import ANY_STRIDES, Site, partition
 from ortlab._ir.dims import is_static
-from ortlab._ir.fragment import Call, Fragment, Meta, Slot, substitute
+from ortlab._ir.fragment import Call, Fragment, Meta, Slot
 
 from .draws import Draw
 from .pure_reading import Unwritable

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing, whole_calls
 from ortlab._engine.partition.examples import example_of, same_storage
 from ortlab._engine.partition.mask_formulas import fold_masks
@@ -20,7 +21,7 @@ from ortlab._engine.partition.reading import Reader
 from ortlab._engine.partition.templates import Template
 from ortlab._engine.recording import Origin
 from ortlab._ir.dims import numel
-from ortlab._ir.fragment import Slot, leaves, substitute
+from ortlab._ir.fragment import Slot
 
 aten = torch.ops.aten
 _WITHOUT_EFFECT = {"_assert_async", "_assert", "_check", "_check_with", "retain_grad"}

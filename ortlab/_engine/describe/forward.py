@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ortlab._base.nested import leaves
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.events import DETACH, LooseOp, PythonOpCall, Update
 from ortlab._engine.partition.ops import Kind, Op, Value
@@ -16,7 +17,7 @@ from ortlab._engine.run.choices import region_runs
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import RegionRun
 from ortlab._ir.dims import evaluate
-from ortlab._ir.fragment import Slot, leaves
+from ortlab._ir.fragment import Slot
 from ortlab._step.step import RegionInfo, StepNode
 
 from .facts import ModelFacts, StepPart

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from ortlab._base.errors import OrtlabError
-from ortlab._base.nested import Inputs
 from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.options import Options
 from ortlab._engine.recompute.spec import PlanFile
+from ortlab._tools.arguments import check_function, given_inputs, last_inputs, plain_model
 
 from .experiment import Experiment, Extent
 from .measure.contenders import PEERS, line_up
@@ -63,11 +62,7 @@ def compare(
         memory: False skips the memory runs.
         progress: False hides the progress bar.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"compare needs a torch.nn.Module, not {type(model).__name__}")
-    plain = state_of(model).model if is_wrapped(model) else model
-    if any(map(torch.nn.parameter.is_lazy, (*plain.parameters(), *plain.buffers()))):
-        raise OrtlabError("the model has lazy layers with no weights yet: call it once before comparing")
+    plain = plain_model(model, "compare")
     task = _task(model, args, kwargs, loss, step)
     extent = Extent(
         rounds=None if rounds is None else _count("rounds", rounds, least=1),
@@ -103,21 +98,10 @@ def _users_frames(whole: TracebackType | None) -> TracebackType | None:
     return kept
 
 
-def last_inputs(model: torch.nn.Module) -> Inputs:
-    if (inputs := state_of(model).last_inputs) is None:
-        raise OrtlabError("the wrapped model has not been called yet, so there are no inputs to use: call it first")
-    return tuple(inputs[0]), dict(inputs[1])
-
-
 def _task(model: torch.nn.Module, args: Any, kwargs: Any, loss: Any, step: Any) -> Task:
-    for name, function in ("loss", loss), ("step", step):
-        if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function, not {type(function).__name__}")
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise TypeError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
-    if isinstance(args, Mapping):
-        raise TypeError("args is a mapping: pass it as kwargs=batch, or as args=(batch,) if it is one argument")
-    inputs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
+    check_function("loss", loss)
+    check_function("step", step)
+    inputs = given_inputs(args, kwargs)
     if step is not None and (any(inputs) or loss is not None):
         raise ValueError("step makes its own call and loss: leave out args, kwargs and loss")
     if step is None and not any(inputs) and is_wrapped(model):

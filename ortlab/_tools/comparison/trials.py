@@ -14,6 +14,7 @@ from ortlab._base.nested import named_tensors
 from ortlab._step.plans import CurvePoint, Plan, Spec, StashSummary
 from ortlab._step.step import Step
 from ortlab._tools import inspection
+from ortlab._tools.arguments import NEVER_CALLED
 from ortlab._tools.held_step import HeldStep
 
 from .measure.bench import Bench
@@ -85,7 +86,7 @@ class Trials:
             raise TypeError("the panel runs its step again, so it needs a wrapped model, not a recorded step")
         last = inspection.last_step(wrapped)
         if not last.inputs:
-            raise OrtlabError("the wrapped model has not been called yet, so there are no inputs to use: call it first")
+            raise OrtlabError(NEVER_CALLED)
         self.wrapped, self._plain = wrapped, ortlab.unwrap(wrapped)
         calls = tuple(copy_inputs((tuple(args), dict(kwargs))) for args, kwargs in last.inputs)
         self._task = Task(calls[0], loss) if len(calls) == 1 else _SeveralCalls((calls, {}), loss)

@@ -18,7 +18,7 @@ from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.assemble import optimizers
 from ortlab._engine.fitness import misfit_of
 from ortlab._ir.precision import HALF, INPUT_TYPES, dtype_name
-from ortlab._tools.comparison.compare import last_inputs
+from ortlab._tools.arguments import check_function, given_inputs, last_inputs, plain_model
 from ortlab._tools.sharing.files import check_destination
 
 from . import files, findings
@@ -100,28 +100,19 @@ def _first_sound_draft(job: Job, every: list[list[Axis]], path: Path) -> tuple[D
 
 
 def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any) -> Job:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"export needs a torch.nn.Module, not {type(model).__name__}")
+    plain = plain_model(model, "export")
     if isinstance(model, torch.jit.ScriptModule) or modules.is_compiled(model):
         raise TypeError("this model is scripted or compiled; export the module that it was made from")
-    if loss is not None and not callable(loss):
-        raise TypeError(f"loss must be a function, not {type(loss).__name__}")
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise TypeError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
-    if isinstance(args, Mapping):
-        raise TypeError("args is a mapping: pass it as kwargs=batch, or as args=(batch,) if it is one argument")
+    check_function("loss", loss)
+    args, kwargs = given_inputs(args, kwargs)
     if optimizer is not None:
         _check_optimizer(optimizer)
-    plain = state_of(model).model if is_wrapped(model) else model
     recompute = state_of(model).engine.spec_in_force if is_wrapped(model) else "off"
-    if any(map(nn.parameter.is_lazy, (*plain.parameters(), *plain.buffers()))):
-        raise OrtlabError("the model has lazy layers with no weights yet: call it once before exporting")
     if misfit := misfit_of(plain):
         raise OrtlabError(f"cannot export a model that is {misfit.kind}: {misfit.cure}")
     conversion.warm_up()
     if fault := conversion.check_dynamo():
         raise OrtlabError(fault)
-    args, kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
     if is_wrapped(model) and not (args or kwargs):
         args, kwargs = last_inputs(model)
     example = Example.of(plain, args, kwargs, own_loss if loss is None and optimizer is not None else loss)

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from ortlab._base.errors import first_line
+from ortlab._base.nested import leaves
 from ortlab._base.torch_internals.tracing import private_autograd
 from ortlab._engine.events import PythonOpCall
-from ortlab._ir.fragment import leaves
 from ortlab._step.checks import BackwardCheck
 
 _DIRECTIONS = 3
@@ -40,7 +41,7 @@ def _check_argument(call: PythonOpCall, at: int) -> tuple[float | None, str]:
             with private_autograd():
                 claimed, measured = _slopes(call, at, dtype)
         except Exception as error:  # the user's Function may well refuse float64
-            failure = f"it could not be checked: it raised {type(error).__name__} ({str(error).partition(chr(10))[0]})"
+            failure = f"it could not be checked: it raised {type(error).__name__} ({first_line(error)})"
             continue
         return _verdict(claimed, measured, _TOLERANCE[dtype])
     return None, failure

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ortlab._step.blocks import fold_numbers
 from ortlab._step.skipping import skipping_in_words
 from ortlab._step.step import Step, StepNode
-from ortlab._step.units import counted, format_bytes
+from ortlab._step.units import counted, first_few, format_bytes
 
 from . import html
 
@@ -37,7 +38,7 @@ def _grouped(nodes: Sequence[StepNode]) -> list[LeftOut]:
 
 def _rows(entries: Sequence[LeftOut], root: str = "(model)") -> list[tuple[str, int, str, str, str]]:
     """One row for an operator that repeats in numbered blocks."""
-    patterns, counts = html.fold_numbers(entry.module for entry in entries), Counter[tuple[str, str, str, str]]()
+    patterns, counts = fold_numbers(entry.module for entry in entries), Counter[tuple[str, str, str, str]]()
     for entry in entries:
         counts[entry.op, patterns[entry.module] or root, entry.source, entry.reason] += entry.count
     return [(op, count, module, source, reason) for (op, module, source, reason), count in counts.items()]
@@ -102,9 +103,8 @@ class Report:
         for reason in self._common_reasons:
             entries = [entry for entry in self.left_out if entry.reason == reason]
             count, names = sum(entry.count for entry in entries), list(dict.fromkeys(entry.op for entry in entries))
-            listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
             cure = misfit if misfit and misfit.reason == reason else "The report's .left_out lists them."
-            causes.append(f"{counted(count, 'operator')} ({listed}) stayed in PyTorch: {reason}. {cure}")
+            causes.append(f"{counted(count, 'operator')} ({first_few(names, 4)}) stayed in PyTorch: {reason}. {cure}")
         if flops := sum(node.flops for node in self._left_by_backward):
             causes.append(
                 f"{_percent(flops / self._flops)} of both passes' FLOPs are extra work that backward left to PyTorch."

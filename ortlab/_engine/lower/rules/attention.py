@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
+from ortlab._base.nested import substitute
 from ortlab._engine.lower import pure
 from ortlab._engine.lower.flash import handed_over
 from ortlab._engine.lower.table import RULES, require, rule
 from ortlab._engine.lower.tiles import Mask, TiledAttention
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, Shape, broadcast, is_static, numel, replaced
-from ortlab._ir.fragment import Slot, substitute
+from ortlab._ir.fragment import Slot
 from ortlab._ir.graph import Type
 from ortlab._ir.precision import COMPUTE
 

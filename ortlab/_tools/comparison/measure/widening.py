@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ortlab._ir.fragment import leaves, substitute
+from ortlab._base.nested import leaves, substitute
 
 _HALF = torch.bfloat16, torch.float16
 _NARROW = *_HALF, torch.float32
