@@ -52,6 +52,8 @@ def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...]
         return function(*args, **kwargs)
     if state.second_derivatives.have_been_seen and repeats_plain_call(state, args, kwargs):
         return function(*args, **kwargs)
+    if state.engine.options.fast and _takes_shortcut(state, args, kwargs):
+        return function(*args, **kwargs)
     return interrupts.deferring(_call_outermost, state, function, args, kwargs)
 
 
@@ -69,13 +71,22 @@ def repeats_plain_call(state: State, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 @frames.untraced_with_callees
+def _takes_shortcut(state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Books the call if it is to be plain PyTorch for speed. It is like the last that was kept, whose inputs stay."""
+    if current.method and current.method.state is state:
+        return False
+    recording = state.shortcut.choose(args, kwargs)
+    if recording is None or dispatch.is_watching():
+        return False
+    state.engine.steps.last, recording.latest_moment = recording, next_moment()
+    return True
+
+
+@frames.untraced_with_callees
 def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     method, recording = current.method, None
     if method is not None and method.state is state:
         result = method.run(state.model, function, args, kwargs)
-    elif state.engine.options.fast and (plain := state.shortcut.choose(args, kwargs)) and not dispatch.is_watching():
-        result = run_plain(function, args, kwargs)
-        state.engine.steps.last, plain.latest_moment = plain, next_moment()
     else:
         notes = state.peaks.before_call((args, kwargs)) if state.peaks and torch.is_grad_enabled() else []
         call = WrapperCall(state, caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None)

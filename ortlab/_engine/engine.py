@@ -27,7 +27,7 @@ from .recording import Recording
 from .run import memory
 from .run.program import Program
 from .run.region import Region
-from .run.share import flops_by_place, measured_gain
+from .run.share import clearly_gains, flops_by_place
 from .steps import Steps
 
 _MOST_CHOOSERS = 64
@@ -157,9 +157,8 @@ class Engine:
             self._warn_if_mostly_pytorch(recording)
 
     @staticmethod
-    def measured_gain(recording: Recording) -> float:
-        """The seconds that `fast=True` found ORT to save in this call."""
-        return measured_gain(recording)
+    def clearly_gains(recording: Recording) -> bool:
+        return clearly_gains(recording)
 
     def _warn_if_mostly_pytorch(self, recording: Recording) -> None:
         in_ort, in_pytorch = flops_by_place(recording)

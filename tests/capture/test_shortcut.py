@@ -12,7 +12,7 @@ from ortlab._engine.run import check
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 from tests.support import count_ort_runs
 
-SETTLED = shortcut.WARM_CALLS + 2 * shortcut.TURNS + 2
+SETTLED = sum(shortcut.FOR_SHORT_STEPS) + 3
 
 
 @pytest.fixture
@@ -22,13 +22,13 @@ def loop(monkeypatch):
     monkeypatch.setattr(shortcut, "time", clock)
     monkeypatch.setattr(check, "_seconds", lambda run: 1e-4)
 
-    def run(model, steps, cost=2, pause=0, batch=4):
+    def run(model, steps, cost=2, pause=0, batch=4, seconds=1e-4, every_other=0):
         clock.now += pause
         used_ort = []
-        for _ in range(steps):
+        for step in range(steps):
             with count_ort_runs() as runs:
                 model(rows(batch)).sum().backward()
-            clock.now += 1e-4 * (cost if runs else 1)
+            clock.now += seconds * (cost if runs else 1) + (every_other if step % 2 else 0)
             used_ort.append(bool(runs))
         return used_ort
 
@@ -42,6 +42,15 @@ def test_the_quicker_way_is_kept(loop, cost):
     assert loop(wrapped, 3, cost) == [cost < 1] * 3
     assert ("100 µs a step that way, against 200 µs" in str(ortlab.report(wrapped))) == (cost > 1)
     assert ("whole call ran in PyTorch" in ortlab.graph(wrapped).svg()) == (cost > 1)
+
+
+@pytest.mark.parametrize("cost", [1.2, 0.8])
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_long_steps_settle_soon_and_an_update_every_other_step_favours_neither(loop, cost, earlier):
+    wrapped = ortlab.wrap(Sandwich(), fast=True)
+    loop(wrapped, earlier, cost, seconds=1)
+    used_ort = loop(wrapped, sum(shortcut.FOR_LONG_STEPS) + 5, cost, seconds=1, every_other=1)
+    assert used_ort[-3:] == [cost < 1] * 3
 
 
 def test_a_pause_brings_one_call_back_and_a_change_all(loop):

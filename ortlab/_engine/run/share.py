@@ -1,7 +1,5 @@
 """How a call's arithmetic divides between ORT and PyTorch."""
 
-import math
-
 from ortlab._engine.events import LooseOp
 from ortlab._engine.partition.masks import draw_mask
 from ortlab._engine.recording import Recording
@@ -9,6 +7,9 @@ from ortlab._ir.dims import evaluate
 
 from .choices import region_runs
 from .program import GraphCall
+
+_COST_OF_A_CALL = 1e-3  # seconds; about the most that capture adds
+_COST_BETWEEN_REGIONS = 0.15  # share of a step, where ORT's threads and PyTorch's often take over from each other
 
 
 def flops_by_place(recording: Recording) -> tuple[int, int]:
@@ -26,10 +27,11 @@ def flops_by_place(recording: Recording) -> tuple[int, int]:
     return in_ort, in_pytorch
 
 
-def measured_gain(recording: Recording) -> float:
-    """The seconds that `fast=True` found ORT's regions to save. Cheap dropout masks are never given up."""
+def clearly_gains(recording: Recording) -> bool:
+    """Whether `fast=True` found ORT's regions to save more than capture costs. Its cheap dropout masks always do."""
     steps = (step for event in recording.events if isinstance(event, GraphCall) for step in event.program.steps)
     if any(getattr(step, "target", None) is draw_mask for step in steps):
-        return math.inf
-    timings = [run.variant.timing for *_, run in region_runs(recording) if run.variant]
-    return sum(each.pytorch - each.ort for each in timings if each)
+        return True
+    timings = [run.variant.timing for *_, run in region_runs(recording) if run.variant and run.variant.timing]
+    in_ort, in_pytorch = sum(each.ort for each in timings), sum(each.pytorch for each in timings)
+    return in_pytorch - in_ort > max(_COST_OF_A_CALL, _COST_BETWEEN_REGIONS * in_pytorch)
