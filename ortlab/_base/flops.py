@@ -1,13 +1,14 @@
-"""The arithmetic of the heavy operators: two FLOPs for each multiply-add. Sizes may be symbolic.
+"""The one counter of arithmetic: two FLOPs for each multiply-add of a product, a convolution or attention.
 
-PyTorch's operators and ONNX's are counted by these alike. Only ATen's low-level ones use PyTorch's own table.
+It works on shapes, which may be symbolic, so it serves traced operators, those that PyTorch runs, and ONNX nodes.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 AnyShape = Sequence[Any]
+_Formula = Callable[[Sequence[Any], AnyShape], Any]  # given an operator's arguments and the shape of its result
 
 
 def product_flops(result: AnyShape, contracted: Any) -> Any:
@@ -20,3 +21,45 @@ def convolution_flops(image: AnyShape, weight: AnyShape, result: AnyShape, is_tr
 
 def attention_flops(query: AnyShape, key: AnyShape, value: AnyShape) -> Any:
     return product_flops((*query[:-1], key[-2]), query[-1] + value[-1])
+
+
+def attention_backward_flops(query: AnyShape, key: AnyShape, value: AnyShape) -> Any:
+    """It computes the scores again, and then two gradients for each of forward's two products."""
+    return product_flops((*query[:-1], key[-2]), 3 * query[-1] + 2 * value[-1])
+
+
+def _convolution_backward_flops(args: Sequence[Any], result: AnyShape) -> Any:
+    gradient, image, weight, is_transposed, is_wanted = *args[:3], args[7], args[10]
+    return convolution_flops(image, weight, gradient, is_transposed) * sum(is_wanted[:2])
+
+
+_PRODUCTS = "linear", "matmul", "mm", "bmm", "mv", "dot", "grouped_mm", "_scaled_mm"
+_CONVOLUTIONS = "conv1d", "conv2d", "conv3d"
+_TRANSPOSED_CONVOLUTIONS = "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"
+_FORMULAS: dict[str, _Formula] = {
+    **dict.fromkeys(_PRODUCTS, lambda args, result: product_flops(result, math.prod(args[0][-1:]))),
+    **dict.fromkeys(("addmm", "baddbmm"), lambda args, result: product_flops(result, args[1][-1])),
+    **dict.fromkeys(_CONVOLUTIONS, lambda args, result: convolution_flops(args[0], args[1], result, False)),
+    **dict.fromkeys(_TRANSPOSED_CONVOLUTIONS, lambda args, result: convolution_flops(args[0], args[1], result, True)),
+    "convolution": lambda args, result: convolution_flops(args[0], args[1], result, args[6]),
+    "convolution_backward": _convolution_backward_flops,
+    "attention": lambda args, result: attention_flops(*args[:3]),
+    "attention_backward": lambda args, result: attention_backward_flops(*args[1:4]),
+}
+
+
+def _formula_of(name: str) -> _Formula | None:
+    if "scaled_dot_product" in name:  # each device has kernels of its own
+        name = "attention_backward" if name.endswith("_backward") else "attention"
+    return _FORMULAS.get(name)
+
+
+def is_heavy(name: str) -> bool:
+    """Whether PyTorch's operator of this name is a product, a convolution or attention."""
+    return _formula_of(name) is not None
+
+
+def heavy_flops(name: str, args: Sequence[Any], result: AnyShape) -> Any:
+    """0 for any other operator. In `args`, each tensor is given as its shape."""
+    formula = _formula_of(name)
+    return formula(args, result) if formula else 0

@@ -13,7 +13,7 @@ _TRACES_COMPARED = 8  # with a call, to explain why it needs a new one
 
 
 @dataclass(slots=True)
-class Function:
+class KnownFunction:
     """What is known of one code object."""
 
     code: CodeType

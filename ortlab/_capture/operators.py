@@ -116,7 +116,7 @@ class OperatorLog:
             recording.add(event, ())
             raise
         written = 0 if is_view else sum(each.numel() for each in tensors_in(result)[:1])
-        event.flops = dispatch.operator_flops(operator, args, kwargs, result) or written
+        event.flops = dispatch.operator_flops(operator, args, result) or written
         self.add(event, recording, frame, args[0] if result is None and name.endswith("_") else result, first_node)
         return result
 

@@ -65,7 +65,7 @@ class PlainCode(OperatorLog):
             event = begin_python_op(function, arguments, self.module_at(frame), user_line(frame.f_back), recording)
             self._function = _RunningFunction(frame, event, recording)
         result = operator(*args, **kwargs)
-        self._function.event.flops += dispatch.operator_flops(operator, args, kwargs, result)
+        self._function.event.flops += dispatch.operator_flops(operator, args, result)
         self._function.made += map(weakref.ref, tensors_in(result))
         return result
 

@@ -20,7 +20,7 @@ from ortlab._base.torch_internals.history import History
 from ortlab._engine.engine import Engine
 
 from . import boundaries, shelf, wording
-from .functions import Function
+from .functions import KnownFunction
 from .gaps import Gaps
 from .scopes import Anchors, ModulePaths
 from .situations import Situation
@@ -38,7 +38,7 @@ _CONSTANT_NUMBER_CHANGES = 2  # calls with a changed Python number, before such 
 class _TracedGraph:
     """One graph of a function."""
 
-    function: Function
+    function: KnownFunction
     anchors: Anchors
     graph: torch.fx.GraphModule | None  # until the engine has made its program
     program: Callable[..., Any] | None = None
@@ -59,7 +59,7 @@ class Tracer:
         self._engine = engine
         self._has_traced = False  # in a call that succeeded
         self._history = History()
-        self._functions: dict[int, Function] = {}
+        self._functions: dict[int, KnownFunction] = {}
         self._traces: dict[object, _TracedGraph] = {}
         self._generated: dict[int, CodeType] = {}
         self._cached: list[CodeType] = []
@@ -88,7 +88,7 @@ class Tracer:
             return frames.SKIP
         if dispatch.foreign_state(call.loose.watcher if call.loose else None):
             return frames.SKIP_ONCE_WITH_CALLEES
-        function = self._functions.setdefault(id(code), Function(code))
+        function = self._functions.setdefault(id(code), KnownFunction(code))
         if not function.given_up and self._is_at_bound(call, function):
             function.given_up = True
             self.gaps.reasons[id(code)] = f"{wording.place(code)} reached its bound on traces"
@@ -127,7 +127,7 @@ class Tracer:
         for code in self._torch_codes:
             frames.reopen(code)
 
-    def _is_at_bound(self, call: TracedCall, function: Function) -> bool:
+    def _is_at_bound(self, call: TracedCall, function: KnownFunction) -> bool:
         is_new_call = id(function.code) not in call.traced
         if function.traces >= MAX_TRACES:
             return True
@@ -152,7 +152,7 @@ class Tracer:
             frame = frame.f_back
         self._open_gap(call)
 
-    def _trace(self, call: TracedCall, function: Function, frame: frames.Frame) -> frames.Verdict:
+    def _trace(self, call: TracedCall, function: KnownFunction, frame: frames.Frame) -> frames.Verdict:
         start, code = time.perf_counter(), function.code
         self.paths.refresh()
         anchors = Anchors(self.paths, frame.f_locals, modules.running_module(modules.caller_frame()))
@@ -178,7 +178,7 @@ class Tracer:
         return result.verdict
 
     def _convert(
-        self, function: Function, frame: frames.Frame, anchors: Anchors, may_break: Callable[[], bool]
+        self, function: KnownFunction, frame: frames.Frame, anchors: Anchors, may_break: Callable[[], bool]
     ) -> tuple[conversion.Conversion, dict[object, _TracedGraph]]:
         symbolic_numbers, context = function.number_changes >= _CONSTANT_NUMBER_CHANGES, anchors.context()
         if not symbolic_numbers and (found := shelf.take(frame, context, self._history)):
@@ -222,7 +222,7 @@ class Tracer:
         return trace.program
 
     def _leave_to_python(
-        self, call: TracedCall, function: Function, obstacle: conversion.Obstacle, split: CodeType | None
+        self, call: TracedCall, function: KnownFunction, obstacle: conversion.Obstacle, split: CodeType | None
     ) -> frames.Verdict:
         call.obstacles.append(function.code)
         if obstacle.fault:
@@ -235,10 +235,10 @@ class Tracer:
             return frames.SKIP_ONCE
         function.split = self._generated[id(split)] = split
         self._cached.append(function.code)
-        return frames.substitute(split)
+        return frames.run_instead(split)
 
     def _keep(
-        self, call: TracedCall, function: Function, result: conversion.Conversion, made: dict[object, _TracedGraph]
+        self, call: TracedCall, function: KnownFunction, result: conversion.Conversion, made: dict[object, _TracedGraph]
     ) -> None:
         assert result.code is not None
         for trace in made.values():
@@ -247,8 +247,9 @@ class Tracer:
         self._generated[id(result.code)] = result.code
         self._cached.append(function.code)
         function.traces += 1
-        function.tracing_calls += id(function.code) not in call.traced
-        call.traced.add(id(function.code))
+        if id(function.code) not in call.traced:
+            function.tracing_calls += 1
+            call.traced.add(id(function.code))
         if result.graph_break:
             self.gaps.reasons[id(result.code)] = wording.break_reason(result.graph_break)
             self._open_gap(call)

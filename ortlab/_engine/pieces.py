@@ -110,7 +110,7 @@ class BackwardObserver:
     def _count(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
         if running_checkpoint() is None:  # a checkpoint's second run is listed by itself
-            self._flops += dispatch.operator_flops(operator, args, kwargs, result)
+            self._flops += dispatch.operator_flops(operator, args, result)
         return result
 
     def after(self, gradients: Sequence[torch.Tensor | None], *_: Any) -> None:

@@ -167,6 +167,7 @@ def convert(
     if shared.faults:
         raise Untraceable(Obstacle(describe_own_fault(shared.faults[0], "tracing"), fault=shared.faults[0]))
     code = verdict.guarded_code.code if verdict.guarded_code else None
+    # Dynamo gives no other sign of a break that made it skip the whole frame.
     if code is None and not breaks and "graph break" in (verdict.skip_reason or "").lower():
         raise Untraceable(Obstacle(verdict.skip_reason))
     named = [weakref.ref(found[0]) for each in history.finalizers[first_finalizer:] if (found := each.peek())]

@@ -13,9 +13,8 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
-from ortlab._base.flops import attention_flops
+from ortlab._base.flops import heavy_flops, is_heavy
 
 from .frames import untraced_with_callees
 
@@ -129,15 +128,14 @@ def operator_name(operator: Operator) -> str:
 
 def is_product(operator: Any) -> bool:
     """Whether `operator_flops` counts it: a matrix product, a convolution or attention."""
-    packet = getattr(operator, "overloadpacket", None)
-    return packet in flop_registry or packet is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return isinstance(operator, Operator) and operator.namespace == "aten" and is_heavy(operator_name(operator))
 
 
-def operator_flops(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
-    formula = flop_registry.get(operator.overloadpacket)
-    if operator.overloadpacket is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
-        return attention_flops(*(each.shape for each in args[:3]))
-    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+def operator_flops(operator: Operator, args: tuple[Any, ...], result: Any) -> int:
+    if not is_product(operator) or any(isinstance(each, torch.Tensor) and each.is_nested for each in args):
+        return 0
+    shapes = [each.shape if isinstance(each, torch.Tensor) else each for each in args]
+    return int(heavy_flops(operator_name(operator), shapes, result.shape if isinstance(result, torch.Tensor) else ()))
 
 
 def run_counting_flops(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
@@ -145,7 +143,7 @@ def run_counting_flops(function: Callable[..., Any], args: Any, kwargs: Any) -> 
 
     def count(operator: Operator, args: Any, kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
-        counts.append(operator_flops(operator, args, kwargs, result))
+        counts.append(operator_flops(operator, args, result))
         return result
 
     counter = Watcher(count)

@@ -63,7 +63,7 @@ def redirect(frame: Frame, handler: Handler) -> Verdict:
 
     stub = _inner_code(_inner_code(compile(_stub_source(code), "<ortlab>", "exec")))
     constants = tuple(handle if constant == "<handle>" else constant for constant in stub.co_consts)
-    verdict = substitute(stub.replace(co_consts=constants, co_name=code.co_name))
+    verdict = run_instead(stub.replace(co_consts=constants, co_name=code.co_name))
     verdict.frame_exec_strategy = FrameExecStrategy(_DEFAULT, _SKIP)
     return verdict
 
@@ -86,7 +86,7 @@ def outer({", ".join(code.co_freevars)}):
 """
 
 
-def substitute(replacement: CodeType) -> Verdict:
+def run_instead(replacement: CodeType) -> Verdict:
     """From now on, in the current cache, `replacement` runs for the frame wherever no earlier trace fits."""
     always: Any = GuardManagerWrapper()
     guarded = GuardedCode(replacement, always, CompileId(frame_id=0, frame_compile_id=0))

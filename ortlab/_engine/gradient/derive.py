@@ -21,7 +21,7 @@ def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Reg
     lowered = lower(fragment, wanted, regime)
     g = lowered.builder
     if not wanted:
-        derived = Derived(lowered, g.graph.snapshot(), [], set())
+        derived = Derived(g.graph.snapshot(), [], set())
     elif source == "ort":
         from . import ort_source
 

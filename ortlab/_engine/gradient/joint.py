@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from ortlab._engine.lower.half import widened_input
-from ortlab._engine.lower.lowering import Lowered
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.fragment import Fragment, Meta
 from ortlab._ir.graph import Graph, Place
@@ -23,7 +22,6 @@ def add_seed(g: Builder, fragment: Fragment) -> Term:
 class Derived:
     """What a source of gradients returns. Its graph's outputs are the forward ones, then the gradients."""
 
-    lowered: Lowered
     exported: Graph  # the forward pass alone
     receivers: list[int]  # the inputs that get a gradient; empty if the result needs none
     differentiable: set[int]  # the slots whose value has a gradient in PyTorch

@@ -33,7 +33,7 @@ def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int])
     nodes, live = differentiable_part(g.graph, inputs)
     differentiable = {index for index, name in enumerate(lowered.slots) if name in live}
     if result not in live:
-        return Derived(lowered, exported, [], differentiable)
+        return Derived(exported, [], differentiable)
     nodes = [_with_placeholder(node) for node in nodes]
     used = {name for node in nodes for name in node.inputs}
     receivers = [index for index in sorted(wanted) if lowered.slots[index] in used]
@@ -41,7 +41,7 @@ def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int])
     built = runtime.build_gradient_graph(to_model(shown).SerializeToString(), result, inputs & used)
     gradients = _Importer(g, shown, copies).run(onnx.load_from_string(built).graph, result, add_seed(g, fragment))
     g.graph.outputs += [gradients[f"{lowered.slots[index]}_grad"].name for index in receivers]
-    return Derived(lowered, exported, receivers, differentiable)
+    return Derived(exported, receivers, differentiable)
 
 
 def _with_placeholder(node: Node) -> Node:

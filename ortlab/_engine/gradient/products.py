@@ -78,7 +78,7 @@ class _Tuner:
         return _BlockCount(rows, self.threads)
 
     def product(self, a: Term, b: Term, alpha: float, flips_b: int = 0) -> Term:
-        rows, columns, count = a.shape[0], b.shape[not flips_b], self.blocks(a.shape[0])
+        rows, columns, count = a.shape[0], b.shape[0 if flips_b else 1], self.blocks(a.shape[0])
         if count == 1:
             return self.g.op("Gemm", a, b, alpha=alpha, transB=flips_b)
         # With fewer axes on the right, ORT would join the blocks again.

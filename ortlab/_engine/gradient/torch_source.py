@@ -23,7 +23,7 @@ def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int])
     nodes, live = differentiable_part(g.graph, {lowered.slots[index] for index in wanted})
     differentiable = {index for index, name in enumerate(lowered.slots) if name in live}
     if result.name not in live:
-        return Derived(lowered, exported, [], differentiable)
+        return Derived(exported, [], differentiable)
 
     shares: dict[str, list[Term]] = defaultdict(list)  # of each value's gradient, one for each use
     places: dict[str, Place] = {}  # where the last share arrives
@@ -43,7 +43,7 @@ def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int])
             places[name] = place
     receivers = [index for index in sorted(wanted) if lowered.slots[index] in shares]
     g.graph.outputs += [total(lowered.slots[index]).name for index in receivers]
-    return Derived(lowered, exported, receivers, differentiable)
+    return Derived(exported, receivers, differentiable)
 
 
 def _gradients(node: Node, dy: Term, live: Collection[str]) -> list[tuple[str, Term]]:

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ortlab._base.flops import attention_backward_flops, attention_flops
 from ortlab._base.torch_internals.tracing import flash_attention, flash_attention_backward
 from ortlab._ir.builder import Term
-from ortlab._ir.dims import numel, tidy
+from ortlab._ir.dims import tidy
 from ortlab._ir.graph import PYTORCH, Handover, Type
 from ortlab._ir.precision import COMPUTE
 
@@ -112,14 +113,15 @@ def handed_over(
 ) -> Term:
     """Every tensor has four axes. The result is [batch, length, heads, width]."""
     g, kernel, operands = query.g, _Kernel(formula, causal, scale), (query, key, value)
-    product = tidy(2 * numel(query.shape) * key.shape[2])
+    shapes = query.shape, key.shape, value.shape
     results = [_result_type(query), Type(COMPUTE, _result_type(query).shape[:3])]
-    forward = Handover(kernel.forward, 2 * product, _REASON)
+    forward = Handover(kernel.forward, tidy(attention_flops(*shapes)), _REASON)
     mixed, logs = g.multi("Attention", [*operands, *masks], results, PYTORCH, kernel=forward)
 
     @functools.cache
     def gradients(dy: Term) -> list[Term]:
-        inputs, backward = [dy, *operands, mixed, logs, *masks], Handover(kernel.backward, 5 * product, _REASON)
+        inputs = [dy, *operands, mixed, logs, *masks]
+        backward = Handover(kernel.backward, tidy(attention_backward_flops(*shapes)), _REASON)
         found = g.multi("AttentionBackward", inputs, list(map(_result_type, operands)), PYTORCH, kernel=backward)
         return [each.swap(1, 2) for each in found]
 

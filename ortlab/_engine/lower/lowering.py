@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ortlab._base.nested import leaves
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.fragment import Call, Fragment, Meta, Slot, leaves
+from ortlab._ir.fragment import Call, Fragment, Meta, Slot
 from ortlab._ir.graph import Place, Type
 from ortlab._ir.precision import INPUT_TYPES, RESULT_TYPES, computed_in
 from ortlab._ir.regime import Regime

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import sympy
 import torch
 
+from ortlab._base.flops import attention_backward_flops, attention_flops
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.control import scan
 from ortlab._ir.dims import Dim, LargestDivisor, ceil_div, numel, replaced, tidy
@@ -92,8 +93,8 @@ class TiledAttention:
             (self.value, lambda dy: gradients(dy)[2]),
         )
 
-    def _flops(self, *widths: Dim) -> Dim:
-        return tidy(2 * numel(self.query.shape[:3]) * self.keys * sum(widths))
+    def _flops(self, count: Callable[..., Dim]) -> Dim:
+        return tidy(count(self.query.shape, self.key.shape, self.value.shape))
 
     def _tile(self, sample: Term, index: Term) -> _Tile:
         g = self.g
@@ -170,7 +171,7 @@ class TiledAttention:
             return scan(one_tile, [g.arange(self.tiles)])
 
         operands = [g.arange(self.batch), self.query, self.key, self.value, *self.keeps]
-        return self._joined(scan(one_sample, operands, flops=self._flops(self.key.shape[3], self.value.shape[3]))[0])
+        return self._joined(scan(one_sample, operands, flops=self._flops(attention_flops))[0])
 
     def _backward(self, dy: Term, mixed: Term) -> list[Term]:
         g, width = self.g, self.value.shape[3]
@@ -206,5 +207,5 @@ class TiledAttention:
         shift = -(dy * mixed).reduce("ReduceSum", [3])  # what Softmax's gradient takes from each row
         value = self.value if self.keeps else self.value.pad([0], [1], 1)
         operands = [g.arange(self.batch), self.query, self.key, value, dy.swap(1, 2), shift.swap(1, 2), *self.keeps]
-        d_key, d_value, d_query = scan(one_sample, operands, flops=self._flops(3 * self.key.shape[3], 2 * width))
+        d_key, d_value, d_query = scan(one_sample, operands, flops=self._flops(attention_backward_flops))
         return [self._joined(d_query).swap(1, 2), d_key.swap(2, 3), d_value.swap(2, 3)]

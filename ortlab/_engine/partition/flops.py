@@ -6,13 +6,10 @@ from typing import Any
 
 import torch
 
-from ortlab._base.flops import attention_flops, convolution_flops, product_flops
+from ortlab._base.flops import heavy_flops, is_heavy
 from ortlab._base.torch_internals.tracing import is_aten, operator_name, to_dim
 from ortlab._ir.dims import Dim, numel, tidy
-from ortlab._ir.operator_names import CONVOLUTIONS, PLAIN_PRODUCTS, PRODUCTS_AFTER_ADDEND
 
-# Which argument of a product has the contracted axis last.
-_LEFT_FACTOR = dict.fromkeys(PLAIN_PRODUCTS | {"mv", "dot", "grouped_mm"}, 0) | dict.fromkeys(PRODUCTS_AFTER_ADDEND, 1)
 _UNCOUNTED = re.compile(
     r"_?(linalg_(?!vector_norm).*|fft_.*|i?stft|.*_mm|addbmm|addmv|.*convolution.*|einsum|tensordot|inner|[bt]r?ilinear"
     r"|[cp]dist.*|(lstm|gru|rnn).*|.*_attention_.*|native_multi_head_attention|transformer_.*|matrix_.*|inverse"
@@ -34,11 +31,7 @@ def count_flops(name: str, args: Sequence[Any], result: Any) -> Dim:
     first = result[0] if isinstance(result, list | tuple) and result else result
     if not isinstance(first, torch.Tensor):
         return 0
-    written = _shape(first)
-    if name in _LEFT_FACTOR:
-        return tidy(product_flops(written, numel(_shape(args[_LEFT_FACTOR[name]])[-1:])))
-    if name in CONVOLUTIONS:
-        return tidy(convolution_flops(_shape(args[0]), _shape(args[1]), written, "transpose" in name))
-    if name in ("attention", "scaled_dot_product_attention"):
-        return tidy(attention_flops(*map(_shape, args[:3])))
-    return numel(written)
+    if not is_heavy(name):
+        return numel(_shape(first))
+    shapes = [_shape(each) if isinstance(each, torch.Tensor) else each for each in args]
+    return tidy(heavy_flops(name, shapes, _shape(first)))

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
 from ortlab._base.torch_internals.fake_results import fake_result
 from ortlab._engine.lower import pure
 from ortlab._engine.lower.reasons import why_unlisted
 from ortlab._engine.lower.table import RULES
-from ortlab._ir.fragment import leaves, substitute
 from ortlab._ir.precision import FLOATS
 
 from .examples import same_storage

@@ -8,10 +8,11 @@ from dataclasses import replace
 import sympy
 import torch
 
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.tracing import is_aten
 from ortlab._engine.lower import pure
 from ortlab._ir.dims import numel
-from ortlab._ir.fragment import Call, Meta, Slot, leaves, substitute
+from ortlab._ir.fragment import Call, Meta, Slot
 
 from .ops import Kind, Op, Trace, Value
 

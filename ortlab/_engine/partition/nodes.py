@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import tracing
 from ortlab._engine.recording import Origin
-from ortlab._ir.fragment import leaves
 
 from .examples import example_of
 
@@ -34,7 +34,7 @@ def callable_of(node: fx.Node, root: fx.GraphModule) -> Callable[..., Any]:
     return root.get_submodule(name) if node.op == "call_module" else name
 
 
-def is_traceable(node: fx.Node) -> bool:
+def can_be_intercepted(node: fx.Node) -> bool:
     if not (leaves(example_of(node), torch.Tensor) or node.target is operator.setitem) or node.kwargs.get(
         "requires_grad"
     ):

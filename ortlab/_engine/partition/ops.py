@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from ortlab._base.nested import leaves
 from ortlab._engine.recording import Origin
 from ortlab._ir.dims import Dim
-from ortlab._ir.fragment import Meta, leaves
+from ortlab._ir.fragment import Meta
 
 
 class Kind(Enum):

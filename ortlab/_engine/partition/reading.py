@@ -10,17 +10,18 @@ import sympy
 import torch
 from torch import fx
 
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
 from ortlab._engine.lower import pure
 from ortlab._ir.dims import tidy
-from ortlab._ir.fragment import Meta, Slot, exact_key, leaves, substitute
+from ortlab._ir.fragment import Meta, Slot, exact_key
 from ortlab._ir.precision import HALF
 
 from .examples import example_of, meta_of, obstacle_of, order_of
 from .interception import Setting, trace_call
 from .mask_formulas import fold_masks
 from .masks import draw_mask
-from .nodes import callable_of, is_traceable, name_of, origin_of
+from .nodes import callable_of, can_be_intercepted, name_of, origin_of
 from .numbers import as_tensor, pass_floats_as_tensors
 from .ops import Kind, Op, Storage, Trace, Value
 from .templates import CHANGING_NUMBER, Template, own_fault
@@ -124,7 +125,7 @@ class Reader:
 
         operands = [each for each in node.all_input_nodes if isinstance(example_of(each), torch.Tensor)]
         operands = list({id(example_of(each)): each for each in operands}.values())
-        template = self.template(node, operands, owns_first=False) if is_traceable(node) else None
+        template = self.template(node, operands, owns_first=False) if can_be_intercepted(node) else None
         if template is None:
             return self.as_written(node, None, operands, _FAULT if name_of(node) in self.trace.faults else _OPAQUE)
         reason = self.obstacle(node)

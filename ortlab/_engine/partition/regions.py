@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ortlab._base.nested import leaves, substitute
 from ortlab._engine.lower.lowering import index_ranges
 from ortlab._engine.lower.table import overload
 from ortlab._engine.recording import Origin
 from ortlab._ir.dims import Dim
-from ortlab._ir.fragment import Call, Fragment, Meta, Slot, leaves, substitute
+from ortlab._ir.fragment import Call, Fragment, Meta, Slot
 
 from .blocks import find_blocks
 from .ops import Kind, Op, Storage, Trace, Value

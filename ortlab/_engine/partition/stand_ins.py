@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import tracing
 from ortlab._engine.lower import pure
 from ortlab._engine.lower.table import overload
 from ortlab._ir.dims import broadcast
-from ortlab._ir.fragment import leaves
 
 from .examples import order_of
 from .masks import draw_mask

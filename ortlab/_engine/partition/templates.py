@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
 from ortlab._engine.lower.lowering import refusal
 from ortlab._engine.lower.reasons import why_unlisted
 from ortlab._ir.dims import Dim, tidy
-from ortlab._ir.fragment import Call, Slot, leaves, substitute
+from ortlab._ir.fragment import Call, Slot
 
 from .examples import meta_of, obstacle_of, order_of, same_storage
 from .flops import count_flops, has_known_cost

@@ -139,7 +139,7 @@ class Taper:
         elif not is_view(operator) and (results := leaves(result, torch.Tensor)):
             if name == "add" and self._may_accumulate(operands):
                 self._sums.append(len(self.tape.operations))
-            flops = dispatch.operator_flops(operator, args, kwargs, result)
+            flops = dispatch.operator_flops(operator, args, result)
             if flops:
                 self._flops[results[0].dtype] += flops
             self.add(name, operands, [*results, *self._workspace(name, operands, results)], flops)

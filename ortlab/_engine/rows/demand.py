@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.tracing import is_aten, operator_name
 from ortlab._engine.lower import pure
 from ortlab._engine.partition.mask_formulas import formula_of, makers_in
 from ortlab._engine.partition.ops import Kind, Op, Trace, Value
 from ortlab._ir.dims import Dim, Shape, numel
-from ortlab._ir.fragment import exact_key, leaves, substitute
+from ortlab._ir.fragment import exact_key
 from ortlab._ir.operator_names import RESHAPING
 
 from . import needs

@@ -11,11 +11,12 @@ from typing import Any
 import sympy
 import torch
 
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.lower import pure
 from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._ir.dims import Dim, is_static, numel, tidy
-from ortlab._ir.fragment import Meta, leaves, substitute
+from ortlab._ir.fragment import Meta
 from ortlab._ir.operator_names import MATRIX_PRODUCTS
 
 from .demand import Demand, Demands, is_pointwise, is_reshape, is_untouched, rows_argument

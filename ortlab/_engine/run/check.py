@@ -6,6 +6,7 @@ Only sketches of large results are kept, so that a check needs little more memor
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -19,7 +20,22 @@ from .sketches import distance, size_of, sketch
 from .skipper import RowCounts
 from .variant import Sized, Timing, Variant
 
-Results = dict[str, torch.Tensor | None]
+
+class Quantity(NamedTuple):
+    """One of the things that a check compares."""
+
+    kind: Literal["result", "running statistic", "gradient of input"]
+    input: int | None = None
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.kind == "gradient of input"
+
+    def __str__(self) -> str:
+        return self.kind if self.input is None else f"{self.kind} {self.input}"
+
+
+Results = dict[Quantity, torch.Tensor | None]
 Keep = Callable[[torch.Tensor], torch.Tensor]
 _TOLERANCE = 2e-3  # of the norm
 _TOLERANCE_AT_KINKS = 3e-2  # rounding puts a few activations on the other side of a kink, which changes their gradient
@@ -57,9 +73,10 @@ class Trial:
     def _named(
         self, result: torch.Tensor, inputs: list[torch.Tensor], gradients: dict[int, torch.Tensor | None], keep: Keep
     ) -> Results:
-        named: Results = {f"running statistic {at}": inputs[at] for at in self.runner.updated}
-        named |= {f"gradient of input {at}": gradients.get(at) for at in self.variant.wanted}
-        return {"result": result} | {name: None if each is None else keep(each) for name, each in named.items()}
+        named: Results = {Quantity("running statistic", at): inputs[at] for at in self.runner.updated}
+        named |= {Quantity("gradient of input", at): gradients.get(at) for at in self.variant.wanted}
+        kept = {name: None if each is None else keep(each) for name, each in named.items()}
+        return {Quantity("result"): result, **kept}
 
     def in_ort(self, seed: Callable[[], torch.Tensor], keep: Keep, skips: Sequence[bool]) -> Iterator[Results]:
         """One forward pass, and a backward pass for each of `skips`. The last may free the stash as it goes."""
@@ -115,19 +132,19 @@ class Trial:
         return next(filter(None, (self._fault(results, expected) for results in actual)), "")
 
     def _fault(self, actual: Results, expected: Results) -> str:
-        sizes = [size_of(each) for name, each in expected.items() if each is not None and name.startswith("gradient")]
+        sizes = [size_of(each) for name, each in expected.items() if each is not None and name.is_gradient]
         has_kinks = any(node.op in _KINKED for node in self.variant.joint.exported.nodes)
         in_precision = functools.cache(self.in_pytorch)
         for name, reference in expected.items():
-            error, is_gradient = distance(actual[name], reference), name.startswith("gradient")
+            error = distance(actual[name], reference)
             if not error:
                 continue
             if reference is None or not (self.half or reference.is_floating_point()):
                 return f"its {name} differs"
-            tolerance = _TOLERANCE_AT_KINKS if has_kinks and is_gradient else _TOLERANCE
+            tolerance = _TOLERANCE_AT_KINKS if has_kinks and name.is_gradient else _TOLERANCE
             tolerance = max(tolerance, 2 * torch.finfo(self.half).eps if self.half else 0)
             scale = size_of(reference) if reference.is_floating_point() else 1
-            allowed = tolerance * scale + (_NOISE * max(sizes) if is_gradient else 0)
+            allowed = tolerance * scale + (_NOISE * max(sizes) if name.is_gradient else 0)
             if error <= allowed:
                 continue
             # Where the dtype cannot hold the answer, ORT need only be about as close to it as PyTorch.
@@ -157,7 +174,7 @@ class Trial:
 
 
 def has_zero_gradient(results: Results) -> bool:
-    return any(name.startswith("gradient") and each is not None and not each.any() for name, each in results.items())
+    return any(name.is_gradient and each is not None and not each.any() for name, each in results.items())
 
 
 def _seconds(run: Callable[[], object]) -> float:

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import autograd, dispatch
 from ortlab._base.torch_internals.checkpoints import noting_saves
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.pieces import PieceLog, Saved, buffers_of, saved_in
 from ortlab._engine.recording import Recording, Watching
 from ortlab._ir.dims import Bindings, evaluate
-from ortlab._ir.fragment import Fragment, Slot, leaves, tensor_info
+from ortlab._ir.fragment import Fragment, Slot, tensor_info
 
 _MOST_KNOWN = 4096
 
@@ -88,7 +89,7 @@ def _run_logged(run: Callable[[], Any], recording: Recording) -> tuple[Any, Piec
         result = operator(*args, **kwargs)
         if dispatch.is_product(operator):
             log.products += tuple(map(autograd.memory_of, leaves(result, torch.Tensor)))
-            log.flops += dispatch.operator_flops(operator, args, kwargs, result)
+            log.flops += dispatch.operator_flops(operator, args, result)
         return result
 
     watcher = dispatch.Watcher(note_product)

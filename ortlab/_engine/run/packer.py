@@ -6,13 +6,13 @@ from typing import Any
 import sympy
 import torch
 
+from ortlab._base.nested import substitute
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.rows.forward import FEW_FLOPS, Packing
 from ortlab._engine.rows.needs import Need, needed_rows, places_among
 from ortlab._ir.dims import evaluate
-from ortlab._ir.fragment import substitute
 
 RunOperator = Callable[[Op, Callable[[Any], Any]], Any]  # given the operator, and what resolves its values and sizes
 _WORTHWHILE = 0.03  # share of the FLOPs that packing must spare

@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from ortlab._base.errors import StrictError, report_own_fault
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.autograd import memory_of
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
@@ -20,7 +21,7 @@ from ortlab._engine.pieces import PieceLog, spoilt_kind
 from ortlab._engine.recording import Port, Recording, Scope, Watching, next_moment, note_outputs, port_of
 from ortlab._engine.rows.forward import packing_of
 from ortlab._ir.dims import Bindings, evaluate
-from ortlab._ir.fragment import Fragment, failed_call, leaves, substitute
+from ortlab._ir.fragment import Fragment, failed_call
 from ortlab._step.plans import Checkpoints
 
 from . import memory

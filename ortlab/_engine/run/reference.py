@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ortlab._base.nested import substitute
 from ortlab._ir.dims import Bindings, evaluate
-from ortlab._ir.fragment import Fragment, substitute
+from ortlab._ir.fragment import Fragment
 from ortlab._ir.precision import FLOATS
 
 from . import memory

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ortlab._base.errors import OrtlabWarning, StrictError, report_own_fault, user_stacklevel
+from ortlab._base.errors import OrtlabWarning, StrictError, first_line, report_own_fault, user_stacklevel
 from ortlab._base.ort_internals import EngineFailure
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals.tracing import private_autograd
@@ -32,6 +32,7 @@ from .variant import MAX_SIZES, NO_MEMORY, Sized, Variant
 MAX_VARIANTS = 16  # for one region: sets of trainable inputs
 MAX_RUNNERS = 8  # for one variant: recompute choices and thread counts
 
+_LONGEST_GIST = 160  # characters of an error from ORT
 _DOUBTED = "its input holds NaN, infinity or a value out of range, on which an ORT kernel differs from PyTorch's"
 
 
@@ -180,12 +181,12 @@ class Region:
                 trial = Trial(variant, self._runner(variant, rebuilt, sized, recording), inputs, sized)
             except EngineFailure as error:
                 self.fragment.run([each.detach().clone() for each in inputs], sized.bindings)
-                return _failed(f"ORT could not open it ({_first_line(error)})", recording)
+                return _failed(f"ORT could not open it ({_gist(error)})", recording)
             expected = trial.expected()
             try:
                 fault = trial.disagreement(expected)
             except EngineFailure as error:
-                fault = _first_line(error)
+                fault = _gist(error)
         if fault:
             return _failed(f"ORT disagreed with PyTorch when it was checked: {fault}", recording)
         variant.checks.passed(sized.elements, recording, has_zero_gradient(expected))
@@ -205,5 +206,5 @@ class RegionRejected(OrtlabWarning):
     """The allowlist let through something that ORT could not do."""
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:160]
+def _gist(error: Exception) -> str:
+    return first_line(error)[:_LONGEST_GIST]

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 import torch
 
+from ortlab._base.nested import leaves
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.recompute.stash import Dataflow
 from ortlab._ir.dims import Bindings, evaluate
-from ortlab._ir.fragment import Call, Fragment, Slot, leaves
+from ortlab._ir.fragment import Call, Fragment, Slot
 
 from .saving import BILINEAR, MOVE_ROWS, SAVE_NOTHING, SAVE_RESULT, VIEWS
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
+from ortlab._base.nested import leaves
 from ortlab._base.torch_internals.tracing import operator_name
-from ortlab._ir.fragment import Call, Fragment, Slot, leaves
+from ortlab._ir.fragment import Call, Fragment, Slot
 from ortlab._ir.operator_names import PLAIN_CONVOLUTIONS, PLAIN_PRODUCTS, PRODUCTS_AFTER_ADDEND
 from ortlab._ir.operator_names import VIEWS as VIEWS
 

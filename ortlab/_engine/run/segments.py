@@ -21,6 +21,7 @@ from ortlab._step.plans import Checkpoints
 
 ProgramSteps = Sequence[Op | Site]
 _SMALL_BUFFER = 1 << 16  # elements
+_AUTOCAST_DEPTH = {tracing.ENTER_AUTOCAST: 1, tracing.EXIT_AUTOCAST: -1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,9 +69,7 @@ def _segment(path: str, steps: ProgramSteps, span: range, last_writes: Mapping[A
     written = {storage for op in ops for storage in op.writes}
     views = [storage for value in inputs for storage in value.storages if storage in written]
     has_generator = any(op.kwargs and op.kwargs.get("generator") is not None for op in ops)
-    depths = list(
-        itertools.accumulate((op.target is tracing.ENTER_AUTOCAST) - (op.target is tracing.EXIT_AUTOCAST) for op in ops)
-    )
+    depths = list(itertools.accumulate(_AUTOCAST_DEPTH.get(op.target, 0) for op in ops))
     is_balanced = not depths or min(depths) == depths[-1] == 0
     can_repeat = len(views) == len(set(views)) and not has_generator and is_balanced
     return Segment(path, span, inputs, frozenset(overwritten), can_repeat, len({op.epoch for op in ops}) > 1)

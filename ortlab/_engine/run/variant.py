@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ortlab._base.errors import report_own_fault
+from ortlab._base.nested import substitute
 from ortlab._engine.gradient.derive import derive
 from ortlab._engine.gradient.products import with_quick_products
 from ortlab._engine.lower.lowering import index_ranges
@@ -16,7 +17,7 @@ from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.rows.backward import Skipping, skipping_rows
 from ortlab._ir.dims import Bindings, Dim, evaluate, is_static, numel
-from ortlab._ir.fragment import Fragment, Slot, substitute
+from ortlab._ir.fragment import Fragment, Slot
 from ortlab._ir.graph import Graph
 from ortlab._ir.regime import Regime
 from ortlab._step.units import format_seconds

@@ -2,11 +2,12 @@
 
 import torch
 
+from ortlab._base.flops import product_flops
 from ortlab._engine.lower import pure
 from ortlab._engine.lower.table import IndexRange, rule
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.control import branch, concatenated, scan
-from ortlab._ir.dims import Dim, numel, tidy
+from ortlab._ir.dims import Dim, tidy
 from ortlab._ir.precision import COMPUTE
 
 
@@ -52,7 +53,7 @@ def grouped_product(g: Builder, x: Term, weights: Term, ends: Term) -> Term:
     transposed = int(node is not None and node.attributes.get("perm") == [0, 2, 1])
     if node and transposed:  # the products read the matrices as they lie
         weights = g.term(node.inputs[0])
-    ends, flops = ends.cast(torch.int64), tidy(2 * x.shape[0] * numel(weights.shape[1:]))
+    ends, flops = ends.cast(torch.int64), tidy(product_flops(g.result.shape, x.shape[1]))
     starts = ends.pad([1], [0]).narrow(0, 0, ends.shape[0])
 
     def through_weights(dy: Term) -> Term:
