@@ -110,10 +110,7 @@ class Forecast:
         choices, complaint = self._chosen[key]
         assert isinstance(choices, list)
         selection = dict(zip(uses, choices, strict=True))
-        passes = {
-            at: self._passes_of(self._variants[use.flow], selection.get(use, NOTHING), use.costs)
-            for at, use in runs.items()
-        }
+        passes = {at: self._passes_of(use, selection.get(use, NOTHING)) for at, use in runs.items()}
         nbytes = np.concatenate([sizes.nbytes, *(self._value_bytes(passes[at], runs[at].costs) for at in runs)])
         return Outcome(
             self._timeline({}, passes), nbytes, stash_bytes(uses, selection), extra_seconds(selection), complaint
@@ -138,11 +135,12 @@ class Forecast:
         buffers = {name: (index, round(sizes.nbytes[index])) for name, index in visible if name not in use.weights}
         return replace(use, buffers=buffers)
 
-    def _passes_of(self, variant: Variant, rebuilt: Rebuilt, costs: Costs) -> RegionPasses:
-        """Where backward is split changes only slowly with the sizes."""
-        key = variant, rebuilt, round(math.log(1 + costs.nbytes(variant.joint.forward_outputs[0]), 4))
+    def _passes_of(self, use: Use, rebuilt: Rebuilt) -> RegionPasses:
+        """The form of the products, and where backward is split, change only slowly with the sizes."""
+        variant = self._variants[use.flow]
+        key = variant, rebuilt, round(math.log(math.prod(use.sizes), 4))
         if key not in self._passes:
-            self._passes[key] = RegionPasses(variant, rebuilt, costs)
+            self._passes[key] = RegionPasses(variant, rebuilt, use.costs)
         return self._passes[key]
 
     def _timeline(self, checkpoints: Checkpoints, passes: dict[int, RegionPasses]) -> Timeline:

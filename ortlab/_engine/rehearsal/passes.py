@@ -1,13 +1,14 @@
 """When each value inside a region's sessions is allocated and freed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ortlab._engine.recompute.costs import Costs
-from ortlab._engine.recompute.staging import stages
+from ortlab._engine.recompute.staging import Stage, stages
 from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
+from ortlab._engine.run.session import _without_last_reshapes
 from ortlab._engine.run.variant import Variant
 from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import RESHAPES, Graph, Node
@@ -47,30 +48,40 @@ class RegionPasses:
 
 
 def _releasable(flow: Dataflow, halves: Halves) -> list[str]:
+    """The part of the stash that nothing outside the region holds."""
     return [name for name in halves.backward.inputs[:-1] if name not in (*flow.inputs, halves.forward.outputs[0])]
 
 
 def _stays(graph: Graph, costs: Costs, releasable: Collection[str] = ()) -> dict[str, Stay]:
     """A session frees its own values after their last use, but holds its inputs until it returns."""
-    parts = stages(graph, costs, releasable)
-    tick = 1 / (1 + sum(1 if isinstance(part, Node) else len(part.nodes) for part in parts))
+    parts = [(part, *_as_run(part)) for part in stages(graph, costs, releasable)]
+    tick = 1 / (1 + sum(len(nodes) for _, nodes, _ in parts))
     stays, now = {name: Stay(0, 0, None) for name in graph.inputs}, 0.0
-    for part in parts:
-        aliases: dict[str, str] = {}
-        for node in [part] if isinstance(part, Node) else part.nodes:
+    for part, nodes, fetched in parts:
+        owners = dict(zip(fetched, part.outputs, strict=True))  # the value whose memory each view shares
+        for node in nodes:
             start, now = now, now + tick
             for name in node.inputs:
-                if stay := stays.get(aliases.get(name, name)):
+                if stay := stays.get(owners.get(name, name)):
                     stay.end = now
-            if node.op in RESHAPES and node.outputs[0] not in part.outputs:
-                aliases[node.outputs[0]] = aliases.get(node.inputs[0], node.inputs[0])
+            if node.op in RESHAPES and node.outputs[0] not in fetched:
+                owners[node.outputs[0]] = owners.get(node.inputs[0], node.inputs[0])
             else:
-                stays |= {name: Stay(start, now, node) for name in (*node.outputs, *_temporaries(node, costs)) if name}
+                made = filter(None, (*node.outputs, *_temporaries(node, costs)))
+                stays |= {owners.get(name, name): Stay(start, now, node) for name in made}
         for name in stays.keys() & {*part.inputs, *part.outputs}:
             stays[name].end = now
     for name in graph.outputs:
         stays[name].end = 1
     return stays
+
+
+def _as_run(stage: Stage) -> tuple[Sequence[Node], Sequence[str]]:
+    """The nodes that run, and the values that they put out. A session leaves a last reshape to PyTorch, as a view."""
+    if isinstance(stage, Node):
+        return [stage], stage.outputs
+    lean, _ = _without_last_reshapes(stage)
+    return lean.nodes, lean.outputs
 
 
 def _temporaries(node: Node, costs: Costs) -> list[str]:

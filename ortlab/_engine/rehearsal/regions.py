@@ -1,5 +1,6 @@
 """ORT's regions in a rehearsal. They build their graphs, open no session, and give fake results."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,13 +67,27 @@ class RehearsalEngine(Engine):
         )
 
     def begin_call(self, training: bool, caller: Hashable = None) -> Recording:
-        return Recording(training, torch.is_grad_enabled(), _SiteTeller("off"))
+        assert self._understudy.taper is not None
+        recording = Recording(training, torch.is_grad_enabled(), _SiteTeller("off"))
+        self._understudy.taper.module_in_forward = functools.partial(_module_of_running_step, recording)
+        return recording
 
     def finish_call(self, recording: Recording) -> None:
         """There is nothing to settle or to warn of."""
         assert self._understudy.taper is not None
         programs = (event.program for event in recording.events if isinstance(event, GraphCall))
         self._understudy.taper.tape.skips_rows = any(each.row_totals for each in programs)
+
+
+def _module_of_running_step(recording: Recording) -> str:
+    """For what a graph leaves to PyTorch, such as drawing a dropout mask."""
+    call = recording.events[-1] if recording.events else None
+    if not isinstance(call, GraphCall) or len(call.runs) == len(call.program.steps):
+        return ""
+    step = call.program.steps[len(call.runs)]
+    if isinstance(step, Site):
+        return common_module(modules_of(step, call.scope))
+    return call.scope.path(step.origin.modules[-1][0])
 
 
 class _RehearsedRegion(Region):

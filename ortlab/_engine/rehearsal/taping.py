@@ -5,7 +5,7 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Taper:
         self._ends: list[weakref.ref[torch.UntypedStorage]] = []
         self.has_met_outsider = False  # a real tensor that needs a gradient, such as a global parameter
         self._open_calls: list[int] = []
-        self._module = ""
+        self.module_in_forward: Callable[[], str] = self._innermost_call  # a wrapper's graphs call no hooks
         self._autograd_numbers: list[int] = []  # after each forward operation
         self._makers: dict[int, int | None] = {}  # the autograd node that ran each backward operation
         self._sums: list[int] = []  # the operations that may be autograd's accumulation
@@ -69,14 +69,15 @@ class Taper:
             tape, parent = self.tape, self._open_calls[-1] if self._open_calls else None
             self._open_calls.append(len(tape.calls))
             tape.calls.append(ModuleCall(path, parent, range(len(tape.operations), 0), range(len(tape.saves), 0)))
-            self._module = path
 
     def _leave(self, *_: Any) -> None:
         if self.tape.forward_end == NEVER and self._open_calls:
             call = self.tape.calls[self._open_calls.pop()]
             call.operations = range(call.operations.start, len(self.tape.operations))
             call.saves = range(call.saves.start, len(self.tape.saves))
-            self._module = "" if call.parent is None else self.tape.calls[call.parent].path
+
+    def _innermost_call(self) -> str:
+        return self.tape.calls[self._open_calls[-1]].path if self._open_calls else ""
 
     def begin_backward(self) -> None:
         self.tape.forward_end = len(self.tape.operations)
@@ -122,9 +123,10 @@ class Taper:
 
     def _running_module(self) -> str:
         """In backward, that of the operation which made the running node."""
-        number = None if self.tape.forward_end == NEVER else fakes.running_autograd_number()
-        if number is None:
-            return self._module
+        if self.tape.forward_end == NEVER:
+            return self.module_in_forward()
+        if (number := fakes.running_autograd_number()) is None:
+            return ""
         at = bisect.bisect_right(self._autograd_numbers, number)
         return self.tape.operations[at].module if at < len(self._autograd_numbers) else ""
 
