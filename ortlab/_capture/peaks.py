@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ortlab._base.errors import OrtlabError, OrtlabWarning, user_stacklevel
+from ortlab._base.errors import OrtlabError, OrtlabWarning, first_line, user_stacklevel
 from ortlab._base.nested import Inputs, tensors_in
 from ortlab._base.torch_internals import dispatch
 from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
@@ -32,8 +32,9 @@ class PeakAnswer(NamedTuple):
 
     spec: Spec
     shared: Spec  # if other calls share its backward pass: a budget, which holds for their sum
-    note: str
-    complaint: str = ""
+    note: str  # for the report
+    complaint: str  # why the peak cannot be met, or ""
+    warning: str  # the same, for a call that runs all the same
 
 
 class PeakPlanner:
@@ -46,7 +47,7 @@ class PeakPlanner:
         self._rehearsal: WrapperRehearsal | None = None
         self._optimizer = OptimizerCost()
         self._has_shared_steps = False
-        self._complained_of: Spec = ""
+        self._warned_of: Spec = ""
 
     def set(self, spec: Spec, last_inputs: Inputs) -> None:
         """Raises, changing nothing, if the last call cannot meet this peak."""
@@ -55,20 +56,26 @@ class PeakPlanner:
             raise ValueError(answer.complaint)
         self._engine.set_recompute(spec, self._spec_for_step(answer))
 
-    def before_call(self, inputs: Inputs) -> list[str]:
-        """For a call with gradients. Returns the notes for its report: in a running loop, nothing is refused."""
+    def before_call(self, inputs: Inputs, called_by_method: torch.nn.Module | None = None) -> list[str]:
+        """For a call with gradients. Returns the notes for its report: in a running loop, nothing is refused.
+
+        `called_by_method` is the module that gets the inputs, if a method such as `training_step` calls it.
+        """
         spec = self._engine.options.recompute
         if peak_limit_of(spec) is None or running_pass() != NO_PASS:
             return []
         with dispatch.out_of_sight():
             if dispatch.foreign_state():
                 return []
-            answer = self._answer(spec, inputs)
-        if answer.complaint and spec != self._complained_of:
-            self._complained_of = spec
-            message = f"ortlab recomputes what it can, but {answer.complaint}"
-            warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
-        self._engine.meet_peak_with(self._spec_for_step(answer))
+            if called_by_method is None or called_by_method is self._model:
+                answer = self._answer(spec, inputs)
+            else:  # the method itself is not rehearsed, since it may do anything, such as write a file
+                answer = _unpredictable(spec, "a method calls the model's layers, and not the model itself")
+        if answer.warning and spec != self._warned_of:
+            self._warned_of = spec
+            warnings.warn(answer.warning, OrtlabWarning, stacklevel=user_stacklevel())
+        # A method may go on to call more, so it gets the budget that holds for a sum.
+        self._engine.meet_peak_with(self._spec_for_step(answer) if called_by_method is None else answer.shared)
         return [answer.note]
 
     def _spec_for_step(self, answer: PeakAnswer) -> Spec:
@@ -105,23 +112,26 @@ class PeakPlanner:
             if self._rehearsal is None:
                 understudy = Understudy(self._model)
                 costs = (optimizer_cost(each, understudy) for each in optimizers_of(self._model))
-                self._optimizer, self._rehearsal = (
-                    sum(costs, OptimizerCost()),
-                    WrapperRehearsal(understudy, self._engine.options),
-                )
+                self._optimizer = sum(costs, OptimizerCost())
+                self._rehearsal = WrapperRehearsal(understudy, self._engine.options)
             tape = self._rehearsal.rehearse(inputs)
-        except Exception as error:  # if the call itself is bad, it is about to say so
-            cause = str(error) if isinstance(error, OrtlabError) else f"{type(error).__name__}: {error}"
-            problem = f"the peak of this call cannot be predicted ({cause.splitlines()[0]})"
-            return PeakAnswer("layers", "layers", f'Recompute: {problem}, so "layers" stands in for {spec}.', problem)
+        except OrtlabError as error:
+            return _unpredictable(spec, first_line(error))
+        except Exception as error:  # the model's own: if the call itself is bad, it is about to say so
+            return _unpredictable(spec, f"{type(error).__name__}: {first_line(error)}")
         forecast, sizes = Forecast(tape, "traced", self._optimizer), tape.sizes()
         found = forecast.spec_within(limit, sizes)
         outcome = forecast.outcome(found, sizes)
         shared = f"{outcome.stash_bytes + max(0, limit - outcome.peak):.0f}B"
-        counted = (
-            f"with {format_bytes(self._optimizer.state)} of optimizer state"
-            if self._optimizer.state
-            else "with no optimizer state"
-        )
-        note = f"Recompute: for {spec}, this call's peak is predicted at {format_bytes(outcome.peak)}, {counted}."
-        return PeakAnswer(found, shared, note, peak_complaint(spec, limit, outcome.peak))
+        state = f"{format_bytes(self._optimizer.state)} of" if self._optimizer.state else "no"
+        peak = f"{format_bytes(outcome.peak)}, with {state} optimizer state"
+        note = f"Recompute: for {spec}, this call's peak is predicted at {peak}."
+        complaint = peak_complaint(spec, limit, outcome.peak)
+        warning = f"ortlab recomputes what it can, but {complaint}" if complaint else ""
+        return PeakAnswer(found, shared, note, complaint, warning)
+
+
+def _unpredictable(spec: Spec, cause: str) -> PeakAnswer:
+    complaint = f"the peak of this call cannot be predicted ({cause})"
+    text = f'{complaint}, so "layers" stands in for {spec}, which may be exceeded'
+    return PeakAnswer("layers", "layers", f"Recompute: {text}.", complaint, text)

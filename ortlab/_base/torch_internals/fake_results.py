@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ortlab._base.nested import substitute, tensors_in
 
 from .patches.registry import patch
 from .tracing import call_in_schema_order, example_size, is_plain_fake, operator_name, without_modes
@@ -47,13 +48,13 @@ def _with_real_strides(result: Any, name: str, call: Callable[..., Any], args: A
     """Strides decide whether `view` works and where dropout's draws land, so the kernel is asked, on zeros."""
     if not _OTHER_STRIDES.fullmatch(name) or not isinstance(result, torch.Tensor):
         return result
-    operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    operands = tensors_in((args, kwargs))
     on_cpu = all(is_plain_fake(each) and each.device.type == "cpu" for each in operands)
     if not on_cpu or not any(map(order_of, operands)):
         return result
     with without_modes(), no_python_dispatcher(), warnings.catch_warnings(action="ignore"):
         kinds = torch.Tensor, torch.SymInt, torch.SymFloat
-        args, kwargs = tree_map_only(kinds, _real_example, (args, kwargs))
+        args, kwargs = substitute((args, kwargs), kinds, _real_example)
         try:
             order = order_of(call(*args, **kwargs))
         except (RuntimeError, ValueError):  # the call will raise this itself when it runs

@@ -8,7 +8,8 @@ import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+
+from ortlab._base.nested import substitute
 
 from .dispatch import Operator, UntracedMode
 from .frames import untraced_with_callees
@@ -32,7 +33,7 @@ class _Result(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     base: int | None  # the operand whose memory it shares
-    is_base: bool
+    is_base: bool  # it is that very operand, changed in place
 
 
 class Faker:
@@ -40,14 +41,25 @@ class Faker:
 
     def __init__(self) -> None:
         self._mode = FakeTensorMode(allow_fallback_kernels=False)
+        self._mode._allow_unsafe_data_ptr_access = False  # a kernel of the user's would be handed a null pointer
+        self._attributes: dict[torch.device, dict[str, Any]] = {}  # of a new fake tensor
         self._results: dict[Hashable, tuple[type | None, list[_Result | None]]] = {}
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return FakeTensor(self._mode, torch.empty(shape, dtype=dtype, device="meta"), device)
+        return self._fake(torch.empty(shape, dtype=dtype, device="meta"), device)
 
     def like(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
         hollow = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        return FakeTensor(self._mode, hollow, device or device_of(tensor))
+        return self._fake(hollow, device or device_of(tensor))
+
+    def _fake(self, hollow: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """FakeTensor's constructor would take a sixth of a rehearsal, so it runs once, and its work is copied."""
+        if device not in self._attributes:
+            self._attributes[device] = dict(vars(FakeTensor(self._mode, hollow, device)))
+        fake = torch.Tensor._make_subclass(FakeTensor, hollow, dispatch_device=True, device_for_backend_keys=device)
+        torch._C._set_throw_on_mutable_data_ptr(fake)
+        vars(fake).update(self._attributes[device])
+        return fake
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Real tensors among the arguments count as fakes like them. The result is fake."""
@@ -58,7 +70,7 @@ class Faker:
             tensors = [each and self._rebuild(each, operands) for each in results]
             return container(tensors) if container else tensors[0]
         fakes = {id(each): each if is_fake(each) else self.like(each) for each in operands}
-        args, kwargs = tree_map_only(torch.Tensor, lambda each: fakes[id(each)], (args, kwargs))
+        args, kwargs = substitute((args, kwargs), torch.Tensor, lambda each: fakes[id(each)])
         operands = [fakes[id(each)] for each in operands]
         with self._mode, silence():
             result = operator(*args, **kwargs)
@@ -70,17 +82,21 @@ class Faker:
         return result
 
     def _rebuild(self, result: _Result, operands: list[torch.Tensor]) -> torch.Tensor:
-        if result.base is None or not (result.is_base or is_fake(operands[result.base])):
+        base = None if result.base is None else operands[result.base]
+        if base is None or not is_fake(base):
             hollow = torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device="meta")
         elif result.is_base:
-            return operands[result.base] if is_fake(operands[result.base]) else self.like(operands[result.base])
+            return base
         else:
             hollow = torch.empty(0, dtype=result.dtype, device="meta")
-            hollow.set_(operands[result.base].untyped_storage(), result.offset, result.shape, result.strides)
-        return FakeTensor(self._mode, hollow, result.device)
+            hollow.set_(base.untyped_storage(), result.offset, result.shape, result.strides)
+        return self._fake(hollow, result.device)
 
 
 def _key_of(value: Any, operands: list[torch.Tensor]) -> Any:
+    """All of an argument that the shape of a result can depend on. Its tensors are added to `operands`."""
+    if type(value) is int:  # most are, and they need no type to tell 1 from 1.0
+        return value
     if isinstance(value, torch.Tensor):
         operands.append(value)
         layout = (value.stride(), value.storage_offset()) if value.layout == torch.strided else value.layout

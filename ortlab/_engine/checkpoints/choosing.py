@@ -13,12 +13,17 @@ from .options import Option, options_of, plans_of
 from .savings import Savings
 
 
+def choose_layers(classes: Mapping[str, str]) -> Checkpoints:
+    """Each block or, in a model without blocks, the whole."""
+    return dict.fromkeys(repeated_blocks(classes) or [""], False)
+
+
 def choose_by_name(spec: Spec, classes: Mapping[str, str]) -> Checkpoints | None:
     """For a spec that needs no step to be solved on; None for any other."""
     if spec == "off":
         return {}
     if spec == "layers":
-        return dict.fromkeys(repeated_blocks(classes) or [""], False)
+        return choose_layers(classes)
     entries = entries_of(spec)
     if entries and not any(entry.is_plan for entry in entries):
         return dict.fromkeys(outermost_matches((entry.name for entry in entries), classes), False)

@@ -23,6 +23,14 @@ _NEAR_TIE = 1e-3  # of the largest saving
 _EARLIER_FIRST = 0.01  # of its time. Early blocks are rebuilt last, when most of the stash is gone.
 
 
+class _Offer(NamedTuple):
+    """One checkpoint, with the bytes that it saves and the time that it adds."""
+
+    saved: float
+    seconds: float
+    option: Option
+
+
 class _Offers(NamedTuple):
     """Sets of checkpoints, none of which is both slower and less saving than another. The first is the empty set."""
 
@@ -45,13 +53,28 @@ def _best(saved: np.ndarray, seconds: np.ndarray) -> np.ndarray:
 
 
 def _side_by_side(first: _Offers, second: _Offers) -> _Offers:
-    saved, seconds = (
-        np.add.outer(first.saved, second.saved).ravel(),
-        np.add.outer(first.seconds, second.seconds).ravel(),
-    )
+    saved = np.add.outer(first.saved, second.saved).ravel()
+    seconds = np.add.outer(first.seconds, second.seconds).ravel()
     best = _best(saved, seconds)
     pairs = (divmod(at, len(second.options)) for at in best.tolist())
     return _Offers(saved[best], seconds[best], [first.options[one] + second.options[other] for one, other in pairs])
+
+
+def _own_offers(options: Sequence[Option], savings: Savings, sizes: TapeSizes) -> dict[str, list[_Offer]]:
+    """By module. What many modules side by side would keep, such as a mask, is paid for once, so each bears a share."""
+    depths = {each.path: len(modules_around(each.path)) for each in options}
+    kept_by_module = {(index, each.path) for each in options for index in each.kept}
+    keepers = Counter((index, depths[path]) for index, path in kept_by_module)
+    stashed, offers = savings.stash({}), dict[str, list[_Offer]]()
+    for at, option in enumerate(options):
+        # Two keepers may be the module that makes a buffer and the one that reads it, so only further ones count.
+        sharers = {index: max(1, keepers[index, depths[option.path]] - 1) for index in option.kept - stashed}
+        newly_kept = sum(sizes.nbytes[index] / count for index, count in sharers.items())
+        saved = sizes.nbytes[list(option.freed)].sum() - newly_kept
+        seconds = sum(savings.seconds_of(call, option.keeps_products, sizes) for call in savings.calls[option.path])
+        seconds *= 1 + _EARLIER_FIRST * at / len(options)
+        offers.setdefault(option.path, []).append(_Offer(saved, seconds, option))
+    return offers
 
 
 class Front:
@@ -59,26 +82,8 @@ class Front:
 
     def __init__(self, options: Sequence[Option], savings: Savings, sizes: TapeSizes) -> None:
         self._savings, self._sizes = savings, sizes
-        self._own: dict[str, list[tuple[float, float, Option]]] = {}
-        stashed = savings.stash({})
-        # What many modules would keep, such as a mask, is paid for only once.
-        keepers = Counter(
-            key for each in options for key in ((index, len(modules_around(each.path))) for index in each.kept)
-        )
-        alternatives = Counter(each.path for each in options)
-        for at, each in enumerate(options):
-            depth = len(modules_around(each.path))
-            shares = {
-                index: max(1, keepers[index, depth] / alternatives[each.path] - 1) for index in each.kept - stashed
-            }
-            saved = sizes.nbytes[list(each.freed)].sum() - sum(
-                sizes.nbytes[index] / share for index, share in shares.items()
-            )
-            seconds = sum(savings.seconds_of(call, each.keeps_products, sizes) for call in savings.calls[each.path])
-            self._own.setdefault(each.path, []).append(
-                (saved, seconds * (1 + _EARLIER_FIRST * at / len(options)), each)
-            )
-        self._inside: dict[str, list[str]] = {}
+        self._own = _own_offers(options, savings, sizes)
+        self._inside: dict[str, list[str]] = {}  # the nearest modules with offers inside each
         for path in filter(None, self._own):
             parent = next(each for each in reversed(modules_around(path)) if each in self._own or not each)
             self._inside.setdefault(parent, []).append(path)
@@ -89,9 +94,10 @@ class Front:
         for child in self._inside.get(path, ()):
             mixed = _side_by_side(mixed, self._offers_of(child))
         own = self._own.get(path, [])
-        saved = np.append(mixed[0], [each[0] for each in own])
-        seconds = np.append(mixed[1], [each[1] for each in own])
-        options, best = mixed.options + [(option,) for *_, option in own], _best(saved, seconds)
+        saved = np.append(mixed.saved, [each.saved for each in own])
+        seconds = np.append(mixed.seconds, [each.seconds for each in own])
+        options = mixed.options + [(each.option,) for each in own]
+        best = _best(saved, seconds)
         return _Offers(saved[best], seconds[best], [options[at] for at in best])
 
     def _checkpoints(self, at: int) -> Checkpoints:

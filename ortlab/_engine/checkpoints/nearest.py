@@ -11,10 +11,8 @@ def nearest_checkpoints(spec: Spec, selection: Selection, modules: ModuleTree) -
     """Each rebuilt value is put under a checkpoint around its layer's parent, which also holds what reads it."""
     if (named := choose_by_name(spec, modules.classes)) is not None:
         return named
-    parents, too_large = (
-        {each for path in modules.classes for each in modules_around(path)},
-        around_blocks(modules.classes),
-    )
+    parents = {each for path in modules.classes for each in modules_around(path)}
+    too_large = around_blocks(modules.classes)
     repeats_products: dict[str, bool] = {}
     for use, rebuilt in selection.items():
         for node in use.flow.walk(rebuilt)[1]:

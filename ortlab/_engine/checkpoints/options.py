@@ -41,7 +41,8 @@ def _find_options(savings: Savings) -> list[Option]:
         holders.setdefault(buffer, []).append(at)
     for path, calls in savings.calls.items():
         saves = {at for call in calls for at in call.saves if at in savings.lasting_saves}
-        dropped = {buffer for at in saves if saves.issuperset(holders[buffer := savings.lasting_saves[at]])}
+        saved = {savings.lasting_saves[at] for at in saves}
+        dropped = {buffer for buffer in saved if saves.issuperset(holders[buffer])}  # nothing else saves them
         repeats = any(tape.operations[at].flops for call in calls for at in savings.repeated_in(call))
         may_be_selective = repeats and all(map(savings.can_keep_products, calls))
         for keeps in (False, True) if may_be_selective else (False,):

@@ -92,9 +92,8 @@ class RecordedSavings(Savings):
     def _add(self, key: StepKey, operation: Operation, saved: Sequence[int]) -> None:
         """What an operation only reads is saved before it runs, so a second run can stop short of it."""
         now = len(self.tape.operations)
-        self.tape.saves += [
-            Save(each, now + (each in operation.made)) for each in sorted(saved, key=operation.made.__contains__)
-        ]
+        self.tape.saves += [Save(each, now) for each in saved if each not in operation.made]
+        self.tape.saves += [Save(each, now + 1) for each in saved if each in operation.made]
         self.savers += [key] * len(saved)
         self.tape.operations.append(operation)
         self.steps.append(key)

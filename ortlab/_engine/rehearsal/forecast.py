@@ -52,33 +52,37 @@ class Forecast:
     """Made for one tape. If that has runs of regions, specs are for ORT; otherwise for PyTorch's checkpointing."""
 
     def __init__(self, tape: Tape, way: Way, optimizer: OptimizerCost) -> None:
-        self.tape, self.savings, self._way, self._optimizer = tape, Savings(tape), way, optimizer
+        self._tape, self._savings, self._way, self._optimizer = tape, Savings(tape), way, optimizer
         self._in_ort = any(each.region for each in tape.operations)
         self._timelines: dict[Hashable, Timeline] = {}
         self._variants: dict[Dataflow, Variant] = {}
         self._passes: dict[Hashable, RegionPasses] = {}
-        self._chosen: dict[Hashable, tuple[list[Rebuilt] | Checkpoints, str]] = {}
+        self._checkpoints: dict[Hashable, tuple[Checkpoints, str]] = {}  # what was chosen, and what is wrong with it
+        self._selections: dict[Hashable, tuple[list[Rebuilt], str]] = {}  # likewise
         self._use_of = functools.lru_cache(4096)(self._new_use)
         self._costs = functools.lru_cache(4096)(
             lambda variant, sizes: Costs(variant.flow.graph, variant.fragment.bind(sizes))
         )
         self._value_bytes = functools.lru_cache(4096)(lambda passes, costs: passes.nbytes(costs.bindings))
 
-    def outcome(self, spec: Spec, sizes: TapeSizes, alike: Hashable = None) -> Outcome:
-        """Calls with the same `alike` share the selection of a preset or a share, as the steps of a wrapper do."""
+    def outcome(self, spec: Spec, sizes: TapeSizes, size_class: Hashable = None) -> Outcome:
+        """Sizes of one `size_class` share the selection of a preset or a percentage, as the steps of a wrapper do."""
         if (limit := peak_limit_of(spec)) is not None:
             return self.outcome(self.spec_within(limit, sizes), sizes)
         budget = budget_of(spec)
-        if alike is None or (budget and not budget.is_share):
-            alike = sizes.nbytes.sum()
-        return (self._with_regions if self._in_ort else self._with_checkpoints)(spec, sizes, alike)
+        if size_class is None or (budget and not budget.is_share):
+            size_class = sizes.nbytes.sum()
+        if self._in_ort:
+            return self._with_regions(spec, sizes, size_class)
+        return self._with_checkpoints(spec, sizes, size_class)
 
     def spec_within(self, limit: float, sizes: TapeSizes) -> Spec:
         """The cheapest spec whose peak is within the limit or, if there is none, the one with the lowest peak.
 
         Each byte less of stash lowers the peak by a byte at most, so the budget falls by what is still too much.
         """
-        tried: dict[Spec, Outcome] = {"off": (last := self.outcome("off", sizes))}
+        last = self.outcome("off", sizes)
+        tried: dict[Spec, Outcome] = {"off": last}
         step = _LEAST_STEP * last.stash_bytes
         while last.peak > limit and last.stash_bytes and not last.complaint:
             budget = max(0, last.stash_bytes - max(last.peak - limit, step))
@@ -88,27 +92,25 @@ class Forecast:
             tried |= {preset: self.outcome(preset, sizes) for preset in ("cheap", "layers")}
         return min(tried, key=lambda spec: (max(tried[spec].peak, limit), tried[spec].extra_seconds))
 
-    def _with_checkpoints(self, spec: Spec, sizes: TapeSizes, alike: Hashable) -> Outcome:
-        savings = self.savings
-        if (spec, alike) not in self._chosen:
+    def _with_checkpoints(self, spec: Spec, sizes: TapeSizes, size_class: Hashable) -> Outcome:
+        savings, key = self._savings, (spec, size_class)
+        if key not in self._checkpoints:
             chosen = in_pytorch.choose(spec, savings, sizes)
-            self._chosen[spec, alike] = chosen, in_pytorch.complaint(spec, savings, sizes, chosen)
-        checkpoints, complaint = self._chosen[spec, alike]
-        assert not isinstance(checkpoints, list)
+            self._checkpoints[key] = chosen, in_pytorch.complaint(spec, savings, sizes, chosen)
+        checkpoints, complaint = self._checkpoints[key]
         timeline = self._timeline(checkpoints, {})
         stash, seconds = savings.stash_bytes(checkpoints, sizes), savings.extra_seconds(checkpoints, sizes)
         return Outcome(timeline, sizes.nbytes, stash, seconds, complaint)
 
-    def _with_regions(self, spec: Spec, sizes: TapeSizes, alike: Hashable) -> Outcome:
+    def _with_regions(self, spec: Spec, sizes: TapeSizes, size_class: Hashable) -> Outcome:
         runs = {at: self._with_buffers(at, sizes) for at in sizes.symbols}
         uses = [use for at, use in runs.items() if self._is_differentiated(at)]
-        key = spec, alike, tuple(use.flow for use in uses)
-        if key not in self._chosen:
+        key = spec, size_class, tuple(use.flow for use in uses)
+        if key not in self._selections:
             chosen = in_ort.choose(spec, uses)
             complaint = in_ort.complaint(spec, uses, chosen) if uses else ""
-            self._chosen[key] = [chosen.get(use, NOTHING) for use in uses], complaint
-        choices, complaint = self._chosen[key]
-        assert isinstance(choices, list)
+            self._selections[key] = [chosen.get(use, NOTHING) for use in uses], complaint
+        choices, complaint = self._selections[key]
         selection = dict(zip(uses, choices, strict=True))
         passes = {at: self._passes_of(use, selection.get(use, NOTHING)) for at, use in runs.items()}
         nbytes = np.concatenate([sizes.nbytes, *(self._value_bytes(passes[at], runs[at].costs) for at in runs)])
@@ -117,11 +119,11 @@ class Forecast:
         )
 
     def _is_differentiated(self, at: int) -> bool:
-        run = self.tape.operations[at].region
+        run = self._tape.operations[at].region
         return run is not None and run.backward_at is not None
 
     def _new_use(self, at: int, symbols: tuple[int, ...]) -> Use:
-        run = self.tape.operations[at].region
+        run = self._tape.operations[at].region
         assert run is not None
         if isinstance(variant := run.variant_at(symbols), str):
             raise OrtlabError(f"at these sizes {run.module or 'the model'} would stay in PyTorch, because {variant}")
@@ -129,7 +131,7 @@ class Forecast:
         return replace(use_of(run.site, run.scope, symbols, variant), costs=self._costs(variant, symbols))
 
     def _with_buffers(self, at: int, sizes: TapeSizes) -> Use:
-        use, operation = self._use_of(at, sizes.symbols[at]), self.tape.operations[at]
+        use, operation = self._use_of(at, sizes.symbols[at]), self._tape.operations[at]
         names = [*use.flow.inputs, use.flow.root(use.flow.joint.forward_outputs[0])]
         visible = zip(names, [*operation.reads, operation.made[0]], strict=True)
         buffers = {name: (index, round(sizes.nbytes[index])) for name, index in visible if name not in use.weights}
@@ -146,6 +148,6 @@ class Forecast:
     def _timeline(self, checkpoints: Checkpoints, passes: dict[int, RegionPasses]) -> Timeline:
         key = frozenset(checkpoints.items()), tuple(passes.values())
         if key not in self._timelines:
-            lifetimes = Lifetimes(self.savings, checkpoints, passes, self._way).all()
-            self._timelines[key] = Timeline(self.tape, lifetimes, self._optimizer)
+            lifetimes = Lifetimes(self._savings, checkpoints, passes, self._way).all()
+            self._timelines[key] = Timeline(self._tape, lifetimes, self._optimizer)
         return self._timelines[key]

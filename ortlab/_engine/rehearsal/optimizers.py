@@ -39,7 +39,7 @@ def optimizer_cost(optimizer: Optimizer, understudy: Understudy) -> OptimizerCos
         if understudy.device.type == "cuda" and group.get("foreach", False) is None and not group.get("fused"):
             twin.param_groups[-1]["foreach"] = True  # the default there, which fakes do not get by themselves
     weights = [each for group in twin.param_groups for each in group["params"] if each.requires_grad]
-    tape = Tape(understudy.device, understudy.dtype, {})
+    tape = Tape(understudy.device, understudy.modules.dtype, {})
     taper = Taper(tape, DryRunner(understudy.faker, answers={}))
     try:
         for weight in weights:

@@ -10,11 +10,12 @@ import torch
 from ortlab._base.torch_internals import fakes
 from ortlab._engine.engine import Engine
 from ortlab._engine.options import Options
+from ortlab._engine.partition.ops import Op
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.pieces import PieceLog
 from ortlab._engine.recompute.uses import common_module
 from ortlab._engine.recording import Recording, Scope
-from ortlab._engine.run.choices import Choices, modules_of
+from ortlab._engine.run.choices import RegionChoices, modules_of
 from ortlab._engine.run.program import GraphCall, Program
 from ortlab._engine.run.region import Region, RegionRun
 from ortlab._engine.run.variant import Variant
@@ -43,13 +44,6 @@ class RehearsedRun:
         return common_module(self.modules)
 
 
-class _SiteTeller(Choices):
-    """Stands in for the recompute choices. A region that asks them learns where it is running."""
-
-    def rebuilt(self, call: Recording, site: Site, scope: Scope, *_: Any) -> Any:  # type: ignore[override]
-        return site, scope
-
-
 class RehearsalEngine(Engine):
     """The engine of a private wrapper around one of an understudy's models."""
 
@@ -68,8 +62,8 @@ class RehearsalEngine(Engine):
 
     def begin_call(self, training: bool, caller: Hashable = None) -> Recording:
         assert self._understudy.taper is not None
-        recording = Recording(training, torch.is_grad_enabled(), _SiteTeller("off"))
-        self._understudy.taper.module_in_forward = functools.partial(_module_of_running_step, recording)
+        recording = Recording(training, torch.is_grad_enabled(), RegionChoices("off"))
+        self._understudy.taper.module_in_forward = functools.partial(_running_module, recording)
         return recording
 
     def finish_call(self, recording: Recording) -> None:
@@ -79,15 +73,19 @@ class RehearsalEngine(Engine):
         self._understudy.taper.tape.skips_rows = any(each.row_totals for each in programs)
 
 
-def _module_of_running_step(recording: Recording) -> str:
-    """For what a graph leaves to PyTorch, such as drawing a dropout mask."""
-    call = recording.events[-1] if recording.events else None
-    if not isinstance(call, GraphCall) or len(call.runs) == len(call.program.steps):
+def _running_step(recording: Recording) -> tuple[Op | Site, Scope]:
+    """Of the graph that is running, which lists each step once it is done."""
+    call = recording.events[-1]
+    return call.program.steps[len(call.runs)], call.scope
+
+
+def _running_module(recording: Recording) -> str:
+    """For what a graph leaves to PyTorch, such as drawing a dropout mask. Between graphs, it is not known."""
+    last = recording.events[-1] if recording.events else None
+    if not isinstance(last, GraphCall) or len(last.runs) == len(last.program.steps):
         return ""
-    step = call.program.steps[len(call.runs)]
-    if isinstance(step, Site):
-        return common_module(modules_of(step, call.scope))
-    return call.scope.path(step.origin.modules[-1][0])
+    step, scope = _running_step(recording)
+    return common_module(modules_of(step, scope)) if isinstance(step, Site) else scope.path(step.origin.modules[-1][0])
 
 
 class _RehearsedRegion(Region):
@@ -110,8 +108,8 @@ class _RehearsedRegion(Region):
         variant, taper = variant_at(sizes), self._understudy.taper
         if isinstance(variant, str) or 0 in variant.sized(sizes).result_shape:
             return self._in_pytorch(inputs, sizes, recording, str(variant), strict=False)
-        assert taper is not None
-        site, scope = choose(variant)
+        site, scope = _running_step(recording)
+        assert taper is not None and isinstance(site, Site)
         are_copied = tuple(not each.is_contiguous() for each in inputs)
         run = RehearsedRun(
             site, scope, sizes, variant_at, modules_of(site, scope), are_copied, len(taper.tape.operations)

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from ortlab._base import interrupts
+from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import dispatch, fakes, frames
 from ortlab._base.torch_internals.autograd import next_node_number
 from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
-from ortlab._ir.fragment import leaves
 from ortlab._step.footprint import MemoryPart
 
-from .values import DryRunner, is_view, written_by
+from .values import DryRunner, makes_view, written_by
 
 
 class _Packed:
@@ -138,7 +138,7 @@ class Taper:
         self._note_assumptions()
         if (name := dispatch.operator_name(operator)) == "lift_fresh":
             self.add(name, [], [result])
-        elif not is_view(operator) and (results := leaves(result, torch.Tensor)):
+        elif not makes_view(operator) and (results := leaves(result, torch.Tensor)):
             if name == "add" and self._may_accumulate(operands):
                 self._sums.append(len(self.tape.operations))
             flops = dispatch.operator_flops(operator, args, result)

@@ -35,10 +35,7 @@ class Understudy:
         weights = _weights_of(model)
         _check_weights(weights)
         self.modules = ModuleTree.of(model)
-        self.device, self.dtype = (
-            _CPU if self.modules.device.type == "meta" else self.modules.device,
-            self.modules.dtype,
-        )
+        self.device = _CPU if self.modules.device.type == "meta" else self.modules.device
         self.is_meta = any(weight.is_meta for weight in weights)
         self._answers: Answers | None = {} if self.is_meta else None
         self.copies = {id(weight): self._copy_of(weight) for weight in weights}
@@ -88,7 +85,8 @@ class Understudy:
     def _rehearse(
         self, call: Callable[[Any, Any], Any], inputs: Inputs, resizing: Resizing, with_backward: bool
     ) -> Tape:
-        tape, runner = Tape(self.device, self.dtype, dict(self.modules.classes)), DryRunner(self.faker, self._answers)
+        tape = Tape(self.device, self.modules.dtype, dict(self.modules.classes))
+        runner = DryRunner(self.faker, self._answers)
         taper = self.taper = Taper(tape, runner)
         given = with_tensors(inputs, lambda each: self._input(each, resizing.get(id(each), {}), runner))
         for weight in self.copies.values():
@@ -100,12 +98,7 @@ class Understudy:
                 roots, tape.has_loss = _roots_of(call(*given))
                 taper.begin_backward()
                 if with_backward and roots:
-                    # The user's own tensors must get no fake gradient, nor lose their graph.
-                    own = [
-                        each for each in (*self.copies.values(), *named_inputs(given).values()) if each.requires_grad
-                    ]
-                    seeds = [torch.empty_like(each) for each in roots]
-                    torch.autograd.backward(roots, seeds, inputs=own if taper.has_met_outsider else None)
+                    self._run_backward(roots, given, taper.has_met_outsider)
             for weight in self.copies.values():
                 if weight.grad is not None:
                     tape.buffers[taper.index_of(weight.grad)].kind = "gradients"
@@ -116,6 +109,12 @@ class Understudy:
             for weight in self.copies.values():
                 weight.grad = None
         return tape
+
+    def _run_backward(self, roots: list[torch.Tensor], given: Inputs, has_met_outsider: bool) -> None:
+        """The user's own tensors must get no fake gradient, nor lose their graph."""
+        own = [each for each in (*self.copies.values(), *named_inputs(given).values()) if each.requires_grad]
+        seeds = [torch.empty_like(each) for each in roots]
+        torch.autograd.backward(roots, seeds, inputs=own if has_met_outsider else None)
 
     def _input(self, tensor: torch.Tensor, new_sizes: Mapping[int, int], runner: DryRunner) -> torch.Tensor:
         if id(tensor) in self.copies:
@@ -142,9 +141,8 @@ def _call_plainly(model: nn.Module, args: Any, kwargs: Any) -> Any:
 def _roots_of(output: Any) -> tuple[list[torch.Tensor], bool]:
     """Where backward starts, and whether that is a loss. As in `model(**batch).loss.backward()`, the rest is let go."""
     loss = own_loss(output)
-    return [
-        each for each in (tensors_in(output, enters_objects=True) if loss is None else [loss]) if each.requires_grad
-    ], loss is not None
+    candidates = tensors_in(output, enters_objects=True) if loss is None else [loss]
+    return [each for each in candidates if each.requires_grad], loss is not None
 
 
 def _stretched(tensor: torch.Tensor, new_sizes: Mapping[int, int]) -> torch.Tensor:

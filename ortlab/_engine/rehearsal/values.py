@@ -4,6 +4,7 @@ Activations are fake. Token ids, masks and positions are small, and libraries br
 """
 
 import functools
+import re
 import sys
 import traceback
 import weakref
@@ -15,9 +16,10 @@ from typing import Any
 import torch
 
 from ortlab._base.errors import OrtlabError
-from ortlab._base.torch_internals import fakes, modules, tracing
+from ortlab._base.folders import TORCH_FOLDER
+from ortlab._base.nested import leaves, substitute
+from ortlab._base.torch_internals import fakes, tracing
 from ortlab._base.torch_internals.dispatch import Operator, operator_name
-from ortlab._ir.fragment import leaves, substitute
 
 Line = tuple[str, int]  # a file's name and a line in it
 Answers = Mapping[Line, Sequence[Any]]  # what `.item()` gave at each line in a real call
@@ -27,6 +29,7 @@ _MOST_MADE_UP_BYTES = 1 << 29  # for an operator that can only run on real tenso
 _SMALL_BYTES = 1 << 24
 _MOST_GUESSES = 100_000
 _CHOICES = {"topk", "sort", "argmax", "argmin", "max", "min"}  # their integer results pick along an axis
+_INDEXING = re.compile("index|gather|scatter|take|put|embedding")
 _META = torch.device("meta")
 
 
@@ -50,7 +53,7 @@ class DryRunner:
         self.assumptions: list[str] = []  # since they were last taken
         self._trust: weakref.WeakKeyDictionary[torch.UntypedStorage, Trust] = weakref.WeakKeyDictionary()
         self._asked: Counter[Line] = Counter()
-        self._previous = ""
+        self._previous = ""  # the name of the last operator that was no view
 
     def adopt(self, tensor: torch.Tensor, trust: Trust = Trust.FULL) -> torch.Tensor:
         if _is_real(tensor):
@@ -73,22 +76,20 @@ class DryRunner:
         trust = min(map(self._trust_in, operands), default=Trust.FULL)
         if operator is fakes.READ_SCALAR or operator_name(operator) in ("equal", "allclose"):
             return operator(*args, **kwargs) if trust else self._answer(operator, args[0])
-        if operands and _is_real(operands[0]) and (is_view(operator) or torch.Tag.inplace_view in operator.tags):
+        if operands and _is_real(operands[0]) and (makes_view(operator) or torch.Tag.inplace_view in operator.tags):
             result = operator(*args, **kwargs)
             return self.adopt(result) if operator_name(operator) == "lift_fresh" else result
-        if is_view(operator):
+        if makes_view(operator):
             return self.faker.run(operator, args, kwargs)
         self._previous = operator_name(operator)
         self._check_indices(self._previous, args)
         try:
             result = self._on_fakes(operator, args, kwargs)
         except fakes.NeedsValues:
-            result = self._shaped_by_values(operator, args, kwargs, trust)
-        except (RuntimeError, NotImplementedError) as error:
-            result = self._on_made_up_values(operator, args, kwargs, error)
-        else:
-            return self._computed_if_small(operator, args, kwargs, result, trust)
-        return result
+            return self._shaped_by_values(operator, args, kwargs, trust)
+        except RuntimeError as error:
+            return self._on_made_up_values(operator, args, kwargs, error)
+        return self._computed_if_small(operator, args, kwargs, result, trust)
 
     def _on_fakes(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator is fakes.CPU_RECURRENT_LAYER:
@@ -99,20 +100,18 @@ class DryRunner:
         return self.faker.run(operator, args, kwargs)
 
     def _computed_if_small(self, operator: Operator, args: Any, kwargs: Any, result: Any, trust: Trust) -> Any:
-        name, results, written = (
-            operator_name(operator),
-            leaves(result, torch.Tensor),
-            written_by(operator, args, kwargs),
-        )
-        is_ours = not any(map(self.is_outsider, written))
-        is_defined = not tracing.is_random(operator) and "empty" not in name
-        if trust and is_ours and is_defined and all(map(_is_small, results)):
-            return substitute(operator(*args, **kwargs), torch.Tensor, lambda each: self.adopt(each, trust))
+        """`result` is the fake one. It stays if the values are unknown, random or too many."""
+        name, written = operator_name(operator), written_by(operator, args, kwargs)
+        is_known = trust and not tracing.is_random(operator) and "empty" not in name
+        if is_known and all(map(_is_small, leaves(result, torch.Tensor))) and not any(map(self.is_outsider, written)):
+            return substitute(_run_for_real(operator, args, kwargs), torch.Tensor, lambda each: self.adopt(each, trust))
         if written:
             for each in written:
                 if not self.is_outsider(each):
                     self.adopt(each, Trust.NONE)
-            return written[0] if isinstance(result, torch.Tensor) else type(result)(written) if result else result
+            if isinstance(result, torch.Tensor):
+                return written[0]
+            return type(result)(written) if result else result
         if name in _CHOICES and args[0].is_floating_point():
             return substitute(result, torch.Tensor, functools.partial(self._spread_evenly, args[0].numel()))
         return result
@@ -142,13 +141,8 @@ class DryRunner:
         self.assumptions.append(f"the size of `{name}` depends on data, and is taken {_SIZE_TAKEN[trust]}")
         if name == "index":
             indices = [part for each in args[1] for part in self._positions(each)]
-            return self._computed_if_small(
-                operator,
-                args,
-                kwargs,
-                self._on_fakes(operator, (args[0], indices), {}),
-                min(trust, self._trust_in(args[0])),
-            )
+            result = self._on_fakes(operator, (args[0], indices), {})
+            return self._computed_if_small(operator, args, kwargs, result, min(trust, self._trust_in(args[0])))
         if name == "masked_select":
             count = int(self._with_values(args[1]).expand(torch.broadcast_shapes(args[0].shape, args[1].shape)).sum())
             return self.faker.empty((count,), args[0].dtype, fakes.device_of(args[0]))
@@ -206,7 +200,9 @@ class DryRunner:
         if self._asked[line] > _MOST_GUESSES:
             raise OrtlabError(f"{line[0]}:{line[1]} keeps asking for the values of activations, and fakes have none")
         is_bool = tensor.dtype == torch.bool or operator is not fakes.READ_SCALAR
-        guess = self._previous == "all" if is_bool else 1.0 if tensor.is_floating_point() else 1
+        guess: float = 1.0 if tensor.is_floating_point() else 1
+        if is_bool:  # most ask whether all values are sound, or whether any is not
+            guess = self._previous == "all"
         self.assumptions.append(f"a number is read from an activation, and is taken to be {guess}")
         return guess
 
@@ -222,7 +218,7 @@ def users_line() -> Line:
     """The innermost line outside torch and ortlab."""
     for frame, line in traceback.walk_stack(sys._getframe(1)):
         is_ours = frame.f_globals.get("__name__", "").startswith("ortlab.")
-        if not is_ours and not frame.f_code.co_filename.startswith((modules.TORCH_FOLDER, "<ortlab>")):
+        if not is_ours and not frame.f_code.co_filename.startswith((TORCH_FOLDER, "<ortlab>")):
             return frame.f_code.co_filename, line
     return "", 0
 
@@ -230,7 +226,7 @@ def users_line() -> Line:
 _written_arguments = functools.cache(tracing.written_arguments)
 
 
-def is_view(operator: Operator) -> bool:
+def makes_view(operator: Operator) -> bool:
     return operator.is_view or operator_name(operator) == "_unsafe_view"  # whose schema does not say so
 
 
@@ -239,6 +235,15 @@ def written_by(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[to
         return []
     arguments = tracing.in_schema_order(operator, args, kwargs)
     return leaves([arguments[at] for at in places], torch.Tensor)
+
+
+def _run_for_real(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An estimate tries lengths that a model may refuse. On a GPU, a bad index would spoil the whole process."""
+    is_elsewhere = any(each.device.type != "cpu" for each in leaves(args, torch.Tensor))
+    if is_elsewhere and _INDEXING.search(operator_name(operator)):
+        cpu_args, cpu_kwargs = substitute((args, kwargs), torch.Tensor, lambda each: each.to("cpu", copy=True))
+        operator(*cpu_args, **cpu_kwargs)
+    return operator(*args, **kwargs)
 
 
 def _is_real(tensor: torch.Tensor) -> bool:

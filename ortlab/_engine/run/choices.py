@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,77 +32,90 @@ class _Share(NamedTuple):
     rebuilt: Rebuilt
 
 
-class Choices:
-    """What each run of a region rebuilds, under one spec. The engine replaces it when a step has shown more.
+class Choices(ABC):
+    """What a running call rebuilds, under one spec. A `Chooser` replaces it when a step has shown more.
 
     It gives the same answer for as long as it lives, so that code which a checkpoint repeats stashes the same.
     """
 
-    def __init__(
-        self, spec: Spec, chosen: dict[Hashable, Rebuilt] | None = None, shared: dict[Hashable, _Share] | None = None
-    ) -> None:
-        self.spec, self._chosen = spec, chosen or {}
-        self._shared = shared or {}  # where several calls share a budget: by run and place in the step
+    def __init__(self, spec: Spec) -> None:
         budget = budget_of(spec)
-        self.is_budget, self._by_size = bool(budget), bool(budget and not budget.is_share)
-        self._guesses: dict[Hashable, Rebuilt] = {}
-
-    @property
-    def is_shared(self) -> bool:
-        return bool(self._shared)
+        self.spec, self.is_budget = spec, budget is not None
+        self._depends_on_sizes = budget is not None and not budget.is_share
 
     def rebuilt(self, call: Recording, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
         """A checkpoint around the wrapper calls it again in backward, when other choices may have replaced these."""
-        return _as_in_first_run((site, scope, variant, sizes), self._choose(call, site, scope, sizes, variant))
+        return _as_in_first_run((site, scope, variant, sizes), self._rebuilt(call, site, scope, sizes, variant))
 
     def checkpoints(self, call: Recording, graph: GraphCall) -> Checkpoints:
-        """For a model that stays in PyTorch. They hold for the whole call, and for a checkpoint's second run of it."""
+        """They hold for the whole call, and for a checkpoint's second run of it."""
         if call.checkpoints is None:
             call.checkpoints = _as_in_first_run((graph.program, graph.scope), self._checkpoints(call, graph))
         return call.checkpoints
 
+    def _rebuilt(self, call: Recording, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
+        return NOTHING
+
     def _checkpoints(self, call: Recording, first: GraphCall) -> Checkpoints:
         return {}
 
-    def _choose(self, call: Recording, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
+    @abstractmethod
+    def solved_for(self, calls: Sequence[Recording]) -> tuple["Choices", str]:
+        """With the selection for a whole step in place of the guesses, and what is wrong with the spec for it."""
+
+
+class RegionChoices(Choices):
+    """For a model in ORT: what each run of a region rebuilds."""
+
+    def __init__(
+        self, spec: Spec, chosen: dict[Hashable, Rebuilt] | None = None, shares: dict[Hashable, _Share] | None = None
+    ) -> None:
+        super().__init__(spec)
+        self._chosen = chosen or {}  # by run and, if they matter, its sizes
+        self._shares = shares or {}  # where several calls share a budget: by run and place in the step
+        self._guesses: dict[Hashable, Rebuilt] = {}
+
+    def _key(self, run: Hashable, sizes: tuple[int, ...]) -> Hashable:
+        return run, sizes if self._depends_on_sizes else ()
+
+    def _rebuilt(self, call: Recording, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
         if self.spec == "off":
             return NOTHING
         run = site, scope, variant
-        share = self._shared.get((run, call.place))
+        share = self._shares.get((run, call.place))
         if share and all(map(operator.le, sizes, share.sizes)):
             return share.rebuilt
         needs_share = self.is_budget and (call.place > 0 or share is not None)
-        if not needs_share and (chosen := self._chosen.get((run, sizes if self._by_size else ()))) is not None:
+        if not needs_share and (chosen := self._chosen.get(self._key(run, sizes))) is not None:
             return chosen
-        use, call.has_guessed = use_of(site, scope, sizes, variant), True
-        alike = variant, sizes, None if isinstance(self.spec, str) else use.modules
-        if alike not in self._guesses:
-            self._guesses[alike] = guess(self.spec, use)
-        return self._guesses[alike]
+        call.has_guessed = True
+        return self._guess(use_of(site, scope, sizes, variant), variant)
 
-    def solved_for(self, calls: Sequence[Recording]) -> tuple["Choices", str]:
-        """With the selection for a whole step in place of the guesses, and what is wrong with the spec for it."""
+    def _guess(self, use: Use, variant: Variant) -> Rebuilt:
+        """Equal blocks get the same guess, unless the spec may name their modules."""
+        key = variant, use.sizes, None if isinstance(self.spec, str) else use.modules
+        if key not in self._guesses:
+            self._guesses[key] = guess(self.spec, use)
+        return self._guesses[key]
+
+    def solved_for(self, calls: Sequence[Recording]) -> tuple["RegionChoices", str]:
         places = {use: call.place for call in calls for use in uses_of(call).values()} if self.spec != "off" else {}
         if not places:
             return self, ""
         selection = choose(self.spec, list(places))
-        return self._settled(places, selection), complaint(self.spec, list(places), selection)
+        return self._with_selection(selection, places), complaint(self.spec, list(places), selection)
 
-    def _settled(self, uses: Mapping[Use, int], selection: Selection) -> "Choices":
-        """`uses` has the place of each one's call."""
-        chosen = dict(self._chosen) if len(self._chosen) < MAX_CHOICES else {}
-        # A layer that runs twice in a call has one key, and its first run rebuilds the most.
-        last_first = [(use, place, selection.get(use, NOTHING)) for use, place in reversed(list(uses.items()))]
-        if self.is_budget and len(set(uses.values())) > 1:
-            shared: dict[Hashable, _Share] = {
-                (use.key, place): _Share(use.sizes, rebuilt) for use, place, rebuilt in last_first
+    def _with_selection(self, selection: Selection, places: Mapping[Use, int]) -> "RegionChoices":
+        # A layer that runs twice in a call has one key, and its first run rebuilds the most, so that is entered last.
+        last_first = [(use, selection.get(use, NOTHING)) for use in reversed(list(places))]
+        if self.is_budget and len(set(places.values())) > 1:
+            shares: dict[Hashable, _Share] = {
+                (use.key, places[use]): _Share(use.sizes, rebuilt) for use, rebuilt in last_first
             }
-            return Choices(self.spec, {}, shared)
-        chosen.update(((use.key, use.sizes if self._by_size else ()), rebuilt) for use, _, rebuilt in last_first)
-        return Choices(self.spec, chosen, self._shared)
-
-    def unshared(self) -> "Choices":
-        return Choices(self.spec, self._chosen)
+            return RegionChoices(self.spec, {}, shares)
+        chosen = dict(self._chosen) if len(self._chosen) < MAX_CHOICES else {}
+        chosen.update((self._key(use.key, use.sizes), rebuilt) for use, rebuilt in last_first)
+        return RegionChoices(self.spec, chosen, self._shares)
 
 
 def _as_in_first_run(key: Hashable, chosen: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Says in words what to choose, what would help if nothing fits, and what the figures take for granted."""
+"""Says in words what to choose, and what would help if nothing fits."""
 
 import math
 from collections.abc import Sequence
@@ -8,18 +8,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ortlab._step.blocks import fold_numbers
 from ortlab._step.estimates import SettingRow
 from ortlab._step.footprint import Footprint
 from ortlab._step.units import format_bytes, format_seconds
 
 from .peaks import PredictedPeaks
-from .prediction import Predictor
 from .search import largest_within
 
 _MOSTLY_FROZEN = 0.1  # of the weights are trainable
 _LORA_SHARE = 0.01  # of the gradients and optimizer state remains
-_MOST_ASSUMPTIONS = 4
 _PART_NAMES = {"optimizer": "the optimizer's state", "scratch": "scratch memory"}
 
 
@@ -141,35 +138,3 @@ def _smaller_model(footprint: Footprint, weights: WeightSizes, room: int) -> lis
             Advice(f"Sharding with FSDP2 would fit over about {ranks} ranks, each with this batch and limit."),
         ]
     return [*advice, Advice(f"Sharding alone does not help: each rank would still need {format_bytes(unsharded)}.")]
-
-
-def assumptions_of(predictor: Predictor, optimizers: Sequence[str]) -> list[str]:
-    axes = [f"{name} is {axis}" for name, axis in (("batch", predictor.batch), ("length", predictor.length)) if axis]
-    found = [f"The {' and the '.join(axes)}." if axes else "The model takes no other batch or length than this call's."]
-    tape = predictor.plain.tape
-    found.append(
-        "Of the output only the loss is kept, as in model(...).loss.backward()."
-        if tape.has_loss
-        else "The output has no loss, so a gradient of its size stands for one; your loss's own memory is not counted."
-    )
-    found.append(
-        f"It includes {' and '.join(optimizers)}."
-        if optimizers
-        else "No optimizer was given, so no optimizer state is counted."
-    )
-    if predictor.is_meta:
-        found.append("Its weights are on the meta device, so the kernels and times are those of this machine's CPU.")
-    if not predictor.runs_in_ort:
-        found.append("This model stays in PyTorch, whose own checkpointing carries out each recompute setting.")
-    elif predictor.wrapped.tape.skips_rows:
-        found.append("ortlab skips padding, which is taken to keep the share that it has in this call.")
-    if predictor.plain.has_loop:
-        found.append("The number of operations grows with a size, and is taken to grow in proportion.")
-    return found + _of_data(tape.assumptions)
-
-
-def _of_data(assumptions: Sequence[tuple[str, str]]) -> list[str]:
-    patterns = fold_numbers(module for module, _ in assumptions)
-    texts = list(dict.fromkeys(f"In {patterns[module] or 'the model'}, {text}." for module, text in assumptions))
-    rest = len(texts) - _MOST_ASSUMPTIONS
-    return [*texts[:_MOST_ASSUMPTIONS], f"{rest} more sizes or branches depend on data."] if rest > 0 else texts

@@ -49,23 +49,31 @@ def length_axes(inputs: Inputs, batch: InputAxis | None) -> Iterator[InputAxis]:
 
 
 def _axis(tensors: dict[str, torch.Tensor], leader: torch.Tensor, at: int) -> InputAxis:
+    """Axis `at` of the leader, with the axes of the other tensors that must change when it does."""
     size, first = leader.shape[at], next(iter(tensors.values()))
+    is_length = at > 0 or first.shape[1:2] != (size,)  # a first axis is one if the batch comes second
     places = []
     for name, tensor in tensors.items():
-        is_square_mask = (
-            tensor is not leader
-            and tensor.shape[-2:] == (size, size)
-            and (tensor.dim() == 4 or (tensor.dim() == 2 and (first.shape[:2] != tensor.shape or "pad" not in name)))
-            and (tensor.dim() == 4 or tensor.dtype == torch.bool or tensor.is_floating_point())
-        )
-        if is_square_mask and (at > 0 or first.shape[1:2] != (size,)):
+        is_mask = tensor is not leader and _is_square_mask(name, tensor, size, first)
+        if is_mask and is_length:
             axes = [tensor.dim() - 2, tensor.dim() - 1]
-        elif is_square_mask and tensor.dim() == 2:
+        elif is_mask and tensor.dim() == 2:
             axes = []
         else:
-            axes = [at] if tensor.shape[at : at + 1] == (size,) and (at == 0 or tensor.dim() < 4) else []
+            has_size = tensor.shape[at : at + 1] == (size,)
+            axes = [at] if has_size and (at == 0 or tensor.dim() < 4) else []
         places += [(name, id(tensor), each) for each in axes]
     return InputAxis(size, tuple(places))
+
+
+def _is_square_mask(name: str, tensor: torch.Tensor, size: int, first: torch.Tensor) -> bool:
+    """A mask for padding is square too if the batch happens to equal the length, and only its name tells it apart."""
+    if tensor.shape[-2:] != (size, size) or tensor.dim() not in (2, 4):
+        return False
+    if tensor.dim() == 4:
+        return True
+    is_for_padding = first.shape[:2] == tensor.shape and "pad" in name
+    return (tensor.dtype == torch.bool or tensor.is_floating_point()) and not is_for_padding
 
 
 def _tensors_of(inputs: Inputs) -> dict[str, torch.Tensor]:

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from ortlab._base.nested import Inputs
 from ortlab._capture.state import is_wrapped, state_of
-from ortlab._capture.wrapping import unwrap
 from ortlab._engine.options import check_options
 from ortlab._engine.recompute.spec import bytes_in
+from ortlab._tools.arguments import given_inputs, plain_model
 
 from .allowance import allowance_for
 from .prediction import Predictor
@@ -41,7 +41,8 @@ def estimate(
     optimizer: yours, or a class such as `torch.optim.AdamW`. Without one, no optimizer state is counted.
     within: the memory that the process may use, such as "4GB". The result then says what fits, and what to choose.
     """
-    plain = unwrap(model.module if isinstance(model, DistributedDataParallel) else model)
+    model = model.module if isinstance(model, DistributedDataParallel) else model
+    plain = plain_model(model, "estimate")
     limit = None if within is None else bytes_in(within, "within")
     optimizers = _optimizers(optimizer, plain)
     options = state_of(model).engine.options if is_wrapped(model) else check_options()
@@ -51,13 +52,8 @@ def estimate(
 
 
 def _inputs(model: torch.nn.Module, args: Any, kwargs: Any) -> Inputs:
-    if isinstance(args, Mapping):
-        raise TypeError("args is a tuple of the model's arguments; pass a dict of them as kwargs=")
-    if not isinstance(kwargs, Mapping | None):
-        raise TypeError(f"kwargs is a dict of the model's keyword arguments, not {type(kwargs).__name__}")
-    args = tuple(args) if isinstance(args, tuple | list) else (args,)
-    if args or kwargs:
-        return args, dict(kwargs or {})
+    if any(inputs := given_inputs(args, kwargs)):
+        return inputs
     if is_wrapped(model) and (last := state_of(model).last_inputs):
         return last
     raise ValueError(
@@ -71,10 +67,8 @@ def _optimizers(given: Any, model: torch.nn.Module) -> list[Optimizer]:
     if isinstance(given, list | tuple):
         return [each for part in given for each in _optimizers(part, model)]
     if isinstance(given, str):
-        given = next(
-            (each for name, each in vars(torch.optim).items() if name.lower() == given.lower() and name[0].isupper()),
-            given,
-        )
+        classes = {name.lower(): each for name, each in vars(torch.optim).items() if isinstance(each, type)}
+        given = classes.get(given.lower(), given)
     if isinstance(given, type) and issubclass(given, Optimizer):
         trainable = [each for each in model.parameters() if each.requires_grad]
         # On the meta device, since some optimizers allocate their state at once.

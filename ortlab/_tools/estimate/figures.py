@@ -1,7 +1,6 @@
 """The peak against batch and length, and the memory through one step."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,6 +13,7 @@ from ortlab._tools.comparison.show.style import INK, ORTLAB, PYTORCH, drawing, i
 from .advice import label
 from .page import holders_of, moment_of_peak, shown_setting
 from .peaks import PredictedPeaks
+from .prediction import PLAIN_SETTINGS
 
 _POINTS = 7
 _REACH = 8  # times the call's size, where there is no limit to reach for
@@ -38,7 +38,8 @@ def draw_all(estimate: PredictedPeaks, peak_at: Callable[..., int], longest: int
 
 
 def _draw_growth(estimate: PredictedPeaks, peak_at: Callable[..., int], axis: str, most: int | None) -> Figure:
-    size, largest = getattr(estimate, axis), {row.setting: getattr(row, f"largest_{axis}") for row in estimate.rows}
+    size = getattr(estimate, axis)
+    largest = {row.setting: getattr(row, f"largest_{axis}") for row in estimate.rows}
     end = max(1.1 * max(size, *largest.values()), 2) if any(largest.values()) else _REACH * size
     sizes = np.unique(np.linspace(1, min(end, most or end), _POINTS).round().astype(int)).tolist()
     other = "length" if axis == "batch" else "batch"
@@ -48,10 +49,7 @@ def _draw_growth(estimate: PredictedPeaks, peak_at: Callable[..., int], axis: st
         for setting, reach in largest.items():
             points = sorted({*sizes, size, reach or size})
             peaks = [peak_at(setting, **{axis: each}) for each in points]
-            style: dict[str, Any] = {
-                "linestyle": "--" if setting in ("pytorch", "checkpoint") else "-",
-                "color": _SETTING_COLORS[setting],
-            }
+            is_plain = setting in PLAIN_SETTINGS  # dashed and on top, since it may lie on another line
             axes.plot(
                 points,
                 peaks,
@@ -59,16 +57,15 @@ def _draw_growth(estimate: PredictedPeaks, peak_at: Callable[..., int], axis: st
                 markersize=4,
                 markevery=[points.index(reach)] if reach else [],
                 label=setting,
-                **style,
+                color=_SETTING_COLORS[setting],
+                linestyle="--" if is_plain else "-",
+                zorder=3 if is_plain else 2,
             )
         axes.axvline(size, color=INK, linewidth=0.8, linestyle=":")
         axes.set(xlim=0, ylim=0, xlabel=f"{axis}; the dotted line is this call")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        _draw_limit(
-            axes,
-            estimate,
-            top=1.3 * max(estimate.within, min(row.peak for row in estimate.rows)) if estimate.within else None,
-        )
+        lowest = min(row.peak for row in estimate.rows)
+        _draw_limit(axes, estimate, top=1.3 * max(estimate.within, lowest) if estimate.within else None)
         in_bytes(axes.yaxis)
         legend_below(figure, axes)
     return figure
@@ -76,11 +73,8 @@ def _draw_growth(estimate: PredictedPeaks, peak_at: Callable[..., int], axis: st
 
 def _draw_limit(axes: Axes, estimate: PredictedPeaks, top: float | None) -> None:
     if estimate.within and estimate.room is not None and top and estimate.within < top:
-        axes.axhspan(estimate.room, estimate.within, color=INK, alpha=0.13, linewidth=0)
-        axes.axhline(estimate.within, color=INK, linewidth=1.2)
-        text = f"limit {format_bytes(estimate.within)}; shaded: outside the count"
-        corner = 0.99, estimate.within
-        axes.annotate(text, corner, (0, 3), ("axes fraction", "data"), "offset points", ha="right", fontsize=8)
+        axes.axhline(estimate.within, color=INK, linewidth=1.2, label=f"limit {format_bytes(estimate.within)}")
+        axes.axhspan(estimate.room, estimate.within, color=INK, alpha=0.13, linewidth=0, label="not counted")
     axes.set_ylim(0, top)
 
 
@@ -113,8 +107,10 @@ def _draw_timeline(estimate: PredictedPeaks) -> Figure:
         lines += [f"{format_bytes(size)}  {short(module, 32)}" for module, size in holders_of(footprint)]
         axes.text(1.02, 1, "\n".join(lines), transform=axes.transAxes, va="top", fontsize=8.5, linespacing=1.5)
         axes.set_xlim(0, len(total) - 1)
-        is_near = estimate.within and estimate.within < 2 * total.max()
-        _draw_limit(axes, estimate, top=1.15 * max(total.max(), estimate.within or 0 if is_near else 0))
+        highest = total.max()
+        if estimate.within and highest < estimate.within < 2 * highest:  # a limit further up would flatten the step
+            highest = estimate.within
+        _draw_limit(axes, estimate, top=1.15 * highest)
         in_bytes(axes.yaxis)
         legend_below(figure, axes)
     return figure

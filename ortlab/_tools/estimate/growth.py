@@ -3,13 +3,14 @@
 Each axis of each buffer is followed by itself. It is either a power of the size that changed, or a straight line in it.
 """
 
+import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ortlab._engine.tape import Tape, TapeSizes
+from ortlab._engine.tape import Operation, Tape, TapeSizes
 
 _MOST_AXES = 8
 _LOOP = 0.25  # of a change of size; operations that multiply by more than this are in a loop over it
@@ -28,10 +29,8 @@ class _Trend:
 
     def __init__(self, before: np.ndarray, after: np.ndarray, probe: Probe) -> None:
         self._base_size = probe.base_size
-        ratios, step = (
-            np.divide(after, before, out=np.ones_like(before), where=before > 0),
-            probe.size / probe.base_size,
-        )
+        ratios = np.divide(after, before, out=np.ones_like(before), where=before > 0)
+        step = probe.size / probe.base_size
         self._squares = np.isclose(ratios, step**2, rtol=1e-9)
         self._slopes = (ratios - 1) / (step - 1)
 
@@ -74,6 +73,7 @@ def _kinds(tape: Tape) -> list[Hashable]:
 
 
 def _numbered(kinds: Sequence[Hashable]) -> list[Hashable]:
+    """Each with how many of its kind came before it."""
     seen, keys = Counter[Hashable](), list[Hashable]()
     for kind in kinds:
         keys.append((kind, seen[kind]))
@@ -82,34 +82,42 @@ def _numbered(kinds: Sequence[Hashable]) -> list[Hashable]:
 
 
 def _numbers(base: Tape, other: Tape, step: float) -> np.ndarray:
-    """The other tape's sizes, in the order of the base's: the axes of each buffer, FLOPs, and the regions' symbols.
-
-    A buffer's first number is no axis: it says how many times as often the other tape makes such a buffer.
-    """
+    """The other tape's sizes, in the order of the base's: the axes of each buffer, FLOPs, and the regions' symbols."""
     kinds, other_kinds = _kinds(base), _kinds(other)
-    counts, other_counts = Counter(kinds), Counter(other_kinds)
     places = {key: at for at, key in enumerate(_numbered(other_kinds))}
     twins = [other.operations[places[key]] if key in places else None for key in _numbered(kinds)]
-    repeats = [other_counts[kind] / counts[kind] for kind in kinds]
-    repeats = [each if step != 1 and (each - 1) / (step - 1) > _LOOP else 1 for each in repeats]
-
-    given = ([at for at, each in enumerate(tape.buffers) if each.born < 0] for tape in (base, other))
-    pairs = list(zip(*given, strict=False))
-    for operation, twin in zip(base.operations, twins, strict=True):
-        pairs += zip(operation.made, twin.made if twin else (), strict=False)
-    shapes = {own: other.buffers[theirs].shape for own, theirs in pairs}
-    by_shape = {base.buffers[own].shape: shape for own, shape in shapes.items() if base.buffers[own].born >= 0}
+    repeats = _repeats(kinds, other_kinds, step)
     axes = np.ones((len(base.buffers), _MOST_AXES))
-    for at, buffer in enumerate(base.buffers):
-        shape = buffer.shape if buffer.kind == "weights" else shapes.get(at) or by_shape.get(buffer.shape, buffer.shape)
-        shape = shape if len(shape) == len(buffer.shape) else buffer.shape
-        axes[at, 1:] = *shape[: _MOST_AXES - 2], *[1] * (_MOST_AXES - 2 - len(shape)), np.prod(shape[_MOST_AXES - 2 :])
+    for at, (buffer, shape) in enumerate(zip(base.buffers, _shapes(base, other, twins), strict=True)):
+        # A buffer's first number is no axis: it says how many times as often the other tape makes such a buffer.
         axes[at, 0] = repeats[buffer.born] if 0 <= buffer.born < base.forward_end else 1
-
+        if len(shape) >= _MOST_AXES:
+            shape = *shape[: _MOST_AXES - 2], math.prod(shape[_MOST_AXES - 2 :])
+        axes[at, 1 : 1 + len(shape)] = shape
     flops, symbols = [], list[int]()
     for at, (operation, twin) in enumerate(zip(base.operations, twins, strict=True)):
         flops.append((twin or operation).flops * repeats[at])
         if (run := operation.region) and run.at == at:
-            is_alike = twin and twin.region and len(twin.region.sizes) == len(run.sizes)
-            symbols += twin.region.sizes if twin and twin.region and is_alike else run.sizes
+            other_run = twin.region if twin else None
+            symbols += other_run.sizes if other_run and len(other_run.sizes) == len(run.sizes) else run.sizes
     return np.concatenate([axes.ravel(), flops, symbols])
+
+
+def _repeats(kinds: Sequence[Hashable], other_kinds: Sequence[Hashable], step: float) -> list[float]:
+    """For each operation in a loop over the size that changed, how many times as often it runs; 1 for any other."""
+    counts, other_counts = Counter(kinds), Counter(other_kinds)
+    ratios = (other_counts[kind] / counts[kind] for kind in kinds)
+    return [ratio if step != 1 and (ratio - 1) / (step - 1) > _LOOP else 1 for ratio in ratios]
+
+
+def _shapes(base: Tape, other: Tape, twins: Sequence[Operation | None]) -> Iterator[tuple[int, ...]]:
+    """Of each of the base's buffers, on the other tape. One that is not found there goes as others of its shape."""
+    given = ([at for at, each in enumerate(tape.buffers) if each.born < 0] for tape in (base, other))
+    pairs = list(zip(*given, strict=False))
+    for operation, twin in zip(base.operations, twins, strict=True):
+        pairs += zip(operation.made, twin.made if twin else (), strict=False)
+    found = {own: other.buffers[theirs].shape for own, theirs in pairs}
+    by_shape = {base.buffers[own].shape: shape for own, shape in found.items() if base.buffers[own].born >= 0}
+    for at, buffer in enumerate(base.buffers):
+        shape = found.get(at) or by_shape.get(buffer.shape, buffer.shape)
+        yield shape if buffer.kind != "weights" and len(shape) == len(buffer.shape) else buffer.shape

@@ -87,7 +87,9 @@ class PredictedPeaks:
             return SettingRow(*figures)
 
         def largest(axis: str, size: int | None, most: int) -> int | None:
-            return size and largest_within(lambda each: self._at(setting, **{axis: each}).peak, room, size, most)
+            if size is None:
+                return None
+            return largest_within(lambda each: self._at(setting, **{axis: each}).peak, room, size, most)
 
         longest = self._predictor.longest or LONGEST
         return SettingRow(
@@ -114,7 +116,8 @@ def _code_for(setting: str, model: torch.nn.Module, blocks: Sequence[str], is_wr
     unwrapping = "model = ortlab.unwrap(model)\n" if is_wrapped else ""
     if setting == "pytorch":
         return unwrapping.strip()
-    if setting == "checkpoint" and getattr(model, "supports_gradient_checkpointing", False):
+    # transformers' own switch does nothing in eval mode.
+    if setting == "checkpoint" and model.training and getattr(model, "supports_gradient_checkpointing", False):
         return unwrapping + 'model.gradient_checkpointing_enable({"use_reentrant": False})'
     if setting == "checkpoint":
         return unwrapping + plain_code(dict.fromkeys(blocks, False), ModuleTree.of(model))

@@ -33,7 +33,9 @@ class Predictor:
     ) -> None:
         understudy = Understudy(model)
         self.device, self.is_meta = understudy.device, understudy.is_meta
-        self.optimizer = sum((optimizer_cost(each, understudy) for each in optimizers), OptimizerCost())
+        self.is_training = model.training
+        self.fills_cache = understudy.modules.has_cache and inputs[1].get("use_cache") is not False
+        optimizer = sum((optimizer_cost(each, understudy) for each in optimizers), OptimizerCost())
         finder = _SizeFinder(understudy, inputs)
         self.batch, self.length, self.longest = finder.batch, finder.length, finder.longest
         wrapper = WrapperRehearsal(understudy, options)
@@ -41,17 +43,19 @@ class Predictor:
         self.plain, self.wrapped = finder.plain, finder.growth_of(wrapper)
         self.blocks = repeated_blocks(self.plain.tape.classes)
         self._forecasts = {
-            "pytorch": Forecast(self.plain.tape, "pytorch", self.optimizer),
-            "checkpoint": Forecast(self.plain.tape, "checkpoint", self.optimizer),
+            "pytorch": Forecast(self.plain.tape, "pytorch", optimizer),
+            "checkpoint": Forecast(self.plain.tape, "checkpoint", optimizer),
         }
-        self._traced = Forecast(self.wrapped.tape, "traced", self.optimizer)
+        self._traced = Forecast(self.wrapped.tape, "traced", optimizer)
         self.outcome = functools.lru_cache(512)(self._outcome)
 
     def _outcome(self, setting: Spec, batch: int, length: int) -> Outcome:
         if isinstance(setting, str) and setting in PLAIN_SETTINGS:
             spec = "layers" if setting == "checkpoint" else "off"
-            return self._forecasts[setting].outcome(spec, self.plain.sizes(batch, length), alike=0)
-        return self._traced.outcome(setting, self.wrapped.sizes(batch, length), alike=round(2 * math.log2(length)))
+            return self._forecasts[setting].outcome(spec, self.plain.sizes(batch, length), size_class=0)
+        # What is worth rebuilding changes with the length, but hardly with the batch.
+        size_class = round(2 * math.log2(length))
+        return self._traced.outcome(setting, self.wrapped.sizes(batch, length), size_class)
 
 
 class _SizeFinder:
@@ -97,13 +101,9 @@ class _SizeFinder:
         """A table of positions sets a limit. A loop over the length would take too long to try."""
         if self.length is None or self.plain.has_loop:
             return None
-        rows = {
-            each.shape[axis]
-            for each in self.plain.tape.buffers
-            if each.kind == "weights"
-            for axis in range(len(each.shape))
-        }
-        tried = sorted(size for size in rows if self.length.size <= size <= LONGEST)
+        # The limit is at or near the size of some weight.
+        sizes = {size for each in self.plain.tape.buffers if each.kind == "weights" for size in each.shape}
+        tried = sorted(size for size in sizes if self.length.size <= size <= LONGEST)
 
         def works(length: int) -> bool:
             try:
@@ -118,6 +118,7 @@ class _SizeFinder:
         high = tried[at] if at < len(tried) else low + 1
         if not works(low + 1):
             return low
+        # Some tables have a few rows to spare, so the search starts just below the next size.
         return low + largest_where(lambda more: works(low + more), most=high - low, start=max(1, high - low - 2))
 
     def growth_of(self, wrapper: WrapperRehearsal) -> Growth:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .advice import WeightSizes, advise, assumptions_of
+from .advice import WeightSizes, advise
 from .allowance import Allowance
+from .assumptions import assumptions_in_words
 from .page import as_html, as_text
 from .peaks import PredictedPeaks
 from .prediction import Predictor
@@ -32,7 +33,7 @@ class Estimate(PredictedPeaks):
         optimizers: Sequence[str],
     ) -> None:
         super().__init__(model, predictor, allowance, is_wrapped)
-        self.advice, self.assumptions = [], assumptions_of(predictor, optimizers)
+        self.advice, self.assumptions = [], assumptions_in_words(predictor, optimizers)
         if allowance:
             self.advice = advise(self, WeightSizes.of(model, predictor.blocks), predictor.longest)
             self.assumptions.append(str(allowance))

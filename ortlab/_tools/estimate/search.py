@@ -1,5 +1,6 @@
 """Finds the largest whole number that passes a test."""
 
+import math
 from collections.abc import Callable
 
 
@@ -24,6 +25,7 @@ def largest_within(peak_at: Callable[[int], float], limit: float, size: int, mos
         if guess == before:
             break
         slope = (peak_at(guess) - peak_at(before)) / (guess - before)
-        aim = guess + (limit - peak_at(guess)) / slope if slope > 0 else most if peak_at(guess) <= limit else 1
+        spare = limit - peak_at(guess)
+        aim = guess + spare / slope if slope > 0 else math.copysign(math.inf, spare)
         before, guess = guess, int(min(max(aim, guess / 16, 1), 16 * guess, most))
     return largest_where(lambda each: peak_at(each) <= limit, most, guess)
