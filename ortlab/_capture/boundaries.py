@@ -5,7 +5,7 @@ A handler runs in place of a function, and is given that function and its argume
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import Any
 
@@ -31,6 +31,7 @@ TORCH_CODES = [*_RECURRENT_CODES, modules.DYNAMO_DISABLED_CALL, modules.RUN_BACK
 
 
 def handler_for(code: CodeType) -> frames.Handler | None:
+    """None if the code is no boundary."""
     if code is modules.DYNAMO_DISABLED_CALL:
         return _call_hidden_function
     if any(code is recurrent for recurrent in _RECURRENT_CODES):
@@ -52,10 +53,10 @@ class _PythonOp:
     """Runs the `forward` of a custom autograd Function as it is, and records it."""
 
     def __init__(self, function: type) -> None:
-        self._function = weakref.ref(
-            function
-        )  # until a context tells which class it is, for subclasses share a forward
-        self._flops: functools._lru_cache_wrapper[list[int]] = functools.lru_cache(256)(lambda shapes: [])
+        # Subclasses share a forward, so this class serves only until a context tells the true one.
+        self._function = weakref.ref(function)
+        # For each of the latest shapes of the arguments, a list that holds their FLOPs once those are counted.
+        self._flops: Callable[[Hashable], list[int]] = functools.lru_cache(256)(lambda shapes: [])
 
     def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, loose = _watched_call()
@@ -69,7 +70,8 @@ class _PythonOp:
     def _run_recorded(
         self, call: TracedCall, function: Any, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        arguments, frame = (*args[1 if function else 0 :], *kwargs.values()), modules.caller_frame()
+        """`function` is None if `forward` takes no context, as in a Function with `setup_context`."""
+        arguments, frame = (*(args[1:] if function else args), *kwargs.values()), modules.caller_frame()
         module, recording = call.tracer.paths.running(frame), call.recording
         event = begin_python_op(
             function or self._function() or Function, arguments, module, user_line(frame), recording
@@ -81,7 +83,7 @@ class _PythonOp:
             read_context(event, args[0], functions.saved_so_far(args[0]), recording)
         return result
 
-    def _run_counting(self, shapes: object, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
+    def _run_counting(self, shapes: Hashable, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
         """FLOPs are counted in the first call with these shapes; later calls run at full speed."""
         known = self._flops(shapes)
         if not known:
@@ -101,6 +103,7 @@ def _set_up_context(setup_context: Callable[..., Any], args: tuple[Any, ...], kw
 
 
 def _call_hidden_function(wrapper: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """PyTorch hides many functions from Dynamo behind one wrapper. Of those, only `checkpoint` is a boundary."""
     if not args or not modules.hides_checkpoint(wrapper):
         return wrapper(*args, **kwargs)
     call, loose = _watched_call()
@@ -135,12 +138,14 @@ class _Checkpointed:
 
 
 def _run_recurrent(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    (call, loose), (layer, sequence, *_) = _watched_call(), args
+    """The whole layer is listed as one operator in PyTorch."""
+    call, loose = _watched_call()
+    layer, sequence = args[:2]
     frame, name = modules.caller_frame(), layer.mode.lower()
     loose.refuse_if_strict(name, _RECURRENT_REASON, frame)
     weights = [weight for group in layer.all_weights for weight in group]
     event, first_node = loose.describe(name, _RECURRENT_REASON, frame, (args[1:], weights)), autograd.next_node_number()
-    result = loose.unwatched(forward, *args)
+    result = loose.unwatched(functools.partial(forward, *args, **kwargs))
     rows = tensors_in(sequence)[0].shape[:-1].numel()
     event.flops = 2 * rows * sum(each.numel() for each in weights if each.dim() == 2)
     loose.add(event, call.recording, frame, result, first_node)

@@ -59,7 +59,10 @@ def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...]
 
 @frames.untraced_with_callees
 def repeats_plain_call(state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Books the call if it is to be plain PyTorch for its second derivatives, and is like one that was watched."""
+    """Whether the call may run as plain PyTorch with nothing watched. If so, it is entered into the step here.
+
+    That is so if its gradient will be differentiated again, and an equal call has just been watched.
+    """
     if current.method or not torch.is_grad_enabled() or dispatch.is_watching() or not _may_run_plain(state):
         return False
     recording = state.second_derivatives.repeat(state.model.training, (*args, *kwargs.values()))
@@ -84,6 +87,7 @@ def _takes_shortcut(state: State, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 @frames.untraced_with_callees
 def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call from outside every wrapped model. Afterwards its inputs are kept, for the tools that repeat it."""
     method, recording = current.method, None
     if method is not None and method.state is state:
         result = method.run(state.model, function, args, kwargs)
@@ -129,28 +133,29 @@ class WrapperCall:
             for watcher in paused:
                 if recorder := watcher.owner:
                     recorder.admit(self.recording, self.state.model, self.state.engine.options)
-            result = self._run_outermost(function, args, kwargs)
+            result = self._run_traced_or_plain(function, args, kwargs)
         finally:
             dispatch.resume_watchers(paused)
         recording = self.recording
         if recording.caller and not (recording.is_alive or dispatch.foreign_state()):
-            _tie(recording, result)
+            _tie_to_backward(recording, result)
         return result
 
-    def _run_outermost(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _run_traced_or_plain(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         state, recording, arguments = self.state, self.recording, (*args, *kwargs.values())
         if has_saved_tensor_hooks() and running_checkpoint():
             note_checkpoint(recording, tensors_in(args))
         if reason := self._reason_against_tracing(arguments):
             return self._run_plain(reason, function, args, kwargs)
         # A checkpoint's second run goes the way of its first.
-        if recording.is_plain_by_choice if recording.is_rerun else torch.is_anomaly_enabled():
+        detects_anomalies = recording.is_plain_by_choice if recording.is_rerun else torch.is_anomaly_enabled()
+        if detects_anomalies:
             return self._run_watched(_ANOMALY, function, args, kwargs)
         if recording.caller and not recording.is_rerun:
             is_plain = not recording.events and expects_second_derivatives(state, recording.caller)
             state.second_derivatives.follow(recording)
             if is_plain:
-                state.second_derivatives.take_sample(recording, arguments)
+                state.second_derivatives.note_watched_call(recording, arguments)
                 return self._run_watched(second_derivatives.REASON, function, args, kwargs)
         return self._traced.run(function, args, kwargs, self._run_without_turn)
 
@@ -159,7 +164,7 @@ class WrapperCall:
 
     def end(self, error: BaseException | None = None) -> None:
         self._traced.settle(succeeded=error is None)
-        if isinstance(error, Exception) and not self.recording.is_rerun:  # a checkpoint ends its second run by one
+        if isinstance(error, Exception) and not self.recording.is_rerun:  # a second run is ended by an exception
             self.recording.error = error_in_words(error)
         if error is None or self.recording.error:
             self.state.engine.finish_call(self.recording)
@@ -177,6 +182,7 @@ class WrapperCall:
         return foreign and f"{foreign} was active, which must see PyTorch's own operators"
 
     def _run_plain(self, reason: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """As plain PyTorch. Its operators are listed only within a record."""
         if self.state.engine.options.strict:
             raise StrictError(f"the whole call would run in PyTorch: {reason}")
         if self.recording.watching is not Watching.NOTHING and not dispatch.foreign_state():
@@ -207,7 +213,7 @@ def _may_run_plain(state: State) -> bool:
     return not state.engine.options.strict and not has_saved_tensor_hooks()
 
 
-def _tie(recording: Recording, result: Any) -> None:
+def _tie_to_backward(recording: Recording, result: Any) -> None:
     """A call without a region learns of its backward pass from the nodes of its results."""
     for node in {each.grad_fn for each in tensors_in(result, enters_objects=True) if each.grad_fn is not None}:
         node.register_prehook(recording.tether.pull)

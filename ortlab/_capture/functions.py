@@ -14,7 +14,7 @@ _TRACES_COMPARED = 8  # with a call, to explain why it needs a new one
 
 @dataclass(slots=True)
 class KnownFunction:
-    """What is known of one code object."""
+    """What a wrapper's tracer knows of one Python function: its traces, and why there were several."""
 
     code: CodeType
     traces: int = 0
@@ -37,7 +37,8 @@ class KnownFunction:
         def nearness(entry: Any) -> tuple[int, bool]:
             return situation.likeness(self.situations.get(id(entry.code))), entry.code is self.last_run
 
-        for entry in sorted(entries, key=nearness)[::-1][:_TRACES_COMPARED]:
+        nearest_first = sorted(entries, key=nearness)[::-1]
+        for entry in nearest_first[:_TRACES_COMPARED]:
             changed_mode = self.situations.get(id(entry.code), situation).training != situation.training
             guard = conversion.failed_guard(entry, frame)
             if number := conversion.changed_number(guard, frame):
@@ -45,6 +46,7 @@ class KnownFunction:
                 if (number.expression, number.after) in self.numbers:  # one layer differs from the next, as before
                     continue
                 self.numbers.add((number.expression, number.after))
-                self.number_changes += is_new_call
+                if is_new_call:
+                    self.number_changes += 1
             return wording.describe_change(guard, frame, owner, model_changed_mode=changed_mode)
         return ""

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class Gaps:
-    """A wrapper's tracer keeps one."""
+    """A gap is Python that runs outside every trace, as at a graph break. A wrapper's tracer keeps one of these.
+
+    The operators in gaps are found by watching each call, which is slow. So a model without gaps is not watched.
+    """
 
     exist: bool = False  # whether any Python runs outside the traces
     need_watching: bool = True  # also before a call has shown that there are none

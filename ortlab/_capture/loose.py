@@ -18,7 +18,7 @@ _UNTRACED = "it runs in Python code that cannot be traced"
 
 
 class LooseOps(OperatorLog):
-    """A call has one only if its model's traces have gaps."""
+    """Lists the operators that one traced call runs in its gaps. A call has one only if there may be gaps."""
 
     def __init__(self, recording: Recording, paths: ModulePaths, gaps: Gaps) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class LooseOps(OperatorLog):
         frames.oldest_first.hold(self, False)
 
     def recording_for(self, frame: FrameType) -> Recording | None:
-        """Where pieces are followed, they report the work of a backward pass themselves."""
+        """In a record, the operators of a backward pass within the call are reported by the pieces they belong to."""
         is_followed = self._recording.watching is not Watching.NOTHING
         return None if is_followed and autograd.running_pass() != self._outer_pass else self._recording
 

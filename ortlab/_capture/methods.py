@@ -73,20 +73,25 @@ def _capture_children(state: State, caller: Hashable, plain_method: Callable[...
 
 @frames.untraced
 def _run_again(state: State, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The second run, in backward, of a checkpoint in a method's body."""
     if running.call or calls.current.method:
         return function(*args, **kwargs)
     return interrupts.deferring(_capture_children, state, None, function, args, kwargs)
 
 
 class MethodCall:
-    """The modules that a method calls count as one call. Without gradients, a repeated one begins the next."""
+    """One run of a wrapper's public method, during which the calls of the model's modules are intercepted.
+
+    Together they count as one call of the wrapper. Without gradients, a module that is called again begins the next.
+    """
 
     def __init__(self, state: State, caller: Hashable) -> None:
         self.state, self._caller = state, caller
         self._thread = threading.get_ident()
         self._call: calls.WrapperCall | None = None
         self._called: set[int] = set()
-        self._checkpoints = [owner for owner, _ in second_runs()]  # those that are seen to, or are around the method
+        # Checkpoints to leave alone: at first those around the method, then also those that are redirected already.
+        self._checkpoints = [owner for owner, _ in second_runs()]
         self._overrides = [
             (vars(child), functools.partial(self._call_child, child))
             for child in modules.all_modules(state.model)

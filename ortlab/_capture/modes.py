@@ -6,7 +6,7 @@ import torch
 
 
 class Modes(NamedTuple):
-    """Taken at the start of a call, and put back if it raises."""
+    """The grad mode and the state of autocast. They are taken at the start of a call, and put back if it raises."""
 
     grad_enabled: bool
     autocast_enabled: bool
@@ -30,5 +30,6 @@ class Modes(NamedTuple):
 
 
 def _autocast_depth() -> int:
+    """It has no getter."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()

@@ -23,7 +23,7 @@ _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # their sc
 
 
 class _Unfinished(NamedTuple):
-    """The latest operator. A watcher sees it below autograd, which gives its results their node only afterwards."""
+    """The latest operator. A watcher sees it run before autograd has attached a node to its results."""
 
     event: LooseOp
     results: list[torch.Tensor]
@@ -69,6 +69,7 @@ class OperatorLog:
                 self.watcher.start()
 
     def finish_latest(self) -> None:
+        """Reads what autograd saved for the latest operator, and follows its nodes into backward."""
         unfinished, self._unfinished = self._unfinished, None
         if unfinished:
             event, results, first_node, recording, module = unfinished
@@ -76,7 +77,8 @@ class OperatorLog:
             buffers = {autograd.memory_of(each)[0] for each in module.buffers(False)} if module and nodes else ()
             event.log.differentiable = bool(nodes)
             event.log.saved = tuple(each for each in saved_in(nodes) if each[0] not in buffers)
-            event.log.follow(nodes, [] if "empty" in event.name else results, recording)
+            has_values = "empty" not in event.name  # what `empty_like` and its kin give is not worth measuring
+            event.log.follow(nodes, results if has_values else [], recording)
 
     def add(self, event: LooseOp, recording: Recording, frame: FrameType, result: Any, first_node: int) -> None:
         """`first_node` is the number of the first autograd node that can be this operator's."""
@@ -105,10 +107,13 @@ class OperatorLog:
         if (name == "item" and modules.is_guard(frame)) or (recording := self.recording_for(frame)) is None:
             return operator(*args, **kwargs)
         event = self.describe(name, "" if is_view else self.reason_at(name, frame), frame, (args, kwargs))
-        if recording.watching is Watching.VALUES and event.reason and not name.endswith("_"):
-            strangers = (each for each in tensors_in((args, kwargs)) if port_of(each) is None)
-            event.given_nonfinite = next(filter(None, map(spoilt_kind, strangers)), "")
-        first_node = autograd.next_node_number() - _has_made_node(args, kwargs)
+        is_in_place = name.endswith("_")
+        if recording.watching is Watching.VALUES and event.reason and not is_in_place:
+            from_outside = (each for each in tensors_in((args, kwargs)) if port_of(each) is None)
+            event.given_nonfinite = next(filter(None, map(spoilt_kind, from_outside)), "")
+        first_node = autograd.next_node_number()
+        if _has_made_node(args, kwargs):
+            first_node -= 1
         try:
             result = operator(*args, **kwargs)
         except Exception as error:
@@ -117,7 +122,7 @@ class OperatorLog:
             raise
         written = 0 if is_view else sum(each.numel() for each in tensors_in(result)[:1])
         event.flops = dispatch.operator_flops(operator, args, result) or written
-        self.add(event, recording, frame, args[0] if result is None and name.endswith("_") else result, first_node)
+        self.add(event, recording, frame, args[0] if result is None and is_in_place else result, first_node)
         return result
 
     def _observe_detach(self, operator: dispatch.Operator, tensor: torch.Tensor, frame: FrameType) -> torch.Tensor:

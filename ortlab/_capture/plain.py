@@ -21,7 +21,7 @@ from .sources import user_line
 
 @dataclass
 class _RunningFunction:
-    """A custom Function is known only by the operators that run within its forward."""
+    """A custom Function whose forward is running. In plain code, only the operators that run within it reveal it."""
 
     frame: FrameType
     event: PythonOpCall
@@ -30,7 +30,10 @@ class _RunningFunction:
 
 
 class PlainCode(OperatorLog):
-    """Lists the operators of forward. Those of backward are reported by the pieces that they belong to."""
+    """Lists the operators that untraced code runs in forward, or in the second run of a checkpoint.
+
+    Those of backward are reported by the pieces that they belong to.
+    """
 
     def __init__(self, owner: Any = None) -> None:
         super().__init__(owner)
@@ -70,18 +73,20 @@ class PlainCode(OperatorLog):
         return result
 
     def finish_latest(self) -> None:
+        """A Function's results are what it made and gave its own node to or, without gradients, what it made last."""
         super().finish_latest()
         running, self._function = self._function, None
         if running:
             alive = {id(tensor): tensor for each in running.made if (tensor := each()) is not None}
             results = [each for each in alive.values() if functions.function_of(each.grad_fn)]
             end_python_op(running.event, results or list(alive.values())[-1:], running.recording)
-            for context in [each.grad_fn for each in results[:1]]:
+            if results:
+                context = results[0].grad_fn
                 read_context(running.event, context, autograd.saved_by(context), running.recording)
 
 
 class PlainCall(PlainCode):
-    """For one call of a wrapped model that must run in PyTorch."""
+    """Lists the operators of one call of a wrapped model that must run in PyTorch, all with the same reason."""
 
     def __init__(self, recording: Recording, paths: ModulePaths, reason: str) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """Follows all that a block of code does: wrapped calls, plain models, the loss, backward passes and optimizers."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from types import FrameType
@@ -22,11 +23,15 @@ from .plain import PlainCode
 from .sources import user_line
 
 MAX_OPERATORS = 20_000
+_STRETCHES = 40  # plain code is cut into this many parts at the bound, so that the earliest can be dropped
 _OUTSIDE_MODELS = "the call is outside every model"
 
 
 class Recorder(PlainCode):
-    """`ortlab.record` makes one for its block. A wrapped call finds it on the stack of dispatch modes."""
+    """Collects the parts of a recorded step: each wrapped call, and each stretch of plain code between two.
+
+    `ortlab.record` makes one for its block. A wrapped call finds it on the stack of dispatch modes.
+    """
 
     def __init__(
         self, watching: Watching, variables: list[Mapping[str, Any]], has_finding: Callable[[list[StepPart]], bool]
@@ -39,8 +44,9 @@ class Recorder(PlainCode):
         self._watching, self._names, self._has_finding = watching, ModelNames(variables), has_finding
         self._stretch: StepPart | None = None  # takes the operators that run outside the wrapped calls
         self._step_starts = [0]  # in `parts`: a step of a loop starts after each update
-        self._counted = self._operators = 0  # parts, and their operators
-        self._thread, self._is_updating = threading.get_ident(), False
+        self._counted_parts = self._operators = 0  # the operators are those of the parts counted so far
+        self._thread = threading.get_ident()
+        self._update: FrameType | None = None  # of the outermost `step` of an optimizer; see `_is_updating`
         self._hooks: list[Any] = []
 
     def open(self) -> None:
@@ -54,24 +60,25 @@ class Recorder(PlainCode):
         while self._hooks:
             self._hooks.pop().remove()
         super().close()
-        self.watcher.owner = None
+        self.watcher.owner = self._update = None
 
     def admit(self, recording: Recording, model: nn.Module, options: Options) -> None:
         """Takes a call of a wrapper that is about to run."""
         self.finish_latest()
-        if recording.samples is None and self._make_room():
+        is_followed = recording.samples is not None  # a method comes here for each module that it calls
+        if not is_followed and self._make_room():
             self._follow(recording)
             if not recording.is_rerun:
                 self._stretch = None
                 self.parts.append(StepPart(recording, ModelFacts.of(model, options, self._names.path_of(model))))
 
     def current_recording(self) -> Recording | None:
-        if self._is_updating or self.has_dropped_later:
+        if self.has_dropped_later or self._is_updating():
             return None
-        if self._stretch is None or len(self._stretch.recording.events) >= MAX_OPERATORS // 40:
+        if self._stretch is None or len(self._stretch.recording.events) >= MAX_OPERATORS // _STRETCHES:
             if not self._make_room():
                 return None
-            self._stretch = StepPart(Recording(True, True, choices=None), ModelFacts())
+            self._stretch = StepPart(Recording(training=True, grad_enabled=True, choices=None), ModelFacts())
             self._follow(self._stretch.recording)
             self.parts.append(self._stretch)
         return self._stretch.recording
@@ -95,11 +102,11 @@ class Recorder(PlainCode):
         recording.watching, recording.samples = self._watching, self.samples
 
     def _make_room(self) -> bool:
-        """A long loop keeps its latest steps, until one of them holds the first NaN."""
+        """Whether another part may be added. A long loop keeps its latest steps, until one holds the first NaN."""
         if self.has_dropped_later or autograd.running_pass() != self._outer_pass:
             return not self.has_dropped_later
-        self._operators += sum(map(_operators_in, self.parts[self._counted :]))
-        self._counted = len(self.parts)
+        self._operators += sum(map(_operators_in, self.parts[self._counted_parts :]))
+        self._counted_parts = len(self.parts)
         if self._operators <= MAX_OPERATORS or len(self.parts) < 2:
             return True
         half = len(self.parts) // 2
@@ -110,14 +117,22 @@ class Recorder(PlainCode):
         self._operators -= sum(map(_operators_in, self.parts[:cut]))
         del self.parts[:cut]
         self._step_starts = [at - cut for at in self._step_starts if at >= cut]
-        self._counted, self.has_dropped_earlier = len(self.parts), True
+        self._counted_parts, self.has_dropped_earlier = len(self.parts), True
         return True
+
+    def _is_updating(self) -> bool:
+        """Whether an optimizer's `step` is running. The stack tells, since no hook follows a step that raises."""
+        frame: FrameType | None = sys._getframe() if self._update else None
+        while frame is not None and frame is not self._update:
+            frame = frame.f_back
+        return frame is not None
 
     def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != self._thread:
             return None
         self.finish_latest()
-        self._is_updating = True
+        if not self._is_updating():  # one optimizer's step may call another's, or that of its base class
+            self._update = modules.caller_frame()
 
         def watched(argument: Any) -> Any:
             is_closure = callable(argument) and argument is not optimizer
@@ -126,16 +141,16 @@ class Recorder(PlainCode):
         return tuple(map(watched, args)), {name: watched(value) for name, value in kwargs.items()}
 
     def _run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        was_updating, self._is_updating = self._is_updating, False
+        update, self._update = self._update, None
         try:
             return closure(*args, **kwargs)
         finally:
-            self._is_updating = was_updating
+            self._update = update
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if threading.get_ident() != self._thread or not self._is_updating:
+        if modules.caller_frame() is not self._update:
             return
-        self._is_updating = False
+        self._update = None
         if recording := self.current_recording():
             weights = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
             update = Update(type(optimizer).__name__, user_line(modules.caller_frame()), len(weights))

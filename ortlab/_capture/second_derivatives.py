@@ -26,15 +26,15 @@ class _Caller:
 
     passes: list[int] = field(default_factory=list)
     graph_passes: list[int] = field(default_factory=list)
-    patience: int = 0
-    sample: Recording | None = None  # its last watched call, if that ran as plain PyTorch
-    sample_kind: object = None
-    sampled_at: float = 0.0
-    repeat: Recording | None = None  # serves for each unwatched call that is like the sample
+    patience: int = 0  # its calls are plain PyTorch while this is above 0
+    watched: Recording | None = None  # its last watched call, if that ran as plain PyTorch
+    watched_kind: object = None
+    watched_at: float = 0.0
+    repeat: Recording | None = None  # serves for each unwatched call that is like that one
 
 
 class SecondDerivatives:
-    """Each wrapper has one."""
+    """Remembers which lines of the user's code asked for second derivatives. Each wrapper has one."""
 
     def __init__(self) -> None:
         self._callers: dict[Hashable, _Caller] = {}
@@ -46,28 +46,30 @@ class SecondDerivatives:
         if known.graph_passes:
             known.patience = _PATIENCE
         elif known.passes and known.patience:
-            known.patience, known.passes, known.sample = known.patience - 1, [], None
+            known.patience, known.passes, known.watched = known.patience - 1, [], None
         return known.patience > 0
 
-    def take_sample(self, call: Recording, arguments: tuple[Any, ...]) -> None:
+    def note_watched_call(self, call: Recording, arguments: tuple[Any, ...]) -> None:
         known, self.have_been_seen = self._callers[call.caller], True
-        known.sample, known.repeat = call, None
-        known.sample_kind, known.sampled_at = _kind(call.training, arguments), time.monotonic()
+        known.watched, known.repeat = call, None
+        known.watched_kind, known.watched_at = _kind(call.training, arguments), time.monotonic()
 
     def repeat(self, training: bool, arguments: tuple[Any, ...]) -> Recording | None:
-        """The recording for a call that needs no watching, since a recent sample describes it."""
+        """The recording for a call that needs no watching, since a recent watched call describes it."""
         known = self._callers.get(caller_of(arguments))
-        sample = known and known.sample
-        if not (known and sample and sample.graph_passes) or sample.error:
+        if known is None or known.watched is None or known.watched.error or not known.watched.graph_passes:
             return None
-        if time.monotonic() - known.sampled_at > _FRESH_SECONDS or known.sample_kind != _kind(training, arguments):
+        if time.monotonic() - known.watched_at > _FRESH_SECONDS or known.watched_kind != _kind(training, arguments):
             return None
         if known.repeat is None:
-            known.repeat = replace(sample, events=[], passes=[], builds=[], stands_for=sample, _tether=None)
+            known.repeat = replace(
+                known.watched, events=[], passes=[], builds=[], stands_for=known.watched, _tether=None
+            )
         known.repeat.moment = known.repeat.latest_moment = next_moment()
         return known.repeat
 
     def follow(self, call: Recording) -> None:
+        """Notes where backward will write whether this call's gradient is differentiated again."""
         if (known := self._callers.get(call.caller)) is None:
             if len(self._callers) >= _MOST_CALLERS:
                 del self._callers[next(iter(self._callers))]
@@ -76,8 +78,6 @@ class SecondDerivatives:
 
 
 def _kind(training: bool, arguments: tuple[Any, ...]) -> object:
-    return (
-        running_cell(),
-        training,
-        [each.shape for each in arguments if type(each) is torch.Tensor and not each.is_nested],
-    )
+    """Equal for calls that one description serves."""
+    shapes = [each.shape for each in arguments if type(each) is torch.Tensor and not each.is_nested]
+    return running_cell(), training, shapes

@@ -15,20 +15,31 @@ class Situation(NamedTuple):
 
     @classmethod
     def of(cls, variables: Mapping[str, Any], training: bool) -> "Situation":
-        groups = (
-            each.values() if type(each) is dict else each if type(each) is tuple else [each]
-            for each in variables.values()
-        )
-        tensors = [each for group in groups for each in group if type(each) is torch.Tensor and not each.is_nested]
+        """From a frame's variables, among which may be its `*args` and `**kwargs`."""
+        values: list[Any] = []
+        for each in variables.values():
+            if type(each) is dict:
+                values += each.values()
+            elif type(each) is tuple:
+                values += each
+            else:
+                values.append(each)
+        tensors = [each for each in values if type(each) is torch.Tensor and not each.is_nested]
         return cls(
             training, torch.is_grad_enabled(), tuple((t.dtype, t.requires_grad, tuple(t.shape)) for t in tensors)
         )
 
     def likeness(self, other: "Situation | None") -> int:
+        """Points for what is the same in both. The exact sizes count least."""
         if other is None:
             return -1
-        same_modes = (self.training == other.training) + (self.grad_enabled == other.grad_enabled)
-        return 2 * same_modes + 2 * (self._outline() == other._outline()) + (self.tensors == other.tensors)
+        comparisons = (
+            (2, self.training == other.training),
+            (2, self.grad_enabled == other.grad_enabled),
+            (2, self._outline() == other._outline()),
+            (1, self.tensors == other.tensors),
+        )
+        return sum(points for points, is_same in comparisons if is_same)
 
     def _outline(self) -> list[Any]:
         """One symbolic size serves every size but 0 and 1."""

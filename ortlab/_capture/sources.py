@@ -19,7 +19,7 @@ _LIBRARIES = (TORCH_FOLDER, OWN_FOLDER, "<ortlab>")
 
 def source_line(filename: str, line: int) -> str:
     """`In[3]:7`, `transformers/loss.py:12`, or `models/net.py:40`."""
-    return f"{_cell_name(filename) or _file_name(filename)}:{line}"
+    return f"{_cell_name(filename) or file_name(filename)}:{line}"
 
 
 def user_line(frame: FrameType | None) -> str:
@@ -38,13 +38,14 @@ def caller_of(arguments: Iterable[Any]) -> Hashable:
 def error_in_words(error: BaseException) -> str:
     """The first line of the message, and the user's line that raised it."""
     lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    own = [each for each in lines if not each[0].startswith(_LIBRARIES)]
-    line = source_line(*own[-1]) if own else user_line(sys._getframe(1))
+    users = [(filename, line) for filename, line in lines if not filename.startswith(_LIBRARIES)]
+    line = source_line(*users[-1]) if users else user_line(sys._getframe(1))
     where = f" at {line}" if line else ""
     return f"{type(error).__name__}{where}: {first_line(error)[:300]}".removesuffix(": ")
 
 
 def running_cell() -> int:
+    """The number of the notebook's cell, or 0 outside IPython."""
     shell = _shell()
     return shell.execution_count if shell else 0
 
@@ -70,8 +71,12 @@ def _cell_name(filename: str) -> str | None:
 
 
 @functools.lru_cache(1024)
-def _file_name(filename: str) -> str:
+def file_name(filename: str) -> str:
+    """Shortened: from its package on if it is installed, and otherwise from the working directory."""
     path = Path(filename)
     if installed := re.search(r".*/(?:site|dist)-packages/(.+)", path.as_posix()):
         return installed[1]
-    return path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else path.name
+    try:
+        return path.relative_to(Path.cwd()).as_posix()
+    except (ValueError, OSError):  # it lies elsewhere, or the working directory has been deleted
+        return path.name

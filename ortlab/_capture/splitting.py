@@ -86,6 +86,7 @@ def _names(roots: Iterable[ast.AST], context: type = ast.expr_context) -> Counte
 
 
 def _is_straight(statement: ast.stmt) -> bool:
+    """Whether it can move into an inner function: it holds no loop, `try` or jump, but it may be a `return`."""
     inner = (node for node in ast.walk(statement) if isinstance(node, ast.stmt) and node is not statement)
     is_simple = isinstance(statement, (*_STRAIGHT, ast.Return)) and all(isinstance(node, _STRAIGHT) for node in inner)
     return is_simple and "super" not in _names([statement]) and not _appending_call(statement)
@@ -144,10 +145,11 @@ class _Splitter:
             return [statement]
         assignment = ast.Assign([ast.Name(_ITEM, ast.Store())], call.args[0], lineno=statement.lineno)
         call.args[0] = ast.copy_location(ast.Name(_ITEM, ast.Load()), call.args[0])
-        self._mentions[_ITEM] += 2
+        self._mentions[_ITEM] += 2  # it is assigned once, and read once
         return [ast.copy_location(assignment, statement), statement]
 
     def _part(self, run: list[ast.stmt]) -> list[ast.stmt]:
+        """The definition of an inner function that holds these statements, and its call."""
         loop_variables = _names(node.target for node in _walk(run) if isinstance(node, ast.comprehension))
         shared = sorted(name for name in _names(run, ast.Store) - loop_variables if not self._is_private(name, run))
         self._shared.update(shared)
@@ -164,7 +166,7 @@ class _Splitter:
         return statements
 
     def _is_private(self, name: str, run: list[ast.stmt]) -> bool:
-        """A temporary stays within its part, where it need not be an output of the graph."""
+        """Whether only this part uses the name. It then stays local, and need not be an output of the graph."""
         if name in self._arguments or name in self._captured or _names(run)[name] < self._mentions[name]:
             return False
         first = next(statement for statement in run if name in _names([statement]))

@@ -30,7 +30,7 @@ class MeetsPeaks(Protocol):
 
 
 class State:
-    """`wrap` makes one for each wrapper, which holds it in a slot."""
+    """All that a wrapper has and its plain model has not. `wrap` makes it, and the wrapper holds it in a slot."""
 
     def __init__(self, model: nn.Module, engine: "Engine", tracer: "Tracer", log: "TransitionLog") -> None:
         self.model = model

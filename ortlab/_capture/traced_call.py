@@ -109,6 +109,7 @@ class TracedCall:
         frames.set_callback(callback)
 
     def watch(self) -> None:
+        """From now on, the operators that run outside the graphs are listed."""
         if self.loose is None:
             self.tracer.reopen_torch_code()
             self.loose = LooseOps(self.recording, self.tracer.paths, self.tracer.gaps)
@@ -122,7 +123,7 @@ class TracedCall:
         progress.announce(message)
 
     def settle(self, *, succeeded: bool) -> None:
-        """Books what was traced and built."""
+        """Ends the call: what was traced and built goes into the log of transitions."""
         self.tracer.settle(self, succeeded=succeeded)
         if self.causes or self.recording.builds:
             self.transitions.add(self.causes, self.trace_seconds, self.recording.builds)

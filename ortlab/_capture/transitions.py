@@ -22,7 +22,7 @@ class Transition:
 
 
 class TransitionLog:
-    """Each wrapper has one."""
+    """The transitions of one wrapper, oldest first. It lives as long as the wrapper."""
 
     def __init__(self) -> None:
         self.entries: list[Transition] = []

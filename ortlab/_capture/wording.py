@@ -1,6 +1,7 @@
 """Puts Dynamo's graph breaks and failed guards into plain words."""
 
 import re
+from enum import StrEnum
 from types import CodeType
 
 import torch
@@ -14,19 +15,41 @@ from ortlab._base.torch_internals.patches.registry import OWN_BREAK
 from .sources import source_line
 from .splitting import PART_PREFIX
 
+
+class ObstacleKind(StrEnum):
+    """Obstacles that users meet often. Each value completes "tracing stops at ..."."""
+
+    CHECKPOINT = "a checkpoint"
+    NESTED_TENSOR = "a nested tensor"
+    RECURRENT_LAYER = "a recurrent layer"
+    BRANCH = "a branch on a tensor's value"
+    VARYING_SHAPE = "a shape that depends on a tensor's values"
+    ITEM = "a tensor's value that is read into Python"
+    NUMPY = "NumPy"
+    PRINT = "a print"
+    LOGGING = "logging"
+    BACKWARD_HOOK = "a backward hook"
+    BACKWARD_PASS = "a backward pass"
+    DISABLED = "a function under torch.compiler.disable"
+    # At these, ortlab's own patches end a graph.
+    CUSTOM_FUNCTION = "a custom autograd Function"
+    TENSOR_HOOK = "a tensor hook"
+
+
+# Patterns in Dynamo's messages, of which the first that is found holds. They only choose words, and steer nothing.
 _OBSTACLES = {
-    r"checkpoint": "a checkpoint",
-    r"nested_tensor": "a nested tensor",
-    r"RNN|LSTM": "a recurrent layer",
-    r"[Dd]ata.dependent (branching|jump|assert)|generic_jump": "a branch on a tensor's value",
-    r"Dynamic shape operator|[Dd]ynamic slicing|dynamic_output_shape": "a shape that depends on a tensor's values",
-    r"item\(\)|tolist|[Dd]ata.dependent|non-Tensor": "a tensor's value that is read into Python",
-    r"[Nn]um[Pp]y": "NumPy",
-    r"builtin.*`?print": "a print",
-    r"[Ll]ogg(er|ing)": "logging",
-    r"backward hook|[Bb]ackwards? hooks": "a backward hook",
-    r"autograd\.grad|Tensor\.backward": "a backward pass",
-    r"compiler\.disable": "a function under torch.compiler.disable",
+    r"checkpoint": ObstacleKind.CHECKPOINT,
+    r"nested_tensor": ObstacleKind.NESTED_TENSOR,
+    r"RNN|LSTM": ObstacleKind.RECURRENT_LAYER,
+    r"[Dd]ata.dependent (branching|jump|assert)|generic_jump": ObstacleKind.BRANCH,
+    r"Dynamic shape operator|[Dd]ynamic slicing|dynamic_output_shape": ObstacleKind.VARYING_SHAPE,
+    r"item\(\)|tolist|[Dd]ata.dependent|non-Tensor": ObstacleKind.ITEM,
+    r"[Nn]um[Pp]y": ObstacleKind.NUMPY,
+    r"builtin.*`?print": ObstacleKind.PRINT,
+    r"[Ll]ogg(er|ing)": ObstacleKind.LOGGING,
+    r"backward hook|[Bb]ackwards? hooks": ObstacleKind.BACKWARD_HOOK,
+    r"autograd\.grad|Tensor\.backward": ObstacleKind.BACKWARD_PASS,
+    r"compiler\.disable": ObstacleKind.DISABLED,
 }
 _CHANGED_METHOD = re.compile(r"dict\((type\(.+)\.__dict__\)\['(\w+)'\]\S*\.__code__,")
 _ARGUMENTS = {"args": "the number of arguments", "kwargs": "the keyword arguments"}
@@ -68,7 +91,7 @@ def obstacle_in_words(obstacle: Obstacle) -> str:
 
 
 def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode: bool) -> str:
-    """`owner` is the path of the module that the frame calls `self`."""
+    """A failed guard, as Dynamo spells it, in the user's words. `owner` is the path of the frame's `self`."""
     if match := re.match(
         r"tensor '(.+?)' (.+?) mismatch(?: at index (\d+))?\. expected (.+?)(?:, actual (.+))?$", guard
     ):
@@ -84,7 +107,8 @@ def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode:
     if guard.startswith("GLOBAL_STATE"):
         return _global_change(guard)
     if "_hooks" in guard:
-        module = _spell(re.search(r"[\w\[\]'.]*(?=\._\w*hooks)|$", guard)[0], owner)  # type: ignore[index]
+        holder = re.search(r"[\w\[\]'.]*(?=\._\w*hooks)", guard)
+        module = _spell(holder[0] if holder else "", owner)
         return "global module hooks changed" if "_global_" in guard else f"the hooks of {module} changed"
     if match := re.match(r"(?:___check_obj_id\()?(\S+)\.training\b", guard):
         mode = "train" if guarded_value(f"{match[1]}.training", frame) else "eval"

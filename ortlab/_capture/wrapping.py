@@ -89,7 +89,7 @@ def _check_wrappable(model: object) -> None:
 
 
 class _Wrapper:
-    """Comes before the model's class among a wrapper's bases."""
+    """What makes an object a wrapper. `_wrapper_class` derives a class from this one and the model's, in that order."""
 
     __slots__ = ()
     _ortlab_state: State
@@ -112,14 +112,15 @@ class _Wrapper:
         """The model's class may keep a registry of its subclasses, in which a wrapper has no place."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.__bases__[1](*args, **kwargs)  # `type(self)(...)`, as in a slice of a Sequential, is a plain model
+        """`type(self)(...)`, as in a slice of a Sequential, makes a plain model."""
+        return _model_class(cls)(*args, **kwargs)
 
     @frames.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger trace, ours or the user's
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
         state = self._ortlab_state
-        if type(state.model) is not type(self).__bases__[1]:
+        if type(state.model) is not _model_class(type(self)):
             _follow_class(self)
         return calls.call_model(state, state.model, args, kwargs)
 
@@ -140,13 +141,19 @@ class _SlottedWrapper(_Wrapper):
     __slots__ = (STATE_SLOT,)
 
 
-_set_class = vars(object)["__class__"].__set__
+_set_class = vars(object)["__class__"].__set__  # since a wrapper's own `__class__` is a property
+
+
+@frames.untraced
+def _model_class(wrapper_class: type) -> type:
+    return wrapper_class.__bases__[1]
 
 
 @frames.untraced_with_callees
 def _follow_class(wrapper: _Wrapper) -> None:
+    """If the model has been given another class, the wrapper gets one that derives from that."""
     base = type(wrapper._ortlab_state.model)
-    if base is not type(wrapper).__bases__[1]:
+    if base is not _model_class(type(wrapper)):
         _set_class(wrapper, _wrapper_class(base))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 Stack = tuple[tuple[str, str], ...]  # the name and class of each module around a layer or operator, outermost first
 
-_MOSTLY = 0.9
+_MOSTLY = 0.9  # a module with this share of its work inside other repeated modules is only a list of them
 
 
 def stack_of(path: str, classes: Mapping[str, str]) -> Stack:

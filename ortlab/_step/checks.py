@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class BackwardCheck:
-    """For one argument of one call."""
+    """Whether a custom Function's backward is right, for one argument of one call."""
 
     function: str
     argument: str

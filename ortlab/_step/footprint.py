@@ -10,7 +10,7 @@ PeakMoment = Literal["forward", "backward", "update"]
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """Of one step, under one setting and at one size."""
+    """The predicted memory of one step, under one setting and at one size."""
 
     parts: Mapping[MemoryPart, int]  # bytes at the peak
     moment: PeakMoment  # of the peak

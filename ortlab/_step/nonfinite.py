@@ -101,7 +101,10 @@ class _Search:
 
     def _measured_feeders(self, node: StepNode) -> Iterator[StepNode]:
         for feeder in filter(None, map(self._by_id.get, node.inputs)):
-            yield from [feeder] if feeder.values else self._measured_feeders(feeder) if not feeder.flops else ()
+            if feeder.values:
+                yield feeder
+            elif not feeder.flops:  # a view, which only passes values on
+                yield from self._measured_feeders(feeder)
 
     def _ends(self, start: StepNode, stops: Callable[[StepNode], bool]) -> Iterator[StepNode]:
         """Follows non-finite values to the nodes where they vanish, go no further, or meet `stops`."""

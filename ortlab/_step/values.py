@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Values:
-    """`low`, `high` and `rms` are those of the finite entries, and 0 if there are none."""
+    """A summary of a tensor. `low`, `high` and `rms` are those of its finite entries, and 0 if there are none."""
 
     count: int
     low: float

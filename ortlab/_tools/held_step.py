@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from ortlab._base.nested import leaves
-from ortlab._capture.state import Inputs
+from ortlab._base.nested import Inputs, tensors_in
 from ortlab._engine.checkpoints import table as in_pytorch
 from ortlab._engine.checkpoints.code import plain_code
 from ortlab._engine.checkpoints.nearest import nearest_checkpoints
@@ -62,10 +59,8 @@ class HeldStep:
         if checkpointed and all(model.stays_in_pytorch for _, model in self.parts if model.options):
             table = _table_in_pytorch(shown, max(checkpointed, key=lambda each: each.savings.sizes.nbytes.sum()))
         else:
-            uses, trees = (
-                list(by_run.values()),
-                [model.tree for _, model in self.parts if model.tree and not model.name],
-            )
+            uses = list(by_run.values())
+            trees = [model.tree for _, model in self.parts if model.tree and not model.name]
             code = plain_code(nearest_checkpoints(ordinary or shown, selection, trees[0]), trees[0]) if trees else ""
             rows = list_plans(uses, selection, _batch_and_length(self.inputs[:1]))
             table = PlanTable(
@@ -99,17 +94,16 @@ class HeldStep:
             if model.options:
                 own = uses_of(recording)
                 uses |= own
-                key = (
-                    model.name,
-                    "off" if model.stays_in_pytorch else spec or recording.choices.spec,
-                    tuple(recording.passes[-1:]) if self.is_recorded else (),
-                )
-                groups.setdefault(key, []).extend(own.values())
-        selection = {use: rebuilt for key, own in groups.items() for use, rebuilt in choose(key[1], own).items()}
-        for (name, *_), own_uses in groups.items():
-            for use in own_uses if name else ():
-                use.classes = {f"{name}.{path}": kind for path, kind in use.classes.items() if path}
-                use.modules = tuple(".".join(filter(None, (name, path))) for path in use.modules)
+                own_spec = "off" if model.stays_in_pytorch else spec or recording.choices.spec
+                last_pass = tuple(recording.passes[-1:]) if self.is_recorded else ()
+                groups.setdefault((model.name, own_spec, last_pass), []).extend(own.values())
+        selection = {}
+        for (name, own_spec, _), own_uses in groups.items():
+            selection.update(choose(own_spec, own_uses))
+            if name:  # in a record, each path starts with its model's name
+                for use in own_uses:
+                    use.classes = {f"{name}.{path}": kind for path, kind in use.classes.items() if path}
+                    use.modules = tuple(".".join(filter(None, (name, path))) for path in use.modules)
         return uses, selection
 
 
@@ -122,9 +116,11 @@ def _table_in_pytorch(spec: Spec, calls: CheckpointedCalls) -> PlanTable:
 
 def _batch_and_length(inputs: Any) -> dict[str, int]:
     """The first axis of the first input and, for tokens or a sequence of vectors, its second."""
-    first = next((each for each in leaves(inputs, torch.Tensor) if each.dim()), None)
+    first = next((each for each in tensors_in(inputs) if each.dim()), None)
     if first is None:
         return {}
+    sizes = {"batch": first.shape[0]}
     is_sequence = first.dim() == (3 if first.is_floating_point() else 2)
-    named = zip(("batch", "length"), first.shape[: 1 + is_sequence], strict=False)
-    return {name: size for name, size in named if size > 1 or name == "batch"}
+    if is_sequence and first.shape[1] > 1:
+        sizes["length"] = first.shape[1]
+    return sizes

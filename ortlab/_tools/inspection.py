@@ -33,9 +33,9 @@ def last_step(subject: Subject) -> HeldStep:
         return subject
     state = state_of(subject)
     calls, facts = state.engine.steps.current(), ModelFacts.of(state.model, state.engine.options)
-    inputs = [found for call in calls if (found := state.inputs.get(call.stands_for or call))] or list(
-        filter(None, [state.last_inputs])
-    )
+    inputs = [found for call in calls if (found := state.inputs.get(call.stands_for or call))]
+    if not inputs and state.last_inputs:
+        inputs = [state.last_inputs]
     return HeldStep([StepPart(call, facts) for call in calls], inputs, list(map(str, state.transitions)))
 
 

@@ -12,6 +12,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import ortlab
+from ortlab._capture.sources import source_line
 from ortlab._capture.state import state_of
 from ortlab._engine.events import LooseOp
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
@@ -157,3 +158,9 @@ def test_a_default_device_and_substituted_weights_keep_ort():
     with torch.device("cpu"):
         twins.step(x)
     twins.agree(lambda model: torch.func.functional_call(model, {"top.weight": weight}, x))
+
+
+def test_a_line_is_named_after_the_working_directory_has_been_deleted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert source_line(str(tmp_path / "net.py"), 3) == "net.py:3"

@@ -196,3 +196,15 @@ def test_bad_arguments_are_named(change, error, said, tmp_path, monkeypatch):
     with pytest.raises(error, match=said):
         ortlab.export(**{"model": nn.Linear(4, 4), "path": "model.onnx", "args": torch.randn(3, 4)} | change)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_argument_that_the_model_changes_stays_as_it_was(path):
+    class Logging(nn.Linear):
+        def forward(self, x, log):
+            log.append("called")
+            return super().forward(x) * len(log)
+
+    log = []
+    with pytest.raises(ortlab.OrtlabError, match="changes the Python values that it reads"):
+        ortlab.export(Logging(4, 4), path, (torch.randn(3, 4), log))
+    assert log == []

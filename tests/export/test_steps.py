@@ -1,5 +1,7 @@
 """The parts of a training step: optimizers, what is fed, tied weights, random draws and recompute."""
 
+from collections import UserDict
+
 import numpy as np
 import onnx
 import pytest
@@ -181,3 +183,36 @@ def test_recompute_repeats_nodes_that_orts_optimizer_leaves_alone(tmp_path):
         assert repeated == {"off": set(), "1": {"1"}}.get(spec, {"0", "1", "2"})
         torch.testing.assert_close(results[spec], results["off"])
     assert (gelus["off"], gelus["layers"], gelus["1"]) == (3, 6, 4)
+
+
+class Denoiser(nn.Linear):
+    def forward(self, batch):
+        return F.mse_loss(super().forward(batch["noisy"]), batch["clean"])
+
+
+def test_one_tensor_under_two_keys_is_two_inputs(path):
+    model, x = Denoiser(4, 4), torch.randn(3, 4)
+    file = File(ortlab.export(model, path, ({"noisy": x, "clean": x},), loss=lambda loss: loss))
+    noisy, clean = torch.randn(2, 5, 4)
+    actual = file(**{"batch.noisy": noisy, "batch.clean": clean})["loss"]
+    torch.testing.assert_close(actual, model({"noisy": noisy, "clean": clean}))
+    with pytest.raises(ortlab.OrtlabError, match=r"batch.noisy and batch.clean are one tensor"):
+        ortlab.export(model, path, (UserDict(noisy=x, clean=x),), loss=lambda loss: loss)
+
+
+def test_class_weights_that_are_as_long_as_the_batch_stay_a_constant(path):
+    model, example, weight = small(), batch(3), torch.rand(3)
+    labels = example["target"]
+    file = File(ortlab.export(model, path, example["input"], loss=lambda y: F.cross_entropy(y, labels, weight)))
+    given = batch(7)
+    actual = file(input=given["input"], labels=given["target"])["loss"]
+    torch.testing.assert_close(actual, F.cross_entropy(model(given["input"]), given["target"], weight))
+
+
+def test_extra_state_is_stored_and_is_not_taken_for_a_new_buffer(path):
+    class Versioned(nn.Linear):
+        def get_extra_state(self):
+            return torch.tensor([3])
+
+    file = File(ortlab.export(Versioned(4, 4), path, torch.randn(3, 4), loss=torch.sum))
+    assert file.state["_extra_state"].tolist() == [3]

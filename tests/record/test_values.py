@@ -1,6 +1,7 @@
 """The values of each node, the first NaN, and the check of a PythonOp's backward."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -130,3 +131,57 @@ def test_the_backward_of_a_python_op_is_checked(slope, wrap):
     assert [check.ratio for check in checks] == pytest.approx([slope / 2, 1], 1e-3)
     assert ("Square, for x: backward gives 1.5 times the true gradient" in repr(checks)) == (slope == 3)
     torch.testing.assert_close((torch.get_rng_state(), model.scale.grad), before)
+
+
+class Rerun(torch.autograd.Function):
+    """A checkpoint written by hand, with a factor from Python's generator."""
+
+    @staticmethod
+    def forward(ctx, x, module):
+        ctx.x, ctx.module, ctx.factor = x, module, random.uniform(1, 2)
+        return module(x) * ctx.factor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.x.detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.module(x).backward(gradient * ctx.factor)
+        return x.grad, None
+
+
+def test_the_check_leaves_alone_the_modules_and_generators_that_a_function_uses():
+    module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    step = recorded(lambda x: Rerun.apply(x, module).sin(), torch.randn(5, 4, requires_grad=True))
+
+    def state():
+        return [each.clone() for each in (*module.buffers(), *(weight.grad for weight in module.parameters()))]
+
+    before, generator = state(), random.getstate()
+    assert [check.problem for check in step.check_python_ops()] == [""]
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert random.getstate() == generator
+
+
+def test_a_backward_pass_after_the_block_can_still_make_the_first_infinity():
+    with ortlab.record(values=True) as step:
+        loss = torch.zeros(3, requires_grad=True).sqrt().sum()
+    assert step.first_nonfinite is None
+    loss.backward()
+    assert (step.first_nonfinite.op, step.first_nonfinite.phase) == ("sqrt", "backward")
+
+
+def test_an_update_is_the_whole_of_the_outermost_step_and_ends_if_that_raises():
+    class Diverging(torch.optim.SGD):
+        def step(self):
+            super().step()
+            self.param_groups[0]["params"][0].detach().div_(0)
+
+    model = nn.Linear(4, 4)
+    torch.optim.SGD(model.parameters())  # from now on the step of the base class has hooks too
+    with ortlab.record(values=True) as step:
+        with pytest.raises(TypeError, match="closure"):
+            torch.optim.LBFGS(model.parameters()).step()
+        model(torch.randn(2, 4)).sum().backward()
+        Diverging(model.parameters()).step()
+    assert "addmm" in {node.op for node in describe(step).nodes}
+    assert step.first_nonfinite.op == "Diverging"

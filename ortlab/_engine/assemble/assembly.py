@@ -21,7 +21,7 @@ from ortlab._step.plans import Spec
 from .file_builder import Author, FileBuilder
 from .optimizers import Updates
 from .passes import Passes
-from .planning import plan_steps
+from .planning import plan_agenda
 from .pure_reading import read_pure
 
 LOSS, SEED_KEY, NEXT, GRADIENT = "loss", "seed", "next.", "grad."
@@ -51,47 +51,51 @@ class FileGraph:
 
 
 class Assembly:
-    """The regions of a whole call, ready to be written."""
+    """The regions of a whole call. Each draft of an export makes one, calls `derive` once, and then `write`."""
 
     def __init__(self, call: WholeCall) -> None:
         self.call = call
         self._trace, overwritten = read_pure(call.graph, call.operands)
         values: list[Any] = [*self._trace.inputs, *self._trace.outputs]
         self._results = {name: values[at] for name, at in call.results.items()}
-        self._last = {key: overwritten.get(values[at], values[at]) for key, at in call.state.items()}
-        self._last |= {key: values[at] for key, at in call.replaced.items()}
-        self._steps = plan_steps(self._trace, leaves([self._results, self._last], Value))
+        # What each tensor of the model holds once the call has ended.
+        self._final = {key: overwritten.get(values[at], values[at]) for key, at in call.state.items()}
+        self._final |= {key: values[at] for key, at in call.replaced.items()}
+        self._agenda = plan_agenda(self._trace, leaves([self._results, self._final], Value))
         written = {storage for op in self._trace.ops for storage in op.writes}
+        # The positions of the inputs that the call writes to.
         self._written = {at for at, each in enumerate(self._trace.inputs) if written.intersection(each.storages)}
         self._written |= {values.index(each) for each in overwritten}
         self.shapes: dict[str, Shape] = {name: values[at].shape for name, at in call.batch.items()}
-        self.draws_numbers = any(step in self._steps.draws for step in self._steps.in_order)
+        self.draws_numbers = any(each in self._agenda.draws for each in self._agenda.in_order)
 
     @property
     def changed_keys(self) -> list[str]:
         """The model's tensors that the call itself changes, such as running statistics."""
-        return [key for key in self._last if key in self.call.replaced or self.call.state[key] in self._written]
+        return [key for key in self._final if key in self.call.replaced or self.call.state[key] in self._written]
 
     @property
     def constants(self) -> list[int]:
         """The positions of the tensors that are read, and are neither the batch nor the model's state."""
         named = {*self.call.batch.values(), *self.call.state.values()}
-        read = {value for step in self._steps.in_order for value in step.operands}.union(self._results.values())
+        read = {value for each in self._agenda.in_order for value in each.operands}.union(self._results.values())
         return [at for at, value in enumerate(self._trace.inputs) if value in read and at not in named]
 
     @property
     def dims(self) -> set[Dim]:
         """The length of every axis that is computed."""
-        sites = (step for step in self._steps.in_order if isinstance(step, Site))
+        sites = (each for each in self._agenda.in_order if isinstance(each, Site))
         return {dim for site in sites for meta in site.fragment.metas for dim in meta.shape}
 
     @property
     def writes_elsewhere(self) -> bool:
+        """Whether the call changes a tensor that is neither in the batch nor the model's."""
         return not self._written <= {*self.call.batch.values(), *self.call.state.values()}
 
     def derive(self, trainable: Sequence[str], example: Bindings, recompute: Spec) -> None:
+        """Builds the regions' graphs. `trained` is then those of the `trainable` keys that get a gradient."""
         self._trainable = {key: self._trace.inputs[self.call.state[key]] for key in trainable if key in self.call.state}
-        self.passes = Passes(self._steps, self._trainable.values(), self.call.scope, example, recompute)
+        self.passes = Passes(self._agenda, self._trainable.values(), self.call.scope, example, recompute)
         reached = self.passes.reached_from(self._results[LOSS]) if trainable else set()
         self.trained = [key for key, value in self._trainable.items() if value in reached]
 
@@ -112,7 +116,7 @@ class Assembly:
         held = {key: given(tensor.dtype, tensor.shape) for key, tensor in state.items()}
         stored = {f"constant.{at}": call.operands[at] for at in self.constants}
         held |= {name: given(tensor.dtype, tensor.shape) for name, tensor in stored.items()}
-        terms = {values[at]: held[key] for key, at in reversed(list(call.state.items()))}
+        terms = {values[at]: held[key] for key, at in reversed(list(call.state.items()))}  # a tied weight's first key
         terms |= {values[at]: held[f"constant.{at}"] for at in self.constants}
         terms |= {values[call.batch[name]]: term for name, term in _checked(g, batch, conditions).items()}
 
@@ -120,14 +124,16 @@ class Assembly:
         outputs = {name: terms[value].cast(computed_in(value.dtype)) for name, value in self._results.items()}
         if is_step:
             outputs = {LOSS: outputs[LOSS].reshape()} | self._rest_of_step(g, terms, held, updates)
-        stored |= {} if is_step else state
+        else:
+            stored |= state
         inputs = batch | {key: term for key, term in held.items() if key not in stored}
         return FileGraph(g, inputs, {name: (held[name], tensor) for name, tensor in stored.items()}, outputs)
 
     def _rest_of_step(
         self, g: FileBuilder, terms: dict[Value, Term], state: dict[str, Term], updates: Updates | None
     ) -> dict[str, Term]:
-        changed = {key: terms[self._last[key]].cast(state[key].dtype) for key in self.changed_keys}
+        """The outputs after the loss: backward, and then the optimizer or the gradients themselves."""
+        changed = {key: terms[self._final[key]].cast(state[key].dtype) for key in self.changed_keys}
         if self.draws_numbers:
             g.write_as(Author("seed"))
             changed[SEED_KEY] = state[SEED_KEY] + 1
@@ -135,6 +141,7 @@ class Assembly:
         gradients = {key: by_value[self._trainable[key]] for key in self.trained}
         if updates:
             changed |= updates.write(g, state, gradients)
+            # Tied weights are updated once, under their first key, and the other keys repeat that.
             first = {self._trainable[key]: key for key in reversed(self.trained)}
             changed |= {key: changed[first[self._trainable[key]]] for key in self.trained}
         following = {NEXT + key: changed[key] for key in state if key in changed}
@@ -149,7 +156,7 @@ def _checked(g: FileBuilder, batch: dict[str, Term], conditions: Mapping[sympy.B
         for axis, dim in enumerate(term.shape)
         if not isinstance(dim, int)
     ]
-    symbols = {dim: size for _, _, dim, size in reversed(axes) if dim.is_Symbol}
+    symbols = {dim: size for _, _, dim, size in reversed(axes) if dim.is_Symbol}  # from the first axis of each
     g.bind(symbols)
     zeros = [g.insist(g.value_of(formula), complaint) for formula, complaint in conditions.items()]
     for name, axis, dim, size in axes:

@@ -29,7 +29,7 @@ class Draw:
 
     number: int  # in program order
     kind: Literal["bernoulli", "uniform", "normal"]
-    chance: float = 0.0
+    chance: float = 0.0  # of a 1, for "bernoulli"
 
     @classmethod
     def of(cls, number: int, target: Any, args: Any) -> "Draw | None":
@@ -38,7 +38,9 @@ class Draw:
             return cls(number, "bernoulli", 1 - args[2])
         if target in _KEEPING and isinstance(args[1], int | float):
             return cls(number, "bernoulli", args[1])
-        return cls(number, "uniform") if target in _UNIFORM else cls(number, "normal") if target in _NORMAL else None
+        if target in _UNIFORM:
+            return cls(number, "uniform")
+        return cls(number, "normal") if target in _NORMAL else None
 
     def in_onnx(self, seed: Term, shape: Shape) -> Term:
         g, columns, rows = seed.g, numel(shape[-1:]), numel(shape[:-1])
@@ -61,7 +63,10 @@ class Draw:
         return self._shaped(bits, torch.Tensor.float, lambda x, op: getattr(x, op.lower())())
 
     def _shaped(self, bits: Any, as_float: Any, apply: Any) -> Any:
-        """Written once for terms and for tensors. `bits` are spread evenly over int32."""
+        """Turns random bits into the draw's distribution. It is written once, for terms and for tensors.
+
+        `bits(stream)` gives numbers that are spread evenly over int32. Each draw has two streams of its own.
+        """
         if self.kind == "bernoulli":
             return bits(2 * self.number) < min(round(self.chance * 2**32) - 2**31, 2**31 - 1)
 
@@ -70,11 +75,13 @@ class Draw:
 
         if self.kind == "uniform":
             return uniform(2 * self.number)
+        # The Box-Muller transform makes a normal number of two uniform ones.
         radius = apply(apply(uniform(2 * self.number), "Log") * -2, "Sqrt")
         return radius * apply(uniform(2 * self.number + 1) * math.tau, "Cos")
 
 
 def _keys(positions: Any, seed: Any, stream: int, reduced: Any) -> Any:
+    """A hash of each position, by repeated squaring. `reduced` takes the remainder by the prime."""
     key = reduced(reduced(seed) * _SPREAD + 1)
     key = reduced(key * key + (stream + 1) * _SPREAD)
     keys = reduced(positions * _SPREAD + key)

@@ -24,7 +24,10 @@ class Author:
 
 
 class FileBuilder(Builder):
-    """A Builder whose places count through `authors`, and whose sizes are read off the graph's inputs."""
+    """Writes the graph of one file. Unlike a region's builder, it reads its sizes off the graph's inputs.
+
+    The `call` of a node's place is the index of its author in `authors`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,7 +41,7 @@ class FileBuilder(Builder):
         self.place = replace(place or Place(), call=self.authors.setdefault(author, len(self.authors)))
 
     def bind(self, symbols: dict[sympy.Symbol, Term]) -> None:
-        """Each term is a vector of one integer."""
+        """From now on each symbol is computed by its term, a vector of one integer."""
         self.symbols, self._computed_sizes = symbols, {}
 
     def size_of(self, x: Term, axis: int) -> Term:
@@ -49,12 +52,13 @@ class FileBuilder(Builder):
         if is_static(dims):
             return self.constant(dims, torch.int64)
         if dims not in self._computed_sizes:
-            own, self.place = self.place, Place()
+            outer_place, self.place = self.place, Place()  # the first author, "sizes"
             if len(dims) > 1:
                 vector = self.concat([self.sizes([dim]) for dim in dims], 0)
             else:
                 vector = self.symbols.get(dims[0]) or self.value_of(dims[0]).cast(torch.int64)
-            self._computed_sizes[dims], self.graph.known[vector.name], self.place = vector, dims, own
+            self.place = outer_place
+            self._computed_sizes[dims], self.graph.known[vector.name] = vector, dims
         return self._computed_sizes[dims]
 
     def value_of(self, formula: sympy.Basic) -> Term:
@@ -72,9 +76,11 @@ class FileBuilder(Builder):
             require(formula in self.symbols, "it needs a size that no input has by itself")
             return self.symbols[formula].cast(_EXACT)
         if isinstance(formula, sympy.Piecewise):
-            *pieces, (otherwise, _) = ([self.value_of(part) for part in piece] for piece in formula.args)
-            return functools.reduce(lambda rest, piece: self.op("Where", *piece[::-1], rest), pieces[::-1], otherwise)
-        if formula.is_Add or formula.is_Mul or formula.is_Pow:  # a third of 3 must be 1, so it divides last
+            *pieces, (result, _) = ([self.value_of(part) for part in piece] for piece in formula.args)
+            for value, condition in reversed(pieces):
+                result = self.op("Where", condition, value, result)
+            return result
+        if formula.is_Add or formula.is_Mul or formula.is_Pow:  # it divides last, so that a third of 3 is exactly 1
             numerator, denominator = formula.as_numer_denom()
             if denominator != 1:
                 return self.value_of(numerator) / self.value_of(denominator)
@@ -95,7 +101,7 @@ class FileBuilder(Builder):
         return self.op("Reshape", x, self.sizes(shape) + zero, shape=shape).reshape(*x.shape)
 
     def zero_from(self, x: Term) -> Term:
-        """A zero that no optimizer can know before x is computed."""
+        """A zero that a runtime cannot know before x is computed."""
         first = x.reshape(numel(x.shape)).narrow(0, 0, 1).cast(torch.float32)
         return (first < first).cast(torch.int64)
 

@@ -18,15 +18,16 @@ from .file_builder import Author, FileBuilder
 
 KINDS = SGD, Adam, AdamW
 RATES, MAX_NORM, COUNT = "lr", "max_grad_norm", "optimizer.step"
+MOMENTS = "optimizer."  # the keys of its state begin with this
 _SCALAR = torch.float64  # as Python's floats are in PyTorch's own step
 
 
 def moment_key(weight: str, moment: str) -> str:
-    return f"optimizer.{weight}.{moment}"
+    return f"{MOMENTS}{weight}.{moment}"
 
 
 class Updates:
-    """An optimizer as it is now, for the weights that get a gradient."""
+    """A user's optimizer with its present state, for the weights that get a gradient. A draft makes one."""
 
     def __init__(self, optimizer: Optimizer, weights: Mapping[str, torch.Tensor]) -> None:
         groups = {id(each): at for at, group in enumerate(optimizer.param_groups) for each in group["params"]}
@@ -35,7 +36,7 @@ class Updates:
         self.optimizer, self.weights = optimizer, weights
         self.groups = {key: groups[id(weight)] for key, weight in weights.items()}
         self._states = {key: optimizer.state.get(weight, {}) for key, weight in weights.items()}
-        # SGD only tells its first step from the later ones.
+        # The steps that each weight has taken. SGD keeps no count, and only tells its first step from the later ones.
         self._counts = {
             key: int(state.get("step", state.get("momentum_buffer") is not None)) for key, state in self._states.items()
         }
@@ -74,6 +75,7 @@ class Updates:
 
         @functools.cache
         def formula(at: int, lag: int) -> "_Formula":
+            """For the weights of group `at` that have taken `lag` steps fewer than the file's count."""
             rate, count = state[RATES].narrow(0, at, 1), changed[COUNT] - lag
             kind = _Sgd if isinstance(self.optimizer, SGD) else _Adam
             return kind(self.optimizer.param_groups[at], clipping, *(x.reshape().cast(_SCALAR) for x in (rate, count)))
@@ -113,6 +115,7 @@ class _Formula(abc.ABC):
         self.group, self.decay = group, float(group["weight_decay"])
         self.adds_decay = bool(self.decay) and not group.get("decoupled_weight_decay")
         scale = -clipping if group["maximize"] else clipping
+        # Decay is added to a gradient that is scaled already. Without it, the scale is folded into later factors.
         self._early_scale = scale.cast(COMPUTE)
         self.scale = scale.g.lift(1, _SCALAR) if self.adds_decay else scale
 
@@ -131,7 +134,7 @@ class _Sgd(_Formula):
 
     def __init__(self, group: Mapping[str, Any], clipping: Term, rate: Term, count: Term) -> None:
         super().__init__(group, clipping)
-        damping = 1 - (count > 1).cast(_SCALAR) * float(group["dampening"])
+        damping = 1 - (count > 1).cast(_SCALAR) * float(group["dampening"])  # the first step has none
         self.rate, self.scaled_rate = rate.cast(COMPUTE), (rate * self.scale).cast(COMPUTE)
         self.share = (self.scale * damping).cast(COMPUTE)
 
@@ -140,7 +143,8 @@ class _Sgd(_Formula):
             return [weight - gradient * self.scaled_rate]
         momentum, gradient = float(self.group["momentum"]), gradient * self.share
         velocity = moments[0] * momentum + gradient
-        direction = gradient + velocity * momentum if self.group["nesterov"] else velocity  # which allows no damping
+        # PyTorch allows no damping with Nesterov's momentum, so there `gradient` is still the true one.
+        direction = gradient + velocity * momentum if self.group["nesterov"] else velocity
         return [weight - direction * self.rate, velocity]
 
 
@@ -150,16 +154,17 @@ class _Adam(_Formula):
     def __init__(self, group: Mapping[str, Any], clipping: Term, rate: Term, count: Term) -> None:
         super().__init__(group, clipping)
         g, self.betas = rate.g, [float(beta) for beta in group["betas"]]
+        # The two bias corrections go into the step size and into eps.
         first, second = (1 - g.op("Pow", g.lift(beta, _SCALAR), count) for beta in self.betas)
         root = second.apply("Sqrt")
         self.first_share = (self.scale * (1 - self.betas[0])).cast(COMPUTE)
         self.second_share = (self.scale * self.scale * (1 - self.betas[1])).cast(COMPUTE)
-        self.eps, self.stride = (root * float(group["eps"])).cast(COMPUTE), (rate * root / first).cast(COMPUTE)
+        self.eps, self.step_size = (root * float(group["eps"])).cast(COMPUTE), (rate * root / first).cast(COMPUTE)
         self.kept = (1 - rate * self.decay).cast(COMPUTE) if self.decay and not self.adds_decay else None
 
     def update(self, weight: Term, gradient: Term, *moments: Term) -> list[Term]:
         mean = moments[0] * self.betas[0] + gradient * self.first_share
         squares = [moments[1] * self.betas[1] + gradient * self.second_share * gradient]
-        squares += [weight.g.op("Max", highest, squares[0]) for highest in moments[2:]]
-        change = mean / (squares[-1].apply("Sqrt") + self.eps) * self.stride
-        return [(weight * self.kept if self.kept else weight) - change, mean, *squares]
+        squares += [weight.g.op("Max", highest, squares[0]) for highest in moments[2:]]  # with amsgrad
+        change = mean / (squares[-1].apply("Sqrt") + self.eps) * self.step_size
+        return [(weight if self.kept is None else weight * self.kept) - change, mean, *squares]

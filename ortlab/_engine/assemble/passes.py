@@ -27,14 +27,14 @@ from ortlab._ir.regime import Regime
 from ortlab._step.plans import Spec
 
 from .file_builder import Author, FileBuilder
-from .planning import FileSteps
+from .planning import Agenda
 from .pure_reading import Unwritable
 from .splicing import splice
 
 
 @dataclass(slots=True)
 class _SplicedRegion:
-    """One region in the file."""
+    """One region in the file. Its forward pass leaves the stash here for its backward pass."""
 
     halves: Halves
     flow: Dataflow
@@ -43,30 +43,33 @@ class _SplicedRegion:
 
 
 class Passes:
-    """The regions of one step. Rules choose their nodes, and recompute its plan, for the example's sizes."""
+    """The forward and backward graphs of a file's regions, as an `Assembly` derives them.
+
+    Where a rule has several forms, and where recompute has a choice, the example's sizes decide.
+    """
 
     def __init__(
-        self, steps: FileSteps, trainable: Collection[Value], scope: Scope, example: Bindings, recompute: Spec
+        self, agenda: Agenda, trainable: Collection[Value], scope: Scope, example: Bindings, recompute: Spec
     ) -> None:
-        self._steps, self._scope, self._example = steps, scope, example
+        self._agenda, self._scope, self._example = agenda, scope, example
         self.regime = Regime(example, is_strict=True)
         flows = self._derive(set(trainable))
         uses = {site: self._use(site, flow) for site, flow in flows.items() if flow.joint.receivers}
         selection = choose(recompute, list(uses.values()))
         self.recompute_complaint = complaint(recompute, list(uses.values()), selection) if uses else ""
         cuts: dict[Hashable, Halves] = {}
-        self._runs: dict[Site, _SplicedRegion] = {}
+        self._regions: dict[Site, _SplicedRegion] = {}
         for site, flow in flows.items():
             rebuilt = selection.get(uses[site], NOTHING) if site in uses else NOTHING
             if (flow, rebuilt) not in cuts:
                 cuts[flow, rebuilt] = flow.cut(rebuilt)
-            self._runs[site] = _SplicedRegion(cuts[flow, rebuilt], flow, list(map(self._author, site.origins)))
+            self._regions[site] = _SplicedRegion(cuts[flow, rebuilt], flow, list(map(self._author, site.origins)))
 
     def _derive(self, with_gradient: set[Value]) -> dict[Site, Dataflow]:
-        """Autograd is the source of gradients on every runtime, so that both write the same file."""
+        """PyTorch's formulas are the source of gradients on every runtime, so that each writes the same file."""
         derived: dict[Hashable, Dataflow] = {}
         flows = {}
-        for site in self._steps.in_order:
+        for site in self._agenda.in_order:
             if isinstance(site, Site):
                 wanted = tuple(at for at, value in enumerate(site.operands) if value in with_gradient)
                 if (key := (site.fragment.key, wanted)) not in derived:
@@ -96,54 +99,55 @@ class Passes:
     def reached_from(self, loss: Value) -> set[Value]:
         """The values that the loss's gradient arrives at."""
         reached = {loss}
-        for site, run in reversed(self._runs.items()):
+        for site, region in reversed(self._regions.items()):
             if site.result in reached:
-                reached.update(site.operands[at] for at in run.flow.joint.receivers)
+                reached.update(site.operands[at] for at in region.flow.joint.receivers)
         return reached
 
     def forward(self, g: FileBuilder, terms: dict[Value, Term], seed: Term | None) -> None:
         """Adds each result to `terms`. Running statistics get their new values there."""
-        for step in self._steps.in_order:
+        for each in self._agenda.in_order:
             try:
-                if isinstance(step, Site):
-                    self._forward_of(g, step, terms)
+                if isinstance(each, Site):
+                    self._forward_of(g, each, terms)
                 else:
-                    terms[step.result] = self._number_or_draw(g, step, seed)
+                    terms[each.result] = self._number_or_draw(g, each, seed)
             except Unsupported as reason:
-                origin = step.origins[-1] if isinstance(step, Site) else step.origin
+                origin = each.origins[-1] if isinstance(each, Site) else each.origin
                 raise Unwritable("a size", origin, str(reason), may_be_sizes=True) from None
 
     def _number_or_draw(self, g: FileBuilder, op: Op, seed: Term | None) -> Term:
         g.write_as(self._author(op.origin))
-        if op not in self._steps.draws:
+        if op not in self._agenda.draws:
             return g.value_of(op.args[0]).cast(op.result.dtype).reshape()
         if seed is None:
             raise Unwritable(op.name, op.origin, "it draws random numbers in eval mode")
-        return self._steps.draws[op].in_onnx(seed, op.result.shape).cast(op.result.dtype)
+        return self._agenda.draws[op].in_onnx(seed, op.result.shape).cast(op.result.dtype)
 
     def _forward_of(self, g: FileBuilder, site: Site, terms: dict[Value, Term]) -> None:
-        run = self._runs[site]
-        operands = _with_indices_checked(g, site, [terms[value] for value in site.operands], run.authors)
-        made = splice(g, run.halves.forward, dict(zip(run.flow.inputs, operands, strict=True)), run.authors)
-        changed = [site.result, *(site.operands[at] for at in run.flow.joint.updated)]
-        for value, name in zip(changed, run.halves.forward.outputs, strict=False):
+        region = self._regions[site]
+        operands = _with_indices_checked(g, site, [terms[value] for value in site.operands], region.authors)
+        made = splice(g, region.halves.forward, dict(zip(region.flow.inputs, operands, strict=True)), region.authors)
+        changed = [site.result, *(site.operands[at] for at in region.flow.joint.updated)]
+        for value, name in zip(changed, region.halves.forward.outputs, strict=False):
             terms[value] = made[name].reshape(*value.shape)
-        run.stash = {name: made[name] for name in run.halves.stash}
+        region.stash = {name: made[name] for name in region.halves.stash}
 
     def backward(self, g: FileBuilder, loss: Value, computed: Term) -> dict[Value, Term]:
         """The gradient of each trainable input that the loss depends on."""
-        # Were it a constant, ORT would fuse `1 / n * x`, and lose axes in doing so.
+        # The loss's own gradient is 1. Were that a constant, ORT would fuse `1 / n * x`, and lose axes in doing so.
         gradients = {loss: (g.zero_from(computed) + 1).reshape(*loss.shape).cast(loss.dtype)}
-        for site, run in reversed(self._runs.items()):
-            seed = gradients.pop(site.result, None)
-            if seed is None or not run.flow.joint.receivers:
+        for site, region in reversed(self._regions.items()):
+            gradient = gradients.pop(site.result, None)
+            if gradient is None or not region.flow.joint.receivers:
                 continue
-            graph = run.halves.backward
-            g.write_as(run.authors[-1], graph.nodes[0].place)
-            now = g.zero_from(seed)
-            late = {name: g.after(now, run.stash[name]) for name in _read_without_seed(graph) if name in run.stash}
-            made = splice(g, graph, run.stash | late | {SEED: seed.reshape(*graph.types[SEED].shape)}, run.authors)
-            for at, name in zip(run.flow.joint.receivers, graph.outputs, strict=True):
+            graph = region.halves.backward
+            g.write_as(region.authors[-1], graph.nodes[0].place)
+            arrival = g.zero_from(gradient)
+            waiting = [name for name in _sources_of_repeated_work(graph) if name in region.stash]
+            inputs = region.stash | {name: g.after(arrival, region.stash[name]) for name in waiting}
+            made = splice(g, graph, inputs | {SEED: gradient.reshape(*graph.types[SEED].shape)}, region.authors)
+            for at, name in zip(region.flow.joint.receivers, graph.outputs, strict=True):
                 value = site.operands[at]
                 share = made[name].reshape(*value.shape)
                 if value in gradients:
@@ -153,41 +157,42 @@ class Passes:
         return gradients
 
 
-def _read_without_seed(backward: Graph) -> list[str]:
+def _sources_of_repeated_work(backward: Graph) -> list[str]:
     """What the nodes that repeat forward work start from.
 
     These values are made to wait for the gradient. Otherwise a runtime's optimizer would merge each repeated node with
     its original, or run it early, and so keep what recompute is there to drop.
     """
-    seeded, repeated = {SEED}, list[str]()
+    after_gradient = {SEED}
+    repeated: list[str] = []
     for node in backward.nodes:
-        if seeded.intersection(node.inputs):
-            seeded.update(node.outputs)
+        if after_gradient.intersection(node.inputs):
+            after_gradient.update(node.outputs)
         elif node.op not in RESHAPES:
             repeated += node.outputs
     return list(dict.fromkeys(name for node in ancestors(backward.nodes, repeated) for name in node.inputs))
 
 
 @dataclass(frozen=True, slots=True)
-class _Described:
-    """A slot, as the rules for index ranges want to see it."""
+class _TypedSlot:
+    """A slot with its shape and dtype, which is all that the rules for index ranges read of a tensor."""
 
-    index: int
+    position: int
     shape: tuple
     dtype: torch.dtype
 
 
 def _with_indices_checked(g: FileBuilder, site: Site, operands: list[Term], authors: list[Author]) -> list[Term]:
     """ORT takes a negative index, and may read beyond a tensor, where PyTorch raises."""
-    slots = [_Described(at, meta.shape, meta.dtype) for at, meta in enumerate(site.fragment.metas)]
+    slots = [_TypedSlot(at, meta.shape, meta.dtype) for at, meta in enumerate(site.fragment.metas)]
     for call, author in zip(site.fragment.calls, authors, strict=True):
         for each in index_ranges(call.target, substitute(call.args, Slot, lambda slot: slots[slot.index])):
             g.write_as(author)
-            given = operands[each.index.index]
+            given = operands[each.index.position]
             index = given.cast(torch.int64)
             holds = (index >= each.low) & (index < each.high)
             holds = holds if each.ignored is None else holds | index.equals(each.ignored)
             bounds = f" {each.low} to {each.high - 1}" if isinstance(each.high, int) else ""
             complaint = f"an index or label in {author.module or 'the step'} is out of the range{bounds}"
-            operands[each.index.index] = g.after(g.insist(holds, complaint), given)
+            operands[each.index.position] = g.after(g.insist(holds, complaint), given)
     return operands

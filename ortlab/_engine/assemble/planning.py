@@ -21,20 +21,20 @@ _ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
 
 
 @dataclass(frozen=True, slots=True)
-class FileSteps:
+class Agenda:
     """What a file computes, in order. An Op among them is a random draw, or a number that follows from sizes."""
 
     in_order: list[Site | Op]
     draws: dict[Op, Draw]
 
 
-def plan_steps(trace: Trace, results: Sequence[Value]) -> FileSteps:
+def plan_agenda(trace: Trace, results: Sequence[Value]) -> Agenda:
     """Only what the results need is judged, so a metric that the model computes on the side does no harm."""
     draws: dict[Op, Draw] = {}
     for op in trace.ops:
         if op.kwargs is None and (draw := Draw.of(len(draws), op.target, op.args)):
             draws[op], op.operands = draw, []
-        elif op.kwargs is None and op.name in _ALLOCATIONS:
+        elif op.kwargs is None and op.name in _ALLOCATIONS:  # ONNX has no memory without values
             op.target, op.args, op.operands = torch.ops.aten.zeros.default, (list(op.result.shape),), []
     ops = _needed(trace.ops, results)
     for op in ops:
@@ -42,13 +42,18 @@ def plan_steps(trace: Trace, results: Sequence[Value]) -> FileSteps:
         if op.result.meta and op.result.dtype == torch.int32:  # rules have only one type of integer
             op.result.meta = Meta(torch.int64, op.result.shape)
     for op in ops:
-        op.kind = Kind.GLUE if op in draws or op.target is as_tensor else _judged(op)
-    steps = partition(replace(trace, ops=ops, outputs=list(results)))
-    is_whole = {step: isinstance(step, Site) or step in draws or step.target is as_tensor for step in steps}
-    return FileSteps([step if is_whole[step] else _site_of(step) for step in steps], draws)  # type: ignore[arg-type]
+        op.kind = Kind.GLUE if op in draws or op.target is as_tensor else Kind.ORT
+        if op.kind is Kind.ORT:
+            _require_rule(op)
+    in_order: list[Site | Op] = []
+    for each in partition(replace(trace, ops=ops, outputs=list(results))):
+        is_ready = isinstance(each, Site) or each in draws or each.target is as_tensor
+        in_order.append(each if is_ready else _site_of(each))  # type: ignore[arg-type]
+    return Agenda(in_order, draws)
 
 
 def _needed(ops: Sequence[Op], results: Sequence[Value]) -> list[Op]:
+    """The operators that the results follow from, and those that write to an input or to memory that is needed."""
     values, kept = set(results), []
     storages = {storage for value in results for storage in value.storages}
     for op in reversed(ops):
@@ -59,19 +64,17 @@ def _needed(ops: Sequence[Op], results: Sequence[Value]) -> list[Op]:
     return kept[::-1]
 
 
-def _judged(op: Op) -> Kind:
-    if op.kwargs is not None:
-        reason = op.reason or "ortlab cannot see which operators it runs"
-    elif op.reason:  # perhaps only for its int32
+def _require_rule(op: Op) -> None:
+    reason = op.reason
+    if op.kwargs is not None:  # it is a call as the user wrote it, not one of ATen
+        reason = reason or "ortlab cannot see which operators it runs"
+    elif reason:  # it is asked again, since it may have been refused only for its int32
         fragment = _site_of(op).fragment
         reason = refusal(fragment.calls[0], fragment.inputs)
-    else:
-        return Kind.ORT
     if reason:
         takes_number = any(value.meta is None for value in op.operands)
         is_about_sizes = takes_number or (op.target in RULES and not all(is_static(x.shape) for x in op.operands))
         raise Unwritable(op.name, op.origin, reason, is_about_sizes)
-    return Kind.ORT
 
 
 def _site_of(op: Op) -> Site:

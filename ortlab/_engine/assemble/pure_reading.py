@@ -58,7 +58,8 @@ class _PureReader(Reader):
             return self.add(node, as_tensor, (number.node.expr,), self.describe(example_of(node), (Storage(),)))
         if name_of(node) == "bernoulli_" and (drawn := self.drawn_in_place(node)):
             return drawn
-        result, self.epoch = super().call(node), 0
+        result = super().call(node)
+        self.epoch = 0  # no write keeps operators from joining one region, since none is left
         return result
 
     def drawn_in_place(self, node: fx.Node) -> Value | None:
@@ -93,25 +94,26 @@ class _PureReader(Reader):
         return slots
 
     def as_written(self, node: fx.Node, template: Template | None, operands: list[fx.Node], reason: str) -> Any:
-        """Its steps are judged one by one later on, when it is known which of them the file needs."""
+        """Training leaves this call to PyTorch. Here its operators are judged later, if the file needs them."""
         if template and not template.whole and not self.obstacle(node):
             slots = self.inline(node, template, operands)
             return substitute(template.result, Slot, lambda slot: slots[slot.index])
         return super().as_written(node, template, operands, reason)
 
     def is_private(self, node: fx.Node, operand: fx.Node) -> bool:
+        """No other code can see any tensor of a file."""
         return True
 
     def replace_written(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Any:
         """The write goes back through the views that lead to the tensor, and all other views are taken anew."""
         old, slots = self.values[operands[0]], self.inline(node, template, operands)
         holders = [each for storage in old.storages for each in self.holders.get(storage, ())]
-        is_unseen = not self.tracks_gradients or any(op.name == "detach" for op in self.way_to(old))
+        is_unseen = not self.tracks_gradients or any(op.name == "detach" for op in self.views_to_owner(old))
         if is_unseen and any(each.requires_grad for holder in holders for each in _tensors_of(holder)):
             reason = "it changes a tensor that needs gradients in place, out of autograd's sight"
             raise Unwritable(name_of(node), origin_of(node), reason)
         new = slots[template.first]
-        for view in self.way_to(old):
+        for view in self.views_to_owner(old):
             old, new = view.operands[0], self.put_back(node, view, new)
         if new in self.views:  # from here on it is the tensor itself
             new = self.add(node, aten.clone.default, (new, None), new)
@@ -132,9 +134,13 @@ class _PureReader(Reader):
             template.result, Slot, lambda slot: written if slot.index == template.first else slots[slot.index]
         )
 
-    def way_to(self, value: Value) -> list[Op]:
+    def views_to_owner(self, value: Value) -> list[Op]:
         """The views between a value and the tensor that owns its memory, innermost first."""
-        return [self.views[value], *self.way_to(self.views[value].operands[0])] if value in self.views else []
+        views = []
+        while value in self.views:
+            views.append(self.views[value])
+            value = views[-1].operands[0]
+        return views
 
     def put_back(self, node: fx.Node, view: Op, part: Value) -> Value:
         """What the view's base holds once the view holds `part`."""
@@ -175,8 +181,8 @@ def read_pure(module: fx.GraphModule, examples: Sequence[Any]) -> tuple[Trace, d
     _copy_overlapping_sources(module.graph)
     reader = _PureReader(module, examples)
     trace = reader.read()
-    for fault in trace.faults.values():
-        raise fault
+    if trace.faults:  # in training PyTorch would cover for a fault of ours
+        raise next(iter(trace.faults.values()))
     fold_masks(trace)
     last = (reader.values[node] for node in module.graph.nodes if node.op == "placeholder")
     pairs = zip(trace.inputs, last, strict=True)

@@ -15,7 +15,7 @@ def splice(g: FileBuilder, graph: Graph, inputs: dict[str, Term], authors: Seque
     terms = dict(inputs)
     for node in graph.nodes:
         g.write_as(authors[node.place.call], node.place)
-        if SIZES in node.inputs:
+        if SIZES in node.inputs:  # a region is given its sizes, where a file computes them
             terms[node.outputs[0]] = g.sizes([graph.size_table[at] for at in graph.constants[node.inputs[1]]])
         elif node.op == "Identity":
             terms[node.outputs[0]] = _operand(g, graph, terms, node.inputs[0])
@@ -35,7 +35,7 @@ def _copy(g: FileBuilder, graph: Graph, terms: dict[str, Term], node: Node) -> N
         return
     attributes = dict(node.attributes)
     if node.bodies:
-        own = len(operands) - len(node.bodies[0].captured)
+        own = len(operands) - len(node.bodies[0].captured)  # the operands after these are what its bodies capture
         outer = {name: term for name, term in zip(node.bodies[0].captured, operands[own:], strict=True) if term}
         bodies = {key: _body(g, graph, outer, each) for key, each in attributes.items() if isinstance(each, Body)}
         captured = tuple(dict.fromkeys(name for body in bodies.values() for name in body.outer_values()))

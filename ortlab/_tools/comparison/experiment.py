@@ -10,8 +10,11 @@ import torch
 from ortlab._base.errors import OrtlabError, OrtlabWarning
 from ortlab._base.nested import named_inputs
 from ortlab._capture.state import state_of
+from ortlab._ir.precision import dtype_name
 from ortlab._step.skipping import skipping_in_words
+from ortlab._step.units import first_few
 from ortlab._tools.inspection import describe, plans
+from ortlab._tools.snapshot import Snapshot
 
 from .measure.agreement import Float64Run, differences, not_finite
 from .measure.bench import Bench
@@ -19,7 +22,6 @@ from .measure.contenders import Contender
 from .measure.environment import environment
 from .measure.explanation import by_module
 from .measure.gauges import gauge_for
-from .measure.state import Snapshot
 from .measure.task import Task
 from .measure.tensors import resize
 from .measure.timing import plan_profiles, plan_repeats, plan_rounds
@@ -59,7 +61,7 @@ class Experiment:
         possible = [
             ("first calls", self._check, True),
             ("timing", self._time, True),
-            ("memory", self._weigh, self._extent.memory),
+            ("memory", self._measure_memory, self._extent.memory),
             ("profiling", self._explain, True),
             ("training", self._train, self._extent.train),
             ("sweep", self._sweep, self._extent.sweep),
@@ -80,10 +82,9 @@ class Experiment:
             raise ValueError("train needs a scalar loss: pass loss= (--loss in a magic), or a step with a backward()")
         self._contenders[0].entry.first_seconds = run.sample().total
         shapes = [f"{list(tensor.shape)}" for tensor in named_inputs(self._bench.task.inputs).values()]
-        listed = ", ".join(shapes[:4]) + (", …" if len(shapes) > 4 else "")
         return Setup(
             model=type(self._model).__name__,
-            inputs="your own step" if self._bench.task.step else listed,
+            inputs="your own step" if self._bench.task.step else first_few(shapes, 4),
             mode=("train" if self._model.training else "eval") + ("" if torch.is_grad_enabled() else ", no_grad"),
             loss=run.loss_source,
             memory_method=gauge_for(self._model).method if self._extent.memory else None,
@@ -96,8 +97,8 @@ class Experiment:
         is_random, self._step_seconds = not torch.equal(before, torch.get_rng_state()), sample.total
         self._findings.not_finite = not_finite(expected)
         exact = self._float64_run()
-        for contender in self._each(self._contenders[1:]):
-            with self._dropping(contender) as entry:
+        for contender in self._with_progress(self._contenders[1:]):
+            with self._dropping_on_error(contender) as entry:
                 entry.first_seconds = self._bench.fresh_step(contender.engaged).sample().total
                 if entry.kind == "ortlab":
                     with contender.engaged() as wrapped:
@@ -110,10 +111,10 @@ class Experiment:
                     differences(expected, found, exact), is_random and not contender.exact_random
                 )
                 if exact and any(each.pytorch is not None for each in entry.agreement.differences.values()):
-                    self._findings.half_precision = str(exact.dtype).removeprefix("torch.")
+                    self._findings.half_precision = dtype_name(exact.dtype)
 
     def _float64_run(self) -> Float64Run | None:
-        with self._noting("Half precision is compared directly, since the step does not run in float64"):
+        with self._noting_errors("Half precision is compared directly, since the step does not run in float64"):
             if dtype := self._bench.half_precision():
                 return Float64Run(self._bench.numbers_in_float64(), dtype)
         return None
@@ -124,7 +125,7 @@ class Experiment:
         for index in range(rounds):
             for contender in _rotated(self._running(), index):
                 self._progress.advance(f"round {index + 1} of {rounds}", index / rounds)
-                with self._dropping(contender) as entry:
+                with self._dropping_on_error(contender) as entry:
                     entry.samples += self._bench.turn(contender.engaged, index, repeats)
         for contender in self._running():
             if contender.entry.options.get("fast"):
@@ -132,30 +133,30 @@ class Experiment:
                     if state_of(wrapped).shortcut.is_taken:
                         contender.entry.ort_share = 0.0
 
-    def _weigh(self) -> None:
-        for contender in self._each(self._running()):
-            with self._noting(f"The memory of {contender.entry.name} was not measured"):
+    def _measure_memory(self) -> None:
+        for contender in self._with_progress(self._running()):
+            with self._noting_errors(f"The memory of {contender.entry.name} was not measured"):
                 contender.entry.memory = self._bench.memory(contender.engaged, contender.entry.kind == "ortlab")
 
     def _explain(self) -> None:
         if not (wrapped := [each for each in self._running() if each.entry.kind == "ortlab"]):
             return
-        with self._noting("There is no profile by module"):
+        with self._noting_errors("There is no profile by module"):
             plain = [self._bench.plain_profile() for _ in range(plan_profiles(self._step_seconds))]
-            for contender in self._each(wrapped):
+            for contender in self._with_progress(wrapped):
                 with contender.engaged() as module:
                     if not (state := state_of(module)).shortcut.is_taken:
                         step = describe(module, recompute=state.engine.options.recompute, timed=True)
                         contender.entry.modules = by_module(plain, step)
         first = min(wrapped, key=lambda each: "recompute" in each.entry.options)
-        with self._noting("There is no curve of recompute"), first.engaged() as module:
+        with self._noting_errors("There is no curve of recompute"), first.engaged() as module:
             if (table := plans(module)).summary.stash_bytes_off:
                 self._findings.curve = tuple(table.curve)
                 self._findings.curve_origin = typical(first.entry.samples) - table.summary.extra_seconds
 
     def _train(self) -> None:
-        for contender in self._each(self._running()):
-            with self._noting(f"{contender.entry.name} did not finish training"):
+        for contender in self._with_progress(self._running()):
+            with self._noting_errors(f"{contender.entry.name} did not finish training"):
                 contender.entry.losses = self._bench.train(contender.engaged, self._extent.train)
 
     def _sweep(self) -> None:
@@ -185,13 +186,13 @@ class Experiment:
     def _running(self) -> list[Contender]:
         return [contender for contender in self._contenders if contender.entry.error is None]
 
-    def _each(self, contenders: list[Contender]) -> Iterator[Contender]:
+    def _with_progress(self, contenders: list[Contender]) -> Iterator[Contender]:
         for index, contender in enumerate(contenders):
             self._progress.advance(contender.entry.name, index / len(contenders))
             yield contender
 
     @contextmanager
-    def _dropping(self, contender: Contender) -> Iterator[Entry]:
+    def _dropping_on_error(self, contender: Contender) -> Iterator[Entry]:
         try:
             yield contender.entry
         except Exception as error:
@@ -200,7 +201,7 @@ class Experiment:
             contender.entry.error = one_line(error)
 
     @contextmanager
-    def _noting(self, consequence: str) -> Iterator[None]:
+    def _noting_errors(self, consequence: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -39,7 +39,8 @@ class Memory:
     kept: int  # at the end of forward
     timeline: tuple[Moment, ...]
     forward_seconds: float
-    pool: int | None = 0  # what the peak rises by because ORT's arena keeps freed blocks; None if unknown
+    # What the peak rises by because ORT's arena keeps freed blocks; None if unknown. Saved files fix the name.
+    pool: int | None = 0
 
     @property
     def at_peak(self) -> Moment:
@@ -82,7 +83,7 @@ class Agreement:
     own_random_numbers: bool  # the step is random, and the contender does not promise PyTorch's draws
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Literal["unchecked", "matches", "not comparable", "differs"]:
         if not self.differences:
             return "unchecked"
         if all(each.relative <= each.tolerance for each in self.differences.values()):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import Literal
 
 from .records import Sample
 
@@ -27,7 +28,7 @@ class Speedup:
         return self.rounds >= FEWEST_ROUNDS
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Literal["too few rounds to tell", "faster", "slower", "no measurable difference"]:
         if not self.sure:
             return "too few rounds to tell"
         if self.low > 1 and min(self.ratio, self.of_medians) >= _SMALLEST_EFFECT:
@@ -37,13 +38,17 @@ class Speedup:
         return "no measurable difference"
 
     @property
+    def is_measurable(self) -> bool:
+        return self.verdict in ("faster", "slower")
+
+    @property
     def is_range(self) -> bool:
         """Whether the two ratios are too far apart for one of them to stand for both."""
         low, high = sorted((self.ratio, self.of_medians))
-        return self.verdict in ("faster", "slower") and high / low >= _SMALLEST_EFFECT
+        return self.is_measurable and high / low >= _SMALLEST_EFFECT
 
     def __str__(self) -> str:
-        if self.verdict not in ("faster", "slower"):
+        if not self.is_measurable:
             return self.verdict
         ratios = (self.ratio, self.of_medians) if self.is_range else (self.of_medians,)
         factors = sorted(each if self.verdict == "faster" else 1 / each for each in ratios)
@@ -73,7 +78,8 @@ def _turns(samples: Sequence[Sample]) -> dict[int, float]:
 
 def _beyond_interval(count: int) -> int:
     """How many values at each end lie outside the sign test's 95% interval for their median."""
-    outside, tail = 0, 1
-    while (tail := tail + math.comb(count, outside + 1)) * 40 <= 2**count:
+    outside = 0
+    # The chance that at most `outside + 1` values lie below the true median may be 2.5%.
+    while sum(math.comb(count, below) for below in range(outside + 2)) / 2**count <= 0.025:
         outside += 1
     return outside

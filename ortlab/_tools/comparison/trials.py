@@ -16,10 +16,10 @@ from ortlab._step.step import Step
 from ortlab._tools import inspection
 from ortlab._tools.arguments import NEVER_CALLED
 from ortlab._tools.held_step import HeldStep
+from ortlab._tools.snapshot import Snapshot
 
 from .measure.bench import Bench
 from .measure.contenders import as_it_is, spell
-from .measure.state import Snapshot
 from .measure.task import SYNTHETIC, Run, StepListener, Task
 from .measure.tensors import copy_inputs
 from .measure.timing import plan_repeats

@@ -1,9 +1,27 @@
 """Which axes of the batch are traced as symbolic, and which of them share a size."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from .example import Axis
 from .job import Job
+
+_MOST_TRIES = 16
+
+
+def without_constants_of_loss(job: Job) -> Job:
+    """A loss's class weights may be as long as the batch by chance. Unlike labels, they do not grow with it."""
+    borrowed = job.example.borrowed
+    if not borrowed:
+        return job
+    size = len(job.example.values[borrowed[0]])
+    choices = (each for count in range(len(borrowed) + 1) for each in itertools.combinations(borrowed, count))
+    for constants in itertools.islice(choices, _MOST_TRIES):
+        trial = replace(job, example=job.example.without(constants))
+        if can_change(trial, [(name, 0) for name, each in trial.example.tensors.items() if each.shape[:1] == (size,)]):
+            return trial
+    return job
 
 
 def changing_axes(job: Job) -> list[list[Axis]]:
@@ -13,12 +31,14 @@ def changing_axes(job: Job) -> list[list[Axis]]:
     """
     batch = job.example.tensors
     groups: dict[tuple[int, int], list[Axis]] = {}
-    first = next((each.shape[0] for each in batch.values() if each.dim()), None)
+    batch_size = next((each.shape[0] for each in batch.values() if each.dim()), None)
     lengths = {each.shape[1] for each in batch.values() if each.dim() == 2}
     for name, tensor in batch.items():
         for axis, size in enumerate(tensor.shape):
-            may_change = axis < 2 or tensor.dim() == 3 or (size in lengths and tensor.shape[1] == 1)  # a mask
-            if may_change and (size > 1 or (axis == 0 and first == 1)):
+            is_length_in_mask = axis >= 2 and tensor.shape[1] == 1 and size in lengths  # as in [batch, 1, 1, length]
+            may_change = axis < 2 or tensor.dim() == 3 or is_length_in_mask
+            is_broadcast = size == 1 and not (axis == 0 and batch_size == 1)
+            if may_change and not is_broadcast:
                 groups.setdefault((axis, size), []).append((name, axis))
     return [part for (axis, _), group in groups.items() for part in (_apart(job, group) if axis else [group])]
 
@@ -41,6 +61,7 @@ def can_change(job: Job, group: Sequence[Axis]) -> bool:
     batch = job.example.tensors
 
     def changed(name: str, axis: int) -> tuple[int, ...]:
+        """The shape up to that axis."""
         *before, size = batch[name].shape[: axis + 1]
         return *before, size - 1 if size > 2 else size + 1
 

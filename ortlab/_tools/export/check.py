@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ortlab._base import ort_internals as runtime
 from ortlab._engine.assemble.assembly import GRADIENT, LOSS, NEXT, SEED_KEY
-from ortlab._engine.assemble.optimizers import COUNT, MAX_NORM, RATES, Updates, moment_key
+from ortlab._engine.assemble.optimizers import COUNT, MAX_NORM, MOMENTS, RATES, Updates, moment_key
 from ortlab._engine.run.sketches import distance, size_of, sketch
 from ortlab._ir.graph import Graph
 from ortlab._ir.precision import HALF
-from ortlab._tools.comparison.measure.widening import in_float64
+from ortlab._tools.float64 import in_float64
 
 from .example import Example, results_by_name, run_step
 from .job import Job, seeded_draws
@@ -37,7 +37,7 @@ class PyTorchFails(Exception):
 
 
 class Check:
-    """One draft, and what PyTorch needs to do the same."""
+    """A session of one draft, and what PyTorch needs to do the same. It lives while that draft is made."""
 
     def __init__(self, job: Job, draft: Path, graph: Graph, trained: list[str], updates: Updates | None) -> None:
         options = runtime.session_options(torch.get_num_threads())
@@ -72,7 +72,7 @@ class Check:
         return self._fault(example, state, results, exact)
 
     def _state(self) -> dict[str, Tensor]:
-        self._start()
+        self._reset_model()
         return tensors_of(self._model) | {SEED_KEY: torch.tensor([_SEED])}
 
     def _fault(self, example: Example, state: Results, expected: Results, exact: Callable[[], Results]) -> str:
@@ -82,12 +82,12 @@ class Check:
             arrays = self._session.run(names, feeds, _quiet())
         except Exception as error:  # ORT's errors share no base
             return f"ONNX Runtime fails ({str(error).strip()[:300]})"
-        actual = {name: _kept(torch.as_tensor(arrays.pop(0))) for name in names}
-        before = {NEXT + key: _kept(each) for key, each in state.items() if NEXT + key in actual}
+        actual = {name: _sketch_of(torch.as_tensor(arrays.pop(0))) for name in names}
+        before = {NEXT + key: _sketch_of(each) for key, each in state.items() if NEXT + key in actual}
         return self._first_difference(actual, expected, before, exact)
 
-    def _start(self) -> None:
-        """Behind a weight of zeros, such as a new LoRA adapter has, any gradient would pass for right."""
+    def _reset_model(self) -> None:
+        """Weights of zeros, as in a new LoRA adapter, get small values. Behind zeros, any gradient would pass."""
         self._rewind()
         weights, generator = tensors_of(self._model), torch.Generator().manual_seed(_SEED)
         for key in self._trained:
@@ -98,23 +98,24 @@ class Check:
         self, example: Example, precision: Any = None, differentiates: bool = True
     ) -> tuple[Results, Results]:
         """The results with the buffers' next values, and the gradients."""
-        self._start()
+        self._reset_model()
         with precision or nullcontext(), seeded_draws(_SEED):
             weights = tensors_of(self._model)
             output = run_step(self._model, *example.resized({}).arguments())
             if example.loss is None:
-                return {name: _kept(each) for name, each in results_by_name(output).items()}, {}
+                return {name: _sketch_of(each) for name, each in results_by_name(output).items()}, {}
             wanted = self._trained if differentiates else []
             found = torch.autograd.grad(output, [weights[key] for key in wanted]) if wanted else ()
             after = {NEXT + key: each for key, each in tensors_of(self._model).items() if key not in self._trained}
             results = {LOSS: output.reshape(()), NEXT + SEED_KEY: torch.tensor([_SEED + 1])} | after
-            results = {name: _kept(each) for name, each in results.items() if name in self._outputs}
+            results = {name: _sketch_of(each) for name, each in results.items() if name in self._outputs}
         return results, {key: each.float() for key, each in zip(wanted, found, strict=True)}
 
     def _completed(self, results: Results, gradients: Results, state: Results) -> Results:
+        """With the outputs that follow from the gradients: those themselves, or the optimizer's step."""
         if not self._updates:
-            return results | {GRADIENT + key: _kept(each) for key, each in gradients.items()}
-        stepped = {key: _kept(each) for key, each in _stepped(self._updates, state, gradients)}
+            return results | {GRADIENT + key: _sketch_of(each) for key, each in gradients.items()}
+        stepped = {key: _sketch_of(each) for key, each in _stepped(self._updates, state, gradients)}
         by_weight = {id(weight): stepped[key] for key, weight in self._updates.weights.items()}
         stepped |= {key: by_weight[id(state[key])] for key in self._trained}  # tied weights
         return results | {NEXT + key: each for key, each in stepped.items()}
@@ -123,23 +124,30 @@ class Check:
         self, actual: Results, expected: Results, before: Results, exact: Callable[[], Results]
     ) -> str:
         def kind_of(name: str) -> str:
-            """Tensors of one kind follow from the gradients in the same way."""
-            if name.startswith(NEXT + "optimizer."):
+            """For what follows from the gradients, "weight" or a moment's name. It is empty for what forward gives."""
+            if name.startswith(NEXT + MOMENTS):
                 return name.rpartition(".")[2]
             return "weight" if name.partition(".")[2] in self._trained else ""
 
         floats = [name for name, each in actual.items() if each.is_floating_point() and each.numel()]
         scales = {name: size_of(expected[name] - before.get(name, 0)) for name in floats}
-        largest = {kind_of(name): scales[name] for name in sorted(scales, key=scales.__getitem__)}
+        largest: dict[str, float] = {}
+        for name, scale in scales.items():
+            largest[kind_of(name)] = max(scale, largest.get(kind_of(name), 0.0))
         for name, result in actual.items():
             error, kind, allowed = distance(result, expected[name]), kind_of(name), 0.0
             if name in scales:
-                is_rough = self._is_half or (self._has_kinks and kind)
-                allowed = scales[name] * (_ROUGH_TOLERANCE if is_rough else _GRADIENT_TOLERANCE if kind else _TOLERANCE)
-                allowed += _ROUNDING * size_of(expected[name]) + (_NOISE * largest[kind] if kind else 0)
+                allowed = scales[name] * self._tolerance(bool(kind)) + _ROUNDING * size_of(expected[name])
+                if kind:
+                    allowed += _NOISE * largest[kind]
             if error > allowed and not _is_as_close(name, result, expected[name], exact):
                 return f"{name} is off by {error:.2g}" if math.isfinite(error) else f"{name} differs"
         return ""
+
+    def _tolerance(self, follows_gradients: bool) -> float:
+        if self._is_half or (self._has_kinks and follows_gradients):
+            return _ROUGH_TOLERANCE
+        return _GRADIENT_TOLERANCE if follows_gradients else _TOLERANCE
 
 
 def _is_as_close(name: str, actual: Tensor, expected: Tensor, exact: Callable[[], Results]) -> bool:
@@ -165,7 +173,8 @@ def _quiet() -> Any:
     return options
 
 
-def _kept(tensor: Tensor) -> Tensor:
+def _sketch_of(tensor: Tensor) -> Tensor:
+    """Only a few projections of a large tensor are kept and compared."""
     tensor = tensor.detach()
     return sketch(tensor.float() if tensor.is_floating_point() else tensor).clone()
 
@@ -180,6 +189,7 @@ def _revealing_state(updates: Updates, gradients: Mapping[str, Tensor], clips: b
     largest = max(float(norm) / math.sqrt(each.numel()) for norm, each in zip(norms, own, strict=True)) or 1.0
     squares = [key for key in state if key.endswith("exp_avg_sq")]
     state |= {key: state[key] + largest**2 for key in squares}
+    # Each group gets a rate of its own, so that a mix-up of groups would show.
     state[RATES] = (1.0 if squares else 1 / largest) / torch.arange(1.0, len(state[RATES]) + 1)
     return state | ({MAX_NORM: torch.linalg.vector_norm(norms).reshape(1) / 2} if clips else {})
 

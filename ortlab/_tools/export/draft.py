@@ -34,15 +34,15 @@ class NeedsFixedSizes(OrtlabError):
 
 
 class Draft:
-    """The files of one attempt, checked against PyTorch."""
+    """One attempt at an export. Making it writes the files and checks them against PyTorch, or raises."""
 
     def __init__(self, job: Job, axes: Sequence[Sequence[Axis]], path: Path) -> None:
         self.job, self.path, batch = job, path, job.example.tensors
         # Tracing takes a size of 1 for fixed, so a batch of one is traced as two.
-        ones = [name for group in axes for name, axis in group if batch[name].shape[axis] == 1]
-        traced = job.example.resized(dict.fromkeys(ones, (2,)))
-        self._is_grown = bool(ones)
-        if ones and not job.runs(traced):
+        batches_of_one = [name for group in axes for name, axis in group if batch[name].shape[axis] == 1]
+        traced = job.example.resized(dict.fromkeys(batches_of_one, (2,)))
+        self._is_grown = bool(batches_of_one)
+        if batches_of_one and not job.runs(traced):
             raise NeedsFixedSizes("PyTorch cannot run the call on a batch of 2")
         job.warm_up(traced)
         tracer = WholeTracer(job.model, traced, axes)
@@ -52,9 +52,9 @@ class Draft:
                 self.assembly = Assembly(call)
         job.rewind()
         self.sizes = Sizes(self.assembly, batch, tracer.branches)
-        self.conditions = list(self.sizes.certain)
+        self.conditions = list(self.sizes.certain)  # that the file checks; `_try_edges` may add more
         self.surprises: list[Condition] = []  # those outside which PyTorch would have given a result
-        self.checked: list[Bindings] = []
+        self.checked: list[Bindings] = []  # the sizes at which every output was compared
         self._require_example({name: each.shape for name, each in batch.items()} == self.sizes.at(self.sizes.example))
         with _refusing(call.scope):
             self._derive()
@@ -64,6 +64,7 @@ class Draft:
             files.write_state(self.state(), path.with_suffix(".safetensors"))
 
     def _require_example(self, fits: bool = True) -> None:
+        """A trace of a batch of 2 need not hold for the example's batch of 1."""
         unmet = [each for each in self.conditions if not meets(self.sizes.example, [each])]
         if unmet or not fits:
             where = f" at {unmet[0].source}" if unmet and unmet[0].source else ""
@@ -98,7 +99,9 @@ class Draft:
         keys = {*self.assembly.call.state, *self.assembly.changed_keys}
         keys.update(self.job.model.state_dict(keep_vars=True) if self.job.is_step else ())
         state = {key: each for key, each in tensors_of(self.job.model).items() if key in keys}
-        more = (self.updates.state() if self.updates else {}) | {SEED_KEY: self.seed} if self.job.is_step else {}
+        more: dict[str, Tensor] = self.updates.state() if self.updates else {}
+        if self.job.is_step:
+            more[SEED_KEY] = self.seed
         names = [*self.assembly.shapes, *state, *more]
         if twice := next((name for name in (*self.assembly.shapes, *more) if names.count(name) > 1), None):
             raise OrtlabError(
@@ -117,9 +120,8 @@ class Draft:
         graph = self.assembly.write(self.state(), complaints, self.updates, job.is_step)
         if twice := graph.outputs.keys() & {*graph.inputs, *graph.stored}:
             raise OrtlabError(f"an input and an output would both be called {twice.pop()!r}; rename one of them")
-        self.kind = "training step" if job.optimizer else "gradients" if job.is_step else "inference"
         metadata = {
-            "ortlab.kind": self.kind,
+            "ortlab.kind": job.kind,
             "ortlab.conditions": json.dumps([sizes.spell(each) for each in complaints]),
         }
         self.outline = files.to_proto(graph, sizes.names, metadata)
@@ -144,7 +146,7 @@ class Draft:
             raise NeedsFixedSizes("PyTorch runs the call at no other sizes near the example's")
         self._try_edges(check)
         if self.conditions != sizes.certain:  # the same nodes, behind further checks
-            del check
+            del check  # so that only one session holds the weights
             self._require_example()
             if fault := self._write().forward_disagreement(self.job.example, needs_finite_loss=True):
                 raise OrtlabError(f"the exported graph disagrees with PyTorch once it checks its sizes: {fault}")
@@ -153,8 +155,8 @@ class Draft:
         example = self.job.example.resized(self.sizes.at(bindings))
         if fault := check.disagreement(example, clips=bindings != self.sizes.example):
             raise refusal(
-                f"the exported graph disagrees with PyTorch at {self.sizes.name(bindings)}: {fault}. Does the model "
-                "do other things in its first call, or while it is traced? Then call it once beforehand."
+                f"the exported graph disagrees with PyTorch at {self.sizes.in_words(bindings)}: {fault}. Does the "
+                "model do other things in its first call, or while it is traced? Then call it once beforehand."
             )
         self.checked.append(bindings)
 
@@ -167,10 +169,11 @@ class Draft:
             return check.forward_disagreement(self.job.example.resized(sizes.at(dict(bindings))), needs_finite_loss)
 
         def keep_unless_harmless(condition: Condition, edges: list[Bindings]) -> None:
+            """Where PyTorch itself fails, the file needs the condition too, but that surprises nobody."""
             with contextlib.suppress(PyTorchFails):
-                # A branch of the user's may well differ on other data.
-                faults = (fault_at(condition.is_branch, *each.items()) for each in edges)
-                if not any(faults) and not condition.is_users:
+                disagrees = any(fault_at(condition.is_branch, *each.items()) for each in edges)
+                # A branch of the user's may well differ on other data, even if it agrees here.
+                if not disagrees and not condition.is_users:
                     return
                 self.surprises.append(condition)
             self.conditions.append(condition)
@@ -179,7 +182,8 @@ class Draft:
             if condition not in self.conditions and (edges := sizes.edges_of(condition, self.conditions)):
                 keep_unless_harmless(condition, edges)
         if (least := sizes.smallest(self.conditions)) != sizes.example:
-            keep_unless_harmless(Condition(sum(least) > sum(least.values())), [least])
+            not_all_least = sum(least.keys()) > sum(least.values())  # the symbols, against their least values
+            keep_unless_harmless(Condition(not_all_least), [least])
 
 
 @contextlib.contextmanager

@@ -4,14 +4,15 @@ import copy
 import inspect
 import re
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ortlab._base.nested import named_tensors
+from ortlab._base.errors import OrtlabError
+from ortlab._base.nested import map_tensors, named_tensors, with_tensors
 
 Axis = tuple[str, int]  # a tensor of the batch, and one of its axes
 _Parameter = inspect.Parameter
@@ -27,13 +28,14 @@ def tensors_by_name(value: Any, name: str) -> dict[str, Tensor]:
 
 
 def results_by_name(output: Any) -> dict[str, Tensor]:
+    """After the keys or fields of the output; without those, `output`, or `output.0` and so on."""
     has_keys = hasattr(output, "_asdict") or not isinstance(output, Tensor | tuple | list)
     return tensors_by_name(output, "" if has_keys else "output")
 
 
 @dataclass(frozen=True)
 class Example:
-    """A call of the model and then of the loss, with every argument by name."""
+    """A call of the model and then of the loss, with every argument by name. `export` makes it from its own."""
 
     values: Mapping[str, Any]
     positional: tuple[str, ...]  # for the model
@@ -42,48 +44,47 @@ class Example:
     loss_positional: tuple[str, ...] = ()  # after the model's output
     loss_keywords: tuple[str, ...] = ()
     loss_variables: tuple[tuple[str, str], ...] = ()  # a variable around the loss, and the value that takes its place
+    borrowed: tuple[str, ...] = ()  # values that were not in the call, but among the loss's variables or defaults
 
     @classmethod
     def of(cls, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], loss: Any) -> "Example":
         """What `forward` does not take goes to the loss."""
-        own, losses = _parameters(model.forward), _parameters(loss)[1:] if loss else []
-        names = [each.name for each in own if each.kind in _POSITIONAL]
-        if rest := next((each.name for each in own if each.kind is _Parameter.VAR_POSITIONAL), None):
-            names += [f"{rest}.{at}" for at in range(len(args) - len(names))]
-        positional = names[: len(args)]
-        spare = [each.name for each in losses if each.kind in _POSITIONAL][: len(args) - len(positional)]
-        if len(positional) + len(spare) < len(args):
+        args, kwargs = with_tensors((args, kwargs), lambda tensor: tensor)  # the model may change an argument
+        of_forward, of_loss = _parameters(model.forward), _parameters(loss)[1:] if loss else []
+        positional = _positional_names(of_forward, len(args))
+        loss_positional = [each.name for each in of_loss if each.kind in _POSITIONAL][: len(args) - len(positional)]
+        if (places := len(positional) + len(loss_positional)) < len(args):
             takers = "forward and the loss take" if loss else "forward takes"
-            raise TypeError(f"there are {len(args)} positional arguments, but {takers} {len(positional) + len(spare)}")
-        if twice := {*positional, *spare} & kwargs.keys() or set(positional) & set(spare):
-            raise TypeError(f"two arguments are called {twice.pop()!r}")
-        values = dict(zip(positional + spare, args, strict=True)) | kwargs
-        taken, wanted = {each.name for each in own}, []
-        for each in losses[len(spare) :]:
-            if each.name not in values and isinstance(each.default, Tensor) and _is_batch(each.default, values):
-                values[each.name] = each.default
-            if each.name in values and each.kind not in _VARIADIC:
-                wanted.append(each.name)
-            elif each.default is each.empty and each.kind not in _VARIADIC:
-                raise TypeError(
-                    f"the loss needs {each.name!r}: add it to the call, as in kwargs={{{each.name!r}: ...}}"
-                )
-        keywords = [name for name in kwargs if name in taken or name not in wanted]
-        example = cls(values, tuple(positional), tuple(keywords), loss, tuple(spare), tuple(wanted))
-        return example._with_loss_variables()
+            raise TypeError(f"there are {len(args)} positional arguments, but {takers} {places}")
+        names = [*positional, *loss_positional, *kwargs]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise TypeError(f"two arguments are called {twice!r}")
+        values = dict(zip(names, (*args, *kwargs.values()), strict=True))
+        loss_keywords, defaults = _keywords_of_loss(of_loss[len(loss_positional) :], values)
+        values |= defaults
+        loss_variables, outside = _variables_of_loss(loss, values)
+        values |= outside
+        forward_names = {each.name for each in of_forward}
+        return cls(
+            values={name: _without_shared_tensors(value, name) for name, value in values.items()},
+            positional=tuple(positional),
+            keywords=tuple(name for name in kwargs if name in forward_names or name not in loss_keywords),
+            loss=loss,
+            loss_positional=tuple(loss_positional),
+            loss_keywords=tuple(loss_keywords),
+            loss_variables=tuple(loss_variables.items()),
+            borrowed=(*defaults, *outside),
+        )
 
-    def _with_loss_variables(self) -> "Example":
-        """In `lambda logits: F.cross_entropy(logits, y)`, y is a part of the batch."""
-        if not isinstance(self.loss, types.FunctionType):
-            return self
-        around, values, variables = inspect.getclosurevars(self.loss), dict(self.values), []
-        for variable, value in {**around.globals, **around.nonlocals}.items():
-            if _is_batch(value, self.values):
-                name = next((name for name, own in self.values.items() if own is value), None)
-                name = name or (f"loss.{variable}" if variable in values else variable)
-                values[name] = value
-                variables.append((variable, name))
-        return replace(self, values=values, loss_variables=tuple(variables))
+    def without(self, borrowed: Collection[str]) -> "Example":
+        """The loss finds these values where it did before, so they are constants of the file."""
+        return replace(
+            self,
+            values={name: value for name, value in self.values.items() if name not in borrowed},
+            loss_keywords=tuple(name for name in self.loss_keywords if name not in borrowed),
+            loss_variables=tuple((variable, name) for variable, name in self.loss_variables if name not in borrowed),
+            borrowed=tuple(name for name in self.borrowed if name not in borrowed),
+        )
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -131,17 +132,79 @@ def run_step(model: nn.Module, args: Any, kwargs: Any, loss: Any, loss_args: Any
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:
+    function = function.forward if isinstance(function, nn.Module) else function
     try:
-        return list(
-            inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters.values()
-        )
+        return list(inspect.signature(function).parameters.values())
     except ValueError:  # a builtin, such as torch.mean
         return []
 
 
-def _is_batch(value: Any, values: Mapping[str, Any]) -> bool:
-    lengths = [each.shape[:1] for each in named_tensors(values).values() if each.dim()]
-    return type(value) is Tensor and value.shape[:1] in lengths[:1]
+def _positional_names(parameters: list[inspect.Parameter], most: int) -> list[str]:
+    """Of up to `most` positional arguments. Those that go to `*rest` are called `rest.0`, `rest.1` and so on."""
+    names = [each.name for each in parameters if each.kind in _POSITIONAL]
+    if rest := next((each.name for each in parameters if each.kind is _Parameter.VAR_POSITIONAL), None):
+        names += [f"{rest}.{at}" for at in range(most - len(names))]
+    return names[:most]
+
+
+def _keywords_of_loss(
+    parameters: list[inspect.Parameter], values: Mapping[str, Any]
+) -> tuple[list[str], dict[str, Tensor]]:
+    """The names that the loss is given, and those of its defaults that join the batch, as in `lambda out, y=y: ...`."""
+    keywords, defaults = [], {}
+    for each in parameters:
+        if each.kind in _VARIADIC:
+            continue
+        if each.name in values:
+            keywords.append(each.name)
+        elif _is_as_long_as_batch(each.default, values):
+            keywords.append(each.name)
+            defaults[each.name] = each.default
+        elif each.default is each.empty:
+            raise TypeError(f"the loss needs {each.name!r}: add it to the call, as in kwargs={{{each.name!r}: ...}}")
+    return keywords, defaults
+
+
+def _variables_of_loss(loss: Any, values: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """In `lambda logits: F.cross_entropy(logits, y)`, y is a part of the batch.
+
+    Returns the name of the value that takes each such variable's place, and the values that the call does not have.
+    """
+    names, outside = {}, {}
+    if isinstance(loss, types.FunctionType):
+        around = inspect.getclosurevars(loss)
+        for variable, value in {**around.globals, **around.nonlocals}.items():
+            if _is_as_long_as_batch(value, values):
+                name = next((name for name, given in values.items() if given is value), None)
+                if name is None:
+                    name = f"loss.{variable}" if variable in values else variable
+                    outside[name] = value
+                names[variable] = name
+    return names, outside
+
+
+def _is_as_long_as_batch(value: Any, values: Mapping[str, Any]) -> bool:
+    """The first tensor of the call tells the batch's size."""
+    first = next((each for each in named_tensors(values).values() if each.dim()), None)
+    return type(value) is Tensor and first is not None and value.shape[:1] == first.shape[:1]
+
+
+def _without_shared_tensors(value: Any, name: str) -> Any:
+    """In `{"inputs": tokens, "labels": tokens}` one tensor is two inputs of the file, which may be fed differently."""
+    if not _names_of_shared_tensor(value, name):
+        return value
+    value = map_tensors(value, Tensor.detach)  # which gives a new object at each place
+    if names := _names_of_shared_tensor(value, name):
+        raise OrtlabError(f"{' and '.join(names)} are one tensor, but two inputs of the file; .clone() one of them")
+    return value
+
+
+def _names_of_shared_tensor(value: Any, name: str) -> tuple[str, ...]:
+    first_names: dict[int, str] = {}
+    for path, tensor in tensors_by_name(value, name).items():
+        if first_names.setdefault(id(tensor), path) != path:
+            return first_names[id(tensor)], path
+    return ()
 
 
 def _rebound(function: Any, variables: dict[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """The public function."""
 
-import itertools
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -22,7 +21,7 @@ from ortlab._tools.arguments import check_function, given_inputs, last_inputs, p
 from ortlab._tools.sharing.files import check_destination
 
 from . import files, findings
-from .axes import changing_axes
+from .axes import changing_axes, without_constants_of_loss
 from .draft import Draft, NeedsFixedSizes
 from .example import Axis, Example
 from .job import Job, prepared
@@ -68,6 +67,7 @@ def export(
     try:
         progress.announce(f"Exporting {path.name}")
         with files.drafting(path) as hidden, prepared(job) as job:
+            job = without_constants_of_loss(job)
             axes = changing_axes(job)
             draft, cause = _first_sound_draft(job, axes, hidden)
             notes = list(findings.notes_about(draft, findings.outside_constants(draft)))
@@ -79,22 +79,22 @@ def export(
             sizes = {path.with_name(each.name): each.stat().st_size for each in written}
     finally:
         progress.announce(None)
-    return Exported(draft.kind, sizes, tuple(notes), draft.outline, tuple(job.example.tensors))
+    return Exported(job.kind, sizes, tuple(notes), draft.outline, tuple(job.example.tensors))
 
 
-def _first_sound_draft(job: Job, every: list[list[Axis]], path: Path) -> tuple[Draft, str]:
-    """With as many changing axes as will do, and why more would not."""
+def _first_sound_draft(job: Job, axes: list[list[Axis]], path: Path) -> tuple[Draft, str]:
+    """A draft in which as many of the axes as possible may change, and why an attempt with more of them failed."""
+    batches = [group for group in axes if all(axis == 0 for _, axis in group)]
+    lengths = [group for group in axes if group not in batches]
+    attempts = [axes, batches, lengths] if batches and lengths else [axes]
     cause = ""
-    batch, others = ([group for group in every if (group[0][1] == 0) is wanted] for wanted in (True, False))
-    choices = [every, batch, others, []] if batch else [every, []]
-    *freer, last = (choice for choice, _ in itertools.groupby(choices))
-    for axes in freer:
+    for changing in filter(None, attempts):
         try:
-            return Draft(job, axes, path), cause
+            return Draft(job, changing, path), cause
         except NeedsFixedSizes as error:
-            cause = cause or str(error).partition(". ")[0]
+            cause = cause or str(error).partition(". ")[0]  # without the way out
     try:
-        return Draft(job, last, path), cause
+        return Draft(job, [], path), cause
     except NeedsFixedSizes as error:
         raise OrtlabError(error) from None
 

@@ -32,7 +32,7 @@ def to_proto(graph: FileGraph, size_names: Bindings, metadata: Mapping[str, str]
     g, names = graph.builder, {term.name: name for name, term in graph.inputs.items()}
     made, outputs = g.graph.producers(), []
     for name, term in graph.outputs.items():
-        if term.name in names or term.name not in made:
+        if term.name in names or term.name not in made:  # a value has one name, and an output needs a node
             g.place = made[term.name].place if term.name in made else g.place
             term = term.apply("Identity")
         names[term.name] = name
@@ -46,7 +46,9 @@ def to_proto(graph: FileGraph, size_names: Bindings, metadata: Mapping[str, str]
     authors = list(g.authors)
     for proto, node in zip(model.graph.node, nodes, strict=True):
         author = authors[node.place.call]
-        proto.name, proto.doc_string = g.complaints.get(node.name) or _node_name(node, author.module), author.source
+        # ORT's errors quote the name of the node that failed, so a check is named after its complaint.
+        proto.name = g.complaints.get(node.name) or _node_name(node, author.module)
+        proto.doc_string = author.source
     _make_distinct(model.graph.node)
     _rename_values(model.graph, names)
     model.graph.initializer.extend(_described(name, term) for name, term in stored.items())
@@ -58,7 +60,9 @@ def to_proto(graph: FileGraph, size_names: Bindings, metadata: Mapping[str, str]
 
 
 def _node_name(node: Node, module: str) -> str:
-    phase = "recompute" if node.place.recomputed else "backward" if node.place.backward else ""
+    phase = "backward" if node.place.backward else ""
+    if node.place.recomputed:
+        phase = "recompute"
     return "/".join(filter(None, (module, phase, node.name)))
 
 
@@ -66,14 +70,15 @@ def _make_distinct(nodes: list[onnx.NodeProto]) -> None:
     counts: dict[str, int] = {}
     for node in nodes:
         counts[node.name] = counts.get(node.name, 0) + 1
-        node.name += f" ({counts[node.name]})" if counts[node.name] > 1 else ""
+        if counts[node.name] > 1:
+            node.name += f" ({counts[node.name]})"
 
 
 def _rename_values(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
     """Inner values begin with a slash, which no argument or key does."""
 
     def new(name: str) -> str:
-        return names.get(name) or (name and f"/{name}")
+        return names.get(name, f"/{name}") if name else ""  # "" is an optional input that is left out
 
     for described in *graph.input, *graph.output, *graph.value_info, *graph.initializer:
         described.name = new(described.name)
@@ -101,7 +106,8 @@ def write_model(outline: onnx.ModelProto, tensors: Mapping[str, torch.Tensor], p
             if file is None or tensor.nbytes < _LEAST_BYTES_OUTSIDE:
                 proto.raw_data = data.tobytes()
                 continue
-            file.write(bytes(-file.tell() % _ALIGNMENT if tensor.nbytes > _ALIGNMENT else -file.tell() % 64))
+            alignment = _ALIGNMENT if tensor.nbytes > _ALIGNMENT else 64
+            file.write(bytes(-file.tell() % alignment))
             for key, value in ("location", outside.name), ("offset", file.tell()), ("length", tensor.nbytes):
                 proto.external_data.add(key=key, value=str(value))
             proto.data_location = onnx.TensorProto.EXTERNAL

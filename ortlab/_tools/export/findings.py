@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from ortlab._base.errors import OrtlabError
-from ortlab._base.nested import named_tensors
+from ortlab._base.nested import tensors_in
 from ortlab._ir.precision import dtype_name
+from ortlab._step.units import first_few
 
 from .axes import can_change
 from .draft import Draft
@@ -15,18 +16,14 @@ from .example import Axis
 _MOST_LISTED = 4
 
 
-def _first_few(items: list[str]) -> str:
-    return ", ".join(items if len(items) <= _MOST_LISTED else [*items[:_MOST_LISTED], "and more"])
-
-
 def outside_constants(draft: Draft) -> list[Tensor]:
     """Tensors that the file stores and the model does not hold. Refuses one that looks like a part of the batch."""
-    job, own = draft.job, [vars(each) for each in nn.Module.modules(draft.job.model)]
-    held = set(map(id, named_tensors(own).values()))
+    job = draft.job
+    held = set(map(id, tensors_in([vars(each) for each in nn.Module.modules(job.model)], enters_objects=True)))
     constants = [draft.assembly.call.operands[at] for at in draft.assembly.constants]
     constants = [each for each in constants if id(each) not in held]
     batch = next((shape[0] for shape in draft.sizes.shapes.values() if shape), None)
-    for each in constants:
+    for each in constants:  # one that is as long as the batch has fixed the batch's size, or it would be symbolic
         if job.is_step and each.shape[:1] == (batch,):
             raise OrtlabError(
                 f"the step reads a tensor of shape {list(each.shape)} from outside its arguments, so every batch would "
@@ -43,7 +40,9 @@ def warnings_about(draft: Draft, axes: list[list[Axis]], cause: str) -> Iterator
         name, axis = group[0]
         if isinstance(size := sizes.shapes[name][axis], int) and can_change(job, group):
             source = next(filter(None, (sizes.fixed_by(*each) for each in group)), "")
-            why = f", since {source} needs its value" if source else f" ({cause})" if cause else ""
+            why = f" ({cause})" if cause else ""
+            if source:
+                why = f", since {source} needs its value"
             yield f"axis {axis} of {name} is fixed at {size}{why}; the file refuses other sizes"
     for condition in draft.conditions:
         if condition in draft.surprises or (condition.is_certain and condition.is_branch):
@@ -57,9 +56,9 @@ def warnings_about(draft: Draft, axes: list[list[Axis]], cause: str) -> Iterator
 
 def notes_about(draft: Draft, constants: list[Tensor]) -> Iterator[str]:
     job, sizes = draft.job, draft.sizes
-    tried = " and ".join(" × ".join(map(str, each.values())) for each in draft.checked)
+    checked = " and ".join(" × ".join(map(str, each.values())) for each in draft.checked)
     yield (
-        f"Agrees with PyTorch at {' × '.join(map(str, sizes.names.values()))} = {tried}."
+        f"Agrees with PyTorch at {' × '.join(map(str, sizes.names.values()))} = {checked}."
         if sizes.names
         else "Agrees with PyTorch."
     )
@@ -68,11 +67,11 @@ def notes_about(draft: Draft, constants: list[Tensor]) -> Iterator[str]:
     if settings := job.example.settings:
         yield f"Fixed: {', '.join(f'{name}={value!r:.40}' for name, value in settings.items())}."
     if constants:
-        listed = _first_few([f"{dtype_name(each.dtype)} {list(each.shape)}" for each in constants])
+        listed = first_few([f"{dtype_name(each.dtype)} {list(each.shape)}" for each in constants], _MOST_LISTED)
         yield f"Stores constants from outside the model: {listed}."
     limits = [(*question, answer) for question, answer in draft.assembly.passes.regime.conditions if question]
     if tuned := sorted(f"{sizes.spell(size)} {'>' if answer else '<='} {limit}" for size, limit, answer in limits):
-        yield f"Tuned for {_first_few(tuned)}. Other sizes work, but may cost memory, time or last digits."
+        yield f"Tuned for {first_few(tuned, _MOST_LISTED)}. Other sizes work, but may cost memory, time or last digits."
     if job.is_step and job.recompute != "off":
         yield f"Recomputes {job.recompute if isinstance(job.recompute, str) else ', '.join(job.recompute)} in backward."
     if job.is_step and not job.model.training:

@@ -14,14 +14,14 @@ from ortlab._base.torch_internals import dispatch
 from ortlab._engine.assemble.draws import Draw
 from ortlab._ir.precision import HALF
 from ortlab._step.plans import Spec
-from ortlab._tools.comparison.measure.state import Snapshot
+from ortlab._tools.snapshot import Snapshot
 
 from .example import Example, results_by_name, run_step
 
 
 @dataclass(frozen=True)
 class Job:
-    """A plain model with its example. A training step has a loss there."""
+    """What one call of `export` is asked to write: a plain model, its example and, for a step, a loss in that."""
 
     model: nn.Module
     example: Example
@@ -33,10 +33,17 @@ class Job:
     def is_step(self) -> bool:
         return self.example.loss is not None
 
+    @property
+    def kind(self) -> str:
+        """As the file's metadata gives it."""
+        if not self.is_step:
+            return "inference"
+        return "training step" if self.optimizer else "gradients"
+
     def warm_up(self, example: Example) -> None:
         """A first call fills caches, after which the trace is that of every later call. Its errors are the user's."""
         self.rewind()
-        with seeded_draws(0):  # under which a wrapper inside the model is plain
+        with seeded_draws(0):  # as in the check; it also makes a wrapper inside the model run as plain PyTorch
             output = run_step(self.model, *example.resized({}).arguments())
         if not self.is_step and not results_by_name(output):
             raise OrtlabError(f"the model returns a {type(output).__name__} with no tensor in it")
@@ -67,7 +74,8 @@ def seeded_draws(seed: int) -> Iterator[None]:
     def observe(operator: Any, args: Any, kwargs: Any) -> Any:
         nonlocal count
         result = operator(*args, **kwargs)
-        if draw := Draw.of(count, operator, (*args, kwargs.get("p", 0.5))):
+        with_chance = (*args, kwargs.get("p", 0.5))  # the dispatcher leaves out the default of `bernoulli_`
+        if draw := Draw.of(count, operator, with_chance):
             count += 1
             result.copy_(draw.in_pytorch(seed, tuple(result.shape)))
         return result
@@ -82,7 +90,10 @@ def seeded_draws(seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def prepared(job: Job) -> Iterator[Job]:
-    """In float32, since NumPy has no bfloat16 and ORT would widen it anyway. An inference model is in eval mode."""
+    """The job as it is traced and checked. At the end of the block, all that it has changed is put back.
+
+    It is in float32, since NumPy has no bfloat16 and ORT would widen it anyway. An inference model is in eval mode.
+    """
     model, fused_encoders = job.model, torch.backends.mha.get_fastpath_enabled()
     # A classifier of transformers notes on its first call what kind of labels it has.
     configs = [vars(each.config) for each in nn.Module.modules(model) if hasattr(vars(each).get("config"), "__dict__")]
@@ -96,7 +107,7 @@ def prepared(job: Job) -> Iterator[Job]:
 
         def rewind() -> None:
             snapshot.rewind()
-            torch.clear_autocast_cache()  # which lasts as long as the block above
+            torch.clear_autocast_cache()  # its copies of the weights would last as long as the autocast block above
             for tensor in *model.parameters(), *model.buffers():
                 if tensor.dtype in HALF:
                     tensor.data = tensor.data.float()
@@ -105,6 +116,6 @@ def prepared(job: Job) -> Iterator[Job]:
 
         example = job.example.changed(lambda _, tensor: tensor.float() if tensor.dtype in HALF else tensor)
         job = replace(job, example=example, rewind=rewind)
-        with snapshot.widening():  # the loss may call other modules
+        with snapshot.taking_in_others():  # the loss may call other modules
             job.warm_up(example)
         yield job

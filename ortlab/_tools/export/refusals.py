@@ -4,45 +4,45 @@ from pathlib import Path
 
 from ortlab._base.errors import OrtlabError
 from ortlab._base.torch_internals.conversion import Obstacle
-from ortlab._capture import wording
-from ortlab._capture.sources import source_line
+from ortlab._capture.sources import file_name, source_line
+from ortlab._capture.wording import ObstacleKind, obstacle_in_words
 from ortlab._engine.assemble.pure_reading import Unwritable
 from ortlab._engine.recording import Origin, Scope
 
 _NO_PYTHON = "An exported file runs no Python"
 _OTHERWISE = "Move it out of forward, or skip it under `if not torch.compiler.is_compiling()` if the result is the same"
-# By the words in which capture names a graph break.
-_WAYS_OUT = {
-    "a custom autograd Function": "Write it with PyTorch's operators; `y.detach() + (z - z.detach())` has y's value "
+_WAYS_OUT: dict[str, str] = {
+    ObstacleKind.CUSTOM_FUNCTION: "Write it with PyTorch's operators; `y.detach() + (z - z.detach())` has y's value "
     "and the gradient of z",
-    "a branch on a tensor's value": "Compute both sides, and choose with torch.where",
-    "a tensor's value that is read into Python": "Keep the value in a tensor, without .item(), .tolist() or float()",
-    "a shape that depends on a tensor's values": "Keep every element, and weigh them by a mask",
-    "a checkpoint": 'Switch checkpointing off, and export ortlab.wrap(model, recompute="layers"), which saves as much',
-    "a recurrent layer": "Write its steps with nn.Linear in a Python loop, which fixes the length",
-    "a backward hook": "Remove the hook for the export",
-    "a tensor hook": "Remove the hook for the export",
-    "NumPy": "Use PyTorch's operators there",
+    ObstacleKind.BRANCH: "Compute both sides, and choose with torch.where",
+    ObstacleKind.ITEM: "Keep the value in a tensor, without .item(), .tolist() or float()",
+    ObstacleKind.VARYING_SHAPE: "Keep every element, and weigh them by a mask",
+    ObstacleKind.CHECKPOINT: 'Switch checkpointing off, and export ortlab.wrap(model, recompute="layers"), which '
+    "saves as much",
+    ObstacleKind.RECURRENT_LAYER: "Write its steps with nn.Linear in a Python loop, which fixes the length",
+    ObstacleKind.BACKWARD_HOOK: "Remove the hook for the export",
+    ObstacleKind.TENSOR_HOOK: "Remove the hook for the export",
+    ObstacleKind.NUMPY: "Use PyTorch's operators there",
 }
+_CALLERS_OF_MODEL = [str(Path(__file__).with_name(name)) for name in ("example.py", "tracing.py")]
 
 
 def is_own_line(source: str) -> bool:
     """The innermost line outside torch is ortlab's own if the model is all torch.nn."""
-    own = (source_line(str(Path(__file__).with_name(name)), 0) for name in ("example.py", "tracing.py"))
-    return source.startswith(tuple(each.removesuffix("0") for each in own))
+    return source.rpartition(":")[0] in map(file_name, _CALLERS_OF_MODEL)
 
 
-def place(module: str, source: str) -> str:
+def _place(module: str, source: str) -> str:
     return (module or "the model") + (f" ({source})" if source and not is_own_line(source) else "")
 
 
 def _place_of(origin: Origin, scope: Scope) -> str:
-    return place(scope.path(origin.modules[-1][0]), origin.source)
+    return _place(scope.path(origin.modules[-1][0]), origin.source)
 
 
 def of_obstacle(obstacle: Obstacle, module: str) -> OrtlabError:
-    what = wording.obstacle_in_words(obstacle)
-    where = place(module, source_line(*obstacle.source) if obstacle.source else "")
+    what = obstacle_in_words(obstacle)
+    where = _place(module, source_line(*obstacle.source) if obstacle.source else "")
     return OrtlabError(f"cannot export {what} in {where}. {_NO_PYTHON}. {_WAYS_OUT.get(what, _OTHERWISE)}.")
 
 

@@ -7,14 +7,17 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from ortlab._step.units import format_bytes
+from ortlab._engine.assemble.assembly import GRADIENT, NEXT, SEED_KEY
+from ortlab._engine.assemble.optimizers import MAX_NORM, MOMENTS, RATES
+from ortlab._step.units import counted, format_bytes
 from ortlab._tools.views import html
 
 from .netron import NetronView
 
 _MOST_ROWS = 8
 _HEADER = "", "Name", "Type", "Shape"
-Row = tuple[str, str, str, str]
+Cells = tuple[str, str, str]  # a name, a type and a shape
+Row = tuple[str, str, str, str]  # and before those, "In" or "Out"
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,22 +47,29 @@ class Exported:
         return kind, f"{len(self.outline.graph.node):,} nodes in {files}"
 
     def _rows(self) -> list[Row]:
+        """The batch and the results one by one, and the many tensors of the state as counts."""
         graph = self.outline.graph
         inputs = _described(each for each in graph.input if each.name in self.batch)
-        if state := [each.name for each in graph.input if each.name not in self.batch]:
-            moments = [name for name in state if name.startswith("optimizer.")]
-            settings = [name for name in state[-3:] if name in ("lr", "max_grad_norm", "seed")]
-            own = len(state) - len(moments) - len(settings)
-            inputs += [_counted("KEY", own, "of the state_dict"), _counted("optimizer.*", len(moments), "of its state")]
-            inputs += _described(each for each in graph.input if each.name in settings)
-        shown = 1 if state else _MOST_ROWS
-        outputs = _described(graph.output[:shown])
-        rest = [each.name for each in graph.output[shown:]]
-        for prefix, meaning in ("grad.", "of gradients"), ("next.", "to feed back"):
-            outputs.append(_counted(f"{prefix}KEY", sum(name.startswith(prefix) for name in rest), meaning))
-        outputs.append(_counted("...", 0 if state else len(rest), "more"))
+        if self.kind == "inference":
+            outputs = _described(graph.output[:_MOST_ROWS]) + _counted("...", len(graph.output[_MOST_ROWS:]), "more")
+        else:
+            inputs += self._state_rows()
+            outputs = _described(graph.output[:1])
+            for prefix, meaning in (GRADIENT, "of gradients"), (NEXT, "to feed back"):
+                outputs += _counted(f"{prefix}KEY", sum(each.name.startswith(prefix) for each in graph.output), meaning)
         sides = ("In", inputs), ("Out", outputs)
-        return [("" if at else side, *row) for side, rows in sides for at, row in enumerate(filter(any, rows))]
+        return [("" if at else side, *row) for side, rows in sides for at, row in enumerate(rows)]
+
+    def _state_rows(self) -> list[Cells]:
+        state = [each for each in self.outline.graph.input if each.name not in self.batch]
+        own_keys = (RATES, MAX_NORM, SEED_KEY) if self.kind == "training step" else (SEED_KEY,)
+        settings = [each for each in state if each.name in own_keys]
+        moments = sum(each.name.startswith(MOMENTS) for each in state)
+        return [
+            *_counted("KEY", len(state) - moments - len(settings), "of the state_dict"),
+            *_counted(f"{MOMENTS}*", moments, "of its state"),
+            *_described(settings),
+        ]
 
     def __repr__(self) -> str:
         return "\n".join([": ".join(self._title()), *html.text_table(_HEADER, self._rows()), *self.notes])
@@ -69,8 +79,8 @@ class Exported:
         return html.card(*self._title(), [html.table("", _HEADER, rows), *map(html.paragraph, self.notes)])
 
 
-def _described(values: Iterable[onnx.ValueInfoProto]) -> list[tuple[str, str, str]]:
-    def describe(value: onnx.ValueInfoProto) -> tuple[str, str, str]:
+def _described(values: Iterable[onnx.ValueInfoProto]) -> list[Cells]:
+    def describe(value: onnx.ValueInfoProto) -> Cells:
         kind = value.type.tensor_type
         shape = " × ".join(dim.dim_param or str(dim.dim_value) for dim in kind.shape.dim) or "scalar"
         return value.name, str(helper.tensor_dtype_to_np_dtype(kind.elem_type)), shape
@@ -78,5 +88,6 @@ def _described(values: Iterable[onnx.ValueInfoProto]) -> list[tuple[str, str, st
     return list(map(describe, values))
 
 
-def _counted(name: str, count: int, meaning: str) -> tuple[str, str, str]:
-    return (name, "", f"{count} {'tensors' if count > 1 else 'tensor'} {meaning}") if count else ("", "", "")
+def _counted(name: str, count: int, meaning: str) -> list[Cells]:
+    """One row, or none if the count is 0."""
+    return [(name, "", f"{counted(count, 'tensor')} {meaning}")] if count else []

@@ -34,22 +34,28 @@ class Condition:
 
     @property
     def is_certain(self) -> bool:
-        """Whether the file needs it for sure. Operators set the smallest sizes apart whether it matters or not."""
+        """Whether the file needs it for sure. One that fails only at small sizes is first tried against PyTorch there.
+
+        That is because operators guard against the smallest sizes whether it matters or not.
+        """
+        if not self.is_guarded:
+            return False
+        if self.is_branch or self.keeps_from_empty:
+            return True
         formula, (symbol, *others) = self.formula, self.formula.free_symbols
-        if not self.is_guarded or self.is_branch or self.keeps_from_empty:
-            return self.is_guarded
         if others:
-            return (type(formula), formula.args[-1]) not in ((sympy.Ne, 1), (sympy.Ge, 2), (sympy.Gt, 1))
-        beyond = sympy.Dummy(integer=True, positive=True) + len(_SMALL_SIZES)
-        return formula.xreplace({symbol: beyond}) is not sympy.true
+            only_excludes_one = (type(formula), formula.args[-1]) in ((sympy.Ne, 1), (sympy.Ge, 2), (sympy.Gt, 1))
+            return not only_excludes_one
+        any_larger_size = sympy.Dummy(integer=True, positive=True) + len(_SMALL_SIZES)
+        return formula.xreplace({symbol: any_larger_size}) is not sympy.true
 
 
 class Sizes:
-    """The symbolic shapes of one traced batch."""
+    """The symbolic shapes of one traced batch, and the conditions on them. Each draft has its own."""
 
     def __init__(self, assembly: Assembly, batch: Mapping[str, Tensor], branches: Sequence[Assumption]) -> None:
         self.shapes = assembly.shapes
-        self.names: dict[sympy.Symbol, sympy.Symbol] = {}
+        self.names: dict[sympy.Symbol, sympy.Symbol] = {}  # from the trace's symbols to `batch`, `length` and so on
         self.example: dict[sympy.Symbol, sympy.Integer] = {}
         for name, shape in self.shapes.items():
             for axis, dim in enumerate(shape):
@@ -62,13 +68,11 @@ class Sizes:
         self._fakes = {name: fakes[at] for name, at in assembly.call.batch.items()}
         self._assumptions = whole_calls.assumptions_of(fakes, branches)
         found: dict[sympy.Basic, Condition] = {}
-        for each, formula in sorted(self._assumptions, key=lambda pair: not pair[0].is_guarded):
-            if formula.free_symbols:
+        for each, formula in sorted(self._assumptions, key=lambda pair: not pair[0].is_guarded):  # guarded ones first
+            if formula.free_symbols and formula not in found:
                 is_users = each.asker is not None and not each.asker.startswith(_LIBRARIES)
-                found.setdefault(
-                    formula, Condition(formula, _source(each), each.asker is not None, each.is_guarded, is_users)
-                )
-        self.unremarkable = list(map(_not_empty, self.names))
+                found[formula] = Condition(formula, _source(each), each.asker is not None, each.is_guarded, is_users)
+        self.unremarkable = list(map(_not_empty, self.names))  # the file checks these, but its summary leaves them out
         for dim in sorted((dim for dim in assembly.dims if not sympy.sympify(dim).is_positive), key=str):
             if self.edges_of(condition := _not_empty(dim), []):
                 found[condition.formula] = condition
@@ -78,15 +82,15 @@ class Sizes:
         self.certain = [each for each in self.conditions if each.is_certain]
 
     def spell(self, formula: sympy.Basic | int) -> str:
+        """With the sizes' names, and a constant term on the right: `length >= 2`, not `s0 - 1 >= 1`."""
         if isinstance(formula, sympy.Rel):
             number, rest = formula.lhs.as_coeff_Add() if formula.lhs.free_symbols else (0, formula.lhs)
             return f"{self.spell(rest)} {formula.rel_op} {self.spell(formula.rhs - number)}"
         return str(sympy.sympify(formula).xreplace(self.names))
 
-    def name(self, bindings: Bindings) -> str:
-        return (
-            " and ".join(f"{self.names[symbol]} {size}" for symbol, size in bindings.items()) or "the example's sizes"
-        )
+    def in_words(self, bindings: Bindings) -> str:
+        words = " and ".join(f"{self.names[symbol]} {size}" for symbol, size in bindings.items())
+        return words or "the example's sizes"
 
     def at(self, bindings: Bindings) -> dict[str, tuple[int, ...]]:
         return {name: tuple(evaluate(dim, bindings) for dim in shape) for name, shape in self.shapes.items()}
@@ -99,7 +103,8 @@ class Sizes:
 
     def others(self) -> Iterator[Bindings]:
         """A few sizes that meet every condition and differ from the example's wherever they can: half, then nearby."""
-        offsets = [sign * step for step in range(_FURTHEST_SEARCH) for sign in (-1, 1)][1:]
+        offsets = [0, *(sign * distance for distance in range(1, _FURTHEST_SEARCH) for sign in (-1, 1))]
+        # The nearest to half the size, and then the nearest, second nearest and third nearest to the size itself.
         for divisor, skipped in (2, 0), (1, 0), (1, 1), (1, 2):
             found = dict(self.example)
             for symbol, size in self.example.items():
@@ -119,6 +124,7 @@ class Sizes:
         return list(itertools.islice(edges, 1 if len(symbols) > 1 else None))
 
     def smallest(self, kept: Sequence[Condition]) -> Bindings:
+        """Each size in turn is made as small as the conditions allow."""
         found = dict(self.example)
         for symbol in self.example:
             options = ({**found, symbol: size} for size in _SMALL_SIZES)

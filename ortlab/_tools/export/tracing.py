@@ -28,8 +28,9 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return listed | {key: each for key, each in others if id(each) not in seen}
 
 
-def _whole_call(model: nn.Module, arguments: tuple[Any, ...], batch: list[Tensor], pairs: Any) -> Any:
-    for first, other, axis in pairs:
+def _whole_call(model: nn.Module, arguments: tuple[Any, ...], batch: list[Tensor], equal_axes: Any) -> Any:
+    """What Dynamo traces. Each of `equal_axes` names two tensors of the batch, and an axis in which they agree."""
+    for first, other, axis in equal_axes:
         whole_calls.assume(batch[first].size(axis) == batch[other].size(axis))
     # These make each tensor of the batch an input of the graph, even if only its size is used.
     return [each.detach() for each in batch], run_step(model, *arguments)
@@ -38,18 +39,18 @@ def _whole_call(model: nn.Module, arguments: tuple[Any, ...], batch: list[Tensor
 class WholeTracer:
     """One trace of one example. It is run twice, which shows whatever changes from step to step outside the graph."""
 
-    def __init__(self, model: nn.Module, example: Example, sizes: Sequence[Sequence[Axis]]) -> None:
-        """The axes of each group in `sizes` share one symbol."""
+    def __init__(self, model: nn.Module, example: Example, groups: Sequence[Sequence[Axis]]) -> None:
+        """The axes of each group share one symbol."""
         self.paths = ModulePaths(model)
         self.branches: list[whole_calls.Assumption] = []
-        self._model, self._example, self._sizes = model, example, sizes
+        self._model, self._example, self._groups = model, example, groups
         # Dynamo leaves its traces on a function's code and among its globals, so these are made to be thrown away.
         self._function = types.FunctionType(_whole_call.__code__.replace(), dict(globals()))
         self._cache, self._history = frames.new_cache(), History()
         self._callback = self._on_frame  # a trace serves only the very object that made it
         self._graph: torch.fx.GraphModule | None = None
         self._ports: list[Any] = []  # the graph's inputs and outputs in its last run
-        self._refusal: Callable[[], Exception] | None = None
+        self._refusal: Callable[[], Exception] | None = None  # made only once Dynamo's callback is off again
 
     def trace(self) -> WholeCall:
         try:
@@ -57,6 +58,7 @@ class WholeTracer:
         finally:
             frames.release_cache(self._cache, [self._function.__code__])
             self._history.release()
+        # An input of the graph that is neither batch nor state becomes a constant, so it must be the same both times.
         named = {*first.batch.values(), *first.state.values()}
         for at, (before, now) in enumerate(zip(first.operands, second.operands, strict=True)):
             if at not in named and before is not now and (isinstance(now, Tensor) or before != now):
@@ -68,29 +70,47 @@ class WholeTracer:
         example, before = self._example.resized({}), tensors_of(self._model)
         batch, names = example.tensors, list(example.tensors)
         for name, tensor in batch.items():
-            whole_calls.make_symbolic(tensor, [axis for group in self._sizes for own, axis in group if own == name])
-        pairs = [
-            (names.index(group[0][0]), names.index(name), axis) for group in self._sizes for name, axis in group[1:]
+            whole_calls.make_symbolic(tensor, [axis for group in self._groups for own, axis in group if own == name])
+        equal_axes = [
+            (names.index(group[0][0]), names.index(name), axis) for group in self._groups for name, axis in group[1:]
         ]
-        _, output = interrupts.deferring(self._call, example.arguments(), list(batch.values()), pairs)
+        _, output = interrupts.deferring(self._call, example.arguments(), list(batch.values()), equal_axes)
         if self._refusal:
             raise self._refusal()
-        assert self._graph is not None
-        count = sum(node.op == "placeholder" for node in self._graph.graph.nodes)
-        positions = {id(each): at for at, each in reversed(list(enumerate(self._ports)))}
+        return self._described(batch, before, {LOSS: output} if example.loss else results_by_name(output))
 
-        def found(tensors: Mapping[str, Tensor], must: bool = False) -> dict[str, int]:
-            if must and (stray := next((name for name, each in tensors.items() if id(each) not in positions), None)):
-                raise OrtlabError(f"cannot export {stray}: it is a tensor that the call neither computes nor reads")
+    def _described(self, batch: dict[str, Tensor], before: dict[str, Tensor], results: dict[str, Tensor]) -> WholeCall:
+        """Finds each tensor among the inputs and outputs of the run that has just ended."""
+        assert self._graph is not None
+        positions: dict[int, int] = {}
+        for at, each in enumerate(self._ports):
+            positions.setdefault(id(each), at)
+
+        def found(tensors: Mapping[str, Tensor]) -> dict[str, int]:
             return {name: positions[id(each)] for name, each in tensors.items() if id(each) in positions}
 
-        results = {LOSS: output} if example.loss else results_by_name(output)
-        replaced = {key: each for key, each in tensors_of(self._model).items() if each is not before.get(key)}
+        # A module's extra state is a new tensor in every state_dict, and so is left out.
+        held = set(map(id, (*self._model.parameters(), *self._model.buffers())))
+        replaced = {
+            key: each
+            for key, each in tensors_of(self._model).items()
+            if id(each) in held and each is not before.get(key)
+        }
         if odd := [key for key, each in replaced.items() if key not in before or each.shape != before[key].shape]:
             raise OrtlabError(f"cannot export {odd[0]}: the call changes its shape; give the buffer one size for good")
-        operands, scope = self._ports[:count], self.paths.scope(("",))
-        named = found(batch), found(before), found(results, must=True), found(replaced, must=True)
-        return WholeCall(self._graph, scope, operands, *named)
+        for name, each in *results.items(), *replaced.items():
+            if id(each) not in positions:
+                raise OrtlabError(f"cannot export {name}: it is a tensor that the call neither computes nor reads")
+        count = sum(node.op == "placeholder" for node in self._graph.graph.nodes)
+        return WholeCall(
+            graph=self._graph,
+            scope=self.paths.scope(("",)),
+            operands=self._ports[:count],
+            batch=found(batch),
+            state=found(before),
+            results=found(results),
+            replaced=found(replaced),
+        )
 
     @frames.untraced
     def _call(self, *args: Any) -> Any:
@@ -107,9 +127,8 @@ class WholeTracer:
         if frame.f_code is not self._function.__code__:
             return frames.SKIP_ONCE_WITH_CALLEES
         if entries := frames.cache_entries(frame.f_code, self._cache):
-            change = wording.describe_change(
-                conversion.failed_guard(entries[0], frame), frame, "", model_changed_mode=False
-            )
+            guard = conversion.failed_guard(entries[0], frame)  # the second run does not fit the trace of the first
+            change = wording.describe_change(guard, frame, "", model_changed_mode=False)
             self._refusal = lambda: refusals.of_python_state(change)
             return frames.SKIP_ONCE_WITH_CALLEES
         self.paths.refresh()
@@ -141,7 +160,7 @@ class WholeTracer:
         """Runs the step once more, to see in which module it first comes to the line."""
         found: list[str] = []
 
-        def watch(frame: types.FrameType, event: str, _: Any) -> Any:
+        def watch(frame: types.FrameType, *_: Any) -> Any:
             if (frame.f_code.co_filename, frame.f_lineno) == line:
                 found.append(self.paths.running(frame))
             return watch if line and not found and frame.f_code.co_filename == line[0] else None

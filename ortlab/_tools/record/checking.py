@@ -1,16 +1,17 @@
 """Tests the backward of a custom Function against finite differences of its forward."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ortlab._base.errors import first_line
-from ortlab._base.nested import leaves
+from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals.tracing import private_autograd
 from ortlab._engine.events import PythonOpCall
 from ortlab._step.checks import BackwardCheck
+from ortlab._tools.snapshot import Snapshot
 
 _DIRECTIONS = 3
 # A Function may round to float32 inside, which a short step cannot stand; a long one crosses kinks.
@@ -19,7 +20,7 @@ _TOLERANCE = {torch.float64: 2e-3, torch.float32: 3e-2}
 
 
 def check_backward(call: PythonOpCall) -> Iterator[BackwardCheck]:
-    """One check for each argument that needed a gradient. No generator of the user's moves."""
+    """One check for each argument that needed a gradient. No module or generator of the user's changes."""
     names = _argument_names(call)
     for at, argument in enumerate(call.arguments):
         if isinstance(argument, torch.Tensor) and argument.requires_grad and argument.is_floating_point():
@@ -30,7 +31,8 @@ def check_backward(call: PythonOpCall) -> Iterator[BackwardCheck]:
 def _argument_names(call: PythonOpCall) -> list[str]:
     parameters = list(inspect.signature(call.function.forward).parameters.values())
     takes_context = call.function.setup_context is torch.autograd.Function.setup_context
-    named = [each.name for each in (parameters[1:] if takes_context else parameters) if each.kind < each.VAR_POSITIONAL]
+    own = parameters[1:] if takes_context else parameters
+    named = [each.name for each in own if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     return [named[at] if at < len(named) else f"argument {at + 1}" for at in range(len(call.arguments))]
 
 
@@ -38,8 +40,9 @@ def _check_argument(call: PythonOpCall, at: int) -> tuple[float | None, str]:
     """Backward's slope over the true one, if that is one number, and what is wrong, or ""."""
     for dtype in torch.float64, torch.float32:
         try:
-            with private_autograd():
-                claimed, measured = _slopes(call, at, dtype)
+            # The Function may call modules, which would update their statistics and collect gradients.
+            with private_autograd(), Snapshot(torch.nn.Module()) as snapshot, snapshot.taking_in_others():
+                claimed, measured = _slopes(call, at, dtype, snapshot)
         except Exception as error:  # the user's Function may well refuse float64
             failure = f"it could not be checked: it raised {type(error).__name__} ({first_line(error)})"
             continue
@@ -47,8 +50,11 @@ def _check_argument(call: PythonOpCall, at: int) -> tuple[float | None, str]:
     return None, failure
 
 
-def _slopes(call: PythonOpCall, at: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of a random sum of the outputs, along a few directions: by backward, and by differences for each step."""
+def _slopes(call: PythonOpCall, at: int, dtype: torch.dtype, snapshot: Snapshot) -> tuple[torch.Tensor, torch.Tensor]:
+    """The slopes of a random sum of the outputs, along a few directions in one argument.
+
+    The first result has those that backward claims. The second has a row of finite differences for each of `_STEPS`.
+    """
     generator = torch.Generator().manual_seed(0)
     point = call.arguments[at].detach().to(dtype)
     weights: list[torch.Tensor] = []
@@ -57,10 +63,11 @@ def _slopes(call: PythonOpCall, at: int, dtype: torch.dtype) -> tuple[torch.Tens
         return torch.randn(tensor.shape, generator=generator, dtype=dtype, device="cpu").to(tensor.device)
 
     def total(value: torch.Tensor) -> torch.Tensor:
-        arguments = [_widened(each, dtype) for each in call.arguments]
+        snapshot.rewind()  # so that each call draws the same random numbers
+        arguments = [_copy_in(each, dtype) for each in call.arguments]
         arguments[at] = value.clone()  # the Function may write to it
         with torch.random.fork_rng([] if value.is_cpu else [value.device], device_type=value.device.type):
-            outputs = [each for each in leaves(call.function.apply(*arguments), torch.Tensor) if each.requires_grad]
+            outputs = [each for each in tensors_in(call.function.apply(*arguments)) if each.requires_grad]
         weights.extend(map(random_like, outputs[len(weights) :]))
         return sum(((each * weight).sum() for each, weight in zip(outputs, weights, strict=True)), value.new_zeros(()))
 
@@ -68,9 +75,10 @@ def _slopes(call: PythonOpCall, at: int, dtype: torch.dtype) -> tuple[torch.Tens
     result = total(leaf)
     (gradient,) = torch.autograd.grad(result, leaf, allow_unused=True) if result.requires_grad else (None,)
     gradient = torch.zeros_like(point) if gradient is None else gradient
-    # Each entry moves by a share of its own size, so that none changes sign, and all add to the slope.
+    # Each entry moves by a share of its own size, so that none changes sign.
     sizes = point.abs().where(point != 0, 1e-3 * point.abs().mean().clamp(min=1e-9))
     directions = [random_like(point) * sizes for _ in range(_DIRECTIONS)]
+    # Along the first direction all entries add to the slope, so that nothing cancels.
     directions[0] = directions[0].abs() * gradient.sign().nan_to_num().where(gradient != 0, 1)
 
     def difference(direction: torch.Tensor, step: float) -> float:
@@ -82,16 +90,14 @@ def _slopes(call: PythonOpCall, at: int, dtype: torch.dtype) -> tuple[torch.Tens
     return claimed, torch.tensor(measured, dtype=torch.float64)
 
 
-def _widened(argument: Any, dtype: torch.dtype) -> Any:
+def _copy_in(argument: Any, dtype: torch.dtype) -> Any:
     if not isinstance(argument, torch.Tensor):
         return argument
     copy = argument.detach().to(dtype if argument.is_floating_point() else argument.dtype)
     return copy.requires_grad_(argument.requires_grad).clone()
 
 
-def _verdict(
-    claimed: torch.Tensor, measured: Sequence[torch.Tensor] | torch.Tensor, tolerance: float
-) -> tuple[float | None, str]:
+def _verdict(claimed: torch.Tensor, measured: torch.Tensor, tolerance: float) -> tuple[float | None, str]:
     def is_near(first: torch.Tensor, second: torch.Tensor) -> bool:
         return bool((first - second).norm() <= tolerance * max(first.norm(), second.norm()))
 
@@ -104,9 +110,7 @@ def _verdict(
             return None, "forward is flat here, but backward gives a gradient, as a straight-through estimator does"
         ratio = float(claimed @ slopes / (slopes @ slopes))
         if is_near(claimed, ratio * slopes):
-            return (
-                ratio,
-                f"backward gives {ratio:.3g} times the true gradient" if ratio else "backward gives no gradient",
-            )
+            problem = f"backward gives {ratio:.3g} times the true gradient" if ratio else "backward gives no gradient"
+            return ratio, problem
     error = min(float((claimed - each).norm() / each.norm()) for each in measured)
     return None, f"backward differs from the true gradient by {error:.0%}"

@@ -1,7 +1,6 @@
 """`ortlab.record`, and the step that it gives."""
 
 import dataclasses
-import functools
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
@@ -45,6 +44,7 @@ def record(values: bool = False) -> "RecordedStep":
 
 
 def _variables_of(frame: FrameType) -> list[Mapping[str, Any]]:
+    """Its locals and globals. Outside a function these are live, so a model that the block makes gets its name too."""
     variables = frame.f_locals
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return [variables, frame.f_globals]
@@ -99,6 +99,7 @@ class RecordedStep(HeldStep):
             self._notes.append(f"{_TOO_LONG}recording ended some time after the first non-finite value.")
 
     def _has_finding(self, parts: list[StepPart]) -> bool:
+        """Whether a NaN or an infinity was first made in these parts of the block."""
         earlier = RecordedStep(self._has_values)
         earlier._parts, earlier.is_finished = parts, True
         return self._has_values and earlier.first_nonfinite is not None
@@ -121,7 +122,7 @@ class RecordedStep(HeldStep):
         step = super().describe(spec, timed)
         return dataclasses.replace(step, notes=(*step.notes, *self._notes), error=step.error or self._error)
 
-    @functools.cached_property
+    @property
     def first_nonfinite(self) -> StepNode | None:
         """The node that first made a NaN or an infinity, with its `op`, `phase`, `module`, `source` and `values`."""
         self._require_values("first_nonfinite")

@@ -17,6 +17,7 @@ _MOST_ROWS_A_REASON = 8  # past this, the reason is given once
 _MOST_TRANSITIONS = 6
 _HALVES = "bfloat16", "float16"
 _SOURCES = {"ort": "ORT's gradient builder", "torch": "PyTorch's formulas, run by ORT"}
+_Table = tuple[str, Sequence[str], Sequence[Sequence[object]]]  # its caption, header and rows
 _NEVER_CALLED = "This wrapped model was never called, so nothing has run in ORT. Call the wrapper, not the original."
 
 
@@ -44,6 +45,11 @@ def _rows(entries: Sequence[LeftOut], root: str = "(model)") -> list[tuple[str, 
     return [(op, count, module, source, reason) for (op, module, source, reason), count in counts.items()]
 
 
+def _applies_dropout_mask(node: StepNode) -> bool:
+    """Dropout turns its mask into factors by this operator. Other rules use it only as a part of a larger one."""
+    return node.op == "DequantizeLinear" and node.phase == "forward" and "part of" not in node.attributes
+
+
 def _percent(share: float) -> str:
     """Never rounded up to a whole that it is not."""
     return "100%" if share == 1 else f"{math.floor(share * 1000) / 10:g}%"
@@ -63,10 +69,10 @@ class Report:
         self._in_ort = step.ort_operators if step else 0
         self._operators = self._in_ort + sum(entry.count for entry in self.left_out + self._python_ops)
         self.operators_share = self._in_ort / max(self._operators, 1)
-        # Backward divides as forward does, unless it leaves work to PyTorch.
-        counted = nodes if self._left_by_backward else forward
-        self._flops = max(sum(node.flops for node in counted), 1)
-        self.flops_share = sum(node.flops for node in counted if node.runs_in == "ort") / self._flops
+        # Backward is split between ORT and PyTorch as forward is, unless it leaves extra work to PyTorch.
+        shared_out = nodes if self._left_by_backward else forward
+        self._flops = max(sum(node.flops for node in shared_out), 1)
+        self.flops_share = sum(node.flops for node in shared_out if node.runs_in == "ort") / self._flops
         self._uncounted = list(dict.fromkeys(node.op for node in forward if not node.is_counted))
         self._in_python_ops = Counter[str]()
         for node in forward:
@@ -164,37 +170,28 @@ class Report:
             facts = [f"{regions}; {source}{stash}."]
         else:
             facts = [f"{regions}, forward only; nothing is stashed."]
-        if any(
-            node.op == "DequantizeLinear" and node.phase == "forward" and "part of" not in node.attributes
-            for node in step.nodes
-        ):
+        if any(map(_applies_dropout_mask, step.nodes)):
             drawn = "by a quicker generator, seeded by PyTorch's" if self._fast else "by PyTorch, so they are its own"
             facts.append(f"Dropout masks are drawn {drawn}.")
         return [*findings, *self._causes(), *facts, *self._models(), *self._methods(), *step.notes]
 
-    def _tables(self) -> list[tuple[str, Sequence[str], list[Sequence[object]]]]:
-        tables: list[tuple[str, Sequence[str], list[Sequence[object]]]] = []
+    def _tables(self) -> list[_Table]:
+        tables: list[_Table] = []
         root = "(none)" if self._step and self._step.is_recorded else "(model)"
         singly = [entry for entry in self.left_out if entry.reason not in self._common_reasons]
         for caption, entries, columns in ("Left in PyTorch", singly, 5), ("PythonOps", self._python_ops, 4):
             if rows := [row[:columns] for row in _rows(entries, root)]:
                 more = f" (the first {_MOST_ROWS} of {len(rows)}; .left_out has all)" if len(rows) > _MOST_ROWS else ""
-                tables.append(
-                    (
-                        caption + more,
-                        ("operator", "calls", "module", "source", "reason")[:columns],
-                        [*rows[:_MOST_ROWS]],
-                    )
-                )
+                header = ("operator", "calls", "module", "source", "reason")[:columns]
+                tables.append((caption + more, header, rows[:_MOST_ROWS]))
         measured = [region for region in self._step.regions.values() if region.measured] if self._step else []
         if chosen := _rows([LeftOut("", region.module, "", region.measured, 1) for region in measured]):
-            tables.append(
-                ("Chosen for ORT", ("module", "calls", "reason"), [(row[2], row[1], row[4]) for row in chosen])
-            )
+            regions = [(module, calls, reason) for _, calls, module, _, reason in chosen]
+            tables.append(("Chosen for ORT", ("module", "calls", "reason"), regions))
         if numbered := list(enumerate(self._transitions, 1)):
             more = f" (the last {_MOST_TRANSITIONS} of {len(numbered)})" if len(numbered) > _MOST_TRANSITIONS else ""
             tables.append(
-                ("Transitions" + more, ("#", "what changed, and what it cost"), [*numbered[-_MOST_TRANSITIONS:]])
+                ("Transitions" + more, ("#", "what changed, and what it cost"), numbered[-_MOST_TRANSITIONS:])
             )
         return tables
 
@@ -210,11 +207,6 @@ class Report:
         parts += map(html.paragraph, self._facts())
         for caption, header, rows in self._tables():
             coded = {at for at, name in enumerate(header) if name in ("operator", "module", "source")}
-            parts.append(
-                html.table(
-                    caption,
-                    header,
-                    ([html.code(cell) if at in coded else cell for at, cell in enumerate(row)] for row in rows),
-                )
-            )
+            cells = ([html.code(cell) if at in coded else cell for at, cell in enumerate(row)] for row in rows)
+            parts.append(html.table(caption, header, cells))
         return html.card(self._model, self._subtitle(), parts)

@@ -66,11 +66,12 @@ class Float64Run:
 def differences(expected: Numbers, found: Numbers, exact: Float64Run | None = None) -> dict[str, Difference]:
     worst = {}
     for group, tensors in expected.groups.items():
-        arguments = tensors, found.groups[group], _SMALLEST_SCALE.get(group, 0.0)
-        if tensors or found.groups[group]:
-            worst[group] = largest_difference(*arguments)
+        others, smallest_scale = found.groups[group], _SMALLEST_SCALE.get(group, 0.0)
+        if tensors or others:
+            worst[group] = largest_difference(tensors, others, smallest_scale)
             if exact and math.isfinite(worst[group].relative):
-                worst[group] = _beside_pytorch(*arguments, exact.numbers.groups[group], exact.dtype) or worst[group]
+                beside = _beside_pytorch(tensors, others, smallest_scale, exact.numbers.groups[group], exact.dtype)
+                worst[group] = beside or worst[group]
     return worst
 
 
@@ -101,7 +102,8 @@ def _beside_pytorch(
 
 def largest_difference(expected: Tensors, found: Tensors, smallest_scale: float = 0.0) -> Difference:
     """Errors are relative to the largest magnitude in PyTorch's tensor."""
-    for name in sorted(expected.keys() ^ found.keys()):
+    if one_sided := expected.keys() ^ found.keys():
+        name = min(one_sided)
         return _mismatch(f"{name} ({'missing' if name in expected else 'PyTorch has none'})")
     scales = {name: _magnitude(tensor) for name, tensor in expected.items()}
     floor = smallest_scale * max(scales.values())

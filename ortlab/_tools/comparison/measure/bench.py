@@ -12,16 +12,16 @@ from ortlab._base import interrupts
 from ortlab._engine.run.memory import empty, without_arena
 from ortlab._step.step import Step
 from ortlab._tools.comparison.records import Memory, Sample
+from ortlab._tools.float64 import HalfPrecisionSpotter, in_float64
+from ortlab._tools.snapshot import Snapshot
 
 from .agreement import Numbers
 from .contenders import Engaged, as_it_is
 from .eager import eager_step
 from .gauges import arena_gauge, gauge_for
 from .memory import measure_memory
-from .state import Snapshot
 from .task import Run, StepListener, Task
 from .timing import settle
-from .widening import HalfPrecisionSpotter, in_float64
 
 _LEARNING_RATE = 3e-4
 _LEAST_SPARE = 1_000_000  # bytes; resident memory is not finer than this
@@ -54,7 +54,7 @@ class Bench:
         """A plain step that also adds to the snapshot whatever it touches outside the model."""
         if self.task.step is not None:
             self.snapshot.keep_optimizers()
-        with self.snapshot.widening():
+        with self.snapshot.taking_in_others():
             return self.fresh_step(as_it_is(self.model), _Scout(self.snapshot))
 
     def numbers(self, engaged: Engaged) -> tuple[Numbers, Sample]:
@@ -99,7 +99,9 @@ class Bench:
         extra = measure(gauge).peak - memory.peak
         noise = max(_LEAST_SPARE, (memory.peak - memory.weights) // 50)
         # One live tensor, such as a gradient of the user's, keeps the arena full, and the step then seems to need less.
-        return replace(memory, pool=extra if extra > noise else None if extra < -5 * noise else 0)
+        if extra < -5 * noise:
+            return replace(memory, pool=None)
+        return replace(memory, pool=extra if extra > noise else 0)
 
     def plain_profile(self) -> Step:
         self.rewind()

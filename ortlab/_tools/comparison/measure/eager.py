@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ortlab._base.nested import tensors_in
-from ortlab._step.step import Step, StepNode, TensorInfo
+from ortlab._ir.fragment import tensor_info
+from ortlab._step.step import Step, StepNode
 
 from .task import now
 
@@ -29,7 +30,16 @@ def eager_step(model: torch.nn.Module, step: Callable[[], object]) -> Step:
     ):
         step()
     modules = {path: type(module).__name__ for path, module in model.named_modules()}
-    return Step(type(model).__name__, timer.finish(), {}, modules, model.training, torch.is_grad_enabled(), "torch", 0)
+    return Step(
+        model=type(model).__name__,
+        nodes=timer.finish(),
+        regions={},
+        modules=modules,
+        training=model.training,
+        grad_enabled=torch.is_grad_enabled(),
+        gradients="torch",
+        ort_operators=0,
+    )
 
 
 class _OperatorTimer(TorchFunctionMode):
@@ -88,19 +98,19 @@ class _OperatorTimer(TorchFunctionMode):
 
     def _add(self, op: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor], seconds: float) -> None:
         index = len(self._forward)
+        input_shapes, shapes = tuple(map(tensor_info, inputs)), tuple(map(tensor_info, outputs))
         feeds = dict.fromkeys(f"f{self._producers[tensor]}" for tensor in inputs if tensor in self._producers)
         node = StepNode(
             f"f{index}", op, "forward", "torch", self._stack[-1], _REASON, inputs=tuple(feeds), seconds=seconds
         )
-        self._forward.append(
-            replace(node, input_shapes=_infos(inputs), shapes=_infos(outputs), stashed_bytes=self._stashed)
-        )
+        self._forward.append(replace(node, input_shapes=input_shapes, shapes=shapes, stashed_bytes=self._stashed))
         self._stashed = 0
         for tensor in outputs:
             self._producers[tensor] = index
             self._claim(tensor.grad_fn, index)
 
     def _claim(self, function: Any, index: int) -> None:
+        """Times this autograd node, and the new ones behind it, as the backward of the forward node at `index`."""
         if function is None or function in self._owners or not function.next_functions:
             return
         self._owners[function] = index
@@ -136,9 +146,3 @@ def _storage(tensor: torch.Tensor) -> tuple[int, int]:
     if tensor.layout != torch.strided:
         return 0, 0
     return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
-
-
-def _infos(tensors: list[torch.Tensor]) -> tuple[TensorInfo, ...]:
-    return tuple(
-        TensorInfo(tuple(each.shape), str(each.dtype).removeprefix("torch."), each.itemsize) for each in tensors
-    )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ortlab._step.units import format_bytes, format_seconds
+from ortlab._step.units import first_few, format_bytes, format_seconds
 from ortlab._tools.comparison.records import Difference, Entry, Findings
 from ortlab._tools.comparison.speed import Speedup, speedup, typical
 
@@ -19,13 +19,13 @@ class Headline:
     """One of the questions at the top of a comparison, with its answer."""
 
     question: str
-    headline: str
+    verdict: str  # a few words
     detail: str
     tone: str = "plain"  # or "good" or "bad"
 
     @property
     def text(self) -> str:
-        return f"{self.question} {self.headline}. {self.detail}".strip()
+        return f"{self.question} {self.verdict}. {self.detail}".strip()
 
 
 def summarize(findings: Findings) -> list[Headline]:
@@ -53,26 +53,23 @@ def largest(times: dict[str, float], count: int) -> list[tuple[str, float]]:
 
 def _sameness(findings: Findings, wrapped: list[Entry]) -> Headline:
     checked = [(entry, entry.agreement) for entry in wrapped if entry.agreement]
-    skipped = [entry.name for entry, agreement in checked if agreement.verdict == "not comparable"]
-    aside = f" Not comparable, for drawing other random numbers: {', '.join(skipped)}." if skipped else ""
-    if lost := findings.not_finite:
-        names = ", ".join(lost[:_MOST_NAMED])
-        if len(lost) > _MOST_NAMED:
-            names += f" and {len(lost) - _MOST_NAMED} more"
-        aside = f" Plain PyTorch itself gives NaN or infinity in {names}.{aside}"
+    incomparable = [entry.name for entry, agreement in checked if agreement.verdict == "not comparable"]
+    aside = f" Not comparable, for drawing other random numbers: {', '.join(incomparable)}." if incomparable else ""
+    if not_finite := findings.not_finite:
+        aside = f" Plain PyTorch itself gives NaN or infinity in {first_few(not_finite, _MOST_NAMED)}.{aside}"
     found = [
         (difference, entry)
         for entry, agreement in checked
-        if entry.name not in skipped
+        if entry.name not in incomparable
         for difference in agreement.differences.values()
     ]
     if not found:
         return Headline(_SAME, "Unchecked", aside.strip() or "The step gave no loss, output or gradient to compare.")
     worst, entry = max(found, key=lambda pair: pair[0].relative / pair[0].tolerance)
-    size = error_in_words(worst, findings)
+    size = _difference_in_words(worst, findings)
     if worst.relative > worst.tolerance:
         return Headline(_SAME, "No", f"{entry.name} is off by {size}.{aside}", "bad")
-    if lost:
+    if not_finite:
         return Headline(_SAME, "Yes, but not all numbers are finite", aside.strip(), "bad")
     if findings.half_precision:
         headline = f"Yes, as close to float64 as PyTorch's {findings.half_precision}"
@@ -81,7 +78,7 @@ def _sameness(findings: Findings, wrapped: list[Entry]) -> Headline:
     return Headline(_SAME, "Yes, it matches PyTorch", detail + aside, "good")
 
 
-def error_in_words(difference: Difference, findings: Findings) -> str:
+def _difference_in_words(difference: Difference, findings: Findings) -> str:
     if difference.pytorch is None:
         return f"{difference.relative:.0e} of the tensor's scale, at {difference.where}"
     return (
@@ -97,7 +94,7 @@ def _speed(plain: Entry, entry: Entry, skipped: str) -> Headline:
         detail += " The machine drifted: one end of the range is their ratio, the other is taken round by round."
     if entry.ort_share is not None and entry.ort_share < 0.5:
         detail += f" {1 - entry.ort_share:.0%} of its FLOPs stayed in PyTorch."
-    if gain.verdict in ("faster", "slower") and entry.modules:
+    if gain.is_measurable and entry.modules:
         detail += _cause(plain, entry, sign=1 if gain.verdict == "slower" else -1)
     detail = f"{detail} {skipped}".strip()
     headline = {"faster": f"Yes, {gain}", "slower": f"No, {gain}"}.get(gain.verdict, gain.verdict.capitalize())
@@ -110,6 +107,7 @@ def outside_operators(plain: Entry, entry: Entry) -> float:
 
 
 def _cause(plain: Entry, entry: Entry, sign: int) -> str:
+    """Where the contender loses most (`sign` is 1) or gains most (-1)."""
     row = max(entry.modules, key=lambda row: sign * row.change)
     verb, words = "loses" if sign > 0 else "gains", ""
     if sign * outside_operators(plain, entry) > sum(max(0, sign * each.change) for each in entry.modules):
@@ -149,7 +147,7 @@ def _advice(plain: Entry, others: list[Entry]) -> Headline:
         if smallest := [(memory, entry) for memory, entry in weighed if memory.peak <= enough]:
             memory, best = max(smallest, key=lambda pair: gains[pair[1].name].ratio)
             share, gain = memory.activations / plain.memory.activations, gains[best.name]
-            cost = gain if gain.verdict in ("faster", "slower") else f"speed: {gain}"
+            cost = gain if gain.is_measurable else f"speed: {gain}"
             saving = f"peaks at {format_bytes(memory.peak)}, with {share:.0%} of PyTorch's activations"
             advice.append((best, "memory", f"{_how(best)} {saving} ({cost})."))
     question = "What should I switch on?"

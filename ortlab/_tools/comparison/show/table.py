@@ -50,8 +50,8 @@ def _measured(plain: Entry, entry: Entry) -> dict[str, Any]:
     }
     for group in "outputs", "gradients", "buffers":
         difference = entry.agreement.differences.get(group) if entry.agreement else None
-        row[f"{group[:-1]}_error"] = difference and difference.relative
-        row[f"{group[:-1]}_error_at"] = difference and difference.where
+        row[f"{group.removesuffix('s')}_error"] = difference and difference.relative
+        row[f"{group.removesuffix('s')}_error_at"] = difference and difference.where
     return row | {
         "samples": [asdict(sample) for sample in entry.samples],
         "modules": [asdict(module) for module in entry.modules],

@@ -1,4 +1,4 @@
-"""Remembers all that a step can change, to start every contender alike and to leave no trace."""
+"""Remembers all that a step can change, so that a tool can run it again and again, and leave no trace."""
 
 import gc
 import random
@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
 class Snapshot:
-    """Of a model's weights, buffers, gradients, modes and plain attributes, and of the random generators.
+    """A copy of a model's weights, buffers, gradients, modes and plain attributes, and of the random generators.
 
     `rewind` goes back to it with no gradients; the user's own stay aside until the `with` block ends.
     """
@@ -69,10 +69,10 @@ class Snapshot:
                 self._keep(vars(found))
 
     @contextmanager
-    def widening(self) -> Iterator[None]:
+    def taking_in_others(self) -> Iterator[None]:
         """Takes in each further module and optimizer just before the step first uses it."""
         with (
-            register_module_forward_pre_hook(lambda module, _: self._widen(module)),
+            register_module_forward_pre_hook(lambda module, _: self._take_in(module)),
             register_optimizer_step_pre_hook(lambda optimizer, *_: self._keep(vars(optimizer))),
         ):
             yield
@@ -86,9 +86,9 @@ class Snapshot:
             seen.add(node)
             pending += (parent for parent, _ in node.next_functions)
             if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
-                self._widen(leaf)
+                self._take_in(leaf)
 
-    def _widen(self, value: Any) -> None:
+    def _take_in(self, value: Any) -> None:
         if id(value) in self._seen:
             return
         known = len(self._gradients)
@@ -142,6 +142,7 @@ def _put_back(tensor: torch.Tensor, data: torch.Tensor, values: torch.Tensor) ->
 
 
 def _flat(container: dict | list | deque) -> list[Any]:
+    """A dict gives its keys and values in turn."""
     return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
 
 

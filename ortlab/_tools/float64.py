@@ -8,9 +8,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ortlab._base.nested import leaves, substitute
+from ortlab._ir.precision import HALF
 
-_HALF = torch.bfloat16, torch.float16
-_NARROW = *_HALF, torch.float32
+_NARROW = *HALF, torch.float32
 _CASTS = torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16
 
 
@@ -21,13 +21,13 @@ class HalfPrecisionSpotter(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self.dtype is None and isinstance(result, torch.Tensor) and result.dtype in _HALF:
+        if self.dtype is None and isinstance(result, torch.Tensor) and result.dtype in HALF:
             self.dtype = result.dtype
         return result
 
 
 class _Widening(TorchFunctionMode):
-    """Autocast leaves float64 alone, so this switches it off too."""
+    """Gives every call of PyTorch float64 tensors and dtypes. That also switches autocast off, which spares float64."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, tensors = getattr(func, "__name__", ""), kwargs or {}, leaves(args, torch.Tensor)
@@ -35,6 +35,7 @@ class _Widening(TorchFunctionMode):
         if name in ("__get__", "__set__", "backward", "requires_grad_") or name.startswith("rand"):
             return func(*args, **kwargs)
         is_write = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        # A write must reach the tensor itself, so its operands take that tensor's dtype.
         wide = tensors[0].dtype if is_write and tensors and tensors[0].dtype in _NARROW else torch.float64
 
         def widened(value: torch.Tensor | torch.dtype) -> Any:
