@@ -105,17 +105,17 @@ def main(names: list[str]) -> None:
     print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
     for job in names or JOBS:
         name, _, recompute = job.partition(":")  # as in chat:layers
+        recompute, in_pytorch, in_file = recompute or "off", [], []
         with tempfile.TemporaryDirectory() as folder:
-            sides = ("--pytorch", name), ("--file", folder, recompute or "off")
-            (exporting,) = in_new_process("--export", name, *sides[1][1:])
-            rounds = [[in_new_process(*side) for side in sides] for _ in range(ROUNDS)]
-        ratios = sorted(file[0] / eager[0] for eager, file in rounds)
-        times, peaks = ([statistics.median(each[side][at] for each in rounds) for side in (0, 1)] for at in (0, 1))
-        cells = [job, f"{exporting:.0f}", *(f"{1000 * each:.1f}" for each in times)]
-        cells += [
-            f"{statistics.median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f})",
-            *(f"{each:.0f}" for each in peaks),
-        ]
+            (exporting,) = in_new_process("--export", name, folder, recompute)
+            for _ in range(ROUNDS):
+                in_pytorch.append(in_new_process("--pytorch", name))
+                in_file.append(in_new_process("--file", folder, recompute))
+        ratios = sorted(file[0] / eager[0] for eager, file in zip(in_pytorch, in_file, strict=True))
+        times = [1000 * statistics.median(seconds for seconds, _ in side) for side in (in_pytorch, in_file)]
+        peaks = [statistics.median(peak for _, peak in side) for side in (in_pytorch, in_file)]
+        ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f})"
+        cells = [job, f"{exporting:.0f}", *(f"{each:.1f}" for each in times), ratio, *(f"{each:.0f}" for each in peaks)]
         print("|", " | ".join(cells), "|", flush=True)
 
 

@@ -33,7 +33,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[["Term", Any], "Term
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Term:
-    """A value of the graph under construction."""
+    """A value of the graph under construction. Arithmetic on it appends nodes to its builder, `g`."""
 
     g: "Builder"
     name: str
@@ -114,6 +114,7 @@ class Term:
         return self.sum(axes[1:]).sum(axes[:1]) if len(axes) > 1 else self._sum_in_parts(axes[0])
 
     def _sum_in_parts(self, axis: int) -> "Term":
+        """Sums runs of the axis, and then those sums. An axis without a good divisor is padded with zeros."""
         size, whole = self.shape[axis], self
         part = int(LargestDivisor(size, _PARTIAL_SUM)) if isinstance(size, int) else 1
         if part < 16:
@@ -167,7 +168,7 @@ class Builder:
         self.place = Place()
         self.result = Type(COMPUTE, ())  # what the call being lowered gives, in the dtype that it is computed in
         self.updates: dict[str, str] = {}  # an input that the call overwrites -> its new value
-        self.doubts: list[str] = []  # if one of these is not finite, the kernels cannot be trusted
+        self.doubts: list[str] = []  # values that must be finite, or PyTorch runs the region for that call
         self.trainable: set[str] = set()  # the values that may need a gradient
         self._count = 0
         self._constants: dict[Any, str] = {}
@@ -241,6 +242,7 @@ class Builder:
         return self.term(self._constants[key])
 
     def sizes(self, dims: Sequence[Dim]) -> Term:
+        """A vector that holds these sizes, symbolic ones included."""
         dims = tuple(map(tidy, dims))
         if is_static(dims):
             return self.constant(dims, torch.int64)
@@ -268,6 +270,7 @@ class Builder:
         return value.cast(dtype) if isinstance(value, Term) else self.constant(value, dtype)
 
     def op(self, op: str, *inputs: Term | None, shape: Any = None, dtype: Any = None, **attributes: Any) -> Term:
+        """Appends a node with one result. Its shape and dtype are inferred, unless they are given."""
         inferred = infer(self.graph, op, tuple(term.name if term else "" for term in inputs), attributes)
         result = Type(dtype or inferred.dtype, inferred.shape if shape is None else tuple(map(tidy, shape)))
         return self.multi(op, inputs, [result], **attributes)[0]
@@ -275,6 +278,7 @@ class Builder:
     def multi(
         self, op: str, inputs: Sequence[Term | None], results: Sequence[Type], domain: str = "", **attributes: Any
     ) -> list[Term]:
+        """Appends a node with any number of results, whose types are given and not inferred."""
         self._count += 1
         name = f"{op}_{self._count}"
         outputs = tuple(f"{name}_out{index or ''}" for index in range(len(results)))

@@ -75,6 +75,7 @@ def _pass_of(piece: Piece, visit: Visit, last_pass: int | None) -> int:
 
 
 def _assumed(pieces: Sequence[Piece], no_pass_ran: bool, assumes_all: bool) -> list[Piece]:
+    """The pieces that get a backward node, though no pass was seen to come through them."""
     if no_pass_ran and not assumes_all:
         read = {feeder for piece in pieces for feeders in piece.feeders for feeder in feeders}
         reached: set[Piece] = set()

@@ -17,7 +17,10 @@ from ortlab._step.step import Misfit
 
 @dataclass
 class ModelFacts:
-    """Of a wrapped model at one moment or, without `options`, of the plain models that a recorded cell ran."""
+    """The modules and weights of a wrapped model at one moment, by name.
+
+    Without `options`, they are those of the plain models that a recorded cell ran.
+    """
 
     name: str = ""  # with which its paths start in a recorded step
     modules: dict[str, str] = field(default_factory=dict)  # path -> class name
@@ -44,7 +47,8 @@ class ModelFacts:
             self.modules[path] = type(module).__name__
             for weight in module.parameters(recurse=False):
                 around = [name for name, _ in stack_of(path, {})]
-                (self.trained if weight.requires_grad else self.frozen).update(around, [at])
+                paths = self.trained if weight.requires_grad else self.frozen
+                paths.update(around, [at])
         self.frozen -= self.trained
 
     def path(self, own_path: str) -> str:

@@ -51,7 +51,8 @@ class ForwardPieces:
         self._counted: set[Hashable] = {use.buffer(name)[0] for use, name in self._held}
         self._outputs: dict[int, list[Sequence[Piece]]] = {}  # by moment; a lone event has one entry for all outputs
         self._latest_runs: dict[Site, RegionRun | None] = {}
-        self._read = {port[0] for *_, event in events for port in event.ports if port}  # moments
+        # The moments of the events whose outputs a later event reads.
+        self._read = {port[0] for *_, event in events for port in event.ports if port}
         for index, (recording, model, call_number, event) in enumerate(events):
             # The methods below read these, as the place of the event that they are given.
             self._recording, self._model, self._call = recording, model, call_number
@@ -79,6 +80,7 @@ class ForwardPieces:
         return functools.partial(_place, self._model, self._call)
 
     def _single(self, node: StepNode, feeders: Feeders, log: PieceLog, stashed: int = 0) -> list[Piece]:
+        """Adds a piece of one node, whose backward runs in PyTorch."""
         node = replace(self._placed(node), inputs=result_ids(joined(feeders)), values=log.values, stashed_bytes=stashed)
 
         def differentiate(visit: Visit, tag: str, seeds: Ids) -> tuple[list[StepNode], Sequence[Ids]]:
@@ -94,8 +96,10 @@ class ForwardPieces:
 
     def _stashed(self, log: PieceLog, visible: Sequence[Value] = (), call: GraphCall | None = None) -> int:
         """The bytes that PyTorch saved for a piece, and that no region or earlier piece holds."""
+        if self._recording.is_rerun:
+            return 0
         total = 0
-        for buffer, size in () if self._recording.is_rerun else log.saved:
+        for buffer, size in log.saved:
             if call and isinstance(buffer, Slot):
                 if visible[buffer.index].resident:
                     continue
@@ -202,7 +206,12 @@ class ForwardPieces:
             if not flops and not has_raised:
                 made.append(joined(own))
                 continue
-            reason = run.reason if run else _raised(call) if has_raised else "its region could not run to its end"
+            if run:
+                reason = run.reason
+            elif has_raised:
+                reason = _raised(call)
+            else:
+                reason = "its region could not run to its end"
             given = [site.operands[slot.index] for slot in each.slots if slot.index < len(site.operands)]
             node = replace(
                 _node(f"{name}.{at}", operator_name(each.target), reason, origin, call),
@@ -241,9 +250,9 @@ def _events_of(parts: Sequence[StepPart]) -> list[tuple[Recording, ModelFacts, i
     """Each with its recording, its model, and the number of its call. Second runs come after all first ones."""
     firsts, seconds, calls = [], [], 0
     for recording, model in parts:
-        number = 0
         if model.options:
-            number = calls = calls + 1
+            calls += 1
+        number = calls if model.options else 0  # plain code between the calls has none
         firsts += [(recording, model, number, event) for event in (recording.stands_for or recording).events]
         seconds += [(again, model, number, event) for again in recording.reruns for event in again.events]
     # The body of a wrapper's method runs between the events of one recording.

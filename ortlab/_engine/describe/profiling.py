@@ -53,12 +53,12 @@ def time_nodes(
                 if event["name"].endswith(_SUFFIX):
                     key, seconds = (phase, event["name"].removesuffix(_SUFFIX)), event["dur"] * 1e-6
                     times[key] = min(times.get(key, seconds), seconds)
+    # A node that ran as several has the time of all of them.
     for phase, part in [key for key in times if PART_OF in key[1]]:
         times[phase, part.partition(PART_OF)[0]] += times.pop((phase, part))
     for node in runner.halves.forward.nodes:
-        if (
-            node.op == "DequantizeLinear" and node.inputs[0] in variant.flow.inputs
-        ):  # a dropout mask, which PyTorch draws
+        reads_dropout_mask = node.op == "DequantizeLinear" and node.inputs[0] in variant.flow.inputs
+        if reads_dropout_mask:
             mask = inputs[variant.flow.inputs.index(node.inputs[0])]
             times["forward", node.name] += _time_mask(mask.shape, fast)
     return times

@@ -35,7 +35,7 @@ def _stages(joint: Joint, halves: Halves) -> dict[Stage, onnx.Graph]:
 
 
 class RegionNodes:
-    """Made for one description of a step, from what one run of a region did."""
+    """Writes the nodes of one run of a region, for both passes. It lives while one step is described."""
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class RegionNodes:
         variant = run.variant
         assert variant is not None
         self._call, self._log, self._placed = call, run.logs[0], placed
+        # Three sets of sizes: as it ran, as the profiler runs it, and as it would be with no row skipped.
         bindings = profiled = call.bindings
         totals = call.bindings_without_skipping
         self.skips_in_backward = bool(run.skipping and run.counts) and halves.rebuilt == run.rebuilt
@@ -178,9 +179,8 @@ class RegionNodes:
         made = {graph.inputs[-1]: seeds}
         nodes = self._nodes(graph, "backward", made, visit.node_values, tag)
         gradients = dict(zip(self.variant.joint.receivers, graph.outputs, strict=False))
-        return list(map(self._placed, nodes)), [
-            made.get(gradients.get(at, ""), ()) for at in range(len(self.site.operands))
-        ]
+        by_operand = [made.get(gradients.get(at, ""), ()) for at in range(len(self.site.operands))]
+        return list(map(self._placed, nodes)), by_operand
 
     def _backward_in_pytorch(self, visit: Visit, tag: str, seeds: Ids) -> tuple[list[StepNode], Sequence[Ids]]:
         """A chain of its operators. They share the FLOPs that were counted for the whole as they do in forward."""
@@ -190,7 +190,8 @@ class RegionNodes:
             for at, name in self._last_of_call.items()
             if name in flowing
         }
-        calls, total = sorted(filter(flops.get, flops), reverse=visit.derivative % 2 == 1), sum(flops.values())
+        runs_backwards = visit.derivative % 2 == 1  # a second derivative goes the way of forward
+        calls, total = sorted((at for at in flops if flops[at]), reverse=runs_backwards), sum(flops.values())
         nodes: list[StepNode] = []
         for at in calls:
             forward = by_id[self._last_of_call[at]]

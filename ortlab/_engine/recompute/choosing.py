@@ -22,9 +22,9 @@ def choose(spec: Spec, uses: Sequence[Use]) -> dict[Use, Rebuilt]:
     if spec == "cheap":
         return Solver(uses, repeat_heavy=False).smallest()
     if spec == "layers":
-        return {use: _all_but_result(use) for use in _in_blocks(uses)} or {
-            use: frozenset(use.flow.producer) for use in uses
-        }
+        if in_blocks := _in_blocks(uses):
+            return {use: _all_but_result(use) for use in in_blocks}
+        return {use: frozenset(use.flow.producer) for use in uses}
     if budget := budget_of(spec):
         solver = Solver(uses)
         found = solver.cheapest(budget.bytes_of(stash_bytes(uses, {})))
@@ -70,7 +70,7 @@ def _inside(pattern: str, use: Use) -> Rebuilt:
 
 
 def _listed(entries: list[SpecEntry], uses: Sequence[Use]) -> dict[Use, Rebuilt]:
-    latest = {entry.name: entry for entry in entries}.values()
+    latest = {entry.name: entry for entry in entries}.values()  # a later entry of the same name wins
     plans = probe_step(uses) if any(entry.is_plan for entry in latest) else {}
     occurrences = [
         each
@@ -80,9 +80,9 @@ def _listed(entries: list[SpecEntry], uses: Sequence[Use]) -> dict[Use, Rebuilt]
         for each in place
     ]
     selection = select(occurrences)
-    for entry in latest:
-        for use in uses if not entry.is_plan else ():
-            selection[use] = selection.get(use, NOTHING) | _inside(entry.name, use)
+    for pattern in (entry.name for entry in latest if not entry.is_plan):
+        for use in uses:
+            selection[use] = selection.get(use, NOTHING) | _inside(pattern, use)
     return selection
 
 

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._step.blocks import fold_numbers
 from ortlab._step.plans import Spec
-from ortlab._step.units import format_bytes
+from ortlab._step.units import first_few, format_bytes
 
 from .spec import PRESETS, PlanFile, budget_of, entries_of, number_hint
 
@@ -38,8 +38,7 @@ def unknown_plans_complaint(spec: Spec, plans: Collection[str], is_known: Callab
     if not unknown:
         return ""
     if isinstance(spec, PlanFile) and len(unknown) < len(wanted):
-        more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
-        names = ", ".join(unknown[:_MOST_NAMED]) + more
+        names = first_few(unknown, _MOST_NAMED)
         message = f"ortlab skips these names of the plan file, since this model has no such plans: {names}"
         warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
         return ""

@@ -28,10 +28,11 @@ def _label_input(shape: Sequence[int], named: dict[str, int], is_features: bool)
         return tuple(labels)
     if shape and shape[0] == batch:
         labels[0] = (("batch", 1),)
-    # The last axis of a float tensor is its width, even where that equals the length.
-    is_sequence = len(shape) > 2 and shape[0] in (batch, 1)
-    axes = [axis for axis in range(len(shape) - is_features) if shape[axis] == length and not labels[axis]]
-    for axis in axes[: is_sequence if is_features else None]:
+    axes = [axis for axis, size in enumerate(shape) if size == length and not labels[axis]]
+    if is_features:  # it has at most one length, and its last axis is its width, even where that equals the length
+        is_sequence = len(shape) > 2 and shape[0] in (batch, 1)
+        axes = [axis for axis in axes if axis < len(shape) - 1][:1] if is_sequence else []
+    for axis in axes:
         labels[axis] = (("length", 1),)
     return tuple(labels)
 
@@ -63,12 +64,14 @@ def _broadcast(shapes: list[Sequence[int]], labels: list[Labels], new: Sequence[
 
 
 def _through(node: Node, shapes: list[Sequence[int]], labels: list[Labels], new: Sequence[int]) -> Labels:
+    """The labels of a node's result, whose shape is `new`, from the shapes and labels of its inputs."""
     if node.op in RESHAPES:
         return _regroup(shapes[0], labels[0], new)
     if node.op == "Transpose":
         return tuple(labels[0][axis] for axis in node.attributes["perm"])
     if node.op in ("Gemm", "MatMul", "FusedMatMul"):
-        rows, columns = -1 if node.attributes.get("transA") else -2, -2 if node.attributes.get("transB") else -1
+        rows = -1 if node.attributes.get("transA") else -2
+        columns = -2 if node.attributes.get("transB") else -1
         return (*labels[0][:-2], labels[0][rows], labels[1][columns])
     if node.op == "Gather":
         axis = node.attributes.get("axis", 0)
@@ -76,8 +79,9 @@ def _through(node: Node, shapes: list[Sequence[int]], labels: list[Labels], new:
     if len(new) < len(shapes[0]):  # axes were dropped, and the others keep their order
         left = iter(zip(shapes[0], labels[0], strict=True))
         return tuple(next((own for old, own in left if old == size), ()) for size in new)
-    count = 1 if node.op.startswith("Conv") else None
-    return _broadcast(shapes[:count], labels[:count], new)
+    if node.op.startswith("Conv"):  # its weight has no part in the result's batch or length
+        return _broadcast(shapes[:1], labels[:1], new)
+    return _broadcast(shapes, labels, new)
 
 
 def _label_region(use: Use, named: dict[str, int], made: dict[Hashable, Labels]) -> dict[str, Labels]:
@@ -116,6 +120,7 @@ def formula(terms: Iterable[tuple[int, Labels]], named: dict[str, int]) -> str:
     text = ""
     for names, factor in sorted(totals.items(), key=lambda item: -len(item[0])):
         powers = [name + {1: "", 2: "²"}.get(power, f"^{power}") for name, power in Counter(names).items()]
-        text += f" {'−' if factor < 0 else '+'} {' × '.join([str(abs(factor)), *powers])}" if factor else ""
+        if factor:
+            text += f" {'−' if factor < 0 else '+'} {' × '.join([str(abs(factor)), *powers])}"
     text = text.removeprefix(" +").strip() or "0"
     return f"{text} at these sizes" if totals[()] else text

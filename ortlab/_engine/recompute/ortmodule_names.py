@@ -9,6 +9,7 @@ from .uses import Use
 Occurrence = tuple[Use, Candidate]
 Plans = Mapping[str, Sequence[Occurrence]]
 
+# `(?<![^+])` holds at the start of an operator's name: after a plus, or at the very start.
 _LINEAR = re.compile(r"(?<![^+])(FusedMatMul|MatMul|Gemm)\+(Add\+)?")
 _LAYOUT = re.compile(r"(?<![^+])(Squeeze|Unsqueeze)\+")
 _PRODUCTS = "Gemm+", "MatMul+", "FusedMatMul+", "Conv+", "ConvTranspose+"

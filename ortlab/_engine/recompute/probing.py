@@ -66,6 +66,7 @@ def _ways_to_rebuild(use: Use, value: str, kept: Sequence[str]) -> Iterator[tupl
 
 
 def probe(use: Use) -> list[Candidate]:
+    """For each stashed value, the whole subgraph that rebuilds it, and the best compromise if there is one."""
     flow, kept = use.flow, use.stash(NOTHING)
     least = _NEGLIGIBLE * max((use.buffer(name)[1] for name in kept), default=0)
     found = []
@@ -77,7 +78,8 @@ def probe(use: Use) -> list[Candidate]:
             # A compromise must beat the whole subgraph in bytes, or spare its products.
             to_beat = least if is_heavy else max(least, saved)
             light = [(size, candidate) for size, heavy, candidate in shorter if size > to_beat and not heavy]
-            found += [max(light, key=lambda way: way[0])[1]] if light else []
+            if light:
+                found.append(max(light, key=lambda way: way[0])[1])
     return found
 
 

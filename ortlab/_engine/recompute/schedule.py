@@ -43,16 +43,18 @@ def backward_order(flow: ForwardValues) -> list[Node]:
 
 def _derivatives_first(order: list[Node]) -> list[Node]:
     """An activation's derivative needs temporaries, so it runs before the product that makes the wide gradient."""
-    seeded, result = {SEED}, list[Node]()
-    slot, previous = 0, ""
+    seeded: set[str] = {SEED}  # the values that follow from the result's gradient
+    result: list[Node] = []
+    slot = 0  # in `result`: just before the latest product
+    follows_product = True  # with nothing but reshapes of its result in between
     for node in order:
         if seeded.intersection(node.inputs):
             seeded.update(node.outputs)
             if node.is_heavy:
-                slot, previous = len(result), ""
+                slot, follows_product = len(result), True
             elif node.op not in RESHAPES:
-                previous = node.op
-        elif node.place.stands_for.endswith("GeluGrad") and not previous:
+                follows_product = False
+        elif node.place.stands_for.endswith("GeluGrad") and follows_product:
             later = {name for each in result[slot:] for name in each.outputs}
             if not later.intersection(node.inputs):
                 result.insert(slot, node)
@@ -87,6 +89,7 @@ class Rebuilder:
         self.nodes.append(replace(node, inputs=self._provide(node.inputs)))
 
     def _provide(self, wanted: Sequence[str]) -> tuple[str, ...]:
+        """Repeats the forward nodes that these values need, and returns the values' names in this graph."""
         flow, pending, found = self.flow, list(wanted), set[Node]()
         while pending:
             name = pending.pop()

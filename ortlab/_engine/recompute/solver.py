@@ -17,7 +17,7 @@ _TIE_BREAK = 1e-3
 
 
 class Solver:
-    """The integer program of one step."""
+    """The integer program of one step. It is made for one choice, or for one curve of choices."""
 
     def __init__(self, uses: Sequence[Use], repeat_heavy: bool = True) -> None:
         self.uses = uses
@@ -26,14 +26,14 @@ class Solver:
         for use in uses:
             prices = tuple((name, 0 if identity in shared else size) for name, (identity, size) in use.buffers.items())
             groups.setdefault((use.flow, use.sizes, use.weights, prices), []).append(use)
-        self._fixed = sum(
-            dict(use.buffer(name) for use in uses for name in use.buffers if use.buffer(name)[0] in shared).values()
-        )
+        buffers = dict(use.buffer(name) for use in uses for name in use.buffers)
+        self._shared_bytes = sum(size for identity, size in buffers.items() if identity in shared)  # always kept
+        # Each variable has an entry in these four: its bounds, and what one unit of it costs.
         self._low: list[int] = []
         self._high: list[int] = []
         self._bytes: list[float] = []
         self._seconds: list[float] = []
-        self._at_least: list[tuple[int, int]] = []
+        self._at_least: list[tuple[int, int]] = []  # pairs of variables, of which the first is at least the second
         self._rebuilds: list[tuple[list[Use], dict[str, int]]] = []
         for group in groups.values():
             self._add(group, shared, repeat_heavy)
@@ -77,12 +77,10 @@ class Solver:
         constraints = [optimize.LinearConstraint(order, lb=0)]
         if most_bytes is not None:
             constraints.append(
-                optimize.LinearConstraint(np.array(self._bytes) / 1e3, ub=(most_bytes - self._fixed) / 1e3)
+                optimize.LinearConstraint(np.array(self._bytes) / 1e3, ub=(most_bytes - self._shared_bytes) / 1e3)
             )
-        bounds, options = (
-            optimize.Bounds(self._low, self._high),
-            {"time_limit": _SECONDS_TO_SOLVE, "mip_rel_gap": 1e-3 if most_bytes else 0},
-        )
+        bounds = optimize.Bounds(self._low, self._high)
+        options = {"time_limit": _SECONDS_TO_SOLVE, "mip_rel_gap": 1e-3 if most_bytes else 0}
         solution = optimize.milp(objective, constraints=constraints, integrality=1, bounds=bounds, options=options).x
         if solution is None:
             return None

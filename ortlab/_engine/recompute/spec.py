@@ -137,7 +137,8 @@ def budget_of(spec: Spec) -> Budget | None:
         raise ValueError(f"a budget is a size, or a share from 0% to 100%, not {spec!r}")
     if unit == "%":
         return Budget(amount / 100, is_share=True)
-    return Budget(amount * (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[0]), is_share=False)
+    base, power = 1024 if "i" in unit else 1000, {"b": 0, "k": 1, "m": 2, "g": 3, "t": 4}[unit[0]]
+    return Budget(amount * base**power, is_share=False)
 
 
 def entries_of(spec: Spec) -> list[SpecEntry]:
@@ -164,7 +165,8 @@ def _entry(text: str) -> SpecEntry:
     name, *numbers = (part.strip() for part in text.split(":"))
     if not name or len(numbers) > 2 or not all(map(_INTEGER.fullmatch, numbers)):
         raise ValueError(f"{text!r} is not of the form name:strategy:count, such as 'Gelu+:1:-1'")
-    strategy, count = [*map(int, numbers), *(1, -1)[len(numbers) :]]
+    strategy = int(numbers[0]) if numbers else 1
+    count = int(numbers[1]) if len(numbers) > 1 else -1
     if strategy not in (0, 1, 2):
         raise ValueError(f"the strategy in {text!r} must be 0 (off), 1 (recompute) or 2 (compromise)")
     if count < -1:

@@ -18,8 +18,8 @@ _WORTHWHILE_SHARE = 0.1
 
 def _best_split(graph: Graph, costs: Costs, releasable: Collection[str]) -> int | None:
     """How many nodes the first stage should have."""
-    root: dict[str, str] = {}
-    born, last = dict.fromkeys(releasable, -1), {}
+    root: dict[str, str] = {}  # for a reshape, the value that owns its memory
+    born, last = dict.fromkeys(releasable, -1), {}  # for each value, the node that makes it and the last that reads it
     for at, node in enumerate(graph.nodes):
         if node.op in RESHAPES:
             root[node.outputs[0]] = root.get(node.inputs[0], node.inputs[0])
@@ -37,8 +37,9 @@ def _best_split(graph: Graph, costs: Costs, releasable: Collection[str]) -> int 
             changes[end] -= size
             crossing[start + 1] += size
             crossing[end] -= size
+    # At each node: the bytes in use, those that a split there would hand over, and the inputs that it would free.
     live, crossing, spent = (list(accumulate(each)) for each in (changes, crossing, spent))
-    before, after = list(accumulate(live, max)), list(accumulate(live[::-1], max))[::-1]
+    before, after = list(accumulate(live, max)), list(accumulate(live[::-1], max))[::-1]  # the peaks on either side
     peaks = {at: max(before[at - 1], after[at] + crossing[at] - spent[at]) for at in range(1, count)}
     best = min(peaks, key=peaks.__getitem__, default=None)
     least_gain = max(_WORTHWHILE_BYTES, _WORTHWHILE_SHARE * after[0])

@@ -48,7 +48,7 @@ class Dataflow(ForwardValues):
         names = [name for name, _ in gradients]
         nodes = ancestors(rebuilder.nodes, names)
         read = {name for node in nodes for name in node.inputs}
-        stash.sort(key=lambda name: name not in read)
+        stash.sort(key=lambda name: name not in read)  # what backward reads comes first
         inputs = [*(name for name in stash if name in read), SEED]
         backward = replace(self.graph, nodes=nodes, inputs=inputs, outputs=names)
         return Halves(forward, backward, tuple(stash), rebuilt)

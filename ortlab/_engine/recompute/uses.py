@@ -12,7 +12,7 @@ NOTHING: Rebuilt = frozenset()
 
 @dataclass(eq=False)
 class Use:
-    """One run of a region that has a backward pass."""
+    """One run of a region that has a backward pass. Recompute chooses for each use what it rebuilds."""
 
     key: Hashable  # equal on every step that comes this way
     flow: Dataflow

@@ -42,14 +42,14 @@ def _before_sharing(x: Term) -> Term:
     source, (batch, _, length, width) = x.g.term(node.inputs[0]), x.shape
     is_shared = source.rank == 5 and source.shape == (batch, source.shape[1], 1, length, width)
     repeats_heads = is_shared and replaced(x.g.term(name).shape, 2, 1) == source.shape
-    return (
-        source.reshape(batch, source.shape[1], length, width) if repeats_heads and is_static(source.shape[1:2]) else x
-    )
+    if repeats_heads and is_static(source.shape[1:2]):
+        return source.reshape(batch, source.shape[1], length, width)
+    return x
 
 
 def _times_heads(a: Term, b: Term, scale: float = 1) -> Term:
     """A product for each head. Heads that share one of `b` have their rows stacked, so that it is not copied."""
-    is_shared = a.rank == b.rank == 4 and a.shape[0] == b.shape[0] and 1 != a.shape[1] != b.shape[1]
+    is_shared = a.rank == b.rank == 4 and a.shape[0] == b.shape[0] and a.shape[1] not in (1, b.shape[1])
     stacked = a.reshape(*b.shape[:2], a.shape[1] // b.shape[1] * a.shape[2], a.shape[3]) if is_shared else a
     product = a.g.op("MatMul", stacked, b)
     product = product if scale == 1 else product * scale

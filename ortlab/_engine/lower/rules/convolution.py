@@ -73,13 +73,12 @@ def input_gradient(dy: Term, weight: Term, window: Window, shape: Shape) -> Term
     dx = g.op("ConvTranspose", dy, weight, shape=(*shape[:2], *reach), **unpadded.attributes())
     # The last window may end before the input does.
     missing = [tidy(start + size - got) for start, size, got in zip(window.before, shape[2:], reach, strict=True)]
-    dx = dx.pad(
-        [0] * rank,
-        [
-            max(gap, 0) if isinstance(gap, int) else 2 * stride + span
-            for gap, stride, span in zip(missing, window.strides, spans, strict=True)
-        ],
-    )
+    # Where the gap is symbolic, more than it can be is padded. The excess is cut off below.
+    after = [
+        max(gap, 0) if isinstance(gap, int) else 2 * stride + span
+        for gap, stride, span in zip(missing, window.strides, spans, strict=True)
+    ]
+    dx = dx.pad([0] * rank, after)
     for axis, start in enumerate(window.before, 2):
         dx = dx.narrow(axis, start, shape[axis])
     return dx

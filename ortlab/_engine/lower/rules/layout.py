@@ -55,10 +55,11 @@ def transpose_matrices(g: Builder, x: Term) -> Term:
 
 
 def from_start(index: Dim, size: Dim) -> Dim:
-    negative = index < 0 if isinstance(index, int) else index.is_negative
-    return (
-        sympy.Piecewise((index + size, index < 0), (index, True)) if negative is None else index + size * int(negative)
-    )
+    """A negative index counts from the end. The sign of a symbolic one may not be known until it runs."""
+    is_negative = index < 0 if isinstance(index, int) else index.is_negative
+    if is_negative is None:
+        return sympy.Piecewise((index + size, index < 0), (index, True))
+    return index + size if is_negative else index
 
 
 def slice_start(start: Dim | None, size: Dim) -> Dim:

@@ -15,7 +15,7 @@ from . import exact
 from .activations import along_last_axis, log_sigmoid
 from .arithmetic import clip, divide, log1p
 
-NONE, MEAN, SUM = range(3)
+NONE, MEAN = 0, 1  # ATen's numbers for `reduction`; any other is a sum
 _FEW_CLASSES = 256  # up to which a second copy of the logits is no larger than an activation
 _LONGEST_SHIFT = 8
 
@@ -23,7 +23,8 @@ _LONGEST_SHIFT = 8
 def _reduce(losses: Term, reduction: int) -> Term:
     if reduction == NONE:
         return losses
-    return (losses.mean if reduction == MEAN else losses.sum)(range(losses.rank)).reshape()
+    axes = range(losses.rank)
+    return (losses.mean(axes) if reduction == MEAN else losses.sum(axes)).reshape()
 
 
 def _classes_last(scores: Term) -> Term:
@@ -36,7 +37,8 @@ def _classes_last(scores: Term) -> Term:
 def _label_range(scores: Any, target: Any, weight: Any, reduction: int, ignored: int, *_: Any) -> list[IndexRange]:
     if target.dtype.is_floating_point:
         return []
-    return [IndexRange(target, 0, scores.shape[len(scores.shape) > 1], ignored)]
+    classes = scores.shape[1] if len(scores.shape) > 1 else scores.shape[0]
+    return [IndexRange(target, 0, classes, ignored)]
 
 
 class _Labels:
@@ -58,9 +60,9 @@ class _Labels:
         if reduction == NONE:
             return losses.reshape(*g.result.shape)
         total = losses.sum([0])
-        return (
-            divide(total, g.where(self.skipped, 0, self.weight or 1).sum([0])) if reduction == MEAN else total
-        ).reshape()
+        if reduction == MEAN:
+            total = divide(total, g.where(self.skipped, 0, self.weight or 1).sum([0]))
+        return total.reshape()
 
 
 @rule("nll_loss", "nll_loss_nd", ranges=_label_range)

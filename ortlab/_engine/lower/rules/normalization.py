@@ -61,9 +61,20 @@ def group_norm(g: Builder, x: Term, groups: Dim, weight: Any, bias: Any, eps: fl
 
 
 @rule("instance_norm")
-def instance_norm(g: Builder, x: Term, weight: Any, bias: Any, mean: Any, var: Any, own: bool, *rest: Any) -> Term:
-    require(own and not mean and not var, "it tracks running statistics")
-    return group_norm(g, x, x.shape[1], weight, bias, rest[1], False)
+def instance_norm(
+    g: Builder,
+    x: Term,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    var: Any,
+    uses_input: bool,
+    momentum: float,
+    eps: float,
+    _: bool,
+) -> Term:
+    require(uses_input and not mean and not var, "it tracks running statistics")
+    return group_norm(g, x, x.shape[1], weight, bias, eps, False)
 
 
 @rule("rms_norm")

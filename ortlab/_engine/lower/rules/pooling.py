@@ -77,14 +77,23 @@ def _average(x: Term, shape: Shape, kernel: list[int], window: Window, with_padd
 
 
 def _average_pool(rank: int) -> Callable[..., Term]:
-    def lower(g: Builder, x: Term, kernel: Any, strides: Any, padding: Any, ceil: bool, *options: Any) -> Term:
-        require(options[1:] in ((), (None,)), "ORT has no divisor_override")
+    def lower(
+        g: Builder,
+        x: Term,
+        kernel: Any,
+        strides: Any,
+        padding: Any,
+        ceil: bool,
+        with_padding: bool,
+        divisor: Any = None,
+    ) -> Term:
+        require(divisor is None, "ORT has no divisor_override")
         x, shape = _as_planes(g, x, rank)
         window = Window.of(rank, strides or kernel, padding, [1], 1)
         require(
             not ceil or _rounded_up(window, x, shape, kernel) == window, "ORT averages a partial window differently"
         )
-        return _average(x, shape, per_axis(kernel, rank), window, options[0]).reshape(*g.result.shape)
+        return _average(x, shape, per_axis(kernel, rank), window, with_padding).reshape(*g.result.shape)
 
     return lower
 
