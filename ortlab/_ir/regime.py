@@ -18,7 +18,9 @@ class Regime:
 
     def exceeds(self, size: Dim, limit: int) -> bool:
         size = tidy(size)
-        return size > limit if isinstance(size, int) else self._bindings is not None and self._ask((size, limit))
+        if isinstance(size, int):
+            return size > limit
+        return self._bindings is not None and self._ask((size, limit))
 
     def is_strict(self) -> bool:
         """Whether all work must stay in ORT, even where PyTorch is quicker."""
@@ -33,4 +35,7 @@ class Regime:
         return answer
 
     def _answer(self, question: Question) -> bool:
-        return self._is_strict if question is None else evaluate(question[0], self._bindings or {}) > question[1]
+        if question is None:
+            return self._is_strict
+        size, limit = question
+        return evaluate(size, self._bindings or {}) > limit

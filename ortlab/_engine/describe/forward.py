@@ -21,7 +21,7 @@ from ortlab._ir.fragment import Slot
 from ortlab._step.step import RegionInfo, StepNode
 
 from .facts import ModelFacts, StepPart
-from .piece import Ids, Piece, gradient_in_pytorch, joined, result_ids
+from .piece import Ids, Piece, all_of, gradient_in_pytorch, result_ids
 from .profiling import time_nodes
 from .region_nodes import RegionNodes
 
@@ -81,7 +81,7 @@ class ForwardPieces:
 
     def _single(self, node: StepNode, feeders: Feeders, log: PieceLog, stashed: int = 0) -> list[Piece]:
         """Adds a piece of one node, whose backward runs in PyTorch."""
-        node = replace(self._placed(node), inputs=result_ids(joined(feeders)), values=log.values, stashed_bytes=stashed)
+        node = replace(self._placed(node), inputs=result_ids(all_of(feeders)), values=log.values, stashed_bytes=stashed)
 
         def differentiate(visit: Visit, tag: str, seeds: Ids) -> tuple[list[StepNode], Sequence[Ids]]:
             flops = 2 * node.flops if visit.is_assumed else visit.flops
@@ -116,8 +116,8 @@ class ForwardPieces:
         return outputs[min(port[1], len(outputs) - 1)] if port and outputs else ()
 
     def _detach(self, node: StepNode, feeders: Feeders) -> list[Piece]:
-        if not any(piece.log.differentiable for piece in joined(feeders)):
-            return joined(feeders)
+        if not any(piece.log.differentiable for piece in all_of(feeders)):
+            return all_of(feeders)
         node = replace(node, op=DETACH, gradient="stops", reason="no gradient passes a detach")
         return self._single(node, feeders, PieceLog())
 
@@ -134,7 +134,7 @@ class ForwardPieces:
             self._outputs[event.moment] = [self._detach(node, feeders) if event.moment in self._read else ()]
             return
         elif not event.reason:
-            self._outputs[event.moment] = [joined(feeders)]
+            self._outputs[event.moment] = [all_of(feeders)]
             return
         else:
             node = replace(node, reason=event.reason, input_shapes=event.input_shapes)
@@ -167,9 +167,9 @@ class ForwardPieces:
             elif step.name == DETACH and self._recording.watching is not Watching.NOTHING:
                 made[step.result] = self._detach(_node(own_name, DETACH, "", step.origin, call), feeders)
             else:
-                made[step.result] = joined(feeders)
+                made[step.result] = all_of(feeders)
         returned = [leaves(output, Value) for output in call.program.outputs or ()]
-        self._outputs[call.moment] = [joined(made.get(value, ()) for value in values) for values in returned]
+        self._outputs[call.moment] = [all_of(made.get(value, ()) for value in values) for values in returned]
 
     def _interrupted_run(self, call: GraphCall) -> RegionRun | PieceLog | None:
         """A checkpoint ends its second run by an error, once the step that saves the last tensor has run."""
@@ -204,7 +204,7 @@ class ForwardPieces:
             own = [made[slot.index] for slot in each.slots]
             has_raised, flops = not run and at == len(logs) - 1, evaluate(site.flops[at], call.bindings)
             if not flops and not has_raised:
-                made.append(joined(own))
+                made.append(all_of(own))
                 continue
             if run:
                 reason = run.reason

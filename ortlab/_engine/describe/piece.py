@@ -34,7 +34,8 @@ class Piece:
         return self.recording.is_rerun
 
 
-def joined(feeders: Iterable[Sequence[Piece]]) -> list[Piece]:
+def all_of(feeders: Iterable[Sequence[Piece]]) -> list[Piece]:
+    """The pieces that feed any operand, each once."""
     return list(dict.fromkeys(piece for pieces in feeders for piece in pieces))
 
 

@@ -24,7 +24,8 @@ def draw_sweep(findings: Findings) -> Figure | None:
                 sizes, line = [point.size for point in points], {"color": color, "marker": marker, "markersize": 5}
                 time_axes.plot(sizes, [typical(point.samples) for point in points], label=short(entry.name), **line)
                 spread = [np.percentile([each.total for each in point.samples], [25, 75]) for point in points]
-                time_axes.fill_between(sizes, *np.reshape(spread, (-1, 2)).T, color=color, alpha=0.15, linewidth=0)
+                low, high = np.reshape(spread, (-1, 2)).T
+                time_axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
                 for axes in memory_axes:
                     axes.plot(sizes, [point.activations for point in points], **line)
             kinds = ("time of a step", in_seconds), ("activation memory", in_bytes)

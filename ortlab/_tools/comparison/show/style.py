@@ -76,7 +76,10 @@ def looks(entries: Sequence[Entry]) -> dict[str, tuple[str, str]]:
 
 
 def short(name: str, most: int = 28) -> str:
-    return name if len(name) <= most else f"{name[: most // 3]}…{name[most // 3 + 1 - most :]}"
+    """A long name loses its middle."""
+    head = most // 3
+    tail = most - head - 1
+    return name if len(name) <= most else f"{name[:head]}…{name[-tail:]}"
 
 
 def legend_below(figure: Figure, axes: Axes) -> None:

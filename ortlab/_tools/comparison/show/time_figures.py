@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.markers import CARETRIGHT
 from matplotlib.patches import Patch
 
 from ortlab._step.units import format_seconds
@@ -69,7 +70,7 @@ def draw_time(findings: Findings) -> Figure:
         edge = min(1.04 * max(map(max, totals)), 2 * max(typical(entry.samples) for entry in entries))
         for row, values in enumerate(totals):
             if max(values) > edge:
-                axes.plot(edge, row, marker=5, color=INK, markersize=4, clip_on=False)
+                axes.plot(edge, row, marker=CARETRIGHT, color=INK, markersize=4, clip_on=False)
         axes.set_xlim(0, edge)
         label_ends(axes, [format_seconds(typical(entry.samples)) for entry in entries])
         in_seconds(axes.xaxis)
