@@ -22,9 +22,8 @@ def install(folder, requirements, resolution):
 def main():
     declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     ranges = {each.name: f"{each.name}{each.specifier}" for each in declared if "training" not in each.name}
-    torch = ranges.pop("torch")
-    install("newest", [torch, ranges["onnxruntime"]], "highest")
-    install("lowest", ranges.values(), "lowest-direct")  # .venv has the lowest torch already
+    install("newest", [ranges["torch"], ranges["onnxruntime"]], "highest")
+    install("lowest", ranges.values(), "lowest-direct")
 
 
 if __name__ == "__main__":

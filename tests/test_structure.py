@@ -32,11 +32,9 @@ def private_names_of_torch(tree):
 
 def test_private_names_of_torch_stay_in_their_folder():
     found = {file: list(private_names_of_torch(tree)) for file, tree in TREES.items()}
-    assert {
-        file.rpartition("/")[0].removesuffix("/patches").removesuffix("/stamping") for file in found if found[file]
-    } == {"_base/torch_internals"}, {
-        file: names for file, names in found.items() if names and "torch_internals" not in file
-    }
+    inside = {file for file in found if file.startswith("_base/torch_internals/")}
+    assert any(found[file] for file in inside)
+    assert {file: names for file, names in found.items() if names and file not in inside} == {}
 
 
 def test_no_files_import_each_other_in_a_circle():

@@ -52,7 +52,7 @@ class Tracer:
         conversion.warm_up()
         self.own_fault = conversion.check_dynamo()
         self.cache = frames.new_cache()
-        self.callback = functools.partial(on_new_frame)  # a trace serves only the callback that made it
+        self.callback = frames.FrameCallback(on_new_frame)
         self.paths = ModulePaths(model)
         self.has_run = False
         self.gaps = Gaps()

@@ -23,6 +23,8 @@ from . import stamping  # noqa: F401 - it registers its patches
 from .frames import Frame, Verdict
 from .history import History, Provenance
 from .modules import TORCH_FOLDER, is_layer_code
+from .older_torch import patches as older_patches  # noqa: F401 - likewise
+from .older_torch.names import with_plain_floats
 from .patches import CallSite, PatchState, check_targets, patched
 from .patches.breaks import Refused
 from .silence import silence
@@ -35,6 +37,8 @@ _SETTINGS = {
     "accumulated_recompile_limit": _UNBOUNDED,
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # `.double()` changes a weight without touching its dict
+    "use_recursive_dict_tags_for_guards": False,  # it misses changed attributes
+    "skip_guards_on_constant_func_defaults": False,
     "rewrite_assert_with_torch_assert": False,
     "optimize_ddp": False,
     "trace_numpy": False,
@@ -168,7 +172,7 @@ def convert(
         raise Untraceable(Obstacle(describe_own_fault(shared.faults[0], "tracing"), fault=shared.faults[0]))
     code = verdict.guarded_code.code if verdict.guarded_code else None
     # Dynamo gives no other sign of a break that made it skip the whole frame.
-    if code is None and not breaks and "graph break" in (verdict.skip_reason or "").lower():
+    if code is None and not breaks and "graph break" in (getattr(verdict, "skip_reason", None) or "").lower():
         raise Untraceable(Obstacle(verdict.skip_reason))
     named = [weakref.ref(found[0]) for each in history.finalizers[first_finalizer:] if (found := each.peek())]
     provenance = Provenance(
@@ -197,6 +201,7 @@ def failed_guard(entry: Any, frame: Frame) -> str:
             reason = guards.get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, entry.backend)
     except Exception:  # a guard may read an attribute that is gone
         return ""
+    reason = with_plain_floats(reason)
     return re.split(r"\n|\s+#\s|\s*\(HINT", reason.removeprefix("None: "))[0].strip()
 
 

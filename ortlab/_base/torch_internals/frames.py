@@ -1,5 +1,6 @@
 """Dynamo's hook into Python's frame evaluation: the frame callback, its answers, and its per-code cache."""
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable
@@ -13,6 +14,9 @@ from torch._dynamo.guards import DeletedGuardManagerWrapper, GuardManagerWrapper
 from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy, GuardedCode
 from torch._guards import CompileId
 
+from .older_torch import BEFORE_2_13
+from .older_torch import caches as older_caches
+
 Frame = DynamoFrameType
 Verdict = ConvertFrameReturn
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -21,8 +25,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The callback is set for a thread, and the cache for the process. A cache holds one wrapper's traces.
 set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
 get_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
-get_cache: Callable[[], int] = eval_frame.get_eval_frame_isolate_recompiles_id
-set_cache: Callable[[int], int] = eval_frame.set_eval_frame_isolate_recompiles_id
+if not BEFORE_2_13:
+    FrameCallback: Callable[..., Any] = functools.partial  # a trace serves only the callback that made it
+    get_cache: Callable[[], int] = eval_frame.get_eval_frame_isolate_recompiles_id
+    set_cache: Callable[[int], object] = eval_frame.set_eval_frame_isolate_recompiles_id
+    cache_numbers = contexts._next_isolate_recompiles_id
+    entries_in_cache: Callable[[CodeType, int], list[Any]] = eval_frame._get_cache_entries_for_region
+    count_entries: Callable[[CodeType], int] = eval_frame._get_total_cache_entry_count
+else:
+    FrameCallback, get_cache, set_cache = older_caches.FrameCallback, older_caches.get_cache, older_caches.set_cache
+    cache_numbers = older_caches.cache_numbers
+    entries_in_cache, count_entries = older_caches.entries_in_cache, older_caches.count_entries
 
 _DEFAULT, _SKIP, _RUN_ONLY = FrameAction.DEFAULT, FrameAction.SKIP, FrameAction.RUN_ONLY
 SKIP_ONCE = Verdict(FrameExecStrategy(_SKIP, _DEFAULT), apply_to_code=False)
@@ -31,7 +44,7 @@ SKIP = Verdict(FrameExecStrategy(_SKIP, _DEFAULT))
 SKIP_WITH_CALLEES = Verdict(FrameExecStrategy(_SKIP, _SKIP))
 TRACE_NO_MORE = Verdict(FrameExecStrategy(_RUN_ONLY, _DEFAULT))  # earlier traces still serve
 
-EMPTY_CACHE = next(contexts._next_isolate_recompiles_id)  # stays empty, so no guard is checked in it
+EMPTY_CACHE = next(cache_numbers)  # stays empty, so no guard is checked in it
 
 _DEAD_ENTRIES_TOLERATED = 64
 _with_dead_entries: list[CodeType] = []
@@ -58,14 +71,13 @@ def redirect(frame: Frame, handler: Handler) -> Verdict:
     code, module_globals = frame.f_code, frame.f_globals
     twin = code.replace()  # calling the original would come back here
 
+    @untraced_with_callees
     def handle(closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return handler(FunctionType(twin, module_globals, closure=closure.__closure__), args, kwargs)
 
     stub = _inner_code(_inner_code(compile(_stub_source(code), "<ortlab>", "exec")))
     constants = tuple(handle if constant == "<handle>" else constant for constant in stub.co_consts)
-    verdict = run_instead(stub.replace(co_consts=constants, co_name=code.co_name))
-    verdict.frame_exec_strategy = FrameExecStrategy(_DEFAULT, _SKIP)
-    return verdict
+    return run_instead(stub.replace(co_consts=constants, co_name=code.co_name))
 
 
 def _stub_source(code: CodeType) -> str:
@@ -99,11 +111,11 @@ def _inner_code(code: CodeType) -> CodeType:
 
 def new_cache() -> int:
     _sweep()
-    return next(contexts._next_isolate_recompiles_id)
+    return next(cache_numbers)
 
 
 def cache_entries(code: CodeType, cache: int) -> list[Any]:
-    return [entry for entry in eval_frame._get_cache_entries_for_region(code, cache) if _is_live(entry)]
+    return [entry for entry in entries_in_cache(code, cache) if _is_live(entry)]
 
 
 def release_cache(cache: int, codes: list[CodeType]) -> None:
@@ -127,7 +139,7 @@ def _sweep() -> None:
     with compile_lock:
         while _with_dead_entries:
             code = _with_dead_entries.pop()
-            crowded = eval_frame._get_total_cache_entry_count(code) >= _DEAD_ENTRIES_TOLERATED
+            crowded = count_entries(code) >= _DEAD_ENTRIES_TOLERATED
             if crowded and not any(map(_is_live, eval_frame._debug_get_cache_entry_list(code))):
                 eval_frame.reset_code(code)
 

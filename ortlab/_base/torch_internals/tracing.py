@@ -87,7 +87,8 @@ def is_random(target: Any) -> bool:
 
 @functools.cache
 def changes_shape_in_place(name: str) -> bool:
-    packet: Any = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    packet: Any = getattr(torch.ops.aten, name, None) if is_in_place else None
     return bool(packet) and any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())
 
 

@@ -47,7 +47,7 @@ class WholeTracer:
         # Dynamo leaves its traces on a function's code and among its globals, so these are made to be thrown away.
         self._function = types.FunctionType(_whole_call.__code__.replace(), dict(globals()))
         self._cache, self._history = frames.new_cache(), History()
-        self._callback = self._on_frame  # a trace serves only the very object that made it
+        self._callback = frames.FrameCallback(self._on_frame)
         self._graph: torch.fx.GraphModule | None = None
         self._ports: list[Any] = []  # the graph's inputs and outputs in its last run
         self._refusal: Callable[[], Exception] | None = None  # made only once Dynamo's callback is off again

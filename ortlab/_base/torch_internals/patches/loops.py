@@ -20,7 +20,10 @@ def _at_long_loop(plain: Any, self: Any, instruction: Any) -> Any:
         nodes, inputs = len(self.output.graph.nodes), len(self.output.input_source_to_var)
         loops = vars(self).setdefault("ortlab_loops", {})
         turns, last_nodes, last_inputs = loops.get(instruction.target, (0, nodes, inputs))
-        turns = 0 if inputs > last_inputs else turns + (nodes > last_nodes)
+        if inputs > last_inputs:
+            turns = 0
+        elif nodes > last_nodes:
+            turns += 1
         loops[instruction.target] = turns, nodes, inputs
         if turns >= MAX_UNROLLED or (turns >= 2 and self.stack and _turns_left(self.stack[-1]) > MAX_UNROLLED):
             break_at("a long loop")

@@ -6,17 +6,18 @@ import pkgutil
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 from unittest import mock
 
 from torch._dynamo import exc
 
+from ortlab._base.folders import OWN_FOLDER
+from ortlab._base.torch_internals.older_torch.names import OLDER_TARGETS
+
 CallSite = tuple[str, int, str, str]  # the caller's file and line, the callee's file and name
 _Replacement = TypeVar("_Replacement", bound=Callable[..., Any])
 
 OWN_BREAK = "ortlab stops at "
-_OWN_FOLDER = str(Path(__file__).parents[3] / "_")[:-1]
 _patches: list[tuple[str, Callable[..., Any]]] = []
 _states: list["PatchState"] = []
 
@@ -59,7 +60,8 @@ def patch(*targets: str) -> Callable[[_Replacement], _Replacement]:
     """The function runs in place of each target, a name below `torch._dynamo`, and is given the original first."""
 
     def register(replacement: _Replacement) -> _Replacement:
-        _patches.extend((target, replacement) for target in targets)
+        present = (OLDER_TARGETS.get(target, target) for target in targets)
+        _patches.extend((target, replacement) for target in present if target)
         return replacement
 
     return register
@@ -117,7 +119,7 @@ def _around(plain: Callable[..., Any], replacement: Callable[..., Any], shared: 
             raise
         except Exception as error:
             *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-            if innermost.f_code.co_filename.startswith(_OWN_FOLDER) and not isinstance(error, RecursionError):
+            if innermost.f_code.co_filename.startswith(OWN_FOLDER) and not isinstance(error, RecursionError):
                 shared.faults.append(error)
             raise
 

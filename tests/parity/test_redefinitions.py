@@ -1,0 +1,47 @@
+"""Cells that change what a traced model reads. Dynamo by itself misses each on some release of torch."""
+
+import sys
+from unittest import mock
+
+import pytest
+
+from .harness import Sandwich, Twins, rows
+
+ORDERED = "table = {'a': 2, 'bb': 3}"
+REORDER = "table['a'] = table.pop('a')"
+
+# A first cell, the factor that the model reads, and later cells.
+CASES = [
+    ("class Settings: scale = 2", "Settings.scale", "Settings.scale = 3"),
+    ("class Base: sizes = (2, 3)\nclass Settings(Base): pass", "Settings.sizes[0]", "Base.sizes = (4, 3)"),
+    ("class Settings: pass", "vars(Settings).get('scale', 2)", "Settings.scale = 3"),
+    ("class Settings: pass", "getattr(Settings(), 'scale', 2)", "Settings.scale = 3"),
+    ("class Settings: scale = property(lambda _: 2)", "Settings().scale", "Settings.scale = property(lambda _: 3)"),
+    ("class Settings: scale = functools.cached_property(lambda _: 2)\nown = Settings()", "own.scale", "own.scale = 3"),
+    ("settings = types.ModuleType('settings')", "getattr(settings, 'scale', 2)", "settings.scale = 3"),
+    ("def helper(): pass", "1 + hasattr(helper, 'scale')", "helper.scale = 3"),
+    ("pass", "round(2.5)", "def round(number): return int(number + 0.5)"),
+    ("chosen = unset = object()", "1 + (chosen is unset)", "chosen = object()"),
+    ("class Name(str): pass\nname = Name('a')", "1 + (name == 'a')", "name = Name('b')"),
+    ("layers = {1, 2}", "1 + (3 in layers)", "layers.add(3)"),
+    (ORDERED, "sum((table | {'c': 1}).values())", "table['d'] = 5"),
+    (ORDERED, "len(list(table)[0])", REORDER),
+    (ORDERED, "len(tuple(table)[0])", REORDER),
+    (ORDERED, "next(iter({**table}.values()))", REORDER),
+]
+
+
+@pytest.fixture
+def notebook():
+    with mock.patch.dict(vars(sys.modules["__main__"])):
+        yield sys.modules["__main__"]
+
+
+@pytest.mark.parametrize(("first", "factor", "later"), CASES, ids=[factor for _, factor, _ in CASES])
+def test_a_later_cell_changes_what_the_model_reads(first, factor, later, notebook):
+    exec(f"import functools, types\n{first}\ndef filling(self, h): return h * ({factor})", vars(notebook))
+    twins, before = Twins(Sandwich(notebook.filling)), None
+    for cell in "pass", later:
+        exec(cell, vars(notebook))
+        twins.step(rows())
+        assert before != (before := notebook.filling(None, 1))
