@@ -114,7 +114,7 @@ class PeakPlanner:
                 costs = (optimizer_cost(each, understudy) for each in optimizers_of(self._model))
                 self._optimizer = sum(costs, OptimizerCost())
                 self._rehearsal = WrapperRehearsal(understudy, self._engine.options)
-            tape = self._rehearsal.rehearse(inputs)
+            tape = self._rehearsal.rehearse(inputs, resizing={})
         except OrtlabError as error:
             return _unpredictable(spec, first_line(error))
         except Exception as error:  # the model's own: if the call itself is bad, it is about to say so

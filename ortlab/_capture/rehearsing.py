@@ -1,5 +1,7 @@
 """Rehearses the steps of a wrapper, on a private wrapper around an understudy's model."""
 
+import functools
+
 from ortlab._base.nested import Inputs
 from ortlab._base.torch_internals import fakes
 from ortlab._engine.fitness import stays_in_pytorch
@@ -18,20 +20,27 @@ class WrapperRehearsal:
     """Keeps its traces and graphs from one rehearsal to the next. The user's own wrapper is not involved."""
 
     def __init__(self, understudy: Understudy, options: Options) -> None:
-        self._understudy, self._state = understudy, None
-        if not stays_in_pytorch(understudy.original):
+        self._understudy = understudy
+        self.runs_in_ort = not stays_in_pytorch(understudy.original)
+        if self.runs_in_ort:
             model = understudy.new_model()
-            engine = RehearsalEngine(model, understudy, options)
-            self._state = State(model, engine, Tracer(model, engine), TransitionLog())
+            self._engine = RehearsalEngine(model, understudy, options)
+            self._state = State(model, self._engine, Tracer(model, self._engine), TransitionLog())
 
-    @property
-    def runs_in_ort(self) -> bool:
-        return self._state is not None
+    def trace(self, inputs: Inputs, resizing: Resizing) -> None:
+        """Makes the resized axes symbolic in the traces that later rehearsals share."""
+        if self.runs_in_ort:
+            self._in_wrapper(inputs, resizing)
 
-    def rehearse(self, inputs: Inputs, resizing: Resizing | None = None) -> Tape:
-        if (state := self._state) is None:  # its operators are PyTorch's, so there is no need to trace it
+    def rehearse(self, inputs: Inputs, resizing: Resizing) -> Tape:
+        if not self.runs_in_ort:  # its operators are PyTorch's, so there is no need to trace it
             with fakes.as_if_traced():
                 return self._understudy.rehearse(inputs, resizing)
-        return self._understudy.rehearse_call(
-            lambda args, kwargs: calls.call_model(state, state.model, args, kwargs), inputs, resizing or {}
-        )
+        before = self._engine.graphs_traced
+        tape = self._in_wrapper(inputs, resizing)
+        # The tracer holds on to tensors that a later step frees at once.
+        return tape if self._engine.graphs_traced == before else self._in_wrapper(inputs, resizing)
+
+    def _in_wrapper(self, inputs: Inputs, resizing: Resizing) -> Tape:
+        call = functools.partial(calls.call_model, self._state, self._state.model)
+        return self._understudy.rehearse_call(call, inputs, resizing)

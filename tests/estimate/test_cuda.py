@@ -42,11 +42,29 @@ def test_recompute_keeps_the_numbers_the_statistics_and_the_generator(name, spec
 def test_the_estimate_is_near_the_most_that_was_allocated(setting):
     model = Transformer(4, 256).cuda()
     optimizer, generator = torch.optim.AdamW(model.parameters()), torch.cuda.get_rng_state()
-    estimate = ortlab.estimate(model, (tokens(8, 256, "cuda"),), optimizer=optimizer, within="4GB")
+    estimate = ortlab.estimate(model, (tokens(8, 256, "cuda"),), optimizer=optimizer, within="1TB")
     assert torch.equal(torch.cuda.get_rng_state(), generator) and "the CUDA context" in str(estimate)
     real = model if setting == "pytorch" else ortlab.wrap(model, recompute=setting)
     measured = measured_peak(real, tokens(64, 256, "cuda"), optimizer)
     assert estimate.peak(setting, batch=64) == pytest.approx(measured, rel=0.1)
+
+
+class Tabled(torch.nn.Embedding):
+    """Its table of positions is a small buffer of integers, on which a rehearsal runs real kernels."""
+
+    def __init__(self):
+        super().__init__(50, 8)
+        self.register_buffer("kinds", torch.zeros(40, dtype=torch.long))
+
+    def forward(self, tokens):
+        kinds = self.kinds.gather(0, torch.arange(tokens.shape[1], device=tokens.device))
+        return super().forward(tokens + kinds).sum()
+
+
+def test_looking_for_the_longest_length_sets_off_no_assertion_on_the_device():
+    estimate = ortlab.estimate(Tabled().cuda(), (tokens(2, 8, "cuda"),), within="1TB")
+    torch.cuda.synchronize()
+    assert estimate.rows[0].largest_length == 40
 
 
 def test_a_peak_is_met():

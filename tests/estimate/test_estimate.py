@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
+from ortlab._step.units import format_bytes
 from ortlab._tools.estimate import allowance
 from tests.real import models as hub
 from tests.support import count_ort_runs
@@ -79,6 +80,54 @@ def test_in_ort_the_peak_is_that_of_a_measured_step():
         in_use = max(map(sum, zip(*course.values(), strict=True)))
         assert in_use == pytest.approx(entry.memory.peak - (entry.memory.pool or 0), rel=0.1)
         assert in_use <= estimate.peak(spec, batch=32) < 1.35 * in_use  # the arena has gaps
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # oneDNN's kernels, and PyTorch's own
+def test_the_workspace_of_a_convolution_is_counted(dtype, monkeypatch):
+    monkeypatch.setattr("ortlab._capture.rehearsing.stays_in_pytorch", lambda model: True)  # spares the trace
+    model, images = ConvNet(8).to(dtype), torch.randn(16, 3, 32, 32, dtype=dtype)
+    estimate = ortlab.estimate(model, images[:2])
+    assert estimate.peak(batch=16) == pytest.approx(allocated_peak(model, images), rel=0.05)
+    assert "The batch is axis 0 of images." in estimate.assumptions
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_the_optimizers_kernels_for_a_gpu(model, kind):
+    real = copy.deepcopy(model)
+    optimizer = torch.optim.AdamW(real.parameters(), **{kind: True})
+    predicted = ortlab.estimate(real, tokens(2, 2), optimizer=optimizer).peak()
+    assert predicted == pytest.approx(allocated_peak(real, tokens(2, 2), optimizer=optimizer), rel=0.02)
+
+
+def test_eval_mode_is_named_and_a_compiled_model_refused(model):
+    assert "eval mode" in str(ortlab.estimate(copy.deepcopy(model).eval(), tokens(2, 4)))
+    with pytest.raises(ortlab.OrtlabError, match=r"0 went through torch\.compile"):
+        ortlab.estimate(nn.Sequential(torch.compile(nn.Linear(2, 2), backend="eager")), torch.ones(2, 2))
+
+
+class WideHead(nn.Module):
+    """Its logits are visible, and its graph breaks before the loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.dropout, self.head = nn.Embedding(4096, 512), nn.Dropout(0.1), nn.Linear(512, 4096, bias=False)
+
+    def forward(self, tokens):
+        logits = self.head(self.dropout(self.embed(tokens)))
+        torch._dynamo.graph_break()
+        return {"logits": logits, "loss": nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())}
+
+
+def test_in_ort_large_results_count_once_and_masks_belong_to_their_module():
+    model, batch = WideHead(), tokens(8, 128)
+    footprint = ortlab.estimate(model, batch).footprint("off")
+    logits = 8 * 128 * 4096 * 4
+    assert footprint.holders["dropout"] >= 8 * 128 * 512  # a byte an element
+    passing = map(sum, zip(footprint.course["activations"], footprint.course["scratch"], strict=True))
+    assert logits < max(list(passing)[: footprint.forward_end]) < 1.5 * logits
+    wrapped = ortlab.wrap(model, recompute="peak:1GB")  # whose one rehearsal has to trace
+    wrapped(batch)
+    assert f"predicted at {format_bytes(footprint.peak)}" in str(ortlab.report(wrapped))
 
 
 def test_an_estimate_keeps_no_weights_alive():

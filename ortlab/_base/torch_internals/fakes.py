@@ -1,6 +1,7 @@
 """Fake tensors, which have a shape, a dtype and a device but no memory, and operators on them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -146,6 +147,15 @@ class RehearsalMode(UntracedMode):
         if is_tracing or not isinstance(func, Operator) or func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
         return self._run(func, args, kwargs or {})
+
+
+@functools.cache
+def convolves_with_onednn(dtype: torch.dtype) -> bool:
+    """On this CPU, at any but the smallest sizes. PyTorch has slower kernels of its own for the rest."""
+    with out_of_rehearsal():
+        image, weight = torch.empty(2, 2, 2, 5, 5, dtype=dtype, device="cpu")
+        backend = torch._C._select_conv_backend(image, weight, None, [1], [0], [1], False, [0], 1)
+    return backend == torch._C._ConvBackend.Mkldnn
 
 
 def running_autograd_number() -> int | None:

@@ -48,7 +48,7 @@ def optimizer_cost(optimizer: Optimizer, understudy: Understudy) -> OptimizerCos
             if _makes_state_up_front(optimizer):
                 twin.__init__(twin.param_groups)  # type: ignore[misc]
             twin.step()
-    except (TypeError, RuntimeError, KeyError) as error:
+    except (TypeError, ValueError, RuntimeError, KeyError) as error:
         raise OrtlabError(f"a step of {type(optimizer).__name__} cannot be rehearsed: {error}") from error
     finally:
         for weight in weights:

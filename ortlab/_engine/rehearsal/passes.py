@@ -11,7 +11,7 @@ from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
 from ortlab._engine.run.session import _without_last_reshapes
 from ortlab._engine.run.variant import Variant
 from ortlab._ir.dims import Bindings
-from ortlab._ir.graph import RESHAPES, Graph, Node
+from ortlab._ir.graph import RESHAPES, Body, Graph, Node
 
 
 @dataclass(slots=True)
@@ -85,6 +85,14 @@ def _as_run(stage: Stage) -> tuple[Sequence[Node], Sequence[str]]:
 
 
 def _temporaries(node: Node, costs: Costs) -> list[str]:
-    """Of a loop or a branch, the two largest values inside it."""
-    inner = [name for body in node.bodies for each in body.nodes if each.op not in RESHAPES for name in each.outputs]
-    return sorted(filter(costs.is_known, filter(None, inner)), key=costs.nbytes)[-2:]
+    """The two largest values inside a loop or a branch. Of two branches, the lighter is the usual one."""
+
+    def largest_in(body: Body) -> list[str]:
+        made = (name for each in body.nodes if each.op not in RESHAPES for name in each.outputs)
+        # A branch writes its result straight into that of the node.
+        own = (
+            name for name in made if name and costs.is_known(name) and not (node.op == "If" and name in body.results)
+        )
+        return sorted(own, key=costs.nbytes)[-2:]
+
+    return min(map(largest_in, node.bodies), key=lambda names: sum(map(costs.nbytes, names)), default=[])

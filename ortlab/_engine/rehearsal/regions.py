@@ -50,8 +50,10 @@ class RehearsalEngine(Engine):
     def __init__(self, model: torch.nn.Module, understudy: Understudy, options: Options) -> None:
         super().__init__(model, gradients=options.gradients, strict=options.strict)
         self._understudy = understudy
+        self.graphs_traced = 0
 
     def compile(self, graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Program:
+        self.graphs_traced += 1
         with fakes.out_of_rehearsal():
             return super().compile(graph, example_inputs)
 

@@ -19,6 +19,7 @@ from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
 from ortlab._step.footprint import MemoryPart
 
 from .values import DryRunner, makes_view, written_by
+from .workspaces import workspaces
 
 
 class _Packed:
@@ -144,7 +145,9 @@ class Taper:
             flops = dispatch.operator_flops(operator, args, result)
             if flops:
                 self._flops[results[0].dtype] += flops
-            self.add(name, operands, [*results, *self._workspace(name, operands, results)], flops)
+            for shape in workspaces(name, args, results):
+                results.append(self.runner.faker.empty(shape, operands[0].dtype, self.tape.device))
+            self.add(name, operands, results, flops)
             for each in written_by(operator, args, kwargs):
                 self.tape.buffers[self.index_of(each)].is_overwritten = True
         return result
@@ -163,13 +166,6 @@ class Taper:
             old, new = self.tape.buffers[operation.reads[0]], self.tape.buffers[operation.made[0]]
             if old.died == at + 1:
                 old.died, old.kind, new.itemsize = new.died, new.kind, 0
-
-    def _workspace(self, name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> list[torch.Tensor]:
-        """oneDNN convolves copies of the activations, in a layout of its own."""
-        if not name.startswith("convolution") or self.tape.device.type != "cpu":
-            return []
-        copied = operands[:2] if name.endswith("backward") else [operands[0], results[0]]
-        return [self.runner.faker.empty(each.shape, each.dtype, self.tape.device) for each in copied]
 
     def _note_assumptions(self) -> None:
         while self.runner.assumptions:

@@ -32,6 +32,7 @@ class Understudy:
     def __init__(self, model: nn.Module) -> None:
         self.faker = fakes.Faker()
         self._original = weakref.ref(model)  # an estimate outlives its rehearsals, and must keep no weights alive
+        _check_modules(model)
         weights = _weights_of(model)
         _check_weights(weights)
         self.modules = ModuleTree.of(model)
@@ -167,6 +168,15 @@ def _weights_of(model: nn.Module) -> list[torch.Tensor]:
     attributes = [each for module in modules.all_modules(model) for each in vars(module).values()]
     own = [each for each in attributes if isinstance(each, torch.Tensor | dict | list | tuple)]
     return list({id(each): each for each in tensors_in(own)}.values())
+
+
+def _check_modules(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) or modules.is_compiled(module):
+            how = "torch.jit" if isinstance(module, torch.jit.ScriptModule) else "torch.compile"
+            raise OrtlabError(
+                f"{path or 'the model'} went through {how}, and cannot be rehearsed; pass the plain model"
+            )
 
 
 def _check_weights(tensors: list[torch.Tensor]) -> None:

@@ -17,6 +17,7 @@ from .search import largest_within
 
 _MOSTLY_FROZEN = 0.1  # of the weights are trainable
 _LORA_SHARE = 0.01  # of the gradients and optimizer state remains
+_WORTH_A_WORD = 1.1  # times the chosen setting's largest size, for another setting to be named
 _PART_NAMES = {"optimizer": "the optimizer's state", "scratch": "scratch memory"}
 
 
@@ -55,21 +56,16 @@ def advise(estimate: PredictedPeaks, weights: WeightSizes, longest: int | None) 
         return [Advice(f"Nothing fits: what is outside the count takes all of {format_bytes(estimate.within)}.")]
     if (choice := estimate.choice) is None:
         return _ways_out(estimate, weights, estimate.room)
-    cost = (
-        f"for about {format_seconds(choice.extra_seconds)} more a step"
-        if choice.extra_seconds
-        else "with nothing rebuilt"
-    )
-    advice = [
-        Advice(
-            f"Choose {label(choice.setting)}: this call fits {cost}{_reach(choice, longest, ', up to')}.", choice.code
-        )
-    ]
+    cost = "with nothing rebuilt"
+    if choice.extra_seconds:
+        cost = f"for about {format_seconds(choice.extra_seconds)} more a step"
+    text = f"Choose {label(choice.setting)}: this call fits {cost}{_reach(choice, longest, ', up to')}."
+    advice = [Advice(text, choice.code)]
     furthest = max(estimate.rows, key=lambda row: (row.largest_batch or 0, row.largest_length or 0, -row.extra_seconds))
-    if (furthest.largest_batch, furthest.largest_length) != (choice.largest_batch, choice.largest_length):
-        advice.append(
-            Advice(f"For more, choose {label(furthest.setting)}{_reach(furthest, longest, ': up to')}.", furthest.code)
-        )
+    reaches = (furthest.largest_batch, choice.largest_batch), (furthest.largest_length, choice.largest_length)
+    if any(more and more >= _WORTH_A_WORD * (less or 0) for more, less in reaches):
+        text = f"For more, choose {label(furthest.setting)}{_reach(furthest, longest, ': up to')}."
+        advice.append(Advice(text, furthest.code))
     return advice
 
 

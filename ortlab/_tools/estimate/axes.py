@@ -1,12 +1,15 @@
 """Which axes of a call's inputs are its batch and its length."""
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from ortlab._base.nested import Inputs, named_inputs
+from ortlab._base.nested import Inputs, named_tensors
 from ortlab._engine.rehearsal.understudy import Resizing
+
+Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,15 +32,26 @@ def resizing(*changes: tuple[InputAxis | None, int]) -> Resizing:
     return found
 
 
-def batch_axis(inputs: Inputs) -> InputAxis | None:
+def tensors_by_name(model: torch.nn.Module, inputs: Inputs) -> Tensors:
+    """Those that have an axis, in order, under the names that `forward` gives them."""
+    args, kwargs = inputs
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names += [f"args[{at}]" for at in range(len(names), len(args))]
+    found: Tensors = {}
+    for name, value in *zip(names, args, strict=False), *kwargs.items():
+        found |= named_tensors(value, name)
+    return {name: each for name, each in found.items() if each.dim() and each.numel()}
+
+
+def batch_axis(tensors: Tensors) -> InputAxis | None:
     """The first axis of the first input."""
-    tensors = _tensors_of(inputs)
     return _axis(tensors, next(iter(tensors.values())), 0) if tensors else None
 
 
-def length_axes(inputs: Inputs, batch: InputAxis | None) -> Iterator[InputAxis]:
+def length_axes(tensors: Tensors, batch: InputAxis | None) -> Iterator[InputAxis]:
     """The axes that may be a length, the likeliest first. An image has none."""
-    tensors, seen = _tensors_of(inputs), set()
+    seen = set()
     tokens = {name: each for name, each in tensors.items() if not each.is_floating_point()}
     for among in tensors, tokens:  # features may have an axis that only happens to be as long as the tokens'
         for tensor in among.values():
@@ -48,7 +62,7 @@ def length_axes(inputs: Inputs, batch: InputAxis | None) -> Iterator[InputAxis]:
                     yield axis
 
 
-def _axis(tensors: dict[str, torch.Tensor], leader: torch.Tensor, at: int) -> InputAxis:
+def _axis(tensors: Tensors, leader: torch.Tensor, at: int) -> InputAxis:
     """Axis `at` of the leader, with the axes of the other tensors that must change when it does."""
     size, first = leader.shape[at], next(iter(tensors.values()))
     is_length = at > 0 or first.shape[1:2] != (size,)  # a first axis is one if the batch comes second
@@ -74,13 +88,3 @@ def _is_square_mask(name: str, tensor: torch.Tensor, size: int, first: torch.Ten
         return True
     is_for_padding = first.shape[:2] == tensor.shape and "pad" in name
     return (tensor.dtype == torch.bool or tensor.is_floating_point()) and not is_for_padding
-
-
-def _tensors_of(inputs: Inputs) -> dict[str, torch.Tensor]:
-    found = {_plain(name): each for name, each in named_inputs(inputs).items()}
-    return {name: each for name, each in found.items() if each.dim() and each.numel()}
-
-
-def _plain(name: str) -> str:
-    """`input_ids` for `kwargs['input_ids']`."""
-    return name.removeprefix("kwargs['").replace("']", "", 1) if name.startswith("kwargs['") else name

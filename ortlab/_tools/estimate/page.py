@@ -25,7 +25,8 @@ def shown_setting(estimate: PredictedPeaks) -> str:
 def moment_of_peak(footprint: Footprint) -> str:
     if footprint.moment == "update":
         return "the optimizer's step"
-    return f"{footprint.moment} of {footprint.module or 'the model itself'}"
+    module = f"layer {footprint.module}" if footprint.module[:1].isdigit() else footprint.module
+    return f"{footprint.moment} of {module or 'the model itself'}"
 
 
 def holders_of(footprint: Footprint) -> list[tuple[str, int]]:

@@ -17,7 +17,7 @@ from ortlab._engine.rehearsal.understudy import Resizing, Understudy
 from ortlab._engine.tape import Tape
 from ortlab._step.plans import Spec
 
-from .axes import InputAxis, batch_axis, length_axes, resizing
+from .axes import InputAxis, batch_axis, length_axes, resizing, tensors_by_name
 from .growth import Growth, Probe
 from .search import largest_where
 
@@ -63,12 +63,13 @@ class _SizeFinder:
 
     def __init__(self, understudy: Understudy, inputs: Inputs) -> None:
         self._understudy, self._inputs = understudy, inputs
-        self.batch = batch_axis(inputs)
+        tensors = tensors_by_name(understudy.original, inputs)
+        self.batch = batch_axis(tensors)
         self.length: InputAxis | None = None
         # Size 1 is special: it broadcasts, and makes views of what are copies at any other size.
         self._base = max(2, self.batch.size) if self.batch else 1
         larger = self._try(resizing((self.batch, 2 * self._base))) if self.batch else None
-        lengths = list(length_axes(inputs, self.batch))
+        lengths = list(length_axes(tensors, self.batch))
         if larger is None:
             self.batch = None
         base = understudy.rehearse(inputs, resizing((self.batch, self._base)))
@@ -126,8 +127,7 @@ class _SizeFinder:
             return wrapper.rehearse(self._inputs, self._at(batch, length))
 
         length = self.length.size if self.length else 1
-        if wrapper.runs_in_ort:  # so that all sizes are symbolic in the traces that the next three share
-            rehearse(2 * self._base, self._other_length)
+        wrapper.trace(self._inputs, self._at(2 * self._base, self._other_length))
         base = rehearse(self._base, length)
         if base.buffers == self.plain.tape.buffers and not wrapper.runs_in_ort:  # tracing changes nothing in it
             return self.plain
