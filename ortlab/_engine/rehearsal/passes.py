@@ -89,10 +89,8 @@ def _temporaries(node: Node, costs: Costs) -> list[str]:
 
     def largest_in(body: Body) -> list[str]:
         made = (name for each in body.nodes if each.op not in RESHAPES for name in each.outputs)
-        # A branch writes its result straight into that of the node.
-        own = (
-            name for name in made if name and costs.is_known(name) and not (node.op == "If" and name in body.results)
-        )
+        in_place = body.results if node.op == "If" else ()  # a branch writes straight into the node's result
+        own = (name for name in made if name and name not in in_place and costs.is_known(name))
         return sorted(own, key=costs.nbytes)[-2:]
 
     return min(map(largest_in, node.bodies), key=lambda names: sum(map(costs.nbytes, names)), default=[])

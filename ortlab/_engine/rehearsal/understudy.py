@@ -174,9 +174,7 @@ def _check_modules(model: nn.Module) -> None:
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule) or modules.is_compiled(module):
             how = "torch.jit" if isinstance(module, torch.jit.ScriptModule) else "torch.compile"
-            raise OrtlabError(
-                f"{path or 'the model'} went through {how}, and cannot be rehearsed; pass the plain model"
-            )
+            raise OrtlabError(f"{path or 'the model'} went through {how}; a rehearsal needs the plain module")
 
 
 def _check_weights(tensors: list[torch.Tensor]) -> None:
