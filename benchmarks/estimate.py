@@ -17,8 +17,9 @@ from torch import nn
 import ortlab
 from benchmarks import jobs
 from benchmarks.memory import status_mib
-from benchmarks.speed import checkpointed, step
+from benchmarks.speed import step
 from ortlab._engine.run import memory
+from ortlab._tools.estimate.code import code_for
 
 GROWTH = 8
 SETTINGS = "pytorch", "checkpoint", "off", "layers"
@@ -27,7 +28,7 @@ TRACED = {
     "classify": ("batch", (slice(4), slice(None))),
     "masked_lm": ("batch", (slice(2), slice(None))),
     "chat": ("batch", (slice(2), slice(None, None, 2))),
-    "chat_as_loaded": ("batch", (slice(2), slice(None, None, 2))),
+    "chat_as_loaded": ("batch", (slice(1), slice(None, None, 4))),  # PyTorch's bfloat16 may be very slow
     "causal_lm": ("length", (slice(1), slice(128))),
     "long": ("length", (slice(1), slice(1024))),
     "image": ("batch", (slice(1),)),
@@ -51,7 +52,8 @@ def print_measured(name: str, setting: str) -> None:
         weight.detach().sum()  # weights are mapped from their file, page by page
     large = grown(name, small)
     if setting in ("pytorch", "checkpoint"):
-        model = checkpointed(model) if setting == "checkpoint" else model
+        if setting == "checkpoint":  # by the lines that an estimate gives for it
+            exec(code_for(setting, model, "model", is_wrapped=False), {"model": model})
         step(model, small)
     else:
         model = ortlab.wrap(model, recompute=setting)
@@ -79,11 +81,6 @@ def main(names: list[str]) -> None:
         estimate, axis = ortlab.estimate(model, kwargs=batch), TRACED[name][0]
         size, cells = getattr(estimate, axis), []
         for setting in SETTINGS:
-            # Without bfloat16 instructions, a step of PyTorch's in that dtype takes many minutes.
-            is_too_slow = name == "chat_as_loaded" and setting in ("pytorch", "checkpoint")
-            if is_too_slow or (setting == "checkpoint" and not model.supports_gradient_checkpointing):
-                cells.append("")
-                continue
             predicted, actual = estimate.peak(setting, **{axis: GROWTH * size}), measured(name, setting)
             cells.append(f"{predicted / 1e6:,.0f} / {actual / 1e6:,.0f} ({predicted / actual - 1:+.0%})")
         print(f"| {name} | {axis} {size} | {GROWTH * size} |", " | ".join(cells), "|", flush=True)

@@ -155,7 +155,7 @@ def convolves_with_onednn(dtype: torch.dtype) -> bool:
     with out_of_rehearsal():
         image, weight = torch.empty(2, 2, 2, 5, 5, dtype=dtype, device="cpu")
         backend = torch._C._select_conv_backend(image, weight, None, [1], [0], [1], False, [0], 1)
-    return backend == torch._C._ConvBackend.Mkldnn
+    return backend == torch._C._ConvBackend.Mkldnn  # type: ignore[attr-defined]
 
 
 def running_autograd_number() -> int | None:

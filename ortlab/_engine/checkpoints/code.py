@@ -31,8 +31,8 @@ def contexts(module, make):
 """
 
 
-def plain_code(checkpoints: Checkpoints, modules: ModuleTree) -> str:
-    """To be run once, on a plain model named `model`."""
+def plain_code(checkpoints: Checkpoints, modules: ModuleTree, variable: str = "model") -> str:
+    """To be run once, on the plain model in this variable."""
     if not checkpoints:
         return "# Nothing is rebuilt, so there is nothing to add."
     with_statistics = (path for path, kind in modules.classes.items() if "BatchNorm" in kind or "InstanceNorm" in kind)
@@ -47,14 +47,14 @@ def plain_code(checkpoints: Checkpoints, modules: ModuleTree) -> str:
         helpers.append(_KEEPING_BUFFERS)
     parts = ["\n".join(imports) + "\n", *helpers]
     if modules.has_cache:
-        parts.append("model.config.use_cache = False  # a block that runs twice would fill it twice\n")
+        parts.append(f"{variable}.config.use_cache = False  # a block that runs twice would fill it twice\n")
     for keeps_products in sorted(set(checkpoints.values())):
         paths = [path for path, keeps in checkpoints.items() if keeps == keeps_products]
-        parts.append(_loop(paths, keeps_products, has_statistics))
+        parts.append(_loop(variable, paths, keeps_products, has_statistics))
     return "\n".join(parts).rstrip()
 
 
-def _loop(paths: Collection[str], keeps_products: bool, has_statistics: bool) -> str:
+def _loop(variable: str, paths: Collection[str], keeps_products: bool, has_statistics: bool) -> str:
     make = "partial(create_selective_checkpoint_contexts, is_product)" if keeps_products else ""
     if has_statistics:
         make = f"partial(contexts, module, {make or 'lambda: (nullcontext(), nullcontext())'})"
@@ -62,7 +62,7 @@ def _loop(paths: Collection[str], keeps_products: bool, has_statistics: bool) ->
     names = " + ".join(lists)
     if len(names) > _WIDTH:
         names = "(\n    " + "\n    + ".join(lists) + "\n)"
-    lines = [f"for name in {names}:", "    module = model.get_submodule(name)"]
+    lines = [f"for name in {names}:", f"    module = {variable}.get_submodule(name)"]
     options = "use_reentrant=False"
     if make:
         lines.append(f"    context_fn = {make}")

@@ -14,6 +14,7 @@ from .options import operators_of, options_of, plans_of
 from .recorded import RecordedSavings
 
 _CURVE_POINTS = 17
+_LEAST_SAVING = 1e-3  # of the stash, for a plan to be listed
 
 
 def list_plans(savings: RecordedSavings, checkpoints: Checkpoints) -> list[tuple[Plan, int]]:
@@ -38,7 +39,7 @@ def list_plans(savings: RecordedSavings, checkpoints: Checkpoints) -> list[tuple
             extra_seconds=savings.extra_seconds(alone, sizes),
             operators=tuple(operators),
         )
-        if plan.saved_bytes > 0:
+        if plan.saved_bytes > _LEAST_SAVING * off:
             rows.append((plan, chosen))
     return sorted(rows, key=lambda row: -row[0].saved_bytes)
 

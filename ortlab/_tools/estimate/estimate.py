@@ -33,7 +33,7 @@ def estimate(
         >>> estimate.peak("layers", batch=8, length=2048)
         2816419840
         >>> estimate.choice.code
-        "model = ortlab.wrap(model, recompute='layers')"
+        'model = ortlab.wrap(model, recompute="layers")'
 
     The model may be plain or wrapped, on any device, and on the meta device too. It is left as it was. The call may be
     a small one, or the one that does not fit. For a wrapper it defaults to the last.
@@ -41,14 +41,22 @@ def estimate(
     optimizer: yours, or a class such as `torch.optim.AdamW`. Without one, no optimizer state is counted.
     within: the memory that the process may use, such as "4GB". The result then says what fits, and what to choose.
     """
-    model = model.module if isinstance(model, DistributedDataParallel) else model
+    return estimate_for_variable("model", model, args, kwargs, optimizer, within)
+
+
+def estimate_for_variable(
+    variable: str, model: torch.nn.Module, args: Any, kwargs: Any, optimizer: Any, within: str | float | None
+) -> Estimate:
+    """The lines of code in the result call the model by this name."""
+    if isinstance(model, DistributedDataParallel):
+        model, variable = model.module, f"{variable}.module"
     plain = plain_model(model, "estimate")
     limit = None if within is None else bytes_in(within, "within")
     optimizers = _optimizers(optimizer, plain)
     options = state_of(model).engine.options if is_wrapped(model) else check_options()
     predictor = Predictor(plain, _inputs(model, args, kwargs), options, optimizers)
     allowance = None if limit is None else allowance_for(plain, optimizers, predictor.device, limit)
-    return Estimate(plain, predictor, allowance, is_wrapped(model), [type(each).__name__ for each in optimizers])
+    return Estimate(plain, predictor, allowance, variable, is_wrapped(model))
 
 
 def _inputs(model: torch.nn.Module, args: Any, kwargs: Any) -> Inputs:

@@ -103,8 +103,8 @@ def _draw_timeline(estimate: PredictedPeaks) -> Figure:
         axes.set_xticks(middles, ["forward", "backward"])
         axes.grid(False, axis="x")
         axes.plot(footprint.peak_at, total[footprint.peak_at], "v", color=PYTORCH, markersize=7, zorder=3)
-        lines = [f"▼ peak {format_bytes(footprint.peak)}", f"in {short(moment_of_peak(footprint), 40)}", ""]
-        lines += [f"{format_bytes(size)}  {short(module, 32)}" for module, size in holders_of(footprint)]
+        lines = [f"▼ peak {format_bytes(footprint.peak)}", f"in {short(moment_of_peak(footprint), 48)}", ""]
+        lines += [f"{format_bytes(size)}  {short(module, 40)}" for module, size in holders_of(footprint)]
         axes.text(1.02, 1, "\n".join(lines), transform=axes.transAxes, va="top", fontsize=8.5, linespacing=1.5)
         axes.set_xlim(0, len(total) - 1)
         highest = total.max()

@@ -38,9 +38,10 @@ def holders_of(footprint: Footprint) -> list[tuple[str, int]]:
 
 def _subtitle(estimate: PredictedPeaks) -> str:
     sizes = [f"{axis} {size:,}" for axis, size in (("batch", estimate.batch), ("length", estimate.length)) if size]
-    return ", ".join(
-        [estimate.model, *sizes, *([f"within {format_bytes(estimate.within)}"] if estimate.within else [])]
-    )
+    text = ", ".join([estimate.model, *sizes])
+    if estimate.within is None or estimate.room is None:
+        return text
+    return f"{text}, within {format_bytes(estimate.within)}, which leaves {format_bytes(estimate.room)} for the peak"
 
 
 def _table(estimate: PredictedPeaks) -> tuple[list[str], list[list[str]]]:

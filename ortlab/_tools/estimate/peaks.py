@@ -2,14 +2,11 @@
 
 import operator
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
-from ortlab._engine.checkpoints.code import plain_code
-from ortlab._engine.checkpoints.modules import ModuleTree
 from ortlab._engine.recompute.complaints import check_patterns, peak_complaint
 from ortlab._engine.recompute.spec import budget_of, normalize, peak_limit_of
 from ortlab._engine.rehearsal.forecast import Outcome
@@ -18,6 +15,7 @@ from ortlab._step.footprint import Footprint
 from ortlab._step.plans import Spec
 
 from .allowance import Allowance
+from .code import code_for
 from .prediction import LONGEST, PLAIN_SETTINGS, Predictor
 from .search import largest_within
 
@@ -29,7 +27,7 @@ class PredictedPeaks:
     """What the advice, the page and the figures of an estimate are made from."""
 
     def __init__(
-        self, model: torch.nn.Module, predictor: Predictor, allowance: Allowance | None, is_wrapped: bool
+        self, model: torch.nn.Module, predictor: Predictor, allowance: Allowance | None, variable: str, is_wrapped: bool
     ) -> None:
         self.model = type(model).__name__
         self.batch = predictor.batch.size if predictor.batch else None
@@ -40,7 +38,7 @@ class PredictedPeaks:
         self._classes = {path: type(each).__name__ for path, each in model.named_modules(remove_duplicate=False)}
         settings = (each for each in _SETTINGS if each != "checkpoint" or predictor.blocks)
         self.rows = [
-            self._row(each, _code_for(each, model, predictor.blocks, is_wrapped))
+            self._row(each, code_for(each, model, variable, is_wrapped))
             for each in settings
             if not self._at(each).complaint
         ]
@@ -110,17 +108,3 @@ def _size(axis: str, given: Any, own: int | None) -> int | None:
     if own is None:
         raise ValueError(f"this call has no {axis}: the model takes no other size on any axis that could be one")
     return size
-
-
-def _code_for(setting: str, model: torch.nn.Module, blocks: Sequence[str], is_wrapped: bool) -> str:
-    unwrapping = "model = ortlab.unwrap(model)\n" if is_wrapped else ""
-    if setting == "pytorch":
-        return unwrapping.strip()
-    # transformers' own switch does nothing in eval mode.
-    if setting == "checkpoint" and model.training and getattr(model, "supports_gradient_checkpointing", False):
-        return unwrapping + 'model.gradient_checkpointing_enable({"use_reentrant": False})'
-    if setting == "checkpoint":
-        return unwrapping + plain_code(dict.fromkeys(blocks, False), ModuleTree.of(model))
-    if is_wrapped:
-        return f'ortlab.set_recompute(model, "{setting}")'
-    return "model = ortlab.wrap(model)" if setting == "off" else f'model = ortlab.wrap(model, recompute="{setting}")'

@@ -33,6 +33,7 @@ class Predictor:
     ) -> None:
         understudy = Understudy(model)
         self.device, self.is_meta = understudy.device, understudy.is_meta
+        self.optimizer_names = [type(each).__name__ for each in optimizers]
         self.is_training = model.training
         self.fills_cache = understudy.modules.has_cache and inputs[1].get("use_cache") is not False
         optimizer = sum((optimizer_cost(each, understudy) for each in optimizers), OptimizerCost())

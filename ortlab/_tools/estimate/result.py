@@ -1,7 +1,6 @@
 """What `ortlab.estimate` returns."""
 
 import functools
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,11 +28,11 @@ class Estimate(PredictedPeaks):
         model: torch.nn.Module,
         predictor: Predictor,
         allowance: Allowance | None,
+        variable: str,
         is_wrapped: bool,
-        optimizers: Sequence[str],
     ) -> None:
-        super().__init__(model, predictor, allowance, is_wrapped)
-        self.advice, self.assumptions = [], assumptions_in_words(predictor, optimizers)
+        super().__init__(model, predictor, allowance, variable, is_wrapped)
+        self.advice, self.assumptions = [], assumptions_in_words(predictor)
         if allowance:
             self.advice = advise(self, WeightSizes.of(model, predictor.blocks), predictor.longest)
             self.assumptions.append(str(allowance))

@@ -1,11 +1,13 @@
 """`%ort_estimate`."""
 
+import ast
+from typing import Any
+
 from IPython.core.error import UsageError
 from IPython.core.magic import line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import display
 
-import ortlab
 from ortlab._tools.notebook import parsing
 
 from .base import MODEL_OR_CALL, OrtMagics, one_line_errors, require_variable_name
@@ -31,14 +33,40 @@ class EstimateMagics(OrtMagics):
         """
         flags, notebook = self._parse(self.ort_estimate, line), self.shell.user_ns
         require_variable_name(flags.v)
-        target = parsing.find_target(flags.model, notebook)
+        target = parsing.find_target(_call_of_model(flags.model, notebook), notebook)
         if target.function not in (None, target.model) and target.function.__name__ != "forward":
             raise UsageError(f"an estimate takes a call of the model itself, such as {target.name}(x), not of a method")
         optimizer = flags.optimizer
         if optimizer and (optimizer in notebook or not optimizer.isidentifier()):
             optimizer = parsing.evaluate(optimizer, notebook)
         with one_line_errors():
-            result = ortlab.estimate(target.model, target.args, target.kwargs, optimizer=optimizer, within=flags.within)
+            from ortlab._tools.estimate.estimate import estimate_for_variable
+
+            variable = "model" if "(" in target.name else target.name
+            result = estimate_for_variable(variable, target.model, target.args, target.kwargs, optimizer, flags.within)
         if flags.v:
             notebook[flags.v] = result
         display(result)
+
+
+def _call_of_model(source: str, notebook: dict[str, Any]) -> str:
+    """The model's call in `loss_fn(model(x), y)` or `model(**batch).loss.backward()`. Evaluating these would run it."""
+    from torch.nn import Module
+
+    try:
+        tree = ast.parse(source, mode="eval").body
+    except SyntaxError:  # `find_target` says so
+        return source
+    for call in _calls_in(tree):
+        if not _calls_in(call.func):
+            function = parsing.evaluate(ast.unparse(call.func), notebook)
+            owner = getattr(function, "__self__", function)
+            has_weights = isinstance(owner, Module) and next(owner.parameters(), None) is not None  # a loss has none
+            if has_weights and (function is owner or function.__name__ not in ("train", "eval", "to")):
+                return ast.unparse(call)
+    return source
+
+
+def _calls_in(tree: ast.expr) -> list[ast.Call]:
+    """Outermost first."""
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
