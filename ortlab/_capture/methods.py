@@ -114,7 +114,11 @@ class MethodCall:
             if id(module) in self._called and not torch.is_grad_enabled():
                 self.end_call()
             self._called.add(id(module))
+            begins_step = torch.is_grad_enabled() and not (self._call and self._call.recording.grad_enabled)
+            peaks = self.state.peaks
+            notes = peaks.before_call((args, kwargs), module) if peaks and begins_step else []
             self._call = self._call or calls.WrapperCall(self.state, self._caller)
+            self._call.recording.notes += notes
             if torch.is_grad_enabled() and not self._call.recording.grad_enabled:
                 self.state.engine.enter_step(self._call.recording)
             return self._call.run(function, args, kwargs)

@@ -59,11 +59,11 @@ def tokens(batch, length, device="cpu"):
     return torch.randint(50, (batch, length), generator=torch.Generator().manual_seed(0)).to(device)
 
 
-def allocated_peak(model, *args, optimizer=None, **kwargs):
+def allocated_peak(model, *args, optimizer=None, run=None, **kwargs):
     """By the profiler's record of every allocation in a real step, plus what was there before it."""
 
     def step():
-        output = model(*args, **kwargs)
+        output = (run or model)(*args, **kwargs)
         loss = getattr(output, "loss", output)
         del output
         loss.backward()

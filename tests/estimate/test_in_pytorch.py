@@ -237,6 +237,26 @@ def test_a_peak_is_met_by_the_whole_step_with_its_optimizer():
         ortlab.set_recompute(wrapped, "peak:1MB")
 
 
+class WithMethods(Transformer):
+    def training_step(self, batch):
+        return 2 * self(batch)
+
+    def encode(self, batch):
+        return self.blocks[0](self.embed(batch)).sum()
+
+
+def test_a_peak_holds_in_a_method_that_calls_the_model_and_any_other_method_is_warned():
+    model, batch = WithMethods(4, 32).double(), tokens(8, 64)
+    limit = 0.7 * allocated_peak(model, batch)
+    wrapped = ortlab.wrap(model, recompute=f"peak:{limit:.0f}B")
+    wrapped.training_step(batch).backward()
+    assert 0.8 * limit < allocated_peak(wrapped, batch, run=wrapped.training_step) <= limit
+    assert "peak is predicted at" in str(ortlab.report(wrapped))
+    with pytest.warns(ortlab.OrtlabWarning, match='calls the model.s layers.*"layers" stands in'):
+        wrapped.encode(batch).backward()
+    assert any(node.recomputed for node in describe(wrapped).nodes) and "stands in" in str(ortlab.report(wrapped))
+
+
 def test_compare_measures_its_settings():
     model, x = Transformer(2).double(), tokens(8, 64)
     result = ortlab.compare(model, (x,), settings=[{"recompute": "layers"}], rounds=2, repeats=1, progress=False)
