@@ -50,6 +50,7 @@ class PatchState:
     faults: list[Exception] = field(default_factory=list)  # errors of our own, which Dynamo may swallow or wrap
     presets: list[Preset] = field(default_factory=list)
     globals_made: list[str] = field(default_factory=list)  # the names that Dynamo adds to the frame's globals
+    allows_holes: bool = True  # in copied blocks, until one turns out unlike the first
 
 
 def patch_state() -> PatchState:

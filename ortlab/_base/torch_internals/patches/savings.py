@@ -1,11 +1,12 @@
 """Work that Dynamo does for logs, for other compilers or the long way round. It is much of a first step."""
 
+import copy
 import functools
 from types import CodeType
 from typing import Any
 
 import torch
-from torch._dynamo.variables import ConstDictVariable
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable
 from torch._subclasses.fake_tensor import FakeTensor
 
 from .registry import patch_if_present
@@ -63,6 +64,14 @@ def _skip_hook_options(plain: Any, self: Any, tx: Any, name: str) -> Any:
         if type(hooks) is ConstDictVariable and not hooks.items:
             return hooks
     return plain(self, tx, name)
+
+
+@patch_if_present("variables.functions.UserFunctionVariable.call_function")
+def _copy_constant(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """An encoder-decoder of transformers copies its whole configuration in each call. A constant is its own copy."""
+    value = args[0].realize() if self.fn is copy.deepcopy and args else None
+    is_atom = type(value) is ConstantVariable and type(value.value) in (int, float, bool, str, type(None))
+    return value if is_atom else plain(self, tx, args, kwargs)
 
 
 @patch_if_present("source.ChainedSource.get_value")

@@ -4,7 +4,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 
 from .arguments import Arguments
 
@@ -20,7 +20,8 @@ class Answer:
     @classmethod
     def of(cls, arguments: Arguments, names: set[str], result: Any) -> "Answer | None":
         is_lasting = type(result) is ConstantVariable or result.source
-        return cls(arguments.modules, names, result) if is_lasting and not arguments.values else None
+        is_passing = arguments.values or any(type(each) is UserDefinedObjectVariable for each in arguments.containers)
+        return cls(arguments.modules, names, result) if is_lasting and not is_passing else None
 
-    def stamp(self, tx: Any, arguments: Arguments, aliased: set[Any], changed: set[int]) -> Any:
+    def stamp(self, tx: Any, arguments: Arguments, stamper: Any) -> Any:
         return self.result if all(map(operator.is_, self.modules, arguments.modules)) else None

@@ -27,6 +27,8 @@ class Arguments:
     values: list[Any] = field(default_factory=list)  # the variables of tensors and sizes that the graph has computed
     modules: list[Any] = field(default_factory=list)
     sources: list[Any] = field(default_factory=list)  # of all else that existed before the trace; part of the key
+    containers: list[Any] = field(default_factory=list)  # the lists, dicts and objects that the trace has made
+    _attributes: list[Any] = field(default_factory=list)  # of those objects; kept alive, as the key has their ids
     _tensors: list[tuple[torch.Tensor, Hashable]] = field(default_factory=list)
 
     def are_unchanged(self) -> bool:
@@ -66,6 +68,12 @@ def _read(variable: Any, arguments: Arguments, tx: Any) -> Any:
     if variable.source:
         arguments.sources.append(variable.source)
         return variable.source.name
+    if kind is not variables.TupleVariable:
+        arguments.containers.append(variable)
+    if kind is variables.UserDefinedObjectVariable:
+        attributes = tx.output.side_effects.store_attr_mutations.get(variable, {})
+        arguments._attributes += attributes.values()
+        return id(variable), *((name, id(each)) for name, each in attributes.items())
     if kind in SEQUENCES:
         return kind, *(_read(each, arguments, tx) for each in variable.items)
     if kind is variables.ConstDictVariable:

@@ -1,5 +1,6 @@
 """Whether two modules are alike in everything but the values of their tensors."""
 
+import functools
 import types
 from collections import OrderedDict
 from typing import Any
@@ -44,6 +45,8 @@ class Pairing:
             return list(old) == list(new) and all(map(self.match, old.values(), new.values()))
         if kind is list:
             return len(old) == len(new) and all(map(self.match, old, new))
+        if kind is functools.partial:
+            return self.match(*((each.func, each.args, each.keywords, vars(each)) for each in (old, new)))
         if kind in (set, frozenset, torch.device):
             return bool(old == new)
         if kind in (torch.Tensor, nn.Parameter):

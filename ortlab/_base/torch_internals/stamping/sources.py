@@ -19,6 +19,17 @@ def lineage(source: Any) -> Iterator[Any]:
     yield source
 
 
+def names_in(source: Any) -> set[str]:
+    """Of the attributes and keys that lead to it."""
+    names = (getattr(each, field, None) for each in lineage(source) for field in ("member", "index"))
+    return {each for each in names if isinstance(each, str)}
+
+
+def match_setting(builder: Any, guard: Guard) -> None:
+    """The guard on a constant that was only handed to a hole."""
+    builder.CONSTANT_MATCH(guard)
+
+
 def is_below(source: Any, root: Any) -> bool:
     return root.name in source.name and any(each.name == root.name for each in lineage(source))
 
@@ -41,10 +52,10 @@ class Knowledge:
         self._guards = _folded([guard for guard in guards if guard.create_fn_name() != "TENSOR_MATCH"])
         self._ordered = list(filter(is_part, output.guard_on_key_order))
         self.tensors = {source: each for source, each in output.input_source_to_var.items() if is_part(source)}
-        links = [each for guard in guards for each in lineage(guard.originating_source)]
+        guards = [guard for guard in guards if guard.create_fn is not match_setting]
         options = [each for guard in guards for each in getattr(guard.create_fn, "keywords", {}).values()]
-        names = (getattr(each, field, None) for each in links for field in ("member", "index"))
-        self.names = {each for each in (*names, *options) if isinstance(each, str)}  # of all attributes that were read
+        self.names = {each for each in options if isinstance(each, str)}  # of all attributes that were used
+        self.names.update(*(names_in(guard.originating_source) for guard in guards))
 
     def install(self, output: Any, move: "Move") -> None:
         output.guard_on_key_order.update(map(move, self._ordered))

@@ -1,24 +1,33 @@
-"""The nodes of one traced call, and the making of their copies."""
+"""The nodes of one traced call, and whether another call can be given copies of them."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx
 from torch._dynamo import variables
-from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.builder import VariableBuilder
 
-from ortlab._base.torch_internals.patches.adjustments import users_frame
 from ortlab._base.torch_internals.patches.handlers import is_failure_caught
 from ortlab._base.torch_internals.tracing import changes_shape_in_place, is_plain_fake
 
 from .arguments import SEQUENCES, Arguments
-from .examples import example_for, layout_of, variable_for
+from .copies import Copy
+from .examples import layout_of
+from .holes import Hole
 from .likeness import Pairing
-from .sources import Knowledge, Move, is_below, starts_at_argument
+from .sources import Knowledge, is_below, names_in, starts_at_argument
+
+
+class Stamping(Protocol):
+    """What a stencil needs of the stamper of its graph."""
+
+    aliased: set[Any]
+    changed: set[int]
+
+    def fill(self, tx: Any, hole: Hole, args: list[Any], kwargs: dict[str, Any], given: Arguments) -> Hole | None: ...
 
 
 @dataclass
@@ -32,6 +41,7 @@ class Stencil:
     module_depth: int
     frame_depth: int
     names: set[str]  # of the attributes that the call read or set, on any object
+    holes: list[Hole]
 
     def __post_init__(self) -> None:
         self._knowledge: dict[tuple[str, ...], Knowledge] = {}
@@ -43,6 +53,7 @@ class Stencil:
         arguments: Arguments,
         nodes: tuple[Any, Any],
         names: set[str],
+        holes: list[Hole],
         result: Any,
         is_new: Callable[[Any], bool],
     ) -> "Stencil | None":
@@ -62,41 +73,52 @@ class Stencil:
             return None
 
         shape = outline(result)
-        return None if shape is None else cls(arguments, *nodes, shape, len(tx.nn_module_stack), tx.inline_depth, names)
+        depths = len(tx.nn_module_stack), tx.inline_depth
+        return None if shape is None else cls(arguments, *nodes, shape, *depths, names, holes)
 
     @functools.cached_property
-    def _nodes(self) -> list[fx.Node]:
-        """Empty if they cannot be copied."""
-        nodes, node = [], self.last
-        while node is not self.before and node.op != "placeholder":
-            nodes.append(node)
-            node = node.prev
-        known = {*nodes, *(each.proxy.node for each in self.arguments.values)}
-        used = {operand for each in nodes for operand in each.all_input_nodes} - known
-        is_closed = known.issuperset(_nodes_of(self.result)) and all(map(_can_be_shared, used))
-        return nodes[::-1] if is_closed and all(map(_can_be_copied, nodes)) else []
+    def _steps(self) -> list[fx.Node | Hole]:
+        """Its own nodes and its holes, in order. Empty if they cannot be copied."""
+        nodes = nodes_between(self.before, self.last)
+        in_holes = {node for hole in self.holes for node in hole.nodes}
+        own = [node for node in nodes if node not in in_holes]
+        exchanged = {each.proxy.node for hole in self.holes for each in hole.exchanged.values}
+        known = {*own, *(each.proxy.node for each in self.arguments.values), *(exchanged & in_holes)}
+        used = {operand for each in own for operand in each.all_input_nodes} - known
+        is_closed = known.issuperset([*_nodes_of(self.result), *exchanged]) and all(map(_can_be_shared, used))
+        if not is_closed or not all(map(can_be_copied, nodes)):
+            return []
+        steps: list[fx.Node | Hole] = [hole for hole in self.holes if hole.before not in nodes]
+        for node in nodes:
+            steps += [] if node in in_holes else [node]
+            steps += [hole for hole in self.holes if hole.before is node]
+        return steps
 
-    def stamp(self, tx: Any, arguments: Arguments, aliased: set[Any], changed: set[int]) -> Any:
+    def stamp(self, tx: Any, arguments: Arguments, stamper: Stamping) -> Any:
         """The result of the call with these arguments, or None if it must be traced."""
-        if not self._nodes or is_failure_caught(tx):
+        if not self._steps or is_failure_caught(tx):
             return None
-        values = zip(self.arguments.values, arguments.values, strict=True)
-        given = {old.proxy.node: new for old, new in values}
-        copies = {node: variable.proxy.node for node, variable in given.items()}
         pairs = list(zip(self.arguments.modules, arguments.modules, strict=True))
-        pairing = Pairing(self.names.union(*(each.names for each in self._knowledge.values())))
-        if any(old is not new for old, new in pairs):
+        roots = [(old.source, new.source) for old, new in pairs if old is not new]
+        # Whether a setting is used outside its hole shows in the guards.
+        settings = {name for hole in self.holes for each in hole.settings for name in names_in(each.source)}
+        pairing = Pairing((self.names - settings).union(*(each.names for each in self._knowledge.values())))
+        copy = Copy(tx, zip(self.arguments.values, arguments.values, strict=True), roots, pairing)
+        if roots:
             if not all(pairing.match(old.value, new.value) for old, new in pairs):
                 return None
-            if changed and changed & {*pairing.partners, *map(id, pairing.partners.values())}:
+            if stamper.changed and stamper.changed & {*pairing.partners, *map(id, pairing.partners.values())}:
                 return None
-            roots = [(old.source, new.source) for old, new in pairs if old is not new]
-            if not self._are_reached_one_way(tx, [old for old, _ in roots], aliased, pairing):
+            if not self._are_reached_one_way(tx, [old for old, _ in roots], stamper.aliased, pairing):
                 return None
-            if not self._move_weights_and_guards(tx, roots, pairing, copies):
+            if not self._move_weights_and_guards(tx, roots, pairing, copy):
                 return None
-        self._copy_nodes(tx, copies, pairing, next((new.source.name for old, new in pairs if old is not new), ""))
-        return _rebuild(self.result, tx, copies, given)
+        for step in self._steps:
+            if isinstance(step, Hole):
+                copy.add_hole(step, self.module_depth, functools.partial(stamper.fill, given=arguments))
+            else:
+                copy.add_node(step, self.module_depth, self.frame_depth)
+        return copy.rebuilt(self.result)
 
     def _are_reached_one_way(self, tx: Any, roots: list[Any], aliased: set[Any], pairing: Pairing) -> bool:
         """A block may read the first block's weight through a reference of its own. That weight must not be moved."""
@@ -112,13 +134,11 @@ class Stencil:
                 return False
         return True
 
-    def _move_weights_and_guards(
-        self, tx: Any, roots: list[tuple[Any, Any]], pairing: Pairing, copies: dict[fx.Node, fx.Node]
-    ) -> bool:
+    def _move_weights_and_guards(self, tx: Any, roots: list[tuple[Any, Any]], pairing: Pairing, copy: Copy) -> bool:
         output, names = tx.output, tuple(old.name for old, _ in roots)
         if names not in self._knowledge:
             self._knowledge[names] = Knowledge(output, [old for old, _ in roots])
-        knowledge, move = self._knowledge[names], Move(roots)
+        knowledge = self._knowledge[names]
         if pairing.differing & knowledge.names:
             return False
         # A part that the trace first met elsewhere has its nodes and guards there.
@@ -126,44 +146,27 @@ class Stencil:
         parts = [effects[each] for each, new in pairing.partners.items() if each in effects and id(new) != each]
         if not all(each.source and any(is_below(each.source, old) for old, _ in roots) for each in parts):
             return False
-        scope, values = {"G": output.root_tx.f_globals, "L": output.root_tx.f_locals}, {}  # type: ignore[var-annotated]
         for source, old in knowledge.tensors.items():
-            value = move(source).get_value(scope, {}, values)
-            new = VariableBuilder(tx, move(source))(value).realize()
+            new = VariableBuilder(tx, copy.move(source))(copy.value_at(source)).realize()
             if type(old) is not variables.TensorVariable or type(new) is not variables.TensorVariable:
                 return False
             if len({layout_of(each.proxy.node.meta["example_value"]) for each in (old, new)}) > 1:
                 return False
-            copies[old.proxy.node] = new.proxy.node
-        knowledge.install(output, move)
+            copy.nodes[old.proxy.node] = new.proxy.node
+        knowledge.install(output, copy.move)
         return True
 
-    def _copy_nodes(self, tx: Any, copies: dict[fx.Node, fx.Node], pairing: Pairing, root_name: str) -> None:
-        caller, graph = users_frame(tx), tx.output.graph
 
-        @functools.cache
-        def modules(inner: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
-            moved = dict(tx.nn_module_stack)
-            for key, (name, kind) in inner:
-                partner = pairing.partners.get(int(key.partition("@")[0]))
-                moved[key if partner is None else str(id(partner))] = name if partner is None else root_name, kind
-            return moved
-
-        for node in self._nodes:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))  # type: ignore[misc]
-            copy = copies[node] = graph.create_node(node.op, node.target, args, kwargs)
-            depth = node.meta["source_depth"] - self.frame_depth
-            if depth > 0:
-                copy.meta.update(source=node.meta["source"], source_depth=tx.inline_depth + depth)
-            else:  # a layer of torch.nn is listed under the line that calls it
-                copy.meta.update(source=(caller.f_code.co_filename, caller.lineno), source_depth=caller.inline_depth)
-            inner = tuple(node.meta.get("nn_module_stack", {}).items())[self.module_depth :]
-            copy.meta["nn_module_stack"] = modules(inner)
-            copy.meta["recipe"] = node.meta.get("recipe")
-            copy.meta["example_value"] = example_for(copy, tx)
+def nodes_between(before: fx.Node | None, last: fx.Node | None) -> list[fx.Node]:
+    """Those that were added to the graph after `before`, but for its inputs."""
+    nodes = []
+    while last is not None and last is not before and last.op != "placeholder":
+        nodes.append(last)
+        last = last.prev
+    return nodes[::-1]
 
 
-def _can_be_copied(node: fx.Node) -> bool:
+def can_be_copied(node: fx.Node) -> bool:
     """Nodes without an example switch modes, and a changing float is cached by Dynamo."""
     example = node.meta.get("example_value")
     parts = example if isinstance(example, tuple | list) else [example]
@@ -187,14 +190,3 @@ def _nodes_of(result: Any) -> list[fx.Node]:
     if isinstance(result, tuple):
         return [node for each in result[1] for node in _nodes_of(each)]
     return [result] if isinstance(result, fx.Node) else []
-
-
-def _rebuild(result: Any, tx: Any, copies: dict[fx.Node, fx.Node], made: dict[fx.Node, Any]) -> Any:
-    if isinstance(result, tuple):
-        kind, items = result
-        return kind([_rebuild(each, tx, copies, made) for each in items], mutation_type=ValueMutationNew())
-    if not isinstance(result, fx.Node):
-        return result
-    if result not in made:
-        made[result] = variable_for(copies[result], tx)
-    return made[result]

@@ -1,0 +1,34 @@
+"""Blocks of transformers that fill a KV cache are traced once, and leave the cache that PyTorch leaves."""
+
+import pytest
+import transformers as hub
+
+from ortlab._base.torch_internals.stamping.copies import Copy
+from tests.parity.harness import Twins
+
+from .models import VOCABULARY, text
+
+SETTINGS = {
+    "llama": {"num_key_value_heads": 1},
+    "gpt2": {},
+    "gemma2": {"num_key_value_heads": 1, "head_dim": 8, "sliding_window": 4},  # every other layer has the window
+}
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_the_cache_of_copied_blocks(kind, monkeypatch):
+    filled, add_hole = [], Copy.add_hole
+    monkeypatch.setattr(Copy, "add_hole", lambda *args: filled.append(add_hole(*args)))
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 5, "num_attention_heads": 2}
+    tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = hub.AutoConfig.for_model(kind, **sizes, **tokens, **SETTINGS[kind])
+    twins, batch = Twins(hub.AutoModelForCausalLM.from_config(config).train()), text()
+
+    def step(model):
+        output = model(**batch)
+        cached = [(layer.keys, layer.values) for layer in output.past_key_values.layers]
+        (output.loss + cached[3][0].square().mean()).backward()
+        return output.logits, cached
+
+    twins.agree(step)
+    assert len(filled) >= 2
