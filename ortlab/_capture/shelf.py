@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from types import CodeType
+from types import CodeType, FunctionType
 
 import torch
 
@@ -28,6 +28,7 @@ class Shelved:
     conversion: Conversion
     graphs: dict[object, torch.fx.GraphModule]  # by the key under which the trace's code asks for its program
     anchor_names: tuple[str, ...]
+    settings: Hashable  # of the model, if the trace ends at a break; no guard covers the call that broke it
 
     @property
     def nodes(self) -> int:
@@ -48,10 +49,19 @@ def put(trace: Shelved) -> None:
             _shelf.popleft()
 
 
-def take(frame: Frame, context: Hashable, history: History) -> Shelved | None:
+def settings_of(model: torch.nn.Module) -> Hashable:
+    """The flags, names and functions that its modules hold, on which a graph break may depend."""
+    values = (value for module in torch.nn.Module.modules(model) for value in vars(module).values())
+    kept = (value for value in values if type(value) in (bool, int, str, type(None), FunctionType))
+    return tuple(each.__code__ if type(each) is FunctionType else each for each in kept)
+
+
+def take(frame: Frame, context: Hashable, model: torch.nn.Module, history: History) -> Shelved | None:
     with _lock:
         candidates = [each for each in reversed(_shelf) if each.code is frame.f_code and each.context == context]
     for each in candidates:
+        if each.conversion.graph_break and each.settings != settings_of(model):
+            continue
         if verdict := each.conversion.provenance.verdict_for(frame, history):
             return replace(each, conversion=replace(each.conversion, verdict=verdict))
     return None

@@ -181,7 +181,7 @@ class Tracer:
         self, function: KnownFunction, frame: frames.Frame, anchors: Anchors, may_break: Callable[[], bool]
     ) -> tuple[conversion.Conversion, dict[object, _TracedGraph]]:
         symbolic_numbers, context = function.number_changes >= _CONSTANT_NUMBER_CHANGES, anchors.context()
-        if not symbolic_numbers and (found := shelf.take(frame, context, self._history)):
+        if not symbolic_numbers and (found := shelf.take(frame, context, self.paths.model, self._history)):
             anchors.refer_to(found.anchor_names)
             return found.conversion, {
                 key: _TracedGraph(function, anchors, graph) for key, graph in found.graphs.items()
@@ -202,7 +202,8 @@ class Tracer:
             frame, backend, self._history, symbolic_numbers=symbolic_numbers, may_break=may_break
         )
         if result.code and not symbolic_numbers:
-            shelf.put(shelf.Shelved(function.code, context, result, graphs, anchors.names))
+            settings = shelf.settings_of(self.paths.model) if result.graph_break else None
+            shelf.put(shelf.Shelved(function.code, context, result, graphs, anchors.names, settings))
         return result, made
 
     def run_graph(self, call: TracedCall, key: object, args: tuple[Any, ...]) -> Any:

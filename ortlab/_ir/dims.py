@@ -46,6 +46,13 @@ def ceil_div(size: Dim, divisor: Dim) -> Dim:
     return tidy(sympy.ceiling(sympy.sympify(size) / divisor))
 
 
+def surely_differ(first: Shape, second: Shape) -> bool:
+    """In their rank, or in a size that is fixed in both. Equal symbolic sizes may be spelt differently."""
+    if len(first) != len(second):
+        return True
+    return any(a != b for a, b in zip(first, second, strict=True) if isinstance(a, int) and isinstance(b, int))
+
+
 def broadcast(*shapes: Sequence[Dim]) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)

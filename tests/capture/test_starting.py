@@ -11,7 +11,7 @@ from ortlab._base.torch_internals import conversion
 from ortlab._capture import shelf
 from ortlab._capture.state import state_of
 from ortlab._engine.events import LooseOp
-from tests.parity.harness import WIDTH, Twins, rows
+from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import events, modules_in_ort, reasons
 from .stacks import SHARED, Block, Stack
@@ -80,6 +80,13 @@ def test_a_shelved_trace_is_never_stale(conversions, monkeypatch):
     monkeypatch.setattr(Block, "forward", lambda self, h, memory: h.sin())
     fresh()
     assert len(conversions) == 4
+
+
+def test_a_break_is_not_handed_to_a_model_without_its_cause():
+    ortlab.wrap(Sandwich(torch.compiler.disable(lambda self, h: h.sin())))(rows())
+    twins = Twins(Sandwich(lambda self, h: h.sin()))
+    twins.step(rows())
+    assert len(state_of(twins.wrapped).engine.last.events) == 1
 
 
 @pytest.mark.parametrize(("bound", "value"), [("MAX_SHELVED", 2), ("MAX_NODES", 12)])

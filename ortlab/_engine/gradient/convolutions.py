@@ -60,11 +60,11 @@ def _as_product(x: Term, weight: Term, dilations: list[int], shape: Shape) -> Te
 def _before_mirroring(r: Rewriter, weight: Term) -> Term | None:
     """For an input's gradient, the layer's own weight, of which this is the flipped transpose."""
     swap = r.made_by(weight, "Transpose")
-    flip = swap and swap[0].attributes["perm"] == [1, 0, 2, 3] and r.made_by(swap[1][0], "Slice")
-    if not flip or flip[1][0].shape != (weight.shape[1], weight.shape[0], *weight.shape[2:]):
+    flip = swap and swap.node.attributes["perm"] == [1, 0, 2, 3] and r.made_by(swap.inputs[0], "Slice")
+    if not flip or flip.inputs[0].shape != (weight.shape[1], weight.shape[0], *weight.shape[2:]):
         return None
-    axes, steps = (r.g.graph.known[each.name] for each in flip[1][3:])
-    return flip[1][0] if (axes, steps) == ((2, 3), (-1, -1)) else None
+    axes, steps = (r.g.graph.known[each.name] for each in flip.inputs[3:])
+    return flip.inputs[0] if (axes, steps) == ((2, 3), (-1, -1)) else None
 
 
 def _blocked_filters(r: Rewriter, weight: Term, together: int, block: int) -> Term:
@@ -74,7 +74,7 @@ def _blocked_filters(r: Rewriter, weight: Term, together: int, block: int) -> Te
     """
     g, kernel, taps = r.g, weight.shape[2:], numel(weight.shape[2:])
     unflipped, swap = _before_mirroring(r, weight), r.made_by(weight, "Transpose")
-    by_input = unflipped or (swap[1][0] if swap and swap[0].attributes["perm"] == [1, 0, 2, 3] else None)
+    by_input = unflipped or (swap.inputs[0] if swap and swap.node.attributes["perm"] == [1, 0, 2, 3] else None)
     if by_input:
         blocked = _blocked(_filled(by_input, 0, together), block)
         ins, outs = blocked.shape[:2]
@@ -112,7 +112,7 @@ def _swapped_in_blocks(r: Rewriter, node: Node, y: Term) -> Term | None:
     reorder = r.made_by(y, "ReorderOutput")
     if not reorder or node.attributes["perm"] != [1, 0, 2, 3] or r.uses[y.name] > 1:
         return None
-    (blocked,), block = reorder[1], block_size()
+    (blocked,), block = reorder.inputs, block_size()
     (ins, outs), taps = blocked.shape[:2], numel(blocked.shape[2:])
     swapped = blocked.reshape(ins, outs // block, taps * block).swap(0, 1).reshape(1, outs, ins * taps, 1)
     plain = swapped.apply("ReorderOutput", domain=BLOCKED, channels=y.shape[1], shape=(1, y.shape[1], ins * taps, 1))

@@ -17,11 +17,11 @@ def drop_copies(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     if node.op in RESHAPES:
         earlier = r.made_by(x, *RESHAPES)
         if earlier or shape == x.shape:
-            return (earlier[1][0] if earlier else x).reshape(*shape or ())
+            return (earlier.inputs[0] if earlier else x).reshape(*shape or ())
     if node.op == "Expand" and shape is not None and numel(shape) == numel(x.shape):
         return x.reshape(*shape)
     if node.op == "Transpose" and (earlier := r.made_by(x, "Transpose")):
-        return earlier[1][0].permute(*(earlier[0].attributes["perm"][axis] for axis in node.attributes["perm"]))
+        return earlier.inputs[0].permute(*(earlier.node.attributes["perm"][axis] for axis in node.attributes["perm"]))
     if node.op == "Mul" and _scalar(inputs[1]) == 1 and shape == x.shape:
         return x
     return None
@@ -32,8 +32,8 @@ def drop_spare_results(r: Rewriter, node: Node, inputs: list[Any]) -> Term | Non
     if node.op == "MaxPool" and len(node.outputs) > 1 and not r.uses[node.outputs[1]]:
         return r.g.op(node.op, *inputs, shape=r.g.graph.types[node.outputs[0]].shape, **node.attributes)
     if node.op == "Reshape" and r.uses[inputs[0].name] == 1 and (earlier := r.made_by(inputs[0], "ReduceSum")):
-        r.g.place = earlier[0].place
-        squeezed = r.g.op("ReduceSum", *earlier[1], keepdims=0)
+        r.g.place = earlier.node.place
+        squeezed = r.g.op("ReduceSum", *earlier.inputs, keepdims=0)
         return squeezed if squeezed.shape == r.g.graph.types[node.outputs[0]].shape else None
     return None
 
@@ -64,9 +64,9 @@ def _absorb(r: Rewriter, x: Term, flip: int) -> tuple[Term, int, float]:
     factor = 1.0
     if (earlier := r.made_by(x, "Mul", "Div")) and (scaling := _scaling(*earlier)):
         x, factor = scaling
-    if (earlier := r.made_by(x, "Transpose")) and (order := earlier[0].attributes["perm"])[-2] == x.rank - 1:
-        own, r.g.place = r.g.place, earlier[0].place  # in its own pass, so that both passes share one transpose
-        x, flip = earlier[1][0].permute(*order[:-2], order[-1], order[-2]), 1 - flip
+    if (earlier := r.made_by(x, "Transpose")) and (order := earlier.node.attributes["perm"])[-2] == x.rank - 1:
+        own, r.g.place = r.g.place, earlier.node.place  # in its own pass, so that both passes share one transpose
+        x, flip = earlier.inputs[0].permute(*order[:-2], order[-1], order[-2]), 1 - flip
         r.g.place = own
     return x, flip, factor
 
@@ -82,10 +82,10 @@ def fuse_products(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
             return r.g.op("Gemm", a, b, *inputs[2:], **node.attributes | changed)
         return _product(a, b, flip_a, flip_b, alpha * left * right)
     earlier = inputs and r.made_by(inputs[0], "MatMul", "FusedMatMul")
-    if not earlier or r.uses[inputs[0].name] > 1 or earlier[0].place.backward != node.place.backward:
+    if not earlier or r.uses[inputs[0].name] > 1 or earlier.node.place.backward != node.place.backward:
         return None
-    (a, b), (flip_a, flip_b, alpha) = earlier[1], _options(earlier[0])
-    r.g.place = earlier[0].place
+    (a, b), (flip_a, flip_b, alpha) = earlier.inputs, _options(earlier.node)
+    r.g.place = earlier.node.place
     if scaling := _scaling(node, inputs):
         return _product(a, b, flip_a, flip_b, alpha * scaling[1])
     if node.op == "Transpose" and (order := node.attributes["perm"])[-1] == len(order) - 2:
@@ -113,7 +113,7 @@ def delay_expansion(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     expansions = [r.made_by(term, "Expand") for term in inputs]
     if not any(expansions):
         return None
-    operands = [found[1][0] if found else term for term, found in zip(inputs, expansions, strict=True)]
+    operands = [found.inputs[0] if found else term for term, found in zip(inputs, expansions, strict=True)]
     return r.g.op(node.op, *operands).expand(r.g.graph.types[node.outputs[0]].shape)
 
 
@@ -121,7 +121,7 @@ def _slice_part(r: Rewriter, term: Term) -> tuple[int, Any, Term] | None:
     """The axis, the start and the content of a gradient that is zero outside one slice."""
     if not (earlier := r.made_by(term, "SliceGrad")):
         return None
-    part, _, starts, _, axes, steps = earlier[1]
+    part, _, starts, _, axes, steps = earlier.inputs
     known = r.g.graph.known
     return (known[axes.name][0], known[starts.name][0], part) if known[steps.name] == (1,) else None
 
@@ -131,7 +131,8 @@ def join_sums(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     if node.op != "Sum":
         return None
     parts = {term: part for term in inputs if (part := _slice_part(r, term))}
-    axis, end, tiles = next(iter(parts.values()), (0,))[0], 0, []
+    axis = next((along for along, _, _ in parts.values()), 0)
+    end, tiles = 0, []
     while tile := next((term for term, (along, start, _) in parts.items() if along == axis and start == end), None):
         tiles.append(tile)
         end = tidy(end + parts[tile][2].shape[axis])

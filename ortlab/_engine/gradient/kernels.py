@@ -20,7 +20,7 @@ from .rewriting import Rewriter
 _SMALL = 4096  # below this many elements, one slow node beats several quick ones
 _STRIPS = 8
 _VAST = 32  # times the size of what is looked up
-_TYPICAL_LOOKUP = 1 << 17  # elements, where the size changes between calls
+_LARGEST_LOOKUP = 1 << 17  # elements that count; a scatter holds its table twice, which for a large one sets the peak
 _REPLACEMENTS: dict[str, tuple[Callable[..., Any], bool]] = {}
 
 
@@ -155,7 +155,8 @@ def gather_gradient(node: Node, sizes: Term, index: Term, dy: Term) -> Term | No
     """ORT's kernel takes a lock for each element. Scattering copies the zeros, which only a vast table makes slower."""
     g, shape = dy.g, dy.g.graph.types[node.outputs[0]].shape
     table, rows = numel(shape), numel(dy.shape)
-    if isinstance(table, int) and table > _VAST * (rows if isinstance(rows, int) else _TYPICAL_LOOKUP):
+    lookup = min(rows, _LARGEST_LOOKUP) if isinstance(rows, int) else _LARGEST_LOOKUP
+    if isinstance(table, int) and table > _VAST * lookup:
         return None
     axis = node.attributes.get("axis", 0)
     dy, last, width = dy.reshape(*replaced(shape, axis, numel(index.shape))), len(shape) - 1, shape[-1]

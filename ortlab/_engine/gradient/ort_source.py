@@ -14,7 +14,7 @@ from ortlab._base import ort_internals as runtime
 from ortlab._engine.lower.lowering import Lowered
 from ortlab._engine.lower.table import Unsupported
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.dims import broadcast, broadcast_axes, numel
+from ortlab._ir.dims import broadcast, broadcast_axes, numel, surely_differ
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.graph import Graph, Node, Place, Type
 from ortlab._ir.inference import TORCH_TYPES, infer
@@ -98,7 +98,7 @@ class _Importer:
         inputs = [self.term(name) if name else None for name in proto.input]
         for name, term in zip(proto.output, self.convert(proto, source, inputs), strict=False):
             expected = self.differentiated(name)
-            if expected and term and _differ(term, expected):
+            if expected and term and surely_differ(term.shape, expected.shape):
                 raise Unsupported(f"ORT's gradient for {source.op} has the wrong shape")
             self.terms[name] = term
 
@@ -142,13 +142,6 @@ class _Importer:
         if op == "ConvGrad":  # it computes only the outputs that have a name
             g.graph.nodes[-1] = replace(g.graph.nodes[-1], outputs=wanted)
         return results
-
-
-def _differ(term: Term, expected: Type) -> bool:
-    pairs = zip(term.shape, expected.shape, strict=False)
-    return term.rank != len(expected.shape) or any(
-        a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int)
-    )
 
 
 def _attribute(proto: onnx.AttributeProto) -> Any:

@@ -3,13 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.fragment import exact_key
 from ortlab._ir.graph import Node
 
 Change = Callable[["Rewriter", Node, list[Any]], Term | Sequence[Term | None] | None]
+
+
+class Maker(NamedTuple):
+    """The node that made a term, with that node's inputs."""
+
+    node: Node
+    inputs: list[Term]
 
 
 class Rewriter:
@@ -26,10 +33,12 @@ class Rewriter:
             name = self.aliases[name]
         return name
 
-    def made_by(self, term: Term, *ops: str) -> tuple[Node, list[Term]] | None:
-        """The term's node and that node's inputs, if it is one of `ops`."""
+    def made_by(self, term: Term, *ops: str) -> Maker | None:
+        """None unless the term's node is one of `ops`."""
         node = self.producers.get(term.name)
-        return (node, [self.g.term(name) for name in node.inputs if name]) if node and node.op in ops else None
+        if node is None or node.op not in ops:
+            return None
+        return Maker(node, [self.g.term(name) for name in node.inputs if name])
 
     def apply(self, change: Change) -> None:
         """Also merges equal nodes of one pass, and drops those that nothing needs."""

@@ -32,12 +32,12 @@ def move_conversions(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
         return None
     result = g.graph.types[node.outputs[0] or node.inputs[0]]
     widening = r.made_by(x, "Cast")
-    stored = widening[1][0] if widening and g.graph.is_widening(widening[0]) else None
+    stored = widening.inputs[0] if widening and g.graph.is_widening(widening.node) else None
     if node.op == "Cast" and result.dtype in HALF:
         while reshape := r.made_by(x, *RESHAPES):
-            x = reshape[1][0]
+            x = reshape.inputs[0]
         earlier = r.made_by(x, "Cast")
-        narrow = earlier[1][0] if earlier and earlier[1][0].dtype == result.dtype else x.cast(result.dtype)
+        narrow = earlier.inputs[0] if earlier and earlier.inputs[0].dtype == result.dtype else x.cast(result.dtype)
         return narrow.reshape(*result.shape)
     if stored and node.op in ("Gather", "Slice"):  # an embedding widens the rows that it looks up, not its table
         return g.op(node.op, stored, *inputs[1:], shape=result.shape, **node.attributes).cast(COMPUTE)

@@ -75,14 +75,14 @@ class _Kernel:
     ) -> list[Tensor]:
         dy, mixed, logs = _length_first([dy, mixed, logs])
         if (causal := self._is_causal(query.shape[2], key.shape[2], masks)) is not None:
-            operands = dy, query, key, value, mixed, logs
-            return _length_first(flash_attention_backward(*operands, 0.0, causal, scale=self.scale))
+            whole = dy, query, key, value, mixed, logs
+            return _length_first(flash_attention_backward(*whole, 0.0, causal, scale=self.scale))
         gradients = [_zeros_like(each) for each in (query, key, value)]
         for rows, columns, options in self._strips(query.shape[2], key.shape[2], masks):
-            places = rows, rows, columns, columns, rows, rows
-            parts = [x[:, :, at] for x, at in zip((dy, query, key, value, mixed, logs), places, strict=True)]
+            operands = query[:, :, rows], key[:, :, columns], value[:, :, columns]
+            parts = dy[:, :, rows], *operands, mixed[:, :, rows], logs[:, :, rows]
             shares = flash_attention_backward(*parts, 0.0, False, **options)
-            for gradient, at, share in zip(gradients, places[1:4], shares, strict=True):
+            for gradient, at, share in zip(gradients, (rows, columns, columns), shares, strict=True):
                 gradient[:, :, at] += share
         return _length_first(gradients)
 

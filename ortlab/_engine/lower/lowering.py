@@ -6,6 +6,7 @@ from typing import Any
 
 from ortlab._base.nested import leaves
 from ortlab._ir.builder import Builder, Term
+from ortlab._ir.dims import surely_differ
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot
 from ortlab._ir.graph import Place, Type
 from ortlab._ir.precision import INPUT_TYPES, RESULT_TYPES, computed_in
@@ -31,8 +32,7 @@ class Lowered:
 def lower_call(g: Builder, target: Any, args: Sequence[Any], result: Meta) -> Term:
     g.result = Type(computed_in(result.dtype), result.shape)
     term = RULES[target].lower(g, *args).cast(computed_in(result.dtype))
-    pairs = zip(term.shape, result.shape, strict=False)
-    if term.rank != len(result.shape) or any(a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int)):
+    if surely_differ(term.shape, result.shape):
         raise Unsupported(f"ONNX would give shape {list(term.shape)} for {list(result.shape)}")
     return term
 

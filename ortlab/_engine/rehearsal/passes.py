@@ -8,7 +8,7 @@ import numpy as np
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.staging import Stage, stages
 from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
-from ortlab._engine.run.session import _without_last_reshapes
+from ortlab._engine.run.session import without_last_reshapes
 from ortlab._engine.run.variant import Variant
 from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import RESHAPES, Body, Graph, Node
@@ -80,7 +80,7 @@ def _as_run(stage: Stage) -> tuple[Sequence[Node], Sequence[str]]:
     """The nodes that run, and the values that they put out. A session leaves a last reshape to PyTorch, as a view."""
     if isinstance(stage, Node):
         return [stage], stage.outputs
-    lean, _ = _without_last_reshapes(stage)
+    lean, _ = without_last_reshapes(stage)
     return lean.nodes, lean.outputs
 
 

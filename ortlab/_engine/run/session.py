@@ -43,7 +43,7 @@ class Session:
         memory.configure(options)
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
-        lean, self._views = _without_last_reshapes(graph)
+        lean, self._views = without_last_reshapes(graph)
         model, self._fetched = to_model(lean), lean.outputs
         self.inputs, self.outputs = [each.name for each in model.graph.input], graph.outputs
         self._takes_sizes = SIZES in self.inputs
@@ -97,7 +97,7 @@ class Session:
         return results
 
 
-def _without_last_reshapes(graph: Graph) -> tuple[Graph, list[tuple[int, list[int]]]]:
+def without_last_reshapes(graph: Graph) -> tuple[Graph, list[tuple[int, list[int]]]]:
     """ORT would copy an output that is a reshape. Gives the place and the shape of each that is left to PyTorch."""
     producers, outputs, views = graph.producers(), list(graph.outputs), []
     for at, name in enumerate(outputs):
