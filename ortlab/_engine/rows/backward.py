@@ -133,7 +133,11 @@ class _Writer:
             g, gradient = self.g, self.all_rows(live.gradient)
             rows = gradient.reshape(live.total, numel(tail_of(gradient.shape, live.total) or ()))
             with g.standing_for(LIVE_ROWS):
-                is_dead = g.op("ReduceL1", rows, g.sizes([1]), keepdims=0, shape=(live.total,)).equals(0)
+                # Nothing can cancel in the sum of a row whose largest entry is 0. ReduceL1 takes three times as long.
+                total, largest = (
+                    g.op(op, rows, g.sizes([1]), keepdims=0, shape=(live.total,)) for op in ("ReduceSum", "ReduceMax")
+                )
+                is_dead = total.equals(0) & largest.equals(0)
                 first_dead = is_dead.cast(COMPUTE).apply("ArgMax", dtype=torch.int64, shape=(1,))
                 is_kept = ~is_dead | g.arange(live.total).equals(first_dead)
                 kept = _shaped(is_kept.apply("NonZero", dtype=torch.int64, shape=(1, live.count)), live, ())
