@@ -6,7 +6,9 @@ python -m benchmarks.scaling [NAME ...]
 import subprocess
 import sys
 import time
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -14,6 +16,8 @@ import ortlab
 from benchmarks import jobs, workloads
 from benchmarks.memory import status_mib
 from benchmarks.speed import step, turn
+from ortlab._engine.run.packer import Packer
+from ortlab._engine.run.skipper import Skipper
 
 
 def loading() -> None:
@@ -74,6 +78,28 @@ def first_steps() -> None:
         print(f"{name}: the first step adds {waits[0]:.1f} s, and {waits[1]:.1f} s for an equal model")
 
 
+def dense_batches() -> None:
+    """What it costs to look for rows to skip where there are none. Timing whole steps could not show so little."""
+    for name in "mlp", "gpt", "llama":
+        plain, args = workloads.build(name)
+        model, looks = ortlab.wrap(plain), list[float]()
+        turn(model, args)
+        with timed(Packer, "rows_to_pack", looks), timed(Skipper, "is_worthwhile", looks):
+            seconds = sum(step(model, args) for _ in range(10))
+        print(f"{name}: looking for rows to skip takes {sum(looks) / seconds:.1%} of a step")
+
+
+def timed(kind: type, name: str, seconds: list[float]) -> AbstractContextManager[object]:
+    method = getattr(kind, name)
+
+    def run(*args: Any) -> Any:
+        start, result = time.perf_counter(), method(*args)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    return mock.patch.object(kind, name, run)
+
+
 def toggles() -> None:
     model, args = ortlab.wrap(workloads.GPT(depth=12)), workloads.build("gpt")[1]
     step(model, args)
@@ -121,7 +147,7 @@ def new_lengths() -> None:
 
 
 if __name__ == "__main__":
-    measures = loading, depths, long_loop, first_steps, toggles, long_run, large_batch, new_lengths
+    measures = loading, depths, long_loop, first_steps, dense_batches, toggles, long_run, large_batch, new_lengths
     for measure in measures:
         if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
             measure()

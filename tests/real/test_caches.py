@@ -1,5 +1,7 @@
 """Blocks of transformers that fill a KV cache are traced once, and leave the cache that PyTorch leaves."""
 
+import functools
+
 import pytest
 import transformers as hub
 
@@ -22,13 +24,15 @@ def test_the_cache_of_copied_blocks(kind, monkeypatch):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 5, "num_attention_heads": 2}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = hub.AutoConfig.for_model(kind, **sizes, **tokens, **SETTINGS[kind])
-    twins, batch = Twins(hub.AutoModelForCausalLM.from_config(config).train()), text()
+    twins = Twins(hub.AutoModelForCausalLM.from_config(config).train())
 
-    def step(model):
+    def step(model, batch):
         output = model(**batch)
         cached = [(layer.keys, layer.values) for layer in output.past_key_values.layers]
         (output.loss + cached[3][0].square().mean()).backward()
         return output.logits, cached
 
-    twins.agree(step)
-    assert len(filled) >= 2
+    for length in (8, 11) if kind == "llama" else (8,):  # the second is traced with symbolic sizes
+        filled.clear()
+        twins.agree(functools.partial(step, batch=text(length=length)))
+        assert len(filled) >= 2

@@ -23,7 +23,7 @@ from .mask_formulas import fold_masks
 from .masks import draw_mask
 from .nodes import callable_of, can_be_intercepted, name_of, origin_of
 from .numbers import as_tensor, pass_floats_as_tensors
-from .ops import Kind, Op, Storage, Trace, Value
+from .ops import Kind, Op, SizeSource, Storage, Trace, Value
 from .templates import CHANGING_NUMBER, Template, own_fault
 
 # Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
@@ -92,15 +92,15 @@ class Reader:
 
     def placeholder(self, node: fx.Node) -> Any:
         example, real, index = example_of(node), next(self.examples), len(self.trace.inputs)
-        sources: list[tuple[Any, str, int]] = [(example, "", 0)]
+        sizes: list[tuple[int | None, Any]] = [(None, example)]
         storages: tuple[Storage, ...] = ()
         if isinstance(example, torch.Tensor):
-            sources = [(size, "size", axis) for axis, size in enumerate(example.shape)]
+            sizes = list(enumerate(example.shape))
             resident = isinstance(real, torch.nn.Parameter) or tracing.is_buffer(node)
             storages = (self.input_storages.setdefault(tracing.storage_id(example), Storage(True, resident)),)
-        for size, how, axis in sources:
+        for axis, size in sizes:
             if isinstance(size, torch.SymInt) and isinstance(symbol := tracing.to_dim(size), sympy.Symbol):
-                self.trace.symbols.setdefault(symbol, (index, how, axis))
+                self.trace.symbols.setdefault(symbol, SizeSource(index, axis))
         self.trace.inputs.append(self.describe(example, storages))
         return self.as_size(example, self.trace.inputs[-1])
 

@@ -14,7 +14,7 @@ import torch
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.lower import pure
-from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
+from ortlab._engine.partition.ops import Kind, Op, SizeSource, Storage, Trace, Value
 from ortlab._ir.dims import Dim, is_static, numel, tidy
 from ortlab._ir.fragment import Meta
 from ortlab._ir.operator_names import MATRIX_PRODUCTS
@@ -168,7 +168,7 @@ def packing_of(trace: Trace) -> Packing | None:
     ops, rows = writer.rewrite(), tuple(writer.rows.values())
     packed = Trace(list(trace.inputs), ops, trace.outputs, dict(trace.symbols))
     for each in rows:
-        packed.symbols[each.count], packed.row_totals[each.count] = (len(packed.inputs), "size", 0), each.total
+        packed.symbols[each.count], packed.row_totals[each.count] = SizeSource(len(packed.inputs), 0), each.total
         packed.inputs += [each.indices, each.places]
     after = sympy.Add(*(op.flops for op in ops))
     return Packing(packed, rows, _prelude(trace, rows), before, tidy(before - after))

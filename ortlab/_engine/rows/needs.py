@@ -52,7 +52,8 @@ def needed_rows(batch: int, length: int, needs: Iterable[Need]) -> Tensor:
         need.mark(needed, *need.operands)
     flat, step = needed.view(-1), max(batch * length // _DISTINCT_COUNTS, 2)
     count = int(flat.count_nonzero())
-    flat[(~flat).nonzero()[: -count % step if count else step]] = True
+    if count < len(flat):
+        flat[(~flat).nonzero()[: -count % step if count else step]] = True
     return flat.nonzero()[:, 0]
 
 

@@ -42,10 +42,12 @@ class Packer:
         for rows in packing.rows:
             batch, length = (evaluate(size, bindings) for size in (rows.demand.batch or 1, rows.demand.length))
             own = (Need(need.mark, substitute(need.operands, Value, resolve)) for need in rows.demand.needs)
-            indices = needed_rows(batch, length, own)
-            found += [indices, places_among(indices, batch * length)]
-            bindings[rows.count] = sympy.Integer(len(indices))
-        pays = evaluate(packing.spared_flops, bindings) >= _WORTHWHILE * flops
+            found.append((needed_rows(batch, length, own), batch * length))
+            bindings[rows.count] = sympy.Integer(len(found[-1][0]))
+        is_dense = all(len(indices) == total for indices, total in found)
+        pays = not is_dense and evaluate(packing.spared_flops, bindings) >= _WORTHWHILE * flops
         self._has_packed |= pays
         # A dense batch among padded ones then builds nothing. Both runs of a checkpoint must decide alike, though.
-        return found if pays or (self._has_packed and not has_saved_tensor_hooks()) else []
+        if not (pays or (self._has_packed and not has_saved_tensor_hooks())):
+            return []
+        return [each for indices, total in found for each in (indices, places_among(indices, total))]

@@ -122,7 +122,7 @@ class Program:
             report_own_fault(error, f"reading {name}")
         if options.strict and self.left_out:
             raise StrictError(_strict_message(self.left_out[0], scope))
-        sizes = {symbol: args[at].size(axis) if how else args[at] for symbol, (at, how, axis) in self._symbols.items()}
+        sizes = {symbol: source.read(args) for symbol, source in self._symbols.items()}
         if self._packer and self._packed and (rows := self._packer.rows_to_pack(args, sizes)):
             return self._packed(recording, scope, *args, *rows)
         sources = {value: port_of(args[at]) for at, value in self._activations}

@@ -171,7 +171,8 @@ def can_be_copied(node: fx.Node) -> bool:
     example = node.meta.get("example_value")
     parts = example if isinstance(example, tuple | list) else [example]
     is_plain = all(
-        is_plain_fake(e) if isinstance(e, torch.Tensor) else isinstance(e, int | torch.SymInt) for e in parts
+        is_plain_fake(e) if isinstance(e, torch.Tensor) else isinstance(e, int | torch.SymInt | torch.SymBool)
+        for e in parts
     )
     name = str(getattr(node.target, "__name__", node.target))
     changes_tensor = changes_shape_in_place(name) or name == "requires_grad_" or "out" in node.kwargs
