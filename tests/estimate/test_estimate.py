@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import platform
 import threading
 import weakref
 
@@ -19,6 +20,14 @@ from tests.support import count_ort_runs
 from .models import ConvNet, Transformer, allocated_peak, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def malloc_is_left_alone():
+    """The lines for checkpointed blocks are run here, and would otherwise change this whole process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MALLOC_MMAP_THRESHOLD_", "1048576")
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -173,6 +182,14 @@ def test_the_largest_sizes_fit_and_the_next_do_not(model, no_interpreter):
     assert allocated_peak(variables["model"], tokens(12, 64)) < 10e6
     assert list(estimate.figures) == ["batch", "length", "timeline"]
     assert estimate._repr_html_().count("<img") == 3 and estimate.choice.code.splitlines()[0] in str(estimate)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="is about glibc's malloc")
+def test_checkpoints_on_the_cpu_come_with_the_line_that_returns_what_they_free(model, estimate, monkeypatch):
+    monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_")
+    by_default = ortlab.estimate(model, (tokens(2, 4),))
+    assert "mallopt" in by_default.rows[1].code and "malloc may hold" in str(by_default)
+    assert "mallopt" not in estimate.rows[1].code and "malloc may hold" not in str(estimate)
 
 
 def test_a_table_of_positions_limits_the_length(model):

@@ -2,6 +2,8 @@
 
 import gc
 import math
+import os
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,6 +37,11 @@ class Allowance:
             f"Outside the count: {format_bytes(self.in_use)} for {self.holder}, as measured now, and {_SLACK:.0%} of "
             f"the rest for the allocator's gaps. So a peak fits up to {format_bytes(self.room)}."
         )
+
+
+def malloc_keeps_gaps(device: torch.device) -> bool:
+    """By default glibc takes tensors of up to 32 MB from a heap, in which checkpoints leave gaps of many times that."""
+    return device.type == "cpu" and platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ
 
 
 def allowance_for(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ortlab._step.blocks import fold_numbers
 
+from .allowance import malloc_keeps_gaps
 from .prediction import Predictor
 
 _MOST_ABOUT_DATA = 4
@@ -33,6 +34,8 @@ def _of_the_model(predictor: Predictor) -> Iterator[str]:
         yield "Its key-value cache is on. Checkpointed blocks switch it off, and use_cache=False would for all."
     if predictor.is_meta:
         yield "Its weights are on the meta device, so the kernels and times are those of this machine's CPU."
+    elif malloc_keeps_gaps(predictor.device):
+        yield "PyTorch's peaks are of live tensors; malloc may hold far more, unless MALLOC_MMAP_THRESHOLD_ is set."
     if not predictor.runs_in_ort:
         yield "This model stays in PyTorch, whose own checkpointing carries out each recompute setting."
     elif predictor.wrapped.tape.skips_rows:
