@@ -3,6 +3,7 @@
 import copy
 import gc
 import platform
+import re
 import threading
 import weakref
 
@@ -210,6 +211,7 @@ def test_when_nothing_fits_it_says_what_would(model, no_interpreter):
     text = advice(2, "1.6MB")
     assert "largest part is the optimizer's state" in text and "batch 1 does not fit either" in text
     assert all(way in text for way in ("LoRA would need", "Half precision", "FSDP2 would fit over about"))
+    assert not re.search("would need about [^,]* with plain PyTorch", text)  # whose peak is as low, but only now
 
 
 def test_a_meta_model_is_estimated_as_the_real_one(estimate):

@@ -80,13 +80,21 @@ def _reach(row: SettingRow, longest: int | None, opening: str) -> str:
 
 def _ways_out(estimate: PredictedPeaks, weights: WeightSizes, room: int) -> list[Advice]:
     best = min(estimate.rows, key=lambda row: row.peak)
-    footprint = estimate.footprint(best.setting)
-    part, size = max(footprint.parts.items(), key=lambda pair: pair[1])
+    part, size = max(best.parts.items(), key=lambda pair: pair[1])
     opening = (
         f"Nothing fits this call. The lowest peak is {format_bytes(best.peak)}, with {label(best.setting)}, and its "
         f"largest part is {_PART_NAMES.get(part, f'the {part}')}: {format_bytes(size)}."
     )
-    return [Advice(opening), *_smaller_steps(estimate, best, room), *_smaller_model(footprint, weights, room)]
+    # Where the optimizer's step sets the peak, all settings tie. With less to train, their activations decide.
+    footprints = {row.setting: estimate.footprint(row.setting) for row in estimate.rows}
+    leanest = min(footprints, key=lambda setting: _most_passing(footprints[setting]))
+    smaller_model = _smaller_model(leanest, footprints[leanest], weights, room)
+    return [Advice(opening), *_smaller_steps(estimate, best, room), *smaller_model]
+
+
+def _most_passing(footprint: Footprint) -> float:
+    """Activations and scratch, before the last moment, which is the optimizer's."""
+    return np.add(footprint.course["activations"], footprint.course["scratch"])[:-1].max()
 
 
 def _smaller_steps(estimate: PredictedPeaks, best: SettingRow, room: int) -> list[Advice]:
@@ -111,26 +119,23 @@ def _smaller_steps(estimate: PredictedPeaks, best: SettingRow, room: int) -> lis
     return advice
 
 
-def _smaller_model(footprint: Footprint, weights: WeightSizes, room: int) -> list[Advice]:
+def _smaller_model(setting: str, footprint: Footprint, weights: WeightSizes, room: int) -> list[Advice]:
     """Rough figures: each scales the parts of this step, and none is rehearsed."""
-    course = {kind: np.array(sizes) for kind, sizes in footprint.course.items()}
-    passing = (course["activations"] + course["scratch"])[:-1].max()  # the last moment is the optimizer's
-    held, trained = course["weights"].max(), course["gradients"].max() + course["optimizer"].max()
+    course, passing = footprint.course, _most_passing(footprint)
+    held, trained = max(course["weights"]), max(course["gradients"]) + max(course["optimizer"])
     with_lora, halving = held + passing + _LORA_SHARE * trained, 2 / weights.itemsize
     ways = {"LoRA": with_lora} if weights.trainable_share > _MOSTLY_FROZEN else {}
     if halving < 0.75:
         ways["Half precision (bfloat16 weights)"] = halving * footprint.peak
         if "LoRA" in ways and min(ways.values()) > room:
             ways["LoRA in half precision"] = halving * with_lora
-    advice = [
-        Advice(f"{way} would need about {format_bytes(peak)}, which {'fits' if peak <= room else 'is still too much'}.")
-        for way, peak in ways.items()
-    ]
+    advice = []
+    for way, peak in ways.items():
+        verdict = "fits" if peak <= room else "is still too much"
+        advice.append(Advice(f"{way} would need about {format_bytes(peak)} with {label(setting)}, which {verdict}."))
     unsharded = passing + weights.gathered * (1 + weights.trainable_share)
-    if unsharded < room:
-        ranks = max(2, math.ceil((held + trained) / (room - unsharded)))
-        return [
-            *advice,
-            Advice(f"Sharding with FSDP2 would fit over about {ranks} ranks, each with this batch and limit."),
-        ]
-    return [*advice, Advice(f"Sharding alone does not help: each rank would still need {format_bytes(unsharded)}.")]
+    if unsharded >= room:
+        return [*advice, Advice(f"Sharding alone does not help: each rank would still need {format_bytes(unsharded)}.")]
+    ranks = max(2, math.ceil((held + trained) / (room - unsharded)))
+    text = f"Sharding with FSDP2 would fit over about {ranks} ranks, each with this batch, limit and {label(setting)}."
+    return [*advice, Advice(text)]
