@@ -123,6 +123,9 @@ def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode:
     if match := re.match(r"len\((.+?)\) [=!]= \d+|not (\S+)$|KeyError on (.+)\[", guard):
         name = _spell(next(filter(None, match.groups())), owner)
         return f"{_ARGUMENTS.get(name, f'the items of {name}')} changed"
+    if match := re.match(r"list\(dict\.keys\((.+?)\)\)\[", guard):
+        name = _spell(match[1], owner)
+        return f"{_ARGUMENTS.get(name, f'the keys of {name}')} or their order changed"
     if match := re.match(r"___check_obj_id\(([^,]+)\.__code__,", guard):
         return f"{_spell(match[1], owner)} was redefined"
     if match := re.match(r"not ___dict_contains\('(\w+)', (.+)\.__dict__\)", guard):

@@ -299,3 +299,35 @@ def test_attributes_named_like_methods_of_a_module():
     steps(twins)
     assert_close(twins.wrapped.predict(x), twins.plain(x))
     assert "<svg" in ortlab.graph(twins.wrapped).svg()
+
+
+class Joining(Sandwich):
+    def forward(self, **parts):
+        return self.join(**parts)
+
+    def join(self, **parts):
+        return super().forward(torch.cat(list(parts.values())))
+
+
+def test_keyword_arguments_in_another_order():
+    twins, first, second = Twins(Joining()), rows(), rows()
+    twins.step(first=first, second=second)
+    twins.step(second=second, first=first)
+    assert reasons(twins.wrapped)[1].endswith("or their order changed")
+
+
+def takes_a_default(self, h):
+    h = h * self.scales["missing"]
+    del self.scales["missing"]
+    return h
+
+
+def test_the_factory_of_a_defaultdict():
+    twins, settings = Twins(Sandwich(takes_a_default)), types.SimpleNamespace(scale=3.0)
+    twins.edit(lambda model: setattr(model, "scales", collections.defaultdict(lambda: 2.0)))
+    steps(twins)
+    twins.edit(lambda model: setattr(model.scales, "default_factory", lambda: settings.scale))
+    steps(twins)
+    settings.scale = 0.5
+    steps(twins)
+    assert reasons(twins.wrapped)[1] == "scales.default_factory was replaced"

@@ -1,13 +1,15 @@
 """Guards on what dicts and lists hold, and in which order."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from typing import Any
 
+from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable, SymNodeVariable
+from torch._dynamo.variables.builder import VariableBuilder
 
 from ortlab._base.torch_internals.patches.registry import patch, patch_if_present
 
-from .adding import add_python_guard, guard_presence
+from .adding import add_guard, add_python_guard, guard_presence
 
 
 @patch("variables.dicts.ConstDictVariable.getitem_const_raise_exception_if_absent")
@@ -15,6 +17,23 @@ def _guard_missing_key(plain: Any, self: Any, tx: Any, key: Any) -> Any:
     if key not in self:
         self.install_dict_contains_guard(tx, [key])
     return plain(self, tx, key)
+
+
+@patch("variables.builder.VariableBuilder._wrap")
+def _guard_default_factory(plain: Any, self: Any, value: Any) -> Any:
+    """Dynamo never runs its guards on the attributes of a dict, so a `defaultdict`'s factory is reached as a global."""
+    variable = plain(self, value)
+    if type(value) is defaultdict:
+        factory = value.default_factory
+        source = GlobalSource(self.tx.output.install_global_by_id("__factory", factory))
+        variable.default_factory = VariableBuilder(self.tx, source)(factory)
+        add_guard(self.source, _check_factory)
+    return variable
+
+
+def _check_factory(builder: Any, guard: Any) -> None:
+    name, identity = f"{guard.name}.default_factory", id(builder.get(guard).default_factory)
+    add_python_guard(builder, guard, f"id({name}) == {identity}", f"___check_obj_id({name}, {identity})")
 
 
 @patch("variables.dicts.ConstDictVariable.install_dict_contains_guard")
@@ -66,9 +85,9 @@ def _guard_copied_dicts(plain: Any, self: Any, tx: Any, name: str, args: Any, kw
 
 
 def _guard_order(variable: Any, tx: Any) -> None:
-    """Keyword arguments are left out: nearly every model hands them on, and their order then means nothing."""
+    """Keyword arguments too: a function that they are handed on to may go through them in order."""
     is_dict = isinstance(variable, ConstDictVariable) and issubclass(variable.python_type(), dict)
-    if is_dict and variable.source and not getattr(variable.source, "is_varkw", False):
+    if is_dict and variable.source:
         variable.install_dict_keys_match_guard()
         tx.output.guard_on_key_order.add(variable.source)
 
