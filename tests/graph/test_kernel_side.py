@@ -10,6 +10,7 @@ import pytest
 import ortlab
 from ortlab._tools.notebook import graph_netron
 from ortlab._tools.notebook.graph import StepGraph
+from ortlab._tools.notebook.graph_output import GraphOutput
 
 from .steps import transformer
 
@@ -23,11 +24,13 @@ def with_times(step):
 
 
 def test_times_are_taken_once_and_those_of_another_step_are_refused():
-    graph = StepGraph(transformer(), timed=iter([with_times(transformer())]).__next__)
-    assert set(unpacked(graph._time())["columns"]["seconds"]) == set(unpacked(graph._time())["columns"]["seconds"])
-    assert "ms]" in str(graph)
+    output = GraphOutput(transformer(), timed=iter([with_times(transformer())]).__next__)
+    assert "ms]" not in output.still().text
+    for _ in range(2):
+        assert set(unpacked(output.scene_with_times())["columns"]["seconds"]) == {0.002}
+    assert "ms]" in output.still().text
     with pytest.raises(ortlab.OrtlabError, match="no longer this one"):
-        StepGraph(transformer(), timed=lambda: with_times(transformer(2)))._time()
+        GraphOutput(transformer(), timed=lambda: with_times(transformer(2))).scene_with_times()
 
 
 def test_netron_gets_the_region_and_only_the_manual_that_it_needs():

@@ -89,13 +89,13 @@ def test_users_text_stays_text():
 def test_the_text_tree():
     assert str(StepGraph(transformer(1, experts=True), module="blocks.0.mixer")).splitlines() == [
         "Net.blocks.0.mixer: train · 5 forward and 8 backward nodes · 3.1 MB stashed",
-        "forward                    stash  backward",
+        "forward                      stash  backward",
         "├─ aten.cumsum [PyTorch]",
-        "├─ Dispatch [PythonOp]    4.1 kB  Dispatch [PythonOpGrad]",
+        "├─ Dispatch [PythonOp]      4.1 kB  Dispatch [PythonOpGrad]",
         "│    (513, float32[4, 128, 256], int64[512], 'top1') 528.4 kB in, 524.3 kB out",
-        "├─ up Linear            524.3 kB  Gemm, ReduceSum",
-        "├─ act GELU               2.0 MB  GeluGrad",
-        "└─ down Linear          524.3 kB  Gemm, ReduceSum",
+        "├─ up Linear              524.3 kB  Gemm, ReduceSum",
+        "├─ act GELU                 2.0 MB  GeluGrad",
+        "└─ down Linear            524.3 kB  Gemm, ReduceSum",
     ]
 
 

@@ -1,11 +1,10 @@
 """`ortlab.graph`: a step as an interactive picture, a still one, a text tree or files."""
 
 import copy
+import dataclasses
 import weakref
-from base64 import b64encode
 from collections.abc import Callable, Mapping
 from functools import partial
-from html import escape
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -13,24 +12,17 @@ from typing import TYPE_CHECKING, Any, get_args
 from ortlab._base.errors import OrtlabError
 from ortlab._step.plans import Spec
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
-from ortlab._tools.views.graph.png import stacked, to_png
+from ortlab._tools.views.graph.png import to_png
 from ortlab._tools.views.graph.regions import checked_stage, find_region, model_of, regions_of
-from ortlab._tools.views.graph.scene import checked_depth, checked_module, nodes_within, scene_of
-from ortlab._tools.views.graph.scripting import Still, View, still_of, text_of
+from ortlab._tools.views.graph.scene import checked_depth, checked_module, nodes_within
+from ortlab._tools.views.graph.scripting import text_of
 from ortlab._tools.views.graph.style import Color, Theme
 
-from .cells import kernel_shell
-from .graph_netron import fitting_regions, netron_pack, pack_of_region
-from .outputs import output_html, packed
+from .graph_netron import stored_netron
+from .graph_output import GraphOutput
 
 if TYPE_CHECKING:
     from ortlab._tools.inspection import Subject
-
-_PAGE = """<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="color-scheme" content="light dark"><title>{title}</title></head>
-<body style="max-width:1240px;margin:auto;padding:8px">{output}</body></html>
-"""
 
 
 def graph(
@@ -82,20 +74,17 @@ class StepGraph:
         timed: Callable[[], Step] | None = None,
         remark: str = "",
     ) -> None:
-        self._depth, self._module = checked_depth(depth), checked_module(step, module)
-        self._view: View = {"color": _checked_color(step, color)}
-        self._timed, self._remark = timed, remark
-        self._netron: dict[str, Any] | None = None
-        self._load(step)
+        depth, module = checked_depth(depth), checked_module(step, module)
+        self._output = GraphOutput(step, {"color": _checked_color(step, color)}, module, depth, remark, timed)
 
     @property
     def step(self) -> Step:
-        return self._step
+        return self._output.step
 
     @property
     def nodes(self) -> tuple[StepNode, ...]:
         """Every node, visible or not: forward in the order they ran, then backward."""
-        return nodes_within(self._step, self._module)
+        return nodes_within(self.step, self._output.module)
 
     @property
     def regions(self) -> Mapping[str, RegionInfo]:
@@ -103,12 +92,12 @@ class StepGraph:
 
     def svg(self, theme: Theme = "light") -> str:
         """The picture as it is expanded and coloured now. The theme "auto" follows the reader's system."""
-        return self._still(theme).svg
+        return self._output.still(theme).svg
 
     def png(self, theme: Theme = "light") -> bytes:
         if theme == "auto":
             raise ValueError("a PNG cannot follow the reader's theme; choose 'light' or 'dark'")
-        return to_png(self._still(theme), scale=2)
+        return to_png(self._output.still(theme), scale=2)
 
     def save(
         self,
@@ -131,7 +120,7 @@ class StepGraph:
         path = Path(path).expanduser()
         match path.suffix.lower():
             case ".html":
-                content = _PAGE.format(title=escape(self.step.model), output=self._page_html(netron)).encode()
+                content = self._output.page(netron).encode()
             case ".onnx":
                 content = model_of(*self._region_at(region, stage))
             case ".svg":
@@ -152,80 +141,18 @@ class StepGraph:
         """
         found, stage = self._region_at(region, stage)
         opened = copy.copy(self)
-        opened._netron = self._netron_content() | {"opening": [found.id, stage]}
+        netron = stored_netron(self.step, self.nodes) | {"opening": [found.id, stage]}
+        opened._output = dataclasses.replace(self._output, netron=netron)
         return opened
 
     def __repr__(self) -> str:
-        return text_of(self._scene, self._view)
+        return text_of(self._output.scene, self._output.view)
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        return self._bundle(), {}
+        return self._output.bundle(), {}
 
     def _ipython_display_(self) -> None:
-        from IPython.display import display
-
-        if kernel_shell() is None:
-            display(self._bundle(), raw=True)
-            return
-        from .link import KernelLink
-
-        answers: dict[str, Callable[..., Any]] = {
-            "view": lambda view: setattr(self, "_view", view),
-            "time": self._time,
-            "netron": lambda key, stage: pack_of_region(self.step, key, stage),
-        }
-        display(KernelLink(answers, self._bundle))
-
-    def _bundle(self, link: str = "") -> dict[str, Any]:
-        still = self._still()
-        png = stacked(to_png(still, scale=1, tallest=4000))
-        markup = output_html(self._content(), png, still.text.partition("\n")[0], link)
-        pictures = {"image/svg+xml": still.svg, "image/png": b64encode(png).decode()}
-        return {"text/plain": still.text, "text/html": markup, **pictures}
-
-    def _page_html(self, netron: bool = False) -> str:
-        """The output for a page that never had a kernel."""
-        still = self._still()
-        content = self._content() | {"canTime": self._is_timed}
-        if netron and not self._netron:
-            content["netron"] = self._netron_content()
-        return output_html(content, stacked(to_png(still, scale=1, tallest=4000)), still.text.partition("\n")[0])
-
-    def _content(self) -> dict[str, Any]:
-        content = {"kind": "graph", "scene": packed(self._scene), "view": self._view, "netron": self._netron}
-        return content | {"canTime": self._timed is not None or self._is_timed}
-
-    def _netron_content(self) -> dict[str, Any]:
-        fitting = fitting_regions(self.step)
-        regions = [region for key, region in self.regions.items() if key in fitting]
-        pack = netron_pack((region, stage) for region in regions for stage in region.stages)
-        return {"regions": [region.id for region in regions], "pack": pack}
-
-    def _load(self, step: Step) -> None:
-        self._step, self._scene = step, scene_of(step, module=self._module, depth=self._depth, remark=self._remark)
-
-    def _still(self, theme: Theme = "light") -> Still:
-        return still_of(self._scene, self._view, theme)
-
-    @property
-    def _is_timed(self) -> bool:
-        return any(node.seconds is not None for node in self.step.nodes)
-
-    def _time(self) -> str:
-        if self._timed and not self._is_timed:
-            timed = self._timed()
-            if _fingerprint(timed) != _fingerprint(self.step):
-                raise OrtlabError("The model's last step is no longer this one: run this cell again to see times.")
-            self._load(timed)
-        return packed(self._scene)
-
-    def _onnx_remark(self, stage: Stage | None) -> str:
-        region, stage = self._region_at(None, stage)
-        place = f"{list(self.regions).index(region.id) + 1} of {len(self.regions)}, in {region.module or 'the model'}"
-        return (
-            f": the {stage} graph of one ORT region ({place}). Its weights are inputs, and are not in the file. "
-            "For the whole model with its weights, use %ort_export."
-        )
+        self._output.display()
 
     def _region_at(self, name: str | None, stage: Stage | None) -> tuple[RegionInfo, Stage]:
         region = find_region(self.step, self.nodes, name)
@@ -243,7 +170,3 @@ def _checked_color(step: Step, color: Color) -> Color:
     if color == "gradient" and not any(node.values for node in step.nodes if node.phase == "backward"):
         raise ValueError("color='gradient' needs a backward pass, and none ran while this step was recorded")
     return color
-
-
-def _fingerprint(step: Step) -> list[tuple[object, ...]]:
-    return [(node.id, node.op, node.shapes) for node in step.nodes]

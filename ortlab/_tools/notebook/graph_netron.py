@@ -3,13 +3,13 @@
 import json
 from base64 import b64encode
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import resources
 from typing import Any
 
-from ortlab._step.step import RegionInfo, Stage, Step
-from ortlab._tools.views.graph.regions import model_of
+from ortlab._step.step import RegionInfo, Stage, Step, StepNode
+from ortlab._tools.views.graph.regions import model_of, regions_of
 
 from .outputs import packed
 
@@ -20,7 +20,7 @@ _SCRIPTS = (
 )  # fmt: skip
 
 
-def netron_pack(wanted: Iterable[tuple[RegionInfo, Stage]]) -> str:
+def _pack(wanted: Iterable[tuple[RegionInfo, Stage]]) -> str:
     """Netron's files with these models, for netron.js. Equal models are there once."""
     models: dict[bytes, int] = {}
     places: dict[str, dict[Stage, int]] = {}
@@ -30,14 +30,22 @@ def netron_pack(wanted: Iterable[tuple[RegionInfo, Stage]]) -> str:
     return packed({"files": files, "models": [b64encode(model).decode() for model in models], "places": places})
 
 
-def fitting_regions(step: Step) -> set[str]:
+def _fitting_regions(step: Step) -> set[str]:
     return {key for key, count in Counter(node.region for node in step.nodes).items() if key and count <= MOST_NODES}
 
 
+def stored_netron(step: Step, nodes: Sequence[StepNode]) -> dict[str, Any]:
+    """Netron with every stage of these nodes' regions, for an output whose readers have no kernel."""
+    fitting = _fitting_regions(step)
+    regions = [region for key, region in regions_of(step, nodes).items() if key in fitting]
+    pack = _pack((region, stage) for region in regions for stage in region.stages)
+    return {"regions": [region.id for region in regions], "pack": pack}
+
+
 def pack_of_region(step: Step, key: str, stage: Stage) -> str:
-    if key not in fitting_regions(step):
+    if key not in _fitting_regions(step):
         raise ValueError(f"This region has more than {MOST_NODES:,} nodes, which is Netron's limit. Save it as .onnx.")
-    return netron_pack([(step.regions[key], stage)])
+    return _pack([(step.regions[key], stage)])
 
 
 def netron_files(model: bytes) -> bytes:

@@ -26,7 +26,10 @@ def split_words(line: str) -> Iterator[str]:
     for piece in _PIECE.findall(line):
         if piece == "#" and not word:
             return
-        depth += (piece in "([{") - (piece in ")]}")
+        if piece in "([{":
+            depth += 1
+        elif piece in ")]}":
+            depth -= 1
         if depth > 0 or not piece.isspace():
             word += piece
         elif word:

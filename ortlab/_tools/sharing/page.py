@@ -17,7 +17,8 @@ from ortlab._engine.options import Options
 from ortlab._step.step import Step
 from ortlab._tools.doctor.checkup import versions
 from ortlab._tools.inspection import Subject, describe, last_step
-from ortlab._tools.notebook.graph import StepGraph, pending_recompute
+from ortlab._tools.notebook.graph import pending_recompute
+from ortlab._tools.notebook.graph_output import GraphOutput
 
 from .files import check_destination, replace_file
 
@@ -46,7 +47,7 @@ def save_page(
     step = describe(held, timed=comparison is True)
     sections = {
         "Where the step ran": ortlab.report(held)._repr_html_(),
-        "Forward and backward": StepGraph(step)._page_html(netron),
+        "Forward and backward": GraphOutput(step).html_without_kernel(netron),
         "What recompute can save": ortlab.plans(held)._repr_html_(),
     }
     wrap_line, remark = "", ""

@@ -3,9 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
 
-from ortlab._step.blocks import fold_numbers as fold_numbers
-
-ORT_COLOR, OTHER_COLOR = "#2f7de1", "#8c959f"
+ORT_COLOR = "#2f7de1"
 _RULE = "1px solid rgba(128,128,128,0.25)"
 
 
@@ -70,7 +68,14 @@ def table(caption: str, header: Sequence[str], rows: Iterable[Sequence[object]],
     )
 
 
-def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+def text_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = (), indent: str = "  "
+) -> list[str]:
+    """Its lines. The columns with the numbers in `right` are aligned to the right."""
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+    def padded(at: int, cell: str) -> str:
+        return cell.rjust(widths[at]) if at in right else cell.ljust(widths[at])
+
+    return [indent + "  ".join(padded(at, cell) for at, cell in enumerate(row)).rstrip() for row in cells]

@@ -14,6 +14,7 @@ from ortlab._step.step import Stage
 from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.notebook import parsing
 from ortlab._tools.notebook.parsing import Target
+from ortlab._tools.views.graph.regions import about_saved_region
 from ortlab._tools.views.graph.style import Color
 
 from .base import MODEL, MODEL_OR_CALL, OrtMagics, one_line_errors, require_wrapped
@@ -106,7 +107,10 @@ class WrapperMagics(OrtMagics):
             graph = ortlab.graph(step, depth=flags.depth, module=module, color=flags.color)
             if flags.save:
                 path = graph.save(flags.save, stage=flags.netron, netron=bool(flags.netron))
-                print(f"Wrote {path}" + (graph._onnx_remark(flags.netron) if path.suffix.lower() == ".onnx" else ""))
+                if path.suffix.lower() == ".onnx":
+                    print(f"Wrote {path}: {about_saved_region(graph.step, graph.nodes, flags.netron)}")
+                else:
+                    print(f"Wrote {path}")
             display(graph.netron(flags.netron) if flags.netron else graph)
 
     @line_magic

@@ -7,7 +7,7 @@ from typing import Any
 from IPython import get_ipython
 
 from ortlab._step.plans import Plan, Spec
-from ortlab._step.units import format_bytes, format_seconds
+from ortlab._step.units import first_few, format_bytes, format_seconds
 from ortlab._tools.comparison.trials import Mode, Point, Prediction, Trials
 
 from .naming import name_in
@@ -42,7 +42,7 @@ def facts_of(trials: Trials, mode: Mode, spec: Spec, prediction: Prediction) -> 
 
 
 def _plan_facts(plan: Plan) -> dict[str, Any]:
-    modules = ", ".join(plan.modules[:_MOST_MODULES]) + (", …" if len(plan.modules) > _MOST_MODULES else "")
+    modules = first_few(plan.modules, _MOST_MODULES)
     return {
         "name": plan.name,
         "title": plan.title,

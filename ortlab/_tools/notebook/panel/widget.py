@@ -8,6 +8,7 @@ from typing import Any
 
 import traitlets
 
+from ortlab._base.errors import first_line
 from ortlab._step.plans import CurvePoint, Spec
 from ortlab._tools.comparison.experiment import one_line
 from ortlab._tools.comparison.progress import Progress, observing_builds
@@ -197,7 +198,7 @@ class Panel(KernelLink):
         png = stacked(self._plot, graph) if self._plot else stacked(graph)
         traits = {name: getattr(self, name) for name in ("facts", "scene", "presets", "trail", "status")}
         text = repr(self)
-        markup = output_html({"kind": "panel", "view": self._view, **traits}, png, text.partition("\n")[0], link)
+        markup = output_html({"kind": "panel", "view": self._view, **traits}, png, first_line(text), link)
         return {"text/plain": text, "text/html": markup, "image/png": b64encode(png).decode()}
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
+from ortlab._step.units import first_few
 
 from .items import is_within
 
@@ -33,7 +34,7 @@ def find_region(step: Step, nodes: Sequence[StepNode], name: str | None) -> Regi
     if region := largest_region(step, [node for node in nodes if is_within(node.module, str(name or ""))]):
         return region
     if keys := list(regions_of(step, nodes)):
-        known = ", ".join(map(repr, keys[:5])) + (", …" if len(keys) > 5 else "")
+        known = first_few([repr(key) for key in keys], 5)
         raise ValueError(f"{name!r} is neither a region ({known}) nor a module that ran in ORT")
     raise ValueError("nothing here ran in ORT, so there is no ONNX model")
 
@@ -60,6 +61,16 @@ def _rename(graph: Any, names: Mapping[str, str]) -> None:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _rename(attribute.g, names)
+
+
+def about_saved_region(step: Step, nodes: Sequence[StepNode], stage: Stage | None) -> str:
+    """What a graph's .onnx file holds, since one might expect the whole model."""
+    region, keys = find_region(step, nodes, None), list(regions_of(step, nodes))
+    place = f"{keys.index(region.id) + 1} of {len(keys)}, in {region.module or 'the model'}"
+    return (
+        f"the {checked_stage(region, stage)} graph of one ORT region ({place}). Its weights are inputs, and are not in "
+        "the file. For the whole model with its weights, use %ort_export."
+    )
 
 
 def checked_stage(region: RegionInfo, stage: Stage | None) -> Stage:

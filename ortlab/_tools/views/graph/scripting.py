@@ -9,6 +9,9 @@ from typing import Any
 
 import quickjs
 
+from ortlab._base.errors import first_line
+from ortlab._tools.views.html import text_table
+
 from .fonts import helvetica_widths
 from .scene import Scene
 from .style import Theme, stylesheet
@@ -46,12 +49,23 @@ class Still:
     height: float
     text: str
 
+    @property
+    def heading(self) -> str:
+        return first_line(self.text)
+
 
 def still_of(scene: Scene, view: View, theme: Theme = "light") -> Still:
-    parts = "[String(picture.document(theme, css)), picture.height, toText(outline)]"
+    parts = "[String(picture.document(theme, css)), picture.height, textTree(outline)]"
     expression = f"((picture) => {parts})(new Picture(outline))"
-    return Still(*evaluate(expression, scene, view, theme=theme, css=stylesheet(theme)))
+    svg, height, words = evaluate(expression, scene, view, theme=theme, css=stylesheet(theme))
+    return Still(svg, height, _as_text(words))
 
 
 def text_of(scene: Scene, view: View) -> str:
-    return evaluate("toText(outline)", scene, view)
+    return _as_text(evaluate("textTree(outline)", scene, view))
+
+
+def _as_text(words: Mapping[str, Any]) -> str:
+    header, *lines = text_table(words["header"], [row["cells"] for row in words["rows"]], right=[1], indent="")
+    body = [text for line, row in zip(lines, words["rows"], strict=True) for text in (line, row["secondLine"]) if text]
+    return "\n".join([words["heading"], header, *body, *words["notices"]])

@@ -92,7 +92,7 @@ text | font-family: {fonts}; font-size: 12px; fill: {ink}
 
 
 def palette(theme: Theme) -> dict[str, str]:
-    return {name: pair[theme == "dark"] for name, pair in _COLOURS.items()}
+    return {name: dark if theme == "dark" else light for name, (light, dark) in _COLOURS.items()}
 
 
 def stylesheet(theme: Theme) -> str:

@@ -1,15 +1,16 @@
-/** The picture as a text tree, for terminals. */
-const WIDEST_COLUMN = 72;
+/** The words of the picture, for the text tree that scripting.py sets. */
 const spaced = (...words) => present(...words).join(" ");
 
-function toText(outline) {
+/** Each of the `rows` has its `cells`, and may have a `secondLine` that runs across the columns. */
+function textTree(outline) {
   const { tree } = outline;
-  const isTwoSided = tree.root.backward.length > 0;
-  const table = [isTwoSided ? ["forward", "stash", "backward"] : ["forward", "", ""], ...textRows(tree, outline.rows(), "")];
-  const width = Math.min(WIDEST_COLUMN, largest(table, ([forward, , backward]) => (backward || !isTwoSided ? forward.length : 0)));
-  const lines = table.map(([forward, stash, backward]) => `${forward.padEnd(width)}  ${stash.padStart(8)}  ${backward}`.trimEnd());
-  const notices = outline.notices.map(({ words }) => words);
-  return [`${headingOf(tree)}: ${summaryOf(tree)}`, ...lines, ...notices].map(printable).join("\n");
+  const printed = ({ cells, secondLine }) => ({ cells: cells.map(printable), secondLine: printable(secondLine ?? "") });
+  return {
+    heading: printable(`${headingOf(tree)}: ${summaryOf(tree)}`),
+    header: tree.root.backward.length ? ["forward", "stash", "backward"] : ["forward", "", ""],
+    rows: textRows(tree, outline.rows(), "").map(printed),
+    notices: outline.notices.map(({ words }) => printable(words)),
+  };
 }
 
 function textRows(tree, rows, indent) {
@@ -18,17 +19,18 @@ function textRows(tree, rows, indent) {
     const [branch, below] = row === rows.at(-1) ? [`${indent}└─ `, `${indent}   `] : [`${indent}├─ `, `${indent}│  `];
     if (isFrame(row)) {
       const standsFor = standsForOthers(row) && `(one of ${row.repeat.children.length})`;
-      return [[branch + spaced(nameOf(item, row.within), tree.classOf(item), standsFor), "", ""], ...textRows(tree, row.rows, below)];
+      const title = spaced(nameOf(item, row.within), tree.classOf(item), standsFor);
+      return [{ cells: [branch + title, "", ""] }, ...textRows(tree, row.rows, below)];
     }
     const caption = item.forward.length ? cardCaption(tree, row, "forward", item.forward) : { title: "·" };
     const times = item.kind === "repeat" && `×${item.children.length}`;
     const forward = spaced(caption.title, !item.isLeaf && caption.note, times, textTags(tree, item, "forward"));
     const backward = item.isLeaf ? item.backward.map((node) => node.op).join(", ") : mainOperators(item.backward);
     const stash = stashOf(item.nodes);
-    return present(
-      [branch + forward, stash ? formatBytes(stash) : "", spaced(backward, textTags(tree, item, "backward"), flowInWords(tree, item))],
-      caption.secondLine && [`${below}  ${spaced(caption.secondLine, caption.figure)}`, "", ""],
-    );
+    return {
+      cells: [branch + forward, stash ? formatBytes(stash) : "", spaced(backward, textTags(tree, item, "backward"), flowInWords(tree, item))],
+      secondLine: caption.secondLine && `${below}  ${spaced(caption.secondLine, caption.figure)}`,
+    };
   });
 }
 
