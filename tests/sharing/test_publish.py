@@ -58,12 +58,13 @@ def test_execution_runs_in_the_folder_and_freezes_other_widgets(tmp_path):
 import ipywidgets as w
 out = w.Output()
 display(w.VBox([w.IntSlider(7, description="depth"), w.Password("secret"), out]))
+display(w.Tab([w.Label("hidden"), w.Button(description="Go")], titles=["one", "two"], selected_index=1))
 with out: print(open("beside.txt").read())
 """
     assert publish(write(tmp_path / "a.ipynb", new_code_cell(code)), "--execute", "-o", tmp_path / "b.ipynb") == 0
     published = nbformat.read(tmp_path / "b.ipynb", 4)
     shown = [output.get("text") or output.data["text/plain"] for output in published.cells[0].outputs]
-    assert shown == ["depth: 7", "found\n"]
+    assert shown == ["depth: 7", "found\n", "one | two", "[Go]"]
     assert "widgets" not in published.metadata
 
 
@@ -126,6 +127,16 @@ def test_formulas_are_typeset_and_their_text_stays_text(tmp_path, capsys):
         assert part in body
     notes = capsys.readouterr().err
     assert r"\nonsense is not known" in notes and "could not be typeset" in notes
+
+
+def test_formulas_in_headings_and_html_outputs_and_bold_letters(tmp_path):
+    markup = r"<style>a$b$ {}</style><th>$\alpha$</th><td>$5</td><td>$6</td>"
+    table = new_code_cell("table", outputs=[new_output("display_data", {"text/html": markup})])
+    source = write(tmp_path / "a.ipynb", new_markdown_cell(r"# On $x_1$ and $\boldsymbol{\mu}$"), table)
+    assert publish(source) == 0
+    body = source.with_suffix(".html").read_text(encoding="utf-8").partition("<main>")[2]
+    for part in "<msub>", "\N{MATHEMATICAL BOLD ITALIC SMALL MU}", "<mi>α</mi>", "a$b$", "<td>$5</td><td>$6</td>":
+        assert part in body
 
 
 @pytest.mark.parametrize("name", ["out.html", "out.ipynb"])

@@ -19,7 +19,10 @@ KEPT_STATE = "ortlab_widget_state_1"
 _PAUSE_SECONDS = 0.5
 _MOST_CHARACTERS = 5_000_000
 _PRIVATE = "PasswordModel", "FileUploadModel"
-_SHOWN = "children", "outputs", "value", "description", "min", "max", "index", "_options_labels", "format"
+_SHOWN = (
+    "children", "outputs", "value", "description", "min", "max", "index", "_options_labels", "format",
+    "selected_index", "titles", "_titles",
+)  # fmt: skip
 
 
 class _Keeper:

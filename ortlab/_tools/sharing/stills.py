@@ -1,7 +1,5 @@
 """Replaces the widgets of a notebook by what they showed, which needs neither a kernel nor trust."""
 
-import html
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +8,8 @@ from nbformat import NotebookNode
 
 from ortlab._tools.notebook.other_widgets import KEPT_STATE, WIDGET_VIEW
 from ortlab._tools.notebook.outputs import without_links
+
+from .controls import control_of, titles_of
 
 _STATE = "application/vnd.jupyter.widget-state+json"
 _SVG, _PNG, _HTML, _TEXT = "image/svg+xml", "image/png", "text/html", "text/plain"
@@ -60,27 +60,23 @@ def _from_saved_state(model_id: str, models: Mapping[str, Any], parents: tuple[s
         return
     model, parents = models[model_id], (*parents, model_id)
     state, kind = model.get("state", {}), model.get("model_name")
-    children = (child.removeprefix("IPY_MODEL_") for child in state.get("children", ()))
+    children = [child.removeprefix("IPY_MODEL_") for child in state.get("children", ())]
+    if kind in ("TabModel", "AccordionModel", "StackModel"):
+        chosen = state.get("selected_index", None if kind != "TabModel" else 0)
+        children = [] if chosen is None else children[chosen : chosen + 1]
+        if titles := titles_of(state, chosen):
+            yield _display(titles)
     inside = [still for child in children for still in _from_saved_state(child, models, parents)]
     yield from _side_by_side(inside) if kind == "HBoxModel" else inside
     for output in state.get("outputs", ()):
         yield from _stills(nbformat.from_dict(output), models, parents)
 
-    label = f"{state['description']}: " if state.get("description") else ""
     if kind == "ImageModel" and state.get("format", "png") in ("png", "jpeg") and model.get("buffers"):
         yield _display({f"image/{state.get('format', 'png')}": model["buffers"][0]["data"]})
-    elif kind in ("HTMLModel", "HTMLMathModel"):
-        markup = state.get("value", "")
-        yield _display({_TEXT: html.unescape(re.sub("<[^<>]*>", "", markup)), _HTML: markup})
-    elif kind in ("IntProgressModel", "FloatProgressModel"):
-        low = state.get("min", 0)
-        share = (state.get("value", 0) - low) / ((state.get("max", 100) - low) or 1)
-        bar = f'<progress value="{share:.3f}"></progress>'
-        yield _display({_TEXT: f"{label}|{'#' * round(10 * share):10}|", _HTML: html.escape(label) + bar})
-    elif (value := _value_of(state)) is not None and kind not in ("PasswordModel", "FileUploadModel"):
-        yield _display({_TEXT: f"{label}{value}", _HTML: f"<div>{html.escape(f'{label}{value}')}</div>"})
+    elif control := control_of(kind or "", state):
+        yield _display(control)
     elif not {"children", "outputs"} & state.keys() and len(parents) == 1:
-        yield _display({_TEXT: "(an interactive widget, which needs a running kernel)"})
+        yield _display({_TEXT: "(a widget that needs a kernel)"})
 
 
 def _side_by_side(stills: list[NotebookNode]) -> list[NotebookNode]:
@@ -90,15 +86,6 @@ def _side_by_side(stills: list[NotebookNode]) -> list[NotebookNode]:
     cells = "".join(f"<div>{still.data[_HTML]}</div>" for still in stills)
     row = f'<div style="display:flex;flex-wrap:wrap;align-items:center;gap:0 10px">{cells}</div>'
     return [_display({_TEXT: " ".join(still.data[_TEXT] for still in stills), _HTML: row})]
-
-
-def _value_of(state: Mapping[str, Any]) -> object:
-    labels, index = state.get("_options_labels"), state.get("index")
-    if labels and isinstance(index, int):
-        return labels[index]
-    if labels and isinstance(index, list):
-        return ", ".join(labels[each] for each in index)
-    return state.get("value")
 
 
 def _display(data: dict[str, str]) -> NotebookNode:

@@ -45,9 +45,8 @@ def to_html(notebook: NotebookNode, name: str) -> tuple[str, list[str]]:
         return MarkdownWithMath(renderer=renderer).render(source)
 
     template = files(__package__).joinpath("notebook.html.jinja").read_text(encoding="utf-8")
-    exporter = HTMLExporter(
-        raw_template=template, filters={"markdown2html": markdown, "typeset": typesetter.among_text}
-    )
+    filters = {"markdown2html": markdown, "typeset": typesetter.among_text, "typeset_html": typesetter.among_html}
+    exporter = HTMLExporter(raw_template=template, filters=filters)
     exporter.log.disabled = True  # it counts the plots that have no alternative text
     try:
         page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": name}})

@@ -5,6 +5,7 @@ from html import escape
 
 ORT_COLOR = "#2f7de1"
 _RULE = "1px solid rgba(128,128,128,0.25)"
+_NO_TEX = "tex2jax_ignore mathjax_ignore"  # a dollar sign in a user's name is no formula
 
 
 class Html(str):
@@ -28,7 +29,7 @@ def code_block(source: str) -> Html:
 def card(title: str, subtitle: str, parts: Iterable[Html]) -> str:
     heading = f'<div style="margin-bottom:8px"><b style="font-size:15px">{text(title)}</b> {muted(subtitle)}</div>'
     style = f"font-size:13px;line-height:1.5;max-width:980px;padding:12px 16px;border:{_RULE};border-radius:8px"
-    return f'<div style="{style};overflow-x:auto">{heading}{"".join(parts)}</div>'
+    return f'<div class="{_NO_TEX}" style="{style};overflow-x:auto">{heading}{"".join(parts)}</div>'
 
 
 def muted(value: object) -> Html:

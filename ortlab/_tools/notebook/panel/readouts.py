@@ -1,5 +1,6 @@
 """What the panel says, as plain data for panel.js and as text."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -45,12 +46,17 @@ def _plan_facts(plan: Plan) -> dict[str, Any]:
     modules = first_few(plan.modules, _MOST_MODULES)
     return {
         "name": plan.name,
-        "title": plan.title,
+        "title": f"{_end_of(plan.place)}: {plan.what}",
         "enabled": plan.enabled,
         "saved": f"−{format_bytes(plan.saved_bytes)}",
         "extra": f"+{format_seconds(plan.extra_seconds)}",
         "hint": f"{plan.title}\n{plan.name} ×{plan.count}, in {modules or 'the model itself'}. The time is estimated.",
     }
+
+
+def _end_of(place: str) -> str:
+    """The list is narrow, and the paths of a model differ at their ends."""
+    return re.sub(r"(?:[^\s.,]+\.)+([^\s.,]+\.[^\s.,]+)", r"\1", place).replace("*.", "")
 
 
 def _stash_words(mode: Mode, prediction: Prediction) -> str:

@@ -1,6 +1,7 @@
 /** The live graph. All markup comes from `tag`, which escapes users' text. */
 const SLOW_KERNEL_MS = 2500;
 const [PHONE_WIDTH, DETAILS_BESIDE_FROM] = [560, 860];
+const [LEAST_HEIGHT, FRONT_END_HEIGHT] = [260, 130]; // the second is what JupyterLab's bars take of the window
 
 class GraphView {
   /** `content` has the `view`, and may have a fixed `height` and what `netron` needs. */
@@ -127,11 +128,12 @@ class GraphView {
     this.find(".og-legend").innerHTML = svg({}, legend.width, legend.height, legend.parts);
     this.find(".og-notices").innerHTML = outline.notices.map(({ words, isAlarm }) => tag("div", { class: isAlarm && "og-is-alarm" }, words)).join("");
     this.find(".og-model").textContent = headingOf(tree);
-    this.find(".og-summary").textContent = summaryOf(tree);
+    this.find(".og-summary").innerHTML = summaryOf(tree).split(" · ").map((part) => tag("span", {}, part)).join(" · ");
     this.drawButtons();
     // A frame that grows with its content, as in Colab, cannot say how tall the window is.
     const windowHeight = window === window.top ? innerHeight : screen.availHeight - 150;
-    const height = this.fixedHeight ?? clamp(picture.height, 260, Math.max(260, windowHeight - 215));
+    const room = windowHeight - FRONT_END_HEIGHT - this.find(".og-head").offsetHeight - this.find(".og-foot").offsetHeight;
+    const height = this.fixedHeight ?? clamp(picture.height, LEAST_HEIGHT, Math.max(LEAST_HEIGHT, room));
     // On a phone the page scrolls, and not the picture inside it.
     this.canvas.style.height = `${this.isOnPhone ? picture.height : height}px`;
     this.viewport.resize(picture.width, picture.height);
@@ -174,10 +176,10 @@ class GraphView {
     if (selected) this.viewport.reveal(selected, isCentred ? this.canvas.clientHeight / 2 : Number(selected.dataset.extent ?? 0));
   }
 
-  change(edit) {
+  change(edit, isCentred = false) {
     edit(this.outline);
     this.draw();
-    this.revealSelection();
+    this.revealSelection(isCentred);
   }
 
   select(card) {

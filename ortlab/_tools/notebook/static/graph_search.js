@@ -41,7 +41,7 @@ class SearchBox {
     if (!matches.length) return;
     const from = this.current < 0 && direction < 0 ? 0 : this.current;
     this.current = (from + direction + matches.length) % matches.length;
-    graph.change((outline) => outline.goTo(matches[this.current]));
+    graph.change((outline) => outline.goTo(matches[this.current]), true);
     graph.selected?.scrollIntoView({ block: graph.isOnPhone ? "center" : "nearest" });
   }
 }

@@ -1,5 +1,6 @@
 /** Draws cards, and the headings of frames. */
 const TITLE = { size: LARGE, isBold: true };
+const LEAST_TITLE_WIDTH = 44;
 const ROOMY_CARD = 190; // a narrower card leaves out the counts of what is inside
 
 function drawCard(tree, card, heat) {
@@ -15,12 +16,15 @@ function drawCard(tree, card, heat) {
   const left = card.x + 26;
 
   const [extras, right] = drawExtras(card, middle, engine, { isFirst, frozen });
-  const figure = showsDamage ? nonfiniteName(nodes) : heat ? heat.figure(card) : caption.figure;
+  // The stash has its badge beside the card. Any other colour has only this figure.
+  const showsHeat = Boolean(heat) && heat.color !== "stash";
+  const figure = showsDamage ? nonfiniteName(nodes) : showsHeat ? heat.figure(card) : caption.figure;
   const figureWidth = figure ? textWidth(figure) + 8 : 0;
-  const title = shortened(caption.title, right - left - (heat ? figureWidth : 0), { ...TITLE, keepsEnd: item.kind !== "group" && !item.isLeaf });
+  const titleRoom = Math.max(LEAST_TITLE_WIDTH, right - left - (showsHeat ? figureWidth : 0));
+  const title = shortened(caption.title, Math.min(titleRoom, right - left), { ...TITLE, keepsEnd: item.kind !== "group" && !item.isLeaf });
   const room = right - left - textWidth(title, LARGE, true) - 6;
   // A class name says more than a shape, so the shape gives way first.
-  const showsFigure = heat || figureWidth + Math.min(textWidth(caption.note), 110) <= room;
+  const showsFigure = showsHeat ? figureWidth - 8 <= room : figureWidth + Math.min(textWidth(caption.note), 110) <= room;
 
   const classes = present(
     `og-card og-${phase} og-${engine}`,
