@@ -1,9 +1,11 @@
 """Small HTML pieces with inline styles, which survive an untrusted notebook and follow its theme."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
 
 ORT_COLOR = "#2f7de1"
+_TAG = re.compile(r"<[^<>]*>")
 _RULE = "1px solid rgba(128,128,128,0.25)"
 _NO_TEX = "tex2jax_ignore mathjax_ignore"  # a dollar sign in a user's name is no formula
 
@@ -46,16 +48,19 @@ def bar(share: float, label: object, width: int = 220) -> Html:
     parts = ((filled, ORT_COLOR), (width - filled, "rgba(128,128,128,0.25)"))
     style = "display:inline-block;vertical-align:middle;width:{}px;border-top:8px solid {}"
     spans = "".join(f'<span style="{style.format(*part)}"></span>' for part in parts)
-    return Html(f'<span style="white-space:nowrap">{spans}&nbsp; {text(label)}</span>')
+    return Html(
+        f'<span style="white-space:nowrap">{spans}&nbsp;</span> <span style="display:inline-block">{text(label)}</span>'
+    )
 
 
 def _wrapping(cell: object) -> str:
-    return "nowrap" if len(str(cell)) < 30 else "normal"
+    """A long cell wraps, but on a phone the table scrolls before a sentence stands one word to a line."""
+    return "white-space:nowrap" if len(_TAG.sub("", str(cell))) < 30 else "white-space:normal;min-width:14em"
 
 
 def table(caption: str, header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> Html:
     def row(cells: Sequence[object], tag: str) -> str:
-        style = "padding:3px 14px 3px 0;border:0;border-bottom:{};vertical-align:top;white-space:{};text-align:{}"
+        style = "padding:3px 14px 3px 0;border:0;border-bottom:{};vertical-align:top;{};text-align:{}"
         styles = (
             style.format(_RULE, _wrapping(cell), "right" if at in right else "left") for at, cell in enumerate(cells)
         )
