@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ortlab import __version__
+from ortlab._tools.views.html import text_table
 
 from . import packages, probe
 from .packages import Problem
@@ -29,8 +30,8 @@ class Checkup:
         return not self.problems
 
     def __repr__(self) -> str:
-        width = max(map(len, self.facts))
-        paragraphs = ["\n".join(f"{name:<{width}}  {fact}" for name, fact in self.facts.items())]
+        first, *rest = self.facts.items()
+        paragraphs = ["\n".join(text_table(first, rest, indent=""))]
         for problem in self.problems:
             remedy = f"\nTo mend it, run this and restart any kernel:\n    {problem.command}" if problem.command else ""
             paragraphs.append(f"Problem: {problem.cause}{remedy}")

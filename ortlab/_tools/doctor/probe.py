@@ -8,6 +8,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 import ortlab
+from ortlab._base.errors import first_line
 
 if TYPE_CHECKING:
     import torch
@@ -67,4 +68,4 @@ if __name__ == "__main__":
     except Exception as error:
         # ortlab's own error about a broken runtime only points back to the doctor.
         cause = (isinstance(error, ortlab.OrtlabError) and error.__context__) or error
-        _tell(failure=f"{type(cause).__name__}: {cause}".partition("\n")[0])
+        _tell(failure=f"{type(cause).__name__}: {first_line(cause)}")
