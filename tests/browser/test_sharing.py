@@ -114,7 +114,7 @@ def test_published_it_works_offline(saved, server, tmp_path, viewport, scheme):
         graph, panel = reader.page.locator(".ortlab-output").all()
         explore(graph, panel)
         expect(graph.locator(".ortlab-stage")).to_have_class(re.compile(f"og-{scheme}"))
-        expect(reader.output(3)).to_contain_text(re.compile(r"100%.*7/7.*depth: 4", re.DOTALL))
+        expect(reader.output(3)).to_contain_text(re.compile(r"100%.*7/7.*depth:\s+4", re.DOTALL))
         expect(reader.page.locator("math mfrac")).to_be_visible()
         assert reader.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         assert min(part.evaluate(SMALLEST_TEXT) for part in (graph, panel)) >= 11
