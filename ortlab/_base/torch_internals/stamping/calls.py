@@ -2,10 +2,16 @@
 
 from typing import Any
 
-from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import (
+    ConstantVariable,
+    UserDefinedObjectVariable,
+    UserFunctionVariable,
+    UserMethodVariable,
+)
 
 from ortlab._base.torch_internals.patches.registry import patch
 
+from .holes import Retrace
 from .scopes import birth, clock
 from .stamper import Stamper
 
@@ -17,17 +23,29 @@ def _call_module(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
 
 @patch("variables.functions.UserFunctionVariable.call_function")
 def _call_function(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    source = getattr(self, "source_fn", self.source)  # its defaults and closure are guarded there
-    stamper, bound = Stamper.of(tx.output), self.self_args()
-    everything = [*bound, *args]
-
-    def trace(tx: Any, everything: list[Any], kwargs: dict[str, Any]) -> Any:
-        return plain(self, tx, everything[len(bound) :], kwargs)
-
+    stamper, everything = Stamper.of(tx.output), [*self.self_args(), *args]
     if stamper.may_be_hole(tx, everything):
-        return stamper.hole(tx, trace, everything, kwargs)
+        return stamper.hole(tx, _retrace(plain, self), everything, kwargs)
+    source = getattr(self, "source_fn", self.source)  # its defaults and closure are guarded there
     callee = self.fn, source and source.name
     return stamper.call(tx, callee, everything, kwargs, lambda: plain(self, tx, args, kwargs))
+
+
+def _call_method(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    stamper, everything = Stamper.of(tx.output), [*self.self_args(), *args]
+    if stamper.may_be_hole(tx, everything):
+        return stamper.hole(tx, _retrace(plain, self), everything, kwargs)
+    return plain(self, tx, args, kwargs)
+
+
+if not issubclass(UserMethodVariable, UserFunctionVariable):  # from torch 2.15
+    patch("variables.functions.UserMethodVariable.call_function")(_call_method)
+
+
+def _retrace(plain: Any, function: Any) -> Retrace:
+    """Takes the object that a method is bound to as its first argument."""
+    bound = len(function.self_args())
+    return lambda tx, everything, kwargs: plain(function, tx, everything[bound:], kwargs)
 
 
 @patch("variables.base.MutationType.__init__")
