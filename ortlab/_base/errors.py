@@ -7,7 +7,7 @@ import warnings
 
 DEBUG_SWITCH = "ORTLAB_DEBUG"
 
-_OURS_AND_TORCH = ("ortlab", "torch")
+_NOT_THE_USERS = ("contextlib", "ortlab", "torch")
 _reported_faults: set[tuple[type, object]] = set()
 
 
@@ -61,4 +61,4 @@ def user_stacklevel() -> int:
     packages = (
         frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe(1))
     )
-    return next((level for level, package in enumerate(packages, 1) if package not in _OURS_AND_TORCH), 1)
+    return next((level for level, package in enumerate(packages, 1) if package not in _NOT_THE_USERS), 1)
