@@ -187,7 +187,7 @@ def uses_its_index_in_a_helper(self, h, cache):
 
 
 def sets_around(self, h, cache):
-    SHARED.scale = 3.0
+    SHARED.scale = 0.5
     h = cache.update(h, self.index)
     SHARED.scale = 1.0
     return h
@@ -203,7 +203,7 @@ def changes_options_afterwards(self, h, cache):
 def reads_earlier_options(cache, h, index, options):
     scale = sum(each["scale"] for each in cache.entries.get("options", ()))
     cache.entries["options"] = (*cache.entries.get("options", ()), options)
-    return h * (1 + scale)
+    return h / (1 + scale)
 
 
 def reads_options_afterwards(self, h, cache):
