@@ -1,9 +1,16 @@
 import gc
 
 import pytest
+import torch
 
 from ortlab._base import errors
 from ortlab._engine.run import check_schedule, region
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    """A test draws the same numbers whichever tests ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +45,9 @@ def _every_test_is_checked(monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """This test reads what the samples before it have found, and is slow if it has to find that itself."""
+    # A tutorial takes up to a minute, and at the end the other workers would wait for it.
+    items.sort(key=lambda item: item.path.name != "test_tutorials.py")
+    # This test reads what the samples before it have found, and is slow if it has to find that itself.
     items.sort(key=lambda item: item.name == "test_every_rule_is_reached")
 
 

@@ -20,11 +20,6 @@ from .stash import held_bytes
 attend = F.scaled_dot_product_attention
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def operands(queries=300, keys=None, batch=(2,), heads=(4, 4), widths=(8, 8)):
     keys = keys or queries
     shapes = (heads[0], queries, widths[0]), (heads[1], keys, widths[0]), (heads[1], keys, widths[1])

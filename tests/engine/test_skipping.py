@@ -19,11 +19,6 @@ from .stash import held_bytes
 WIDTH, HEADS, WORDS = 64, 2, 50
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,14 +1,12 @@
 import warnings
 
 import pytest
-import torch
 
 import ortlab
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_without_warnings():
-    torch.manual_seed(0)
+def _without_warnings():
     with warnings.catch_warnings(action="error", category=ortlab.OrtlabWarning):
         yield
 
