@@ -98,6 +98,22 @@ def test_backward_skips_what_the_users_own_loss_leaves_out(side, gradients):
     assert 0.4 < skipped(twins, "backward") < 0.53  # 48% of the positions are real
 
 
+def test_backward_skips_from_the_first_step_where_forward_packs_only_the_keys():
+    class Separate(Layer):
+        def forward(self, x, real):
+            q, k, v = (each(x).unflatten(2, (HEADS, -1)).transpose(1, 2) for each in self.qkv)
+            mixed = F.scaled_dot_product_attention(q, k, v, real[:, None, None])
+            return self.mlp(x + mixed.transpose(1, 2).flatten(2))
+
+    plain, (tokens, real) = Separate(), batch((96, 3, 9, 12, 80, 4))
+    plain.qkv = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+    twins, x = Twins(plain), torch.randn(*tokens.shape, WIDTH)
+    for loss in at_real_places, lambda output, real: output.sin().mean(), at_real_places:
+        twins.agree(step(x, real, loss))
+        assert skipped(twins, "forward") > 0.05
+        assert (skipped(twins, "backward") > 0.4) == (loss is at_real_places)
+
+
 def test_a_loss_that_reads_padding_gets_its_full_gradient():
     twins, (tokens, real) = Twins(Encoder()), batch()
     twins.agree(step(tokens, real, at_real_places))

@@ -38,7 +38,8 @@ class Skipping:
 
     graph: Graph
     sets: tuple[LiveRows, ...]
-    seed_rows: Dim | None  # if the seed's own rows show whether there is anything to skip
+    seed_rows: Dim | None  # if the seed has the rows of one of the products
+    shows_in_seed: bool  # it has those of every product, so a seed without dead rows settles the matter
 
     def totals(self, bindings: Bindings) -> Bindings:
         """The counts when no row is dead."""
@@ -224,6 +225,6 @@ def skipping_rows(g: Builder, graph: Graph) -> Skipping | None:
             counts.append(kept.apply("Shape", shape=(1,)))
         g.graph.outputs = [each.name for each in (*gradients, *counts)]
         g.graph.prune()
-        return Skipping(g.graph, tuple(writer.places), plan.seed_rows if plan.shows_in_seed else None)
+        return Skipping(g.graph, tuple(writer.places), plan.seed_rows, plan.shows_in_seed)
     finally:
         g.graph = joint

@@ -84,8 +84,11 @@ def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[
     visit.node_values = None if log.node_values is None else {}
     ctx.maybe_clear_saved_tensors()  # unless the graph is retained
     grad = grad.resolve_neg().contiguous()
-    skips = runner.skipper and runner.skipper.is_worthwhile(grad, ctx.sized)
-    return runner.backward(saved, grad, ctx.sized, counts if skips else None, visit.node_values)
+    if not (runner.skipper and runner.skipper.is_worthwhile(grad, ctx.sized)):
+        return runner.backward(saved, grad, ctx.sized, None, visit.node_values)
+    results = runner.backward(saved, grad, ctx.sized, counts, visit.node_values)
+    runner.skipper.learn_from(counts, ctx.sized)
+    return results
 
 
 def _reason_for_pytorch(saved: list[torch.Tensor], grad: torch.Tensor) -> str:
