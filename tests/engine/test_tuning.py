@@ -1,4 +1,4 @@
-"""The quicker forms of products, masks, GELU and shared heads give PyTorch's numbers, and are really taken."""
+"""The quicker forms of products, lookups, masks, GELU and shared heads give PyTorch's numbers, and are really taken."""
 
 import math
 
@@ -57,6 +57,31 @@ def test_large_products_on_live_rows(opened, threads):
     calls = [(torch.randn(800, 128), (torch.rand(800, 1) < share).float()) for share in (0.5, 0.0, 0.1)]
     assert_same(Masked(), *calls, atol=2e-4)
     assert "NonZero" in [node.op for node in opened]
+
+
+@pytest.mark.parametrize("gradients", [None, "torch"])
+@pytest.mark.parametrize(
+    ("shape", "look_up"),
+    [
+        ((40_000, 130), lambda table, index: F.embedding(index.abs(), table, padding_idx=3)),
+        ((600_000, 8), lambda table, index: table[index]),
+        ((2, 300_000, 8), lambda table, index: table.index_select(1, index.abs().flatten())),
+    ],
+)
+def test_a_vast_table_is_never_scattered_whole(opened, threads, gradients, shape, look_up):
+    table = torch.randn(shape, requires_grad=True)
+    calls = [(table, torch.randint(-30, 30, (rows, 50)) * step) for rows, step in ((12, 1), (19, 1001), (2, 0))]
+    assert_same(look_up, *calls, gradients=gradients)
+    parts = {node.op for node in opened if node.place.stands_for == "GatherGrad"}
+    assert "Gather" in parts and "GatherGrad" not in {node.op for node in opened}
+
+
+def test_the_tail_of_gelus_gradient_has_no_tiny_values():
+    """They would be denormals in the next product, which Intel's processors then take ten times as long for."""
+    x = torch.linspace(-30, 6, 20_000, requires_grad=True)
+    model = assert_same(nn.GELU(), (x,), atol=2e-6)
+    (slopes,) = torch.autograd.grad(model(x).sum(), x)
+    assert slopes[slopes != 0].abs().min() > 1e-9
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])

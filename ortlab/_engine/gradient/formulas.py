@@ -9,7 +9,6 @@ from typing import Any
 
 from ortlab._engine.lower.lowering import lower_call
 from ortlab._engine.lower.rules.convolution import Window
-from ortlab._engine.lower.rules.scattering import index_add
 from ortlab._engine.lower.table import overload, require
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Shape, numel
@@ -76,8 +75,8 @@ def _slice(node: Forward, dy: Term) -> Term:
 
 
 def _look_up(node: Forward, dy: Term) -> Term:
-    """ScatterND would move whole rows, but its threads race where an index occurs twice."""
-    return index_add(dy.g, dy.g.full(node.x.shape, 0), node.attributes.get("axis", 0), node.inputs[1], dy, 1)
+    shape, axis = node.x.shape, node.attributes.get("axis", 0)
+    return _kernel("GatherGrad", dy.g.sizes(shape), node.inputs[1], dy, axis=axis, shape=shape, dtype=dy.dtype)
 
 
 def _scattered(shape: Shape, axis: int, index: Term, dy: Term) -> Term:

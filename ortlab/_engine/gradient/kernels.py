@@ -3,24 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import torch
 
 from ortlab._engine.lower.rules.convolution import Window, bias_gradient, input_gradient, weight_gradient
-from ortlab._engine.lower.rules.scattering import index_add
 from ortlab._ir.builder import Term
 from ortlab._ir.control import branch
 from ortlab._ir.dims import numel, replaced
 from ortlab._ir.graph import MICROSOFT, Node
 
+from .lookups import table_gradient
 from .rewriting import Rewriter
 
 _SMALL = 4096  # below this many elements, one slow node beats several quick ones
-_STRIPS = 8
-_VAST = 32  # times the size of what is looked up
-_LARGEST_LOOKUP = 1 << 17  # elements that count; a scatter holds its table twice, which for a large one sets the peak
 _REPLACEMENTS: dict[str, tuple[Callable[..., Any], bool]] = {}
 
 
@@ -111,8 +107,9 @@ def _halfway_to_one(x: Term) -> Term:
 @_replaces("GeluGrad")
 def gelu_gradient(node: Node, dy: Term, x: Term) -> Term:
     z = x * math.sqrt(0.5)
-    slope = z / (z * z).apply("Exp") * (1 / math.sqrt(math.pi))
-    return (slope + _halfway_to_one(z.apply("Erf"))) * dy
+    slope = z / (z * z).apply("Exp") * (2 / math.sqrt(math.pi))
+    # In this order the negative tail rounds to 0. As denormals, it would slow Intel's products tenfold.
+    return (slope + z.apply("Erf") + 1) * 0.5 * dy
 
 
 @_replaces("FastGeluGrad", always=True)
@@ -151,23 +148,11 @@ def cross_entropy_gradient(node: Node, dy: Term, logs: Term, labels: Term) -> Te
 
 
 @_replaces("GatherGrad")
-def gather_gradient(node: Node, sizes: Term, index: Term, dy: Term) -> Term | None:
-    """ORT's kernel takes a lock for each element. Scattering copies the zeros, which only a vast table makes slower."""
-    g, shape = dy.g, dy.g.graph.types[node.outputs[0]].shape
-    table, rows = numel(shape), numel(dy.shape)
-    lookup = min(rows, _LARGEST_LOOKUP) if isinstance(rows, int) else _LARGEST_LOOKUP
-    if isinstance(table, int) and table > _VAST * lookup:
-        return None
-    axis = node.attributes.get("axis", 0)
-    dy, last, width = dy.reshape(*replaced(shape, axis, numel(index.shape))), len(shape) - 1, shape[-1]
-    if axis == last or not isinstance(width, int) or width < _STRIPS * 16:
-        return index_add(g, g.full(shape, 0), axis, index, dy, 1)
-    # The scatter keeps eight bytes an element outside the arena, so it is given one strip at a time.
-    edges = [width * at // _STRIPS for at in range(_STRIPS + 1)]
-    strips = (dy.narrow(last, start, end - start) for start, end in pairwise(edges))
-    return g.concat(
-        [index_add(g, g.full(replaced(s.shape, axis, shape[axis]), 0), axis, index, s, 1) for s in strips], last
-    )
+def gather_gradient(node: Node, sizes: Term, index: Term, dy: Term) -> Term:
+    """ORT's kernel takes a lock for each element."""
+    shape, axis = dy.g.graph.types[node.outputs[0]].shape, node.attributes.get("axis", 0)
+    count = numel(index.shape)
+    return table_gradient(shape, axis, index.reshape(count), dy.reshape(*replaced(shape, axis, count)))
 
 
 @_replaces("ConvGrad", always=True)
