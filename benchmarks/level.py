@@ -2,6 +2,7 @@
 
 On some processors ORT's matrix products are far quicker than PyTorch's. The level speed-up is what is left if they
 are equal: the time of PyTorch's products is scaled down by ORT's lead, for the share of them that ORT took over.
+Where ORT's products are the slower ones, nothing is taken out.
 """
 
 import functools
@@ -21,7 +22,7 @@ _PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_sc
 @functools.cache
 @torch.no_grad()
 def product_lead() -> float:
-    """How many times as quick ORT is as PyTorch at one large product; at least 1."""
+    """How many times as quick ORT is as PyTorch at one large product."""
     layer, x = nn.Linear(768, 3072, bias=False), torch.randn(1024, 768)
     wrapped, result = ortlab.wrap(layer), torch.empty(1024, 3072)
 
@@ -30,7 +31,7 @@ def product_lead() -> float:
         return min(timeit.repeat(run, number=1, repeat=3))
 
     in_pytorch = functools.partial(torch.mm, x, layer.weight.T, out=result)
-    return max(1, statistics.median(best(in_pytorch) / best(lambda: wrapped(x)) for _ in range(41)))
+    return statistics.median(best(in_pytorch) / best(lambda: wrapped(x)) for _ in range(41))
 
 
 def _seconds_in_products(step: Callable[[], object]) -> tuple[float, float]:
@@ -44,4 +45,4 @@ def _seconds_in_products(step: Callable[[], object]) -> tuple[float, float]:
 def level_factor(plain_step: Callable[[], object], wrapped_step: Callable[[], object]) -> float:
     in_products, whole = _seconds_in_products(plain_step)
     taken_over = max(in_products - _seconds_in_products(wrapped_step)[0], 0) / whole
-    return 1 - taken_over * (1 - 1 / product_lead())
+    return 1 - taken_over * (1 - 1 / max(product_lead(), 1))

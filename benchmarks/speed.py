@@ -104,7 +104,7 @@ def main() -> None:
     contenders = options.only or DEFAULT
     warnings.simplefilter("ignore")
     versions = f"torch {torch.__version__}, ORT {ort.__version__}"
-    print(f"{versions}, {torch.get_num_threads()} threads; ORT's products lead by {product_lead():.2f}\n")
+    print(f"{versions}, {torch.get_num_threads()} threads; ORT's products are {product_lead():.2f} times as quick\n")
     columns = [column for each in contenders for column in ([each, "level"] if has_level(each, options) else [each])]
     header = ["workload", f"{options.baseline}, ms", *columns, "first step, s"]
     print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
