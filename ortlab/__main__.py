@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ortlab
+from ortlab._step.units import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,7 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     doctor.set_defaults(run=_doctor)
 
     tutorials = commands.add_parser("tutorials", help="copy the tutorials and their data into a folder")
-    tutorials.add_argument("folder", type=_path, metavar="DIR", help="made if missing; no file in it is overwritten")
+    tutorials.add_argument("folder", type=_path, metavar="DIR", help="made if missing; your changes in it are kept")
+    tutorials.add_argument("--force", action="store_true", help="replace the files that differ from the course's")
     tutorials.set_defaults(run=_tutorials)
 
     publish = commands.add_parser("publish", help="write a copy of a notebook that reads without a kernel")
@@ -39,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     publish.add_argument("-o", "--output", type=_path, help="an .html or .ipynb file (default: NOTEBOOK as .html)")
     publish.add_argument("--execute", action="store_true", help="run the notebook first, in its own folder")
     publish.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="limit for one cell (default: none)")
+    publish.add_argument("--force", action="store_true", help="replace a file that this command did not write")
     publish.set_defaults(run=_publish)
     return parser
 
@@ -66,20 +69,22 @@ def _doctor(options: argparse.Namespace) -> int:
 def _tutorials(options: argparse.Namespace) -> int:
     from ortlab._tools.sharing.course import copy_course
 
-    copied, kept = copy_course(options.folder)
+    copied, kept = copy_course(options.folder, options.force)
     for path in kept:
-        print(f"Kept your {path}")
-    print(f"Copied {len(copied)} files. Open them with: jupyter lab {_quoted(options.folder)}")
+        print(printable(f"Kept your {path}; --force replaces it with the course's"))
+    print(printable(f"Copied {len(copied)} files. Open them with: jupyter lab {_quoted(options.folder)}"))
     return 0
 
 
 def _publish(options: argparse.Namespace) -> int:
     from ortlab._tools.sharing.publish import publish
 
-    output, notes = publish(options.notebook, options.output, execute=options.execute, timeout=options.timeout)
+    output, notes = publish(
+        options.notebook, options.output, execute=options.execute, timeout=options.timeout, force=options.force
+    )
     for note in notes:
         print(f"Note: {note}", file=sys.stderr)
-    print(f"Wrote {output}")
+    print(printable(f"Wrote {output}"))
     return 0
 
 

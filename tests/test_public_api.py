@@ -23,7 +23,7 @@ SIGNATURES = {
     "compare": "(model, args=(), kwargs=None, *, loss=None, step=None, settings=None, peers=(), sweep=None, train=0, "
     "rounds=None, repeats=None, memory=True, progress=True)",
     "panel": "(wrapped, *, loss=None)",
-    "save_page": "(wrapped, path, *, comparison=True, netron=False)",
+    "save_page": "(wrapped, path, *, comparison=True, netron=False, force=False)",
     "estimate": "(model, args=(), kwargs=None, *, optimizer=None, within=None)",
     "doctor": "()",
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -67,6 +68,16 @@ class Destination:
         if not status.st_mode & stat.S_IWUSR or not os.access(self.target, os.W_OK):
             return f"it is read-only. {cure}"
         return None
+
+
+def starts_with(pattern: str) -> Callable[[Path], bool]:
+    """An `is_own` for a command whose files can be told by a regular expression for their first megabyte."""
+
+    def matches(path: Path) -> bool:
+        with path.open("rb") as file:
+            return re.match(pattern.encode(), file.read(1 << 20), re.DOTALL) is not None
+
+    return matches
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ def _import_runtime() -> Any:
     finally:
         if block:
             del sys.modules["onnxruntime.training"]
+    onnxruntime.disable_telemetry_events()  # Windows has no such variable, and the user may have imported ORT first
     return onnxruntime
 
 

@@ -1,6 +1,24 @@
 """Sizes, times and counts as people read them."""
 
+import codecs
+import sys
 from collections.abc import Sequence
+from typing import Any
+
+_LOOKALIKES = dict(zip("├│└─−–✓×·µ", "||`---yx.u", strict=True))
+
+
+def _lookalike(error: Any) -> tuple[str, int]:
+    return _LOOKALIKES.get(error.object[error.start], "?"), error.start + 1
+
+
+codecs.register_error("ortlab", _lookalike)
+
+
+def printable(text: str) -> str:
+    """The text with a lookalike for each character that standard output cannot take, as on Windows with cp1252."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "ortlab").decode(encoding)
 
 
 def format_bytes(count: float) -> str:

@@ -17,7 +17,7 @@ import ipywidgets
 from IPython.display import Markdown
 from tqdm.notebook import tqdm
 for _ in tqdm(range(7)): pass
-display(ipywidgets.IntSlider(3, description="depth"), ipywidgets.Password("hunter" + "2"))
+display(key := ipywidgets.Text(description="key"), ipywidgets.Password("hunter" + "2"))
 Markdown(r"$\\frac{a}{b}$")
 """
 SMALLEST_TEXT = """(root) => Math.min(...[...root.querySelectorAll("*")]
@@ -49,8 +49,8 @@ def saved(server):
         lab.wait_until(lambda: "3. ORT · train · recompute=cheap" in stored(lab, 2))
         assert min(part.evaluate(SMALLEST_TEXT) for part in (graph, panel.root)) >= 11
 
-        lab.execute(OTHER_WIDGETS).get_by_role("slider").press("ArrowRight")
-        lab.wait_until(lambda: "'value': 4" in stored(lab, 3))
+        lab.execute(OTHER_WIDGETS).get_by_label("key").fill("sk-typed")
+        lab.execute("import time; time.sleep(1); assert len(key.value) == 8")
         lab.command("docmanager:save")
 
         lab.session("restartKernel()")
@@ -104,7 +104,7 @@ def test_reopened_it_is_interactive_if_trusted_and_a_picture_if_not(saved, lab):
 def test_published_it_works_offline(saved, server, tmp_path, viewport, scheme):
     page = tmp_path / "lesson.html"
     assert main(["publish", str(saved), "-o", str(page)]) == 0
-    assert "hunter2" not in saved.read_text(encoding="utf-8")
+    assert not any(secret in file.read_text("utf-8") for secret in ("hunter2", "sk-typed") for file in (saved, page))
     options = {"viewport": viewport} if viewport else {}
     with open_lab(server, color_scheme=scheme, **options) as reader:
         reader.page.on(
@@ -114,7 +114,7 @@ def test_published_it_works_offline(saved, server, tmp_path, viewport, scheme):
         graph, panel = reader.page.locator(".ortlab-output").all()
         explore(graph, panel)
         expect(graph.locator(".ortlab-stage")).to_have_class(re.compile(f"og-{scheme}"))
-        expect(reader.output(3)).to_contain_text(re.compile(r"100%.*7/7.*depth:\s+4", re.DOTALL))
+        expect(reader.output(3)).to_contain_text("state was not saved")
         expect(reader.page.locator("math mfrac")).to_be_visible()
         assert reader.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         assert min(part.evaluate(SMALLEST_TEXT) for part in (graph, panel)) >= 11

@@ -104,7 +104,7 @@ def test_files_are_saved_by_their_ending(tmp_path):
     assert graph.save(tmp_path / "step.svg").read_text(encoding="utf-8") == graph.svg()
     assert graph.save(str(tmp_path / "step.txt")).read_text(encoding="utf-8") == f"{graph}\n"
     assert graph.save(tmp_path / "step.onnx").read_bytes() == b"optimized"
-    assert graph.save(tmp_path / "step.onnx", stage="backward", region="blocks.2").read_bytes() == b"backward"
+    assert graph.save(tmp_path / "back.onnx", stage="backward", region="blocks.2").read_bytes() == b"backward"
     light, dark = Image.open(io.BytesIO(graph.png())), Image.open(graph.save(tmp_path / "step.PNG", theme="dark"))
     assert light.convert("L").getpixel((900, 20)) > 240
     assert dark.convert("L").getpixel((900, 20)) < 40

@@ -54,6 +54,16 @@ def test_graph_shows_and_saves(notebook, tmp_path):
     assert "<svg" in (tmp_path / "my graph.svg").read_text()
 
 
+@pytest.mark.parametrize("line", ["%ort_graph model(x)", "%ort_recompute model(x) layers"])
+def test_a_save_onto_another_file_is_refused_before_the_call(notebook, tmp_path, line):
+    (tmp_path / "notes.txt").write_text("mine")
+    cell = notebook.attempt(f"%ort_wrap model\n{line} --save notes.txt")
+    assert "notes.txt" in cell.stderr and "--force" in cell.stderr and (tmp_path / "notes.txt").read_text() == "mine"
+    assert "never called" in str(ortlab.report(notebook.variables["model"]))
+    notebook.run(f"{line.removesuffix(' layers')} --save notes.txt --force")
+    assert (tmp_path / "notes.txt").read_text(encoding="utf-8") != "mine"
+
+
 def test_recompute_lists_chooses_and_saves(notebook, tmp_path):
     (table,) = notebook.run("%ort_wrap model\n%ort_recompute model(x)").shown
     model = notebook.variables["model"]

@@ -3,6 +3,7 @@ import json
 
 import nbformat
 import pytest
+from nbconvert import HTMLExporter
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from ortlab.__main__ import main
@@ -79,7 +80,7 @@ with out: print(open("beside.txt").read())
 def test_a_failing_cell_is_named_and_the_earlier_copy_stays(tmp_path, capsys, code, cause):
     source = write(tmp_path / "a.ipynb", new_markdown_cell("title"), new_code_cell(code))
     source.with_suffix(".html").write_text("earlier")
-    assert publish(source, "-o", source.with_suffix(".html"), "--execute", "--timeout", 3) == 1
+    assert publish(source, "-o", source.with_suffix(".html"), "--force", "--execute", "--timeout", 3) == 1
     error = capsys.readouterr().err
     assert cause in error
     assert "cell 2" in error
@@ -90,7 +91,7 @@ def test_the_input_is_never_overwritten_under_any_name(source, tmp_path, capsys)
     before = source.read_bytes()
     (tmp_path / "link.ipynb").symlink_to(source)
     for name in source, tmp_path / "link.ipynb":
-        assert publish(source, "-o", name) == 1
+        assert publish(source, "-o", name, "--force") == 1
         assert "never overwritten" in capsys.readouterr().err
     assert source.read_bytes() == before
 
@@ -101,12 +102,38 @@ def test_a_bad_destination_is_refused(source, tmp_path, capsys, name):
     assert "cannot write" in capsys.readouterr().err
 
 
-def test_a_page_that_is_no_published_notebook_is_replaced_only_by_name(source, capsys):
+def test_nbconverts_page_is_replaced_only_by_force(source, capsys):
     page = source.with_suffix(".html")
-    page.write_text("from save_page")
-    assert publish(source) == 1
-    assert "not a published notebook" in capsys.readouterr().err and page.read_text() == "from save_page"
-    assert publish(source, "-o", page) == publish(source) == 0
+    page.write_text(theirs := HTMLExporter().from_filename(str(source))[0], encoding="utf-8")
+    assert publish(source) == publish(source, "-o", page) == 1
+    assert "--force" in capsys.readouterr().err and page.read_text(encoding="utf-8") == theirs
+    assert publish(source, "--force") == publish(source) == 0
+
+
+def test_a_source_notebook_is_refused_before_any_cell_runs(source, tmp_path, capsys):
+    running = write(tmp_path / "running.ipynb", new_code_cell("open('ran', 'w')"))
+    before = source.read_bytes()
+    assert publish(running, "--execute", "-o", source) == 1
+    assert "my work.ipynb: it exists" in capsys.readouterr().err
+    assert source.read_bytes() == before and not (tmp_path / "ran").exists()
+
+
+def test_a_published_notebook_that_was_worked_in_is_a_source(source, tmp_path):
+    copy = tmp_path / "copy.ipynb"
+    assert publish(source, "-o", copy) == publish(source, "-o", copy) == 0
+    copy.write_text(copy.read_text(encoding="utf-8").replace("Größe", "my notes"), encoding="utf-8")
+    assert publish(source, "-o", copy) == 1
+    assert "my notes" in copy.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["out.html", "out.ipynb"])
+def test_widget_state_that_a_release_hid_in_a_notebook_is_not_published(tmp_path, name):
+    hidden = {"ortlab_widget_state_1": {"1": {"model_name": "TextModel", "state": {"value": "sk-typed"}}}}
+    field = new_output("display_data", {VIEW: {"model_id": "1"}, "text/plain": "Text(value='')"})
+    cell = new_code_cell("field", outputs=[field, new_output("display_data", {}, metadata=hidden)])
+    assert publish(write(tmp_path / "a.ipynb", cell), "-o", tmp_path / name) == 0
+    published = (tmp_path / name).read_text(encoding="utf-8")
+    assert "state was not saved" in published and "sk-typed" not in published
 
 
 def test_a_folder_is_refused(capsys):

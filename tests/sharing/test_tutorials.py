@@ -19,6 +19,8 @@ def test_the_course_is_copied_with_its_data_and_never_over_the_users_work(tmp_pa
     (tmp_path / "notebooks" / NAMES[0]).write_text("my notes")
     assert main(["tutorials", str(tmp_path)]) == 0
     assert (tmp_path / "notebooks" / NAMES[0]).read_text() == "my notes"
+    assert main(["tutorials", str(tmp_path), "--force"]) == 0
+    assert (tmp_path / "notebooks" / NAMES[0]).read_bytes() == (REPOSITORY / "notebooks" / NAMES[0]).read_bytes()
 
 
 def test_the_printed_command_can_be_pasted(tmp_path, capsys):
@@ -31,7 +33,7 @@ def test_the_committed_notebook_reads_without_a_kernel(name):
     text = (REPOSITORY / "notebooks" / name).read_text(encoding="utf-8")
     assert len(text) < 1_200_000
     assert "image/png" in text
-    assert "vnd.jupyter.widget" not in text
+    assert "vnd.jupyter.widget" not in text and "ortlab_published" not in text
     assert not re.search(r"[\s\"'(]/(tmp|home|root|Users|work)/", text)
     assert all(cell.execution_count for cell in nbformat.reads(text, 4).cells if cell.cell_type == "code")
 

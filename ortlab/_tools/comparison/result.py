@@ -47,9 +47,9 @@ class Comparison:
         """The versions and hardware that it was measured on."""
         return dict(self._findings.environment)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write everything, samples included, as versioned JSON."""
-        storage.write(self._findings, Path(path))
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write everything, samples included, as versioned JSON. Only `force` replaces a file of another kind."""
+        storage.write(self._findings, Path(path), force)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Comparison":

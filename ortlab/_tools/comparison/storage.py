@@ -5,6 +5,8 @@ from pathlib import Path
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from ortlab._base.files import Destination, starts_with
+
 from .records import Findings
 
 _FORMAT = "ortlab comparison"
@@ -13,14 +15,15 @@ _VERSION = 1
 _ADAPTER = TypeAdapter(tuple[Findings], config=ConfigDict(ser_json_inf_nan="strings"))
 
 
-def write(findings: Findings, path: Path) -> None:
+def write(findings: Findings, path: Path, force: bool) -> None:
+    destination = Destination(path, "Comparison.save", starts_with(rf'\{{\s*"format": "{_FORMAT}"'), force=force)
     (content,) = json.loads(_ADAPTER.dump_json((findings,)))
-    path.write_text(json.dumps({"format": _FORMAT, "version": _VERSION, **content}), encoding="utf-8")
+    destination.write(json.dumps({"format": _FORMAT, "version": _VERSION, **content}))
 
 
 def read(path: Path) -> Findings:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.expanduser().read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
     if not isinstance(content, dict) or content.get("format") != _FORMAT:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ortlab._step.units import printable
+
 from .advice import WeightSizes, advise
 from .allowance import Allowance
 from .assumptions import assumptions_in_words
@@ -45,7 +47,7 @@ class Estimate(PredictedPeaks):
         return draw_all(self, lambda setting, **sizes: self._at(setting, **sizes).peak, self._predictor.longest)
 
     def __repr__(self) -> str:
-        return as_text(self, self.advice, self.assumptions)
+        return printable(as_text(self, self.advice, self.assumptions))
 
     def _repr_html_(self) -> str:
         return as_html(self, self.advice, self.assumptions, self.figures.values())

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from ortlab._base.errors import OrtlabError
+from ortlab._base.files import Destination, starts_with
 from ortlab._step.plans import Spec
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
-from ortlab._tools.views.graph.png import to_png
-from ortlab._tools.views.graph.regions import checked_stage, find_region, model_of, regions_of
+from ortlab._step.units import printable
+from ortlab._tools.views.graph.png import to_png, with_software
+from ortlab._tools.views.graph.regions import checked_stage, find_region, is_saved_region, model_of, regions_of
 from ortlab._tools.views.graph.scene import checked_depth, checked_module, nodes_within
 from ortlab._tools.views.graph.scripting import text_of
 from ortlab._tools.views.graph.style import Color, Theme
@@ -97,7 +99,7 @@ class StepGraph:
     def png(self, theme: Theme = "light") -> bytes:
         if theme == "auto":
             raise ValueError("a PNG cannot follow the reader's theme; choose 'light' or 'dark'")
-        return to_png(self._output.still(theme), scale=2)
+        return with_software(to_png(self._output.still(theme), scale=2), "ortlab.graph")
 
     def save(
         self,
@@ -107,6 +109,7 @@ class StepGraph:
         stage: Stage | None = None,
         region: str | None = None,
         netron: bool = False,
+        force: bool = False,
     ) -> Path:
         """Write the interactive graph (.html), its picture (.svg, .png), the text tree (.txt), or one region (.onnx).
 
@@ -116,23 +119,22 @@ class StepGraph:
         The page needs no kernel and no network; `netron=True` puts Netron and the regions' models into it.
         `region` is a key of `.regions` or a module's path; by default it is the region that does most work.
         `stage` is "exported", "gradient", "optimized" (the default), "forward" or "backward".
+        A file that is no saved graph is replaced only with `force=True`.
         """
-        path = Path(path).expanduser()
-        match path.suffix.lower():
+        content: str | bytes
+        match Path(path).suffix.lower():
             case ".html":
-                content = self._output.page(netron).encode()
+                graph_destination(path, force)  # a page with Netron takes seconds
+                content = self._output.page(netron)
             case ".onnx":
                 content = model_of(*self._region_at(region, stage))
             case ".svg":
-                content = self.svg(theme).encode()
+                content = self.svg(theme)
             case ".png":
                 content = self.png(theme)
-            case ".txt":
-                content = f"{self}\n".encode()
             case _:
-                raise ValueError(f"cannot save {path.name!r}: the name must end in .html, .svg, .png, .txt or .onnx")
-        path.write_bytes(content)
-        return path
+                content = text_of(self._output.scene, self._output.view) + "\n"
+        return graph_destination(path, force).write(content)
 
     def netron(self, stage: Stage | None = None, region: str | None = None) -> "StepGraph":
         """This graph with Netron already open, and stored in its output; the arguments are those of `save`.
@@ -146,7 +148,7 @@ class StepGraph:
         return opened
 
     def __repr__(self) -> str:
-        return text_of(self._output.scene, self._output.view)
+        return printable(text_of(self._output.scene, self._output.view))
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         return self._output.bundle(), {}
@@ -157,6 +159,20 @@ class StepGraph:
     def _region_at(self, name: str | None, stage: Stage | None) -> tuple[RegionInfo, Stage]:
         region = find_region(self.step, self.nodes, name)
         return region, checked_stage(region, stage)
+
+
+def graph_destination(path: str | PathLike[str], force: bool) -> Destination:
+    """Where a graph is to be saved. Each format has its own sign of an earlier saved graph."""
+    signs = {
+        ".html": starts_with(r'<!DOCTYPE html>.{,300}<title>[^<]*</title></head>\s*<body[^>]*><div class="ortlab-'),
+        ".svg": starts_with(r'<svg [^>]* class="og-(light|dark|auto)"'),
+        ".png": starts_with(r"\x89PNG.{33}tEXtSoftware\0ortlab\.graph"),
+        ".txt": starts_with(r"[^\n]*: (train|eval) · [^\n]*ward node[^\n]*\nforward( +stash +backward)?\n"),
+        ".onnx": is_saved_region,
+    }
+    if (suffix := Path(path).suffix.lower()) not in signs:
+        raise ValueError(f"cannot save {Path(path).name!r}: the name must end in .html, .svg, .png, .txt or .onnx")
+    return Destination(path, "graph.save", signs[suffix], force=force)
 
 
 def _checked_color(step: Step, color: Color) -> Color:

@@ -15,8 +15,7 @@ from IPython.display import display
 from ortlab._base.errors import OrtlabError
 
 from .cells import close_with_cell
-from .other_widgets import WIDGET_VIEW
-from .outputs import static
+from .outputs import WIDGET_VIEW, static
 
 Bundle = dict[str, Any]
 

@@ -18,6 +18,8 @@ from typing import Any
 from ortlab._tools.views.graph.scripting import drawing_script
 from ortlab._tools.views.graph.style import palette, stylesheet
 
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
 _PAGE_SCRIPTS = (
     "viewport.js", "netron.js", "graph_markup.js", "graph_keys.js", "graph_search.js", "graph_netron.js", "graph.js",
     "panel.js", "output.js",

@@ -10,8 +10,6 @@ from IPython.display import DisplayHandle
 
 from ortlab._capture.progress import observers
 
-from .other_widgets import keep_widget_states
-
 _QUIET_SECONDS = 1.0  # a quicker call shows nothing
 _TICK_SECONDS = 0.5
 
@@ -67,4 +65,3 @@ def show_progress_in_cells() -> None:
     """Does nothing outside a Jupyter kernel, where an output cannot be taken back."""
     if hasattr(get_ipython(), "kernel") and not any(isinstance(observer, _ProgressLine) for observer in observers):
         observers.append(_ProgressLine())
-        keep_widget_states()

@@ -1,6 +1,5 @@
 """Writing a file so that a failure leaves the earlier one as it was."""
 
-import os
 from pathlib import Path
 
 from ortlab._base.errors import OrtlabError
@@ -14,12 +13,3 @@ def check_destination(path: Path, *suffixes: str) -> None:
         raise OrtlabError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():
         raise OrtlabError(f"cannot write {path}: there is no folder {path.parent}")
-
-
-def replace_file(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="replace", newline="\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

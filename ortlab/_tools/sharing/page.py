@@ -12,6 +12,7 @@ import jinja2
 import torch
 
 import ortlab
+from ortlab._base.files import Destination, starts_with
 from ortlab._capture.state import state_of
 from ortlab._engine.options import Options
 from ortlab._step.step import Step
@@ -20,16 +21,20 @@ from ortlab._tools.inspection import Subject, describe, last_step
 from ortlab._tools.notebook.graph import pending_recompute
 from ortlab._tools.notebook.graph_output import GraphOutput
 
-from .files import check_destination, replace_file
-
 if TYPE_CHECKING:
     from ortlab._tools.comparison.result import Comparison
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+_is_saved_page = starts_with(r"<!DOCTYPE html>.{,200}<title>[^<]* on ONNX Runtime</title>.{,400}body > header h1")
 
 
 def save_page(
-    wrapped: Subject, path: str | PathLike[str], *, comparison: "Comparison | bool" = True, netron: bool = False
+    wrapped: Subject,
+    path: str | PathLike[str],
+    *,
+    comparison: "Comparison | bool" = True,
+    netron: bool = False,
+    force: bool = False,
 ) -> Path:
     """Writes the report, graph, recompute plans and comparison of one step as one offline HTML file.
 
@@ -38,13 +43,15 @@ def save_page(
 
     The step is a wrapped model's last, or a recorded one. For a model, it runs `compare` on the last call's inputs;
     pass a `Comparison` to show that one, or False for none. `netron=True` puts Netron into the page.
+    A file that `save_page` did not write is replaced only with `force=True`.
     """
-    held, path = last_step(wrapped), Path(path).expanduser()
-    check_destination(path, ".html")
+    held = last_step(wrapped)
+    step = describe(held)
+    destination = Destination(path, "save_page", _is_saved_page, force=force, suffixes=[".html"])
     if not isinstance(comparison, bool | ortlab.Comparison):
         raise TypeError(f"comparison must be True, False or a result of ortlab.compare, not {comparison!r:.60}")
-    # A reader cannot ask for times later. They cost less than the comparison does.
-    step = describe(held, timed=comparison is True)
+    if comparison is True:  # a reader cannot ask for times later, and they cost less than the comparison does
+        step = describe(held, timed=True)
     sections = {
         "Where the step ran": ortlab.report(held)._repr_html_(),
         "Forward and backward": GraphOutput(step).html_without_kernel(netron),
@@ -71,8 +78,7 @@ def save_page(
         versions=versions(),
         date=datetime.now(UTC).date().isoformat(),
     )
-    replace_file(path, page)
-    return path
+    return destination.write(page)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`ortlab publish`: a copy of a notebook that reads without a kernel, as a notebook or one offline HTML file."""
 
 import contextlib
+import hashlib
 import json
 import math
 import queue
@@ -14,30 +15,32 @@ import nbformat
 from nbformat import NotebookNode
 
 from ortlab._base.errors import OrtlabError
+from ortlab._base.files import Destination, starts_with
 
-from .files import check_destination, replace_file
 from .images import embed_images
 from .stills import freeze_widgets
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _OUTSIDE_FILE = re.compile(r"""<(?:img|script|iframe|video|audio|source)\b[^>]*?\ssrc=["'](?!data:)([^"']+)""")
+# nbconvert's own page has the same body, but none of our styles in its head.
+_is_published_page = starts_with(r"\s*<!DOCTYPE html>(?:(?!<body).)*?\n\.ortlab-formula \{")
+_CHECKSUM = "ortlab_published_1"  # in the metadata of a published notebook
 
 
 def publish(
-    source: Path, destination: Path | None = None, *, execute: bool = False, timeout: int | None = None
+    source: Path, path: Path | None = None, *, execute: bool = False, timeout: int | None = None, force: bool = False
 ) -> tuple[Path, list[str]]:
     """Returns the copy, by default the notebook's name as .html, and notes on what its reader will miss."""
     notebook = _read(source)
-    if destination is None:
-        destination = source.with_name(f"{source.stem}.html")
-        _refuse_anothers_page(destination)
-    check_destination(destination, ".html", ".ipynb")
-    if destination.exists() and destination.samefile(source):
-        raise OrtlabError(f"{destination} is the notebook itself, which is never overwritten; choose another with -o")
+    path = path or source.with_name(f"{source.stem}.html")
+    if path.exists() and path.samefile(source):
+        raise OrtlabError(f"{path} is the notebook itself, which is never overwritten; choose another with -o")
+    as_html = path.suffix.lower() == ".html"
+    is_own = _is_published_page if as_html else _is_published_notebook
+    destination = Destination(path, "`ortlab publish`", is_own, force=force, suffixes=(".html", ".ipynb"))
     if execute:
         _execute(notebook, source, timeout)
 
-    as_html = destination.suffix.lower() == ".html"
     notes = freeze_widgets(notebook, prefer_svg=as_html)
     embed_images(notebook, source.parent)
     code = [cell for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
@@ -52,15 +55,23 @@ def publish(
         outside = dict.fromkeys(_OUTSIDE_FILE.findall(text))
         notes += problems + [f"{address} is not inside the page" for address in outside]
     else:
+        notebook.metadata[_CHECKSUM] = _checksum(notebook)
         text = nbformat.writes(notebook) + "\n"
-    replace_file(destination, text)
-    return destination, notes
+    return destination.write(text), notes
 
 
-def _refuse_anothers_page(path: Path) -> None:
-    """The user did not name this file, so only an earlier copy of a notebook may be replaced."""
-    if path.is_file() and b'<body class="jp-Notebook"' not in path.read_bytes():
-        raise OrtlabError(f"{path} exists and is not a published notebook; choose another name, or this one, with -o")
+def _is_published_notebook(path: Path) -> bool:
+    """A published copy that someone has since worked in is a source notebook."""
+    try:
+        notebook = _read(path)
+    except OrtlabError:
+        return False
+    return notebook.metadata.get(_CHECKSUM) == _checksum(notebook)
+
+
+def _checksum(notebook: NotebookNode) -> str:
+    cells = [(cell.source, cell.get("outputs", ())) for cell in notebook.cells]
+    return hashlib.sha256(json.dumps(cells, sort_keys=True).encode()).hexdigest()
 
 
 def _read(path: Path) -> NotebookNode:

@@ -6,8 +6,7 @@ from typing import Any
 import nbformat
 from nbformat import NotebookNode
 
-from ortlab._tools.notebook.other_widgets import KEPT_STATE, WIDGET_VIEW
-from ortlab._tools.notebook.outputs import without_links
+from ortlab._tools.notebook.outputs import WIDGET_VIEW, without_links
 
 from .controls import control_of, titles_of
 
@@ -16,18 +15,15 @@ _SVG, _PNG, _HTML, _TEXT = "image/svg+xml", "image/png", "text/html", "text/plai
 _PICTURES = {_SVG, _PNG, "image/jpeg", _HTML}
 _UNSAVED = "(a widget, whose state was not saved with the notebook)"
 _UNSAVED_NOTE = (
-    "the state of a widget or progress bar is not in the notebook; add --execute, or run it again after "
-    "`%load_ext ortlab` and save it"
+    "the state of a widget or progress bar is not in the notebook; add --execute, or switch on "
+    "Settings > Save Widget State Automatically in JupyterLab and save it again"
 )
 
 
 def freeze_widgets(notebook: NotebookNode, *, prefer_svg: bool) -> list[str]:
     """Returns notes. An untrusted JupyterLab refuses SVG, so a notebook keeps the PNG of a picture that has both."""
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    models: dict[str, Any] = {}
-    for output in (output for cell in cells for output in cell.outputs):
-        models |= output.get("metadata", {}).get(KEPT_STATE, {})
-    models |= notebook.metadata.pop("widgets", {}).get(_STATE, {}).get("state", {})
+    models = notebook.metadata.pop("widgets", {}).get(_STATE, {}).get("state", {})
     shown = []
     for cell in cells:
         cell.outputs = [still for output in cell.outputs for still in _stills(output, models, ())]
@@ -46,7 +42,8 @@ def _stills(output: NotebookNode, models: Mapping[str, Any], parents: tuple[str,
         return
     model_id = output.data.pop(WIDGET_VIEW, {}).get("model_id")
     if model_id is None or _PICTURES & output.data.keys():
-        if output.data:  # a progress line that was cleared leaves an empty output
+        # An empty output is a cleared progress line, or the place where ortlab 0.1.0 hid what was typed into widgets.
+        if output.data:
             yield output
     elif model_id in models:
         yield from _from_saved_state(model_id, models, parents)

@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from ortlab._base.files import Destination
 from ortlab._step.blocks import fold_numbers
 from ortlab._step.plans import CurvePoint, Plan, StashSummary
-from ortlab._step.units import format_bytes, format_seconds
+from ortlab._step.units import format_bytes, format_seconds, printable
 
 from . import html
 
@@ -27,6 +30,23 @@ class Code(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+
+def _signed(code: str) -> str:
+    """The last line tells the code as it was saved from a script that has grown out of it."""
+    return f"{code}\n# Saved by ortlab.plans, checksum {zlib.crc32(code.encode()):08x}"
+
+
+def _is_saved_choice(path: Path) -> bool:
+    """ORTModule's format has no room for a mark, so a plan file is told by its exact layout."""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        text = file.read(1 << 20).removesuffix("\n")
+    is_plan_file = re.fullmatch(r'\[(\n  "[^"\n]+\+:[12]:-?\d+"(,|\n))*\]', text)
+    return bool(is_plan_file) or text == _signed(text.rpartition("\n")[0])
+
+
+def plans_destination(path: str | os.PathLike[str], force: bool) -> Destination:
+    return Destination(path, "plans.save", _is_saved_choice, force=force)
 
 
 class PlanTable(list[Plan]):
@@ -51,11 +71,15 @@ class PlanTable(list[Plan]):
         """The least extra time for each size of stash, from recompute off to the smallest."""
         return self._curve()
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Writes the enabled plans as an ORTModule plan file, or to a `.py` file the choice as plain PyTorch."""
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> Path:
+        """Writes the enabled plans as an ORTModule plan file, or to a `.py` file the choice as plain PyTorch.
+
+        A file that this did not write, or that was edited since, is replaced only with `force=True`.
+        """
+        destination = plans_destination(path, force)
         enabled = [plan for plan in self if plan.enabled]
         if Path(path).suffix == ".py":
-            text = str(self.code)
+            text = _signed(self.code)
         elif stray := next((plan.name for plan in enabled if not plan.name.endswith("+")), None):
             raise ValueError(f"a plan file cannot hold a checkpoint such as {stray!r}; save this choice as a .py file")
         else:
@@ -65,8 +89,7 @@ class PlanTable(list[Plan]):
                 for plan, count in zip(enabled, counts, strict=True)
             ]
             text = json.dumps(entries, indent=2)
-        Path(path).write_text(text + "\n", encoding="utf-8")
-        return Path(path)
+        return destination.write(text + "\n")
 
     def _subtitle(self) -> str:
         spec = self.summary.spec
@@ -126,7 +149,7 @@ class PlanTable(list[Plan]):
             lines += ["", *html.text_table(list(rows[0]), [list(row.values()) for row in rows])]
         if holders := [(module, format_bytes(size)) for module, size in self._holders()]:
             lines += ["", *html.text_table(("stash held by", ""), holders), ""]
-        return "\n".join(lines + self._notes()).rstrip()
+        return printable("\n".join(lines + self._notes()).rstrip())
 
     def _repr_pretty_(self, printer: object, cycle: bool) -> None:
         printer.text(repr(self))  # type: ignore[attr-defined]

@@ -5,8 +5,6 @@ from importlib import import_module
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ortlab._tools.notebook.other_widgets import keep_widget_states
-
 from .base import OrtMagics
 
 
@@ -15,4 +13,3 @@ def register(shell: InteractiveShell) -> None:
     for module in pkgutil.iter_modules(__path__):
         import_module(f"{__name__}.{module.name}")
     shell.register_magics(*OrtMagics.__subclasses__())
-    keep_widget_states()

@@ -16,6 +16,7 @@ from ortlab._tools.notebook.parsing import Target
 
 MODEL = argument("model", help="the name of a model")
 MODEL_OR_CALL = argument("model", help="a name (its last call is used) or a call such as model(**batch)")
+FORCE = argument("--force", action="store_true", help="replace a file that this command did not write")
 
 
 class OrtMagics(Magics):

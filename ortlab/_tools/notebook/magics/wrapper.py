@@ -16,8 +16,9 @@ from ortlab._tools.notebook import parsing
 from ortlab._tools.notebook.parsing import Target
 from ortlab._tools.views.graph.regions import about_saved_region
 from ortlab._tools.views.graph.style import Color
+from ortlab._tools.views.plans import plans_destination
 
-from .base import MODEL, MODEL_OR_CALL, OrtMagics, one_line_errors, require_wrapped
+from .base import FORCE, MODEL, MODEL_OR_CALL, OrtMagics, one_line_errors, require_wrapped
 from .subjects import named_step, step_of
 
 
@@ -92,6 +93,7 @@ class WrapperMagics(OrtMagics):
     @argument("--color", choices=get_args(Color), default="engine", help="what the colours stand for")
     @argument("--netron", choices=get_args(Stage), metavar="STAGE", help="open Netron at a stage: %(choices)s")
     @argument("--save", metavar="FILE", help="also write an .html, .svg, .png, .txt or .onnx file")
+    @FORCE
     @MODEL_OR_CALL
     def ort_graph(self, line: str) -> None:
         """Draw the forward and backward graphs of one step.
@@ -102,11 +104,16 @@ class WrapperMagics(OrtMagics):
             %ort_graph critic(maker(z))
         """
         flags = self._parse(self.ort_graph, line)
+        if flags.save:
+            with one_line_errors():  # before the step runs
+                from ortlab._tools.notebook.graph import graph_destination
+
+                graph_destination(flags.save, flags.force)
         with step_of(flags.model, self.shell.user_ns) as step, one_line_errors():
             module = _module_within(step, flags.module, flags.model)
             graph = ortlab.graph(step, depth=flags.depth, module=module, color=flags.color)
             if flags.save:
-                path = graph.save(flags.save, stage=flags.netron, netron=bool(flags.netron))
+                path = graph.save(flags.save, stage=flags.netron, netron=bool(flags.netron), force=flags.force)
                 if path.suffix.lower() == ".onnx":
                     print(f"Wrote {path}: {about_saved_region(graph.step, graph.nodes, flags.netron)}")
                 else:
@@ -117,6 +124,7 @@ class WrapperMagics(OrtMagics):
     @no_var_expand
     @magic_arguments()
     @argument("--save", metavar="FILE", help="write the choice as an ORTModule plan file")
+    @FORCE
     @MODEL_OR_CALL
     @argument("spec", nargs="*", help="off, cheap, layers, a budget, a plan file, or plan names and module patterns")
     def ort_recompute(self, line: str) -> None:
@@ -128,11 +136,14 @@ class WrapperMagics(OrtMagics):
             %ort_recompute model Gelu+ blocks.*.mlp
         """
         flags = self._parse(self.ort_recompute, line)
+        if flags.save:
+            with one_line_errors():  # before the spec changes
+                plans_destination(flags.save, flags.force)
         model = named_step(flags.model, self.shell.user_ns) or self._called_model(flags.model)
         with one_line_errors():
             table = ortlab.set_recompute(model, parsing.read_spec(flags.spec)) if flags.spec else ortlab.plans(model)
             if flags.save:
-                table.save(flags.save)
+                table.save(flags.save, force=flags.force)
                 print(f"Wrote {flags.save}")
             if flags.spec:
                 display(_folded(table), raw=True)
