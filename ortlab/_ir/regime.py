@@ -12,8 +12,10 @@ class Regime:
     The graph then serves every call that gives the same answers. Without a call, symbolic sizes count as small.
     """
 
-    def __init__(self, bindings: Bindings | None = None, is_strict: bool = False) -> None:
-        self._bindings, self._is_strict = bindings, is_strict
+    def __init__(self, bindings: Bindings | None = None, is_strict: bool = False, for_file: bool = False) -> None:
+        self._bindings = bindings
+        self._is_strict = is_strict
+        self.for_file = for_file  # an exported file holds no float64, and has no PyTorch to fall back on
         self.conditions: Conditions = frozenset()
 
     def exceeds(self, size: Dim, limit: int) -> bool:

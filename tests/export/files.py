@@ -1,6 +1,7 @@
 """Exported files as their users meet them: through onnxruntime, NumPy and safetensors alone."""
 
 import numpy as np
+import onnx
 import torch
 from safetensors.numpy import load_file
 
@@ -8,10 +9,19 @@ from ortlab._base.ort_internals import ort
 from ortlab._tools.export.job import seeded_draws
 
 
+def types_in(graph):
+    yield from (each.type.tensor_type.elem_type for each in (*graph.input, *graph.output, *graph.value_info))
+    yield from (each.data_type for each in graph.initializer)
+    for attribute in (each for node in graph.node for each in node.attribute):
+        yield attribute.i if attribute.name == "to" else attribute.t.data_type
+        yield from types_in(attribute.g)
+
+
 class File:
-    """A session with default options. For a step, `state` is fed and updated."""
+    """A session with default options. For a step, `state` is fed and updated. The file must hold no float64."""
 
     def __init__(self, exported):
+        assert onnx.TensorProto.DOUBLE not in set(types_in(onnx.load(exported.path, load_external_data=False).graph))
         self.session = ort.InferenceSession(exported, providers=["CPUExecutionProvider"])
         beside = exported.path.with_suffix(".safetensors")
         self.state = load_file(beside) if beside in exported.files else {}

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from tests.notebook.conftest import notebook  # noqa: F401
 
 from .files import File
@@ -17,6 +19,29 @@ def test_the_magic_exports_a_call_with_its_labels_and_shows_a_summary(notebook):
     assert File(notebook.variables["step"]).inputs["target"] == ["batch"]
 
 
-def test_a_refusal_is_one_line(notebook):
-    assert "the loss needs 'target'" in notebook.attempt("%ort_export model(x) a.onnx --loss nn.MSELoss()").stderr
-    assert "must end in .onnx" in notebook.attempt("%ort_export model(x) a.pt").stderr
+def test_a_mistake_gets_one_line_that_names_it(notebook):
+    notebook.run("y, opt, missing = torch.tensor([0, 1, 1, 0]), torch.optim.AdamW(model.parameters()), None")
+    for command, said in {
+        "model(x) a.onnx --loss nn.MSELoss()": "the loss needs 'target'",
+        "model(x) a.pt": "must end in .onnx",
+        "model(x, y) a.onnx --loss nn.CrossEntropyLoss": "as in CrossEntropyLoss()",
+        "model(x, y) a.onnx --optimizer opt": "--loss",
+        "model(x, target=y) a.onnx": "--loss",
+        "model(x) a.onnx --optimizer opt": "--loss",
+        "model(x) a.onnx --outputs": "--loss",
+        "model(x) a.onnx --optimizer torch.optim.AdamW": "as in AdamW(model.parameters())",
+        "model(x) a.onnx --optimizer missing": "missing is None",
+        "model(x) {undefined}.onnx": "cannot fill in {undefined}",
+        "model(x) $undefined.onnx": "cannot fill in $undefined",
+        "model(x, y[:3]) a.onnx --loss nn.CrossEntropyLoss()": "Expected input batch_size (4) to match",
+    }.items():
+        (line,) = notebook.attempt(f"%ort_export {command}").stderr.splitlines()
+        assert said in line
+    assert not list(Path().glob("*.onnx"))
+
+
+def test_the_magic_replaces_another_file_only_by_force(notebook):
+    Path("a.onnx").write_text("another tool's")
+    assert "--force" in notebook.attempt("%ort_export model(x) a.onnx").stderr
+    notebook.run("%ort_export model(x) a.onnx --loss torch.sum --grad-norm --outputs --force -v step")
+    assert File(notebook.variables["step"]).outputs[-2:] == ["grad_norm", "output"]

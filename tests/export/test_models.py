@@ -52,7 +52,7 @@ def test_an_inference_model_holds_its_weights_and_has_named_edges_of_any_size(pa
 
     proto = onnx.load(path)
     metadata = {each.key: each.value for each in proto.metadata_props}
-    assert (metadata["ortlab.format"], metadata["ortlab.kind"]) == ("1", "inference")
+    assert (metadata["ortlab.format"], metadata["ortlab.kind"]) == ("2", "inference")
     assert json.loads(metadata["ortlab.conditions"]) == ["batch >= 1", "length >= 1"]
     assert {each.name for each in proto.graph.initializer} > model.state_dict().keys()
     products = {node.name.partition("/")[0] for node in proto.graph.node if node.op_type == "Gemm"}

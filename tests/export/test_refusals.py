@@ -2,16 +2,19 @@
 
 import copy
 import inspect
+import itertools
 
 import pytest
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
+from ortlab._engine.assemble.draws import Draw
 from ortlab._tools.export import files
+from ortlab._tools.export.check import Check
+from ortlab._tools.export.example import Example
 
 from .files import File
 from .test_models import Lambda
@@ -41,7 +44,7 @@ def test_a_refusal_names_the_module_the_line_and_a_way_out(function, what, way_o
     model = nn.Sequential(nn.Tanh(), Lambda(function))
     path.write_text("an earlier export")
     with pytest.raises(ortlab.OrtlabError, match=rf"cannot export {what} in 1 \(.*{line_of(function)}\).*{way_out}"):
-        ortlab.export(model, path, torch.randn(3, 4), loss=torch.sum)
+        ortlab.export(model, path, torch.randn(3, 4), loss=torch.sum, force=True)
     assert list(path.parent.iterdir()) == [path]
     assert path.read_text() == "an earlier export"
 
@@ -107,15 +110,6 @@ def test_a_batch_of_one_that_takes_a_way_of_its_own_stays_one(path):
     with pytest.warns(ortlab.OrtlabWarning, match="axis 0 of x is fixed at 1"):
         file = File(ortlab.export(model, path, x))
     torch.testing.assert_close(file(x=x)["output"], model(x))
-
-
-def test_weights_that_are_not_from_an_export_are_never_replaced(path):
-    for _ in range(2):
-        ortlab.export(nn.Linear(4, 4), path, torch.randn(3, 4), loss=torch.sum)
-    safetensors.torch.save_file({"pretrained": torch.ones(1)}, path.with_suffix(".safetensors"))
-    with pytest.raises(ortlab.OrtlabError, match="exists, and is not from an export"):
-        ortlab.export(nn.Linear(4, 4), path, torch.randn(3, 4), loss=torch.sum)
-    assert "pretrained" in safetensors.torch.load_file(path.with_suffix(".safetensors"))
 
 
 def test_the_file_refuses_what_pytorch_refuses(path):
@@ -196,6 +190,20 @@ def test_bad_arguments_are_named(change, error, said, tmp_path, monkeypatch):
     with pytest.raises(error, match=said):
         ortlab.export(**{"model": nn.Linear(4, 4), "path": "model.onnx", "args": torch.randn(3, 4)} | change)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Draw, "in_pytorch"), (Example, "arguments"), (Check, "_reset_model")])
+def test_a_fault_of_ours_at_another_size_is_not_taken_for_the_models(owner, name, path, monkeypatch):
+    plain, calls = getattr(owner, name), itertools.count()
+    monkeypatch.setattr(owner, name, lambda *args: 1 / 0 if next(calls) == 1 else plain(*args))
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), torch.randn(1, 4)
+    monkeypatch.delenv("ORTLAB_DEBUG", raising=False)
+    with pytest.raises(ortlab.OrtlabError, match=r"ZeroDivisionError.*a fault in ortlab, not in your model"):
+        ortlab.export(model, path, x, loss=torch.sum)
+    monkeypatch.setenv("ORTLAB_DEBUG", "1")
+    calls = itertools.count()
+    with pytest.raises(ZeroDivisionError):
+        ortlab.export(model, path, x, loss=torch.sum)
 
 
 def test_an_argument_that_the_model_changes_stays_as_it_was(path):

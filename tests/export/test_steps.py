@@ -91,6 +91,24 @@ def test_tied_weights_are_trained_once_and_frozen_or_unused_ones_not_at_all(path
     assert_state_close(file.state, model)
 
 
+@pytest.mark.parametrize("kind", [None, SGD])
+def test_a_step_also_gives_the_norm_before_clipping_and_the_models_output(kind, path):
+    class Named(Tied):
+        def forward(self, tokens):
+            return {"loss": super().forward(tokens), "tokens": self.head(self.embed(tokens)).argmax(1)}
+
+    model, tokens = Named(), torch.randint(9, (6,))
+    options = {"optimizer": kind(model.parameters())} if kind else {"loss": lambda output: output["loss"]}
+    exported = ortlab.export(model, path, tokens[:3], grad_norm=True, outputs=True, **options)
+    assert "grad_norm " in str(exported) and "output.tokens" in str(exported)
+    file = File(exported)
+    file.state.get("max_grad_norm", np.ones(1))[:] = 0.01
+    results, expected = file(tokens=tokens), model(tokens)
+    expected["loss"].backward()
+    torch.testing.assert_close(results["grad_norm"], nn.utils.clip_grad_norm_(model.parameters(), 0.01))
+    torch.testing.assert_close({key: results[f"output.{key}"] for key in expected}, expected)
+
+
 def test_without_an_optimizer_the_file_gives_gradients_and_new_statistics(path):
     model, given = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3, bias=False)), batch(7)
     file = File(ortlab.export(model, path, kwargs=batch(), loss=nn.CrossEntropyLoss()))

@@ -19,12 +19,13 @@ from ortlab._ir.precision import computed_in
 from ortlab._step.plans import Spec
 
 from .file_builder import Author, FileBuilder
-from .optimizers import Updates
+from .optimizers import Updates, total_norm
 from .passes import Passes
 from .planning import plan_agenda
 from .pure_reading import read_pure
 
 LOSS, SEED_KEY, NEXT, GRADIENT = "loss", "seed", "next.", "grad."
+GRAD_NORM = "grad_norm"
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class Assembly:
         conditions: Mapping[sympy.Basic, str],
         updates: Updates | None,
         is_step: bool,
+        gives_norm: bool,
     ) -> FileGraph:
         """A step takes `state` as inputs, and an inference model stores it. Each condition comes with its complaint."""
         g, call, values = FileBuilder(), self.call, self._trace.inputs
@@ -123,7 +125,9 @@ class Assembly:
         self.passes.forward(g, terms, held.get(SEED_KEY) if is_step else None)
         outputs = {name: terms[value].cast(computed_in(value.dtype)) for name, value in self._results.items()}
         if is_step:
-            outputs = {LOSS: outputs[LOSS].reshape()} | self._rest_of_step(g, terms, held, updates)
+            loss = outputs.pop(LOSS).reshape()
+            rest, norm = self._rest_of_step(g, terms, held, updates)
+            outputs = {LOSS: loss} | rest | ({GRAD_NORM: norm} if gives_norm else {}) | outputs
         else:
             stored |= state
         inputs = batch | {key: term for key, term in held.items() if key not in stored}
@@ -131,21 +135,27 @@ class Assembly:
 
     def _rest_of_step(
         self, g: FileBuilder, terms: dict[Value, Term], state: dict[str, Term], updates: Updates | None
-    ) -> dict[str, Term]:
-        """The outputs after the loss: backward, and then the optimizer or the gradients themselves."""
+    ) -> tuple[dict[str, Term], Term]:
+        """The outputs after the loss, by backward and the optimizer if there is one, and the gradients' norm."""
         changed = {key: terms[self._final[key]].cast(state[key].dtype) for key in self.changed_keys}
         if self.draws_numbers:
             g.write_as(Author("seed"))
             changed[SEED_KEY] = state[SEED_KEY] + 1
         by_value = self.passes.backward(g, self._results[LOSS], terms[self._results[LOSS]])
         gradients = {key: by_value[self._trainable[key]] for key in self.trained}
+        # Tied weights count once, under their first key, and the other keys repeat its update.
+        first = {self._trainable[key]: key for key in reversed(self.trained)}
+        # ORT works back from the last node of a file. So the gradient that is ready first is used last, and its
+        # layer's activations are freed before the next layer's gradient is made.
+        position = {node.outputs[0]: at for at, node in enumerate(g.graph.nodes)}
+        keys = sorted(first.values(), key=lambda key: position.get(gradients[key].name, 0))[::-1]
+        g.write_as(Author("optimizer"))
+        norm = total_norm([gradients[key] for key in keys])
         if updates:
-            changed |= updates.write(g, state, gradients)
-            # Tied weights are updated once, under their first key, and the other keys repeat that.
-            first = {self._trainable[key]: key for key in reversed(self.trained)}
+            changed |= updates.write(g, state, {key: gradients[key] for key in keys}, norm)
             changed |= {key: changed[first[self._trainable[key]]] for key in self.trained}
-        following = {NEXT + key: changed[key] for key in state if key in changed}
-        return following if updates else {GRADIENT + key: term for key, term in gradients.items()} | following
+        outputs = {} if updates else {GRADIENT + key: term for key, term in gradients.items()}
+        return outputs | {NEXT + key: changed[key] for key in state if key in changed}, norm
 
 
 def _checked(g: FileBuilder, batch: dict[str, Term], conditions: Mapping[sympy.Basic, str]) -> dict[str, Term]:

@@ -1,9 +1,11 @@
 """The graph of a whole file. No Python runs beside it, so it works out its own sizes and checks its own inputs."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import sympy
 import torch
 
@@ -11,8 +13,12 @@ from ortlab._engine.lower.table import require
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, is_static, numel, tidy
 from ortlab._ir.graph import Place
+from ortlab._ir.precision import COMPUTE
 
-_EXACT = torch.float64  # holds every size exactly, and rounds a quotient of two of them correctly
+from .size_tables import tabulate
+
+_LONGEST_TABLE = 1 << 15
+_ROUNDINGS = "floor", "FloorToInt", "ceiling", "CeilToInt", "TruncToInt", "TruncToFloat", "RoundToInt"
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +62,7 @@ class FileBuilder(Builder):
             if len(dims) > 1:
                 vector = self.concat([self.sizes([dim]) for dim in dims], 0)
             else:
-                vector = self.symbols.get(dims[0]) or self.value_of(dims[0]).cast(torch.int64)
+                vector = self.symbols.get(dims[0]) or self.value_of(sympy.floor(dims[0], evaluate=False))
             self.place = outer_place
             self._computed_sizes[dims], self.graph.known[vector.name] = vector, dims
         return self._computed_sizes[dims]
@@ -68,25 +74,68 @@ class FileBuilder(Builder):
         return self._computed_sizes[formula]
 
     def _evaluated(self, formula: sympy.Basic) -> Term:
+        """Whole numbers are int64, and so exact. Others are float32, and never decide a size or a condition."""
+        name = type(formula).__name__
         if formula in (sympy.true, sympy.false):
             return self.constant([bool(formula)], torch.bool)
         if formula.is_Number:
-            return self.constant([float(formula)], _EXACT)
+            return self.constant([formula], torch.int64 if formula.is_Integer else COMPUTE)
         if formula.is_Symbol:
             require(formula in self.symbols, "it needs a size that no input has by itself")
-            return self.symbols[formula].cast(_EXACT)
+            return self.symbols[formula]
         if isinstance(formula, sympy.Piecewise):
             *pieces, (result, _) = ([self.value_of(part) for part in piece] for piece in formula.args)
             for value, condition in reversed(pieces):
-                result = self.op("Where", condition, value, result)
+                result = self.op("Where", condition, *_alike(value, result))
             return result
-        if formula.is_Add or formula.is_Mul or formula.is_Pow:  # it divides last, so that a third of 3 is exactly 1
-            numerator, denominator = formula.as_numer_denom()
-            if denominator != 1:
-                return self.value_of(numerator) / self.value_of(denominator)
-        name = type(formula).__name__
+        if name in _ROUNDINGS:
+            return self._rounded(formula)
+        if formula.is_Pow and formula.exp.is_Integer and formula.exp > 0:
+            return _joined_by("Mul")(*[self.value_of(formula.base)] * int(formula.exp))
         require(name in _FUNCTIONS, f"it computes {formula} from sizes, which ortlab cannot write in ONNX")
-        return _FUNCTIONS[name](*map(self.value_of, formula.args))
+        operands = _alike(*map(self.value_of, formula.args))
+        if formula.is_Relational and operands[0].dtype == COMPUTE:
+            return self._compared(formula)
+        if name in ("FloorDiv", "Mod", "PythonMod"):
+            require(operands[0].dtype == torch.int64, f"it computes {formula} from sizes, which needs float64")
+        return _FUNCTIONS[name](*operands)
+
+    def _fraction(self, formula: sympy.Basic) -> list[Term] | None:
+        """A whole numerator and denominator, if Python's floats would round the formula as they round that fraction."""
+        is_quotient = type(formula).__name__ in ("IntTrueDiv", "FloatTrueDiv")
+        parts = formula.args if is_quotient else (formula,)
+        parts = [each.replace(lambda x: type(x).__name__ == "ToFloat", lambda x: x.args[0]) for each in parts]
+        fractions = {each: sympy.Rational(each).limit_denominator(1024) for each in formula.atoms(sympy.Float)}
+        # A product with a float that is this near to its fraction, as 0.3 is and 0.7 is not, misses no whole number.
+        slack = sympy.Rational(1, 2**54) if formula.is_Mul and len(fractions) == 1 else 0
+        if any(abs(sympy.Rational(each) - near) > abs(near) * slack for each, near in fractions.items()):
+            return None
+        exact = parts[0].xreplace(fractions) / (parts[1].xreplace(fractions) if is_quotient else 1)
+        terms = list(map(self.value_of, exact.as_numer_denom()))
+        return terms if all(each.dtype == torch.int64 for each in terms) else None
+
+    def _rounded(self, formula: sympy.Basic) -> Term:
+        name = type(formula).__name__.lower()
+        if name.startswith("round") or not (fraction := self._fraction(formula.args[0])):
+            return self._looked_up(formula, torch.int64)
+        numerator, denominator = fraction
+        if name.startswith("trunc"):
+            return numerator / denominator
+        return -_floor_div(-numerator, denominator) if name.startswith("ceil") else _floor_div(numerator, denominator)
+
+    def _compared(self, formula: sympy.Rel) -> Term:
+        if not ((left := self._fraction(formula.lhs)) and (right := self._fraction(formula.rhs))):
+            return self._looked_up(formula, torch.bool)
+        return _FUNCTIONS[type(formula).__name__](left[0] * right[1], right[0] * left[1])
+
+    def _looked_up(self, formula: sympy.Basic, dtype: torch.dtype) -> Term:
+        """`int(length * 0.7)` depends on how float64 rounds, so a file holds its value for each size."""
+        require(len(formula.free_symbols) == 1, f"it computes {formula} from sizes, which needs float64")
+        (symbol,) = formula.free_symbols
+        size = self.value_of(symbol)
+        zero = self.insist(size <= _LONGEST_TABLE, f"this file rounds a float only for sizes up to {_LONGEST_TABLE}")
+        table = np.nan_to_num(tabulate(formula, {symbol: np.arange(_LONGEST_TABLE + 1.0)}), posinf=0, neginf=0)
+        return self.op("Gather", self.constant(table, dtype), size + zero, shape=(1,))
 
     def insist(self, holds: Term, complaint: str) -> Term:
         """A zero, to be added to whatever must wait for the check. ONNX has no assertion, so a lookup fails instead."""
@@ -106,41 +155,45 @@ class FileBuilder(Builder):
         return (first < first).cast(torch.int64)
 
 
-def _truncated(x: Term) -> Term:
-    return x.cast(torch.int64).cast(_EXACT)
+def _alike(*terms: Term) -> list[Term]:
+    has_float = any(each.dtype == COMPUTE for each in terms)
+    return [each.cast(COMPUTE) if has_float else each for each in terms]
 
 
-def _floor(x: Term) -> Term:
-    whole = _truncated(x)
-    return whole - (whole > x).cast(_EXACT)
+def _floor_div(a: Term, b: Term) -> Term:
+    return a if b.g.graph.known.get(b.name) == (1,) else (a - a.g.op("Mod", a, b)) / b
 
 
 def _largest_divisor(size: Term, limit: Term) -> Term:
     g = size.g
-    count = g.op("Max", g.op("Min", size, limit), g.lift(1, _EXACT)).cast(torch.int64).reshape()
+    count = g.op("Max", g.op("Min", size, limit), g.lift(1, torch.int64)).reshape()
     candidates = g.op("Range", g.lift(1, torch.int64), count + 1, g.lift(1, torch.int64), shape=(g.measure(count),))
-    divides = g.op("Mod", size.cast(torch.int64), candidates).equals(0)
-    return (candidates * divides.cast(torch.int64)).cast(_EXACT).apply("ReduceMax", shape=(1,))
+    divides = g.op("Mod", size, candidates).equals(0)
+    return (candidates * divides.cast(torch.int64)).apply("ReduceMax", shape=(1,))
 
 
 def _joined_by(op: str) -> Callable[..., Term]:
     return lambda *terms: functools.reduce(lambda a, b: a.g.op(op, a, b), terms)
 
 
+def _in_floats(op: str) -> Callable[..., Term]:
+    return lambda *terms: terms[0].g.op(op, *(each.cast(COMPUTE) for each in terms))
+
+
 # By the names of their classes, in SymPy and among PyTorch's own.
 _FORMULAS: dict[str, Callable[..., Term]] = {
     **{op: _joined_by(op) for op in ("Add", "Mul", "Max", "Min", "And", "Or")},
-    "Pow FloatPow PowByNatural": _joined_by("Pow"),
-    "IntTrueDiv FloatTrueDiv": _joined_by("Div"),
-    "FloorDiv CleanDiv": lambda a, b: _floor(a / b),
-    "Mod PythonMod": lambda a, b: a - _floor(a / b) * b,
-    "floor FloorToInt": _floor,
-    "ceiling CeilToInt": lambda x: -_floor(-x),
-    "TruncToInt TruncToFloat": _truncated,
-    "ToFloat Identity": lambda x: x,
+    "PowByNatural": _joined_by("Pow"),
+    "Pow FloatPow": _in_floats("Pow"),
+    "IntTrueDiv FloatTrueDiv": _in_floats("Div"),
+    "FloorDiv CleanDiv": _floor_div,
+    "Mod PythonMod": _joined_by("Mod"),
+    "ToFloat": lambda x: x.cast(COMPUTE),
+    "Identity": lambda x: x,
     "Abs": lambda x: x.apply("Abs"),
-    "OpaqueUnaryFn_sqrt": lambda x: x.apply("Sqrt"),
-    "OpaqueUnaryFn_log": lambda x: x.apply("Log"),
+    "OpaqueUnaryFn_sqrt": _in_floats("Sqrt"),
+    "OpaqueUnaryFn_log": _in_floats("Log"),
+    "OpaqueUnaryFn_log2": lambda x: _in_floats("Log")(x) / math.log(2),
     "LargestDivisor": _largest_divisor,
     "Equality": _joined_by("Equal"),
     "Unequality": lambda a, b: ~a.equals(b),

@@ -19,7 +19,7 @@ from .file_builder import Author, FileBuilder
 KINDS = SGD, Adam, AdamW
 RATES, MAX_NORM, COUNT = "lr", "max_grad_norm", "optimizer.step"
 MOMENTS = "optimizer."  # the keys of its state begin with this
-_SCALAR = torch.float64  # as Python's floats are in PyTorch's own step
+MOMENTUM, BETAS = "optimizer.momentum", "optimizer.betas"  # without the prefix, a diffusion model would clash
 
 
 def moment_key(weight: str, moment: str) -> str:
@@ -35,6 +35,8 @@ class Updates:
         weights = {key: weight for key, weight in weights.items() if first_keys[id(weight)] == key}
         self.optimizer, self.weights = optimizer, weights
         self.groups = {key: groups[id(weight)] for key, weight in weights.items()}
+        # A scheduler may lift a group's momentum from 0, so either all groups of an SGD have it or none.
+        self._has_momentum = any(each.get("momentum") or "base_momentum" in each for each in optimizer.param_groups)
         self._states = {key: optimizer.state.get(weight, {}) for key, weight in weights.items()}
         # The steps that each weight has taken. SGD keeps no count, and only tells its first step from the later ones.
         self._counts = {
@@ -45,7 +47,7 @@ class Updates:
         """What the optimizer keeps for a weight, by PyTorch's names."""
         group = self.optimizer.param_groups[self.groups[key]]
         if isinstance(self.optimizer, SGD):
-            return ["momentum_buffer"] if group["momentum"] else []
+            return ["momentum_buffer"] if self._has_momentum else []
         return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if group["amsgrad"] else ["exp_avg", "exp_avg_sq"]
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -55,32 +57,39 @@ class Updates:
             for moment in self.moments(key):
                 present = self._states[key].get(moment)
                 tensors[moment_key(key, moment)] = _zeros_like(weight) if present is None else present.to(COMPUTE)
+        tensors |= {key: torch.tensor(values, dtype=COMPUTE) for key, values in self.settings().items()}
         return tensors | {
             COUNT: torch.tensor([max(self._counts.values())]),
-            RATES: torch.tensor([float(group["lr"]) for group in self.optimizer.param_groups], dtype=COMPUTE),
             MAX_NORM: torch.tensor([math.inf], dtype=COMPUTE),
         }
 
-    def write(self, g: FileBuilder, state: Mapping[str, Term], gradients: Mapping[str, Term]) -> dict[str, Term]:
-        """The next value of each key that changes.
+    def settings(self) -> dict[str, list[Any]]:
+        """All that PyTorch's schedulers drive. Each is an input of the file, with one entry for each group."""
+        groups = self.optimizer.param_groups
+        settings: dict[str, list[Any]] = {RATES: [float(each["lr"]) for each in groups]}
+        if not isinstance(self.optimizer, SGD):
+            settings[BETAS] = [list(map(float, each["betas"])) for each in groups]
+        elif self._has_momentum:
+            settings[MOMENTUM] = [float(each["momentum"]) for each in groups]
+        return settings
 
-        ORT works back from the last node of a file. So the gradient that is ready first is written last, and its
-        layer's activations are freed before the next layer's gradient is made.
-        """
-        position = {node.outputs[0]: at for at, node in enumerate(g.graph.nodes)}
-        keys = sorted(self.weights, key=lambda key: -position.get(gradients[key].name, 0))
+    def write(
+        self, g: FileBuilder, state: Mapping[str, Term], gradients: Mapping[str, Term], norm: Term
+    ) -> dict[str, Term]:
+        """The next value of each key that changes. The weights are updated in the order of `gradients`."""
         g.write_as(Author("optimizer"))
-        clipping = _clipping([gradients[key] for key in keys], state[MAX_NORM])
+        clipping = _clipping(norm, state[MAX_NORM].reshape())
         changed, latest = {COUNT: state[COUNT] + 1}, max(self._counts.values())
 
         @functools.cache
         def formula(at: int, lag: int) -> "_Formula":
             """For the weights of group `at` that have taken `lag` steps fewer than the file's count."""
-            rate, count = state[RATES].narrow(0, at, 1), changed[COUNT] - lag
+            fed = {key: state[key].narrow(0, at, 1).reshape(*state[key].shape[1:]) for key in self.settings()}
+            count = (changed[COUNT] - lag).reshape().cast(COMPUTE)
             kind = _Sgd if isinstance(self.optimizer, SGD) else _Adam
-            return kind(self.optimizer.param_groups[at], clipping, *(x.reshape().cast(_SCALAR) for x in (rate, count)))
+            return kind(self.optimizer.param_groups[at], clipping, fed, count)
 
-        for key in keys:
+        for key in gradients:
             g.write_as(Author("optimizer"))
             update = formula(self.groups[key], latest - self._counts[key])
             names = [moment_key(key, each) for each in self.moments(key)]
@@ -95,17 +104,21 @@ def _zeros_like(weight: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.zeros(weight.shape, np.float32))
 
 
-def _clipping(gradients: list[Term], max_norm: Term) -> Term:
-    """The factor of `clip_grad_norm_`. Without a limit it is 1, whatever the gradients hold."""
-    g, limit = max_norm.g, max_norm.reshape().cast(_SCALAR)
+def total_norm(gradients: list[Term]) -> Term:
+    """What `clip_grad_norm_` returns."""
+    g = gradients[0].g
 
     def squares(x: Term) -> Term:  # by rows first, since ORT adds in sequence
         rows = x.reshape(numel(x.shape[:1]), numel(x.shape[1:]))
         return g.op("ReduceSumSquare", rows, g.sizes([1]), keepdims=0, shape=rows.shape[:1])
 
-    total = g.concat(list(map(squares, gradients)), 0).cast(_SCALAR).reduce("ReduceSum", [0]).reshape()
-    factor, one = limit / (total.apply("Sqrt") + 1e-6), g.lift(1, _SCALAR)
-    return g.op("Where", limit.equals(math.inf) | (factor > 1), one, factor)
+    return g.op("Pow", g.concat(list(map(squares, gradients)), 0).sum([0]).reshape(), g.lift(0.5, COMPUTE))
+
+
+def _clipping(norm: Term, limit: Term) -> Term:
+    """The factor of `clip_grad_norm_`. Without a limit it is 1, whatever the gradients hold."""
+    factor = limit / (norm + 1e-6)
+    return norm.g.op("Where", limit.equals(math.inf) | (factor > 1), norm.g.lift(1, COMPUTE), factor)
 
 
 class _Formula(abc.ABC):
@@ -116,8 +129,8 @@ class _Formula(abc.ABC):
         self.adds_decay = bool(self.decay) and not group.get("decoupled_weight_decay")
         scale = -clipping if group["maximize"] else clipping
         # Decay is added to a gradient that is scaled already. Without it, the scale is folded into later factors.
-        self._early_scale = scale.cast(COMPUTE)
-        self.scale = scale.g.lift(1, _SCALAR) if self.adds_decay else scale
+        self._early_scale = scale
+        self.scale = scale.g.lift(1, COMPUTE) if self.adds_decay else scale
 
     def __call__(self, weight: Term, gradient: Term, *moments: Term) -> list[Term]:
         if self.adds_decay:
@@ -132,35 +145,43 @@ class _Formula(abc.ABC):
 class _Sgd(_Formula):
     """With or without momentum."""
 
-    def __init__(self, group: Mapping[str, Any], clipping: Term, rate: Term, count: Term) -> None:
+    def __init__(self, group: Mapping[str, Any], clipping: Term, fed: Mapping[str, Term], count: Term) -> None:
         super().__init__(group, clipping)
-        damping = 1 - (count > 1).cast(_SCALAR) * float(group["dampening"])  # the first step has none
-        self.rate, self.scaled_rate = rate.cast(COMPUTE), (rate * self.scale).cast(COMPUTE)
-        self.share = (self.scale * damping).cast(COMPUTE)
+        self.scaled_rate = fed[RATES] * self.scale
+        if momentum := fed.get(MOMENTUM):
+            # At a momentum of 0, PyTorch follows the gradient alone and leaves the buffer as it is.
+            off = momentum.equals(0).cast(COMPUTE)
+            damping = 1 - (count > 1).cast(COMPUTE) * float(group["dampening"])  # the first step has none
+            self.kept = momentum + off
+            self.share = self.scale * damping * (1 - off)
+            self.velocity_rate = fed[RATES] * (momentum if group["nesterov"] else 1 - off)
+            self.scaled_rate = self.scaled_rate if group["nesterov"] else self.scaled_rate * off
 
     def update(self, weight: Term, gradient: Term, *moments: Term) -> list[Term]:
         if not moments:
             return [weight - gradient * self.scaled_rate]
-        momentum, gradient = float(self.group["momentum"]), gradient * self.share
-        velocity = moments[0] * momentum + gradient
-        # PyTorch allows no damping with Nesterov's momentum, so there `gradient` is still the true one.
-        direction = gradient + velocity * momentum if self.group["nesterov"] else velocity
-        return [weight - direction * self.rate, velocity]
+        velocity = moments[0] * self.kept + gradient * self.share
+        return [weight - (velocity * self.velocity_rate + gradient * self.scaled_rate), velocity]
 
 
 class _Adam(_Formula):
     """AdamW too, which is Adam with `decoupled_weight_decay`."""
 
-    def __init__(self, group: Mapping[str, Any], clipping: Term, rate: Term, count: Term) -> None:
+    def __init__(self, group: Mapping[str, Any], clipping: Term, fed: Mapping[str, Term], count: Term) -> None:
         super().__init__(group, clipping)
-        g, self.betas = rate.g, [float(beta) for beta in group["betas"]]
+        g, rate, betas = count.g, fed[RATES], fed[BETAS]
+        # In float32, 1 - 0.9999 keeps only four digits. So what storing the betas has lost is given back.
+        lost = g.constant([float(each) - float(np.float32(float(each))) for each in group["betas"]], COMPUTE)
+        self.betas = _pair(betas)
+        shares = _pair(1 - betas - lost)
+        self.first_share = self.scale * shares[0]
+        self.second_share = self.scale * self.scale * shares[1]
         # The two bias corrections go into the step size and into eps.
-        first, second = (1 - g.op("Pow", g.lift(beta, _SCALAR), count) for beta in self.betas)
+        first, second = _pair(_one_minus_exp((betas.apply("Log") + lost) * count))
         root = second.apply("Sqrt")
-        self.first_share = (self.scale * (1 - self.betas[0])).cast(COMPUTE)
-        self.second_share = (self.scale * self.scale * (1 - self.betas[1])).cast(COMPUTE)
-        self.eps, self.step_size = (root * float(group["eps"])).cast(COMPUTE), (rate * root / first).cast(COMPUTE)
-        self.kept = (1 - rate * self.decay).cast(COMPUTE) if self.decay and not self.adds_decay else None
+        self.eps = root * float(group["eps"])
+        self.step_size = rate * root / first
+        self.kept = 1 - rate * self.decay if self.decay and not self.adds_decay else None
 
     def update(self, weight: Term, gradient: Term, *moments: Term) -> list[Term]:
         mean = moments[0] * self.betas[0] + gradient * self.first_share
@@ -168,3 +189,15 @@ class _Adam(_Formula):
         squares += [weight.g.op("Max", highest, squares[0]) for highest in moments[2:]]  # with amsgrad
         change = mean / (squares[-1].apply("Sqrt") + self.eps) * self.step_size
         return [(weight if self.kept is None else weight * self.kept) - change, mean, *squares]
+
+
+def _pair(x: Term) -> list[Term]:
+    return [x.narrow(0, at, 1).reshape() for at in range(2)]
+
+
+def _one_minus_exp(x: Term) -> Term:
+    """For x below 0. Near 0 the subtraction would cancel the digits, so there it is a series."""
+    series = x.g.lift(1, COMPUTE)
+    for order in range(6, 1, -1):
+        series = series * (x / order) + 1
+    return x.g.op("Where", x > -0.25, -x * series, 1 - x.apply("Exp"))

@@ -1,5 +1,6 @@
 """Writes the forward pass of every region into a file's graph, and then their backward passes in reverse."""
 
+import math
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
@@ -52,7 +53,7 @@ class Passes:
         self, agenda: Agenda, trainable: Collection[Value], scope: Scope, example: Bindings, recompute: Spec
     ) -> None:
         self._agenda, self._scope, self._example = agenda, scope, example
-        self.regime = Regime(example, is_strict=True)
+        self.regime = Regime(example, is_strict=True, for_file=True)
         flows = self._derive(set(trainable))
         uses = {site: self._use(site, flow) for site, flow in flows.items() if flow.joint.receivers}
         selection = choose(recompute, list(uses.values()))
@@ -74,7 +75,7 @@ class Passes:
                 wanted = tuple(at for at, value in enumerate(site.operands) if value in with_gradient)
                 if (key := (site.fragment.key, wanted)) not in derived:
                     try:
-                        derived[key] = Dataflow(derive(site.fragment, wanted, "torch", self.regime, for_file=True))
+                        derived[key] = Dataflow(derive(site.fragment, wanted, "torch", self.regime))
                     except Unsupported as reason:
                         raise Unwritable("a region", site.origins[-1], str(reason)) from None
                 flows[site] = derived[key]
@@ -131,6 +132,10 @@ class Passes:
         changed = [site.result, *(site.operands[at] for at in region.flow.joint.updated)]
         for value, name in zip(changed, region.halves.forward.outputs, strict=False):
             terms[value] = made[name].reshape(*value.shape)
+        for name in region.halves.forward.outputs[len(changed) : len(region.flow.joint.forward_outputs)]:
+            at = region.flow.producer[name].place.call if name in region.flow.producer else -1
+            zero = _insist_finite(g, made[name], operator_name(site.fragment.calls[at].target), region.authors[at])
+            terms[site.result] = g.after(zero, terms[site.result])
         region.stash = {name: made[name] for name in region.halves.stash}
 
     def backward(self, g: FileBuilder, loss: Value, computed: Term) -> dict[Value, Term]:
@@ -155,6 +160,13 @@ class Passes:
                     share = (gradients[value].cast(wide) + share.cast(wide)).cast(value.dtype)
                 gradients[value] = share
         return gradients
+
+
+def _insist_finite(g: FileBuilder, doubt: Term, operator: str, author: Author) -> Term:
+    """Where a wrapped model would leave a call to PyTorch, since ORT's result could differ, a file fails."""
+    g.write_as(author)
+    what = "a value outside 0 to 1" if operator == "binary_cross_entropy" else "a NaN or an infinity"
+    return g.insist(doubt.apply("Abs") < math.inf, f"{what} reaches {operator} in {author.module or 'the step'}")
 
 
 def _sources_of_repeated_work(backward: Graph) -> list[str]:

@@ -13,11 +13,8 @@ from .portable import portable_copy
 from .storage import narrow_outputs, stashed_in_half
 
 
-def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Regime, for_file: bool = False) -> Joint:
-    """The optimized graph of a fragment, with the gradients of the `wanted` inputs.
-
-    A graph `for_file` must run on any processor.
-    """
+def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Regime) -> Joint:
+    """The optimized graph of a fragment, with the gradients of the `wanted` inputs."""
     lowered = lower(fragment, wanted, regime)
     g = lowered.builder
     if not wanted:
@@ -37,7 +34,7 @@ def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Reg
     derived.exported.prune()
     portable = bool(wanted) and source == "torch"  # on the training build too, so that it is one graph everywhere
     unoptimized = portable_copy(g) if portable else g.graph.snapshot()
-    aliases = optimize(g, portable, for_file)
+    aliases = optimize(g, portable, regime.for_file)
     slots = [aliases.get(name, name) for name in lowered.slots]
     return Joint(
         builder=g,

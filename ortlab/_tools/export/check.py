@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from ortlab._base import ort_internals as runtime
-from ortlab._engine.assemble.assembly import GRADIENT, LOSS, NEXT, SEED_KEY
+from ortlab._engine.assemble.assembly import GRAD_NORM, GRADIENT, LOSS, NEXT, SEED_KEY
 from ortlab._engine.assemble.optimizers import COUNT, MAX_NORM, MOMENTS, RATES, Updates, moment_key
 from ortlab._engine.run.sketches import distance, size_of, sketch
 from ortlab._ir.graph import Graph
 from ortlab._ir.precision import HALF
 from ortlab._tools.float64 import in_float64
 
-from .example import Example, results_by_name, run_step
-from .job import Job, seeded_draws
+from .example import Example
+from .job import Job, PyTorchFails, pytorchs_errors
 from .tracing import tensors_of
 
 _TOLERANCE = 2e-4  # of the root mean square of a result, or of the change that the step makes to a tensor
@@ -32,27 +32,25 @@ _KINKED = {"Relu", "LeakyRelu", "Clip", "Abs", "MaxPool", "ReduceMax", "ReduceMi
 Results = dict[str, Tensor]
 
 
-class PyTorchFails(Exception):
-    """PyTorch itself cannot run the call at these sizes, or gets a loss that is not finite."""
-
-
 class Check:
     """A session of one draft, and what PyTorch needs to do the same. It lives while that draft is made."""
 
     def __init__(self, job: Job, draft: Path, graph: Graph, trained: list[str], updates: Updates | None) -> None:
         options = runtime.session_options(torch.get_num_threads())
         self._session = runtime.ort.InferenceSession(str(draft), options, providers=["CPUExecutionProvider"])
-        self._model, self._rewind, self._trained, self._updates = job.model, job.rewind, trained, updates
+        self._job = job
+        self._model = job.model
+        self._trained = trained
+        self._updates = updates
         self._outputs = [each.name for each in self._session.get_outputs()]
         self._is_half = any(each.dtype in HALF for each in graph.types.values())
         self._has_kinks = any(node.op in _KINKED for node in graph.nodes)
 
     def disagreement(self, example: Example, clips: bool = False) -> str:
         """What the draft gets wrong on this example, or ""."""
-        with _pytorchs_errors():
-            results, gradients = self._in_pytorch(example)
-            if example.loss and not results[LOSS].isfinite():
-                raise ValueError(f"the loss is {float(results[LOSS])}")
+        results, gradients = self._in_pytorch(example)
+        if example.loss and not results[LOSS].isfinite():
+            raise PyTorchFails(f"the loss is {float(results[LOSS])}")
         state = self._state() | (_revealing_state(self._updates, gradients, clips) if self._updates else {})
 
         @functools.cache
@@ -63,10 +61,9 @@ class Check:
 
     def forward_disagreement(self, example: Example, needs_finite_loss: bool) -> str:
         """The whole draft runs, but only what forward gives is compared, which is several times cheaper."""
-        with _pytorchs_errors():
-            results, _ = self._in_pytorch(example, differentiates=False)
-            if example.loss and needs_finite_loss and not results[LOSS].isfinite():
-                raise ValueError("the loss is not finite")
+        results, _ = self._in_pytorch(example, differentiates=False)
+        if example.loss and needs_finite_loss and not results[LOSS].isfinite():
+            raise PyTorchFails("the loss is not finite")
         state = self._state() | (self._updates.state() if self._updates else {})
         exact = functools.cache(lambda: self._in_pytorch(example, in_float64(self._model), differentiates=False)[0])
         return self._fault(example, state, results, exact)
@@ -88,7 +85,7 @@ class Check:
 
     def _reset_model(self) -> None:
         """Weights of zeros, as in a new LoRA adapter, get small values. Behind zeros, any gradient would pass."""
-        self._rewind()
+        self._job.rewind()
         weights, generator = tensors_of(self._model), torch.Generator().manual_seed(_SEED)
         for key in self._trained:
             if not weights[key].any():
@@ -99,15 +96,19 @@ class Check:
     ) -> tuple[Results, Results]:
         """The results with the buffers' next values, and the gradients."""
         self._reset_model()
-        with precision or nullcontext(), seeded_draws(_SEED):
+        with precision or nullcontext():
             weights = tensors_of(self._model)
-            output = run_step(self._model, *example.resized({}).arguments())
+            results = self._job.call(example, _SEED)
             if example.loss is None:
-                return {name: _sketch_of(each) for name, each in results_by_name(output).items()}, {}
+                return {name: _sketch_of(each) for name, each in results.items()}, {}
             wanted = self._trained if differentiates else []
-            found = torch.autograd.grad(output, [weights[key] for key in wanted]) if wanted else ()
+            loss, sources = results[LOSS], [weights[key] for key in wanted]
+            with pytorchs_errors():
+                found = torch.autograd.grad(loss, sources) if wanted else ()
             after = {NEXT + key: each for key, each in tensors_of(self._model).items() if key not in self._trained}
-            results = {LOSS: output.reshape(()), NEXT + SEED_KEY: torch.tensor([_SEED + 1])} | after
+            results |= {LOSS: loss.reshape(()), NEXT + SEED_KEY: torch.tensor([_SEED + 1])} | after
+            if found:  # a tied weight counts once
+                results[GRAD_NORM] = torch.nn.utils.get_total_norm(dict(zip(sources, found, strict=True)).values())
             results = {name: _sketch_of(each) for name, each in results.items() if name in self._outputs}
         return results, {key: each.float() for key, each in zip(wanted, found, strict=True)}
 
@@ -127,7 +128,9 @@ class Check:
             """For what follows from the gradients, "weight" or a moment's name. It is empty for what forward gives."""
             if name.startswith(NEXT + MOMENTS):
                 return name.rpartition(".")[2]
-            return "weight" if name.partition(".")[2] in self._trained else ""
+            if name == GRAD_NORM and self._trained:
+                return name
+            return "weight" if name.startswith((NEXT, GRADIENT)) and name.partition(".")[2] in self._trained else ""
 
         floats = [name for name, each in actual.items() if each.is_floating_point() and each.numel()]
         scales = {name: size_of(expected[name] - before.get(name, 0)) for name in floats}
@@ -152,19 +155,9 @@ class Check:
 
 def _is_as_close(name: str, actual: Tensor, expected: Tensor, exact: Callable[[], Results]) -> bool:
     """Where float32 cannot hold the answer, the file need only be about as close to it as PyTorch."""
-    with suppress(PyTorchFails), _pytorchs_errors():  # a model may not run in float64
+    with suppress(PyTorchFails):  # a model may not run in float64
         return distance(actual, exact()[name]) <= 10 * distance(expected, exact()[name])
     return False
-
-
-@contextmanager
-def _pytorchs_errors() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # any error of the user's model
-        raise PyTorchFails(f"{type(error).__name__}: {error}") from error
 
 
 def _quiet() -> Any:
@@ -208,5 +201,6 @@ def _stepped(updates: Updates, state: Results, gradients: Results) -> Iterator[t
             twin.state[copy]["step"] = torch.tensor(float(present.get("step", 0)))
         twin.step()
         yield key, copy
-        yield from ((moment_key(key, name), twin.state[copy][name]) for name in updates.moments(key))
+        for name in updates.moments(key):  # at a momentum of 0, SGD makes no buffer
+            yield moment_key(key, name), twin.state[copy].get(name, state[moment_key(key, name)])
     yield COUNT, state[COUNT] + 1

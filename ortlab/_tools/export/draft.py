@@ -16,15 +16,15 @@ from ortlab._base.torch_internals import conversion, whole_calls
 from ortlab._engine.assemble.assembly import SEED_KEY, Assembly
 from ortlab._engine.assemble.optimizers import Updates
 from ortlab._engine.assemble.pure_reading import Unwritable
+from ortlab._engine.lower.table import Unsupported
 from ortlab._engine.recording import Scope
 from ortlab._ir.dims import Bindings
-from ortlab._ir.inference import ONNX_TYPES
-from ortlab._ir.precision import dtype_name
+from ortlab._ir.precision import INPUT_TYPES, dtype_name
 
 from . import files, refusals
-from .check import Check, PyTorchFails
+from .check import Check
 from .example import Axis
-from .job import Job
+from .job import Job, PyTorchFails
 from .sizes import Condition, Sizes, meets
 from .tracing import WholeTracer, tensors_of
 
@@ -97,8 +97,15 @@ class Draft:
     def state(self) -> dict[str, Tensor]:
         """What a step takes beside the batch, or what an inference model stores."""
         keys = {*self.assembly.call.state, *self.assembly.changed_keys}
-        keys.update(self.job.model.state_dict(keep_vars=True) if self.job.is_step else ())
-        state = {key: each for key, each in tensors_of(self.job.model).items() if key in keys}
+        tensors = tensors_of(self.job.model)
+        if self.job.is_step:  # and all that it does not use, but for dtypes that a browser lacks, such as float64
+            listed = self.job.model.state_dict(keep_vars=True)
+            keys.update(key for key, each in tensors.items() if key in listed and each.dtype in INPUT_TYPES)
+        state = {key: each for key, each in tensors.items() if key in keys}
+        if odd := next((key for key, each in state.items() if each.dtype not in INPUT_TYPES), None):
+            raise OrtlabError(
+                f"cannot export {odd}, which is {dtype_name(state[odd].dtype)}; convert it to float32 or int64"
+            )
         more: dict[str, Tensor] = self.updates.state() if self.updates else {}
         if self.job.is_step:
             more[SEED_KEY] = self.seed
@@ -107,22 +114,18 @@ class Draft:
             raise OrtlabError(
                 f"two inputs of the file would be called {twice!r}; rename the argument or the model's tensor"
             )
-        if odd := next((key for key, each in state.items() if each.dtype not in ONNX_TYPES), None):
-            raise OrtlabError(
-                f"cannot export {odd}, which is {dtype_name(state[odd].dtype)}; convert it to float32 or int64"
-            )
         return state | more
 
     def _write(self) -> Check:
         job, sizes = self.job, self.sizes
         job.rewind()
         complaints = {each.formula: f"this file needs {self.spell(each)}" for each in self.conditions}
-        graph = self.assembly.write(self.state(), complaints, self.updates, job.is_step)
+        graph = self.assembly.write(self.state(), complaints, self.updates, job.is_step, job.gives_norm)
         if twice := graph.outputs.keys() & {*graph.inputs, *graph.stored}:
             raise OrtlabError(f"an input and an output would both be called {twice.pop()!r}; rename one of them")
         metadata = {
             "ortlab.kind": job.kind,
-            "ortlab.conditions": json.dumps([sizes.spell(each) for each in complaints]),
+            "ortlab.conditions": json.dumps(list(dict.fromkeys(map(sizes.spell, complaints)))),
         }
         self.outline = files.to_proto(graph, sizes.names, metadata)
         files.write_model(self.outline, {name: tensor for name, (_, tensor) in graph.stored.items()}, self.path)
@@ -155,8 +158,9 @@ class Draft:
         example = self.job.example.resized(self.sizes.at(bindings))
         if fault := check.disagreement(example, clips=bindings != self.sizes.example):
             raise refusal(
-                f"the exported graph disagrees with PyTorch at {self.sizes.in_words(bindings)}: {fault}. Does the "
-                "model do other things in its first call, or while it is traced? Then call it once beforehand."
+                f"the exported graph disagrees with PyTorch at {self.sizes.in_words(bindings)}: {fault}. If the "
+                "model does other things in its first call or while it is traced, call it once beforehand. Otherwise "
+                "this is a fault in ortlab."
             )
         self.checked.append(bindings)
 
@@ -193,3 +197,5 @@ def _refusing(scope: Scope) -> Iterator[None]:
     except Unwritable as error:
         refusal = refusals.of_operator(error, scope)
         raise (NeedsFixedSizes(refusal) if error.may_be_sizes else refusal) from None
+    except Unsupported as reason:  # of a condition on the sizes
+        raise NeedsFixedSizes(f"cannot export the call: {reason}") from None

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import map_tensors, named_tensors, with_tensors
+from ortlab._engine.assemble.assembly import LOSS
 
 Axis = tuple[str, int]  # a tensor of the batch, and one of its axes
+GIVE_A_LOSS = "give a loss: --loss F.cross_entropy (in Python, loss=F.cross_entropy)"
 _Parameter = inspect.Parameter
 _POSITIONAL = _Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD
 _VARIADIC = _Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD
@@ -45,6 +47,7 @@ class Example:
     loss_keywords: tuple[str, ...] = ()
     loss_variables: tuple[tuple[str, str], ...] = ()  # a variable around the loss, and the value that takes its place
     borrowed: tuple[str, ...] = ()  # values that were not in the call, but among the loss's variables or defaults
+    gives_outputs: bool = False  # a step's results then hold the model's output too
 
     @classmethod
     def of(cls, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], loss: Any) -> "Example":
@@ -55,7 +58,8 @@ class Example:
         loss_positional = [each.name for each in of_loss if each.kind in _POSITIONAL][: len(args) - len(positional)]
         if (places := len(positional) + len(loss_positional)) < len(args):
             takers = "forward and the loss take" if loss else "forward takes"
-            raise TypeError(f"there are {len(args)} positional arguments, but {takers} {places}")
+            cure = "" if loss else f". If the rest are labels, {GIVE_A_LOSS}"
+            raise TypeError(f"there are {len(args)} positional arguments, but {takers} {places}{cure}")
         names = [*positional, *loss_positional, *kwargs]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise TypeError(f"two arguments are called {twice!r}")
@@ -65,6 +69,10 @@ class Example:
         loss_variables, outside = _variables_of_loss(loss, values)
         values |= outside
         forward_names = {each.name for each in of_forward}
+        takes_any = any(each.kind is _Parameter.VAR_KEYWORD for each in of_forward)
+        if of_forward and not takes_any and (unknown := sorted(kwargs.keys() - {*forward_names, *loss_keywords})):
+            cure = ", and neither has the loss" if loss else f". If it is a label, {GIVE_A_LOSS}"
+            raise TypeError(f"forward has no argument {unknown[0]!r}{cure}")
         return cls(
             values={name: _without_shared_tensors(value, name) for name, value in values.items()},
             positional=tuple(positional),
@@ -125,10 +133,17 @@ class Example:
         loss = _rebound(self.loss, {variable: self.values[name] for variable, name in self.loss_variables})
         return *pick(self.positional, self.keywords), loss, *pick(self.loss_positional, self.loss_keywords)
 
+    def results(self, output: Any, loss: Any) -> dict[str, Tensor]:
+        """What `run_step` returned, by the names of the file's outputs."""
+        if self.loss is None:
+            return results_by_name(output)
+        return {LOSS: loss} | (tensors_by_name(output, "output") if self.gives_outputs else {})
 
-def run_step(model: nn.Module, args: Any, kwargs: Any, loss: Any, loss_args: Any, loss_kwargs: Any) -> Any:
+
+def run_step(model: nn.Module, args: Any, kwargs: Any, loss: Any, loss_args: Any, loss_kwargs: Any) -> tuple[Any, Any]:
+    """The model's output, and the loss if there is one."""
     output = model(*args, **kwargs)
-    return output if loss is None else loss(output, *loss_args, **loss_kwargs)
+    return output, None if loss is None else loss(output, *loss_args, **loss_kwargs)
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:

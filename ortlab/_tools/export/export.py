@@ -3,13 +3,15 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ortlab._base.errors import OrtlabError, OrtlabWarning, user_stacklevel
+from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, OrtlabWarning, describe_own_fault, user_stacklevel
+from ortlab._base.files import Destination, replacing
 from ortlab._base.nested import own_loss
 from ortlab._base.torch_internals import conversion, modules, whole_calls
 from ortlab._capture import progress
@@ -18,14 +20,14 @@ from ortlab._engine.assemble import optimizers
 from ortlab._engine.fitness import misfit_of
 from ortlab._ir.precision import HALF, INPUT_TYPES, dtype_name
 from ortlab._tools.arguments import check_function, given_inputs, last_inputs, plain_model
-from ortlab._tools.sharing.files import check_destination
 
 from . import files, findings
 from .axes import changing_axes, without_constants_of_loss
 from .draft import Draft, NeedsFixedSizes
-from .example import Axis, Example
-from .job import Job, prepared
+from .example import GIVE_A_LOSS, Axis, Example
+from .job import Job, PyTorchFails, prepared
 from .result import Exported
+from .tracing import tensors_of
 
 
 def export(
@@ -36,6 +38,9 @@ def export(
     *,
     loss: Callable[..., Tensor] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
+    grad_norm: bool = False,
+    outputs: bool = False,
+    force: bool = False,
 ) -> Exported:
     """Writes a model, or a whole training step, as one ONNX file that needs neither PyTorch nor ortlab.
 
@@ -43,7 +48,8 @@ def export(
         ortlab.export(model, "step.onnx", (x, y), loss=F.cross_entropy, optimizer=optimizer)
 
     A step is a pure function. It takes the batch and every tensor of step.safetensors, which is written beside it, and
-    gives `loss` and `next.KEY` for each tensor that it changes. Feed `lr` to schedule, and `max_grad_norm` to clip.
+    gives `loss` and `next.KEY` for each tensor that it changes. To follow a scheduler, feed `lr`, and `optimizer.betas`
+    or `optimizer.momentum`. To clip, feed `max_grad_norm`.
 
     The file is run beside PyTorch before it is written. The model, the optimizer and the generators stay as they are.
 
@@ -55,30 +61,50 @@ def export(
         loss: From the model's output to a scalar. It is also given the arguments that it names, and those that
             `forward` has no place for. Without it: a scalar output, or its `.loss`.
         optimizer: SGD, Adam or AdamW, with its present state. With a loss but no optimizer, the file gives `grad.KEY`.
+        grad_norm: A step also gives `grad_norm`, the norm of all gradients before clipping.
+        outputs: A step also gives what the model returns, as `output` or `output.KEY`.
+        force: Replace files that export did not write.
     """
-    job = _job(model, args, kwargs, loss, optimizer)
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file name, not {type(path).__name__}: export(model, path, args)")
-    path = Path(path).expanduser()
-    check_destination(path, ".onnx")
-    if job.is_step:
-        files.check_state_destination(path.with_suffix(".safetensors"))
-    is_half = any(each.dtype in HALF for each in job.model.parameters())
+    job = _job(model, args, kwargs, loss, optimizer, grad_norm, outputs)
+    tensors = tensors_of(job.model).values()
+    nbytes = sum(each.nbytes * (2 if each.dtype in HALF else 1) for each in tensors if each.layout == torch.strided)
+    destinations = files.destinations(path, job.is_step, nbytes, force)
     try:
-        progress.announce(f"Exporting {path.name}")
-        with files.drafting(path) as hidden, prepared(job) as job:
-            job = without_constants_of_loss(job)
-            axes = changing_axes(job)
-            draft, cause = _first_sound_draft(job, axes, hidden)
-            notes = list(findings.notes_about(draft, findings.outside_constants(draft)))
-            if is_half:
-                notes.append("Half-precision weights are stored as float32, in which ONNX Runtime computes.")
-            for message in findings.warnings_about(draft, axes, cause):
-                warnings.warn(f"{path.name}: {message}", OrtlabWarning, stacklevel=user_stacklevel())
-            written = [hidden, *(each for each in hidden.parent.iterdir() if each != hidden)]
-            sizes = {path.with_name(each.name): each.stat().st_size for each in written}
+        progress.announce(f"Exporting {destinations[0].path.name}")
+        return _write(job, destinations)
+    except PyTorchFails as failure:
+        raise (failure.__cause__ or failure) from None  # the model's own error
+    except (OrtlabError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        if os.environ.get(DEBUG_SWITCH) == "1":
+            raise
+        raise OrtlabError(
+            f"{describe_own_fault(error, 'exporting')}. This is a fault in ortlab, not in your model. Set the "
+            f"environment variable {DEBUG_SWITCH}=1 to raise it with its full traceback."
+        ) from error
     finally:
         progress.announce(None)
+
+
+def _write(job: Job, destinations: list[Destination]) -> Exported:
+    path = destinations[0].path
+    is_half = any(each.dtype in HALF for each in job.model.parameters())
+    with replacing(*destinations) as hidden, prepared(job) as job:
+        job = without_constants_of_loss(job)
+        axes = changing_axes(job)
+        draft, cause = _first_sound_draft(job, axes, hidden)
+        notes = list(findings.notes_about(draft, findings.outside_constants(draft)))
+        if is_half:
+            notes.append("Half-precision weights are stored as float32, in which ONNX Runtime computes.")
+        for message in findings.warnings_about(draft, axes, cause):
+            warnings.warn(f"{path.name}: {message}", OrtlabWarning, stacklevel=user_stacklevel())
+        drafts = {each.path: hidden.with_name(each.path.name) for each in destinations}
+        if unforeseen := set(hidden.parent.iterdir()) - set(drafts.values()):  # constants have passed the 2 GB
+            raise OrtlabError(f"cannot write {path.with_name(unforeseen.pop().name)}: it exists. Choose another name.")
+        sizes = {path: each.stat().st_size for path, each in drafts.items() if each.exists()}
     return Exported(job.kind, sizes, tuple(notes), draft.outline, tuple(job.example.tensors))
 
 
@@ -99,14 +125,18 @@ def _first_sound_draft(job: Job, axes: list[list[Axis]], path: Path) -> tuple[Dr
         raise OrtlabError(error) from None
 
 
-def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any) -> Job:
+def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any, grad_norm: bool, outputs: bool) -> Job:
     plain = plain_model(model, "export")
     if isinstance(model, torch.jit.ScriptModule) or modules.is_compiled(model):
         raise TypeError("this model is scripted or compiled; export the module that it was made from")
     check_function("loss", loss)
+    if isinstance(loss, type):
+        raise TypeError(f"the loss is the class {loss.__name__}; give an instance of it, as in {loss.__name__}()")
     args, kwargs = given_inputs(args, kwargs)
     if optimizer is not None:
-        _check_optimizer(optimizer)
+        optimizer = _plain_optimizer(optimizer)
+    elif loss is None and (grad_norm or outputs):
+        raise TypeError(f"only a training step has further outputs to ask for; {GIVE_A_LOSS}")
     recompute = state_of(model).engine.spec_in_force if is_wrapped(model) else "off"
     if misfit := misfit_of(plain):
         raise OrtlabError(f"cannot export a model that is {misfit.kind}: {misfit.cure}")
@@ -115,7 +145,9 @@ def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any) -> Job:
         raise OrtlabError(fault)
     if is_wrapped(model) and not (args or kwargs):
         args, kwargs = last_inputs(model)
-    example = Example.of(plain, args, kwargs, own_loss if loss is None and optimizer is not None else loss)
+    example = replace(Example.of(plain, args, kwargs, loss), gives_outputs=outputs)
+    if loss is None and optimizer is not None:
+        example = replace(example, loss=own_loss)
     if not example.tensors:
         raise OrtlabError("the call has no tensor in it; give an example, as in ortlab.export(model, path, (x,))")
     for name, tensor in example.tensors.items():
@@ -123,10 +155,15 @@ def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any) -> Job:
             raise OrtlabError(f"{name} must be a dense tensor on the CPU that is not empty")
         if tensor.dtype not in INPUT_TYPES:
             raise OrtlabError(f"{name} is {dtype_name(tensor.dtype)}; convert it with .float() or .long()")
-    return Job(plain, example, optimizer, recompute)
+    return Job(plain, example, optimizer, recompute, grad_norm)
 
 
-def _check_optimizer(optimizer: Any) -> None:
+def _plain_optimizer(optimizer: Any) -> torch.optim.Optimizer:
+    while type(optimizer).__module__ == "accelerate.optimizer":  # its wrapper changes nothing in the step itself
+        optimizer = optimizer.optimizer
+    if isinstance(optimizer, type):
+        name = optimizer.__name__
+        raise TypeError(f"the optimizer is the class {name}; give an instance of it, as in {name}(model.parameters())")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be an instance from torch.optim, not {type(optimizer).__name__}")
     if type(optimizer) not in optimizers.KINDS:
@@ -136,3 +173,4 @@ def _check_optimizer(optimizer: Any) -> None:
         )
     if whole_calls.has_step_hooks(optimizer):
         raise OrtlabError("cannot export the optimizer's step hooks, since a file runs no Python; remove them")
+    return optimizer

@@ -1,18 +1,21 @@
 """The files of an export: the ONNX model, its weights where they do not fit inside, and the tensors of a step."""
 
 import contextlib
-import tempfile
-from collections.abc import Iterator, Mapping
+import functools
+import os
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 import safetensors.numpy
 import torch
+from google.protobuf.message import DecodeError
 from onnx import helper
 
 import ortlab
-from ortlab._base.errors import OrtlabError
+from ortlab._base.files import Destination
 from ortlab._engine.assemble.assembly import FileGraph
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings
@@ -20,7 +23,7 @@ from ortlab._ir.graph import Node, ancestors
 from ortlab._ir.inference import ONNX_TYPES
 from ortlab._ir.serialize import to_model
 
-FORMAT_KEY, FORMAT_VERSION = "ortlab.format", "1"
+FORMAT_KEY, FORMAT_VERSION = "ortlab.format", "2"
 OPSET = 20  # the first with Gelu; the other operators mean what they do in the engine's own
 MOST_BYTES_INSIDE = 2_000_000_000  # a protobuf holds less than 2 GiB, and the graph needs its share
 _LEAST_BYTES_OUTSIDE = 1024  # shape inference must be able to read small tensors
@@ -115,27 +118,56 @@ def write_model(outline: onnx.ModelProto, tensors: Mapping[str, torch.Tensor], p
     path.write_bytes(model.SerializeToString())
 
 
-def check_state_destination(path: Path) -> None:
-    """A step called model.onnx would otherwise replace the pretrained weights beside it."""
-    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
-        if FORMAT_KEY in (file.metadata() or {}):
-            return
-    if path.exists():
-        raise OrtlabError(f"cannot write {path}: it exists, and is not from an export. Move it, or choose another name")
-
-
 def write_state(state: Mapping[str, torch.Tensor], path: Path) -> None:
     """Through NumPy, since the functions for PyTorch refuse tied weights."""
     arrays = {key: tensor.detach().contiguous().numpy() for key, tensor in state.items()}
-    safetensors.numpy.save_file(arrays, path, {"format": "pt", FORMAT_KEY: FORMAT_VERSION})
+    try:
+        safetensors.numpy.save_file(arrays, path, {"format": "pt", FORMAT_KEY: FORMAT_VERSION})
+    except safetensors.SafetensorError as error:
+        if code := re.search(r"\(os error (\d+)\)|Os \{ code: (\d+)", str(error)):  # such as a full disk
+            number = int(code[1] or code[2])
+            raise OSError(number, os.strerror(number)) from None
+        raise
 
 
-@contextlib.contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """Yields a path in a hidden folder. What is written there arrives beside `path` only if the block succeeds."""
-    with tempfile.TemporaryDirectory(prefix=f".{path.stem[:40]}.", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        yield draft
-        for file in sorted(Path(folder).iterdir(), key=lambda each: each == draft):  # the model last
-            file.chmod(draft.stat().st_mode)  # safetensors makes its files private
-            file.replace(path.with_name(file.name))
+def destinations(path: str | os.PathLike[str], is_step: bool, nbytes: int, force: bool) -> list[Destination]:
+    """The model's file, and the companions that the export writes or, as those of an earlier export, removes.
+
+    Any other file of such a name is left alone, as are the pretrained weights beside an inference model.onnx.
+    """
+    earlier = functools.cache(_earlier_export)
+    main = Destination(path, "export", lambda each: earlier(each) is not None, force=force, suffixes=[".onnx"])
+    data = main.path.with_name(f"{main.path.name}.data")
+
+    def is_own_data(_: Path) -> bool:
+        return main.target.is_file() and data.name in (earlier(main.target) or ())
+
+    companions = [
+        (main.path.with_suffix(".safetensors"), _is_own_state, is_step),
+        (data, is_own_data, (not is_step and nbytes > MOST_BYTES_INSIDE) or not os.path.lexists(data)),
+    ]
+    concerned = [(each, is_own) for each, is_own, may_be_written in companions if may_be_written or is_own(each)]
+    return [main, *(Destination(each, "export", is_own, force=force) for each, is_own in concerned)]
+
+
+def _earlier_export(path: Path) -> set[str] | None:
+    """The files that hold the model's weights, or None if export did not write it.
+
+    A tool that rewrites an export, such as a quantizer, keeps its metadata but signs as the producer.
+    """
+    with path.open("rb") as file:
+        if b"ortlab" not in file.read(64):  # the producer comes first, so a large foreign file is not read
+            return None
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+    except DecodeError:
+        return None
+    if model.producer_name != "ortlab" or all(each.key != FORMAT_KEY for each in model.metadata_props):
+        return None
+    return {each.value for tensor in model.graph.initializer for each in tensor.external_data if each.key == "location"}
+
+
+def _is_own_state(path: Path) -> bool:
+    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        return FORMAT_KEY in (file.metadata() or {})
+    return False

@@ -6,12 +6,14 @@ from torch import Tensor, nn
 
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import tensors_in
+from ortlab._engine.assemble.optimizers import RATES, Updates
 from ortlab._ir.precision import dtype_name
 from ortlab._step.units import first_few
 
 from .axes import can_change
 from .draft import Draft
 from .example import Axis
+from .sizes import Condition
 
 _MOST_LISTED = 4
 
@@ -50,6 +52,8 @@ def warnings_about(draft: Draft, axes: list[list[Axis]], cause: str) -> Iterator
                 f"the call depends on its sizes, and the file holds only the side where {draft.spell(condition)}; it "
                 "refuses other sizes"
             )
+    if draft.updates and not any(draft.updates.settings()[RATES]):
+        yield f"the stored learning rate is 0, so the step trains nothing until you feed `{RATES}`"
     if complaint := draft.assembly.passes.recompute_complaint:
         yield f"the file recomputes what it can, but {complaint}"
 
@@ -62,17 +66,34 @@ def notes_about(draft: Draft, constants: list[Tensor]) -> Iterator[str]:
         if sizes.names
         else "Agrees with PyTorch."
     )
-    if needs := [draft.spell(each) for each in draft.conditions if each not in sizes.unremarkable]:
+    if draft.updates:
+        yield from _about_schedule(draft.updates)
+    if needs := sizes.ranges(each for each in draft.conditions if each not in sizes.unremarkable):
         yield f"Refuses a batch unless {', and '.join(needs)}."
     if settings := job.example.settings:
         yield f"Fixed: {', '.join(f'{name}={value!r:.40}' for name, value in settings.items())}."
     if constants:
         listed = first_few([f"{dtype_name(each.dtype)} {list(each.shape)}" for each in constants], _MOST_LISTED)
         yield f"Stores constants from outside the model: {listed}."
-    limits = [(*question, answer) for question, answer in draft.assembly.passes.regime.conditions if question]
-    if tuned := sorted(f"{sizes.spell(size)} {'>' if answer else '<='} {limit}" for size, limit, answer in limits):
+    asked = [(*question, answer) for question, answer in draft.assembly.passes.regime.conditions if question]
+    forms = sorted((size > limit if answer else size <= limit for size, limit, answer in asked), key=str)
+    if tuned := sizes.ranges(Condition(each) for each in forms if each.free_symbols):
         yield f"Tuned for {first_few(tuned, _MOST_LISTED)}. Other sizes work, but may cost memory, time or last digits."
     if job.is_step and job.recompute != "off":
         yield f"Recomputes {job.recompute if isinstance(job.recompute, str) else ', '.join(job.recompute)} in backward."
     if job.is_step and not job.model.training:
         yield "The model is in eval mode, so the step has no dropout and updates no running statistics."
+
+
+def _about_schedule(updates: Updates) -> Iterator[str]:
+    """Nothing leads from an optimizer to its scheduler, but most schedulers leave these keys in its groups."""
+    settings, groups = updates.settings(), updates.optimizer.param_groups
+    if any("initial_lr" in each for each in groups):
+        driven = list(settings) if any("base_momentum" in each for each in groups) else [RATES]
+        yield (
+            f"A scheduler drives the optimizer, and is not in the file: you must feed {' and '.join(driven)} before "
+            f"each step. Until you do, {RATES} stays {', '.join(f'{each:.3g}' for each in settings[RATES])}."
+        )
+    if idle := [str(at) for at in sorted(set(updates.groups.values())) if not settings[RATES][at]]:
+        whose = f" for parameter group {', '.join(idle)}" if any(settings[RATES]) else ""
+        yield f"The stored learning rate is 0{whose}, which trains nothing until you feed {RATES}."

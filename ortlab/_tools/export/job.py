@@ -1,6 +1,7 @@
 """What is to be exported, held in the state in which it is traced and checked, and afterwards given back unchanged."""
 
 import contextlib
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,14 +10,34 @@ from typing import Any
 import torch
 from torch import nn
 
-from ortlab._base.errors import OrtlabError
+from ortlab._base.errors import OrtlabError, first_line
+from ortlab._base.nested import is_scalar, own_loss
 from ortlab._base.torch_internals import dispatch
+from ortlab._capture.sources import user_line
 from ortlab._engine.assemble.draws import Draw
 from ortlab._ir.precision import HALF
 from ortlab._step.plans import Spec
 from ortlab._tools.snapshot import Snapshot
 
-from .example import Example, results_by_name, run_step
+from .example import GIVE_A_LOSS, Example, results_by_name, run_step
+
+
+class PyTorchFails(Exception):
+    """Plain PyTorch cannot run the call at these sizes, or gets a loss that is not finite."""
+
+
+@contextlib.contextmanager
+def pytorchs_errors() -> Iterator[None]:
+    """Only the user's call may run in this block, so that no fault of ours is taken for the model's."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # any error of the user's model
+        *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+        line = user_line(innermost)
+        where = f" at {line}" if line else ""
+        raise PyTorchFails(f"{type(error).__name__}{where}: {first_line(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -27,6 +48,7 @@ class Job:
     example: Example
     optimizer: torch.optim.Optimizer | None
     recompute: Spec
+    gives_norm: bool
     rewind: Callable[[], None] = lambda: None  # undoes what calls have changed
 
     @property
@@ -40,28 +62,31 @@ class Job:
             return "inference"
         return "training step" if self.optimizer else "gradients"
 
-    def warm_up(self, example: Example) -> None:
-        """A first call fills caches, after which the trace is that of every later call. Its errors are the user's."""
-        self.rewind()
-        with seeded_draws(0):  # as in the check; it also makes a wrapper inside the model run as plain PyTorch
-            output = run_step(self.model, *example.resized({}).arguments())
+    def call(self, example: Example, seed: int) -> dict[str, Any]:
+        """Runs the example in plain PyTorch. Watching its draws also keeps a wrapper inside the model from running."""
+        arguments = example.resized({}).arguments()
+        with seeded_draws(seed), pytorchs_errors():
+            output, loss = run_step(self.model, *arguments)
         if not self.is_step and not results_by_name(output):
             raise OrtlabError(f"the model returns a {type(output).__name__} with no tensor in it")
-        if self.is_step and not (isinstance(output, torch.Tensor) and output.numel() == 1):
-            found = f"has shape {list(output.shape)}" if isinstance(output, torch.Tensor) else f"is {output!r:.40}"
-            raise OrtlabError(
-                f"a training step needs a loss with one element, and this one {found}. Pass labels to the model, or "
-                "give a loss: ortlab.export(model, path, (x, y), loss=F.cross_entropy, ...)"
-            )
+        if self.is_step and not is_scalar(loss):
+            if example.loss is own_loss:
+                raise OrtlabError(f"the model returns no loss to train on. Pass it labels, or {GIVE_A_LOSS}")
+            found = f"has shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"is {loss!r:.40}"
+            raise OrtlabError(f"a training step needs a loss with one element, and this one {found}")
+        return example.results(output, loss)
+
+    def warm_up(self, example: Example) -> None:
+        """A first call fills caches, after which the trace is that of every later call."""
+        self.rewind()
+        self.call(example, 0)
 
     def runs(self, example: Example) -> bool:
         """Whether PyTorch takes the example at all."""
         try:
             with warnings.catch_warnings(action="ignore"):  # about sizes that the user never gave
                 self.warm_up(example)
-        except MemoryError:
-            raise
-        except Exception:  # any error of the user's model
+        except PyTorchFails:
             return False
         return True
 
@@ -70,14 +95,18 @@ class Job:
 def seeded_draws(seed: int) -> Iterator[None]:
     """PyTorch's dropout and other draws take the numbers that a file would draw from this seed."""
     count = 0
+    faults: list[Exception] = []  # raised after the block, or they would come up through the model as its own
 
     def observe(operator: Any, args: Any, kwargs: Any) -> Any:
         nonlocal count
         result = operator(*args, **kwargs)
         with_chance = (*args, kwargs.get("p", 0.5))  # the dispatcher leaves out the default of `bernoulli_`
-        if draw := Draw.of(count, operator, with_chance):
-            count += 1
-            result.copy_(draw.in_pytorch(seed, tuple(result.shape)))
+        try:
+            if draw := Draw.of(count, operator, with_chance):
+                count += 1
+                result.copy_(draw.in_pytorch(seed, tuple(result.shape)))
+        except Exception as error:
+            faults.append(error)
         return result
 
     watcher = dispatch.Watcher(observe)
@@ -86,6 +115,8 @@ def seeded_draws(seed: int) -> Iterator[None]:
         yield
     finally:
         watcher.stop()
+        if faults:
+            raise faults[0]
 
 
 @contextlib.contextmanager

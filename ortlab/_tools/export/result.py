@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from ortlab._engine.assemble.assembly import GRADIENT, NEXT, SEED_KEY
-from ortlab._engine.assemble.optimizers import MAX_NORM, MOMENTS, RATES
+from ortlab._engine.assemble.optimizers import BETAS, MAX_NORM, MOMENTS, MOMENTUM, RATES
 from ortlab._step.units import counted, format_bytes
 from ortlab._tools.views import html
 
@@ -50,11 +50,12 @@ class Exported:
         """The batch and the results one by one, and the many tensors of the state as counts."""
         graph = self.outline.graph
         inputs = _described(each for each in graph.input if each.name in self.batch)
+        results = [each for each in graph.output if not each.name.startswith((GRADIENT, NEXT))]
         if self.kind == "inference":
-            outputs = _described(graph.output[:_MOST_ROWS]) + _counted("...", len(graph.output[_MOST_ROWS:]), "more")
-        else:
+            results = list(graph.output)
+        outputs = _described(results[:_MOST_ROWS]) + _counted("...", len(results[_MOST_ROWS:]), "more")
+        if self.kind != "inference":
             inputs += self._state_rows()
-            outputs = _described(graph.output[:1])
             for prefix, meaning in (GRADIENT, "of gradients"), (NEXT, "to feed back"):
                 outputs += _counted(f"{prefix}KEY", sum(each.name.startswith(prefix) for each in graph.output), meaning)
         sides = ("In", inputs), ("Out", outputs)
@@ -62,9 +63,9 @@ class Exported:
 
     def _state_rows(self) -> list[Cells]:
         state = [each for each in self.outline.graph.input if each.name not in self.batch]
-        own_keys = (RATES, MAX_NORM, SEED_KEY) if self.kind == "training step" else (SEED_KEY,)
+        own_keys = (RATES, MOMENTUM, BETAS, MAX_NORM, SEED_KEY) if self.kind == "training step" else (SEED_KEY,)
         settings = [each for each in state if each.name in own_keys]
-        moments = sum(each.name.startswith(MOMENTS) for each in state)
+        moments = sum(each.name.startswith(MOMENTS) and each.name not in own_keys for each in state)
         return [
             *_counted("KEY", len(state) - moments - len(settings), "of the state_dict"),
             *_counted(f"{MOMENTS}*", moments, "of its state"),

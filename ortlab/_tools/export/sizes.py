@@ -1,7 +1,7 @@
 """What the changing sizes of a traced call are called, and for which of their values the trace holds."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import sympy
@@ -14,6 +14,7 @@ from ortlab._engine.assemble.assembly import Assembly
 from ortlab._engine.partition.examples import example_of
 from ortlab._ir.dims import Bindings, evaluate
 
+from .limits import Limits
 from .refusals import is_own_line
 
 _FURTHEST_SEARCH = 64  # from the example's size
@@ -64,6 +65,7 @@ class Sizes:
                     choices = kind, f"{name}_{kind}", f"{name}_{kind}_{axis}"
                     self.names[dim] = sympy.Symbol(next(each for each in choices if each not in taken), integer=True)
                     self.example[dim] = sympy.Integer(batch[name].shape[axis])
+        self._limits = Limits({self.names[symbol]: int(size) for symbol, size in self.example.items()})
         fakes = [example_of(node) for node in assembly.call.graph.graph.nodes if node.op == "placeholder"]
         self._fakes = {name: fakes[at] for name, at in assembly.call.batch.items()}
         self._assumptions = whole_calls.assumptions_of(fakes, branches)
@@ -81,12 +83,15 @@ class Sizes:
         self.conditions = [*self.unremarkable, *found.values(), *(Condition(each >= 2) for each in self.names)]
         self.certain = [each for each in self.conditions if each.is_certain]
 
-    def spell(self, formula: sympy.Basic | int) -> str:
-        """With the sizes' names, and a constant term on the right: `length >= 2`, not `s0 - 1 >= 1`."""
-        if isinstance(formula, sympy.Rel):
-            number, rest = formula.lhs.as_coeff_Add() if formula.lhs.free_symbols else (0, formula.lhs)
-            return f"{self.spell(rest)} {formula.rel_op} {self.spell(formula.rhs - number)}"
-        return str(sympy.sympify(formula).xreplace(self.names))
+    def spell(self, formula: sympy.Basic) -> str:
+        return self._limits.of_one(self._named(formula))
+
+    def ranges(self, conditions: Iterable[Condition]) -> list[str]:
+        """What the conditions ask together."""
+        return self._limits.of_all({self._named(each.formula): each.source for each in conditions})
+
+    def _named(self, formula: sympy.Basic) -> sympy.Basic:
+        return formula.xreplace(self.names)
 
     def in_words(self, bindings: Bindings) -> str:
         words = " and ".join(f"{self.names[symbol]} {size}" for symbol, size in bindings.items())

@@ -14,10 +14,10 @@ from ortlab._base.torch_internals import conversion, frames, whole_calls
 from ortlab._base.torch_internals.history import History
 from ortlab._capture import turns, wording
 from ortlab._capture.scopes import Anchors, ModulePaths
-from ortlab._engine.assemble.assembly import LOSS, WholeCall
+from ortlab._engine.assemble.assembly import WholeCall
 
 from . import refusals
-from .example import Axis, Example, results_by_name, run_step
+from .example import Axis, Example, run_step
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -28,12 +28,15 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return listed | {key: each for key, each in others if id(each) not in seen}
 
 
-def _whole_call(model: nn.Module, arguments: tuple[Any, ...], batch: list[Tensor], equal_axes: Any) -> Any:
+def _whole_call(
+    model: nn.Module, arguments: tuple[Any, ...], batch: list[Tensor], equal_axes: Any, needs_output: bool
+) -> Any:
     """What Dynamo traces. Each of `equal_axes` names two tensors of the batch, and an axis in which they agree."""
     for first, other, axis in equal_axes:
         whole_calls.assume(batch[first].size(axis) == batch[other].size(axis))
+    output, loss = run_step(model, *arguments)
     # These make each tensor of the batch an input of the graph, even if only its size is used.
-    return [each.detach() for each in batch], run_step(model, *arguments)
+    return [each.detach() for each in batch], output if needs_output else None, loss
 
 
 class WholeTracer:
@@ -74,10 +77,13 @@ class WholeTracer:
         equal_axes = [
             (names.index(group[0][0]), names.index(name), axis) for group in self._groups for name, axis in group[1:]
         ]
-        _, output = interrupts.deferring(self._call, example.arguments(), list(batch.values()), equal_axes)
+        needs_output = example.gives_outputs or example.loss is None
+        _, *results = interrupts.deferring(
+            self._call, example.arguments(), list(batch.values()), equal_axes, needs_output
+        )
         if self._refusal:
             raise self._refusal()
-        return self._described(batch, before, {LOSS: output} if example.loss else results_by_name(output))
+        return self._described(batch, before, example.results(*results))
 
     def _described(self, batch: dict[str, Tensor], before: dict[str, Tensor], results: dict[str, Tensor]) -> WholeCall:
         """Finds each tensor among the inputs and outputs of the run that has just ended."""

@@ -26,14 +26,46 @@ def clip(x: Term, low: Any, high: Any) -> Term:
 def sqrt(x: Term) -> Term:
     """The float32 kernel of the training build is an estimate, which also fails on denormals and infinity."""
     with x.g.standing_for("Sqrt"):
+        if x.g.regime.for_file:  # the power alone would give infinity for -inf
+            return x.g.op("Pow", x, x.g.lift(0.5, x.dtype)) + clip(x, None, 0).apply("Sqrt")
         return x.cast(torch.float64).apply("Sqrt").cast(x.dtype)
 
 
 def log(x: Term, base: float | None = None) -> Term:
     """In float32, the powers of a base miss their whole numbers, and denormals count as the smallest normal number."""
     with x.g.standing_for("Log"):
+        if x.g.regime.for_file:
+            return _log_in_float32(x, base)
         natural = x.cast(torch.float64).apply("Log")
         return (natural / math.log(base) if base else natural).cast(x.dtype)
+
+
+def _log_in_float32(x: Term, base: float | None) -> Term:
+    g = x.g
+    is_denormal = (x < torch.finfo(x.dtype).tiny).cast(x.dtype)
+    normal = x * (is_denormal * (2**24 - 1) + 1)
+    natural = normal.apply("Log") - is_denormal * math.log(2**24)
+    if not base:
+        return natural
+    y = natural / math.log(base)
+    whole = y.apply("Round")
+    return g.op("Where", g.op("Pow", g.lift(base, x.dtype), whole).equals(normal), whole, y)
+
+
+def running_sum(x: Term, axis: int, reverse: int) -> Term:
+    """PyTorch accumulates in double. A file adds up coarse parts, which is exact, and apart from them what is left."""
+    g = x.g
+
+    def running(y: Term) -> Term:
+        return g.op("CumSum", y, g.lift(axis, torch.int64), reverse=reverse)
+
+    if not x.dtype.is_floating_point:
+        return running(x)
+    if not g.regime.for_file:
+        return running(x.cast(torch.float64)).cast(x.dtype)
+    bound = x.apply("Abs").reduce("ReduceSum", [axis]) * 4
+    coarse = g.op("Where", bound < 2.0**126, x + bound - bound, g.lift(0, x.dtype))
+    return running(coarse) + running(x - coarse)
 
 
 def tanh(x: Term) -> Term:

@@ -28,7 +28,8 @@ def literal(g: Builder, values: list, shape: list[int], dtype: torch.dtype) -> T
 
 @rule("arange.start_step")
 def arange(g: Builder, start: Dim, end: Dim, step: Dim, *_: Any) -> Term:
-    wide = torch.float64 if any(isinstance(bound, float) for bound in (start, end, step)) else torch.int64
+    widest_float = torch.float32 if g.regime.for_file else torch.float64
+    wide = widest_float if any(isinstance(bound, float) for bound in (start, end, step)) else torch.int64
     require(wide == torch.int64 or g.result.dtype == torch.float32, "its bounds are not integers")
     values = g.arange(g.result.shape[0]).cast(wide)
     values = values if step == 1 else values * step

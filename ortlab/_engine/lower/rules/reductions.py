@@ -12,7 +12,7 @@ from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import numel, replaced
 
 from .arithmetic import clamp_min, divide, sqrt
-from .exact import integer_sum
+from .exact import clip, integer_sum, running_sum
 
 FLOAT = torch.float32
 
@@ -129,11 +129,18 @@ def variance(g: Builder, x: Term, dims: Any, correction: Any, keep: bool) -> Ter
 
 @rule("std.correction")
 def standard_deviation(g: Builder, x: Term, dims: Any, correction: Any, keep: bool) -> Term:
-    """In double, as in PyTorch, since the squares leave float32's range long before the result does."""
-    axes, wide = _axes(x, dims), x.cast(torch.float64)
+    """In double or scaled down, since the squares leave float32's range long before the result does."""
+    axes = _axes(x, dims)
     freedom = _freedom(x, axes, correction)
-    deviation = wide - wide.reduce("ReduceSum", axes) / numel(x.shape[axis] for axis in axes)
-    y = ((deviation * deviation).reduce("ReduceSum", axes) / freedom).apply("Sqrt").cast(FLOAT)
+    if g.regime.for_file:
+        exponent = clip(x.apply("Abs").reduce("ReduceMax", axes), 2.0**-126, 2.0**126).apply("Log") / math.log(2)
+        scale = g.op("Pow", g.lift(2, FLOAT), exponent.apply("Round"))  # dividing by a power of 2 loses no digit
+        deviation = centred(x / scale, axes)
+        y = sqrt(g, (deviation * deviation).sum(axes) / freedom) * scale
+    else:
+        wide = x.cast(torch.float64)
+        deviation = wide - wide.reduce("ReduceSum", axes) / numel(x.shape[axis] for axis in axes)
+        y = ((deviation * deviation).reduce("ReduceSum", axes) / freedom).apply("Sqrt").cast(FLOAT)
 
     def gradient(dy: Term) -> Term:
         return g.where(y.equals(0), 0, dy / y / freedom) * centred(x, axes)
@@ -165,10 +172,5 @@ def cosine_similarity(g: Builder, a: Term, b: Term, dim: int, eps: float) -> Ter
 @rule("cumsum")
 def cumsum(g: Builder, x: Term, dim: int, dtype: Any) -> Term:
     require(x.rank and g.result.dtype != torch.bool, "its input is a scalar, or its result boolean")
-    wide = torch.float64 if g.result.dtype == FLOAT else torch.int64  # PyTorch accumulates in double
-
-    def running(y: Term, reverse: int) -> Term:
-        return g.op("CumSum", y.cast(wide), g.lift(x.axis(dim), torch.int64), reverse=reverse).cast(y.dtype)
-
-    x = x.cast(g.result.dtype)
-    return running(x, 0).with_gradient((x, lambda dy: running(dy, 1)))
+    x, axis = x.cast(g.result.dtype), x.axis(dim)
+    return running_sum(x, axis, 0).with_gradient((x, lambda dy: running_sum(dy, axis, 1)))

@@ -1,5 +1,9 @@
 """`%ort_export`."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from IPython.core.error import UsageError
 from IPython.core.magic import line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
@@ -20,6 +24,9 @@ class ExportMagics(OrtMagics):
     @magic_arguments()
     @argument("--loss", metavar="FUNCTION", help="turns the model's output, and any labels in the call, into a scalar")
     @argument("--optimizer", metavar="NAME", help="an SGD, Adam or AdamW, whose step becomes a part of the file")
+    @argument("--grad-norm", action="store_true", help="a step also gives the norm of its gradients")
+    @argument("--outputs", action="store_true", help="a step also gives what the model returns")
+    @argument("--force", action="store_true", help="replace files that export did not write")
     @argument("--netron", nargs="?", const="", metavar="MODULE", help="open the file, or one module of it, in Netron")
     @argument("-v", metavar="NAME", help="keep the summary in this variable")
     @MODEL_OR_CALL
@@ -37,14 +44,32 @@ class ExportMagics(OrtMagics):
         target = parsing.find_target(flags.model, namespace)
         if target.function not in (None, target.model):
             raise UsageError(f"only a call of the model itself can be exported, as in {target.name}(x)")
-        loss, optimizer = (source and parsing.evaluate(source, namespace) for source in (flags.loss, flags.optimizer))
-        with one_line_errors():
-            exported = ortlab.export(
-                target.model, flags.path, target.args, target.kwargs, loss=loss, optimizer=optimizer
-            )
+        if (unknown := re.search(r"{.+?}|\$\w+", flags.path)) and not re.search(r"{{|\$\$", line):
+            raise UsageError(f"cannot fill in {unknown[0]} in the file's name; is it defined?")
+        options = {"grad_norm": flags.grad_norm, "outputs": flags.outputs, "force": flags.force}
+        for name in "loss", "optimizer":
+            if source := getattr(flags, name):
+                options[name] = parsing.evaluate(source, namespace)
+                if options[name] is None:  # as a Trainer's optimizer is before it trains
+                    raise UsageError(f"--{name} {source} is None")
+        with one_line_errors(), _short_errors_of_call():
+            exported = ortlab.export(target.model, flags.path, target.args, target.kwargs, **options)
         if flags.v:
             namespace[flags.v] = exported
         display(exported)
         if flags.netron is not None:
             with one_line_errors():
                 display(exported.netron(flags.netron or None))
+
+
+@contextmanager
+def _short_errors_of_call() -> Iterator[None]:
+    """Labels of the wrong shape, say, fail deep inside PyTorch. The error and the user's line say all there is."""
+    from ortlab._tools.export.job import PyTorchFails
+
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error.__context__, PyTorchFails) and not isinstance(error, ortlab.OrtlabError):
+            raise UsageError(f"plain PyTorch cannot run this call: {error.__context__}") from None
+        raise
