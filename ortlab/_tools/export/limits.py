@@ -29,13 +29,15 @@ class Limits:
 
     def of_all(self, sources: Mapping[sympy.Basic, str]) -> list[str]:
         """What the formulas ask together, each part with the line that asked it. Nothing is said twice."""
-        phrases, samples = [], {}
+        phrases: list[str] = []
+        samples = {}  # of the sizes that those phrases allow, each along an axis of its own
         for axis, symbol in enumerate(self._example):
             own = {each: line for each, line in sources.items() if each.free_symbols == {symbol}}
             phrases += self._of_size(symbol, own)
             allowed = self._sizes[np.logical_and.reduce([self._sizes > 0, *map(self._holds, own)])]
-            far = [] if allowed[-1:] < len(self._sizes) // 2 else allowed[-1:] * 2**14
-            chosen = np.concatenate([allowed[:_SAMPLES], allowed[-1:], far]).astype(float)
+            last = allowed[-1:]
+            beyond = last[last > len(self._sizes) - _LONGEST_PERIOD] * 2**14
+            chosen = np.concatenate([allowed[:_SAMPLES], last, beyond]).astype(float)
             samples[symbol] = chosen.reshape(-1, *[1] * axis)
         bounds: dict[
             str, tuple[int, str]
@@ -57,8 +59,9 @@ class Limits:
 
     def _of_size(self, name: sympy.Symbol, sources: Mapping[sympy.Basic, str]) -> Iterator[str]:
         """One range, then the gaps in it, then what repeats, such as a multiple."""
-        sizes, repeating = self._sizes, {}
-        allowed, regular = sizes > 0, sizes > 0
+        sizes = self._sizes
+        allowed = regular = sizes > 0
+        repeating: dict[str, str] = {}
         for formula, line in sources.items():
             holds = self._holds(formula)
             allowed = allowed & holds
@@ -77,15 +80,15 @@ class Limits:
         places = np.flatnonzero(regular)
         changes = np.flatnonzero(np.diff(allowed[places], prepend=True, append=True))
         runs = [places[start:end] for start, end in changes.reshape(-1, 2)]
-        below = runs.pop(0)[-1:] if not allowed[places[0]] else []
-        above = runs.pop()[:1] if not allowed[places[-1]] else []
+        below = [] if allowed[places[0]] else [runs.pop(0)[-1]]
+        above = [] if allowed[places[-1]] else [runs.pop()[0]]
         low, high = sizes[allowed][[0, -1]]
-        if len(below) and len(above):
+        if below and above:
             phrase = f"{name} == {low}" if low == high else f"{low} <= {name} <= {high}"
             yield _cited(phrase, line_against(*below, *above))
-        elif len(above):
+        elif above:
             yield _cited(f"{name} <= {high}", line_against(*above))
-        elif len(below):
+        elif below:
             is_not_one = low == 2 and all(isinstance(each, sympy.Ne) for each in sources)
             yield _cited(f"{name} != 1" if is_not_one else f"{name} >= {low}", line_against(*below))
         if runs:
