@@ -168,6 +168,7 @@ class Builder:
         self.place = Place()
         self.result = Type(COMPUTE, ())  # what the call being lowered gives, in the dtype that it is computed in
         self.updates: dict[str, str] = {}  # an input that the call overwrites -> its new value
+        self.copies: dict[str, str] = {}  # an input -> the copy of it that backward reads in its place
         self.doubts: list[str] = []  # values that must be finite, or PyTorch runs the region for that call
         self.trainable: set[str] = set()  # the values that may need a gradient
         self._count = 0

@@ -214,3 +214,13 @@ def test_a_plan_for_short_attention_is_still_a_valid_spec():
     names = [plan.name for plan in ortlab.plans(model) if "Softmax" in plan.name or "Gelu" in plan.name]
     model(torch.randn(2, 300, 16))
     assert len(names) > 1 and any(plan.enabled for plan in ortlab.set_recompute(model, names))
+
+
+def test_logits_that_a_shift_cuts_off_may_hold_anything():
+    def loss(logits, labels):
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+    logits, labels = torch.randn(3, 6, 300), torch.randint(300, (3, 6))
+    spoilt = logits.clone()
+    spoilt[:, -1] = torch.tensor([[-torch.inf], [torch.inf], [torch.nan]])
+    assert_same(loss, (logits.requires_grad_(), labels), (spoilt.requires_grad_(), labels))

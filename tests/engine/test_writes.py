@@ -3,6 +3,7 @@
 ORTLAB_LONG_HUNTS=1   runs many seeds in place of a few
 """
 
+import contextlib
 import copy
 import os
 import random
@@ -15,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ortlab
 from tests.support import count_ort_runs
+
+from . import comparing
 
 WIDTH = 6
 SPECS = "off", "cheap", "60%", "layers"
@@ -124,10 +127,45 @@ def test_batch_norm_in_eval_and_then_in_train():
     torch.testing.assert_close(*both(plain, wrapped, torch.randn(4, WIDTH), train_too), rtol=1e-4, atol=1e-5)
 
 
-def test_a_changed_row_of_a_large_weight_is_refused_under_recompute():
+@pytest.mark.parametrize("hooks", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_one_changed_entry_of_a_large_weight_is_refused_under_recompute(hooks):
     model = ortlab.wrap(nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 1)), recompute="layers")
-    loss = model(torch.randn(8, 512)).sum()
-    model[0].weight.data[300] = 0
+    with hooks():
+        loss = model(torch.randn(8, 512)).sum()
+    model[0].weight.data[300, 7] = 0
     with pytest.raises(RuntimeError, match=r'\[512, 512\].*recompute="off"'):
         loss.backward()
     assert model[0].weight.grad is None
+
+
+class Classifier(nn.Linear):
+    def forward(self, x, labels):
+        logits = super().forward(x)
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten()), logits
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("reach", [torch.Tensor.detach, lambda logits: logits.data], ids=["in place", "data"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_returned_logits_may_be_edited_before_backward(reach, dtype, create_graph):
+    plain, x, labels = Classifier(8, 700, dtype=dtype), torch.randn(4, 9, 8, dtype=dtype), torch.randint(700, (4, 9))
+
+    def gradient(model):
+        loss, logits = model(x, labels)
+        reach(logits)[0, 0, 1] = 30
+        (first,) = torch.autograd.grad(loss, plain.weight, create_graph=create_graph)
+        return first, *(torch.autograd.grad(first.square().sum(), plain.bias) if create_graph else ())
+
+    with count_ort_runs() as runs:
+        ours = gradient(ortlab.wrap(plain))
+    assert runs
+    torch.testing.assert_close(ours, gradient(plain), **{"rtol": 0.02, "atol": 1e-3} if dtype.itemsize == 2 else {})
+
+
+@pytest.mark.parametrize("function", [lambda x, w: x @ w, lambda x, w: x.transpose(1, 2).reshape(4, 40, 40) @ w[0]])
+def test_an_input_of_which_pytorch_saves_a_copy_is_guarded(function):
+    x, weight = torch.randn(4, 1, 40, 40).transpose(2, 3), torch.randn(2, 40, 8, requires_grad=True)
+    result = comparing.wrapped(function, strict=True)(x, weight)
+    x.numpy()[0, 0, 1, 2] = 5
+    with pytest.raises(RuntimeError, match="has been changed since"):
+        result.sum().backward()

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ortlab._base.errors import StrictError
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals import dispatch
-from ortlab._base.torch_internals.tracing import direct_apply, has_saved_tensor_hooks, version
+from ortlab._base.torch_internals.tracing import direct_apply, version
 from ortlab._engine.pieces import BackwardObserver, PieceLog
 from ortlab._engine.recording import Tether
 
@@ -40,8 +40,7 @@ class OrtRegion(torch.autograd.Function):
         handles = [result.new_zeros(()).expand(sized.input_shapes[at]).detach() for at in replay.linked]
         ctx.runner, ctx.sized, ctx.ties = runner, sized, ties
         ctx.weights = [(inputs[at], version(inputs[at])) for at in replay.weights]
-        # Hooks may hand back other bits than they were given.
-        ctx.checksums = runner.rereading.protect(stash, sized, may_watch=not has_saved_tensor_hooks())
+        ctx.seals = runner.rereading.protect(stash, sized)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*stash, *(_savable(inputs[at]) for at in replay.kept), *handles)
         return result, *handles
@@ -69,8 +68,9 @@ run_differentiably = direct_apply(OrtRegion)
 def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
     runner, (log, tether, counts) = ctx.runner, ctx.ties
     counts.clear()
-    runner.rereading.verify(saved, ctx.checksums)
-    if reason := _reason_for_pytorch(saved, grad):
+    reason = _reason_for_pytorch(saved, grad)
+    runner.rereading.verify(saved, ctx.seals, is_replay=bool(reason))
+    if reason:
         if tether.recording.is_strict and not torch.is_anomaly_enabled():
             raise StrictError(f"strict=True, but the backward pass of a region would run in PyTorch: {reason}")
         observer = BackwardObserver(log, tether, derivative=1)
@@ -118,7 +118,10 @@ def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list
         if at in known and at not in replay.linked + tuple(runner.updated):
             return known[at].view_as(known[at])  # an alias, so that a tensor passed twice gets two gradients
         if at in known:
-            return known[at].clone(memory_format=torch.contiguous_format)
+            own = known[at].clone(memory_format=torch.contiguous_format)
+            if at in replay.linked and at in replay.from_stash:
+                own.data.copy_(saved[replay.from_stash[at]].view(own.shape))
+            return own
         zeros = torch.zeros(sized.input_shapes[at], dtype=fragment.inputs[at].dtype, device="cpu")
         return zeros.requires_grad_(at in runner.receivers)
 

@@ -26,7 +26,7 @@ class Replay:
     from_stash: dict[int, int]  # slot -> its place among the saved tensors
     kept: tuple[int, ...]  # inputs that are saved after the stash, for the replay alone
     weights: tuple[int, ...]  # inputs that are alive anyway
-    linked: tuple[int, ...]  # dropped inputs on which the stash depends, so that second gradients reach them
+    linked: tuple[int, ...]  # dropped or copied inputs on which the stash depends, so that second gradients reach them
 
 
 def _tolerates(call: Call, unknown: set[int], result_is_stashed: bool, differentiable: set[int]) -> bool:
@@ -49,6 +49,9 @@ def _tolerates(call: Call, unknown: set[int], result_is_stashed: bool, different
 def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], resident: Sequence[bool]) -> Replay:
     count, differentiable = len(fragment.inputs), flow.joint.differentiable
     from_stash = {slot: stash.index(name) for slot, name in enumerate(flow.inputs) if name in stash}
+    copies = {flow.inputs.index(name): copy for name, copy in flow.joint.builder.copies.items() if name not in stash}
+    copied = {slot: stash.index(copy) for slot, copy in copies.items() if copy in stash}
+    from_stash |= copied
     for slot, call in enumerate(fragment.calls, count):
         root = flow.stored(flow.root(flow.joint.slots[slot]))
         if root in stash and root not in flow.inputs and operator_name(call.target) not in VIEWS:
@@ -73,6 +76,7 @@ def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], reside
         if reaches_stash(dropped | {slot}) is not None:
             dropped.add(slot)
     linked = [slot for slot in sorted(dropped) if slot in flow.joint.receivers and reaches_stash({slot})]
+    linked += copied
     weights = [slot for slot in range(count) if slot not in from_stash and resident[slot]]
     return Replay(from_stash, tuple(slot for slot in absent if slot not in dropped), tuple(weights), tuple(linked))
 

@@ -1,17 +1,20 @@
 """Guards the inputs that a region's backward reads where PyTorch's reads something computed from them.
 
 Autograd refuses a plain write to a stashed tensor, but does not see one through `.data` or NumPy. Small inputs are
-copied, so that either is harmless. The others get a checksum, and backward raises if that has changed.
+copied, so that either is harmless. The others are hashed whole, and backward raises if they have changed.
 """
 
 import math
-import zlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from ortlab._base.readable import is_readable
+from ortlab._base.torch_internals.autograd import memory_of
+from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.recompute.stash import Halves, Rebuilt
 
 from .saving import saved_inputs
@@ -19,14 +22,18 @@ from .variant import Sized, Variant
 
 _SMALL_BUFFER = 1 << 16  # elements
 _SMALL_INPUT = 1 << 12  # unlike a buffer, it may be shared with other regions, and each would count it once
-_READ_WHOLE = 1 << 14  # elements, past which a checksum samples
-_SAMPLES = 1 << 10
-_STRIDE = 251  # at most; odd, so that whole rows and whole columns both meet a sample
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHANGED = (
     "a tensor that this backward pass needs as it was in forward has been changed since, through .data or NumPy: "
     "{dtype} of shape {shape}. {cure}"
 )
+
+
+class Seal(NamedTuple):
+    """Which memory a stashed input had in forward, and what that held."""
+
+    memory: int
+    digest: int
 
 
 class Rereading:
@@ -46,33 +53,36 @@ class Rereading:
         }
         exposed = repeated | {flow.inputs[slot] for _, slot in reads - saved}
         shared = {*variant.wanted, *(slot for _, slot in saved)}  # autograd needs these themselves
+        self._read_by_ort = len(halves.backward.inputs) - 1  # the rest of the stash is there only for a replay
         self._places = [
-            (place, slot, slot not in shared, name in exposed)
+            (place, slot := flow.inputs.index(name), slot not in shared, name in exposed or name in flow.pinned)
             for place, name in enumerate(halves.stash)
-            if name in flow.inputs and ((slot := flow.inputs.index(name)) not in shared or name in exposed)
+            if name in flow.inputs
         ]
 
-    def protect(self, stash: list[torch.Tensor], sized: Sized, may_watch: bool) -> dict[int, int]:
-        """Puts copies into the stash, and returns the checksums of the other places."""
-        checksums = {}
-        for place, slot, may_copy, is_read in self._places:
-            limit = _SMALL_BUFFER if self._variant.resident[slot] else _SMALL_INPUT
-            if may_copy and math.prod(sized.input_shapes[slot]) <= limit:
-                stash[place] = stash[place].clone()
-            elif may_watch and is_read:
-                checksums[place] = _checksum(stash[place])
-        return checksums
+    def protect(self, stash: list[torch.Tensor], sized: Sized) -> dict[int, Seal]:
+        """Puts copies into the stash, and returns a seal for each other place that needs one."""
+        seals, is_kept = {}, running_checkpoint() is None  # a checkpoint runs forward again, and stashes afresh
+        for place, slot, may_copy, is_exposed in self._places:
+            tensor, is_resident = stash[place], self._variant.resident[slot]
+            if may_copy and math.prod(sized.input_shapes[slot]) <= (_SMALL_BUFFER if is_resident else _SMALL_INPUT):
+                stash[place] = tensor.clone()
+            elif is_kept and (is_exposed or not (is_resident or tensor.is_contiguous())):  # PyTorch may save a copy
+                seals[place] = Seal(memory_of(tensor)[0], _digest(tensor))
+        return seals
 
-    def verify(self, stash: Sequence[torch.Tensor], checksums: dict[int, int]) -> None:
-        for place, checksum in checksums.items():
-            if is_readable(tensor := stash[place]) and _checksum(tensor) != checksum:
+    def verify(self, stash: Sequence[torch.Tensor], seals: dict[int, Seal], is_replay: bool) -> None:
+        """A saved-tensor hook may hand back a copy, with other bits, which no write can have reached."""
+        for place, seal in seals.items():
+            tensor = stash[place]
+            if place >= self._read_by_ort and not is_replay:
+                continue
+            if is_readable(tensor) and memory_of(tensor)[0] == seal.memory and _digest(tensor) != seal.digest:
                 raise RuntimeError(_CHANGED.format(dtype=tensor.dtype, shape=list(tensor.shape), cure=self._cure))
 
 
-def _checksum(tensor: torch.Tensor) -> int:
-    """Of the bits, so it is exact. NumPy wakes none of PyTorch's threads."""
+def _digest(tensor: torch.Tensor) -> int:
+    """A 128-bit hash of every byte."""
     # `.numpy()` would mark the memory as not resizable, and FSDP2 frees a weight by resizing it.
     words = np.from_dlpack(tensor.detach().resolve_neg().view(_WORDS[tensor.itemsize]))
-    if words.size > _READ_WHOLE:
-        words = words.ravel("K")[:: min(words.size // _SAMPLES | 1, _STRIDE)]
-    return zlib.crc32(words.tobytes())
+    return xxhash.xxh3_128_intdigest(words.ravel("K"))

@@ -94,14 +94,15 @@ def _in_strips(rows: Term, labels: _Labels, weight: Term | None, smoothing: floa
     spread = (weight.detach() if weight else g.full([classes], 1)) * smoothing / classes if smoothing else None
     shift = _before_shift(rows)
     if shift is None:
-        return cross_entropy_in_strips(rows, labels.safe, own, spread)
+        return cross_entropy_in_strips(rows, labels.safe, own, spread, None)
     # The slice would be a second copy, so every position gets a loss, and the slice is taken from those.
     whole, axis, start, length = shift
     places, none = whole.shape[:-1], (0,) * (whole.rank - 1)
     kept = replaced(places, axis, length)
     around = replaced(none, axis, start), replaced(none, axis, places[axis] - length - start)
     safe, own = (each.reshape(*kept).pad(*around).reshape(numel(places)) for each in (labels.safe, own))
-    losses = cross_entropy_in_strips(whole.reshape(numel(places), classes), safe, own, spread)
+    is_cut = g.full(kept, 0).pad(*around, 1).equals(1)
+    losses = cross_entropy_in_strips(whole.reshape(numel(places), classes), safe, own, spread, is_cut)
     return losses.reshape(*places).narrow(axis, start, length).reshape(rows.shape[0])
 
 
