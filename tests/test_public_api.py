@@ -18,7 +18,8 @@ SIGNATURES = {
     "transitions": "(wrapped)",
     "plans": "(wrapped)",
     "set_recompute": "(wrapped, spec)",
-    "export": "(model, path, args=(), kwargs=None, *, loss=None, optimizer=None)",
+    "export": "(model, path, args=(), kwargs=None, *, loss=None, optimizer=None, grad_norm=False, outputs=False, "
+    "force=False)",
     "graph": "(wrapped, *, depth=None, module=None, color='engine')",
     "compare": "(model, args=(), kwargs=None, *, loss=None, step=None, settings=None, peers=(), sweep=None, train=0, "
     "rounds=None, repeats=None, memory=True, progress=True)",

@@ -105,6 +105,13 @@ def through_views(y):
     return y * first[:, None]
 
 
+def through_a_cache(y):
+    cache, rows = torch.zeros(y.shape), y.new_ones(len(y), 2, 4)
+    cache.copy_(y)
+    rows[:, 0] = y[:, -1]
+    return cache * rows.sum(1, keepdim=True)
+
+
 def partly_without_gradients(y):
     with torch.no_grad():
         scale = y.abs().mean(1, keepdim=True)
@@ -134,6 +141,7 @@ def with_an_unused_metric(y):
     "function",
     [
         through_views,
+        through_a_cache,
         partly_without_gradients,
         through_int32,
         with_numbers_from_sizes,

@@ -87,7 +87,10 @@ class _PureReader(Reader):
 
     def inline(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> list[Value]:
         start, slots = len(self.trace.ops), super().inline(node, template, operands)
-        self.views.update({op.result: op for op in self.trace.ops[start:] if op.is_view})
+        ops = self.trace.ops[start:]
+        # A factory such as torch.zeros ends by detaching a tensor that nothing else holds, so its result is the owner.
+        unheld = {op.result for op in ops if not op.is_view}
+        self.views |= {op.result: op for op in ops if op.is_view and (op.name != "detach" or op.args[0] not in unheld)}
         if not self.tracks_gradients:
             made = slots[len(operands) :]
             slots[len(operands) :] = [self.add(node, aten.detach.default, (each,), each, True) for each in made]
