@@ -18,10 +18,11 @@ def types_in(graph):
 
 
 class File:
-    """A session with default options. For a step, `state` is fed and updated. The file must hold no float64."""
+    """A session with default options. For a step, `state` is fed and updated."""
 
     def __init__(self, exported):
-        assert onnx.TensorProto.DOUBLE not in set(types_in(onnx.load(exported.path, load_external_data=False).graph))
+        types = set(types_in(onnx.load(exported.path, load_external_data=False).graph))
+        assert not types & {onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16}  # some builds for browsers lack them
         self.session = ort.InferenceSession(exported, providers=["CPUExecutionProvider"])
         beside = exported.path.with_suffix(".safetensors")
         self.state = load_file(beside) if beside in exported.files else {}

@@ -40,6 +40,16 @@ def test_roots_and_logarithms_keep_their_range_and_their_whole_numbers(path):
     assert torch.equal(file(x=10 ** whole[:10])["log10"], whole[:10])
 
 
+def test_bfloat16_is_rounded_as_in_pytorch(path):
+    def function(x):
+        return x.bfloat16().float()
+
+    ties = torch.arange(256.0, 2048, 0.5)
+    x = torch.cat([torch.tensor([*EDGES[3:], 0, torch.finfo().min, 3.39e38, 1e-30]), ties, -ties, torch.randn(1000)])
+    actual = file_of(function, path, torch.rand(5))(x=x)["output"]
+    torch.testing.assert_close(actual, function(x), rtol=0, atol=0, equal_nan=True)
+
+
 def test_running_sums_and_deviations_keep_their_digits(path):
     def function(x):
         return {"cumsum": x.cumsum(1), "std": x[:, :50].std(1), "arange": torch.arange(0.5, 9, 0.1)}

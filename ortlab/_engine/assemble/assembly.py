@@ -15,7 +15,7 @@ from ortlab._engine.partition.regions import Site
 from ortlab._engine.recording import Scope
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings, Dim, Shape
-from ortlab._ir.precision import computed_in
+from ortlab._ir.precision import HALF, computed_in
 from ortlab._step.plans import Spec
 
 from .file_builder import Author, FileBuilder
@@ -89,6 +89,12 @@ class Assembly:
         return {dim for site in sites for meta in site.fragment.metas for dim in meta.shape}
 
     @property
+    def has_half(self) -> bool:
+        """Whether anything is computed in half precision, as under autocast."""
+        sites = (each for each in self._agenda.in_order if isinstance(each, Site))
+        return any(meta.dtype in HALF for site in sites for meta in site.fragment.metas)
+
+    @property
     def writes_elsewhere(self) -> bool:
         """Whether the call changes a tensor that is neither in the batch nor the model's."""
         return not self._written <= {*self.call.batch.values(), *self.call.state.values()}
@@ -116,10 +122,10 @@ class Assembly:
 
         batch = {name: given(values[at].dtype, values[at].shape) for name, at in call.batch.items()}
         held = {key: given(tensor.dtype, tensor.shape) for key, tensor in state.items()}
-        stored = {f"constant.{at}": call.operands[at] for at in self.constants}
+        stored = {f"constant.{at}": call.operands[at].to(computed_in(values[at].dtype)) for at in self.constants}
         held |= {name: given(tensor.dtype, tensor.shape) for name, tensor in stored.items()}
         terms = {values[at]: held[key] for key, at in reversed(list(call.state.items()))}  # a tied weight's first key
-        terms |= {values[at]: held[f"constant.{at}"] for at in self.constants}
+        terms |= {values[at]: held[f"constant.{at}"].cast(values[at].dtype) for at in self.constants}
         terms |= {values[call.batch[name]]: term for name, term in _checked(g, batch, conditions).items()}
 
         self.passes.forward(g, terms, held.get(SEED_KEY) if is_step else None)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import sympy
@@ -12,7 +13,7 @@ import torch
 from ortlab._engine.lower.table import require
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, is_static, numel, tidy
-from ortlab._ir.graph import Place
+from ortlab._ir.graph import Place, Type
 from ortlab._ir.precision import COMPUTE
 
 from .size_tables import tabulate
@@ -45,6 +46,17 @@ class FileBuilder(Builder):
 
     def write_as(self, author: Author, place: Place | None = None) -> None:
         self.place = replace(place or Place(), call=self.authors.setdefault(author, len(self.authors)))
+
+    def multi(
+        self, op: str, inputs: Sequence[Term | None], results: Sequence[Type], domain: str = "", **attributes: Any
+    ) -> list[Term]:
+        """Some builds of onnxruntime-web have no bfloat16. So such values are rounded, and stay in float32."""
+        if op == "Cast" and results[0].dtype == torch.bfloat16 and inputs[0]:
+            return [_as_bfloat16(inputs[0].cast(COMPUTE))]
+        return super().multi(op, inputs, list(map(_without_bfloat16, results)), domain, **attributes)
+
+    def parameter(self, kind: Type) -> Term:
+        return super().parameter(_without_bfloat16(kind))
 
     def bind(self, symbols: dict[sympy.Symbol, Term]) -> None:
         """From now on each symbol is computed by its term, a vector of one integer."""
@@ -153,6 +165,17 @@ class FileBuilder(Builder):
         """A zero that a runtime cannot know before x is computed."""
         first = x.reshape(numel(x.shape)).narrow(0, 0, 1).cast(torch.float32)
         return (first < first).cast(torch.int64)
+
+
+def _without_bfloat16(kind: Type) -> Type:
+    return replace(kind, dtype=COMPUTE) if kind.dtype == torch.bfloat16 else kind
+
+
+def _as_bfloat16(x: Term) -> Term:
+    """Veltkamp's splitting keeps the first 8 of 24 bits. The number is scaled down so that nothing overflows."""
+    small = x * 2.0**-17
+    spread = small * (2**16 + 1)
+    return x.g.op("Where", x.apply("IsInf"), x, (spread - (spread - small)) * 2.0**17)
 
 
 def _alike(*terms: Term) -> list[Term]:

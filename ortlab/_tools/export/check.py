@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from ortlab._base import ort_internals as runtime
-from ortlab._engine.assemble.assembly import GRAD_NORM, GRADIENT, LOSS, NEXT, SEED_KEY
+from ortlab._engine.assemble.assembly import GRAD_NORM, GRADIENT, LOSS, NEXT, SEED_KEY, Assembly
 from ortlab._engine.assemble.optimizers import COUNT, MAX_NORM, MOMENTS, RATES, Updates, moment_key
 from ortlab._engine.run.sketches import distance, size_of, sketch
 from ortlab._ir.graph import Graph
-from ortlab._ir.precision import HALF
 from ortlab._tools.float64 import in_float64
 
 from .example import Example
@@ -35,15 +34,15 @@ Results = dict[str, Tensor]
 class Check:
     """A session of one draft, and what PyTorch needs to do the same. It lives while that draft is made."""
 
-    def __init__(self, job: Job, draft: Path, graph: Graph, trained: list[str], updates: Updates | None) -> None:
+    def __init__(self, job: Job, draft: Path, graph: Graph, assembly: Assembly, updates: Updates | None) -> None:
         options = runtime.session_options(torch.get_num_threads())
         self._session = runtime.ort.InferenceSession(str(draft), options, providers=["CPUExecutionProvider"])
         self._job = job
         self._model = job.model
-        self._trained = trained
+        self._trained = assembly.trained
         self._updates = updates
         self._outputs = [each.name for each in self._session.get_outputs()]
-        self._is_half = any(each.dtype in HALF for each in graph.types.values())
+        self._is_half = assembly.has_half
         self._has_kinks = any(node.op in _KINKED for node in graph.nodes)
 
     def disagreement(self, example: Example, clips: bool = False) -> str:

@@ -130,7 +130,7 @@ class Draft:
         self.outline = files.to_proto(graph, sizes.names, metadata)
         files.write_model(self.outline, {name: tensor for name, (_, tensor) in graph.stored.items()}, self.path)
         onnx.checker.check_model(self.path, full_check=True)
-        return Check(job, self.path, graph.builder.graph, self.assembly.trained, self.updates)
+        return Check(job, self.path, graph.builder.graph, self.assembly, self.updates)
 
     def spell(self, condition: Condition) -> str:
         return self.sizes.spell(condition.formula) + (f" ({condition.source})" if condition.source else "")
