@@ -75,7 +75,7 @@ else:
             raise AttributeError(f"module 'ortlab' has no attribute {name!r}")
         value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
         if name == "wrap" and "ipykernel" in sys.modules:
-            from ._tools.notebook.progress import show_progress_in_cells
+            from ._tools.progress import show_progress_in_cells
 
             show_progress_in_cells()
         globals()[name] = value

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 import ortlab
+from ortlab._tools.comparison.findings import Memory, Moment, Sample
 from ortlab._tools.comparison.measure import gauges
 from ortlab._tools.comparison.measure.agreement import largest_difference
 from ortlab._tools.comparison.measure.eager import eager_step
 from ortlab._tools.comparison.measure.memory import gradient_bytes
-from ortlab._tools.comparison.measure.tensors import copy_inputs, resize
-from ortlab._tools.comparison.records import Memory, Moment, Sample
-from ortlab._tools.comparison.speed import speedup
+from ortlab._tools.comparison.measure.task import copy_inputs, resize
+from ortlab._tools.comparison.timing import speedup
 
 from .models import stack
 

@@ -9,7 +9,7 @@ import matplotlib
 import pytest
 
 import ortlab
-from ortlab._tools.comparison.records import (
+from ortlab._tools.comparison.findings import (
     Agreement,
     Difference,
     Entry,

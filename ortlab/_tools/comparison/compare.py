@@ -13,12 +13,11 @@ from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.options import Options
 from ortlab._engine.recompute.spec import PlanFile
 from ortlab._tools.arguments import check_function, given_inputs, last_inputs, plain_model
+from ortlab._tools.progress import Progress
 
 from .experiment import Experiment, Extent
 from .measure.contenders import PEERS, line_up
-from .measure.task import Task
-from .measure.tensors import AXES, size_along
-from .progress import Progress
+from .measure.task import AXES, Task, size_along
 from .result import Comparison
 
 

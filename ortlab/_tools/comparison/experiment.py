@@ -1,10 +1,15 @@
 """The course of a comparison: each stage takes every contender in turn, and one that fails drops out."""
 
+import os
+import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
 
+import psutil
 import torch
 
 from ortlab._base.errors import OrtlabError, OrtlabWarning
@@ -12,24 +17,23 @@ from ortlab._base.nested import named_inputs
 from ortlab._capture.state import state_of
 from ortlab._ir.precision import dtype_name
 from ortlab._step.skipping import skipping_in_words
-from ortlab._step.units import first_few
+from ortlab._step.units import first_few, format_bytes
+from ortlab._tools.doctor.packages import version_of
 from ortlab._tools.inspection import describe, plans
+from ortlab._tools.progress import Progress
 from ortlab._tools.snapshot import Snapshot
 
+from .findings import Agreement, Entry, Findings, Setup, SweepPoint
 from .measure.agreement import Float64Run, differences, not_finite
 from .measure.bench import Bench
 from .measure.contenders import Contender
-from .measure.environment import environment
-from .measure.explanation import by_module
 from .measure.gauges import gauge_for
-from .measure.task import Task
-from .measure.tensors import resize
-from .measure.timing import plan_profiles, plan_repeats, plan_rounds
-from .progress import Progress
-from .records import Agreement, Entry, Findings, Setup, SweepPoint
-from .speed import typical
+from .measure.profiles import by_module
+from .measure.task import Task, resize
+from .timing import plan_profiles, plan_repeats, plan_rounds, typical
 
 _SWEEP_ROUNDS = 3
+_DISTRIBUTIONS = "ortlab", "torch", "onnxruntime-training-cpu", "onnxruntime-training", "onnxruntime"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +57,10 @@ class Experiment:
     def __init__(
         self, model: torch.nn.Module, task: Task, contenders: list[Contender], extent: Extent, progress: Progress
     ) -> None:
-        self._model, self._contenders, self._extent, self._progress = model, contenders, extent, progress
+        self._model = model
+        self._contenders = contenders
+        self._extent = extent
+        self._progress = progress
         self._bench = Bench(model, task, Snapshot(model))
         self._step_seconds = 0.0
 
@@ -69,7 +76,7 @@ class Experiment:
         stages = [(name, stage) for name, stage, is_wanted in possible if is_wanted]
         with self._bench.snapshot, warnings.catch_warnings():
             warnings.simplefilter("ignore", OrtlabWarning)  # the result gives each contender's share in ORT
-            self._findings = Findings(self._scout(), environment(), [each.entry for each in self._contenders])
+            self._findings = Findings(self._scout(), _environment(), [each.entry for each in self._contenders])
             for index, (name, stage) in enumerate(stages):
                 self._progress.stage(name, index, len(stages))
                 stage()
@@ -94,7 +101,8 @@ class Experiment:
         self._bench.snapshot.rewind()
         before = torch.get_rng_state()
         expected, sample = self._bench.numbers(self._contenders[0].engaged)
-        is_random, self._step_seconds = not torch.equal(before, torch.get_rng_state()), sample.total
+        is_random = not torch.equal(before, torch.get_rng_state())
+        self._step_seconds = sample.total
         self._findings.not_finite = not_finite(expected)
         exact = self._float64_run()
         for contender in self._with_progress(self._contenders[1:]):
@@ -160,7 +168,8 @@ class Experiment:
                 contender.entry.losses = self._bench.train(contender.engaged, self._extent.train)
 
     def _sweep(self) -> None:
-        rounds, task = self._extent.rounds or _SWEEP_ROUNDS, self._bench.task
+        rounds = self._extent.rounds or _SWEEP_ROUNDS
+        task = self._bench.task
         for done, (axis, size) in enumerate(self._extent.sweep):
             self._progress.advance(f"{axis} {size}", done / len(self._extent.sweep))
             bench = replace(self._bench, task=replace(task, inputs=resize(task.inputs, axis, size)))
@@ -218,3 +227,28 @@ def _ort_share(wrapped: torch.nn.Module) -> float | None:
     nodes = describe(wrapped).nodes
     total = sum(node.flops for node in nodes)
     return sum(node.flops for node in nodes if node.runs_in == "ort") / total if total else None
+
+
+def _environment() -> dict[str, str]:
+    """The versions and hardware that a result was measured on."""
+    found = {name: version for name in _DISTRIBUTIONS if (version := version_of(name))} | {
+        "torch": str(torch.__version__),  # unlike pip's record, it names the build
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": _processor(),
+        "cores": str(os.cpu_count()),
+        "threads": str(torch.get_num_threads()),
+        "memory": format_bytes(psutil.virtual_memory().total),
+        "date": datetime.now(UTC).strftime("%Y-%m-%d"),
+    }
+    if torch.cuda.is_initialized():
+        found["accelerator"] = torch.cuda.get_device_name()
+    return found
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

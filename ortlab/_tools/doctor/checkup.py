@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ortlab import __version__
-from ortlab._tools.views.html import text_table
+from ortlab._tools.views.document import CodeBlock, Displayable, Document, Element, Paragraph, Table, muted
 
 from . import packages, probe
 from .packages import Problem
@@ -18,9 +18,9 @@ _TOLERANCE = 1e-5
 _PROBE_SECONDS = 300
 
 
-@dataclass(frozen=True, slots=True)
-class Checkup:
-    """What `ortlab.doctor` found; it prints itself."""
+@dataclass(frozen=True, repr=False)
+class Checkup(Displayable):
+    """What `ortlab.doctor` found; it displays itself."""
 
     facts: dict[str, str]
     problems: tuple[Problem, ...]
@@ -29,13 +29,15 @@ class Checkup:
     def ok(self) -> bool:
         return not self.problems
 
-    def __repr__(self) -> str:
-        first, *rest = self.facts.items()
-        paragraphs = ["\n".join(text_table(first, rest, indent=""))]
+    def _document(self) -> Document:
+        elements: list[Element] = [Table((), [(muted(name), fact) for name, fact in self.facts.items()])]
         for problem in self.problems:
-            remedy = f"\nTo mend it, run this and restart any kernel:\n    {problem.command}" if problem.command else ""
-            paragraphs.append(f"Problem: {problem.cause}{remedy}")
-        return "\n\n".join(paragraphs if self.problems else [*paragraphs, "No problems found."])
+            elements.append(Paragraph(f"Problem: {problem.cause}", is_problem=True))
+            if problem.command:
+                elements += [Paragraph("To mend it, run this and restart any kernel:"), CodeBlock(problem.command)]
+        if self.ok:
+            elements.append(Paragraph("No problems found."))
+        return Document("Doctor", "this installation", elements)
 
 
 def doctor() -> Checkup:

@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ortlab._step.units import printable
+from ortlab._tools.views.document import Displayable, Document, Figures
 
 from .advice import WeightSizes, advise
 from .allowance import Allowance
 from .assumptions import assumptions_in_words
-from .page import as_html, as_text
 from .peaks import PredictedPeaks
 from .prediction import Predictor
+from .summary import document_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Estimate(PredictedPeaks):
+class Estimate(Displayable, PredictedPeaks):
     """The predicted memory of a model's training step. It displays itself, and holds no weights and no inputs.
 
     `rows` has a row for each setting, `choice` is the one to take, and `advice` says so in words. `batch` and `length`
@@ -34,7 +34,8 @@ class Estimate(PredictedPeaks):
         is_wrapped: bool,
     ) -> None:
         super().__init__(model, predictor, allowance, variable, is_wrapped)
-        self.advice, self.assumptions = [], assumptions_in_words(predictor)
+        self.advice = []
+        self.assumptions = assumptions_in_words(predictor)
         if allowance:
             self.advice = advise(self, WeightSizes.of(model, predictor.blocks), predictor.longest)
             self.assumptions.append(str(allowance))
@@ -42,12 +43,9 @@ class Estimate(PredictedPeaks):
     @functools.cached_property
     def figures(self) -> dict[str, "Figure"]:
         """Matplotlib figures: the peak against "batch" and "length", and the "timeline" of a step."""
-        from .figures import draw_all
+        from .plots import draw_all
 
         return draw_all(self, lambda setting, **sizes: self._at(setting, **sizes).peak, self._predictor.longest)
 
-    def __repr__(self) -> str:
-        return printable(as_text(self, self.advice, self.assumptions))
-
-    def _repr_html_(self) -> str:
-        return as_html(self, self.advice, self.assumptions, self.figures.values())
+    def _document(self) -> Document:
+        return document_of(self, self.advice, self.assumptions, Figures(lambda: self.figures.values()))

@@ -15,6 +15,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from ortlab._tools.views.document import png_url
 from ortlab._tools.views.graph.scripting import drawing_script
 from ortlab._tools.views.graph.style import palette, stylesheet
 
@@ -47,10 +48,6 @@ def packed(value: Any) -> str:
 
 def _compressed(text: str) -> str:
     return b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
-
-
-def png_url(png: bytes) -> str:
-    return f"data:image/png;base64,{b64encode(png).decode()}"
 
 
 def output_html(content: Mapping[str, Any], png: bytes, description: str, link: str = "") -> str:

@@ -1,17 +1,13 @@
-"""The checks of custom Functions' backward, as a list, as text and as HTML."""
+"""The checks of custom Functions' backward, as a list that displays itself."""
 
 from collections import Counter
-from typing import Any
 
 from ortlab._step.checks import BackwardCheck
 
-from . import html
-
-_TITLE = "Backward against finite differences"
-_HEADER = ("PythonOp", "argument", "source", "calls", "result")
+from .document import Displayable, Document, Paragraph, Table, code
 
 
-class CheckTable(list[BackwardCheck]):
+class CheckTable(Displayable, list[BackwardCheck]):
     """What `check_python_ops` returns: a list that displays itself."""
 
     @property
@@ -26,22 +22,9 @@ class CheckTable(list[BackwardCheck]):
         first = self.wrong[0]
         return f"{first.function}, for {first.argument}: {first.problem}."
 
-    def _rows(self) -> list[tuple[str, str, str, int, str]]:
+    def _document(self) -> Document:
         wrong_first = sorted(self, key=lambda check: not check.problem)
         counts = Counter((check.function, check.argument, check.source, check.problem) for check in wrong_first)
-        return [
-            (function, argument, source, count, problem or "agrees")
-            for (function, argument, source, problem), count in counts.items()
-        ]
-
-    def __repr__(self) -> str:
-        table = ["", *html.text_table(_HEADER, self._rows())] if self else []
-        return "\n".join([self._headline(), *table])
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
-
-    def _repr_html_(self) -> str:
-        rows = [[*map(html.code, row[:3]), *row[3:]] for row in self._rows()]
-        table = [html.table("Arguments", _HEADER, rows)] if self else []
-        return html.card("PythonOps", _TITLE.lower(), [html.paragraph(self._headline()), *table])
+        rows = [(*map(code, names), count, problem or "agrees") for (*names, problem), count in counts.items()]
+        table = [Table(("PythonOp", "argument", "source", "calls", "result"), rows, "Arguments")] if rows else []
+        return Document("PythonOps", "backward against finite differences", [Paragraph(self._headline()), *table])

@@ -1,4 +1,4 @@
-"""The plan table, as a list, as text and as HTML."""
+"""The table of recompute plans: what it shows, and the files that it saves."""
 
 import json
 import os
@@ -12,9 +12,9 @@ from pathlib import Path
 from ortlab._base.files import Destination
 from ortlab._step.blocks import fold_numbers
 from ortlab._step.plans import CurvePoint, Plan, StashSummary
-from ortlab._step.units import format_bytes, format_seconds, printable
+from ortlab._step.units import format_bytes, format_seconds
 
-from . import html
+from .document import CodeBlock, Displayable, Document, Element, Folded, Paragraph, Span, Table, bar, bold, code, muted
 
 _MOST_HOLDERS = 6
 _NO_PLANS = (
@@ -49,7 +49,7 @@ def plans_destination(path: str | os.PathLike[str], force: bool) -> Destination:
     return Destination(path, "plans.save", _is_saved_choice, force=force)
 
 
-class PlanTable(list[Plan]):
+class PlanTable(Displayable, list[Plan]):
     """What `ortlab.plans` returns: the plans of one step, with what the spec makes of them. It displays itself."""
 
     def __init__(
@@ -64,7 +64,9 @@ class PlanTable(list[Plan]):
         super().__init__(plan for plan, _ in rows)
         self.summary = summary
         self.code = Code(code)  # the choice as plain PyTorch
-        self._chosen, self._curve, self._was_called = {plan.name: chosen for plan, chosen in rows}, curve, was_called
+        self._chosen = {plan.name: chosen for plan, chosen in rows}
+        self._curve = curve
+        self._was_called = was_called
 
     @cached_property
     def curve(self) -> tuple[CurvePoint, ...]:
@@ -91,10 +93,6 @@ class PlanTable(list[Plan]):
             text = json.dumps(entries, indent=2)
         return destination.write(text + "\n")
 
-    def _subtitle(self) -> str:
-        spec = self.summary.spec
-        return spec if isinstance(spec, str) else ", ".join(spec)
-
     def _headline(self) -> str:
         summary = self.summary
         if not self._was_called:
@@ -104,27 +102,17 @@ class PlanTable(list[Plan]):
             return f"The last step stashed nothing{place}. Plans appear after a step with gradients."
         if summary.stash_bytes == summary.stash_bytes_off:
             return f"{format_bytes(summary.stash_bytes)} stashed for backward"
-        share, extra = summary.stash_bytes / summary.stash_bytes_off, format_seconds(summary.extra_seconds)
+        share = summary.stash_bytes / summary.stash_bytes_off
         stash = f"{format_bytes(summary.stash_bytes)} of {format_bytes(summary.stash_bytes_off)} stashed ({share:.0%})"
-        return f"{stash}, for an estimated {extra} more a step"
+        return f"{stash}, for an estimated {format_seconds(summary.extra_seconds)} more a step"
 
-    def _cells(self, plan: Plan) -> dict[str, str]:
+    def _row(self, plan: Plan) -> list[object]:
         chosen = self._chosen[plan.name]
-        return {
-            "on": "" if not chosen else "✓" if chosen == plan.count else f"{chosen}/{plan.count}",
-            "modules": plan.place,
-            "rebuilds": plan.what,
-            "count": str(plan.count),
-            "saves": format_bytes(plan.saved_bytes) + (" (compromise)" if plan.compromise else ""),
-            "extra time": format_seconds(plan.extra_seconds),
-            "plan": plan.name,
-        } | ({} if self.summary.in_pytorch else {"bytes": plan.formula})
-
-    def _holders(self) -> list[tuple[str, int]]:
-        patterns, totals = fold_numbers(self.summary.holders), Counter[str]()
-        for module, size in self.summary.holders.items():
-            totals[patterns[module] or "(model)"] += size
-        return totals.most_common(_MOST_HOLDERS)
+        on = "" if not chosen else "✓" if chosen == plan.count else f"{chosen}/{plan.count}"
+        saves = format_bytes(plan.saved_bytes) + (" (compromise)" if plan.compromise else "")
+        operators = [Span(each, "display:inline-block") for each in re.split(r"(?<=\+)", plan.name)]  # it wraps here
+        name = [code(operators), "\n", muted(plan.formula)] if plan.formula else code(operators)
+        return [on, code(plan.place), bold(plan.what), plan.count, saves, format_seconds(plan.extra_seconds), name]
 
     def _notes(self) -> list[str]:
         summary = self.summary
@@ -143,39 +131,28 @@ class PlanTable(list[Plan]):
             notes.append(f"PythonOps and operators in PyTorch save another {others}, which no plan can free.")
         return notes
 
-    def __repr__(self) -> str:
-        lines = [f"Recompute: {self._subtitle()}", self._headline()]
-        if rows := [self._cells(plan) for plan in self]:
-            lines += ["", *html.text_table(list(rows[0]), [list(row.values()) for row in rows])]
-        if holders := [(module, format_bytes(size)) for module, size in self._holders()]:
-            lines += ["", *html.text_table(("stash held by", ""), holders), ""]
-        return printable("\n".join(lines + self._notes()).rstrip())
-
-    def _repr_pretty_(self, printer: object, cycle: bool) -> None:
-        printer.text(repr(self))  # type: ignore[attr-defined]
-
-    def _html_row(self, plan: Plan) -> list[object]:
-        on, modules, rebuilds, count, saves, seconds, name, *_ = self._cells(plan).values()
-        # A zero-width space lets a long name wrap, but would spoil a copied one, so <wbr> does it.
-        wrapping = html.code(html.Html(html.text(name).replace("+", "+<wbr>")))
-        detail = html.Html(f"{wrapping}<br>{html.muted(plan.formula)}" if plan.formula else wrapping)
-        return [on, html.code(modules), html.Html(f"<b>{html.text(rebuilds)}</b>"), count, saves, seconds, detail]
-
-    def _repr_html_(self) -> str:
+    def _document(self) -> Document:
         summary = self.summary
         share = summary.stash_bytes / summary.stash_bytes_off if summary.stash_bytes_off else None
-        parts = [html.paragraph(self._headline() if share is None else html.bar(share, self._headline()))]
+        elements: list[Element] = [Paragraph(self._headline() if share is None else bar(share, self._headline()))]
         if self:
-            header = list(self._cells(self[0]))[:7]
-            parts.append(html.table("Plans", header, map(self._html_row, self), right={3, 4, 5}))
-        if holders := self._holders():
-            shares = [
-                (html.code(module), html.bar(size / holders[0][1], format_bytes(size), 160)) for module, size in holders
-            ]
-            parts.append(html.table("Who holds the stash", ("module", "stashed"), shares))
+            header = "on", "modules", "rebuilds", "count", "saves", "extra time", "plan"
+            elements.append(Table(header, [self._row(plan) for plan in self], "Plans", right={3, 4, 5}))
+        if holders := _largest_holders(summary):
+            rows = [(code(module), bar(size / holders[0][1], format_bytes(size), 160)) for module, size in holders]
+            elements.append(Table(("module", "stashed"), rows, "Who holds the stash"))
         if self.code and summary.stash_bytes < summary.stash_bytes_off:
-            title = f"{'This choice' if summary.in_pytorch else 'The nearest choice'} in plain PyTorch, without ortlab"
-            heading = f'<summary style="cursor:pointer"><b>{title}</b></summary>'
-            parts.append(html.paragraph(html.Html(f"<details>{heading}{html.code_block(self.code)}</details>")))
-        parts += [html.paragraph(html.muted(note)) for note in self._notes()]
-        return html.card("Recompute", self._subtitle(), parts)
+            choice = "This choice" if summary.in_pytorch else "The nearest choice"
+            elements.append(Folded(f"{choice} in plain PyTorch, without ortlab", [CodeBlock(self.code)]))
+        elements += [Paragraph(muted(note)) for note in self._notes()]
+        return Document(
+            "Recompute", summary.spec if isinstance(summary.spec, str) else ", ".join(summary.spec), elements
+        )
+
+
+def _largest_holders(summary: StashSummary) -> list[tuple[str, int]]:
+    patterns = fold_numbers(summary.holders)
+    totals = Counter[str]()
+    for module, size in summary.holders.items():
+        totals[patterns[module] or "(model)"] += size
+    return totals.most_common(_MOST_HOLDERS)

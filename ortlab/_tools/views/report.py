@@ -1,4 +1,4 @@
-"""Where a step ran and why, as text and as HTML."""
+"""Where a step ran and why."""
 
 import math
 from collections import Counter
@@ -10,14 +10,13 @@ from ortlab._step.skipping import skipping_in_words
 from ortlab._step.step import Step, StepNode
 from ortlab._step.units import counted, first_few, format_bytes
 
-from . import html
+from .document import Displayable, Document, Paragraph, Table, bar, code
 
 _MOST_ROWS = 40
 _MOST_ROWS_A_REASON = 8  # past this, the reason is given once
 _MOST_TRANSITIONS = 6
 _HALVES = "bfloat16", "float16"
 _SOURCES = {"ort": "ORT's gradient builder", "torch": "PyTorch's formulas, run by ORT"}
-_Table = tuple[str, Sequence[str], Sequence[Sequence[object]]]  # its caption, header and rows
 _NEVER_CALLED = "This wrapped model was never called, so nothing has run in ORT. Call the wrapper, not the original."
 
 
@@ -39,7 +38,8 @@ def _grouped(nodes: Sequence[StepNode]) -> list[LeftOut]:
 
 def _rows(entries: Sequence[LeftOut], root: str = "(model)") -> list[tuple[str, int, str, str, str]]:
     """One row for an operator that repeats in numbered blocks."""
-    patterns, counts = fold_numbers(entry.module for entry in entries), Counter[tuple[str, str, str, str]]()
+    patterns = fold_numbers(entry.module for entry in entries)
+    counts = Counter[tuple[str, str, str, str]]()
     for entry in entries:
         counts[entry.op, patterns[entry.module] or root, entry.source, entry.reason] += entry.count
     return [(op, count, module, source, reason) for (op, module, source, reason), count in counts.items()]
@@ -55,11 +55,13 @@ def _percent(share: float) -> str:
     return "100%" if share == 1 else f"{math.floor(share * 1000) / 10:g}%"
 
 
-class Report:
+class Report(Displayable):
     """What `ortlab.report` returns: a snapshot of one step that displays itself."""
 
     def __init__(self, model: str, step: Step | None, transitions: Sequence[str], fast: bool) -> None:
-        self._model, self._step, self._transitions = model, step, transitions
+        self._model = model
+        self._step = step
+        self._transitions = transitions
         self._fast = fast
         nodes = [node for node in step.nodes if node.gradient != "stops" and not node.is_update] if step else []
         forward = [node for node in nodes if node.phase == "forward"]
@@ -105,10 +107,12 @@ class Report:
 
     def _causes(self) -> list[str]:
         """What keeps much of the work out of ORT, each said once."""
-        causes, misfit = [], self._step.misfit if self._step else None
+        causes = []
+        misfit = self._step.misfit if self._step else None
         for reason in self._common_reasons:
             entries = [entry for entry in self.left_out if entry.reason == reason]
-            count, names = sum(entry.count for entry in entries), list(dict.fromkeys(entry.op for entry in entries))
+            count = sum(entry.count for entry in entries)
+            names = list(dict.fromkeys(entry.op for entry in entries))
             cure = misfit if misfit and misfit.reason == reason else "The report's .left_out lists them."
             causes.append(f"{counted(count, 'operator')} ({first_few(names, 4)}) stayed in PyTorch: {reason}. {cure}")
         if flops := sum(node.flops for node in self._left_by_backward):
@@ -175,38 +179,29 @@ class Report:
             facts.append(f"Dropout masks are drawn {drawn}.")
         return [*findings, *self._causes(), *facts, *self._models(), *self._methods(), *step.notes]
 
-    def _tables(self) -> list[_Table]:
-        tables: list[_Table] = []
+    def _tables(self) -> list[Table]:
+        tables = []
         root = "(none)" if self._step and self._step.is_recorded else "(model)"
         singly = [entry for entry in self.left_out if entry.reason not in self._common_reasons]
         for caption, entries, columns in ("Left in PyTorch", singly, 5), ("PythonOps", self._python_ops, 4):
-            if rows := [row[:columns] for row in _rows(entries, root)]:
+            rows = [
+                (code(op), count, code(module), code(source), reason)[:columns]
+                for op, count, module, source, reason in _rows(entries, root)
+            ]
+            if rows:
                 more = f" (the first {_MOST_ROWS} of {len(rows)}; .left_out has all)" if len(rows) > _MOST_ROWS else ""
                 header = ("operator", "calls", "module", "source", "reason")[:columns]
-                tables.append((caption + more, header, rows[:_MOST_ROWS]))
+                tables.append(Table(header, rows[:_MOST_ROWS], caption + more))
         measured = [region for region in self._step.regions.values() if region.measured] if self._step else []
         if chosen := _rows([LeftOut("", region.module, "", region.measured, 1) for region in measured]):
-            regions = [(module, calls, reason) for _, calls, module, _, reason in chosen]
-            tables.append(("Chosen for ORT", ("module", "calls", "reason"), regions))
+            regions = [(code(module), calls, reason) for _, calls, module, _, reason in chosen]
+            tables.append(Table(("module", "calls", "reason"), regions, "Chosen for ORT"))
         if numbered := list(enumerate(self._transitions, 1)):
             more = f" (the last {_MOST_TRANSITIONS} of {len(numbered)})" if len(numbered) > _MOST_TRANSITIONS else ""
-            tables.append(
-                ("Transitions" + more, ("#", "what changed, and what it cost"), numbered[-_MOST_TRANSITIONS:])
-            )
+            latest = numbered[-_MOST_TRANSITIONS:]
+            tables.append(Table(("#", "what changed, and what it cost"), latest, "Transitions" + more))
         return tables
 
-    def __repr__(self) -> str:
-        lines = [f"{self._model} ({self._subtitle()})"]
-        lines += [label for _, label in self._shares() if self._step] + self._facts()
-        for caption, header, rows in self._tables():
-            lines += ["", caption, *html.text_table(header, rows)]
-        return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        parts = [html.paragraph(html.bar(*share)) for share in self._shares() if self._step]
-        parts += map(html.paragraph, self._facts())
-        for caption, header, rows in self._tables():
-            coded = {at for at, name in enumerate(header) if name in ("operator", "module", "source")}
-            cells = ([html.code(cell) if at in coded else cell for at, cell in enumerate(row)] for row in rows)
-            parts.append(html.table(caption, header, cells))
-        return html.card(self._model, self._subtitle(), parts)
+    def _document(self) -> Document:
+        lines = [bar(*share) for share in self._shares() if self._step] + self._facts()
+        return Document(self._model, self._subtitle(), [*map(Paragraph, lines), *self._tables()], heading="{} ({})")

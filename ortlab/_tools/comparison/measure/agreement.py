@@ -8,7 +8,7 @@ from statistics import median
 import torch
 
 from ortlab._base.nested import named_inputs, named_tensors
-from ortlab._tools.comparison.records import Difference
+from ortlab._tools.comparison.findings import Difference
 
 from .task import Run, StepListener
 

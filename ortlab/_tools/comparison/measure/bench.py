@@ -11,7 +11,8 @@ import torch
 from ortlab._base import interrupts
 from ortlab._engine.run.memory import empty, without_arena
 from ortlab._step.step import Step
-from ortlab._tools.comparison.records import Memory, Sample
+from ortlab._tools.comparison.findings import Memory, Sample
+from ortlab._tools.comparison.timing import settle
 from ortlab._tools.float64 import HalfPrecisionSpotter, in_float64
 from ortlab._tools.snapshot import Snapshot
 
@@ -21,7 +22,6 @@ from .eager import eager_step
 from .gauges import arena_gauge, gauge_for
 from .memory import measure_memory
 from .task import Run, StepListener, Task
-from .timing import settle
 
 _LEARNING_RATE = 3e-4
 _LEAST_SPARE = 1_000_000  # bytes; resident memory is not finer than this

@@ -15,7 +15,7 @@ from ortlab._capture.wrapping import wrap
 from ortlab._engine.checkpoints.modules import callable_modules, repeated_blocks
 from ortlab._engine.options import check_options
 from ortlab._engine.recompute.spec import normalize
-from ortlab._tools.comparison.records import Entry
+from ortlab._tools.comparison.findings import Entry
 
 PEERS = ("checkpoint", "compile")
 Engaged = Callable[[], AbstractContextManager[torch.nn.Module]]  # gives the module to call, for one step

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from ortlab._tools.comparison.records import Memory, Moment
+from ortlab._tools.comparison.findings import Memory, Moment
 
 from .gauges import Gauge
 from .task import Run, StepListener

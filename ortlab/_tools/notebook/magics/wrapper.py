@@ -1,7 +1,6 @@
 """The magics that wrap a model and look at its last step."""
 
 from dataclasses import asdict
-from html import escape
 from typing import Any, get_args
 
 from IPython.core.error import UsageError
@@ -11,9 +10,10 @@ from IPython.display import display
 
 import ortlab
 from ortlab._step.step import Stage
-from ortlab._step.units import format_bytes, format_seconds
+from ortlab._step.units import format_bytes, format_seconds, printable
 from ortlab._tools.notebook import parsing
 from ortlab._tools.notebook.parsing import Target
+from ortlab._tools.views.document import Folded
 from ortlab._tools.views.graph.regions import about_saved_region
 from ortlab._tools.views.graph.style import Color
 from ortlab._tools.views.plans import plans_destination
@@ -225,8 +225,7 @@ def _folded(table: Any) -> dict[str, str]:
         line += f": {format_bytes(summary.stash_bytes)} of {format_bytes(summary.stash_bytes_off)} kept for backward"
     if summary.extra_seconds:
         line += f", for about {format_seconds(summary.extra_seconds)} more"
-    markup = f'<details><summary style="cursor:pointer">{escape(line)}.</summary>{table._repr_html_()}</details>'
-    return {"text/plain": f"{line}.", "text/html": markup}
+    return {"text/plain": printable(f"{line}."), "text/html": Folded(f"{line}.", [table._document()]).html()}
 
 
 def _wrapped_message(name: str, model: Any) -> str:

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from ortlab._tools.comparison.trials import Trials
-
+from .trials import Trials
 from .widget import Panel
 
 

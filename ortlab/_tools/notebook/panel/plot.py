@@ -6,9 +6,10 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from ortlab._step.plans import CurvePoint
-from ortlab._tools.comparison.show.memory_figures import frame_trade_off, plot_curve, plot_point
-from ortlab._tools.comparison.show.style import INK, ORTLAB, PYTORCH, drawing, png
-from ortlab._tools.comparison.trials import Mode, Point
+from ortlab._tools.comparison.plots import frame_trade_off, plot_curve, plot_point
+from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, png
+
+from .trials import Mode, Point
 
 MOST_POINTS = 30
 _MARKERS = {(True, True): "o", (False, True): "s", (True, False): "D", (False, False): "^"}

@@ -9,10 +9,10 @@ from IPython import get_ipython
 
 from ortlab._step.plans import Plan, Spec
 from ortlab._step.units import first_few, format_bytes, format_seconds
-from ortlab._tools.comparison.trials import Mode, Point, Prediction, Trials
 
 from .naming import name_in
 from .plot import MOST_POINTS, color_of, key_of
+from .trials import Mode, Point, Prediction, Trials
 
 PRESETS = "off", "cheap", "layers"
 _MOST_MODULES = 4

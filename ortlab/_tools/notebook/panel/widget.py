@@ -11,18 +11,19 @@ import traitlets
 from ortlab._base.errors import first_line
 from ortlab._step.plans import CurvePoint, Spec
 from ortlab._tools.comparison.experiment import one_line
-from ortlab._tools.comparison.progress import Progress, observing_builds
-from ortlab._tools.comparison.trials import Mode, Point, Trials
 from ortlab._tools.notebook.cells import kernel_shell
 from ortlab._tools.notebook.graph_netron import pack_of_region
 from ortlab._tools.notebook.link import Bundle, KernelLink
-from ortlab._tools.notebook.outputs import output_html, packed, png_url
+from ortlab._tools.notebook.outputs import output_html, packed
+from ortlab._tools.progress import Progress, observing_builds
+from ortlab._tools.views.document import png_url
 from ortlab._tools.views.graph.png import stacked, to_png
 from ortlab._tools.views.graph.scene import scene_of
 from ortlab._tools.views.graph.scripting import View, still_of
 
 from . import readouts
 from .plot import trail_png
+from .trials import Mode, Point, Trials
 from .worker import Job, Worker
 
 _OPENING_SECONDS = 4.0  # the cell waits this long for the first points, and the rest are measured after it

@@ -10,7 +10,7 @@ from typing import Any
 import quickjs
 
 from ortlab._base.errors import first_line
-from ortlab._tools.views.html import text_table
+from ortlab._tools.views.document import aligned
 
 from .fonts import helvetica_widths
 from .scene import Scene
@@ -66,6 +66,6 @@ def text_of(scene: Scene, view: View) -> str:
 
 
 def _as_text(words: Mapping[str, Any]) -> str:
-    header, *lines = text_table(words["header"], [row["cells"] for row in words["rows"]], right=[1], indent="")
+    header, *lines = aligned([words["header"], *(row["cells"] for row in words["rows"])], right=[1])
     body = [text for line, row in zip(lines, words["rows"], strict=True) for text in (line, row["secondLine"]) if text]
     return "\n".join([words["heading"], header, *body, *words["notices"]])

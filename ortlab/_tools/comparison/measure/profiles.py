@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ortlab._step.blocks import patterns_of
 from ortlab._step.step import Step, StepNode
-from ortlab._tools.comparison.records import ModuleTime
+from ortlab._tools.comparison.findings import ModuleTime
 
 _LEFT = "{} (in PyTorch)"
 

@@ -1,10 +1,10 @@
 """The four answers that open a comparison."""
 
-from dataclasses import dataclass
-
 from ortlab._step.units import first_few, format_bytes, format_seconds
-from ortlab._tools.comparison.records import Difference, Entry, Findings
-from ortlab._tools.comparison.speed import Speedup, speedup, typical
+from ortlab._tools.views.document import Headline
+
+from .findings import Difference, Entry, Findings
+from .timing import Speedup, speedup, typical
 
 _WORTHWHILE_SAVING = 0.9  # of PyTorch's peak
 _LEAST_SAVING = 1_000_000  # bytes
@@ -12,20 +12,6 @@ _NOTABLE_CHANGE = 0.01  # of the step
 _EQUAL_PEAKS = 0.1  # of the largest saving
 _MOST_NAMED = 3
 _SAME = "Same as PyTorch?"
-
-
-@dataclass(frozen=True, slots=True)
-class Headline:
-    """One of the questions at the top of a comparison, with its answer."""
-
-    question: str
-    verdict: str  # a few words
-    detail: str
-    tone: str = "plain"  # or "good" or "bad"
-
-    @property
-    def text(self) -> str:
-        return f"{self.question} {self.verdict}. {self.detail}".strip()
 
 
 def summarize(findings: Findings) -> list[Headline]:

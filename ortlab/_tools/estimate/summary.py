@@ -1,13 +1,12 @@
-"""An estimate as text and as HTML."""
+"""What an estimate shows: its advice, a row for each setting, and what the peak is made of."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from ortlab._step.blocks import fold_own_numbers
 from ortlab._step.footprint import Footprint
 from ortlab._step.units import format_bytes, format_seconds
-from ortlab._tools.views import html
+from ortlab._tools.views.document import CodeBlock, Document, Element, Figures, Paragraph, Table, bar, bold, muted
 
 from .advice import Advice, label
 from .peaks import PredictedPeaks
@@ -44,16 +43,17 @@ def _subtitle(estimate: PredictedPeaks) -> str:
     return f"{text}, within {format_bytes(estimate.within)}, which leaves {format_bytes(estimate.room)} for the peak"
 
 
-def _table(estimate: PredictedPeaks) -> tuple[list[str], list[list[str]]]:
+def _table(estimate: PredictedPeaks) -> Table:
     axes = [axis for axis in ("batch", "length") if estimate.within and getattr(estimate, axis)]
+    most = max(row.peak for row in estimate.rows) or 1
     rows = []
     for row in estimate.rows:
         fits = [] if row.fits is None else ["✓ choose" if row is estimate.choice else "✓" if row.fits else "no"]
         largest = [f"{size:,}" if (size := getattr(row, f"largest_{axis}")) else "none" for axis in axes]
         extra = f"+{format_seconds(row.extra_seconds)}" if row.extra_seconds else ""
-        rows.append([label(row.setting), format_bytes(row.peak), extra, *largest, *fits])
+        rows.append([label(row.setting), bar(row.peak / most, format_bytes(row.peak), 150), extra, *largest, *fits])
     header = ["setting", "peak", "extra time", *(f"largest {axis}" for axis in axes)]
-    return [*header, "fits"] if estimate.within else header, rows
+    return Table([*header, "fits"] if estimate.within else header, rows, right=range(2, len(header)))
 
 
 def _about_the_peak(estimate: PredictedPeaks) -> str:
@@ -64,35 +64,13 @@ def _about_the_peak(estimate: PredictedPeaks) -> str:
     return f"{text} Most activations and scratch are then held by {holders}." if holders else text
 
 
-def as_text(estimate: PredictedPeaks, advice: Sequence[Advice], assumptions: Sequence[str]) -> str:
-    lines = [f"Estimate: {_subtitle(estimate)}"]
-    for text, code in advice:
-        lines += [text, *(f"    {line}".rstrip() for line in code.splitlines())]
-    return "\n".join([*lines, "", *html.text_table(*_table(estimate)), "", _about_the_peak(estimate), *assumptions])
-
-
-def as_html(
-    estimate: PredictedPeaks, advice: Sequence[Advice], assumptions: Sequence[str], figures: Iterable[Any]
-) -> str:
-    from ortlab._tools.comparison.show.style import data_url, width
-
-    parts = []
-    for at, (text, code) in enumerate(advice):
-        parts.append(html.paragraph(html.Html(f"<b>{html.text(text)}</b>") if at == 0 else text))
-        if code:
-            parts.append(html.code_block(code))
-    header, rows = _table(estimate)
-    most = max(row.peak for row in estimate.rows) or 1
-    bars = [
-        [name, html.bar(row.peak / most, peak, 150), *rest]
-        for row, (name, peak, *rest) in zip(estimate.rows, rows, strict=True)
-    ]
-    parts.append(html.table("", header, bars, right=range(2, len(header) - 1 if estimate.within else len(header))))
-    images = (
-        f'<img src="{data_url(each)}" width="{width(each)}" alt="{html.text(each.get_suptitle())}" '
-        'style="max-width:100%">'
-        for each in figures
-    )
-    parts += [html.paragraph(html.Html("".join(images))), html.paragraph(_about_the_peak(estimate))]
-    parts.append(html.paragraph(html.muted(" ".join(assumptions))))
-    return html.card("Estimate", _subtitle(estimate), parts)
+def document_of(
+    estimate: PredictedPeaks, advice: Sequence[Advice], assumptions: Sequence[str], figures: Figures
+) -> Document:
+    elements: list[Element] = []
+    for text, source in advice:
+        elements.append(Paragraph(text if elements else bold(text)))
+        if source:
+            elements.append(CodeBlock(source))
+    elements += [_table(estimate), figures, Paragraph(_about_the_peak(estimate))]
+    return Document("Estimate", _subtitle(estimate), [*elements, Paragraph(muted("\n".join(assumptions)))])

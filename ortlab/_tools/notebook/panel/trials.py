@@ -15,16 +15,13 @@ from ortlab._step.plans import CurvePoint, Plan, Spec, StashSummary
 from ortlab._step.step import Step
 from ortlab._tools import inspection
 from ortlab._tools.arguments import NEVER_CALLED
+from ortlab._tools.comparison.findings import Memory, Sample
+from ortlab._tools.comparison.measure.bench import Bench
+from ortlab._tools.comparison.measure.contenders import as_it_is, spell
+from ortlab._tools.comparison.measure.task import SYNTHETIC, Run, StepListener, Task, copy_inputs
+from ortlab._tools.comparison.timing import plan_repeats, typical
 from ortlab._tools.held_step import HeldStep
 from ortlab._tools.snapshot import Snapshot
-
-from .measure.bench import Bench
-from .measure.contenders import as_it_is, spell
-from .measure.task import SYNTHETIC, Run, StepListener, Task
-from .measure.tensors import copy_inputs
-from .measure.timing import plan_repeats
-from .records import Memory, Sample
-from .speed import typical
 
 _TURNS = 3
 

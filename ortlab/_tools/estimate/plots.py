@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ortlab._step.units import format_bytes
-from ortlab._tools.comparison.show.style import INK, ORTLAB, PYTORCH, drawing, in_bytes, legend_below, short
+from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, in_units, legend_below, short
 
 from .advice import label
-from .page import holders_of, moment_of_peak, shown_setting
 from .peaks import PredictedPeaks
 from .prediction import PLAIN_SETTINGS
+from .summary import holders_of, moment_of_peak, shown_setting
 
 _POINTS = 7
 _REACH = 8  # times the call's size, where there is no limit to reach for
@@ -66,7 +66,7 @@ def _draw_growth(estimate: PredictedPeaks, peak_at: Callable[..., int], axis: st
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         lowest = min(row.peak for row in estimate.rows)
         _draw_limit(axes, estimate, top=1.3 * max(estimate.within, lowest) if estimate.within else None)
-        in_bytes(axes.yaxis)
+        in_units(axes.yaxis, "B")
         legend_below(figure, axes)
     return figure
 
@@ -111,6 +111,6 @@ def _draw_timeline(estimate: PredictedPeaks) -> Figure:
         if estimate.within and highest < estimate.within < 2 * highest:  # a limit further up would flatten the step
             highest = estimate.within
         _draw_limit(axes, estimate, top=1.15 * highest)
-        in_bytes(axes.yaxis)
+        in_units(axes.yaxis, "B")
         legend_below(figure, axes)
     return figure

@@ -1,16 +1,23 @@
-"""From timed samples to a speed-up that says how sure it is."""
+"""How long to time for, and from the timed samples a speed-up that says how sure it is."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
-from .records import Sample
+from .findings import Sample
 
-FEWEST_ROUNDS = 6  # with fewer, not even all of them agreeing reaches 95%
+_FEWEST_ROUNDS = 6  # with fewer, not even all of them agreeing reaches 95%
 _SMALLEST_EFFECT = 1.02
+_TURN_SECONDS = 0.04
+_ROUNDS_SECONDS = 12.0
+_MOST_ROUNDS = 15
+_MOST_REPEATS = 20
+_MOST_PROFILES = 4
+_SETTLE_SECONDS = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +32,7 @@ class Speedup:
 
     @property
     def sure(self) -> bool:
-        return self.rounds >= FEWEST_ROUNDS
+        return self.rounds >= _FEWEST_ROUNDS
 
     @property
     def verdict(self) -> Literal["too few rounds to tell", "faster", "slower", "no measurable difference"]:
@@ -83,3 +90,20 @@ def _beyond_interval(count: int) -> int:
     while sum(math.comb(count, below) for below in range(outside + 2)) / 2**count <= 0.025:
         outside += 1
     return outside
+
+
+def plan_rounds(step_seconds: float, contenders: int) -> int:
+    return max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, int(_ROUNDS_SECONDS / (step_seconds * contenders))))
+
+
+def plan_repeats(step_seconds: float) -> int:
+    return max(1, min(_MOST_REPEATS, int(_TURN_SECONDS / step_seconds)))
+
+
+def plan_profiles(step_seconds: float) -> int:
+    return max(2, min(_MOST_PROFILES, int(1 / step_seconds)))
+
+
+def settle() -> None:
+    """Waits for the threads of the contender before to stop spinning."""
+    time.sleep(_SETTLE_SECONDS)

@@ -1,10 +1,8 @@
 """The look of every figure: no background, and inks that read on a light page and on a dark one."""
 
-import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import cycle
 from typing import Any
 
 import matplotlib.style
@@ -12,15 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 from PIL import Image
-
-from ortlab._tools.comparison.records import Entry
 
 INK = "#757e8a"
 PYTORCH = "#e8663d"
 ORTLAB = "#2f81f7", "#14a68b", "#a371f7", "#d9549d", "#1ba7d0", "#6e9f2a"
-_PEERS = {"pytorch": (PYTORCH, "s"), "checkpoint": ("#c4920e", "^"), "compile": ("#8b949e", "v")}
 _SCALE = 2  # pixels to a CSS pixel
 _DPI = 96
 _GUTTER = 0.2  # inches, between figures that stand side by side
@@ -69,12 +64,6 @@ def drawing(title: str, size: tuple[float, float]) -> Iterator[Picture]:
             axes.tick_params(colors=INK, labelsize=9, length=0, grid_color=INK, grid_alpha=0.16)
 
 
-def looks(entries: Sequence[Entry]) -> dict[str, tuple[str, str]]:
-    """A colour and a marker for each contender, the same in every figure."""
-    own = zip(cycle(ORTLAB), cycle("oDPXph"))
-    return {entry.name: _PEERS.get(entry.kind) or next(own) for entry in entries}
-
-
 def short(name: str, most: int = 28) -> str:
     """A long name loses its middle."""
     head = most // 3
@@ -92,22 +81,10 @@ def legend_below(figure: Figure, axes: Axes) -> None:
         legend.remove()
 
 
-def in_bytes(axis: Axis) -> None:
-    _in_units(axis, (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B"))
-
-
-def in_seconds(axis: Axis) -> None:
-    _in_units(axis, (1, "s"), (1e-3, "ms"), (1e-6, "µs"))
-
-
-def _in_units(axis: Axis, *units: tuple[float, str]) -> None:
-    def label(value: float, _: int) -> str:
-        reach = max(map(abs, axis.get_view_interval()))
-        size, unit = next((pair for pair in units if reach >= 2 * pair[0]), units[-1])
-        return f"{value / size:.5g} {unit}" if value else "0"
-
+def in_units(axis: Axis, unit: str) -> None:
+    """Labels the axis in "B" or "s", as in "20 MB" or "5 ms"."""
     axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
-    axis.set_major_formatter(FuncFormatter(label))
+    axis.set_major_formatter(EngFormatter(unit))
 
 
 def width(figure: Figure) -> int:
@@ -120,7 +97,3 @@ def png(figure: Figure) -> bytes:
     figure.savefig(raw, format="png", dpi=_SCALE * _DPI, transparent=True, pil_kwargs={"compress_level": 0})
     Image.open(raw).quantize(128, Image.Quantize.FASTOCTREE).save(packed, format="png")
     return packed.getvalue()
-
-
-def data_url(figure: Figure) -> str:
-    return "data:image/png;base64," + base64.b64encode(png(figure)).decode()

@@ -1,0 +1,258 @@
+"""The figures of a comparison: time, memory, modules, sweeps and training."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.markers import CARETRIGHT
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from ortlab._step.plans import CurvePoint
+from ortlab._step.units import format_bytes, format_seconds
+from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, in_units, legend_below, short
+
+from .findings import Entry, Findings, Memory
+from .headlines import largest
+from .timing import typical
+
+_SHADES: tuple[dict[str, Any], ...] = (
+    {"alpha": 1.0},
+    {"alpha": 0.55},
+    {"alpha": 0.25},
+    {"alpha": 0.8, "fill": False, "hatch": "/////"},
+)
+_MOST_MODULES = 6
+_PEERS = {"pytorch": (PYTORCH, "s"), "checkpoint": ("#c4920e", "^"), "compile": ("#8b949e", "v")}
+
+
+def draw_all(findings: Findings) -> dict[str, Figure]:
+    """Every figure that the findings have data for."""
+    figures = {
+        "time": _draw_time(findings),
+        "memory": _draw_memory(findings),
+        "timeline": _draw_timeline(findings),
+        "recompute": _draw_recompute(findings),
+        "modules": _draw_modules(findings),
+        "sweep": _draw_sweep(findings),
+        "training": _draw_training(findings),
+    }
+    return {name: figure for name, figure in figures.items() if figure}
+
+
+def looks(entries: Sequence[Entry]) -> dict[str, tuple[str, str]]:
+    """A colour and a marker for each contender, the same in every figure."""
+    own = zip(cycle(ORTLAB), cycle("oDPXph"))
+    return {entry.name: _PEERS.get(entry.kind) or next(own) for entry in entries}
+
+
+def _bar_size(count: int) -> tuple[float, float]:
+    return 4.9, max(1.9, 1.0 + 0.4 * count)
+
+
+def _stacked_bars(
+    axes: Axes, findings: Findings, entries: list[Entry], parts: dict[str, list[float]]
+) -> list[Patch | Line2D]:
+    """One bar a contender, in shades of its colour. Returns the handles for a legend."""
+    colors = [looks(findings.entries)[entry.name][0] for entry in entries]
+    left = np.zeros(len(entries))
+    handles: list[Patch | Line2D] = []
+    for (name, sizes), shade in zip(parts.items(), _SHADES, strict=False):
+        if sum(sizes) > 0.005 * sum(map(sum, parts.values())):
+            axes.barh(range(len(entries)), sizes, 0.58, left, color=colors, edgecolor=colors, linewidth=0, **shade)
+            handles.append(Patch(color=INK, linewidth=0, label=name, **shade))
+        left += sizes
+    axes.set_yticks(range(len(entries)), [_two_lines(entry.name) for entry in entries])
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    return handles
+
+
+def _two_lines(name: str) -> str:
+    return "\n".join(short(line, 22) for line in name.split(" ", 1)) if len(name) > 14 else name
+
+
+def _label_ends(axes: Axes, labels: list[str]) -> None:
+    for row, label in enumerate(labels):
+        axes.annotate(label, (1, row), (6, 0), axes.get_yaxis_transform(), "offset points", va="center", weight="bold")
+
+
+def _draw_time(findings: Findings) -> Figure:
+    entries = findings.finished
+    with drawing("Time of a step", _bar_size(len(entries))) as figure:
+        axes = figure.subplots()
+        parts = {part: [typical(entry.samples, part) for entry in entries] for part in ("forward", "backward", "rest")}
+        handles = _stacked_bars(axes, findings, entries, parts)
+        totals = [[sample.total for sample in entry.samples] for entry in entries]
+        for row, values in enumerate(totals):
+            heights = row + np.linspace(-0.2, 0.2, len(values))
+            (dots,) = axes.plot(values, heights, ".", color=INK, markersize=5, mew=0, label="each sample")
+        # One stall would squeeze the bars into a corner, so what lies far out is marked at the edge.
+        edge = min(1.04 * max(map(max, totals)), 2 * max(typical(entry.samples) for entry in entries))
+        for row, values in enumerate(totals):
+            if max(values) > edge:
+                axes.plot(edge, row, marker=CARETRIGHT, color=INK, markersize=4, clip_on=False)
+        axes.set_xlim(0, edge)
+        _label_ends(axes, [format_seconds(typical(entry.samples)) for entry in entries])
+        in_units(axes.xaxis, "s")
+        figure.legend(handles=[*handles, dots], loc="outside lower center", ncols=4)
+    return figure
+
+
+def _draw_modules(findings: Findings) -> Figure | None:
+    if (entry := next((entry for entry in findings.finished if entry.modules), None)) is None:
+        return None
+    rows = entry.modules[:_MOST_MODULES]
+    size = 9.8, 1.0 + 0.42 * len(rows)
+    with drawing("Where the time differs most, with the longest operators (profiled)", size) as figure:
+        axes = figure.subplots()
+        sides = (
+            ("PyTorch", PYTORCH, -0.19, [row.pytorch for row in rows]),
+            (short(entry.name), looks(findings.entries)[entry.name][0], 0.19, [row.ortlab for row in rows]),
+        )
+        for name, color, offset, times in sides:
+            totals = [sum(each.values()) for each in times]
+            bars = axes.barh(np.arange(len(rows)) + offset, totals, 0.34, color=color, label=name)
+            labels = [", ".join(f"{short(op)} {format_seconds(t)}" for op, t in largest(each, 2)) for each in times]
+            for label in axes.bar_label(bars, labels, padding=4, fontsize=8.5):
+                label.set_in_layout(False)
+        axes.set_yticks(range(len(rows)), [short(row.module, 42) for row in rows])
+        axes.set_xlim(0, 1.7 * axes.dataLim.x1)
+        axes.invert_yaxis()
+        axes.grid(False, axis="y")
+        in_units(axes.xaxis, "s")
+        figure.legend(loc="outside lower center", ncols=2)
+    return figure
+
+
+def _draw_memory(findings: Findings) -> Figure | None:
+    entries = [entry for entry in findings.finished if entry.memory]
+    if not (memories := [entry.memory for entry in entries if entry.memory]):
+        return None
+    with drawing("Memory at the peak", _bar_size(len(entries))) as figure:
+        axes = figure.subplots()
+        parts: dict[str, list[float]] = {
+            "activations": [memory.at_peak.activations for memory in memories],
+            "gradients": [memory.at_peak.gradients for memory in memories],
+            "weights": [memory.weights for memory in memories],
+            "ORT's arena": [memory.pool or 0 for memory in memories],
+        }
+        handles = _stacked_bars(axes, findings, entries, parts)
+        _label_ends(axes, [format_bytes(memory.peak) for memory in memories])
+        in_units(axes.xaxis, "B")
+        figure.legend(handles=handles, loc="outside lower center", ncols=4)
+    return figure
+
+
+def _draw_timeline(findings: Findings) -> Figure | None:
+    if not (measured := [(entry.name, entry.memory) for entry in findings.finished if entry.memory]):
+        return None
+    with drawing("Activations and gradients through the step", (4.9, 3.2)) as figure:
+        axes = figure.subplots()
+        for name, memory in measured:
+            color, marker = looks(findings.entries)[name]
+            seconds = [moment.seconds for moment in memory.timeline]
+            used = [moment.activations + moment.gradients for moment in memory.timeline]
+            axes.plot(seconds, used, color=color, linewidth=1.3)
+            axes.fill_between(seconds, used, color=color, alpha=0.06, linewidth=0)
+            axes.plot(memory.forward_seconds, memory.kept, marker, color=color, zorder=3, label=short(name))
+        axes.set(xlim=0, ylim=0, xlabel="time; a marker is the end of forward")
+        in_units(axes.xaxis, "s")
+        in_units(axes.yaxis, "B")
+        legend_below(figure, axes)
+    return figure
+
+
+def _draw_recompute(findings: Findings) -> Figure | None:
+    measured = [(entry, entry.memory) for entry in findings.finished if entry.memory]
+    if not measured and len(findings.curve) < 2:
+        return None
+    with drawing("Memory against time", (4.9, 3.2)) as figure:
+        axes = figure.subplots()
+        plot_curve(axes, findings.curve, findings.curve_origin)
+        for entry, memory in measured:
+            color, marker = looks(findings.entries)[entry.name]
+            plot_point(axes, typical(entry.samples), memory, color, marker, short(entry.name))
+        frame_trade_off(axes)
+        legend_below(figure, axes)
+    return figure
+
+
+def plot_curve(axes: Axes, curve: Sequence[CurvePoint], origin: float) -> None:
+    if len(points := sorted((origin + point.extra_seconds, point.stash_bytes) for point in curve)) > 1:
+        axes.plot(*zip(*points, strict=True), ".--", color=INK, linewidth=1, markersize=4, label="recompute, estimated")
+
+
+def plot_point(axes: Axes, seconds: float, memory: Memory, color: str, marker: str, label: str | None) -> None:
+    axes.plot(
+        [seconds] * 2, [memory.kept, memory.most_activations], "_-", color=color, linewidth=1, alpha=0.7, markevery=[1]
+    )
+    axes.plot(seconds, memory.kept, marker, color=color, markersize=7, zorder=3, clip_on=False, label=label)
+
+
+def frame_trade_off(axes: Axes) -> None:
+    """The time axis spans at least a fifth of the step, so that noise does not look like a difference."""
+    box = axes.dataLim
+    middle, reach = (box.x0 + box.x1) / 2, max(0.6 * box.width, 0.1 * box.x1)
+    axes.set(xlim=(max(0, middle - reach), middle + reach), ylim=(0, 1.1 * box.y1 or 1))
+    axes.set(xlabel="time of a step; a whisker reaches the peak of activations", ylabel="kept after forward")
+    in_units(axes.xaxis, "s")
+    in_units(axes.yaxis, "B")
+
+
+def _draw_sweep(findings: Findings) -> Figure | None:
+    reached = [point for entry in findings.finished for point in entry.sweep if point.error is None]
+    if not (swept := sorted({point.axis for point in reached})):
+        return None
+    columns = 2 if any(point.activations is not None for point in reached) else 1
+    with drawing(f"Sweep over {' and '.join(swept)}", (4.9 * columns, 0.7 + 2.4 * len(swept))) as figure:
+        grid = figure.subplots(len(swept), columns, squeeze=False)
+        for axis, (time_axes, *memory_axes) in zip(swept, grid, strict=True):
+            for entry in findings.finished:
+                points = [point for point in entry.sweep if point.axis == axis and point.error is None]
+                color, marker = looks(findings.entries)[entry.name]
+                sizes = [point.size for point in points]
+                line = {"color": color, "marker": marker, "markersize": 5}
+                time_axes.plot(sizes, [typical(point.samples) for point in points], label=short(entry.name), **line)
+                spread = [np.percentile([each.total for each in point.samples], [25, 75]) for point in points]
+                low, high = np.reshape(spread, (-1, 2)).T
+                time_axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
+                for axes in memory_axes:
+                    axes.plot(sizes, [point.activations for point in points], **line)
+            kinds = ("time of a step", "s"), ("activation memory", "B")
+            for axes, (label, unit) in zip((time_axes, *memory_axes), kinds, strict=False):
+                axes.set(xlabel=axis, ylabel=label, ylim=0)
+                axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 8, 10]))
+                in_units(axes.yaxis, unit)
+        legend_below(figure, grid[0, 0])
+    return figure
+
+
+def _draw_training(findings: Findings) -> Figure | None:
+    plain, *others = findings.finished
+    if not plain.losses:
+        return None
+    with drawing("Training from the same weights and seed", (9.8, 3.1)) as figure:
+        loss_axes, gap_axes = figure.subplots(1, 2)
+        steps = np.arange(1, len(plain.losses) + 1)
+        style = looks(findings.entries)
+        loss_axes.plot(steps, plain.losses, color=style[plain.name][0], linewidth=5, alpha=0.6, label=plain.name)
+        for index, entry in enumerate(each for each in others if each.losses):
+            color, marker = style[entry.name]
+            # The markers take turns, since the curves should lie on top of each other.
+            stride = max(1, len(steps) // (4 * len(others)))
+            turns = slice(index * stride, None, len(others) * stride)
+            line = {"color": color, "linewidth": 1, "marker": marker, "markersize": 4.5, "markevery": turns}
+            loss_axes.plot(steps, entry.losses, label=short(entry.name), **line)
+            gap_axes.plot(steps, np.subtract(entry.losses, plain.losses), **line)
+        loss_axes.set(xlabel="step", ylabel="loss")
+        gap_axes.set(xlabel="step", ylabel="loss minus PyTorch's")
+        gap_axes.yaxis.set_major_formatter("{x:.2g}")
+        for axes in loss_axes, gap_axes:
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        legend_below(figure, loss_axes)
+    return figure

@@ -1,0 +1,204 @@
+"""What a comparison shows: its answers, the contenders side by side, the figures and the details."""
+
+from collections import Counter, defaultdict
+
+from ortlab._step.units import format_bytes, format_seconds
+from ortlab._tools.views.document import (
+    Document,
+    Element,
+    Figures,
+    Folded,
+    Headlines,
+    Paragraph,
+    Span,
+    Table,
+    bold,
+    dot,
+    muted,
+)
+
+from .findings import Difference, Entry, Findings, ModuleTime
+from .headlines import largest, outside_operators, summarize
+from .plots import draw_all, looks
+from .timing import speedup, typical
+
+_BLANK = "–"
+_RUNS_TWICE = (
+    " A checkpointed block runs again in backward, so what it changes is changed twice: batch norm's statistics, or a"
+    " key-value cache, which use_cache=False switches off."
+)
+_TIMING = (
+    "After a warm-up the contenders took turns, with equal threads. A speed-up is the median of the rounds' ratios, "
+    "and counts only if its 95% interval excludes 1, and both it and the ratio of the typical times are over 2%."
+)
+_MEMORY = (
+    "Memory was measured in separate runs, the same way for all. Inputs and optimizer state are not counted. ORT's "
+    "arena was off for this; on Linux, one more run with it on shows what its spare blocks add to resident memory, and "
+    "the peak includes that. The activations column is what the peak would grow by with each further batch of this "
+    "size, read off the timeline, and at least what forward keeps. Weights are counted, and the moment at which a "
+    "gradient was allocated is estimated."
+)
+_ESTIMATED = (
+    "Estimated: the recompute curve, and the time of operators that ortlab left in PyTorch. The profiles come from "
+    "separate runs, ORT's on synthetic inputs; a fused operator counts for one of its modules."
+)
+
+
+def document_of(findings: Findings) -> Document:
+    plain, *others = findings.finished
+    elements: list[Element] = [Headlines(summarize(findings)), _contenders(findings)]
+    if footnote := _footnote(findings):
+        elements.append(Paragraph(muted(footnote)))
+    elements += [Paragraph(problem, is_problem=True) for problem in _problems(findings)]
+    elements.append(Figures(lambda: draw_all(findings).values()))
+    elements += [table for table in (_sweep(findings), _training(findings)) if table.rows]
+    elements.append(_spread(plain, others))
+    elements += [_time_by_module(plain, entry) for entry in others if entry.modules]
+    elements.append(_method(findings))
+    return Document(findings.setup.model, _subtitle(findings), elements, has_frame=False)
+
+
+def _contenders(findings: Findings) -> Table:
+    """A row for each contender that finished. Columns that say nothing are left out."""
+    cells = [_cells(findings.entries[0], entry) for entry in findings.finished]
+    columns = [column for column in cells[0] if any(row[column] != _BLANK for row in cells)]
+    rows = [
+        [[dot(looks(findings.entries)[entry.name][0]), entry.name], *(row[column] for column in columns)]
+        for entry, row in zip(findings.finished, cells, strict=True)
+    ]
+    return Table(["contender", *columns], rows, right=range(1, len(columns) + 1), is_wide=True)
+
+
+def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
+    memory, agreement = entry.memory, entry.agreement
+    backward = typical(entry.samples, "backward")
+    numbers = agreement.verdict if agreement else _BLANK
+    if agreement and numbers == "differs":
+        groups = [group for group, each in agreement.differences.items() if each.relative > each.tolerance]
+        numbers += f" in {', '.join(groups)}"
+    elif agreement and numbers == "matches":
+        worst = max(difference.relative for difference in agreement.differences.values())
+        numbers += f" ({worst:.0e})" if worst else " exactly"
+    return {
+        "step": format_seconds(typical(entry.samples)),
+        "against PyTorch": _BLANK if entry is plain else str(speedup(plain.samples, entry.samples)),
+        "forward": format_seconds(typical(entry.samples, "forward")),
+        "backward": format_seconds(backward) if backward else _BLANK,
+        "first call": format_seconds(entry.first_seconds or 0) + ("*" if entry.reused_trace else ""),
+        "peak": format_bytes(memory.peak) if memory else _BLANK,
+        "activations": format_bytes(memory.activations) if memory else _BLANK,
+        "in ORT": _BLANK if entry.ort_share is None else f"{entry.ort_share:.0%}",
+        "numbers": numbers,
+    }
+
+
+def _subtitle(findings: Findings) -> str:
+    setup = findings.setup
+    threads = findings.environment.get("threads", "?")
+    parts = setup.inputs, setup.mode, f"loss: {setup.loss}", "1 thread" if threads == "1" else f"{threads} threads"
+    return " · ".join(filter(None, parts))
+
+
+def _problems(findings: Findings) -> list[str]:
+    failures = [f"{entry.name} failed: {entry.error}" for entry in findings.entries if entry.error]
+    failed_points = defaultdict(list)
+    for entry in findings.entries:
+        for point in entry.sweep:
+            if point.error:
+                failed_points[point.axis, point.size, point.error].append(entry.name)
+    for (axis, size, error), names in failed_points.items():
+        failures.append(f"At {axis} {size}, {', '.join(names)} failed: {error}")
+    return failures + [line for entry in findings.finished for line in _peer_difference(entry)] + findings.notes
+
+
+def _peer_difference(entry: Entry) -> list[str]:
+    """The first answer covers ortlab's own contenders."""
+    if entry.kind == "ortlab" or not entry.agreement or entry.agreement.verdict != "differs":
+        return []
+    worst = max(entry.agreement.differences.values(), key=lambda each: each.relative / each.tolerance)
+    cause = _RUNS_TWICE if entry.kind == "checkpoint" else ""
+    return [f"{entry.name} differs from PyTorch at {worst.where}.{cause}"]
+
+
+def _footnote(findings: Findings) -> str:
+    reused = any(entry.reused_trace for entry in findings.finished)
+    notes = ["* Reused the trace of a contender above."] if reused else []
+    if findings.half_precision:
+        notes.append("Errors are from a float64 run, and match up to twice those of PyTorch's own half precision.")
+    if method := findings.setup.memory_method:
+        notes.append(f"Memory: {method}.")
+    if any(entry.memory and entry.memory.pool is None for entry in findings.finished):
+        notes.append("Spare blocks in ORT's arena could not be measured, and are not counted.")
+    return " ".join(notes)
+
+
+def _sweep(findings: Findings) -> Table:
+    """A row for each size, and a column for each contender."""
+    names = [entry.name for entry in findings.finished]
+    sizes: dict[str, dict[str, str]] = defaultdict(lambda: dict.fromkeys(names, _BLANK))
+    for entry in findings.finished:
+        for point in entry.sweep:
+            row = sizes[f"{point.axis} {point.size}"]
+            if point.error is None:
+                memory = "" if point.activations is None else f", {format_bytes(point.activations)}"
+                row[entry.name] = format_seconds(typical(point.samples)) + memory
+    return Table(["sweep", *names], [[size, *row.values()] for size, row in sizes.items()])
+
+
+def _training(findings: Findings) -> Table:
+    steps = max(len(entry.losses) for entry in findings.finished)
+    rows = [(entry.name, f"{entry.losses[-1]:.6g}") for entry in findings.finished if entry.losses]
+    return Table([f"after {steps} steps", "loss"], rows)
+
+
+def _spread(plain: Entry, others: list[Entry]) -> Folded:
+    rows = []
+    for entry in others:
+        gain = speedup(plain.samples, entry.samples)
+        interval = f"{gain.low:.2f} to {gain.high:.2f}" if gain.sure else _BLANK
+        differences = entry.agreement.differences if entry.agreement else {}
+        errors = "\n".join(f"{group}: {_error(each)}" for group, each in differences.items())
+        rows.append(
+            [entry.name, f"{gain.ratio:.2f}", interval, f"{len(entry.samples)} in {gain.rounds} rounds", errors]
+        )
+    header = "contender", "speed-up", "95% interval", "samples", "largest error (of the tensor's scale; absolute)"
+    return Folded("Spread of the timings, and the largest errors", [Table(header, rows, right={1, 2, 3}, is_wide=True)])
+
+
+def _error(difference: Difference) -> str:
+    own = "" if difference.pytorch is None else f" (PyTorch: {difference.pytorch:.1e})"
+    size = f"{difference.relative:.1e}; {difference.absolute:.1e} at {difference.where}{own}"
+    return size if difference.relative else "none"
+
+
+def _time_by_module(plain: Entry, entry: Entry) -> Folded:
+    def row(name: object, module: ModuleTime, count: int) -> list[object]:
+        return [name, _signed(module.change), _longest(module.pytorch, count), _longest(module.ortlab, count)]
+
+    pytorch, ortlab = Counter[str](), Counter[str]()
+    for module in entry.modules:
+        pytorch.update(module.pytorch)
+        ortlab.update(module.ortlab)
+    total = ModuleTime("all modules", dict(pytorch), dict(ortlab))
+    rows = [row(bold(total.module), total, 8), *(row(each.module, each, 3) for each in entry.modules[:10])]
+    rest = muted("the measured change less the above: Python, guards, allocation and noise")
+    rows.append([muted("not in the profiles"), _signed(outside_operators(plain, entry)), "", rest])
+    table = Table(["module", "change", "PyTorch", entry.name], rows, right={1}, is_wide=True)
+    return Folded(f"Time by module and operator: {entry.name}", [table])
+
+
+def _signed(seconds: float) -> str:
+    return ("+" if seconds > 0 else "") + format_seconds(seconds)
+
+
+def _longest(times: dict[str, float], count: int) -> list[object]:
+    return [
+        [", " if index else "", Span([op, " ", muted(format_seconds(seconds))], "white-space:nowrap")]
+        for index, (op, seconds) in enumerate(largest(times, count))
+    ]
+
+
+def _method(findings: Findings) -> Folded:
+    texts = [_TIMING, _MEMORY, _ESTIMATED] if findings.setup.memory_method else [_TIMING, _ESTIMATED]
+    machine = " · ".join(f"{name} {value}" for name, value in findings.environment.items())
+    return Folded("How it was measured", [*map(Paragraph, texts), Paragraph(muted(machine))])
