@@ -6,18 +6,18 @@ import warnings
 from typing import NamedTuple
 
 import torch
+from cachetools import LRUCache
 
 from ortlab._base.errors import OrtlabError, OrtlabWarning, first_line, user_stacklevel
 from ortlab._base.nested import Inputs, tensors_in
 from ortlab._base.torch_internals import dispatch
 from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
 from ortlab._engine.engine import Engine
-from ortlab._engine.recompute.complaints import peak_complaint
-from ortlab._engine.recompute.spec import peak_limit_of
+from ortlab._engine.recompute.solver import peak_problem
+from ortlab._engine.recompute.spec import LAYERS, OFF, Budget, Peak, RecomputeSpec
 from ortlab._engine.rehearsal.forecast import Forecast
 from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost, optimizers_of
 from ortlab._engine.rehearsal.understudy import Understudy
-from ortlab._step.plans import Spec
 from ortlab._step.units import format_bytes
 
 from .rehearsing import WrapperRehearsal
@@ -28,32 +28,33 @@ _NEARLY_AS_LARGE = 0.8  # of the elements of a known call, whose answer then ser
 
 
 class PeakAnswer(NamedTuple):
-    """To a peak, for one size of call."""
+    """How one size of call can stay within a peak."""
 
-    spec: Spec
-    shared: Spec  # if other calls share its backward pass: a budget, which holds for their sum
+    spec: RecomputeSpec
+    shared: RecomputeSpec  # if other calls share its backward pass: a budget, which holds for their sum
     note: str  # for the report
-    complaint: str  # why the peak cannot be met, or ""
+    problem: str  # why the peak cannot be met, or ""
     warning: str  # the same, for a call that runs all the same
 
 
 class PeakPlanner:
-    """Each wrapper has one. It does nothing unless the spec is a peak."""
+    """Tells a wrapper's recompute policy which spec meets its peak. It does nothing under any other kind of spec."""
 
     def __init__(self, model: torch.nn.Module, engine: Engine) -> None:
-        self._model, self._engine = model, engine
+        self._model = model
+        self._engine = engine
         self._kind: object = None  # of the calls that the answers are for
-        self._answers: dict[Shapes, PeakAnswer] = {}
+        self._answers = LRUCache[Shapes, PeakAnswer](_MOST_KNOWN)
         self._rehearsal: WrapperRehearsal | None = None
         self._optimizer = OptimizerCost()
         self._has_shared_steps = False
-        self._warned_of: Spec = ""
+        self._warned_of: Peak | None = None
 
-    def set(self, spec: Spec, last_inputs: Inputs) -> None:
+    def set(self, spec: Peak, last_inputs: Inputs) -> None:
         """Raises, changing nothing, if the last call cannot meet this peak."""
         self._kind = None  # an optimizer may have been made since
-        if (answer := self._answer(spec, last_inputs)).complaint:
-            raise ValueError(answer.complaint)
+        if (answer := self._answer(spec, last_inputs)).problem:
+            raise ValueError(answer.problem)
         self._engine.set_recompute(spec, self._spec_for_step(answer))
 
     def before_call(self, inputs: Inputs, called_by_method: torch.nn.Module | None = None) -> list[str]:
@@ -62,7 +63,7 @@ class PeakPlanner:
         `called_by_method` is the module that gets the inputs, if a method such as `training_step` calls it.
         """
         spec = self._engine.options.recompute
-        if peak_limit_of(spec) is None or running_pass() != NO_PASS:
+        if not isinstance(spec, Peak) or running_pass() != NO_PASS:
             return []
         with dispatch.out_of_sight():
             if dispatch.foreign_state():
@@ -75,20 +76,24 @@ class PeakPlanner:
             self._warned_of = spec
             warnings.warn(answer.warning, OrtlabWarning, stacklevel=user_stacklevel())
         # A method may go on to call more, so it gets the budget that holds for a sum.
-        self._engine.meet_peak_with(self._spec_for_step(answer) if called_by_method is None else answer.shared)
+        in_force = self._spec_for_step(answer) if called_by_method is None else answer.shared
+        self._engine.recompute.meet_peak_with(in_force)
         return [answer.note]
 
-    def _spec_for_step(self, answer: PeakAnswer) -> Spec:
+    def _spec_for_step(self, answer: PeakAnswer) -> RecomputeSpec:
         self._has_shared_steps |= len(self._engine.steps.current()) > 1
         return answer.shared if self._has_shared_steps else answer.spec
 
-    def _answer(self, spec: Spec, inputs: Inputs) -> PeakAnswer:
+    def _answer(self, spec: Peak, inputs: Inputs) -> PeakAnswer:
         tensors, model = tensors_in(inputs, enters_objects=True), self._model
         weights = [(id(each), each.dtype, each.device, each.requires_grad) for each in model.parameters()]
-        modes = model.training, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-        kind = spec, modes, weights, [(each.dim(), each.dtype) for each in tensors], list(inputs[1])
-        if kind != self._kind or len(self._answers) >= _MOST_KNOWN:
-            self._kind, self._answers, self._rehearsal = kind, {}, None
+        devices = {each.device.type for each in (*model.parameters(), *tensors) if not each.is_meta}
+        autocast = {each: torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)}
+        kind = spec, model.training, autocast, weights, [(each.dim(), each.dtype) for each in tensors], list(inputs[1])
+        if kind != self._kind:
+            self._kind = kind
+            self._rehearsal = None
+            self._answers.clear()
         shapes = tuple(tuple(each.shape) for each in tensors)
         if (answer := self._answers.get(shapes) or self._of_larger_call(shapes)) is None:
             answer = self._answers[shapes] = self._rehearsed(spec, inputs)
@@ -101,13 +106,11 @@ class PeakPlanner:
         for known in sorted(self._answers, key=elements):
             answer, is_near = self._answers[known], elements(shapes) >= _NEARLY_AS_LARGE * elements(known)
             covers = all(all(map(operator.le, own, other)) for own, other in zip(shapes, known, strict=True))
-            if covers and (is_near or answer.spec == "off"):
+            if covers and (is_near or answer.spec == OFF):
                 return answer
         return None
 
-    def _rehearsed(self, spec: Spec, inputs: Inputs) -> PeakAnswer:
-        limit = peak_limit_of(spec)
-        assert limit is not None
+    def _rehearsed(self, spec: Peak, inputs: Inputs) -> PeakAnswer:
         try:
             if self._rehearsal is None:
                 understudy = Understudy(self._model)
@@ -120,18 +123,18 @@ class PeakPlanner:
         except Exception as error:  # the model's own: if the call itself is bad, it is about to say so
             return _unpredictable(spec, f"{type(error).__name__}: {first_line(error)}")
         forecast, sizes = Forecast(tape, "traced", self._optimizer), tape.sizes()
-        found = forecast.spec_within(limit, sizes)
+        found = forecast.spec_within(spec.limit, sizes)
         outcome = forecast.outcome(found, sizes)
-        shared = f"{outcome.stash_bytes + max(0, limit - outcome.peak):.0f}B"
+        shared = Budget.of_bytes(outcome.stash_bytes + max(0, spec.limit - outcome.peak))
         state = f"{format_bytes(self._optimizer.state)} of" if self._optimizer.state else "no"
         peak = f"{format_bytes(outcome.peak)}, with {state} optimizer state"
         note = f"Recompute: for {spec}, this call's peak is predicted at {peak}."
-        complaint = peak_complaint(spec, limit, outcome.peak)
-        warning = f"ortlab recomputes what it can, but {complaint}" if complaint else ""
-        return PeakAnswer(found, shared, note, complaint, warning)
+        problem = peak_problem(spec, outcome.peak)
+        warning = f"ortlab recomputes what it can, but {problem}" if problem else ""
+        return PeakAnswer(found, shared, note, problem, warning)
 
 
-def _unpredictable(spec: Spec, cause: str) -> PeakAnswer:
-    complaint = f"the peak of this call cannot be predicted ({cause})"
-    text = f'{complaint}, so "layers" stands in for {spec}, which may be exceeded'
-    return PeakAnswer("layers", "layers", f"Recompute: {text}.", complaint, text)
+def _unpredictable(spec: Peak, cause: str) -> PeakAnswer:
+    problem = f"the peak of this call cannot be predicted ({cause})"
+    text = f'{problem}, so "layers" stands in for {spec}, which may be exceeded'
+    return PeakAnswer(LAYERS, LAYERS, f"Recompute: {text}.", problem, text)

@@ -78,7 +78,7 @@ class Recorder(PlainCode):
         if self._stretch is None or len(self._stretch.recording.events) >= MAX_OPERATORS // _STRETCHES:
             if not self._make_room():
                 return None
-            self._stretch = StepPart(Recording(training=True, grad_enabled=True, choices=None), ModelFacts())
+            self._stretch = StepPart(Recording(training=True, grad_enabled=True), ModelFacts())
             self._follow(self._stretch.recording)
             self.parts.append(self._stretch)
         return self._stretch.recording

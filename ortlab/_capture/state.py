@@ -6,7 +6,7 @@ from torch import nn
 
 from ortlab._base.nested import Inputs
 from ortlab._base.weak_table import WeakTable
-from ortlab._step.plans import Spec
+from ortlab._engine.recompute.spec import Peak
 
 from .second_derivatives import SecondDerivatives
 from .shortcut import Shortcut
@@ -24,7 +24,7 @@ WRAPPER_MARK = "_is_ortlab_wrapper"  # a member of each wrapper's class
 class MeetsPeaks(Protocol):
     """Turns a spec such as "peak:4GB" into an ordinary one for each call; see `peaks.py`."""
 
-    def set(self, spec: Spec, last_inputs: Inputs) -> None: ...
+    def set(self, spec: Peak, last_inputs: Inputs) -> None: ...
 
     def before_call(self, inputs: Inputs, called_by_method: nn.Module | None = None) -> list[str]: ...
 

@@ -5,16 +5,15 @@ from typing import Any
 
 from ortlab._base.errors import OrtlabError
 from ortlab._base.ort_internals import HAS_TRAINING
-from ortlab._step.plans import Spec
 
-from .recompute.spec import normalize
+from .recompute.spec import RecomputeSpec, parse_spec
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """Those of one wrapper. Its engine holds them, and replaces them whole."""
+    """What the user asked of one wrapper. Its engine holds them, and replaces them whole."""
 
-    recompute: Spec
+    recompute: RecomputeSpec  # as the user gave it; the engine's policy has the spec in force
     fast: bool
     strict: bool
     gradients: str | None  # None: ORT's training engine where it is installed, so that a pickle opens anywhere
@@ -32,4 +31,4 @@ def check_options(recompute: Any = "off", fast: Any = False, strict: Any = False
         raise ValueError(f"gradients must be 'ort' or 'torch', not {gradients!r}")
     if gradients == "ort" and not HAS_TRAINING:
         raise OrtlabError("gradients='ort' needs ONNX Runtime's training build, and this one has no gradient builder")
-    return Options(normalize(recompute), fast, strict, gradients)
+    return Options(parse_spec(recompute), fast, strict, gradients)

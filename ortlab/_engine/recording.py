@@ -13,6 +13,8 @@ from ortlab._base.torch_internals import autograd
 from ortlab._base.weak_table import WeakTable
 from ortlab._step.plans import Checkpoints
 
+from .recompute.choices import Choices
+
 Port = tuple[int, int]  # the moment of an event, and the index of one of its outputs
 next_moment = itertools.count(1).__next__  # orders all events of the process, and tells them apart
 
@@ -93,7 +95,7 @@ class Recording:
 
     training: bool
     grad_enabled: bool
-    choices: Any  # the engine's recompute choices, fixed for the length of the call
+    choices: Choices = field(default_factory=Choices)  # of what to recompute, fixed for the length of the call
     events: list[Any] = field(default_factory=list)  # those of `events.py` and the runs of programs, in order
     builds: list[Build] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # for the report: a cache bound reached, a failed check

@@ -46,6 +46,7 @@ class Save:
     at: int  # how many operations had run
     used: int = NEVER
     released: int = NEVER
+    saver: int = -1  # of a recorded step: the operation that saved it
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .blocks import fold_own_numbers
 from .units import first_few
 
-Spec = str | tuple[str, ...]
+Spec = str | tuple[str, ...]  # a recompute spec as it is written
 # What PyTorch's own checkpointing is put around: module path -> whether the results of products stay stashed.
 Checkpoints = Mapping[str, bool]
 

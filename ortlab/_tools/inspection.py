@@ -10,7 +10,7 @@ import torch
 from ortlab._base.errors import OrtlabError
 from ortlab._capture.state import state_of
 from ortlab._engine.describe.facts import ModelFacts, StepPart
-from ortlab._engine.recompute.spec import normalize, peak_limit_of
+from ortlab._engine.recompute.spec import Peak, parse_spec
 from ortlab._engine.run import memory
 from ortlab._engine.steps import Steps
 from ortlab._step.plans import Spec
@@ -65,11 +65,11 @@ def describe(subject: Subject, *, recompute: Any = None, timed: bool = False) ->
     step = last_step(subject)
     if not step.parts and not step.is_recorded:
         raise OrtlabError("this wrapped model has not been called yet, so there is no step to show")
-    return step.describe(None if recompute is None else normalize(recompute), timed)
+    return step.describe(None if recompute is None else parse_spec(recompute), timed)
 
 
 def plans_under(subject: Subject, spec: Any) -> PlanTable:
-    return last_step(subject).plans(normalize(spec))
+    return last_step(subject).plans(parse_spec(spec))
 
 
 def report(wrapped: Subject) -> Report:
@@ -99,7 +99,7 @@ def plans(wrapped: Subject) -> PlanTable:
     """
     if isinstance(wrapped, HeldStep):
         return wrapped.plans()
-    table = last_step(wrapped).plans(state_of(wrapped).engine.spec_in_force)
+    table = last_step(wrapped).plans(state_of(wrapped).engine.recompute.spec)
     table.summary = replace(table.summary, spec=recompute_of(wrapped))
     return table
 
@@ -116,8 +116,9 @@ def set_recompute(wrapped: torch.nn.Module, spec: Any) -> PlanTable:
     """
     if isinstance(wrapped, HeldStep):
         raise TypeError("a record cannot be changed; give the spec to one of its wrapped models")
-    state, spec = state_of(wrapped), normalize(spec)
-    if state.peaks and state.last_inputs and peak_limit_of(spec):
+    state = state_of(wrapped)
+    spec = parse_spec(spec)
+    if state.peaks and state.last_inputs and isinstance(spec, Peak):
         state.peaks.set(spec, state.last_inputs)
     else:
         state.engine.set_recompute(spec)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ortlab
-from ortlab._engine.checkpoints.modules import callable_modules, repeated_blocks
+from ortlab._engine.recompute.modules import callable_modules, repeated_blocks
 from ortlab._step.blocks import patterns_of
 
 from .comparing import assert_same

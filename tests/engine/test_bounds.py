@@ -11,8 +11,9 @@ from torch import nn
 import ortlab
 from ortlab._base import ort_internals
 from ortlab._capture.state import state_of
-from ortlab._engine.run import choices, region, session, variant
-from ortlab._engine.run.choices import region_runs
+from ortlab._engine.recompute import choices
+from ortlab._engine.recompute.recorded import region_runs
+from ortlab._engine.run import region, session, variant
 from tests.support import count_ort_runs
 
 from .comparing import step, wrapped
@@ -66,7 +67,7 @@ def test_sizes_and_choices_are_forgotten(monkeypatch):
     model = wrapped(network(4, 4, 4), strict=True, recompute="1MB")
     for rows in *range(2, 12), 3:
         assert len(checked_step(model, torch.randn(rows, 4))._sized) <= 3
-        assert len(state_of(model).engine._chooser.choices._chosen) <= 4 + 2  # and those of one step
+        assert len(state_of(model).engine.recompute.choices._rebuilt) <= 4
 
 
 def test_idle_sessions_give_up_their_threads_and_a_loop_reopens_none(monkeypatch, two_threads):

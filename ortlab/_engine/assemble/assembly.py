@@ -12,11 +12,11 @@ import torch
 from ortlab._base.nested import leaves
 from ortlab._engine.partition.ops import Value
 from ortlab._engine.partition.regions import Site
+from ortlab._engine.recompute.spec import RecomputeSpec
 from ortlab._engine.recording import Scope
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings, Dim, Shape
 from ortlab._ir.precision import HALF, computed_in
-from ortlab._step.plans import Spec
 
 from .file_builder import Author, FileBuilder
 from .optimizers import Updates, total_norm
@@ -99,7 +99,7 @@ class Assembly:
         """Whether the call changes a tensor that is neither in the batch nor the model's."""
         return not self._written <= {*self.call.batch.values(), *self.call.state.values()}
 
-    def derive(self, trainable: Sequence[str], example: Bindings, recompute: Spec) -> None:
+    def derive(self, trainable: Sequence[str], example: Bindings, recompute: RecomputeSpec) -> None:
         """Builds the regions' graphs. `trained` is then those of the `trainable` keys that get a gradient."""
         self._trainable = {key: self._trace.inputs[self.call.state[key]] for key in trainable if key in self.call.state}
         self.passes = Passes(self._agenda, self._trainable.values(), self.call.scope, example, recompute)

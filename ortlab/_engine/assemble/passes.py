@@ -14,8 +14,9 @@ from ortlab._engine.lower.lowering import index_ranges
 from ortlab._engine.lower.table import Unsupported
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.recompute.choosing import choose, complaint
 from ortlab._engine.recompute.costs import Costs
+from ortlab._engine.recompute.region_solver import RegionSolver
+from ortlab._engine.recompute.spec import RecomputeSpec
 from ortlab._engine.recompute.stash import Dataflow, Halves
 from ortlab._engine.recompute.uses import NOTHING, Use
 from ortlab._engine.recording import Origin, Scope
@@ -25,7 +26,6 @@ from ortlab._ir.fragment import Slot
 from ortlab._ir.graph import RESHAPES, Graph, ancestors
 from ortlab._ir.precision import computed_in
 from ortlab._ir.regime import Regime
-from ortlab._step.plans import Spec
 
 from .file_builder import Author, FileBuilder
 from .planning import Agenda
@@ -50,14 +50,15 @@ class Passes:
     """
 
     def __init__(
-        self, agenda: Agenda, trainable: Collection[Value], scope: Scope, example: Bindings, recompute: Spec
+        self, agenda: Agenda, trainable: Collection[Value], scope: Scope, example: Bindings, recompute: RecomputeSpec
     ) -> None:
         self._agenda, self._scope, self._example = agenda, scope, example
         self.regime = Regime(example, is_strict=True, for_file=True)
         flows = self._derive(set(trainable))
         uses = {site: self._use(site, flow) for site, flow in flows.items() if flow.joint.receivers}
-        selection = choose(recompute, list(uses.values()))
-        self.recompute_complaint = complaint(recompute, list(uses.values()), selection) if uses else ""
+        solver = RegionSolver(list(uses.values()))
+        selection = solver.choose(recompute)
+        self.recompute_complaint = solver.problem(recompute, selection)
         cuts: dict[Hashable, Halves] = {}
         self._regions: dict[Site, _SplicedRegion] = {}
         for site, flow in flows.items():

@@ -1,14 +1,18 @@
 """Puts PyTorch's checkpoints into a described step: what they keep in place of the stash, and what runs again."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ortlab._engine.checkpoints.choosing import choose
-from ortlab._engine.checkpoints.recorded import RecordedSavings, StepKey
+from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
+from ortlab._engine.recompute.recorded import RecordedSavings, StepKey
+from ortlab._engine.recompute.spec import OFF, RecomputeSpec
 from ortlab._engine.recording import Recording
-from ortlab._step.plans import Checkpoints, Spec
+from ortlab._step.blocks import fold_own_numbers
+from ortlab._step.plans import Checkpoints
 from ortlab._step.step import StepNode
+from ortlab._step.units import first_few
 
 from .facts import ModelFacts
 from .piece import Piece
@@ -17,20 +21,25 @@ from .piece import Piece
 class CheckpointedCalls:
     """The calls of one model in PyTorch that share a spec. Made for one description or one plan table."""
 
-    def __init__(self, model: ModelFacts, calls: Sequence[Recording], spec: Spec | None) -> None:
+    def __init__(self, model: ModelFacts, calls: Sequence[Recording], spec: RecomputeSpec | None) -> None:
         """Without a spec, their checkpoints are those that they ran under."""
-        self.model, self._calls = model, calls
+        self.model = model
+        self._calls = calls
         if spec is None:
             self.checkpoints: Checkpoints = {
                 path: keeps for call in calls for path, keeps in (call.checkpoints or {}).items()
             }
         else:
-            self.checkpoints = {} if spec == "off" else choose(spec, self.savings, self.savings.sizes)
+            self.checkpoints = {} if spec == OFF else self.solver.choose(spec)
 
     @functools.cached_property
     def savings(self) -> RecordedSavings:
         assert self.model.tree is not None
         return RecordedSavings(self._calls, self.model.tree)
+
+    @functools.cached_property
+    def solver(self) -> CheckpointSolver:
+        return CheckpointSolver(self.savings, self.savings.sizes)
 
 
 def with_checkpoints(
@@ -39,7 +48,9 @@ def with_checkpoints(
     by_step: dict[StepKey, list[StepNode]] = {}
     for piece in pieces:
         by_step.setdefault((piece.moment, piece.step), []).extend(piece.forward)
-    held = savings.held_by_step(checkpoints)
+    held = Counter[StepKey]()
+    for at, size in savings.held_by_operation(checkpoints, savings.sizes).items():
+        held[savings.steps[at]] += size
     stashed = {node.id: 0 if at else held[key] for key in savings.steps for at, node in enumerate(by_step.get(key, ()))}
     again: dict[str, list[StepNode]] = {}  # for each forward node, all that its checkpoint repeats
     for call, keeps_products in savings.calls_under(checkpoints):
@@ -73,3 +84,14 @@ def _second_run(nodes: Sequence[StepNode], backward_pass: int) -> list[StepNode]
         )
         for node in nodes
     ]
+
+
+def checkpoints_in_words(checkpoints: Checkpoints) -> str:
+    """For the report."""
+    patterns, parts = fold_own_numbers(checkpoints), []
+    for keeps, how in (False, ""), (True, ", keeping the results of their products"):
+        counts = Counter(patterns[path] or "the whole model" for path, own in checkpoints.items() if own == keeps)
+        names = [name if count == 1 else f"{name} ({count})" for name, count in counts.items()]
+        if names:
+            parts.append(first_few(names, 4) + how)
+    return f"PyTorch ran the recompute, not ORT: torch.utils.checkpoint is around {'; and '.join(parts)}."

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ortlab._engine.checkpoints.table import in_words
 from ortlab._engine.recompute.uses import Selection
 from ortlab._step.nonfinite import find_first_nonfinite
 from ortlab._step.step import Step, StepNode
 
 from .backward import backward_nodes
-from .checkpointing import CheckpointedCalls, with_checkpoints
+from .checkpointing import CheckpointedCalls, checkpoints_in_words, with_checkpoints
 from .facts import StepPart
 from .forward import ForwardPieces, UsesByRun
 
@@ -44,7 +43,7 @@ def describe_step(
     for each in checkpointed:
         if each.checkpoints and (rebuilt := each.savings.calls_under(each.checkpoints)):
             nodes = with_checkpoints(nodes, forward.pieces, each.savings, each.checkpoints)
-            notes.append(in_words({each.model.path(call.path): keeps for call, keeps in rebuilt}))
+            notes.append(checkpoints_in_words({each.model.path(call.path): keeps for call, keeps in rebuilt}))
     modules = {part.model.path(path): kind for part in parts for path, kind in part.model.modules.items()}
     return Step(
         model=_title(nodes) if is_recorded else modules.get("", ""),

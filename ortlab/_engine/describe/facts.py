@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ortlab._engine.checkpoints.modules import ModuleTree
 from ortlab._engine.fitness import misfit_of
 from ortlab._engine.options import Options
+from ortlab._engine.recompute.modules import ModuleTree
 from ortlab._engine.recording import Recording
 from ortlab._step.blocks import stack_of
 from ortlab._step.step import Misfit

@@ -11,9 +11,9 @@ from ortlab._engine.events import DETACH, LooseOp, PythonOpCall, Update
 from ortlab._engine.partition.ops import Kind, Op, Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.pieces import PieceLog, Visit
+from ortlab._engine.recompute.recorded import region_runs
 from ortlab._engine.recompute.uses import NOTHING, Selection, Use, holdings
 from ortlab._engine.recording import Origin, Port, Recording, Watching
-from ortlab._engine.run.choices import region_runs
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import RegionRun
 from ortlab._ir.dims import evaluate

@@ -85,6 +85,8 @@ def _time_in_ort(nodes: str, rows: int, threads: int) -> float:
 
 
 def pytorch_rates(device: torch.device, dtype: torch.dtype) -> PyTorchRates:
+    """The meta device computes nothing, so the CPU stands in for it."""
+    device = torch.device("cpu") if device.type == "meta" else device
     return _pytorch_rates(device, dtype if dtype.is_floating_point else torch.float32, torch.get_num_threads())
 
 

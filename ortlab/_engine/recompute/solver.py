@@ -1,117 +1,117 @@
-"""Picks what to rebuild by integer programming.
+"""What the two solvers share: how a spec becomes a selection for one step, and what to say if it cannot be met."""
 
-For each value, one variable counts the runs that need it in backward and one the runs that rebuild it; the rest
-stash it. Without a budget this is a minimum cut. Equal runs share their variables, so depth costs nothing: any
-solution splits into one choice a run by asking, for the n-th run, which counts exceed n.
-"""
-
-from collections.abc import Hashable, Sequence
+import difflib
+import functools
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Generic, TypeVar
 
 import numpy as np
 
-from .stash import Rebuilt
-from .uses import Use, extra_seconds, shared_buffers, stash_bytes
+from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._step.plans import CurvePoint, Plan
+from ortlab._step.units import first_few, format_bytes
 
-_SECONDS_TO_SOLVE = 5
-_TIE_BREAK = 1e-3
+from .spec import CHEAP, LAYERS, OFF, Budget, Peak, PlanFile, PlanList, RecomputeSpec
+
+_CURVE_POINTS = 17
+_MOST_NAMED = 8
+_Where = TypeVar("_Where")
+_What = TypeVar("_What")
 
 
-class Solver:
-    """The integer program of one step. It is made for one choice, or for one curve of choices."""
+class Solver(ABC, Generic[_Where, _What]):
+    """Chooses what one step rebuilds. A selection maps places to what is rebuilt there, so `{}` is recompute off."""
 
-    def __init__(self, uses: Sequence[Use], repeat_heavy: bool = True) -> None:
-        self.uses = uses
-        shared = shared_buffers(uses)
-        groups: dict[Hashable, list[Use]] = {}
-        for use in uses:
-            prices = tuple((name, 0 if identity in shared else size) for name, (identity, size) in use.buffers.items())
-            groups.setdefault((use.flow, use.sizes, use.weights, prices), []).append(use)
-        buffers = dict(use.buffer(name) for use in uses for name in use.buffers)
-        self._shared_bytes = sum(size for identity, size in buffers.items() if identity in shared)  # always kept
-        # Each variable has an entry in these four: its bounds, and what one unit of it costs.
-        self._low: list[int] = []
-        self._high: list[int] = []
-        self._bytes: list[float] = []
-        self._seconds: list[float] = []
-        self._at_least: list[tuple[int, int]] = []  # pairs of variables, of which the first is at least the second
-        self._rebuilds: list[tuple[list[Use], dict[str, int]]] = []
-        for group in groups.values():
-            self._add(group, shared, repeat_heavy)
+    @abstractmethod
+    def stash_bytes(self, selection: Mapping[_Where, _What]) -> int: ...
 
-    def _variable(self, low: int, high: int, size: float = 0, seconds: float = 0) -> int:
-        self._low.append(low)
-        self._high.append(high)
-        self._bytes.append(size)
-        self._seconds.append(seconds)
-        return len(self._low) - 1
+    @abstractmethod
+    def extra_seconds(self, selection: Mapping[_Where, _What]) -> float: ...
 
-    def _add(self, group: list[Use], shared: set[Hashable], repeat_heavy: bool) -> None:
-        use, count = group[0], len(group)
-        flow = use.flow
-        nodes = [node for node in flow.forward if not flow.is_free(node)]
-        prices = {}
-        for name in (*flow.inputs, *(name for node in nodes for name in node.outputs)):
-            identity, size = use.buffer(name)
-            prices[name] = 0 if identity in shared else size
-        needed = {
-            name: self._variable(count if name in flow.needed else 0, count, size) for name, size in prices.items()
-        }
-        rebuilt = {}
-        for node in nodes:
-            if repeat_heavy or not node.is_heavy:
-                runs = self._variable(0, count, seconds=use.costs.seconds(node))
-                self._at_least += [(needed[name], runs) for name in flow.sources(node.inputs)]
-                for name in node.outputs:
-                    rebuilt[name] = self._variable(0, count, -prices[name])
-                    self._at_least += [(needed[name], rebuilt[name]), (runs, rebuilt[name])]
-        self._rebuilds.append((group, rebuilt))
+    @abstractmethod
+    def holders(self, selection: Mapping[_Where, _What]) -> Counter[str]:
+        """The bytes of the stash, by module."""
 
-    def _solve(self, objective: np.ndarray, most_bytes: float | None) -> dict[Use, Rebuilt] | None:
-        from scipy import optimize, sparse
+    @abstractmethod
+    def plans(self, selection: Mapping[_Where, _What]) -> list[tuple[Plan, int]]:
+        """The rows of the plan table, each with how many of its places are selected."""
 
-        pairs = np.array(self._at_least, dtype=int).reshape(-1, 2)
-        rows = np.repeat(np.arange(len(pairs)), 2)
-        order = sparse.csr_array(
-            (np.tile([1, -1], len(pairs)), (rows, pairs.ravel())), shape=(len(pairs), len(self._low))
-        )
-        constraints = [optimize.LinearConstraint(order, lb=0)]
-        if most_bytes is not None:
-            constraints.append(
-                optimize.LinearConstraint(np.array(self._bytes) / 1e3, ub=(most_bytes - self._shared_bytes) / 1e3)
-            )
-        bounds = optimize.Bounds(self._low, self._high)
-        options = {"time_limit": _SECONDS_TO_SOLVE, "mip_rel_gap": 1e-3 if most_bytes else 0}
-        solution = optimize.milp(objective, constraints=constraints, integrality=1, bounds=bounds, options=options).x
-        if solution is None:
-            return None
-        return {
-            use: frozenset(name for name, variable in rebuilt.items() if round(solution[variable]) > index)
-            for group, rebuilt in self._rebuilds
-            for index, use in enumerate(group)
-        }
+    @abstractmethod
+    def _smallest(self, repeat_products: bool = True) -> Mapping[_Where, _What]:
+        """The least stash and, among near ties, the least time."""
 
-    def smallest(self) -> dict[Use, Rebuilt]:
-        """The least stash and, among equals, the least time."""
-        if not self._low:
-            return {}
-        sizes, seconds = np.array(self._bytes), np.array(self._seconds)
-        # Time only breaks near ties: all of it is worth a thousandth of the stash.
-        worth = _TIE_BREAK * stash_bytes(self.uses, {}) / max(float(seconds @ self._high), 1e-12)
-        return self._solve((sizes + worth * seconds) / max(sizes.max(), 1) * 1e4, None) or {}
-
-    def cheapest(self, budget: float) -> dict[Use, Rebuilt] | None:
+    @abstractmethod
+    def _cheapest(self, most_bytes: float) -> Mapping[_Where, _What] | None:
         """The least time whose stash fits, or None if none does."""
-        if stash_bytes(self.uses, {}) <= budget:
-            return {}
-        found = self._solve(np.array(self._seconds) * 1e6, budget)
-        if found is None or stash_bytes(self.uses, found) > budget:
-            found = self.smallest()  # the program counts shared memory as kept, which the true figure may beat
-        return found if stash_bytes(self.uses, found) <= budget else None
 
-    def curve(self, points: int) -> list[tuple[int, float]]:
-        """Stash and extra time of the cheapest selections, from recompute off to the smallest stash."""
-        budgets = np.linspace(stash_bytes(self.uses, {}), stash_bytes(self.uses, self.smallest()), points)
-        found = [self.cheapest(round(budget)) or {} for budget in budgets]
-        return sorted(
-            {(stash_bytes(self.uses, each), extra_seconds(each)) for each in found}, key=lambda point: -point[0]
-        )
+    @abstractmethod
+    def _layers(self) -> Mapping[_Where, _What]:
+        """All of each block."""
+
+    @abstractmethod
+    def _listed(self, spec: PlanList) -> Mapping[_Where, _What]: ...
+
+    @abstractmethod
+    def _plan_names(self) -> Collection[str]: ...
+
+    @abstractmethod
+    def _has_plan(self, name: str) -> bool:
+        """It may go by another name here."""
+
+    @functools.cached_property
+    def stash_bytes_off(self) -> int:
+        return self.stash_bytes({})
+
+    def choose(self, spec: RecomputeSpec) -> Mapping[_Where, _What]:
+        """A budget that cannot be met gets the smallest stash. A peak must be turned into another spec first."""
+        assert not isinstance(spec, Peak)
+        if isinstance(spec, PlanList):
+            return self._listed(spec)
+        if isinstance(spec, Budget):
+            found = self._cheapest(spec.limit(self.stash_bytes_off))
+            return self._smallest() if found is None else found
+        if spec == CHEAP:
+            return self._smallest(repeat_products=False)
+        return self._layers() if spec == LAYERS else {}
+
+    def problem(self, spec: RecomputeSpec, selection: Mapping[_Where, _What]) -> str:
+        """What is wrong with the spec for this step, given what `choose` made of it, or ""."""
+        if isinstance(spec, Budget) and (least := self.stash_bytes(selection)) > spec.limit(self.stash_bytes_off):
+            share = math.ceil(100 * least / self.stash_bytes_off)
+            return f"no plan fits {spec}: the smallest stash is {format_bytes(least)} ({least}B), or {share}%"
+        return self._unknown_plans(spec) if isinstance(spec, PlanList) else ""
+
+    def _unknown_plans(self, spec: PlanList) -> str:
+        unknown = [plan.as_given for plan in spec.plans if not self._has_plan(plan.name)]
+        if not unknown:
+            return ""
+        if isinstance(spec, PlanFile) and len(unknown) < len(spec.plans):
+            skipped = first_few(unknown, _MOST_NAMED)
+            message = f"ortlab skips these names of the plan file, since this model has no such plans: {skipped}"
+            warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
+            return ""
+        names = self._plan_names()
+        containing = [name for name in names if unknown[0].lower() in name.lower()]
+        nearest = (containing + difflib.get_close_matches(unknown[0], names, cutoff=0))[:3]
+        hint = f"the nearest are {', '.join(dict.fromkeys(nearest))}" if names else "it has no plans"
+        return f"this model has no plan {unknown[0]!r}; {hint}"
+
+    def curve(self) -> tuple[CurvePoint, ...]:
+        """The cheapest selections, from recompute off to the smallest stash."""
+        budgets = np.linspace(self.stash_bytes_off, self.stash_bytes(self._smallest()), _CURVE_POINTS)
+        found = (self._cheapest(round(budget)) or {} for budget in budgets)
+        points = sorted({(self.stash_bytes(each), self.extra_seconds(each)) for each in found})
+        # Neither solver is quite exact, so a point may be beaten by one that is both smaller and quicker.
+        best = [point for at, point in enumerate(points) if all(point[1] < seconds for _, seconds in points[:at])]
+        return tuple(CurvePoint(size, seconds, f"{size}B" if seconds else OFF) for size, seconds in reversed(best))
+
+
+def peak_problem(spec: Peak, lowest: int) -> str:
+    if lowest <= spec.limit:
+        return ""
+    found = f"the lowest peak is {format_bytes(lowest)} (peak:{lowest}B)"
+    return f"no plan fits {spec}: {found}; ortlab.estimate says what would help"

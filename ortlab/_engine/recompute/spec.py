@@ -1,169 +1,200 @@
-"""Recompute specs, and ORTModule's plan files."""
+"""Recompute specs: their four kinds, and how one is parsed from what a user gives.
 
-import ast
-import io
-import itertools
-import json
+Each kind is the text that spells it, with its meaning attached. So a report can show a spec as it is, and it is
+pickled as plain text.
+"""
+
+import difflib
 import math
 import os
 import re
 import reprlib
-import tokenize
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ortlab._step.plans import Spec
+from torch import nn
 
-PRESETS = ("off", "cheap", "layers")
-MAX_FILE_BYTES = 1 << 20
-MAX_NAME_LENGTH = 4096
-_BLANKS = tokenize.NL, tokenize.COMMENT
+from ortlab._step.blocks import fold_numbers
+
+from .plan_files import own_name, read_plan_file
+
+_MAX_NAME_LENGTH = 4096
 _FORMS = (
     "'off', 'cheap', 'layers', a budget such as '50%', '300MB' or 'peak:4GB', plan names, module patterns, "
     "or a plan file"
 )
-_PEAK = re.compile(r"peak(?:\s*+[:=]|\s)\s*+(.*)|peak(?=\d)(.*)", re.IGNORECASE | re.DOTALL)
-_NUMBER = re.compile(r"(\d++\.?\d*+|\.\d++)(e\+?\d++)?\s*+([kmgt]|percent|(?:[kmgt][a-z]{3})?bytes?)?", re.IGNORECASE)
-_BUDGET = re.compile(r"([-+]?(?:\d++\.?\d*|\.\d+))\s*(%|[kmgt]i?b|b)", re.IGNORECASE)
-_INTEGER = re.compile(r"[-+]?\d+")
-# ORTModule fuses a bias into these operators; here the bias belongs to the Gemm before them.
-_ORTMODULE_NAMES = {f"Bias{op}": op for op in ("Gelu", "FastGelu", "Dropout")} | {"BiasSoftmax": "Add+Softmax"}
-_ORTMODULE_NAMES |= {"BitmaskDropout": "Dropout", "Reshape": ""}
+_PEAK = re.compile(r"peak(?:\s*+[:=]|\s|(?=\d))(.*)", re.IGNORECASE | re.DOTALL)
+_QUANTITY = re.compile(r"([-+]?(?:\d++\.?\d*+|\.\d++)(?:e\+?\d++)?)\s*+(%|[a-z]*+)", re.IGNORECASE)
+_BYTES_IN_UNIT = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
+_BYTES_IN_UNIT |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+_MISSPELT_UNIT = re.compile(r"[kmgt]?|percent|([kmgt][a-z]{3})?bytes?")
+_Place = TypeVar("_Place")
+
+
+class _Text(str):
+    """A spec that is written as one word."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+class PresetSpec(_Text):
+    """One of the three presets."""
+
+
+OFF, CHEAP, LAYERS = PRESETS = PresetSpec("off"), PresetSpec("cheap"), PresetSpec("layers")
+
+
+class Budget(_Text):
+    """A limit on the stash: a size such as "300MB", or a share of what recompute off keeps, such as "50%"."""
+
+    def __init__(self, text: str) -> None:
+        amount, unit = _quantity(text)
+        self.is_share = unit == "%"
+        if amount < 0 or (self.is_share and amount > 100):
+            raise ValueError(f"a budget is a size, or a share from 0% to 100%, not {text!r}")
+        self._amount = amount / 100 if self.is_share else amount * _BYTES_IN_UNIT[unit]
+
+    @classmethod
+    def of_bytes(cls, count: float) -> "Budget":
+        return cls(f"{count:.0f}B")
+
+    def limit(self, stash_off: int) -> float:
+        return self._amount * stash_off if self.is_share else self._amount
+
+
+class Peak(_Text):
+    """A limit on the whole step, such as "peak:4GB". A rehearsal turns it into another spec for each size of call."""
+
+    def __init__(self, text: str) -> None:
+        self.limit = parse_size(text.removeprefix("peak:"), "a peak")
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
-    """A limit on the stash, in bytes or as a share of the stash with recompute off."""
+class PlanRequest:
+    """A plan that a spec asks for."""
 
-    amount: float
-    is_share: bool
+    name: str
+    as_given: str  # which may be ORTModule's name for it
+    count: int  # -1 for every place
 
-    def bytes_of(self, stash_off: int) -> float:
-        return self.amount * stash_off if self.is_share else self.amount
-
-
-@dataclass(frozen=True, slots=True)
-class SpecEntry:
-    """One item of a spec that is a list."""
-
-    name: str  # a plan's, or a pattern of module paths
-    as_given: str  # the name with ORTModule's own operators
-    enabled: bool = True
-    count: int = -1  # -1: every occurrence
-
-    @property
-    def is_plan(self) -> bool:
-        return self.name.endswith("+")
+    def first(self, places: list[_Place]) -> list[_Place]:
+        return places if self.count < 0 else places[: self.count]
 
 
-class PlanFile(tuple[str, ...]):
-    """A spec that was read from a file."""
+class PlanList(tuple[str, ...]):
+    """Plans as `name:strategy:count`, and patterns of module paths. A later entry of the same name wins."""
+
+    def __init__(self, _: Iterable[str]) -> None:
+        requests = {request.name: request for request in map(_parse_entry, self)}
+        self.patterns = [name for name in requests if not name.endswith("+")]
+        self.plans = [request for name, request in requests.items() if name.endswith("+") and request.count]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
 
 
-def normalize(spec: Any) -> Spec:
-    """One spelling of a spec, with a plan file read. Raises if it is malformed."""
-    if isinstance(spec, PlanFile):
-        return spec
-    if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.strip().lower().endswith(".json")):
-        return read_plan_file(Path(os.fspath(spec).strip()))
-    if isinstance(spec, str):
-        if whole := _standing_alone(spec):
-            return whole
-        if not re.search(r"[A-Za-z*]", spec) and not re.fullmatch(r"[1-9]?\d(\.\d+)*", spec.strip()):
-            raise ValueError(f"{spec!r} is not a recompute spec; {number_hint(spec.strip()) or f'give {_FORMS}'}")
-        spec = [spec]
-    if not isinstance(spec, list | tuple | set | frozenset):
-        hint = number_hint(str(spec))
-        raise TypeError(
-            f"recompute takes no bare number; {hint}" if hint else f"recompute takes {_FORMS}, not {spec!r}"
-        )
-    items = sorted(spec, key=str) if isinstance(spec, set | frozenset) else spec
+class PlanFile(PlanList):
+    """The plans of a file, which may be for another model, so that some may be unknown. Pickles name this class."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlanFile, (tuple(self),)
+
+
+RecomputeSpec = PresetSpec | Budget | Peak | PlanList
+
+
+def depends_on_sizes(spec: RecomputeSpec) -> bool:
+    """Whether what is chosen for one size of call may break the spec at another."""
+    return isinstance(spec, Budget) and not spec.is_share
+
+
+def parse_spec(given: Any) -> RecomputeSpec:
+    """Reads anything that `wrap` takes as `recompute`. Raises if it is malformed."""
+    if isinstance(given, _Text):
+        return given  # type: ignore[return-value]
+    if isinstance(given, PlanFile):
+        return PlanFile(given)  # unpickling may have skipped its __init__
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and given.strip().lower().endswith(".json")):
+        return _parse_file(Path(os.fspath(given).strip()))
+    if isinstance(given, str):
+        if word := _parse_word(given):
+            return word
+        if not re.search(r"[A-Za-z*]", given) and not re.fullmatch(r"[1-9]?\d(\.\d+)*", given.strip()):
+            raise ValueError(f"{given!r} is not a recompute spec; {_unit_hint(given.strip()) or f'give {_FORMS}'}")
+        given = [given]
+    if not isinstance(given, list | tuple | set | frozenset):
+        if hint := _unit_hint(str(given)):
+            raise TypeError(f"recompute takes no bare number; {hint}")
+        raise TypeError(f"recompute takes {_FORMS}, not {given!r}")
+    items = sorted(given, key=str) if isinstance(given, set | frozenset) else given
     # A magic's line is split at spaces, so `50 %` arrives as two items.
-    if all(isinstance(item, str) for item in items) and len(items) <= 3 and (whole := _standing_alone(" ".join(items))):
-        return whole
-    return _split(items) or "off"
+    if len(items) <= 3 and all(isinstance(item, str) for item in items) and (word := _parse_word(" ".join(items))):
+        return word
+    return PlanList(_split(items)) or OFF
 
 
-def _standing_alone(text: str) -> str:
-    """A preset, a budget or a peak in its one spelling, or "" for any other text."""
-    text = text.strip()
-    if text.lower() in PRESETS:
-        return text.lower()
-    if (peak := _PEAK.fullmatch(text)) and not text.endswith("+"):
-        size = (peak[1] or peak[2] or "").strip()
-        bytes_in(size, "a peak")
-        return f"peak:{size.replace(' ', '')}"
-    return text if budget_of(text) else ""
-
-
-def number_hint(text: str) -> str:
-    """How to write a number that lacks its unit, or "" if the text is no such number."""
-    if not (number := _NUMBER.fullmatch(text)):
-        return ""
-    amount, unit = float(number[1] + (number[2] or "")), (number[3] or "").upper()
-    if unit == "PERCENT" or (not unit and amount <= 1):
-        return f"a share is written as '{amount * (1 if unit else 100):g}%'"
-    if unit or amount > 1e5:
-        return f"a size is written as '{amount:.12g}{unit[:1].strip('B')}B'"
-    return f"a budget needs its unit, as in '{min(amount, 100):g}%' or '{amount:g}MB'"
-
-
-def bytes_in(size: Any, what: str) -> float:
-    """Of a size such as "4GB" or "512 MiB", or a number of bytes. `what` names it in an error."""
+def parse_size(size: Any, what: str) -> float:
+    """The bytes in a size such as "4GB" or "512 MiB", or in a number of bytes. `what` names it in an error."""
     if isinstance(size, bool) or not isinstance(size, str | int | float):
         raise TypeError(f"{what} is a size such as '4GB', not {reprlib.repr(size)}")
-    text = size.strip() if isinstance(size, str) else f"{size:f}B"
-    budget = None if text.startswith("-") or text.endswith("%") else budget_of(text)
-    if budget is None or not 1 <= budget.amount < math.inf:
+    amount, unit = _quantity(size.strip()) if isinstance(size, str) else (size, "b")
+    if not 1 <= (count := amount * _BYTES_IN_UNIT.get(unit, 0)) < math.inf:
         raise ValueError(
             f"{what} is a size above zero with its unit, such as '4GB' or '512MiB', not {reprlib.repr(size)}"
         )
-    return budget.amount
+    return float(count)
 
 
-def peak_limit_of(spec: Spec) -> float | None:
-    is_peak = isinstance(spec, str) and spec.startswith("peak:")
-    return bytes_in(str(spec).removeprefix("peak:"), "a peak") if is_peak else None
+def _quantity(text: str) -> tuple[float, str]:
+    """A number and its unit in lower case. The number is NaN if the text is anything else."""
+    found = _QUANTITY.fullmatch(text)
+    return (float(found[1]), found[2].lower()) if found else (math.nan, "")
 
 
-def budget_of(spec: Spec) -> Budget | None:
-    match = _BUDGET.fullmatch(spec) if isinstance(spec, str) else None
-    if not match:
-        return None
-    amount, unit = float(match[1]), match[2].lower()
-    if amount < 0 or (unit == "%" and amount > 100):
-        raise ValueError(f"a budget is a size, or a share from 0% to 100%, not {spec!r}")
-    if unit == "%":
-        return Budget(amount / 100, is_share=True)
-    base, power = 1024 if "i" in unit else 1000, {"b": 0, "k": 1, "m": 2, "g": 3, "t": 4}[unit[0]]
-    return Budget(amount * base**power, is_share=False)
+def _parse_word(text: str) -> PresetSpec | Budget | Peak | None:
+    text = text.strip()
+    if text.lower() in PRESETS:
+        return PresetSpec(text.lower())
+    if (peak := _PEAK.fullmatch(text)) and not text.endswith("+"):
+        parse_size(peak[1].strip(), "a peak")  # before its spaces go, so that "4 4GB" is refused
+        return Peak(f"peak:{peak[1].strip().replace(' ', '')}")
+    return Budget(text) if _quantity(text)[1] in ("%", *_BYTES_IN_UNIT) else None
 
 
-def entries_of(spec: Spec) -> list[SpecEntry]:
-    return [] if isinstance(spec, str) else [_entry(text) for text in spec]
+def _unit_hint(text: str) -> str:
+    """How to write a number that lacks a proper unit, or "" if the text is no such number."""
+    amount, unit = _quantity(text)
+    if not (amount >= 0 and _MISSPELT_UNIT.fullmatch(unit)):
+        return ""
+    if unit == "percent" or (not unit and amount <= 1):
+        return f"a share is written as '{amount * (1 if unit else 100):g}%'"
+    if unit or amount > 1e5:
+        return f"a size is written as '{amount:.12g}{unit[:1].upper().strip('B')}B'"
+    return f"a budget needs its unit, as in '{min(amount, 100):g}%' or '{amount:g}MB'"
 
 
-def _split(items: Iterable[Any]) -> tuple[str, ...]:
+def _split(items: Iterable[Any]) -> list[str]:
+    """One item may hold several entries, with commas."""
     texts = []
     for item in items:
         item = getattr(item, "name", item)  # a row of the plan table stands for its name
         if not isinstance(item, str):
             raise TypeError(f"a recompute list holds plan names and module patterns, not {reprlib.repr(item)}")
         texts += [text.strip() for text in item.split(",") if text.strip()]
-    for text in texts:
-        if len(text) <= MAX_NAME_LENGTH and _standing_alone(text):
-            raise ValueError(f"{text!r} is a whole spec, and cannot be combined with plans, patterns or another spec")
-        _entry(text)
-    return tuple(texts)
+    return texts
 
 
-def _entry(text: str) -> SpecEntry:
-    if len(text) > MAX_NAME_LENGTH:
-        raise ValueError(f"{reprlib.repr(text)} is over {MAX_NAME_LENGTH} characters long, which no name is")
+def _parse_entry(text: str) -> PlanRequest:
+    if len(text) > _MAX_NAME_LENGTH:
+        raise ValueError(f"{reprlib.repr(text)} is over {_MAX_NAME_LENGTH} characters long, which no name is")
+    if _parse_word(text):
+        raise ValueError(f"{text!r} is a whole spec, and cannot be combined with plans, patterns or another spec")
     name, *numbers = (part.strip() for part in text.split(":"))
-    if not name or len(numbers) > 2 or not all(map(_INTEGER.fullmatch, numbers)):
+    if not name or len(numbers) > 2 or not all(re.fullmatch(r"[-+]?\d+", each) for each in numbers):
         raise ValueError(f"{text!r} is not of the form name:strategy:count, such as 'Gelu+:1:-1'")
     strategy = int(numbers[0]) if numbers else 1
     count = int(numbers[1]) if len(numbers) > 1 else -1
@@ -173,45 +204,41 @@ def _entry(text: str) -> SpecEntry:
         raise ValueError(f"the count in {text!r} must be -1 (all) or more")
     if numbers and not name.endswith("+"):
         raise ValueError(f"{text!r} has a strategy, but a plan's name ends with '+', as in 'Gelu+:1:-1'")
-    as_given = name
-    if name.endswith("+"):
-        ops = [_ORTMODULE_NAMES.get(op.strip(), op.strip()) for op in name.split("+")]
-        name = "".join(f"{op}+" for op in ops if op) or name
-    return SpecEntry(name, as_given, strategy != 0 and count != 0, count)
+    return PlanRequest(own_name(name) if name.endswith("+") else name, name, count if strategy else 0)
 
 
-def read_plan_file(path: Path) -> Spec:
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read the plan file {str(path)!r}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{str(path)!r} is over 1 MiB, which no plan file is")
-    try:
-        items = _decode(data.decode(json.detect_encoding(data)))
-        if not isinstance(items, list | str):
-            raise ValueError(f"it holds a {type(items).__name__}")
-        texts = _split([items] if isinstance(items, str) else items)
-        if stray := next((text for text in texts if not _entry(text).is_plan), None):
-            raise ValueError(f"{stray!r} is not a plan's name, which ends with '+'")
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{str(path)!r} is not a JSON array of 'name:strategy:count' strings: {error}") from None
-    return PlanFile(texts) or "off"
+def _parse_file(path: Path) -> RecomputeSpec:
+    with read_plan_file(path) as items:
+        spec = PlanFile(_split(items))
+        if spec.patterns:
+            raise ValueError(f"{spec.patterns[0]!r} is not a plan's name, which ends with '+'")
+    return spec or OFF
 
 
-def _decode(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (json.JSONDecodeError, RecursionError) as error:
-        try:  # typed by a person: comments, single quotes or a last comma
-            bare = re.sub(r"(?s)//[^\n]*|/\*.*?(\*/|$)", "", text).strip()
-            items = ast.literal_eval(bare)
-        except (SyntaxError, ValueError, MemoryError, RecursionError):
-            raise ValueError(str(error)) from None
-    # Python would join two strings that lack a comma into one name.
-    tokens = [each for each in tokenize.generate_tokens(io.StringIO(bare).readline) if each.type not in _BLANKS]
-    for before, after in itertools.pairwise(tokens):
-        if before.type == after.type == tokenize.STRING:
-            raise ValueError(f"a comma is missing after {reprlib.repr(before.string[1:-1])}")
-    return items
+def module_classes(model: nn.Module) -> dict[str, str]:
+    """The class name at each path that a pattern may match."""
+    return {path: type(each).__name__ for path, each in model.named_modules(remove_duplicate=False)}
+
+
+def check_patterns(spec: PlanList, classes: dict[str, str], also: Collection[str] = ()) -> None:
+    """Raises if a pattern matches no module. `also` has further words that the user could have meant."""
+    for pattern in spec.patterns:
+        if not any(path and fnmatchcase(path, pattern) for path in classes):
+            raise ValueError(_why_no_pattern(pattern, classes, [*PRESETS, *also]))
+
+
+def _why_no_pattern(name: str, classes: dict[str, str], words: list[str]) -> str:
+    if hint := _unit_hint(name):
+        return f"{name!r} is no module's path, and {hint}"
+    patterns = fold_numbers(filter(None, classes))
+    of_class = list(dict.fromkeys(patterns[path] for path in patterns if classes[path].lower() == name.lower()))
+    ending = list(dict.fromkeys(each for path, each in patterns.items() if fnmatchcase(path, f"*.{name}")))
+    if ending:
+        return f"{name!r} is no module's whole path; give {' or '.join(ending[:3])}"
+    nearest = difflib.get_close_matches(name, [*words, *patterns.values()], cutoff=0.6)
+    if of_class or (name.isalpha() and name[0].isupper() and not nearest):
+        modules = f", and the modules of that class are {', '.join(of_class[:3])}" if of_class else ""
+        return f"{name!r} is no module's path. A plan's name ends with '+', as in '{name}+'{modules}"
+    nearest = nearest or difflib.get_close_matches(name, [*words, *patterns.values()], cutoff=0.3)
+    hint = f"; the nearest are {', '.join(dict.fromkeys(nearest))}" if nearest else ""
+    return f"{name!r} is no preset, budget, plan name (those end with '+') or pattern of a module here{hint}"

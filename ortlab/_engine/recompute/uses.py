@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from .costs import Costs
 from .stash import Dataflow, Rebuilt
@@ -49,13 +50,9 @@ Selection = Mapping[Use, Rebuilt]
 
 
 def common_module(paths: Sequence[str]) -> str:
+    """The innermost module that holds all of these."""
     columns = zip(*(path.split(".") for path in set(paths)), strict=False)
-    shared = []
-    for column in columns:
-        if len(set(column)) > 1:
-            break
-        shared.append(column[0])
-    return ".".join(shared)
+    return ".".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def holdings(uses: Sequence[Use], selection: Selection) -> dict[tuple[Use, str], int]:
@@ -72,10 +69,6 @@ def holdings(uses: Sequence[Use], selection: Selection) -> dict[tuple[Use, str],
 
 def stash_bytes(uses: Sequence[Use], selection: Selection) -> int:
     return sum(holdings(uses, selection).values())
-
-
-def extra_seconds(selection: Selection) -> float:
-    return sum(use.seconds(rebuilt) for use, rebuilt in selection.items())
 
 
 def shared_buffers(uses: Sequence[Use]) -> set[Hashable]:

@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ortlab._base.errors import OrtlabError
-from ortlab._engine.checkpoints import choosing as in_pytorch
-from ortlab._engine.checkpoints.savings import Savings
-from ortlab._engine.recompute import choosing as in_ort
+from ortlab._engine.recompute.checkpoint_savings import Savings
+from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
 from ortlab._engine.recompute.costs import Costs
-from ortlab._engine.recompute.spec import budget_of, peak_limit_of
+from ortlab._engine.recompute.region_solver import RegionSolver
+from ortlab._engine.recompute.spec import CHEAP, LAYERS, OFF, Budget, Peak, RecomputeSpec, depends_on_sizes
 from ortlab._engine.recompute.stash import Dataflow, Rebuilt
-from ortlab._engine.recompute.uses import NOTHING, Use, extra_seconds, stash_bytes
-from ortlab._engine.run.choices import use_of
+from ortlab._engine.recompute.uses import NOTHING, Use
+from ortlab._engine.run.recomputing import use_of
 from ortlab._engine.run.variant import Variant
 from ortlab._engine.tape import Tape, TapeSizes
 from ortlab._step.footprint import Footprint
-from ortlab._step.plans import Checkpoints, Spec
+from ortlab._step.plans import Checkpoints
 
 from .lifetimes import Lifetimes, Way
 from .optimizers import OptimizerCost
@@ -37,7 +37,7 @@ class Outcome:
     nbytes: np.ndarray
     stash_bytes: int
     extra_seconds: float
-    complaint: str  # why the spec is wrong for this step, or ""
+    problem: str  # why the spec is wrong for this step, or ""
 
     @functools.cached_property
     def peak(self) -> int:
@@ -52,7 +52,10 @@ class Forecast:
     """Made for one tape. If that has runs of regions, specs are for ORT; otherwise for PyTorch's checkpointing."""
 
     def __init__(self, tape: Tape, way: Way, optimizer: OptimizerCost) -> None:
-        self._tape, self._savings, self._way, self._optimizer = tape, Savings(tape), way, optimizer
+        self._tape = tape
+        self._savings = Savings(tape)
+        self._way = way
+        self._optimizer = optimizer
         self._in_ort = any(each.region for each in tape.operations)
         self._timelines: dict[Hashable, Timeline] = {}
         self._variants: dict[Dataflow, Variant] = {}
@@ -65,58 +68,58 @@ class Forecast:
         )
         self._value_bytes = functools.lru_cache(4096)(lambda passes, costs: passes.nbytes(costs.bindings))
 
-    def outcome(self, spec: Spec, sizes: TapeSizes, size_class: Hashable = None) -> Outcome:
+    def outcome(self, spec: RecomputeSpec, sizes: TapeSizes, size_class: Hashable = None) -> Outcome:
         """Sizes of one `size_class` share the selection of a preset or a percentage, as the steps of a wrapper do."""
-        if (limit := peak_limit_of(spec)) is not None:
-            return self.outcome(self.spec_within(limit, sizes), sizes)
-        budget = budget_of(spec)
-        if size_class is None or (budget and not budget.is_share):
+        if isinstance(spec, Peak):
+            return self.outcome(self.spec_within(spec.limit, sizes), sizes)
+        if size_class is None or depends_on_sizes(spec):
             size_class = sizes.nbytes.sum()
         if self._in_ort:
             return self._with_regions(spec, sizes, size_class)
         return self._with_checkpoints(spec, sizes, size_class)
 
-    def spec_within(self, limit: float, sizes: TapeSizes) -> Spec:
+    def spec_within(self, limit: float, sizes: TapeSizes) -> RecomputeSpec:
         """The cheapest spec whose peak is within the limit or, if there is none, the one with the lowest peak.
 
         Each byte less of stash lowers the peak by a byte at most, so the budget falls by what is still too much.
         """
-        last = self.outcome("off", sizes)
-        tried: dict[Spec, Outcome] = {"off": last}
+        last = self.outcome(OFF, sizes)
+        tried: dict[RecomputeSpec, Outcome] = {OFF: last}
         step = _LEAST_STEP * last.stash_bytes
-        while last.peak > limit and last.stash_bytes and not last.complaint:
+        while last.peak > limit and last.stash_bytes and not last.problem:
             budget = max(0, last.stash_bytes - max(last.peak - limit, step))
-            last, step = self.outcome(f"{budget:.0f}B", sizes), 1.5 * step
-            tried[f"{max(budget, last.stash_bytes):.0f}B"] = last
+            last = self.outcome(Budget.of_bytes(budget), sizes)
+            step *= 1.5
+            tried[Budget.of_bytes(max(budget, last.stash_bytes))] = last
         if len(tried) > 1:
-            tried |= {preset: self.outcome(preset, sizes) for preset in ("cheap", "layers")}
+            tried |= {preset: self.outcome(preset, sizes) for preset in (CHEAP, LAYERS)}
         return min(tried, key=lambda spec: (max(tried[spec].peak, limit), tried[spec].extra_seconds))
 
-    def _with_checkpoints(self, spec: Spec, sizes: TapeSizes, size_class: Hashable) -> Outcome:
-        savings, key = self._savings, (spec, size_class)
+    def _with_checkpoints(self, spec: RecomputeSpec, sizes: TapeSizes, size_class: Hashable) -> Outcome:
+        solver = CheckpointSolver(self._savings, sizes)
+        key = spec, size_class
         if key not in self._checkpoints:
-            chosen = in_pytorch.choose(spec, savings, sizes)
-            self._checkpoints[key] = chosen, in_pytorch.complaint(spec, savings, sizes, chosen)
-        checkpoints, complaint = self._checkpoints[key]
+            chosen = solver.choose(spec)
+            self._checkpoints[key] = chosen, solver.problem(spec, chosen)
+        checkpoints, problem = self._checkpoints[key]
         timeline = self._timeline(checkpoints, {})
-        stash, seconds = savings.stash_bytes(checkpoints, sizes), savings.extra_seconds(checkpoints, sizes)
-        return Outcome(timeline, sizes.nbytes, stash, seconds, complaint)
+        stash, seconds = solver.stash_bytes(checkpoints), solver.extra_seconds(checkpoints)
+        return Outcome(timeline, sizes.nbytes, stash, seconds, problem)
 
-    def _with_regions(self, spec: Spec, sizes: TapeSizes, size_class: Hashable) -> Outcome:
+    def _with_regions(self, spec: RecomputeSpec, sizes: TapeSizes, size_class: Hashable) -> Outcome:
         runs = {at: self._with_buffers(at, sizes) for at in sizes.symbols}
         uses = [use for at, use in runs.items() if self._is_differentiated(at)]
+        solver = RegionSolver(uses)
         key = spec, size_class, tuple(use.flow for use in uses)
         if key not in self._selections:
-            chosen = in_ort.choose(spec, uses)
-            complaint = in_ort.complaint(spec, uses, chosen) if uses else ""
-            self._selections[key] = [chosen.get(use, NOTHING) for use in uses], complaint
-        choices, complaint = self._selections[key]
+            chosen = solver.choose(spec)
+            self._selections[key] = [chosen.get(use, NOTHING) for use in uses], solver.problem(spec, chosen)
+        choices, problem = self._selections[key]
         selection = dict(zip(uses, choices, strict=True))
         passes = {at: self._passes_of(use, selection.get(use, NOTHING)) for at, use in runs.items()}
         nbytes = np.concatenate([sizes.nbytes, *(self._value_bytes(passes[at], runs[at].costs) for at in runs)])
-        return Outcome(
-            self._timeline({}, passes), nbytes, stash_bytes(uses, selection), extra_seconds(selection), complaint
-        )
+        stash, seconds = solver.stash_bytes(selection), solver.extra_seconds(selection)
+        return Outcome(self._timeline({}, passes), nbytes, stash, seconds, problem)
 
     def _is_differentiated(self, at: int) -> bool:
         run = self._tape.operations[at].region

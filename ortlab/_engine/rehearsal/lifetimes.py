@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from ortlab._engine.checkpoints.savings import Savings
+from ortlab._engine.recompute.checkpoint_savings import Savings
 from ortlab._engine.tape import NEVER, ModuleCall
 from ortlab._step.footprint import MemoryPart
 from ortlab._step.plans import Checkpoints

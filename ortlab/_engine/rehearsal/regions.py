@@ -15,8 +15,8 @@ from ortlab._engine.partition.regions import Site
 from ortlab._engine.pieces import PieceLog
 from ortlab._engine.recompute.uses import common_module
 from ortlab._engine.recording import Recording, Scope
-from ortlab._engine.run.choices import RegionChoices, modules_of
 from ortlab._engine.run.program import GraphCall, Program
+from ortlab._engine.run.recomputing import modules_of
 from ortlab._engine.run.region import Region, RegionRun
 from ortlab._engine.run.variant import Variant
 from ortlab._ir.fragment import Fragment
@@ -64,7 +64,7 @@ class RehearsalEngine(Engine):
 
     def begin_call(self, training: bool, caller: Hashable = None) -> Recording:
         assert self._understudy.taper is not None
-        recording = Recording(training, torch.is_grad_enabled(), RegionChoices("off"))
+        recording = Recording(training, torch.is_grad_enabled())
         self._understudy.taper.module_in_forward = functools.partial(_running_module, recording)
         return recording
 

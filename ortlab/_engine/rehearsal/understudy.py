@@ -16,7 +16,7 @@ from ortlab._base import interrupts
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import Inputs, named_inputs, own_loss, tensors_in, with_tensors
 from ortlab._base.torch_internals import dispatch, fakes, frames, modules
-from ortlab._engine.checkpoints.modules import ModuleTree
+from ortlab._engine.recompute.modules import ModuleTree
 from ortlab._engine.tape import Tape
 
 from .taping import Taper

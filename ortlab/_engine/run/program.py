@@ -27,6 +27,7 @@ from ortlab._step.plans import Checkpoints
 from . import memory
 from .in_pytorch import Logbook
 from .packer import Packer
+from .recomputing import checkpoints_in, rebuilt_in
 from .region import Region, RegionRun
 from .segments import Segment, SegmentRun, chosen_segments, segments_of
 
@@ -138,7 +139,7 @@ class Program:
             call.spoilt = {value.storages[0]: kind for value in strangers if (kind := spoilt_kind(values[value]))}
 
         try:
-            if checkpoints := recording.grad_enabled and recording.choices.checkpoints(recording, call):
+            if recording.grad_enabled and (checkpoints := checkpoints_in(recording, (self, scope), sizes.values())):
                 self._run_with_checkpoints(checkpoints, call, recording, values)
             else:
                 for at in range(len(self.steps)):
@@ -208,7 +209,7 @@ class Program:
         if site.copied and torch.is_grad_enabled():
             inputs = [each.clone() if at in site.copied else each for at, each in enumerate(inputs)]
         sizes = tuple([call.sizes[symbol] for symbol in site.fragment.symbols])
-        choose = partial(recording.choices.rebuilt, recording, site, call.scope, sizes)
+        choose = partial(rebuilt_in, recording, site, call.scope, sizes)
         result, run = self._regions[site](inputs, sizes, self._options(), recording, choose)
         call.runs.append(run)
         return result.permute(site.restore) if site.restore else result

@@ -2,10 +2,10 @@
 
 from ortlab._engine.events import LooseOp
 from ortlab._engine.partition.masks import draw_mask
+from ortlab._engine.recompute.recorded import region_runs
 from ortlab._engine.recording import Recording
 from ortlab._ir.dims import evaluate
 
-from .choices import region_runs
 from .program import GraphCall
 
 _COST_OF_A_CALL = 1e-3  # seconds; about the most that capture adds

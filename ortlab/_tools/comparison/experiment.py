@@ -15,6 +15,7 @@ import torch
 from ortlab._base.errors import OrtlabError, OrtlabWarning
 from ortlab._base.nested import named_inputs
 from ortlab._capture.state import state_of
+from ortlab._engine.recompute.spec import parse_spec
 from ortlab._ir.precision import dtype_name
 from ortlab._step.skipping import skipping_in_words
 from ortlab._step.units import first_few, format_bytes
@@ -113,7 +114,7 @@ class Experiment:
                         entry.ort_share = _ort_share(wrapped)
                         self._findings.skipped = self._findings.skipped or skipping_in_words(describe(wrapped))
                         # Only after a step can a budget be found out of reach, or a plan unknown.
-                        state_of(wrapped).engine.set_recompute(entry.options.get("recompute", "off"))
+                        state_of(wrapped).engine.set_recompute(parse_spec(entry.options.get("recompute", "off")))
                 found, _ = self._bench.numbers(contender.engaged)
                 entry.agreement = Agreement(
                     differences(expected, found, exact), is_random and not contender.exact_random

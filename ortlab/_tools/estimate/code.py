@@ -2,8 +2,8 @@
 
 import torch
 
-from ortlab._engine.checkpoints.code import plain_code
-from ortlab._engine.checkpoints.modules import ModuleTree, repeated_blocks
+from ortlab._engine.recompute.checkpoint_code import plain_code
+from ortlab._engine.recompute.modules import ModuleTree, repeated_blocks
 
 from .allowance import malloc_keeps_gaps
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ortlab._base.nested import Inputs
 from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.options import check_options
-from ortlab._engine.recompute.spec import bytes_in
+from ortlab._engine.recompute.spec import parse_size
 from ortlab._tools.arguments import given_inputs, plain_model
 
 from .allowance import allowance_for
@@ -51,7 +51,7 @@ def estimate_for_variable(
     if isinstance(model, DistributedDataParallel):
         model, variable = model.module, f"{variable}.module"
     plain = plain_model(model, "estimate")
-    limit = None if within is None else bytes_in(within, "within")
+    limit = None if within is None else parse_size(within, "within")
     optimizers = _optimizers(optimizer, plain)
     options = state_of(model).engine.options if is_wrapped(model) else check_options()
     predictor = Predictor(plain, _inputs(model, args, kwargs), options, optimizers)

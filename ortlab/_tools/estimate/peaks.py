@@ -7,16 +7,15 @@ from typing import Any
 import torch
 
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
-from ortlab._engine.recompute.complaints import check_patterns, peak_complaint
-from ortlab._engine.recompute.spec import budget_of, normalize, peak_limit_of
+from ortlab._engine.recompute.solver import peak_problem
+from ortlab._engine.recompute.spec import Budget, Peak, PlanList, check_patterns, module_classes
 from ortlab._engine.rehearsal.forecast import Outcome
 from ortlab._step.estimates import SettingRow
 from ortlab._step.footprint import Footprint
-from ortlab._step.plans import Spec
 
 from .allowance import Allowance
 from .code import code_for
-from .prediction import LONGEST, PLAIN_SETTINGS, Predictor
+from .prediction import LONGEST, PLAIN_SETTINGS, Predictor, parse_setting
 from .search import largest_within
 
 _SETTINGS = *PLAIN_SETTINGS, "off", "cheap", "50%", "layers"
@@ -35,12 +34,12 @@ class PredictedPeaks:
         self.within = allowance.limit if allowance else None
         self.room = allowance.room if allowance else None  # the largest peak that fits
         self._predictor = predictor
-        self._classes = {path: type(each).__name__ for path, each in model.named_modules(remove_duplicate=False)}
+        self._classes = module_classes(model)
         settings = (each for each in _SETTINGS if each != "checkpoint" or predictor.blocks)
         self.rows = [
             self._row(each, code_for(each, model, variable, is_wrapped))
             for each in settings
-            if not self._at(each).complaint
+            if not self._at(each).problem
         ]
         as_it_is = "off" if is_wrapped else "pytorch"
         fitting = [row for row in self.rows if row.fits]
@@ -57,21 +56,20 @@ class PredictedPeaks:
         """The same peak in detail: its `parts`, the `moment` and `module` at which it falls, and its `holders`."""
         return self._checked(setting, batch, length).footprint
 
-    def _at(self, setting: Spec, batch: int | None = None, length: int | None = None) -> Outcome:
-        return self._predictor.outcome(setting, batch or self.batch or 1, length or self.length or 1)
+    def _at(self, setting: Any, batch: int | None = None, length: int | None = None) -> Outcome:
+        return self._predictor.outcome(parse_setting(setting), batch or self.batch or 1, length or self.length or 1)
 
     def _checked(self, setting: Any, batch: int | None, length: int | None) -> Outcome:
-        is_plain = isinstance(setting, str) and setting.strip().lower() in PLAIN_SETTINGS
-        spec = setting.strip().lower() if is_plain else normalize(setting)
-        check_patterns(spec, self._classes, also=PLAIN_SETTINGS)
+        spec = parse_setting(setting)
+        if isinstance(spec, PlanList):
+            check_patterns(spec, self._classes, also=PLAIN_SETTINGS)
         if spec == "checkpoint" and not self._predictor.blocks:
             raise ValueError(f"{self.model} has no repeated blocks to checkpoint")
         outcome = self._at(spec, _size("batch", batch, self.batch), _size("length", length, self.length))
-        limit, longest, problem = peak_limit_of(spec), self._predictor.longest, outcome.complaint
-        if problem and not (limit or budget_of(spec)):
+        problem = peak_problem(spec, outcome.peak) if isinstance(spec, Peak) else outcome.problem
+        if problem and not isinstance(spec, Budget | Peak):
             raise ValueError(problem)
-        if limit:
-            problem = peak_complaint(spec, limit, outcome.peak)
+        longest = self._predictor.longest
         if longest and length and length > longest:
             problem = f"this model takes a length of at most {longest}, so the figure for {length} is only notional"
         if problem:

@@ -3,26 +3,34 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import Inputs
 from ortlab._capture.rehearsing import WrapperRehearsal
-from ortlab._engine.checkpoints.modules import repeated_blocks
 from ortlab._engine.options import Options
+from ortlab._engine.recompute.modules import repeated_blocks
+from ortlab._engine.recompute.spec import LAYERS, OFF, RecomputeSpec, parse_spec
 from ortlab._engine.rehearsal.forecast import Forecast, Outcome
 from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost
 from ortlab._engine.rehearsal.understudy import Resizing, Understudy
 from ortlab._engine.tape import Tape
-from ortlab._step.plans import Spec
 
 from .axes import InputAxis, batch_axis, length_axes, resizing, tensors_by_name
 from .growth import Growth, Probe
 from .search import largest_where
 
-PLAIN_SETTINGS = "pytorch", "checkpoint"
+PlainSetting = Literal["pytorch", "checkpoint"]
+Setting = PlainSetting | RecomputeSpec
+PLAIN_SETTINGS: dict[PlainSetting, RecomputeSpec] = {"pytorch": OFF, "checkpoint": LAYERS}  # with what each rebuilds
 LONGEST = 1 << 20  # the length past which a model is taken to have no limit of its own
+
+
+def parse_setting(given: Any) -> Setting:
+    word = given.strip().lower() if isinstance(given, str) else None
+    return next((name for name in PLAIN_SETTINGS if name == word), None) or parse_spec(given)
 
 
 class Predictor:
@@ -43,17 +51,14 @@ class Predictor:
         self.runs_in_ort = wrapper.runs_in_ort
         self.plain, self.wrapped = finder.plain, finder.growth_of(wrapper)
         self.blocks = repeated_blocks(self.plain.tape.classes)
-        self._forecasts = {
-            "pytorch": Forecast(self.plain.tape, "pytorch", optimizer),
-            "checkpoint": Forecast(self.plain.tape, "checkpoint", optimizer),
-        }
+        self._forecasts = {name: Forecast(self.plain.tape, name, optimizer) for name in PLAIN_SETTINGS}
         self._traced = Forecast(self.wrapped.tape, "traced", optimizer)
         self.outcome = functools.lru_cache(512)(self._outcome)
 
-    def _outcome(self, setting: Spec, batch: int, length: int) -> Outcome:
-        if isinstance(setting, str) and setting in PLAIN_SETTINGS:
-            spec = "layers" if setting == "checkpoint" else "off"
-            return self._forecasts[setting].outcome(spec, self.plain.sizes(batch, length), size_class=0)
+    def _outcome(self, setting: Setting, batch: int, length: int) -> Outcome:
+        if not isinstance(setting, RecomputeSpec):
+            sizes = self.plain.sizes(batch, length)
+            return self._forecasts[setting].outcome(PLAIN_SETTINGS[setting], sizes, size_class=0)
         # What is worth rebuilding changes with the length, but hardly with the batch.
         size_class = round(2 * math.log2(length))
         return self._traced.outcome(setting, self.wrapped.sizes(batch, length), size_class)

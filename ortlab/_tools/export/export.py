@@ -18,6 +18,7 @@ from ortlab._capture import progress
 from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.assemble import optimizers
 from ortlab._engine.fitness import misfit_of
+from ortlab._engine.recompute.spec import OFF
 from ortlab._ir.precision import HALF, INPUT_TYPES, dtype_name
 from ortlab._tools.arguments import check_function, given_inputs, last_inputs, plain_model
 
@@ -137,7 +138,7 @@ def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any, grad_nor
         optimizer = _plain_optimizer(optimizer)
     elif loss is None and (grad_norm or outputs):
         raise TypeError(f"only a training step has further outputs to ask for; {GIVE_A_LOSS}")
-    recompute = state_of(model).engine.spec_in_force if is_wrapped(model) else "off"
+    recompute = state_of(model).engine.recompute.spec if is_wrapped(model) else OFF
     if misfit := misfit_of(plain):
         raise OrtlabError(f"cannot export a model that is {misfit.kind}: {misfit.cure}")
     conversion.warm_up()

@@ -15,8 +15,8 @@ from ortlab._base.nested import is_scalar, own_loss
 from ortlab._base.torch_internals import dispatch
 from ortlab._capture.sources import user_line
 from ortlab._engine.assemble.draws import Draw
+from ortlab._engine.recompute.spec import RecomputeSpec
 from ortlab._ir.precision import HALF
-from ortlab._step.plans import Spec
 from ortlab._tools.snapshot import Snapshot
 
 from .example import GIVE_A_LOSS, Example, results_by_name, run_step
@@ -47,7 +47,7 @@ class Job:
     model: nn.Module
     example: Example
     optimizer: torch.optim.Optimizer | None
-    recompute: Spec
+    recompute: RecomputeSpec
     gives_norm: bool
     rewind: Callable[[], None] = lambda: None  # undoes what calls have changed
 

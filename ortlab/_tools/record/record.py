@@ -14,9 +14,9 @@ from ortlab._capture.sources import error_in_words
 from ortlab._capture.traced_call import running
 from ortlab._engine.describe.facts import StepPart
 from ortlab._engine.events import PythonOpCall
+from ortlab._engine.recompute.spec import RecomputeSpec
 from ortlab._engine.recording import Watching
 from ortlab._step.nonfinite import in_words, operator_of
-from ortlab._step.plans import Spec
 from ortlab._step.step import Step, StepNode
 from ortlab._tools.held_step import HeldStep
 from ortlab._tools.views.checks import CheckTable
@@ -118,7 +118,7 @@ class RecordedStep(HeldStep):
             raise OrtlabError("this record is not finished; look at it after its `with` block")
         return self._parts
 
-    def describe(self, spec: Spec | None = None, timed: bool = False) -> Step:
+    def describe(self, spec: RecomputeSpec | None = None, timed: bool = False) -> Step:
         step = super().describe(spec, timed)
         return dataclasses.replace(step, notes=(*step.notes, *self._notes), error=step.error or self._error)
 

@@ -15,6 +15,7 @@ import ortlab
 from ortlab._base.files import Destination, starts_with
 from ortlab._capture.state import state_of
 from ortlab._engine.options import Options
+from ortlab._engine.recompute.spec import parse_spec
 from ortlab._step.step import Step
 from ortlab._tools.doctor.checkup import versions
 from ortlab._tools.inspection import Subject, describe, last_step
@@ -60,7 +61,7 @@ def save_page(
     wrap_line, remark = "", ""
     if isinstance(wrapped, torch.nn.Module):
         options = state_of(wrapped).engine.options
-        as_it_ran = dataclasses.replace(options, recompute=step.recompute)
+        as_it_ran = dataclasses.replace(options, recompute=parse_spec(step.recompute))
         wrap_line, remark = _wrap_line(as_it_ran), pending_recompute(step, options.recompute)
         if comparison is True:
             settings = None if as_it_ran == options else [dataclasses.asdict(each) for each in (as_it_ran, options)]

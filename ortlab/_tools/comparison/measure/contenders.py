@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ortlab._capture.state import state_of
 from ortlab._capture.wrapping import wrap
-from ortlab._engine.checkpoints.modules import callable_modules, repeated_blocks
 from ortlab._engine.options import check_options
-from ortlab._engine.recompute.spec import normalize
+from ortlab._engine.recompute.modules import callable_modules, repeated_blocks
+from ortlab._engine.recompute.spec import parse_spec
 from ortlab._tools.comparison.findings import Entry
 
 PEERS = ("checkpoint", "compile")
@@ -65,7 +65,7 @@ def spell(options: Mapping[str, Any]) -> str:
 @contextmanager
 def _recomputing(wrapper: Callable[[], torch.nn.Module], spec: Any) -> Iterator[torch.nn.Module]:
     engine = state_of(wrapper()).engine
-    if engine.options.recompute != (spec := normalize(spec)):
+    if engine.options.recompute != (spec := parse_spec(spec)):
         engine.set_recompute(spec)
     yield wrapper()
 

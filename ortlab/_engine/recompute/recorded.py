@@ -1,37 +1,59 @@
-"""The forward pass of a step that has run, as a tape from which the savings of checkpoints can be read."""
+"""What the solvers need from calls that have run: the runs of their regions, or a tape of their forward pass."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-
-import torch
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from ortlab._engine.events import LooseOp, PythonOpCall
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.pieces import PieceLog
-from ortlab._engine.recompute.uses import NOTHING, Use
 from ortlab._engine.recording import Recording
-from ortlab._engine.run.choices import modules_of, uses_of
 from ortlab._engine.run.program import GraphCall
+from ortlab._engine.run.recomputing import modules_of, use_of
 from ortlab._engine.run.region import RegionRun
 from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
 from ortlab._ir.fragment import Slot
-from ortlab._step.plans import Checkpoints
 
+from .checkpoint_savings import Savings
 from .modules import ModuleTree
-from .savings import Savings
+from .uses import NOTHING, Use
 
 StepKey = tuple[int, int]  # the moment of an event, and the index of a step in its program
+
+
+def region_runs(*calls: Recording) -> Iterator[tuple[GraphCall, Site, RegionRun]]:
+    for event in (event for call in calls for event in call.events):
+        if isinstance(event, GraphCall):
+            for step, run in zip(event.program.steps, event.runs, strict=False):
+                if isinstance(step, Site) and isinstance(run, RegionRun):
+                    yield event, step, run
+
+
+def uses_of(*calls: Recording) -> dict[tuple[int, Site], Use]:
+    """The runs that stash, by their event's moment and their site. Each knows which memory it shares with others."""
+    uses = {}
+    for event, site, run in region_runs(*(each for call in calls for each in call.runs_with_stash)):
+        if run.variant and run.differentiable:
+            sizes = tuple(event.sizes[symbol] for symbol in site.fragment.symbols)
+            use = uses[event.moment, site] = use_of(site, event.scope, sizes, run.variant)
+            flow, bindings = use.flow, event.bindings
+            visible = zip(
+                [*flow.inputs, flow.root(flow.joint.forward_outputs[0])], [*site.operands, site.result], strict=True
+            )
+            use.buffers = {
+                name: (event.buffer(value), meta.info(bindings).nbytes)
+                for name, value in visible
+                if name not in use.weights and (meta := value.storages[0].meta or value.meta)
+            }
+    return uses
 
 
 class RecordedSavings(Savings):
     """Made from the calls of one step. Only what ran in a traced graph can be put under a checkpoint."""
 
     def __init__(self, calls: Sequence[Recording], modules: ModuleTree) -> None:
-        device = torch.device("cpu" if modules.device.type == "meta" else modules.device)
-        self.tape = Tape(device, modules.dtype, dict(modules.classes))
+        self.modules = modules
+        self.tape = Tape(modules.device, modules.dtype, dict(modules.classes))
         self.steps: list[StepKey] = []  # of each operation
-        self.savers: list[StepKey] = []  # of each save
         self._indices: dict[Hashable, int] = {}
         for recording in calls:
             uses = uses_of(recording)
@@ -46,22 +68,6 @@ class RecordedSavings(Savings):
         self.tape.forward_end = len(self.tape.operations)
         super().__init__(self.tape)
         self.sizes = self.tape.sizes()
-
-    def held_by_step(self, checkpoints: Checkpoints) -> Counter[StepKey]:
-        """The bytes of the stash, each buffer counted at the first step that keeps it."""
-        tape, rebuilt = self.tape, self.calls_under(checkpoints)
-        dropped, stash = {at for call, _ in rebuilt for at in call.saves}, self.stash(checkpoints)
-        claims = [(self.savers[at], save.buffer) for at, save in enumerate(tape.saves) if at not in dropped]
-        for call, keeps_products in rebuilt:
-            kept = set(self.kept_by(call, keeps_products))
-            own = ((self.steps[at], tape.operations[at]) for at in call.operations if not tape.operations[at].is_view)
-            claims += [(key, index) for key, each in own for index in (*each.reads, *each.made) if index in kept]
-            first = next(at for at in call.operations if not tape.operations[at].is_view)
-            claims += [(self.steps[first], index) for index in kept.difference(index for _, index in claims)]
-        held = Counter[StepKey]()
-        for index, key in {index: key for key, index in sorted(claims, reverse=True) if index in stash}.items():
-            held[key] += round(self.sizes.nbytes[index])
-        return +held
 
     def _buffer(self, identity: Hashable, nbytes: int, is_made: bool = False) -> int:
         if identity not in self._indices:
@@ -92,9 +98,8 @@ class RecordedSavings(Savings):
     def _add(self, key: StepKey, operation: Operation, saved: Sequence[int]) -> None:
         """What an operation only reads is saved before it runs, so a second run can stop short of it."""
         now = len(self.tape.operations)
-        self.tape.saves += [Save(each, now) for each in saved if each not in operation.made]
-        self.tape.saves += [Save(each, now + 1) for each in saved if each in operation.made]
-        self.savers += [key] * len(saved)
+        self.tape.saves += [Save(each, now, saver=now) for each in saved if each not in operation.made]
+        self.tape.saves += [Save(each, now + 1, saver=now) for each in saved if each in operation.made]
         self.tape.operations.append(operation)
         self.steps.append(key)
 

@@ -1,4 +1,4 @@
-"""The modules that a preset or a pattern puts checkpoints around."""
+"""A model's tree of modules: its blocks, the modules that a pattern means, and the names of its layers."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,6 +8,14 @@ import torch
 
 from ortlab._engine.fitness import main_kind
 from ortlab._step.blocks import blocks_of, stack_of
+from ortlab._step.plans import Checkpoints
+
+from .spec import LAYERS, OFF, PlanList, RecomputeSpec
+
+_NN_CLASSES = {name.lower(): name for name in dir(torch.nn) if name[0].isupper()}
+_KNOWN_AS = {"addmm": "Linear", "mm": "MatMul", "bmm": "MatMul", "matmul": "MatMul", "baddbmm": "MatMul"}
+_KNOWN_AS |= {"convolution": "Conv", "bernoulli": "Dropout", "safe_softmax": "Softmax", "to_copy": "Cast", "to": "Cast"}
+_KNOWN_AS |= {"empty_like": "Dropout", "autocast": "Cast"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +31,14 @@ class ModuleTree:
     def of(cls, model: torch.nn.Module) -> "ModuleTree":
         has_cache = getattr(getattr(model, "config", None), "use_cache", False) is True
         return cls(callable_modules(model), *main_kind(model), has_cache)
+
+    def checkpoints_for(self, spec: RecomputeSpec) -> Checkpoints | None:
+        """For a spec that the modules' names decide. None for one that must be solved on a step."""
+        if spec == LAYERS:
+            return around_each_block(self.classes)
+        if isinstance(spec, PlanList) and not spec.plans:
+            return dict.fromkeys(outermost_matches(spec.patterns, self.classes), False)
+        return {} if spec == OFF else None
 
 
 def callable_modules(model: torch.nn.Module) -> dict[str, str]:
@@ -40,6 +56,11 @@ def repeated_blocks(classes: Mapping[str, str]) -> list[str]:
     return [path for path in classes if path in names]
 
 
+def around_each_block(classes: Mapping[str, str]) -> Checkpoints:
+    """What "layers" stands for. In a model without blocks, it is one checkpoint around the whole."""
+    return dict.fromkeys(repeated_blocks(classes) or [""], False)
+
+
 def outermost_matches(patterns: Iterable[str], classes: Mapping[str, str]) -> list[str]:
     """A pattern that names a container means the modules in it."""
     patterns, found = list(patterns), dict[str, None]()
@@ -55,6 +76,14 @@ def modules_around(path: str) -> list[str]:
     return ["", *(name for name, _ in stack_of(path, {})[:-1])] if path else []
 
 
-def around_blocks(classes: Mapping[str, str]) -> set[str]:
+def holders_of_blocks(classes: Mapping[str, str]) -> set[str]:
     """A checkpoint around one of these would rebuild many blocks at once, and so lower no peak."""
     return {name for path in repeated_blocks(classes) for name in modules_around(path)}
+
+
+def layer_name(operator: str) -> str:
+    """An operator as PyTorch's users know it: `GroupNorm` for `native_group_norm`, `SiLU` for `silu_`."""
+    name = operator.strip("_").removeprefix("native_").removeprefix("cudnn_")
+    if "attention" in name:
+        return "Attention"
+    return _KNOWN_AS.get(name) or _NN_CLASSES.get(name.replace("_", "")) or name.title().replace("_", "")

@@ -1,16 +1,31 @@
 """What a checkpoint around a module would free, keep and repeat, read from the tape of a step."""
 
 import functools
+from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 
-from ortlab._engine.recompute.rates import pytorch_rates
 from ortlab._engine.tape import ModuleCall, Tape, TapeSizes
 from ortlab._step.plans import Checkpoints
 
+from .modules import holders_of_blocks
+from .rates import pytorch_rates
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleCheckpoint:
+    """A checkpoint that could go around every call of one module."""
+
+    path: str
+    keeps_products: bool
+    repeats_products: bool
+    kept: frozenset[int]  # buffers
+    freed: tuple[int, ...]  # buffers, if it is the only checkpoint
+
 
 class Savings:
-    """Made once for a tape. It answers for any checkpoints and sizes."""
+    """Answers for any checkpoints and sizes, so that one serves all the sizes of an estimate."""
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
@@ -73,20 +88,53 @@ class Savings:
             if save.at <= tape.forward_end < save.released and tape.buffers[save.buffer].kind != "weights"
         }
 
+    @functools.cached_property
+    def candidates(self) -> list[ModuleCheckpoint]:
+        """The checkpoints that would free anything."""
+        too_large = holders_of_blocks(self.tape.classes)
+        saves_of: dict[int, list[int]] = {}  # by buffer
+        for at, buffer in self.lasting_saves.items():
+            saves_of.setdefault(buffer, []).append(at)
+        found = []
+        for path, calls in self.calls.items():
+            saves = {at for call in calls for at in call.saves if at in self.lasting_saves}
+            saved = {self.lasting_saves[at] for at in saves}
+            dropped = {buffer for buffer in saved if saves.issuperset(saves_of[buffer])}  # nothing else saves them
+            repeats = any(self.tape.operations[at].flops for call in calls for at in self.repeated_in(call))
+            may_be_selective = repeats and all(map(self.can_keep_products, calls))
+            for keeps in (False, True) if may_be_selective else (False,):
+                kept = self._kept_activations([(call, keeps) for call in calls])
+                if path not in too_large and (freed := tuple(sorted(dropped - kept))):
+                    found.append(ModuleCheckpoint(path, keeps, repeats and not keeps, frozenset(kept), freed))
+        return found
+
+    def _kept_activations(self, rebuilt: list[tuple[ModuleCall, bool]]) -> set[int]:
+        kept = (index for call, keeps_products in rebuilt for index in self.kept_by(call, keeps_products))
+        return {index for index in kept if self.tape.buffers[index].kind != "weights"}
+
     def stash(self, checkpoints: Checkpoints) -> set[int]:
         """The buffers that are kept for backward, weights aside."""
         rebuilt = self.calls_under(checkpoints)
         dropped = {at for call, _ in rebuilt for at in call.saves}
-        kept = {
-            index for pair in rebuilt for index in self.kept_by(*pair) if self.tape.buffers[index].kind != "weights"
-        }
-        return kept | {buffer for at, buffer in self.lasting_saves.items() if at not in dropped}
+        saved = {buffer for at, buffer in self.lasting_saves.items() if at not in dropped}
+        return saved | self._kept_activations(rebuilt)
 
-    def stash_bytes(self, checkpoints: Checkpoints, sizes: TapeSizes) -> int:
-        return round(sizes.nbytes[list(self.stash(checkpoints))].sum())
-
-    def extra_seconds(self, checkpoints: Checkpoints, sizes: TapeSizes) -> float:
-        return sum(self.seconds_of(call, keeps, sizes) for call, keeps in self.calls_under(checkpoints))
+    def held_by_operation(self, checkpoints: Checkpoints, sizes: TapeSizes) -> Counter[int]:
+        """The bytes of the stash, each buffer counted at the first operation that keeps it."""
+        operations = self.tape.operations
+        rebuilt = self.calls_under(checkpoints)
+        dropped = {at for call, _ in rebuilt for at in call.saves}
+        claims = [(save.saver, save.buffer) for at, save in enumerate(self.tape.saves) if at not in dropped]
+        for call, keeps_products in rebuilt:
+            kept = set(self.kept_by(call, keeps_products))
+            own = [at for at in call.operations if not operations[at].is_view]
+            claims += [(at, index) for at in own for index in kept & {*operations[at].reads, *operations[at].made}]
+            claims += [(own[0], index) for index in kept.difference(index for _, index in claims)]
+        stash = self.stash(checkpoints)
+        held = Counter[int]()
+        for index, at in {index: at for at, index in sorted(claims, reverse=True) if index in stash}.items():
+            held[at] += round(sizes.nbytes[index])
+        return +held
 
     def seconds_of(self, call: ModuleCall, keeps_products: bool, sizes: TapeSizes) -> float:
         rates, repeated = pytorch_rates(self.tape.device, self.tape.dtype), self.repeated_in(call)

@@ -1,7 +1,8 @@
-"""Finds, for each stashed value, the subgraph that can rebuild it."""
+"""The plans of a model in ORT: the subgraphs that can rebuild each stashed value, and the names that find them."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -13,6 +14,12 @@ from .uses import NOTHING, Use
 _NEGLIGIBLE = 0.01  # of the region's largest stashed value
 _MOST_OPS_A_CALL = 6  # a longer lowering is named by its last node
 _MINOR = 2  # a node this many times smaller than the rebuilt value is not part of the plan's name
+# `(?<![^+])` holds at the start of an operator's name: after a plus, or at the very start.
+_LINEAR = re.compile(r"(?<![^+])(FusedMatMul|MatMul|Gemm)\+(Add\+)?")
+_LAYOUT = re.compile(r"(?<![^+])(Squeeze|Unsqueeze)\+")
+_PRODUCTS = "Gemm+", "MatMul+", "FusedMatMul+", "Conv+", "ConvTranspose+"
+_FUSED_AROUND = {"FastGelu+": "Tanh", "Gelu+": "Erf"}  # ORTModule fuses these where a model writes them as arithmetic
+_ARITHMETIC = {"Add", "Mul", "Div", "Pow"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +31,10 @@ class Candidate:
     rebuilt: Rebuilt
     compromise: bool  # a smaller value is stashed in its place
     calls: tuple[int, ...]  # of the fragment, that its name stands for
+
+
+Occurrence = tuple[Use, Candidate]
+Plans = Mapping[str, Sequence[Occurrence]]  # by name
 
 
 def _main_nodes(use: Use, nodes: Sequence[Node]) -> list[Node]:
@@ -65,7 +76,7 @@ def _ways_to_rebuild(use: Use, value: str, kept: Sequence[str]) -> Iterator[tupl
             yield use.buffer(value)[1] - instead, any(each.is_heavy for each in nodes), candidate
 
 
-def probe(use: Use) -> list[Candidate]:
+def _candidates(use: Use) -> list[Candidate]:
     """For each stashed value, the whole subgraph that rebuilds it, and the best compromise if there is one."""
     flow, kept = use.flow, use.stash(NOTHING)
     least = _NEGLIGIBLE * max((use.buffer(name)[1] for name in kept), default=0)
@@ -83,21 +94,62 @@ def probe(use: Use) -> list[Candidate]:
     return found
 
 
-def probe_step(uses: Sequence[Use]) -> dict[str, list[tuple[Use, Candidate]]]:
+def find_plans(uses: Sequence[Use]) -> Plans:
     """Each plan's occurrences, in the order of the step."""
-    probed: dict[Hashable, list[Candidate]] = {}
-    plans: dict[str, list[tuple[Use, Candidate]]] = {}
+    found: dict[Hashable, list[Candidate]] = {}
+    plans: dict[str, list[Occurrence]] = {}
     for use in uses:
         key = use.flow, use.sizes, use.weights
-        if key not in probed:
-            probed[key] = probe(use)
-        for candidate in probed[key]:
+        if key not in found:
+            found[key] = _candidates(use)
+        for candidate in found[key]:
             plans.setdefault(candidate.name, []).append((use, candidate))
     return plans
 
 
-def select(occurrences: Sequence[tuple[Use, Candidate]]) -> dict[Use, Rebuilt]:
+def select(occurrences: Sequence[Occurrence]) -> dict[Use, Rebuilt]:
     selection: dict[Use, Rebuilt] = {}
     for use, candidate in occurrences:
         selection[use] = selection.get(use, NOTHING) | candidate.rebuilt
     return selection
+
+
+def places_of(name: str, plans: Plans) -> list[list[Occurrence]]:
+    """Each place that a name means, as the occurrences that rebuild it there. The name may be ORTModule's."""
+    plain = _LAYOUT.sub("", name)
+    # ORTModule starts no longer plan with a product, and a linear layer is a product and a sum there.
+    longer = [product + plain for product in _PRODUCTS if product + plain in plans]
+    for own in name, plain, *(longer if len(longer) == 1 else ()), _LINEAR.sub("Gemm+", plain):
+        if own in plans:
+            return [[each] for each in plans[own]]
+    return _written_out(_FUSED_AROUND[name], plans) if name in _FUSED_AROUND else _fused_from(name, plans)
+
+
+def is_moot(name: str, uses: Sequence[Use]) -> bool:
+    """Long attention and large losses never stash their probabilities, so a plan for those has nothing left to do."""
+    in_parts = {
+        node.place.stands_for or node.op for use in uses for node in use.flow.forward if node.bodies or node.handover
+    }
+    return ("Attention" in in_parts and "Softmax+" in name) or any(f"{op}+" in name for op in in_parts - {"If"})
+
+
+def _fused_from(name: str, plans: Plans) -> list[list[Occurrence]]:
+    """A plan for the arithmetic of a written-out GELU means the one operator that this runs as."""
+    ops = set(name.removesuffix("+").split("+"))
+    fused = [own for own, function in _FUSED_AROUND.items() if ops <= _ARITHMETIC | {function}]
+    occurrences = (each for own in fused for each in plans.get(own, ()))
+    return [[(use, candidate)] for use, candidate in occurrences if candidate.value in use.flow.joint.written_gelus]
+
+
+def _written_out(function: str, plans: Plans) -> list[list[Occurrence]]:
+    """The plans within each module that only does arithmetic around the function."""
+    by_module: dict[tuple[Use, str], list[Occurrence]] = {}
+    for use, candidate in (each for occurrences in plans.values() for each in occurrences):
+        by_module.setdefault((use, use.module_of(candidate.value)), []).append((use, candidate))
+    return [found for (use, module), found in by_module.items() if _is_activation(function, use, module)]
+
+
+def _is_activation(function: str, use: Use, module: str) -> bool:
+    nodes = [node for node in use.flow.forward if use.modules[node.place.call] == module]
+    ops = {node.place.stands_for or node.op for node in nodes if not use.flow.is_free(node)}
+    return {function, "Mul"} <= ops <= _ARITHMETIC | {function}

@@ -1,4 +1,4 @@
-"""Writes checkpoints as a few lines of plain PyTorch, which need no ortlab."""
+"""Writes a recompute choice as a few lines of plain PyTorch, which need no ortlab."""
 
 import itertools
 import json
@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterable
 
 from ortlab._step.plans import Checkpoints
 
-from .modules import ModuleTree, modules_around
+from .modules import ModuleTree, holders_of_blocks, modules_around
+from .spec import RecomputeSpec
+from .uses import Selection
 
 _WIDTH = 100
 _PRODUCTS = """\
@@ -88,3 +90,23 @@ def _lists(paths: Iterable[str]) -> list[str]:
             else:
                 singles += [f"{before}{number}{after}" for number in run]
     return [*lists, json.dumps(singles, ensure_ascii=False)] if singles else lists
+
+
+def nearest_checkpoints(spec: RecomputeSpec, selection: Selection, modules: ModuleTree) -> Checkpoints:
+    """For a selection in ORT. Each rebuilt value is put under its layer's parent, which also holds what reads it."""
+    if (named := modules.checkpoints_for(spec)) is not None:
+        return named
+    parents = {each for path in modules.classes for each in modules_around(path)}
+    too_large = holders_of_blocks(modules.classes)
+    repeats_products: dict[str, bool] = {}
+    for use, rebuilt in selection.items():
+        for node in use.flow.walk(rebuilt)[1]:
+            path = use.modules[node.place.call]
+            owners = [each for each in (*modules_around(path), path) if each in parents and each in modules.classes]
+            if owners and owners[-1] not in too_large:
+                repeats_products[owners[-1]] = repeats_products.get(owners[-1], False) or node.is_heavy
+    outermost: dict[str, bool] = {}
+    for path, repeats in repeats_products.items():
+        owner = next(each for each in (*modules_around(path), path) if each in repeats_products)
+        outermost[owner] = outermost.get(owner, True) and not repeats
+    return outermost

@@ -1,0 +1,195 @@
+"""Recompute for a model that stays in PyTorch: which modules `torch.utils.checkpoint` is put around.
+
+Budgets are solved by dynamic programming over the tree of modules. The savings of modules side by side nearly add up,
+so each module offers its own checkpoints, or any mixture of what the modules inside it offer.
+"""
+
+import bisect
+import functools
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ortlab._engine.tape import TapeSizes
+from ortlab._step.blocks import fold_numbers
+from ortlab._step.plans import Checkpoints, Plan
+
+from .checkpoint_savings import ModuleCheckpoint, Savings
+from .modules import around_each_block, layer_name, modules_around, outermost_matches
+from .solver import Solver
+from .spec import PlanList
+
+_MOST_POINTS = 400  # so a budget is met within a 400th of the stash
+_NEAR_TIE = 1e-3  # of the largest saving
+_EARLIER_FIRST = 0.01  # of its time. Early blocks are rebuilt last, when most of the stash is gone.
+_NEGLIGIBLE = 0.05  # of the largest buffer that a checkpoint frees, for an operator to be named
+_MOST_NAMED = 4  # operators in a plan's name
+_LEAST_SAVING = 1e-3  # of the stash, for a plan to be listed
+
+
+class _Front(NamedTuple):
+    """A Pareto front: sets of checkpoints by rising saving, none both slower and less saving than another."""
+
+    saved: np.ndarray
+    seconds: np.ndarray
+    sets: list[tuple[ModuleCheckpoint, ...]]  # the first is empty
+
+
+class CheckpointSolver(Solver[str, bool]):
+    """A selection maps a module's path to whether its checkpoint keeps the results of products."""
+
+    def __init__(self, savings: Savings, sizes: TapeSizes) -> None:
+        self._savings = savings
+        self._sizes = sizes
+        self._classes = savings.tape.classes
+
+    def stash_bytes(self, selection: Checkpoints) -> int:
+        return round(self._sizes.nbytes[list(self._savings.stash(selection))].sum())
+
+    def extra_seconds(self, selection: Checkpoints) -> float:
+        calls = self._savings.calls_under(selection)
+        return sum(self._savings.seconds_of(call, keeps_products, self._sizes) for call, keeps_products in calls)
+
+    def holders(self, selection: Checkpoints) -> Counter[str]:
+        holders = Counter[str]()
+        for at, size in self._savings.held_by_operation(selection, self._sizes).items():
+            holders[self._savings.tape.operations[at].module] += size
+        return holders
+
+    def _smallest(self, repeat_products: bool = True) -> Checkpoints:
+        light = [each for each in self._savings.candidates if not each.repeats_products]
+        front = self._front if repeat_products else self._front_of(light)
+        return _selection_of(front.sets[np.searchsorted(front.saved, (1 - _NEAR_TIE) * front.saved[-1])])
+
+    def _cheapest(self, most_bytes: float) -> Checkpoints | None:
+        sets = self._front.sets
+        at = bisect.bisect_left(sets, True, key=lambda each: self.stash_bytes(_selection_of(each)) <= most_bytes)
+        return _selection_of(sets[at]) if at < len(sets) else None
+
+    def _layers(self) -> Checkpoints:
+        return around_each_block(self._classes)
+
+    def _listed(self, spec: PlanList) -> Checkpoints:
+        chosen = _selection_of(each for plan in spec.plans for each in plan.first(self._places_of(plan.name)))
+        chosen |= dict.fromkeys(outermost_matches(spec.patterns, self._classes), False)
+        return {path: keeps for path, keeps in chosen.items() if chosen.keys().isdisjoint(modules_around(path))}
+
+    def _plan_names(self) -> Collection[str]:
+        return self._plans
+
+    def _has_plan(self, name: str) -> bool:
+        return bool(self._places_of(name))
+
+    def _places_of(self, name: str) -> list[ModuleCheckpoint]:
+        """Case does not matter, so that `Gelu+`, from a run in ORT, finds `GELU+`."""
+        return {own.lower(): places for own, places in self._plans.items()}.get(name.lower(), [])
+
+    @functools.cached_property
+    def _plans(self) -> dict[str, list[ModuleCheckpoint]]:
+        """A whole checkpoint is named by its module's pattern, and a selective one by what it frees, as in `GELU+`."""
+        patterns = fold_numbers(self._classes)
+        plans: dict[str, list[ModuleCheckpoint]] = {}
+        for candidate in self._savings.candidates:
+            name = patterns[candidate.path]
+            if candidate.keeps_products or not name:
+                name = "".join(f"{each}+" for each in self._operators_of(candidate)[:_MOST_NAMED])
+            plans.setdefault(name, []).append(candidate)
+        return plans
+
+    def _operators_of(self, candidate: ModuleCheckpoint) -> list[str]:
+        """The layers or operators whose results it frees, in order."""
+        tape, nbytes, layers = self._savings.tape, self._sizes.nbytes, self._savings.layers
+        least = _NEGLIGIBLE * nbytes[list(candidate.freed)].max()
+        makers = [tape.operations[tape.buffers[index].born] for index in candidate.freed if nbytes[index] >= least]
+        names = (tape.classes[each.module] if each.module in layers else layer_name(each.name) for each in makers)
+        return list(dict.fromkeys(names))
+
+    def plans(self, selection: Checkpoints) -> list[tuple[Plan, int]]:
+        rows = []
+        for name, places in self._plans.items():
+            by_pattern = dict.fromkeys(outermost_matches([name], self._classes), False)
+            alone = _selection_of(places) if name.endswith("+") else by_pattern
+            chosen = sum(_is_covered(each, selection) for each in places)
+            plan = Plan(
+                name=name,
+                count=len(places),
+                saved_bytes=self.stash_bytes_off - self.stash_bytes(alone),
+                enabled=chosen > 0,
+                modules=tuple(each.path for each in places),
+                formula="",
+                extra_seconds=self.extra_seconds(alone),
+                operators=tuple(dict.fromkeys(operator for each in places for operator in self._operators_of(each))),
+            )
+            if plan.saved_bytes > _LEAST_SAVING * self.stash_bytes_off:
+                rows.append((plan, chosen))
+        return rows
+
+    @functools.cached_property
+    def _front(self) -> _Front:
+        return self._front_of(self._savings.candidates)
+
+    def _front_of(self, candidates: Sequence[ModuleCheckpoint]) -> _Front:
+        saved, seconds = self._gains_and_costs(candidates)
+        own: dict[str, list[int]] = {}  # the indices of each module's candidates
+        for at, candidate in enumerate(candidates):
+            own.setdefault(candidate.path, []).append(at)
+        inside: dict[str, list[str]] = {}  # the nearest modules with candidates inside each
+        for path in filter(None, own):
+            parent = next(each for each in reversed(modules_around(path)) if each in own or not each)
+            inside.setdefault(parent, []).append(path)
+
+        def front_of(path: str) -> _Front:
+            nothing = _Front(np.zeros(1), np.zeros(1), [()])
+            mixed = functools.reduce(_side_by_side, map(front_of, inside.get(path, ())), nothing)
+            indices = own.get(path, [])
+            all_saved, all_seconds = np.append(mixed.saved, saved[indices]), np.append(mixed.seconds, seconds[indices])
+            sets = mixed.sets + [(candidates[at],) for at in indices]
+            best = _best(all_saved, all_seconds)
+            return _Front(all_saved[best], all_seconds[best], [sets[at] for at in best])
+
+        return front_of("")
+
+    def _gains_and_costs(self, candidates: Sequence[ModuleCheckpoint]) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes that each saves and the time that it adds. Those that keep one buffer, such as a mask, share it."""
+        savings, nbytes = self._savings, self._sizes.nbytes
+        depths = {each.path: len(modules_around(each.path)) for each in candidates}
+        kept_by_module = {(index, each.path) for each in candidates for index in each.kept}
+        keepers = Counter((index, depths[path]) for index, path in kept_by_module)
+        stashed = savings.stash({})
+        saved, seconds = np.zeros((2, len(candidates)))
+        for at, each in enumerate(candidates):
+            # Two keepers may be the module that makes a buffer and the one that reads it, so only further ones count.
+            shares = (nbytes[index] / max(1, keepers[index, depths[each.path]] - 1) for index in each.kept - stashed)
+            saved[at] = nbytes[list(each.freed)].sum() - sum(shares)
+            time = sum(savings.seconds_of(call, each.keeps_products, self._sizes) for call in savings.calls[each.path])
+            seconds[at] = time * (1 + _EARLIER_FIRST * at / len(candidates))
+        return saved, seconds
+
+
+def _selection_of(checkpoints: Iterable[ModuleCheckpoint]) -> dict[str, bool]:
+    return {each.path: each.keeps_products for each in checkpoints}
+
+
+def _is_covered(candidate: ModuleCheckpoint, selection: Checkpoints) -> bool:
+    around = (selection[each] for each in (*modules_around(candidate.path), candidate.path) if each in selection)
+    return any(candidate.keeps_products or not keeps_products for keeps_products in around)
+
+
+def _best(saved: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """The indices of those that nothing beats, by rising saving, and no more than can be told apart."""
+    order = np.lexsort((-saved, seconds))
+    best = order[np.diff(np.maximum.accumulate(saved[order]), prepend=-1) > 0]
+    if len(best) <= _MOST_POINTS:
+        return best
+    bands = (saved[best] * (_MOST_POINTS / saved[best[-1]])).astype(int)
+    return best[np.unique([0, *np.flatnonzero(np.diff(bands, append=bands[-1] + 1))])]
+
+
+def _side_by_side(first: _Front, second: _Front) -> _Front:
+    saved = np.add.outer(first.saved, second.saved).ravel()
+    seconds = np.add.outer(first.seconds, second.seconds).ravel()
+    best = _best(saved, seconds)
+    pairs = (divmod(at, len(second.sets)) for at in best.tolist())
+    return _Front(saved[best], seconds[best], [first.sets[one] + second.sets[other] for one, other in pairs])

@@ -1,0 +1,92 @@
+"""What a running call looks up: the selections that have been solved so far, under one spec."""
+
+import operator
+from collections import deque
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from ortlab._step.plans import Checkpoints
+
+from .modules import ModuleTree
+from .region_solver import guess
+from .spec import OFF, Budget, PlanList, RecomputeSpec, depends_on_sizes
+from .stash import Rebuilt
+from .uses import NOTHING, Selection, Use
+
+MAX_CHOICES = 20_000
+
+
+class _Share(NamedTuple):
+    """One run's part of a budget that several calls share. It also serves smaller sizes, which stash less."""
+
+    sizes: tuple[int, ...]
+    rebuilt: Rebuilt
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Choices:
+    """Its answers never change, so that code which a checkpoint repeats stashes the same. The policy replaces it.
+
+    `place` is that of a call among those of its step.
+    """
+
+    spec: RecomputeSpec = OFF
+    modules: ModuleTree | None = None  # of a model that stays in PyTorch, whose few regions rebuild nothing
+    _by_name: Checkpoints | None = None  # if the spec needs no solving
+    _checkpoints: Mapping[Hashable, Checkpoints] = field(default_factory=dict)
+    _rebuilt: Mapping[Hashable, Rebuilt] = field(default_factory=dict)
+    _shares: Mapping[Hashable, _Share] = field(default_factory=dict)  # by run and place
+    _guesses: dict[Hashable, Rebuilt] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def unsolved(cls, spec: RecomputeSpec, modules: ModuleTree | None) -> "Choices":
+        return cls(spec, modules, modules.checkpoints_for(spec) if modules else {})
+
+    @property
+    def needs_solving(self) -> bool:
+        return self._by_name is None if self.modules else self.spec != OFF
+
+    def rebuilt(self, run: Hashable, sizes: tuple[int, ...], place: int) -> Rebuilt | None:
+        """For a run of a region, or None if that is still to be solved."""
+        if self.modules or self.spec == OFF:
+            return NOTHING
+        if share := self._shares.get((run, place)):
+            return share.rebuilt if all(map(operator.le, sizes, share.sizes)) else None
+        return self._rebuilt.get(self._key(run, sizes, place))
+
+    def guess_rebuilt(self, use: Use) -> Rebuilt:
+        """Equal blocks get the same guess, unless the spec may name their modules."""
+        key = use.flow, use.sizes, use.modules if isinstance(self.spec, PlanList) else None
+        if key not in self._guesses:
+            self._guesses[key] = guess(self.spec, use)
+        return self._guesses[key]
+
+    def checkpoints(self, graph: Hashable, sizes: tuple[int, ...], place: int) -> Checkpoints | None:
+        """For a call that starts with this graph, or None if that is still to be solved."""
+        if not (self.modules and self.needs_solving):
+            return self._by_name or {}
+        return self._checkpoints.get(self._key(graph, sizes, place))
+
+    def with_rebuilt(self, selection: Selection, places: Mapping[Use, int]) -> "Choices":
+        # A layer that runs twice in a call has one key, and its first run rebuilds the most, so that is entered last.
+        last_first = [(use, selection.get(use, NOTHING)) for use in reversed(list(places))]
+        if isinstance(self.spec, Budget) and len(set(places.values())) > 1:
+            shares: dict[Hashable, _Share] = {
+                (use.key, places[use]): _Share(use.sizes, rebuilt) for use, rebuilt in last_first
+            }
+            return replace(self, _rebuilt={}, _shares=shares)
+        solved = {self._key(use.key, use.sizes, 0): rebuilt for use, rebuilt in last_first}
+        return replace(self, _rebuilt=_newest(self._rebuilt, solved))
+
+    def with_checkpoints(self, chosen: Checkpoints, calls: Iterable[tuple[Any, ...]]) -> "Choices":
+        """Each call is given as the arguments with which it looks its checkpoints up."""
+        solved = {self._key(*call): chosen for call in calls}
+        return replace(self, _checkpoints=_newest(self._checkpoints, solved))
+
+    def _key(self, run: Hashable, sizes: tuple[int, ...], place: int) -> Hashable:
+        return run, sizes if depends_on_sizes(self.spec) else (), place if isinstance(self.spec, Budget) else 0
+
+
+def _newest(old: Mapping[Hashable, Any], new: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    return dict(deque([*old.items(), *new.items()], maxlen=max(MAX_CHOICES, len(new))))
