@@ -18,6 +18,7 @@ from ortlab._engine.recompute.spec import LAYERS, OFF, Budget, Peak, RecomputeSp
 from ortlab._engine.rehearsal.forecast import Forecast
 from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost, optimizers_of
 from ortlab._engine.rehearsal.understudy import Understudy
+from ortlab._engine.rehearsal.values import is_models_error, own_fault
 from ortlab._step.units import format_bytes
 
 from .rehearsing import WrapperRehearsal
@@ -120,8 +121,8 @@ class PeakPlanner:
             tape = self._rehearsal.rehearse(inputs, resizing={})
         except OrtlabError as error:
             return _unpredictable(spec, first_line(error))
-        except Exception as error:  # the model's own: if the call itself is bad, it is about to say so
-            return _unpredictable(spec, f"{type(error).__name__}: {first_line(error)}")
+        except Exception as error:
+            return _unpredictable(spec, self._models_error(inputs) or own_fault(error))
         forecast, sizes = Forecast(tape, "traced", self._optimizer), tape.sizes()
         found = forecast.spec_within(spec.limit, sizes)
         outcome = forecast.outcome(found, sizes)
@@ -132,6 +133,14 @@ class PeakPlanner:
         problem = peak_problem(spec, outcome.peak)
         warning = f"ortlab recomputes what it can, but {problem}" if problem else ""
         return PeakAnswer(found, shared, note, problem, warning)
+
+    def _models_error(self, inputs: Inputs) -> str:
+        """Why the plain model cannot be rehearsed either, or "". If the call itself is bad, it is about to say so."""
+        try:
+            Understudy(self._model).rehearse(inputs)
+        except Exception as error:
+            return f"{type(error).__name__}: {first_line(error)}" if is_models_error(error) else ""
+        return ""
 
 
 def _unpredictable(spec: Peak, cause: str) -> PeakAnswer:

@@ -1,10 +1,12 @@
 import json
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
 import ortlab
+from ortlab._engine.recompute.spec import PlanFile, parse_size, parse_spec
 from tests.engine.stash import Twins, small_gpt
 
 
@@ -148,3 +150,23 @@ def test_a_plan_of_train_mode_is_not_refused_after_an_eval_call():
             ortlab.set_recompute(twins.wrapped, "Gleu+")
         twins.wrapped.train()
         assert enabled(ortlab.plans(twins.step().wrapped)) == {"Dropout+"}
+
+
+@pytest.mark.parametrize("spec", ["cheap", "50%", "peak:4GB", ("Gelu+:1:2", "0")])
+def test_a_spec_is_pickled_as_it_is_written(spec):
+    stored = pickle.dumps(ortlab.wrap(nn.Sequential(nn.GELU()), recompute=spec))
+    assert b"recompute.spec" not in stored
+    assert ortlab.plans(pickle.loads(stored)).summary.spec == spec
+
+
+def test_a_plan_file_in_a_released_pickle_is_parsed():
+    released = b"\x80\x02cortlab._engine.recompute.spec\nPlanFile\nX\t\x00\x00\x00BiasGelu+\x85\x85\x81."
+    spec = parse_spec(pickle.loads(released))
+    assert isinstance(spec, PlanFile) and [plan.name for plan in spec.plans] == ["Gelu+"]
+
+
+@pytest.mark.parametrize(
+    ("size", "count"), [("4GB", 4e9), ("512 MiB", 2**29), (".5kb", 500), ("+2B", 2), ("1tib", 2**40)]
+)
+def test_a_size_means_the_same_everywhere(size, count):
+    assert parse_size(size, "within") == parse_spec(size).limit(0) == parse_spec(f"peak: {size}").limit == count

@@ -14,7 +14,7 @@ from ortlab._engine.tape import NEVER, Tape
 
 from .taping import Taper
 from .understudy import Understudy
-from .values import DryRunner
+from .values import DryRunner, is_models_error
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +49,8 @@ def optimizer_cost(optimizer: Optimizer, understudy: Understudy) -> OptimizerCos
                 twin.__init__(twin.param_groups)  # type: ignore[misc]
             twin.step()
     except (TypeError, ValueError, RuntimeError, KeyError) as error:
+        if not is_models_error(error):
+            raise
         raise OrtlabError(f"a step of {type(optimizer).__name__} cannot be rehearsed: {error}") from error
     finally:
         for weight in weights:

@@ -4,6 +4,8 @@ Activations are fake. Token ids, masks and positions are small, and libraries br
 """
 
 import functools
+import itertools
+import os
 import re
 import sys
 import traceback
@@ -15,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ortlab._base.errors import OrtlabError
+from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, describe_own_fault
 from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import fakes, tracing
@@ -43,6 +45,10 @@ class Trust(IntEnum):
 
 class NeedsAnswers(Exception):
     """The model reads a number from an activation, which only a real call can tell."""
+
+
+class TableIndexError(IndexError):
+    """The model looks up a row past the end of a table, which a real kernel would refuse too."""
 
 
 class DryRunner:
@@ -131,7 +137,7 @@ class DryRunner:
         for index in indices:
             is_known = index is not None and index.numel() and self._trust_in(index) is Trust.FULL
             if is_known and index.dtype != torch.bool and (most := int(index.max())) >= args[0].shape[0]:
-                raise IndexError(f"index {most} is out of range for a table of {args[0].shape[0]} rows")
+                raise TableIndexError(f"index {most} is out of range for a table of {args[0].shape[0]} rows")
 
     def _shaped_by_values(self, operator: Operator, args: Any, kwargs: Any, trust: Trust) -> Any:
         name = operator_name(operator)
@@ -221,6 +227,26 @@ def users_line() -> Line:
         if not is_ours and not frame.f_code.co_filename.startswith((TORCH_FOLDER, "<ortlab>")):
             return frame.f_code.co_filename, line
     return "", 0
+
+
+def is_models_error(error: Exception) -> bool:
+    """Whether an error in a rehearsal of plain PyTorch is the model's, and not a fault of ours.
+
+    We reach the model, its operators and its optimizer only by calling PyTorch or by copying them. So an error is the
+    model's if the innermost of our functions was in such a call.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in reversed(frames)]
+    called = list(itertools.takewhile(lambda package: package != "ortlab", packages))[-1:]
+    return isinstance(error, TableIndexError) or called in (["torch"], ["copy"])
+
+
+def own_fault(error: Exception) -> str:
+    """Puts a fault of ours into words. With ORTLAB_DEBUG=1 it is raised instead."""
+    if os.environ.get(DEBUG_SWITCH) == "1":
+        raise error
+    fault = describe_own_fault(error, "rehearsing the call")
+    return f"{fault}. This is a fault in ortlab, not in your model; {DEBUG_SWITCH}=1 raises it"
 
 
 _written_arguments = functools.cache(tracing.written_arguments)

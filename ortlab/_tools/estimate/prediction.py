@@ -16,6 +16,7 @@ from ortlab._engine.recompute.spec import LAYERS, OFF, RecomputeSpec, parse_spec
 from ortlab._engine.rehearsal.forecast import Forecast, Outcome
 from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost
 from ortlab._engine.rehearsal.understudy import Resizing, Understudy
+from ortlab._engine.rehearsal.values import is_models_error, own_fault
 from ortlab._engine.tape import Tape
 
 from .axes import InputAxis, batch_axis, length_axes, resizing, tensors_by_name
@@ -89,8 +90,10 @@ class _SizeFinder:
             return self._understudy.rehearse(self._inputs, change, with_backward=with_backward)
         except OrtlabError:
             raise
-        except Exception:
-            return None
+        except Exception as error:
+            if is_models_error(error):
+                return None
+            raise OrtlabError(own_fault(error)) from error
 
     def _at(self, batch: int, length: int) -> Resizing:
         return resizing((self.batch, batch), (self.length, length))
