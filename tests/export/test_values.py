@@ -82,6 +82,8 @@ def test_max_pooling_passes_on_nan_and_infinity(path):
     x = torch.tensor([[[1, math.nan, -inf, -inf, -inf, least, inf, math.nan, -inf, 2]]])
     results, expected = file(input=x), model(x)
     torch.testing.assert_close(results["output"], expected, equal_nan=True)
+    inference = File(ortlab.export(model, path, torch.randn(3, 1, 10)))
+    torch.testing.assert_close(inference(input=x)["output"], expected, equal_nan=True)
     torch.testing.assert_close(results["grad.0.bias"], *torch.autograd.grad(expected.sum(), model[0].bias))
 
 

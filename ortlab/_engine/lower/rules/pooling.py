@@ -14,7 +14,6 @@ from ortlab._ir.dims import Shape, is_static, numel, replaced
 from ortlab._ir.graph import Type
 
 from .convolution import Window, input_gradient
-from .exact import clip
 from .resampling import resampled
 
 
@@ -49,17 +48,11 @@ def _max_pool(rank: int) -> Callable[..., Term]:
         attributes = (_rounded_up(window, x, shape, kernel) if ceil else window).attributes()
         require(set(attributes["dilations"]) == {1} or not any(attributes["pads"]), "a window may hold only padding")
         del attributes["group"]
-        if g.regime.for_file:  # ORT's kernel skips NaN and -inf, so it only finds the places, among finite ranks
-            searched = g.op("Where", x.apply("IsNaN"), g.lift(3.4e38, x.dtype), clip(x * 0.5, -3e38, 3e38))
-        else:
-            searched = x
+        if not g.regime.for_file:  # ORT's kernel skips NaN and -inf; a file has a branch of its own for them
             g.doubts.append(x.reduce("ReduceSum", range(x.rank)).name)
         results = [Type(x.dtype, shape), Type(torch.int64, shape)]
-        y, positions = g.multi("MaxPool", [searched], results, kernel_shape=per_axis(kernel, rank), **attributes)
-        if g.regime.for_file:
-            y = g.op("Gather", x.reshape(numel(x.shape)), positions, shape=shape)
-        # ORT's gradient kernel takes its size from the graph, and would crash if that changes.
-        if g.regime.for_file or not is_static(x.shape[1:]):
+        y, positions = g.multi("MaxPool", [x], results, kernel_shape=per_axis(kernel, rank), **attributes)
+        if not is_static(x.shape[1:]):  # ORT's gradient kernel takes its size from the graph, and would crash
             y = y.with_gradient((x, lambda dy: _unpooled(dy, positions, x.shape)))
         return y.reshape(*g.result.shape)
 
