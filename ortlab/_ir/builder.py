@@ -143,7 +143,9 @@ class Term:
         return self.with_gradient()
 
     def rounded(self, dtype: torch.dtype) -> "Term":
-        """The nearest values that a half dtype holds."""
+        """The nearest values that the dtype holds."""
+        if dtype == self.dtype:
+            return self
         return self.cast(dtype).cast(self.dtype).with_gradient((self, lambda dy: dy))
 
     def before_reshapes(self) -> tuple["Term", Node | None]:
@@ -167,6 +169,7 @@ class Builder:
         self.regime = regime or Regime()
         self.place = Place()
         self.result = Type(COMPUTE, ())  # what the call being lowered gives, in the dtype that it is computed in
+        self.precision = COMPUTE  # the dtype that PyTorch gives that result
         self.updates: dict[str, str] = {}  # an input that the call overwrites -> its new value
         self.copies: dict[str, str] = {}  # an input -> the copy of it that backward reads in its place
         self.doubts: list[str] = []  # values that must be finite, or PyTorch runs the region for that call

@@ -24,8 +24,11 @@ def _error(tensors, exact):
     )
 
 
-def assert_as_close_as_pytorch(model, call, autocast=None, **options):
-    """`call(model)` gives a loss and more outputs. Returns the wrapper."""
+def assert_as_close_as_pytorch(model, call, autocast=None, tracks_pytorch=False, **options):
+    """`call(model)` gives a loss and more outputs. Returns the wrapper.
+
+    Where both round alike, the closer to float64 is so by luck. `tracks_pytorch` measures against PyTorch instead.
+    """
     exact = _step(copy.deepcopy(model).double(), call, None)
     theirs = _step(model, call, autocast)
     wrapped = ortlab.wrap(copy.deepcopy(model), **options)
@@ -34,5 +37,6 @@ def assert_as_close_as_pytorch(model, call, autocast=None, **options):
     assert runs
     for own, plain, truth in zip(ours, theirs, exact, strict=True):
         assert [each.dtype for each in own] == [each.dtype for each in plain]
-        assert _error(own, truth) <= _error(plain, truth), (_error(own, truth), _error(plain, truth))
+        errors = _error(own, plain if tracks_pytorch else truth), _error(plain, truth)
+        assert errors[0] <= errors[1], errors
     return wrapped

@@ -8,7 +8,7 @@ from torch import nn
 import ortlab
 from tests.support import count_ort_runs
 
-from .comparing import step, wrapped
+from .comparing import Function, step, wrapped
 from .halves import assert_as_close_as_pytorch
 from .stash import held_bytes, small_cnn, small_gpt
 
@@ -37,14 +37,22 @@ def test_a_transformer(dtype, autocast, gradients):
     assert ortlab.report(model).flops_share == 1
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_a_cnn(autocast):
+def test_a_cnn_rounds_as_pytorch_does():
     model, (images, labels) = small_cnn()
-    call = with_logits((images.bfloat16(), labels))
-    model = assert_as_close_as_pytorch(
-        model if autocast else model.bfloat16(), call, torch.bfloat16 if autocast else None
-    )
+    model = assert_as_close_as_pytorch(model.bfloat16(), with_logits((images.bfloat16(), labels)), tracks_pytorch=True)
     assert ortlab.report(model).flops_share == 1
+
+
+def test_a_cnn_under_autocast():
+    """A few flipped ReLUs make up most of one batch's error, on either side, so it takes several to compare them."""
+    model, (images, labels) = small_cnn()
+    calls = [with_logits((torch.randn_like(images).bfloat16(), labels)) for _ in range(8)]
+
+    def call(model):
+        losses, logits = zip(*(each(model) for each in calls), strict=True)
+        return sum(losses), *logits
+
+    assert ortlab.report(assert_as_close_as_pytorch(model, call, torch.bfloat16)).flops_share == 1
 
 
 @pytest.mark.parametrize("spec", ["cheap", "50%", "layers"])
@@ -88,11 +96,68 @@ def test_no_grad_gives_the_same_result():
         lambda x, dtype: torch.arange(3000, 3050).to(dtype).float() + x,
         lambda x, dtype: torch.full((50,), 0.1, dtype=dtype).float() + x,
         lambda x, dtype: (x.to(dtype) * 6e4).isinf() + x,
+        lambda x, dtype: (y := x.to(dtype) * 300) - y.floor(),
+        lambda x, dtype: (y := x.to(dtype).masked_fill(x < 9, -6.1e4 + 1) * 1.01) - y.view(-1).amax(),
+        lambda x, dtype: ((y := x.to(dtype) * 3) - y.min()) / (y.max() - y.min()),
+        lambda x, dtype: x.to(dtype) * 3 - (x.to(dtype) * 3).amax(-1, keepdim=True),
+        lambda x, dtype: (x.to(dtype).clamp(min=0.7) - 0.7).sqrt(),
+        lambda x, dtype: (x.to(dtype) * 100 - x[1, 0] * 100) + torch.arange(3000, 3050),
     ],
 )
 def test_rounding_that_the_program_can_see_is_kept(function, dtype):
     x = torch.cat([torch.full((1, 50), 0.1), torch.randn(20, 50, generator=torch.Generator().manual_seed(0))])
     assert torch.equal(wrapped(function, strict=True)(x, dtype), function(x, dtype))
+
+
+@pytest.mark.parametrize(
+    "narrow",
+    [lambda x: torch.as_tensor(x, dtype=torch.bfloat16), lambda x: torch.empty_like(x, dtype=torch.bfloat16).copy_(x)],
+    ids=["as_tensor", "copy_"],
+)
+def test_a_cast_under_autocast_rounds(narrow):
+    x = torch.randn(8, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(wrapped(lambda x: x - narrow(x), strict=True)(x), x - narrow(x))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_an_activation_that_overflows_float16_shows_in_the_loss(autocast):
+    def loss(x, weight):
+        return ((x @ weight * 1e4).relu() @ weight * 1e-4).float().mean()
+
+    x, weight = (torch.full((8, 8), 1.0, dtype=torch.float32 if autocast else torch.float16) for _ in range(2))
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        assert wrapped(loss, strict=True)(x, weight.requires_grad_()) == loss(x, weight) == torch.inf
+
+
+@pytest.mark.parametrize("recompute", ["off", "layers"])
+def test_backward_sees_the_values_that_forward_saw(recompute):
+    def function(x):
+        y = x * 1234.5 - 1e6
+        return (y - y.amax(-1, keepdim=True)).exp()
+
+    x = torch.randn(16, 16).bfloat16().requires_grad_()
+    ours, theirs = (step(each, (x,)) for each in (wrapped(function, recompute=recompute), Function(function)))
+    torch.testing.assert_close(ours, theirs, rtol=0.02, atol=20)  # gradients are in the thousands
+
+
+@pytest.mark.parametrize(
+    ("dtype", "function"),
+    [
+        (torch.float16, lambda x: x.masked_fill(x > 0, -1e9)),
+        (torch.float16, lambda x: x.clamp(max=100_000)),
+        (torch.float16, lambda x: F.pad(x, (1, 1), value=-1e9)),
+        (torch.float16, lambda x: (x * 2).fill_(1e9)),
+        (torch.bfloat16, lambda x: x + torch.full_like(x, torch.finfo(torch.float32).min)),
+        (torch.float32, lambda x: x.masked_fill(x > 0, -1e40)),
+        (torch.int64, lambda x: x.masked_fill(x > 0, -torch.inf)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
+def test_a_number_that_the_dtype_cannot_hold_raises_as_in_pytorch(dtype, function):
+    for each in function, wrapped(function):
+        with pytest.raises(RuntimeError, match="overflow"):
+            each(torch.randn(4, 4).to(dtype))
 
 
 def test_a_maximum_finds_its_place_under_recompute():

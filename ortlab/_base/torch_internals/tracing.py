@@ -56,6 +56,13 @@ def _parameter_types(target: Any) -> list[str]:
     return [str(each.type) for each in target._schema.arguments]
 
 
+def number_arguments(target: Any, args: Sequence[Any]) -> list[float]:
+    """Those that an ATen operator takes as values, and not as sizes, axes or flags."""
+    kinds = _parameter_types(target) if is_aten(target) else []
+    numbers = (each for each, kind in zip(args, kinds, strict=False) if "number" in kind or "float" in kind)
+    return [each for each in numbers if isinstance(each, int | float)]
+
+
 @functools.cache
 def out_of_place(target: Any) -> Any:
     """The overload that returns what an in-place one writes, or None."""

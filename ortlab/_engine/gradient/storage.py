@@ -1,10 +1,12 @@
 """Keeps half precision at the edges of a joint graph: its inputs, its outputs and its stash."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ortlab._engine.lower.half import rounding_of
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.graph import RESHAPES, Graph, Node
@@ -66,35 +68,34 @@ def convert_just_in_time(graph: Graph) -> None:
 
 
 def stashed_in_half(graph: Graph, fragment: Fragment, slots: Sequence[str]) -> dict[str, torch.dtype]:
-    """The forward values that PyTorch would hold in half. A rule's own statistics stay in float32, as they do there."""
-    if not any(meta.dtype in HALF for meta in fragment.metas) or _finds_ties(graph):
+    """The float32 values of which forward reads no more than half holds. Statistics stay in float32, as in PyTorch."""
+    if not any(meta.dtype in HALF for meta in fragment.metas):
         return {}
     forward = [node for node in graph.nodes if not node.place.backward]
-    root: dict[str, str] = {}
+    root = {name: name for name in (*graph.types, *slots, "")}
     for node in forward:
         if node.op in _SAME_VALUES:
-            root[node.outputs[0]] = root.get(node.inputs[0], node.inputs[0])
+            root[node.outputs[0]] = root[node.inputs[0]]
 
     made_as: dict[str, torch.dtype] = {}
-    half: dict[str, torch.dtype] = {}
     for name, meta in zip(slots, fragment.metas, strict=True):
-        made_as.setdefault(root.get(name, name), meta.dtype)
-        if meta.dtype in HALF:
-            half.setdefault(root.get(name, name), meta.dtype)
+        made_as.setdefault(root[name], meta.dtype)
+    read_as: dict[str, set[torch.dtype]] = defaultdict(set)
     for node in graph.nodes:
-        dtype = fragment.calls[node.place.call].meta.dtype
-        if node.op == "Softmax" and dtype in HALF:  # attention's weights
-            half[node.outputs[0]] = dtype
-        elif node.place.backward and dtype == COMPUTE and node.op not in _SAME_VALUES:
-            # Autocast gives some users of a float32 value a half copy, and this one the value itself.
+        if node.op in _SAME_VALUES:
+            continue
+        if not node.place.backward:
             for name in node.inputs:
-                if made_as.get(root.get(name, name)) == COMPUTE:
-                    half.pop(root.get(name, name), None)
+                read_as[root[name]].add(graph.types[node.outputs[0]].dtype if node.op == "Cast" else COMPUTE)
+        elif fragment.calls[node.place.call].meta.dtype == COMPUTE:  # PyTorch saves its own float32 values for these
+            for name in node.inputs:
+                read_as[root[name]].update([COMPUTE] if made_as.get(root[name]) == COMPUTE else [])
+
+    half = {name: dtypes.pop() for name, dtypes in read_as.items() if len(dtypes) == 1 and dtypes <= HALF}
+    half |= {root[slots[index]]: fragment.metas[index].dtype for index in rounding_of(fragment).exact}
+    half |= {node.outputs[0]: graph.types[node.inputs[0]].dtype for node in forward if graph.is_widening(node)}
+    for name in graph.outputs:
+        if graph.types[name].dtype == COMPUTE and made_as.get(root[name]) == COMPUTE:
+            half.pop(root[name], None)
     names = (name for node in forward for name in node.outputs if name and graph.types[name].dtype == COMPUTE)
-    return {name: half[root.get(name, name)] for name in names if root.get(name, name) in half}
-
-
-def _finds_ties(graph: Graph) -> bool:
-    """Backward finds a maximum again by equality, which a value that is rebuilt from rounded ones would miss."""
-    comparisons = (node for node in graph.nodes if node.place.backward and node.op == "Equal")
-    return any(graph.constants.keys().isdisjoint(node.inputs) for node in comparisons)
+    return {name: half[root[name]] for name in names if root[name] in half}

@@ -1,11 +1,12 @@
 """Where values in half precision are rounded.
 
-Rules see float32, and a region rounds only its result and what it stashes. That is closer to exact than PyTorch, which
-rounds after every operator. The exceptions are here: calls in which the rounding is what the program asked for.
+Rules compute in float32. A call's result is then rounded, as in PyTorch, so that all its readers see one value: in
+forward, in the stash and when it is rebuilt. Only a rounding that would sit within one product and its sum is left out.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,55 +14,78 @@ from ortlab._base.nested import substitute
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot
-from ortlab._ir.operator_names import CONVOLUTIONS, MATRIX_PRODUCTS
+from ortlab._ir.operator_names import CONVOLUTIONS, MATRIX_PRODUCTS, VIEWS
 from ortlab._ir.precision import HALF, computed_in
 
 from . import pure
 from .table import require, rule
 
-_CONVERSIONS = {"to", "_to_copy", "type_as"}
-_PRODUCTS = MATRIX_PRODUCTS | CONVOLUTIONS | {"attention", "grouped_product"}
-# Their results jump, so they must see the very values that the program could see. So must any with integer results.
-_DISCRETE = {"floor", "ceil", "round", "sign", "max", "min", "amax", "amin", "max_values", "min_values"}
+_PRODUCTS = MATRIX_PRODUCTS | CONVOLUTIONS
+_KEEP_VALUES = VIEWS | {
+    *("clone", "contiguous", "to", "_to_copy", "type_as", "cat", "stack", "repeat", "neg", "abs", "relu"),
+    *("embedding", "index", "index_select", "gather", "pack_rows", "unpack_rows"),
+}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_SUMS = {"add", "sub", "rsub"}  # PyTorch converts both operands to the result's dtype first
+
+
+class Rounding(NamedTuple):
+    """The half slots of a fragment. Those in neither set hold more digits than their dtype."""
+
+    rounded: set[int]
+    exact: set[int]  # inputs, and what only moves values that are rounded already
+
+
+def rounding_of(fragment: Fragment) -> Rounding:
+    count, metas = len(fragment.inputs), fragment.metas
+    numbered = list(enumerate(fragment.calls, count))
+    readers: dict[int, list[str]] = defaultdict(list, {len(metas) - 1: ["the caller"]})  # behind any views
+    for index, call in reversed(numbered):
+        name = operator_name(call.target)
+        for slot in call.slots:
+            readers[slot.index] += readers[index] if name in VIEWS else [name]
+
+    rounded, exact = set(), {index for index in range(count) if metas[index].dtype in HALF}
+    given = set(range(count))  # inputs and their views
+    for index, call in numbered:
+        name, floats = (
+            operator_name(call.target),
+            [s.index for s in call.slots if metas[s.index].dtype.is_floating_point],
+        )
+        if name in VIEWS and call.slots[0].index in given:
+            given.add(index)
+        if call.meta.dtype not in HALF:
+            continue
+        source = call.slots[0].index if call.slots else None
+        if name in _KEEP_VALUES and source in floats and all(metas[each].dtype == call.meta.dtype for each in floats):
+            exact.update([index] if source in exact or source in rounded else [])
+            continue
+        is_factor = call.target is pure.autocast and source in given and _PRODUCTS.issuperset(readers[index])
+        is_addend = name in _PRODUCTS | {"dropout"} and readers[index] in (["add"], ["dropout"])
+        if not (is_factor or is_addend):
+            rounded.add(index)
+    return Rounding(rounded, exact)
 
 
 def operands_of(call: Call, terms: Any, metas: Sequence[Meta]) -> Sequence[Any]:
     """The arguments for the call's rule. `terms` and `metas` are indexed by slot."""
-    name = operator_name(call.target)
-    dtypes = [metas[slot.index].dtype for slot in call.slots]
-    halves = [dtype for dtype in dtypes if dtype in HALF]
-    require(not halves or name != "nan_to_num", "its defaults depend on the dtype")
-    if not halves or (call.meta.dtype.is_floating_point and name not in _DISCRETE):
-        return substitute(call.args, Slot, lambda slot: terms[slot.index])
+    name, args, dtype = operator_name(call.target), call.args, call.meta.dtype
+    dtypes = {metas[slot.index].dtype for slot in call.slots}
+    if halves := dtypes & HALF:
+        require(name != "nan_to_num", "its defaults depend on the dtype")
+    if halves and name in _COMPARISONS:
+        require(len(dtypes) == 1, "it compares tensors of two dtypes, one of them half")
+        (dtype,) = halves
 
-    def rounded(slot: Slot) -> Term:
-        term, dtype = terms[slot.index], metas[slot.index].dtype
-        return term.rounded(dtype) if dtype in HALF and term.as_stored() is term else term
+    def converted(operand: Any) -> Any:
+        if not isinstance(operand, Slot):
+            return float(torch.tensor(operand, dtype=torch.float64, device="cpu").to(dtype))
+        term = terms[operand.index]
+        return term if metas[operand.index].dtype == dtype else term.cast(computed_in(dtype)).rounded(dtype)
 
-    args = call.args
-    if name in _COMPARISONS:
-        require(len(set(dtypes)) == 1, "it compares tensors of two dtypes, one of them half")
-        args = substitute(args, int | float, lambda number: float(torch.tensor(number, dtype=halves[0], device="cpu")))
-    return substitute(args, Slot, rounded)
-
-
-def rounded_slots(fragment: Fragment) -> set[int]:
-    """Half tensors made from numbers or integers, and conversions to half that the program widens again.
-
-    A conversion that only feeds a product, as at the end of a norm, is made for the product's sake.
-    """
-    metas, rounded = fragment.metas, set()
-    widened: set[int] = set()
-    for index, call in reversed(list(enumerate(fragment.calls, len(fragment.inputs)))):
-        name, dtypes = operator_name(call.target), [metas[slot.index].dtype for slot in call.slots]
-        if call.meta.dtype not in HALF or (index in widened and name not in _PRODUCTS):
-            widened.update(slot.index for slot in call.slots)
-        is_converted = name in _CONVERSIONS and dtypes[0] != call.meta.dtype and index in widened
-        is_made = name.endswith(("full", "full_like")) or not any(dtype.is_floating_point for dtype in dtypes)
-        if call.meta.dtype in HALF and (is_converted or is_made):
-            rounded.add(index)
-    return rounded
+    if dtype in HALF and name in _COMPARISONS | _SUMS:
+        args = *substitute(args[:2], Slot | int | float, converted), *args[2:]
+    return substitute(args, Slot, lambda slot: terms[slot.index])
 
 
 def widened_input(g: Builder, name: str, meta: Meta) -> Term:

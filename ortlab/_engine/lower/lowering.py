@@ -1,10 +1,14 @@
 """Applies the allowlist to a fragment."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ortlab._base.nested import leaves
+from ortlab._base.torch_internals.tracing import number_arguments, operator_name
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import surely_differ
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot
@@ -12,7 +16,7 @@ from ortlab._ir.graph import Place, Type
 from ortlab._ir.precision import INPUT_TYPES, RESULT_TYPES, computed_in
 from ortlab._ir.regime import Regime
 
-from . import half, rules  # noqa: F401  (`rules` fills the table)
+from . import half, pure, rules  # noqa: F401  (`rules` fills the table)
 from .reasons import why_unlisted, wrong_dtype
 from .table import RULES, IndexRange, Unsupported, overload, require
 from .written_gelus import written_gelus
@@ -25,12 +29,13 @@ class Lowered:
     """The graph's outputs are the result, the new values of `updated`, and then the doubts."""
 
     builder: Builder
-    slots: list[str]  # the ONNX value of each slot, in the dtype that it is computed in
+    slots: list[str]  # the ONNX value of each slot, in the dtype that it is computed in, before any rounding
     updated: list[int]  # inputs that the fragment overwrites, such as running statistics
 
 
 def lower_call(g: Builder, target: Any, args: Sequence[Any], result: Meta) -> Term:
     g.result = Type(computed_in(result.dtype), result.shape)
+    g.precision = result.dtype
     term = RULES[target].lower(g, *args).cast(computed_in(result.dtype))
     if surely_differ(term.shape, result.shape):
         raise Unsupported(f"ONNX would give shape {list(term.shape)} for {list(result.shape)}")
@@ -45,7 +50,8 @@ def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowere
         g.place = Place(next(at for at, call in enumerate(fragment.calls) if Slot(index) in call.slots))
         terms.append(half.widened_input(g, f"input_{index}", meta))
     g.trainable.update(terms[index].name for index in wanted)
-    rounded, gelus = half.rounded_slots(fragment), written_gelus(fragment)
+    rounded, gelus = half.rounding_of(fragment).rounded, written_gelus(fragment)
+    slots = [term.name for term in terms]
     for index, call in enumerate(fragment.calls):
         g.place = Place(index)
         if len(terms) in gelus:
@@ -53,11 +59,24 @@ def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowere
             term = lower_call(g, overload("gelu"), [terms[operand], approximate], call.meta)
         else:
             term = lower_call(g, call.target, half.operands_of(call, terms, fragment.metas), call.meta)
+        slots.append(term.name)
         terms.append(term.rounded(call.meta.dtype) if len(terms) in rounded else term)
-    slots = [term.name for term in terms]
     # The result gets a node of its own, since it may be an input, a constant, or used by other nodes.
     g.graph.outputs = [terms[-1].apply("Identity").name, *g.updates.values(), *g.doubts]
     return Lowered(g, slots, [slots.index(name) for name in g.updates])
+
+
+def _holds_its_numbers(call: Call) -> bool:
+    """PyTorch refuses to fill or bound a tensor with such a number. A factor or an addend it just rounds."""
+    dtype = call.meta.dtype
+    if dtype == torch.bool or operator_name(call.target) in ("add", "sub", "rsub", "mul", "div"):
+        return True
+    numbers = (
+        leaves(call.args, int | float) if call.target is pure.overwritten else number_arguments(call.target, call.args)
+    )
+    if dtype.is_floating_point:
+        return not any(torch.finfo(dtype).max < abs(number) < math.inf for number in numbers)
+    return all(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max for number in numbers)
 
 
 def refusal(call: Call, metas: Sequence[Meta]) -> str:
@@ -70,6 +89,7 @@ def refusal(call: Call, metas: Sequence[Meta]) -> str:
             require(meta.dtype in allowed, wrong_dtype(meta.dtype))
             require(0 not in meta.shape, "ORT's kernels can crash on empty tensors")
             require(len(meta.shape) <= MAX_RANK, f"it has more than {MAX_RANK} dimensions")
+        require(_holds_its_numbers(call), "one of its numbers overflows its dtype")
         require(not leaves(call.args, complex), "ORT has no complex numbers")
         g = Builder()
         terms = {index: half.widened_input(g, f"input_{index}", meta) for index, meta in inputs.items()}

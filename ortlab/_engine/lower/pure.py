@@ -107,7 +107,7 @@ def overwritten(x: Tensor, new: Tensor | float) -> Tensor:
 
 
 def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A conversion that autocast adds. The program did not ask for its rounding, so ORT need not do it."""
+    """A conversion that autocast adds. The program did not ask for its rounding, so a product may do without it."""
     return x.to(dtype)
 
 

@@ -28,7 +28,7 @@ from .templates import CHANGING_NUMBER, Template, own_fault
 
 # Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
 _PASS_THROUGH = {"contiguous", "float", "long", "bool", "cpu", "flatten", "getitem", "pos"}
-_CONVERSIONS = {"to", "type", "type_as", "half", "bfloat16"}
+_CONVERSIONS = {"to", "type", "type_as", "half", "bfloat16", "as_tensor", "asarray", "tensor", "new_tensor"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 _FAULT = "ortlab failed while reading it, which is a fault in ortlab"
 _OPAQUE = "ortlab cannot see which operators it runs"

@@ -37,6 +37,8 @@ class ForwardValues:
         return self._for_gradients + self.pinned
 
     def is_free(self, node: Node) -> bool:
+        if node.op == "Cast" and self.joint.half.get(node.inputs[0]) == self.graph.types[node.outputs[0]].dtype:
+            return True  # its result is what the stash holds for its input
         return node.op in _FREE or self.graph.is_widening(node) or node.outputs[0] not in self.variable
 
     def _narrowing(self, name: str, dtype: torch.dtype) -> Node:

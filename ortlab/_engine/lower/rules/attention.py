@@ -84,7 +84,7 @@ def _written_out(
     elif mask:
         alive = ~mask.reduce("ReduceMax", [-1]).equals(-math.inf)
         scores = scores + g.where(alive, mask, 0)
-    weights = scores.apply("Softmax", axis=-1)
+    weights = scores.apply("Softmax", axis=-1).rounded(g.precision)
     mixed = _times_heads(dropout(g, weights, keep, p) if keep else weights, value)
     return mixed * alive.cast(COMPUTE) if alive else mixed
 
