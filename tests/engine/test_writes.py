@@ -169,3 +169,47 @@ def test_an_input_of_which_pytorch_saves_a_copy_is_guarded(function):
     x.numpy()[0, 0, 1, 2] = 5
     with pytest.raises(RuntimeError, match="has been changed since"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("activation", [torch.tanh, torch.sigmoid, torch.exp, torch.relu, lambda x: x.softmax(-1)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_an_activation_through_data(activation, dtype):
+    def straight_through(x):
+        y = activation(x * 2)
+        y.data.round_()
+        return y * 3
+
+    x = torch.randn(4, WIDTH, dtype=dtype, requires_grad=True)
+    with count_ort_runs() as runs:
+        ours = comparing.step(comparing.wrapped(straight_through), (x,))
+    assert runs
+    theirs = comparing.step(comparing.Function(straight_through), (x,))
+    torch.testing.assert_close(ours, theirs, **{"rtol": 0.02, "atol": 0.05} if dtype.itemsize == 2 else {})
+
+
+@pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda h, count: F.dropout(h),
+        lambda h, count: h + torch.randn(4),
+        lambda h, count: h * torch.empty(4).bernoulli_(0.5),
+        lambda h, count: h * count.add_(1),
+    ],
+    ids=["dropout", "noise", "draw in place", "counter"],
+)
+def test_nothing_after_a_bad_index_happens(after):
+    def function(ids, table, count):
+        return after(F.embedding(ids, F.dropout(table)).tanh(), count).sum()
+
+    def state_after(model):
+        table, count = torch.ones(5, 4, requires_grad=True), torch.zeros(())
+        torch.manual_seed(0)
+        model(torch.tensor([1]), table, count)
+        with pytest.raises(IndexError):
+            model(torch.tensor([9]), table, count)
+        return torch.get_rng_state(), count
+
+    with count_ort_runs() as runs:
+        torch.testing.assert_close(state_after(comparing.wrapped(function)), state_after(function))
+    assert runs

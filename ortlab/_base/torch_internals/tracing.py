@@ -14,6 +14,7 @@ NATIVE_LIBRARY: str = torch._C.__file__
 to_capsule = torch._C._to_dlpack
 from_capsule = torch._C._from_dlpack
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 safe_softmax = torch.ops.aten._safe_softmax
 flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward

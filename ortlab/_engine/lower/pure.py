@@ -106,6 +106,11 @@ def overwritten(x: Tensor, new: Tensor | float) -> Tensor:
     return torch.where(torch.ones((), dtype=torch.bool, device=x.device), new, x)
 
 
+def detach(x: Tensor) -> Tensor:
+    """Unlike ATen's, it does not share the version of x, so autograd does not hear of a write to it."""
+    return x.data
+
+
 def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A conversion that autocast adds. The program did not ask for its rounding, so a product may do without it."""
     return x.to(dtype)

@@ -72,6 +72,8 @@ class Op:
     writes: tuple[Storage, ...] = ()
     flops: Dim = 0
     is_counted: bool = True  # False if it may do far more arithmetic than `flops` says
+    is_repeatable: bool = False  # known to give the same result again, and to have no other effect
+    draws: bool = False  # it may take numbers from a random generator
     operands: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,7 @@ from .masks import draw_mask
 from .nodes import callable_of, can_be_intercepted, name_of, origin_of
 from .numbers import as_tensor, pass_floats_as_tensors
 from .ops import Kind, Op, SizeSource, Storage, Trace, Value
-from .templates import CHANGING_NUMBER, Template, own_fault
+from .templates import CHANGING_NUMBER, Template, TemplateStep, own_fault
 
 # Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
 _PASS_THROUGH = {"contiguous", "float", "long", "bool", "cpu", "flatten", "getitem", "pos"}
@@ -218,10 +217,11 @@ class Reader:
             kind = Kind.GLUE if is_glue else Kind.TORCH if step.refusal else Kind.ORT
             args = substitute(step.call.args, Slot, lambda slot: slots[slot.index])
             writes = tuple(storage for index in step.updates for storage in slots[index].storages)
-            op = Op(kind, step.name, step.call.target, args, None, result, origin_of(node), self.epoch, step.refusal)
-            self.trace.ops.append(
-                replace(op, is_view=is_view, writes=writes, flops=step.flops, is_counted=step.is_counted)
-            )
+            target = pure.detach if node.target is tracing.GET_DATA else step.call.target
+            op = Op(kind, step.name, target, args, None, result, origin_of(node), self.epoch, step.refusal)
+            op.is_view, op.writes, op.is_repeatable = is_view, writes, _is_repeatable(step)
+            op.flops, op.is_counted, op.draws = step.flops, step.is_counted, _draws(step.call.target)
+            self.trace.ops.append(op)
             slots.append(result)
         return slots
 
@@ -246,6 +246,7 @@ class Reader:
         if template and (template.steps or template.whole):
             written = template.written.union(*(step.updates for step in template.steps)) & set(range(len(operands)))
             op.writes = tuple(storage for index in written for storage in self.values[operands[index]].storages)
+            op.is_repeatable = not template.whole and all(map(_is_repeatable, template.steps))
             is_counter = bool(written) and result.meta == Meta(torch.int64, ())
             if template.flops != 0 and not is_counter and op.name not in _ALLOCATIONS:
                 op.kind, op.flops = Kind.TORCH, template.flops if self.is_known(template.flops) else 0
@@ -254,11 +255,22 @@ class Reader:
             op.writes, self.epoch = seen, self.epoch + 1
             for storage in (*seen, *result.storages):
                 storage.exposed = True
+        op.draws = template is not None and (bool(template.whole) or any(_draws(s.call.target) for s in template.steps))
         op.reason, op.is_counted = reason, template is not None and template.is_counted
         for storage in op.writes:
             storage.last_write = len(self.trace.ops)
         self.trace.ops.append(op)
         return result
+
+
+def _draws(target: Any) -> bool:
+    return target is draw_mask or tracing.is_random(target)
+
+
+def _is_repeatable(step: TemplateStep) -> bool:
+    target = step.call.target
+    is_known = tracing.is_aten(target) and target.namespace == "aten"
+    return is_known and not tracing.is_random(target) and not step.updates and step.name not in _ALLOCATIONS
 
 
 def _result(template: Template, slots: list[Value]) -> Any:

@@ -57,6 +57,7 @@ def _deadlines(ops: list[Op]) -> list[float]:
     """For each operator, the position of the next one that it cannot be moved past."""
     next_write: dict[object, float] = {}
     next_read: dict[object, float] = {}
+    next_effect = math.inf  # a draw or a write, which must not happen if an earlier operator raises
     deadlines = []
     for position in reversed(range(len(ops))):
         op = ops[position]
@@ -67,10 +68,18 @@ def _deadlines(ops: list[Op]) -> list[float]:
         if op.result.meta and _is_activation_input(op.writes):
             writes.append(op.result.dtype)
         conflicts = [next_write.get(key, math.inf) for key in reads] + [next_read.get(key, math.inf) for key in writes]
-        deadlines.append(min(conflicts, default=math.inf))
+        deadlines.append(min([*conflicts, next_effect if _may_raise(op) else math.inf]))
+        if op.kind is not Kind.ORT and (op.writes or op.draws):
+            next_effect = position
         next_write.update(dict.fromkeys(writes, position))
         next_read.update(dict.fromkeys(reads, position))
     return deadlines[::-1]
+
+
+def _may_raise(op: Op) -> bool:
+    """Whether PyTorch refuses some of the values that its operands may hold."""
+    is_checked = op.kind is Kind.ORT and bool(index_ranges(op.target, op.args))
+    return is_checked or op.target is aten.binary_cross_entropy.default
 
 
 def _is_activation_input(storages: tuple[Storage, ...]) -> bool:

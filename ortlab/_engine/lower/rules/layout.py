@@ -6,6 +6,7 @@ from typing import Any
 import sympy
 import torch
 
+from ortlab._engine.lower import pure
 from ortlab._engine.lower.table import require, rule
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, is_static, numel, replaced, tidy
@@ -24,7 +25,7 @@ def convert(g: Builder, x: Term, *_: Any) -> Term:
     return x.cast(g.result.dtype)
 
 
-@rule("detach")
+@rule("detach", pure.detach)
 def detach(g: Builder, x: Term) -> Term:
     return x.detach()
 
