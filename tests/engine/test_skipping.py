@@ -13,6 +13,7 @@ from ortlab._step.skipping import skipped_share
 from ortlab._tools.inspection import describe
 from tests.parity.harness import Twins
 
+from .comparing import assert_same
 from .halves import assert_as_close_as_pytorch
 from .stash import held_bytes
 
@@ -185,7 +186,7 @@ def test_with_recompute(spec, read, loss):
 
 @pytest.mark.parametrize("read", [logits, READERS["first token"]])
 def test_in_half_precision(read):
-    tokens, real = batch()
+    tokens, real = batch((24, 3, 9, 12, 20, 1) * 16)  # over a few first tokens, either side is the closer by luck
 
     def call(model):
         output = model(tokens, real)
@@ -234,3 +235,25 @@ def test_rows_are_found_behind_a_scalar_loss():
 def test_compare_says_what_was_skipped():
     comparison = ortlab.compare(Encoder(masked_loss), batch(), rounds=2, repeats=1, memory=False, progress=False)
     assert "were skipped" in str(comparison) and "layers.*" in str(comparison)
+
+
+@pytest.mark.parametrize("bias_shape", [(48, 400), (4, 48, 400), (1, 400)])
+def test_a_bias_with_more_axes_is_not_packed(bias_shape):
+    def pooled(x, first, second, bias, mask):
+        return (F.linear(F.linear(x, first), second, bias) * mask[..., None]).sum(1)
+
+    floats = [torch.randn(shape) / 8 for shape in ((4, 48, 128), (128, 128), (400, 128), bias_shape)]
+    mask = torch.arange(48) < torch.tensor([[48], [12], [5], [25]])
+    assert_same(pooled, (*(each.requires_grad_() for each in floats), mask), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
+def test_positions_that_pytorch_computes_in_int32_still_pack():
+    def last(x, weight, mask):
+        positions = (torch.arange(48, dtype=torch.int32) * mask.to(torch.int32)).argmax(-1)
+        return F.linear(x, weight).tanh()[torch.arange(4), positions]
+
+    x, weight = torch.randn(4, 48, 256, requires_grad=True), torch.randn(256, 256) / 16
+    mask = torch.arange(48) < torch.tensor([[48], [12], [5], [25]])
+    model = assert_same(last, (x, weight, mask), in_ort=False, atol=1e-5)
+    assert "% of forward" in str(ortlab.report(model))

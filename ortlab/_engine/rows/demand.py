@@ -49,7 +49,9 @@ def is_pointwise(op: Op) -> bool:
 def rows_argument(op: Op) -> Value | None:
     """The operand, if the operator works along its last axis alone and takes only weights beside it."""
     name, last = operator_name(op.target), len(op.result.shape) - 1
-    if name == "linear" or (name in ("layer_norm", "rms_norm") and len(op.args[1]) == 1):
+    if name == "linear" and (op.args[2] is None or len(op.args[2].shape) <= 1):  # else a bias for each position
+        return op.args[0]
+    if name in ("layer_norm", "rms_norm") and len(op.args[1]) == 1:
         return op.args[0]
     if name == "addmm" and len(op.args[0].shape) == 1:
         return op.args[1]
@@ -190,8 +192,8 @@ def _known_ahead(trace: Trace) -> dict[Value, Value]:
     known = {value: value for value in inputs if not value.dtype.is_floating_point}
     firsts: dict[Hashable, Value] = {}
     for op in trace.ops:
-        is_pure = (op.kind is Kind.ORT or op.is_view) and not op.writes
+        is_pure = (op.kind is Kind.ORT or op.is_view or op.is_repeatable) and not op.writes
         if is_pure and is_untouched(op.result) and all(value in known for value in op.operands):
-            key = op.target, exact_key(substitute(op.args, Value, known.__getitem__))
+            key = op.target, exact_key(substitute([op.args, op.kwargs], Value, known.__getitem__))
             known[op.result] = firsts.setdefault(key, op.result)
     return known
