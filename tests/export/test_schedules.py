@@ -52,6 +52,16 @@ def test_a_step_that_is_fed_as_its_summary_says_follows_the_scheduler(kind, sche
     assert_state_close(file.state, model, atol=1e-6)
 
 
+def test_the_summary_speaks_of_a_scheduler_only_if_there_is_one(path):
+    model = small()
+    optimizer = SGD([{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0}], 0.01)
+    export = partial(ortlab.export, model, path, kwargs=batch(), loss=F.cross_entropy, optimizer=optimizer)
+    said = str(export())
+    assert "scheduler" not in said and "learning rate is 0 for parameter group 1" in said
+    _scheduler = lr_scheduler.ReduceLROnPlateau(optimizer)
+    assert "you must feed lr before each step. Until you do, lr stays 0.01, 0." in str(export())
+
+
 @pytest.mark.parametrize(("betas", "count"), [((0.0, 0.999999), 0), ((0.99, 0.9999), 2000), ((0.9, 0.999), 10**8)])
 def test_adams_bias_correction_keeps_its_digits(betas, count, path):
     model = small()

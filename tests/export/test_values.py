@@ -73,6 +73,19 @@ def test_sizes_are_rounded_as_python_rounds_them(path):
         assert list(map(len, file(x=torch.ones(n)).values())) == list(map(len, function(torch.ones(n))))
 
 
+def test_a_size_that_would_be_divided_by_zero_is_refused(path):
+    def function(x):
+        return x.reshape(len(x), -1, 4, 4).sum(2)
+
+    exported = ortlab.export(Function(function), path, torch.randn(3, 12, 4))
+    assert "length is a multiple of 4" in str(exported)
+    file, x = File(exported), torch.randn(2, 16, 4)
+    torch.testing.assert_close(file(x=x)["output"], function(x))
+    for length in 0, 2, 9:
+        with pytest.raises(Exception, match="this file needs"):
+            file(x=x[:, :length])
+
+
 def test_max_pooling_passes_on_nan_and_infinity(path):
     model = nn.Sequential(Function(lambda x: x), nn.MaxPool1d(2))
     model[0].bias = nn.Parameter(torch.zeros(10))

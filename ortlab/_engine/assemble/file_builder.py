@@ -74,7 +74,8 @@ class FileBuilder(Builder):
             if len(dims) > 1:
                 vector = self.concat([self.sizes([dim]) for dim in dims], 0)
             else:
-                vector = self.symbols.get(dims[0]) or self.value_of(sympy.floor(dims[0], evaluate=False))
+                vector = self.value_of(dims[0] if dims[0].is_integer else sympy.floor(dims[0], evaluate=False))
+                vector = vector.cast(torch.int64)
             self.place = outer_place
             self._computed_sizes[dims], self.graph.known[vector.name] = vector, dims
         return self._computed_sizes[dims]
@@ -108,8 +109,9 @@ class FileBuilder(Builder):
         operands = _alike(*map(self.value_of, formula.args))
         if formula.is_Relational and operands[0].dtype == COMPUTE:
             return self._compared(formula)
-        if name in ("FloorDiv", "Mod", "PythonMod"):
+        if name in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
             require(operands[0].dtype == torch.int64, f"it computes {formula} from sizes, which needs float64")
+            operands[1] = self._as_divisor(operands[1])
         return _FUNCTIONS[name](*operands)
 
     def _fraction(self, formula: sympy.Basic) -> list[Term] | None:
@@ -130,10 +132,15 @@ class FileBuilder(Builder):
         name = type(formula).__name__.lower()
         if name.startswith("round") or not (fraction := self._fraction(formula.args[0])):
             return self._looked_up(formula, torch.int64)
-        numerator, denominator = fraction
+        numerator, denominator = fraction[0], self._as_divisor(fraction[1])
         if name.startswith("trunc"):
             return numerator / denominator
         return -_floor_div(-numerator, denominator) if name.startswith("ceil") else _floor_div(numerator, denominator)
+
+    def _as_divisor(self, x: Term) -> Term:
+        """Dividing a whole number by 0 would end the process."""
+        is_constant = x.name in self.graph.constants
+        return x if is_constant else x + self.insist(~x.equals(0), "this file needs larger sizes: it would divide by 0")
 
     def _compared(self, formula: sympy.Rel) -> Term:
         if not ((left := self._fraction(formula.lhs)) and (right := self._fraction(formula.rhs))):
@@ -142,11 +149,14 @@ class FileBuilder(Builder):
 
     def _looked_up(self, formula: sympy.Basic, dtype: torch.dtype) -> Term:
         """`int(length * 0.7)` depends on how float64 rounds, so a file holds its value for each size."""
-        require(len(formula.free_symbols) == 1, f"it computes {formula} from sizes, which needs float64")
-        (symbol,) = formula.free_symbols
-        size = self.value_of(symbol)
+        # The table goes by the one size in the formula, or by the one product of sizes that it makes a float of.
+        whole = {each.args[0] for each in formula.atoms(sympy.Function) if type(each).__name__ == "ToFloat"}
+        key, *_ = formula.free_symbols if len(formula.free_symbols) == 1 or not whole else whole
+        is_all = len(formula.xreplace({key: sympy.Dummy()}).free_symbols) == 1
+        require(is_all and (key.is_Symbol or key.is_positive), f"it computes {formula} from sizes, which needs float64")
+        size = self.value_of(key)
         zero = self.insist(size <= _LONGEST_TABLE, f"this file rounds a float only for sizes up to {_LONGEST_TABLE}")
-        table = np.nan_to_num(tabulate(formula, {symbol: np.arange(_LONGEST_TABLE + 1.0)}), posinf=0, neginf=0)
+        table = np.nan_to_num(tabulate(formula, {key: np.arange(_LONGEST_TABLE + 1.0)}), posinf=0, neginf=0)
         return self.op("Gather", self.constant(table, dtype), size + zero, shape=(1,))
 
     def insist(self, holds: Term, complaint: str) -> Term:

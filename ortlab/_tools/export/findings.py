@@ -1,8 +1,11 @@
 """What the user should know about a finished draft: all that is fixed in it, and what was tried."""
 
+import gc
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import tensors_in
@@ -86,9 +89,8 @@ def notes_about(draft: Draft, constants: list[Tensor]) -> Iterator[str]:
 
 
 def _about_schedule(updates: Updates) -> Iterator[str]:
-    """Nothing leads from an optimizer to its scheduler, but most schedulers leave these keys in its groups."""
     settings, groups = updates.settings(), updates.optimizer.param_groups
-    if any("initial_lr" in each for each in groups):
+    if _has_scheduler(groups):
         driven = list(settings) if any("base_momentum" in each for each in groups) else [RATES]
         yield (
             f"A scheduler drives the optimizer, and is not in the file: you must feed {' and '.join(driven)} before "
@@ -97,3 +99,12 @@ def _about_schedule(updates: Updates) -> Iterator[str]:
     if idle := [str(at) for at in sorted(set(updates.groups.values())) if not settings[RATES][at]]:
         whose = f" for parameter group {', '.join(idle)}" if any(settings[RATES]) else ""
         yield f"The stored learning rate is 0{whose}, which trains nothing until you feed {RATES}."
+
+
+def _has_scheduler(groups: list[dict[str, Any]]) -> bool:
+    """Most schedulers leave a key in the groups. ReduceLROnPlateau leaves none, so it is looked for."""
+    on_plateau = (each for each in gc.get_objects() if issubclass(type(each), ReduceLROnPlateau))
+    optimizers = (getattr(each, "optimizer", None) for each in on_plateau)
+    return any("initial_lr" in each for each in groups) or any(
+        each and each.param_groups is groups for each in optimizers
+    )

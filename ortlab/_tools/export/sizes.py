@@ -138,7 +138,10 @@ class Sizes:
 
 
 def meets(bindings: Bindings, conditions: Sequence[Condition]) -> bool:
-    return all(each.formula.xreplace(bindings) for each in conditions)
+    try:
+        return all(each.formula.xreplace(bindings) for each in conditions)
+    except ZeroDivisionError:  # as `view(-1, 4)` does where a size is too small for it
+        return False
 
 
 def _not_empty(dim: sympy.Expr) -> Condition:
