@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from ortlab._engine.partition.examples import order_of
 from ortlab._ir.fragment import leaves
+from tests.support import count_ort_runs
 
 from .comparing import assert_same
 from .opinfo import catalogue, forms
@@ -104,3 +105,26 @@ def test_a_transposed_sequence(function, symbolic):
 def test_what_follows_a_batch_norm_sees_its_real_strides(finish):
     sequences = [(torch.randn(2, length, 6, requires_grad=True),) for length in (4, 5, 7)]
     assert_same(lambda x: finish(F.batch_norm(x.transpose(1, 2), None, None, training=True)), *sequences, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.roll(1, 2),
+        lambda x: x.roll((1, 2), (2, 3)),
+        lambda x: F.channel_shuffle(x, 2),
+        lambda x: F.logsigmoid(x),
+        lambda x: F.rrelu(x, training=True),
+        lambda x: torch.normal(x.detach(), 1.0) + x,
+        lambda x: x.detach() // 0.3 + x,
+        lambda x: x.detach().div(0.3, rounding_mode="floor") + x,
+        lambda x: x.copysign(-x),
+        lambda x: F.max_pool1d(x.flatten(2), 2),
+        lambda x: F.max_pool1d(x.detach().flatten(2), 2) + x.mean(),
+    ],
+)
+def test_dropout_lands_where_the_real_kernel_puts_its_result(function):
+    x = torch.randn(2, 4, 5, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
+    with count_ort_runs() as runs:
+        assert_same(lambda x: F.dropout(function(x)), (x,), in_ort=False)
+    assert runs

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch._dispatch.python import no_python_dispatcher
 
-from ortlab._base.nested import substitute, tensors_in
+from ortlab._base.nested import leaves, substitute, tensors_in
 
 from .patches.registry import patch
 from .tracing import call_in_schema_order, example_size, is_plain_fake, operator_name, without_modes
 
-# For a permuted input, fake tensors give these other strides than their kernels do. None draws random numbers.
+# For a permuted input, fake tensors give these other strides than their kernels do.
 _OTHER_STRIDES = re.compile(
     r"batch_norm|instance_norm|binary_cross_entropy|logical_(and|or|xor)"
-    r"|pad|(reflection|replication)_pad.d|interpolate|upsample\w*"
+    r"|pad|(reflection|replication)_pad.d|interpolate|upsample\w*|roll|channel_shuffle"
+    r"|max_pool1d|max_unpool.d|log_?sigmoid|rrelu|normal|floor_?div(ide)?|copysign|ldexp|logaddexp|heaviside|xlogy|isin"
 )
 
 
@@ -46,9 +47,12 @@ def _example_with_real_strides(plain: Any, tracer: Any, node: Any, args: Any, kw
 
 def _with_real_strides(result: Any, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Strides decide whether `view` works and where dropout's draws land, so the kernel is asked, on zeros."""
-    if not _OTHER_STRIDES.fullmatch(name) or not isinstance(result, torch.Tensor):
+    floors = name == "div" and "floor" in leaves((args, kwargs), str)
+    if not (floors or _OTHER_STRIDES.fullmatch(name)) or not isinstance(result, torch.Tensor):
         return result
     operands = tensors_in((args, kwargs))
+    if name == "max_pool1d" and torch.is_grad_enabled() and operands[0].requires_grad:
+        return result  # that takes another kernel, about which fake tensors are right
     on_cpu = all(is_plain_fake(each) and each.device.type == "cpu" for each in operands)
     if not on_cpu or not any(map(order_of, operands)):
         return result
@@ -56,7 +60,7 @@ def _with_real_strides(result: Any, name: str, call: Callable[..., Any], args: A
         kinds = torch.Tensor, torch.SymInt, torch.SymFloat
         args, kwargs = substitute((args, kwargs), kinds, _real_example)
         try:
-            order = order_of(call(*args, **kwargs))
+            order = None if name in ("rrelu", "normal") else order_of(call(*args, **kwargs))  # these would draw
         except (RuntimeError, ValueError):  # the call will raise this itself when it runs
             return result
     if order == order_of(result):
