@@ -6,6 +6,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
 
 import ortlab
 from benchmarks import workloads
@@ -224,3 +225,21 @@ def test_logits_that_a_shift_cuts_off_may_hold_anything():
     spoilt = logits.clone()
     spoilt[:, -1] = torch.tensor([[-torch.inf], [torch.inf], [torch.nan]])
     assert_same(loss, (logits.requires_grad_(), labels), (spoilt.requires_grad_(), labels))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
+@pytest.mark.parametrize(
+    "mask", [lambda: causal_lower_right(5, 9), lambda: Tagged(torch.ones(5, 9).tril()).as_subclass(torch.Tensor)]
+)
+def test_a_mask_that_forward_makes_as_a_tensor_subclass(mask):
+    def attend(query, key):
+        return F.scaled_dot_product_attention(query * 2, key * 2, key * 3, mask())
+
+    args = tuple(torch.randn(2, 2, length, 8, requires_grad=True) for length in (5, 9))
+    with count_ort_runs() as runs:
+        assert_same(attend, args, args, in_ort=False, atol=1e-4)
+    assert runs

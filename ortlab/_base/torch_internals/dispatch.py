@@ -1,6 +1,7 @@
 """PyTorch's dispatcher: watching operators, counting their FLOPs, and states in which ORT must not run."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -47,6 +48,7 @@ class Watcher(UntracedMode):
     def __init__(self, observe: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any], owner: Any = None) -> None:
         super().__init__()
         self._observe, self.owner = observe, owner
+        _allow_subclass_constructors()
 
     @untraced_with_callees
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -104,6 +106,19 @@ def out_of_sight() -> Iterator[None]:
         yield
     finally:
         resume_watchers(paused)
+
+
+@functools.cache
+def _allow_subclass_constructors() -> None:
+    """Under any dispatch mode, PyTorch refuses `Subclass(...)` of a tensor, such as attention's causal bias."""
+    plain = torch.Tensor.__new__
+
+    @untraced_with_callees
+    def new(cls: type[torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        with contextlib.nullcontext() if cls is torch.Tensor else out_of_sight():
+            return plain(cls, *args, **kwargs)
+
+    torch.Tensor.__new__ = staticmethod(new)  # type: ignore[assignment]
 
 
 def _is_composite(operator: Operator) -> bool:
