@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hub
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 import ortlab
@@ -80,7 +81,8 @@ def test_adams_bias_correction_keeps_its_digits(betas, count, path):
     torch.testing.assert_close(squares, optimizer.state[bias]["exp_avg_sq"], rtol=1e-5, atol=0)
 
 
-def test_the_optimizer_that_accelerate_has_wrapped_is_exported(path):
+def test_the_optimizer_that_accelerate_has_wrapped_is_exported(path, request):
+    request.addfinalizer(partial(AcceleratorState._reset_state, reset_partial_state=True))
     model, given = small(), batch()
     optimizer = Accelerator(cpu=True).prepare(AdamW(model.parameters(), 0.01, fused=True))
     step(model, optimizer, given)

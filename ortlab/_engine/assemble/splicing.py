@@ -57,8 +57,8 @@ def _with_bodies(
     """Appends a node. What its bodies read from outside, if it has any, follows its own operands."""
     bodies = {key: each for key, each in attributes.items() if isinstance(each, Body)}
     captured = tuple(dict.fromkeys(name for body in bodies.values() for name in body.outer_values()))
-    bodies = {key: replace(body, captured=captured) for key, body in bodies.items()}
-    return g.multi(op, [*operands, *map(g.term, captured)], results, **attributes | bodies)
+    attributes = attributes | {key: replace(body, captured=captured) for key, body in bodies.items()}
+    return g.multi(op, [*operands, *map(g.term, captured)], results, **attributes)
 
 
 def _with_nan_and_infinity(x: Term, pooled: list[Term], attributes: dict[str, Any]) -> list[Term]:
