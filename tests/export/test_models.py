@@ -165,6 +165,13 @@ def test_autocast_inside_the_model_is_followed(path):
     torch.testing.assert_close(file(x=x)["grad.layer.weight"], expected, rtol=0.02, atol=0.02)
 
 
+def test_a_half_result_that_is_only_widened_passes_its_gradient_on(path):
+    model, x = Lambda(lambda y: (half := y.bfloat16(), half.float())), torch.randn(5, 4)
+    file = File(ortlab.export(model, path, torch.randn(3, 4), loss=lambda ys: ys[1].sum(), outputs=True))
+    (expected,) = torch.autograd.grad(model(x)[1].sum(), model.layer.weight)
+    torch.testing.assert_close(file(x=x)["grad.layer.weight"], expected)
+
+
 class Averaging(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)

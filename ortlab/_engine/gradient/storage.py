@@ -22,7 +22,7 @@ def narrow_outputs(g: Builder, graph: Graph, dtypes: Sequence[torch.dtype | None
     own, g.graph, producers = g.graph, graph, graph.producers()
     for at, (name, dtype) in enumerate(zip(graph.outputs, dtypes, strict=False)):
         if dtype in HALF:
-            g.place = producers[name].place
+            g.place = producers[name].place if name in producers else g.place  # the seed itself may be a gradient
             graph.outputs[at] = g.term(name).cast(dtype).name
     g.graph = own
 
