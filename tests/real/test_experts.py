@@ -44,5 +44,5 @@ def test_experts_in_bfloat16():
         output = model(**batch)
         return output.loss, output.logits
 
-    model = assert_as_close_as_pytorch(model.bfloat16(), call)
+    model = assert_as_close_as_pytorch(model.bfloat16(), call, tracks_pytorch=True)
     assert "grouped_mm" not in str(ortlab.report(model))
