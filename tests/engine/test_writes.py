@@ -213,3 +213,13 @@ def test_nothing_after_a_bad_index_happens(after):
     with count_ort_runs() as runs:
         torch.testing.assert_close(state_after(comparing.wrapped(function)), state_after(function))
     assert runs
+
+
+def test_a_changed_weight_is_refused_under_pytorchs_checkpoints_too():
+    model = ortlab.wrap(nn.Sequential(Block(["linear", "shift"]), Block(["linear"])).double(), recompute="layers")
+    x = torch.randn(4, WIDTH, dtype=torch.float64)
+    model(x).sum().backward()
+    loss = model(x).sum()
+    model[0].shift.data[1] = 0
+    with pytest.raises(RuntimeError, match="has been changed since"):
+        loss.backward()

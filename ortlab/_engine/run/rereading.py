@@ -25,15 +25,25 @@ _SMALL_INPUT = 1 << 12  # unlike a buffer, it may be shared with other regions, 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHANGED = (
     "a tensor that this backward pass needs as it was in forward has been changed since, through .data or NumPy: "
-    "{dtype} of shape {shape}. {cure}"
+    "{dtype} of shape {shape}. Change it after backward(), or {cure}."
 )
 
 
 class Seal(NamedTuple):
-    """Which memory a stashed input had in forward, and what that held."""
+    """Which memory a tensor had in forward, and what that held."""
 
     memory: int
     digest: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Seal":
+        return cls(memory_of(tensor)[0], _digest(tensor))
+
+    def verify(self, tensor: torch.Tensor, is_recomputed: bool) -> None:
+        """A saved-tensor hook may hand back a copy, with other bits, which no write can have reached."""
+        if is_readable(tensor) and memory_of(tensor)[0] == self.memory and _digest(tensor) != self.digest:
+            cure = 'set recompute="off"' if is_recomputed else "pass a clone"
+            raise RuntimeError(_CHANGED.format(dtype=tensor.dtype, shape=list(tensor.shape), cure=cure))
 
 
 class Rereading:
@@ -43,7 +53,7 @@ class Rereading:
         flow, self._variant = variant.flow, variant
         saved = saved_inputs(variant.fragment, variant.joint.differentiable)
         repeated = {name for node in flow.walk(rebuilt)[1] for name in flow.sources(node.inputs)}
-        self._cure = "Change it after backward()" + (', or set recompute="off".' if repeated else ", or pass a clone.")
+        self._recomputes = bool(repeated)
         reads = {
             (node.place.call, flow.inputs.index(name))
             for node in flow.graph.nodes
@@ -68,21 +78,19 @@ class Rereading:
             if may_copy and math.prod(sized.input_shapes[slot]) <= (_SMALL_BUFFER if is_resident else _SMALL_INPUT):
                 stash[place] = tensor.clone()
             elif is_kept and (is_exposed or not (is_resident or tensor.is_contiguous())):  # PyTorch may save a copy
-                seals[place] = Seal(memory_of(tensor)[0], _digest(tensor))
+                seals[place] = Seal.of(tensor)
         return seals
 
     def verify(self, stash: Sequence[torch.Tensor], seals: dict[int, Seal], is_replay: bool) -> None:
-        """A saved-tensor hook may hand back a copy, with other bits, which no write can have reached."""
         for place, seal in seals.items():
-            tensor = stash[place]
-            if place >= self._read_by_ort and not is_replay:
-                continue
-            if is_readable(tensor) and memory_of(tensor)[0] == seal.memory and _digest(tensor) != seal.digest:
-                raise RuntimeError(_CHANGED.format(dtype=tensor.dtype, shape=list(tensor.shape), cure=self._cure))
+            if is_replay or place < self._read_by_ort:
+                seal.verify(stash[place], self._recomputes)
 
 
 def _digest(tensor: torch.Tensor) -> int:
     """A 128-bit hash of every byte."""
     # `.numpy()` would mark the memory as not resizable, and FSDP2 frees a weight by resizing it.
-    words = np.from_dlpack(tensor.detach().resolve_neg().view(_WORDS[tensor.itemsize]))
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    plain = torch.view_as_real(plain) if plain.is_complex() else plain
+    words = np.from_dlpack(plain.view(_WORDS[plain.itemsize]))
     return xxhash.xxh3_128_intdigest(words.ravel("K"))

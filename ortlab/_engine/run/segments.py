@@ -12,12 +12,16 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals import dispatch, tracing
+from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.recording import Origin, Scope
 from ortlab._step.blocks import stack_of
 from ortlab._step.plans import Checkpoints
+
+from .rereading import Seal
 
 ProgramSteps = Sequence[Op | Site]
 _SMALL_BUFFER = 1 << 16  # elements
@@ -92,6 +96,7 @@ class SegmentRun:
         self._segment, self._steps, self._again = segment, steps, again
         self._first: Callable[[int], None] | None = None
         self._copied: set[Value] = set()
+        self._seals: dict[int, Seal] = {}  # of the inputs that the second run reads as they are
         self._at = 0
 
     def run(self, first: Callable[[int], None], values: dict[Value, Any], keeps_products: bool) -> None:
@@ -99,6 +104,8 @@ class SegmentRun:
         segment = self._segment
         self._copied = {value for value in segment.inputs if self._may_change(value, values[value])}
         kept = [_copy(values[value]) if value in self._copied else values[value] for value in segment.inputs]
+        if running_checkpoint() is None:  # an outer one runs all of this afresh
+            self._seals = {at: Seal.of(each) for at, each in enumerate(kept) if _can_seal(each)}
         options: dict[str, Any] = {"use_reentrant": False, "early_stop": not segment.switches_modes}
         if keeps_products:
             options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, self._is_kept)
@@ -117,6 +124,8 @@ class SegmentRun:
         if run is None:
             pairs = zip(self._segment.inputs, kept, strict=True)
             with tracing.without_modes():  # a selective checkpoint would miss these copies in the first run
+                for at, seal in self._seals.items():
+                    seal.verify(kept[at], is_recomputed=True)
                 values = {value: each.clone() if value in self._copied else each for value, each in pairs}
             run = functools.partial(self._again, values=values)
         for at in self._segment.steps:
@@ -127,6 +136,10 @@ class SegmentRun:
         step = self._steps[self._at]
         is_intact = isinstance(step, Op) and all(storage.last_write < 0 for storage in step.result.storages)
         return is_intact and dispatch.is_product(operator)
+
+
+def _can_seal(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and not value.is_nested and is_readable(value)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
