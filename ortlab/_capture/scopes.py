@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from types import CodeType, FrameType
 from typing import Any
 
@@ -28,9 +28,6 @@ class ModulePaths:
 
     def refresh(self) -> None:
         self._paths = {id(vars(each)): (weakref.ref(each), path) for path, each in self.model.named_modules()}
-
-    def layout(self) -> int:
-        return hash(tuple((path, type(module()).__name__) for module, path in self._paths.values()))
 
     def find(self, module: object) -> str | None:
         if not isinstance(module, nn.Module):
@@ -96,18 +93,6 @@ class Anchors:
                 stack = dict.fromkeys([own, *filter(None, called)])
                 source = source_line(*node.meta["source"]) if "source" in node.meta else ""
                 node.meta["origin"] = Origin(tuple(stack), source)
-
-    def context(self) -> Hashable:
-        """Equal for frames in which the same local names mean the same modules."""
-        return self._paths.layout(), self.owner_path, type(self._owner).__name__, tuple(self._modules)
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Of the variables that the annotated graphs refer to."""
-        return tuple(self._variables)
-
-    def refer_to(self, names: tuple[str, ...]) -> None:
-        self._variables = {name: self._paths.find(self._modules[name]) or "" for name in names}
 
     def forget_modules(self) -> None:
         """A trace must not keep a replaced layer alive."""

@@ -19,7 +19,7 @@ from ortlab._base.torch_internals import conversion, dispatch, frames, modules
 from ortlab._base.torch_internals.history import History
 from ortlab._engine.engine import Engine
 
-from . import boundaries, shelf, wording
+from . import boundaries, wording
 from .functions import KnownFunction
 from .gaps import Gaps
 from .scopes import Anchors, ModulePaths
@@ -40,8 +40,7 @@ class _TracedGraph:
 
     function: KnownFunction
     anchors: Anchors
-    graph: torch.fx.GraphModule | None  # until the engine has made its program
-    program: Callable[..., Any] | None = None
+    program: Callable[..., Any]
     code: CodeType | None = None  # Dynamo's replacement for the function
 
 
@@ -180,47 +179,24 @@ class Tracer:
     def _convert(
         self, function: KnownFunction, frame: frames.Frame, anchors: Anchors, may_break: Callable[[], bool]
     ) -> tuple[conversion.Conversion, dict[object, _TracedGraph]]:
-        symbolic_numbers, context = function.number_changes >= _CONSTANT_NUMBER_CHANGES, anchors.context()
-        if not symbolic_numbers and (found := shelf.take(frame, context, self.paths.model, self._history)):
-            anchors.refer_to(found.anchor_names)
-            return found.conversion, {
-                key: _TracedGraph(function, anchors, graph) for key, graph in found.graphs.items()
-            }
-        graphs: dict[object, torch.fx.GraphModule] = {}
         made: dict[object, _TracedGraph] = {}
 
         def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             anchors.annotate(graph)
             key = object()
-            graphs[key], made[key] = (
-                graph,
-                _TracedGraph(function, anchors, None, self._engine.compile(graph, example_inputs)),
-            )
+            made[key] = _TracedGraph(function, anchors, self._engine.compile(graph, example_inputs))
             return _runner(key)
 
+        symbolic_numbers = function.number_changes >= _CONSTANT_NUMBER_CHANGES
         result = conversion.convert(
             frame, backend, self._history, symbolic_numbers=symbolic_numbers, may_break=may_break
         )
-        if result.code and not symbolic_numbers:
-            settings = shelf.settings_of(self.paths.model) if result.graph_break else None
-            shelf.put(shelf.Shelved(function.code, context, result, graphs, anchors.names, settings))
         return result, made
 
     def run_graph(self, call: TracedCall, key: object, args: tuple[Any, ...]) -> Any:
         trace = self._traces[key]
         trace.function.last_run = trace.code
-        program = trace.program or call.unwatched(self._compile_shelved, call, trace, args)
-        return call.unwatched(program, call.recording, trace.anchors.scope(trace.code), *args)
-
-    def _compile_shelved(self, call: TracedCall, trace: _TracedGraph, args: tuple[Any, ...]) -> Callable[..., Any]:
-        """Not before its first run are the inputs of a shelved graph at hand."""
-        start = time.perf_counter()
-        with conversion.using_fake_tensors(), _collecting_afterwards():
-            if trace.program is None:  # or another thread came first
-                assert trace.graph is not None
-                trace.program, trace.graph = self._engine.compile(trace.graph, args), None
-        call.trace_seconds += time.perf_counter() - start
-        return trace.program
+        return call.unwatched(trace.program, call.recording, trace.anchors.scope(trace.code), *args)
 
     def _leave_to_python(
         self, call: TracedCall, function: KnownFunction, obstacle: conversion.Obstacle, split: CodeType | None

@@ -8,18 +8,12 @@ from torch._dynamo.variables.tensor import TensorVariable
 import ortlab
 from ortlab._base.errors import OwnFaultWarning, report_own_fault
 from ortlab._base.torch_internals.patches import adjustments
-from ortlab._capture import shelf
 from ortlab._capture.state import state_of
 from tests.parity.harness import Sandwich, Twins, rows
 
 from .helpers import notes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
-
-
-@pytest.fixture(autouse=True)
-def _empty_shelf():
-    shelf._shelf.clear()
 
 
 def test_each_kind_of_fault_is_warned_of_once(own_faults_warn):

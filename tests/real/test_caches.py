@@ -1,11 +1,10 @@
-"""Blocks of transformers that fill a KV cache are traced once, and leave the cache that PyTorch leaves."""
+"""Blocks of transformers that fill a KV cache leave the cache that PyTorch leaves."""
 
 import functools
 
 import pytest
 import transformers as hub
 
-from ortlab._base.torch_internals.stamping.copies import Copy
 from tests.parity.harness import Twins
 
 from .models import VOCABULARY, text
@@ -18,10 +17,8 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
-def test_the_cache_of_copied_blocks(kind, monkeypatch):
-    filled, add_hole = [], Copy.add_hole
-    monkeypatch.setattr(Copy, "add_hole", lambda *args: filled.append(add_hole(*args)))
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 5, "num_attention_heads": 2}
+def test_the_cache_that_a_step_leaves(kind):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = hub.AutoConfig.for_model(kind, **sizes, **tokens, **SETTINGS[kind])
     twins = Twins(hub.AutoModelForCausalLM.from_config(config).train())
@@ -29,10 +26,8 @@ def test_the_cache_of_copied_blocks(kind, monkeypatch):
     def step(model, batch):
         output = model(**batch)
         cached = [(layer.keys, layer.values) for layer in output.past_key_values.layers]
-        (output.loss + cached[3][0].square().mean()).backward()
+        (output.loss + cached[1][0].square().mean()).backward()
         return output.logits, cached
 
     for length in (8, 11) if kind == "llama" else (8,):  # the second is traced with symbolic sizes
-        filled.clear()
         twins.agree(functools.partial(step, batch=text(length=length)))
-        assert len(filled) >= 2

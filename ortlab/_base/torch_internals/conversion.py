@@ -19,11 +19,10 @@ from torch._dynamo.hooks import Hooks
 
 from ortlab._base.errors import OrtlabWarning, describe_own_fault, report_own_fault
 
-from . import stamping  # noqa: F401 - it registers its patches
 from .frames import Frame, Verdict
-from .history import History, Provenance
+from .history import History
 from .modules import TORCH_FOLDER, is_layer_code
-from .older_torch import patches as older_patches  # noqa: F401 - likewise
+from .older_torch import patches as older_patches  # noqa: F401 - it registers its patches
 from .older_torch.names import with_plain_floats
 from .patches import CallSite, PatchState, check_targets, patched
 from .patches.breaks import Refused
@@ -81,7 +80,6 @@ class Conversion:
     verdict: Verdict
     code: CodeType | None  # runs in place of the frame; None if there was nothing to trace
     graph_break: Obstacle | None
-    provenance: Provenance
 
 
 @functools.cache
@@ -136,7 +134,6 @@ def convert(
         if not may_break():
             raise Untraceable(breaks[-1])
 
-    sizes, first_finalizer = history.sizes_of(frame.f_code), len(history.finalizers)
     shared, has_begun = PatchState(on_break, would_break), False
     hooks, frame_state = Hooks(), history.frames[id(frame.f_code)]
     converter: Any = convert_frame.ConvertFrameAssert(backend, one_graph=False)
@@ -174,11 +171,7 @@ def convert(
     # Dynamo gives no other sign of a break that made it skip the whole frame.
     if code is None and not breaks and "graph break" in (getattr(verdict, "skip_reason", None) or "").lower():
         raise Untraceable(Obstacle(verdict.skip_reason))
-    named = [weakref.ref(found[0]) for each in history.finalizers[first_finalizer:] if (found := each.peek())]
-    provenance = Provenance(
-        verdict, frame.f_globals, shared.globals_made, named, shared.presets, sizes, history.sizes_of(frame.f_code)
-    )
-    return Conversion(verdict, code, breaks[-1] if breaks else None, provenance)
+    return Conversion(verdict, code, breaks[-1] if breaks else None)
 
 
 def _is_crash(error: Exception) -> bool:

@@ -65,9 +65,8 @@ def count_entries(code: CodeType) -> int:
 def _hide_from_torch_compile(guards: Any) -> None:
     """It would count the trace against its limit on recompiling, and past that limit run the trace of any backend."""
     mark = "<ortlab>"  # it counts a trace only if the frame's variable of this name holds that object
-    if mark not in guards.id_matched_objs:  # the guards of a shelved trace come here again
-        guards.id_matched_objs[mark] = weakref.ref(FrameCallback)
-        guards.root.add_lambda_guard(_is_ortlab_tracing, ["ortlab is tracing"], None)
+    guards.id_matched_objs[mark] = weakref.ref(FrameCallback)
+    guards.root.add_lambda_guard(_is_ortlab_tracing, ["ortlab is tracing"], None)
 
 
 def _is_ortlab_tracing(_variables: Any) -> bool:

@@ -69,14 +69,3 @@ def _allow_new_method_object(plain: Any, value: Any, source: Any) -> Any:
         add_guard(source, GuardBuilder.TYPE_MATCH)
         return SkipFunctionVariable(value, source=source)
     return plain(value, source)
-
-
-@_patch_if(BEFORE_2_12, "output_graph.OutputGraph.__init__")
-def _add_resolver(plain: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-    """Stamping reads a source's value through this method of later releases."""
-    plain(self, *args, **kwargs)
-    self.resolve_source_value = functools.partial(_value_of, {"G": self.global_scope, "L": self.local_scope})
-
-
-def _value_of(scopes: dict[str, Any], source: Any) -> Any:
-    return source.get_value(scopes, {}, {})

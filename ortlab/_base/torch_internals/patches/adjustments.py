@@ -74,7 +74,6 @@ def _is_encoder(tx: Any) -> bool:
 def _clean_up_if_there(plain: Any, scope: dict[str, Any], name: str, value: Any) -> Callable[[], None]:
     """Dynamo would print an error on deleting one of its globals that `%reset` has deleted already."""
     hook = plain(scope, name, value)
-    patch_state().globals_made.append(name)
     is_exiting = sys.is_finalizing  # by then, the globals of this module and of Dynamo may be gone
     return lambda: hook() if name in scope and not is_exiting() else None
 
@@ -88,7 +87,6 @@ def users_frame(innermost: Any) -> Any:
 def _forget_earlier_attempt(plain: Any, *args: Any, **kwargs: Any) -> None:
     """Dynamo starts again after it has found a graph break."""
     patch_state().presets.clear()
-    patch_state().globals_made.clear()
     plain(*args, **kwargs)
 
 

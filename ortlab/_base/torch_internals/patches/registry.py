@@ -49,8 +49,6 @@ class PatchState:
     would_break: Callable[[CallSite], bool]  # picks the calls that are not traced into
     faults: list[Exception] = field(default_factory=list)  # errors of our own, which Dynamo may swallow or wrap
     presets: list[Preset] = field(default_factory=list)
-    globals_made: list[str] = field(default_factory=list)  # the names that Dynamo adds to the frame's globals
-    allows_holes: bool = True  # in copied blocks, until one turns out unlike the first
 
 
 def patch_state() -> PatchState:
