@@ -19,7 +19,7 @@ from ortlab._base.torch_internals import conversion, dispatch, frames, modules
 from ortlab._base.torch_internals.history import History
 from ortlab._engine.engine import Engine
 
-from . import boundaries, wording
+from . import boundaries, replay, wording
 from .functions import KnownFunction
 from .gaps import Gaps
 from .scopes import Anchors, ModulePaths
@@ -41,13 +41,15 @@ class _TracedGraph:
     function: KnownFunction
     anchors: Anchors
     program: Callable[..., Any]
+    written: list[int]  # the places of the inputs that it changes
     code: CodeType | None = None  # Dynamo's replacement for the function
+    entry: CodeType | None = None  # what the cache holds: that code, or a stub around it
 
 
 class Tracer:
     """`wrap` makes one for each wrapper. It owns that wrapper's traces, which go when it does."""
 
-    def __init__(self, model: nn.Module, engine: Engine) -> None:
+    def __init__(self, model: nn.Module, engine: Engine, first_cause: str = "first call") -> None:
         conversion.warm_up()
         self.own_fault = conversion.check_dynamo()
         self.cache = frames.new_cache()
@@ -56,6 +58,7 @@ class Tracer:
         self.has_run = False
         self.gaps = Gaps()
         self._engine = engine
+        self._first_cause = first_cause  # of the traces before a call has succeeded
         self._has_traced = False  # in a call that succeeded
         self._history = History()
         self._functions: dict[int, KnownFunction] = {}
@@ -170,9 +173,17 @@ class Tracer:
             call.obstacles.append(code)
             self._note_untraced(call)
             return frames.SKIP_ONCE
+        guarded = result.verdict.guarded_code
+        assert guarded is not None
+        if result.has_side_effects:
+            guarded.code = frames.stub_for(frame, replay.replaying(result.code))
+        for trace in made.values():
+            trace.code, trace.entry = result.code, guarded.code
+            if result.has_side_effects:
+                trace.program = replay.undoable(trace.program, trace.written)
         self._keep(call, function, result, made)
-        function.situations[id(result.code)] = situation
-        call.causes.append(cause if self._has_traced else "first call")
+        function.situations[id(guarded.code)] = situation
+        call.causes.append(cause if self._has_traced else self._first_cause)
         call.announce("Building ONNX Runtime sessions")
         return result.verdict
 
@@ -184,7 +195,8 @@ class Tracer:
         def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             anchors.annotate(graph)
             key = object()
-            made[key] = _TracedGraph(function, anchors, self._engine.compile(graph, example_inputs))
+            written = conversion.written_inputs(graph)
+            made[key] = _TracedGraph(function, anchors, self._engine.compile(graph, example_inputs), written)
             return _runner(key)
 
         symbolic_numbers = function.number_changes >= _CONSTANT_NUMBER_CHANGES
@@ -195,7 +207,7 @@ class Tracer:
 
     def run_graph(self, call: TracedCall, key: object, args: tuple[Any, ...]) -> Any:
         trace = self._traces[key]
-        trace.function.last_run = trace.code
+        trace.function.last_run = trace.entry
         return call.unwatched(trace.program, call.recording, trace.anchors.scope(trace.code), *args)
 
     def _leave_to_python(
@@ -218,8 +230,6 @@ class Tracer:
         self, call: TracedCall, function: KnownFunction, result: conversion.Conversion, made: dict[object, _TracedGraph]
     ) -> None:
         assert result.code is not None
-        for trace in made.values():
-            trace.code = result.code
         self._traces |= made
         self._generated[id(result.code)] = result.code
         self._cached.append(function.code)

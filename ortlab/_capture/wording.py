@@ -9,8 +9,9 @@ import torch
 from ortlab._base.errors import first_line
 from ortlab._base.torch_internals.conversion import Obstacle, guarded_value
 from ortlab._base.torch_internals.frames import Frame
-from ortlab._base.torch_internals.patches.missing_guards import SHARED_MEMORY
-from ortlab._base.torch_internals.patches.registry import OWN_BREAK
+from ortlab._base.torch_internals.patches.members import REDEFINED
+from ortlab._base.torch_internals.patches.shared import OWN_BREAK
+from ortlab._base.torch_internals.patches.value_guards import SEPARATE_OBJECTS, SHARED_MEMORY
 
 from .sources import source_line
 from .splitting import PART_PREFIX
@@ -100,6 +101,10 @@ def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode:
             needs = "now needs" if guarded_value(f"{expression}.requires_grad", frame) else "no longer needs"
             return f"{_spell(expression, owner)} {needs} gradients"
         return _tensor_change(_spell(expression, owner), aspect, index, before, after)
+    if guard.endswith(REDEFINED):
+        return guard
+    if guard.startswith(SEPARATE_OBJECTS):
+        return "two objects that were separate are now one"
     if guard == SHARED_MEMORY:
         return "other inputs share their memory, and the model writes to one"
     if match := _CHANGED_METHOD.search(guard):

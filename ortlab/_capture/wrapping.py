@@ -2,10 +2,8 @@
 
 import copy
 import dataclasses
-import functools
 import inspect
 import types
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +13,7 @@ from ortlab._base.torch_internals import frames, modules
 from ortlab._engine.engine import Engine
 
 from . import calls
-from .methods import capturing_methods
+from .methods import OverriddenMethod, captured_methods, capturing, for_plain_model
 from .peaks import PeakPlanner
 from .state import STATE_SLOT, WRAPPER_MARK, State, is_wrapped, state_of
 from .tracer import Tracer
@@ -33,7 +31,7 @@ def wrap(
         wrapped(x).sum().backward()
 
     The result is an instance of the model's class and shares all state with `model`, which stays plain PyTorch.
-    Wrapping a wrapper gives it the new options.
+    Wrapping a wrapper gives it the new options, and drops its traces.
 
     recompute: which activations to rebuild in backward rather than keep; see `set_recompute`.
     fast: allows PyTorch's operators where they are faster, and cheaper dropout masks.
@@ -42,7 +40,9 @@ def wrap(
     """
     options: dict[str, Any] = {"recompute": recompute, "fast": fast, "strict": strict, "gradients": gradients}
     if is_wrapped(model):
-        state_of(model).engine.configure(**options)
+        state = state_of(model)
+        state.engine.configure(**options)
+        state.tracer = Tracer(state.model, state.engine, first_cause="the model was wrapped again")
         return model
     _check_wrappable(model)
     engine = Engine(model, **options)
@@ -51,6 +51,7 @@ def wrap(
     state = State(model, engine, Tracer(model, engine), TransitionLog())
     state.peaks = PeakPlanner(model, engine)
     object.__setattr__(wrapper, STATE_SLOT, state)
+    _follow_model(wrapper)  # type: ignore[arg-type]
     return wrapper
 
 
@@ -102,11 +103,8 @@ class _Wrapper:
     def __setattr__(self, name: str, value: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return super().__setattr__(name, value)
-        model = self._ortlab_state.model
-        if _is_capturing_method(value, self):  # or the plain model, which shares the attribute, would call its wrapper
-            value = types.MethodType(value.__func__.__wrapped__, model)
-        setattr(model, name, value)
-        return _follow_class(self)
+        setattr(self._ortlab_state.model, name, for_plain_model(value, self))  # type: ignore[arg-type]
+        return _follow_model(self)
 
     def __init_subclass__(cls) -> None:
         """The model's class may keep a registry of its subclasses, in which a wrapper has no place."""
@@ -121,7 +119,7 @@ class _Wrapper:
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
         state = self._ortlab_state
         if type(state.model) is not _model_class(type(self)):
-            _follow_class(self)
+            _follow_model(self)
         return calls.call_model(state, state.model, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -150,16 +148,14 @@ def _model_class(wrapper_class: type) -> type:
 
 
 @frames.untraced_with_callees
-def _follow_class(wrapper: _Wrapper) -> None:
-    """If the model has been given another class, the wrapper gets one that derives from that."""
-    base = type(wrapper._ortlab_state.model)
-    if base is not _model_class(type(wrapper)):
-        _set_class(wrapper, _wrapper_class(base))
-
-
-def _is_capturing_method(value: Any, wrapper: _Wrapper) -> bool:
-    function = value.__func__ if isinstance(value, types.MethodType) and value.__self__ is wrapper else None
-    return hasattr(function, "__wrapped__") and any(function is each for each in vars(type(wrapper)).values())
+def _follow_model(wrapper: _Wrapper) -> None:
+    """Keeps the wrapper's class in step with the model's, and with the attributes that override its methods."""
+    model = wrapper._ortlab_state.model
+    if type(model) is not _model_class(type(wrapper)):
+        _set_class(wrapper, _wrapper_class(type(model)))
+    for name in vars(model).keys() & vars(type(wrapper)).keys():
+        if inspect.isfunction(method := vars(type(wrapper))[name]) and callable(vars(model)[name]):
+            setattr(type(wrapper), name, OverriddenMethod(name, method))
 
 
 def _options_of(wrapper: _Wrapper) -> dict[str, Any]:
@@ -173,27 +169,13 @@ def _rewrap(model: nn.Module, options: dict[str, Any]) -> nn.Module:
 
 def _wrapper_class(base: type[_Model]) -> type[_Model]:
     """Takes the base's name, which libraries write into saved configurations."""
-    members: dict[str, Any] = capturing_methods(base)
+    members: dict[str, Any] = {name: capturing(name, each) for name, each in captured_methods(base).items()}
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members[modules.REPLICATE] = lambda self: getattr(self._ortlab_state.model, modules.REPLICATE)()
     has_own_slots = base.__basicsize__ != nn.Module.__basicsize__  # which cannot be combined with those of another base
     members |= {"__slots__": (STATE_SLOT,) if has_own_slots else (), WRAPPER_MARK: True}
-    if inspect.isfunction(base.forward) and base.forward is not nn.Module.forward:
-        members["forward"] = _captured_forward(base.forward)
     return types.new_class(
         base.__name__,
         (_Wrapper if has_own_slots else _SlottedWrapper, base),
         exec_body=lambda namespace: namespace.update(members),
     )
-
-
-def _captured_forward(plain_forward: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(plain_forward)
-    @frames.untraced
-    def forward(self: _Wrapper, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return plain_forward(self, *args, **kwargs)
-        state = self._ortlab_state
-        return calls.call_model(state, types.MethodType(plain_forward, state.model), args, kwargs)
-
-    return forward

@@ -1,6 +1,7 @@
 """Errors and interrupts are the user's own, and leave the wrapper as good as new."""
 
 import logging
+import signal
 import threading
 import types
 import warnings
@@ -71,6 +72,23 @@ def test_an_interrupt_during_tracing(countdown, monkeypatch):
     assert not events(twins.wrapped, LooseOp)
 
 
+def test_a_trace_is_given_up_at_once(monkeypatch):
+    @torch.compiler.assume_constant_result
+    def interrupt():
+        signal.raise_signal(signal.SIGINT)
+
+    def filling(self, h):
+        interrupt()
+        return h.sin()
+
+    wrapped = ortlab.wrap(Sandwich(filling))
+    monkeypatch.setattr(state_of(wrapped).engine, "compile", lambda *args: graphs.append(args))
+    graphs = []
+    with pytest.raises(KeyboardInterrupt):
+        wrapped(rows())
+    assert not graphs
+
+
 def dual(model, x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
@@ -130,9 +148,12 @@ def test_a_nested_tensor_within_an_argument(holder):
 
 
 def test_other_threads_are_heard_during_a_trace(caplog, monkeypatch):
+    is_compiling = []
+
     def speak():
         logging.getLogger("bystander").warning("logged")
         warnings.warn("warned", stacklevel=1)
+        is_compiling.append(torch.compiler.is_compiling())
 
     def compile_with_company(*args):
         thread = threading.Thread(target=speak)
@@ -146,6 +167,7 @@ def test_other_threads_are_heard_during_a_trace(caplog, monkeypatch):
     with pytest.warns(UserWarning, match="warned"):
         wrapped(rows())
     assert caplog.messages == ["logged"]
+    assert is_compiling == [False]
 
 
 def test_strict_refuses_a_call_that_would_be_plain():

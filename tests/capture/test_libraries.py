@@ -1,7 +1,10 @@
 """Libraries that change a module's class or its `forward`, or copy it, are given a wrapper."""
 
 import pytest
-from accelerate import hooks
+import torch
+from accelerate import Accelerator, hooks
+from accelerate.state import AcceleratorState
+from accelerate.utils import extract_model_from_parallel
 from torch import distributed, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.utils import parametrizations, parametrize
@@ -50,6 +53,42 @@ def test_accelerate_hooks_leave_the_plain_model_plain():
         with count_ort_runs() as runs:
             assert_close(twins.model(x), twins.plain(x))
         assert not runs
+
+
+def with_mixed_precision(model):
+    try:
+        return Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def with_decorated_forward(model):
+    forward = model.forward
+    model.forward = lambda x: 2 * forward(x)
+
+
+def with_both(model):
+    with_decorated_forward(model)
+    with_mixed_precision(model)
+
+
+@pytest.mark.parametrize("change", [with_mixed_precision, with_decorated_forward, with_both])
+def test_a_new_forward_leaves_the_plain_model_plain(change):
+    twins, x = Twins(Sandwich()), rows()
+    change(twins.plain)
+    change(twins.wrapped)
+    for model in twins.wrapped, twins.model, twins.wrapped.forward, twins.model.forward:
+        with count_ort_runs() as runs:
+            torch.testing.assert_close(model(x), twins.plain(x), rtol=0.02, atol=0.02)  # bfloat16's rounding
+        assert bool(runs) == (model not in (twins.model, twins.model.forward))
+
+
+def test_mixed_precision_can_be_taken_off_again():
+    twins = Twins(Sandwich())
+    extract_model_from_parallel(with_mixed_precision(twins.wrapped), keep_fp32_wrapper=False)
+    twins.step(rows())
+    twins.agree(lambda model: model.forward(rows()))
+    assert not is_wrapped(twins.model.forward.__self__)
 
 
 def test_fully_shard(tmp_path, monkeypatch):

@@ -59,4 +59,4 @@ def test_the_switch_raises_with_the_traceback(monkeypatch):
     break_a_patch(twins, monkeypatch)
     with pytest.raises(NameError) as caught:
         twins.wrapped(rows())
-    assert caught.traceback[-1].name == "_locate_node"
+    assert caught.traceback[-1].name == "locate_node"

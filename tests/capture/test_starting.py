@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch import nn
 
+import ortlab
 from ortlab._capture.state import state_of
 from ortlab._engine.events import LooseOp
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
-from .helpers import events
+from .helpers import events, reasons
 
 
 class Recurrence(nn.Module):
@@ -43,4 +44,9 @@ def test_wrapping_again_traces_afresh():
 
     model = Sandwich(lambda self, h: h * scale())
     for scales[0] in 2.0, 3.0:
-        Twins(model).step(rows())
+        twins = Twins(model)
+        twins.step(rows())
+    scales[0] = 4.0
+    assert ortlab.wrap(twins.wrapped) is twins.wrapped
+    twins.step(rows())
+    assert reasons(twins.wrapped) == ["first call", "the model was wrapped again"]

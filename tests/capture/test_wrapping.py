@@ -40,7 +40,7 @@ def test_a_plain_model_has_no_transitions():
         ortlab.transitions(Sandwich())
 
 
-def test_wrapping_again_only_changes_the_options():
+def test_wrapping_again_changes_the_options():
     wrapped = ortlab.wrap(Sandwich())
     assert ortlab.wrap(wrapped, strict=True) is wrapped
     with pytest.raises(ValueError, match="gradients"):

@@ -263,7 +263,23 @@ BLOCKS = [
 ]
 
 
-class Program:
+class Source:
+    """Generated Python."""
+
+    def __init__(self, seed, source):
+        self.seed = seed
+        self.source = source
+
+    def load(self, name, monkeypatch):
+        """A module of its own, whose source can be found, as that of a file or a cell can."""
+        module, filename = types.ModuleType(f"{name}_{self.seed}"), f"<{name} {self.seed}>"
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        monkeypatch.setitem(linecache.cache, filename, (0, None, self.source.splitlines(True), filename))
+        exec(compile(self.source, filename, "exec"), vars(module))
+        return module
+
+
+class Program(Source):
     """`source` defines `Model`; `changes[k]` is run before call k, with the model as `self`."""
 
     def __init__(self, seed):
@@ -271,21 +287,12 @@ class Program:
         self._states = [STATES[seed % len(STATES)], *rng.sample(STATES, rng.randint(0, 2))]
         lines = ["h = kept = self.first(x)", *self._statements(rng.randint(2, 4), 2), self._use(self._states[0])]
         self.forward = "def forward(self, x):\n" + _indent([*lines, "return self.last(h + kept)"])
-        self.source = f"{PRELUDE}\n{self.forward}\nModel.forward = forward\n"
+        super().__init__(seed, f"{PRELUDE}\n{self.forward}\nModel.forward = forward\n")
         choices = [change for _, inside, outside in self._states for change in (*inside, *outside)]
         self.changes = ["", ""] + [self._fill(rng.choice(choices)) for _ in range(4)]
-        self._seed = seed
 
     def __str__(self):
-        return f"seed {self._seed}\n{self.forward}\nbetween calls: {self.changes}"
-
-    def load(self, name, monkeypatch):
-        """A module of its own, whose source can be found, as that of a file or a cell can."""
-        module, filename = types.ModuleType(f"{name}_{self._seed}"), f"<{name} {self._seed}>"
-        monkeypatch.setitem(sys.modules, module.__name__, module)
-        monkeypatch.setitem(linecache.cache, filename, (0, None, self.source.splitlines(True), filename))
-        exec(compile(self.source, filename, "exec"), vars(module))
-        return module
+        return f"seed {self.seed}\n{self.forward}\nbetween calls: {self.changes}"
 
     def _fill(self, template, **fields):
         return template.format(n=self._rng.randint(1, 3), **fields)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from .harness import WIDTH, Sandwich, Twins, rows
+from .harness import WIDTH, Sandwich, Twins, assert_close, rows
 
 
 def test_a_branch_on_values():
@@ -152,3 +152,36 @@ def test_lazy_layers_draw_the_same_weights():
     twins.step(rows())
     twins.edit(lambda model: model.append(nn.LazyLinear(3)))
     twins.step(rows())
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensor", "ignore:.*stayed in PyTorch")
+def test_inference_of_an_encoder_with_padding():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    twins, x = Twins(encoder.eval()), torch.randn(2, 3, 8)
+    padding = torch.tensor([[False, False, True], [False, False, False]])
+    with torch.no_grad():
+        assert_close(twins.wrapped(x, src_key_padding_mask=padding), twins.plain(x, src_key_padding_mask=padding))
+
+
+def test_inference_of_an_encoder_layer():
+    twins, x = Twins(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), strict=True), torch.randn(2, 3, 8)
+    with torch.no_grad():
+        twins.agree(lambda model: model(x))
+
+
+def test_a_function_that_is_allowed_in_graphs():
+    calls = []
+
+    @torch.compiler.allow_in_graph
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            calls.append(type(x))
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 3 * grad
+
+    Twins(Sandwich(lambda self, h: Counted.apply(h)), strict=True).step(rows())
+    assert calls == [torch.Tensor] * 2

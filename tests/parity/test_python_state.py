@@ -4,10 +4,12 @@ import collections
 import contextlib
 import gc
 import importlib
+import logging
 import os
 import random
 import sys
 import types
+from unittest import mock
 
 import IPython
 import pytest
@@ -16,6 +18,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from torch import nn
 
 import ortlab
+from ortlab._capture.state import state_of
 from tests.capture.helpers import Double, reasons
 
 from .harness import WIDTH, Sandwich, Twins, assert_close, rows
@@ -331,3 +334,99 @@ def test_the_factory_of_a_defaultdict():
     settings.scale = 0.5
     steps(twins)
     assert reasons(twins.wrapped)[1] == "scales.default_factory was replaced"
+
+
+TRAINING_SET = rows()
+
+
+def test_an_argument_that_once_was_a_global():
+    twins = Twins(Sandwich(lambda self, h, x: (h @ TRAINING_SET.T).softmax(-1) @ TRAINING_SET + x))
+    twins.step(rows(), TRAINING_SET)
+    twins.step(rows(), rows())
+
+
+def test_a_class_that_forward_changes():
+    class Base:
+        level = 1
+
+    class Settings(Base):
+        pass
+
+    def filling(self, h):
+        before = Settings.level
+        Base.level = before + 1
+        h = h * Settings().level
+        Base.level = before
+        return h
+
+    steps(Twins(Sandwich(filling)))
+
+
+def test_a_generator_that_has_not_started():
+    twins, x = Twins(Sandwich(lambda self, h, factors: h * next(factors))), rows()
+    twins.agree(lambda model: (model(x, factors := (each for each in (2, 3))), list(factors)))
+
+
+def test_a_failing_graph_leaves_what_python_leaves(caplog):
+    logger = logging.getLogger("a model")
+
+    def filling(self, h, index):
+        self.before += 1
+        self.total.add_(random.uniform(1, 2))
+        logger.warning("before")
+        h = self.drop(self.norm(h))[index] * random.uniform(1, 2)
+        logger.warning("after")
+        self.after += 1
+        return self.drop(h)
+
+    def bad_batch(model):
+        caplog.clear()
+        with pytest.raises(IndexError):
+            model(x, torch.tensor([99]))
+        assert caplog.messages == ["before"]
+        return model.before, model.after
+
+    layers = {"norm": nn.BatchNorm1d(WIDTH), "drop": nn.Dropout(), "total": nn.Buffer(torch.zeros(()))}
+    twins, x = Twins(Sandwich(filling, before=0, after=0, **layers)), rows()
+    twins.step(x, torch.tensor([1]))
+    assert twins.agree(bad_batch, in_ort=False) == (2, 1)
+    twins.step(x, torch.tensor([1]))
+
+
+def test_a_fixed_log_message_breaks_no_graph(caplog):
+    logger = logging.getLogger("a model")
+    twins = Twins(Sandwich(lambda self, h: logger.warning("logged") or h.sin()))
+    twins.step(rows())
+    assert caplog.messages == ["logged"] * 2
+    assert len(state_of(twins.wrapped).engine.last.events) == 1
+
+
+def test_strides_that_python_reads():
+    def filling(self, h):
+        padded = nn.functional.pad(h.view(2, 2, 3, 2).permute(0, 3, 1, 2), (1, 1, 1, 1), "reflect")
+        return h * padded.stride(1)
+
+    steps(Twins(Sandwich(filling)), 1)
+
+
+def test_a_reset_notebook_stays_silent():
+    names = {"nn": nn}
+    exec("class Model(nn.Linear):\n  def forward(self, x): return super().forward(x).sin()", names)
+    twins = Twins(names["Model"](WIDTH, 2))
+    steps(twins, 1)
+    del twins
+    names.clear()
+    with mock.patch.object(sys, "unraisablehook") as complain:
+        torch.compiler.reset()
+        gc.collect()
+    assert not complain.called
+
+
+def test_a_tensor_of_a_class_is_an_input():
+    class Bank:
+        pass
+
+    twins = Twins(Sandwich(lambda self, h: h + Bank.mean))
+    for Bank.mean in rows(3):
+        steps(twins, 1)
+    assert len(reasons(twins.wrapped)) == 1

@@ -9,6 +9,16 @@ from .harness import Sandwich, Twins, rows
 
 ORDERED = "table = {'a': 2, 'bb': 3}"
 REORDER = "table['a'] = table.pop('a')"
+LOOKUP = f"{ORDERED}\ndef look_up(key):\n  try: return table[key]\n  except KeyError: return 1"
+CONFIG = "@dataclasses.dataclass\nclass Config: scale: int = 2\nconfig = Config()"
+INHERITED = """
+class Base:
+    size = 2
+    def scale(self): return 2
+class Child(Base):
+    def scale(self): return super().scale()
+    def inherited_size(self): return super().size
+"""
 
 # A first cell, the factor that the model reads, and later cells.
 CASES = [
@@ -24,6 +34,20 @@ CASES = [
     ("chosen = unset = object()", "1 + (chosen is unset)", "chosen = object()"),
     ("class Name(str): pass\nname = Name('a')", "1 + (name == 'a')", "name = Name('b')"),
     ("layers = {1, 2}", "1 + (3 in layers)", "layers.add(3)"),
+    (INHERITED, "Child().scale()", "Base.scale = lambda self: 3"),
+    (INHERITED, "Child().inherited_size()", "Base.size = 3"),
+    ("pass", "float(torch.ones(2).norm(1) > 3) + 1", "patch(torch.Tensor, 'norm', lambda self, p: self.sum() * 2)"),
+    ("sizes = (2,)", "1 + isinstance(sizes[0], int)", "sizes = (2.0,)"),
+    ("zero = 0.0", "2 + math.copysign(1, zero)", "zero = -0.0"),
+    ("first, second = torch.nn.Tanh(), torch.nn.Tanh()", "1 + (first is second)", "second = first"),
+    ("first, second = [], []", "first.append(1) or len(second) + first.pop()", "second = first"),
+    ("first, second = {}, {}", "first.update(a=1) or len(second) + first.pop('a')", "second = first"),
+    (LOOKUP, "look_up('c')", "table['c'] = 5"),
+    (ORDERED + "\nkey = 'c'", "table.get(key * 2, 1)", "table['cc'] = 5"),
+    ("table = collections.OrderedDict(a=2, b=3)", "next(iter(table.values()))", "table.move_to_end('a')"),
+    ("Mode = enum.Enum('Mode', 'a b')\nmode = Mode.a", "mode.value + Mode.b.value", "mode = Mode.b"),
+    ("local = threading.local()", "getattr(local, 'scale', 2)", "local.scale = 3"),
+    (CONFIG, "1 + (config == Config())", "config.scale = 3"),
     (ORDERED, "sum((table | {'c': 1}).values())", "table['d'] = 5"),
     (ORDERED, "len(list(table)[0])", REORDER),
     (ORDERED, "len(tuple(table)[0])", REORDER),
@@ -32,14 +56,15 @@ CASES = [
 
 
 @pytest.fixture
-def notebook():
-    with mock.patch.dict(vars(sys.modules["__main__"])):
+def notebook(monkeypatch):
+    with mock.patch.dict(vars(sys.modules["__main__"]), patch=monkeypatch.setattr):
         yield sys.modules["__main__"]
 
 
 @pytest.mark.parametrize(("first", "factor", "later"), CASES, ids=[factor for _, factor, _ in CASES])
 def test_a_later_cell_changes_what_the_model_reads(first, factor, later, notebook):
-    exec(f"import functools, types\n{first}\ndef filling(self, h): return h * ({factor})", vars(notebook))
+    exec("import collections, dataclasses, enum, functools, math, threading, torch, types", vars(notebook))
+    exec(f"{first}\ndef filling(self, h): return h * ({factor})", vars(notebook))
     twins, before = Twins(Sandwich(notebook.filling)), None
     for cell in "pass", later:
         exec(cell, vars(notebook))

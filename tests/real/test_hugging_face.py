@@ -1,4 +1,6 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -6,8 +8,8 @@ import torch
 import transformers as hub
 
 import ortlab
-from ortlab._base.torch_internals import conversion
 from tests.parity.harness import Twins, assert_close
+from tests.support import count_ort_runs
 
 from . import models
 from .models import share_outside_pytorch, training_step
@@ -84,7 +86,7 @@ def test_lora():
 
 
 @pytest.mark.parametrize("name", ["distilbert", "resnet"])
-def test_a_classifier_is_traced_once(name, monkeypatch):
+def test_a_classifier_is_traced_once(name):
     model, batch = getattr(models, name)()
     model.config.problem_type = None
     twins = Twins(model.train())
@@ -93,6 +95,24 @@ def test_a_classifier_is_traced_once(name, monkeypatch):
     assert twins.model.config.problem_type == "single_label_classification"
     assert len(ortlab.transitions(twins.wrapped)) == 1
 
-    monkeypatch.delattr(conversion, "convert")  # nor is an equal one traced at all
-    twins.edit(lambda model: setattr(model.config, "problem_type", None))
-    Twins(twins.plain).agree(training_step(batch))
+
+def test_threads_get_their_own_hidden_states():
+    """Both threads are held at a graph break, with the first block's states collected."""
+    model, batch = models.llama()
+    barrier, batches = threading.Barrier(1), [batch["input_ids"], batch["input_ids"].flip(1)]
+
+    @model.model.layers[1].register_forward_pre_hook
+    @torch.compiler.disable
+    def wait_for_the_other(*_):
+        barrier.wait(60)
+
+    def hidden_states(model, tokens):
+        return model(input_ids=tokens, output_hidden_states=True).hidden_states
+
+    expected, wrapped = [hidden_states(model.eval(), each) for each in batches], ortlab.wrap(model)
+    hidden_states(wrapped, batches[0])
+    barrier = threading.Barrier(2)
+    with count_ort_runs() as runs, ThreadPoolExecutor(2) as pool:
+        for other in wrapped, model:
+            assert_close(list(pool.map(hidden_states, [wrapped, other], batches)), expected)
+    assert runs and ortlab.report(wrapped).flops_share > 0.9

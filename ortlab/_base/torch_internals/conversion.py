@@ -11,21 +11,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch._dynamo import config, convert_frame, exc, guards, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
 
+from ortlab._base.attributes import replaced
 from ortlab._base.errors import OrtlabWarning, describe_own_fault, report_own_fault
 
 from .frames import Frame, Verdict
 from .history import History
 from .modules import TORCH_FOLDER, is_layer_code
-from .older_torch import patches as older_patches  # noqa: F401 - it registers its patches
-from .older_torch.names import with_plain_floats
-from .patches import CallSite, PatchState, check_targets, patched
-from .patches.breaks import Refused
+from .older_torch import BEFORE_2_13
+from .patches.shared import CallSite, PatchState, Refused
+from .patches.table import check_targets, patched
+from .patches.value_guards import is_written
 from .silence import silence
 
 Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -80,6 +80,7 @@ class Conversion:
     verdict: Verdict
     code: CodeType | None  # runs in place of the frame; None if there was nothing to trace
     graph_break: Obstacle | None
+    has_side_effects: bool
 
 
 @functools.cache
@@ -147,8 +148,8 @@ def convert(
             convert_frame.compile_lock,
             silence(),
             config.patch(settings),
-            patch.object(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
-            patch.object(pgo, "_CODE_STATE", history.sizes),
+            replaced(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
+            replaced(pgo, "_CODE_STATE", history.sizes),
             patched(shared),
         ):
             has_begun = True
@@ -171,7 +172,8 @@ def convert(
     # Dynamo gives no other sign of a break that made it skip the whole frame.
     if code is None and not breaks and "graph break" in (getattr(verdict, "skip_reason", None) or "").lower():
         raise Untraceable(Obstacle(verdict.skip_reason))
-    return Conversion(verdict, code, breaks[-1] if breaks else None)
+    history.members.append(shared.members)
+    return Conversion(verdict, code, breaks[-1] if breaks else None, shared.has_side_effects)
 
 
 def _is_crash(error: Exception) -> bool:
@@ -194,7 +196,8 @@ def failed_guard(entry: Any, frame: Frame) -> str:
             reason = guards.get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, entry.backend)
     except Exception:  # a guard may read an attribute that is gone
         return ""
-    reason = with_plain_floats(reason)
+    if BEFORE_2_13:  # a float that was an input of the graph is spelled like any other
+        reason = re.sub(r"___as_tensor\((.+?)\)\.item\(\)", r"\1", reason)
     return re.split(r"\n|\s+#\s|\s*\(HINT", reason.removeprefix("None: "))[0].strip()
 
 
@@ -235,3 +238,15 @@ def called_modules(node: torch.fx.Node) -> Iterator[tuple[int, str]]:
         identity, variable = re.match(r"\d+", key), re.search(r"L\['(\w+)'\]", expression)
         if identity:
             yield int(identity[0]), variable[1] if variable else ""
+
+
+def written_inputs(graph: torch.fx.GraphModule) -> list[int]:
+    """The places of the inputs that the graph may change. A norm's running statistics change unseen by autograd."""
+
+    def may_be_statistics(node: torch.fx.Node) -> bool:
+        names = (getattr(user.target, "__name__", "") for user in node.users)
+        return any("batch_norm" in name or "instance_norm" in name for name in names)
+
+    inputs = [node for node in graph.graph.nodes if node.op == "placeholder"]
+    is_vector = [getattr(node.meta["example_value"], "ndim", 0) == 1 for node in inputs]
+    return [at for at, node in enumerate(inputs) if is_written(node) or (is_vector[at] and may_be_statistics(node))]

@@ -10,7 +10,6 @@ from torch._dispatch.python import no_python_dispatcher
 
 from ortlab._base.nested import leaves, substitute, tensors_in
 
-from .patches.registry import patch
 from .tracing import call_in_schema_order, example_size, is_plain_fake, operator_name, without_modes
 
 # For a permuted input, fake tensors give these other strides than their kernels do.
@@ -26,26 +25,13 @@ def fake_result(target: Any, args: Sequence[Any]) -> Any:
     name = operator_name(target)
     if name not in ("cross_entropy_loss", "nll_loss", "nll_loss_nd"):
         result = call_in_schema_order(target, args)
-        return _with_real_strides(result, name, lambda *real: call_in_schema_order(target, real), args, {})
+        return with_real_strides(result, name, lambda *real: call_in_schema_order(target, real), args, {})
     # Below autograd and with symbolic sizes, nll_loss would reach a substitute that misreads its reduction.
     with torch.no_grad(), torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False):
         return call_in_schema_order(target, args)
 
 
-@patch("utils.run_node")
-def _example_with_real_strides(plain: Any, tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
-    """Dynamo's examples tell the operators that follow what strides their operands have."""
-
-    def call(*operands: Any, **options: Any) -> Any:
-        return plain(tracer, node, operands, options, module)
-
-    result = call(*args, **kwargs)
-    if type(result) is torch.Tensor and result.is_meta:  # `torch.tensor` passes fake mode by on that device
-        return torch.empty(result.shape, dtype=result.dtype, device="meta", requires_grad=result.requires_grad)
-    return _with_real_strides(result, getattr(node.target, "__name__", str(node.target)), call, args, kwargs)
-
-
-def _with_real_strides(result: Any, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def with_real_strides(result: Any, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Strides decide whether `view` works and where dropout's draws land, so the kernel is asked, on zeros."""
     floors = name == "div" and "floor" in leaves((args, kwargs), str)
     if not (floors or _OTHER_STRIDES.fullmatch(name)) or not isinstance(result, torch.Tensor):

@@ -68,6 +68,11 @@ def reopen(code: CodeType) -> None:
 
 def redirect(frame: Frame, handler: Handler) -> Verdict:
     """From now on, in the current cache, `handler(function, args, kwargs)` runs for the frame, with nothing traced."""
+    return run_instead(stub_for(frame, handler))
+
+
+def stub_for(frame: Frame, handler: Handler) -> CodeType:
+    """Code that can take the frame's place, and hands its function and arguments to the handler."""
     code, module_globals = frame.f_code, frame.f_globals
     twin = code.replace()  # calling the original would come back here
 
@@ -77,12 +82,13 @@ def redirect(frame: Frame, handler: Handler) -> Verdict:
 
     stub = _inner_code(_inner_code(compile(_stub_source(code), "<ortlab>", "exec")))
     constants = tuple(handle if constant == "<handle>" else constant for constant in stub.co_consts)
-    return run_instead(stub.replace(co_consts=constants, co_name=code.co_name))
+    return stub.replace(co_consts=constants, co_name=code.co_name)
 
 
 def _stub_source(code: CodeType) -> str:
     """The interpreter copies the old frame's slots into the new one, so parameters, cells and closure must line up."""
     names, varargs, varkw = inspect.getargs(code)
+    names = [name.replace(".", "implicit") for name in names]  # a comprehension's argument is ".0"
     positional, keywords = names[: code.co_argcount], names[code.co_argcount :]
     positional += [f"*{varargs}"] if varargs else []
     more = [f"**{varkw}"] if varkw else []

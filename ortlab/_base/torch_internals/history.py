@@ -7,7 +7,8 @@ from typing import Any
 
 from torch._dynamo import pgo
 
-from .patches.registry import CallSite
+from .patches.members import ClassMembers
+from .patches.shared import CallSite
 
 
 @dataclass(slots=True)
@@ -18,6 +19,7 @@ class History:
     frames: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     # Calls on the way to a graph break met in this call of the model. Each enclosing frame would find it anew.
     calls_that_break: dict[CallSite, Any] = field(default_factory=dict)
+    members: list[ClassMembers] = field(default_factory=list)  # guards hold these only weakly
     finalizers: list[weakref.finalize] = field(default_factory=list)
 
     def finalize(self, *args: Any) -> weakref.finalize:

@@ -4,15 +4,17 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import sympy
 import torch
 from torch._dynamo import maybe_mark_dynamic
+from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import SymNodeVariable
 
-from .patches.adjustments import users_frame
+from ortlab._base.attributes import replaced
+
+from .patches.shared import users_frame
 from .tracing import fake_mode_of
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
@@ -46,7 +48,7 @@ def noting_branches(branches: list[Assumption]) -> Iterator[None]:
         branches.append(Assumption(formula, line, asker, len(node.shape_env.guards) > guards))
         return answer
 
-    with mock.patch.object(SymNodeVariable, "evaluate_expr", evaluate):
+    with compile_lock, replaced(SymNodeVariable, "evaluate_expr", evaluate):
         yield
 
 

@@ -1,16 +1,4 @@
-"""Where ortlab's tracing differs from torch.compile's. The patches hold during one conversion, under Dynamo's lock."""
+"""Where ortlab's tracing differs from torch.compile's. `table.py` lists the patches, each with its reason.
 
-from . import adjustments, breaks, loops, missing_guards, savings
-from .registry import CallSite, PatchState, check_targets, patched
-
-__all__ = [
-    "CallSite",
-    "PatchState",
-    "adjustments",
-    "breaks",
-    "check_targets",
-    "loops",
-    "missing_guards",
-    "patched",
-    "savings",
-]
+A patch runs in place of a function of Dynamo, and is given that function first, as `plain`.
+"""

@@ -1,27 +1,31 @@
-"""What Dynamo traces differently for ortlab: logging, transformer models, and the source of a node."""
+"""What Dynamo traces differently for ortlab: side effects, transformer models, and the source of a node."""
 
+import contextlib
 import functools
 import re
 import sys
 from collections.abc import Callable
+from types import BuiltinMethodType, ModuleType
 from typing import Any
 
 import torch
-from torch._dynamo.source import GlobalSource
-from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
+from torch._dynamo.variables import ConstantVariable, SkipFunctionVariable, UserDefinedObjectVariable, VariableTracker
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 
 from ortlab._base import interrupts
-from ortlab._base.torch_internals.modules import TORCH_FOLDER
+from ortlab._base.folders import TORCH_FOLDER
+from ortlab._base.torch_internals.fake_results import with_real_strides
 
-from .registry import Preset, patch, patch_state, presetting, translators
+from .shared import OWN_BREAK, Preset, Refused, add_guard, patch_state, translators, users_frame, value_of
 
 _SETTERS = ("__setattr__", "__strict_setattr__")
+_CONTEXT_VAR = "CompileableContextVar"  # transformers and its kernels each have such a class
 _LOG_METHOD = re.compile(r"(debug|info|warning|error|critical)(_once|_advice)?")
 
 
-@patch("variables.misc.LoggingLoggerVariable.call_method")
-def _defer_logging(plain: Any, self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-    """A fixed message is logged when the graph has run. A break here would cost a trace for each enclosing frame."""
+def defer_logging(plain: Any, self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
     if not _LOG_METHOD.fullmatch(name) or kwargs or not all(arg.is_python_constant() for arg in args):
         return plain(self, tx, name, args, kwargs)
     emit = functools.partial(getattr(self.value, name), *(arg.as_python_constant() for arg in args))
@@ -29,25 +33,19 @@ def _defer_logging(plain: Any, self: Any, tx: Any, name: str, args: Any, kwargs:
     return ConstantVariable.create(None)
 
 
-@patch("variables.torch.TorchInGraphFunctionVariable.call_function")
-def _follow_eager_encoder(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    """In inference nn.TransformerEncoder gives zeros at padded positions, but not if it hears that it is traced."""
+def follow_eager_encoder(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     if self.value is torch.compiler.is_compiling and _is_encoder(tx):
         return ConstantVariable.create(False)
     return plain(self, tx, *args, **kwargs)
 
 
-@patch("variables.functions.UserFunctionVariable.call_function")
-def _unfuse_attention(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    """In inference a whole torch.nn transformer layer would be one operator, which only PyTorch has."""
+def unfuse_attention(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     if self.fn is torch.backends.mha.get_fastpath_enabled and not _is_encoder(tx):
         return ConstantVariable.create(False)
     return plain(self, tx, *args, **kwargs)
 
 
-@patch("side_effects.SideEffects.store_attr")
-def _settle_problem_type(plain: Any, self: Any, variable: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """A classifier of transformers sets this in its first call, and then does what every later call does."""
+def settle_problem_type(plain: Any, self: Any, variable: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
     config, tx = getattr(variable, "value", None), self.output_graph_weakref().current_tx
     if name == "problem_type" and variable.source and value.is_python_constant():
         callers = (each for each in translators(tx) if each.f_code.co_name not in _SETTERS)
@@ -59,10 +57,13 @@ def _settle_problem_type(plain: Any, self: Any, variable: Any, name: str, value:
     return plain(self, variable, name, value, *args, **kwargs)
 
 
-@patch("guards.CheckFunctionManager.__init__")
-def _guard_settled_values(plain: Any, self: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> None:
-    """Guards take their values from the objects. So the trace serves later calls, and this one, which sets them."""
-    with presetting(patch_state().presets, output.global_scope, output.local_scope):
+def guard_settled_values(plain: Any, self: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> None:
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in patch_state().presets:
+            attributes = vars(value_of(owner, output))
+            if attributes.get(name, ...) is None:
+                stack.callback(attributes.__setitem__, name, None)
+                attributes[name] = value
         plain(self, code, output, *args, **kwargs)
 
 
@@ -70,28 +71,18 @@ def _is_encoder(tx: Any) -> bool:
     return tx.f_code.co_qualname.startswith("TransformerEncoder.") and tx.f_code.co_filename.startswith(TORCH_FOLDER)
 
 
-@patch("utils.CleanupHook.create")
-def _clean_up_if_there(plain: Any, scope: dict[str, Any], name: str, value: Any) -> Callable[[], None]:
-    """Dynamo would print an error on deleting one of its globals that `%reset` has deleted already."""
+def clean_up_if_there(plain: Any, scope: dict[str, Any], name: str, value: Any) -> Callable[[], None]:
     hook = plain(scope, name, value)
     is_exiting = sys.is_finalizing  # by then, the globals of this module and of Dynamo may be gone
     return lambda: hook() if name in scope and not is_exiting() else None
 
 
-def users_frame(innermost: Any) -> Any:
-    """The translator of the innermost frame outside torch."""
-    return next((tx for tx in translators(innermost) if not tx.f_code.co_filename.startswith(TORCH_FOLDER)), innermost)
-
-
-@patch("output_graph.OutputGraph.__init__")
-def _forget_earlier_attempt(plain: Any, *args: Any, **kwargs: Any) -> None:
-    """Dynamo starts again after it has found a graph break."""
+def forget_earlier_attempt(plain: Any, *args: Any, **kwargs: Any) -> None:
     patch_state().presets.clear()
     plain(*args, **kwargs)
 
 
-@patch("output_graph.SubgraphTracer.create_node")
-def _locate_node(plain: Any, self: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:
+def locate_node(plain: Any, self: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:
     node = plain(self, *args, **kwargs)
     user = users_frame(self.output_graph.current_tx)
     node.meta.update(source=(user.f_code.co_filename, user.lineno), source_depth=user.inline_depth)
@@ -99,8 +90,56 @@ def _locate_node(plain: Any, self: Any, *args: Any, **kwargs: Any) -> torch.fx.N
     return node
 
 
-@patch("symbolic_convert.InstructionTranslatorBase.starts_line", "guards.Guard.create")
-def _allow_interrupt(plain: Any, *args: Any) -> Any:
-    """Tracing and the making of guards take seconds. These are the points at which they can be given up."""
+def allow_interrupt(plain: Any, *args: Any) -> Any:
     interrupts.raise_if_pending()
     return plain(*args)
+
+
+def allow_new_method_object(plain: Any, value: Any, source: Any) -> Any:
+    if isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType | type | None):
+        add_guard(source, GuardBuilder.TYPE_MATCH)
+        return SkipFunctionVariable(value, source=source)
+    return plain(value, source)
+
+
+def note_side_effects(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    changed = [each.mutation_type for each in self.side_effects._get_modified_vars()]
+    changes_objects = not all(isinstance(each, AttributeMutationNew | ValueMutationNew) for each in changed)
+    patch_state().has_side_effects = changes_objects or bool(self.root_tx.debug_locals or self.random_calls)
+    return plain(self, *args, **kwargs)
+
+
+def keep_context_var_in_graph(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(_is_set_by_trace(each, self) for each in self.side_effects.store_attr_mutations):
+        raise Refused(OWN_BREAK + "a graph break while transformers has a context variable set")
+    return plain(self, *args, **kwargs)
+
+
+def read_context_var(plain: Any, self: Any, function: Any, args: Any, *rest: Any, **options: Any) -> Any:
+    if function.get_code().co_qualname == f"{_CONTEXT_VAR}.get":
+        variable = (*function.self_args(), *args)[0].realize()
+        if not _is_set_by_trace(variable, self.output):
+            source = CallFunctionNoArgsSource(AttrSource(variable.source, "get"))
+            return VariableTracker.build(self, variable.value.get(), source)
+    return plain(self, function, args, *rest, **options)
+
+
+def _is_set_by_trace(variable: Any, output: Any) -> bool:
+    if not isinstance(variable, UserDefinedObjectVariable) or type(variable.value).__name__ != _CONTEXT_VAR:
+        return False
+    value = output.side_effects.store_attr_mutations.get(variable, {}).get("global_var")
+    return value is not None and not (value.is_python_constant() and value.as_python_constant() is None)
+
+
+def hide_tracing_from_other_threads(plain: Any) -> Any:
+    return contextlib.nullcontext()
+
+
+def correct_example(plain: Any, tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+    def call(*operands: Any, **options: Any) -> Any:
+        return plain(tracer, node, operands, options, module)
+
+    result = call(*args, **kwargs)
+    if type(result) is torch.Tensor and result.is_meta:  # `torch.tensor` passes fake mode by on that device
+        return torch.empty(result.shape, dtype=result.dtype, device="meta", requires_grad=result.requires_grad)
+    return with_real_strides(result, getattr(node.target, "__name__", str(node.target)), call, args, kwargs)

@@ -1,87 +1,78 @@
 """Graph breaks of ortlab's own: where capture steps in, and where Dynamo's trace would not do what Python does."""
 
+import contextlib
+import functools
+import inspect
 from collections import deque
-from types import GeneratorType
+from types import CodeType, GeneratorType
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo import exc
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import UserDefinedClassVariable
+from torch._dynamo.variables import TensorVariable, UserDefinedClassVariable
+from torch._dynamo.variables.lists import ListIteratorVariable, RangeIteratorVariable, TupleIteratorVariable
 
+from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.torch_internals.modules import is_opaque
 from ortlab._base.torch_internals.tracing import storage_id
 
-from .handlers import is_failure_caught
-from .registry import OWN_BREAK, break_at, patch, patch_state
+from .shared import OWN_BREAK, Refused, break_at, patch_state, translators
+
+MAX_UNROLLED = 128  # turns of a loop that uses the same weights again and again
+
+# No tensor operator fails with one of these once its trace has succeeded.
+_PYTHON_ERRORS = {
+    *("AssertionError", "AttributeError", "KeyError", "NameError", "TypeError", "UnboundLocalError"),
+    *("ImportError", "ModuleNotFoundError", "OSError", "FileNotFoundError"),
+    *("GeneratorExit", "KeyboardInterrupt", "StopIteration"),
+}
 
 
-class Refused(exc.TorchDynamoException):
-    """The frame cannot be traced at all, not even up to a break."""
-
-
-@patch("output_graph.OutputGraph.compile_subgraph")
-def _report_break(plain: Any, self: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
+def report_break(plain: Any, self: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
     if reason.graph_break:
         patch_state().on_break(reason)
     return plain(self, tx, reason, *args, **kwargs)
 
 
-@patch("symbolic_convert.InliningInstructionTranslator.check_inlineable")
-def _at_opaque_or_breaking_call(plain: Any, function: Any) -> Any:
+def at_opaque_or_breaking_call(plain: Any, function: Any) -> Any:
     code, caller = function.get_code(), InstructionTranslator.current_tx().output.current_tx
     if is_opaque(code):
-        _at_higher_order(plain)
+        at_higher_order(plain)
     site = caller.f_code.co_filename, caller.lineno, code.co_filename, code.co_name
     if caller is caller.output.root_tx and patch_state().would_break(site):
         break_at("a call that holds a graph break")
     return plain(function)
 
 
-@patch("variables.misc.AutogradFunctionVariable.call_apply")
-def _at_function(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
+def at_function(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     break_at("a custom autograd Function")
 
 
-@patch("variables.misc.AutogradFunctionVariable.call_method")
-def _at_apply(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """Also for a Function marked `allow_in_graph`."""
-    return _at_function(plain) if name == "apply" else plain(self, tx, name, *args, **kwargs)
+def at_apply(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    return at_function(plain) if name == "apply" else plain(self, tx, name, *args, **kwargs)
 
 
-@patch("variables.builder.is_utils_checkpoint")
-def _at_checkpoint(plain: Any, value: Any) -> bool:
+def at_checkpoint(plain: Any, value: Any) -> bool:
     return False  # then Dynamo meets a function that it must not trace
 
 
-@patch("variables.tensor.TensorVariable._method_register_hook")
-def _at_hook(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
+def at_hook(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     break_at("a tensor hook")
 
 
-@patch("variables.nn_module.initialize_lazy_module")
-def _at_lazy_module(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    """Dynamo would create the weights while tracing, and then turn the random generator back."""
+def at_lazy_module(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     break_at("a lazy module")
 
 
-@patch(
-    "variables.higher_order_ops.TorchHigherOrderOperatorVariable.make",
-    "variables.ctx_manager.DualLevelContextManager.enter",
-)
-def _at_higher_order(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
+def at_higher_order(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     break_at("a transform or higher-order operator")
 
 
-@patch("variables.ctx_manager.InferenceModeVariable.enter")
-def _at_inference_mode(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    """A graph that fails would leave it on, and only the object that entered it can leave it."""
+def at_inference_mode(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     break_at("inference mode")
 
 
-@patch("variables.functions.WrapperUserFunctionVariable.call_function")
-def _at_cached_tensors(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo ignores `functools.lru_cache`, which would redraw a cached random tensor on every call."""
+def at_cached_tensors(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     nodes = len(tx.output.graph.nodes)
     result = plain(self, tx, *args, **kwargs)
     if hasattr(self.wrapper_obj, "cache_info") and len(tx.output.graph.nodes) > nodes:
@@ -89,71 +80,55 @@ def _at_cached_tensors(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any
     return result
 
 
-@patch("variables.misc.RandomVariable.call_method", "variables.misc.RandomClassVariable.call_function")
-def _at_random_generator(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    """Dynamo would repeat the draws of the traced call for ever."""
+def at_random_generator(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     break_at("a random.Random")
 
 
-@patch("variables.builtin.BuiltinVariable.call_round")
-def _at_rounded_size(plain: Any, self: Any, tx: Any, number: Any, *args: Any, **kwargs: Any) -> Any:
-    """A symbolic int ignores the digits."""
+def at_rounded_size(plain: Any, self: Any, tx: Any, number: Any, *args: Any, **kwargs: Any) -> Any:
     if (args or kwargs) and not number.is_python_constant() and not number.is_tensor():
         break_at("the rounding of a changing number to some digits")
     return plain(self, tx, number, *args, **kwargs)
 
 
-@patch("variables.user_defined.OrderedDictVariable.call_method")
-def _at_reordering(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+def at_reordering(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     if name == "move_to_end" and self.source:
         break_at("a change to the order of an OrderedDict")
     return plain(self, tx, name, *args, **kwargs)
 
 
-@patch("side_effects.SideEffects.mutation")
-def _at_changed_deque(plain: Any, self: Any, variable: Any) -> Any:
-    """Dynamo forgets its `maxlen`."""
+def at_changed_deque(plain: Any, self: Any, variable: Any) -> Any:
     if variable.source and variable.python_type() is deque:
         break_at("a change to a deque")
     return plain(self, variable)
 
 
-@patch("side_effects.SideEffects.store_attr")
-def _at_changed_class(plain: Any, self: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
-    """In the trace, instances and subclasses would still see the old value."""
+def at_changed_class(plain: Any, self: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(variable, UserDefinedClassVariable):
         break_at("a change to a class")
     return plain(self, variable, *args, **kwargs)
 
 
-@patch("variables.builder.VariableBuilder._wrap")
-def _leave_generator_to_python(plain: Any, self: Any, value: Any) -> Any:
-    """torch 2.15 would run a copy of a generator that has not started, and never advance the real one."""
+def leave_generator_to_python(plain: Any, self: Any, value: Any) -> Any:
     return self.wrap_user_defined(value) if type(value) is GeneratorType else plain(self, value)
 
 
-@patch("variables.functions.LocalGeneratorObjectVariable.reconstruct")
-def _refuse_unfinished_generator(plain: Any, self: Any, codegen: Any) -> Any:
-    """To hand a generator over to Python, Dynamo would run it to its end."""
+def refuse_unfinished_generator(plain: Any, self: Any, codegen: Any) -> Any:
     is_finished = getattr(self, "_frame_state_finished", None) or self._is_generator_exhausted  # torch 2.14, and 2.13
     if not is_finished():
         raise Refused(OWN_BREAK + "a generator that outlives the graph")
     return plain(self, codegen)
 
 
-@patch("output_graph.SubgraphTracer.create_proxy")
-def _at_operator(plain: Any, self: Any, kind: str, target: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
+def at_operator(plain: Any, self: Any, kind: str, target: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
     if kind != "placeholder":
-        if is_failure_caught(self.output_graph.current_tx):
+        if any(map(_may_catch, translators(self.output_graph.current_tx))):
             break_at("an operator whose failure may be caught")  # a graph runs outside the user's `try`
         if target is torch.Tensor.set_ or "shallow_copy_data_" in getattr(target, "__name__", ""):  # `.data = ...`
             break_at("a write through .data")
     return plain(self, kind, target, args, *rest, **kwargs)
 
 
-@patch("utils.run_node")
-def _at_write_through_data(plain: Any, output: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
-    """Autograd must not hear of such a write, and backward must see its result. Within a graph, neither would hold."""
+def at_write_through_data(plain: Any, output: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
     operands = [each for each in node.all_input_nodes if each.meta.get("is_data")]
     versions = [each.meta["example_value"]._version for each in operands]
     result = plain(output, node, args, kwargs, *rest)
@@ -163,3 +138,81 @@ def _at_write_through_data(plain: Any, output: Any, node: Any, args: Any, kwargs
         is_view = any(storage_id(result) == storage_id(each.meta["example_value"]) for each in operands)
         node.meta["is_data"] = is_view or node.target is torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
     return result
+
+
+def at_subclass_of_constant(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(self.value, str | bytes | int | float) and name in ("__eq__", "__ne__"):
+        break_at("a comparison with a subclass of a string or a number")
+    return plain(self, tx, name, *args, **kwargs)
+
+
+def at_cached_property(plain: Any, self: Any, tx: Any, name: str) -> Any:
+    if isinstance(inspect.getattr_static(self.value, name, None), functools.cached_property):
+        break_at("a cached property")
+    return plain(self, tx, name)
+
+
+def at_long_loop(plain: Any, self: Any, instruction: Any) -> Any:
+    if "BACKWARD" in instruction.opname and _can_be_split(self.f_code):
+        nodes, inputs = len(self.output.graph.nodes), len(self.output.input_source_to_var)
+        loops = vars(self).setdefault("ortlab_loops", {})
+        turns, last_nodes, last_inputs = loops.get(instruction.target, (0, nodes, inputs))
+        if inputs > last_inputs:
+            turns = 0
+        elif nodes > last_nodes:
+            turns += 1
+        loops[instruction.target] = turns, nodes, inputs
+        if turns >= MAX_UNROLLED or (turns >= 2 and self.stack and _turns_left(self.stack[-1]) > MAX_UNROLLED):
+            break_at("a long loop")
+    return plain(self, instruction)
+
+
+def _can_be_split(code: CodeType) -> bool:
+    return not code.co_name.startswith("<") and not code.co_filename.startswith(TORCH_FOLDER)
+
+
+def _turns_left(iterator: Any) -> int:
+    """0 if it is not known, or if layers are still to come."""
+    if type(iterator) is RangeIteratorVariable and isinstance(iterator.len, int):
+        return iterator.len
+    if type(iterator) in (ListIteratorVariable, TupleIteratorVariable):
+        return sum(type(each) is TensorVariable for each in iterator.items[iterator.index :])
+    return 0
+
+
+def _may_catch(tx: Any) -> bool:
+    """Whether the frame is within a `try` or a `suppress` that would stop a tensor operator's error."""
+    entry = tx.current_instruction.exn_tab_entry
+    if entry is None or tx.f_code.co_filename.startswith(TORCH_FOLDER):
+        return False
+    if any(
+        isinstance(getattr(each, "cm_obj", None), contextlib.suppress) for each in tx.active_generic_context_managers
+    ):
+        return True
+    while entry is not None:
+        if _catches_tensor_errors(tx.instructions, tx.indexof[entry.target]):
+            return True
+        entry = entry.target.exn_tab_entry
+    return False
+
+
+def _catches_tensor_errors(instructions: list[Any], start: int) -> bool:
+    """Reads the `except` clauses of the handler at `start`. That of a `with` or a `finally` has none."""
+    if instructions[start].opname != "PUSH_EXC_INFO":
+        return False
+    names: set[str] = set()
+    at = start + 1
+    while True:
+        each = instructions[at]
+        if each.opname == "POP_TOP":  # a bare `except`
+            return True
+        if each.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF", "LOAD_FAST"):
+            names.add(each.argval)
+        elif each.opname == "CHECK_EXC_MATCH":
+            if names - _PYTHON_ERRORS:
+                return True
+            next_clause = next(jump.target for jump in instructions[at:] if jump.target)
+            at = instructions.index(next_clause) - 1
+        elif each.opname not in ("BUILD_TUPLE", "EXTENDED_ARG", "NOP"):
+            return False
+        at += 1

@@ -9,32 +9,20 @@ import torch
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .registry import patch_if_present
 
-
-@patch_if_present(
-    "convert_frame.get_and_maybe_log_recompilation_reasons",  # the tracer finds its own
-    "output_graph.OutputGraph.add_fqn_info_for_inlined_modules",
-    "guards.GuardBuilder._set_guard_export_info",
-    "guards.GuardManagerWrapper.populate_code_parts_for_debugging",
-)
-def _skip(plain: Any, *args: Any, **kwargs: Any) -> list[Any]:
+def skip(plain: Any, *args: Any, **kwargs: Any) -> list[Any]:
     return []
 
 
-@patch_if_present("symbolic_convert.get_funcname")
-def _skip_function_name(plain: Any, *args: Any) -> None:
-    """Dynamo would tokenize every source file."""
+def skip_function_name(plain: Any, *args: Any) -> None:
+    return None
 
 
-@patch_if_present("guards.get_verbose_code_parts")
-def _skip_hints(plain: Any, code: str | list[str], *args: Any, **kwargs: Any) -> list[str]:
+def skip_hints(plain: Any, code: str | list[str], *args: Any, **kwargs: Any) -> list[str]:
     return code if isinstance(code, list) else [code]
 
 
-@patch_if_present("variables.builder.wrap_to_fake_tensor_and_record")
-def _fake_weight(plain: Any, value: Any, tx: Any, *, source: Any, **options: Any) -> Any:
-    """Dynamo's way provides for symbolic sizes, views and shared memory. Most weights have none of these."""
+def fake_weight(plain: Any, value: Any, tx: Any, *, source: Any, **options: Any) -> Any:
     if type(value) is not torch.nn.Parameter or not _stands_alone(value):
         return plain(value, tx, source=source, **options)
     memory = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
@@ -53,12 +41,7 @@ def _stands_alone(weight: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor itself, and its storage's Python object
 
 
-@patch_if_present(
-    "variables.nn_module.UnspecializedNNModuleVariable.var_getattr",
-    "variables.nn_module.UnspecializedNNModuleVariable.tp_getattro_impl",  # its name from torch 2.14
-)
-def _skip_hook_options(plain: Any, self: Any, tx: Any, name: str) -> Any:
-    """A module without hooks needs no guard on which of them take keyword arguments."""
+def skip_hook_options(plain: Any, self: Any, tx: Any, name: str) -> Any:
     if name in ("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"):
         hooks = plain(self, tx, name.removesuffix("_with_kwargs"))
         if type(hooks) is ConstDictVariable and not hooks.items:
@@ -66,19 +49,15 @@ def _skip_hook_options(plain: Any, self: Any, tx: Any, name: str) -> Any:
     return plain(self, tx, name)
 
 
-@patch_if_present("variables.functions.UserFunctionVariable.call_function")
-def _copy_constant(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """An encoder-decoder of transformers copies its whole configuration in each call. A constant is its own copy."""
+def copy_constant(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     value = args[0].realize() if self.fn is copy.deepcopy and args else None
     is_atom = type(value) is ConstantVariable and type(value.value) in (int, float, bool, str, type(None))
     return value if is_atom else plain(self, tx, args, kwargs)
 
 
-@patch_if_present("source.ChainedSource.get_value")
-def _evaluate_source(
+def evaluate_source(
     plain: Any, self: Any, names: dict[str, Any], variables: Any, cache: dict[Any, Any], on_error: Any = None
 ) -> Any:
-    """Dynamo compiles a string for each step to each value."""
     if on_error is not None:  # from torch 2.15
         return plain(self, names, variables, cache, on_error=on_error)
     if self not in cache:
