@@ -46,3 +46,13 @@ def test_experts_in_bfloat16():
 
     model = assert_as_close_as_pytorch(model.bfloat16(), call, tracks_pytorch=True)
     assert "grouped_mm" not in str(ortlab.report(model))
+
+
+def test_pytorchs_grouped_product_in_float32():
+    def product(x, weights, ends):
+        return torch.nn.functional.grouped_mm(x, weights.mT, offs=ends)
+
+    weights = torch.randn(3, 8, 16, requires_grad=True)
+    routings = (9, [2, 2, 9]), (12, [5, 6, 12])
+    calls = [(torch.randn(rows, 16, requires_grad=True), weights, torch.tensor(ends).int()) for rows, ends in routings]
+    assert_same(product, *calls, atol=1e-5)

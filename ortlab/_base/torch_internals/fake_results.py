@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
+from torch._subclasses.fake_impls import register_op_impl
 
 from ortlab._base.nested import leaves, substitute, tensors_in
 
@@ -70,3 +71,13 @@ def _real_example(fake: Any) -> Any:
     zeros = torch.empty_strided(sizes, strides, dtype=fake.dtype, device="cpu")
     zeros.untyped_storage().fill_(0)  # type: ignore[attr-defined]
     return zeros
+
+
+@register_op_impl(lambda target: target is torch.ops.aten._grouped_mm.default)
+def _grouped_product_in_any_float(mode: Any, target: Any, x: torch.Tensor, weights: Any, *args: Any, **kw: Any) -> Any:
+    """Fake tensors take only bfloat16, where the CPU kernel takes float32 and float16 too."""
+    is_other_float = x.dtype == weights.dtype and x.dtype in (torch.float32, torch.float16)
+    if x.device.type != "cpu" or not is_other_float or len(args) > 1 or kw.keys() - {"offs"}:
+        return NotImplemented
+    with mode:
+        return target(x.bfloat16(), weights.bfloat16(), *args, **kw).to(x.dtype)
