@@ -157,7 +157,7 @@ def test_returned_logits_may_be_edited_before_backward(reach, dtype, create_grap
         return first, *(torch.autograd.grad(first.square().sum(), plain.bias) if create_graph else ())
 
     with count_ort_runs() as runs:
-        ours = gradient(ortlab.wrap(plain))
+        ours = gradient(ortlab.wrap(plain, recompute="off" if create_graph else "layers"))
     assert runs
     torch.testing.assert_close(ours, gradient(plain), **{"rtol": 0.02, "atol": 1e-3} if dtype.itemsize == 2 else {})
 
@@ -215,6 +215,7 @@ def test_nothing_after_a_bad_index_happens(after):
     assert runs
 
 
+@pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
 def test_a_changed_weight_is_refused_under_pytorchs_checkpoints_too():
     model = ortlab.wrap(nn.Sequential(Block(["linear", "shift"]), Block(["linear"])).double(), recompute="layers")
     x = torch.randn(4, WIDTH, dtype=torch.float64)

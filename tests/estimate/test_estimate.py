@@ -134,7 +134,7 @@ def test_in_ort_large_results_count_once_and_masks_belong_to_their_module():
     logits = 8 * 128 * 4096 * 4
     assert footprint.holders["dropout"] >= 8 * 128 * 512  # a byte an element
     passing = map(sum, zip(footprint.course["activations"], footprint.course["scratch"], strict=True))
-    assert logits < max(list(passing)[: footprint.forward_end]) < 1.5 * logits
+    assert 2 * logits < max(list(passing)[: footprint.forward_end]) < 2.5 * logits  # with the loss's own copy
     wrapped = ortlab.wrap(model, recompute="peak:1GB")  # whose one rehearsal has to trace
     wrapped(batch)
     assert f"predicted at {format_bytes(footprint.peak)}" in str(ortlab.report(wrapped))

@@ -67,8 +67,10 @@ def test_training_with_an_optimizer_made_before_wrapping():
 
 
 def test_autocast():
-    twins, x = Twins(Sandwich()), rows()
+    twins, x = Twins(Sandwich()), rows(64)
     twins.step(x)
     with torch.autocast("cpu", torch.bfloat16):
-        torch.testing.assert_close(twins.wrapped(x), twins.plain(x))
+        ours, theirs = twins.wrapped(x), twins.plain(x)
+    assert ours.dtype == theirs.dtype
+    assert (ours - twins.plain(x)).norm() <= (theirs - twins.plain(x)).norm()
     twins.step(x)

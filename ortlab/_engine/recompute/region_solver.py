@@ -116,9 +116,9 @@ def guess(spec: RecomputeSpec, use: Use) -> Rebuilt:
 
 
 def _all_but_result(use: Use) -> Rebuilt:
-    """The result is the next block's input."""
+    """The result is the next block's input. A copy of an input is no larger than what it would be rebuilt from."""
     flow = use.flow
-    return frozenset(flow.producer) - {flow.root(flow.joint.forward_outputs[0])}
+    return frozenset(flow.producer) - {flow.root(flow.joint.forward_outputs[0]), *flow.joint.builder.copies.values()}
 
 
 def _inside(pattern: str, use: Use) -> Rebuilt:
@@ -128,7 +128,7 @@ def _inside(pattern: str, use: Use) -> Rebuilt:
     ]
     flow = use.flow
     owner = {name: owners[node.place.call] for name, node in flow.producer.items()}
-    handed_on = {flow.root(flow.joint.forward_outputs[0])}
+    handed_on = {flow.root(flow.joint.forward_outputs[0]), *flow.joint.builder.copies.values()}
     for node in flow.forward:
         if not flow.is_free(node):
             handed_on.update(name for name in flow.sources(node.inputs) if owner.get(name) != owners[node.place.call])

@@ -36,8 +36,11 @@ class Packer:
         def resolve(leaf: Value | sympy.Expr) -> Any:
             return values[leaf] if isinstance(leaf, Value) else evaluate(leaf, bindings)
 
-        for op in packing.prelude:
-            values[op.result] = self._run_operator(op, resolve)
+        try:
+            for op in packing.prelude:
+                values[op.result] = self._run_operator(op, resolve)
+        except (IndexError, RuntimeError):  # the form with all rows raises it in its turn
+            return []
         found = []
         for rows in packing.rows:
             batch, length = (evaluate(size, bindings) for size in (rows.demand.batch or 1, rows.demand.length))

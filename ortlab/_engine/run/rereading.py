@@ -93,4 +93,4 @@ def _digest(tensor: torch.Tensor) -> int:
     plain = tensor.detach().resolve_conj().resolve_neg()
     plain = torch.view_as_real(plain) if plain.is_complex() else plain
     words = np.from_dlpack(plain.view(_WORDS[plain.itemsize]))
-    return xxhash.xxh3_128_intdigest(words.ravel("K"))
+    return xxhash.xxh3_128_intdigest(words.ravel("K").data)
