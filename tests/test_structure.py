@@ -32,7 +32,7 @@ def private_names_of_torch(tree):
 
 def test_private_names_of_torch_stay_in_their_folder():
     found = {file: list(private_names_of_torch(tree)) for file, tree in TREES.items()}
-    inside = {file for file in found if file.startswith("_base/torch_internals/")}
+    inside = {file for file in found if file.startswith(("_base/torch_internals/", "_capture/dynamo/"))}
     assert any(found[file] for file in inside)
     assert {file: names for file, names in found.items() if names and file not in inside} == {}
 

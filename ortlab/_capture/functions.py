@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from ortlab._base.torch_internals import conversion, frames
+from ortlab._base.torch_internals import frames
 
 from . import wording
+from .dynamo import conversion
 from .situations import Situation
 
 _TRACES_COMPARED = 8  # with a call, to explain why it needs a new one

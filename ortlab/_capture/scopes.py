@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ortlab._base.torch_internals import conversion, modules
+from ortlab._base.torch_internals import modules
 from ortlab._engine.recording import Origin
 
+from .dynamo import conversion
 from .sources import source_line
 
 _FROM_ROOT = "root"

@@ -15,11 +15,12 @@ from torch import nn
 
 from ortlab._base import interrupts
 from ortlab._base.errors import report_own_fault
-from ortlab._base.torch_internals import conversion, dispatch, frames, modules
-from ortlab._base.torch_internals.history import History
+from ortlab._base.torch_internals import dispatch, frames, modules
 from ortlab._engine.engine import Engine
 
 from . import boundaries, replay, wording
+from .dynamo import conversion
+from .dynamo.conversion import History
 from .functions import KnownFunction
 from .gaps import Gaps
 from .scopes import Anchors, ModulePaths

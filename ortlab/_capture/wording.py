@@ -7,12 +7,12 @@ from types import CodeType
 import torch
 
 from ortlab._base.errors import first_line
-from ortlab._base.torch_internals.conversion import Obstacle, guarded_value
 from ortlab._base.torch_internals.frames import Frame
-from ortlab._base.torch_internals.patches.members import REDEFINED
-from ortlab._base.torch_internals.patches.shared import OWN_BREAK
-from ortlab._base.torch_internals.patches.value_guards import SEPARATE_OBJECTS, SHARED_MEMORY
 
+from .dynamo.conversion import Obstacle, guarded_value
+from .dynamo.patches.members import REDEFINED
+from .dynamo.patches.shared import OWN_BREAK
+from .dynamo.patches.value_guards import SEPARATE_OBJECTS, SHARED_MEMORY
 from .sources import source_line
 from .splitting import PART_PREFIX
 

@@ -7,7 +7,7 @@ from torch._dynamo.variables.tensor import TensorVariable
 
 import ortlab
 from ortlab._base.errors import OwnFaultWarning, report_own_fault
-from ortlab._base.torch_internals.patches import adjustments
+from ortlab._capture.dynamo.patches import adjustments
 from ortlab._capture.state import state_of
 from tests.parity.harness import Sandwich, Twins, rows
 

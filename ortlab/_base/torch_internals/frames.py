@@ -14,8 +14,7 @@ from torch._dynamo.guards import DeletedGuardManagerWrapper, GuardManagerWrapper
 from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy, GuardedCode
 from torch._guards import CompileId
 
-from .older_torch import BEFORE_2_13
-from .older_torch import caches as older_caches
+from . import older_torch
 
 Frame = DynamoFrameType
 Verdict = ConvertFrameReturn
@@ -25,7 +24,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The callback is set for a thread, and the cache for the process. A cache holds one wrapper's traces.
 set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
 get_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
-if not BEFORE_2_13:
+if not older_torch.BEFORE_2_13:
     FrameCallback: Callable[..., Any] = functools.partial  # a trace serves only the callback that made it
     get_cache: Callable[[], int] = eval_frame.get_eval_frame_isolate_recompiles_id
     set_cache: Callable[[int], object] = eval_frame.set_eval_frame_isolate_recompiles_id
@@ -33,9 +32,9 @@ if not BEFORE_2_13:
     entries_in_cache: Callable[[CodeType, int], list[Any]] = eval_frame._get_cache_entries_for_region
     count_entries: Callable[[CodeType], int] = eval_frame._get_total_cache_entry_count
 else:
-    FrameCallback, get_cache, set_cache = older_caches.FrameCallback, older_caches.get_cache, older_caches.set_cache
-    cache_numbers = older_caches.cache_numbers
-    entries_in_cache, count_entries = older_caches.entries_in_cache, older_caches.count_entries
+    FrameCallback, get_cache, set_cache = older_torch.FrameCallback, older_torch.get_cache, older_torch.set_cache
+    cache_numbers = older_torch.cache_numbers
+    entries_in_cache, count_entries = older_torch.entries_in_cache, older_torch.count_entries
 
 _DEFAULT, _SKIP, _RUN_ONLY = FrameAction.DEFAULT, FrameAction.SKIP, FrameAction.RUN_ONLY
 SKIP_ONCE = Verdict(FrameExecStrategy(_SKIP, _DEFAULT), apply_to_code=False)

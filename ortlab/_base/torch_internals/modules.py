@@ -119,3 +119,11 @@ def caller_frame() -> FrameType:
 
 def is_compiled(module: nn.Module) -> bool:
     return isinstance(module, OptimizedModule)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def has_gradient_hooks(weight: torch.Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 NATIVE_LIBRARY: str = torch._C.__file__
 to_capsule = torch._C._to_dlpack
 from_capsule = torch._C._from_dlpack
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 safe_softmax = torch.ops.aten._safe_softmax

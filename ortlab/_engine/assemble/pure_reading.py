@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from ortlab._base.nested import leaves, substitute
-from ortlab._base.torch_internals import tracing, whole_calls
+from ortlab._base.torch_internals import tracing
 from ortlab._engine.partition.examples import example_of, same_storage
 from ortlab._engine.partition.mask_formulas import fold_masks
 from ortlab._engine.partition.nodes import name_of, origin_of
@@ -47,7 +47,7 @@ class _PureReader(Reader):
         self.views: dict[Value, Op] = {}
 
     def call(self, node: fx.Node) -> Any:
-        if node.target is whole_calls.SET_GRAD_ENABLED:
+        if node.target is tracing.SET_GRAD_ENABLED:
             self.tracks_gradients = bool(node.args[0])
             return None
         if name_of(node) in _WITHOUT_EFFECT:

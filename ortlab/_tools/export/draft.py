@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ortlab._base.errors import OrtlabError
-from ortlab._base.torch_internals import conversion, whole_calls
+from ortlab._base.torch_internals import modules
+from ortlab._capture.dynamo import conversion, symbolic_sizes
 from ortlab._engine.assemble.assembly import SEED_KEY, Assembly
 from ortlab._engine.assemble.optimizers import Updates
 from ortlab._engine.assemble.pure_reading import Unwritable
@@ -46,7 +47,7 @@ class Draft:
             raise NeedsFixedSizes("PyTorch cannot run the call on a batch of 2")
         job.warm_up(traced)
         tracer = WholeTracer(job.model, traced, axes)
-        with whole_calls.without_choice_of_kernels():
+        with symbolic_sizes.without_choice_of_kernels():
             call = tracer.trace()
             with _refusing(call.scope), conversion.using_fake_tensors():
                 self.assembly = Assembly(call)
@@ -86,7 +87,7 @@ class Draft:
             whose = "weight of the optimizer" if job.optimizer else "weight"
             raise OrtlabError(f"there is nothing to train: the loss depends on no {whose} that requires a gradient")
         for key in assembly.trained:
-            if whole_calls.has_gradient_hooks(weights[key]):
+            if modules.has_gradient_hooks(weights[key]):
                 raise OrtlabError(f"cannot export the gradient hook of {key}; remove it for the export")
             if key in changed:
                 raise OrtlabError(f"cannot export a call that changes {key}, which is also trained")

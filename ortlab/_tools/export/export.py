@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, OrtlabWarning, describe_own_fault, user_stacklevel
 from ortlab._base.files import Destination, replacing
 from ortlab._base.nested import own_loss
-from ortlab._base.torch_internals import conversion, modules, whole_calls
+from ortlab._base.torch_internals import modules
 from ortlab._capture import progress
+from ortlab._capture.dynamo import conversion
 from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.assemble import optimizers
 from ortlab._engine.fitness import misfit_of
@@ -172,6 +173,6 @@ def _plain_optimizer(optimizer: Any) -> torch.optim.Optimizer:
             f"cannot export {type(optimizer).__name__}: a file can hold torch.optim's SGD, Adam or AdamW. Use one of "
             "them, or give a loss and no optimizer, for a file that returns the gradients."
         )
-    if whole_calls.has_step_hooks(optimizer):
+    if modules.has_step_hooks(optimizer):
         raise OrtlabError("cannot export the optimizer's step hooks, since a file runs no Python; remove them")
     return optimizer

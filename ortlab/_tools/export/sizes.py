@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import sympy
 from torch import Tensor
 
-from ortlab._base.torch_internals import whole_calls
-from ortlab._base.torch_internals.whole_calls import Assumption
+from ortlab._capture.dynamo import symbolic_sizes
+from ortlab._capture.dynamo.patches.shared import Assumption
 from ortlab._capture.sources import source_line
 from ortlab._engine.assemble.assembly import Assembly
 from ortlab._engine.partition.examples import example_of
@@ -68,7 +68,7 @@ class Sizes:
         self._limits = Limits({self.names[symbol]: int(size) for symbol, size in self.example.items()})
         fakes = [example_of(node) for node in assembly.call.graph.graph.nodes if node.op == "placeholder"]
         self._fakes = {name: fakes[at] for name, at in assembly.call.batch.items()}
-        self._assumptions = whole_calls.assumptions_of(fakes, branches)
+        self._assumptions = symbolic_sizes.assumptions_of(fakes, branches)
         found: dict[sympy.Basic, Condition] = {}
         for each, formula in sorted(self._assumptions, key=lambda pair: not pair[0].is_guarded):  # guarded ones first
             if formula.free_symbols and formula not in found:
@@ -102,7 +102,7 @@ class Sizes:
 
     def fixed_by(self, name: str, axis: int) -> str:
         """The line that made a symbolic axis a number, or ""."""
-        symbol = whole_calls.first_symbol(self._fakes[name].shape[axis])
+        symbol = symbolic_sizes.first_symbol(self._fakes[name].shape[axis])
         equations = [each for each, _ in self._assumptions if isinstance(each.formula, sympy.Eq)]
         return next((_source(each) for each in equations if each.formula.free_symbols == {symbol}), "")
 

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from ortlab._base import interrupts
 from ortlab._base.errors import OrtlabError
-from ortlab._base.torch_internals import conversion, frames, whole_calls
-from ortlab._base.torch_internals.history import History
+from ortlab._base.torch_internals import frames
 from ortlab._capture import turns, wording
+from ortlab._capture.dynamo import conversion, symbolic_sizes
+from ortlab._capture.dynamo.conversion import History
 from ortlab._capture.scopes import Anchors, ModulePaths
 from ortlab._engine.assemble.assembly import WholeCall
 
@@ -33,7 +34,7 @@ def _whole_call(
 ) -> Any:
     """What Dynamo traces. Each of `equal_axes` names two tensors of the batch, and an axis in which they agree."""
     for first, other, axis in equal_axes:
-        whole_calls.assume(batch[first].size(axis) == batch[other].size(axis))
+        symbolic_sizes.assume(batch[first].size(axis) == batch[other].size(axis))
     output, loss = run_step(model, *arguments)
     # These make each tensor of the batch an input of the graph, even if only its size is used.
     return [each.detach() for each in batch], output if needs_output else None, loss
@@ -45,7 +46,7 @@ class WholeTracer:
     def __init__(self, model: nn.Module, example: Example, groups: Sequence[Sequence[Axis]]) -> None:
         """The axes of each group share one symbol."""
         self.paths = ModulePaths(model)
-        self.branches: list[whole_calls.Assumption] = []
+        self.branches: list[symbolic_sizes.Assumption] = []
         self._model, self._example, self._groups = model, example, groups
         # Dynamo leaves its traces on a function's code and among its globals, so these are made to be thrown away.
         self._function = types.FunctionType(_whole_call.__code__.replace(), dict(globals()))
@@ -73,7 +74,7 @@ class WholeTracer:
         example, before = self._example.resized({}), tensors_of(self._model)
         batch, names = example.tensors, list(example.tensors)
         for name, tensor in batch.items():
-            whole_calls.make_symbolic(tensor, [axis for group in self._groups for own, axis in group if own == name])
+            symbolic_sizes.make_symbolic(tensor, [axis for group in self._groups for own, axis in group if own == name])
         equal_axes = [
             (names.index(group[0][0]), names.index(name), axis) for group in self._groups for name, axis in group[1:]
         ]
@@ -146,10 +147,14 @@ class WholeTracer:
             return self._run_graph
 
         try:
-            with whole_calls.noting_branches(self.branches):
-                converted = conversion.convert(
-                    frame, backend, self._history, symbolic_numbers=False, may_break=lambda: False
-                )
+            converted = conversion.convert(
+                frame,
+                backend,
+                self._history,
+                symbolic_numbers=False,
+                may_break=lambda: False,
+                on_branch=self.branches.append,
+            )
             return converted.verdict
         except conversion.Untraceable as error:
             obstacle = error.obstacle

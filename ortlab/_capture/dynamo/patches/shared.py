@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+import sympy
 from torch._dynamo import exc
 from torch._dynamo.guards import _get_closure_vars, install_guard
 
@@ -21,6 +22,15 @@ class Refused(exc.TorchDynamoException):
     """The frame cannot be traced at all, not even up to a break."""
 
 
+class Assumption(NamedTuple):
+    """Something that a trace took to be true of its sizes."""
+
+    formula: sympy.Basic
+    line: tuple[str, int] | None  # the innermost outside torch
+    asker: str | None = None  # the Python module that branched on it; None if an operator asked
+    is_guarded: bool = True  # False if it follows from the guards, or from no size being below 2
+
+
 class Preset(NamedTuple):
     """An attribute that the traced call sets from None. The guards expect the value that it is given."""
 
@@ -35,6 +45,7 @@ class PatchState:
 
     on_break: Callable[[Any], None]  # is given Dynamo's reason for each graph break
     would_break: Callable[[CallSite], bool]  # picks the calls that are not traced into
+    on_branch: Callable[[Assumption], None]  # is told of each branch on a symbolic size
     faults: list[Exception] = field(default_factory=list)  # errors of our own, which Dynamo may swallow or wrap
     presets: list[Preset] = field(default_factory=list)
     members: ClassMembers = field(default_factory=ClassMembers)

@@ -435,6 +435,12 @@ PATCHES = (
         "test_strides_that_python_reads",
     ),
     Patch(
+        adjustments.note_branch,
+        {"variables.tensor.SymNodeVariable.evaluate_expr": ALL},
+        "An export must know of a branch such as `size == 1`, which Dynamo decides without a guard.",
+        "test_a_branch_on_sizes_is_announced_and_the_file_refuses_its_other_side",
+    ),
+    Patch(
         adjustments.locate_node,
         {"output_graph.SubgraphTracer.create_node": ALL},
         "Each node is shown with the user's line.",

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from types import BuiltinMethodType, ModuleType
 from typing import Any
 
+import sympy
 import torch
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, SkipFunctionVariable, UserDefinedObjectVariable, VariableTracker
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 
@@ -18,7 +20,7 @@ from ortlab._base import interrupts
 from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.torch_internals.fake_results import with_real_strides
 
-from .shared import OWN_BREAK, Preset, Refused, add_guard, patch_state, translators, users_frame, value_of
+from .shared import OWN_BREAK, Assumption, Preset, Refused, add_guard, patch_state, translators, users_frame, value_of
 
 _SETTERS = ("__setattr__", "__strict_setattr__")
 _CONTEXT_VAR = "CompileableContextVar"  # transformers and its kernels each have such a class
@@ -143,3 +145,19 @@ def correct_example(plain: Any, tracer: Any, node: Any, args: Any, kwargs: Any, 
     if type(result) is torch.Tensor and result.is_meta:  # `torch.tensor` passes fake mode by on that device
         return torch.empty(result.shape, dtype=result.dtype, device="meta", requires_grad=result.requires_grad)
     return with_real_strides(result, getattr(node.target, "__name__", str(node.target)), call, args, kwargs)
+
+
+def note_branch(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(self.sym_num, torch.SymBool | torch.SymInt | torch.SymFloat):
+        return plain(self, *args, **kwargs)
+    node = self.sym_num.node
+    asked = node.expr
+    guards = len(node.shape_env.guards)
+    answer = plain(self, *args, **kwargs)
+    formula = (asked if answer else ~asked) if isinstance(answer, bool) else sympy.Eq(asked, answer)
+    tx = InstructionTranslator.current_tx().output.current_tx
+    user = users_frame(tx)
+    line = user.f_code.co_filename, user.lineno
+    is_guarded = len(node.shape_env.guards) > guards
+    patch_state().on_branch(Assumption(formula, line, tx.f_globals.get("__name__", ""), is_guarded))
+    return answer

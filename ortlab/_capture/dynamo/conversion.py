@@ -7,8 +7,9 @@ import importlib
 import itertools
 import re
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,15 +19,16 @@ from torch._dynamo.hooks import Hooks
 
 from ortlab._base.attributes import replaced
 from ortlab._base.errors import OrtlabWarning, describe_own_fault, report_own_fault
+from ortlab._base.folders import TORCH_FOLDER
+from ortlab._base.torch_internals.frames import Frame, Verdict
+from ortlab._base.torch_internals.modules import is_layer_code
+from ortlab._base.torch_internals.older_torch import BEFORE_2_13
+from ortlab._base.torch_internals.silence import silence
 
-from .frames import Frame, Verdict
-from .history import History
-from .modules import TORCH_FOLDER, is_layer_code
-from .older_torch import BEFORE_2_13
-from .patches.shared import CallSite, PatchState, Refused
+from .patches.members import ClassMembers
+from .patches.shared import Assumption, CallSite, PatchState, Refused
 from .patches.table import check_targets, patched
 from .patches.value_guards import is_written
-from .silence import silence
 
 Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -55,6 +57,27 @@ _SETTINGS = {
     "use_lamba_guard_for_object_aliasing": False,  # the other kind is quicker to make
     "side_effect_replay_policy": "silent",
 }
+
+
+@dataclass(slots=True)
+class History:
+    """What earlier conversions have taught Dynamo about one wrapper. Its tracer keeps it."""
+
+    sizes: Any = field(default_factory=lambda: defaultdict(pgo.CodeState))  # those that change become symbolic
+    frames: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    # Calls on the way to a graph break met in this call of the model. Each enclosing frame would find it anew.
+    calls_that_break: dict[CallSite, Any] = field(default_factory=dict)
+    members: list[ClassMembers] = field(default_factory=list)  # guards hold these only weakly
+    finalizers: list[weakref.finalize] = field(default_factory=list)
+
+    def finalize(self, *args: Any) -> weakref.finalize:
+        """Dynamo ties each trace's guards to the life of every class and function that they name."""
+        self.finalizers.append(weakref.finalize(*args))
+        return self.finalizers[-1]
+
+    def release(self) -> None:
+        for finalizer in self.finalizers:
+            finalizer.detach()
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,11 +132,19 @@ def is_traceable(frame: Frame) -> bool:
 
 
 def convert(
-    frame: Frame, backend: Backend, history: History, *, symbolic_numbers: bool, may_break: Callable[[], bool]
+    frame: Frame,
+    backend: Backend,
+    history: History,
+    *,
+    symbolic_numbers: bool,
+    may_break: Callable[[], bool],
+    on_branch: Callable[[Assumption], None] = lambda _: None,
 ) -> Conversion:
-    """Raises Untraceable if the frame must run as plain Python. `may_break` is asked at a graph break."""
-    breaks: list[Obstacle] = []
+    """Traces the frame, and raises Untraceable if it must run as plain Python.
 
+    `may_break` is asked at a graph break, and `on_branch` is told of each branch on a symbolic size.
+    """
+    breaks: list[Obstacle] = []
     foreseen: list[Obstacle] = []
 
     def would_break(site: CallSite) -> bool:
@@ -135,8 +166,10 @@ def convert(
         if not may_break():
             raise Untraceable(breaks[-1])
 
-    shared, has_begun = PatchState(on_break, would_break), False
-    hooks, frame_state = Hooks(), history.frames[id(frame.f_code)]
+    shared = PatchState(on_break, would_break, on_branch)
+    has_begun = False
+    hooks = Hooks()
+    frame_state = history.frames[id(frame.f_code)]
     converter: Any = convert_frame.ConvertFrameAssert(backend, one_graph=False)
     settings = _SETTINGS | {
         "specialize_float": not symbolic_numbers,

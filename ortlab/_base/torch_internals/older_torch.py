@@ -11,8 +11,13 @@ from dataclasses import replace
 from types import CodeType
 from typing import Any
 
+import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+BEFORE_2_12 = _RELEASE < (2, 12)
+BEFORE_2_13 = _RELEASE < (2, 13)
 
 _NO_CACHE = -1
 cache_numbers = itertools.count()
