@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ortlab._engine.partition.examples import order_of
+from ortlab._engine.partition.nodes import order_of
 from ortlab._ir.fragment import leaves
 from tests.support import count_ort_runs
 

@@ -8,7 +8,7 @@ import torch
 from ortlab._base.nested import substitute
 from ortlab._engine.lower.lowering import refusal
 from ortlab._engine.lower.table import RULES
-from ortlab._engine.partition.numbers import as_tensor
+from ortlab._engine.partition.nodes import as_tensor
 from ortlab._engine.partition.ops import Kind, Op, Trace, Value
 from ortlab._engine.partition.regions import ANY_STRIDES, Site, partition
 from ortlab._ir.dims import is_static

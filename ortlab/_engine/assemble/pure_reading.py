@@ -12,10 +12,15 @@ from torch import fx
 
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
-from ortlab._engine.partition.examples import example_of, same_storage
 from ortlab._engine.partition.mask_formulas import fold_masks
-from ortlab._engine.partition.nodes import name_of, origin_of
-from ortlab._engine.partition.numbers import as_tensor, pass_floats_as_tensors
+from ortlab._engine.partition.nodes import (
+    as_tensor,
+    example_of,
+    name_of,
+    origin_of,
+    pass_floats_as_tensors,
+    same_storage,
+)
 from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._engine.partition.reading import Reader
 from ortlab._engine.partition.templates import Template

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from ortlab._engine.lower.gelu_pattern import written_gelus
 from ortlab._engine.lower.lowering import lower
-from ortlab._engine.lower.written_gelus import written_gelus
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.regime import Regime
 
@@ -20,13 +20,13 @@ def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Reg
     if not wanted:
         derived = Derived(g.graph.snapshot(), [], set())
     elif source == "ort":
-        from . import ort_source
+        from . import ort_builder
 
-        derived = ort_source.differentiate(fragment, lowered, wanted)
+        derived = ort_builder.differentiate(fragment, lowered, wanted)
     else:
-        from . import torch_source
+        from . import formulas
 
-        derived = torch_source.differentiate(fragment, lowered, wanted)
+        derived = formulas.differentiate(fragment, lowered, wanted)
     forward = [fragment.metas[-1].dtype, *[None] * (len(derived.exported.outputs) - 1)]
     narrow_outputs(g, derived.exported, forward)
     narrow_outputs(g, g.graph, forward + [fragment.inputs[at].dtype for at in derived.receivers])

@@ -1,19 +1,22 @@
-"""For each ONNX operator that a gradient can flow through, the formula that PyTorch has for it.
+"""Gradients by PyTorch's formulas: one for each ONNX operator that a gradient can flow through.
 
 Where ORT's builder has a gradient operator, the same one is written, so that both sources share its optimizations.
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ortlab._engine.lower.lowering import lower_call
+from ortlab._engine.lower.lowering import Lowered, lower_call
 from ortlab._engine.lower.rules.convolution import Window
 from ortlab._engine.lower.table import overload, require
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Shape, numel
-from ortlab._ir.fragment import Meta
-from ortlab._ir.graph import MICROSOFT, Type
+from ortlab._ir.fragment import Fragment, Meta
+from ortlab._ir.graph import MICROSOFT, Node, Place, Type
+
+from .joint import Derived, add_seed, differentiable_part
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,3 +175,42 @@ FORMULAS: dict[str, Formula] = {
     "LayerNormalization": _layer_norm,
     "Conv": _convolution,
 }
+
+
+def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int]) -> Derived:
+    g = lowered.builder
+    exported, result = g.graph.snapshot(), g.term(g.graph.outputs[0])
+    nodes, live = differentiable_part(g.graph, {lowered.slots[index] for index in wanted})
+    differentiable = {index for index, name in enumerate(lowered.slots) if name in live}
+    if result.name not in live:
+        return Derived(exported, [], differentiable)
+
+    shares: dict[str, list[Term]] = defaultdict(list)  # of each value's gradient, one for each use
+    places: dict[str, Place] = {}  # where the last share arrives
+    shares[result.name].append(add_seed(g, fragment))
+
+    def total(name: str) -> Term:
+        if len(shares[name]) == 1:
+            return shares[name][0]
+        g.place = places[name]
+        return g.op("Sum", *shares[name])
+
+    for node in reversed(nodes):
+        dy = total(node.outputs[0])
+        g.place = place = Place(node.place.call, backward=True, counterpart=node.outputs[0])
+        for name, share in _gradients(node, dy, live):
+            shares[name].append(share)
+            places[name] = place
+    receivers = [index for index in sorted(wanted) if lowered.slots[index] in shares]
+    g.graph.outputs += [total(lowered.slots[index]).name for index in receivers]
+    return Derived(exported, receivers, differentiable)
+
+
+def _gradients(node: Node, dy: Term, live: Collection[str]) -> list[tuple[str, Term]]:
+    """The share that the node adds to the gradient of each of its inputs."""
+    if node.gradient:
+        return [(name, rule(dy)) for name, rule in zip(node.gradient.inputs, node.gradient.rules, strict=True)]
+    require(node.op in FORMULAS, f"ortlab has no formula for the gradient of ONNX's {node.op}")
+    inputs, outputs = ([dy.g.term(name) for name in names if name] for names in (node.inputs, node.outputs))
+    shares = FORMULAS[node.op](Forward(inputs, outputs, node.attributes), dy)
+    return [(x.name, share().sum_to(x.shape)) for x, share in zip(inputs, shares, strict=False) if x.name in live]

@@ -1,13 +1,13 @@
 """The joint graph of a fragment, whoever derived it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ortlab._engine.lower.half import widened_input
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.fragment import Fragment, Meta
-from ortlab._ir.graph import Graph, Place
+from ortlab._ir.graph import Graph, Node, OwnGradient, Place, ancestors
 
 SEED = "output_grad"
 
@@ -50,3 +50,20 @@ class Joint:
     @property
     def gradients(self) -> list[str]:
         return self.graph.outputs[len(self.forward_outputs) :]
+
+
+def differentiable_part(graph: Graph, inputs: set[str]) -> tuple[list[Node], set[str]]:
+    """The nodes between `inputs` and the result, and every value that has a gradient.
+
+    A node with a gradient of its own reads just the values that its rules lead to.
+    """
+    live, nodes = set(inputs), []
+    for node in graph.nodes:
+        if node.gradient:
+            pairs = [pair for pair in zip(node.gradient.inputs, node.gradient.rules, strict=True) if pair[0] in live]
+            names, rules = tuple(name for name, _ in pairs), tuple(rule for _, rule in pairs)
+            node = replace(node, inputs=names, gradient=OwnGradient(names, rules))
+        if live.intersection(node.inputs) and graph.types[node.outputs[0]].dtype.is_floating_point:
+            live.add(node.outputs[0])
+            nodes.append(node)
+    return ancestors(nodes, graph.outputs[:1]), live

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import torch
 
-from ortlab._engine.lower.rules.scattering import index_add
+from ortlab._engine.lower.rules.indexing import index_add
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Shape, numel, replaced
 

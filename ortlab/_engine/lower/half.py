@@ -13,8 +13,7 @@ import torch
 from ortlab._base.nested import substitute
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.fragment import Call, Fragment, Meta, Slot
-from ortlab._ir.operator_names import CONVOLUTIONS, MATRIX_PRODUCTS, VIEWS
+from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, VIEWS, Call, Fragment, Meta, Slot
 from ortlab._ir.precision import HALF, computed_in
 
 from . import pure

@@ -17,9 +17,9 @@ from ortlab._ir.precision import INPUT_TYPES, RESULT_TYPES, computed_in
 from ortlab._ir.regime import Regime
 
 from . import half, pure, rules  # noqa: F401  (`rules` fills the table)
+from .gelu_pattern import written_gelus
 from .reasons import why_unlisted, wrong_dtype
 from .table import RULES, IndexRange, Unsupported, overload, require
-from .written_gelus import written_gelus
 
 MAX_RANK = 8
 

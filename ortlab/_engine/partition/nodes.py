@@ -1,4 +1,4 @@
-"""What a node of a Dynamo graph calls, and where it was written."""
+"""What a node of a Dynamo graph calls, where it was written, and what its fake tensors say about the real ones."""
 
 import operator
 from collections.abc import Callable
@@ -9,12 +9,49 @@ from torch import fx
 
 from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import tracing
+from ortlab._base.torch_internals.fake_results import order_of as order_of
+from ortlab._base.torch_internals.tracing import is_wrapped_number, operator_name
+from ortlab._engine.lower.reasons import wrong_device
 from ortlab._engine.recording import Origin
-
-from .examples import example_of
+from ortlab._ir.dims import tidy
+from ortlab._ir.fragment import Meta
+from ortlab._ir.precision import HALF
 
 _NOWHERE = Origin((("", ""),), "")
 _TRACEABLE_PACKAGES = {"torch", "operator", "_operator", "builtins", "einops"}
+_ARITHMETIC = {
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "truediv",
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "add_",
+    "sub_",
+    "mul_",
+    "div_",
+}
+
+
+def example_of(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def meta_of(tensor: torch.Tensor) -> Meta:
+    return Meta(tensor.dtype, tuple(tidy(tracing.to_dim(size)) for size in tensor.shape))
+
+
+def obstacle_of(tensor: torch.Tensor) -> str:
+    if tensor.device.type != "cpu":
+        return wrong_device(tensor.device)
+    return "" if tracing.is_plain_fake(tensor) else "it takes a sparse, nested or subclassed tensor"
+
+
+def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return tracing.storage_id(a) == tracing.storage_id(b)
 
 
 def origin_of(node: fx.Node) -> Origin:
@@ -42,3 +79,34 @@ def can_be_intercepted(node: fx.Node) -> bool:
     package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
     from_torch = package in _TRACEABLE_PACKAGES and not tracing.is_higher_order(node.target)
     return node.op == "call_method" or (node.op == "call_function" and from_torch)
+
+
+def as_tensor(number: float | torch.Tensor) -> torch.Tensor:
+    """PyTorch, too, rounds the number to the other operand's precision first."""
+    return torch.as_tensor(number, dtype=torch.float32, device="cpu")
+
+
+def _is_float32(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and example.dtype == torch.float32 and example.is_cpu
+
+
+def _needs_tensor(node: fx.Node, number: fx.Node) -> bool:
+    result, is_wrapped = example_of(node), is_wrapped_number(number)
+    if is_wrapped and _is_float32(example_of(number)):
+        return isinstance(result, torch.Tensor) and result.dtype != torch.float64
+    is_plain_arithmetic = operator_name(node.target) in _ARITHMETIC and len(node.args) == 2 and not node.kwargs
+    is_number = is_wrapped or isinstance(example_of(number), torch.SymFloat)
+    # A tensor without axes takes the other operand's dtype, unless that has no axes either.
+    is_half = isinstance(result, torch.Tensor) and result.dtype in HALF and result.is_cpu and result.dim() > 0
+    return is_number and is_plain_arithmetic and (_is_float32(result) or is_half)
+
+
+def pass_floats_as_tensors(graph: fx.Graph) -> None:
+    uses = [(node, operand) for node in graph.nodes for operand in node.all_input_nodes]
+    for node, number in uses:
+        if _needs_tensor(node, number):
+            with graph.inserting_before(node):
+                tensor = graph.call_function(as_tensor, (number,))
+            example = example_of(node).new_empty((), dtype=torch.float32, device="cpu")
+            tensor.meta = node.meta | {"example_value": example}
+            node.replace_input_with(number, tensor)

@@ -16,12 +16,21 @@ from ortlab._ir.dims import tidy
 from ortlab._ir.fragment import Meta, Slot, exact_key
 from ortlab._ir.precision import HALF
 
-from .examples import example_of, meta_of, obstacle_of, order_of
-from .interception import Setting, trace_call
+from .decompositions import Setting, trace_call
 from .mask_formulas import fold_masks
 from .masks import draw_mask
-from .nodes import callable_of, can_be_intercepted, name_of, origin_of
-from .numbers import as_tensor, pass_floats_as_tensors
+from .nodes import (
+    as_tensor,
+    callable_of,
+    can_be_intercepted,
+    example_of,
+    meta_of,
+    name_of,
+    obstacle_of,
+    order_of,
+    origin_of,
+    pass_floats_as_tensors,
+)
 from .ops import Kind, Op, SizeSource, Storage, Trace, Value
 from .templates import CHANGING_NUMBER, Template, TemplateStep, own_fault
 

@@ -14,8 +14,8 @@ from ortlab._engine.lower.table import overload
 from ortlab._engine.recording import Origin
 from ortlab._ir.dims import Dim
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot
+from ortlab._step.blocks import blocks_of
 
-from .blocks import find_blocks
 from .ops import Kind, Op, Storage, Trace, Value
 
 MAX_REGION_OPERATORS = 400
@@ -89,12 +89,14 @@ def _is_activation_input(storages: tuple[Storage, ...]) -> bool:
 def partition(trace: Trace) -> list[Op | Site]:
     """What runs, in order. An operator joins the region of its users if they all share one."""
     ops = trace.ops
-    blocks, deadlines = find_blocks([op.origin for op in ops]), _deadlines(ops)
+    blocks = blocks_of(op.origin.modules for op in ops)  # regions end at repeated blocks
+    deadlines = _deadlines(ops)
     visible = set(leaves(trace.outputs, Value))  # these must exist as tensors in PyTorch
     users: dict[Value, dict[_Group, None]] = {}
     steps: list[Op | _Group] = []
     for position in reversed(range(len(ops))):
         op = ops[position]
+        block = blocks[op.origin.modules]
         groups = list(users.get(op.result, ()))
         checked = [each.index for each in index_ranges(op.target, op.args)] if op.kind is Kind.ORT else []
         if op.kind is Kind.ORT and not (groups or op.result in visible or op.writes or checked):
@@ -104,7 +106,7 @@ def partition(trace: Trace) -> list[Op | Site]:
             and not _protects_input(op)
             and all(
                 ops[group.position].epoch == op.epoch
-                and group.block == blocks[position]
+                and group.block == block
                 and group.position < deadlines[position]
                 and len(group.members) < MAX_REGION_OPERATORS
                 for group in groups
@@ -117,7 +119,7 @@ def partition(trace: Trace) -> list[Op | Site]:
             visible.update(op.operands)
             continue
         if not op.is_view and not (joins and len(groups) == 1):
-            groups = [_Group(position, blocks[position])]
+            groups = [_Group(position, block)]
             steps.extend(groups)
         visible.update(checked, (value for value in op.operands if set(value.storages) & set(op.writes)))
         for group in groups:

@@ -16,10 +16,9 @@ from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.lower import pure
 from ortlab._engine.partition.ops import Kind, Op, SizeSource, Storage, Trace, Value
 from ortlab._ir.dims import Dim, is_static, numel, tidy
-from ortlab._ir.fragment import Meta
-from ortlab._ir.operator_names import MATRIX_PRODUCTS
+from ortlab._ir.fragment import MATRIX_PRODUCTS, Meta
 
-from .demand import Demand, Demands, is_pointwise, is_reshape, is_untouched, rows_argument
+from .liveness import Demand, Demands, is_pointwise, is_reshape, is_untouched, rows_argument
 
 FEW_FLOPS = 2e7  # below these, finding the needed rows costs more than it could save
 _LEAST_WORK = 1 << 11  # multiply-adds of the largest product for one row, below which packing costs more

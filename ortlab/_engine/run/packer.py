@@ -11,7 +11,7 @@ from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.rows.forward import FEW_FLOPS, Packing
-from ortlab._engine.rows.needs import Need, needed_rows, places_among
+from ortlab._engine.rows.liveness import Need, needed_rows, places_among
 from ortlab._ir.dims import evaluate
 
 RunOperator = Callable[[Op, Callable[[Any], Any]], Any]  # given the operator, and what resolves its values and sizes

@@ -4,9 +4,16 @@ from collections.abc import Collection
 
 from ortlab._base.nested import leaves
 from ortlab._base.torch_internals.tracing import operator_name
-from ortlab._ir.fragment import Call, Fragment, Slot
-from ortlab._ir.operator_names import PLAIN_CONVOLUTIONS, PLAIN_PRODUCTS, PRODUCTS_AFTER_ADDEND, RESHAPING
-from ortlab._ir.operator_names import VIEWS as VIEWS
+from ortlab._ir.fragment import (
+    PLAIN_CONVOLUTIONS,
+    PLAIN_PRODUCTS,
+    PRODUCTS_AFTER_ADDEND,
+    RESHAPING,
+    Call,
+    Fragment,
+    Slot,
+)
+from ortlab._ir.fragment import VIEWS as VIEWS
 
 SAVE_NOTHING = {
     *("add", "sub", "rsub", "neg", "sum", "mean", "cat", "stack"),

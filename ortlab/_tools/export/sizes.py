@@ -11,7 +11,7 @@ from ortlab._capture.dynamo import symbolic_sizes
 from ortlab._capture.dynamo.patches.shared import Assumption
 from ortlab._capture.sources import source_line
 from ortlab._engine.assemble.assembly import Assembly
-from ortlab._engine.partition.examples import example_of
+from ortlab._engine.partition.nodes import example_of
 from ortlab._ir.dims import Bindings, evaluate
 
 from .limits import Limits

@@ -2,20 +2,14 @@
 
 from . import (  # noqa: F401
     activations,
-    arithmetic,
     attention,
     convolution,
-    experts,
-    factories,
-    functions,
+    elementwise,
     indexing,
     layout,
-    linear,
     losses,
+    matmul,
     normalization,
-    packing,
-    pooling,
     reductions,
     resampling,
-    scattering,
 )

@@ -10,7 +10,7 @@ from ortlab._ir.builder import Builder, Term
 from ortlab._ir.graph import MICROSOFT
 
 from . import exact
-from .arithmetic import log1p
+from .elementwise import finite_log1p
 from .exact import clip
 
 
@@ -107,7 +107,7 @@ def celu(g: Builder, x: Term, alpha: float) -> Term:
 
 
 def _smooth_part(x: Term) -> Term:
-    return log1p((-x.apply("Abs")).apply("Exp"))
+    return finite_log1p((-x.apply("Abs")).apply("Exp"))
 
 
 @rule("softplus")

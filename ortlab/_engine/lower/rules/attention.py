@@ -10,7 +10,7 @@ from ortlab._base.nested import substitute
 from ortlab._engine.lower import pure
 from ortlab._engine.lower.flash import handed_over
 from ortlab._engine.lower.table import RULES, require, rule
-from ortlab._engine.lower.tiles import Mask, TiledAttention
+from ortlab._engine.lower.tiled_attention import Mask, TiledAttention
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, Shape, broadcast, is_static, numel, replaced
 from ortlab._ir.fragment import Slot

@@ -4,20 +4,21 @@ from typing import Any
 
 import torch
 
-from ortlab._engine.lower.strips import cross_entropy_in_strips
 from ortlab._engine.lower.table import IndexRange, require, rule
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.dims import Dim, numel, replaced, tidy
+from ortlab._ir.control import branch, scan
+from ortlab._ir.dims import Dim, LargestDivisor, numel, replaced, tidy
 from ortlab._ir.graph import Type
 from ortlab._ir.precision import COMPUTE
 
 from . import exact
 from .activations import along_last_axis, log_sigmoid
-from .arithmetic import clip, divide, log1p
+from .elementwise import clip, divide, finite_log1p
 
 NONE, MEAN = 0, 1  # ATen's numbers for `reduction`; any other is a sum
 _FEW_CLASSES = 256  # up to which a second copy of the logits is no larger than an activation
 _LONGEST_SHIFT = 8
+_STRIP = 1 << 19  # elements, which stay in the cache
 
 
 def _reduce(losses: Term, reduction: int) -> Term:
@@ -167,7 +168,7 @@ def binary_cross_entropy(g: Builder, x: Term, target: Term, weight: Term | None,
     require(x.shape == target.shape, "its shapes differ")
     for each in x, target:  # PyTorch raises unless both are probabilities
         g.doubts.append((each * (1 - each)).apply("Sqrt").reduce("ReduceSum", range(x.rank)).name)
-    logs = [clip(each, -100, None) for each in (exact.log(x), g.where(x < 1, log1p(-x), -100))]
+    logs = [clip(each, -100, None) for each in (exact.log(x), g.where(x < 1, finite_log1p(-x), -100))]
     losses = ((target - 1) * logs[1] - target * logs[0]).with_gradient(
         (x, lambda dy: dy * (x - target) / clip((1 - x) * x, 1e-12, None)),
         (target, lambda dy: dy * ((1 - x).apply("Log") - exact.log(x))),
@@ -192,3 +193,71 @@ def kl_div(g: Builder, x: Term, target: Term, reduction: int, log_target: bool) 
     logs = exact.log(target).with_gradient((target, lambda dy: dy / target))
     entropy = g.where(target.equals(0), 0, target * logs)
     return _reduce(entropy - target * x, reduction)
+
+
+def _as_strips(x: Term, classes: Dim) -> Term:
+    rows = tidy(LargestDivisor(x.shape[0], _STRIP // classes))
+    return x.reshape(x.shape[0] // rows, rows, x.shape[1])
+
+
+def _input_behind(x: Term) -> str | None:
+    """The input of the region of which this is only a reshape or a conversion."""
+    source, node = x.before_reshapes()
+    if node and node.op == "Cast":
+        return _input_behind(x.g.term(node.inputs[0]))
+    return source.name if source.name in x.g.graph.inputs else None
+
+
+def cross_entropy_in_strips(logits: Term, labels: Term, own: Term, spread: Term | None, is_cut: Term | None) -> Term:
+    """For each row, minus the log-probability of its label times `own`, and those of all classes times `spread`.
+
+    It works on a few rows at a time, so that the logits are the only tensor of their size. Backward computes each
+    strip's probabilities again. Logits from outside the region are copied for it, since the caller may change them.
+
+    The rows that `is_cut` marks are no part of the loss, so they get a gradient of zeros whatever they hold.
+    """
+    g, (rows, classes) = logits.g, logits.shape
+    stored = logits.as_stored()
+    operands = [_as_strips(each, classes) for each in (stored, labels.reshape(rows, 1), own.reshape(rows, 1))]
+    source = _input_behind(stored) if logits.name in g.trainable else None
+    is_copied = source is not None and g.term(source).dtype == stored.dtype
+
+    def losses(strip: Term, labels: Term, own: Term) -> list[Term]:
+        logs = strip.cast(COMPUTE).apply("LogSoftmax", axis=-1)
+        picked = g.op("GatherElements", logs, labels, axis=1, shape=labels.shape) * own
+        return [-(picked + (logs * spread).reduce("ReduceSum", [1]) if spread else picked), *[strip] * is_copied]
+
+    with g.standing_for("SoftmaxCrossEntropyLoss"):
+        result, *copy = scan(losses, operands, flops=numel(logits.shape))
+    if source and copy:
+        g.copies[source] = copy[0].name
+
+    def gradient(dy: Term) -> Term:
+        total = spread and spread.reduce("ReduceSum", [0])
+
+        def of_strip(strip: Term, labels: Term, own: Term, dy: Term, *is_cut: Term) -> list[Term]:
+            probabilities, at_label = _probabilities(strip, *is_cut), own * dy
+            dense = probabilities * (at_label + dy * total) - dy * spread if spread else probabilities * at_label
+            return [g.op("ScatterElements", dense, labels, -at_label, axis=1, reduction="add").cast(stored.dtype)]
+
+        columns = [_as_strips(each.reshape(rows, 1), classes) for each in (dy, is_cut) if each]
+        with g.standing_for("SoftmaxCrossEntropyLossGrad"):
+            (strips,) = scan(
+                of_strip, [*(copy or operands[:1]), *operands[1:], *columns], flops=2 * numel(logits.shape)
+            )
+        return strips.reshape(rows, classes).cast(COMPUTE)
+
+    return result.reshape(rows).with_gradient((logits, gradient))
+
+
+def _probabilities(strip: Term, is_cut: Term | None = None) -> Term:
+    """Finite in each row that is cut off. Where is slow, so it runs only if such a row needs it."""
+    g, logits = strip.g, strip.cast(COMPUTE)
+    if is_cut is None:
+        return logits.apply("Softmax", axis=-1)
+    probe = g.op("Where", is_cut, logits.reduce("ReduceSum", [1]), g.lift(0, COMPUTE)).reduce("ReduceSum", [0])
+    return branch(
+        (probe * 0).equals(0).reshape(),
+        lambda: logits.apply("Softmax", axis=-1),
+        lambda: g.op("Where", is_cut, g.lift(0, COMPUTE), logits).apply("Softmax", axis=-1),
+    )

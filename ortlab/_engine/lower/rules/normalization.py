@@ -10,7 +10,7 @@ from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, is_static, numel
 from ortlab._ir.graph import Type
 
-from .arithmetic import rsqrt
+from .elementwise import rsqrt
 from .exact import clip
 from .reductions import centred
 

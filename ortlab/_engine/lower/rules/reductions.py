@@ -11,7 +11,7 @@ from ortlab._engine.lower.table import require, rule
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import numel, replaced
 
-from .arithmetic import clamp_min, divide, sqrt
+from .elementwise import clamp_min, divide, sqrt
 from .exact import clip, integer_sum, running_sum
 
 FLOAT = torch.float32

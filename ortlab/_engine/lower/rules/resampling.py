@@ -1,16 +1,21 @@
-"""Padding and interpolation."""
+"""Operators that change the size of an image: padding, interpolation and pooling."""
 
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 
 from ortlab._base.torch_internals.tracing import without_modes
-from ortlab._engine.lower.table import overload, require, rule
+from ortlab._engine.lower.table import overload, per_axis, require, rule
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.dims import Dim, is_static, numel, replaced
+from ortlab._ir.dims import Dim, Shape, is_static, numel, replaced
+from ortlab._ir.graph import Type
 
+from .convolution import Window, input_gradient
 from .layout import flip, joined
 
 _LONGEST_AXIS = 1024  # a resized axis costs one multiplication for each of its input's positions
@@ -96,3 +101,120 @@ def _interpolation(name: str) -> Callable[..., Term]:
 
 for _kind in "nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d", "bicubic2d":
     rule(f"upsample_{_kind}.vec")(_interpolation(f"upsample_{_kind}.vec"))
+
+
+def _as_planes(g: Builder, x: Term, rank: int) -> tuple[Term, Shape]:
+    """The input and the result's shape with a batch axis."""
+    require(x.dtype == torch.float32, "ORT's pooling is for floats")
+    lead = (1,) * (rank + 2 - x.rank)
+    return x.reshape(*lead, *x.shape), lead + g.result.shape
+
+
+def _rounded_up(window: Window, x: Term, shape: Shape, kernel: Any) -> Window:
+    """With the padding that `ceil_mode` implies. ORT's own option can give one window too many."""
+    spans = window.spans(tuple(per_axis(kernel, x.rank - 2)))
+    if not is_static(x.shape[2:]):
+        after = [pad + step - 1 for pad, step in zip(window.before, window.strides, strict=True)]
+        require(all(map(operator.lt, after, spans)), "with ceil_mode, a window may hold only padding")
+        return replace(window, after=after)
+    axes = zip(x.shape[2:], shape[2:], window.strides, spans, window.before, strict=True)
+    return replace(window, after=[max((new - 1) * step + span - old - pad, pad) for old, new, step, span, pad in axes])
+
+
+def _unpooled(dy: Term, positions: Term, shape: Shape) -> Term:
+    """The positions count through the whole input."""
+    flat = [each.reshape(numel(dy.shape)) for each in (positions, dy)]
+    return dy.g.op("ScatterElements", dy.g.full([numel(shape)], 0), *flat, reduction="add").reshape(*shape)
+
+
+def _max_pool(rank: int) -> Callable[..., Term]:
+    def lower(g: Builder, x: Term, kernel: Any, strides: Any, padding: Any, dilations: Any, ceil: bool) -> Term:
+        x, shape = _as_planes(g, x, rank)
+        window = Window.of(rank, strides or kernel, padding, dilations, 1)
+        attributes = (_rounded_up(window, x, shape, kernel) if ceil else window).attributes()
+        require(set(attributes["dilations"]) == {1} or not any(attributes["pads"]), "a window may hold only padding")
+        del attributes["group"]
+        if not g.regime.for_file:  # ORT's kernel skips NaN and -inf; a file has a branch of its own for them
+            g.doubts.append(x.reduce("ReduceSum", range(x.rank)).name)
+        results = [Type(x.dtype, shape), Type(torch.int64, shape)]
+        y, positions = g.multi("MaxPool", [x], results, kernel_shape=per_axis(kernel, rank), **attributes)
+        if not is_static(x.shape[1:]):  # ORT's gradient kernel takes its size from the graph, and would crash
+            y = y.with_gradient((x, lambda dy: _unpooled(dy, positions, x.shape)))
+        return y.reshape(*g.result.shape)
+
+    return lower
+
+
+def _average(x: Term, shape: Shape, kernel: list[int], window: Window, with_padding: bool) -> Term:
+    g = x.g
+    options = {"kernel_shape": kernel, "strides": window.strides, "pads": window.before + window.after}
+
+    def gradient(dy: Term) -> Term:
+        """ORT's kernel misplaces it in three dimensions, so it is spread by a convolution."""
+        if not with_padding and any(window.before):
+            ones = g.full((1, 1, *x.shape[2:]), 1)
+            dy = dy / ones.apply("AveragePool", shape=(1, 1, *shape[2:]), count_include_pad=1, **options)
+        planes = numel(shape[:2])
+        share = g.full((1, 1, *kernel), 1 / numel(kernel))
+        dx = input_gradient(dy.reshape(planes, 1, *shape[2:]), share, window, (planes, 1, *x.shape[2:]))
+        return dx.reshape(*x.shape)
+
+    y = x.apply("AveragePool", shape=shape, count_include_pad=int(with_padding), **options)
+    return y.with_gradient((x, gradient))
+
+
+def _average_pool(rank: int) -> Callable[..., Term]:
+    def lower(
+        g: Builder,
+        x: Term,
+        kernel: Any,
+        strides: Any,
+        padding: Any,
+        ceil: bool,
+        with_padding: bool,
+        divisor: Any = None,
+    ) -> Term:
+        require(divisor is None, "ORT has no divisor_override")
+        x, shape = _as_planes(g, x, rank)
+        window = Window.of(rank, strides or kernel, padding, [1], 1)
+        require(
+            not ceil or _rounded_up(window, x, shape, kernel) == window, "ORT averages a partial window differently"
+        )
+        return _average(x, shape, per_axis(kernel, rank), window, with_padding).reshape(*g.result.shape)
+
+    return lower
+
+
+def _uneven_average(x: Term, shape: Shape) -> Term:
+    """Sums first and divides afterwards: seven sevenths of 1 would add up to more than 1."""
+    rank, counts = x.rank - 2, np.ones(())
+    pool = overload(f"adaptive_avg_pool{rank}d")
+
+    def members(units: torch.Tensor, axis: int) -> torch.Tensor:
+        return pool(units, replaced((1,) * rank, axis - 2, shape[axis])).sign()
+
+    sums = resampled(x, shape, members)
+    for old, new in zip(x.shape[2:], shape[2:], strict=True):
+        edges = np.arange(new + 1) * old / new
+        counts = np.multiply.outer(counts, np.ceil(edges[1:]) - np.floor(edges[:-1]))
+    return sums / x.g.constant(counts, x.dtype)
+
+
+def _adaptive_average_pool(rank: int) -> Callable[..., Term]:
+    def lower(g: Builder, x: Term, size: Sequence[int]) -> Term:
+        x, shape = _as_planes(g, x, rank)
+        if numel(shape[2:]) == 1:
+            return x.mean(range(2, x.rank)).reshape(*g.result.shape)
+        pairs = list(zip(x.shape[2:], shape[2:], strict=True))
+        if not is_static(x.shape[2:] + shape[2:]) or any(old % new for old, new in pairs):
+            return _uneven_average(x, shape).reshape(*g.result.shape)
+        kernel = [old // new for old, new in pairs]
+        return _average(x, shape, kernel, Window.of(rank, kernel, [0], [1], 1), True).reshape(*g.result.shape)
+
+    return lower
+
+
+for _rank in 1, 2, 3:
+    rule(f"max_pool{_rank}d")(_max_pool(_rank))
+    rule(f"avg_pool{_rank}d")(_average_pool(_rank))
+    rule(f"adaptive_avg_pool{_rank}d")(_adaptive_average_pool(_rank))

@@ -1,25 +1,113 @@
-"""Operators that are recorded as others: those with several results, with randomness, or with constant results."""
+"""Runs one node on fake tensors, and breaks its ATen calls down into those that the rules can write.
 
-from collections.abc import Callable, Sequence
+A call is decomposed if it has several results, draws random numbers, writes in place, or has no rule of its own.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ortlab._base.nested import leaves
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
+from ortlab._base.torch_internals.fake_results import fake_result
 from ortlab._engine.lower import pure
-from ortlab._engine.lower.table import overload
+from ortlab._engine.lower.reasons import why_unlisted
+from ortlab._engine.lower.table import RULES, overload
 from ortlab._ir.dims import broadcast
+from ortlab._ir.fragment import Call
+from ortlab._ir.precision import FLOATS
 
-from .examples import order_of
 from .masks import draw_mask
-from .templates import TemplateWriter
+from .nodes import meta_of, order_of, same_storage
+from .templates import Template, TemplateWriter, count_flops
 
+_TO_DTYPE = torch.ops.aten.to.dtype
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # unrolled, they would be several times slower
 aten = torch.ops.aten
 _LARGEST_LITERAL = 4096
 StandIn = Callable[[TemplateWriter, Any, list[Any], Any], Any]  # given the fake result; returns it, or None to decline
 STAND_INS: dict[str, StandIn] = {}
+_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What decides, beside its arguments, which ATen calls a node makes."""
+
+    fake_mode: Any
+    owns_first: bool  # a write to the first tensor is made pure
+    autocast: torch.dtype | None
+    is_conversion: bool  # the program itself asks for another dtype
+
+
+class _CallHandler:
+    """Decides for each ATen call of one node whether it is recorded as it is, or as other calls."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], setting: Setting) -> None:
+        self.recorder, self.owns_first = TemplateWriter(tensors), setting.owns_first
+        self.autocasts = setting.autocast is not None and not setting.is_conversion
+        self.grad_enabled = torch.is_grad_enabled()
+
+    def handle(self, target: Any, args: list[Any]) -> Any:
+        recorder, name = self.recorder, tracing.operator_name(target)
+        if torch.is_grad_enabled() != self.grad_enabled:
+            recorder.keep_whole("it switches gradients on or off")
+        if written := leaves([args[at] for at in tracing.written_arguments(target)], torch.Tensor):
+            return self.overwrite(target, args, written)
+        result = fake_result(target, args)
+        if self.autocasts and target is _TO_DTYPE and _is_between_floats(args[0], result):
+            return recorder.record(pure.autocast, [args[0], result.dtype], result)
+        if name in STAND_INS and (found := STAND_INS[name](recorder, target, args, result)) is not None:
+            return found
+        if target not in RULES and name not in _RECURRENT and leaves(result, torch.Tensor):
+            definition = REWRITES.get(target) or tracing.definition_of(target)
+            if definition and (found := self.expand(name, lambda: definition(*args))) is not None:
+                return found
+        return recorder.record(target, args, result)
+
+    def expand(self, name: str, run: Callable[[], Any]) -> Any:
+        with tracing.Interceptor(self.handle), tracing.autocast_reached(self.autocasts):
+            return self.recorder.attempt(name, run)
+
+    def overwrite(self, target: Any, args: list[Any], written: list[torch.Tensor]) -> Any:
+        recorder, name = self.recorder, tracing.operator_name(target)
+        if len(written) == 1 and written[0] is args[0]:
+            found = self.expand(name, lambda: without_writing(recorder, target, args, self.owns_first))
+            if found is not None:
+                return found
+        seen = {at for at, own in enumerate(recorder.inputs) for each in written if same_storage(own, each)}
+        recorder.template.written |= seen
+        recorder.template.flops += count_flops("", args, written[0])
+        is_visible = seen - {0} if self.owns_first else seen
+        recorder.keep_whole(
+            "it changes a tensor in place that other code can see" if is_visible else why_unlisted(target)
+        )
+        return tracing.call_in_schema_order(target, args)
+
+
+def _is_between_floats(x: torch.Tensor, result: torch.Tensor) -> bool:
+    return x.dtype != result.dtype and {x.dtype, result.dtype} <= FLOATS
+
+
+def _outline(result: Any) -> list[tuple[Any, ...]]:
+    return [(each.dtype, *map(tracing.example_size, each.shape)) for each in leaves(result, torch.Tensor)]
+
+
+def trace_call(run: Callable[[], Any], tensors: Sequence[torch.Tensor], expected: Any, setting: Setting) -> Template:
+    """`expected` is Dynamo's own example of the result."""
+    handler = _CallHandler(tensors, setting)
+    autocast = torch.autocast("cpu", setting.autocast, enabled=setting.autocast is not None, cache_enabled=False)
+    with autocast, tracing.intercept_aten(setting.fake_mode, handler.handle):
+        result = run()
+    recorder = handler.recorder
+    if expected is not None and _outline(result) != _outline(expected):
+        recorder.keep_whole("the shape or dtype of its result is uncertain")
+    recorder.template.result = substitute(result, torch.Tensor, recorder.slot)
+    recorder.template.first = recorder.slot(tensors[0]).index if tensors else 0
+    return recorder.template
 
 
 def _stands_in_for(*names: str) -> Callable[[StandIn], StandIn]:
@@ -166,3 +254,43 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.index_put.default: _fill_by_mask,
     overload("_weight_norm"): _weight_norm,
 }
+
+
+def without_writing(recorder: TemplateWriter, target: Any, args: list[Any], owns_first: bool) -> torch.Tensor | None:
+    """Records a write to the first argument as a new value of it, and of what it is a part of. None if it cannot."""
+    tensor = args[0]
+    wholes = list(_wholes(recorder, tensor))
+    changed = [tensor, *(whole for whole, _ in wholes)]
+    others = [each for each in recorder.tensors if all(each is not own for own in changed)]
+    visible = recorder.inputs[owns_first:]
+    if any(same_storage(each, tensor) for each in others + visible):
+        return None
+    new = _new_value(recorder, target, args)
+    if new is None or meta_of(new) != meta_of(tensor):
+        return None
+    recorder.slots[id(tensor)] = recorder.slot(new).index
+    for whole, view in wholes:
+        scatter = [whole, new, *view.args[1:]]
+        new = recorder.record(_SCATTERS[view.target], scatter, _like(whole))
+        recorder.slots[id(whole)] = recorder.slot(new).index
+    return tensor
+
+
+def _wholes(recorder: TemplateWriter, part: torch.Tensor) -> Iterator[tuple[torch.Tensor, Call]]:
+    """Each tensor that the part was cut from within this node, innermost first, with the call that cut it."""
+    while (step := recorder.step_of(part)) and step.call.target in _SCATTERS and step.view_of is not None:
+        part = recorder.tensors[step.view_of]
+        yield part, step.call
+
+
+def _new_value(recorder: TemplateWriter, target: Any, args: list[Any]) -> torch.Tensor | None:
+    name, tensor = tracing.operator_name(target), args[0]
+    if name in ("copy_", "fill_", "zero_"):
+        return recorder.record(pure.overwritten, [tensor, 0 if name == "zero_" else args[1]], _like(tensor))
+    functional = tracing.out_of_place(target)
+    return functional and tracing.call_in_schema_order(functional, args)
+
+
+def _like(tensor: torch.Tensor) -> torch.Tensor:
+    with tracing.unintercepted():
+        return torch.empty_like(tensor)

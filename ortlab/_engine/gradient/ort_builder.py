@@ -20,8 +20,7 @@ from ortlab._ir.graph import Graph, Node, Place, Type
 from ortlab._ir.inference import TORCH_TYPES, infer
 from ortlab._ir.serialize import to_model
 
-from .joint import Derived, add_seed
-from .reach import differentiable_part
+from .joint import Derived, add_seed, differentiable_part
 
 _placeholder = functools.cache(runtime.register_placeholder)
 

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, comparison and selection."""
+"""Elementwise operators: arithmetic, comparison, selection and functions such as `log`."""
 
 import functools
 import math
@@ -124,7 +124,7 @@ def rsqrt(g: Builder, x: Term) -> Term:
     return y.with_gradient((x, lambda dy: dy * -0.5 * (y * y * y)))
 
 
-def log1p(x: Term) -> Term:
+def finite_log1p(x: Term) -> Term:
     """For finite x above -1: the second part restores what rounding 1 + x lost."""
     rounded = x + 1
     return rounded.apply("Log") - (rounded - 1 - x) / rounded
@@ -236,3 +236,99 @@ def _extreme(wins: Callable[[Term, Term], Term]) -> Callable[[Builder, Term, Ter
 
 rule("maximum")(_extreme(lambda a, b: a > b))
 rule("minimum")(_extreme(lambda a, b: a < b))
+
+
+@rule("cos")
+def cos(g: Builder, x: Term) -> Term:
+    x = x.cast(FLOAT)
+    return x.apply("Cos").with_gradient((x, lambda dy: -dy * x.apply("Sin")))
+
+
+@rule("erf")
+def erf(g: Builder, x: Term) -> Term:
+    """ORT's kernel turns a NaN into 1."""
+    x = x.cast(FLOAT)
+    y = g.where(x.apply("IsNaN"), x, x.apply("Erf"))
+    return y.with_gradient((x, lambda dy: dy * (-(x * x)).apply("Exp") * (2 / math.sqrt(math.pi))))
+
+
+@rule("log1p")
+def log1p(g: Builder, x: Term) -> Term:
+    x = x.cast(FLOAT)
+    y = g.where(x.apply("Abs") < 0.5, finite_log1p(x), (x + 1).apply("Log"))
+    return y.with_gradient((x, lambda dy: dy / (x + 1)))
+
+
+@rule("expm1")
+def expm1(g: Builder, x: Term) -> Term:
+    x = x.cast(FLOAT)
+    half, power = (x * 0.5).apply("Tanh"), x.apply("Exp")
+    y = g.where(x.apply("Abs") < 0.5, 2 * half / (1 - half), power - 1)
+    return y.with_gradient((x, lambda dy: dy * (y + 1)))
+
+
+def _logarithm(base: float | None) -> Callable[[Builder, Term], Term]:
+    def lower(g: Builder, x: Term) -> Term:
+        x = x.cast(FLOAT)
+        return exact.log(x, base).with_gradient((x, lambda dy: dy / (x * math.log(base) if base else x)))
+
+    return lower
+
+
+rule("log")(_logarithm(None))
+rule("log2")(_logarithm(2))
+rule("log10")(_logarithm(10))
+rule("isnan")(lambda g, x: x.cast(FLOAT).apply("IsNaN"))
+rule("isinf")(lambda g, x: x.cast(FLOAT).apply("Abs").equals(math.inf))
+
+
+def _step_function(value: Callable[[Term], Term]) -> Callable[[Builder, Term], Term]:
+    def lower(g: Builder, x: Term) -> Term:
+        require(x.dtype == FLOAT, "ORT has no kernel for it on integers")
+        return value(x).with_gradient((x, lambda dy: g.full(x.shape, 0)))
+
+    return lower
+
+
+rule("floor")(_step_function(lambda x: x.apply("Floor")))
+rule("ceil")(_step_function(lambda x: x.apply("Ceil")))
+rule("round")(_step_function(lambda x: x.apply("Round")))
+rule("sign")(_step_function(lambda x: (x > 0).cast(FLOAT) - (x < 0).cast(FLOAT)))
+
+
+@rule("nan_to_num")
+def nan_to_num(g: Builder, x: Term, nan: float | None, high: float | None, low: float | None) -> Term:
+    require(x.dtype == FLOAT, "ORT has no kernel for it on integers")
+    limits = torch.finfo(FLOAT)
+    y = g.where(x.equals(math.inf), limits.max if high is None else high, x)
+    y = g.where(x.equals(-math.inf), limits.min if low is None else low, y)
+    return g.where(x.apply("IsNaN"), nan or 0, y)
+
+
+@rule("threshold")
+def threshold(g: Builder, x: Term, limit: Any, value: Any) -> Term:
+    require(x.dtype == FLOAT, "ORT has no kernel for it on integers")
+    return g.where(x <= limit, value, x)
+
+
+def _scaled(g: Builder, x: Term, factor: Any) -> Term:
+    """PyTorch applies the factor first, and the order shows in the last digit."""
+    return x if factor == 1 else mul(g, x, factor)
+
+
+@rule("addcmul")
+def addcmul(g: Builder, x: Term, a: Term, b: Term, factor: Any) -> Term:
+    return add(g, x, mul(g, _scaled(g, a, factor), b), 1)
+
+
+@rule("addcdiv")
+def addcdiv(g: Builder, x: Term, a: Term, b: Term, factor: Any) -> Term:
+    return add(g, x, div(g, _scaled(g, a, factor), b), 1)
+
+
+@rule("lerp.Scalar", "lerp.Tensor")
+def lerp(g: Builder, start: Term, end: Term, weight: Any) -> Term:
+    """From the nearer end, as in PyTorch, so that both ends are exact."""
+    require(g.result.dtype == FLOAT, "ORT has no kernel for it on integers")
+    share, span = g.lift(weight, FLOAT), end - start
+    return g.where(share.apply("Abs") < 0.5, start + share * span, end - span * (1 - share))

@@ -5,26 +5,34 @@ token, attention under a mask, a masked mean, a loss that ignores labels. It pas
 apart.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.tracing import is_aten, operator_name
 from ortlab._engine.lower import pure
+from ortlab._engine.lower.pure import MaskFormula
 from ortlab._engine.partition.mask_formulas import formula_of, makers_in
 from ortlab._engine.partition.ops import Kind, Op, Trace, Value
 from ortlab._ir.dims import Dim, Shape, numel
-from ortlab._ir.fragment import exact_key
-from ortlab._ir.operator_names import RESHAPING
-
-from . import needs
-from .needs import Need
+from ortlab._ir.fragment import RESHAPING, exact_key
 
 _LIKE_POINTWISE = {"to", "_to_copy", "autocast", "clone", "contiguous", "alias", "dropout", "expand", "silu", "gelu"}
 _ALONG_ONE_AXIS = {"slice", "narrow", "softmax", "log_softmax"}  # their second argument
+_QUERIES_AT_ONCE = 128
+_DISTINCT_COUNTS = 64  # counts are rounded up, so that few sets of sizes occur
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """`mark(needed, *operands)` sets entries of a boolean [batch, length]. Until a call, tensors are Values."""
+
+    mark: Any
+    operands: tuple[Any, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,12 +134,12 @@ class Demands:
             if is_boolean and not formula.calls:  # the formula can be tried on a few queries first
                 parts, formula = formula_of(parts[0], self._makers)
             if is_boolean and len(op.result.shape) == 4 and all(each in self.known_ahead for each in parts):
-                need = self._need(needs.seen_by_attention, (formula, *parts))
+                need = self._need(seen_by_attention, (formula, *parts))
                 seen = Demand(op.result.shape[0], key.shape[-2], 2, frozenset([need]))
                 yield from ((each, seen) for each in (key, value) if len(each.shape) == 4)
         elif name == "cross_entropy_loss" and len(args[0].shape) == 2 and args[1] in self.known_ahead:
             if args[1].dtype == torch.int64:
-                need = self._need(needs.where_other_than, (args[4], args[1]))
+                need = self._need(where_other_than, (args[4], args[1]))
                 yield args[0], Demand(None, args[0].shape[0], 0, frozenset([need]))
         elif not (demand and is_pointwise(op)) and (started := self._read_in_part(name, op)):
             x, need = started
@@ -148,13 +156,13 @@ class Demands:
             return isinstance(value, Value) and value in self.known_ahead and value.shape == (*x.shape[:2], 1)
 
         if name == "select" and args[1] % 3 == 1 and isinstance(args[2], int):
-            return x, self._need(needs.at_position, (args[2],))
+            return x, self._need(at_position, (args[2],))
         if name == "index" and x is args[0] and len(args[1]) == 2 and all(each in self.known_ahead for each in args[1]):
-            return x, self._need(needs.at_indices, tuple(args[1]))
+            return x, self._need(at_indices, tuple(args[1]))
         if name == "mul" and (mask := next(filter(flags, args), None)):
-            return x, self._need(needs.where_other_than, (0, mask))
+            return x, self._need(where_other_than, (0, mask))
         if name == "masked_fill" and x is args[0] and flags(args[1]):
-            return x, self._need(needs.where_other_than, (1, args[1]))
+            return x, self._need(where_other_than, (1, args[1]))
         return None
 
 
@@ -197,3 +205,45 @@ def _known_ahead(trace: Trace) -> dict[Value, Value]:
             key = op.target, exact_key(substitute([op.args, op.kwargs], Value, known.__getitem__))
             known[op.result] = firsts.setdefault(key, op.result)
     return known
+
+
+def at_position(needed: Tensor, position: int) -> None:
+    needed[:, position] = True
+
+
+def seen_by_attention(needed: Tensor, formula: MaskFormula, *parts: Tensor) -> None:
+    parts = tuple(each.reshape((1,) * (4 - each.dim()) + each.shape) for each in parts)
+    queries = max(each.shape[2] for each in parts)
+    for end in range(queries, 0, -_QUERIES_AT_ONCE):  # under a causal mask, the last see most
+        rows = slice(max(end - _QUERIES_AT_ONCE, 0), end)
+        needed |= formula.for_queries(parts, rows).view(torch.uint8).amax((1, 2)).bool()
+        if needed.all():
+            return
+
+
+def where_other_than(needed: Tensor, value: int, flags: Tensor) -> None:
+    """The flags have one entry for each position, as a mask or labels do."""
+    needed |= (flags != value).reshape(needed.shape)
+
+
+def at_indices(needed: Tensor, samples: Tensor, positions: Tensor) -> None:
+    """An index that is out of range is left for its own operator to refuse."""
+    needed[samples % needed.shape[0], positions % needed.shape[1]] = True
+
+
+def needed_rows(batch: int, length: int, needs: Iterable[Need]) -> Tensor:
+    """Their indices among all rows, in order, with a few others to make up a round count."""
+    needed = torch.zeros(batch, length, dtype=torch.bool, device="cpu")
+    for need in needs:
+        need.mark(needed, *need.operands)
+    flat, step = needed.view(-1), max(batch * length // _DISTINCT_COUNTS, 2)
+    count = int(flat.count_nonzero())
+    if count < len(flat):
+        flat[(~flat).nonzero()[: -count % step if count else step]] = True
+    return flat.nonzero()[:, 0]
+
+
+def places_among(rows: Tensor, total: int) -> Tensor:
+    """For each of all rows its place among these, or their count if it is not one."""
+    places = torch.full((total,), len(rows), dtype=torch.int64, device="cpu")
+    return places.index_copy_(0, rows, torch.arange(len(rows), device="cpu"))
