@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import Any
 
-from torch import nn
 from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -23,18 +22,16 @@ from ortlab._engine.recording import Recording
 from .loose import LooseOps
 from .python_ops import begin_python_op, end_python_op, read_context
 from .sources import user_line
-from .traced_call import TracedCall, run_plain, running
+from .tracer import TracedCall, run_plain, running
 
-_RECURRENT_CODES = [kind.forward.__code__ for kind in (nn.RNN, nn.LSTM, nn.GRU)]
 _RECURRENT_REASON = "PyTorch's recurrent layers are several times faster than ONNX Runtime's"
-TORCH_CODES = [*_RECURRENT_CODES, modules.DYNAMO_DISABLED_CALL, modules.RUN_BACKWARD]
 
 
 def handler_for(code: CodeType) -> frames.Handler | None:
     """None if the code is no boundary."""
     if code is modules.DYNAMO_DISABLED_CALL:
         return _call_hidden_function
-    if any(code is recurrent for recurrent in _RECURRENT_CODES):
+    if any(code is recurrent for recurrent in modules.RECURRENT_CODES):
         return _run_recurrent
     found = functions.find_function(code) if functions.is_within_apply() else None
     if found is None:

@@ -1,9 +1,10 @@
-"""One call of a wrapped model, from its start to its recording."""
+"""One call of a wrapped model or of one of its methods, from its start to its recording."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from ortlab._base import interrupts
 from ortlab._base.errors import StrictError
 from ortlab._base.nested import detached, holds_nested_tensor, tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
-from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._base.torch_internals.checkpoints import running_checkpoint, second_runs
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.pieces import note_checkpoint
 from ortlab._engine.recording import Recording, Watching, next_moment
@@ -21,25 +22,17 @@ from . import second_derivatives
 from .plain import PlainCall
 from .sources import caller_of, error_in_words, running_cell
 from .state import State
-from .traced_call import TracedCall, run_plain, running
+from .tracer import TracedCall, run_plain, running
 
 MAX_KEPT_INPUTS = 16  # calls of one step, for the panel to repeat
 _ANOMALY = "anomaly detection is on, and names PyTorch's own operators and lines"
 _NO_CONTEXT = contextlib.nullcontext()
 
 
-class RunningMethod(Protocol):
-    """A public method of a wrapper that is running, and takes the calls of its modules."""
-
-    state: State
-
-    def run(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
-
-
 class _Current(threading.local):
     """The method that this thread is in, if any."""
 
-    method: RunningMethod | None = None
+    method: "MethodCall | None" = None
 
 
 current = _Current()
@@ -217,3 +210,103 @@ def _tie_to_backward(recording: Recording, result: Any) -> None:
     """A call without a region learns of its backward pass from the nodes of its results."""
     for node in {each.grad_fn for each in tensors_in(result, enters_objects=True) if each.grad_fn is not None}:
         node.register_prehook(recording.tether.pull)
+
+
+@frames.untraced
+def run_method(state: State, plain_method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    caller = caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None
+    if caller and expects_second_derivatives(state, caller):
+        return WrapperCall(state, caller).run_to_end(plain_method, (state.model, *args[1:]), kwargs)
+    return _capture_children(state, caller, plain_method, args, kwargs)
+
+
+@frames.untraced
+def _capture_children(state: State, caller: Hashable, plain_method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    method = MethodCall(state, caller)
+    try:
+        method.intercept()
+        result = run_plain(plain_method, args, kwargs)
+    except BaseException as error:
+        method.release()
+        method.end_call(error)
+        raise
+    method.release()
+    method.end_call()
+    return result
+
+
+@frames.untraced
+def _run_again(state: State, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The second run, in backward, of a checkpoint in a method's body."""
+    if running.call or current.method:
+        return function(*args, **kwargs)
+    return interrupts.deferring(_capture_children, state, None, function, args, kwargs)
+
+
+class MethodCall:
+    """One run of a wrapper's public method, during which the calls of the model's modules are intercepted.
+
+    Together they count as one call of the wrapper. Without gradients, a module that is called again begins the next.
+    """
+
+    def __init__(self, state: State, caller: Hashable) -> None:
+        self.state, self._caller = state, caller
+        self._thread = threading.get_ident()
+        self._call: WrapperCall | None = None
+        self._called: set[int] = set()
+        # Checkpoints to leave alone: at first those around the method, then also those that are redirected already.
+        self._checkpoints = [owner for owner, _ in second_runs()]
+        self._overrides = [
+            (vars(child), functools.partial(self._call_child, child))
+            for child in modules.all_modules(state.model)
+            if child is not state.model and modules.CALL_OVERRIDE not in vars(child)
+        ]
+
+    def intercept(self) -> None:
+        current.method = self
+        for attributes, override in self._overrides:
+            attributes[modules.CALL_OVERRIDE] = override
+
+    def release(self) -> None:
+        for attributes, _ in self._overrides:
+            attributes.pop(modules.CALL_OVERRIDE, None)
+        current.method = None
+
+    def run(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.release()  # a trace must see the modules as they are outside the method
+        try:
+            if id(module) in self._called and not torch.is_grad_enabled():
+                self.end_call()
+            self._called.add(id(module))
+            begins_step = torch.is_grad_enabled() and not (self._call and self._call.recording.grad_enabled)
+            peaks = self.state.peaks
+            notes = peaks.before_call((args, kwargs), module) if peaks and begins_step else []
+            self._call = self._call or WrapperCall(self.state, self._caller)
+            self._call.recording.notes += notes
+            if torch.is_grad_enabled() and not self._call.recording.grad_enabled:
+                self.state.engine.enter_step(self._call.recording)
+            return self._call.run(function, args, kwargs)
+        finally:
+            self.intercept()
+            interrupts.raise_if_pending()
+
+    def end_call(self, error: BaseException | None = None) -> None:
+        call, self._call = self._call, None
+        self._called.clear()
+        if call:
+            call.end(error)
+
+    @frames.untraced
+    def _call_child(self, child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        function = modules.call_past_override(child)
+        if torch.compiler.is_dynamo_compiling() or running.call or threading.get_ident() != self._thread:
+            return function(*args, **kwargs)
+        self._capture_second_runs()
+        return self.run(child, function, args, kwargs)
+
+    def _capture_second_runs(self) -> None:
+        """A checkpoint in the method's body calls the child again after the method, and needs the same stash."""
+        for owner, name in second_runs():
+            if not any(owner is known for known in self._checkpoints):
+                self._checkpoints.append(owner)
+                setattr(owner, name, functools.partial(_run_again, self.state, getattr(owner, name)))

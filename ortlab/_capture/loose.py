@@ -9,7 +9,7 @@ from ortlab._base.torch_internals import autograd, frames, modules
 from ortlab._engine.events import LooseOp
 from ortlab._engine.recording import Recording, Watching
 
-from .gaps import Gaps
+from .graph_breaks import Gaps
 from .operators import OperatorLog
 from .scopes import ModulePaths
 from .sources import user_line

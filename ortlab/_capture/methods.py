@@ -1,9 +1,8 @@
-"""Methods such as `generate` and `training_step`: they run as plain Python, and the modules they call are captured."""
+"""Gives a wrapper its methods: `forward`, and others such as `generate`, whose calls of modules are captured."""
 
 import functools
 import inspect
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -11,13 +10,11 @@ import torch
 from torch import nn
 
 from ortlab._base import interrupts
-from ortlab._base.torch_internals import frames, modules
-from ortlab._base.torch_internals.checkpoints import second_runs
+from ortlab._base.torch_internals import frames
 
 from . import calls
-from .sources import caller_of
-from .state import STATE_SLOT, State, state_of
-from .traced_call import run_plain, running
+from .state import STATE_SLOT, state_of
+from .tracer import running
 
 # Their own methods run no layers, and Lightning looks at which of them a class overrides.
 _FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.")
@@ -59,7 +56,7 @@ def capturing(name: str, function: Callable[..., Any], override: object = None) 
             return function(self, *args, **kwargs)
         if state.second_derivatives.have_been_seen and calls.repeats_plain_call(state, (self, *args), kwargs):
             return function(state.model, *args, **kwargs)
-        return interrupts.deferring(_run_method, state, function, (self, *args), kwargs)
+        return interrupts.deferring(calls.run_method, state, function, (self, *args), kwargs)
 
     return method
 
@@ -105,103 +102,3 @@ def for_plain_model(value: Any, wrapper: nn.Module) -> Any:
     function: Any = value.__func__
     is_capturing = getattr(function, "__code__", None) is _CAPTURING
     return MethodType(function.__wrapped__ if is_capturing else function, state_of(wrapper).model)
-
-
-@frames.untraced
-def _run_method(state: State, plain_method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    caller = caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None
-    if caller and calls.expects_second_derivatives(state, caller):
-        return calls.WrapperCall(state, caller).run_to_end(plain_method, (state.model, *args[1:]), kwargs)
-    return _capture_children(state, caller, plain_method, args, kwargs)
-
-
-@frames.untraced
-def _capture_children(state: State, caller: Hashable, plain_method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    method = MethodCall(state, caller)
-    try:
-        method.intercept()
-        result = run_plain(plain_method, args, kwargs)
-    except BaseException as error:
-        method.release()
-        method.end_call(error)
-        raise
-    method.release()
-    method.end_call()
-    return result
-
-
-@frames.untraced
-def _run_again(state: State, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The second run, in backward, of a checkpoint in a method's body."""
-    if running.call or calls.current.method:
-        return function(*args, **kwargs)
-    return interrupts.deferring(_capture_children, state, None, function, args, kwargs)
-
-
-class MethodCall:
-    """One run of a wrapper's public method, during which the calls of the model's modules are intercepted.
-
-    Together they count as one call of the wrapper. Without gradients, a module that is called again begins the next.
-    """
-
-    def __init__(self, state: State, caller: Hashable) -> None:
-        self.state, self._caller = state, caller
-        self._thread = threading.get_ident()
-        self._call: calls.WrapperCall | None = None
-        self._called: set[int] = set()
-        # Checkpoints to leave alone: at first those around the method, then also those that are redirected already.
-        self._checkpoints = [owner for owner, _ in second_runs()]
-        self._overrides = [
-            (vars(child), functools.partial(self._call_child, child))
-            for child in modules.all_modules(state.model)
-            if child is not state.model and modules.CALL_OVERRIDE not in vars(child)
-        ]
-
-    def intercept(self) -> None:
-        calls.current.method = self
-        for attributes, override in self._overrides:
-            attributes[modules.CALL_OVERRIDE] = override
-
-    def release(self) -> None:
-        for attributes, _ in self._overrides:
-            attributes.pop(modules.CALL_OVERRIDE, None)
-        calls.current.method = None
-
-    def run(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.release()  # a trace must see the modules as they are outside the method
-        try:
-            if id(module) in self._called and not torch.is_grad_enabled():
-                self.end_call()
-            self._called.add(id(module))
-            begins_step = torch.is_grad_enabled() and not (self._call and self._call.recording.grad_enabled)
-            peaks = self.state.peaks
-            notes = peaks.before_call((args, kwargs), module) if peaks and begins_step else []
-            self._call = self._call or calls.WrapperCall(self.state, self._caller)
-            self._call.recording.notes += notes
-            if torch.is_grad_enabled() and not self._call.recording.grad_enabled:
-                self.state.engine.enter_step(self._call.recording)
-            return self._call.run(function, args, kwargs)
-        finally:
-            self.intercept()
-            interrupts.raise_if_pending()
-
-    def end_call(self, error: BaseException | None = None) -> None:
-        call, self._call = self._call, None
-        self._called.clear()
-        if call:
-            call.end(error)
-
-    @frames.untraced
-    def _call_child(self, child: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        function = modules.call_past_override(child)
-        if torch.compiler.is_dynamo_compiling() or running.call or threading.get_ident() != self._thread:
-            return function(*args, **kwargs)
-        self._capture_second_runs()
-        return self.run(child, function, args, kwargs)
-
-    def _capture_second_runs(self) -> None:
-        """A checkpoint in the method's body calls the child again after the method, and needs the same stash."""
-        for owner, name in second_runs():
-            if not any(owner is known for known in self._checkpoints):
-                self._checkpoints.append(owner)
-                setattr(owner, name, functools.partial(_run_again, self.state, getattr(owner, name)))

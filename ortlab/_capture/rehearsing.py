@@ -12,8 +12,6 @@ from ortlab._engine.tape import Tape
 
 from . import calls
 from .state import State
-from .tracer import Tracer
-from .transitions import TransitionLog
 
 
 class WrapperRehearsal:
@@ -25,7 +23,7 @@ class WrapperRehearsal:
         if self.runs_in_ort:
             model = understudy.new_model()
             self._engine = RehearsalEngine(model, understudy, options)
-            self._state = State(model, self._engine, Tracer(model, self._engine), TransitionLog())
+            self._state = State(model, self._engine)
 
     def trace(self, inputs: Inputs, resizing: Resizing) -> None:
         """Makes the resized axes symbolic in the traces that later rehearsals share."""

@@ -1,21 +1,19 @@
 """What a wrapper holds beside the model's own state."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from torch import nn
 
 from ortlab._base.nested import Inputs
 from ortlab._base.weak_table import WeakTable
+from ortlab._engine.engine import Engine
 from ortlab._engine.recompute.spec import Peak
 
+from .boundaries import handler_for
 from .second_derivatives import SecondDerivatives
 from .shortcut import Shortcut
-
-if TYPE_CHECKING:
-    from ortlab._engine.engine import Engine
-
-    from .tracer import Tracer
-    from .transitions import TransitionLog
+from .tracer import Tracer
+from .transitions import TransitionLog
 
 STATE_SLOT = "_ortlab_state"
 WRAPPER_MARK = "_is_ortlab_wrapper"  # a member of each wrapper's class
@@ -32,17 +30,20 @@ class MeetsPeaks(Protocol):
 class State:
     """All that a wrapper has and its plain model has not. `wrap` makes it, and the wrapper holds it in a slot."""
 
-    def __init__(self, model: nn.Module, engine: "Engine", tracer: "Tracer", log: "TransitionLog") -> None:
+    def __init__(self, model: nn.Module, engine: Engine) -> None:
         self.model = model
         self.engine = engine
-        self.tracer = tracer
-        self.log = log
+        self.tracer = Tracer(model, engine, handler_for, "first call")
+        self.log = TransitionLog()
         self.shortcut = Shortcut(model, engine)
-        self.transitions = log.entries
+        self.transitions = self.log.entries
         self.second_derivatives = SecondDerivatives()
         self.peaks: MeetsPeaks | None = None  # the private wrapper of a rehearsal has none
         self.last_inputs: Inputs | None = None  # detached
         self.inputs = WeakTable[Inputs]()  # of a step's calls, by their recordings
+
+    def drop_traces(self) -> None:
+        self.tracer = Tracer(self.model, self.engine, handler_for, "the model was wrapped again")
 
 
 def is_wrapped(value: object) -> bool:

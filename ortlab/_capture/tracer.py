@@ -1,13 +1,13 @@
-"""Decides, frame by frame, what is traced, and hands the graphs to the engine."""
+"""Runs a call with Dynamo's frame callback on, decides what is traced, and hands the graphs to the engine."""
 
-import contextlib
 import functools
-import gc
+import random
+import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -17,22 +17,121 @@ from ortlab._base import interrupts
 from ortlab._base.errors import report_own_fault
 from ortlab._base.torch_internals import dispatch, frames, modules
 from ortlab._engine.engine import Engine
+from ortlab._engine.recording import Recording
 
-from . import boundaries, replay, wording
+from . import graph_breaks, turns
 from .dynamo import conversion
 from .dynamo.conversion import History
-from .functions import KnownFunction
-from .gaps import Gaps
+from .loose import LooseOps
 from .scopes import Anchors, ModulePaths
-from .situations import Situation
 from .splitting import split_at_loops
-from .traced_call import TracedCall, on_new_frame, running
+from .transitions import CallSummary, KnownFunction, TransitionLog, announce
+from .undo import Modes, Undone, undoable
 
 # Bounds for each Python function of one wrapper. Past them it runs as plain Python, and what it calls is still traced.
 MAX_TRACING_CALLS = 32  # calls of the model that traced it
 MAX_TRACES = 256  # in all; one function may serve many unequal layers
 MAX_NUMBER_CHANGES = 6  # calls with a changed Python number; some, such as a dropout rate, cannot be inputs
 _CONSTANT_NUMBER_CHANGES = 2  # calls with a changed Python number, before such numbers become inputs of the graph
+
+
+class _RunningCall(threading.local):
+    """The call whose frames this thread is tracing, if any."""
+
+    call: "TracedCall | None" = None
+
+
+running = _RunningCall()
+
+
+def on_new_frame(frame: frames.Frame, cache_entry: Any, frame_state: Any) -> frames.Verdict:
+    """Dynamo calls this for each Python frame that has no valid trace. Its caches hold it, so it holds no wrapper."""
+    call = running.call
+    return call.tracer.decide(call, frame) if call else frames.SKIP_ONCE
+
+
+@frames.untraced
+@interrupts.calls_plain_code
+def run_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    interrupts.raise_if_pending()
+    return function(*args, **kwargs)
+
+
+class TracedCall:
+    """The tracing side of one call of a wrapper, or of one second run of a checkpoint. It lives until that returns."""
+
+    def __init__(self, tracer: "Tracer", transitions: TransitionLog, recording: Recording) -> None:
+        self.tracer = tracer
+        self.transitions = transitions
+        self.recording = recording
+        self.loose: LooseOps | None = None  # set while operators outside the graphs are watched
+        self.causes: list[str] = []  # of new traces
+        self.trace_seconds = 0.0
+        self.traced: set[int] = set()  # ids of the code objects traced in this call
+        self.obstacles: list[CodeType] = []  # code that could not be traced, perhaps only because of a bad input
+        self.faults: list[Exception] = []  # of the tracer itself; a bad input may be behind these too
+        self._has_announced = False
+
+    @interrupts.calls_traced_code
+    def run(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, without_turn: Callable[..., Any] = run_plain
+    ) -> Any:
+        """A checkpoint within the function comes here again. `without_turn` runs it if another thread holds Dynamo."""
+        tracer = self.tracer
+        outer, outer_loose = running.call, self.loose
+        outer_callback, outer_cache = frames.get_callback(), frames.get_cache()
+        modes = Modes.current()
+        try:
+            if outer is not None:
+                frames.set_cache(tracer.cache)
+            elif not turns.take(self, tracer.cache):
+                return without_turn(function, args, kwargs)
+            running.call, self.loose = self, None
+            if tracer.gaps.need_watching:
+                self.watch()
+            frames.set_callback(tracer.callback)
+            result = function(*args, **kwargs)
+            frames.set_callback(None)
+            self._leave(outer, outer_loose, outer_callback, outer_cache)  # not in `finally`, which an interrupt can cut
+        except BaseException:
+            frames.set_callback(None)
+            modes.restore()  # a `with` block within a graph has no exit on the way out
+            self._leave(outer, outer_loose, outer_callback, outer_cache)
+            raise
+        return result
+
+    def _leave(self, outer: "TracedCall | None", outer_loose: LooseOps | None, callback: Any, cache: int) -> None:
+        """Safe to repeat."""
+        if self.loose is not None and self.loose is not outer_loose:
+            self.loose.close()
+        running.call, self.loose = outer, outer_loose
+        if outer is None:
+            turns.end(self)
+        else:
+            frames.set_cache(cache)
+        frames.set_callback(callback)
+
+    def watch(self) -> None:
+        """From now on, the operators that run outside the graphs are listed."""
+        if self.loose is None:
+            self.tracer.reopen_torch_code()
+            self.loose = LooseOps(self.recording, self.tracer.paths, self.tracer.gaps)
+            self.loose.open()
+
+    def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args) if self.loose is None else self.loose.unwatched(function, *args)
+
+    def announce(self, message: str) -> None:
+        self._has_announced = True
+        announce(message)
+
+    def settle(self, *, succeeded: bool) -> None:
+        """Ends the call: what was traced and built goes into the log of transitions."""
+        self.tracer.settle(self, succeeded=succeeded)
+        if self.causes or self.recording.builds:
+            self.transitions.add(self.causes, self.trace_seconds, self.recording.builds)
+        if self._has_announced:
+            announce(None)
 
 
 @dataclass(slots=True)
@@ -50,15 +149,23 @@ class _TracedGraph:
 class Tracer:
     """`wrap` makes one for each wrapper. It owns that wrapper's traces, which go when it does."""
 
-    def __init__(self, model: nn.Module, engine: Engine, first_cause: str = "first call") -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        engine: Engine,
+        handler_for: Callable[[CodeType], frames.Handler | None],
+        first_cause: str,
+    ) -> None:
+        """`handler_for` finds the code at which tracing stops and capture steps in."""
         conversion.warm_up()
         self.own_fault = conversion.check_dynamo()
         self.cache = frames.new_cache()
         self.callback = frames.FrameCallback(on_new_frame)
         self.paths = ModulePaths(model)
         self.has_run = False
-        self.gaps = Gaps()
+        self.gaps = graph_breaks.Gaps()
         self._engine = engine
+        self._handler_for = handler_for
         self._first_cause = first_cause  # of the traces before a call has succeeded
         self._has_traced = False  # in a call that succeeded
         self._history = History()
@@ -77,7 +184,7 @@ class Tracer:
         if frames.get_cache() != self.cache:  # the empty one, or that of a torch.compile on another thread
             self._open_gap(call)
             return frames.SKIP_ONCE_WITH_CALLEES
-        if handler := boundaries.handler_for(code):
+        if handler := self._handler_for(code):
             self._open_gap(call)
             self._cached.append(code)
             return frames.redirect(frame, handler)
@@ -94,14 +201,14 @@ class Tracer:
         function = self._functions.setdefault(id(code), KnownFunction(code))
         if not function.given_up and self._is_at_bound(call, function):
             function.given_up = True
-            self.gaps.reasons[id(code)] = f"{wording.place(code)} reached its bound on traces"
-            self._notes.append(wording.bound_note(code, function.traces))
+            self.gaps.reasons[id(code)] = f"{graph_breaks.place(code)} reached its bound on traces"
+            self._notes.append(graph_breaks.bound_note(code, function.traces))
         if function.given_up:
             self._note_untraced(call)
             return frames.TRACE_NO_MORE if function.traces else frames.SKIP
         if any(code is obstacle for obstacle in call.obstacles):
             return frames.SKIP_ONCE
-        with _collecting_afterwards():
+        with conversion.collecting_afterwards():
             return call.unwatched(self._trace, call, function, frame)
 
     def settle(self, call: TracedCall, *, succeeded: bool) -> None:
@@ -126,7 +233,7 @@ class Tracer:
     def reopen_torch_code(self) -> None:
         """Undoes what the user's torch.compile decided about the code of torch that we trace or step into."""
         if not self._torch_codes:
-            self._torch_codes = [*boundaries.TORCH_CODES, *modules.layer_forwards(self.paths.model)]
+            self._torch_codes = [*modules.BOUNDARY_CODES, *modules.layer_forwards(self.paths.model)]
         for code in self._torch_codes:
             frames.reopen(code)
 
@@ -156,11 +263,13 @@ class Tracer:
         self._open_gap(call)
 
     def _trace(self, call: TracedCall, function: KnownFunction, frame: frames.Frame) -> frames.Verdict:
-        start, code = time.perf_counter(), function.code
+        start = time.perf_counter()
+        code = function.code
         self.paths.refresh()
         anchors = Anchors(self.paths, frame.f_locals, modules.running_module(modules.caller_frame()))
-        situation, is_new_call = Situation.of(frame.f_locals, self.paths.model.training), id(code) not in call.traced
-        cause = function.what_changed(frame, self.cache, anchors.owner_path, situation, is_new_call=is_new_call)
+        summary = CallSummary.of(frame.f_locals, self.paths.model.training)
+        is_new_call = id(code) not in call.traced
+        cause = function.what_changed(frame, self.cache, anchors.owner_path, summary, is_new_call=is_new_call)
         call.announce(f"Tracing {anchors.title}")
         split = functools.cache(lambda: split_at_loops(code, frame.f_globals))
         try:
@@ -177,13 +286,13 @@ class Tracer:
         guarded = result.verdict.guarded_code
         assert guarded is not None
         if result.has_side_effects:
-            guarded.code = frames.stub_for(frame, replay.replaying(result.code))
+            guarded.code = frames.stub_for(frame, _replaying(result.code))
         for trace in made.values():
             trace.code, trace.entry = result.code, guarded.code
             if result.has_side_effects:
-                trace.program = replay.undoable(trace.program, trace.written)
+                trace.program = undoable(trace.program, trace.written)
         self._keep(call, function, result, made)
-        function.situations[id(guarded.code)] = situation
+        function.summaries[id(guarded.code)] = summary
         call.causes.append(cause if self._has_traced else self._first_cause)
         call.announce("Building ONNX Runtime sessions")
         return result.verdict
@@ -218,7 +327,7 @@ class Tracer:
         if obstacle.fault:
             call.faults.append(obstacle.fault)
         self._open_gap(call)
-        self.gaps.reasons[id(split or function.code)] = wording.untraced_reason(
+        self.gaps.reasons[id(split or function.code)] = graph_breaks.untraced_reason(
             function.code, obstacle, is_split=bool(split)
         )
         if split is None:
@@ -239,21 +348,8 @@ class Tracer:
             function.tracing_calls += 1
             call.traced.add(id(function.code))
         if result.graph_break:
-            self.gaps.reasons[id(result.code)] = wording.break_reason(result.graph_break)
+            self.gaps.reasons[id(result.code)] = graph_breaks.break_reason(result.graph_break)
             self._open_gap(call)
-
-
-@contextlib.contextmanager
-def _collecting_afterwards() -> Iterator[None]:
-    """A trace makes millions of objects that live until its end, and then hold the frame's tensors in cycles."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.collect(0)  # all of them are still in the youngest generation
-            gc.enable()
 
 
 def _runner(key: object) -> Callable[..., Any]:
@@ -265,3 +361,26 @@ def _runner(key: object) -> Callable[..., Any]:
         return call.tracer.run_graph(call, key, args)
 
     return run_graph
+
+
+def _replaying(traced: CodeType) -> frames.Handler:
+    """Runs in place of a function, whose trace has this code and an `undoable` graph."""
+
+    @interrupts.calls_traced_code
+    def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = running.call
+        generator = random.getstate()
+        assert call is not None
+        trace = frames.untraced(FunctionType(traced, function.__globals__, closure=function.__closure__))
+        frames.set_callback(call.tracer.callback)
+        try:
+            return trace(*args, **kwargs)
+        except Undone as undone:
+            error: Any = undone.__cause__
+        finally:
+            frames.set_callback(None)
+        random.setstate(generator)
+        call.unwatched(run_plain, function, args, kwargs)
+        raise error  # which was not the model's own, since plain Python got through
+
+    return run

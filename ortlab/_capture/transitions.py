@@ -1,12 +1,29 @@
-"""The log of calls that had to trace or build."""
+"""Calls that had to trace or build: their log, their progress, and what had changed, in plain words."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
 
+import torch
+
+from ortlab._base.torch_internals import frames
+from ortlab._base.torch_internals.frames import Frame
 from ortlab._engine.recording import Build
 from ortlab._step.units import format_seconds
 
+from .dynamo import conversion
+from .dynamo.conversion import guarded_value
+from .dynamo.patches.members import REDEFINED
+from .dynamo.patches.value_guards import SEPARATE_OBJECTS, SHARED_MEMORY
+
 MAX_ENTRIES = 1000  # the latest are kept
+# Each is given a message while a call traces or builds, and None when that call ends.
+progress_observers: list[Callable[[str | None], None]] = []
+_TRACES_COMPARED = 8  # with a call, to explain why it needs a new one
+_CHANGED_METHOD = re.compile(r"dict\((type\(.+)\.__dict__\)\['(\w+)'\]\S*\.__code__,")
+_ARGUMENTS = {"args": "the number of arguments", "kwargs": "the keyword arguments"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,3 +52,174 @@ class TransitionLog:
         needed = dict.fromkeys(["trace", *kinds] if trace_causes else kinds)
         self.entries.append(Transition(reason, trace_seconds + sum(build.seconds for build in builds), tuple(needed)))
         del self.entries[:-MAX_ENTRIES]
+
+
+def announce(message: str | None) -> None:
+    for observer in tuple(progress_observers):
+        observer(message)
+
+
+class CallSummary(NamedTuple):
+    """What most often differs between calls. It finds the nearest earlier trace, which best explains a new one."""
+
+    training: bool
+    grad_enabled: bool
+    tensors: tuple[tuple[torch.dtype, bool, tuple[int, ...]], ...]  # the dtype, requires_grad and shape of each
+
+    @classmethod
+    def of(cls, variables: Mapping[str, Any], training: bool) -> "CallSummary":
+        """From a frame's variables, among which may be its `*args` and `**kwargs`."""
+        values: list[Any] = []
+        for each in variables.values():
+            if type(each) is dict:
+                values += each.values()
+            elif type(each) is tuple:
+                values += each
+            else:
+                values.append(each)
+        tensors = [each for each in values if type(each) is torch.Tensor and not each.is_nested]
+        return cls(
+            training, torch.is_grad_enabled(), tuple((t.dtype, t.requires_grad, tuple(t.shape)) for t in tensors)
+        )
+
+    def likeness(self, other: "CallSummary | None") -> int:
+        """Points for what is the same in both. The exact sizes count least."""
+        if other is None:
+            return -1
+        comparisons = (
+            (2, self.training == other.training),
+            (2, self.grad_enabled == other.grad_enabled),
+            (2, self._outline() == other._outline()),
+            (1, self.tensors == other.tensors),
+        )
+        return sum(points for points, is_same in comparisons if is_same)
+
+    def _outline(self) -> list[Any]:
+        """One symbolic size serves every size but 0 and 1."""
+        return [(*flags, [min(size, 2) for size in shape]) for *flags, shape in self.tensors]
+
+
+@dataclass(slots=True)
+class KnownFunction:
+    """What a wrapper's tracer knows of one Python function: its traces, and why there were several."""
+
+    code: CodeType
+    traces: int = 0
+    tracing_calls: int = 0
+    numbers: set[tuple[str, float]] = field(default_factory=set)  # names and values that it was traced with
+    number_changes: int = 0
+    given_up: bool = False
+    split: CodeType | None = None  # runs in its place, with parts that are traced one by one
+    last_run: CodeType | None = None  # the trace that served it last
+    summaries: dict[int, CallSummary] = field(default_factory=dict)  # of the call that made each trace, by its id
+
+    def what_changed(
+        self, frame: frames.Frame, cache: int, owner: str, summary: CallSummary, *, is_new_call: bool
+    ) -> str:
+        """Why no trace fits the frame, in plain words; empty if nothing has changed that the user would know of."""
+        entries = frames.cache_entries(self.code, cache)
+        if not entries:
+            return ""
+
+        def nearness(entry: Any) -> tuple[int, bool]:
+            return summary.likeness(self.summaries.get(id(entry.code))), entry.code is self.last_run
+
+        nearest_first = sorted(entries, key=nearness)[::-1]
+        for entry in nearest_first[:_TRACES_COMPARED]:
+            changed_mode = self.summaries.get(id(entry.code), summary).training != summary.training
+            guard = conversion.failed_guard(entry, frame)
+            if number := conversion.changed_number(guard, frame):
+                self.numbers.add((number.expression, number.before))
+                if (number.expression, number.after) in self.numbers:  # one layer differs from the next, as before
+                    continue
+                self.numbers.add((number.expression, number.after))
+                if is_new_call:
+                    self.number_changes += 1
+            return describe_change(guard, frame, owner, model_changed_mode=changed_mode)
+        return ""
+
+
+def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode: bool) -> str:
+    """A failed guard, as Dynamo spells it, in the user's words. `owner` is the path of the frame's `self`."""
+    if match := re.match(
+        r"tensor '(.+?)' (.+?) mismatch(?: at index (\d+))?\. expected (.+?)(?:, actual (.+))?$", guard
+    ):
+        expression, aspect, index, before, after = match.groups()
+        if aspect == "requires_grad":
+            needs = "now needs" if guarded_value(f"{expression}.requires_grad", frame) else "no longer needs"
+            return f"{_spell(expression, owner)} {needs} gradients"
+        return _tensor_change(_spell(expression, owner), aspect, index, before, after)
+    if guard.endswith(REDEFINED):
+        return guard
+    if guard.startswith(SEPARATE_OBJECTS):
+        return "two objects that were separate are now one"
+    if guard == SHARED_MEMORY:
+        return "other inputs share their memory, and the model writes to one"
+    if match := _CHANGED_METHOD.search(guard):
+        return _redefinition(match, frame)
+    if guard.startswith("GLOBAL_STATE"):
+        return _global_change(guard)
+    if "_hooks" in guard:
+        holder = re.search(r"[\w\[\]'.]*(?=\._\w*hooks)", guard)
+        module = _spell(holder[0] if holder else "", owner)
+        return "global module hooks changed" if "_global_" in guard else f"the hooks of {module} changed"
+    if match := re.match(r"(?:___check_obj_id\()?(\S+)\.training\b", guard):
+        mode = "train" if guarded_value(f"{match[1]}.training", frame) else "eval"
+        return f"{'the model' if model_changed_mode else _spell(match[1], owner)} switched to {mode} mode"
+    if match := re.match(r"([^\s(]+) (?:==|is) (.+)$", guard):
+        value = guarded_value(match[1], frame)
+        if value is None or isinstance(value, bool | int | float | str):
+            return f"{_spell(match[1], owner)} changed from {match[2][:40]} to {repr(value)[:40]}"
+        return f"{_spell(match[1], owner)} changed from {match[2][:40]} to a {type(value).__name__}"
+    if match := re.search(r"([\w\[\]'.]+)\.(size|stride)\(\)\[(\d+)\]", guard):
+        return f"the {match[2]} of {_spell(match[1], owner)} in dimension {match[3]} left the traced range"
+    if match := re.match(r"len\((.+?)\) [=!]= \d+|not (\S+)$|KeyError on (.+)\[", guard):
+        name = _spell(next(filter(None, match.groups())), owner)
+        return f"{_ARGUMENTS.get(name, f'the items of {name}')} changed"
+    if match := re.match(r"list\(dict\.keys\((.+?)\)\)\[", guard):
+        name = _spell(match[1], owner)
+        return f"{_ARGUMENTS.get(name, f'the keys of {name}')} or their order changed"
+    if match := re.match(r"___check_obj_id\(([^,]+)\.__code__,", guard):
+        return f"{_spell(match[1], owner)} was redefined"
+    if match := re.match(r"not ___dict_contains\('(\w+)', (.+)\.__dict__\)", guard):
+        return f"{_spell(f'{match[2]}.{match[1]}', owner)} was set"
+    if match := re.match(r"___check_(?:type|obj)_id\(([^,]+),|expected type of '(.+?)' to be", guard):
+        return f"{_spell(match[1] or match[2], owner)} was replaced"
+    return f"an assumption of the last trace no longer holds ({_spell(guard, owner)[:120] or 'unknown'})"
+
+
+def _redefinition(match: re.Match[str], frame: Frame) -> str:
+    return f"{getattr(guarded_value(match[1], frame), '__name__', 'a class')}.{match[2]} was redefined"
+
+
+def _tensor_change(name: str, aspect: str, index: str | None, before: str, after: str | None) -> str:
+    if aspect == "dispatch key set":
+        return f"the device, autocast state or inference mode of {name} changed"
+    aspect = {"rank": "number of dimensions"}.get(aspect, aspect)
+    dimension = f" in dimension {index}" if index else ""
+    return f"the {aspect} of {name}{dimension} changed from {_dtype(before)} to {_dtype(after or 'another')}"
+
+
+def _dtype(name: str) -> str:
+    name = name.split(".")[0]
+    return {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}.get(name, name)
+
+
+def _global_change(guard: str) -> str:
+    settings = guard.partition(":")[2].split()
+    if "grad_mode" in settings:
+        return f"gradients were switched {'on' if torch.is_grad_enabled() else 'off'}"
+    return f"a global setting of PyTorch changed ({', '.join(settings)})"
+
+
+def _spell(expression: str, owner: str) -> str:
+    """`self._modules['fc']._parameters['weight']` becomes `fc.weight`."""
+    text = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", expression)
+    text = re.sub(r"\._(?:modules|parameters|buffers)\b", "", text)
+    text = re.sub(r"G\['__import_\w+'\]\.(\w+)", r"the global \1", text)
+    text = re.sub(r"G\['(\w+)'\]", r"the global \1", text)
+    text = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", text)
+    text = re.sub(r"\bargs\[(\d+)\]", lambda match: f"argument {int(match[1]) + 1}", text)
+    text = re.sub(r"___stack\d+", "an intermediate value", text)
+    text = re.sub(r"\bself\.", f"{owner}." if owner else "", text)
+    return re.sub(r"\bself\b", owner or "the model", text)

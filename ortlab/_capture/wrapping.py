@@ -16,8 +16,7 @@ from . import calls
 from .methods import OverriddenMethod, captured_methods, capturing, for_plain_model
 from .peaks import PeakPlanner
 from .state import STATE_SLOT, WRAPPER_MARK, State, is_wrapped, state_of
-from .tracer import Tracer
-from .transitions import Transition, TransitionLog
+from .transitions import Transition
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -42,13 +41,13 @@ def wrap(
     if is_wrapped(model):
         state = state_of(model)
         state.engine.configure(**options)
-        state.tracer = Tracer(state.model, state.engine, first_cause="the model was wrapped again")
+        state.drop_traces()
         return model
     _check_wrappable(model)
     engine = Engine(model, **options)
     wrapper = object.__new__(_wrapper_class(type(model)))
     object.__setattr__(wrapper, "__dict__", vars(model))
-    state = State(model, engine, Tracer(model, engine), TransitionLog())
+    state = State(model, engine)
     state.peaks = PeakPlanner(model, engine)
     object.__setattr__(wrapper, STATE_SLOT, state)
     _follow_model(wrapper)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 from IPython.display import DisplayHandle
 
-from ortlab._capture.progress import observers
+from ortlab._capture.transitions import progress_observers
 from ortlab._tools.notebook.cells import kernel_shell
 
 _REDRAW_SECONDS = 0.2
@@ -44,11 +44,11 @@ def _progress_line() -> Iterator[Callable[[str, float | None], None]]:
 @contextmanager
 def observing_builds(observer: Callable[[str | None], None]) -> Iterator[None]:
     """Tells `observer` alone what is being traced or built, so that no second progress line appears."""
-    usual, observers[:] = observers[:], [observer]
+    usual, progress_observers[:] = progress_observers[:], [observer]
     try:
         yield
     finally:
-        observers[:] = usual
+        progress_observers[:] = usual
 
 
 class Progress(ExitStack):
@@ -117,5 +117,5 @@ class _CallProgress:
 
 def show_progress_in_cells() -> None:
     """Does nothing outside a Jupyter kernel, where other output would break into the line."""
-    if kernel_shell() and not any(isinstance(observer, _CallProgress) for observer in observers):
-        observers.append(_CallProgress())
+    if kernel_shell() and not any(isinstance(observer, _CallProgress) for observer in progress_observers):
+        progress_observers.append(_CallProgress())

@@ -14,7 +14,7 @@ from torch import nn
 
 import ortlab
 from ortlab._base.torch_internals import frames
-from ortlab._capture import progress, turns
+from ortlab._capture import transitions, turns
 from ortlab._capture.state import state_of
 from tests.parity.harness import Sandwich, Twins, assert_close, rows
 from tests.support import count_ort_runs
@@ -69,7 +69,7 @@ def test_last_inputs_hold_no_autograd_graph():
 
 def test_progress_is_told_of_slow_calls_only(monkeypatch):
     messages, wrapped = [], ortlab.wrap(Sandwich())
-    monkeypatch.setattr(progress, "observers", [messages.append])
+    monkeypatch.setattr(transitions, "progress_observers", [messages.append])
     wrapped(rows())
     assert (messages[0], messages[-1]) == ("Tracing Sandwich", None)
     messages.clear()
@@ -131,9 +131,9 @@ def test_threads_take_turns_with_their_own_wrappers():
         return [wrapped(x) for _ in range(20)], len(ortlab.transitions(wrapped))
 
     with ThreadPoolExecutor(3) as pool:
-        for model, (outputs, transitions) in zip(models, pool.map(work, models), strict=True):
+        for model, (outputs, count) in zip(models, pool.map(work, models), strict=True):
             assert_close(outputs, [model(x)] * 20)
-            assert transitions == 1
+            assert count == 1
     assert frames.get_cache() == -1
 
 

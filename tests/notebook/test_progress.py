@@ -3,11 +3,11 @@ from nbclient import NotebookClient
 
 SLOW_FIRST_CALL = """
 import time, torch, ortlab
-from ortlab._capture.progress import observers
+from ortlab._capture.transitions import progress_observers
 
 model = ortlab.wrap(torch.nn.Linear(4, 4))
 delays = iter([1.5])
-observers.append(lambda message: time.sleep(next(delays, 0)))
+progress_observers.append(lambda message: time.sleep(next(delays, 0)))
 """
 
 

@@ -26,6 +26,8 @@ _MACHINERY_PATHS = str(Path(TORCH_FOLDER, "_dynamo")), weakref.__file__, torch.u
 
 DYNAMO_DISABLED_CALL: CodeType = torch._disable_dynamo(lambda: None).__code__  # around all that torch hides
 RUN_BACKWARD: CodeType = torch.autograd.graph._engine_run_backward.__code__
+RECURRENT_CODES = [kind.forward.__code__ for kind in (nn.RNN, nn.LSTM, nn.GRU)]
+BOUNDARY_CODES = [*RECURRENT_CODES, DYNAMO_DISABLED_CALL, RUN_BACKWARD]
 CALL_OVERRIDE = "_compiled_call_impl"  # in a module's __dict__, runs in place of its hooks and forward
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module

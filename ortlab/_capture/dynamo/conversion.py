@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import gc
 import importlib
 import itertools
 import re
@@ -220,6 +221,19 @@ def using_fake_tensors() -> Iterator[None]:
     """For work on a traced graph after its conversion."""
     with convert_frame.compile_lock, silence():
         yield
+
+
+@contextlib.contextmanager
+def collecting_afterwards() -> Iterator[None]:
+    """A trace makes millions of objects that live until its end, and then hold the frame's tensors in cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.collect(0)  # all of them are still in the youngest generation
+            gc.enable()
 
 
 def failed_guard(entry: Any, frame: Frame) -> str:

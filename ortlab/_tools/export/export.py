@@ -14,7 +14,7 @@ from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, OrtlabWarning, descri
 from ortlab._base.files import Destination, replacing
 from ortlab._base.nested import own_loss
 from ortlab._base.torch_internals import modules
-from ortlab._capture import progress
+from ortlab._capture import transitions
 from ortlab._capture.dynamo import conversion
 from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.assemble import optimizers
@@ -74,7 +74,7 @@ def export(
     nbytes = sum(each.nbytes * (2 if each.dtype in HALF else 1) for each in tensors if each.layout == torch.strided)
     destinations = files.destinations(path, job.is_step, nbytes, force)
     try:
-        progress.announce(f"Exporting {destinations[0].path.name}")
+        transitions.announce(f"Exporting {destinations[0].path.name}")
         return _write(job, destinations)
     except PyTorchFails as failure:
         raise (failure.__cause__ or failure) from None  # the model's own error
@@ -88,7 +88,7 @@ def export(
             f"environment variable {DEBUG_SWITCH}=1 to raise it with its full traceback."
         ) from error
     finally:
-        progress.announce(None)
+        transitions.announce(None)
 
 
 def _write(job: Job, destinations: list[Destination]) -> Exported:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ortlab._base.errors import OrtlabError
 from ortlab._capture.dynamo.conversion import Obstacle
+from ortlab._capture.graph_breaks import ObstacleKind, obstacle_in_words
 from ortlab._capture.sources import file_name, source_line
-from ortlab._capture.wording import ObstacleKind, obstacle_in_words
 from ortlab._engine.assemble.pure_reading import Unwritable
 from ortlab._engine.recording import Origin, Scope
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ortlab._base import interrupts
 from ortlab._base.errors import OrtlabError
 from ortlab._base.torch_internals import frames
-from ortlab._capture import turns, wording
+from ortlab._capture import transitions, turns
 from ortlab._capture.dynamo import conversion, symbolic_sizes
 from ortlab._capture.dynamo.conversion import History
 from ortlab._capture.scopes import Anchors, ModulePaths
@@ -135,7 +135,7 @@ class WholeTracer:
             return frames.SKIP_ONCE_WITH_CALLEES
         if entries := frames.cache_entries(frame.f_code, self._cache):
             guard = conversion.failed_guard(entries[0], frame)  # the second run does not fit the trace of the first
-            change = wording.describe_change(guard, frame, "", model_changed_mode=False)
+            change = transitions.describe_change(guard, frame, "", model_changed_mode=False)
             self._refusal = lambda: refusals.of_python_state(change)
             return frames.SKIP_ONCE_WITH_CALLEES
         self.paths.refresh()

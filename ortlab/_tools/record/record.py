@@ -11,7 +11,7 @@ from ortlab._base.errors import OrtlabError
 from ortlab._base.torch_internals import dispatch
 from ortlab._capture.recorder import MAX_OPERATORS, Recorder
 from ortlab._capture.sources import error_in_words
-from ortlab._capture.traced_call import running
+from ortlab._capture.tracer import running
 from ortlab._engine.describe.facts import StepPart
 from ortlab._engine.events import PythonOpCall
 from ortlab._engine.recompute.spec import RecomputeSpec

@@ -505,7 +505,7 @@ PATCHES = (
 
 def check_targets() -> None:
     """Raises if this version of torch has moved one."""
-    for owner, name, _ in _in_this_release():
+    for owner, name, _ in in_this_release():
         getattr(owner, name)
 
 
@@ -515,13 +515,14 @@ def patched(state: PatchState) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         running_conversions.append(state)
         stack.callback(running_conversions.pop)
-        for owner, name, replacement in _in_this_release():
+        for owner, name, replacement in in_this_release():
             stack.enter_context(replaced(owner, name, _around(getattr(owner, name), replacement, state)))
         yield
 
 
 @functools.cache
-def _in_this_release() -> list[tuple[object, str, Callable[..., Any]]]:
+def in_this_release() -> list[tuple[object, str, Callable[..., Any]]]:
+    """The owner and the name of each target, with its replacement."""
     found = []
     for patch in PATCHES:
         for target, releases in patch.targets.items():

@@ -1,0 +1,40 @@
+"""The table of patches. ORTLAB_LONG_HUNTS=1 also shows that each is needed, on the torch that is installed."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ortlab._capture.dynamo.patches import savings, table
+
+ROOT = Path(__file__).parents[2]
+FILES = {
+    name: path
+    for path in ROOT.glob("tests/**/test_*.py")
+    for name in re.findall(r"(?m)^def (test_\w+)", path.read_text("utf-8"))
+}
+WITHOUT = """
+import sys, pytest
+from ortlab._capture.dynamo.patches import table
+table.PATCHES = [each for each in table.PATCHES if each.replacement.__name__ != sys.argv[1]]
+sys.exit(pytest.main(["-xq", "--tb=line", sys.argv[2]]))
+"""
+
+
+def test_each_patch_names_a_test():
+    assert [patch.test for patch in table.PATCHES if patch.test not in FILES] == []
+
+
+if os.environ.get("ORTLAB_LONG_HUNTS") == "1":
+    APPLIED = {replacement for _, _, replacement in table.in_this_release()}
+    NEEDED = [
+        each for each in table.PATCHES if each.replacement in APPLIED - set(filter(callable, vars(savings).values()))
+    ]
+
+    @pytest.mark.parametrize("patch", NEEDED, ids=lambda patch: patch.replacement.__name__)
+    def test_its_test_fails_without_it(patch):
+        command = [sys.executable, "-c", WITHOUT, patch.replacement.__name__, f"{FILES[patch.test]}::{patch.test}"]
+        assert subprocess.run(command, cwd=ROOT, check=False).returncode in (pytest.ExitCode.TESTS_FAILED, -6, -11)
