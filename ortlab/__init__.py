@@ -45,7 +45,7 @@ _HOMES = {
     "panel": "_tools.notebook.panel",
     "compare": "_tools.comparison.compare",
     "Comparison": "_tools.comparison.result",
-    "save_page": "_tools.sharing.page",
+    "save_page": "_tools.sharing.save_page",
     "estimate": "_tools.estimate.estimate",
     "doctor": "_tools.doctor.checkup",
     "OrtlabError": "_base.errors",
@@ -67,7 +67,7 @@ if TYPE_CHECKING:
     from ._tools.notebook.graph import graph
     from ._tools.notebook.panel import panel
     from ._tools.record.record import record
-    from ._tools.sharing.page import save_page
+    from ._tools.sharing.save_page import save_page
 else:
 
     def __getattr__(name: str) -> object:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ortlab
+from ortlab._base.files import Destination
 from ortlab._step.units import printable
 
 
@@ -67,12 +68,22 @@ def _doctor(options: argparse.Namespace) -> int:
 
 
 def _tutorials(options: argparse.Namespace) -> int:
-    from ortlab._tools.sharing.course import copy_course
-
-    copied, kept = copy_course(options.folder, options.force)
-    for path in kept:
-        print(printable(f"Kept your {path}; --force replaces it with the course's"))
-    print(printable(f"Copied {len(copied)} files. Open them with: jupyter lab {_quoted(options.folder)}"))
+    # A wheel carries the tutorials inside the package; in a checkout they lie beside the package.
+    package = Path(__file__).parent
+    course = package / "_course" if (package / "_course").is_dir() else package.parent
+    copied = 0
+    for source in sorted(filter(Path.is_file, [*course.glob("notebooks/*"), *course.glob("data/*")])):
+        copy = options.folder / source.relative_to(course)
+        existing = copy.read_bytes() if copy.is_file() else b""
+        if existing == source.read_bytes():
+            continue
+        if existing and not options.force:
+            print(printable(f"Kept your {copy}; --force replaces it with the course's"))
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        Destination(copy, "`ortlab tutorials`", lambda _: False, force=options.force).write(source.read_bytes())
+        copied += 1
+    print(printable(f"Copied {copied} files. Open them with: jupyter lab {_quoted(options.folder)}"))
     return 0
 
 

@@ -68,7 +68,8 @@ def share_one_arena() -> None:
 
 def _with_own_pool(threads: int) -> Any:
     options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, FATAL_ONLY
+    options.intra_op_num_threads = threads
+    options.log_severity_level = FATAL_ONLY
     if sys.float_info.min / 2 == 0:  # the first session of a process would undo torch.set_flush_denormal(True)
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
     return options
@@ -77,7 +78,8 @@ def _with_own_pool(threads: int) -> Any:
 def session_options(threads: int) -> Any:
     options = _with_own_pool(threads)
     if _has_global_pool():
-        options.use_per_session_threads, options.intra_op_num_threads = False, 0
+        options.use_per_session_threads = False
+        options.intra_op_num_threads = 0
     return options
 
 
@@ -168,9 +170,14 @@ def register_placeholder(arity: int) -> str:
     """Teaches the builder an operator whose gradient is one placeholder node, and returns the operator's name."""
     name = f"ortlab_{arity}"
     attribute = _native.GradientNodeAttributeDefinition()
-    attribute.name, attribute.value_json, attribute.dtype, attribute.is_tensor = "operator", '"own"', "string", False
+    attribute.name = "operator"
+    attribute.value_json = '"own"'
+    attribute.dtype = "string"
+    attribute.is_tensor = False
     node = _native.GradientNodeDefinition()
-    node.op_type, node.domain, node.attributes = "ATen", PLACEHOLDER_DOMAIN, [attribute]
+    node.op_type = "ATen"
+    node.domain = PLACEHOLDER_DOMAIN
+    node.attributes = [attribute]
     node.inputs, node.outputs = ["GO(0)"], [f"GI({index})" for index in range(arity)]
     _native.register_gradient_definition(f"{PLACEHOLDER_DOMAIN}::ATen::{name}::", [node])
     return name

@@ -11,7 +11,7 @@ import torch
 
 import ortlab
 from ortlab._capture.state import state_of
-from ortlab._tools.views.graph.scripting import text_of
+from ortlab._tools.views.graph.rendering import text_of
 from tests.support import count_ort_runs
 
 from .models import fingerprint, stack

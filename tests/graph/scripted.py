@@ -1,7 +1,7 @@
 """The drawing scripts, run without a browser."""
 
+from ortlab._tools.views.graph.rendering import evaluate
 from ortlab._tools.views.graph.scene import scene_of
-from ortlab._tools.views.graph.scripting import evaluate
 
 
 class Outline:

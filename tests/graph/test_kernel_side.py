@@ -8,9 +8,8 @@ from dataclasses import replace
 import pytest
 
 import ortlab
-from ortlab._tools.notebook import graph_netron
-from ortlab._tools.notebook.graph import StepGraph
-from ortlab._tools.notebook.graph_output import GraphOutput
+from ortlab._tools.notebook import netron
+from ortlab._tools.notebook.graph import GraphOutput, StepGraph
 
 from .steps import transformer
 
@@ -35,15 +34,15 @@ def test_times_are_taken_once_and_those_of_another_step_are_refused():
 
 def test_netron_gets_the_region_and_only_the_manual_that_it_needs():
     step = transformer(onnx=lambda stage: f"{stage} Softmax".encode())
-    pack = unpacked(graph_netron.pack_of_region(step, "head", "optimized"))
+    pack = unpacked(netron.pack_of_region(step, "head", "optimized"))
     assert base64.b64decode(pack["models"][pack["places"]["head"]["optimized"]]) == b"optimized Softmax"
     assert {entry["name"] for entry in json.loads(pack["files"]["onnx-metadata.json"])} == {"Softmax"}
 
 
 def test_a_region_too_large_for_netron_is_refused(monkeypatch):
-    monkeypatch.setattr(graph_netron, "MOST_NODES", 5)
+    monkeypatch.setattr(netron, "MOST_NODES", 5)
     with pytest.raises(ValueError, match=r"Save it as \.onnx"):
-        graph_netron.pack_of_region(transformer(), "r1", "forward")
+        netron.pack_of_region(transformer(), "r1", "forward")
 
 
 def test_netron_is_in_a_page_only_on_request(tmp_path):

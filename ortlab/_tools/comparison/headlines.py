@@ -74,7 +74,8 @@ def _difference_in_words(difference: Difference, findings: Findings) -> str:
 
 
 def _speed(plain: Entry, entry: Entry, skipped: str) -> Headline:
-    gain, base = speedup(plain.samples, entry.samples), typical(plain.samples)
+    gain = speedup(plain.samples, entry.samples)
+    base = typical(plain.samples)
     detail = f"{entry.name} takes {format_seconds(typical(entry.samples))} a step, PyTorch {format_seconds(base)}."
     if gain.is_range:
         detail += " The machine drifted: one end of the range is their ratio, the other is taken round by round."
@@ -95,7 +96,8 @@ def outside_operators(plain: Entry, entry: Entry) -> float:
 def _cause(plain: Entry, entry: Entry, sign: int) -> str:
     """Where the contender loses most (`sign` is 1) or gains most (-1)."""
     row = max(entry.modules, key=lambda row: sign * row.change)
-    verb, words = "loses" if sign > 0 else "gains", ""
+    verb = "loses" if sign > 0 else "gains"
+    words = ""
     if sign * outside_operators(plain, entry) > sum(max(0, sign * each.change) for each in entry.modules):
         words = " Most of that lies outside the operators, in Python, guards or allocation."
     if sign * row.change >= _NOTABLE_CHANGE * typical(plain.samples):
@@ -107,7 +109,8 @@ def _cause(plain: Entry, entry: Entry, sign: int) -> str:
 def _memory(plain: Entry, entry: Entry) -> Headline | None:
     if plain.memory is None or entry.memory is None:
         return None
-    memory, peak = entry.memory, entry.memory.at_peak
+    memory = entry.memory
+    peak = entry.memory.at_peak
     parts = {"activations": peak.activations, "weights": memory.weights, "gradients": peak.gradients}
     parts["spare blocks in ORT's arena"] = memory.pool or 0
     split = ", ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
@@ -132,7 +135,8 @@ def _advice(plain: Entry, others: list[Entry]) -> Headline:
         enough = min(worthwhile, least + _EQUAL_PEAKS * (plain.memory.peak - least))
         if smallest := [(memory, entry) for memory, entry in weighed if memory.peak <= enough]:
             memory, best = max(smallest, key=lambda pair: gains[pair[1].name].ratio)
-            share, gain = memory.activations / plain.memory.activations, gains[best.name]
+            share = memory.activations / plain.memory.activations
+            gain = gains[best.name]
             cost = gain if gain.is_measurable else f"speed: {gain}"
             saving = f"peaks at {format_bytes(memory.peak)}, with {share:.0%} of PyTorch's activations"
             advice.append((best, "memory", f"{_how(best)} {saving} ({cost})."))

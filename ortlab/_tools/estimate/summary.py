@@ -29,7 +29,8 @@ def moment_of_peak(footprint: Footprint) -> str:
 
 
 def holders_of(footprint: Footprint) -> list[tuple[str, int]]:
-    patterns, totals = fold_own_numbers(footprint.holders), Counter[str]()
+    patterns = fold_own_numbers(footprint.holders)
+    totals = Counter[str]()
     for module, size in footprint.holders.items():
         totals[patterns[module] or "(model)"] += size
     return [(module, size) for module, size in totals.most_common(_MOST_HOLDERS) if size > 0.01 * footprint.peak]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
-from ortlab._tools.notebook.graph_netron import MOST_NODES, netron_files
+from ortlab._tools.notebook.netron import MOST_NODES, netron_files
 from ortlab._tools.notebook.outputs import packed, static
 from ortlab._tools.views import html
 

@@ -3,8 +3,11 @@
 import copy
 import dataclasses
 import weakref
+from base64 import b64encode
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from html import escape
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -14,17 +17,22 @@ from ortlab._base.files import Destination, starts_with
 from ortlab._step.plans import Spec
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
 from ortlab._step.units import printable
-from ortlab._tools.views.graph.png import to_png, with_software
 from ortlab._tools.views.graph.regions import checked_stage, find_region, is_saved_region, model_of, regions_of
-from ortlab._tools.views.graph.scene import checked_depth, checked_module, nodes_within
-from ortlab._tools.views.graph.scripting import text_of
+from ortlab._tools.views.graph.rendering import Still, View, stacked, still_of, text_of, to_png, with_software
+from ortlab._tools.views.graph.scene import Scene, checked_depth, checked_module, nodes_within, scene_of
 from ortlab._tools.views.graph.style import Color, Theme
 
-from .graph_netron import stored_netron
-from .graph_output import GraphOutput
+from .cells import kernel_shell
+from .netron import pack_of_region, stored_netron
+from .outputs import output_html, packed
 
 if TYPE_CHECKING:
     from ortlab._tools.inspection import Subject
+_PAGE = """<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark"><title>{title}</title></head>
+<body style="max-width:1240px;margin:auto;padding:8px">{output}</body></html>
+"""
 
 
 def graph(
@@ -76,7 +84,8 @@ class StepGraph:
         timed: Callable[[], Step] | None = None,
         remark: str = "",
     ) -> None:
-        depth, module = checked_depth(depth), checked_module(step, module)
+        depth = checked_depth(depth)
+        module = checked_module(step, module)
         self._output = GraphOutput(step, {"color": _checked_color(step, color)}, module, depth, remark, timed)
 
     @property
@@ -165,7 +174,7 @@ def graph_destination(path: str | PathLike[str], force: bool) -> Destination:
     """Where a graph is to be saved. Each format has its own sign of an earlier saved graph."""
     signs = {
         ".html": starts_with(r'<!DOCTYPE html>.{,300}<title>[^<]*</title></head>\s*<body[^>]*><div class="ortlab-'),
-        ".svg": starts_with(r'<svg [^>]* class="og-(light|dark|auto)"'),
+        ".svg": starts_with(r'<svg[^>]* class="og-(light|dark|auto)"'),
         ".png": starts_with(r"\x89PNG.{33}tEXtSoftware\0ortlab\.graph"),
         ".txt": starts_with(r"[^\n]*: (train|eval) · [^\n]*ward node[^\n]*\nforward( +stash +backward)?\n"),
         ".onnx": is_saved_region,
@@ -186,3 +195,80 @@ def _checked_color(step: Step, color: Color) -> Color:
     if color == "gradient" and not any(node.values for node in step.nodes if node.phase == "backward"):
         raise ValueError("color='gradient' needs a backward pass, and none ran while this step was recorded")
     return color
+
+
+@dataclass
+class GraphOutput:
+    """A step with what is expanded in it. While a notebook shows it, it follows the reader's clicks."""
+
+    step: Step
+    view: View = field(default_factory=lambda: {"color": "engine"})
+    module: str = ""
+    depth: int | None = None
+    remark: str = ""
+    timed: Callable[[], Step] | None = None  # gives the step again, with the times of its nodes
+    netron: dict[str, Any] | None = None  # what the output holds of Netron
+
+    @cached_property
+    def scene(self) -> Scene:
+        return scene_of(self.step, module=self.module, depth=self.depth, remark=self.remark)
+
+    @property
+    def has_times(self) -> bool:
+        return any(node.seconds is not None for node in self.step.nodes)
+
+    def still(self, theme: Theme = "light") -> Still:
+        return still_of(self.scene, self.view, theme)
+
+    def display(self) -> None:
+        from IPython.display import display
+
+        if kernel_shell() is None:
+            display(self.bundle(), raw=True)
+            return
+        from .link import KernelLink
+
+        answers: dict[str, Callable[..., Any]] = {
+            "view": lambda view: setattr(self, "view", view),
+            "time": self.scene_with_times,
+            "netron": lambda key, stage: pack_of_region(self.step, key, stage),
+        }
+        display(KernelLink(answers, self.bundle))
+
+    def bundle(self, link: str = "") -> dict[str, Any]:
+        still = self.still()
+        png = _small_png(still)
+        content = self._content(self.netron, can_time=self.timed is not None)
+        pictures = {"image/svg+xml": still.svg, "image/png": b64encode(png).decode()}
+        return {"text/plain": still.text, "text/html": output_html(content, png, still.heading, link), **pictures}
+
+    def html_without_kernel(self, with_netron: bool) -> str:
+        still = self.still()
+        netron = self.netron
+        if with_netron and not netron:
+            netron = stored_netron(self.step, nodes_within(self.step, self.module))
+        return output_html(self._content(netron, can_time=False), _small_png(still), still.heading)
+
+    def page(self, with_netron: bool) -> str:
+        return _PAGE.format(title=escape(self.step.model), output=self.html_without_kernel(with_netron))
+
+    def scene_with_times(self) -> str:
+        if self.timed and not self.has_times:
+            timed = self.timed()
+            if _fingerprint(timed) != _fingerprint(self.step):
+                raise OrtlabError("The model's last step is no longer this one: run this cell again to see times.")
+            self.step = timed
+            vars(self).pop("scene", None)
+        return packed(self.scene)
+
+    def _content(self, netron: dict[str, Any] | None, *, can_time: bool) -> dict[str, Any]:
+        content = {"kind": "graph", "scene": packed(self.scene), "view": self.view, "netron": netron}
+        return content | {"canTime": can_time or self.has_times}
+
+
+def _small_png(still: Still) -> bytes:
+    return stacked(to_png(still, scale=1, tallest=4000))
+
+
+def _fingerprint(step: Step) -> list[tuple[object, ...]]:
+    return [(node.id, node.op, node.shapes) for node in step.nodes]

@@ -62,7 +62,8 @@ class KernelLink(anywidget.AnyWidget):
                 self._publisher.publish(bundle, transient={"display_id": self.identity}, update=True)
 
     def close(self) -> None:
-        self._answers, self._publisher = {}, None
+        self._answers = {}
+        self._publisher = None
         super().close()
 
     def _answer(self, _widget: object, question: dict[str, Any], _buffers: object) -> None:

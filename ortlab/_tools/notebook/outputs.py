@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ortlab._tools.views.document import png_url
-from ortlab._tools.views.graph.scripting import drawing_script
+from ortlab._tools.views.graph.rendering import drawing_script
 from ortlab._tools.views.graph.style import palette, stylesheet
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"

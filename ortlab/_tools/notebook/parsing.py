@@ -22,7 +22,8 @@ _NUMBER_AT_END = re.compile(r"(^|[=:])[\d.]+$")
 
 def split_words(line: str) -> Iterator[str]:
     """Splits at spaces outside brackets and quotes, so `model(x, max(1, -2))` is one word. Drops a comment."""
-    word, depth = "", 0
+    word = ""
+    depth = 0
     for piece in _PIECE.findall(line):
         if piece == "#" and not word:
             return

@@ -98,7 +98,8 @@ class Typesetter:
     def among_text(self, text: str, is_html: bool = False) -> str:
         """Text with formulas in it, as in a text/latex output."""
         plain = str if is_html else escape
-        parts, end = [], 0
+        parts = []
+        end = 0
         for match in _DELIMITED.finditer(text):
             kind = next((name for name, found in match.groupdict().items() if found), None)
             parts.append(plain(text[end : match.start()]))

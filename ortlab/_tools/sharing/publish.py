@@ -18,12 +18,14 @@ from ortlab._base.errors import OrtlabError
 from ortlab._base.files import Destination, starts_with
 
 from .images import embed_images
-from .stills import freeze_widgets
+from .widgets import freeze_widgets
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _OUTSIDE_FILE = re.compile(r"""<(?:img|script|iframe|video|audio|source)\b[^>]*?\ssrc=["'](?!data:)([^"']+)""")
 # nbconvert's own page has the same body, but none of our styles in its head.
-_is_published_page = starts_with(r"\s*<!DOCTYPE html>(?:(?!<body).)*?\n\.ortlab-formula \{")
+_is_published_page = starts_with(
+    r"\s*<!DOCTYPE html>(?:(?!<body).)*?\nmain \{ max-width: \d+px; margin: auto \}\n\.jp-RenderedSVG img"
+)
 _CHECKSUM = "ortlab_published_1"  # in the metadata of a published notebook
 
 
@@ -49,7 +51,7 @@ def publish(
     if timeout and not execute:
         notes.append("--timeout has no effect without --execute")
     if as_html:
-        from .webpage import to_html
+        from .notebook_html import to_html
 
         text, problems = to_html(notebook, source.stem)
         outside = dict.fromkeys(_OUTSIDE_FILE.findall(text))

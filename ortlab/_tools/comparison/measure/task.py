@@ -130,7 +130,9 @@ def _clocked(run: Run) -> Iterator[None]:
 @contextmanager
 def _noticing_backward(run: Run) -> Iterator[None]:
     """Finds the backward passes in the user's own step: `Tensor.backward` goes through this function."""
-    real, thread, outermost = torch.autograd.backward, threading.get_ident(), threading.Lock()
+    real = torch.autograd.backward
+    thread = threading.get_ident()
+    outermost = threading.Lock()
 
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         if threading.get_ident() != thread or outermost.locked():
@@ -166,7 +168,8 @@ def size_along(inputs: Inputs, axis: str) -> int:
 
 def resize(inputs: Inputs, axis: str, size: int) -> Inputs:
     """Repeats or cuts every tensor that is as large along the axis as the first one."""
-    dim, present = AXES[axis], size_along(inputs, axis)
+    dim = AXES[axis]
+    present = size_along(inputs, axis)
 
     def resized(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.ndim <= dim or tensor.shape[dim] != present:

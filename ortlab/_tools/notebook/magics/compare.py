@@ -85,8 +85,10 @@ class CompareMagics(OrtMagics):
         return result if flags.o else None
 
     def _cell_as_step(self, cell: str, name: str) -> Callable[[Any], None]:
-        source, notebook = self.shell.transform_cell(cell), self.shell.user_ns
-        code, model = compile(source, self.shell.compile.cache(source), "exec"), notebook[name]
+        source = self.shell.transform_cell(cell)
+        notebook = self.shell.user_ns
+        code = compile(source, self.shell.compile.cache(source), "exec")
+        model = notebook[name]
 
         def step(contender: Any) -> None:
             # The name is rebound in the notebook itself, so that functions which the cell calls see the contender too.

@@ -31,7 +31,8 @@ class EstimateMagics(OrtMagics):
             %ort_estimate model(**batch) --within 4GB --optimizer optimizer
             %ort_estimate model(x, y) --optimizer AdamW -v estimate
         """
-        flags, notebook = self._parse(self.ort_estimate, line), self.shell.user_ns
+        flags = self._parse(self.ort_estimate, line)
+        notebook = self.shell.user_ns
         require_variable_name(flags.v)
         target = parsing.find_target(_call_of_model(flags.model, notebook), notebook)
         if target.function not in (None, target.model) and target.function.__name__ != "forward":

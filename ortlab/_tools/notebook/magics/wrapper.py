@@ -1,5 +1,7 @@
 """The magics that wrap a model and look at its last step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, get_args
 
@@ -19,7 +21,6 @@ from ortlab._tools.views.graph.style import Color
 from ortlab._tools.views.plans import plans_destination
 
 from .base import FORCE, MODEL, MODEL_OR_CALL, OrtMagics, one_line_errors, require_wrapped
-from .subjects import named_step, step_of
 
 
 @magics_class
@@ -44,7 +45,8 @@ class WrapperMagics(OrtMagics):
         flags = self._parse(self.ort_wrap, line, gives_model=True)
         model = self._named_model(flags.model)
         with one_line_errors():
-            spec, before = parsing.read_spec([flags.recompute]), _options_of(model)
+            spec = parsing.read_spec([flags.recompute])
+            before = _options_of(model)
             wrapped = ortlab.wrap(
                 model, recompute=spec, fast=flags.fast, strict=flags.strict, gradients=flags.gradients
             )
@@ -82,7 +84,7 @@ class WrapperMagics(OrtMagics):
             %ort_report model
             %ort_report model(x, y)
         """
-        with step_of(self._parse(self.ort_report, line).model, self.shell.user_ns) as step, one_line_errors():
+        with _step_of(self._parse(self.ort_report, line).model, self.shell.user_ns) as step, one_line_errors():
             display(ortlab.report(step))
 
     @line_magic
@@ -109,7 +111,7 @@ class WrapperMagics(OrtMagics):
                 from ortlab._tools.notebook.graph import graph_destination
 
                 graph_destination(flags.save, flags.force)
-        with step_of(flags.model, self.shell.user_ns) as step, one_line_errors():
+        with _step_of(flags.model, self.shell.user_ns) as step, one_line_errors():
             module = _module_within(step, flags.module, flags.model)
             graph = ortlab.graph(step, depth=flags.depth, module=module, color=flags.color)
             if flags.save:
@@ -139,7 +141,7 @@ class WrapperMagics(OrtMagics):
         if flags.save:
             with one_line_errors():  # before the spec changes
                 plans_destination(flags.save, flags.force)
-        model = named_step(flags.model, self.shell.user_ns) or self._called_model(flags.model)
+        model = _named_step(flags.model, self.shell.user_ns) or self._called_model(flags.model)
         with one_line_errors():
             table = ortlab.set_recompute(model, parsing.read_spec(flags.spec)) if flags.spec else ortlab.plans(model)
             if flags.save:
@@ -231,8 +233,57 @@ def _folded(table: Any) -> dict[str, str]:
 def _wrapped_message(name: str, model: Any) -> str:
     from ortlab._engine.fitness import misfit_of
 
-    misfit, way_back = misfit_of(model), f"To go back: %ort_unwrap {name}"
+    misfit = misfit_of(model)
+    way_back = f"To go back: %ort_unwrap {name}"
     if misfit is None:
         return f"{name} now runs on ONNX Runtime, with the same weights. {way_back}"
     place = "PyTorch will run it, not" if misfit.share == 1 else "only a part of it will run on"
     return f"{name} is wrapped, but {place} ONNX Runtime. {misfit} {way_back}"
+
+
+def _named_step(source: str, namespace: dict[str, Any]) -> Any:
+    """The record that the source names, or None."""
+    with one_line_errors():  # there may be no runtime to import
+        from ortlab._tools.inspection import is_step
+
+    value = parsing.evaluate(source, namespace) if parsing.is_assignable(source) else None
+    return value if is_step(value) else None
+
+
+@contextmanager
+def _step_of(source: str, namespace: dict[str, Any]) -> Iterator[Any]:
+    """Runs the expression on a magic's line, and yields the step to show: a wrapper's last, or a record of the line.
+
+    If a model raises, what ran until then is shown first, and the error follows.
+    """
+    if step := _named_step(source, namespace):
+        yield step
+        return
+    from torch.nn import Module
+
+    from ortlab._capture.state import is_wrapped
+    from ortlab._tools.inspection import last_step
+    from ortlab._tools.record.record import RecordedStep
+
+    record = RecordedStep(False, [namespace])
+    subject: Any = record
+    try:
+        with record:
+            target = parsing.read_target(source, namespace)
+            # Arguments that come from other models belong to the step. A model that is merely fetched shows its last.
+            is_fetched = isinstance(target.model, Module) and target.function is None
+            is_whole_line = not is_fetched and (
+                record.has_wrapped_call or (is_wrapped(target.model) and record.has_model_call)
+            )
+            if is_whole_line:
+                target.run()
+        if not is_whole_line:
+            require_wrapped(parsing.model_only(target))
+            subject = target.model
+            target.run()
+    except Exception as error:
+        has_run = subject is not record or record.has_wrapped_call
+        if has_run and not isinstance(error, UsageError) and last_step(subject).describe().nodes:
+            yield subject
+        raise
+    yield subject

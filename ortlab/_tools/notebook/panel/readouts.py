@@ -1,25 +1,29 @@
 """What the panel says, as plain data for panel.js and as text."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from itertools import islice
+from types import ModuleType
 from typing import Any
 
 from IPython import get_ipython
+from torch.nn import Module
 
 from ortlab._step.plans import Plan, Spec
 from ortlab._step.units import first_few, format_bytes, format_seconds
 
-from .naming import name_in
 from .plot import MOST_POINTS, color_of, key_of
 from .trials import Mode, Point, Prediction, Trials
 
 PRESETS = "off", "cheap", "layers"
 _MOST_MODULES = 4
+_MOST_MEMBERS = 200  # of one variable
 
 
 def facts_of(trials: Trials, mode: Mode, spec: Spec, prediction: Prediction) -> dict[str, Any]:
-    summary, stashed = prediction.summary, prediction.step.stashed_bytes
+    summary = prediction.summary
+    stashed = prediction.step.stashed_bytes
     kept, whole = (summary.stash_bytes, summary.stash_bytes_off) if summary else (stashed, stashed)
     share = kept / whole if whole else 1
     asked = spec.removesuffix("%") if isinstance(spec, str) and spec.endswith("%") else ""
@@ -74,13 +78,14 @@ def code_line(wrapped: object, spec: Spec) -> str:
     written = repr(list(spec) if isinstance(spec, tuple) else spec)
     if (shell := get_ipython()) is None:
         return f"ortlab.set_recompute(model, {written})"
-    if name := name_in(shell.user_ns, wrapped):
+    if name := _name_in(shell.user_ns, wrapped):
         return f"ortlab.set_recompute({name}, {written})"
     return f"# recompute={written}, on a model that no variable holds now. For the new one, run this cell again."
 
 
 def point_words(number: int, point: Point) -> str:
-    seconds, peak = format_seconds(point.seconds), format_bytes(point.memory.most_activations)
+    seconds = format_seconds(point.seconds)
+    peak = format_bytes(point.memory.most_activations)
     return f"point {number}: {seconds} a step, {peak} of activations at the peak"
 
 
@@ -105,3 +110,32 @@ def _trail_rows(trail: Sequence[Point]) -> list[tuple[str, ...]]:
         return str(number), point.label, format_seconds(point.seconds), *sizes
 
     return [row(number, point) for number, point in enumerate(trail, 1)][-MOST_POINTS:]
+
+
+def _name_in(namespace: Mapping[str, Any], model: object) -> str | None:
+    """The expression by which a notebook reaches a model, such as `model`, `learner.net` or `models['critic']`."""
+    return next((name for name, value in _named_values(namespace) if value is model), None)
+
+
+def _named_values(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The user's variables, then their members, and then the members of those."""
+    level = [(name, value) for name, value in list(namespace.items()) if name[0] != "_" and name not in ("In", "Out")]
+    yield from level
+    for _ in range(2):
+        level = [pair for name, value in level for pair in islice(_members(name, value), _MOST_MEMBERS)]
+        yield from level
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Runs none of the user's code."""
+    if type(value) in (list, tuple):
+        yield from ((f"{name}[{index}]", each) for index, each in enumerate(value))
+    elif type(value) is dict:
+        yield from ((f"{name}[{key!r}]", each) for key, each in value.items() if type(key) in (str, int))
+    elif type(value).__dictoffset__ and not issubclass(type(value), type | ModuleType):
+        attributes = object.__getattribute__(value, "__dict__")
+        is_built_module = issubclass(type(value), Module) and "training" in attributes
+        children = Module.named_children(value) if is_built_module else ()
+        for key, each in [*children, *attributes.items()]:
+            if isinstance(key, str) and not key.startswith("_"):
+                yield (f"{name}[{key}]" if key.isdigit() else f"{name}.{key}"), each

@@ -84,7 +84,8 @@ class Trials:
         last = inspection.last_step(wrapped)
         if not last.inputs:
             raise OrtlabError(NEVER_CALLED)
-        self.wrapped, self._plain = wrapped, ortlab.unwrap(wrapped)
+        self.wrapped = wrapped
+        self._plain = ortlab.unwrap(wrapped)
         calls = tuple(copy_inputs((tuple(args), dict(kwargs))) for args, kwargs in last.inputs)
         self._task = Task(calls[0], loss) if len(calls) == 1 else _SeveralCalls((calls, {}), loss)
         shapes = ", ".join(str(list(tensor.shape)) for tensor in named_tensors(calls).values())
@@ -128,7 +129,8 @@ class Trials:
                 with self._bench(mode) as bench:
                     self._plain_steps[mode] = bench.plain_profile()
             return Prediction(self._plain_steps[mode])
-        held, spec = self._step_in(mode), spec or self.spec
+        held = self._step_in(mode)
+        spec = spec or self.spec
         step = inspection.describe(held, recompute=spec)
         if not mode.recomputes:
             return Prediction(step)

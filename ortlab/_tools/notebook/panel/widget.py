@@ -1,7 +1,10 @@
 """The panel itself: after each change it redraws what is predicted, and then measures."""
 
+import asyncio
+import time
 from base64 import b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -11,23 +14,59 @@ import traitlets
 from ortlab._base.errors import first_line
 from ortlab._step.plans import CurvePoint, Spec
 from ortlab._tools.comparison.experiment import one_line
-from ortlab._tools.notebook.cells import kernel_shell
-from ortlab._tools.notebook.graph_netron import pack_of_region
+from ortlab._tools.notebook.cells import is_unattended, kernel_shell
 from ortlab._tools.notebook.link import Bundle, KernelLink
+from ortlab._tools.notebook.netron import pack_of_region
 from ortlab._tools.notebook.outputs import output_html, packed
 from ortlab._tools.progress import Progress, observing_builds
 from ortlab._tools.views.document import png_url
-from ortlab._tools.views.graph.png import stacked, to_png
+from ortlab._tools.views.graph.rendering import View, stacked, still_of, to_png
 from ortlab._tools.views.graph.scene import scene_of
-from ortlab._tools.views.graph.scripting import View, still_of
 
 from . import readouts
 from .plot import trail_png
 from .trials import Mode, Point, Trials
-from .worker import Job, Worker
 
+Job = Iterator[float | None]  # yields wherever it may be abandoned, optionally with the seconds to wait
+
+_GATHER_SECONDS = 0.05  # clicks this close together are one change
+_BREATH_SECONDS = 0.02
 _OPENING_SECONDS = 4.0  # the cell waits this long for the first points, and the rest are measured after it
 _LINGER_SECONDS = 0.4  # a setting that is left sooner is never measured
+
+
+class _Worker:
+    """Runs the panel's one job on the thread that runs the user's cells, and only while no cell is running.
+
+    A kernel may deliver clicks on another thread, in the middle of the user's training loop.
+    Going through the event loop of the cell that opened the panel keeps experiments and cells from ever overlapping.
+    """
+
+    def __init__(self) -> None:
+        self._current: Job | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        if not is_unattended():  # a program that runs a notebook leaves no time between cells
+            with suppress(RuntimeError):
+                self._loop = asyncio.get_running_loop()
+
+    def start(self, job: Job, head_start: float = 0) -> None:
+        """Abandons the job in progress. The new one runs here for `head_start` seconds or, with no loop, to its end."""
+        self._current = job
+        deadline = time.monotonic() + head_start
+        while self._loop is None or self._loop.is_closed() or time.monotonic() < deadline:
+            try:
+                next(job)
+            except StopIteration:
+                return
+        self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._advance, job)
+
+    def stop(self) -> None:
+        self._current = None
+
+    def _advance(self, job: Job) -> None:
+        if job is self._current:
+            with suppress(StopIteration):
+                asyncio.get_running_loop().call_later(next(job) or _BREATH_SECONDS, self._advance, job)
 
 
 class Panel(KernelLink):
@@ -50,9 +89,13 @@ class Panel(KernelLink):
         self._presets: dict[Mode, dict[str, Any]] = {}
         self._requests: list[Spec] = []  # appended to by clicks, possibly on another thread
         self._view: View = {"color": "engine"}
-        self._plot, self._error, self._serials = b"", "", count()
-        self._choosing, self._measures, self._has_page = False, True, False
-        self._worker = Worker()
+        self._plot = b""
+        self._error = ""
+        self._serials = count()
+        self._choosing = False
+        self._measures = True
+        self._has_page = False
+        self._worker = _Worker()
         answers: dict[str, Callable[..., Any]] = {
             "mode": lambda mode: self._want(Mode(**mode)),
             "choose": lambda spec: self._request(spec if isinstance(spec, str) else tuple(spec)),
@@ -84,7 +127,8 @@ class Panel(KernelLink):
         self._restart()
 
     def _take_view(self, view: View) -> None:
-        self._view, self._has_page = view, True
+        self._view = view
+        self._has_page = True
 
     def _restart(self, measures: bool = True) -> None:
         self._measures = measures
@@ -112,7 +156,8 @@ class Panel(KernelLink):
         except StopIteration:
             pass
         except Exception as error:
-            self._error, self._wanted_mode = one_line(error), self._mode  # the controls go back to what holds
+            self._error = one_line(error)
+            self._wanted_mode = self._mode
             self._show_facts()
         self._show_trail()
         self._say("")
@@ -130,7 +175,8 @@ class Panel(KernelLink):
         self._say("updating")
         mode = self._wanted_mode
         self._apply_request()
-        self._prediction, self._mode = self._trials.predict(mode), mode
+        self._prediction = self._trials.predict(mode)
+        self._mode = mode
         self._show()
         yield None
         self._show_presets()
@@ -160,7 +206,8 @@ class Panel(KernelLink):
     def _show(self) -> None:
         self._scene = scene_of(self._prediction.step)
         with self.hold_sync():
-            self.scene, self.presets = packed(self._scene), self._presets.get(self._mode, {})
+            self.scene = packed(self._scene)
+            self.presets = self._presets.get(self._mode, {})
             self._show_facts()
             self._show_trail()
 

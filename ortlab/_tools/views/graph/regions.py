@@ -8,7 +8,7 @@ from ortlab._base.files import starts_with
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
 from ortlab._step.units import first_few
 
-from .items import is_within
+from .tree import is_within
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
@@ -73,7 +73,8 @@ def _rename(graph: Any, names: Mapping[str, str]) -> None:
 
 def about_saved_region(step: Step, nodes: Sequence[StepNode], stage: Stage | None) -> str:
     """What a graph's .onnx file holds, since one might expect the whole model."""
-    region, keys = find_region(step, nodes, None), list(regions_of(step, nodes))
+    region = find_region(step, nodes, None)
+    keys = list(regions_of(step, nodes))
     place = f"{keys.index(region.id) + 1} of {len(keys)}, in {region.module or 'the model'}"
     return (
         f"the {checked_stage(region, stage)} graph of one ORT region ({place}). Its weights are inputs, and are not in "

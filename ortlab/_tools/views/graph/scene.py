@@ -8,8 +8,7 @@ from typing import Any
 
 from ortlab._step.step import Step, StepNode, TensorInfo
 
-from .items import Item, is_within
-from .tree import build_tree
+from .tree import Item, build_tree, is_within
 
 Scene = dict[str, Any]
 

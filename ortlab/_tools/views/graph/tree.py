@@ -1,4 +1,4 @@
-"""Arranges a step's nodes as a tree of module calls."""
+"""Arranges a step's nodes as a tree of module calls, in which equal neighbours are folded into one row."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,16 +6,52 @@ from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
 from itertools import groupby
+from typing import Literal
 
 from ortlab._step.step import Step, StepNode, TensorInfo
 
-from .folding import fold
-from .items import Item, relative
+Kind = Literal["operator", "module", "group", "repeat"]
+LONGEST_PERIOD = 24
+MOST_CHILDREN = 100
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Item:
+    """A forward operator with its gradient nodes, one call of a module, a group of neighbours, or equal neighbours."""
+
+    key: str  # the same in any step of the same model, so that what is expanded outlives a new step
+    kind: Kind
+    module: str
+    forward: tuple[StepNode, ...]
+    backward: tuple[StepNode, ...]
+    signature: int  # equal for items that do the same work
+    children: tuple["Item", ...] = ()
+    call: int = 0  # on a module that is one of several calls of the whole model
+
+    @classmethod
+    def around(cls, key: str, kind: Kind, module: str, children: Sequence["Item"], identity: object = None) -> "Item":
+        forward = tuple(node for child in children for node in child.forward)
+        backward = tuple(node for child in children for node in child.backward)
+        signature = hash((kind, identity, *(child.signature for child in children)))
+        return cls(key, kind, module, forward, backward, signature, tuple(children))
+
+    @property
+    def nodes(self) -> tuple[StepNode, ...]:
+        return self.forward + self.backward
+
+
+def is_within(path: str, module: str) -> bool:
+    return not module or path == module or path.startswith(module + ".")
+
+
+def _relative(path: str, module: str) -> str:
+    return path[len(module) :].removeprefix(".")
 
 
 def build_tree(step: Step, nodes: Sequence[StepNode], module: str = "") -> Item:
     """The tree under `module`, which must hold all the nodes."""
-    operators, calls = _operators(nodes), Counter[str]()
+    operators = _operators(nodes)
+    calls = Counter[str]()
     has_several_calls = len({node.call for node in nodes} - {0}) > 1
     if not has_several_calls or (step.is_recorded and not module):  # there each call has its model's row
         return _module_item(module, operators, step.modules, calls)
@@ -24,9 +60,9 @@ def build_tree(step: Step, nodes: Sequence[StepNode], module: str = "") -> Item:
         inside = _children(module, list(own), step.modules, calls)
         if call and any(item.forward for item in inside):
             key = f"call:{call}:{len(children)}"
-            inside = [replace(Item.around(key, "module", module, fold(inside, key, module)), call=call)]
+            inside = [replace(Item.around(key, "module", module, _fold(inside, key, module)), call=call)]
         children += inside
-    return Item.around("calls", "module", module, fold(children, "calls", module))
+    return Item.around("calls", "module", module, _fold(children, "calls", module))
 
 
 def _operators(nodes: Sequence[StepNode]) -> list[Item]:
@@ -78,7 +114,7 @@ def _module_item(module: str, operators: Sequence[Item], classes: Mapping[str, s
         return children[0]  # a module that only wraps another shares its row
     name = module.rpartition(".")[2]
     identity = classes.get(module), "" if name.isdigit() else name
-    return Item.around(key, "module", module, fold(children, key, module), identity)
+    return Item.around(key, "module", module, _fold(children, key, module), identity)
 
 
 def _children(module: str, operators: Sequence[Item], classes: Mapping[str, str], calls: Counter[str]) -> list[Item]:
@@ -113,7 +149,7 @@ def _visits(parent: str, operators: Sequence[Item]) -> list[_Sibling]:
     latest: dict[str, _Sibling] = {}
     home: dict[str, _Sibling] = {}
     for position, operator in enumerate(operators):
-        child = relative(operator.module, parent).partition(".")[0]
+        child = _relative(operator.module, parent).partition(".")[0]
         feeders = {home[source] for node in operator.forward for source in node.inputs if source in home}
         visit = latest.get(child) if child else None
         is_same_call = visit is not None and visit.operators[-1].nodes[0].call == operator.nodes[0].call
@@ -145,3 +181,63 @@ def _in_running_order(visits: Sequence[_Sibling]) -> list[_Sibling]:
         ordered.append(heappop(ready)[1])
         sorter.done(ordered[-1])
     return ordered
+
+
+def _fold(children: Sequence[Item], key: str, module: str) -> list[Item]:
+    """Shortens a list of children: equal neighbours become a repeat, and runs of operators a group."""
+    items = _group_operators(_fold_repeats(children, module), key, module)
+    while len(items) > MOST_CHILDREN:  # so that every item can be opened, however flat the model
+        pages = (items[start : start + MOST_CHILDREN // 2] for start in range(0, len(items), MOST_CHILDREN // 2))
+        items = [Item.around(f"page:{page[0].key}", "group", module, page) for page in pages]
+    return items
+
+
+def _fold_repeats(items: Sequence[Item], module: str) -> list[Item]:
+    signatures = [item.signature for item in items]
+    folded: list[Item] = []
+    start = 0
+    while start < len(items):
+        period, count = _best_repeat(items, signatures, start)
+        end = start + period * count
+        members = [_member(items[first : first + period], module) for first in range(start, end, period)]
+        folded.append(members[0] if count == 1 else Item.around(f"repeat:{members[0].key}", "repeat", module, members))
+        start = end
+    return folded
+
+
+def _best_repeat(items: Sequence[Item], signatures: list[int], start: int) -> tuple[int, int]:
+    """The period and count of the repeat from `start` that covers most; (1, 1) if there is none."""
+    best = 1, 1
+    for period in range(1, min(LONGEST_PERIOD, (len(items) - start) // 2) + 1):
+        pattern = signatures[start : start + period]
+        count = 1
+        while signatures[start + period * count : start + period * (count + 1)] == pattern:
+            count += 1
+        is_block = period == 1 and items[start].kind == "module"
+        if count >= (2 if is_block else 4) and period * count > best[0] * best[1]:
+            best = period, count
+    return best
+
+
+def _member(items: Sequence[Item], module: str) -> Item:
+    key = f"turn:{items[0].key}"
+    return items[0] if len(items) == 1 else Item.around(key, "group", module, _group_operators(items, key, module))
+
+
+def _group_operators(items: Sequence[Item], key: str, module: str) -> list[Item]:
+    """Keeps loose operators from drowning the modules, PythonOps, detaches and optimizers among them."""
+    if all(item.kind == "operator" for item in items):
+        return list(items)
+    grouped: list[Item] = []
+    for is_plain, run in groupby(items, _is_plain_operator):
+        members = list(run)
+        if is_plain and (len(members) > 1 or len(members[0].backward) > 1):
+            run_key = f"run:{len(grouped)}:{key}"
+            members = [Item.around(run_key, "group", module, _fold(members, run_key, module))]
+        grouped += members
+    return grouped
+
+
+def _is_plain_operator(item: Item) -> bool:
+    node = item.nodes[0]
+    return item.kind == "operator" and node.runs_in != "pythonop" and node.gradient != "stops" and not node.is_update

@@ -1,4 +1,4 @@
-/** The words of the picture, for the text tree that scripting.py sets. */
+/** The words of the picture, for the text tree that rendering.py sets. */
 const spaced = (...words) => present(...words).join(" ");
 
 /** Each of the `rows` has its `cells`, and may have a `secondLine` that runs across the columns. */

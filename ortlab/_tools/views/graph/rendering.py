@@ -1,18 +1,22 @@
-"""The scripts that draw a scene: their source for a page, and their results without a browser."""
+"""Draws a scene without a browser, as SVG, PNG and text. QuickJS runs the same scripts as a page does."""
 
 import functools
+import io
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import quickjs
+import resvg_py
+from PIL import Image, PngImagePlugin
 
 from ortlab._base.errors import first_line
 from ortlab._tools.views.document import aligned
 
-from .fonts import helvetica_widths
 from .scene import Scene
 from .style import Theme, stylesheet
 
@@ -23,11 +27,12 @@ _NAMES = (
     "lists", "units", "items", "values", "captions", "shapes", "rows", "heat", "outline", "search", "layout", "cards",
     "picture", "details", "text",
 )  # fmt: skip
+_HEADER_BYTES = 33  # the signature and the chunk that must come first
 
 
 @functools.cache
 def drawing_script() -> str:
-    widths = {"plain": helvetica_widths("Helvetica"), "bold": helvetica_widths("Helvetica-Bold")}
+    widths = {"plain": _helvetica_widths("Helvetica"), "bold": _helvetica_widths("Helvetica-Bold")}
     sources = ((Path(__file__).with_name("script") / f"{name}.js").read_text(encoding="utf-8") for name in _NAMES)
     return "\n".join([f"const EMS = {json.dumps(widths, separators=(',', ':'))};", *sources])
 
@@ -69,3 +74,48 @@ def _as_text(words: Mapping[str, Any]) -> str:
     header, *lines = aligned([words["header"], *(row["cells"] for row in words["rows"])], right=[1])
     body = [text for line, row in zip(lines, words["rows"], strict=True) for text in (line, row["secondLine"]) if text]
     return "\n".join([words["heading"], header, *body, *words["notices"]])
+
+
+def to_png(still: Still, scale: float, tallest: int = 32_000) -> bytes:
+    """A picture shrinks to stay under `tallest` pixels; many viewers refuse more than the default."""
+    zoom = min(scale, tallest / (still.height + 400))
+    fonts = {"font_files": _spare_fonts(), "sans_serif_family": "DejaVu Sans"}
+    return resvg_py.svg_to_bytes(svg_string=still.svg, zoom=zoom, **fonts)  # type: ignore[arg-type]
+
+
+def with_software(png: bytes, name: str) -> bytes:
+    """The same picture, saying in its metadata what made it."""
+    chunk = io.BytesIO()
+    PngImagePlugin.putchunk(chunk, b"tEXt", f"Software\0{name}".encode())
+    return png[:_HEADER_BYTES] + chunk.getvalue() + png[_HEADER_BYTES:]
+
+
+def stacked(*pictures: bytes) -> bytes:
+    """One small PNG on white, of these below each other."""
+    images = [Image.open(io.BytesIO(picture)).convert("RGBA") for picture in pictures]
+    sheet = Image.new("RGB", (max(image.width for image in images), sum(image.height for image in images)), "white")
+    top = 0
+    for image in images:
+        sheet.paste(image, ((sheet.width - image.width) // 2, top), image)
+        top += image.height
+    packed = io.BytesIO()
+    sheet.quantize(255, Image.Quantize.MAXCOVERAGE).save(packed, format="png")
+    return packed.getvalue()
+
+
+def _font_folder() -> Path:
+    """The fonts come with matplotlib, which is slow to import."""
+    spec = find_spec("matplotlib")
+    return Path(spec.origin if spec and spec.origin else "").parent / "mpl-data/fonts"
+
+
+def _spare_fonts() -> list[str]:
+    """A bare container has no fonts, and text would vanish."""
+    return [str(path) for name in ("", "-Bold") for path in _font_folder().glob(f"ttf/DejaVuSans{name}.ttf")]
+
+
+def _helvetica_widths(name: str) -> dict[str, float]:
+    """Of each ASCII character, in ems."""
+    metrics = (_font_folder() / f"pdfcorefonts/{name}.afm").read_text(encoding="latin-1")
+    widths = re.findall(r"^C (\d+) ; WX (\d+)", metrics, re.MULTILINE)
+    return {chr(int(code)): int(width) / 1000 for code, width in widths if int(code) < 128} | {"…": 1.0}

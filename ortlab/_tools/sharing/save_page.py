@@ -19,8 +19,7 @@ from ortlab._engine.recompute.spec import parse_spec
 from ortlab._step.step import Step
 from ortlab._tools.doctor.checkup import versions
 from ortlab._tools.inspection import Subject, describe, last_step
-from ortlab._tools.notebook.graph import pending_recompute
-from ortlab._tools.notebook.graph_output import GraphOutput
+from ortlab._tools.notebook.graph import GraphOutput, pending_recompute
 
 if TYPE_CHECKING:
     from ortlab._tools.comparison.result import Comparison
@@ -58,11 +57,12 @@ def save_page(
         "Forward and backward": GraphOutput(step).html_without_kernel(netron),
         "What recompute can save": ortlab.plans(held)._repr_html_(),
     }
-    wrap_line, remark = "", ""
+    wrap_line = remark = ""
     if isinstance(wrapped, torch.nn.Module):
         options = state_of(wrapped).engine.options
         as_it_ran = dataclasses.replace(options, recompute=parse_spec(step.recompute))
-        wrap_line, remark = _wrap_line(as_it_ran), pending_recompute(step, options.recompute)
+        wrap_line = _wrap_line(as_it_ran)
+        remark = pending_recompute(step, options.recompute)
         if comparison is True:
             settings = None if as_it_ran == options else [dataclasses.asdict(each) for each in (as_it_ran, options)]
             with _in_mode_of(step, wrapped):
@@ -71,7 +71,7 @@ def save_page(
                 remark += f" The comparison repeats only the last of the step's {step.calls} calls."
     if isinstance(comparison, ortlab.Comparison):
         sections["Against plain PyTorch"] = comparison._repr_html_()
-    page = _TEMPLATES.get_template("page.html.jinja").render(
+    page = _TEMPLATES.get_template("save_page.html.jinja").render(
         model=step.model,
         wrap_line=wrap_line,
         remark=remark,

@@ -1,0 +1,148 @@
+"""Replaces the widgets of a notebook by what they showed, which needs neither a kernel nor trust."""
+
+import html
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import nbformat
+from nbformat import NotebookNode
+
+from ortlab._tools.notebook.outputs import WIDGET_VIEW, without_links
+
+_STATE = "application/vnd.jupyter.widget-state+json"
+_SVG = "image/svg+xml"
+_PNG = "image/png"
+_HTML = "text/html"
+_TEXT = "text/plain"
+_PICTURES = {_SVG, _PNG, "image/jpeg", _HTML}
+_UNSAVED = "(a widget, whose state was not saved with the notebook)"
+_UNSAVED_NOTE = (
+    "the state of a widget or progress bar is not in the notebook; add --execute, or switch on "
+    "Settings > Save Widget State Automatically in JupyterLab and save it again"
+)
+
+
+def freeze_widgets(notebook: NotebookNode, *, prefer_svg: bool) -> list[str]:
+    """Returns notes. An untrusted JupyterLab refuses SVG, so a notebook keeps the PNG of a picture that has both."""
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    models = notebook.metadata.pop("widgets", {}).get(_STATE, {}).get("state", {})
+    shown = []
+    for cell in cells:
+        cell.outputs = [part for output in cell.outputs for part in _frozen(output, models, ())]
+        shown += [output.data for output in cell.outputs if "data" in output]
+    for data in shown:
+        if {_SVG, _PNG} <= data.keys():
+            del data[_PNG if prefer_svg else _SVG]
+        if _HTML in data:
+            data[_HTML] = without_links(data[_HTML])
+    return [_UNSAVED_NOTE] if any(data.get(_TEXT) == _UNSAVED for data in shown) else []
+
+
+def _frozen(output: NotebookNode, models: Mapping[str, Any], parents: tuple[str, ...]) -> Iterator[NotebookNode]:
+    if "data" not in output:
+        yield output
+        return
+    output.get("metadata", {}).pop("ortlab_widget_state_1", None)  # where 0.1.0 hid what was typed into widgets
+    model_id = output.data.pop(WIDGET_VIEW, {}).get("model_id")
+    if model_id is None or _PICTURES & output.data.keys():
+        if output.data:  # a progress line that was cleared leaves an empty output
+            yield output
+    elif model_id in models:
+        yield from _from_saved_state(model_id, models, parents)
+    else:  # its text is that of its first moment, such as "0%"
+        yield _display({_TEXT: _UNSAVED})
+
+
+def _from_saved_state(model_id: str, models: Mapping[str, Any], parents: tuple[str, ...]) -> Iterator[NotebookNode]:
+    """What a widget of another library showed: its outputs, images and text, and the values of its controls."""
+    if model_id in parents or model_id not in models:
+        return
+    model = models[model_id]
+    parents = (*parents, model_id)
+    state = model.get("state", {})
+    kind = model.get("model_name")
+    children = [child.removeprefix("IPY_MODEL_") for child in state.get("children", ())]
+    if kind in ("TabModel", "AccordionModel", "StackModel"):
+        chosen = state.get("selected_index", None if kind != "TabModel" else 0)
+        children = [] if chosen is None else children[chosen : chosen + 1]
+        if titles := _titles_of(state, chosen):
+            yield _display(titles)
+    inside = [part for child in children for part in _from_saved_state(child, models, parents)]
+    yield from _side_by_side(inside) if kind == "HBoxModel" else inside
+    for output in state.get("outputs", ()):
+        yield from _frozen(nbformat.from_dict(output), models, parents)
+
+    if kind == "ImageModel" and state.get("format", "png") in ("png", "jpeg") and model.get("buffers"):
+        yield _display({f"image/{state.get('format', 'png')}": model["buffers"][0]["data"]})
+    elif control := _control_of(kind or "", state):
+        yield _display(control)
+    elif not {"children", "outputs"} & state.keys() and len(parents) == 1:
+        yield _display({_TEXT: "(a widget that needs a kernel)"})
+
+
+def _side_by_side(parts: list[NotebookNode]) -> list[NotebookNode]:
+    """One line, such as a progress bar with its words, unless there are pictures or outputs among them."""
+    if not parts or any(part.get("data", {}).keys() != {_TEXT, _HTML} for part in parts):
+        return parts
+    cells = "".join(f"<div>{part.data[_HTML]}</div>" for part in parts)
+    row = f'<div style="display:flex;flex-wrap:wrap;align-items:center;gap:0 10px">{cells}</div>'
+    return [_display({_TEXT: " ".join(part.data[_TEXT] for part in parts), _HTML: row})]
+
+
+def _display(data: dict[str, str]) -> NotebookNode:
+    return nbformat.v4.new_output("display_data", data)
+
+
+def _control_of(kind: str, state: Mapping[str, Any]) -> dict[str, str] | None:
+    """None for a widget that shows nothing of its own, or what must not be published."""
+    description = state.get("description") or ""
+    value = _value_of(state)
+    label = f"{description}: " if description else ""
+    if kind in ("PasswordModel", "FileUploadModel"):
+        return None
+    if kind in ("HTMLModel", "HTMLMathModel"):
+        markup = state.get("value", "")
+        return _bundle(html.unescape(re.sub("<[^<>]*>", "", markup)), markup)
+    if kind in ("IntProgressModel", "FloatProgressModel"):
+        share = _share_of(state)
+        bar = f'<progress value="{share:.3f}"></progress>'
+        return _bundle(f"{label}|{'#' * round(10 * share):10}|", html.escape(label) + bar)
+    if kind == "ButtonModel":
+        return _bundle(f"[{description}]", f"<button disabled>{html.escape(description)}</button>")
+    if value is None:
+        return None
+    text = f"{label}{value}"
+    if kind == "CheckboxModel":
+        box = f'<input type="checkbox" disabled{" checked" if value else ""}>'
+        return _bundle(text, f"<div>{box} {html.escape(description)}</div>")
+    if kind in ("IntSliderModel", "FloatSliderModel"):
+        slider = f'<input type="range" value="{100 * _share_of(state):.0f}" style="vertical-align:middle" disabled>'
+        return _bundle(text, f"<div>{html.escape(label)}{slider} {html.escape(str(value))}</div>")
+    return _bundle(text, f"<div>{html.escape(text)}</div>")
+
+
+def _titles_of(state: Mapping[str, Any], chosen: int | None) -> dict[str, str] | None:
+    """The titles of tabs or an accordion, with the open one in bold."""
+    titles = dict(enumerate(state.get("titles", ()))) or state.get("_titles", {})  # the second in ipywidgets 7
+    shown = [(title, int(at) == chosen) for at, title in titles.items() if title]
+    marked = (f"<b>{html.escape(title)}</b>" if is_open else html.escape(title) for title, is_open in shown)
+    return _bundle(" | ".join(title for title, _ in shown), f"<div>{' | '.join(marked)}</div>") if shown else None
+
+
+def _value_of(state: Mapping[str, Any]) -> object:
+    labels, index = state.get("_options_labels"), state.get("index")
+    if labels and isinstance(index, int):
+        return labels[index]
+    if labels and isinstance(index, list):
+        return ", ".join(labels[each] for each in index)
+    return state.get("value")
+
+
+def _share_of(state: Mapping[str, Any]) -> float:
+    low = state.get("min", 0)
+    return (state.get("value", 0) - low) / ((state.get("max", 100) - low) or 1)
+
+
+def _bundle(text: str, markup: str) -> dict[str, str]:
+    return {_TEXT: text, _HTML: markup}
