@@ -13,11 +13,12 @@ LOOKUP = f"{ORDERED}\ndef look_up(key):\n  try: return table[key]\n  except KeyE
 CONFIG = "@dataclasses.dataclass\nclass Config: scale: int = 2\nconfig = Config()"
 INHERITED = """
 class Base:
-    size = 2
+    size, steps = 2, [2]
     def scale(self): return 2
 class Child(Base):
     def scale(self): return super().scale()
     def inherited_size(self): return super().size
+    def first_step(self): return super().steps[0]
 """
 
 # A first cell, the factor that the model reads, and later cells.
@@ -37,6 +38,16 @@ CASES = [
     (INHERITED, "Child().scale()", "Base.scale = lambda self: 3"),
     (INHERITED, "Child().inherited_size()", "Base.size = 3"),
     ("pass", "float(torch.ones(2).norm(1) > 3) + 1", "patch(torch.Tensor, 'norm', lambda self, p: self.sum() * 2)"),
+    (INHERITED, "Child().first_step()", "Base.steps[0] = 3"),
+    (
+        INHERITED + "class Empty(Base): size = 0\nclass Both(Child, Empty): pass",
+        "1 + Both().inherited_size()",
+        "Empty.size = 1",
+    ),
+    ("class Meta(type): scale = 2\nclass Settings(metaclass=Meta): pass", "Settings.scale", "Meta.scale = 3"),
+    ("scale = 2\nfirst_scale = functools.cache(lambda: scale)", "first_scale() + scale", "scale = 3"),
+    ("make = lambda k: lambda: k\nfirst, second = make(1), make(1)", "1 + (first is second)", "second = first"),
+    ("sizes = {2}", "1 + isinstance(next(iter(sizes)), int)", "sizes = {2.0}"),
     ("sizes = (2,)", "1 + isinstance(sizes[0], int)", "sizes = (2.0,)"),
     ("zero = 0.0", "2 + math.copysign(1, zero)", "zero = -0.0"),
     ("first, second = torch.nn.Tanh(), torch.nn.Tanh()", "1 + (first is second)", "second = first"),

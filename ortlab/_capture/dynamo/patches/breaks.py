@@ -18,6 +18,7 @@ from ortlab._base.torch_internals.tracing import storage_id
 
 from .shared import OWN_BREAK, Refused, break_at, patch_state, translators
 
+_LIBRARIES = "torch", "transformers", "peft", "accelerate", "kernels", "trl", "diffusers"
 MAX_UNROLLED = 128  # turns of a loop that uses the same weights again and again
 
 # No tensor operator fails with one of these once its trace has succeeded.
@@ -72,12 +73,16 @@ def at_inference_mode(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     break_at("inference mode")
 
 
-def at_cached_tensors(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    nodes = len(tx.output.graph.nodes)
-    result = plain(self, tx, *args, **kwargs)
-    if hasattr(self.wrapper_obj, "cache_info") and len(tx.output.graph.nodes) > nodes:
-        break_at("a cached function")
-    return result
+def at_cached_function(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    if not hasattr(self.wrapper_obj, "cache_info"):
+        return plain(self, tx, *args, **kwargs)
+    # These libraries cache only what they would compute again, and call such functions in every block.
+    if self.wrapper_obj.__module__.partition(".")[0] in _LIBRARIES:
+        nodes = len(tx.output.graph.nodes)
+        result = plain(self, tx, *args, **kwargs)
+        if len(tx.output.graph.nodes) == nodes:
+            return result
+    return break_at("a cached function")
 
 
 def at_random_generator(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:

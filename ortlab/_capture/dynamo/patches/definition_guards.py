@@ -1,5 +1,6 @@
 """Guards that Dynamo leaves out on functions, classes and attributes."""
 
+import itertools
 import os
 import sys
 import threading
@@ -15,7 +16,7 @@ from torch._dynamo.variables.user_defined import UserDefinedVariable
 
 from ortlab._base.folders import TORCH_FOLDER
 
-from .shared import add_guard, add_python_guard, patch_state, value_of
+from .shared import add_guard, add_python_guard, break_at, patch_state, value_of
 
 _GLOBAL_HOOKS = [f"_global_{phase}_{kind}" for phase in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -47,6 +48,18 @@ def guard_code(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any
         self.get_source = lambda: source
         add_guard(source, GuardBuilder.CLOSURE_MATCH)
     return plain(self, tx, *args, **kwargs)
+
+
+def guard_member_of_super(plain: Any, self: Any, tx: Any, name: str) -> Any:
+    member, source = plain(self, tx, name)
+    kind = self.objvar.python_type()
+    classes = (self.objvar.value if issubclass(kind, type) else kind).__mro__
+    after = itertools.dropwhile(lambda each: each is not self.typevar.as_python_constant(), classes)
+    if member is not next((vars(each)[name] for each in list(after)[1:] if name in vars(each)), member):
+        break_at("a base class's member that is false")  # Dynamo passes over it
+    if source is None and not callable(member) and not hasattr(type(member), "__get__"):
+        source = GlobalSource(tx.output.install_global_by_id("__member", member))
+    return member, source
 
 
 def guard_against_shadow(plain: Any, self: Any, tx: Any, name: str) -> Any:

@@ -35,6 +35,8 @@ class ClassMembers:
     def meet(self, kind: type) -> None:
         if id(kind) not in self._owners:
             self._owners.update((id(each), each) for each in kind.__mro__ if not each.__flags__ & _IMMUTABLE_TYPE)
+            if type(kind) is not type:
+                self.meet(type(kind))
 
     def guard(self, root: Any, output: Any) -> None:
         """Adds the guard to a finished trace. It holds only while this object lives."""

@@ -105,9 +105,9 @@ PATCHES = (
         "test_an_error_within_a_mode_leaves_none_on",
     ),
     Patch(
-        breaks.at_cached_tensors,
+        breaks.at_cached_function,
         {"variables.functions.WrapperUserFunctionVariable.call_function": ALL},
-        "Dynamo ignores lru_cache, and would draw a cached random tensor again in every call.",
+        "Dynamo ignores lru_cache, and would compute a cached value, such as a random tensor, again in every call.",
         "test_a_cached_tensor_is_drawn_once",
     ),
     Patch(
@@ -206,6 +206,12 @@ PATCHES = (
         {"variables.functions._get_spec": ALL},
         "A reload changes a function's parameters in place.",
         "test_autoreload_of_a_helper_method",
+    ),
+    Patch(
+        definition_guards.guard_member_of_super,
+        {"variables.misc.SuperVariable._resolved_getattr_and_source": ALL},
+        "What super() finds for a new object has no source, so a list there would be taken for a constant.",
+        "test_a_later_cell_changes_what_the_model_reads",
     ),
     Patch(
         definition_guards.guard_against_shadow,

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections import OrderedDict, defaultdict
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -31,10 +32,11 @@ def guard_exact_constant(plain: Any, self: Any, builder: Any) -> Any:
     result = plain(self, builder)
     if self.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH"):
         value = builder.get(self)
-        if isinstance(value, tuple | slice | complex) or (isinstance(value, float) and value == 0):
+        if isinstance(value, tuple | slice | complex | set | frozenset) or (isinstance(value, float) and value == 0):
             text = repr(value)
+            same = object() if isinstance(value, set) else value  # a set may change in place
             check = builder.get_guard_manager(self).add_lambda_guard
-            check(lambda now: now is value or repr(now) == text, [f"{self.name} == {text}"], None)
+            check(lambda now: now is same or repr(now) == text, [f"{self.name} == {text}"], None)
     return result
 
 
@@ -71,6 +73,8 @@ def _has_identity(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, type | tuple | str | int | float):
         return False
+    if kind is FunctionType:
+        return value.__closure__ is not None  # only its code is guarded
     return kind.__module__ != "builtins" or kind in (list, dict, set)
 
 
