@@ -32,7 +32,8 @@ def last_step(subject: Subject) -> HeldStep:
     if isinstance(subject, HeldStep):
         return subject
     state = state_of(subject)
-    calls, facts = state.engine.steps.current(), ModelFacts.of(state.model, state.engine.options)
+    calls = state.engine.steps.current()
+    facts = ModelFacts.of(state.model, state.engine.options)
     inputs = [found for call in calls if (found := state.inputs.get(call.stands_for or call))]
     if not inputs and state.last_inputs:
         inputs = [state.last_inputs]

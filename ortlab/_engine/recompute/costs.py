@@ -15,7 +15,8 @@ class Costs:
     """One graph at the sizes of one call."""
 
     def __init__(self, graph: Graph, bindings: Bindings) -> None:
-        self.graph, self.bindings = graph, bindings
+        self.graph = graph
+        self.bindings = bindings
         self._dims: dict[Dim, int] = {}
 
     def shape(self, name: str) -> tuple[int, ...]:

@@ -28,22 +28,16 @@ class IntegerProgram:
             groups.setdefault((use.flow, use.sizes, use.weights, prices), []).append(use)
         buffers = dict(use.buffer(name) for use in uses for name in use.buffers)
         self._shared_bytes = sum(size for identity, size in buffers.items() if identity in shared)  # always kept
-        # Each variable has an entry in these four: its bounds, and what one unit of it costs.
-        self._low: list[int] = []
-        self._high: list[int] = []
-        self._bytes: list[float] = []
-        self._seconds: list[float] = []
+        self._variables: list[tuple[int, int, float, float]] = []  # the bounds of each, and what one unit of it costs
         self._at_least: list[tuple[int, int]] = []  # pairs of variables, of which the first is at least the second
         self._rebuilds: list[tuple[list[Use], dict[str, int]]] = []
         for group in groups.values():
             self._add(group, shared, repeat_products)
+        self._low, self._high, self._bytes, self._seconds = np.array(self._variables, dtype=float).reshape(-1, 4).T
 
     def _variable(self, low: int, high: int, size: float = 0, seconds: float = 0) -> int:
-        self._low.append(low)
-        self._high.append(high)
-        self._bytes.append(size)
-        self._seconds.append(seconds)
-        return len(self._low) - 1
+        self._variables.append((low, high, size, seconds))
+        return len(self._variables) - 1
 
     def _add(self, group: list[Use], shared: set[Hashable], repeat_products: bool) -> None:
         use, count = group[0], len(group)
@@ -76,9 +70,7 @@ class IntegerProgram:
         )
         constraints = [optimize.LinearConstraint(order, lb=0)]
         if most_bytes is not None:
-            constraints.append(
-                optimize.LinearConstraint(np.array(self._bytes) / 1e3, ub=(most_bytes - self._shared_bytes) / 1e3)
-            )
+            constraints.append(optimize.LinearConstraint(self._bytes / 1e3, ub=(most_bytes - self._shared_bytes) / 1e3))
         bounds = optimize.Bounds(self._low, self._high)
         options = {"time_limit": _SECONDS_TO_SOLVE, "mip_rel_gap": 1e-3 if most_bytes else 0}
         solution = optimize.milp(objective, constraints=constraints, integrality=1, bounds=bounds, options=options).x
@@ -92,18 +84,17 @@ class IntegerProgram:
 
     def smallest(self) -> dict[Use, Rebuilt]:
         """The least stash and, among equals, the least time."""
-        if not self._low:
+        if not self._variables:
             return {}
-        sizes, seconds = np.array(self._bytes), np.array(self._seconds)
         # Time only breaks near ties: all of it is worth a thousandth of the stash.
-        worth = _TIE_BREAK * stash_bytes(self.uses, {}) / max(float(seconds @ self._high), 1e-12)
-        return self._solve((sizes + worth * seconds) / max(sizes.max(), 1) * 1e4, None) or {}
+        worth = _TIE_BREAK * stash_bytes(self.uses, {}) / max(float(self._seconds @ self._high), 1e-12)
+        return self._solve((self._bytes + worth * self._seconds) / max(self._bytes.max(), 1) * 1e4, None) or {}
 
     def cheapest(self, budget: float) -> dict[Use, Rebuilt] | None:
         """The least time whose stash fits, or None if none does."""
         if stash_bytes(self.uses, {}) <= budget:
             return {}
-        found = self._solve(np.array(self._seconds) * 1e6, budget)
+        found = self._solve(self._seconds * 1e6, budget)
         if found is None or stash_bytes(self.uses, found) > budget:
             found = self.smallest()  # the program counts shared memory as kept, which the true figure may beat
         return found if stash_bytes(self.uses, found) <= budget else None

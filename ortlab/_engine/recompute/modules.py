@@ -41,6 +41,11 @@ class ModuleTree:
         return {} if spec == OFF else None
 
 
+def module_classes(model: torch.nn.Module) -> dict[str, str]:
+    """The class name at each path that a pattern may match."""
+    return {path: type(each).__name__ for path, each in model.named_modules(remove_duplicate=False)}
+
+
 def callable_modules(model: torch.nn.Module) -> dict[str, str]:
     """Path -> class name. A container that is never called, such as a ModuleList, cannot be checkpointed."""
     modules = model.named_modules()

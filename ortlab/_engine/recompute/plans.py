@@ -61,7 +61,8 @@ def _known_as(use: Use, node: Node) -> str:
 
 def _ways_to_rebuild(use: Use, value: str, kept: Sequence[str]) -> Iterator[tuple[int, bool, Candidate]]:
     """Ever longer subgraphs, up to the one that starts from kept values: the saving, and whether a product runs."""
-    flow, pending = use.flow, {value}
+    flow = use.flow
+    pending = {value}
     nodes: list[Node] = []
     rebuilt: set[str] = set()
     for node in reversed(flow.forward):
@@ -78,7 +79,8 @@ def _ways_to_rebuild(use: Use, value: str, kept: Sequence[str]) -> Iterator[tupl
 
 def _candidates(use: Use) -> list[Candidate]:
     """For each stashed value, the whole subgraph that rebuilds it, and the best compromise if there is one."""
-    flow, kept = use.flow, use.stash(NOTHING)
+    flow = use.flow
+    kept = use.stash(NOTHING)
     least = _NEGLIGIBLE * max((use.buffer(name)[1] for name in kept), default=0)
     found = []
     for value in kept:

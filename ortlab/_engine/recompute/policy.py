@@ -14,10 +14,10 @@ from ortlab._engine.run.program import GraphCall
 
 from .checkpoint_solver import CheckpointSolver
 from .choices import Choices
-from .modules import ModuleTree
+from .modules import ModuleTree, module_classes
 from .recorded import RecordedSavings, uses_of
 from .region_solver import RegionSolver
-from .spec import LAYERS, OFF, Budget, Peak, PlanList, RecomputeSpec, check_patterns, module_classes
+from .spec import LAYERS, OFF, Budget, Peak, PlanList, RecomputeSpec, check_patterns
 
 _MOST_SPECS_FOR_A_PEAK = 64
 _LONE_STEPS_TOLERATED = 1  # a critic's steps of several calls alternate with the generator's, in which it has one

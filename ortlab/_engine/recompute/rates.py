@@ -1,4 +1,7 @@
-"""How quickly this machine computes, in ORT and in PyTorch. Each rate is measured once a process, when first needed."""
+"""How quickly this machine computes, in ORT and in PyTorch. Each rate is measured once a process, when first needed.
+
+The solvers know the hardware only through `ort_seconds` and `pytorch_rates`.
+"""
 
 import functools
 import time
@@ -53,10 +56,11 @@ class PyTorchRates:
 
 def ort_seconds(op: str, work: int) -> float:
     """`work` is the FLOPs of a "MatMul", and the elements of any other operator."""
-    threads, op = torch.get_num_threads(), _ALIKE.get(op, op)
+    op = _ALIKE.get(op, op)
     sample = op if op in _SAMPLES else "Add"
     work_of_sample = _ROWS * _WIDTH * (2 * _WIDTH if op == "MatMul" else 1)
-    return _ort_seconds_a_node() + work / work_of_sample * _time_in_ort(_SAMPLES[sample], _ROWS, threads)
+    seconds_of_sample = _time_in_ort(_SAMPLES[sample], _ROWS, torch.get_num_threads())
+    return _ort_seconds_a_node() + work / work_of_sample * seconds_of_sample
 
 
 @functools.cache

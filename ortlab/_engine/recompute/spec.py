@@ -15,8 +15,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import nn
-
 from ortlab._step.blocks import fold_numbers
 
 from .plan_files import own_name, read_plan_file
@@ -30,6 +28,7 @@ _PEAK = re.compile(r"peak(?:\s*+[:=]|\s|(?=\d))(.*)", re.IGNORECASE | re.DOTALL)
 _QUANTITY = re.compile(r"([-+]?(?:\d++\.?\d*+|\.\d++)(?:e\+?\d++)?)\s*+(%|[a-z]*+)", re.IGNORECASE)
 _BYTES_IN_UNIT = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 _BYTES_IN_UNIT |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+BUDGET_UNITS = "%", *_BYTES_IN_UNIT
 _MISSPELT_UNIT = re.compile(r"[kmgt]?|percent|([kmgt][a-z]{3})?bytes?")
 _Place = TypeVar("_Place")
 
@@ -162,7 +161,7 @@ def _parse_word(text: str) -> PresetSpec | Budget | Peak | None:
     if (peak := _PEAK.fullmatch(text)) and not text.endswith("+"):
         parse_size(peak[1].strip(), "a peak")  # before its spaces go, so that "4 4GB" is refused
         return Peak(f"peak:{peak[1].strip().replace(' ', '')}")
-    return Budget(text) if _quantity(text)[1] in ("%", *_BYTES_IN_UNIT) else None
+    return Budget(text) if _quantity(text)[1] in BUDGET_UNITS else None
 
 
 def _unit_hint(text: str) -> str:
@@ -213,11 +212,6 @@ def _parse_file(path: Path) -> RecomputeSpec:
         if spec.patterns:
             raise ValueError(f"{spec.patterns[0]!r} is not a plan's name, which ends with '+'")
     return spec or OFF
-
-
-def module_classes(model: nn.Module) -> dict[str, str]:
-    """The class name at each path that a pattern may match."""
-    return {path: type(each).__name__ for path, each in model.named_modules(remove_duplicate=False)}
 
 
 def check_patterns(spec: PlanList, classes: dict[str, str], also: Collection[str] = ()) -> None:

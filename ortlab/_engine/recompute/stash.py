@@ -1,14 +1,24 @@
-"""Cuts a joint graph into a forward and a backward graph, with a stash between them."""
+"""Cuts a joint graph into a forward and a backward graph, with a stash between them.
 
+Backward is ordered so that values are made late and freed early, and repeats the forward nodes of what is rebuilt.
+"""
+
+import heapq
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from graphlib import TopologicalSorter
 
-from ortlab._engine.gradient.joint import SEED
-from ortlab._ir.graph import Graph, Node, Place, ancestors
+import torch
 
-from .forward_values import ForwardValues
-from .forward_values import Rebuilt as Rebuilt
-from .schedule import Rebuilder, backward_order
+from ortlab._engine.gradient.joint import SEED, Joint
+from ortlab._ir.graph import RESHAPES, SIZES, Graph, Node, Place, Type, ancestors
+from ortlab._ir.inference import ONNX_TYPES
+from ortlab._ir.precision import COMPUTE
+
+# Repeating these only widens or relabels a value, so their inputs are always stashed in their place.
+_FREE = RESHAPES | {"DequantizeLinear", "Expand"}
+Rebuilt = frozenset[str]  # the forward values that backward computes again, if it needs them
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,12 +31,103 @@ class Halves:
     rebuilt: Rebuilt
 
 
-class Dataflow(ForwardValues):
-    """One joint graph, ready to be cut for any choice of what is rebuilt. Its variant keeps it."""
+class Dataflow:
+    """A joint graph, with the forward values that backward needs and the ways in which they could be rebuilt."""
+
+    def __init__(self, joint: Joint) -> None:
+        self.joint = joint
+        self.graph = joint.graph
+        self.forward = [node for node in self.graph.nodes if not node.place.backward]
+        self.producer = {name: node for node in self.forward for name in node.outputs}
+        self.position = {node: at for at, node in enumerate(self.forward)}
+        self.inputs = [name for name in self.graph.inputs if name != SEED]
+        self.variable = set(self.inputs)  # all other forward values follow from sizes and constants
+        for node in self.forward:
+            if self.variable.intersection(node.inputs):
+                self.variable.update(node.outputs)
+        backward = [name for node in self.graph.nodes if node.place.backward for name in node.inputs]
+        self._for_gradients = self.sources(backward + joint.gradients)
+        self.narrowings = {name: self._narrowing(name, dtype) for name, dtype in joint.half.items()}
+        self.pinned: list[str] = []  # inputs that are stashed only so that PyTorch can replay the region
+
+    @property
+    def needed(self) -> list[str]:
+        return self._for_gradients + self.pinned
+
+    def is_free(self, node: Node) -> bool:
+        if node.op == "Cast" and self.joint.half.get(node.inputs[0]) == self.graph.types[node.outputs[0]].dtype:
+            return True  # its result is what the stash holds for its input
+        return node.op in _FREE or self.graph.is_widening(node) or node.outputs[0] not in self.variable
+
+    def _narrowing(self, name: str, dtype: torch.dtype) -> Node:
+        """The node that gives a value in half. The result has one already."""
+        attributes = {"to": ONNX_TYPES[dtype]}
+        place = self.producer[name].place
+        own = (
+            node for node in self.forward if (node.op, node.inputs, node.attributes) == ("Cast", (name,), attributes)
+        )
+        self.graph.types[f"{name}_half"] = Type(dtype, self.graph.types[name].shape)
+        return next(own, None) or Node(f"Cast_{name}", "Cast", (name,), (f"{name}_half",), attributes, "", place)
+
+    def stored(self, name: str) -> str:
+        """The tensor that the stash holds for a value."""
+        return self.narrowings[name].outputs[0] if name in self.narrowings else name
+
+    def sources(self, names: Iterable[str]) -> list[str]:
+        """The values that could be stashed to provide `names` at no cost."""
+        found: dict[str, None] = {}
+        for name in names:
+            while name in self.variable and name in self.producer and self.is_free(self.producer[name]):
+                name = self.producer[name].inputs[0]
+            if name in self.variable:
+                found[name] = None
+        return list(found)
+
+    def walk(self, rebuilt: Rebuilt) -> tuple[list[str], list[Node]]:
+        """What is stashed, and which nodes run again."""
+        needed, repeated = set(self.needed), []
+        for node in reversed(self.forward):
+            if any(name in needed and name in rebuilt for name in node.outputs):
+                repeated.append(node)
+                needed.update(self.sources(node.inputs))
+        stashed = [name for name in [*self.inputs, *self.producer] if name in needed and name not in rebuilt]
+        return stashed, repeated[::-1]
+
+    def root(self, name: str) -> str:
+        """The value of which this one is a reshape."""
+        while (node := self._any_producer.get(name)) and node.op in RESHAPES:
+            name = node.inputs[0]
+        return name
+
+    @cached_property
+    def _any_producer(self) -> dict[str, Node]:
+        return self.graph.producers()
 
     @cached_property
     def _backward_order(self) -> list[Node]:
-        return backward_order(self)
+        """Follows the forward pass in reverse, so that each gradient is used and freed before the next is made."""
+        position = {name: at for at, node in enumerate(self.joint.derived.nodes) for name in node.outputs}
+        nodes = [node for node in self.graph.nodes if node.place.backward]
+        made = {name: at for at, node in enumerate(nodes) for name in node.outputs if name}
+        finals = {self.root(name) for name in self.joint.gradients}
+
+        def rank(at: int) -> tuple[int, int, bool, int]:
+            place = nodes[at].place
+            # A weight's gradient goes first: it frees the rebuilt input before the input's gradient is allocated.
+            return -place.call, -position.get(place.counterpart, 0), finals.isdisjoint(nodes[at].outputs), at
+
+        needs = {at: {made[name] for name in node.inputs if name in made} for at, node in enumerate(nodes)}
+        sorter = TopologicalSorter(needs)
+        sorter.prepare()
+        ready: list[tuple[int, int, bool, int]] = []
+        order = []
+        while sorter.is_active():
+            for at in sorter.get_ready():
+                heapq.heappush(ready, rank(at))
+            at = heapq.heappop(ready)[-1]
+            order.append(nodes[at])
+            sorter.done(at)
+        return _derivatives_first(order)
 
     def cut(self, rebuilt: Rebuilt) -> Halves:
         kept = self.walk(rebuilt)[0]
@@ -41,7 +142,7 @@ class Dataflow(ForwardValues):
         nodes += [copy for _, copy in outputs if copy]
         forward = replace(self.graph, nodes=ancestors(nodes, names), inputs=self.inputs, outputs=names)
 
-        rebuilder = Rebuilder(self, stash, [name for name in kept if name in self.narrowings])
+        rebuilder = _Rebuilder(self, stash, [name for name in kept if name in self.narrowings])
         gradients = self._fetch(self.joint.gradients, [*stash, SEED])
         for node in *self._backward_order, *(copy for _, copy in gradients if copy):
             rebuilder.add(node)
@@ -69,3 +170,98 @@ class Dataflow(ForwardValues):
             taken.add(root)
             fetched.append((root, copy))
         return fetched
+
+
+def _derivatives_first(order: list[Node]) -> list[Node]:
+    """An activation's derivative needs temporaries, so it runs before the product that makes the wide gradient."""
+    seeded: set[str] = {SEED}  # the values that follow from the result's gradient
+    result: list[Node] = []
+    slot = 0  # in `result`: just before the latest product
+    follows_product = True  # with nothing but reshapes of its result in between
+    for node in order:
+        if seeded.intersection(node.inputs):
+            seeded.update(node.outputs)
+            if node.is_heavy:
+                slot, follows_product = len(result), True
+            elif node.op not in RESHAPES:
+                follows_product = False
+        elif node.place.stands_for.endswith("GeluGrad") and follows_product:
+            later = {name for each in result[slot:] for name in each.outputs}
+            if not later.intersection(node.inputs):
+                result.insert(slot, node)
+                slot += 1
+                continue
+        result.append(node)
+    return result
+
+
+def _widening(narrowing: Node) -> Node:
+    return replace(
+        narrowing,
+        name=f"{narrowing.name}_back",
+        inputs=narrowing.outputs,
+        outputs=narrowing.inputs,
+        attributes={"to": ONNX_TYPES[COMPUTE]},
+    )
+
+
+class _Rebuilder:
+    """Writes a backward pass, repeating forward nodes just before their results are first read."""
+
+    def __init__(self, flow: Dataflow, stash: Collection[str], narrowed: Collection[str]) -> None:
+        """`narrowed` are the values for which the stash holds a half copy."""
+        self.flow = flow
+        self.nodes: list[Node] = []
+        self._producer = flow.producer | {name: _widening(flow.narrowings[name]) for name in narrowed}
+        self._stash = {*stash, SIZES}
+        self._current: dict[str, str] = {}  # a rebuilt value -> its name in this graph
+        self._names = set(stash)
+
+    def add(self, node: Node) -> None:
+        self.nodes.append(replace(node, inputs=self._provide(node.inputs)))
+
+    def _provide(self, wanted: Sequence[str]) -> tuple[str, ...]:
+        """Repeats the forward nodes that these values need, and returns the values' names in this graph."""
+        flow = self.flow
+        pending = list(wanted)
+        found = set[Node]()
+        while pending:
+            name = pending.pop()
+            node = None if name in self._stash or name in self._current else self._producer.get(name)
+            if node and node not in found:
+                found.add(node)
+                pending.extend(node.inputs)
+        repeated = sorted(found, key=lambda node: flow.position[flow.producer[node.outputs[0]]])
+        for node in repeated:
+            self._repeat(node)
+        names = tuple(self._current.get(name, name) for name in wanted)
+        for node in repeated:
+            if self._is_quick_to_repeat(node, wanted):
+                self._current.pop(node.outputs[0], None)
+        return names
+
+    def _is_quick_to_repeat(self, node: Node, wanted: Sequence[str]) -> bool:
+        """Such a value is not held from one use to the next: a widened mask, or its product with a held value."""
+        flow = self.flow
+        if node.op in RESHAPES:
+            return node.inputs[0] not in self._current and node.inputs[0] not in self._stash
+        if flow.is_free(node):
+            return node.outputs[0] in flow.variable
+        is_held = all(name in self._stash or name in flow.needed for name in flow.sources(node.inputs))
+        return node.op == "Mul" and is_held and node.outputs[0] not in flow.sources(wanted)
+
+    def _repeat(self, node: Node) -> None:
+        name, outputs = self._unused(node.name), tuple(map(self._unused, node.outputs))
+        types = self.flow.graph.types
+        types.update({new: types[old] for old, new in zip(node.outputs, outputs, strict=True)})
+        place = replace(node.place, backward=True, counterpart=node.outputs[0], recomputed=not self.flow.is_free(node))
+        inputs = tuple(self._current.get(each, each) for each in node.inputs)
+        self.nodes.append(replace(node, name=name, inputs=inputs, outputs=outputs, place=place))
+        pairs = zip(node.outputs, outputs, strict=True)
+        self._current.update({old: new for old, new in pairs if old not in self._stash})
+
+    def _unused(self, name: str) -> str:
+        while name in self._names:
+            name += "_again"
+        self._names.add(name)
+        return name

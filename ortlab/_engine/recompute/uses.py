@@ -57,7 +57,8 @@ def common_module(paths: Sequence[str]) -> str:
 
 def holdings(uses: Sequence[Use], selection: Selection) -> dict[tuple[Use, str], int]:
     """The bytes of each stashed value, memory that several hold being counted at the first."""
-    seen, held = set(), {}
+    seen = set()
+    held = {}
     for use in uses:
         for name in use.stash(selection.get(use, NOTHING)):
             identity, size = use.buffer(name)

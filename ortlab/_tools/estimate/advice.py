@@ -13,7 +13,7 @@ from ortlab._step.footprint import Footprint
 from ortlab._step.units import format_bytes, format_seconds
 
 from .peaks import PredictedPeaks
-from .search import largest_within
+from .prediction import largest_within
 
 _MOSTLY_FROZEN = 0.1  # of the weights are trainable
 _LORA_SHARE = 0.01  # of the gradients and optimizer state remains

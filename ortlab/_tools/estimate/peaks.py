@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._engine.recompute.modules import module_classes
 from ortlab._engine.recompute.solver import peak_problem
-from ortlab._engine.recompute.spec import Budget, Peak, PlanList, check_patterns, module_classes
+from ortlab._engine.recompute.spec import Budget, Peak, PlanList, check_patterns
 from ortlab._engine.rehearsal.forecast import Outcome
 from ortlab._step.estimates import SettingRow
 from ortlab._step.footprint import Footprint
 
 from .allowance import Allowance
 from .code import code_for
-from .prediction import LONGEST, PLAIN_SETTINGS, Predictor, parse_setting
-from .search import largest_within
+from .prediction import LONGEST, PLAIN_SETTINGS, Predictor, largest_within, parse_setting
 
 _SETTINGS = *PLAIN_SETTINGS, "off", "cheap", "50%", "layers"
 _LARGEST_SIZE = 1 << 30

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -21,7 +21,6 @@ from ortlab._engine.tape import Tape
 
 from .axes import InputAxis, batch_axis, length_axes, resizing, tensors_by_name
 from .growth import Growth, Probe
-from .search import largest_where
 
 PlainSetting = Literal["pytorch", "checkpoint"]
 Setting = PlainSetting | RecomputeSpec
@@ -35,13 +34,14 @@ def parse_setting(given: Any) -> Setting:
 
 
 class Predictor:
-    """Belongs to one estimate. All rehearsals happen as it is made, under the caller's autocast."""
+    """Gives the outcome of any setting at any size. It rehearses as it is made, under the caller's autocast."""
 
     def __init__(
         self, model: torch.nn.Module, inputs: Inputs, options: Options, optimizers: Sequence[torch.optim.Optimizer]
     ) -> None:
         understudy = Understudy(model)
-        self.device, self.is_meta = understudy.device, understudy.is_meta
+        self.device = understudy.device
+        self.is_meta = understudy.is_meta
         self.optimizer_names = [type(each).__name__ for each in optimizers]
         self.is_training = model.training
         self.fills_cache = understudy.modules.has_cache and inputs[1].get("use_cache") is not False
@@ -50,7 +50,8 @@ class Predictor:
         self.batch, self.length, self.longest = finder.batch, finder.length, finder.longest
         wrapper = WrapperRehearsal(understudy, options)
         self.runs_in_ort = wrapper.runs_in_ort
-        self.plain, self.wrapped = finder.plain, finder.growth_of(wrapper)
+        self.plain = finder.plain
+        self.wrapped = finder.growth_of(wrapper)
         self.blocks = repeated_blocks(self.plain.tape.classes)
         self._forecasts = {name: Forecast(self.plain.tape, name, optimizer) for name in PLAIN_SETTINGS}
         self._traced = Forecast(self.wrapped.tape, "traced", optimizer)
@@ -69,7 +70,8 @@ class _SizeFinder:
     """Finds out which sizes of a call can change, and rehearses plain PyTorch with each of them changed."""
 
     def __init__(self, understudy: Understudy, inputs: Inputs) -> None:
-        self._understudy, self._inputs = understudy, inputs
+        self._understudy = understudy
+        self._inputs = inputs
         tensors = tensors_by_name(understudy.original, inputs)
         self.batch = batch_axis(tensors)
         self.length: InputAxis | None = None
@@ -123,13 +125,13 @@ class _SizeFinder:
 
         if not tried or works(tried[-1] + 1):
             return None
-        at = largest_where(lambda at: works(tried[at - 1]), most=len(tried))
+        at = _largest_where(lambda at: works(tried[at - 1]), most=len(tried))
         low = tried[at - 1] if at else self.length.size
         high = tried[at] if at < len(tried) else low + 1
         if not works(low + 1):
             return low
         # Some tables have a few rows to spare, so the search starts just below the next size.
-        return low + largest_where(lambda more: works(low + more), most=high - low, start=max(1, high - low - 2))
+        return low + _largest_where(lambda more: works(low + more), most=high - low, start=max(1, high - low - 2))
 
     def growth_of(self, wrapper: WrapperRehearsal) -> Growth:
         def rehearse(batch: int, length: int) -> Tape:
@@ -150,3 +152,30 @@ class _SizeFinder:
             Probe(longer, length, self._other_length) if longer else None,
         )
         return Growth(base, probes)
+
+
+def _largest_where(passes: Callable[[int], bool], most: int, start: int = 1) -> int:
+    """From 1 to `most`, or 0 if there is none. The result passes, and the next number fails or is past `most`."""
+    low, high, guess, stride = 0, most + 1, min(max(start, 1), most), 1
+    while high - low > 1:
+        if passes(guess):
+            low, guess = guess, guess + stride
+        else:
+            high, guess = guess, guess - stride
+        stride *= 2
+        if not low < guess < high:
+            guess, stride = (low + high) // 2, most
+    return low
+
+
+def largest_within(peak_at: Callable[[int], float], limit: float, size: int, most: int) -> int:
+    """A peak is nearly a straight line in a size, so a few secants come close before the exact search."""
+    before, guess = size, min(2 * size, most)
+    for _ in range(6):
+        if guess == before:
+            break
+        slope = (peak_at(guess) - peak_at(before)) / (guess - before)
+        spare = limit - peak_at(guess)
+        aim = guess + spare / slope if slope > 0 else math.copysign(math.inf, spare)
+        before, guess = guess, int(min(max(aim, guess / 16, 1), 16 * guess, most))
+    return _largest_where(lambda each: peak_at(each) <= limit, most, guess)
