@@ -15,9 +15,9 @@ from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
 from ortlab._engine.engine import Engine
 from ortlab._engine.recompute.solver import peak_problem
 from ortlab._engine.recompute.spec import LAYERS, OFF, Budget, Peak, RecomputeSpec
+from ortlab._engine.rehearsal.fake_model import FakeModel
 from ortlab._engine.rehearsal.forecast import Forecast
 from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost, optimizers_of
-from ortlab._engine.rehearsal.understudy import Understudy
 from ortlab._engine.rehearsal.values import is_models_error, own_fault
 from ortlab._step.units import format_bytes
 
@@ -114,10 +114,10 @@ class PeakPlanner:
     def _rehearsed(self, spec: Peak, inputs: Inputs) -> PeakAnswer:
         try:
             if self._rehearsal is None:
-                understudy = Understudy(self._model)
-                costs = (optimizer_cost(each, understudy) for each in optimizers_of(self._model))
+                fake_model = FakeModel(self._model)
+                costs = (optimizer_cost(each, fake_model) for each in optimizers_of(self._model))
                 self._optimizer = sum(costs, OptimizerCost())
-                self._rehearsal = WrapperRehearsal(understudy, self._engine.options)
+                self._rehearsal = WrapperRehearsal(fake_model, self._engine.options)
             tape = self._rehearsal.rehearse(inputs, resizing={})
         except OrtlabError as error:
             return _unpredictable(spec, first_line(error))
@@ -137,7 +137,7 @@ class PeakPlanner:
     def _models_error(self, inputs: Inputs) -> str:
         """Why the plain model cannot be rehearsed either, or "". If the call itself is bad, it is about to say so."""
         try:
-            Understudy(self._model).rehearse(inputs)
+            FakeModel(self._model).rehearse(inputs)
         except Exception as error:
             return f"{type(error).__name__}: {first_line(error)}" if is_models_error(error) else ""
         return ""

@@ -1,4 +1,4 @@
-"""Rehearses the steps of a wrapper, on a private wrapper around an understudy's model."""
+"""Rehearses the steps of a wrapper, on a private wrapper around a fake copy of the model."""
 
 import functools
 
@@ -6,8 +6,8 @@ from ortlab._base.nested import Inputs
 from ortlab._base.torch_internals import fakes
 from ortlab._engine.fitness import stays_in_pytorch
 from ortlab._engine.options import Options
+from ortlab._engine.rehearsal.fake_model import FakeModel, Resizing
 from ortlab._engine.rehearsal.regions import RehearsalEngine
-from ortlab._engine.rehearsal.understudy import Resizing, Understudy
 from ortlab._engine.tape import Tape
 
 from . import calls
@@ -17,12 +17,12 @@ from .state import State
 class WrapperRehearsal:
     """Keeps its traces and graphs from one rehearsal to the next. The user's own wrapper is not involved."""
 
-    def __init__(self, understudy: Understudy, options: Options) -> None:
-        self._understudy = understudy
-        self.runs_in_ort = not stays_in_pytorch(understudy.original)
+    def __init__(self, fake_model: FakeModel, options: Options) -> None:
+        self._fake_model = fake_model
+        self.runs_in_ort = not stays_in_pytorch(fake_model.original)
         if self.runs_in_ort:
-            model = understudy.new_model()
-            self._engine = RehearsalEngine(model, understudy, options)
+            model = fake_model.new_model()
+            self._engine = RehearsalEngine(model, fake_model, options)
             self._state = State(model, self._engine)
 
     def trace(self, inputs: Inputs, resizing: Resizing) -> None:
@@ -33,7 +33,7 @@ class WrapperRehearsal:
     def rehearse(self, inputs: Inputs, resizing: Resizing) -> Tape:
         if not self.runs_in_ort:  # its operators are PyTorch's, so there is no need to trace it
             with fakes.as_if_traced():
-                return self._understudy.rehearse(inputs, resizing)
+                return self._fake_model.rehearse(inputs, resizing)
         before = self._engine.graphs_traced
         tape = self._in_wrapper(inputs, resizing)
         # The tracer holds on to tensors that a later step frees at once.
@@ -41,4 +41,4 @@ class WrapperRehearsal:
 
     def _in_wrapper(self, inputs: Inputs, resizing: Resizing) -> Tape:
         call = functools.partial(calls.call_model, self._state, self._state.model)
-        return self._understudy.rehearse_call(call, inputs, resizing)
+        return self._fake_model.rehearse_call(call, inputs, resizing)

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from ortlab._base.errors import OrtlabError
 from ortlab._engine.tape import NEVER, Tape
 
+from .fake_model import FakeModel
 from .taping import Taper
-from .understudy import Understudy
 from .values import DryRunner, is_models_error
 
 
@@ -28,22 +28,23 @@ class OptimizerCost:
         return OptimizerCost(self.state + other.state, max(self.scratch, other.scratch))
 
 
-def optimizer_cost(optimizer: Optimizer, understudy: Understudy) -> OptimizerCost:
+def optimizer_cost(optimizer: Optimizer, fake_model: FakeModel) -> OptimizerCost:
     """Weights of other models that it may also train are left out."""
     twin = copy.copy(optimizer)
-    twin.state, twin.param_groups = defaultdict(dict), []
+    twin.state = defaultdict(dict)
+    twin.param_groups = []
     for group in optimizer.param_groups:
-        weights = [understudy.copies[id(each)] for each in group["params"] if id(each) in understudy.copies]
+        weights = [fake_model.copies[id(each)] for each in group["params"] if id(each) in fake_model.copies]
         own = {key: each.clone() if isinstance(each, torch.Tensor) else each for key, each in group.items()}
         twin.param_groups.append(own | {"params": weights})
-        if understudy.device.type == "cuda" and group.get("foreach", False) is None and not group.get("fused"):
+        if fake_model.device.type == "cuda" and group.get("foreach", False) is None and not group.get("fused"):
             twin.param_groups[-1]["foreach"] = True  # the default there, which fakes do not get by themselves
     weights = [each for group in twin.param_groups for each in group["params"] if each.requires_grad]
-    tape = Tape(understudy.device, understudy.modules.dtype, {})
-    taper = Taper(tape, DryRunner(understudy.faker, answers={}))
+    tape = Tape(fake_model.device, fake_model.modules.dtype, {})
+    taper = Taper(tape, DryRunner(fake_model.faker, answers={}))
     try:
         for weight in weights:
-            weight.grad = understudy.faker.like(weight)
+            weight.grad = fake_model.faker.like(weight)
         with taper.taping():
             if _makes_state_up_front(optimizer):
                 twin.__init__(twin.param_groups)  # type: ignore[misc]

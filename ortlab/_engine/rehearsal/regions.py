@@ -22,8 +22,8 @@ from ortlab._engine.run.variant import Variant
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.regime import Regime
 
+from .fake_model import FakeModel
 from .taping import Taper
-from .understudy import Understudy
 
 
 @dataclass(eq=False)
@@ -45,11 +45,11 @@ class RehearsedRun:
 
 
 class RehearsalEngine(Engine):
-    """The engine of a private wrapper around one of an understudy's models."""
+    """The engine of a private wrapper around one of a fake copy of the models."""
 
-    def __init__(self, model: torch.nn.Module, understudy: Understudy, options: Options) -> None:
+    def __init__(self, model: torch.nn.Module, fake_model: FakeModel, options: Options) -> None:
         super().__init__(model, gradients=options.gradients, strict=options.strict)
-        self._understudy = understudy
+        self._fake_model = fake_model
         self.graphs_traced = 0
 
     def compile(self, graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Program:
@@ -59,20 +59,20 @@ class RehearsalEngine(Engine):
 
     def _region_for(self, fragment: Fragment, resident: tuple[bool, ...]) -> Region:
         return self._regions.setdefault(
-            (fragment.key, resident), _RehearsedRegion(fragment, resident, self._understudy)
+            (fragment.key, resident), _RehearsedRegion(fragment, resident, self._fake_model)
         )
 
     def begin_call(self, training: bool, caller: Hashable = None) -> Recording:
-        assert self._understudy.taper is not None
+        assert self._fake_model.taper is not None
         recording = Recording(training, torch.is_grad_enabled())
-        self._understudy.taper.module_in_forward = functools.partial(_running_module, recording)
+        self._fake_model.taper.module_in_forward = functools.partial(_running_module, recording)
         return recording
 
     def finish_call(self, recording: Recording) -> None:
         """There is nothing to settle or to warn of."""
-        assert self._understudy.taper is not None
+        assert self._fake_model.taper is not None
         programs = (event.program for event in recording.events if isinstance(event, GraphCall))
-        self._understudy.taper.tape.skips_rows = any(each.row_totals for each in programs)
+        self._fake_model.taper.tape.skips_rows = any(each.row_totals for each in programs)
 
 
 def _running_step(recording: Recording) -> tuple[Op | Site, Scope]:
@@ -93,9 +93,9 @@ def _running_module(recording: Recording) -> str:
 class _RehearsedRegion(Region):
     """Builds the graphs that a real region would, and puts each run on the tape in place of running it."""
 
-    def __init__(self, fragment: Fragment, resident: tuple[bool, ...], understudy: Understudy) -> None:
+    def __init__(self, fragment: Fragment, resident: tuple[bool, ...], fake_model: FakeModel) -> None:
         super().__init__(fragment, resident)
-        self._understudy = understudy
+        self._fake_model = fake_model
 
     def __call__(
         self, inputs: list[torch.Tensor], sizes: tuple[int, ...], options: Options, recording: Recording, choose: Any
@@ -107,7 +107,7 @@ class _RehearsedRegion(Region):
             with fakes.out_of_rehearsal():
                 return self._variants[self._find(wanted, options.source if wanted else "", regime, recording)]
 
-        variant, taper = variant_at(sizes), self._understudy.taper
+        variant, taper = variant_at(sizes), self._fake_model.taper
         if isinstance(variant, str) or 0 in variant.sized(sizes).result_shape:
             return self._in_pytorch(inputs, sizes, recording, str(variant), strict=False)
         site, scope = _running_step(recording)

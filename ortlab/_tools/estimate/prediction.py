@@ -13,9 +13,9 @@ from ortlab._capture.rehearsing import WrapperRehearsal
 from ortlab._engine.options import Options
 from ortlab._engine.recompute.modules import repeated_blocks
 from ortlab._engine.recompute.spec import LAYERS, OFF, RecomputeSpec, parse_spec
+from ortlab._engine.rehearsal.fake_model import FakeModel, Resizing
 from ortlab._engine.rehearsal.forecast import Forecast, Outcome
 from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost
-from ortlab._engine.rehearsal.understudy import Resizing, Understudy
 from ortlab._engine.rehearsal.values import is_models_error, own_fault
 from ortlab._engine.tape import Tape
 
@@ -39,16 +39,16 @@ class Predictor:
     def __init__(
         self, model: torch.nn.Module, inputs: Inputs, options: Options, optimizers: Sequence[torch.optim.Optimizer]
     ) -> None:
-        understudy = Understudy(model)
-        self.device = understudy.device
-        self.is_meta = understudy.is_meta
+        fake_model = FakeModel(model)
+        self.device = fake_model.device
+        self.is_meta = fake_model.is_meta
         self.optimizer_names = [type(each).__name__ for each in optimizers]
         self.is_training = model.training
-        self.fills_cache = understudy.modules.has_cache and inputs[1].get("use_cache") is not False
-        optimizer = sum((optimizer_cost(each, understudy) for each in optimizers), OptimizerCost())
-        finder = _SizeFinder(understudy, inputs)
+        self.fills_cache = fake_model.modules.has_cache and inputs[1].get("use_cache") is not False
+        optimizer = sum((optimizer_cost(each, fake_model) for each in optimizers), OptimizerCost())
+        finder = _SizeFinder(fake_model, inputs)
         self.batch, self.length, self.longest = finder.batch, finder.length, finder.longest
-        wrapper = WrapperRehearsal(understudy, options)
+        wrapper = WrapperRehearsal(fake_model, options)
         self.runs_in_ort = wrapper.runs_in_ort
         self.plain = finder.plain
         self.wrapped = finder.growth_of(wrapper)
@@ -69,10 +69,10 @@ class Predictor:
 class _SizeFinder:
     """Finds out which sizes of a call can change, and rehearses plain PyTorch with each of them changed."""
 
-    def __init__(self, understudy: Understudy, inputs: Inputs) -> None:
-        self._understudy = understudy
+    def __init__(self, fake_model: FakeModel, inputs: Inputs) -> None:
+        self._fake_model = fake_model
         self._inputs = inputs
-        tensors = tensors_by_name(understudy.original, inputs)
+        tensors = tensors_by_name(fake_model.original, inputs)
         self.batch = batch_axis(tensors)
         self.length: InputAxis | None = None
         # Size 1 is special: it broadcasts, and makes views of what are copies at any other size.
@@ -81,7 +81,7 @@ class _SizeFinder:
         lengths = list(length_axes(tensors, self.batch))
         if larger is None:
             self.batch = None
-        base = understudy.rehearse(inputs, resizing((self.batch, self._base)))
+        base = fake_model.rehearse(inputs, resizing((self.batch, self._base)))
         self._other_length, longer = self._find_length(lengths)
         self.plain = self._growth(base, larger, longer)
         self.longest = self._find_longest()
@@ -89,7 +89,7 @@ class _SizeFinder:
     def _try(self, change: Resizing, with_backward: bool = True) -> Tape | None:
         """None if the model refuses these sizes. If it refuses those of the call too, that rehearsal raises."""
         try:
-            return self._understudy.rehearse(self._inputs, change, with_backward=with_backward)
+            return self._fake_model.rehearse(self._inputs, change, with_backward=with_backward)
         except OrtlabError:
             raise
         except Exception as error:

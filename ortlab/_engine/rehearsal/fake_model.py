@@ -26,8 +26,8 @@ Resizing = Mapping[int, Mapping[int, int]]  # by id of an input tensor: axis -> 
 _CPU = torch.device("cpu")
 
 
-class Understudy:
-    """Made for one estimate or one budget. A model on the meta device is taken to be on the CPU."""
+class FakeModel:
+    """Runs a model's steps without their memory or time. A model on the meta device is taken to be on the CPU."""
 
     def __init__(self, model: nn.Module) -> None:
         self.faker = fakes.Faker()
