@@ -86,7 +86,8 @@ class PeakPlanner:
         return answer.shared if self._has_shared_steps else answer.spec
 
     def _answer(self, spec: Peak, inputs: Inputs) -> PeakAnswer:
-        tensors, model = tensors_in(inputs, enters_objects=True), self._model
+        tensors = tensors_in(inputs, enters_objects=True)
+        model = self._model
         weights = [(id(each), each.dtype, each.device, each.requires_grad) for each in model.parameters()]
         devices = {each.device.type for each in (*model.parameters(), *tensors) if not each.is_meta}
         autocast = {each: torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)}
@@ -105,7 +106,8 @@ class PeakPlanner:
             return sum(map(math.prod, each))
 
         for known in sorted(self._answers, key=elements):
-            answer, is_near = self._answers[known], elements(shapes) >= _NEARLY_AS_LARGE * elements(known)
+            answer = self._answers[known]
+            is_near = elements(shapes) >= _NEARLY_AS_LARGE * elements(known)
             covers = all(all(map(operator.le, own, other)) for own, other in zip(shapes, known, strict=True))
             if covers and (is_near or answer.spec == OFF):
                 return answer
@@ -123,7 +125,8 @@ class PeakPlanner:
             return _unpredictable(spec, first_line(error))
         except Exception as error:
             return _unpredictable(spec, self._models_error(inputs) or own_fault(error))
-        forecast, sizes = Forecast(tape, "traced", self._optimizer), tape.sizes()
+        forecast = Forecast(tape, "traced", self._optimizer)
+        sizes = tape.sizes()
         found = forecast.spec_within(spec.limit, sizes)
         outcome = forecast.outcome(found, sizes)
         shared = Budget.of_bytes(outcome.stash_bytes + max(0, spec.limit - outcome.peak))

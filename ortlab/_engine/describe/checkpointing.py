@@ -88,7 +88,8 @@ def _second_run(nodes: Sequence[StepNode], backward_pass: int) -> list[StepNode]
 
 def checkpoints_in_words(checkpoints: Checkpoints) -> str:
     """For the report."""
-    patterns, parts = fold_own_numbers(checkpoints), []
+    patterns = fold_own_numbers(checkpoints)
+    parts = []
     for keeps, how in (False, ""), (True, ", keeping the results of their products"):
         counts = Counter(patterns[path] or "the whole model" for path, own in checkpoints.items() if own == keeps)
         names = [name if count == 1 else f"{name} ({count})" for name, count in counts.items()]

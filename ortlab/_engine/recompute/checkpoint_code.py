@@ -39,7 +39,8 @@ def plain_code(checkpoints: Checkpoints, modules: ModuleTree, variable: str = "m
         return "# Nothing is rebuilt, so there is nothing to add."
     with_statistics = (path for path, kind in modules.classes.items() if "BatchNorm" in kind or "InstanceNorm" in kind)
     has_statistics = any(each in checkpoints for path in with_statistics for each in (*modules_around(path), path))
-    imports, helpers = ["from functools import partial", "from torch.utils.checkpoint import checkpoint"], []
+    imports = ["from functools import partial", "from torch.utils.checkpoint import checkpoint"]
+    helpers = []
     if any(checkpoints.values()):
         imports[-1] += ", create_selective_checkpoint_contexts"
         helpers.append(_PRODUCTS)
@@ -75,7 +76,8 @@ def _loop(variable: str, paths: Collection[str], keeps_products: bool, has_stati
 def _lists(paths: Iterable[str]) -> list[str]:
     """Python for lists of the paths, with each run of numbered siblings as a comprehension."""
     families: dict[tuple[str, str], list[int]] = {}
-    singles, lists = [], []
+    singles = []
+    lists = []
     for path in paths:
         if found := re.fullmatch(r"([A-Za-z_.]*)(0|[1-9]\d*)([\w.]*)", path, re.ASCII):
             families.setdefault((found[1], found[3]), []).append(int(found[2]))

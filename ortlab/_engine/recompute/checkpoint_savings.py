@@ -137,7 +137,8 @@ class Savings:
         return +held
 
     def seconds_of(self, call: ModuleCall, keeps_products: bool, sizes: TapeSizes) -> float:
-        rates, repeated = pytorch_rates(self.tape.device, self.tape.dtype), self.repeated_in(call)
+        rates = pytorch_rates(self.tape.device, self.tape.dtype)
+        repeated = self.repeated_in(call)
         if id(call) not in self._moved:
             light = [each for at in repeated if not ((each := self.tape.operations[at]).flops or each.is_view)]
             self._moved[id(call)] = np.array(

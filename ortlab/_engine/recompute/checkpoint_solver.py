@@ -100,7 +100,9 @@ class CheckpointSolver(Solver[str, bool]):
 
     def _operators_of(self, candidate: ModuleCheckpoint) -> list[str]:
         """The layers or operators whose results it frees, in order."""
-        tape, nbytes, layers = self._savings.tape, self._sizes.nbytes, self._savings.layers
+        tape = self._savings.tape
+        nbytes = self._sizes.nbytes
+        layers = self._savings.layers
         least = _NEGLIGIBLE * nbytes[list(candidate.freed)].max()
         makers = [tape.operations[tape.buffers[index].born] for index in candidate.freed if nbytes[index] >= least]
         names = (tape.classes[each.module] if each.module in layers else layer_name(each.name) for each in makers)
@@ -153,7 +155,8 @@ class CheckpointSolver(Solver[str, bool]):
 
     def _gains_and_costs(self, candidates: Sequence[ModuleCheckpoint]) -> tuple[np.ndarray, np.ndarray]:
         """The bytes that each saves and the time that it adds. Those that keep one buffer, such as a mask, share it."""
-        savings, nbytes = self._savings, self._sizes.nbytes
+        savings = self._savings
+        nbytes = self._sizes.nbytes
         depths = {each.path: len(modules_around(each.path)) for each in candidates}
         kept_by_module = {(index, each.path) for each in candidates for index in each.kept}
         keepers = Counter((index, depths[path]) for index, path in kept_by_module)

@@ -85,7 +85,8 @@ def _through(node: Node, shapes: list[Sequence[int]], labels: list[Labels], new:
 
 
 def _label_region(use: Use, named: dict[str, int], made: dict[Hashable, Labels]) -> dict[str, Labels]:
-    flow, shape = use.flow, use.costs.shape
+    flow = use.flow
+    shape = use.costs.shape
     dtypes = {name: flow.graph.types[name].dtype for name in flow.inputs if name not in use.weights}
     masks = [name for name, dtype in dtypes.items() if dtype == torch.uint8]  # of dropout, shaped like what they drop
     labels = {

@@ -40,7 +40,8 @@ class IntegerProgram:
         return len(self._variables) - 1
 
     def _add(self, group: list[Use], shared: set[Hashable], repeat_products: bool) -> None:
-        use, count = group[0], len(group)
+        use = group[0]
+        count = len(group)
         flow = use.flow
         nodes = [node for node in flow.forward if not flow.is_free(node)]
         prices = {}

@@ -68,7 +68,8 @@ def around_each_block(classes: Mapping[str, str]) -> Checkpoints:
 
 def outermost_matches(patterns: Iterable[str], classes: Mapping[str, str]) -> list[str]:
     """A pattern that names a container means the modules in it."""
-    patterns, found = list(patterns), dict[str, None]()
+    patterns = list(patterns)
+    found = dict[str, None]()
     for path in filter(None, classes):
         around = [name for name, _ in stack_of(path, {})]
         if found.keys().isdisjoint(around) and any(fnmatchcase(name, each) for name in around for each in patterns):

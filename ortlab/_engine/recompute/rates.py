@@ -76,7 +76,8 @@ def _time_in_ort(nodes: str, rows: int, threads: int) -> float:
     options = runtime.session_options(threads)
     options.graph_optimization_level = runtime.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = True  # as in a step; the page faults of fresh memory take longer than an Add
-    session, run_options = runtime.open_session(model.SerializeToString(), options), runtime.ort.RunOptions()
+    session = runtime.open_session(model.SerializeToString(), options)
+    run_options = runtime.ort.RunOptions()
     with private_autograd():
         x = torch.linspace(0.5, 1.5, rows * _WIDTH, dtype=torch.float32, device="cpu").view(rows, _WIDTH)
         operands = x, x[-1].clone()

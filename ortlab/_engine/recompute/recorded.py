@@ -35,7 +35,8 @@ def uses_of(*calls: Recording) -> dict[tuple[int, Site], Use]:
         if run.variant and run.differentiable:
             sizes = tuple(event.sizes[symbol] for symbol in site.fragment.symbols)
             use = uses[event.moment, site] = use_of(site, event.scope, sizes, run.variant)
-            flow, bindings = use.flow, event.bindings
+            flow = use.flow
+            bindings = event.bindings
             visible = zip(
                 [*flow.inputs, flow.root(flow.joint.forward_outputs[0])], [*site.operands, site.result], strict=True
             )
@@ -85,7 +86,8 @@ class RecordedSavings(Savings):
 
     def _logged(self, saved: Iterable[tuple[Hashable, int]], step: Op | Site, call: GraphCall) -> list[int]:
         """Buffers have the names that the description of a step gives them."""
-        visible, found = [*step.operands, step.result], []
+        visible = [*step.operands, step.result]
+        found = []
         for buffer, size in saved:
             value = visible[buffer.index] if isinstance(buffer, Slot) else None
             if value is None or not value.resident:
@@ -104,10 +106,12 @@ class RecordedSavings(Savings):
         self.steps.append(key)
 
     def _graph_call(self, call: GraphCall, uses: dict[Site, Use]) -> None:
-        tape, marks = self.tape, []
+        tape = self.tape
+        marks = []
         for at, (step, run) in enumerate(zip(call.program.steps, call.runs, strict=False)):
             marks.append((len(tape.operations), len(tape.saves)))
-            reads, key = tuple(self._values(step.operands, call)), (call.moment, at)
+            reads = tuple(self._values(step.operands, call))
+            key = (call.moment, at)
             if isinstance(step, Site):
                 assert isinstance(run, RegionRun)
                 self._region(key, call, step, reads, run, uses.get(step))
@@ -124,9 +128,11 @@ class RecordedSavings(Savings):
                 around.append(len(tape.calls) - 1)
 
     def _operator(self, key: StepKey, call: GraphCall, op: Op, reads: tuple[int, ...], log: PieceLog) -> None:
-        module, first_new = call.scope.path(op.origin.modules[-1][0]), len(self.tape.buffers)
+        module = call.scope.path(op.origin.modules[-1][0])
+        first_new = len(self.tape.buffers)
         products = self._logged(log.products, op, call)
-        results, saved = self._values([op.result], call, is_made=True), self._logged(log.saved, op, call)
+        results = self._values([op.result], call, is_made=True)
+        saved = self._logged(log.saved, op, call)
         for each in set(products) & set(results):
             self.tape.buffers[each].is_overwritten = any(storage.last_write >= 0 for storage in op.result.storages)
         others = tuple(each for each in range(first_new, len(self.tape.buffers)) if each not in products)
@@ -149,5 +155,6 @@ class RecordedSavings(Savings):
         saved = [each for log in run.logs for each in self._logged(log.saved, site, call)]
         if use:
             saved += [self._buffer(*use.buffer(name), True) for name in use.stash(NOTHING) if use.buffer(name)[1]]
-        made, module = tuple(range(first_new, len(self.tape.buffers))), modules_of(site, call.scope)[-1]
+        made = tuple(range(first_new, len(self.tape.buffers)))
+        module = modules_of(site, call.scope)[-1]
         self._add(key, Operation("region", module, reads, made), saved)

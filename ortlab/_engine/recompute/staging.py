@@ -19,7 +19,8 @@ _WORTHWHILE_SHARE = 0.1
 def _best_split(graph: Graph, costs: Costs, releasable: Collection[str]) -> int | None:
     """How many nodes the first stage should have."""
     root: dict[str, str] = {}  # for a reshape, the value that owns its memory
-    born, last = dict.fromkeys(releasable, -1), {}  # for each value, the node that makes it and the last that reads it
+    born = dict.fromkeys(releasable, -1)  # for each value, the node that makes it
+    last = {}  # and the last that reads it
     for at, node in enumerate(graph.nodes):
         if node.op in RESHAPES:
             root[node.outputs[0]] = root.get(node.inputs[0], node.inputs[0])
@@ -29,7 +30,8 @@ def _best_split(graph: Graph, costs: Costs, releasable: Collection[str]) -> int 
     count = len(graph.nodes)
     changes, crossing, spent = [0] * (count + 1), [0] * (count + 1), [0] * (count + 1)
     for name, start in born.items():
-        size, end = costs.nbytes(name), last.get(name, start) + 1
+        size = costs.nbytes(name)
+        end = last.get(name, start) + 1
         if start < 0:
             spent[end] += size
         else:

@@ -85,7 +85,8 @@ class Dataflow:
 
     def walk(self, rebuilt: Rebuilt) -> tuple[list[str], list[Node]]:
         """What is stashed, and which nodes run again."""
-        needed, repeated = set(self.needed), []
+        needed = set(self.needed)
+        repeated = []
         for node in reversed(self.forward):
             if any(name in needed and name in rebuilt for name in node.outputs):
                 repeated.append(node)
@@ -156,9 +157,11 @@ class Dataflow:
 
     def _fetch(self, outputs: list[str], inputs: list[str]) -> list[tuple[str, Node | None]]:
         """For each output, the value to fetch: a reshape is left to PyTorch, and nothing may share its memory."""
-        taken, fetched = {*inputs, *self.graph.constants}, []
+        taken = {*inputs, *self.graph.constants}
+        fetched = []
         for at, name in enumerate(outputs):
-            root, copy = self.root(name), None
+            root = self.root(name)
+            copy = None
             backward = SEED in inputs
             if root in taken or (backward and root in self.producer):
                 copied = f"{'gradient' if backward else 'result'}_{at}"
@@ -166,7 +169,8 @@ class Dataflow:
                 copy = Node(
                     f"Identity_{copied}", "Identity", (name,), (copied,), {}, "", replace(place, backward=backward)
                 )
-                self.graph.types[copied], root = self.graph.types[name], copied
+                self.graph.types[copied] = self.graph.types[name]
+                root = copied
             taken.add(root)
             fetched.append((root, copy))
         return fetched
@@ -182,7 +186,8 @@ def _derivatives_first(order: list[Node]) -> list[Node]:
         if seeded.intersection(node.inputs):
             seeded.update(node.outputs)
             if node.is_heavy:
-                slot, follows_product = len(result), True
+                slot = len(result)
+                follows_product = True
             elif node.op not in RESHAPES:
                 follows_product = False
         elif node.place.stands_for.endswith("GeluGrad") and follows_product:
@@ -251,7 +256,8 @@ class _Rebuilder:
         return node.op == "Mul" and is_held and node.outputs[0] not in flow.sources(wanted)
 
     def _repeat(self, node: Node) -> None:
-        name, outputs = self._unused(node.name), tuple(map(self._unused, node.outputs))
+        name = self._unused(node.name)
+        outputs = tuple(map(self._unused, node.outputs))
         types = self.flow.graph.types
         types.update({new: types[old] for old, new in zip(node.outputs, outputs, strict=True)})
         place = replace(node.place, backward=True, counterpart=node.outputs[0], recomputed=not self.flow.is_free(node))

@@ -134,7 +134,8 @@ class Forecast:
         return replace(use_of(run.site, run.scope, symbols, variant), costs=self._costs(variant, symbols))
 
     def _with_buffers(self, at: int, sizes: TapeSizes) -> Use:
-        use, operation = self._use_of(at, sizes.symbols[at]), self._tape.operations[at]
+        use = self._use_of(at, sizes.symbols[at])
+        operation = self._tape.operations[at]
         names = [*use.flow.inputs, use.flow.root(use.flow.joint.forward_outputs[0])]
         visible = zip(names, [*operation.reads, operation.made[0]], strict=True)
         buffers = {name: (index, round(sizes.nbytes[index])) for name, index in visible if name not in use.weights}

@@ -121,9 +121,11 @@ def _smaller_steps(estimate: PredictedPeaks, best: SettingRow, room: int) -> lis
 
 def _smaller_model(setting: str, footprint: Footprint, weights: WeightSizes, room: int) -> list[Advice]:
     """Rough figures: each scales the parts of this step, and none is rehearsed."""
-    course, passing = footprint.course, _most_passing(footprint)
+    course = footprint.course
+    passing = _most_passing(footprint)
     held, trained = max(course["weights"]), max(course["gradients"]) + max(course["optimizer"])
-    with_lora, halving = held + passing + _LORA_SHARE * trained, 2 / weights.itemsize
+    with_lora = held + passing + _LORA_SHARE * trained
+    halving = 2 / weights.itemsize
     ways = {"LoRA": with_lora} if weights.trainable_share > _MOSTLY_FROZEN else {}
     if halving < 0.75:
         ways["Half precision (bfloat16 weights)"] = halving * footprint.peak

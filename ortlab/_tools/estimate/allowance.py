@@ -68,5 +68,6 @@ def allowance_for(
         in_use = psutil.Process().memory_info().rss + torch.mps.current_allocated_memory() - own
         holder = "the interpreter and your other tensors, which share the GPU's memory"
     else:
-        in_use, holder = torch.accelerator.memory_allocated(device) - own, "your other tensors, but not the driver"
+        in_use = torch.accelerator.memory_allocated(device) - own
+        holder = "your other tensors, but not the driver"
     return Allowance(limit, math.ceil(max(in_use, 0) / _ROUNDED_TO) * _ROUNDED_TO, holder)

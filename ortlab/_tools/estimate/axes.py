@@ -64,7 +64,8 @@ def length_axes(tensors: Tensors, batch: InputAxis | None) -> Iterator[InputAxis
 
 def _axis(tensors: Tensors, leader: torch.Tensor, at: int) -> InputAxis:
     """Axis `at` of the leader, with the axes of the other tensors that must change when it does."""
-    size, first = leader.shape[at], next(iter(tensors.values()))
+    size = leader.shape[at]
+    first = next(iter(tensors.values()))
     is_length = at > 0 or first.shape[1:2] != (size,)  # a first axis is one if the batch comes second
     places = []
     for name, tensor in tensors.items():

@@ -52,7 +52,8 @@ class Growth:
         self._trends = [probe and self._trend(probe) for probe in probes]
 
     def _trend(self, probe: Probe) -> _Trend:
-        step, count = probe.size / probe.base_size, len(self.tape.buffers)
+        step = probe.size / probe.base_size
+        count = len(self.tape.buffers)
         after = _numbers(self.tape, probe.tape, step)
         self.has_loop |= bool((after[: count * _MOST_AXES].reshape(count, -1)[:, 0] != 1).any())
         return _Trend(self._base, after, probe)
@@ -74,7 +75,8 @@ def _kinds(tape: Tape) -> list[Hashable]:
 
 def _numbered(kinds: Sequence[Hashable]) -> list[Hashable]:
     """Each with how many of its kind came before it."""
-    seen, keys = Counter[Hashable](), list[Hashable]()
+    seen = Counter[Hashable]()
+    keys = list[Hashable]()
     for kind in kinds:
         keys.append((kind, seen[kind]))
         seen[kind] += 1
@@ -94,7 +96,8 @@ def _numbers(base: Tape, other: Tape, step: float) -> np.ndarray:
         if len(shape) >= _MOST_AXES:
             shape = *shape[: _MOST_AXES - 2], math.prod(shape[_MOST_AXES - 2 :])
         axes[at, 1 : 1 + len(shape)] = shape
-    flops, symbols = [], list[int]()
+    flops = []
+    symbols = list[int]()
     for at, (operation, twin) in enumerate(zip(base.operations, twins, strict=True)):
         flops.append((twin or operation).flops * repeats[at])
         if (run := operation.region) and run.at == at:
