@@ -12,11 +12,12 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from ortlab._engine.recompute.spec import BUDGET_UNITS
+
 _STRING = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
 _PIECE = re.compile(rf"{_STRING}|.", re.DOTALL)
 _QUOTED_WORD = re.compile(rf"(--[\w-]+=)?({_STRING})")
 
-_UNIT = re.compile(r"(%|[kmgt]i?b|b)", re.IGNORECASE)
 _NUMBER_AT_END = re.compile(r"(^|[=:])[\d.]+$")
 
 
@@ -56,7 +57,7 @@ def parse_line(parser: argparse.ArgumentParser, line: str, expand: Callable[[str
 
 def _continues(before: str, word: str) -> bool:
     """As in `4, 8, 16`, `50 %` and `3 MB`. A lone `b` is more likely a model's name."""
-    is_unit = word != "b" and _UNIT.fullmatch(word) and _NUMBER_AT_END.search(before)
+    is_unit = word != "b" and word.lower() in BUDGET_UNITS and _NUMBER_AT_END.search(before)
     return bool(is_unit) or word.startswith(",") or (before.endswith(",") and not word.startswith("-"))
 
 
