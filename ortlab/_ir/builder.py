@@ -1,9 +1,9 @@
 """Writes ONNX nodes as arithmetic, keeping the exact shape of every value."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -101,6 +101,10 @@ class Term:
         shape = [sum(parts) for parts in zip(before, self.shape, after, strict=True)]
         return self.g.op("Pad", self, self.g.sizes(before + after), self.g.lift(value, self.dtype), shape=shape)
 
+    def pad_axis(self, axis: int, before: Dim, after: Dim, value: float = 0) -> "Term":
+        none = (0,) * self.rank
+        return self.pad(replaced(none, axis, before), replaced(none, axis, after), value)
+
     def reduce(self, op: str, axes: Sequence[int]) -> "Term":
         """Keeps the reduced axes, with size 1."""
         axes = sorted({self.axis(axis) for axis in axes if self.rank and self.shape[axis] != 1})
@@ -118,8 +122,8 @@ class Term:
         size, whole = self.shape[axis], self
         part = int(LargestDivisor(size, _PARTIAL_SUM)) if isinstance(size, int) else 1
         if part < 16:
-            part, none = _PARTIAL_SUM, (0,) * self.rank
-            padded = self.pad(none, replaced(none, axis, ceil_div(size, part) * part - size))
+            part = _PARTIAL_SUM
+            padded = self.pad_axis(axis, 0, ceil_div(size, part) * part - size)
             whole = padded.with_gradient((self, lambda dy: dy.narrow(axis, 0, size)))
         parts = whole.reshape(*self.shape[:axis], ceil_div(size, part), part, *self.shape[axis + 1 :])
         return parts.reduce("ReduceSum", [axis + 1]).sum([axis]).reshape(*replaced(self.shape, axis, 1))
@@ -139,6 +143,15 @@ class Term:
         self.g.graph.nodes[-1] = replace(self.g.graph.nodes[-1], gradient=own)
         return result
 
+    def with_gradients(self, operands: Sequence["Term"], write: Callable[["Term"], Sequence["Term"]]) -> "Term":
+        """Likewise, where one function writes the gradients of all operands together."""
+        once = cache(write)
+        return self.with_gradient(*((x, partial(lambda at, dy: once(dy)[at], at)) for at, x in enumerate(operands)))
+
+    def check_finite(self) -> None:
+        """Leaves a call to PyTorch if this holds a NaN or an infinity, on which a kernel of ORT's would differ."""
+        self.g.runtime_checks.append(self.reduce("ReduceSum", range(self.rank)).name)
+
     def detach(self) -> "Term":
         return self.with_gradient()
 
@@ -148,10 +161,10 @@ class Term:
             return self
         return self.cast(dtype).cast(self.dtype).with_gradient((self, lambda dy: dy))
 
-    def before_reshapes(self) -> tuple["Term", Node | None]:
+    def before_reshapes(self, ops: Collection[str] = RESHAPES) -> tuple["Term", Node | None]:
         """The value of which this is only a reshape, and the node that makes it. Gradients may differ."""
         producers, name = self.g.graph.producers(), self.name
-        while (node := producers.get(name)) and node.op in RESHAPES:
+        while (node := producers.get(name)) and node.op in ops:
             name = node.inputs[0]
         return self.g.term(name), node
 
@@ -172,7 +185,7 @@ class Builder:
         self.precision = COMPUTE  # the dtype that PyTorch gives that result
         self.updates: dict[str, str] = {}  # an input that the call overwrites -> its new value
         self.copies: dict[str, str] = {}  # an input -> the copy of it that backward reads in its place
-        self.doubts: list[str] = []  # values that must be finite, or PyTorch runs the region for that call
+        self.runtime_checks: list[str] = []  # see `Term.check_finite`
         self.trainable: set[str] = set()  # the values that may need a gradient
         self._count = 0
         self._constants: dict[Any, str] = {}
@@ -198,13 +211,17 @@ class Builder:
             self.graph.nodes, self._outermost = outer, outermost
 
     @contextlib.contextmanager
-    def standing_for(self, operator: str) -> Iterator[None]:
-        """New nodes are shown, and named in plans, as parts of this operator."""
-        own, self.place = self.place, replace(self.place, stands_for=operator)
+    def at(self, place: Place) -> Iterator[None]:
+        """New nodes count as coming from this place."""
+        own, self.place = self.place, place
         try:
             yield
         finally:
             self.place = own
+
+    def standing_for(self, operator: str) -> contextlib.AbstractContextManager[None]:
+        """New nodes are shown, and named in plans, as parts of this operator."""
+        return self.at(replace(self.place, stands_for=operator))
 
     def parameter(self, kind: Type) -> Term:
         self._count += 1

@@ -17,7 +17,8 @@ from .precision import COMPUTE
 Writer = Callable[..., Sequence[Term]]
 
 
-def _body(g: Builder, parameters: Sequence[Type], write: Writer) -> Body:
+def body_of(g: Builder, parameters: Sequence[Type], write: Writer) -> Body:
+    """The nodes that `write` adds, given a term for each parameter."""
     with g.nested() as nodes:
         given = [g.parameter(each) for each in parameters]
         results: list[str] = []
@@ -27,10 +28,11 @@ def _body(g: Builder, parameters: Sequence[Type], write: Writer) -> Body:
     return Body(tuple(nodes), tuple(term.name for term in given), tuple(results))
 
 
-def _node(
-    op: str, operands: Sequence[Term], results: Sequence[Type], bodies: dict[str, Body], **attributes: Any
+def node_with_bodies(
+    g: Builder, op: str, operands: Sequence[Term | None], results: Sequence[Type], **attributes: Any
 ) -> list[Term]:
-    g = operands[0].g
+    """Appends a node. What the bodies among its attributes read from outside follows its own operands."""
+    bodies = {key: each for key, each in attributes.items() if isinstance(each, Body)}
     captured = tuple(dict.fromkeys(name for body in bodies.values() for name in body.outer_values()))
     attributes |= {key: replace(body, captured=captured) for key, body in bodies.items()}
     return g.multi(op, [*operands, *map(g.term, captured)], results, **attributes)
@@ -38,8 +40,9 @@ def _node(
 
 def branch(condition: Term, if_true: Callable[[], Term], if_false: Callable[[], Term]) -> Term:
     g = condition.g
-    bodies = {"then_branch": _body(g, [], lambda: [if_true()]), "else_branch": _body(g, [], lambda: [if_false()])}
-    return _node("If", [condition], [g.graph.types[bodies["then_branch"].results[0]]], bodies)[0]
+    first, second = body_of(g, [], lambda: [if_true()]), body_of(g, [], lambda: [if_false()])
+    results = [g.graph.types[first.results[0]]]
+    return node_with_bodies(g, "If", [condition], results, then_branch=first, else_branch=second)[0]
 
 
 def scan(write: Writer, rows: Sequence[Term], state: Sequence[Term] = (), flops: Dim = 0) -> list[Term]:
@@ -49,10 +52,10 @@ def scan(write: Writer, rows: Sequence[Term], state: Sequence[Term] = (), flops:
     """
     g, count = rows[0].g, rows[0].shape[0]
     parameters = [Type(each.dtype, each.shape) for each in state] + [Type(each.dtype, each.shape[1:]) for each in rows]
-    body = _body(g, parameters, write)
+    body = replace(body_of(g, parameters, write), flops=flops)
     stacked = [g.graph.types[name] for name in body.results[len(state) :]]
     results = parameters[: len(state)] + [Type(each.dtype, (count, *each.shape)) for each in stacked]
-    return _node("Scan", [*state, *rows], results, {"body": replace(body, flops=flops)}, num_scan_inputs=len(rows))
+    return node_with_bodies(g, "Scan", [*state, *rows], results, body=body, num_scan_inputs=len(rows))
 
 
 def concatenated(g: Builder, count: Dim, write: Callable[[Term], Term], shape: Shape, flops: Dim) -> Term:
@@ -62,7 +65,7 @@ def concatenated(g: Builder, count: Dim, write: Callable[[Term], Term], shape: S
     def append(index: Term, going: Term, so_far: Term) -> list[Term]:
         return [going, *g.multi("SequenceInsert", [so_far, write(index)], [parts])]
 
-    body = _body(g, [Type(torch.int64, ()), Type(torch.bool, ()), parts], append)
+    body = replace(body_of(g, [Type(torch.int64, ()), Type(torch.bool, ()), parts], append), flops=flops)
     operands = [g.lift(count, torch.int64), g.lift(True, torch.bool), *g.multi("SequenceEmpty", [], [parts])]
-    (whole,) = _node("Loop", operands, [parts], {"body": replace(body, flops=flops)})
+    (whole,) = node_with_bodies(g, "Loop", operands, [parts], body=body)
     return g.multi("ConcatFromSequence", [whole], [Type(parts.dtype, shape)], axis=0)[0]

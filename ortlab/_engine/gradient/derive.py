@@ -1,13 +1,18 @@
-"""The seam between the engine and its two sources of gradients."""
+"""Makes the joint graph of a fragment: lowers it, adds backward by ORT's builder or by formulas, and optimizes both."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from ortlab._engine.lower.gelu_pattern import written_gelus
+from ortlab._engine.lower.half import widened_input
 from ortlab._engine.lower.lowering import lower
-from ortlab._ir.fragment import Fragment
+from ortlab._ir.builder import Builder, Term
+from ortlab._ir.fragment import Fragment, Meta
+from ortlab._ir.graph import Graph, Node, OwnGradient, Place, ancestors
 from ortlab._ir.regime import Regime
 
-from .joint import Derived, Joint
+from . import formulas, ort_builder
+from .joint import SEED, Joint
 from .optimize import optimize
 from .portable import portable_copy
 from .storage import narrow_outputs, stashed_in_half
@@ -17,35 +22,57 @@ def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Reg
     """The optimized graph of a fragment, with the gradients of the `wanted` inputs."""
     lowered = lower(fragment, wanted, regime)
     g = lowered.builder
-    if not wanted:
-        derived = Derived(g.graph.snapshot(), [], set())
-    elif source == "ort":
-        from . import ort_builder
-
-        derived = ort_builder.differentiate(fragment, lowered, wanted)
-    else:
-        from . import formulas
-
-        derived = formulas.differentiate(fragment, lowered, wanted)
-    forward = [fragment.metas[-1].dtype, *[None] * (len(derived.exported.outputs) - 1)]
-    narrow_outputs(g, derived.exported, forward)
-    narrow_outputs(g, g.graph, forward + [fragment.inputs[at].dtype for at in derived.receivers])
+    exported = g.graph.snapshot()
+    nodes, live = _differentiable_part(g.graph, {lowered.slots[index] for index in wanted})
+    read = {name for node in nodes for name in node.inputs}
+    receivers = [index for index in sorted(wanted) if lowered.slots[index] in read]
+    if receivers:
+        backward = ort_builder.backward if source == "ort" else formulas.backward
+        gradients = backward(nodes, live, [lowered.slots[index] for index in receivers], _seed(g, fragment))
+        g.graph.outputs += [each.name for each in gradients]
+    forward = [fragment.metas[-1].dtype, *[None] * (len(exported.outputs) - 1)]
+    narrow_outputs(g, exported, forward)
+    narrow_outputs(g, g.graph, forward + [fragment.inputs[at].dtype for at in receivers])
     g.graph.prune()
-    derived.exported.prune()
+    exported.prune()
     portable = bool(wanted) and source == "torch"  # on the training build too, so that it is one graph everywhere
     unoptimized = portable_copy(g) if portable else g.graph.snapshot()
     aliases = optimize(g, portable, regime.for_file)
     slots = [aliases.get(name, name) for name in lowered.slots]
     return Joint(
         builder=g,
-        exported=derived.exported,
+        exported=exported,
         derived=unoptimized,
         graph=g.graph,
-        receivers=derived.receivers,
-        differentiable=derived.differentiable,
+        receivers=receivers,
+        differentiable={index for index, name in enumerate(lowered.slots) if name in live},
         updated=lowered.updated,
         slots=slots,
         aliases=aliases,
         half=stashed_in_half(g.graph, fragment, slots),
         written_gelus={slots[index] for index in written_gelus(fragment)},
     )
+
+
+def _seed(g: Builder, fragment: Fragment) -> Term:
+    """The gradient of the result, as a new input."""
+    result = g.term(g.graph.outputs[0])
+    g.place = Place(len(fragment.calls) - 1, backward=True, counterpart=result.name)
+    return widened_input(g, SEED, Meta(fragment.metas[-1].dtype, result.shape))
+
+
+def _differentiable_part(graph: Graph, inputs: set[str]) -> tuple[list[Node], set[str]]:
+    """The nodes between `inputs` and the result, and every value that has a gradient.
+
+    A node with a gradient of its own reads just the values that its rules lead to.
+    """
+    live, nodes = set(inputs), []
+    for node in graph.nodes:
+        if node.gradient:
+            pairs = [pair for pair in zip(node.gradient.inputs, node.gradient.rules, strict=True) if pair[0] in live]
+            names, rules = tuple(name for name, _ in pairs), tuple(rule for _, rule in pairs)
+            node = replace(node, inputs=names, gradient=OwnGradient(names, rules))
+        if live.intersection(node.inputs) and graph.types[node.outputs[0]].dtype.is_floating_point:
+            live.add(node.outputs[0])
+            nodes.append(node)
+    return ancestors(nodes, graph.outputs[:1]), live

@@ -8,15 +8,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ortlab._engine.lower.lowering import Lowered, lower_call
-from ortlab._engine.lower.rules.convolution import Window
+from ortlab._engine.lower.lowering import lower_call
+from ortlab._engine.lower.rules.resampling import unpooled
 from ortlab._engine.lower.table import overload, require
 from ortlab._ir.builder import Term
-from ortlab._ir.dims import Shape, numel
-from ortlab._ir.fragment import Fragment, Meta
+from ortlab._ir.dims import Shape
+from ortlab._ir.fragment import Meta
 from ortlab._ir.graph import MICROSOFT, Node, Place, Type
-
-from .joint import Derived, add_seed, differentiable_part
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,14 +80,9 @@ def _look_up(node: Forward, dy: Term) -> Term:
     return _kernel("GatherGrad", dy.g.sizes(shape), node.inputs[1], dy, axis=axis, shape=shape, dtype=dy.dtype)
 
 
-def _scattered(shape: Shape, axis: int, index: Term, dy: Term) -> Term:
-    return dy.g.op("ScatterElements", dy.g.full(shape, 0), index, dy, axis=axis, reduction="add")
-
-
-def _max_pool(node: Forward, dy: Term) -> Term:
-    """ORT's indices count through the whole input."""
-    count, shape = numel(dy.shape), node.x.shape
-    return _scattered((numel(shape),), 0, node.outputs[1].reshape(count), dy.reshape(count)).reshape(*shape)
+def _gather_elements(node: Forward, dy: Term) -> Term:
+    zeros = dy.g.full(node.x.shape, 0)
+    return dy.g.op("ScatterElements", zeros, node.inputs[1], dy, axis=node.attributes["axis"], reduction="add")
 
 
 def _cross_entropy(node: Forward, dy: Term) -> Term:
@@ -121,11 +114,7 @@ def _layer_norm(node: Forward, dy: Term) -> Shares:
 
 def _convolution(node: Forward, dy: Term) -> Shares:
     x, weight = node.inputs[:2]
-    strides, pads, dilations, groups = (node.attributes[key] for key in ("strides", "pads", "dilations", "group"))
-    window = Window(strides, pads[: len(strides)], pads[len(strides) :], dilations, groups)
-    return _kernel_for_all(
-        "ConvGrad", [dy, x, weight], [x.shape, weight.shape, weight.shape[:1]], **window.attributes()
-    )
+    return _kernel_for_all("ConvGrad", [dy, x, weight], [x.shape, weight.shape, weight.shape[:1]], **node.attributes)
 
 
 def _division(node: Forward, dy: Term) -> Shares:
@@ -155,8 +144,8 @@ _OF_FIRST_INPUT: dict[str, Callable[[Forward, Term], Term]] = {
     "Transpose": _transpose,
     "Slice": _slice,
     "Gather": _look_up,
-    "GatherElements": lambda node, dy: _scattered(node.x.shape, node.attributes["axis"], node.inputs[1], dy),
-    "MaxPool": _max_pool,
+    "GatherElements": _gather_elements,
+    "MaxPool": lambda node, dy: unpooled(dy, node.outputs[1], node.x.shape),
 }
 
 
@@ -177,17 +166,11 @@ FORMULAS: dict[str, Formula] = {
 }
 
 
-def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int]) -> Derived:
-    g = lowered.builder
-    exported, result = g.graph.snapshot(), g.term(g.graph.outputs[0])
-    nodes, live = differentiable_part(g.graph, {lowered.slots[index] for index in wanted})
-    differentiable = {index for index, name in enumerate(lowered.slots) if name in live}
-    if result.name not in live:
-        return Derived(exported, [], differentiable)
-
-    shares: dict[str, list[Term]] = defaultdict(list)  # of each value's gradient, one for each use
+def backward(nodes: list[Node], live: set[str], inputs: list[str], seed: Term) -> list[Term]:
+    """Takes the nodes in reverse, each through its formula, and returns the gradients of `inputs`."""
+    g = seed.g
+    shares: dict[str, list[Term]] = defaultdict(list, {g.graph.outputs[0]: [seed]})  # one for each use of a value
     places: dict[str, Place] = {}  # where the last share arrives
-    shares[result.name].append(add_seed(g, fragment))
 
     def total(name: str) -> Term:
         if len(shares[name]) == 1:
@@ -201,9 +184,7 @@ def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int])
         for name, share in _gradients(node, dy, live):
             shares[name].append(share)
             places[name] = place
-    receivers = [index for index in sorted(wanted) if lowered.slots[index] in shares]
-    g.graph.outputs += [total(lowered.slots[index]).name for index in receivers]
-    return Derived(exported, receivers, differentiable)
+    return list(map(total, inputs))
 
 
 def _gradients(node: Node, dy: Term, live: Collection[str]) -> list[tuple[str, Term]]:

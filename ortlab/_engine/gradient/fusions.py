@@ -65,9 +65,9 @@ def _absorb(r: Rewriter, x: Term, flip: int) -> tuple[Term, int, float]:
     if (earlier := r.made_by(x, "Mul", "Div")) and (scaling := _scaling(*earlier)):
         x, factor = scaling
     if (earlier := r.made_by(x, "Transpose")) and (order := earlier.node.attributes["perm"])[-2] == x.rank - 1:
-        own, r.g.place = r.g.place, earlier.node.place  # in its own pass, so that both passes share one transpose
-        x, flip = earlier.inputs[0].permute(*order[:-2], order[-1], order[-2]), 1 - flip
-        r.g.place = own
+        with r.g.at(earlier.node.place):  # in its own pass, so that both passes share one transpose
+            x = earlier.inputs[0].permute(*order[:-2], order[-1], order[-2])
+        flip = 1 - flip
     return x, flip, factor
 
 

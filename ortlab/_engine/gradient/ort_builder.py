@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -11,36 +10,24 @@ import torch
 from onnx import helper, numpy_helper
 
 from ortlab._base import ort_internals as runtime
-from ortlab._engine.lower.lowering import Lowered
 from ortlab._engine.lower.table import Unsupported
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import broadcast, broadcast_axes, numel, surely_differ
-from ortlab._ir.fragment import Fragment
 from ortlab._ir.graph import Graph, Node, Place, Type
 from ortlab._ir.inference import TORCH_TYPES, infer
 from ortlab._ir.serialize import to_model
 
-from .joint import Derived, add_seed, differentiable_part
-
 _placeholder = functools.cache(runtime.register_placeholder)
 
 
-def differentiate(fragment: Fragment, lowered: Lowered, wanted: Collection[int]) -> Derived:
-    g = lowered.builder
-    exported, result = g.graph.snapshot(), g.graph.outputs[0]
-    inputs = {lowered.slots[index] for index in wanted}
-    nodes, live = differentiable_part(g.graph, inputs)
-    differentiable = {index for index, name in enumerate(lowered.slots) if name in live}
-    if result not in live:
-        return Derived(exported, [], differentiable)
-    nodes = [_with_placeholder(node) for node in nodes]
-    used = {name for node in nodes for name in node.inputs}
-    receivers = [index for index in sorted(wanted) if lowered.slots[index] in used]
-    shown, copies = _shown_to_builder(g.graph, nodes, result)
-    built = runtime.build_gradient_graph(to_model(shown).SerializeToString(), result, inputs & used)
-    gradients = _Importer(g, shown, copies).run(onnx.load_from_string(built).graph, result, add_seed(g, fragment))
-    g.graph.outputs += [gradients[f"{lowered.slots[index]}_grad"].name for index in receivers]
-    return Derived(exported, receivers, differentiable)
+def backward(nodes: list[Node], live: set[str], inputs: list[str], seed: Term) -> list[Term]:
+    """Shows the nodes to ORT's builder, copies what it adds into the graph, and returns the gradients of `inputs`."""
+    g = seed.g
+    result = g.graph.outputs[0]
+    shown, copies = _shown_to_builder(g.graph, list(map(_with_placeholder, nodes)), result)
+    built = runtime.build_gradient_graph(to_model(shown).SerializeToString(), result, set(inputs))
+    gradients = _Importer(g, shown, copies).run(onnx.load_from_string(built).graph, result, seed)
+    return [gradients[f"{name}_grad"] for name in inputs]
 
 
 def _with_placeholder(node: Node) -> Node:

@@ -5,7 +5,6 @@ and take over half as long again. With a mask that is not just causal, the kerne
 time, on the keys that they see. So the mask is never whole, and what it hides from a strip costs nothing.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -118,14 +117,10 @@ def handed_over(
     forward = Handover(kernel.forward, tidy(attention_flops(*shapes)), _REASON)
     mixed, logs = g.multi("Attention", [*operands, *masks], results, PYTORCH, kernel=forward)
 
-    @functools.cache
     def gradients(dy: Term) -> list[Term]:
         inputs = [dy, *operands, mixed, logs, *masks]
         backward = Handover(kernel.backward, tidy(attention_backward_flops(*shapes)), _REASON)
         found = g.multi("AttentionBackward", inputs, list(map(_result_type, operands)), PYTORCH, kernel=backward)
         return [each.swap(1, 2) for each in found]
 
-    def through(at: int) -> Any:
-        return lambda dy: gradients(dy)[at]
-
-    return mixed.with_gradient(*((operand, through(at)) for at, operand in enumerate(operands)))
+    return mixed.with_gradients(operands, gradients)

@@ -17,7 +17,7 @@ from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, VIEWS, Call, Frag
 from ortlab._ir.precision import HALF, computed_in
 
 from . import pure
-from .table import require, rule
+from .table import require
 
 _PRODUCTS = MATRIX_PRODUCTS | CONVOLUTIONS
 _KEEP_VALUES = VIEWS | {
@@ -47,10 +47,8 @@ def rounding_of(fragment: Fragment) -> Rounding:
     rounded, exact = set(), {index for index in range(count) if metas[index].dtype in HALF}
     given = set(range(count))  # inputs and their views
     for index, call in numbered:
-        name, floats = (
-            operator_name(call.target),
-            [s.index for s in call.slots if metas[s.index].dtype.is_floating_point],
-        )
+        name = operator_name(call.target)
+        floats = [slot.index for slot in call.slots if metas[slot.index].dtype.is_floating_point]
         if name in VIEWS and call.slots[0].index in given:
             given.add(index)
         if call.meta.dtype not in HALF:
@@ -88,10 +86,4 @@ def operands_of(call: Call, terms: Any, metas: Sequence[Meta]) -> Sequence[Any]:
 
 
 def widened_input(g: Builder, name: str, meta: Meta) -> Term:
-    term = g.input(name, meta.dtype, meta.shape)
-    return term.cast(computed_in(meta.dtype))
-
-
-@rule(pure.autocast)
-def autocast(g: Builder, x: Term, dtype: torch.dtype) -> Term:
-    return x
+    return g.input(name, meta.dtype, meta.shape).cast(computed_in(meta.dtype))

@@ -26,7 +26,7 @@ MAX_RANK = 8
 
 @dataclass
 class Lowered:
-    """The graph's outputs are the result, the new values of `updated`, and then the doubts."""
+    """The graph's outputs are the result, the new values of `updated`, and then the runtime checks."""
 
     builder: Builder
     slots: list[str]  # the ONNX value of each slot, in the dtype that it is computed in, before any rounding
@@ -62,7 +62,7 @@ def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowere
         slots.append(term.name)
         terms.append(term.rounded(call.meta.dtype) if len(terms) in rounded else term)
     # The result gets a node of its own, since it may be an input, a constant, or used by other nodes.
-    g.graph.outputs = [terms[-1].apply("Identity").name, *g.updates.values(), *g.doubts]
+    g.graph.outputs = [terms[-1].apply("Identity").name, *g.updates.values(), *g.runtime_checks]
     return Lowered(g, slots, [slots.index(name) for name in g.updates])
 
 

@@ -1,4 +1,4 @@
-"""Operators that stand in for PyTorch's where a fragment needs one result and no randomness.
+"""Pure operators of our own, to which a call is decomposed if it has several results, draws or writes in place.
 
 Each is also the definition against which its ONNX form is checked.
 """

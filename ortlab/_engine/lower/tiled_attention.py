@@ -4,7 +4,6 @@ A tile meets only the keys between the first and the last that its mask lets thr
 values. So a causal mask, a sliding window and padding all save their share. Backward computes the weights again.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -82,16 +81,11 @@ class TiledAttention:
         with self.g.standing_for("Attention"):
             mixed = self._forward()
 
-        @functools.cache
         def gradients(dy: Term) -> list[Term]:
             with self.g.standing_for("AttentionGrad"):
                 return self._backward(dy, mixed)
 
-        return mixed.with_gradient(
-            (self.query, lambda dy: gradients(dy)[0]),
-            (self.key, lambda dy: gradients(dy)[1]),
-            (self.value, lambda dy: gradients(dy)[2]),
-        )
+        return mixed.with_gradients([self.query, self.key, self.value], gradients)
 
     def _flops(self, count: Callable[..., Dim]) -> Dim:
         return tidy(count(self.query.shape, self.key.shape, self.value.shape))
@@ -99,10 +93,8 @@ class TiledAttention:
     def _tile(self, sample: Term, index: Term) -> _Tile:
         g = self.g
         start = index * self.tile_length
-        begin, queries = (
-            g.measure(start),
-            g.measure(g.op("Min", self.length - start, g.lift(self.tile_length, start.dtype))),
-        )
+        begin = g.measure(start)
+        queries = g.measure(g.op("Min", self.length - start, g.lift(self.tile_length, start.dtype)))
         if self.mask is None:
             return _Tile(begin, queries, 0, self.keys)
         own = g.measure(sample)
@@ -149,7 +141,7 @@ class TiledAttention:
 
     def _filled(self, tile: _Tile, x: Term) -> Term:
         """As [queries, heads, width], the order in which the next layer reads it. The last tile may be short."""
-        return x.swap(0, 1).pad([0, 0, 0], [tidy(self.tile_length - tile.queries), 0, 0])
+        return x.swap(0, 1).pad_axis(0, 0, self.tile_length - tile.queries)
 
     def _joined(self, tiles: Term) -> Term:
         whole = tiles.reshape(self.batch, self.tiles * self.tile_length, *tiles.shape[3:])

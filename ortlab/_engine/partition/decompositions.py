@@ -28,9 +28,11 @@ _TO_DTYPE = torch.ops.aten.to.dtype
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # unrolled, they would be several times slower
 aten = torch.ops.aten
 _LARGEST_LITERAL = 4096
-StandIn = Callable[[TemplateWriter, Any, list[Any], Any], Any]  # given the fake result; returns it, or None to decline
-STAND_INS: dict[str, StandIn] = {}
-_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+Decomposition = Callable[
+    [TemplateWriter, Any, list[Any], Any], Any
+]  # given the fake result; returns it, or None to decline
+_DECOMPOSITIONS: dict[str, Decomposition] = {}
+SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,42 +49,42 @@ class _CallHandler:
     """Decides for each ATen call of one node whether it is recorded as it is, or as other calls."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], setting: Setting) -> None:
-        self.recorder, self.owns_first = TemplateWriter(tensors), setting.owns_first
+        self.writer, self.owns_first = TemplateWriter(tensors), setting.owns_first
         self.autocasts = setting.autocast is not None and not setting.is_conversion
         self.grad_enabled = torch.is_grad_enabled()
 
     def handle(self, target: Any, args: list[Any]) -> Any:
-        recorder, name = self.recorder, tracing.operator_name(target)
+        writer, name = self.writer, tracing.operator_name(target)
         if torch.is_grad_enabled() != self.grad_enabled:
-            recorder.keep_whole("it switches gradients on or off")
+            writer.keep_whole("it switches gradients on or off")
         if written := leaves([args[at] for at in tracing.written_arguments(target)], torch.Tensor):
             return self.overwrite(target, args, written)
         result = fake_result(target, args)
         if self.autocasts and target is _TO_DTYPE and _is_between_floats(args[0], result):
-            return recorder.record(pure.autocast, [args[0], result.dtype], result)
-        if name in STAND_INS and (found := STAND_INS[name](recorder, target, args, result)) is not None:
+            return writer.record(pure.autocast, [args[0], result.dtype], result)
+        if name in _DECOMPOSITIONS and (found := _DECOMPOSITIONS[name](writer, target, args, result)) is not None:
             return found
         if target not in RULES and name not in _RECURRENT and leaves(result, torch.Tensor):
-            definition = REWRITES.get(target) or tracing.definition_of(target)
+            definition = _DEFINITIONS.get(target) or tracing.definition_of(target)
             if definition and (found := self.expand(name, lambda: definition(*args))) is not None:
                 return found
-        return recorder.record(target, args, result)
+        return writer.record(target, args, result)
 
     def expand(self, name: str, run: Callable[[], Any]) -> Any:
         with tracing.Interceptor(self.handle), tracing.autocast_reached(self.autocasts):
-            return self.recorder.attempt(name, run)
+            return self.writer.attempt(name, run)
 
     def overwrite(self, target: Any, args: list[Any], written: list[torch.Tensor]) -> Any:
-        recorder, name = self.recorder, tracing.operator_name(target)
+        writer, name = self.writer, tracing.operator_name(target)
         if len(written) == 1 and written[0] is args[0]:
-            found = self.expand(name, lambda: without_writing(recorder, target, args, self.owns_first))
+            found = self.expand(name, lambda: _without_writing(writer, target, args, self.owns_first))
             if found is not None:
                 return found
-        seen = {at for at, own in enumerate(recorder.inputs) for each in written if same_storage(own, each)}
-        recorder.template.written |= seen
-        recorder.template.flops += count_flops("", args, written[0])
+        seen = {at for at, own in enumerate(writer.inputs) for each in written if same_storage(own, each)}
+        writer.template.written |= seen
+        writer.template.flops += count_flops("", args, written[0])
         is_visible = seen - {0} if self.owns_first else seen
-        recorder.keep_whole(
+        writer.keep_whole(
             "it changes a tensor in place that other code can see" if is_visible else why_unlisted(target)
         )
         return tracing.call_in_schema_order(target, args)
@@ -102,68 +104,68 @@ def trace_call(run: Callable[[], Any], tensors: Sequence[torch.Tensor], expected
     autocast = torch.autocast("cpu", setting.autocast, enabled=setting.autocast is not None, cache_enabled=False)
     with autocast, tracing.intercept_aten(setting.fake_mode, handler.handle):
         result = run()
-    recorder = handler.recorder
+    writer = handler.writer
     if expected is not None and _outline(result) != _outline(expected):
-        recorder.keep_whole("the shape or dtype of its result is uncertain")
-    recorder.template.result = substitute(result, torch.Tensor, recorder.slot)
-    recorder.template.first = recorder.slot(tensors[0]).index if tensors else 0
-    return recorder.template
+        writer.keep_whole("the shape or dtype of its result is uncertain")
+    writer.template.result = substitute(result, torch.Tensor, writer.slot)
+    writer.template.first = writer.slot(tensors[0]).index if tensors else 0
+    return writer.template
 
 
-def _stands_in_for(*names: str) -> Callable[[StandIn], StandIn]:
-    def register(stand_in: StandIn) -> StandIn:
-        STAND_INS.update(dict.fromkeys(names, stand_in))
-        return stand_in
+def _decomposes(*names: str) -> Callable[[Decomposition], Decomposition]:
+    def register(decomposition: Decomposition) -> Decomposition:
+        _DECOMPOSITIONS.update(dict.fromkeys(names, decomposition))
+        return decomposition
 
     return register
 
 
-@_stands_in_for("lift_fresh", "eye", "linspace", "logspace")
-def _literal(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+@_decomposes("lift_fresh", "eye", "linspace", "logspace")
+def _literal(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     varies = leaves(args, torch.SymInt | torch.SymFloat) or any(map(tracing.is_plain_fake, leaves(args, Tensor)))
     if varies or result.numel() > _LARGEST_LITERAL or result.device.type != "cpu":
         if target is aten.lift_fresh.default:
-            recorder.keep_whole("it makes a tensor from Python data")
+            writer.keep_whole("it makes a tensor from Python data")
         return None
     with tracing.without_modes():
         values = tracing.call_in_schema_order(target, args).flatten().tolist()
-    return recorder.record(pure.literal, [values, list(result.shape), result.dtype], result, "tensor")
+    return writer.record(pure.literal, [values, list(result.shape), result.dtype], result, "tensor")
 
 
-@_stands_in_for("split", "split_with_sizes", "chunk", "unbind", "tensor_split")
-def _slices(recorder: TemplateWriter, target: Any, args: list[Any], parts: Sequence[Tensor]) -> Sequence[Tensor] | None:
+@_decomposes("split", "split_with_sizes", "chunk", "unbind", "tensor_split")
+def _slices(writer: TemplateWriter, target: Any, args: list[Any], parts: Sequence[Tensor]) -> Sequence[Tensor] | None:
     """ORT's gradient of Split reads out of bounds when a part is unused."""
     x, dim, name, start = args[0], args[-1], tracing.operator_name(target), 0
     if len(leaves(args, Tensor)) > 1:
         return None
     for index, part in enumerate(parts):
         if name == "unbind":
-            recorder.record(aten.select.int, [x, dim, index], part, name)
+            writer.record(aten.select.int, [x, dim, index], part, name)
         else:
-            recorder.record(aten.slice.Tensor, [x, dim, start, start + part.shape[dim], 1], part, name)
+            writer.record(aten.slice.Tensor, [x, dim, start, start + part.shape[dim], 1], part, name)
             start = start + part.shape[dim]
     if name == "tensor_split" and tracing.to_dim(start) != tracing.to_dim(x.shape[dim]):
-        recorder.keep_whole("its parts overlap")
+        writer.keep_whole("its parts overlap")
     return parts
 
 
-@_stands_in_for("max", "min")
-def _extreme_and_position(recorder: TemplateWriter, target: Any, args: list[Any], result: Any) -> Any:
+@_decomposes("max", "min")
+def _extreme_and_position(writer: TemplateWriter, target: Any, args: list[Any], result: Any) -> Any:
     if target not in (aten.max.dim, aten.min.dim):
         return None
     name = tracing.operator_name(target)
-    recorder.record(pure.max_values if name == "max" else pure.min_values, args, result[0], name)
-    recorder.record(getattr(aten, f"arg{name}").default, args, result[1])
+    writer.record(pure.max_values if name == "max" else pure.min_values, args, result[0], name)
+    writer.record(getattr(aten, f"arg{name}").default, args, result[1])
     return result
 
 
-@_stands_in_for("cat")
-def _without_empty_parts(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+@_decomposes("cat")
+def _without_empty_parts(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     """A cache of keys and values starts as an empty tensor."""
     parts = [part for part in args[0] if part.requires_grad or 0 not in map(tracing.to_dim, part.shape)]
     if len(parts) in (0, len(args[0])) or any(part.dtype != result.dtype for part in args[0]):
         return None
-    return recorder.record(target, [parts, args[1]], result)
+    return writer.record(target, [parts, args[1]], result)
 
 
 def _is_rate(p: Any) -> bool:
@@ -174,49 +176,49 @@ def _is_zero(p: Any) -> bool:
     return isinstance(p, int | float) and p == 0
 
 
-def _mask(recorder: TemplateWriter, like: Tensor, p: float) -> Tensor:
+def _mask(writer: TemplateWriter, like: Tensor, p: float) -> Tensor:
     keep = torch.empty_like(like, dtype=torch.uint8)
-    return recorder.record(draw_mask, [list(keep.shape), list(order_of(keep) or range(keep.dim())), p], keep)
+    return writer.record(draw_mask, [list(keep.shape), list(order_of(keep) or range(keep.dim())), p], keep)
 
 
-def _only_for_ort(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor, name: str) -> Tensor:
-    """Where ORT refuses the stand-in, PyTorch's own operator runs."""
-    recorder.record(target, args, result, name)
-    recorder.keep_whole(recorder.template.steps[-1].refusal)
+def _only_for_ort(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor, name: str) -> Tensor:
+    """Where ORT refuses the decomposition, PyTorch's own operator runs."""
+    writer.record(target, args, result, name)
+    writer.keep_whole(writer.template.steps[-1].refusal)
     return result
 
 
-@_stands_in_for("dropout", "feature_dropout")
-def _dropout(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+@_decomposes("dropout", "feature_dropout")
+def _dropout(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     x, p, training = args
     if not training or _is_zero(p):
         return x
     if not _is_rate(p):
-        return recorder.record(target, args, result)
+        return writer.record(target, args, result)
     like = x if target is aten.dropout.default else x.new_empty([*x.shape[:2], *[1] * (x.dim() - 2)])
-    return _only_for_ort(recorder, pure.dropout, [x, _mask(recorder, like, p), p], result, "dropout")
+    return _only_for_ort(writer, pure.dropout, [x, _mask(writer, like, p), p], result, "dropout")
 
 
-@_stands_in_for("scaled_dot_product_attention")
-def _attention(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+@_decomposes("scaled_dot_product_attention")
+def _attention(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     query, key, value, mask, p, *options = args
     if not _is_zero(p) and not _is_rate(p):
-        return recorder.record(target, args, result)
+        return writer.record(target, args, result)
     is_grouped = options[-1]
     batch = broadcast(query.shape[:-2], (*key.shape[:-3], 1) if is_grouped else key.shape[:-2])
-    keep = _mask(recorder, query.new_empty([*batch, query.shape[-2], key.shape[-2]]), p) if p else None
+    keep = _mask(writer, query.new_empty([*batch, query.shape[-2], key.shape[-2]]), p) if p else None
     arguments = [query, key, value, [] if mask is None else [mask], pure.MaskFormula(), keep, p, *options]
-    return _only_for_ort(recorder, pure.attention, arguments, result, tracing.operator_name(target))
+    return _only_for_ort(writer, pure.attention, arguments, result, tracing.operator_name(target))
 
 
-@_stands_in_for("_grouped_mm", "grouped_mm_fallback")  # PyTorch's, and the one that transformers uses in its place
-def _grouped_product(recorder: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+@_decomposes("_grouped_mm", "grouped_mm_fallback")  # PyTorch's, and the one that transformers uses in its place
+def _grouped_product(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     x, weights, ends, *options = args
     if target.namespace not in ("aten", "transformers") or ends is None or any(each is not None for each in options):
         return None
     if (x.dim(), weights.dim()) != (2, 3) or x.dtype != weights.dtype:
         return None
-    return _only_for_ort(recorder, pure.grouped_product, [x, weights, ends], result, "grouped_mm")
+    return _only_for_ort(writer, pure.grouped_product, [x, weights, ends], result, "grouped_mm")
 
 
 def _with_mean(spread: Any) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -246,7 +248,7 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int) -> Tensor | None:
 
 
 # Definitions in terms of other operators, where PyTorch has a kernel. Each returns None for a case that it lacks.
-REWRITES: dict[Any, Callable[..., Any]] = {
+_DEFINITIONS: dict[Any, Callable[..., Any]] = {
     aten.var_mean.correction: _with_mean(torch.var),
     aten.std_mean.correction: _with_mean(torch.std),
     aten.adaptive_max_pool2d.default: _global_max_pool,
@@ -256,37 +258,37 @@ REWRITES: dict[Any, Callable[..., Any]] = {
 }
 
 
-def without_writing(recorder: TemplateWriter, target: Any, args: list[Any], owns_first: bool) -> torch.Tensor | None:
+def _without_writing(writer: TemplateWriter, target: Any, args: list[Any], owns_first: bool) -> torch.Tensor | None:
     """Records a write to the first argument as a new value of it, and of what it is a part of. None if it cannot."""
     tensor = args[0]
-    wholes = list(_wholes(recorder, tensor))
+    wholes = list(_wholes(writer, tensor))
     changed = [tensor, *(whole for whole, _ in wholes)]
-    others = [each for each in recorder.tensors if all(each is not own for own in changed)]
-    visible = recorder.inputs[owns_first:]
+    others = [each for each in writer.tensors if all(each is not own for own in changed)]
+    visible = writer.inputs[owns_first:]
     if any(same_storage(each, tensor) for each in others + visible):
         return None
-    new = _new_value(recorder, target, args)
+    new = _new_value(writer, target, args)
     if new is None or meta_of(new) != meta_of(tensor):
         return None
-    recorder.slots[id(tensor)] = recorder.slot(new).index
+    writer.slots[id(tensor)] = writer.slot(new).index
     for whole, view in wholes:
         scatter = [whole, new, *view.args[1:]]
-        new = recorder.record(_SCATTERS[view.target], scatter, _like(whole))
-        recorder.slots[id(whole)] = recorder.slot(new).index
+        new = writer.record(SCATTERS[view.target], scatter, _like(whole))
+        writer.slots[id(whole)] = writer.slot(new).index
     return tensor
 
 
-def _wholes(recorder: TemplateWriter, part: torch.Tensor) -> Iterator[tuple[torch.Tensor, Call]]:
+def _wholes(writer: TemplateWriter, part: torch.Tensor) -> Iterator[tuple[torch.Tensor, Call]]:
     """Each tensor that the part was cut from within this node, innermost first, with the call that cut it."""
-    while (step := recorder.step_of(part)) and step.call.target in _SCATTERS and step.view_of is not None:
-        part = recorder.tensors[step.view_of]
+    while (step := writer.step_of(part)) and step.call.target in SCATTERS and step.view_of is not None:
+        part = writer.tensors[step.view_of]
         yield part, step.call
 
 
-def _new_value(recorder: TemplateWriter, target: Any, args: list[Any]) -> torch.Tensor | None:
+def _new_value(writer: TemplateWriter, target: Any, args: list[Any]) -> torch.Tensor | None:
     name, tensor = tracing.operator_name(target), args[0]
     if name in ("copy_", "fill_", "zero_"):
-        return recorder.record(pure.overwritten, [tensor, 0 if name == "zero_" else args[1]], _like(tensor))
+        return writer.record(pure.overwritten, [tensor, 0 if name == "zero_" else args[1]], _like(tensor))
     functional = tracing.out_of_place(target)
     return functional and tracing.call_in_schema_order(functional, args)
 

@@ -11,7 +11,6 @@ import torch
 from ortlab._base.flops import heavy_flops, is_heavy
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
-from ortlab._base.torch_internals.tracing import is_aten, operator_name, to_dim
 from ortlab._engine.lower.lowering import refusal
 from ortlab._engine.lower.reasons import why_unlisted
 from ortlab._ir.dims import Dim, numel, tidy
@@ -116,9 +115,8 @@ class TemplateWriter:
         except Exception as error:
             raise RuleFault from error
         view_of = self.slot(shared[0]).index if shared else None
-        self.template.steps.append(
-            TemplateStep(call, name, order_of(result), view_of, reason, flops, updates, is_counted)
-        )
+        step = TemplateStep(call, name, order_of(result), view_of, reason, flops, updates, is_counted)
+        self.template.steps.append(step)
         self.slots[id(result)] = len(self.tensors)
         self.tensors.append(result)
         return result
@@ -144,12 +142,14 @@ class TemplateWriter:
 
 
 def _shape(tensor: torch.Tensor) -> list[Dim]:
-    return [to_dim(size) for size in tensor.shape]
+    return [tracing.to_dim(size) for size in tensor.shape]
 
 
 def has_known_cost(target: Any) -> bool:
     """False for a library's own operator, and for those of PyTorch that hide products which are not counted here."""
-    return not is_aten(target) or (target.namespace == "aten" and not _UNCOUNTED.fullmatch(operator_name(target)))
+    if not tracing.is_aten(target):
+        return True
+    return target.namespace == "aten" and not _UNCOUNTED.fullmatch(tracing.operator_name(target))
 
 
 def count_flops(name: str, args: Sequence[Any], result: Any) -> Dim:

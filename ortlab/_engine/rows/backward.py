@@ -12,6 +12,7 @@ import sympy
 import torch
 
 from ortlab._engine.gradient.joint import SEED
+from ortlab._engine.lower.rules.indexing import take_rows
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Bindings, Dim, Shape, evaluate, is_static, numel
 from ortlab._ir.graph import LIVE_ROWS, RESHAPES, Graph, Node, Type
@@ -69,7 +70,7 @@ class _RowPlan:
         self.shows_in_seed = bool(totals) and set(totals) == {self.seed_rows}
         if totals:
             self._follow_gradients()
-            self._follow_demands()
+            self._follow_readers()
 
     def _gradient_of_product(self, node: Node) -> str | None:
         """The operand whose rows are worth finding, if the node is a product with a gradient."""
@@ -103,7 +104,7 @@ class _RowPlan:
                 self.rows[node] = live, use
                 known.update({} if use.adds_rows_up else dict.fromkeys(node.outputs, live))
 
-    def _follow_demands(self) -> None:
+    def _follow_readers(self) -> None:
         """What is rebuilt or derived from the stash is computed only for the rows that its readers take."""
         wanted: dict[str, set[LiveRows | None]] = defaultdict(set, {name: {None} for name in self.graph.outputs})
         for node in reversed(self.graph.nodes):
@@ -156,26 +157,22 @@ class _Writer:
     def all_rows(self, name: str) -> Term:
         node = self.plan.producers.get(name)
         if name not in self.whole and node in self.plan.rows:
-            live, own, self.g.place = self.plan.rows[node][0], self.g.place, node.place
-            part = self.parts[name, live]
-            with self.g.standing_for(LIVE_ROWS):
-                spread = self.g.op("Gather", part, self.find(live)[1], shape=(live.total, *part.shape[1:]))
-            self.whole[name], self.g.place = spread.reshape(*self.g.graph.types[name].shape), own
+            live = self.plan.rows[node][0]
+            with self.g.at(node.place):
+                spread = take_rows(self.parts[name, live], self.find(live)[1])
+                self.whole[name] = spread.reshape(*self.g.graph.types[name].shape)
         return self.whole.get(name) or self.g.term(name)
 
     def live_rows(self, name: str, live: LiveRows) -> Term:
         node = self.plan.producers.get(name)
         if node in self.plan.rows and node not in self.written:
-            own = self.g.place
-            self.on_live_rows(node)
-            self.g.place = own
+            with self.g.at(node.place):
+                self.on_live_rows(node)
         if (name, live) not in self.parts:
             whole = self.all_rows(name)
             tail, kept = tail_of(whole.shape, live.total) or (), self.find(live)[0]
             with self.g.standing_for(LIVE_ROWS):
-                self.parts[name, live] = self.g.op(
-                    "Gather", whole.reshape(live.total, *tail), kept, shape=(live.count, *tail)
-                )
+                self.parts[name, live] = take_rows(whole.reshape(live.total, *tail), kept)
         return self.parts[name, live]
 
     def on_live_rows(self, node: Node) -> None:
@@ -189,10 +186,8 @@ class _Writer:
         first = self.live_rows(node.inputs[use.has_rows.index(True)], live)
         if node.op in REDUCTIONS:
             leading = len(g.graph.types[node.inputs[0]].shape) - first.rank
-            axes = {max(axis - leading, 0) for axis in reduced_axes(g.graph, node)} - (
-                set() if use.adds_rows_up else {0}
-            )
-            reduced = first.reduce(node.op, sorted(axes))
+            axes = {max(axis - leading, 0) for axis in reduced_axes(g.graph, node)}
+            reduced = first.reduce(node.op, sorted(axes if use.adds_rows_up else axes - {0}))
             results = [reduced.reshape(*types[0].shape) if use.adds_rows_up else reduced]
         elif use.adds_rows_up:
             results = g.multi(node.op, inputs, types, **node.attributes)

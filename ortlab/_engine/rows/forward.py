@@ -1,7 +1,7 @@
 """Rewrites a trace so that its products run only on the rows that something visible depends on.
 
 Those rows are packed into a matrix, whose height is one more symbolic size. Operators that work row by row take and
-give packed values. Any other gets all rows again, with a copy of some needed row in each place that does not matter.
+give packed values. Any other gets all rows again, with a copy of some live row in each place that does not matter.
 """
 
 from collections.abc import Sequence
@@ -18,18 +18,18 @@ from ortlab._engine.partition.ops import Kind, Op, SizeSource, Storage, Trace, V
 from ortlab._ir.dims import Dim, is_static, numel, tidy
 from ortlab._ir.fragment import MATRIX_PRODUCTS, Meta
 
-from .liveness import Demand, Demands, is_pointwise, is_reshape, is_untouched, rows_argument
+from .liveness import Liveness, LivenessAnalysis, is_pointwise, is_reshape, is_untouched, rows_argument
 
-FEW_FLOPS = 2e7  # below these, finding the needed rows costs more than it could save
+FEW_FLOPS = 2e7  # below these, finding the live rows costs more than it could save
 _LEAST_WORK = 1 << 11  # multiply-adds of the largest product for one row, below which packing costs more
 _FEWEST_ROWS = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """The rows that one demand needs. `indices` and `places` are further inputs of the packed trace."""
+    """One set of live rows. `indices` and `places` are further inputs of the packed trace."""
 
-    demand: Demand
+    live: Liveness
     count: sympy.Symbol
     total: Dim
     indices: Value
@@ -42,19 +42,19 @@ class Packing:
 
     trace: Trace
     rows: tuple[Rows, ...]
-    prelude: tuple[Op, ...]  # computes the values from which the needs are marked
+    prelude: tuple[Op, ...]  # computes the values that the markers read
     flops: Dim  # of the first form
     spared_flops: Dim  # in terms of the counts
 
 
-def _has_rows_first(value: Value, demand: Demand) -> bool:
+def _has_rows_first(value: Value, live: Liveness) -> bool:
     rank = len(value.shape)
-    return demand.axis <= 1 and rank == demand.axis + 2 and demand.fits(value.shape) and value.order is None
+    return live.axis <= 1 and rank == live.axis + 2 and live.fits(value.shape) and value.order is None
 
 
-def _operands_with_rows(op: Op, demand: Demand) -> list[Value] | None:
+def _operands_with_rows(op: Op, live: Liveness) -> list[Value] | None:
     """None unless the operator can run on packed rows."""
-    if op.kind is not Kind.ORT or op.writes or not _has_rows_first(op.result, demand):
+    if op.kind is not Kind.ORT or op.writes or not _has_rows_first(op.result, live):
         return None
     if not all(map(is_untouched, op.operands)) or (leaves(op.args, sympy.Expr) and not is_reshape(op)):
         return None
@@ -71,8 +71,8 @@ def _operands_with_rows(op: Op, demand: Demand) -> list[Value] | None:
 class _PackedWriter:
     """Writes the operators of one packed trace, and remembers which values exist in which form."""
 
-    def __init__(self, trace: Trace, demands: Demands) -> None:
-        self.trace, self.demands = trace, demands
+    def __init__(self, trace: Trace, analysis: LivenessAnalysis) -> None:
+        self.trace, self.analysis = trace, analysis
         self.ops: list[Op] = []
         self.rows: dict[tuple[Any, ...], Rows] = {}
         self.packed: dict[tuple[Value, Rows], Value] = {}
@@ -80,11 +80,11 @@ class _PackedWriter:
 
     def rewrite(self) -> list[Op]:
         for op in self.trace.ops:
-            demand = self.demands.of.get(op.result)
-            with_rows = _operands_with_rows(op, demand) if demand else None
+            live = self.analysis.of.get(op.result)
+            with_rows = _operands_with_rows(op, live) if live else None
             # Packing starts at a product, and goes on for as long as it can.
-            if demand and with_rows and (_is_product(op) or any(each in self.only_packed for each in with_rows)):
-                self.on_packed_rows(op, self.rows_of(demand), with_rows)
+            if live and with_rows and (_is_product(op) or any(each in self.only_packed for each in with_rows)):
+                self.on_packed_rows(op, self.rows_of(live), with_rows)
             else:
                 for value in op.operands:
                     self.unpack(value, op)
@@ -96,12 +96,12 @@ class _PackedWriter:
         self.ops.append(Op(Kind.ORT, operator_name(target), target, args, None, value, user.origin, user.epoch))
         return value
 
-    def rows_of(self, demand: Demand) -> Rows:
-        key = demand.batch or 1, demand.length, demand.needs
+    def rows_of(self, live: Liveness) -> Rows:
+        key = live.batch or 1, live.length, live.markers
         if key not in self.rows:
             count, total = sympy.Symbol(f"rows_{len(self.rows)}", integer=True, positive=True), numel(key[:2])
             indices, places = (Value(Meta(torch.int64, (size,)), (Storage(is_input=True),)) for size in (count, total))
-            self.rows[key] = Rows(demand, count, total, indices, places)
+            self.rows[key] = Rows(live, count, total, indices, places)
         return self.rows[key]
 
     def unpack(self, value: Value, user: Op) -> None:
@@ -138,15 +138,15 @@ def _is_product(op: Op) -> bool:
     return operator_name(op.target) in MATRIX_PRODUCTS
 
 
-def _is_worth_packing(op: Op, demand: Demand | None) -> bool:
-    if not (demand and _is_product(op) and (with_rows := _operands_with_rows(op, demand))):
+def _is_worth_packing(op: Op, live: Liveness | None) -> bool:
+    if not (live and _is_product(op) and (with_rows := _operands_with_rows(op, live))):
         return False
     work, rows = numel([with_rows[0].shape[-1], op.result.shape[-1]]), numel(op.result.shape[:-1])
     return not (is_static([work]) and work < _LEAST_WORK) and not (is_static([rows]) and rows < _FEWEST_ROWS)
 
 
 def _prelude(trace: Trace, rows: Sequence[Rows]) -> tuple[Op, ...]:
-    wanted = set(leaves([need.operands for each in rows for need in each.demand.needs], Value))
+    wanted = set(leaves([marker.operands for each in rows for marker in each.live.markers], Value))
     ops = []
     for op in reversed(trace.ops):
         if op.result in wanted:
@@ -156,14 +156,14 @@ def _prelude(trace: Trace, rows: Sequence[Rows]) -> tuple[Op, ...]:
 
 
 def packing_of(trace: Trace) -> Packing | None:
-    """None if every row of every product is always needed."""
+    """None if every row of every product is always live."""
     before = tidy(sympy.Add(*(op.flops for op in trace.ops)))
     if is_static([before]) and before < FEW_FLOPS:
         return None
-    demands = Demands(trace)
-    if not any(_is_worth_packing(op, demands.of.get(op.result)) for op in trace.ops):
+    analysis = LivenessAnalysis(trace)
+    if not any(_is_worth_packing(op, analysis.of.get(op.result)) for op in trace.ops):
         return None
-    writer = _PackedWriter(trace, demands)
+    writer = _PackedWriter(trace, analysis)
     ops, rows = writer.rewrite(), tuple(writer.rows.values())
     packed = Trace(list(trace.inputs), ops, trace.outputs, dict(trace.symbols))
     for each in rows:

@@ -1,8 +1,8 @@
-"""Finds the positions of each value in a trace on which anything visible depends.
+"""Liveness analysis: finds the positions of each value in a trace on which anything visible depends.
 
-It walks the trace backwards. A demand starts where a reader takes only some positions: a head that reads the first
-token, attention under a mask, a masked mean, a loss that ignores labels. It passes through whatever keeps positions
-apart.
+It walks the trace backwards. Positions become dead where a reader takes only some: a head that reads the first token,
+attention under a mask, a masked mean, a loss that ignores labels. They stay dead through whatever keeps positions
+apart. The analysis gives markers, which find the live positions on each call from that call's own values.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -28,21 +28,21 @@ _DISTINCT_COUNTS = 64  # counts are rounded up, so that few sets of sizes occur
 
 
 @dataclass(frozen=True, slots=True)
-class Need:
-    """`mark(needed, *operands)` sets entries of a boolean [batch, length]. Until a call, tensors are Values."""
+class Marker:
+    """One reason for positions to be live: `mark(live, *operands)` sets them in a boolean [batch, length]."""
 
     mark: Any
-    operands: tuple[Any, ...]
+    operands: tuple[Any, ...]  # with Values in the place of tensors, until a call
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
-    """Only these positions of a value matter. Axis 0 is the batch, and `axis` the length, or 0 if it is both."""
+class Liveness:
+    """The positions of a value that matter. Axis 0 is the batch, and `axis` the length, or 0 if it is both."""
 
     batch: Dim | None  # None while only a loss, which sees rows, has asked
     length: Dim
     axis: int
-    needs: frozenset[Need]
+    markers: frozenset[Marker]
 
     def fits(self, shape: Shape) -> bool:
         if self.axis == 0:
@@ -77,11 +77,11 @@ def is_reshape(op: Op) -> bool:
     return name in RESHAPING or (name == "slice" and op.args[0].shape == op.result.shape)
 
 
-class Demands:
-    """Of one trace. A value that is missing from `of` is needed whole."""
+class LivenessAnalysis:
+    """Finds the liveness of a trace's values. One that is missing from `of` is live at every position."""
 
     def __init__(self, trace: Trace) -> None:
-        self.of: dict[Value, Demand] = {}
+        self.of: dict[Value, Liveness] = {}
         self.known_ahead, self._makers = _known_ahead(trace), makers_in(trace)
         whole = set(leaves(trace.outputs, Value))
         for op in reversed(trace.ops):
@@ -89,44 +89,44 @@ class Demands:
                 self.of.pop(op.result, None)
             passed = dict(self._passed_on(op)) if op.kind is Kind.ORT and not op.writes else {}
             for value in op.operands:
-                demand, other = passed.get(value), self.of.get(value)
-                if demand and demand.fits(value.shape) and (not other or replace(demand, needs=other.needs) == other):
-                    self.of[value] = replace(demand, needs=demand.needs | (other or demand).needs)
+                live, other = passed.get(value), self.of.get(value)
+                if live and live.fits(value.shape) and (not other or replace(live, markers=other.markers) == other):
+                    self.of[value] = replace(live, markers=live.markers | (other or live).markers)
                 else:
                     whole.add(value)
 
-    def _need(self, mark: Any, operands: tuple[Any, ...]) -> Need:
-        return Need(mark, substitute(operands, Value, self.known_ahead.__getitem__))
+    def _marker(self, mark: Any, operands: tuple[Any, ...]) -> Marker:
+        return Marker(mark, substitute(operands, Value, self.known_ahead.__getitem__))
 
-    def _passed_on(self, op: Op) -> Iterator[tuple[Value, Demand]]:
-        """An operand that is not yielded is needed whole, and so is one that fills two roles."""
-        demand = self.of.get(op.result)
-        found = list(self._through(op, demand) if demand else ()) + list(self._started_by(op, demand))
-        by_value: dict[Value, list[Demand]] = {}
+    def _passed_on(self, op: Op) -> Iterator[tuple[Value, Liveness]]:
+        """An operand that is not yielded is live everywhere, and so is one that fills two roles."""
+        live = self.of.get(op.result)
+        found = list(self._through(op, live) if live else ()) + list(self._started_by(op, live))
+        by_value: dict[Value, list[Liveness]] = {}
         for value, each in found:
             by_value.setdefault(value, []).append(each)
         for value, (first, *others) in by_value.items():
             if len(others) + 1 == op.operands.count(value) and all(each == first for each in others):
                 yield value, first
 
-    def _through(self, op: Op, demand: Demand) -> Iterator[tuple[Value, Demand]]:
+    def _through(self, op: Op, live: Liveness) -> Iterator[tuple[Value, Liveness]]:
         name, shape, args = operator_name(op.target), op.result.shape, op.args
         if is_pointwise(op):
-            yield from ((value, demand) for value in op.operands if len(value.shape) == len(shape))
-        elif (rows := rows_argument(op)) and demand.axis < len(shape) - 1:
-            yield rows, demand
+            yield from ((value, live) for value in op.operands if len(value.shape) == len(shape))
+        elif (rows := rows_argument(op)) and live.axis < len(shape) - 1:
+            yield rows, live
         elif is_reshape(op):
-            yield from ((args[0], each) for each in _reshaped(demand, shape, args[0].shape))
+            yield from ((args[0], each) for each in _reshaped(live, shape, args[0].shape))
         elif name in ("transpose", "permute"):
             order = _order(op)
             if order[0] == 0:
-                yield args[0], replace(demand, axis=order[demand.axis])
-        elif name in _ALONG_ONE_AXIS | {"cat"} and args[1] % len(shape) not in (0, demand.axis):
-            yield from ((value, demand) for value in leaves(args[0], Value))
-        elif op.target is pure.attention and demand.axis == 2 and len(args[0].shape) == len(shape) == 4:
-            yield args[0], demand
+                yield args[0], replace(live, axis=order[live.axis])
+        elif name in _ALONG_ONE_AXIS | {"cat"} and args[1] % len(shape) not in (0, live.axis):
+            yield from ((value, live) for value in leaves(args[0], Value))
+        elif op.target is pure.attention and live.axis == 2 and len(args[0].shape) == len(shape) == 4:
+            yield args[0], live
 
-    def _started_by(self, op: Op, demand: Demand | None) -> Iterator[tuple[Value, Demand]]:
+    def _started_by(self, op: Op, live: Liveness | None) -> Iterator[tuple[Value, Liveness]]:
         name, args = operator_name(op.target), op.args
         if op.target is pure.attention:
             _, key, value, parts, formula, *_ = args
@@ -134,18 +134,18 @@ class Demands:
             if is_boolean and not formula.calls:  # the formula can be tried on a few queries first
                 parts, formula = formula_of(parts[0], self._makers)
             if is_boolean and len(op.result.shape) == 4 and all(each in self.known_ahead for each in parts):
-                need = self._need(seen_by_attention, (formula, *parts))
-                seen = Demand(op.result.shape[0], key.shape[-2], 2, frozenset([need]))
+                marker = self._marker(seen_by_attention, (formula, *parts))
+                seen = Liveness(op.result.shape[0], key.shape[-2], 2, frozenset([marker]))
                 yield from ((each, seen) for each in (key, value) if len(each.shape) == 4)
         elif name == "cross_entropy_loss" and len(args[0].shape) == 2 and args[1] in self.known_ahead:
             if args[1].dtype == torch.int64:
-                need = self._need(where_other_than, (args[4], args[1]))
-                yield args[0], Demand(None, args[0].shape[0], 0, frozenset([need]))
-        elif not (demand and is_pointwise(op)) and (started := self._read_in_part(name, op)):
-            x, need = started
-            yield x, Demand(x.shape[0], x.shape[1], 1, frozenset([need]))
+                marker = self._marker(where_other_than, (args[4], args[1]))
+                yield args[0], Liveness(None, args[0].shape[0], 0, frozenset([marker]))
+        elif not (live and is_pointwise(op)) and (started := self._read_in_part(name, op)):
+            x, marker = started
+            yield x, Liveness(x.shape[0], x.shape[1], 1, frozenset([marker]))
 
-    def _read_in_part(self, name: str, op: Op) -> tuple[Value, Need] | None:
+    def _read_in_part(self, name: str, op: Op) -> tuple[Value, Marker] | None:
         """A [batch, length, width] operand of which the operator reads only some positions, and which."""
         args = op.args
         x = next((value for value in op.operands if len(value.shape) == 3 and value not in self.known_ahead), None)
@@ -156,13 +156,13 @@ class Demands:
             return isinstance(value, Value) and value in self.known_ahead and value.shape == (*x.shape[:2], 1)
 
         if name == "select" and args[1] % 3 == 1 and isinstance(args[2], int):
-            return x, self._need(at_position, (args[2],))
+            return x, self._marker(at_position, (args[2],))
         if name == "index" and x is args[0] and len(args[1]) == 2 and all(each in self.known_ahead for each in args[1]):
-            return x, self._need(at_indices, tuple(args[1]))
+            return x, self._marker(at_indices, tuple(args[1]))
         if name == "mul" and (mask := next(filter(flags, args), None)):
-            return x, self._need(where_other_than, (0, mask))
+            return x, self._marker(where_other_than, (0, mask))
         if name == "masked_fill" and x is args[0] and flags(args[1]):
-            return x, self._need(where_other_than, (1, args[1]))
+            return x, self._marker(where_other_than, (1, args[1]))
         return None
 
 
@@ -175,12 +175,12 @@ def _order(op: Op) -> list[int]:
     return order
 
 
-def _reshaped(demand: Demand, result: Shape, source: Shape) -> list[Demand]:
-    """The demand on a reshape's source, if positions keep their place in memory."""
-    inner = numel(result[demand.axis + 1 :])
+def _reshaped(live: Liveness, result: Shape, source: Shape) -> list[Liveness]:
+    """The liveness of a reshape's source, if positions keep their place in memory."""
+    inner = numel(result[live.axis + 1 :])
     for axis in range(len(source)):
-        found = replace(demand, axis=axis)
-        if demand.batch is None and axis == 1 and numel(source[:2]) == demand.length:
+        found = replace(live, axis=axis)
+        if live.batch is None and axis == 1 and numel(source[:2]) == live.length:
             found = replace(found, batch=source[0], length=source[1])
         if (axis == 0 or found.batch) and found.fits(source) and numel(source[axis + 1 :]) == inner:
             return [found]
@@ -192,9 +192,9 @@ def is_untouched(value: Value) -> bool:
 
 
 def _known_ahead(trace: Trace) -> dict[Value, Value]:
-    """Values that follow from integer and boolean inputs alone. They need no gradient, and can be computed first.
+    """Values that follow from integer and boolean inputs alone. They take no gradient, and can be computed first.
 
-    Each maps to the first that equals it, so that layers which derive one mask each still share their needs.
+    Each maps to the first that equals it, so that layers which derive one mask each still share their markers.
     """
     inputs = (value for value in trace.inputs if is_untouched(value) and not value.obstacle)
     known = {value: value for value in inputs if not value.dtype.is_floating_point}
@@ -207,36 +207,36 @@ def _known_ahead(trace: Trace) -> dict[Value, Value]:
     return known
 
 
-def at_position(needed: Tensor, position: int) -> None:
-    needed[:, position] = True
+def at_position(live: Tensor, position: int) -> None:
+    live[:, position] = True
 
 
-def seen_by_attention(needed: Tensor, formula: MaskFormula, *parts: Tensor) -> None:
+def seen_by_attention(live: Tensor, formula: MaskFormula, *parts: Tensor) -> None:
     parts = tuple(each.reshape((1,) * (4 - each.dim()) + each.shape) for each in parts)
     queries = max(each.shape[2] for each in parts)
     for end in range(queries, 0, -_QUERIES_AT_ONCE):  # under a causal mask, the last see most
         rows = slice(max(end - _QUERIES_AT_ONCE, 0), end)
-        needed |= formula.for_queries(parts, rows).view(torch.uint8).amax((1, 2)).bool()
-        if needed.all():
+        live |= formula.for_queries(parts, rows).view(torch.uint8).amax((1, 2)).bool()
+        if live.all():
             return
 
 
-def where_other_than(needed: Tensor, value: int, flags: Tensor) -> None:
+def where_other_than(live: Tensor, value: int, flags: Tensor) -> None:
     """The flags have one entry for each position, as a mask or labels do."""
-    needed |= (flags != value).reshape(needed.shape)
+    live |= (flags != value).reshape(live.shape)
 
 
-def at_indices(needed: Tensor, samples: Tensor, positions: Tensor) -> None:
+def at_indices(live: Tensor, samples: Tensor, positions: Tensor) -> None:
     """An index that is out of range is left for its own operator to refuse."""
-    needed[samples % needed.shape[0], positions % needed.shape[1]] = True
+    live[samples % live.shape[0], positions % live.shape[1]] = True
 
 
-def needed_rows(batch: int, length: int, needs: Iterable[Need]) -> Tensor:
+def live_indices(batch: int, length: int, markers: Iterable[Marker]) -> Tensor:
     """Their indices among all rows, in order, with a few others to make up a round count."""
-    needed = torch.zeros(batch, length, dtype=torch.bool, device="cpu")
-    for need in needs:
-        need.mark(needed, *need.operands)
-    flat, step = needed.view(-1), max(batch * length // _DISTINCT_COUNTS, 2)
+    live = torch.zeros(batch, length, dtype=torch.bool, device="cpu")
+    for marker in markers:
+        marker.mark(live, *marker.operands)
+    flat, step = live.view(-1), max(batch * length // _DISTINCT_COUNTS, 2)
     count = int(flat.count_nonzero())
     if count < len(flat):
         flat[(~flat).nonzero()[: -count % step if count else step]] = True

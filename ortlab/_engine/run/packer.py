@@ -11,7 +11,7 @@ from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.rows.forward import FEW_FLOPS, Packing
-from ortlab._engine.rows.liveness import Need, needed_rows, places_among
+from ortlab._engine.rows.liveness import Marker, live_indices, places_among
 from ortlab._ir.dims import evaluate
 
 RunOperator = Callable[[Op, Callable[[Any], Any]], Any]  # given the operator, and what resolves its values and sizes
@@ -43,9 +43,9 @@ class Packer:
             return []
         found = []
         for rows in packing.rows:
-            batch, length = (evaluate(size, bindings) for size in (rows.demand.batch or 1, rows.demand.length))
-            own = (Need(need.mark, substitute(need.operands, Value, resolve)) for need in rows.demand.needs)
-            found.append((needed_rows(batch, length, own), batch * length))
+            batch, length = (evaluate(size, bindings) for size in (rows.live.batch or 1, rows.live.length))
+            own = (Marker(marker.mark, substitute(marker.operands, Value, resolve)) for marker in rows.live.markers)
+            found.append((live_indices(batch, length, own), batch * length))
             bindings[rows.count] = sympy.Integer(len(found[-1][0]))
         is_dense = all(len(indices) == total for indices, total in found)
         pays = not is_dense and evaluate(packing.spared_flops, bindings) >= _WORTHWHILE * flops

@@ -10,17 +10,13 @@ from ortlab._ir.builder import Builder, Term
 from ortlab._ir.graph import MICROSOFT
 
 from . import exact
-from .elementwise import finite_log1p
+from .elementwise import finite_log1p, require_floats
 from .exact import clip
-
-
-def _floats_only(x: Term) -> None:
-    require(x.dtype == torch.float32, "ORT has no kernel for it on integers")
 
 
 @rule("relu")
 def relu(g: Builder, x: Term) -> Term:
-    _floats_only(x)
+    require_floats(x.dtype)
     return x.apply("Relu")
 
 
@@ -60,7 +56,7 @@ def prelu(g: Builder, x: Term, slope: Term) -> Term:
 
 @rule("hardtanh")
 def hardtanh(g: Builder, x: Term, low: Any, high: Any) -> Term:
-    _floats_only(x)
+    require_floats(x.dtype)
     return clip(x, low, high).with_gradient((x, lambda dy: g.where((x <= low) | (x >= high), 0, dy)))
 
 

@@ -34,14 +34,12 @@ def _share_heads(x: Term, heads: int) -> Term:
 
 def _before_sharing(x: Term) -> Term:
     """For [batch, heads, length, width] in which runs of heads are copies, as transformers makes them: one of each."""
-    producers, name = x.g.graph.producers(), x.name
-    while (node := producers.get(name)) and node.op == "Reshape":
-        name = node.inputs[0]
+    expanded, node = x.before_reshapes(["Reshape"])
     if x.rank != 4 or node is None or node.op != "Expand":
         return x
     source, (batch, _, length, width) = x.g.term(node.inputs[0]), x.shape
     is_shared = source.rank == 5 and source.shape == (batch, source.shape[1], 1, length, width)
-    repeats_heads = is_shared and replaced(x.g.term(name).shape, 2, 1) == source.shape
+    repeats_heads = is_shared and replaced(expanded.shape, 2, 1) == source.shape
     if repeats_heads and is_static(source.shape[1:2]):
         return source.reshape(batch, source.shape[1], length, width)
     return x
@@ -126,7 +124,7 @@ def attention(
     is_learned = any(mask.name in g.trainable for mask in masks)  # its gradient is as large as the weights
     if is_learned or not (g.regime.exceeds(keys, _FEW_KEYS) and g.regime.exceeds(queries, _FEW_QUERIES)):
         mixed = _written_out(query, key, value, _combined(formula, masks) if masks else None, keep, p, causal, scale)
-        doubted = [mixed]
+        checked = [mixed]
     else:
         batch = broadcast((1, 1), g.result.shape[:-2])
         query, key, value = (_with_four_axes(each, batch) for each in (query, key, value))
@@ -136,11 +134,12 @@ def attention(
             mask = _causal_mask(g, queries, keys) if causal else Mask(parts, functools.partial(_combined, formula))
             keep = keep and _with_four_axes(keep, batch)
             rows = TiledAttention(query, key, value, mask if mask.parts else None, keep, 1 / (1 - p), scale).lower()
-            doubted = [rows, key, value]  # in PyTorch, even a hidden NaN spreads
+            checked = [rows, key, value]  # in PyTorch, even a hidden NaN spreads
         else:
             rows = handed_over(query, key, value, parts, formula, causal, scale)
-            doubted = [query, key, value] if masks else []
+            checked = [query, key, value] if masks else []
         mixed = rows.swap(1, 2).reshape(*g.result.shape)
     # Where infinite operands leave a row with only -inf, PyTorch gives zeros.
-    g.doubts += [each.reduce("ReduceSum", range(each.rank)).name for each in doubted]
+    for each in checked:
+        each.check_finite()
     return mixed

@@ -68,11 +68,13 @@ def input_gradient(dy: Term, weight: Term, window: Window, shape: Shape) -> Term
             grouped = mirrored.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
             mirrored = grouped.swap(1, 2).reshape(shape[1], weight.shape[0] // groups, *kernel)
         return convolve(dy, mirrored, None, Window([1] * rank, before, after, window.dilations, groups), shape[2:])
-    reach = [(size - 1) * stride + span for size, stride, span in zip(dy.shape[2:], window.strides, spans, strict=True)]
+    covered = [
+        (size - 1) * stride + span for size, stride, span in zip(dy.shape[2:], window.strides, spans, strict=True)
+    ]
     unpadded = Window(window.strides, [0] * rank, [0] * rank, window.dilations, groups)
-    dx = g.op("ConvTranspose", dy, weight, shape=(*shape[:2], *reach), **unpadded.attributes())
+    dx = g.op("ConvTranspose", dy, weight, shape=(*shape[:2], *covered), **unpadded.attributes())
     # The last window may end before the input does.
-    missing = [tidy(start + size - got) for start, size, got in zip(window.before, shape[2:], reach, strict=True)]
+    missing = [tidy(start + size - got) for start, size, got in zip(window.before, shape[2:], covered, strict=True)]
     # Where the gap is symbolic, more than it can be is padded. The excess is cut off below.
     after = [
         max(gap, 0) if isinstance(gap, int) else 2 * stride + span
@@ -106,11 +108,11 @@ def bias_gradient(dy: Term) -> Term:
     return dy.sum(range(2, dy.rank)).sum([0]).reshape(dy.shape[1])
 
 
-def _batched(g: Builder, x: Term, weight: Term) -> tuple[Term, Shape]:
-    require(x.dtype == torch.float32, "ORT's convolutions are for floats")
-    require(is_static(weight.shape[2:]), "the size of its kernel changes between calls")
-    lead = (1,) * (weight.rank - x.rank)
-    return x.reshape(*lead, *x.shape), lead + g.result.shape
+def with_batch_axis(x: Term, rank: int) -> tuple[Term, Shape]:
+    """The input, and the shape of the result. PyTorch also takes an image without a batch axis."""
+    require(x.dtype == torch.float32, "ORT's convolutions and pooling are for floats")
+    lead = (1,) * (rank + 2 - x.rank)
+    return x.reshape(*lead, *x.shape), lead + x.g.result.shape
 
 
 @rule("conv1d", "conv2d", "conv3d", "conv1d.padding", "conv2d.padding", "conv3d.padding")
@@ -124,7 +126,8 @@ def convolution(
     dilations: Any,
     groups: int,
 ) -> Term:
-    x, shape = _batched(g, x, weight)
+    x, shape = with_batch_axis(x, weight.rank - 2)
+    require(is_static(weight.shape[2:]), "the size of its kernel changes between calls")
     window = Window.of(x.rank - 2, strides, [0] if isinstance(padding, str) else padding, dilations, groups)
     if padding == "same":
         spans = window.spans(weight.shape[2:])
@@ -137,7 +140,8 @@ def convolution(
 def transposed_convolution(
     g: Builder, x: Term, weight: Term, bias: Any, strides: Any, padding: Any, extra: Any, groups: int, dilations: Any
 ) -> Term:
-    x, shape = _batched(g, x, weight)
+    x, shape = with_batch_axis(x, weight.rank - 2)
+    require(is_static(weight.shape[2:]), "the size of its kernel changes between calls")
     window = Window.of(x.rank - 2, strides, padding, dilations, groups)
     fits = all(more < stride for more, stride in zip(per_axis(extra, x.rank - 2), window.strides, strict=True))
     require(fits, "its output_padding is not smaller than its stride")

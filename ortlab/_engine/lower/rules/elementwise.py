@@ -1,9 +1,9 @@
 """Elementwise operators: arithmetic, comparison, selection and functions such as `log`."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
+from functools import cache, partial, reduce
 from typing import Any
 
 import sympy
@@ -12,11 +12,14 @@ import torch
 from ortlab._base.torch_internals.tracing import private_autograd
 from ortlab._engine.lower.table import require, rule
 from ortlab._ir.builder import Builder, Term
+from ortlab._ir.precision import COMPUTE
 
 from . import exact
 from .exact import clip
 
-FLOAT = torch.float32
+
+def require_floats(dtype: torch.dtype) -> None:
+    require(dtype == COMPUTE, "ORT has no kernel for it on integers")
 
 
 def _operands(g: Builder, *values: Any) -> list[Term]:
@@ -92,16 +95,18 @@ def power(g: Builder, x: Term, exponent: Any) -> Term:
         return (x * x).with_gradient((x, lambda dy: dy * 2 * x))
     if exponent == 3:
         return x * x * x
-    require(x.dtype == FLOAT, "ORT's integer powers are inexact")
+    require(x.dtype == COMPUTE, "ORT's integer powers are inexact")
     if exponent in (0.5, -0.5):
         return sqrt(g, x) if exponent > 0 else rsqrt(g, x)
-    return g.op("Pow", x, g.lift(exponent, FLOAT))
+    return g.op("Pow", x, g.lift(exponent, COMPUTE))
 
 
 @rule("pow.Scalar")
 def exponential(g: Builder, base: Any, x: Term) -> Term:
-    require(g.result.dtype == FLOAT and isinstance(base, int | float) and base > 0, "its base is not a positive number")
-    y = g.op("Pow", g.lift(base, FLOAT), x.cast(FLOAT))
+    require(
+        g.result.dtype == COMPUTE and isinstance(base, int | float) and base > 0, "its base is not a positive number"
+    )
+    y = g.op("Pow", g.lift(base, COMPUTE), x.cast(COMPUTE))
     return y.with_gradient((x, lambda dy: dy * (y * math.log(base))))
 
 
@@ -112,14 +117,14 @@ def square(g: Builder, x: Term) -> Term:
 
 @rule("sqrt")
 def sqrt(g: Builder, x: Term) -> Term:
-    x = x.cast(FLOAT)
+    x = x.cast(COMPUTE)
     y = exact.sqrt(x)
     return y.with_gradient((x, lambda dy: dy / (y * 2)))
 
 
 @rule("rsqrt")
 def rsqrt(g: Builder, x: Term) -> Term:
-    x = x.cast(FLOAT)
+    x = x.cast(COMPUTE)
     y = exact.sqrt(x).apply("Reciprocal")
     return y.with_gradient((x, lambda dy: dy * -0.5 * (y * y * y)))
 
@@ -130,46 +135,35 @@ def finite_log1p(x: Term) -> Term:
     return rounded.apply("Log") - (rounded - 1 - x) / rounded
 
 
-def _unary(op: str) -> Callable[[Builder, Term], Term]:
-    return lambda g, x: _operands(g, x)[0].apply(op)
+def _unary(op: str, g: Builder, x: Term) -> Term:
+    return _operands(g, x)[0].apply(op)
 
 
 for _op in "Neg", "Abs", "Exp", "Reciprocal", "Sin", "Sigmoid":
-    rule(_op.lower())(_unary(_op))
+    rule(_op.lower())(partial(_unary, _op))
 
 
-def _comparison(compare: Callable[[Term, Term], Term]) -> Callable[[Builder, Term, Any], Term]:
-    def lower(g: Builder, x: Term, y: Any) -> Term:
-        floats = any(isinstance(each, float) or getattr(each, "dtype", None) == FLOAT for each in (x, y))
-        require(floats or x.dtype in (torch.int64, torch.bool), f"ORT would compare {x.dtype} differently")
-        return compare(*(g.lift(each, FLOAT if floats else torch.int64) for each in (x, y)))
-
-    return lower
+def _comparison(compare: Callable[[Term, Term], Term], g: Builder, x: Term, y: Any) -> Term:
+    floats = any(isinstance(each, float) or getattr(each, "dtype", None) == COMPUTE for each in (x, y))
+    require(floats or x.dtype in (torch.int64, torch.bool), f"ORT would compare {x.dtype} differently")
+    return compare(*(g.lift(each, COMPUTE if floats else torch.int64) for each in (x, y)))
 
 
-for _name, _compare in {
-    "eq": lambda a, b: a.equals(b),
-    "ne": lambda a, b: ~a.equals(b),
-    "lt": lambda a, b: a < b,
-    "le": lambda a, b: a <= b,
-    "gt": lambda a, b: a > b,
-    "ge": lambda a, b: a >= b,
-}.items():
-    rule(f"{_name}.Tensor", f"{_name}.Scalar")(_comparison(_compare))
+rule("eq.Tensor", "eq.Scalar")(partial(_comparison, Term.equals))
+rule("ne.Tensor", "ne.Scalar")(partial(_comparison, lambda a, b: ~a.equals(b)))
+for _name in "lt", "le", "gt", "ge":
+    rule(f"{_name}.Tensor", f"{_name}.Scalar")(partial(_comparison, getattr(operator, _name)))
 
 
-def _logical(op: str) -> Callable[..., Term]:
-    def lower(g: Builder, *values: Any) -> Term:
-        require(g.result.dtype == torch.bool, "it works on the bits of integers")
-        return g.op(op, *(g.lift(value, torch.bool) for value in values))
-
-    return lower
+def _logical(op: str, g: Builder, *values: Any) -> Term:
+    require(g.result.dtype == torch.bool, "it works on the bits of integers")
+    return g.op(op, *(g.lift(value, torch.bool) for value in values))
 
 
 for _op in "And", "Or", "Xor":
     _name = _op.lower()
-    rule(f"logical_{_name}", f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(_logical(_op))
-rule("logical_not", "bitwise_not")(_logical("Not"))
+    rule(f"logical_{_name}", f"bitwise_{_name}.Tensor", f"bitwise_{_name}.Scalar")(partial(_logical, _op))
+rule("logical_not", "bitwise_not")(partial(_logical, "Not"))
 
 
 @rule("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
@@ -180,12 +174,12 @@ def where(g: Builder, condition: Term, chosen: Any, other: Any) -> Term:
 
 @rule("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(g: Builder, x: Term, mask: Term, value: Any) -> Term:
-    overflows = isinstance(value, float) and math.isfinite(value) and abs(value) > torch.finfo(FLOAT).max
-    require(not overflows and (x.dtype == FLOAT or not isinstance(value, float)), "its value does not fit the dtype")
+    overflows = isinstance(value, float) and math.isfinite(value) and abs(value) > torch.finfo(COMPUTE).max
+    require(not overflows and (x.dtype == COMPUTE or not isinstance(value, float)), "its value does not fit the dtype")
     return where(g, mask, value, x)
 
 
-@functools.cache
+@cache
 def _gradient_passes_at_bound() -> bool:
     """Releases of PyTorch differ in this."""
     with private_autograd():
@@ -202,10 +196,8 @@ def clamp(g: Builder, x: Term, low: Any, high: Any) -> Term:
 
     def gradient(dy: Term) -> Term:
         below = operator.le if _gradient_passes_at_bound() else operator.lt
-        pairs = [
-            (g.lift(a, FLOAT), g.lift(b, FLOAT)) for a, b in ((low, x), (x, high)) if a is not None and b is not None
-        ]
-        return g.where(functools.reduce(operator.and_, (below(*pair) for pair in pairs)), dy, 0)
+        pairs = [pair for pair in ((low, x), (x, high)) if None not in pair]
+        return g.where(reduce(operator.and_, (below(g.lift(a, COMPUTE), g.lift(b, COMPUTE)) for a, b in pairs)), dy, 0)
 
     return clip(x, low, high).with_gradient((x, gradient))
 
@@ -220,86 +212,77 @@ def clamp_max(g: Builder, x: Term, high: Any) -> Term:
     return clamp(g, x, None, high)
 
 
-def _extreme(wins: Callable[[Term, Term], Term]) -> Callable[[Builder, Term, Term], Term]:
-    def lower(g: Builder, x: Term, y: Term) -> Term:
-        a, b = _operands(g, x, y)
-        if a.dtype != FLOAT:
-            return g.where(wins(a, b), a, b, a.dtype)
+def _extreme(wins: Callable[[Term, Term], Term], g: Builder, x: Term, y: Term) -> Term:
+    a, b = _operands(g, x, y)
+    if a.dtype != COMPUTE:
+        return g.where(wins(a, b), a, b, a.dtype)
 
-        def gradient(own: Term, other: Term) -> Callable[[Term], Term]:
-            return lambda dy: g.where(wins(other, own), 0, g.where(a.equals(b), dy * 0.5, dy)).sum_to(own.shape)
+    def gradient(own: Term, other: Term) -> Callable[[Term], Term]:
+        return lambda dy: g.where(wins(other, own), 0, g.where(a.equals(b), dy * 0.5, dy)).sum_to(own.shape)
 
-        return g.where(wins(a, b) | a.apply("IsNaN"), a, b).with_gradient((a, gradient(a, b)), (b, gradient(b, a)))
-
-    return lower
+    return g.where(wins(a, b) | a.apply("IsNaN"), a, b).with_gradient((a, gradient(a, b)), (b, gradient(b, a)))
 
 
-rule("maximum")(_extreme(lambda a, b: a > b))
-rule("minimum")(_extreme(lambda a, b: a < b))
+rule("maximum")(partial(_extreme, operator.gt))
+rule("minimum")(partial(_extreme, operator.lt))
 
 
 @rule("cos")
 def cos(g: Builder, x: Term) -> Term:
-    x = x.cast(FLOAT)
+    x = x.cast(COMPUTE)
     return x.apply("Cos").with_gradient((x, lambda dy: -dy * x.apply("Sin")))
 
 
 @rule("erf")
 def erf(g: Builder, x: Term) -> Term:
     """ORT's kernel turns a NaN into 1."""
-    x = x.cast(FLOAT)
+    x = x.cast(COMPUTE)
     y = g.where(x.apply("IsNaN"), x, x.apply("Erf"))
     return y.with_gradient((x, lambda dy: dy * (-(x * x)).apply("Exp") * (2 / math.sqrt(math.pi))))
 
 
 @rule("log1p")
 def log1p(g: Builder, x: Term) -> Term:
-    x = x.cast(FLOAT)
+    x = x.cast(COMPUTE)
     y = g.where(x.apply("Abs") < 0.5, finite_log1p(x), (x + 1).apply("Log"))
     return y.with_gradient((x, lambda dy: dy / (x + 1)))
 
 
 @rule("expm1")
 def expm1(g: Builder, x: Term) -> Term:
-    x = x.cast(FLOAT)
+    x = x.cast(COMPUTE)
     half, power = (x * 0.5).apply("Tanh"), x.apply("Exp")
     y = g.where(x.apply("Abs") < 0.5, 2 * half / (1 - half), power - 1)
     return y.with_gradient((x, lambda dy: dy * (y + 1)))
 
 
-def _logarithm(base: float | None) -> Callable[[Builder, Term], Term]:
-    def lower(g: Builder, x: Term) -> Term:
-        x = x.cast(FLOAT)
-        return exact.log(x, base).with_gradient((x, lambda dy: dy / (x * math.log(base) if base else x)))
-
-    return lower
+def _logarithm(base: float | None, g: Builder, x: Term) -> Term:
+    x = x.cast(COMPUTE)
+    return exact.log(x, base).with_gradient((x, lambda dy: dy / (x * math.log(base) if base else x)))
 
 
-rule("log")(_logarithm(None))
-rule("log2")(_logarithm(2))
-rule("log10")(_logarithm(10))
-rule("isnan")(lambda g, x: x.cast(FLOAT).apply("IsNaN"))
-rule("isinf")(lambda g, x: x.cast(FLOAT).apply("Abs").equals(math.inf))
+rule("log")(partial(_logarithm, None))
+rule("log2")(partial(_logarithm, 2))
+rule("log10")(partial(_logarithm, 10))
+rule("isnan")(lambda g, x: x.cast(COMPUTE).apply("IsNaN"))
+rule("isinf")(lambda g, x: x.cast(COMPUTE).apply("Abs").equals(math.inf))
 
 
-def _step_function(value: Callable[[Term], Term]) -> Callable[[Builder, Term], Term]:
-    def lower(g: Builder, x: Term) -> Term:
-        require(x.dtype == FLOAT, "ORT has no kernel for it on integers")
-        return value(x).with_gradient((x, lambda dy: g.full(x.shape, 0)))
-
-    return lower
+def _step_function(value: Callable[[Term], Term], g: Builder, x: Term) -> Term:
+    require_floats(x.dtype)
+    return value(x).with_gradient((x, lambda dy: g.full(x.shape, 0)))
 
 
-rule("floor")(_step_function(lambda x: x.apply("Floor")))
-rule("ceil")(_step_function(lambda x: x.apply("Ceil")))
-rule("round")(_step_function(lambda x: x.apply("Round")))
-rule("sign")(_step_function(lambda x: (x > 0).cast(FLOAT) - (x < 0).cast(FLOAT)))
+rule("floor")(partial(_step_function, lambda x: x.apply("Floor")))
+rule("ceil")(partial(_step_function, lambda x: x.apply("Ceil")))
+rule("round")(partial(_step_function, lambda x: x.apply("Round")))
+rule("sign")(partial(_step_function, lambda x: (x > 0).cast(COMPUTE) - (x < 0).cast(COMPUTE)))
 
 
 @rule("nan_to_num")
 def nan_to_num(g: Builder, x: Term, nan: float | None, high: float | None, low: float | None) -> Term:
-    require(x.dtype == FLOAT, "ORT has no kernel for it on integers")
-    limits = torch.finfo(FLOAT)
+    require_floats(x.dtype)
+    limits = torch.finfo(COMPUTE)
     y = g.where(x.equals(math.inf), limits.max if high is None else high, x)
     y = g.where(x.equals(-math.inf), limits.min if low is None else low, y)
     return g.where(x.apply("IsNaN"), nan or 0, y)
@@ -307,7 +290,7 @@ def nan_to_num(g: Builder, x: Term, nan: float | None, high: float | None, low: 
 
 @rule("threshold")
 def threshold(g: Builder, x: Term, limit: Any, value: Any) -> Term:
-    require(x.dtype == FLOAT, "ORT has no kernel for it on integers")
+    require_floats(x.dtype)
     return g.where(x <= limit, value, x)
 
 
@@ -329,6 +312,6 @@ def addcdiv(g: Builder, x: Term, a: Term, b: Term, factor: Any) -> Term:
 @rule("lerp.Scalar", "lerp.Tensor")
 def lerp(g: Builder, start: Term, end: Term, weight: Any) -> Term:
     """From the nearer end, as in PyTorch, so that both ends are exact."""
-    require(g.result.dtype == FLOAT, "ORT has no kernel for it on integers")
-    share, span = g.lift(weight, FLOAT), end - start
+    require_floats(g.result.dtype)
+    share, span = g.lift(weight, COMPUTE), end - start
     return g.where(share.apply("Abs") < 0.5, start + share * span, end - span * (1 - share))

@@ -149,18 +149,19 @@ def index_add(g: Builder, x: Term, dim: int, index: Term, values: Term, alpha: A
     return _scattered(x, axis, spread, values if alpha == 1 else values * alpha, "add")
 
 
-def _rows(x: Term, indices: Term) -> Term:
+def take_rows(x: Term, indices: Term) -> Term:
     with x.g.standing_for(LIVE_ROWS):
-        return x.g.op("Gather", x, indices, shape=(*indices.shape, x.shape[1]))
+        return x.g.op("Gather", x, indices, shape=(*indices.shape, *x.shape[1:]))
 
 
 @rule(pure.pack_rows)
 def pack_rows(g: Builder, x: Term, indices: Term, places: Term) -> Term:
-    packed = _rows(x.reshape(*places.shape, x.shape[-1]), indices)
-    return packed.with_gradient((x, lambda dy: _rows(dy.pad([0, 0], [1, 0]), places).reshape(*x.shape)))
+    """Takes the live rows out of a batch. The gradient is a lookup too."""
+    packed = take_rows(x.reshape(*places.shape, x.shape[-1]), indices)
+    return packed.with_gradient((x, lambda dy: take_rows(dy.pad([0, 0], [1, 0]), places).reshape(*x.shape)))
 
 
 @rule(pure.unpack_rows)
 def unpack_rows(g: Builder, packed: Term, indices: Term, places: Term, _: Any) -> Term:
-    whole = _rows(packed, g.op("Min", places, g.lift(indices.shape[0] - 1, torch.int64)))
-    return whole.with_gradient((packed, lambda dy: _rows(dy, indices))).reshape(*g.result.shape)
+    whole = take_rows(packed, g.op("Min", places, g.lift(indices.shape[0] - 1, torch.int64)))
+    return whole.with_gradient((packed, lambda dy: take_rows(dy, indices))).reshape(*g.result.shape)

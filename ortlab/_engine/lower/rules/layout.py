@@ -1,6 +1,7 @@
 """Operators that move or relabel data without arithmetic, and factories such as `zeros` and `arange`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -20,6 +21,7 @@ def reshape(g: Builder, x: Term, *_: Any) -> Term:
     return x.reshape(*g.result.shape)
 
 
+@rule(pure.autocast)
 @rule("alias", "clone", "contiguous", "_to_copy", "to.dtype", "to.dtype_layout", "to.device", "to.other", "type_as")
 def convert(g: Builder, x: Term, *_: Any) -> Term:
     return x.cast(g.result.dtype)
@@ -141,19 +143,16 @@ def roll(g: Builder, x: Term, shifts: Sequence[int], dims: Sequence[int]) -> Ter
     return x
 
 
-def _triangle(upper: int) -> Any:
-    def lower(g: Builder, x: Term, diagonal: Dim) -> Term:
-        def keep(y: Term) -> Term:
-            wide = y.cast(torch.int64) if y.dtype == torch.bool else y
-            return g.op("Trilu", wide, g.lift(diagonal, torch.int64), upper=upper)
+def _triangle(upper: int, g: Builder, x: Term, diagonal: Dim) -> Term:
+    def keep(y: Term) -> Term:
+        wide = y.cast(torch.int64) if y.dtype == torch.bool else y
+        return g.op("Trilu", wide, g.lift(diagonal, torch.int64), upper=upper)
 
-        return keep(x).with_gradient((x, keep))
-
-    return lower
+    return keep(x).with_gradient((x, keep))
 
 
-rule("triu")(_triangle(1))
-rule("tril")(_triangle(0))
+rule("triu")(partial(_triangle, 1))
+rule("tril")(partial(_triangle, 0))
 
 
 @rule("pixel_shuffle")

@@ -13,7 +13,8 @@ from ortlab._ir.precision import COMPUTE
 
 from . import exact
 from .activations import along_last_axis, log_sigmoid
-from .elementwise import clip, divide, finite_log1p
+from .elementwise import divide, finite_log1p
+from .exact import clip
 
 NONE, MEAN = 0, 1  # ATen's numbers for `reduction`; any other is a sum
 _FEW_CLASSES = 256  # up to which a second copy of the logits is no larger than an activation
@@ -76,13 +77,11 @@ def nll_loss(g: Builder, scores: Term, target: Term, weight: Term | None, reduct
 
 def _before_shift(rows: Term) -> tuple[Term, int, Dim, Dim] | None:
     """If the rows are a slice like `logits[:, :-1]`: the whole logits, and the slice's axis, start and length."""
-    g, name, producers = rows.g, rows.name, rows.g.graph.producers()
-    while (node := producers.get(name)) and node.op == "Reshape":
-        name = node.inputs[0]
+    part, node = rows.before_reshapes(["Reshape"])
     if node is None or node.op != "Slice":
         return None
-    whole, part = g.term(node.inputs[0]), g.term(name)
-    (start, *_), _, (axis, *others), steps = (g.graph.known[each] for each in node.inputs[1:])
+    whole = rows.g.term(node.inputs[0])
+    (start, *_), _, (axis, *others), steps = (rows.g.graph.known[each] for each in node.inputs[1:])
     dropped = tidy(whole.shape[axis] - part.shape[axis])
     is_shift = not others and steps == (1,) and isinstance(dropped, int) and dropped <= _LONGEST_SHIFT
     keeps_classes = axis < whole.rank - 1 and whole.shape[-1] == rows.shape[1]
@@ -98,11 +97,11 @@ def _in_strips(rows: Term, labels: _Labels, weight: Term | None, smoothing: floa
         return cross_entropy_in_strips(rows, labels.safe, own, spread, None)
     # The slice would be a second copy, so every position gets a loss, and the slice is taken from those.
     whole, axis, start, length = shift
-    places, none = whole.shape[:-1], (0,) * (whole.rank - 1)
+    places = whole.shape[:-1]
     kept = replaced(places, axis, length)
-    around = replaced(none, axis, start), replaced(none, axis, places[axis] - length - start)
-    safe, own = (each.reshape(*kept).pad(*around).reshape(numel(places)) for each in (labels.safe, own))
-    is_cut = g.full(kept, 0).pad(*around, 1).equals(1)
+    around = axis, start, places[axis] - length - start
+    safe, own = (each.reshape(*kept).pad_axis(*around).reshape(numel(places)) for each in (labels.safe, own))
+    is_cut = g.full(kept, 0).pad_axis(*around, 1).equals(1)
     losses = cross_entropy_in_strips(whole.reshape(numel(places), classes), safe, own, spread, is_cut)
     return losses.reshape(*places).narrow(axis, start, length).reshape(rows.shape[0])
 
@@ -145,9 +144,7 @@ def _huber(x: Term, target: Term, delta: float) -> Term:
     g, error = x.g, x.cast(COMPUTE) - target.cast(COMPUTE)
     size = error.apply("Abs")
     losses = g.where(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta)
-    return losses.with_gradient(
-        (error, lambda dy: dy * g.op("Clip", error, g.lift(-delta, COMPUTE), g.lift(delta, COMPUTE)))
-    )
+    return losses.with_gradient((error, lambda dy: dy * clip(error, -delta, delta)))
 
 
 @rule("huber_loss")
@@ -167,7 +164,7 @@ def binary_cross_entropy(g: Builder, x: Term, target: Term, weight: Term | None,
     require(all(each.dtype == COMPUTE for each in (x, target, weight) if each), "its dtypes differ")
     require(x.shape == target.shape, "its shapes differ")
     for each in x, target:  # PyTorch raises unless both are probabilities
-        g.doubts.append((each * (1 - each)).apply("Sqrt").reduce("ReduceSum", range(x.rank)).name)
+        (each * (1 - each)).apply("Sqrt").check_finite()
     logs = [clip(each, -100, None) for each in (exact.log(x), g.where(x < 1, finite_log1p(-x), -100))]
     losses = ((target - 1) * logs[1] - target * logs[0]).with_gradient(
         (x, lambda dy: dy * (x - target) / clip((1 - x) * x, 1e-12, None)),

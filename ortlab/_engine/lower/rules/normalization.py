@@ -10,6 +10,7 @@ from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, is_static, numel
 from ortlab._ir.graph import Type
 
+from .convolution import bias_gradient
 from .elementwise import rsqrt
 from .exact import clip
 from .reductions import centred
@@ -90,13 +91,10 @@ def _with_statistics(x: Term, weight: Term | None, bias: Term | None, mean: Term
         inverse = rsqrt(x.g, variance + eps)
         return inverse * factor if factor else inverse
 
-    def by_channel(values: Term) -> Term:
-        return values.sum(range(2, x.rank)).sum([0]).reshape(x.shape[1])
-
     return _affine(x - _per_channel(mean, x), scale(weight), bias).with_gradient(
         (x, lambda dy: dy * _per_channel(scale(weight), x)),
-        (weight, lambda dy: by_channel(dy * (x - _per_channel(mean, x))) * scale(None)),
-        (bias, by_channel),
+        (weight, lambda dy: bias_gradient(dy * (x - _per_channel(mean, x))) * scale(None)),
+        (bias, bias_gradient),
     )
 
 

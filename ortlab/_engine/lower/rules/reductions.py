@@ -10,11 +10,10 @@ from ortlab._engine.lower import pure
 from ortlab._engine.lower.table import require, rule
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import numel, replaced
+from ortlab._ir.precision import COMPUTE
 
 from .elementwise import clamp_min, divide, sqrt
 from .exact import clip, integer_sum, running_sum
-
-FLOAT = torch.float32
 
 
 def _axes(x: Term, dims: Sequence[int] | int | None) -> list[int]:
@@ -44,12 +43,12 @@ def total(x: Term, axes: list[int]) -> Term:
 
 @_reduction("mean", along=["mean.dim"])
 def mean(x: Term, axes: list[int]) -> Term:
-    return x.cast(FLOAT).mean(axes)
+    return x.cast(COMPUTE).mean(axes)
 
 
 @_reduction("any", along=["any.dim"])
 def any_true(x: Term, axes: list[int]) -> Term:
-    return x.cast(torch.bool).cast(FLOAT).reduce("ReduceMax", axes) > 0
+    return x.cast(torch.bool).cast(COMPUTE).reduce("ReduceMax", axes) > 0
 
 
 @_reduction("all", along=["all.dim"])
@@ -59,13 +58,13 @@ def all_true(x: Term, axes: list[int]) -> Term:
 
 def _extreme(op: str, x: Term, axes: list[int]) -> Term:
     """ORT's kernels skip NaNs, and start from the largest finite number."""
-    require(x.dtype == FLOAT, "ORT's extremes of integers are inexact")
+    require(x.dtype == COMPUTE, "ORT's extremes of integers are inexact")
     g, infinity = x.g, -math.inf if op == "ReduceMax" else math.inf
     y = g.where(all_true(x.equals(infinity), axes), infinity, x.reduce(op, axes))
     y = g.where(any_true(x.apply("IsNaN"), axes), math.nan, y)
 
     def shared_among_ties(dy: Term) -> Term:
-        ties = x.equals(y).cast(FLOAT)
+        ties = x.equals(y).cast(COMPUTE)
         return dy / ties.sum(axes) * ties
 
     return y.with_gradient((x, shared_among_ties))
@@ -73,10 +72,10 @@ def _extreme(op: str, x: Term, axes: list[int]) -> Term:
 
 def _position(op: str, x: Term, dim: int | None) -> tuple[Term, int, Term]:
     """The input as it is searched, the axis, and where its first extreme lies. A NaN wins, as in PyTorch."""
-    require(x.dtype == FLOAT, "ORT's extremes of integers are inexact")
+    require(x.dtype == COMPUTE, "ORT's extremes of integers are inexact")
     x, axis = (x.reshape(numel(x.shape)), 0) if dim is None or not x.rank else (x, x.axis(dim))
     best = x.equals(_extreme(op, x, [axis])) | x.apply("IsNaN")
-    return x, axis, best.cast(FLOAT).apply("ArgMax", axis=axis, dtype=torch.int64, shape=replaced(x.shape, axis, 1))
+    return x, axis, best.cast(COMPUTE).apply("ArgMax", axis=axis, dtype=torch.int64, shape=replaced(x.shape, axis, 1))
 
 
 def _register_extremes(op: str, name: str, values: Any) -> None:
@@ -95,9 +94,9 @@ _register_extremes("ReduceMin", "min", pure.min_values)
 
 @_reduction(along=["logsumexp"])
 def logsumexp(x: Term, axes: list[int]) -> Term:
-    x = x.cast(FLOAT)
+    x = x.cast(COMPUTE)
     top = x.reduce("ReduceMax", axes)
-    shift = x.g.where(top.apply("Abs") < torch.finfo(FLOAT).max, top, 0)
+    shift = x.g.where(top.apply("Abs") < torch.finfo(COMPUTE).max, top, 0)
     y = (x - shift).apply("Exp").sum(axes).apply("Log") + shift
     return y.with_gradient((x, lambda dy: dy * (x - y).apply("Exp")))
 
@@ -134,13 +133,13 @@ def standard_deviation(g: Builder, x: Term, dims: Any, correction: Any, keep: bo
     freedom = _freedom(x, axes, correction)
     if g.regime.for_file:
         exponent = clip(x.apply("Abs").reduce("ReduceMax", axes), 2.0**-126, 2.0**126).apply("Log") / math.log(2)
-        scale = g.op("Pow", g.lift(2, FLOAT), exponent.apply("Round"))  # dividing by a power of 2 loses no digit
+        scale = g.op("Pow", g.lift(2, COMPUTE), exponent.apply("Round"))  # dividing by a power of 2 loses no digit
         deviation = centred(x / scale, axes)
         y = sqrt(g, (deviation * deviation).sum(axes) / freedom) * scale
     else:
         wide = x.cast(torch.float64)
         deviation = wide - wide.reduce("ReduceSum", axes) / numel(x.shape[axis] for axis in axes)
-        y = ((deviation * deviation).reduce("ReduceSum", axes) / freedom).apply("Sqrt").cast(FLOAT)
+        y = ((deviation * deviation).reduce("ReduceSum", axes) / freedom).apply("Sqrt").cast(COMPUTE)
 
     def gradient(dy: Term) -> Term:
         return g.where(y.equals(0), 0, dy / y / freedom) * centred(x, axes)
@@ -160,7 +159,7 @@ def vector_norm(g: Builder, x: Term, order: Any, dims: Any, *_: Any) -> Term:
 
 @rule("cosine_similarity")
 def cosine_similarity(g: Builder, a: Term, b: Term, dim: int, eps: float) -> Term:
-    require(a.shape == b.shape and a.dtype == b.dtype == FLOAT, "its operands differ in shape or dtype")
+    require(a.shape == b.shape and a.dtype == b.dtype == COMPUTE, "its operands differ in shape or dtype")
 
     def unit(x: Term) -> Term:
         length = _norm(x, 2, _axes(x, dim))

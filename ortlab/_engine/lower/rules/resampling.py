@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, Shape, is_static, numel, replaced
 from ortlab._ir.graph import Type
 
-from .convolution import Window, input_gradient
+from .convolution import Window, input_gradient, with_batch_axis
 from .layout import flip, joined
 
 _LONGEST_AXIS = 1024  # a resized axis costs one multiplication for each of its input's positions
@@ -62,7 +63,7 @@ def resampled(x: Term, shape: Sequence[Dim], resize: Callable[[torch.Tensor, int
     require(x.dtype == torch.float32, "ORT's matrix products are for floats")
     require(is_static(sizes), "ORT has no gradient for resizing images whose size changes between calls")
     require(max(sizes) <= _LONGEST_AXIS, f"ORT has no gradient for resizing an axis longer than {_LONGEST_AXIS}")
-    g.doubts.append(x.reduce("ReduceSum", range(x.rank)).name)  # a product would spread a NaN along its row
+    x.check_finite()  # a product would spread a NaN along its row
     for axis in range(2, x.rank):
         old, new = x.shape[axis], shape[axis]
         with without_modes():
@@ -80,34 +81,24 @@ def _repeated(x: Term, ratios: Sequence[int]) -> Term:
     return spaced.expand([*x.shape[:2], *(size for pair in zip(x.shape[2:], ratios, strict=True) for size in pair)])
 
 
-def _interpolation(name: str) -> Callable[..., Term]:
-    def lower(g: Builder, x: Term, size: Any, *options: Any) -> Term:
-        *corners, factors = options
-        shape = g.result.shape
-        ratios = factors or [sympy.sympify(new) / old for new, old in zip(shape[2:], x.shape[2:], strict=True)]
-        if "nearest" in name and all(sympy.sympify(ratio).is_number and ratio == int(ratio) for ratio in ratios):
-            return _repeated(x, [int(ratio) for ratio in ratios]).reshape(*shape)
+def _interpolation(name: str, g: Builder, x: Term, size: Any, *options: Any) -> Term:
+    *corners, factors = options
+    shape = g.result.shape
+    ratios = factors or [sympy.sympify(new) / old for new, old in zip(shape[2:], x.shape[2:], strict=True)]
+    if "nearest" in name and all(sympy.sympify(ratio).is_number and ratio == int(ratio) for ratio in ratios):
+        return _repeated(x, [int(ratio) for ratio in ratios]).reshape(*shape)
 
-        def resize(units: torch.Tensor, axis: int) -> torch.Tensor:
-            def only(values: Any, neutral: Any) -> Any:
-                return values and [value if at == axis else neutral for at, value in enumerate(values, 2)]
+    def resize(units: torch.Tensor, axis: int) -> torch.Tensor:
+        def only(values: Any, neutral: Any) -> Any:
+            return values and [value if at == axis else neutral for at, value in enumerate(values, 2)]
 
-            return overload(name)(units, only(size, 1), *corners, only(factors, 1.0))
+        return overload(name)(units, only(size, 1), *corners, only(factors, 1.0))
 
-        return resampled(x, shape, resize)
-
-    return lower
+    return resampled(x, shape, resize)
 
 
 for _kind in "nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d", "bicubic2d":
-    rule(f"upsample_{_kind}.vec")(_interpolation(f"upsample_{_kind}.vec"))
-
-
-def _as_planes(g: Builder, x: Term, rank: int) -> tuple[Term, Shape]:
-    """The input and the result's shape with a batch axis."""
-    require(x.dtype == torch.float32, "ORT's pooling is for floats")
-    lead = (1,) * (rank + 2 - x.rank)
-    return x.reshape(*lead, *x.shape), lead + g.result.shape
+    rule(f"upsample_{_kind}.vec")(partial(_interpolation, f"upsample_{_kind}.vec"))
 
 
 def _rounded_up(window: Window, x: Term, shape: Shape, kernel: Any) -> Window:
@@ -121,28 +112,27 @@ def _rounded_up(window: Window, x: Term, shape: Shape, kernel: Any) -> Window:
     return replace(window, after=[max((new - 1) * step + span - old - pad, pad) for old, new, step, span, pad in axes])
 
 
-def _unpooled(dy: Term, positions: Term, shape: Shape) -> Term:
+def unpooled(dy: Term, positions: Term, shape: Shape) -> Term:
     """The positions count through the whole input."""
     flat = [each.reshape(numel(dy.shape)) for each in (positions, dy)]
     return dy.g.op("ScatterElements", dy.g.full([numel(shape)], 0), *flat, reduction="add").reshape(*shape)
 
 
-def _max_pool(rank: int) -> Callable[..., Term]:
-    def lower(g: Builder, x: Term, kernel: Any, strides: Any, padding: Any, dilations: Any, ceil: bool) -> Term:
-        x, shape = _as_planes(g, x, rank)
-        window = Window.of(rank, strides or kernel, padding, dilations, 1)
-        attributes = (_rounded_up(window, x, shape, kernel) if ceil else window).attributes()
-        require(set(attributes["dilations"]) == {1} or not any(attributes["pads"]), "a window may hold only padding")
-        del attributes["group"]
-        if not g.regime.for_file:  # ORT's kernel skips NaN and -inf; a file has a branch of its own for them
-            g.doubts.append(x.reduce("ReduceSum", range(x.rank)).name)
-        results = [Type(x.dtype, shape), Type(torch.int64, shape)]
-        y, positions = g.multi("MaxPool", [x], results, kernel_shape=per_axis(kernel, rank), **attributes)
-        if not is_static(x.shape[1:]):  # ORT's gradient kernel takes its size from the graph, and would crash
-            y = y.with_gradient((x, lambda dy: _unpooled(dy, positions, x.shape)))
-        return y.reshape(*g.result.shape)
-
-    return lower
+def _max_pool(
+    rank: int, g: Builder, x: Term, kernel: Any, strides: Any, padding: Any, dilations: Any, ceil: bool
+) -> Term:
+    x, shape = with_batch_axis(x, rank)
+    window = Window.of(rank, strides or kernel, padding, dilations, 1)
+    attributes = (_rounded_up(window, x, shape, kernel) if ceil else window).attributes()
+    require(set(attributes["dilations"]) == {1} or not any(attributes["pads"]), "a window may hold only padding")
+    del attributes["group"]
+    if not g.regime.for_file:  # ORT's kernel skips NaN and -inf; a file has a branch of its own for them
+        x.check_finite()
+    results = [Type(x.dtype, shape), Type(torch.int64, shape)]
+    y, positions = g.multi("MaxPool", [x], results, kernel_shape=per_axis(kernel, rank), **attributes)
+    if not is_static(x.shape[1:]):  # ORT's gradient kernel takes its size from the graph, and would crash
+        y = y.with_gradient((x, lambda dy: unpooled(dy, positions, x.shape)))
+    return y.reshape(*g.result.shape)
 
 
 def _average(x: Term, shape: Shape, kernel: list[int], window: Window, with_padding: bool) -> Term:
@@ -163,26 +153,22 @@ def _average(x: Term, shape: Shape, kernel: list[int], window: Window, with_padd
     return y.with_gradient((x, gradient))
 
 
-def _average_pool(rank: int) -> Callable[..., Term]:
-    def lower(
-        g: Builder,
-        x: Term,
-        kernel: Any,
-        strides: Any,
-        padding: Any,
-        ceil: bool,
-        with_padding: bool,
-        divisor: Any = None,
-    ) -> Term:
-        require(divisor is None, "ORT has no divisor_override")
-        x, shape = _as_planes(g, x, rank)
-        window = Window.of(rank, strides or kernel, padding, [1], 1)
-        require(
-            not ceil or _rounded_up(window, x, shape, kernel) == window, "ORT averages a partial window differently"
-        )
-        return _average(x, shape, per_axis(kernel, rank), window, with_padding).reshape(*g.result.shape)
-
-    return lower
+def _average_pool(
+    rank: int,
+    g: Builder,
+    x: Term,
+    kernel: Any,
+    strides: Any,
+    padding: Any,
+    ceil: bool,
+    with_padding: bool,
+    divisor: Any = None,
+) -> Term:
+    require(divisor is None, "ORT has no divisor_override")
+    x, shape = with_batch_axis(x, rank)
+    window = Window.of(rank, strides or kernel, padding, [1], 1)
+    require(not ceil or _rounded_up(window, x, shape, kernel) == window, "ORT averages a partial window differently")
+    return _average(x, shape, per_axis(kernel, rank), window, with_padding).reshape(*g.result.shape)
 
 
 def _uneven_average(x: Term, shape: Shape) -> Term:
@@ -200,21 +186,18 @@ def _uneven_average(x: Term, shape: Shape) -> Term:
     return sums / x.g.constant(counts, x.dtype)
 
 
-def _adaptive_average_pool(rank: int) -> Callable[..., Term]:
-    def lower(g: Builder, x: Term, size: Sequence[int]) -> Term:
-        x, shape = _as_planes(g, x, rank)
-        if numel(shape[2:]) == 1:
-            return x.mean(range(2, x.rank)).reshape(*g.result.shape)
-        pairs = list(zip(x.shape[2:], shape[2:], strict=True))
-        if not is_static(x.shape[2:] + shape[2:]) or any(old % new for old, new in pairs):
-            return _uneven_average(x, shape).reshape(*g.result.shape)
-        kernel = [old // new for old, new in pairs]
-        return _average(x, shape, kernel, Window.of(rank, kernel, [0], [1], 1), True).reshape(*g.result.shape)
-
-    return lower
+def _adaptive_average_pool(rank: int, g: Builder, x: Term, size: Sequence[int]) -> Term:
+    x, shape = with_batch_axis(x, rank)
+    if numel(shape[2:]) == 1:
+        return x.mean(range(2, x.rank)).reshape(*g.result.shape)
+    pairs = list(zip(x.shape[2:], shape[2:], strict=True))
+    if not is_static(x.shape[2:] + shape[2:]) or any(old % new for old, new in pairs):
+        return _uneven_average(x, shape).reshape(*g.result.shape)
+    kernel = [old // new for old, new in pairs]
+    return _average(x, shape, kernel, Window.of(rank, kernel, [0], [1], 1), True).reshape(*g.result.shape)
 
 
 for _rank in 1, 2, 3:
-    rule(f"max_pool{_rank}d")(_max_pool(_rank))
-    rule(f"avg_pool{_rank}d")(_average_pool(_rank))
-    rule(f"adaptive_avg_pool{_rank}d")(_adaptive_average_pool(_rank))
+    rule(f"max_pool{_rank}d")(partial(_max_pool, _rank))
+    rule(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
+    rule(f"adaptive_avg_pool{_rank}d")(partial(_adaptive_average_pool, _rank))
