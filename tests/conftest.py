@@ -17,7 +17,7 @@ def _seed():
 def _no_safety_net(request, monkeypatch):
     """A region that fails its first check falls back to PyTorch. No test may pass because of that."""
     if "safety_net" not in request.fixturenames:
-        monkeypatch.setattr(region, "_failed", lambda reason, recording: pytest.fail(f"a region fell back: {reason}"))
+        monkeypatch.setattr(region, "_failed", lambda reason, call_log: pytest.fail(f"a region fell back: {reason}"))
 
 
 @pytest.fixture

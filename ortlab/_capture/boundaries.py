@@ -15,9 +15,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from ortlab._base import interrupts
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
-from ortlab._engine.events import PythonOpCall
-from ortlab._engine.pieces import note_checkpoint
-from ortlab._engine.recording import Recording
+from ortlab._engine.call_log import CallLog, PythonOpCall
 
 from .loose import LooseOps
 from .python_ops import begin_python_op, end_python_op, read_context
@@ -69,15 +67,13 @@ class _PythonOp:
     ) -> Any:
         """`function` is None if `forward` takes no context, as in a Function with `setup_context`."""
         arguments, frame = (*(args[1:] if function else args), *kwargs.values()), modules.caller_frame()
-        module, recording = call.tracer.paths.running(frame), call.recording
-        event = begin_python_op(
-            function or self._function() or Function, arguments, module, user_line(frame), recording
-        )
+        module, call_log = call.tracer.paths.running(frame), call.call_log
+        event = begin_python_op(function or self._function() or Function, arguments, module, user_line(frame), call_log)
         shapes = tuple(each for each in event.info.arguments if not isinstance(each, str))
         result, event.flops = self._run_counting(shapes, forward, args, kwargs)
-        end_python_op(event, tensors_in(result), recording)
+        end_python_op(event, tensors_in(result), call_log)
         if function:
-            read_context(event, args[0], functions.saved_so_far(args[0]), recording)
+            read_context(event, args[0], functions.saved_so_far(args[0]), call_log)
         return result
 
     def _run_counting(self, shapes: Hashable, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
@@ -93,9 +89,9 @@ class _PythonOp:
 def _set_up_context(setup_context: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call, loose = _watched_call()
     result = loose.unwatched(functools.partial(setup_context, *args, **kwargs))
-    event = call.recording.events[-1] if call.recording.events else None
+    event = call.call_log.events[-1] if call.call_log.events else None
     if isinstance(event, PythonOpCall) and args and functions.function_of(args[0]):
-        read_context(event, args[0], functions.saved_so_far(args[0]), call.recording)
+        read_context(event, args[0], functions.saved_so_far(args[0]), call.call_log)
     return result
 
 
@@ -112,19 +108,19 @@ class _Checkpointed:
 
     def __init__(self, call: TracedCall, function: Callable[..., Any]) -> None:
         self._tracer, self._transitions = call.tracer, call.transitions
-        self._recording: Recording = call.recording
+        self._call_log: CallLog = call.call_log
         self._first_call: TracedCall | None = call
         self._function = function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call, self._first_call = self._first_call, None
         if call is not None:
-            note_checkpoint(call.recording, tensors_in(args))
+            call.call_log.note_checkpoint(tensors_in(args))
             return call.run(self._function, args, kwargs)
         return interrupts.deferring(self._run_again, args, kwargs)
 
     def _run_again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = TracedCall(self._tracer, self._transitions, self._recording.rerun())
+        call = TracedCall(self._tracer, self._transitions, self._call_log.rerun())
         paused = dispatch.pause_watchers()
         try:
             return call.run(self._function, args, kwargs)
@@ -145,5 +141,5 @@ def _run_recurrent(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     result = loose.unwatched(functools.partial(forward, *args, **kwargs))
     rows = tensors_in(sequence)[0].shape[:-1].numel()
     event.flops = 2 * rows * sum(each.numel() for each in weights if each.dim() == 2)
-    loose.add(event, call.recording, frame, result, first_node)
+    loose.add(event, call.call_log, frame, result, first_node)
     return result

@@ -1,4 +1,4 @@
-"""One call of a wrapped model or of one of its methods, from its start to its recording."""
+"""One call of a wrapped model or of one of its methods, from its start to its log."""
 
 import contextlib
 import functools
@@ -15,8 +15,8 @@ from ortlab._base.nested import detached, holds_nested_tensor, tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._base.torch_internals.checkpoints import running_checkpoint, second_runs
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
-from ortlab._engine.pieces import note_checkpoint
-from ortlab._engine.recording import Recording, Watching, next_moment
+from ortlab._engine.call_log import CallContext, CallLog
+from ortlab._engine.op_log import Detail, next_moment
 
 from . import second_derivatives
 from .plain import PlainCall
@@ -58,11 +58,11 @@ def repeats_plain_call(state: State, args: tuple[Any, ...], kwargs: dict[str, An
     """
     if current.method or not torch.is_grad_enabled() or dispatch.is_watching() or not _may_run_plain(state):
         return False
-    recording = state.second_derivatives.repeat(state.model.training, (*args, *kwargs.values()))
-    if recording is None or autograd.running_pass() != autograd.NO_PASS:
+    call_log = state.second_derivatives.repeat(state.model.training, (*args, *kwargs.values()))
+    if call_log is None or autograd.running_pass() != autograd.NO_PASS:
         return False
-    state.engine.enter_step(recording)
-    state.engine.steps.add(recording)
+    state.engine.enter_step(call_log)
+    state.engine.steps.add(call_log)
     return True
 
 
@@ -71,45 +71,47 @@ def _takes_shortcut(state: State, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Books the call if it is to be plain PyTorch for speed. It is like the last that was kept, whose inputs stay."""
     if current.method and current.method.state is state:
         return False
-    recording = state.shortcut.choose(args, kwargs)
-    if recording is None or dispatch.is_watching():
+    call_log = state.shortcut.choose(args, kwargs)
+    if call_log is None or dispatch.is_watching():
         return False
-    state.engine.steps.last, recording.latest_moment = recording, next_moment()
+    state.engine.steps.last = call_log
+    call_log.backward.latest_moment = next_moment()
     return True
 
 
 @frames.untraced_with_callees
 def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A call from outside every wrapped model. Afterwards its inputs are kept, for the tools that repeat it."""
-    method, recording = current.method, None
+    method, call_log = current.method, None
     if method is not None and method.state is state:
         result = method.run(state.model, function, args, kwargs)
     else:
         notes = state.peaks.before_call((args, kwargs)) if state.peaks and torch.is_grad_enabled() else []
         call = WrapperCall(state, caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None)
-        call.recording.notes += notes
-        result, recording = call.run_to_end(function, args, kwargs), call.recording
+        call.call_log.notes += notes
+        result, call_log = call.run_to_end(function, args, kwargs), call.call_log
     with dispatch.out_of_sight() if dispatch.is_watching() else _NO_CONTEXT:
         if not dispatch.foreign_state():
             state.last_inputs = tuple(map(detached, args)), {name: detached(value) for name, value in kwargs.items()}
-            if recording and recording.place < MAX_KEPT_INPUTS:
-                state.inputs[recording] = state.last_inputs
+            if call_log and call_log.recompute.place < MAX_KEPT_INPUTS:
+                state.inputs[call_log] = state.last_inputs
     return result
 
 
 class WrapperCall:
     """One call of a wrapper, or of the modules that one of its methods calls. It lives until that returns.
 
-    It decides whether the call is traced or runs as plain PyTorch, and hands its recording to the engine.
+    It decides whether the call is traced or runs as plain PyTorch, and hands its log to the engine.
     """
 
-    __slots__ = ("_traced", "recording", "state")
+    __slots__ = ("_traced", "call_log", "state")
 
     def __init__(self, state: State, caller: Hashable) -> None:
-        recording = state.engine.begin_call(state.model.training, caller)
-        recording.cell = running_cell()
-        recording.is_within_function = functions.is_within_apply() and not torch.is_inference_mode_enabled()
-        self.state, self.recording, self._traced = state, recording, TracedCall(state.tracer, state.log, recording)
+        is_within_function = functions.is_within_apply() and not torch.is_inference_mode_enabled()
+        strict = state.engine.options.strict
+        context = CallContext(state.model.training, strict, caller, running_cell(), is_within_function)
+        call_log = state.engine.begin_call(context)
+        self.state, self.call_log, self._traced = state, call_log, TracedCall(state.tracer, state.log, call_log)
 
     def run_to_end(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -125,30 +127,30 @@ class WrapperCall:
         try:
             for watcher in paused:
                 if recorder := watcher.owner:
-                    recorder.admit(self.recording, self.state.model, self.state.engine.options)
+                    recorder.admit(self.call_log, self.state.model, self.state.engine.options)
             result = self._run_traced_or_plain(function, args, kwargs)
         finally:
             dispatch.resume_watchers(paused)
-        recording = self.recording
-        if recording.caller and not (recording.is_alive or dispatch.foreign_state()):
-            _tie_to_backward(recording, result)
+        call_log = self.call_log
+        if call_log.context.caller and not (call_log.backward.can_come or dispatch.foreign_state()):
+            _tie_to_backward(call_log, result)
         return result
 
     def _run_traced_or_plain(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        state, recording, arguments = self.state, self.recording, (*args, *kwargs.values())
+        state, call_log, arguments = self.state, self.call_log, (*args, *kwargs.values())
         if has_saved_tensor_hooks() and running_checkpoint():
-            note_checkpoint(recording, tensors_in(args))
+            call_log.note_checkpoint(tensors_in(args))
         if reason := self._reason_against_tracing(arguments):
             return self._run_plain(reason, function, args, kwargs)
         # A checkpoint's second run goes the way of its first.
-        detects_anomalies = recording.is_plain_by_choice if recording.is_rerun else torch.is_anomaly_enabled()
+        detects_anomalies = call_log.is_plain_by_choice if call_log.is_rerun else torch.is_anomaly_enabled()
         if detects_anomalies:
             return self._run_watched(_ANOMALY, function, args, kwargs)
-        if recording.caller and not recording.is_rerun:
-            is_plain = not recording.events and expects_second_derivatives(state, recording.caller)
-            state.second_derivatives.follow(recording)
+        if call_log.context.caller and not call_log.is_rerun:
+            is_plain = not call_log.events and expects_second_derivatives(state, call_log.context.caller)
+            state.second_derivatives.follow(call_log)
             if is_plain:
-                state.second_derivatives.note_watched_call(recording, arguments)
+                state.second_derivatives.note_watched_call(call_log, arguments)
                 return self._run_watched(second_derivatives.REASON, function, args, kwargs)
         return self._traced.run(function, args, kwargs, self._run_without_turn)
 
@@ -157,10 +159,10 @@ class WrapperCall:
 
     def end(self, error: BaseException | None = None) -> None:
         self._traced.settle(succeeded=error is None)
-        if isinstance(error, Exception) and not self.recording.is_rerun:  # a second run is ended by an exception
-            self.recording.error = error_in_words(error)
-        if error is None or self.recording.error:
-            self.state.engine.finish_call(self.recording)
+        if isinstance(error, Exception) and not self.call_log.is_rerun:  # a second run is ended by an exception
+            self.call_log.error = error_in_words(error)
+        if error is None or self.call_log.error:
+            self.state.engine.finish_call(self.call_log)
 
     def _reason_against_tracing(self, arguments: tuple[Any, ...]) -> str | None:
         """Why this call must be plain PyTorch, if it must."""
@@ -178,18 +180,18 @@ class WrapperCall:
         """As plain PyTorch. Its operators are listed only within a record."""
         if self.state.engine.options.strict:
             raise StrictError(f"the whole call would run in PyTorch: {reason}")
-        if self.recording.watching is not Watching.NOTHING and not dispatch.foreign_state():
+        if self.call_log.detail is not Detail.NOTHING and not dispatch.foreign_state():
             return self._run_watched(reason, function, args, kwargs)
-        self.recording.note_plain_call(reason)
+        self.call_log.note_plain_call(reason)
         return run_plain(function, args, kwargs)
 
     def _run_watched(self, reason: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """As plain PyTorch, with each operator listed."""
-        recording, log = self.recording, PlainCall(self.recording, self.state.tracer.paths, reason)
-        recording.note_plain_call(reason)
-        recording.is_plain_by_choice = True
-        if recording.watching is Watching.NOTHING:
-            recording.watching = Watching.GRADIENTS
+        call_log, log = self.call_log, PlainCall(self.call_log, self.state.tracer.paths, reason)
+        call_log.note_plain_call(reason)
+        call_log.is_plain_by_choice = True
+        if call_log.detail is Detail.NOTHING:
+            call_log.detail = Detail.GRADIENTS
         log.open()
         try:
             return run_plain(function, args, kwargs)
@@ -206,10 +208,10 @@ def _may_run_plain(state: State) -> bool:
     return not state.engine.options.strict and not has_saved_tensor_hooks()
 
 
-def _tie_to_backward(recording: Recording, result: Any) -> None:
+def _tie_to_backward(call_log: CallLog, result: Any) -> None:
     """A call without a region learns of its backward pass from the nodes of its results."""
     for node in {each.grad_fn for each in tensors_in(result, enters_objects=True) if each.grad_fn is not None}:
-        node.register_prehook(recording.tether.pull)
+        node.register_prehook(call_log.backward.hook())
 
 
 @frames.untraced
@@ -278,13 +280,13 @@ class MethodCall:
             if id(module) in self._called and not torch.is_grad_enabled():
                 self.end_call()
             self._called.add(id(module))
-            begins_step = torch.is_grad_enabled() and not (self._call and self._call.recording.grad_enabled)
+            begins_step = torch.is_grad_enabled() and not (self._call and self._call.call_log.grad_enabled)
             peaks = self.state.peaks
             notes = peaks.before_call((args, kwargs), module) if peaks and begins_step else []
             self._call = self._call or WrapperCall(self.state, self._caller)
-            self._call.recording.notes += notes
-            if torch.is_grad_enabled() and not self._call.recording.grad_enabled:
-                self.state.engine.enter_step(self._call.recording)
+            self._call.call_log.notes += notes
+            if torch.is_grad_enabled() and not self._call.call_log.grad_enabled:
+                self.state.engine.enter_step(self._call.call_log)
             return self._call.run(function, args, kwargs)
         finally:
             self.intercept()

@@ -6,12 +6,12 @@ from typing import Any
 from ortlab._base.errors import StrictError
 from ortlab._base.nested import holds_nested_tensor
 from ortlab._base.torch_internals import autograd, frames, modules
-from ortlab._engine.events import LooseOp
-from ortlab._engine.recording import Recording, Watching
+from ortlab._engine.call_log import CallLog, EagerOp
+from ortlab._engine.op_log import Detail
+from ortlab._engine.origins import ModulePaths
 
 from .graph_breaks import Gaps
 from .operators import OperatorLog
-from .scopes import ModulePaths
 from .sources import user_line
 
 _UNTRACED = "it runs in Python code that cannot be traced"
@@ -20,9 +20,9 @@ _UNTRACED = "it runs in Python code that cannot be traced"
 class LooseOps(OperatorLog):
     """Lists the operators that one traced call runs in its gaps. A call has one only if there may be gaps."""
 
-    def __init__(self, recording: Recording, paths: ModulePaths, gaps: Gaps) -> None:
+    def __init__(self, call_log: CallLog, paths: ModulePaths, gaps: Gaps) -> None:
         super().__init__()
-        self._recording, self._paths, self._gaps = recording, paths, gaps
+        self._call_log, self._paths, self._gaps = call_log, paths, gaps
         self._outer_pass = autograd.running_pass()
 
     def open(self) -> None:
@@ -33,10 +33,10 @@ class LooseOps(OperatorLog):
         super().close()
         frames.oldest_first.hold(self, False)
 
-    def recording_for(self, frame: FrameType) -> Recording | None:
+    def call_log_for(self, frame: FrameType) -> CallLog | None:
         """In a record, the operators of a backward pass within the call are reported by the pieces they belong to."""
-        is_followed = self._recording.watching is not Watching.NOTHING
-        return None if is_followed and autograd.running_pass() != self._outer_pass else self._recording
+        is_followed = self._call_log.detail is not Detail.NOTHING
+        return None if is_followed and autograd.running_pass() != self._outer_pass else self._call_log
 
     def module_at(self, frame: FrameType) -> str:
         return self._paths.running(frame)
@@ -47,12 +47,12 @@ class LooseOps(OperatorLog):
         return reason
 
     def refuse_if_strict(self, name: str, reason: str, frame: FrameType) -> None:
-        if self._recording.is_strict:
+        if self._call_log.context.strict:
             module = self.module_at(frame) or type(self._paths.model).__name__
             raise StrictError(f"{name} in {module} ({user_line(frame)}) would stay in PyTorch: {reason}")
 
-    def add(self, event: LooseOp, recording: Recording, frame: FrameType, result: Any, first_node: int) -> None:
-        super().add(event, recording, frame, result, first_node)
+    def add(self, event: EagerOp, call_log: CallLog, frame: FrameType, result: Any, first_node: int) -> None:
+        super().add(event, call_log, frame, result, first_node)
         self._gaps.exist = True
         if holds_nested_tensor(result):
             frames.set_cache(frames.EMPTY_CACHE)  # for the rest of this call

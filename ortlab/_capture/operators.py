@@ -11,9 +11,8 @@ import torch
 from ortlab._base import interrupts
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, modules
-from ortlab._engine.events import DETACH, LooseOp
-from ortlab._engine.pieces import saved_in, spoilt_kind
-from ortlab._engine.recording import Recording, Watching, port_of
+from ortlab._engine.call_log import DETACH, CallLog, EagerOp, port_of
+from ortlab._engine.op_log import Detail, nonfinite_kind, saved_in
 from ortlab._ir.fragment import tensor_info
 
 from .sources import user_line
@@ -25,10 +24,10 @@ _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # their sc
 class _Unfinished(NamedTuple):
     """The latest operator. A watcher sees it run before autograd has attached a node to its results."""
 
-    event: LooseOp
+    event: EagerOp
     results: list[torch.Tensor]
     first_node: int
-    recording: Recording
+    call_log: CallLog
     module: torch.nn.Module | None
 
 
@@ -42,7 +41,7 @@ class OperatorLog:
         self.watcher = dispatch.Watcher(functools.partial(type(self).observe, weakref.proxy(self)), owner)
         self._unfinished: _Unfinished | None = None
 
-    def recording_for(self, frame: FrameType) -> Recording | None:
+    def call_log_for(self, frame: FrameType) -> CallLog | None:
         """None for an operator that is not to be listed."""
         raise NotImplementedError
 
@@ -72,26 +71,26 @@ class OperatorLog:
         """Reads what autograd saved for the latest operator, and follows its nodes into backward."""
         unfinished, self._unfinished = self._unfinished, None
         if unfinished:
-            event, results, first_node, recording, module = unfinished
+            event, results, first_node, call_log, module = unfinished
             nodes = autograd.nodes_since(first_node, results)
             buffers = {autograd.memory_of(each)[0] for each in module.buffers(False)} if module and nodes else ()
             event.log.differentiable = bool(nodes)
             event.log.saved = tuple(each for each in saved_in(nodes) if each[0] not in buffers)
             has_values = "empty" not in event.name  # what `empty_like` and its kin give is not worth measuring
-            event.log.follow(nodes, results if has_values else [], recording)
+            call_log.follow(event.log, nodes, results if has_values else [])
 
-    def add(self, event: LooseOp, recording: Recording, frame: FrameType, result: Any, first_node: int) -> None:
+    def add(self, event: EagerOp, call_log: CallLog, frame: FrameType, result: Any, first_node: int) -> None:
         """`first_node` is the number of the first autograd node that can be this operator's."""
         results = tensors_in(result)
         event.outputs = tuple(map(tensor_info, results))
-        recording.add(event, results)
+        call_log.add(event, results)
         if event.reason:
-            self._unfinished = _Unfinished(event, results, first_node, recording, modules.running_module(frame))
+            self._unfinished = _Unfinished(event, results, first_node, call_log, modules.running_module(frame))
 
-    def describe(self, name: str, reason: str, frame: FrameType, arguments: Any) -> LooseOp:
+    def describe(self, name: str, reason: str, frame: FrameType, arguments: Any) -> EagerOp:
         operands = tensors_in(arguments)
         ports, shapes = tuple(map(port_of, operands)), tuple(map(tensor_info, operands))
-        return LooseOp(name, self.module_at(frame), user_line(frame), reason, ports, shapes)
+        return EagerOp(name, self.module_at(frame), user_line(frame), reason, shapes, ports=ports)
 
     def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         interrupts.raise_if_pending()
@@ -104,13 +103,13 @@ class OperatorLog:
         is_view = operator.is_view or name in _VIEWS
         if is_view and port_of(args[0]) is None:  # other views link the events of the step
             return operator(*args, **kwargs)
-        if (name == "item" and modules.is_guard(frame)) or (recording := self.recording_for(frame)) is None:
+        if (name == "item" and modules.is_guard(frame)) or (call_log := self.call_log_for(frame)) is None:
             return operator(*args, **kwargs)
         event = self.describe(name, "" if is_view else self.reason_at(name, frame), frame, (args, kwargs))
         is_in_place = name.endswith("_")
-        if recording.watching is Watching.VALUES and event.reason and not is_in_place:
+        if Detail.VALUES in call_log.detail and event.reason and not is_in_place:
             from_outside = (each for each in tensors_in((args, kwargs)) if port_of(each) is None)
-            event.given_nonfinite = next(filter(None, map(spoilt_kind, from_outside)), "")
+            event.given_nonfinite = next(filter(None, map(nonfinite_kind, from_outside)), "")
         first_node = autograd.next_node_number()
         if _has_made_node(args, kwargs):
             first_node -= 1
@@ -118,19 +117,19 @@ class OperatorLog:
             result = operator(*args, **kwargs)
         except Exception as error:
             event.reason = f"it raised {type(error).__name__}"
-            recording.add(event, ())
+            call_log.add(event, ())
             raise
         written = 0 if is_view else sum(each.numel() for each in tensors_in(result)[:1])
         event.flops = dispatch.operator_flops(operator, args, result) or written
-        self.add(event, recording, frame, args[0] if result is None and is_in_place else result, first_node)
+        self.add(event, call_log, frame, args[0] if result is None and is_in_place else result, first_node)
         return result
 
     def _observe_detach(self, operator: dispatch.Operator, tensor: torch.Tensor, frame: FrameType) -> torch.Tensor:
         """Autograd also detaches each result that it saves. Nothing reads those, and so they are never drawn."""
         result = operator(tensor)
-        recording = self.recording_for(frame) if port_of(tensor) else None
-        if recording and recording.watching is not Watching.NOTHING:
-            self.add(self.describe(DETACH, "", frame, tensor), recording, frame, result, 0)
+        call_log = self.call_log_for(frame) if port_of(tensor) else None
+        if call_log and call_log.detail is not Detail.NOTHING:
+            self.add(self.describe(DETACH, "", frame, tensor), call_log, frame, result, 0)
         return result
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import Function
 
 from ortlab._base.nested import map_tensors, tensors_in
 from ortlab._base.torch_internals import functions
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
-from ortlab._engine.events import PythonOpCall
-from ortlab._engine.pieces import buffers_of
-from ortlab._engine.recording import Recording, port_of
+from ortlab._engine.call_log import CallLog, PythonOpCall, port_of
+from ortlab._engine.op_log import buffers_of
 from ortlab._ir.fragment import tensor_info
 from ortlab._step.step import PythonOpInfo, TensorInfo
 
@@ -21,15 +21,15 @@ SAMPLES_OF_EACH = 4  # calls of one Function whose arguments are kept for a chec
 
 
 def begin_python_op(
-    function: type, arguments: tuple[Any, ...], module: str, source: str, recording: Recording
+    function: type[Function], arguments: tuple[Any, ...], module: str, source: str, call_log: CallLog
 ) -> PythonOpCall:
     """Before its forward runs, which may write to the arguments."""
     operands = tensors_in(arguments)
     bytes_in = sum(tensor_info(each).nbytes for each in operands)
     info = PythonOpInfo("", tuple(map(_describe, arguments)), (), bytes_in, 0)
-    event = PythonOpCall(function.__name__, module, source, info, tuple(map(port_of, operands)), function)
+    event = PythonOpCall(function.__name__, module, source, info, function, ports=tuple(map(port_of, operands)))
     _name_after(event, function)
-    samples = recording.samples
+    samples = call_log.samples
     is_users = not function.__module__.startswith("torch.")
     if samples is not None and is_users and sum(each.function is function for each in samples) < SAMPLES_OF_EACH:
         event.arguments = map_tensors(arguments, _copy)
@@ -37,14 +37,14 @@ def begin_python_op(
     return event
 
 
-def end_python_op(event: PythonOpCall, results: Sequence[torch.Tensor], recording: Recording) -> None:
+def end_python_op(event: PythonOpCall, results: Sequence[torch.Tensor], call_log: CallLog) -> None:
     event.outputs = tuple(map(tensor_info, results))
     event.info = dataclasses.replace(event.info, bytes_out=sum(each.nbytes for each in event.outputs))
-    event.log.follow([], results, recording)
-    recording.add(event, results)
+    call_log.follow(event.log, [], results)
+    call_log.add(event, results)
 
 
-def read_context(event: PythonOpCall, context: Any, saved: Sequence[Any], recording: Recording) -> None:
+def read_context(event: PythonOpCall, context: Any, saved: Sequence[Any], call_log: CallLog) -> None:
     """The context is also the Function's node in autograd's graph."""
     if function := functions.function_of(context):
         _name_after(event, function)  # subclasses share a forward
@@ -53,10 +53,10 @@ def read_context(event: PythonOpCall, context: Any, saved: Sequence[Any], record
             tensors = tensors_in(saved)
             event.log.saved = () if running_checkpoint() else buffers_of(tensors)
             event.info = dataclasses.replace(event.info, saved=tuple(map(tensor_info, tensors)))
-            event.log.follow([context], [], recording)
+            call_log.follow(event.log, [context], [])
 
 
-def _name_after(event: PythonOpCall, function: type) -> None:
+def _name_after(event: PythonOpCall, function: type[Function]) -> None:
     event.name, event.function = function.__name__, function
     event.info = dataclasses.replace(event.info, qualified_name=f"{function.__module__}.{function.__qualname__}")
 

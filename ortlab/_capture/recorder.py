@@ -12,11 +12,10 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ortlab._base.torch_internals import autograd, modules
+from ortlab._engine.call_log import CallLog, PythonOpCall, Update
 from ortlab._engine.describe.facts import ModelFacts, StepPart
-from ortlab._engine.events import PythonOpCall, Update
+from ortlab._engine.op_log import Detail, values_of_all
 from ortlab._engine.options import Options
-from ortlab._engine.pieces import values_of_all
-from ortlab._engine.recording import Recording, Watching
 
 from .names import ModelNames
 from .plain import PlainCode
@@ -34,7 +33,7 @@ class Recorder(PlainCode):
     """
 
     def __init__(
-        self, watching: Watching, variables: list[Mapping[str, Any]], has_finding: Callable[[list[StepPart]], bool]
+        self, watching: Detail, variables: list[Mapping[str, Any]], has_finding: Callable[[list[StepPart]], bool]
     ) -> None:
         """`has_finding` tells whether a NaN or an infinity was made in these parts, which must then not be dropped."""
         super().__init__(owner=self)
@@ -62,26 +61,26 @@ class Recorder(PlainCode):
         super().close()
         self.watcher.owner = self._update = None
 
-    def admit(self, recording: Recording, model: nn.Module, options: Options) -> None:
+    def admit(self, call_log: CallLog, model: nn.Module, options: Options) -> None:
         """Takes a call of a wrapper that is about to run."""
         self.finish_latest()
-        is_followed = recording.samples is not None  # a method comes here for each module that it calls
+        is_followed = call_log.samples is not None  # a method comes here for each module that it calls
         if not is_followed and self._make_room():
-            self._follow(recording)
-            if not recording.is_rerun:
+            self._follow(call_log)
+            if not call_log.is_rerun:
                 self._stretch = None
-                self.parts.append(StepPart(recording, ModelFacts.of(model, options, self._names.path_of(model))))
+                self.parts.append(StepPart(call_log, ModelFacts.of(model, options, self._names.path_of(model))))
 
-    def current_recording(self) -> Recording | None:
+    def current_call_log(self) -> CallLog | None:
         if self.has_dropped_later or self._is_updating():
             return None
-        if self._stretch is None or len(self._stretch.recording.events) >= MAX_OPERATORS // _STRETCHES:
+        if self._stretch is None or len(self._stretch.call_log.events) >= MAX_OPERATORS // _STRETCHES:
             if not self._make_room():
                 return None
-            self._stretch = StepPart(Recording(training=True, grad_enabled=True), ModelFacts())
-            self._follow(self._stretch.recording)
+            self._stretch = StepPart(CallLog(), ModelFacts())
+            self._follow(self._stretch.call_log)
             self.parts.append(self._stretch)
-        return self._stretch.recording
+        return self._stretch.call_log
 
     def module_at(self, frame: FrameType) -> str:
         running = modules.running_modules(frame)
@@ -98,8 +97,9 @@ class Recorder(PlainCode):
         running = modules.running_modules(frame)
         return f"{self._names.path_of(running[-1])} is not wrapped" if running else _OUTSIDE_MODELS
 
-    def _follow(self, recording: Recording) -> None:
-        recording.watching, recording.samples = self._watching, self.samples
+    def _follow(self, call_log: CallLog) -> None:
+        call_log.detail = self._watching
+        call_log.samples = self.samples
 
     def _make_room(self) -> bool:
         """Whether another part may be added. A long loop keeps its latest steps, until one holds the first NaN."""
@@ -151,14 +151,14 @@ class Recorder(PlainCode):
         if modules.caller_frame() is not self._update:
             return
         self._update = None
-        if recording := self.current_recording():
+        if call_log := self.current_call_log():
             weights = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
             update = Update(type(optimizer).__name__, user_line(modules.caller_frame()), len(weights))
-            update.log.values = values_of_all(weights) if self._watching is Watching.VALUES else None
-            recording.add(update, ())
+            update.log.values = values_of_all(weights) if self._watching is Detail.VALUES else None
+            call_log.add(update, ())
             self._stretch = None
             self._step_starts.append(len(self.parts))
 
 
 def _operators_in(part: StepPart) -> int:
-    return sum(event.operators for event in part.recording.events)
+    return sum(event.operators for event in part.call_log.events)

@@ -1,7 +1,6 @@
 """Which module an operator belongs to, when one trace serves many modules."""
 
 import sys
-import weakref
 from collections.abc import Mapping
 from types import CodeType, FrameType
 from typing import Any
@@ -10,66 +9,10 @@ import torch
 from torch import nn
 
 from ortlab._base.torch_internals import modules
-from ortlab._engine.recording import Origin
+from ortlab._engine.origins import FROM_ROOT, ModulePaths, Origin, Scope
 
 from .dynamo import conversion
 from .sources import source_line
-
-_FROM_ROOT = "root"
-
-
-class ModulePaths:
-    """named_modules() paths of one model. A wrapper and its model, which share a __dict__, are one module."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self._paths: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
-        self._strangers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._scopes: dict[tuple[str, ...], PathScope] = {}
-
-    def refresh(self) -> None:
-        self._paths = {id(vars(each)): (weakref.ref(each), path) for path, each in self.model.named_modules()}
-
-    def find(self, module: object) -> str | None:
-        if not isinstance(module, nn.Module):
-            return None
-        known = self._paths.get(id(vars(module)))
-        if known is not None and known[0]() is not None:
-            return known[1]
-        if id(module) in self._strangers:
-            return None
-        self._strangers[id(module)] = module
-        self.refresh()  # a layer can be replaced by an equal one without a new trace
-        return self.find(module)
-
-    def running(self, frame: FrameType | None) -> str:
-        return self.find(modules.running_module(frame)) or ""
-
-    def scope(self, anchors: tuple[str, ...]) -> "PathScope":
-        return self._scopes.get(anchors) or self._scopes.setdefault(anchors, PathScope(weakref.ref(self), anchors))
-
-
-class PathScope:
-    """Resolves local names of the form "anchor:path below it"."""
-
-    def __init__(self, paths: "weakref.ref[ModulePaths]", anchors: tuple[str, ...]) -> None:
-        self._paths = paths
-        self._anchors = {_FROM_ROOT: ""} | {str(index): path for index, path in enumerate(anchors)}
-        self._resolved: dict[str, str] = {}
-
-    def path(self, local_name: str) -> str:
-        if local_name not in self._resolved:
-            anchor, _, below = local_name.partition(":")
-            self._resolved[local_name] = self._canonical(".".join(filter(None, (self._anchors[anchor], below))))
-        return self._resolved[local_name]
-
-    def _canonical(self, path: str) -> str:
-        """A module with two parents is listed under the first."""
-        paths = self._paths()
-        try:
-            return (paths and paths.find(paths.model.get_submodule(path))) or path
-        except AttributeError:
-            return path
 
 
 class Anchors:
@@ -99,7 +42,7 @@ class Anchors:
         """A trace must not keep a replaced layer alive."""
         self._modules, self._members, self._owner = {}, {}, self._paths.model
 
-    def scope(self, code: CodeType | None) -> PathScope:
+    def scope(self, code: CodeType | None) -> Scope:
         """The scope of the innermost running frame of `code`."""
         paths = self._paths
         frame: FrameType | None = modules.caller_frame()
@@ -121,7 +64,7 @@ class Anchors:
         if holder is not None and (found := self._below(holder).get(identity)):
             self._variables.setdefault(variable, self._paths.find(holder) or "")
             return f"{1 + list(self._variables).index(variable)}:{found[0]}", found[1]
-        for anchor, module in ("0", self._owner), (_FROM_ROOT, self._paths.model):
+        for anchor, module in ("0", self._owner), (FROM_ROOT, self._paths.model):
             if found := self._below(module).get(identity):
                 return f"{anchor}:{found[0]}", found[1]
         return None

@@ -5,12 +5,13 @@ ORT's backward graphs have no derivative, so with create_graph=True PyTorch woul
 
 import time
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ortlab._engine.recording import Recording, next_moment
+from ortlab._engine.call_log import CallLog
+from ortlab._engine.op_log import next_moment
 
 from .sources import caller_of, running_cell
 
@@ -27,10 +28,10 @@ class _Caller:
     passes: list[int] = field(default_factory=list)
     graph_passes: list[int] = field(default_factory=list)
     patience: int = 0  # its calls are plain PyTorch while this is above 0
-    watched: Recording | None = None  # its last watched call, if that ran as plain PyTorch
+    watched: CallLog | None = None  # its last watched call, if that ran as plain PyTorch
     watched_kind: object = None
     watched_at: float = 0.0
-    repeat: Recording | None = None  # serves for each unwatched call that is like that one
+    repeat: CallLog | None = None  # serves for each unwatched call that is like that one
 
 
 class SecondDerivatives:
@@ -49,32 +50,30 @@ class SecondDerivatives:
             known.patience, known.passes, known.watched = known.patience - 1, [], None
         return known.patience > 0
 
-    def note_watched_call(self, call: Recording, arguments: tuple[Any, ...]) -> None:
-        known, self.have_been_seen = self._callers[call.caller], True
+    def note_watched_call(self, call: CallLog, arguments: tuple[Any, ...]) -> None:
+        known, self.have_been_seen = self._callers[call.context.caller], True
         known.watched, known.repeat = call, None
-        known.watched_kind, known.watched_at = _kind(call.training, arguments), time.monotonic()
+        known.watched_kind, known.watched_at = _kind(call.context.training, arguments), time.monotonic()
 
-    def repeat(self, training: bool, arguments: tuple[Any, ...]) -> Recording | None:
-        """The recording for a call that needs no watching, since a recent watched call describes it."""
+    def repeat(self, training: bool, arguments: tuple[Any, ...]) -> CallLog | None:
+        """The log for a call that needs no watching, since a recent watched call describes it."""
         known = self._callers.get(caller_of(arguments))
-        if known is None or known.watched is None or known.watched.error or not known.watched.graph_passes:
+        if known is None or known.watched is None or known.watched.error or not known.watched.backward.graph_passes:
             return None
         if time.monotonic() - known.watched_at > _FRESH_SECONDS or known.watched_kind != _kind(training, arguments):
             return None
         if known.repeat is None:
-            known.repeat = replace(
-                known.watched, events=[], passes=[], builds=[], stands_for=known.watched, _tether=None
-            )
-        known.repeat.moment = known.repeat.latest_moment = next_moment()
+            known.repeat = known.watched.repeat()
+        known.repeat.moment = known.repeat.backward.latest_moment = next_moment()
         return known.repeat
 
-    def follow(self, call: Recording) -> None:
+    def follow(self, call: CallLog) -> None:
         """Notes where backward will write whether this call's gradient is differentiated again."""
-        if (known := self._callers.get(call.caller)) is None:
+        if (known := self._callers.get(call.context.caller)) is None:
             if len(self._callers) >= _MOST_CALLERS:
                 del self._callers[next(iter(self._callers))]
-            known = self._callers[call.caller] = _Caller()
-        known.passes, known.graph_passes = call.passes, call.graph_passes
+            known = self._callers[call.context.caller] = _Caller()
+        known.passes, known.graph_passes = call.backward.passes, call.backward.graph_passes
 
 
 def _kind(training: bool, arguments: tuple[Any, ...]) -> object:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
+from ortlab._engine.call_log import CallContext, CallLog
 from ortlab._engine.engine import Engine
-from ortlab._engine.recording import Recording
 from ortlab._step.units import format_seconds
 
 
@@ -42,14 +42,14 @@ class Shortcut:
         self._length: RaceLength | None = None  # once the warm calls are over
         self._timed: list[float] | None = None  # the seconds of each step of the race, while it runs
         self._longest_step = 0.0  # that is no pause; 0 unless plain PyTorch has won
-        self._plain: Recording | None = None
+        self._plain: CallLog | None = None
 
     @property
     def is_taken(self) -> bool:
         return self._longest_step > 0
 
-    def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording | None:
-        """The recording of a plain call, if this call is to be one."""
+    def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallLog | None:
+        """The log of a plain call, if this call is to be one."""
         previous, self._started = self._started, time.perf_counter()
         seconds, last = self._started - previous, self._engine.steps.last
         kind = [self._model.training, torch.is_grad_enabled(), self._engine.options]
@@ -67,16 +67,16 @@ class Shortcut:
             return self._race(self._timed, seconds, self._length.timed_calls)
         return None
 
-    def _warm_up(self, seconds: float, last: Recording) -> None:
+    def _warm_up(self, seconds: float, last: CallLog) -> None:
         self._warm.append(seconds)
         length = FOR_LONG_STEPS if min(self._warm) > _LONG_STEP else FOR_SHORT_STEPS
         if len(self._warm) < length.warm_calls:
             return
         self._length, options = length, self._engine.options
         if options.recompute == "off" and not options.strict and not self._engine.clearly_gains(last):
-            self._timed, self._plain = [], self._recording("fast=True was timing it against ORT")
+            self._timed, self._plain = [], self._plain_call("fast=True was timing it against ORT")
 
-    def _race(self, timed: list[float], seconds: float, calls: int) -> Recording | None:
+    def _race(self, timed: list[float], seconds: float, calls: int) -> CallLog | None:
         timed.append(seconds)
         if len(timed) < calls:
             return self._plain if _is_plain(len(timed)) else None
@@ -87,13 +87,13 @@ class Shortcut:
             return None
         self._longest_step = _PAUSE * plain
         times = f"{format_seconds(plain)} a step that way, against {format_seconds(in_ort)} with ORT"
-        self._plain = self._recording(f"fast=True measured {times}")
+        self._plain = self._plain_call(f"fast=True measured {times}")
         return self._plain
 
-    def _recording(self, reason: str) -> Recording:
-        recording = self._engine.new_recording(self._model.training)
-        recording.note_plain_call(reason)
-        return recording
+    def _plain_call(self, reason: str) -> CallLog:
+        call_log = self._engine.new_call_log(CallContext(self._model.training))
+        call_log.note_plain_call(reason)
+        return call_log
 
 
 def _is_plain(turn: int) -> bool:

@@ -40,7 +40,7 @@ class State:
         self.second_derivatives = SecondDerivatives()
         self.peaks: MeetsPeaks | None = None  # the private wrapper of a rehearsal has none
         self.last_inputs: Inputs | None = None  # detached
-        self.inputs = WeakTable[Inputs]()  # of a step's calls, by their recordings
+        self.inputs = WeakTable[Inputs]()  # of a step's calls, by their logs
 
     def drop_traces(self) -> None:
         self.tracer = Tracer(self.model, self.engine, handler_for, "the model was wrapped again")

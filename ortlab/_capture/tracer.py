@@ -16,14 +16,15 @@ from torch import nn
 from ortlab._base import interrupts
 from ortlab._base.errors import report_own_fault
 from ortlab._base.torch_internals import dispatch, frames, modules
+from ortlab._engine.call_log import CallLog
 from ortlab._engine.engine import Engine
-from ortlab._engine.recording import Recording
+from ortlab._engine.origins import ModulePaths
 
 from . import graph_breaks, turns
 from .dynamo import conversion
 from .dynamo.conversion import History
 from .loose import LooseOps
-from .scopes import Anchors, ModulePaths
+from .scopes import Anchors
 from .splitting import split_at_loops
 from .transitions import CallSummary, KnownFunction, TransitionLog, announce
 from .undo import Modes, Undone, undoable
@@ -60,10 +61,10 @@ def run_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 class TracedCall:
     """The tracing side of one call of a wrapper, or of one second run of a checkpoint. It lives until that returns."""
 
-    def __init__(self, tracer: "Tracer", transitions: TransitionLog, recording: Recording) -> None:
+    def __init__(self, tracer: "Tracer", transitions: TransitionLog, call_log: CallLog) -> None:
         self.tracer = tracer
         self.transitions = transitions
-        self.recording = recording
+        self.call_log = call_log
         self.loose: LooseOps | None = None  # set while operators outside the graphs are watched
         self.causes: list[str] = []  # of new traces
         self.trace_seconds = 0.0
@@ -115,7 +116,7 @@ class TracedCall:
         """From now on, the operators that run outside the graphs are listed."""
         if self.loose is None:
             self.tracer.reopen_torch_code()
-            self.loose = LooseOps(self.recording, self.tracer.paths, self.tracer.gaps)
+            self.loose = LooseOps(self.call_log, self.tracer.paths, self.tracer.gaps)
             self.loose.open()
 
     def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -128,8 +129,8 @@ class TracedCall:
     def settle(self, *, succeeded: bool) -> None:
         """Ends the call: what was traced and built goes into the log of transitions."""
         self.tracer.settle(self, succeeded=succeeded)
-        if self.causes or self.recording.builds:
-            self.transitions.add(self.causes, self.trace_seconds, self.recording.builds)
+        if self.causes or self.call_log.builds:
+            self.transitions.add(self.causes, self.trace_seconds, self.call_log.builds)
         if self._has_announced:
             announce(None)
 
@@ -225,8 +226,8 @@ class Tracer:
         if succeeded:
             self.has_run = True
             self._has_traced = bool(self._traces)
-            self.gaps.need_watching = self.gaps.exist or not call.recording.events
-            call.recording.notes.extend(self._notes)
+            self.gaps.need_watching = self.gaps.exist or not call.call_log.events
+            call.call_log.notes.extend(self._notes)
             while call.faults:
                 report_own_fault(call.faults.pop(), "tracing")
 
@@ -318,7 +319,7 @@ class Tracer:
     def run_graph(self, call: TracedCall, key: object, args: tuple[Any, ...]) -> Any:
         trace = self._traces[key]
         trace.function.last_run = trace.entry
-        return call.unwatched(trace.program, call.recording, trace.anchors.scope(trace.code), *args)
+        return call.unwatched(trace.program, call.call_log, trace.anchors.scope(trace.code), *args)
 
     def _leave_to_python(
         self, call: TracedCall, function: KnownFunction, obstacle: conversion.Obstacle, split: CodeType | None

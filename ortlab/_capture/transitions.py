@@ -10,7 +10,7 @@ import torch
 
 from ortlab._base.torch_internals import frames
 from ortlab._base.torch_internals.frames import Frame
-from ortlab._engine.recording import Build
+from ortlab._engine.call_log import Build
 from ortlab._step.units import format_seconds
 
 from .dynamo import conversion

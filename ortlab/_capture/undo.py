@@ -54,13 +54,13 @@ class Undone(Exception):
 def undoable(program: Callable[..., Any], written: Sequence[int]) -> Callable[..., Any]:
     """`written` are the places of the graph's inputs that it changes."""
 
-    def run(recording: Any, scope: Any, *inputs: Any) -> Any:
+    def run(call_log: Any, scope: Any, *inputs: Any) -> Any:
         copies = [inputs[at].detach().clone() for at in written]
         modes = Modes.current()
         generator = torch.get_rng_state()
         device_generators = get_device_states(*inputs[:1])
         try:
-            return program(recording, scope, *inputs)
+            return program(call_log, scope, *inputs)
         except (OrtlabError, torch.OutOfMemoryError):
             raise  # plain Python would not fail in the same way
         except (RuntimeError, IndexError, ValueError, AssertionError) as error:

@@ -14,11 +14,12 @@ from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
 from ortlab._ir.fragment import Fragment
 
+from .call_log import CallContext, CallLog
 from .options import Options, check_options
 from .partition.reading import read
+from .recompute.choices import CallChoices
 from .recompute.policy import RecomputePolicy
 from .recompute.spec import RecomputeSpec
-from .recording import Recording
 from .run import memory
 from .run.program import Program
 from .run.region import Region
@@ -40,7 +41,7 @@ class Engine:
         weakref.finalize(self, _release_memory, os.getpid()).atexit = False
 
     @property
-    def last(self) -> Recording | None:
+    def last(self) -> CallLog | None:
         return self.steps.last
 
     def configure(self, **options: Any) -> None:
@@ -72,44 +73,43 @@ class Engine:
         """Equal fragments, such as the blocks of a transformer, are built once."""
         return self._regions.setdefault((fragment.key, resident), Region(fragment, resident))
 
-    def new_recording(self, training: bool) -> Recording:
-        return Recording(training, torch.is_grad_enabled(), self.recompute.choices, is_strict=self.options.strict)
+    def new_call_log(self, context: CallContext) -> CallLog:
+        return CallLog(context, torch.is_grad_enabled(), CallChoices(self.recompute.choices))
 
-    def begin_call(self, training: bool, caller: Hashable = None) -> Recording:
+    def begin_call(self, context: CallContext) -> CallLog:
         self.recompute.follow_weights()
-        recording = self.new_recording(training)
-        recording.caller = caller
+        call_log = self.new_call_log(context)
         if running_pass() != NO_PASS and (host := self.steps.host_for_rerun()):
-            host.keep_rerun(recording)
-            recording.is_plain_by_choice = host.is_plain_by_choice
-        elif recording.grad_enabled:
-            self.enter_step(recording)
-        return recording
+            host.keep_rerun(call_log)
+            call_log.is_plain_by_choice = host.is_plain_by_choice
+        elif call_log.grad_enabled:
+            self.enter_step(call_log)
+        return call_log
 
-    def enter_step(self, recording: Recording) -> None:
+    def enter_step(self, call_log: CallLog) -> None:
         """For a call with gradients, before it runs."""
-        recording.grad_enabled = True
+        call_log.grad_enabled = True
         if finished := self.steps.close_finished():
-            self.recompute.learn_from_step(finished, recording)
-        self.steps.take_place(recording)
+            self.recompute.learn_from_step(finished, call_log)
+        self.steps.take_place(call_log)
 
-    def finish_call(self, recording: Recording) -> None:
+    def finish_call(self, call_log: CallLog) -> None:
         is_first = self.last is None
-        if not recording.is_rerun:
-            self.steps.add(recording)
-        if recording.error:
+        if not call_log.is_rerun:
+            self.steps.add(call_log)
+        if call_log.error:
             return
-        self.recompute.learn_from_call(recording)
-        if not (self._has_warned or recording.is_plain_by_choice) and (is_first or self._has_new_graph):
+        self.recompute.learn_from_call(call_log)
+        if not (self._has_warned or call_log.is_plain_by_choice) and (is_first or self._has_new_graph):
             self._has_new_graph = False
-            self._warn_if_mostly_pytorch(recording)
+            self._warn_if_mostly_pytorch(call_log)
 
     @staticmethod
-    def clearly_gains(recording: Recording) -> bool:
-        return clearly_gains(recording)
+    def clearly_gains(call_log: CallLog) -> bool:
+        return clearly_gains(call_log)
 
-    def _warn_if_mostly_pytorch(self, recording: Recording) -> None:
-        in_ort, in_pytorch = flops_by_place(recording)
+    def _warn_if_mostly_pytorch(self, call_log: CallLog) -> None:
+        in_ort, in_pytorch = flops_by_place(call_log)
         if in_pytorch > in_ort:
             self._has_warned = True
             share = in_pytorch / (in_pytorch + in_ort)

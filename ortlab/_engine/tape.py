@@ -1,4 +1,4 @@
-"""Each operation of a step, and the buffers that it made, read and saved. A rehearsal or a recording gives one."""
+"""Each operation of a step, and the buffers that it made, read and saved. A rehearsal or a call's log gives one."""
 
 import math
 from dataclasses import dataclass, field

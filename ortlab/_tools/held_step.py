@@ -23,7 +23,7 @@ from .views.plans import PlanTable
 
 
 class HeldStep:
-    """The recordings of one step. It keeps no model alive, and no tensor but `inputs`."""
+    """The logs of one step. It keeps no model alive, and no tensor but `inputs`."""
 
     is_recorded = False
 
@@ -89,18 +89,18 @@ class HeldStep:
         for part in self.parts:
             if part.model.options and part.model.stays_in_pytorch:
                 groups.setdefault(part.model.name, []).append(part)
-        return [CheckpointedCalls(own[0].model, [part.recording for part in own], spec) for own in groups.values()]
+        return [CheckpointedCalls(own[0].model, [part.call_log for part in own], spec) for own in groups.values()]
 
     def _choose(self, spec: RecomputeSpec | None) -> tuple[UsesByRun, Selection]:
         """Each model solves its spec by itself, and for each backward pass that ends a step of its own."""
         uses: dict[Any, Use] = {}
         groups: dict[tuple[str, RecomputeSpec, tuple[int, ...]], list[Use]] = {}
-        for recording, model in self.parts:
+        for call_log, model in self.parts:
             if model.options:
-                own = uses_of(recording)
+                own = uses_of(call_log)
                 uses |= own
-                own_spec = OFF if model.stays_in_pytorch else spec or recording.choices.spec
-                last_pass = tuple(recording.passes[-1:]) if self.is_recorded else ()
+                own_spec = OFF if model.stays_in_pytorch else spec or call_log.recompute.choices.spec
+                last_pass = tuple(call_log.backward.passes[-1:]) if self.is_recorded else ()
                 groups.setdefault((model.name, own_spec, last_pass), []).extend(own.values())
         selection: dict[Use, frozenset[str]] = {}
         for (name, own_spec, _), own_uses in groups.items():

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ortlab
 from ortlab._capture.sources import source_line
 from ortlab._capture.state import state_of
-from ortlab._engine.events import LooseOp
+from ortlab._engine.call_log import EagerOp
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Block, Tower, events, notes
@@ -37,7 +37,7 @@ def test_a_mistake_raises_pytorchs_error_and_costs_nothing_later(x, capfd):
         twins.wrapped(x)
     assert (actual.type, str(actual.value)) == (expected.type, str(expected.value))
     twins.step(rows())
-    assert not events(twins.wrapped, LooseOp)
+    assert not events(twins.wrapped, EagerOp)
     assert capfd.readouterr() == ("", "")
 
 
@@ -69,7 +69,7 @@ def test_an_interrupt_during_tracing(countdown, monkeypatch):
         twins.wrapped(rows())
     assert not torch.compiler.is_compiling()
     twins.step(rows())
-    assert not events(twins.wrapped, LooseOp)
+    assert not events(twins.wrapped, EagerOp)
 
 
 def test_a_trace_is_given_up_at_once(monkeypatch):

@@ -6,7 +6,7 @@ from torch import nn
 
 import ortlab
 from ortlab._capture.state import state_of
-from ortlab._engine.events import LooseOp
+from ortlab._engine.call_log import EagerOp
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Block, Double, Tower, events, modules_in_ort
@@ -25,7 +25,7 @@ def test_an_operator_has_its_line_and_reason(name):
     wrapped = ortlab.wrap(Sandwich(filling, gru=nn.GRU(WIDTH, WIDTH)))
     for _ in range(3):
         wrapped(rows())
-        [event] = events(wrapped, LooseOp)
+        [event] = events(wrapped, EagerOp)
         assert (event.name, event.source) == (name, f"tests/capture/test_loose.py:{filling.__code__.co_firstlineno}")
         assert reason in event.reason and event.ports[0] is not None
     with pytest.raises(ortlab.StrictError, match=f"{name} in .*{reason}"):
@@ -45,7 +45,7 @@ def test_a_frame_that_cannot_be_traced(context):
     wrapped = ortlab.wrap(Sandwich(lambda self, h: self.inner(h), inner=Guarded()))
     with context():
         wrapped(rows())
-    [event] = events(wrapped, LooseOp)
+    [event] = events(wrapped, EagerOp)
     assert (event.name, event.module, event.flops) == ("mm", "inner", 2 * 4 * WIDTH * WIDTH)
     assert event.log.differentiable == (context is torch.enable_grad)
     assert "Guarded.forward" in event.reason and "custom autograd Function" in event.reason
@@ -65,7 +65,7 @@ def test_a_whole_trace_is_not_watched_until_a_gap_opens():
     wrapped(rows())
     assert not state_of(wrapped).tracer.gaps.need_watching
     wrapped(rows(), read=True)
-    assert [event.name for event in events(wrapped, LooseOp)] == ["item"]
+    assert [event.name for event in events(wrapped, EagerOp)] == ["item"]
 
 
 def test_paths_follow_replaced_and_shared_layers():

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
-from ortlab._engine.events import PythonOpCall
+from ortlab._engine.call_log import PythonOpCall
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 from tests.support import count_ort_runs
 

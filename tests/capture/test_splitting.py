@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from torch import nn
 
 import ortlab
-from ortlab._engine.events import LooseOp, PythonOpCall
+from ortlab._engine.call_log import EagerOp, PythonOpCall
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import Double, events
@@ -68,7 +68,7 @@ def test_nothing_is_left_between_the_parts(filling):
     twins = Twins(Sandwich(filling))
     for count in 4, 4, 5:
         twins.step(rows(count))
-        assert not events(twins.wrapped, LooseOp)
+        assert not events(twins.wrapped, EagerOp)
 
 
 def test_super_private_names_and_closures_of_a_method():
@@ -85,7 +85,7 @@ def test_super_private_names_and_closures_of_a_method():
 
     twins = Twins(Stack(WIDTH, WIDTH))
     twins.step(rows())
-    assert not events(twins.wrapped, LooseOp)
+    assert not events(twins.wrapped, EagerOp)
 
 
 def test_an_error_points_at_its_line():
@@ -128,6 +128,6 @@ def test_a_file_edited_since_its_import_is_not_trusted(tmp_path):
     exec(compile(CELL, str(path), "exec"), namespace)
     twins = Twins(Sandwich(namespace["filling"]))
     twins.step(rows())
-    assert [event.name for event in events(twins.wrapped, LooseOp)] == ["sin", "sin"]
+    assert [event.name for event in events(twins.wrapped, EagerOp)] == ["sin", "sin"]
     with pytest.raises(ortlab.StrictError, match="custom autograd Function"):
         ortlab.wrap(twins.wrapped, strict=True)(rows())

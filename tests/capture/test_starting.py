@@ -6,7 +6,7 @@ from torch import nn
 
 import ortlab
 from ortlab._capture.state import state_of
-from ortlab._engine.events import LooseOp
+from ortlab._engine.call_log import EagerOp
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
 from .helpers import events, reasons
@@ -31,7 +31,7 @@ def test_only_a_short_loop_is_unrolled(length, is_unrolled):
     twins.step(torch.randn(length, 2, WIDTH))
     state = state_of(twins.wrapped)
     assert (len(state.engine.last.events) == 1) == is_unrolled
-    assert len(state.tracer._traces) <= 8 and not events(twins.wrapped, LooseOp)
+    assert len(state.tracer._traces) <= 8 and not events(twins.wrapped, EagerOp)
 
 
 def test_wrapping_again_traces_afresh():

@@ -10,10 +10,10 @@ import sympy
 import torch
 
 from ortlab._base.nested import leaves
+from ortlab._engine.origins import Scope
 from ortlab._engine.partition.ops import Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.spec import RecomputeSpec
-from ortlab._engine.recording import Scope
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings, Dim, Shape
 from ortlab._ir.precision import HALF, computed_in

@@ -12,6 +12,7 @@ from ortlab._engine.gradient.derive import derive
 from ortlab._engine.gradient.joint import SEED
 from ortlab._engine.lower.lowering import index_ranges
 from ortlab._engine.lower.table import Unsupported
+from ortlab._engine.origins import Origin, Scope
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.costs import Costs
@@ -19,7 +20,6 @@ from ortlab._engine.recompute.region_solver import RegionSolver
 from ortlab._engine.recompute.spec import RecomputeSpec
 from ortlab._engine.recompute.stash import Dataflow, Halves
 from ortlab._engine.recompute.uses import NOTHING, Use
-from ortlab._engine.recording import Origin, Scope
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings
 from ortlab._ir.fragment import Slot

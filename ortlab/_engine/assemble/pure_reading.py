@@ -12,6 +12,7 @@ from torch import fx
 
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
+from ortlab._engine.origins import Origin
 from ortlab._engine.partition.mask_formulas import fold_masks
 from ortlab._engine.partition.nodes import (
     as_tensor,
@@ -24,7 +25,6 @@ from ortlab._engine.partition.nodes import (
 from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._engine.partition.reading import Reader
 from ortlab._engine.partition.templates import Template
-from ortlab._engine.recording import Origin
 from ortlab._ir.dims import numel
 from ortlab._ir.fragment import Slot
 

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ortlab._engine.pieces import Visit
-from ortlab._engine.recording import Watching
+from ortlab._engine.op_log import Detail, Visit
 from ortlab._step.step import StepNode
 
 from .piece import Piece
@@ -27,9 +26,9 @@ def backward_nodes(pieces: Sequence[Piece], *, assumes_all: bool) -> BackwardNod
 
     If no pass has run, one is made up: from every piece with `assumes_all`, and otherwise from the step's results.
     """
-    recordings = {piece.recording for piece in pieces}
-    own_passes = [number for each in recordings if not each.is_rerun for number in each.passes]
-    last_pass = max(own_passes or [each.rerun_in for each in recordings if each.is_rerun], default=None)
+    call_logs = {piece.call_log for piece in pieces}
+    own_passes = [number for each in call_logs if not each.is_rerun for number in each.backward.passes]
+    last_pass = max(own_passes or [each.rerun_in for each in call_logs if each.is_rerun], default=None)
     visits: dict[int, list[tuple[Piece, Visit]]] = defaultdict(list)
     for piece in pieces:
         for visit in piece.log.visits:
@@ -37,17 +36,17 @@ def backward_nodes(pieces: Sequence[Piece], *, assumes_all: bool) -> BackwardNod
     found = BackwardNodes(is_assumed=not visits and last_pass is None)
     last_pass = max(visits, default=0) if last_pass is None else last_pass
     for piece in _assumed(pieces, found.is_assumed, assumes_all):
-        number = piece.recording.rerun_in if piece.is_rerun else last_pass
+        number = piece.call_log.rerun_in if piece.is_rerun else last_pass
         visits[number].append((piece, Visit(number, 1, piece.moment, is_assumed=True)))
 
     position = {piece: at for at, piece in enumerate(pieces)}
     first_runs = _first_runs(pieces)
     reruns = [piece for piece in pieces if piece.is_rerun]
-    for ordinal, number in enumerate(sorted({*visits, *(piece.recording.rerun_in for piece in reruns)}), 1):
+    for ordinal, number in enumerate(sorted({*visits, *(piece.call_log.rerun_in for piece in reruns)}), 1):
         nodes = [
             (piece.moment, _as_second_run(node))
             for piece in reruns
-            if piece.recording.rerun_in == number
+            if piece.call_log.rerun_in == number
             for node in piece.forward
         ]
         # The gradient of a gradient runs against backward's direction, and before the plain gradient.
@@ -67,10 +66,10 @@ def _direction(visit: Visit) -> int:
 
 def _pass_of(piece: Piece, visit: Visit, last_pass: int | None) -> int:
     """A reentrant checkpoint starts a pass of its own, and a call that stands for another was in an earlier step."""
-    recording = piece.recording
-    if recording.is_rerun:
-        return recording.rerun_in
-    is_stale = recording.stands_for and visit.backward_pass in recording.stands_for.passes
+    call_log = piece.call_log
+    if call_log.is_rerun:
+        return call_log.rerun_in
+    is_stale = call_log.stands_for and visit.backward_pass in call_log.stands_for.backward.passes
     return last_pass if is_stale and last_pass is not None else visit.backward_pass
 
 
@@ -88,8 +87,10 @@ def _assumed(pieces: Sequence[Piece], no_pass_ran: bool, assumes_all: bool) -> l
         for piece in pieces
         if piece.log.differentiable
         and not piece.log.visits
-        and (no_pass_ran or (piece.recording.watching is Watching.NOTHING and not piece.recording.stands_for))
-        and (not piece.is_rerun or piece.recording.passes)  # the usual checkpoint drops the graph of its second run
+        and (no_pass_ran or (piece.call_log.detail is Detail.NOTHING and not piece.call_log.stands_for))
+        and (
+            not piece.is_rerun or piece.call_log.backward.passes
+        )  # the usual checkpoint drops the graph of its second run
     ]
 
 

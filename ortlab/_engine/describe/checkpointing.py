@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ortlab._engine.call_log import CallLog
 from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
 from ortlab._engine.recompute.recorded import RecordedSavings, StepKey
 from ortlab._engine.recompute.spec import OFF, RecomputeSpec
-from ortlab._engine.recording import Recording
 from ortlab._step.blocks import fold_own_numbers
 from ortlab._step.plans import Checkpoints
 from ortlab._step.step import StepNode
@@ -21,13 +21,13 @@ from .piece import Piece
 class CheckpointedCalls:
     """The calls of one model in PyTorch that share a spec. Made for one description or one plan table."""
 
-    def __init__(self, model: ModelFacts, calls: Sequence[Recording], spec: RecomputeSpec | None) -> None:
+    def __init__(self, model: ModelFacts, calls: Sequence[CallLog], spec: RecomputeSpec | None) -> None:
         """Without a spec, their checkpoints are those that they ran under."""
         self.model = model
         self._calls = calls
         if spec is None:
             self.checkpoints: Checkpoints = {
-                path: keeps for call in calls for path, keeps in (call.checkpoints or {}).items()
+                path: keeps for call in calls for path, keeps in (call.recompute.checkpoints or {}).items()
             }
         else:
             self.checkpoints = {} if spec == OFF else self.solver.choose(spec)

@@ -1,4 +1,4 @@
-"""Turns the recordings of a step into its plain data model."""
+"""Turns the logs of a step into its plain data model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,8 +35,8 @@ def describe_step(
     in_time += [*backward.nodes, *forward.updates]
     first_nonfinite, finding = find_first_nonfinite([node for _, node in sorted(in_time, key=lambda each: each[0])])
     calls = [part for part in parts if part.model.options]
-    recordings = [part.recording for part in calls]
-    notes = [note for recording in recordings for note in recording.notes]
+    call_logs = [part.call_log for part in calls]
+    notes = [note for call_log in call_logs for note in call_log.notes]
     if is_recorded and backward.is_assumed and backward.nodes:
         notes.append(_NO_BACKWARD)
     nodes = tuple(node for _, node in in_time)
@@ -50,19 +50,20 @@ def describe_step(
         nodes=nodes,
         regions=forward.regions,
         modules={"": "", **modules},
-        training=any(recording.training for recording in recordings) or not calls,
-        grad_enabled=any(recording.grad_enabled or recording.reruns for recording in recordings)
-        or bool(backward.nodes),
+        training=any(call_log.context.training for call_log in call_logs) or not calls,
+        grad_enabled=any(call_log.grad_enabled or call_log.reruns for call_log in call_logs) or bool(backward.nodes),
         gradients=next((part.model.options.source for part in calls if part.model.options), "torch"),
         ort_operators=forward.ort_operators,
         notes=tuple(dict.fromkeys(notes)),
         misfit=next((part.model.misfit for part in calls if part.model.misfit), None),
-        recompute=next((each.choices.spec for each in recordings if each.choices.spec != "off"), "off"),
+        recompute=next(
+            (each.recompute.choices.spec for each in call_logs if each.recompute.choices.spec != "off"), "off"
+        ),
         calls=len(calls),
         is_recorded=is_recorded,
         first_nonfinite=first_nonfinite,
         finding=finding,
-        error=next((recording.error for recording in reversed(recordings) if recording.error), ""),
+        error=next((call_log.error for call_log in reversed(call_logs) if call_log.error), ""),
         frozen=_frozen(parts),
     )
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ortlab._engine.call_log import CallLog
 from ortlab._engine.fitness import misfit_of
 from ortlab._engine.options import Options
 from ortlab._engine.recompute.modules import ModuleTree
-from ortlab._engine.recording import Recording
 from ortlab._step.blocks import stack_of
 from ortlab._step.step import Misfit
 
@@ -58,5 +58,5 @@ class ModelFacts:
 class StepPart(NamedTuple):
     """A call of a wrapped model, or a stretch of what a recorded cell did between such calls."""
 
-    recording: Recording
+    call_log: CallLog
     model: ModelFacts

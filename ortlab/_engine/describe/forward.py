@@ -1,4 +1,4 @@
-"""The forward nodes of a step, in pieces, from the events of its recordings."""
+"""The forward nodes of a step, in pieces, from the events of its calls."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -7,13 +7,13 @@ from typing import Any
 
 from ortlab._base.nested import leaves
 from ortlab._base.torch_internals.tracing import operator_name
-from ortlab._engine.events import DETACH, LooseOp, PythonOpCall, Update
+from ortlab._engine.call_log import DETACH, CallLog, EagerOp, Port, PythonOpCall, Update
+from ortlab._engine.op_log import Detail, OpLog, Visit
+from ortlab._engine.origins import Origin
 from ortlab._engine.partition.ops import Kind, Op, Value
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.pieces import PieceLog, Visit
 from ortlab._engine.recompute.recorded import region_runs
 from ortlab._engine.recompute.uses import NOTHING, Selection, Use, holdings
-from ortlab._engine.recording import Origin, Port, Recording, Watching
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import RegionRun
 from ortlab._ir.dims import evaluate
@@ -42,7 +42,7 @@ class ForwardPieces:
         self._cut = functools.cache(lambda variant, rebuilt: variant.flow.cut(rebuilt))
         self._time = functools.cache(time_nodes)
         if selection is None:
-            runs = region_runs(*(each for part in parts for each in part.recording.runs_with_stash))
+            runs = region_runs(*(each for part in parts for each in part.call_log.runs_with_stash))
             selection = {uses[key]: run.rebuilt for call, site, run in runs if (key := (call.moment, site)) in uses}
         events = _events_of(parts)
         dropped = {each.moment for *_, each in events if isinstance(each, GraphCall) and each.is_checkpointed}
@@ -53,9 +53,9 @@ class ForwardPieces:
         self._latest_runs: dict[Site, RegionRun | None] = {}
         # The moments of the events whose outputs a later event reads.
         self._read = {port[0] for *_, event in events for port in event.ports if port}
-        for index, (recording, model, call_number, event) in enumerate(events):
+        for index, (call_log, model, call_number, event) in enumerate(events):
             # The methods below read these, as the place of the event that they are given.
-            self._recording, self._model, self._call = recording, model, call_number
+            self._call_log, self._model, self._call = call_log, model, call_number
             self._moment, self._step = event.moment, 0
             if isinstance(event, GraphCall):
                 self._graph_call(str(index), event)
@@ -67,19 +67,19 @@ class ForwardPieces:
 
     def _count_checkpoint_inputs(self, parts: Sequence[StepPart]) -> None:
         """What a checkpoint keeps is counted at the first node that runs under it."""
-        for recording, _ in parts:
-            for moment, saved in recording.checkpoint_inputs:
-                later = (piece for piece in self.pieces if piece.recording is recording and piece.moment > moment)
+        for call_log, _ in parts:
+            for moment, saved in call_log.checkpoint_inputs:
+                later = (piece for piece in self.pieces if piece.call_log is call_log and piece.moment > moment)
                 if (piece := next(later, None)) and piece.forward:
-                    first, self._recording = piece.forward[0], recording
-                    kept = first.stashed_bytes + self._stashed(PieceLog(saved=saved))
+                    first, self._call_log = piece.forward[0], call_log
+                    kept = first.stashed_bytes + self._stashed(OpLog(saved=saved))
                     piece.forward[0] = replace(first, stashed_bytes=kept)
 
     @property
     def _placed(self) -> Callable[[StepNode], StepNode]:
         return functools.partial(_place, self._model, self._call)
 
-    def _single(self, node: StepNode, feeders: Feeders, log: PieceLog, stashed: int = 0) -> list[Piece]:
+    def _single(self, node: StepNode, feeders: Feeders, log: OpLog, stashed: int = 0) -> list[Piece]:
         """Adds a piece of one node, whose backward runs in PyTorch."""
         node = replace(self._placed(node), inputs=result_ids(all_of(feeders)), values=log.values, stashed_bytes=stashed)
 
@@ -89,14 +89,14 @@ class ForwardPieces:
             return [twin], [(twin.id,)] * len(feeders)
 
         piece = Piece(
-            [node], (node.id,), feeders, log, differentiate, self._recording, self._moment, (node.id,), self._step
+            [node], (node.id,), feeders, log, differentiate, self._call_log, self._moment, (node.id,), self._step
         )
         self.pieces.append(piece)
         return [piece]
 
-    def _stashed(self, log: PieceLog, visible: Sequence[Value] = (), call: GraphCall | None = None) -> int:
+    def _stashed(self, log: OpLog, visible: Sequence[Value] = (), call: GraphCall | None = None) -> int:
         """The bytes that PyTorch saved for a piece, and that no region or earlier piece holds."""
-        if self._recording.is_rerun:
+        if self._call_log.is_rerun:
             return 0
         total = 0
         for buffer, size in log.saved:
@@ -119,9 +119,9 @@ class ForwardPieces:
         if not any(piece.log.differentiable for piece in all_of(feeders)):
             return all_of(feeders)
         node = replace(node, op=DETACH, gradient="stops", reason="no gradient passes a detach")
-        return self._single(node, feeders, PieceLog())
+        return self._single(node, feeders, OpLog())
 
-    def _lone_call(self, name: str, event: PythonOpCall | LooseOp) -> None:
+    def _lone_call(self, name: str, event: PythonOpCall | EagerOp) -> None:
         feeders = list(map(self._made_at, event.ports))
         node = StepNode(
             name, _users_name(event), "forward", "torch", event.module, shapes=event.outputs, source=event.source
@@ -153,7 +153,7 @@ class ForwardPieces:
             self._step = at
             feeders, own_name = [made.get(value, ()) for value in step.operands], f"{name}.{at}"
             if isinstance(step, Site):
-                assert not isinstance(run, PieceLog)
+                assert not isinstance(run, OpLog)
                 self._latest_runs[step] = run
                 if run and run.variant:
                     made[step.result] = self._region(call, step, run, feeders)
@@ -164,24 +164,24 @@ class ForwardPieces:
                 made[step.result] = self._operator(own_name, call, step, run, feeders)
                 written = [value for value in step.operands if set(value.storages) & set(step.writes)]
                 made.update(dict.fromkeys(written, made[step.result]))
-            elif step.name == DETACH and self._recording.watching is not Watching.NOTHING:
+            elif step.name == DETACH and self._call_log.detail is not Detail.NOTHING:
                 made[step.result] = self._detach(_node(own_name, DETACH, "", step.origin, call), feeders)
             else:
                 made[step.result] = all_of(feeders)
         returned = [leaves(output, Value) for output in call.program.outputs or ()]
         self._outputs[call.moment] = [all_of(made.get(value, ()) for value in values) for values in returned]
 
-    def _interrupted_run(self, call: GraphCall) -> RegionRun | PieceLog | None:
+    def _interrupted_run(self, call: GraphCall) -> RegionRun | OpLog | None:
         """A checkpoint ends its second run by an error, once the step that saves the last tensor has run."""
         step = call.program.steps[len(call.runs)]
-        if not self._recording.is_rerun:
+        if not self._call_log.is_rerun:
             return None
         if isinstance(step, Op):
-            return PieceLog()
+            return OpLog()
         first = self._latest_runs.get(step)
-        return first and first._replace(logs=tuple(PieceLog() for _ in first.logs))
+        return first and first._replace(logs=tuple(OpLog() for _ in first.logs))
 
-    def _operator(self, name: str, call: GraphCall, op: Op, log: PieceLog | None, feeders: Feeders) -> list[Piece]:
+    def _operator(self, name: str, call: GraphCall, op: Op, log: OpLog | None, feeders: Feeders) -> list[Piece]:
         """Without a log, it is the one that raised."""
         node = replace(
             _node(name, op.name, op.reason if log else _raised(call), op.origin, call),
@@ -191,7 +191,7 @@ class ForwardPieces:
             flops=evaluate(op.flops, call.bindings) if log else 0,
             given_nonfinite=call.given_nonfinite(op.operands),
         )
-        log = log or PieceLog()
+        log = log or OpLog()
         return self._single(node, feeders, log, self._stashed(log, [*op.operands, op.result], call))
 
     def _region_in_pytorch(
@@ -199,7 +199,7 @@ class ForwardPieces:
     ) -> Sequence[Piece]:
         """A piece for each of its operators. Without a run it raised, and is drawn up to that operator."""
         fragment, made = site.fragment, list(feeders)
-        logs = run.logs if run else [PieceLog() for _ in range(call.failure[0] + 1 if call.failure else 0)]
+        logs = run.logs if run else [OpLog() for _ in range(call.failure[0] + 1 if call.failure else 0)]
         for at, (each, origin, log) in enumerate(zip(fragment.calls, site.origins, logs, strict=False)):
             own = [made[slot.index] for slot in each.slots]
             has_raised, flops = not run and at == len(logs) - 1, evaluate(site.flops[at], call.bindings)
@@ -226,7 +226,7 @@ class ForwardPieces:
     def _region(self, call: GraphCall, site: Site, run: RegionRun, feeders: Feeders) -> list[Piece]:
         variant, use = run.variant, self._uses.get((call.moment, site))
         assert variant is not None
-        if not self._recording.is_rerun:
+        if not self._call_log.is_rerun:
             self.ort_operators += site.operators - sum(bool(node.handover) for node in variant.flow.forward)
         rebuilt = self._selection.get(use, NOTHING) if use else run.rebuilt
         view = RegionNodes(
@@ -240,22 +240,22 @@ class ForwardPieces:
         self.regions[view.id] = view.region(self._model)
         nodes, result = view.forward(dict(zip(variant.flow.inputs, map(result_ids, feeders), strict=True)))
         piece = Piece(
-            nodes, result, feeders, run.logs[0], view.backward, self._recording, self._moment, view.flowing, self._step
+            nodes, result, feeders, run.logs[0], view.backward, self._call_log, self._moment, view.flowing, self._step
         )
         self.pieces.append(piece)
         return [piece]
 
 
-def _events_of(parts: Sequence[StepPart]) -> list[tuple[Recording, ModelFacts, int, Any]]:
-    """Each with its recording, its model, and the number of its call. Second runs come after all first ones."""
+def _events_of(parts: Sequence[StepPart]) -> list[tuple[CallLog, ModelFacts, int, Any]]:
+    """Each with its call's log, its model, and the number of its call. Second runs come after all first ones."""
     firsts, seconds, calls = [], [], 0
-    for recording, model in parts:
+    for call_log, model in parts:
         if model.options:
             calls += 1
         number = calls if model.options else 0  # plain code between the calls has none
-        firsts += [(recording, model, number, event) for event in (recording.stands_for or recording).events]
-        seconds += [(again, model, number, event) for again in recording.reruns for event in again.events]
-    # The body of a wrapper's method runs between the events of one recording.
+        firsts += [(call_log, model, number, event) for event in (call_log.stands_for or call_log).events]
+        seconds += [(again, model, number, event) for again in call_log.reruns for event in again.events]
+    # The body of a wrapper's method runs between the events of one call.
     return sorted(firsts, key=lambda each: max(each[0].moment, each[3].moment)) + seconds
 
 
@@ -263,7 +263,7 @@ def _place(model: ModelFacts, call: int, node: StepNode) -> StepNode:
     return replace(node, module=model.path(node.module), call=call, is_frozen=node.module in model.frozen)
 
 
-def _users_name(event: PythonOpCall | LooseOp) -> str:
+def _users_name(event: PythonOpCall | EagerOp) -> str:
     """ATen's `_softmax` and `nll_loss_forward` are the user's `softmax` and `nll_loss`."""
     if isinstance(event, PythonOpCall) or event.name.startswith("__"):
         return event.name

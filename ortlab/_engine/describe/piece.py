@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from ortlab._engine.pieces import PieceLog, Visit
-from ortlab._engine.recording import Recording
+from ortlab._engine.call_log import CallLog
+from ortlab._engine.op_log import OpLog, Visit
 from ortlab._step.step import StepNode
 
 Ids = tuple[str, ...]
@@ -22,16 +22,16 @@ class Piece:
     forward: list[StepNode]
     result: Ids
     feeders: Sequence[Sequence["Piece"]]  # for each operand
-    log: PieceLog
+    log: OpLog
     differentiate: Differentiate
-    recording: Recording
+    call_log: CallLog
     moment: int = 0
     flowing: Ids = ()  # the forward nodes through which a gradient flows, if one comes
     step: int = 0  # of its program
 
     @property
     def is_rerun(self) -> bool:
-        return self.recording.is_rerun
+        return self.call_log.is_rerun
 
 
 def all_of(feeders: Iterable[Sequence[Piece]]) -> list[Piece]:

@@ -7,8 +7,8 @@ import sympy
 
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.joint import Joint
+from ortlab._engine.op_log import Visit
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.pieces import Visit
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.stash import Halves
 from ortlab._engine.recompute.uses import NOTHING, common_module

@@ -12,7 +12,7 @@ from ortlab._base.torch_internals import tracing
 from ortlab._base.torch_internals.fake_results import order_of as order_of
 from ortlab._base.torch_internals.tracing import is_wrapped_number, operator_name
 from ortlab._engine.lower.reasons import wrong_device
-from ortlab._engine.recording import Origin
+from ortlab._engine.origins import Origin
 from ortlab._ir.dims import tidy
 from ortlab._ir.fragment import Meta
 from ortlab._ir.precision import HALF

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from ortlab._base.nested import leaves
-from ortlab._engine.recording import Origin
+from ortlab._engine.origins import Origin
 from ortlab._ir.dims import Dim
 from ortlab._ir.fragment import Meta
 

@@ -11,7 +11,7 @@ import torch
 from ortlab._base.nested import leaves, substitute
 from ortlab._engine.lower.lowering import index_ranges
 from ortlab._engine.lower.table import overload
-from ortlab._engine.recording import Origin
+from ortlab._engine.origins import Origin
 from ortlab._ir.dims import Dim
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot
 from ortlab._step.blocks import blocks_of

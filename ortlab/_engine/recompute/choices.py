@@ -88,5 +88,16 @@ class Choices:
         return run, sizes if depends_on_sizes(self.spec) else (), place if isinstance(self.spec, Budget) else 0
 
 
+@dataclass(slots=True)
+class CallChoices:
+    """What one call recomputes. Its choices are fixed once it runs."""
+
+    choices: Choices = field(default_factory=Choices)
+    place: int = 0  # among the calls of its step
+    checkpoints: Checkpoints | None = None  # that ortlab puts around modules in PyTorch; chosen at its first graph
+    is_checkpointing: bool = False  # at this moment
+    has_guessed: bool = False  # since no step had shown this call yet
+
+
 def _newest(old: Mapping[Hashable, Any], new: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
     return dict(deque([*old.items(), *new.items()], maxlen=max(MAX_CHOICES, len(new))))

@@ -8,8 +8,8 @@ from cachetools import LRUCache
 
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.torch_internals.modules import has_its_modules
+from ortlab._engine.call_log import CallLog
 from ortlab._engine.fitness import stays_in_pytorch
-from ortlab._engine.recording import Recording
 from ortlab._engine.run.program import GraphCall
 
 from .checkpoint_solver import CheckpointSolver
@@ -35,7 +35,7 @@ class RecomputePolicy:
         self._check_patterns(spec)
         self._current = _SpecProgress(LAYERS if isinstance(spec, Peak) else spec, None, isinstance(spec, Peak))
         self._earlier = LRUCache[RecomputeSpec, _SpecProgress](_MOST_SPECS_FOR_A_PEAK)
-        self._last_trained: Recording | None = None  # the last call in train mode, with gradients
+        self._last_trained: CallLog | None = None  # the last call in train mode, with gradients
         self._first_weight: Hashable = None  # its device and dtype, when the solver was picked
 
     @property
@@ -47,7 +47,7 @@ class RecomputePolicy:
         """The spec in force, which is never a peak."""
         return self._current.choices.spec
 
-    def set(self, spec: RecomputeSpec, last_step: Sequence[Recording], for_peak: RecomputeSpec | None) -> None:
+    def set(self, spec: RecomputeSpec, last_step: Sequence[CallLog], for_peak: RecomputeSpec | None) -> None:
         """Raises, changing nothing, if the spec is wrong for the last step. `for_peak` meets a peak, if it is known."""
         self._check_patterns(spec)
         progress = self._start((for_peak or LAYERS) if isinstance(spec, Peak) else spec, isinstance(spec, Peak))
@@ -72,15 +72,15 @@ class RecomputePolicy:
             self._first_weight = kind
             self._earlier.clear()
 
-    def learn_from_call(self, call: Recording) -> None:
-        if call.training and call.grad_enabled and not call.is_rerun:
+    def learn_from_call(self, call: CallLog) -> None:
+        if call.context.training and call.grad_enabled and not call.is_rerun:
             self._last_trained = call
-        if call.has_guessed:
+        if call.recompute.has_guessed:
             self._current.learn_from_call(call)
 
-    def learn_from_step(self, calls: Sequence[Recording], next_call: Recording) -> None:
+    def learn_from_step(self, calls: Sequence[CallLog], next_call: CallLog) -> None:
         self._current.learn_from_step(calls, next_call)
-        next_call.choices = self.choices
+        next_call.recompute.choices = self.choices
 
     def _start(self, spec: RecomputeSpec, is_for_peak: bool) -> "_SpecProgress":
         is_for_pytorch = spec != OFF and stays_in_pytorch(self._model)
@@ -101,12 +101,12 @@ class _SpecProgress:
     def __init__(self, spec: RecomputeSpec, modules: ModuleTree | None, is_for_peak: bool) -> None:
         self.choices = self._unsolved = Choices.unsolved(spec, modules)
         self.is_for_peak = is_for_peak  # then the peak's own problems have been reported
-        self._sharing: dict[int, Recording] = {}  # the calls among which the budget is shared, by their place in a step
+        self._sharing: dict[int, CallLog] = {}  # the calls among which the budget is shared, by their place in a step
         self._lone_steps = 0  # in a row
         self._has_found_its_plans = False  # in some step
         self._has_warned = False
 
-    def judge(self, last_step: Sequence[Recording], last_trained: Recording | None) -> str:
+    def judge(self, last_step: Sequence[CallLog], last_trained: CallLog | None) -> str:
         """What is wrong with a new spec, or "". It may name plans of train mode after a step in eval mode."""
         if last_trained and _in_eval_mode(last_step) and not isinstance(self.choices.spec, Budget):
             in_training = self._solve([last_trained])
@@ -114,28 +114,28 @@ class _SpecProgress:
             return "" if self._has_found_its_plans else in_training
         return self._solve(last_step)
 
-    def learn_from_call(self, call: Recording) -> None:
+    def learn_from_call(self, call: CallLog) -> None:
         """A call may be the whole step, so it is solved at once, unless more calls are known to follow."""
-        if call.choices.spec == self.choices.spec and call.place == 0 and not self._sharing:
-            call.has_guessed = False
+        if call.recompute.choices.spec == self.choices.spec and call.recompute.place == 0 and not self._sharing:
+            call.recompute.has_guessed = False
             self._solve_or_warn([call], call)
 
-    def learn_from_step(self, calls: Sequence[Recording], next_call: Recording) -> None:
+    def learn_from_step(self, calls: Sequence[CallLog], next_call: CallLog) -> None:
         self._lone_steps = self._lone_steps + 1 if len(calls) == 1 else 0
         if self._sharing and self._lone_steps > _LONE_STEPS_TOLERATED:
             self.choices = self._unsolved
             self._sharing = {}
-        if any(call.has_guessed and call.choices.spec == self.choices.spec for call in calls):
+        if any(call.recompute.has_guessed and call.recompute.choices.spec == self.choices.spec for call in calls):
             # A budget that is solved for the largest calls so far holds for every mixture of smaller ones.
             known = self._sharing if len(calls) > 1 else {}
-            largest = [call if call.has_guessed else known.get(call.place, call) for call in calls]
+            largest = [call if call.recompute.has_guessed else known.get(call.recompute.place, call) for call in calls]
             self._solve_or_warn(largest, next_call)
 
-    def _solve(self, calls: Sequence[Recording]) -> str:
+    def _solve(self, calls: Sequence[CallLog]) -> str:
         """Solves the spec for these calls together. Returns what the user should hear of, or ""."""
         self.choices, problem = _solved_for(self.choices, calls)
         if isinstance(spec := self.choices.spec, Budget) and len(calls) > 1:
-            self._sharing = {call.place: call for call in calls}
+            self._sharing = {call.recompute.place: call for call in calls}
         if not isinstance(spec, Budget) and calls:
             self._has_found_its_plans |= not problem
             # Eval mode lacks some plans of train mode. Until a step has shown them, only their names can tell.
@@ -143,7 +143,7 @@ class _SpecProgress:
                 return ""
         return "" if self.is_for_peak else problem
 
-    def _solve_or_warn(self, calls: Sequence[Recording], noted_in: Recording) -> None:
+    def _solve_or_warn(self, calls: Sequence[CallLog], noted_in: CallLog) -> None:
         if problem := self._solve(calls):
             noted_in.notes.append(f"Recompute: {problem}.")
             if not self._has_warned:
@@ -152,13 +152,13 @@ class _SpecProgress:
                 warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
 
 
-def _solved_for(choices: Choices, calls: Sequence[Recording]) -> tuple[Choices, str]:
+def _solved_for(choices: Choices, calls: Sequence[CallLog]) -> tuple[Choices, str]:
     """The choices with the selection for these calls added, and what is wrong with the spec for them."""
     spec = choices.spec
     if not choices.needs_solving:
         return choices, ""
     if choices.modules is None:
-        places = {use: call.place for call in calls for use in uses_of(call).values()}
+        places = {use: call.recompute.place for call in calls for use in uses_of(call).values()}
         in_ort = RegionSolver(list(places))
         selection = in_ort.choose(spec)
         return choices.with_rebuilt(selection, places), in_ort.problem(spec, selection)
@@ -168,7 +168,11 @@ def _solved_for(choices: Choices, calls: Sequence[Recording]) -> tuple[Choices, 
     in_pytorch = CheckpointSolver(savings, savings.sizes)
     checkpoints = in_pytorch.choose(spec)
     firsts = ((next((each for each in call.events if isinstance(each, GraphCall)), None), call) for call in calls)
-    keys = [((graph.program, graph.scope), tuple(graph.sizes.values()), call.place) for graph, call in firsts if graph]
+    keys = [
+        ((graph.program, graph.scope), tuple(graph.sizes.values()), call.recompute.place)
+        for graph, call in firsts
+        if graph
+    ]
     return choices.with_checkpoints(checkpoints, keys), in_pytorch.problem(spec, checkpoints)
 
 
@@ -176,5 +180,5 @@ def _names_plans_of_train_mode(spec: RecomputeSpec) -> bool:
     return isinstance(spec, PlanList) and any(kind in text for text in spec for kind in _LAYERS_THAT_EVAL_MODE_CHANGES)
 
 
-def _in_eval_mode(calls: Sequence[Recording]) -> bool:
-    return not any(call.training for call in calls)
+def _in_eval_mode(calls: Sequence[CallLog]) -> bool:
+    return not any(call.context.training for call in calls)

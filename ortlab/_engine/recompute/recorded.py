@@ -2,11 +2,10 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from ortlab._engine.events import LooseOp, PythonOpCall
+from ortlab._engine.call_log import CallLog, EagerOp, PythonOpCall
+from ortlab._engine.op_log import OpLog
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.pieces import PieceLog
-from ortlab._engine.recording import Recording
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.recomputing import modules_of, use_of
 from ortlab._engine.run.region import RegionRun
@@ -20,7 +19,7 @@ from .uses import NOTHING, Use
 StepKey = tuple[int, int]  # the moment of an event, and the index of a step in its program
 
 
-def region_runs(*calls: Recording) -> Iterator[tuple[GraphCall, Site, RegionRun]]:
+def region_runs(*calls: CallLog) -> Iterator[tuple[GraphCall, Site, RegionRun]]:
     for event in (event for call in calls for event in call.events):
         if isinstance(event, GraphCall):
             for step, run in zip(event.program.steps, event.runs, strict=False):
@@ -28,7 +27,7 @@ def region_runs(*calls: Recording) -> Iterator[tuple[GraphCall, Site, RegionRun]
                     yield event, step, run
 
 
-def uses_of(*calls: Recording) -> dict[tuple[int, Site], Use]:
+def uses_of(*calls: CallLog) -> dict[tuple[int, Site], Use]:
     """The runs that stash, by their event's moment and their site. Each knows which memory it shares with others."""
     uses = {}
     for event, site, run in region_runs(*(each for call in calls for each in call.runs_with_stash)):
@@ -51,19 +50,19 @@ def uses_of(*calls: Recording) -> dict[tuple[int, Site], Use]:
 class RecordedSavings(Savings):
     """Made from the calls of one step. Only what ran in a traced graph can be put under a checkpoint."""
 
-    def __init__(self, calls: Sequence[Recording], modules: ModuleTree) -> None:
+    def __init__(self, calls: Sequence[CallLog], modules: ModuleTree) -> None:
         self.modules = modules
         self.tape = Tape(modules.device, modules.dtype, dict(modules.classes))
         self.steps: list[StepKey] = []  # of each operation
         self._indices: dict[Hashable, int] = {}
-        for recording in calls:
-            uses = uses_of(recording)
-            for event in (recording.stands_for or recording).events:
+        for call_log in calls:
+            uses = uses_of(call_log)
+            for event in (call_log.stands_for or call_log).events:
                 if isinstance(event, GraphCall):
                     self._graph_call(
                         event, {site: use for (moment, site), use in uses.items() if moment == event.moment}
                     )
-                elif isinstance(event, LooseOp | PythonOpCall):
+                elif isinstance(event, EagerOp | PythonOpCall):
                     saved = [self._buffer(*each) for each in event.log.saved]
                     self._add((event.moment, 0), Operation(event.name, event.module, tuple(saved), ()), saved)
         self.tape.forward_end = len(self.tape.operations)
@@ -117,7 +116,7 @@ class RecordedSavings(Savings):
                 self._region(key, call, step, reads, run, uses.get(step))
             else:
                 assert not isinstance(run, RegionRun)
-                self._operator(key, call, step, reads, run or PieceLog())
+                self._operator(key, call, step, reads, run or OpLog())
         marks.append((len(tape.operations), len(tape.saves)))
         around: list[int] = []
         for segment in call.program.segments(call.scope):
@@ -127,7 +126,7 @@ class RecordedSavings(Savings):
                 tape.calls.append(ModuleCall(segment.path, around[-1] if around else None, operations, saves))
                 around.append(len(tape.calls) - 1)
 
-    def _operator(self, key: StepKey, call: GraphCall, op: Op, reads: tuple[int, ...], log: PieceLog) -> None:
+    def _operator(self, key: StepKey, call: GraphCall, op: Op, reads: tuple[int, ...], log: OpLog) -> None:
         module = call.scope.path(op.origin.modules[-1][0])
         first_new = len(self.tape.buffers)
         products = self._logged(log.products, op, call)

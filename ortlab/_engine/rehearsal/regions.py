@@ -1,20 +1,21 @@
 """ORT's regions in a rehearsal. They build their graphs, open no session, and give fake results."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ortlab._base.torch_internals import fakes
+from ortlab._engine.call_log import CallContext, CallLog
 from ortlab._engine.engine import Engine
+from ortlab._engine.op_log import OpLog
 from ortlab._engine.options import Options
+from ortlab._engine.origins import Scope
 from ortlab._engine.partition.ops import Op
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.pieces import PieceLog
 from ortlab._engine.recompute.uses import common_module
-from ortlab._engine.recording import Recording, Scope
 from ortlab._engine.run.program import GraphCall, Program
 from ortlab._engine.run.recomputing import modules_of
 from ortlab._engine.run.region import Region, RegionRun
@@ -62,31 +63,32 @@ class RehearsalEngine(Engine):
             (fragment.key, resident), _RehearsedRegion(fragment, resident, self._fake_model)
         )
 
-    def begin_call(self, training: bool, caller: Hashable = None) -> Recording:
+    def begin_call(self, context: CallContext) -> CallLog:
         assert self._fake_model.taper is not None
-        recording = Recording(training, torch.is_grad_enabled())
-        self._fake_model.taper.module_in_forward = functools.partial(_running_module, recording)
-        return recording
+        call_log = CallLog(context, torch.is_grad_enabled())
+        self._fake_model.taper.module_in_forward = functools.partial(_running_module, call_log)
+        return call_log
 
-    def finish_call(self, recording: Recording) -> None:
+    def finish_call(self, call_log: CallLog) -> None:
         """There is nothing to settle or to warn of."""
         assert self._fake_model.taper is not None
-        programs = (event.program for event in recording.events if isinstance(event, GraphCall))
+        programs = (event.program for event in call_log.events if isinstance(event, GraphCall))
         self._fake_model.taper.tape.skips_rows = any(each.row_totals for each in programs)
 
 
-def _running_step(recording: Recording) -> tuple[Op | Site, Scope]:
+def _running_step(call_log: CallLog) -> tuple[Op | Site, Scope]:
     """Of the graph that is running, which lists each step once it is done."""
-    call = recording.events[-1]
+    call = call_log.events[-1]
+    assert isinstance(call, GraphCall)
     return call.program.steps[len(call.runs)], call.scope
 
 
-def _running_module(recording: Recording) -> str:
+def _running_module(call_log: CallLog) -> str:
     """For what a graph leaves to PyTorch, such as drawing a dropout mask. Between graphs, it is not known."""
-    last = recording.events[-1] if recording.events else None
+    last = call_log.events[-1] if call_log.events else None
     if not isinstance(last, GraphCall) or len(last.runs) == len(last.program.steps):
         return ""
-    step, scope = _running_step(recording)
+    step, scope = _running_step(call_log)
     return common_module(modules_of(step, scope)) if isinstance(step, Site) else scope.path(step.origin.modules[-1][0])
 
 
@@ -98,19 +100,19 @@ class _RehearsedRegion(Region):
         self._fake_model = fake_model
 
     def __call__(
-        self, inputs: list[torch.Tensor], sizes: tuple[int, ...], options: Options, recording: Recording, choose: Any
+        self, inputs: list[torch.Tensor], sizes: tuple[int, ...], options: Options, call_log: CallLog, choose: Any
     ) -> tuple[torch.Tensor, RegionRun]:
         wanted = tuple(at for at, each in enumerate(inputs) if each.requires_grad and torch.is_grad_enabled())
 
         def variant_at(sizes: tuple[int, ...]) -> Variant | str:
             regime = Regime(self.fragment.bind(sizes), options.strict)
             with fakes.out_of_rehearsal():
-                return self._variants[self._find(wanted, options.source if wanted else "", regime, recording)]
+                return self._variants[self._find(wanted, options.source if wanted else "", regime, call_log)]
 
         variant, taper = variant_at(sizes), self._fake_model.taper
         if isinstance(variant, str) or 0 in variant.sized(sizes).result_shape:
-            return self._in_pytorch(inputs, sizes, recording, str(variant), strict=False)
-        site, scope = _running_step(recording)
+            return self._in_pytorch(inputs, sizes, call_log, str(variant), strict=False)
+        site, scope = _running_step(call_log)
         assert taper is not None and isinstance(site, Site)
         are_copied = tuple(not each.is_contiguous() for each in inputs)
         run = RehearsedRun(
@@ -118,7 +120,7 @@ class _RehearsedRegion(Region):
         )
         with torch.set_grad_enabled(bool(variant.joint.receivers)):
             result = _FakeRegion.apply(taper, run, variant, *inputs)
-        return result, RegionRun(variant, frozenset(), "", (PieceLog(result.requires_grad),))
+        return result, RegionRun(variant, frozenset(), "", (OpLog(result.requires_grad),))
 
 
 class _FakeRegion(torch.autograd.Function):

@@ -9,8 +9,7 @@ from ortlab._base.errors import StrictError
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals import dispatch
 from ortlab._base.torch_internals.tracing import direct_apply, version
-from ortlab._engine.pieces import BackwardObserver, PieceLog
-from ortlab._engine.recording import Tether
+from ortlab._engine.op_log import BackwardHook, BackwardObserver, Detail, OpLog
 
 from .replay import run_replay
 from .runner import Runner
@@ -25,8 +24,10 @@ _UNREADABLE = "its gradient has no memory that ORT can read"
 class Ties(NamedTuple):
     """What the backward pass of one run of a region reports to."""
 
-    log: PieceLog
-    tether: Tether
+    log: OpLog
+    hook: BackwardHook
+    detail: Detail
+    strict: bool
     counts: RowCounts  # filled if it skips rows
 
 
@@ -66,20 +67,20 @@ run_differentiably = direct_apply(OrtRegion)
 
 
 def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
-    runner, (log, tether, counts) = ctx.runner, ctx.ties
+    runner, (log, hook, detail, strict, counts) = ctx.runner, ctx.ties
     counts.clear()
     reason = _reason_for_pytorch(saved, grad)
     runner.rereading.verify(saved, ctx.seals, is_replay=bool(reason))
     if reason:
-        if tether.recording.is_strict and not torch.is_anomaly_enabled():
+        if strict and not torch.is_anomaly_enabled():
             raise StrictError(f"strict=True, but the backward pass of a region would run in PyTorch: {reason}")
-        observer = BackwardObserver(log, tether, derivative=1)
+        observer = BackwardObserver(log, hook, detail)
         observer.before()
         log.visit().reason = reason
         gradients = _in_pytorch(ctx, saved, grad)
         observer.after(gradients)
         return gradients
-    tether.pull()
+    hook()
     visit = log.visit()
     visit.node_values = None if log.node_values is None else {}
     ctx.maybe_clear_saved_tensors()  # unless the graph is retained

@@ -10,8 +10,8 @@ from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import autograd, dispatch
 from ortlab._base.torch_internals.checkpoints import noting_saves
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
-from ortlab._engine.pieces import PieceLog, Saved, buffers_of, saved_in
-from ortlab._engine.recording import Recording, Watching
+from ortlab._engine.call_log import CallLog
+from ortlab._engine.op_log import Detail, OpLog, Saved, buffers_of, saved_in
 from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.fragment import Fragment, Slot, tensor_info
 
@@ -25,17 +25,17 @@ class Logbook:
     """
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[PieceLog, ...]] = {}
+        self._known: dict[Hashable, tuple[OpLog, ...]] = {}
 
     def run_operator(
-        self, key: Hashable, run: Callable[[], Any], operands: Callable[[], Sequence[Any]], recording: Recording
-    ) -> tuple[Any, PieceLog]:
+        self, key: Hashable, run: Callable[[], Any], operands: Callable[[], Sequence[Any]], call_log: CallLog
+    ) -> tuple[Any, OpLog]:
         """Runs with an equal `key`, other than None, save the same."""
-        if known := self._find(key, recording):
+        if known := self._find(key, call_log):
             return run(), known[0]
-        result, log = _run_logged(run, recording)
+        result, log = _run_logged(run, call_log)
         logs = [log]
-        return result, self._keep(key, logs, [*operands(), result], recording)[0]
+        return result, self._keep(key, logs, [*operands(), result], call_log)[0]
 
     def run_fragment(
         self,
@@ -43,33 +43,31 @@ class Logbook:
         fragment: Fragment,
         inputs: Sequence[torch.Tensor],
         bindings: Bindings,
-        recording: Recording,
-    ) -> tuple[torch.Tensor, tuple[PieceLog, ...]]:
+        call_log: CallLog,
+    ) -> tuple[torch.Tensor, tuple[OpLog, ...]]:
         """With a log for each of its calls."""
-        if known := self._find(key, recording):
+        if known := self._find(key, call_log):
             return fragment.run(inputs, bindings), known
         logs, steps = [], fragment.steps(inputs, lambda size: evaluate(size, bindings))
         with torch.autocast("cpu", enabled=False):  # its conversions are among the calls already
             for _ in fragment.calls:
-                result, log = _run_logged(steps.__next__, recording)
+                result, log = _run_logged(steps.__next__, call_log)
                 logs.append(log)
         result = result.contiguous()
-        return result, self._keep(key, logs, [*inputs, result], recording)
+        return result, self._keep(key, logs, [*inputs, result], call_log)
 
-    def _find(self, key: Hashable, recording: Recording) -> tuple[PieceLog, ...] | None:
-        return self._known.get((key, _hides_saves(recording))) if recording.watching is Watching.NOTHING else None
+    def _find(self, key: Hashable, call_log: CallLog) -> tuple[OpLog, ...] | None:
+        return self._known.get((key, _hides_saves(call_log))) if call_log.detail is Detail.NOTHING else None
 
-    def _keep(
-        self, key: Hashable, logs: list[PieceLog], visible: Sequence[Any], recording: Recording
-    ) -> tuple[PieceLog, ...]:
+    def _keep(self, key: Hashable, logs: list[OpLog], visible: Sequence[Any], call_log: CallLog) -> tuple[OpLog, ...]:
         tensors = ((at, each) for at, each in enumerate(visible) if isinstance(each, torch.Tensor))
         slots: dict[Hashable, Slot] = {autograd.memory_of(tensor)[0]: Slot(at) for at, tensor in tensors}
         for log in logs:
             log.saved, log.products = _renamed(log.saved, slots), _renamed(log.products, slots)
-        if key is not None and recording.watching is Watching.NOTHING:
+        if key is not None and call_log.detail is Detail.NOTHING:
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
-            self._known[key, _hides_saves(recording)] = tuple(logs)
+            self._known[key, _hides_saves(call_log)] = tuple(logs)
         return tuple(logs)
 
 
@@ -77,13 +75,13 @@ def _renamed(saved: Saved, slots: dict[Hashable, Slot]) -> Saved:
     return tuple((slots.get(buffer, buffer), size) for buffer, size in saved)
 
 
-def _hides_saves(recording: Recording) -> bool:
+def _hides_saves(call_log: CallLog) -> bool:
     """Under a checkpoint of ortlab's own, a log still says what would be saved without it."""
-    return has_saved_tensor_hooks() and not recording.is_checkpointing
+    return has_saved_tensor_hooks() and not call_log.recompute.is_checkpointing
 
 
-def _run_logged(run: Callable[[], Any], recording: Recording) -> tuple[Any, PieceLog]:
-    first_node, log, dropped = autograd.next_node_number(), PieceLog(), list[torch.Tensor]()
+def _run_logged(run: Callable[[], Any], call_log: CallLog) -> tuple[Any, OpLog]:
+    first_node, log, dropped = autograd.next_node_number(), OpLog(), list[torch.Tensor]()
 
     def note_product(operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
@@ -93,7 +91,7 @@ def _run_logged(run: Callable[[], Any], recording: Recording) -> tuple[Any, Piec
         return result
 
     watcher = dispatch.Watcher(note_product)
-    with noting_saves(dropped) if recording.is_checkpointing else contextlib.nullcontext():
+    with noting_saves(dropped) if call_log.recompute.is_checkpointing else contextlib.nullcontext():
         try:
             watcher.start()
             result = run()
@@ -103,5 +101,5 @@ def _run_logged(run: Callable[[], Any], recording: Recording) -> tuple[Any, Piec
     nodes = autograd.nodes_since(first_node, results)
     log.differentiable, log.shapes = bool(nodes), tuple(map(tensor_info, results))
     log.saved = saved_in(nodes) + buffers_of(dropped)
-    log.follow(nodes, results, recording)
+    call_log.follow(log, nodes, results)
     return result, log

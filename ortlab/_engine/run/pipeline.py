@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ortlab._engine.pieces import values_of
+from ortlab._engine.op_log import values_of
 from ortlab._engine.recompute.staging import Stage
 from ortlab._ir.graph import SIZES, Graph, Node
 

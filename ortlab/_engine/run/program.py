@@ -13,12 +13,14 @@ from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.autograd import memory_of
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
+from ortlab._engine.call_log import CallLog, Event, Port, note_outputs, port_of
+from ortlab._engine.op_log import Detail, OpLog, nonfinite_kind
 from ortlab._engine.options import Options
+from ortlab._engine.origins import Scope
 from ortlab._engine.partition.masks import draw_cheap_mask, draw_mask
 from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._engine.partition.regions import Site, partition
-from ortlab._engine.pieces import PieceLog, spoilt_kind
-from ortlab._engine.recording import Port, Recording, Scope, Watching, next_moment, note_outputs, port_of
+from ortlab._engine.recompute.choices import CallChoices
 from ortlab._engine.rows.forward import packing_of
 from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.fragment import Fragment, failed_call
@@ -36,7 +38,7 @@ _UNDER_CHECKPOINT = "Some regions ran under a checkpoint, which keeps only its i
 
 
 @dataclass(slots=True)
-class GraphCall:
+class GraphCall(Event):
     """The event of one run of a program."""
 
     program: "Program"
@@ -46,22 +48,17 @@ class GraphCall:
     memory: dict[Storage, int]  # the number of each buffer that crosses the program's edge
     argument_ids: tuple[int, ...]  # by which its weights can be named
     fast: bool
-    runs: list[RegionRun | PieceLog | None] = field(default_factory=list)  # one a step, as far as it came
-    spoilt: dict[Storage, str] = field(default_factory=dict)  # with values: inputs that held NaN or infinity
+    runs: list[RegionRun | OpLog | None] = field(default_factory=list)  # one a step, as far as it came
+    nonfinite: dict[Storage, str] = field(default_factory=dict)  # with values: inputs that held NaN or infinity
     is_checkpointed: bool = False  # by the user, so that its stash is dropped at once
     failure: tuple[int, str] | None = None  # which call of the next step raised, and the class of the error
-    moment: int = field(default_factory=next_moment)
 
     @property
     def operators(self) -> int:
         return sum(step.operators if isinstance(step, Site) else 1 for step in self.program.steps)
 
-    @property
-    def ports(self) -> list[Port | None]:
-        return list(self.sources.values())
-
     def given_nonfinite(self, values: Sequence[Value]) -> str:
-        return next((self.spoilt[each] for value in values for each in value.storages if each in self.spoilt), "")
+        return next((self.nonfinite[each] for value in values for each in value.storages if each in self.nonfinite), "")
 
     def buffer(self, value: Value) -> Hashable:
         """Tells a value's memory from all other memory of the step."""
@@ -115,7 +112,7 @@ class Program:
             if value not in returned:
                 self._spent[step].append(value)
 
-    def __call__(self, recording: Recording, scope: Scope, *args: Any) -> Any:
+    def __call__(self, call_log: CallLog, scope: Scope, *args: Any) -> Any:
         options = self._options()
         memory.release_after_shortage()
         while self._faults:  # a warning given while tracing would be silenced with the tracer's own
@@ -125,25 +122,26 @@ class Program:
             raise StrictError(_strict_message(self.left_out[0], scope))
         sizes = {symbol: source.read(args) for symbol, source in self._symbols.items()}
         if self._packer and self._packed and (rows := self._packer.rows_to_pack(args, sizes)):
-            return self._packed(recording, scope, *args, *rows)
+            return self._packed(call_log, scope, *args, *rows)
         sources = {value: port_of(args[at]) for at, value in self._activations}
         buffers = {value.storages[0]: memory_of(args[at])[0] for at, value in self._activations}
         call = GraphCall(self, scope, sizes, sources, buffers, tuple(map(id, args)), options.fast)
-        if recording.grad_enabled and has_saved_tensor_hooks():
+        call.ports = tuple(sources.values())
+        if call_log.grad_enabled and has_saved_tensor_hooks():
             call.is_checkpointed = running_checkpoint() is not None
-            recording.note(_UNDER_CHECKPOINT if call.is_checkpointed else _UNDER_HOOKS)
-        recording.events.append(call)  # at once, so that what ran before an error can be drawn
+            call_log.note(_UNDER_CHECKPOINT if call.is_checkpointed else _UNDER_HOOKS)
+        call_log.events.append(call)  # at once, so that what ran before an error can be drawn
         values = dict(zip(self.inputs, args, strict=True))
-        if recording.watching is Watching.VALUES:
+        if Detail.VALUES in call_log.detail:
             strangers = (value for value in self.inputs if value.meta and sources.get(value) is None)
-            call.spoilt = {value.storages[0]: kind for value in strangers if (kind := spoilt_kind(values[value]))}
+            call.nonfinite = {value.storages[0]: kind for value in strangers if (kind := nonfinite_kind(values[value]))}
 
         try:
-            if recording.grad_enabled and (checkpoints := checkpoints_in(recording, (self, scope), sizes.values())):
-                self._run_with_checkpoints(checkpoints, call, recording, values)
+            if call_log.grad_enabled and (checkpoints := checkpoints_in(call_log, (self, scope), sizes.values())):
+                self._run_with_checkpoints(checkpoints, call, call_log, values)
             else:
                 for at in range(len(self.steps)):
-                    self._run_step(call, recording, at, values)
+                    self._run_step(call, call_log, at, values)
         except Exception as error:
             call.failure = failed_call(error), type(error).__name__
             raise
@@ -152,12 +150,12 @@ class Program:
         note_outputs(call.moment, outputs or ())
         return outputs
 
-    def _run_step(self, call: GraphCall, recording: Recording, at: int, values: dict[Value, Any]) -> None:
+    def _run_step(self, call: GraphCall, call_log: CallLog, at: int, values: dict[Value, Any]) -> None:
         step = self.steps[at]
         if isinstance(step, Site):
-            values[step.result] = self._run_site(step, [values[each] for each in step.operands], call, recording)
+            values[step.result] = self._run_site(step, [values[each] for each in step.operands], call, call_log)
         else:
-            values[step.result] = self._run_operator(step, partial(_resolve, call, values), call, recording)
+            values[step.result] = self._run_operator(step, partial(_resolve, call, values), call, call_log)
         for value in self._spent[step]:
             del values[value]
 
@@ -167,33 +165,34 @@ class Program:
         return self._segments[scope]
 
     def _run_with_checkpoints(
-        self, checkpoints: Checkpoints, call: GraphCall, recording: Recording, values: dict[Value, Any]
+        self, checkpoints: Checkpoints, call: GraphCall, call_log: CallLog, values: dict[Value, Any]
     ) -> None:
         chosen, at = chosen_segments(self.segments(call.scope), checkpoints), 0
-        first = partial(self._run_step, call, recording, values=values)
-        # The second run is no part of the recording: a description draws it from the checkpoints.
-        again = partial(self._run_again, replace(call, runs=[]), Recording(recording.training, True, recording.choices))
+        first = partial(self._run_step, call, call_log, values=values)
+        # The second run is no part of the log: a description draws it from the checkpoints.
+        unlisted = CallLog(recompute=CallChoices(call_log.recompute.choices))
+        again = partial(self._run_again, replace(call, runs=[]), unlisted)
         while at < len(self.steps):
             if (segment := chosen.get(at)) and torch.is_grad_enabled():
                 try:
-                    recording.is_checkpointing = True
+                    call_log.recompute.is_checkpointing = True
                     SegmentRun(segment, self.steps, again).run(first, values, checkpoints[segment.path])
                 finally:
-                    recording.is_checkpointing = False
+                    call_log.recompute.is_checkpointing = False
                 at = segment.steps.stop
             else:
                 first(at)
                 at += 1
 
-    def _run_again(self, call: GraphCall, recording: Recording, at: int, values: dict[Value, Any]) -> None:
+    def _run_again(self, call: GraphCall, call_log: CallLog, at: int, values: dict[Value, Any]) -> None:
         if isinstance(step := self.steps[at], Site):
-            return self._run_step(call, recording, at, values)
+            return self._run_step(call, call_log, at, values)
         values[step.result] = _run_op(step, partial(_resolve, call, values), call.fast)
         for value in self._spent[step]:
             del values[value]
         return None
 
-    def _run_operator(self, op: Op, resolve: Callable[[Any], Any], call: GraphCall, recording: Recording) -> Any:
+    def _run_operator(self, op: Op, resolve: Callable[[Any], Any], call: GraphCall, call_log: CallLog) -> Any:
         if op.kind is not Kind.TORCH:
             result, log = _run_op(op, resolve, call.fast), None
         else:
@@ -201,16 +200,16 @@ class Program:
             # The logs of an operator whose size depends on the data serve no other run.
             has_known_sizes = all(value.meta for value in (op.result, *op.operands))
             key = (op, *call.sizes.values()) if has_known_sizes else None
-            result, log = self._logbook.run_operator(key, run, operands, recording)
+            result, log = self._logbook.run_operator(key, run, operands, call_log)
         call.runs.append(log)
         return result
 
-    def _run_site(self, site: Site, inputs: list[torch.Tensor], call: GraphCall, recording: Recording) -> torch.Tensor:
+    def _run_site(self, site: Site, inputs: list[torch.Tensor], call: GraphCall, call_log: CallLog) -> torch.Tensor:
         if site.copied and torch.is_grad_enabled():
             inputs = [each.clone() if at in site.copied else each for at, each in enumerate(inputs)]
         sizes = tuple([call.sizes[symbol] for symbol in site.fragment.symbols])
-        choose = partial(rebuilt_in, recording, site, call.scope, sizes)
-        result, run = self._regions[site](inputs, sizes, self._options(), recording, choose)
+        choose = partial(rebuilt_in, call_log, site, call.scope, sizes)
+        result, run = self._regions[site](inputs, sizes, self._options(), call_log, choose)
         call.runs.append(run)
         return result.permute(site.restore) if site.restore else result
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import operator_name
+from ortlab._engine.call_log import CallLog
+from ortlab._engine.origins import Scope
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.modules import around_each_block
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import Use
-from ortlab._engine.recording import Recording, Scope
 from ortlab._step.plans import Checkpoints
 
 from .variant import Variant
@@ -19,23 +20,23 @@ from .variant import Variant
 _first_runs: weakref.WeakKeyDictionary[object, dict[Hashable, Any]] = weakref.WeakKeyDictionary()  # by checkpoint
 
 
-def rebuilt_in(call: Recording, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
+def rebuilt_in(call: CallLog, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
     """The values that this run of a region leaves out of its stash."""
-    if (rebuilt := call.choices.rebuilt((site, scope, variant), sizes, call.place)) is None:
-        call.has_guessed = True
-        rebuilt = call.choices.guess_rebuilt(use_of(site, scope, sizes, variant))
+    if (rebuilt := call.recompute.choices.rebuilt((site, scope, variant), sizes, call.recompute.place)) is None:
+        call.recompute.has_guessed = True
+        rebuilt = call.recompute.choices.guess_rebuilt(use_of(site, scope, sizes, variant))
     return _as_in_first_run((site, scope, variant, sizes), rebuilt)
 
 
-def checkpoints_in(call: Recording, graph: Hashable, sizes: Iterable[int]) -> Checkpoints:
+def checkpoints_in(call: CallLog, graph: Hashable, sizes: Iterable[int]) -> Checkpoints:
     """The modules that the call checkpoints. Its first graph decides, since that tells its mode and sizes."""
-    if call.checkpoints is None:
-        if (checkpoints := call.choices.checkpoints(graph, tuple(sizes), call.place)) is None:
-            assert call.choices.modules is not None
-            call.has_guessed = True
-            checkpoints = around_each_block(call.choices.modules.classes)
-        call.checkpoints = _as_in_first_run(graph, checkpoints)
-    return call.checkpoints
+    if call.recompute.checkpoints is None:
+        if (checkpoints := call.recompute.choices.checkpoints(graph, tuple(sizes), call.recompute.place)) is None:
+            assert call.recompute.choices.modules is not None
+            call.recompute.has_guessed = True
+            checkpoints = around_each_block(call.recompute.choices.modules.classes)
+        call.recompute.checkpoints = _as_in_first_run(graph, checkpoints)
+    return call.recompute.checkpoints
 
 
 def _as_in_first_run(key: Hashable, chosen: Any) -> Any:

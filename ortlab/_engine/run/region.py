@@ -11,12 +11,12 @@ from ortlab._base.errors import OrtlabWarning, StrictError, first_line, report_o
 from ortlab._base.ort_internals import EngineFailure
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals.tracing import private_autograd
+from ortlab._engine.call_log import Build, CallLog
 from ortlab._engine.lower.table import Unsupported
+from ortlab._engine.op_log import Detail, OpLog
 from ortlab._engine.options import Options
-from ortlab._engine.pieces import PieceLog
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
-from ortlab._engine.recording import Build, Recording, Watching
 from ortlab._engine.rows.backward import Skipping
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.regime import Conditions, Regime
@@ -42,7 +42,7 @@ class RegionRun(NamedTuple):
     variant: Variant | None  # None if PyTorch ran it
     rebuilt: Rebuilt
     reason: str
-    logs: tuple[PieceLog, ...]  # one, or in PyTorch one for each call of the fragment
+    logs: tuple[OpLog, ...]  # one, or in PyTorch one for each call of the fragment
     is_quicker: bool = False  # PyTorch ran it because fast=True measured that to be quicker
     skipping: Skipping | None = None
     counts: RowCounts | None = None  # filled by its backward pass, if that skips rows
@@ -74,59 +74,60 @@ class Region:
         inputs: list[torch.Tensor],
         sizes: tuple[int, ...],
         options: Options,
-        recording: Recording,
+        call_log: CallLog,
         choose: Callable[[Variant], Rebuilt],
     ) -> tuple[torch.Tensor, RegionRun]:
         wanted = tuple([at for at, each in enumerate(inputs) if each.requires_grad]) if torch.is_grad_enabled() else ()
         source = options.source if wanted else ""
         kind = wanted, source, sizes, options.strict
         if (key := self._keys.get(kind)) is None:
-            key = self._find(wanted, source, Regime(self.fragment.bind(sizes), options.strict), recording)
+            key = self._find(wanted, source, Regime(self.fragment.bind(sizes), options.strict), call_log)
             if len(self._keys) >= MAX_SIZES:
                 self._keys.clear()
             self._keys[kind] = key
         variant = self._variants[key]
         if isinstance(variant, str):
-            return self._in_pytorch(inputs, sizes, recording, variant, options.strict)
+            return self._in_pytorch(inputs, sizes, call_log, variant, options.strict)
         sized = variant.sized(sizes)
         if sized.obstacle or not all(map(is_readable, inputs)):
-            return self._in_pytorch(inputs, sizes, recording, sized.obstacle or NO_MEMORY, options.strict)
+            return self._in_pytorch(inputs, sizes, call_log, sized.obstacle or NO_MEMORY, options.strict)
         if not sized.holds_indices(inputs):
-            return self._in_pytorch(inputs, sizes, recording, "an index is out of range", strict=False)
+            return self._in_pytorch(inputs, sizes, call_log, "an index is out of range", strict=False)
         rebuilt = choose(variant) if variant.joint.receivers else NOTHING
         try:
-            is_due = variant.checks.is_due(sized.elements, recording)
-            if is_due and (failure := self._check(variant, rebuilt, inputs, sized, recording)):
+            is_due = variant.checks.is_due(sized.elements, call_log)
+            if is_due and (failure := self._check(variant, rebuilt, inputs, sized, call_log)):
                 self._variants[key] = failure
-                return self._in_pytorch(inputs, sizes, recording, failure, options.strict)
-            runner = self._runner(variant, rebuilt, sized, recording)
+                return self._in_pytorch(inputs, sizes, call_log, failure, options.strict)
+            runner = self._runner(variant, rebuilt, sized, call_log)
             if options.fast and not rebuilt and not options.strict:
                 variant.timing = variant.timing or Trial(variant, runner, inputs, sized).measure()
                 if variant.timing.favours_pytorch:
-                    result, run = self._in_pytorch(inputs, sizes, recording, str(variant.timing), strict=False)
+                    result, run = self._in_pytorch(inputs, sizes, call_log, str(variant.timing), strict=False)
                     return result, run._replace(is_quicker=True)
-            log = PieceLog(bool(runner.receivers), node_values={} if recording.watching is Watching.VALUES else None)
+            log = OpLog(bool(runner.receivers), node_values={} if Detail.VALUES in call_log.detail else None)
             if runner.receivers:
-                ties, skipping = Ties(log, recording.tether, {}), runner.skipper.skipping if runner.skipper else None
+                ties = Ties(log, call_log.backward.hook(), call_log.detail, options.strict, {})
+                skipping = runner.skipper.skipping if runner.skipper else None
                 run = RegionRun(variant, rebuilt, "", (log,), False, skipping, ties.counts)
                 return run_differentiably(runner, sized, ties, *inputs)[0], run
             with torch.no_grad():
                 return runner.forward(inputs, sized, values=log.node_values)[0], RegionRun(variant, rebuilt, "", (log,))
         except Doubted:
-            return self._in_pytorch(inputs, sizes, recording, _DOUBTED, strict=False)
+            return self._in_pytorch(inputs, sizes, call_log, _DOUBTED, strict=False)
 
     def _in_pytorch(
-        self, inputs: list[torch.Tensor], sizes: tuple[int, ...], recording: Recording, reason: str, strict: bool
+        self, inputs: list[torch.Tensor], sizes: tuple[int, ...], call_log: CallLog, reason: str, strict: bool
     ) -> tuple[torch.Tensor, RegionRun]:
         if strict:
             raise StrictError(f"strict=True, but a region would stay in PyTorch: {reason}")
         key = sizes, torch.is_grad_enabled(), tuple([each.requires_grad for each in inputs])
-        result, logs = self._logbook.run_fragment(key, self.fragment, inputs, self.fragment.bind(sizes), recording)
+        result, logs = self._logbook.run_fragment(key, self.fragment, inputs, self.fragment.bind(sizes), call_log)
         return result, RegionRun(None, NOTHING, reason, logs)
 
-    def _find(self, wanted: tuple[int, ...], source: str, regime: Regime, recording: Recording) -> _Key:
+    def _find(self, wanted: tuple[int, ...], source: str, regime: Regime, call_log: CallLog) -> _Key:
         fitting = (key for key in self._variants if key[:2] == (wanted, source) and regime.meets(key.conditions))
-        return next(fitting, None) or self._build(wanted, source, regime, recording)
+        return next(fitting, None) or self._build(wanted, source, regime, call_log)
 
     def _cause_of_build(self, wanted: tuple[int, ...], source: str) -> str:
         if any(key[:2] == (wanted, source) for key in self._variants):
@@ -135,12 +136,12 @@ class Region:
             return "the source of gradients changed"
         return "other inputs need gradients"
 
-    def _build(self, wanted: tuple[int, ...], source: str, regime: Regime, recording: Recording) -> _Key:
+    def _build(self, wanted: tuple[int, ...], source: str, regime: Regime, call_log: CallLog) -> _Key:
         start, cause = time.perf_counter(), self._cause_of_build(wanted, source)
         try:
             variant: Variant | str = Variant(self.fragment, self.resident, wanted, source, regime)
         except Unsupported as reason:
-            variant = _failed(f"its graph could not be built ({reason})", recording)
+            variant = _failed(f"its graph could not be built ({reason})", call_log)
         except MemoryError:
             raise
         except Exception as error:
@@ -148,15 +149,15 @@ class Region:
         if len(self._variants) >= MAX_VARIANTS:
             del self._variants[next(iter(self._variants))]
             self._keys.clear()
-            recording.note(f"A region reached its bound of {MAX_VARIANTS} gradient graphs, and dropped the oldest.")
+            call_log.note(f"A region reached its bound of {MAX_VARIANTS} gradient graphs, and dropped the oldest.")
         key = _Key(wanted, source, regime.conditions)
         self._variants[key] = variant
-        recording.builds.append(
+        call_log.builds.append(
             Build("gradient graph" if wanted else "forward graph", cause, time.perf_counter() - start)
         )
         return key
 
-    def _runner(self, variant: Variant, rebuilt: Rebuilt, sized: Sized, recording: Recording) -> Runner:
+    def _runner(self, variant: Variant, rebuilt: Rebuilt, sized: Sized, call_log: CallLog) -> Runner:
         key = rebuilt, variant.threads, memory.uses_arena
         runner = variant.runners.get(key)
         if runner is None:
@@ -165,39 +166,39 @@ class Region:
             cause = "the recompute choice changed" if is_new_choice else "the number of threads changed"
             if len(variant.runners) >= MAX_RUNNERS:
                 del variant.runners[next(iter(variant.runners))]
-                recording.note(f"A region reached its bound of {MAX_RUNNERS} sets of sessions, and dropped the oldest.")
+                call_log.note(f"A region reached its bound of {MAX_RUNNERS} sets of sessions, and dropped the oldest.")
             runner = variant.runners[key] = Runner(variant, rebuilt, sized)
-            if memory.uses_arena and (len(variant.runners) > 1 or not recording.builds):
-                recording.builds.append(Build("session", cause, time.perf_counter() - start))
+            if memory.uses_arena and (len(variant.runners) > 1 or not call_log.builds):
+                call_log.builds.append(Build("session", cause, time.perf_counter() - start))
         return runner
 
     def _check(
-        self, variant: Variant, rebuilt: Rebuilt, inputs: Sequence[torch.Tensor], sized: Sized, recording: Recording
+        self, variant: Variant, rebuilt: Rebuilt, inputs: Sequence[torch.Tensor], sized: Sized, call_log: CallLog
     ) -> str:
         """Why the variant cannot be trusted, or "". An error in PyTorch's run, or a lack of memory, goes through."""
         start = time.perf_counter()
         with private_autograd():
             try:
-                trial = Trial(variant, self._runner(variant, rebuilt, sized, recording), inputs, sized)
+                trial = Trial(variant, self._runner(variant, rebuilt, sized, call_log), inputs, sized)
             except EngineFailure as error:
                 self.fragment.run([each.detach().clone() for each in inputs], sized.bindings)
-                return _failed(f"ORT could not open it ({_gist(error)})", recording)
+                return _failed(f"ORT could not open it ({_gist(error)})", call_log)
             expected = trial.expected()
             try:
                 fault = trial.disagreement(expected)
             except EngineFailure as error:
                 fault = _gist(error)
         if fault:
-            return _failed(f"ORT disagreed with PyTorch when it was checked: {fault}", recording)
-        variant.checks.passed(sized.elements, recording, has_zero_gradient(expected))
-        if recording.builds:
-            last = recording.builds[-1]
-            recording.builds[-1] = Build(last.kind, last.cause, last.seconds + time.perf_counter() - start)
+            return _failed(f"ORT disagreed with PyTorch when it was checked: {fault}", call_log)
+        variant.checks.passed(sized.elements, call_log, has_zero_gradient(expected))
+        if call_log.builds:
+            last = call_log.builds[-1]
+            call_log.builds[-1] = Build(last.kind, last.cause, last.seconds + time.perf_counter() - start)
         return ""
 
 
-def _failed(reason: str, recording: Recording) -> str:
-    recording.note(f"A region stays in PyTorch because {reason}.")
+def _failed(reason: str, call_log: CallLog) -> str:
+    call_log.note(f"A region stays in PyTorch because {reason}.")
     warnings.warn(f"ortlab left a region in PyTorch because {reason}", RegionRejected, stacklevel=user_stacklevel())
     return reason
 

@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals import dispatch, tracing
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._engine.origins import Origin, Scope
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.recording import Origin, Scope
 from ortlab._step.blocks import stack_of
 from ortlab._step.plans import Checkpoints
 

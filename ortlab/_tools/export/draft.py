@@ -18,7 +18,7 @@ from ortlab._engine.assemble.assembly import SEED_KEY, Assembly
 from ortlab._engine.assemble.optimizers import Updates
 from ortlab._engine.assemble.pure_reading import Unwritable
 from ortlab._engine.lower.table import Unsupported
-from ortlab._engine.recording import Scope
+from ortlab._engine.origins import Scope
 from ortlab._ir.dims import Bindings
 from ortlab._ir.precision import INPUT_TYPES, dtype_name
 

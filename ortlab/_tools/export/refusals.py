@@ -7,7 +7,7 @@ from ortlab._capture.dynamo.conversion import Obstacle
 from ortlab._capture.graph_breaks import ObstacleKind, obstacle_in_words
 from ortlab._capture.sources import file_name, source_line
 from ortlab._engine.assemble.pure_reading import Unwritable
-from ortlab._engine.recording import Origin, Scope
+from ortlab._engine.origins import Origin, Scope
 
 _NO_PYTHON = "An exported file runs no Python"
 _OTHERWISE = "Move it out of forward, or skip it under `if not torch.compiler.is_compiling()` if the result is the same"

@@ -14,8 +14,9 @@ from ortlab._base.torch_internals import frames
 from ortlab._capture import transitions, turns
 from ortlab._capture.dynamo import conversion, symbolic_sizes
 from ortlab._capture.dynamo.conversion import History
-from ortlab._capture.scopes import Anchors, ModulePaths
+from ortlab._capture.scopes import Anchors
 from ortlab._engine.assemble.assembly import WholeCall
+from ortlab._engine.origins import ModulePaths
 
 from . import refusals
 from .example import Axis, Example, run_step

@@ -9,7 +9,7 @@ import torch
 from ortlab._base.errors import first_line
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals.tracing import private_autograd
-from ortlab._engine.events import PythonOpCall
+from ortlab._engine.call_log import PythonOpCall
 from ortlab._step.checks import BackwardCheck
 from ortlab._tools.snapshot import Snapshot
 

@@ -12,10 +12,10 @@ from ortlab._base.torch_internals import dispatch
 from ortlab._capture.recorder import MAX_OPERATORS, Recorder
 from ortlab._capture.sources import error_in_words
 from ortlab._capture.tracer import running
+from ortlab._engine.call_log import PythonOpCall
 from ortlab._engine.describe.facts import StepPart
-from ortlab._engine.events import PythonOpCall
+from ortlab._engine.op_log import Detail
 from ortlab._engine.recompute.spec import RecomputeSpec
-from ortlab._engine.recording import Watching
 from ortlab._step.nonfinite import in_words, operator_of
 from ortlab._step.step import Step, StepNode
 from ortlab._tools.held_step import HeldStep
@@ -36,7 +36,7 @@ def record(values: bool = False) -> "RecordedStep":
         step.first_nonfinite
 
     With `values`, each node of both passes gets the range, RMS and non-finite count of its output, and
-    `step.check_python_ops()` can test the backward of custom Functions. Recording changes no number.
+    `step.check_python_ops()` can test the backward of custom Functions. CallLog changes no number.
     """
     if not isinstance(values, bool):
         raise TypeError(f"values must be True or False, not a {type(values).__name__}; record() takes no model")
@@ -81,7 +81,7 @@ class RecordedStep(HeldStep):
         if dispatch.is_watching() or running.call:
             raise OrtlabError("a record cannot start within another record, or within a call of a wrapped model")
         variables = self._variables or _variables_of(sys._getframe(1))
-        watching = Watching.VALUES if self._has_values else Watching.GRADIENTS
+        watching = Detail.VALUES if self._has_values else Detail.GRADIENTS
         self._recorder, self._variables = Recorder(watching, variables, self._has_finding), None
         self._parts, self._samples = self._recorder.parts, self._recorder.samples
         self._recorder.open()

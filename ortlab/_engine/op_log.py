@@ -1,0 +1,224 @@
+"""What is logged of one operator: what it saved, its values, and the backward passes that came through it.
+
+A region and a custom Function each count as one operator here, as they do for autograd.
+"""
+
+import itertools
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from ortlab._base.torch_internals import autograd, dispatch
+from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._step.step import TensorInfo
+from ortlab._step.values import Values, merged
+
+Saved = tuple[tuple[Hashable, int], ...]  # what tells each buffer from all others, and its bytes
+next_moment = itertools.count(1).__next__  # orders all events of the process, and tells them apart
+
+MAX_VISITS = 12  # of one operator; a Jacobian may come back through it a thousand times
+_MOST_PASSES = 64  # that are remembered for one call
+_MOST_PARTS = 8  # into which a model splits one activation
+
+
+class Detail(Flag):
+    """What is logged of each operator, beyond that it ran. Each costs time for every operator in PyTorch."""
+
+    NOTHING = 0
+    GRADIENTS = auto()  # which backward passes come through it
+    VALUES = auto()  # a summary of its results in both passes
+
+
+class Signal:
+    """A flag that backward can set without keeping its reader alive."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+
+    def take(self) -> bool:
+        was_set, self.is_set = self.is_set, False
+        return was_set
+
+
+@dataclass(slots=True, eq=False)
+class BackwardLog:
+    """The backward passes that have reached one call, and whether another can still come."""
+
+    passes: list[int] = field(default_factory=list)
+    graph_passes: list[int] = field(default_factory=list)  # those with create_graph=True
+    latest_moment: int = field(default_factory=next_moment)  # of the call, or of such a pass
+    has_run: Signal | None = None  # tells the wrapper that its step is over
+    _hook: "weakref.ref[BackwardHook] | None" = None
+
+    @property
+    def can_come(self) -> bool:
+        return self._hook is not None and self._hook() is not None
+
+    @property
+    def has_come(self) -> bool:
+        return bool(self.passes or self.graph_passes)
+
+    def hook(self) -> "BackwardHook":
+        """To be kept only by the nodes of autograd's graph, so that it lives exactly as long as they do."""
+        hook = self._hook() if self._hook else None
+        if hook is None:
+            hook = BackwardHook(self)
+            self._hook = weakref.ref(hook)
+        return hook
+
+
+class BackwardHook:
+    """Called from within a backward pass that has reached a call."""
+
+    __slots__ = ("__weakref__", "_log")
+
+    def __init__(self, log: BackwardLog) -> None:
+        self._log = log
+
+    def __call__(self, *_: Any) -> None:
+        log = self._log
+        running = autograd.running_pass()
+        builds_graph = torch.is_grad_enabled()
+        passes = log.graph_passes if builds_graph else log.passes
+        if running not in passes[-1:]:
+            passes[_MOST_PASSES - 1 :] = [running]
+            log.latest_moment = next_moment()
+            if log.has_run and not builds_graph:
+                log.has_run.is_set = True
+
+
+@dataclass(slots=True)
+class Visit:
+    """What one backward pass did for an operator."""
+
+    backward_pass: int
+    derivative: int  # 1 for the operator's gradient, 2 for the gradient of that
+    moment: int
+    reason: str = ""  # why PyTorch did the work of a region
+    flops: int = 0  # of products in PyTorch
+    values: Values | None = None
+    node_values: dict[str, Values] | None = None  # of a region, by the name of each ONNX value
+    is_assumed: bool = False  # made up for a description, where no pass was seen
+
+
+@dataclass(slots=True)
+class OpLog:
+    """Made when the operator runs. The log of its call keeps it, and backward adds to it. It holds no tensor."""
+
+    differentiable: bool = False
+    shapes: tuple[TensorInfo, ...] = ()  # of the results of an operator in a program
+    saved: Saved = ()  # by PyTorch's autograd; a region's stash follows from its graph
+    products: Saved = ()  # the results of the matrix products and convolutions within it
+    flops: int = 0  # of those
+    values: Values | None = None
+    node_values: dict[str, Values] | None = None
+    visits: list[Visit] = field(default_factory=list)
+
+    def visit(self, derivative: int = 1) -> Visit:
+        """That of the running pass. An operator may have several autograd nodes, which share it."""
+        running = autograd.running_pass()
+        for known in self.visits:
+            if (known.backward_pass, known.derivative) == (running, derivative):
+                return known
+        visit = Visit(running, derivative, next_moment())
+        if len(self.visits) < MAX_VISITS:
+            self.visits.append(visit)
+        return visit
+
+
+class BackwardObserver:
+    """Stands before and after work that PyTorch does in backward for one operator. The autograd node keeps it."""
+
+    def __init__(self, log: OpLog, hook: BackwardHook, detail: Detail, derivative: int = 1) -> None:
+        self._log = log
+        self._hook = hook
+        self._detail = detail
+        self._derivative = derivative
+        self._counter: dispatch.Watcher | None = None
+        self._flops = 0
+        self._first_new_node = 0
+
+    def attach(self, node: Node) -> None:
+        node.register_prehook(self.before)
+        node.register_hook(self.after)
+
+    def before(self, *_: Any) -> None:
+        self._flops = 0
+        self._first_new_node = autograd.next_node_number()
+        self._log.visit(self._derivative)
+        self._counter = dispatch.Watcher(self._count)
+        self._counter.start()  # if the node raises, autograd restores the stack of modes
+
+    def _count(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        if running_checkpoint() is None:  # a checkpoint's second run is listed by itself
+            self._flops += dispatch.operator_flops(operator, args, result)
+        return result
+
+    def after(self, gradients: Sequence[torch.Tensor | None], *_: Any) -> None:
+        counter, self._counter = self._counter, None
+        visit = self._log.visit(self._derivative)
+        self._hook()
+        visit.flops += self._flops
+        if counter and counter.stop() and torch.is_grad_enabled():
+            for node in autograd.nodes_since(self._first_new_node, gradients):
+                BackwardObserver(self._log, self._hook, self._detail, self._derivative + 1).attach(node)
+        if Detail.VALUES in self._detail and not (visit.values and visit.values.nonfinite):
+            visit.values = values_of_all(gradients)
+
+
+def saved_in(nodes: Sequence[Node]) -> Saved:
+    return buffers_of(tensor for node in nodes for tensor in autograd.saved_by(node))
+
+
+def buffers_of(tensors: Iterable[torch.Tensor]) -> Saved:
+    """Weights are alive anyway, and so is the rest of a data set from which a batch was sliced."""
+    found: dict[Hashable, int] = {}
+    for tensor in tensors:
+        if not autograd.is_weight(tensor):
+            buffer, size = autograd.memory_of(tensor)
+            own = tensor.numel() * tensor.itemsize
+            is_batch = not tensor.requires_grad and size > _MOST_PARTS * own
+            found[buffer] = max(own if is_batch else size, found.get(buffer, 0))
+    return tuple(found.items())
+
+
+def values_of_all(tensors: Iterable[torch.Tensor | None]) -> Values | None:
+    return merged(values_of(tensor) for tensor in tensors if tensor is not None)
+
+
+def _is_measurable(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    has_entries = is_plain and not (tensor.is_meta or tensor.is_nested) and tensor.numel() > 0
+    return has_entries and tensor.is_floating_point() and tensor.itemsize > 1 and not dispatch.is_transforming()
+
+
+def values_of(tensor: torch.Tensor) -> Values | None:
+    """None unless it is a plain tensor of floats."""
+    if not _is_measurable(tensor):
+        return None
+    with dispatch.out_of_sight(), torch.no_grad():
+        entries = tensor.detach().flatten()
+        entries = entries if entries.dtype == torch.float64 else entries.float()
+        is_finite = entries.isfinite()
+        finite = entries if is_finite.all() else entries[is_finite]
+        infinities = [int((entries == sign * torch.inf).sum()) if finite is not entries else 0 for sign in (1, -1)]
+        low, high = map(float, finite.aminmax()) if len(finite) else (0.0, 0.0)
+        scale = max(-low, high) or 1.0  # so that no square overflows or vanishes
+        squares = float((finite / scale).square_().sum()) * scale * scale
+    return Values.from_sums(len(entries), len(finite), infinities[0], infinities[1], low, high, squares)
+
+
+def nonfinite_kind(tensor: torch.Tensor) -> str:
+    """What the tensor is, if it holds NaN or +inf. A mask may well hold -inf."""
+    if not _is_measurable(tensor):
+        return ""
+    with dispatch.out_of_sight():
+        if tensor.detach().max() < torch.inf:
+            return ""
+    return "a weight" if autograd.is_weight(tensor) else "an input"
