@@ -66,7 +66,7 @@ def test_every_rule_is_reached(reached):
             varied(name, reached)
     names = {line for at in range(len(IN_ORT)) for line in (reached / str(at)).read_text().splitlines()}
     names |= {_rule_name(target) for each in map(Compiled, EXTRAS.values()) for target in each.targets}
-    with_own_tests = pure.autocast, pure.pack_rows, pure.unpack_rows, pure.grouped_product
+    with_own_tests = pure.autocast, pure.detach, pure.pack_rows, pure.unpack_rows, pure.grouped_product
     names |= set(map(_rule_name, with_own_tests))
     assert {str(target) for target in RULES if _rule_name(ANY_STRIDES.get(target, target)) not in names} == set()
 

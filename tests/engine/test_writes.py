@@ -147,8 +147,13 @@ class Classifier(nn.Linear):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("reach", [torch.Tensor.detach, lambda logits: logits.data], ids=["in place", "data"])
 @pytest.mark.parametrize("create_graph", [False, True])
-def test_returned_logits_may_be_edited_before_backward(reach, dtype, create_graph):
-    plain, x, labels = Classifier(8, 700, dtype=dtype), torch.randn(4, 9, 8, dtype=dtype), torch.randint(700, (4, 9))
+@pytest.mark.parametrize("classes", [7, 700])
+def test_returned_logits_may_be_edited_before_backward(reach, dtype, create_graph, classes):
+    plain, x, labels = (
+        Classifier(8, classes, dtype=dtype),
+        torch.randn(4, 9, 8, dtype=dtype),
+        torch.randint(classes, (4, 9)),
+    )
 
     def gradient(model):
         loss, logits = model(x, labels)
@@ -157,7 +162,7 @@ def test_returned_logits_may_be_edited_before_backward(reach, dtype, create_grap
         return first, *(torch.autograd.grad(first.square().sum(), plain.bias) if create_graph else ())
 
     with count_ort_runs() as runs:
-        ours = gradient(ortlab.wrap(plain, recompute="off" if create_graph else "layers"))
+        ours = gradient(ortlab.wrap(plain, recompute="layers" if classes > 256 and not create_graph else "off"))
     assert runs
     torch.testing.assert_close(ours, gradient(plain), **{"rtol": 0.02, "atol": 1e-3} if dtype.itemsize == 2 else {})
 
@@ -224,3 +229,7 @@ def test_a_changed_weight_is_refused_under_pytorchs_checkpoints_too():
     model[0].shift.data[1] = 0
     with pytest.raises(RuntimeError, match="has been changed since"):
         loss.backward()
+
+
+def test_reading_data_stops_the_gradient_within_a_region():
+    comparing.assert_same(lambda x: x * (x * 2).data.tanh(), (torch.randn(4, WIDTH, requires_grad=True),))

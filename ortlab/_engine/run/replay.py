@@ -77,6 +77,8 @@ def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], reside
             dropped.add(slot)
     linked = [slot for slot in sorted(dropped) if slot in flow.joint.receivers and reaches_stash({slot})]
     linked += copied
+    if any(operator_name(call.target) == "cross_entropy_loss" for call in fragment.calls):  # small logits are copied
+        linked += [slot for slot in flow.joint.receivers if flow.inputs[slot] in flow.pinned]
     weights = [slot for slot in range(count) if slot not in from_stash and resident[slot]]
     return Replay(from_stash, tuple(slot for slot in absent if slot not in dropped), tuple(weights), tuple(linked))
 

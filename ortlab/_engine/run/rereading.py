@@ -49,7 +49,7 @@ class Seal(NamedTuple):
 class Rereading:
     """For one runner: the places in its stash that hold such inputs."""
 
-    def __init__(self, variant: Variant, halves: Halves, rebuilt: Rebuilt) -> None:
+    def __init__(self, variant: Variant, halves: Halves, rebuilt: Rebuilt, linked: Sequence[int]) -> None:
         flow, self._variant = variant.flow, variant
         saved = saved_inputs(variant.fragment, variant.joint.differentiable)
         repeated = {name for node in flow.walk(rebuilt)[1] for name in flow.sources(node.inputs)}
@@ -62,7 +62,7 @@ class Rereading:
             if name in flow.inputs
         }
         exposed = repeated | {flow.inputs[slot] for _, slot in reads - saved}
-        shared = {*variant.wanted, *(slot for _, slot in saved)}  # autograd needs these themselves
+        shared = set(variant.wanted).difference(linked) | {slot for _, slot in saved}  # autograd needs these themselves
         self._read_by_ort = len(halves.backward.inputs) - 1  # the rest of the stash is there only for a replay
         self._places = [
             (place, slot := flow.inputs.index(name), slot not in shared, name in exposed or name in flow.pinned)

@@ -56,7 +56,7 @@ class Runner:
         self._copies_result = len(flow.inputs) in self._stash and not saves_result(variant.fragment)
         self._doubts = slice(1 + len(joint.updated), len(joint.forward_outputs))
         self.replay = plan_replay(variant.fragment, flow, self.halves.stash, variant.resident)
-        self.rereading = Rereading(variant, self.halves, rebuilt)
+        self.rereading = Rereading(variant, self.halves, rebuilt, self.replay.linked)
 
     def forward(
         self, inputs: Sequence[torch.Tensor], sized: Sized, trusting: bool = False, values: NodeValues | None = None
