@@ -18,7 +18,7 @@ import ortlab
 from benchmarks import jobs
 from benchmarks.memory import status_mib
 from benchmarks.speed import step
-from ortlab._engine.run import memory
+from ortlab._engine.providers.cpu import arena
 from ortlab._tools.estimate.code import code_for
 
 GROWTH = 8
@@ -63,8 +63,8 @@ def print_measured(name: str, setting: str) -> None:
     step(model, large)
     peak = status_mib("VmHWM")
     model.zero_grad()
-    memory.release()
-    memory.trim_heap()
+    arena.release()
+    arena.trim_heap()
     print((peak - status_mib("VmRSS")) * 2**20 + weights)
 
 

@@ -16,8 +16,7 @@ import ortlab
 from benchmarks import jobs, workloads
 from benchmarks.memory import status_mib
 from benchmarks.speed import step, turn
-from ortlab._engine.run.packer import Packer
-from ortlab._engine.run.skipper import Skipper
+from ortlab._engine.run.rows import RowPacker, RowSkipper
 
 
 def loading() -> None:
@@ -84,7 +83,7 @@ def dense_batches() -> None:
         plain, args = workloads.build(name)
         model, looks = ortlab.wrap(plain), list[float]()
         turn(model, args)
-        with timed(Packer, "rows_to_pack", looks), timed(Skipper, "is_worthwhile", looks):
+        with timed(RowPacker, "rows_to_pack", looks), timed(RowSkipper, "is_worthwhile", looks):
             seconds = sum(step(model, args) for _ in range(10))
         print(f"{name}: looking for rows to skip takes {sum(looks) / seconds:.1%} of a step")
 

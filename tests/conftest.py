@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from ortlab._base import errors
-from ortlab._engine.run import check_schedule, region
+from ortlab._engine.fallback import Fallback
+from ortlab._engine.run import check
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +18,7 @@ def _seed():
 def _no_safety_net(request, monkeypatch):
     """A region that fails its first check falls back to PyTorch. No test may pass because of that."""
     if "safety_net" not in request.fixturenames:
-        monkeypatch.setattr(region, "_failed", lambda reason, call_log: pytest.fail(f"a region fell back: {reason}"))
+        monkeypatch.setattr(Fallback, "rejected", lambda reason: pytest.fail(f"a region fell back: {reason}"))
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def own_faults_warn(_own_faults_raise, monkeypatch):
 @pytest.fixture(autouse=True)
 def _every_test_is_checked(monkeypatch):
     """A graph that an earlier test has checked would not run beside PyTorch again."""
-    monkeypatch.setattr(check_schedule, "_passed", {})
+    monkeypatch.setattr(check, "_passed", {})
 
 
 def pytest_collection_modifyitems(items):

@@ -1,18 +1,20 @@
 """The only importer of onnxruntime, and the only user of its private names."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx.parser
 import torch
 
 from .errors import OrtlabError
+from .torch_internals.tracing import from_capsule
 
 
 def _import_runtime() -> Any:
@@ -44,26 +46,14 @@ FATAL_ONLY = 4
 _LOG_LINE = re.compile(rb"(\x1b\[[\d;]*m)?\d{4}-[\d\-:. ]+\[[VIWE]:onnxruntime:[^\n]*\n")
 # ORT has no type of error for these.
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad.alloc|Available memory of|Cannot allocate memory")
-_SMALLEST_MODEL = onnx.parser.parse_model(
+SMALLEST_MODEL = onnx.parser.parse_model(
     '<ir_version: 9, opset_import: ["" : 18]> copy (float x) => (float y) { y = Identity(x) }'
 ).SerializeToString()
 _redirecting = threading.Lock()
-_CPU = _native.OrtDevice(_native.OrtDevice.cpu(), _native.OrtDevice.default_memory(), 0)
 
 
 class EngineFailure(OrtlabError):
     """ORT could not open or run a graph. Its own errors share no base, so they are given this one."""
-
-
-def share_one_arena() -> None:
-    # ORT takes one allocator for each type of memory, so the default type is left to the user.
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.CPU_OUTPUT)
-    # Free blocks merge only within one chunk of the arena, so chunks are large. Their pages cost nothing until they
-    # are touched, but each has an index of a 32nd of its size. They double up to 1 GiB.
-    sizes = {"initial_chunk_size_bytes": 1 << 10, "initial_growth_chunk_size_bytes": 1 << 28}
-    settings = {"arena_extend_strategy": 0, "max_dead_bytes_per_chunk": 1 << 10, **sizes}
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg(settings))
-    _open(_SMALLEST_MODEL, session_options(threads=1))  # so that the process's first session has these options
 
 
 def _with_own_pool(threads: int) -> Any:
@@ -91,26 +81,30 @@ def _has_global_pool() -> bool:
     if not hasattr(ort, "set_global_thread_pool_sizes"):
         return False
     try:
-        _native.InferenceSession(_with_own_pool(threads=1), _SMALLEST_MODEL, False, False)
+        _native.InferenceSession(_with_own_pool(threads=1), SMALLEST_MODEL, False, False)
     except RuntimeError:
         return True
     return False
 
 
-def open_session(model: bytes, options: Any) -> Any:
-    """The native session, without the Python wrapper and its costs per call."""
+def open_session(model: bytes, options: Any, **execution_providers: dict[str, str]) -> Any:
+    """The native session, without the Python wrapper and its costs per call.
+
+    ORT's default execution provider is best left unnamed. Named, the training build would hand every session the
+    first one of the process, with the arena of whoever opened that.
+    """
     try:
-        return _open(model, options)
+        session = _native.InferenceSession(options, model, False, False)
+        session.initialize_session(list(execution_providers), list(execution_providers.values()), set())
     except Exception as error:
         raise _translated(error) from None
-
-
-def _open(model: bytes, options: Any) -> Any:
-    session = _native.InferenceSession(options, model, False, False)
-    # With none named, it makes a CPU provider of its own. The training build would hand every session the first one
-    # of the process, with the arena of whoever opened that.
-    session.initialize_session([], [], set())
     return session
+
+
+@functools.cache
+def _ort_device(device: torch.device) -> Any:
+    kind = getattr(_native.OrtDevice, device.type)()
+    return _native.OrtDevice(kind, _native.OrtDevice.default_memory(), device.index or 0)
 
 
 def _translated(error: Exception) -> Exception:
@@ -129,7 +123,7 @@ def run_session(
     capsules: Sequence[Any],
     are_bool: Sequence[bool],
     output_names: Sequence[str],
-    from_capsule: Callable[[Any], Any],
+    device: torch.device,
 ) -> list[Any]:
     """Runs on fresh DLPack capsules. A used capsule, or no outputs, would kill the process."""
     inputs, outputs = _native.OrtValueVector(), _native.OrtValueVector()
@@ -138,8 +132,9 @@ def run_session(
             inputs.push_back(capsule, True)
         else:
             inputs.push_back(capsule)
+    places = [_ort_device(device)] * len(output_names)
     try:
-        session.run_with_ortvaluevector(options, input_names, inputs, output_names, outputs, [_CPU] * len(output_names))
+        session.run_with_ortvaluevector(options, input_names, inputs, output_names, outputs, places)
     except Exception as error:
         raise _translated(error) from None
     return list(outputs.to_dlpacks(from_capsule))

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from ortlab._base import interrupts
-from ortlab._base.errors import StrictError
 from ortlab._base.nested import detached, holds_nested_tensor, tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._base.torch_internals.checkpoints import running_checkpoint, second_runs
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.call_log import CallContext, CallLog
+from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import Detail, next_moment
 
 from . import second_derivatives
@@ -25,7 +25,9 @@ from .state import State
 from .tracer import TracedCall, run_plain, running
 
 MAX_KEPT_INPUTS = 16  # calls of one step, for the panel to repeat
-_ANOMALY = "anomaly detection is on, and names PyTorch's own operators and lines"
+_ANOMALY = Fallback(Cause.DEBUGGING, "anomaly detection is on, and names PyTorch's own operators and lines")
+_SECOND_DERIVATIVES = Fallback(Cause.SPEED, second_derivatives.REASON)
+_OTHER_THREAD = Fallback(Cause.UNSUPPORTED, "another thread did not leave another wrapped model")
 _NO_CONTEXT = contextlib.nullcontext()
 
 
@@ -45,7 +47,7 @@ def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...]
         return function(*args, **kwargs)
     if state.second_derivatives.have_been_seen and repeats_plain_call(state, args, kwargs):
         return function(*args, **kwargs)
-    if state.engine.options.fast and _takes_shortcut(state, args, kwargs):
+    if state.engine.options.fast and _is_quicker_plain(state, args, kwargs):
         return function(*args, **kwargs)
     return interrupts.deferring(_call_outermost, state, function, args, kwargs)
 
@@ -67,11 +69,11 @@ def repeats_plain_call(state: State, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 @frames.untraced_with_callees
-def _takes_shortcut(state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _is_quicker_plain(state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Books the call if it is to be plain PyTorch for speed. It is like the last that was kept, whose inputs stay."""
     if current.method and current.method.state is state:
         return False
-    call_log = state.shortcut.choose(args, kwargs)
+    call_log = state.engine.plain_call_for_speed(state.model.training, (*args, *kwargs.values()))
     if call_log is None or dispatch.is_watching():
         return False
     state.engine.steps.last = call_log
@@ -140,8 +142,8 @@ class WrapperCall:
         state, call_log, arguments = self.state, self.call_log, (*args, *kwargs.values())
         if has_saved_tensor_hooks() and running_checkpoint():
             call_log.note_checkpoint(tensors_in(args))
-        if reason := self._reason_against_tracing(arguments):
-            return self._run_plain(reason, function, args, kwargs)
+        if fallback := self._fallback_for(arguments):
+            return self._run_plain(fallback, function, args, kwargs)
         # A checkpoint's second run goes the way of its first.
         detects_anomalies = call_log.is_plain_by_choice if call_log.is_rerun else torch.is_anomaly_enabled()
         if detects_anomalies:
@@ -151,11 +153,11 @@ class WrapperCall:
             state.second_derivatives.follow(call_log)
             if is_plain:
                 state.second_derivatives.note_watched_call(call_log, arguments)
-                return self._run_watched(second_derivatives.REASON, function, args, kwargs)
+                return self._run_watched(_SECOND_DERIVATIVES, function, args, kwargs)
         return self._traced.run(function, args, kwargs, self._run_without_turn)
 
     def _run_without_turn(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self._run_plain("another thread did not leave another wrapped model", function, args, kwargs)
+        return self._run_plain(_OTHER_THREAD, function, args, kwargs)
 
     def end(self, error: BaseException | None = None) -> None:
         self._traced.settle(succeeded=error is None)
@@ -164,31 +166,31 @@ class WrapperCall:
         if error is None or self.call_log.error:
             self.state.engine.finish_call(self.call_log)
 
-    def _reason_against_tracing(self, arguments: tuple[Any, ...]) -> str | None:
+    def _fallback_for(self, arguments: tuple[Any, ...]) -> Fallback | None:
         """Why this call must be plain PyTorch, if it must."""
         state = self.state
         if state.tracer.own_fault:
-            return state.tracer.own_fault
+            return Fallback(Cause.OWN_FAULT, state.tracer.own_fault)
         if not state.tracer.has_run and modules.has_lazy_weights(state.model):
-            return "lazy modules had yet to create their weights"
+            return Fallback(Cause.UNSUPPORTED, "lazy modules had yet to create their weights")
         if holds_nested_tensor(arguments):
-            return "it was given a nested tensor"
-        foreign = dispatch.foreign_state()
-        return foreign and f"{foreign} was active, which must see PyTorch's own operators"
+            return Fallback(Cause.UNSUPPORTED, "it was given a nested tensor")
+        if foreign := dispatch.foreign_state():
+            return Fallback(Cause.UNSUPPORTED, f"{foreign} was active, which must see PyTorch's own operators")
+        return None
 
-    def _run_plain(self, reason: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _run_plain(self, fallback: Fallback, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """As plain PyTorch. Its operators are listed only within a record."""
-        if self.state.engine.options.strict:
-            raise StrictError(f"the whole call would run in PyTorch: {reason}")
+        fallback.permit(self.state.engine.options.strict, "the whole call would run in PyTorch")
         if self.call_log.detail is not Detail.NOTHING and not dispatch.foreign_state():
-            return self._run_watched(reason, function, args, kwargs)
-        self.call_log.note_plain_call(reason)
+            return self._run_watched(fallback, function, args, kwargs)
+        self.call_log.note_plain_call(fallback)
         return run_plain(function, args, kwargs)
 
-    def _run_watched(self, reason: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _run_watched(self, fallback: Fallback, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """As plain PyTorch, with each operator listed."""
-        call_log, log = self.call_log, PlainCall(self.call_log, self.state.tracer.paths, reason)
-        call_log.note_plain_call(reason)
+        call_log, log = self.call_log, PlainCall(self.call_log, self.state.tracer.paths, fallback.reason)
+        call_log.note_plain_call(fallback)
         call_log.is_plain_by_choice = True
         if call_log.detail is Detail.NOTHING:
             call_log.detail = Detail.GRADIENTS

@@ -3,10 +3,10 @@
 from types import FrameType
 from typing import Any
 
-from ortlab._base.errors import StrictError
 from ortlab._base.nested import holds_nested_tensor
 from ortlab._base.torch_internals import autograd, frames, modules
 from ortlab._engine.call_log import CallLog, EagerOp
+from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import Detail
 from ortlab._engine.origins import ModulePaths
 
@@ -49,7 +49,8 @@ class LooseOps(OperatorLog):
     def refuse_if_strict(self, name: str, reason: str, frame: FrameType) -> None:
         if self._call_log.context.strict:
             module = self.module_at(frame) or type(self._paths.model).__name__
-            raise StrictError(f"{name} in {module} ({user_line(frame)}) would stay in PyTorch: {reason}")
+            complaint = f"{name} in {module} ({user_line(frame)}) would stay in PyTorch"
+            Fallback(Cause.UNSUPPORTED, reason).permit(True, complaint)
 
     def add(self, event: EagerOp, call_log: CallLog, frame: FrameType, result: Any, first_node: int) -> None:
         super().add(event, call_log, frame, result, first_node)

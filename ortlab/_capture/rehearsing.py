@@ -1,13 +1,14 @@
 """Rehearses the steps of a wrapper, on a private wrapper around a fake copy of the model."""
 
-import functools
+from typing import Any
 
 from ortlab._base.nested import Inputs
 from ortlab._base.torch_internals import fakes
+from ortlab._engine.engine import Engine
 from ortlab._engine.fitness import stays_in_pytorch
 from ortlab._engine.options import Options
+from ortlab._engine.providers.rehearsal import RehearsalProvider
 from ortlab._engine.rehearsal.fake_model import FakeModel, Resizing
-from ortlab._engine.rehearsal.regions import RehearsalEngine
 from ortlab._engine.tape import Tape
 
 from . import calls
@@ -22,7 +23,8 @@ class WrapperRehearsal:
         self.runs_in_ort = not stays_in_pytorch(fake_model.original)
         if self.runs_in_ort:
             model = fake_model.new_model()
-            self._engine = RehearsalEngine(model, fake_model, options)
+            self._provider = RehearsalProvider(fake_model)
+            self._engine = Engine(model, self._provider, gradients=options.gradients, strict=options.strict)
             self._state = State(model, self._engine)
 
     def trace(self, inputs: Inputs, resizing: Resizing) -> None:
@@ -40,5 +42,8 @@ class WrapperRehearsal:
         return tape if self._engine.graphs_traced == before else self._in_wrapper(inputs, resizing)
 
     def _in_wrapper(self, inputs: Inputs, resizing: Resizing) -> Tape:
-        call = functools.partial(calls.call_model, self._state, self._state.model)
+        def call(args: Any, kwargs: Any) -> Any:
+            state = self._state
+            return self._provider.follow(self._engine, lambda: calls.call_model(state, state.model, args, kwargs))
+
         return self._fake_model.rehearse_call(call, inputs, resizing)

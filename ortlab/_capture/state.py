@@ -11,7 +11,6 @@ from ortlab._engine.recompute.spec import Peak
 
 from .boundaries import handler_for
 from .second_derivatives import SecondDerivatives
-from .shortcut import Shortcut
 from .tracer import Tracer
 from .transitions import TransitionLog
 
@@ -35,7 +34,6 @@ class State:
         self.engine = engine
         self.tracer = Tracer(model, engine, handler_for, "first call")
         self.log = TransitionLog()
-        self.shortcut = Shortcut(model, engine)
         self.transitions = self.log.entries
         self.second_derivatives = SecondDerivatives()
         self.peaks: MeetsPeaks | None = None  # the private wrapper of a rehearsal has none

@@ -14,6 +14,7 @@ from ortlab._base.torch_internals import autograd
 from ortlab._base.weak_table import WeakTable
 from ortlab._step.step import PythonOpInfo, TensorInfo
 
+from .fallback import Fallback
 from .op_log import BackwardLog, BackwardObserver, Detail, OpLog, Saved, buffers_of, next_moment, values_of
 from .recompute.choices import CallChoices
 
@@ -145,8 +146,8 @@ class CallLog:
         if text not in self.notes:
             self.notes.append(text)
 
-    def note_plain_call(self, reason: str) -> None:
-        self.note(f"The whole call ran in PyTorch: {reason}.")
+    def note_plain_call(self, fallback: Fallback) -> None:
+        self.note(f"The whole call ran in PyTorch: {fallback.reason}.")
 
     def note_checkpoint(self, inputs: Iterable[torch.Tensor]) -> None:
         """A checkpoint of the user's begins, and keeps these for its second run."""

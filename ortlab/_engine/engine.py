@@ -11,27 +11,38 @@ import torch
 
 from ortlab._base import interrupts
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.torch_internals import fakes
 from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
+from ortlab._ir.dims import evaluate
 from ortlab._ir.fragment import Fragment
 
-from .call_log import CallContext, CallLog
+from . import providers
+from .call_log import CallContext, CallLog, EagerOp
+from .fallback import Cause
 from .options import Options, check_options
 from .partition.reading import read
+from .providers.base import Provider
 from .recompute.choices import CallChoices
 from .recompute.policy import RecomputePolicy
+from .recompute.recorded import region_runs
 from .recompute.spec import RecomputeSpec
-from .run import memory
-from .run.program import Program
+from .run.program import GraphCall, Program
 from .run.region import Region
-from .run.share import clearly_gains, flops_by_place
+from .run.tuning import Timing, Tuner
 from .steps import Steps
 
 
 class Engine:
     """`wrap` makes one for each wrapper, and it lives as long."""
 
-    def __init__(self, model: torch.nn.Module, **options: Any) -> None:
+    def __init__(self, model: torch.nn.Module, provider: Provider | None = None, /, **options: Any) -> None:
+        """Without a provider, one is chosen for each fragment."""
         self.options = check_options(**options)
+        self.tuner = Tuner(_time_of_regions)
+        self.graphs_traced = 0
+        self._provider = provider
+        self._computes = provider is None or provider.computes
+        self._plain_call: tuple[Hashable, CallLog] | None = None  # the last that was plain for speed, and what for
         self.listeners: list[Callable[[], None]] = []  # called after the recompute spec changes
         self.steps = Steps()
         self.recompute = RecomputePolicy(model, self.options.recompute)
@@ -61,8 +72,10 @@ class Engine:
 
     def compile(self, graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Program:
         self._has_new_graph = True
+        self.graphs_traced += 1
         engine = weakref.proxy(self)
-        return Program(read(graph, example_inputs), self._region_for, lambda: engine._options_between_regions())
+        with fakes.out_of_rehearsal():
+            return Program(read(graph, example_inputs), self._region_for, lambda: engine._options_between_regions())
 
     def _options_between_regions(self) -> Options:
         """A program asks before each region, which is also a safe point for a Ctrl-C."""
@@ -71,12 +84,29 @@ class Engine:
 
     def _region_for(self, fragment: Fragment, resident: tuple[bool, ...]) -> Region:
         """Equal fragments, such as the blocks of a transformer, are built once."""
-        return self._regions.setdefault((fragment.key, resident), Region(fragment, resident))
+        key = fragment.key, resident
+        if (region := self._regions.get(key)) is None:
+            region = self._regions[key] = Region(fragment, resident, self._provider or providers.for_fragment(fragment))
+        return region
 
     def new_call_log(self, context: CallContext) -> CallLog:
         return CallLog(context, torch.is_grad_enabled(), CallChoices(self.recompute.choices))
 
+    def plain_call_for_speed(self, training: bool, arguments: Sequence[Any]) -> CallLog | None:
+        """With `fast=True`: the log of this call, if it is to be plain PyTorch. Equal calls share one."""
+        fallback = self.tuner.choose(training, arguments, self.options, self.last)
+        if fallback is None:
+            return None
+        key = fallback.reason, training, torch.is_grad_enabled()
+        if self._plain_call is None or self._plain_call[0] != key:
+            self._plain_call = key, self.new_call_log(CallContext(training))
+            self._plain_call[1].note_plain_call(fallback)
+        return self._plain_call[1]
+
     def begin_call(self, context: CallContext) -> CallLog:
+        if not self._computes:  # such a call is no part of a step
+            self.steps.last = CallLog(context, torch.is_grad_enabled())
+            return self.steps.last
         self.recompute.follow_weights()
         call_log = self.new_call_log(context)
         if running_pass() != NO_PASS and (host := self.steps.host_for_rerun()):
@@ -94,6 +124,8 @@ class Engine:
         self.steps.take_place(call_log)
 
     def finish_call(self, call_log: CallLog) -> None:
+        if not self._computes:
+            return
         is_first = self.last is None
         if not call_log.is_rerun:
             self.steps.add(call_log)
@@ -104,12 +136,8 @@ class Engine:
             self._has_new_graph = False
             self._warn_if_mostly_pytorch(call_log)
 
-    @staticmethod
-    def clearly_gains(call_log: CallLog) -> bool:
-        return clearly_gains(call_log)
-
     def _warn_if_mostly_pytorch(self, call_log: CallLog) -> None:
-        in_ort, in_pytorch = flops_by_place(call_log)
+        in_ort, in_pytorch = _flops_by_place(call_log)
         if in_pytorch > in_ort:
             self._has_warned = True
             share = in_pytorch / (in_pytorch + in_ort)
@@ -117,6 +145,32 @@ class Engine:
             warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
 
 
+def _flops_by_place(call_log: CallLog) -> tuple[int, int]:
+    """Forward FLOPs in ORT, and those left in PyTorch. PythonOps, and what `fast=True` chose, count as neither."""
+    in_ort = in_pytorch = 0
+    for call, site, run in region_runs(call_log):
+        flops = evaluate(sum(site.flops), call.bindings)
+        if run.fallback is None:
+            in_ort += flops
+        elif run.fallback.cause is not Cause.SPEED:
+            in_pytorch += flops
+    for event in call_log.events:
+        if isinstance(event, GraphCall):
+            in_pytorch += sum(evaluate(op.flops, event.bindings) for op in event.program.left_out)
+        elif isinstance(event, EagerOp):
+            in_pytorch += event.flops
+    return in_ort, in_pytorch
+
+
+def _time_of_regions(call_log: CallLog) -> Timing | None:
+    """None for a call with dropout, whose cheap masks always save more than capture costs."""
+    steps = (step for event in call_log.events if isinstance(event, GraphCall) for step in event.program.steps)
+    if any(getattr(step, "target", None) is providers.draw_mask for step in steps):
+        return None
+    timings = [run.variant.timing for *_, run in region_runs(call_log) if run.variant and run.variant.timing]
+    return Timing(sum(each.ort for each in timings), sum(each.pytorch for each in timings))
+
+
 def _release_memory(process: int) -> None:
     if process == os.getpid():  # a forked child may have inherited the arena's lock
-        memory.release()
+        providers.release_memory()

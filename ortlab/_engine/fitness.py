@@ -4,23 +4,25 @@ from collections import Counter
 
 import torch
 
-from ortlab._ir.precision import FLOATS, dtype_name
+from ortlab._ir.precision import dtype_name
 from ortlab._step.step import Misfit
 
-from .lower.reasons import wrong_device, wrong_dtype
+from . import providers
+from .lower.reasons import wrong_dtype
 
 
 def _misfit(device: torch.device, dtype: torch.dtype, share: float) -> Misfit | None:
-    if device.type == "meta":
-        return Misfit("on the meta device", share, wrong_device(device), "load its weights onto the CPU")
-    if device.type != "cpu":
-        return Misfit(f"on {device.type}", share, wrong_device(device), "move it to the CPU with .cpu()")
+    if reason := providers.device_refusal(device):
+        home = providers.default()
+        if device.type == "meta":
+            return Misfit("on the meta device", share, reason, f"load its weights onto {home.device_name}")
+        return Misfit(f"on {device.type}", share, reason, f"move it to {home.device_name} with .{home.device_type}()")
+    if dtype.is_floating_point and dtype in providers.for_device(device).result_types:
+        return None
     if dtype == torch.float64:
         return Misfit("float64", share, wrong_dtype(dtype), "convert it and its inputs with .float()")
-    if dtype not in FLOATS:
-        cure = "use real weights" if dtype.is_complex else "load it unquantized, in bfloat16, float16 or float32"
-        return Misfit(dtype_name(dtype), share, wrong_dtype(dtype), cure)
-    return None
+    cure = "use real weights" if dtype.is_complex else "load it unquantized, in bfloat16, float16 or float32"
+    return Misfit(dtype_name(dtype), share, wrong_dtype(dtype), cure)
 
 
 def _elements_by_kind(model: torch.nn.Module) -> Counter[tuple[torch.device, torch.dtype]]:
@@ -34,7 +36,7 @@ def _elements_by_kind(model: torch.nn.Module) -> Counter[tuple[torch.device, tor
 def main_kind(model: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device and dtype of most of its weights."""
     sizes = _elements_by_kind(model)
-    return max(sizes, key=sizes.__getitem__, default=(torch.device("cpu"), torch.float32))
+    return max(sizes, key=sizes.__getitem__, default=(providers.default().device, torch.float32))
 
 
 def misfit_of(model: torch.nn.Module) -> Misfit | None:

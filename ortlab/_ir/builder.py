@@ -178,8 +178,8 @@ class Builder:
     """A graph under construction. One serves a fragment from its lowering to the end of its optimization."""
 
     def __init__(self, regime: Regime | None = None) -> None:
-        self.graph = Graph()
         self.regime = regime or Regime()
+        self.graph = Graph(provider=self.regime.provider)
         self.place = Place()
         self.result = Type(COMPUTE, ())  # what the call being lowered gives, in the dtype that it is computed in
         self.precision = COMPUTE  # the dtype that PyTorch gives that result

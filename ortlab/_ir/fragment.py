@@ -28,10 +28,11 @@ CONVOLUTIONS = PLAIN_CONVOLUTIONS | {"conv_transpose1d", "conv_transpose2d", "co
 
 @dataclass(frozen=True, slots=True)
 class Meta:
-    """The dtype and the shape of a tensor in PyTorch."""
+    """The dtype, the shape and the device of a tensor in PyTorch."""
 
     dtype: torch.dtype
     shape: Shape
+    device: torch.device
 
     def info(self, bindings: Bindings) -> TensorInfo:
         shape = tuple(evaluate(dim, bindings) for dim in self.shape)
@@ -97,6 +98,10 @@ class Fragment:
     def metas(self) -> tuple[Meta, ...]:
         return self.inputs + tuple(call.meta for call in self.calls)
 
+    @property
+    def device(self) -> torch.device:
+        return self.calls[-1].meta.device
+
     @cached_property
     def symbols(self) -> tuple[sympy.Symbol, ...]:
         sizes = leaves([[meta.shape for meta in self.metas], [call.args for call in self.calls]], sympy.Expr)
@@ -117,7 +122,7 @@ class Fragment:
             yield values[-1]
 
     def run(self, inputs: Sequence[Any], bindings: Bindings) -> torch.Tensor:
-        with torch.autocast("cpu", enabled=False):  # its conversions are among the calls already
+        with torch.autocast(self.device.type, enabled=False):  # its conversions are among the calls already
             for result in self.steps(inputs, lambda size: evaluate(size, bindings)):  # noqa: B007
                 pass
         return result.contiguous()

@@ -9,11 +9,13 @@ import torch
 
 from .dims import Dim, Shape
 from .precision import COMPUTE, HALF
+from .regime import ANYWHERE, GraphTarget
 
 MICROSOFT = "com.microsoft"
 PYTORCH = "org.pytorch"  # the domain of nodes that PyTorch runs
 LIVE_ROWS = "LiveRows"  # what the nodes that find, gather and spread the rows which matter are a part of
 SIZES = "sizes"  # the input that holds the current value of every entry of Graph.size_table
+PART_OF = "/part_"  # follows the name of a node in those of the nodes that a provider splits it into
 RESHAPES = frozenset({"Reshape", "Identity", "Unsqueeze", "Squeeze"})
 HEAVY = frozenset({"Gemm", "MatMul", "FusedMatMul", "Conv", "ConvTranspose", "ConvGrad"})
 
@@ -118,6 +120,7 @@ class Graph:
     constants: dict[str, np.ndarray] = field(default_factory=dict)
     size_table: list[Dim] = field(default_factory=list)
     known: dict[str, Shape] = field(default_factory=dict)  # the contents of small integer tensors
+    provider: GraphTarget = ANYWHERE  # for which it is written
 
     def snapshot(self) -> "Graph":
         """Later passes leave the copy alone. The tables only ever grow, so they stay shared."""

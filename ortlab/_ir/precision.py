@@ -1,4 +1,4 @@
-"""The dtypes of the engine. ORT's CPU kernels compute in float32, so half precision is only a way to store values."""
+"""The dtypes of the engine. Rules compute in float32, so half precision is only a way to store values."""
 
 import torch
 

@@ -1,9 +1,39 @@
-"""Lets one fragment be written in different ways for different calls, such as short inputs and long ones."""
+"""Lets one fragment be written in different ways: for different providers, and for short inputs and long ones."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
 
 from .dims import Bindings, Dim, evaluate, tidy
+from .precision import INPUT_TYPES, RESULT_TYPES
 
 Question = tuple[Dim, int] | None  # whether a size is above a limit; None asks whether the call is strict
 Conditions = frozenset[tuple[Question, bool]]
+
+
+class GraphTarget:
+    """The half of a provider that is asked while a graph is written. `_engine/providers` has the rest."""
+
+    opset = 18
+    input_types: frozenset[torch.dtype] = INPUT_TYPES
+    result_types: frozenset[torch.dtype] = RESULT_TYPES
+    refused_operators: Mapping[str, str] = {}  # though they have a rule: why, by their names in ATen
+    passes: Sequence[Callable[..., Any]] = ()  # each is applied to every node of a joint graph, in this order
+    has_gradient_kernels = False  # those of ORT's training build; without them they are written out
+    has_float64 = True
+    has_pytorch = True  # to run a region whose values turn out to be unfit for ORT
+    long_attention: Callable[..., Any] | None = None  # hands it to PyTorch's kernel; otherwise it runs in tiles
+    few_queries = 64  # with more of these and of keys, attention is long
+    few_keys = 256
+    few_classes = 256  # up to which a second copy of the logits is no larger than an activation
+
+    def seconds(self, op: str, work: int) -> float:
+        """What one node takes. `work` is the FLOPs of a "MatMul", and the elements of any other operator."""
+        raise NotImplementedError
+
+
+ANYWHERE = GraphTarget()  # for a graph of standard operators that no region runs
 
 
 class Regime:
@@ -12,10 +42,12 @@ class Regime:
     The graph then serves every call that gives the same answers. Without a call, symbolic sizes count as small.
     """
 
-    def __init__(self, bindings: Bindings | None = None, is_strict: bool = False, for_file: bool = False) -> None:
+    def __init__(
+        self, provider: GraphTarget = ANYWHERE, bindings: Bindings | None = None, is_strict: bool = False
+    ) -> None:
+        self.provider = provider
         self._bindings = bindings
         self._is_strict = is_strict
-        self.for_file = for_file  # an exported file holds no float64, and has no PyTorch to fall back on
         self.conditions: Conditions = frozenset()
 
     def exceeds(self, size: Dim, limit: int) -> bool:

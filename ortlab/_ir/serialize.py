@@ -10,7 +10,7 @@ from .dims import Bindings, evaluate, tidy
 from .graph import SIZES, Body, Graph, Node
 from .inference import ONNX_TYPES
 
-OPSET, IR_VERSION = 18, 9
+IR_VERSION = 9
 
 
 def _domains(nodes: Sequence[Node]) -> set[str]:
@@ -62,5 +62,5 @@ def to_model(graph: Graph, bindings: Bindings | None = None) -> onnx.ModelProto:
         value_info=[describe(name) for name in inner],  # without these, ORT can crash while opening a session
     )
     domains = sorted(_domains(graph.nodes) - {""})
-    opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(domain, 1) for domain in domains)]
+    opsets = [helper.make_opsetid("", graph.provider.opset), *(helper.make_opsetid(domain, 1) for domain in domains)]
     return helper.make_model(proto, opset_imports=opsets, ir_version=IR_VERSION, producer_name="ortlab")

@@ -9,9 +9,9 @@ import torch
 
 from ortlab._base.errors import OrtlabError
 from ortlab._capture.state import state_of
+from ortlab._engine import providers
 from ortlab._engine.describe.facts import ModelFacts, StepPart
 from ortlab._engine.recompute.spec import Peak, parse_spec
-from ortlab._engine.run import memory
 from ortlab._engine.steps import Steps
 from ortlab._step.plans import Spec
 from ortlab._step.step import Step
@@ -123,5 +123,5 @@ def set_recompute(wrapped: torch.nn.Module, spec: Any) -> PlanTable:
         state.peaks.set(spec, state.last_inputs)
     else:
         state.engine.set_recompute(spec)
-    memory.release()
+    providers.release_memory()
     return plans(wrapped)

@@ -1,5 +1,6 @@
 """Settings of the whole process that ortlab must live with. Each case needs a new process: name one to run it."""
 
+import functools
 import os
 import sys
 
@@ -64,14 +65,15 @@ def things_that_come_later():
 def running_out_of_memory():
     import resource
 
-    from ortlab._engine.run.session import Session
+    from ortlab._engine import providers
     from ortlab._ir.builder import Builder
 
     g = Builder()
     g.graph.outputs = [g.input("x", torch.float32, (1,)).expand([1 << 32]).name]
-    session, limits = Session(g.graph, 1), resource.getrlimit(resource.RLIMIT_AS)
+    open_session = functools.partial(providers.default().open, g.graph, torch.device("cpu"))
+    session, limits = open_session(threads=1), resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (4 << 20), limits[1]))
-    for action in lambda: session.run([torch.ones(1)], None), lambda: Session(g.graph, 64):
+    for action in lambda: session.run([torch.ones(1)], None), lambda: open_session(threads=64):
         with pytest.raises(torch.OutOfMemoryError, match="DefaultCPUAllocator: can't allocate memory"):
             action()
     resource.setrlimit(resource.RLIMIT_AS, limits)

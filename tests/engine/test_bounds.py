@@ -11,9 +11,10 @@ from torch import nn
 import ortlab
 from ortlab._base import ort_internals
 from ortlab._capture.state import state_of
+from ortlab._engine.providers import session
 from ortlab._engine.recompute import choices
 from ortlab._engine.recompute.recorded import region_runs
-from ortlab._engine.run import region, session, variant
+from ortlab._engine.run import region, variant
 from tests.support import count_ort_runs
 
 from .comparing import step, wrapped
@@ -57,7 +58,9 @@ def test_the_oldest_sessions_go(monkeypatch):
     model = wrapped(nn.Sequential(nn.Linear(4, 64), nn.GELU(), nn.Linear(64, 4)), strict=True)
     for spec in "off", "cheap", "off":
         ortlab.set_recompute(model, spec)
-        assert len(checked_step(model, torch.randn(8, 4)).runners) == 1
+        checked_step(model, torch.randn(8, 4))
+        (only,) = state_of(model).engine._regions.values()
+        assert [len(each.runners) for each in only._built.values()] == [1]
     assert "bound of 1 sets of sessions" in str(ortlab.report(model))
 
 

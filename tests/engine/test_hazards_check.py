@@ -10,8 +10,8 @@ import ortlab
 from ortlab._base import errors
 from ortlab._base.errors import OrtlabWarning, StrictError
 from ortlab._engine.lower.table import RULES, Rule
-from ortlab._engine.run.check import Trial
-from ortlab._engine.run.session import Session
+from ortlab._engine.providers.session import Session
+from ortlab._engine.run.check import RegionCheck
 
 from .comparing import assert_same, step, wrapped
 
@@ -93,8 +93,8 @@ def test_a_wrong_gradient_behind_a_layer_of_zeros_is_found_at_the_next_step(safe
 
 
 def test_checks_come_again_as_sizes_grow_but_not_at_every_step(monkeypatch):
-    checked, expected = [], Trial.expected
-    monkeypatch.setattr(Trial, "expected", lambda self: checked.append(len(self.inputs[0])) or expected(self))
+    checked, expected = [], RegionCheck.expected
+    monkeypatch.setattr(RegionCheck, "expected", lambda self: checked.append(len(self.inputs[0])) or expected(self))
     model = wrapped(lambda x: x.sin().floor())  # whose gradient is always zero
     for rows in 2, *[3] * 40:
         model(torch.randn(rows, 8, requires_grad=True))
@@ -107,8 +107,8 @@ def test_checks_come_again_as_sizes_grow_but_not_at_every_step(monkeypatch):
 
 
 def test_an_equal_model_is_checked_again_only_if_its_graph_differs(safety_net, monkeypatch):
-    checked, expected = [], Trial.expected
-    monkeypatch.setattr(Trial, "expected", lambda self: checked.append(self) or expected(self))
+    checked, expected = [], RegionCheck.expected
+    monkeypatch.setattr(RegionCheck, "expected", lambda self: checked.append(self) or expected(self))
     x = torch.randn(3, 11, requires_grad=True)
     for _ in range(2):
         wrapped(lambda x: x.tanh() * 1.75)(x)

@@ -10,8 +10,8 @@ from torch.nn.attention.bias import causal_lower_right
 
 import ortlab
 from benchmarks import workloads
-from ortlab._engine.lower import flash
-from ortlab._engine.run import variant
+from ortlab._engine.providers.cpu import CpuProvider
+from ortlab._engine.providers.cpu import attention as flash
 from ortlab._tools.inspection import describe
 from tests.support import count_ort_runs
 
@@ -155,7 +155,7 @@ def test_second_derivatives_of_long_attention():
 
 
 def test_a_tensor_past_the_kernels_index_stays_in_pytorch(monkeypatch):
-    monkeypatch.setattr(variant, "_MOST_ELEMENTS", 5000)
+    monkeypatch.setattr(CpuProvider, "most_elements", 5000)
     model = assert_same(
         lambda x: (x[:, None] * x).sum(1), (torch.randn(100, requires_grad=True),), in_ort=False, atol=1e-4
     )

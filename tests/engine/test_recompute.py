@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ortlab
 from benchmarks import workloads
-from ortlab._engine.recompute import rates
+from ortlab._engine.providers.cpu import costs
 from ortlab._tools.inspection import describe
 from tests.engine.stash import Twins, held_bytes, small_cnn, small_gpt
 from tests.support import count_ort_runs
@@ -269,9 +269,9 @@ def test_a_backward_pass_in_two_stages_keeps_the_numbers_and_a_retained_graph():
 
 
 def test_times_come_from_rates_that_are_measured_here(gpt, monkeypatch):
-    assert all(0 < rates.ort_seconds(op, 1000) < 1 for op in rates._SAMPLES)
+    assert all(0 < costs.seconds(op, 1000) < 1 for op in costs._SAMPLES)
     before = ortlab.set_recompute(gpt.wrapped, "layers").summary.extra_seconds
-    measure, per_node = rates._time_in_ort, rates._ort_seconds_a_node()
-    monkeypatch.setattr(rates, "_time_in_ort", lambda *sample: 3 * measure(*sample))
-    monkeypatch.setattr(rates, "_ort_seconds_a_node", lambda: 3 * per_node)
+    measure, per_node = costs._time_in_ort, costs._seconds_a_node()
+    monkeypatch.setattr(costs, "_time_in_ort", lambda *sample: 3 * measure(*sample))
+    monkeypatch.setattr(costs, "_seconds_a_node", lambda: 3 * per_node)
     assert ortlab.plans(gpt.wrapped).summary.extra_seconds == pytest.approx(3 * before)

@@ -6,7 +6,7 @@ from torch import nn
 
 import ortlab
 from benchmarks import workloads
-from ortlab._engine.run import check
+from ortlab._engine.run import tuning
 from ortlab._tools.inspection import describe
 from tests.engine.stash import Twins, small_gpt
 from tests.support import count_ort_runs
@@ -90,7 +90,7 @@ def test_timing_a_step_leaves_the_generator_alone():
 
 @pytest.mark.parametrize("winner", ["ort", "pytorch"])
 def test_fast_follows_its_measurement_and_reports_it(monkeypatch, winner):
-    monkeypatch.setattr(check, "_seconds", lambda run: 1.0 if run.__name__ == f"in_{winner}" else 2.0)
+    monkeypatch.setattr(tuning, "_seconds", lambda run: 1.0 if run.__name__ == f"in_{winner}" else 2.0)
     wrapped = Twins(*small_gpt(), fast=True).step().wrapped
     report = ortlab.report(wrapped)
     assert report.flops_share == (winner == "ort")
@@ -98,7 +98,7 @@ def test_fast_follows_its_measurement_and_reports_it(monkeypatch, winner):
 
 
 def test_fast_masks_are_seeded_and_keep_the_rate(monkeypatch):
-    monkeypatch.setattr(check, "_seconds", lambda run: 1.0)
+    monkeypatch.setattr(tuning, "_seconds", lambda run: 1.0)
     wrapped, x = ortlab.wrap(nn.Dropout(0.3), fast=True), torch.ones(500, 400, requires_grad=True)
 
     def draw(seed):

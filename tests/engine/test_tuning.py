@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import ortlab
-from ortlab._engine.gradient import products
-from ortlab._engine.partition.masks import draw_mask
-from ortlab._engine.run import session
+from ortlab._engine.providers import draw_mask, session
+from ortlab._engine.providers.cpu import products
 from tests.engine.comparing import assert_same, wrapped
 
 
@@ -88,7 +87,7 @@ def test_the_tail_of_gelus_gradient_has_no_tiny_values():
 @pytest.mark.parametrize("p", [0.1, 0.5, 1e-9])
 def test_a_large_mask_is_pytorchs_own(order, p):
     torch.manual_seed(3)
-    own, after = draw_mask((7, 101, 103), order, p), torch.rand(3)
+    own, after = draw_mask((7, 101, 103), order, p, torch.device("cpu")), torch.rand(3)
     torch.manual_seed(3)
     expected = F.dropout(torch.empty_permuted((7, 101, 103), order).fill_(1), p) > 0
     assert torch.equal(own.bool(), expected) and torch.equal(after, torch.rand(3))

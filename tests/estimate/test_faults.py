@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab._engine.rehearsal.regions import RehearsalEngine
+from ortlab._engine.providers.rehearsal import RehearsalProvider
 from ortlab._engine.rehearsal.taping import Taper
 
 
@@ -17,7 +17,7 @@ def broken(*args, **kwargs):
     raise KeyError("oops")
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Taper, "add"), (RehearsalEngine, "begin_call")])
+@pytest.mark.parametrize(("owner", "name"), [(Taper, "add"), (RehearsalProvider, "run_region")])
 def test_our_fault_under_a_peak_is_named_as_ours(owner, name, monkeypatch):
     model, x = network(), torch.randn(2, 4)
     optimizer = torch.optim.AdamW(model.parameters())

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from ortlab._engine.partition.masks import draw_mask
+from ortlab._engine.providers import draw_mask
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Shape, numel
 

@@ -11,10 +11,12 @@ import sympy
 import torch
 
 from ortlab._engine.lower.table import require
+from ortlab._engine.providers.file import FILE
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, is_static, numel, tidy
 from ortlab._ir.graph import Place, Type
 from ortlab._ir.precision import COMPUTE
+from ortlab._ir.regime import Regime
 
 from .size_tables import tabulate
 
@@ -37,7 +39,7 @@ class FileBuilder(Builder):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(Regime(FILE))
         self.authors: dict[Author, int] = {}
         self.complaints: dict[str, str] = {}  # a node that fails on bad input -> what ORT's error is to say
         self.symbols: dict[sympy.Symbol, Term] = {}

@@ -15,6 +15,7 @@ from ortlab._engine.lower.table import Unsupported
 from ortlab._engine.origins import Origin, Scope
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
+from ortlab._engine.providers.file import FILE
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.region_solver import RegionSolver
 from ortlab._engine.recompute.spec import RecomputeSpec
@@ -53,7 +54,7 @@ class Passes:
         self, agenda: Agenda, trainable: Collection[Value], scope: Scope, example: Bindings, recompute: RecomputeSpec
     ) -> None:
         self._agenda, self._scope, self._example = agenda, scope, example
-        self.regime = Regime(example, is_strict=True, for_file=True)
+        self.regime = Regime(FILE, example, is_strict=True)
         flows = self._derive(set(trainable))
         uses = {site: self._use(site, flow) for site, flow in flows.items() if flow.joint.receivers}
         solver = RegionSolver(list(uses.values()))

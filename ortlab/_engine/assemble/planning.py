@@ -11,6 +11,7 @@ from ortlab._engine.lower.table import RULES
 from ortlab._engine.partition.nodes import as_tensor
 from ortlab._engine.partition.ops import Kind, Op, Trace, Value
 from ortlab._engine.partition.regions import ANY_STRIDES, Site, partition
+from ortlab._engine.providers.file import FILE
 from ortlab._ir.dims import is_static
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot
 
@@ -40,7 +41,7 @@ def plan_agenda(trace: Trace, results: Sequence[Value]) -> Agenda:
     for op in ops:
         op.result.order = None  # strides mean nothing in a file
         if op.result.meta and op.result.dtype == torch.int32:  # rules have only one type of integer
-            op.result.meta = Meta(torch.int64, op.result.shape)
+            op.result.meta = replace(op.result.meta, dtype=torch.int64)
     for op in ops:
         op.kind = Kind.GLUE if op in draws or op.target is as_tensor else Kind.ORT
         if op.kind is Kind.ORT:
@@ -70,7 +71,7 @@ def _require_rule(op: Op) -> None:
         reason = reason or "ortlab cannot see which operators it runs"
     elif reason:  # it is asked again, since it may have been refused only for its int32
         fragment = _site_of(op).fragment
-        reason = refusal(fragment.calls[0], fragment.inputs)
+        reason = refusal(fragment.calls[0], fragment.inputs, FILE)
     if reason:
         takes_number = any(value.meta is None for value in op.operands)
         is_about_sizes = takes_number or (op.target in RULES and not all(is_static(x.shape) for x in op.operands))
@@ -80,6 +81,6 @@ def _require_rule(op: Op) -> None:
 def _site_of(op: Op) -> Site:
     """A region of one call, for a view that training would leave to PyTorch."""
     slots = {value: Slot(index) for index, value in enumerate(dict.fromkeys(op.operands))}
-    *inputs, result = (Meta(value.dtype, value.shape) for value in (*slots, op.result))
+    *inputs, result = (Meta(value.dtype, value.shape, value.device) for value in (*slots, op.result))
     call = Call(ANY_STRIDES.get(op.target, op.target), substitute(op.args, Value, slots.__getitem__), result)
     return Site(Fragment(tuple(inputs), (call,)), list(slots), op.result, (op.origin,), (0,), None, ())

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ortlab._engine.gradient.portable import in_standard_operators
 from ortlab._engine.lower.rules.exact import clip
+from ortlab._engine.providers.file import FILE
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.graph import SIZES, Body, Graph, Node, Type
 
@@ -36,7 +36,7 @@ def _operand(g: FileBuilder, graph: Graph, terms: dict[str, Term], name: str) ->
 def _copy(g: FileBuilder, graph: Graph, terms: dict[str, Term], node: Node) -> None:
     operands = [_operand(g, graph, terms, name) if name else None for name in node.inputs]
     if node.domain:
-        terms[node.outputs[0]] = in_standard_operators(node, operands)
+        terms[node.outputs[0]] = FILE.in_standard_operators(node, operands)
         return
     attributes = dict(node.attributes)
     if node.bodies:

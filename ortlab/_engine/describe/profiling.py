@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ortlab._engine.gradient.products import PART_OF
-from ortlab._engine.partition.masks import draw_cheap_mask, draw_mask
+from ortlab._engine.providers import draw_mask
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.run.runner import Runner
 from ortlab._engine.run.variant import Variant
+from ortlab._ir.graph import PART_OF
 
 _RUNS = 4
 _SUFFIX = "_kernel_time"
@@ -27,12 +27,14 @@ def time_nodes(
 
     With `skips`, backward is the graph that skips rows, though in made-up gradients it finds none.
     """
-    sized, generator = variant.sized(sizes), torch.Generator().manual_seed(0)
+    sized = variant.sized(sizes)
+    device = variant.fragment.device
+    generator = torch.Generator(device).manual_seed(0)
 
     def made_up(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if dtype.is_floating_point:
-            return torch.rand(shape, generator=generator, dtype=dtype, device="cpu") * 0.2 - 0.1
-        return torch.full(shape, dtype in (torch.bool, torch.uint8), dtype=dtype, device="cpu")  # 0 is a safe index
+            return torch.rand(shape, generator=generator, dtype=dtype, device=device) * 0.2 - 0.1
+        return torch.full(shape, dtype in (torch.bool, torch.uint8), dtype=dtype, device=device)  # 0 is a safe index
 
     inputs = [
         made_up(shape, meta.dtype) for shape, meta in zip(sized.input_shapes, variant.fragment.inputs, strict=True)
@@ -60,7 +62,7 @@ def time_nodes(
         reads_dropout_mask = node.op == "DequantizeLinear" and node.inputs[0] in variant.flow.inputs
         if reads_dropout_mask:
             mask = inputs[variant.flow.inputs.index(node.inputs[0])]
-            times["forward", node.name] += _time_mask(mask.shape, fast)
+            times["forward", node.name] += _time_mask(mask, fast)
     return times
 
 
@@ -76,7 +78,8 @@ class _PrivateDraws(TorchFunctionMode):
         return func(*args, **(kwargs or {}) | ({"generator": self._generator} if draws else {}))
 
 
-def _time_mask(shape: torch.Size, fast: bool) -> float:
+def _time_mask(mask: torch.Tensor, fast: bool) -> float:
     with _PrivateDraws():
-        draw = draw_cheap_mask if fast else draw_mask
-        return min(timeit.repeat(lambda: draw(shape, range(len(shape)), 0.1), number=1, repeat=2))
+        return min(
+            timeit.repeat(lambda: draw_mask(mask.shape, range(mask.dim()), 0.1, mask.device, fast), number=1, repeat=2)
+        )

@@ -12,9 +12,9 @@ from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.stash import Halves
 from ortlab._engine.recompute.uses import NOTHING, common_module
-from ortlab._engine.run.measuring import NodeValues, measured_outputs
+from ortlab._engine.run.node_values import NodeValues, measured_outputs
 from ortlab._engine.run.program import GraphCall
-from ortlab._engine.run.recomputing import modules_of
+from ortlab._engine.run.recompute import modules_of
 from ortlab._engine.run.region import RegionRun
 from ortlab._ir import graph as onnx
 from ortlab._ir.dims import evaluate

@@ -7,14 +7,14 @@ from ortlab._engine.lower.gelu_pattern import written_gelus
 from ortlab._engine.lower.half import widened_input
 from ortlab._engine.lower.lowering import lower
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.fragment import Fragment, Meta
+from ortlab._ir.fragment import Fragment
 from ortlab._ir.graph import Graph, Node, OwnGradient, Place, ancestors
 from ortlab._ir.regime import Regime
 
 from . import formulas, ort_builder
 from .joint import SEED, Joint
+from .kernels import written_out_copy
 from .optimize import optimize
-from .portable import portable_copy
 from .storage import narrow_outputs, stashed_in_half
 
 
@@ -35,9 +35,10 @@ def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Reg
     narrow_outputs(g, g.graph, forward + [fragment.inputs[at].dtype for at in receivers])
     g.graph.prune()
     exported.prune()
-    portable = bool(wanted) and source == "torch"  # on the training build too, so that it is one graph everywhere
-    unoptimized = portable_copy(g) if portable else g.graph.snapshot()
-    aliases = optimize(g, portable, regime.for_file)
+    # Formulas give the same graph on every build of ORT, so they use no kernel of the training build.
+    writes_out = bool(wanted) and not (source == "ort" and regime.provider.has_gradient_kernels)
+    unoptimized = written_out_copy(g) if writes_out else g.graph.snapshot()
+    aliases = optimize(g, writes_out)
     slots = [aliases.get(name, name) for name in lowered.slots]
     return Joint(
         builder=g,
@@ -58,7 +59,7 @@ def _seed(g: Builder, fragment: Fragment) -> Term:
     """The gradient of the result, as a new input."""
     result = g.term(g.graph.outputs[0])
     g.place = Place(len(fragment.calls) - 1, backward=True, counterpart=result.name)
-    return widened_input(g, SEED, Meta(fragment.metas[-1].dtype, result.shape))
+    return widened_input(g, SEED, replace(fragment.metas[-1], shape=result.shape))
 
 
 def _differentiable_part(graph: Graph, inputs: set[str]) -> tuple[list[Node], set[str]]:

@@ -13,7 +13,6 @@ from ortlab._engine.lower.rules.resampling import unpooled
 from ortlab._engine.lower.table import overload, require
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Shape
-from ortlab._ir.fragment import Meta
 from ortlab._ir.graph import MICROSOFT, Node, Place, Type
 
 
@@ -62,7 +61,7 @@ def _power(node: Forward, dy: Term) -> Term:
     x, exponent = node.x, dy.g.graph.constants[node.inputs[1].name].item()
     if exponent == 0:
         return dy.g.full(x.shape, 0)
-    return dy * (lower_call(dy.g, overload("pow.Tensor_Scalar"), [x, exponent - 1], Meta(x.dtype, x.shape)) * exponent)
+    return dy * (lower_call(dy.g, overload("pow.Tensor_Scalar"), [x, exponent - 1], Type(x.dtype, x.shape)) * exponent)
 
 
 def _transpose(node: Forward, dy: Term) -> Term:

@@ -13,8 +13,8 @@ from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import surely_differ
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot
 from ortlab._ir.graph import Place, Type
-from ortlab._ir.precision import INPUT_TYPES, RESULT_TYPES, computed_in
-from ortlab._ir.regime import Regime
+from ortlab._ir.precision import computed_in
+from ortlab._ir.regime import GraphTarget, Regime
 
 from . import half, pure, rules  # noqa: F401  (`rules` fills the table)
 from .gelu_pattern import written_gelus
@@ -33,7 +33,7 @@ class Lowered:
     updated: list[int]  # inputs that the fragment overwrites, such as running statistics
 
 
-def lower_call(g: Builder, target: Any, args: Sequence[Any], result: Meta) -> Term:
+def lower_call(g: Builder, target: Any, args: Sequence[Any], result: Meta | Type) -> Term:
     g.result = Type(computed_in(result.dtype), result.shape)
     g.precision = result.dtype
     term = RULES[target].lower(g, *args).cast(computed_in(result.dtype))
@@ -79,19 +79,21 @@ def _holds_its_numbers(call: Call) -> bool:
     return all(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max for number in numbers)
 
 
-def refusal(call: Call, metas: Sequence[Meta]) -> str:
-    """Why the call must stay in PyTorch, or "" if ORT can run it. `metas` describes the slots."""
+def refusal(call: Call, metas: Sequence[Meta], provider: GraphTarget) -> str:
+    """Why the call must stay in PyTorch, or "" if the provider can run it. `metas` describes the slots."""
     inputs = {slot.index: metas[slot.index] for slot in call.slots}
     try:
         require(call.target in RULES, why_unlisted(call.target))
+        if refused := provider.refused_operators.get(operator_name(call.target)):
+            return refused
         for meta in *inputs.values(), call.meta:
-            allowed = RESULT_TYPES if meta is call.meta else INPUT_TYPES
+            allowed = provider.result_types if meta is call.meta else provider.input_types
             require(meta.dtype in allowed, wrong_dtype(meta.dtype))
             require(0 not in meta.shape, "ORT's kernels can crash on empty tensors")
             require(len(meta.shape) <= MAX_RANK, f"it has more than {MAX_RANK} dimensions")
         require(_holds_its_numbers(call), "one of its numbers overflows its dtype")
         require(not leaves(call.args, complex), "ORT has no complex numbers")
-        g = Builder()
+        g = Builder(Regime(provider))
         terms = {index: half.widened_input(g, f"input_{index}", meta) for index, meta in inputs.items()}
         lower_call(g, call.target, half.operands_of(call, terms, metas), call.meta)
     except Unsupported as reason:

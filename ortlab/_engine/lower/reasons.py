@@ -32,7 +32,3 @@ def why_unlisted(target: Any) -> str:
 
 def wrong_dtype(dtype: torch.dtype) -> str:
     return f"ORT lacks trustworthy training kernels for {dtype_name(dtype)}"
-
-
-def wrong_device(device: torch.device) -> str:
-    return f"its tensors are on {device.type}, and ortlab runs ORT on the CPU"

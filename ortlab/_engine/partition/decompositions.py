@@ -16,11 +16,11 @@ from ortlab._base.torch_internals.fake_results import fake_result
 from ortlab._engine.lower import pure
 from ortlab._engine.lower.reasons import why_unlisted
 from ortlab._engine.lower.table import RULES, overload
+from ortlab._engine.providers import draw_mask
 from ortlab._ir.dims import broadcast
 from ortlab._ir.fragment import Call
 from ortlab._ir.precision import FLOATS
 
-from .masks import draw_mask
 from .nodes import meta_of, order_of, same_storage
 from .templates import Template, TemplateWriter, count_flops
 
@@ -178,7 +178,7 @@ def _is_zero(p: Any) -> bool:
 
 def _mask(writer: TemplateWriter, like: Tensor, p: float) -> Tensor:
     keep = torch.empty_like(like, dtype=torch.uint8)
-    return writer.record(draw_mask, [list(keep.shape), list(order_of(keep) or range(keep.dim())), p], keep)
+    return writer.record(draw_mask, [list(keep.shape), list(order_of(keep) or range(keep.dim())), p, keep.device], keep)
 
 
 def _only_for_ort(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor, name: str) -> Tensor:

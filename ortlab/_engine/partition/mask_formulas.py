@@ -63,7 +63,7 @@ class _Folder:
         slots = {value: Slot(index) for index, value in enumerate([*self.parts, *self.steps])}
         return pure.MaskFormula(
             tuple(
-                Call(op.target, substitute(op.args, Value, slots.__getitem__), Meta(value.dtype, ()))
+                Call(op.target, substitute(op.args, Value, slots.__getitem__), Meta(value.dtype, (), value.device))
                 for value, op in self.steps.items()
             )
         )

@@ -11,7 +11,7 @@ from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import tracing
 from ortlab._base.torch_internals.fake_results import order_of as order_of
 from ortlab._base.torch_internals.tracing import is_wrapped_number, operator_name
-from ortlab._engine.lower.reasons import wrong_device
+from ortlab._engine import providers
 from ortlab._engine.origins import Origin
 from ortlab._ir.dims import tidy
 from ortlab._ir.fragment import Meta
@@ -41,12 +41,12 @@ def example_of(node: torch.fx.Node) -> Any:
 
 
 def meta_of(tensor: torch.Tensor) -> Meta:
-    return Meta(tensor.dtype, tuple(tidy(tracing.to_dim(size)) for size in tensor.shape))
+    return Meta(tensor.dtype, tuple(tidy(tracing.to_dim(size)) for size in tensor.shape), tensor.device)
 
 
 def obstacle_of(tensor: torch.Tensor) -> str:
-    if tensor.device.type != "cpu":
-        return wrong_device(tensor.device)
+    if reason := providers.device_refusal(tensor.device):
+        return reason
     return "" if tracing.is_plain_fake(tensor) else "it takes a sparse, nested or subclassed tensor"
 
 

@@ -51,6 +51,11 @@ class Value:
         return self.meta.dtype
 
     @property
+    def device(self) -> Any:
+        assert self.meta is not None
+        return self.meta.device
+
+    @property
     def resident(self) -> bool:
         return bool(self.storages) and all(storage.resident for storage in self.storages)
 

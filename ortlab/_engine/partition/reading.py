@@ -12,13 +12,13 @@ from torch import fx
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
 from ortlab._engine.lower import pure
+from ortlab._engine.providers import draw_mask
 from ortlab._ir.dims import tidy
-from ortlab._ir.fragment import Meta, Slot, exact_key
+from ortlab._ir.fragment import Slot, exact_key
 from ortlab._ir.precision import HALF
 
 from .decompositions import Setting, trace_call
 from .mask_formulas import fold_masks
-from .masks import draw_mask
 from .nodes import (
     as_tensor,
     callable_of,
@@ -256,7 +256,7 @@ class Reader:
             written = template.written.union(*(step.updates for step in template.steps)) & set(range(len(operands)))
             op.writes = tuple(storage for index in written for storage in self.values[operands[index]].storages)
             op.is_repeatable = not template.whole and all(map(_is_repeatable, template.steps))
-            is_counter = bool(written) and result.meta == Meta(torch.int64, ())
+            is_counter = bool(written) and result.meta is not None and (result.dtype, result.shape) == (torch.int64, ())
             if template.flops != 0 and not is_counter and op.name not in _ALLOCATIONS:
                 op.kind, op.flops = Kind.TORCH, template.flops if self.is_known(template.flops) else 0
         elif not reads_only:

@@ -146,7 +146,7 @@ def _site(group: _Group) -> Site:
     calls = [_call(op, slots) for op in members]
     origins, result, restore = [op.origin for op in members], members[-1].result, None
     if result.order:
-        in_memory = Meta(result.dtype, tuple(result.shape[axis] for axis in result.order))
+        in_memory = Meta(result.dtype, tuple(result.shape[axis] for axis in result.order), result.device)
         calls.append(Call(aten.permute.default, (slots[result], list(result.order)), in_memory))
         origins.append(origins[-1])
         restore = tuple(map(result.order.index, range(len(result.order))))

@@ -11,12 +11,13 @@ import torch
 from ortlab._base.flops import heavy_flops, is_heavy
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
+from ortlab._engine import providers
 from ortlab._engine.lower.lowering import refusal
 from ortlab._engine.lower.reasons import why_unlisted
+from ortlab._engine.providers import draw_mask
 from ortlab._ir.dims import Dim, numel, tidy
 from ortlab._ir.fragment import Call, Slot
 
-from .masks import draw_mask
 from .nodes import meta_of, obstacle_of, order_of, same_storage
 
 CHANGING_NUMBER = "it takes a Python number that changes between calls"
@@ -111,7 +112,7 @@ class TemplateWriter:
         obstacle = next(filter(None, map(obstacle_of, [*operands, result])), "") or self.template.whole
         metas = [meta_of(tensor) for tensor in self.tensors]
         try:
-            reason = obstacle or refusal(call, metas)
+            reason = obstacle or refusal(call, metas, providers.for_device(call.meta.device))
         except Exception as error:
             raise RuleFault from error
         view_of = self.slot(shared[0]).index if shared else None

@@ -8,8 +8,6 @@ from ortlab._ir.graph import HEAVY, RESHAPES, Graph, Node
 from ortlab._ir.precision import dtype_name
 from ortlab._step.step import TensorInfo
 
-from .rates import ort_seconds
-
 
 class Costs:
     """One graph at the sizes of one call."""
@@ -56,6 +54,6 @@ class Costs:
 
     def seconds(self, node: Node) -> float:
         if node.is_heavy:
-            return ort_seconds("MatMul", self.flops(node))
+            return self.graph.provider.seconds("MatMul", self.flops(node))
         elements = max(math.prod(self.shape(name)) for name in (*node.inputs[:1], node.outputs[0]))
-        return ort_seconds(node.op, elements)
+        return self.graph.provider.seconds(node.op, elements)

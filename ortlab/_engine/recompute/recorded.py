@@ -7,7 +7,7 @@ from ortlab._engine.op_log import OpLog
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.run.program import GraphCall
-from ortlab._engine.run.recomputing import modules_of, use_of
+from ortlab._engine.run.recompute import modules_of, use_of
 from ortlab._engine.run.region import RegionRun
 from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
 from ortlab._ir.fragment import Slot

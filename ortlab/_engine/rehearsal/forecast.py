@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ortlab._base.errors import OrtlabError
+from ortlab._engine.fallback import Fallback
 from ortlab._engine.recompute.checkpoint_savings import Savings
 from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
 from ortlab._engine.recompute.costs import Costs
@@ -15,7 +16,7 @@ from ortlab._engine.recompute.region_solver import RegionSolver
 from ortlab._engine.recompute.spec import CHEAP, LAYERS, OFF, Budget, Peak, RecomputeSpec, depends_on_sizes
 from ortlab._engine.recompute.stash import Dataflow, Rebuilt
 from ortlab._engine.recompute.uses import NOTHING, Use
-from ortlab._engine.run.recomputing import use_of
+from ortlab._engine.run.recompute import use_of
 from ortlab._engine.run.variant import Variant
 from ortlab._engine.tape import Tape, TapeSizes
 from ortlab._step.footprint import Footprint
@@ -128,8 +129,10 @@ class Forecast:
     def _new_use(self, at: int, symbols: tuple[int, ...]) -> Use:
         run = self._tape.operations[at].region
         assert run is not None
-        if isinstance(variant := run.variant_at(symbols), str):
-            raise OrtlabError(f"at these sizes {run.module or 'the model'} would stay in PyTorch, because {variant}")
+        if isinstance(variant := run.variant_at(symbols), Fallback):
+            raise OrtlabError(
+                f"at these sizes {run.module or 'the model'} would stay in PyTorch, because {variant.reason}"
+            )
         self._variants[variant.flow] = variant
         return replace(use_of(run.site, run.scope, symbols, variant), costs=self._costs(variant, symbols))
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ortlab._engine.providers.session import without_last_reshapes
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.staging import Stage, stages
 from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
-from ortlab._engine.run.session import without_last_reshapes
 from ortlab._engine.run.variant import Variant
 from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import RESHAPES, Body, Graph, Node

@@ -15,11 +15,11 @@ from ortlab._base import interrupts
 from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import dispatch, fakes, frames
 from ortlab._base.torch_internals.autograd import next_node_number
+from ortlab._engine import providers
 from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
 from ortlab._step.footprint import MemoryPart
 
 from .values import DryRunner, makes_view, written_by
-from .workspaces import workspaces
 
 
 class _Packed:
@@ -145,7 +145,7 @@ class Taper:
             flops = dispatch.operator_flops(operator, args, result)
             if flops:
                 self._flops[results[0].dtype] += flops
-            for shape in workspaces(name, args, results):
+            for shape in providers.for_device(fakes.device_of(results[0])).workspaces(name, args, results):
                 results.append(self.runner.faker.empty(shape, operands[0].dtype, self.tape.device))
             self.add(name, operands, results, flops)
             for each in written_by(operator, args, kwargs):

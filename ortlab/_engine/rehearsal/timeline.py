@@ -6,10 +6,10 @@ from typing import get_args
 
 import numpy as np
 
+from ortlab._engine import providers
 from ortlab._engine.tape import Tape
 from ortlab._step.footprint import Footprint, MemoryPart, PeakMoment
 
-from .arena import touched_bytes
 from .lifetimes import Lifetime
 from .optimizers import OptimizerCost
 
@@ -22,6 +22,7 @@ class Timeline:
 
     def __init__(self, tape: Tape, lifetimes: Sequence[Lifetime], optimizer: OptimizerCost) -> None:
         self._optimizer, self._forward_end = optimizer, tape.forward_end
+        self._provider = providers.for_device(tape.device)
         starts, ends, sources, kinds, self._modules, in_arena = zip(*lifetimes, strict=True)
         self._times = np.unique([*starts, len(tape.operations) + 0.5])  # the last is the optimizer's
         # For each allocation: the first moment at which it is there, and the first at which it is gone.
@@ -41,7 +42,7 @@ class Timeline:
     def _in_use(self, nbytes: np.ndarray) -> np.ndarray:
         """ORT's arena keeps what it has freed, so in a running loop it always holds the most that it ever does."""
         sizes = nbytes[self._sources]
-        arena = touched_bytes(self._arena_events, sizes[self._arena_buffers].tolist())
+        arena = self._provider.arena_bytes(self._arena_events, sizes[self._arena_buffers].tolist())
         used = self._alive(sizes * ~self._in_arena) + arena + self._optimizer.state
         used[-1] += self._optimizer.scratch
         return used
@@ -80,7 +81,7 @@ class Timeline:
 
 
 def _events(first: np.ndarray, past: np.ndarray) -> list[int]:
-    """In the form that `touched_bytes` takes. At one moment, what is freed comes before what is allocated."""
+    """In the form that `arena_bytes` takes. At one moment, what is freed comes before what is allocated."""
     indices = np.arange(len(first))
     order = np.argsort(np.concatenate([past, first]), kind="stable")
     return np.concatenate([~indices, indices])[order].tolist()

@@ -84,7 +84,7 @@ class _PackedWriter:
             with_rows = _operands_with_rows(op, live) if live else None
             # Packing starts at a product, and goes on for as long as it can.
             if live and with_rows and (_is_product(op) or any(each in self.only_packed for each in with_rows)):
-                self.on_packed_rows(op, self.rows_of(live), with_rows)
+                self.on_packed_rows(op, self.rows_of(live, op.result.device), with_rows)
             else:
                 for value in op.operands:
                     self.unpack(value, op)
@@ -96,11 +96,13 @@ class _PackedWriter:
         self.ops.append(Op(Kind.ORT, operator_name(target), target, args, None, value, user.origin, user.epoch))
         return value
 
-    def rows_of(self, live: Liveness) -> Rows:
+    def rows_of(self, live: Liveness, device: torch.device) -> Rows:
         key = live.batch or 1, live.length, live.markers
         if key not in self.rows:
             count, total = sympy.Symbol(f"rows_{len(self.rows)}", integer=True, positive=True), numel(key[:2])
-            indices, places = (Value(Meta(torch.int64, (size,)), (Storage(is_input=True),)) for size in (count, total))
+            indices, places = (
+                Value(Meta(torch.int64, (size,), device), (Storage(is_input=True),)) for size in (count, total)
+            )
             self.rows[key] = Rows(live, count, total, indices, places)
         return self.rows[key]
 
@@ -112,7 +114,7 @@ class _PackedWriter:
     def pack(self, value: Value, rows: Rows, user: Op) -> Value:
         if (value, rows) not in self.packed:
             self.unpack(value, user)
-            meta = Meta(value.dtype, (rows.count, value.shape[-1]))
+            meta = Meta(value.dtype, (rows.count, value.shape[-1]), value.device)
             self.packed[value, rows] = self.add(user, pure.pack_rows, (value, rows.indices, rows.places), meta)
         return self.packed[value, rows]
 
@@ -127,7 +129,7 @@ class _PackedWriter:
             args = substitute(op.args, Value, lambda value: packed.get(value, value))
             if operator_name(op.target) in ("mean", "sum"):
                 args = (args[0], [-1], *args[2:])
-            meta = Meta(op.result.dtype, (rows.count, op.result.shape[-1]))
+            meta = Meta(op.result.dtype, (rows.count, op.result.shape[-1]), op.result.device)
             result = Value(meta, (Storage(epoch=op.epoch, meta=meta),))
             flops = tidy(sympy.cancel(op.flops * rows.count / rows.total))
             self.ops.append(replace(op, args=args, result=result, flops=flops))

@@ -1,24 +1,76 @@
-"""Runs a region beside PyTorch, on aliases of its inputs, touching no state and no generator of the user's.
+"""Runs a new region beside PyTorch, on aliases of its inputs, touching no state and no generator of the user's.
 
 Only sketches of large results are kept, so that a check needs little more memory than the region itself.
 """
 
 import functools
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import torch
+from cachetools import LRUCache
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from ortlab._base.torch_internals.tracing import private_autograd
-from ortlab._ir.precision import COMPUTE, HALF
+from ortlab._base.nested import substitute
+from ortlab._engine.agreement import Judge, distance, size_of, sketch
+from ortlab._engine.providers.base import Provider
+from ortlab._ir.dims import Bindings, evaluate
+from ortlab._ir.fragment import Fragment
+from ortlab._ir.precision import COMPUTE, FLOATS, HALF
 
-from . import memory
-from .reference import in_segments, reference_of
+from .rows import RowCounts
 from .runner import Runner
-from .sketches import distance, size_of, sketch
-from .skipper import RowCounts
-from .variant import Sized, Timing, Variant
+from .tuning import Timing, time_region
+from .variant import Sized, Variant
+
+_GROWTH = 8  # so all the checks of a growing input together cost little more than the last
+_PATIENCE = 4  # times as many calls pass before each further try
+_MOST_TRIES = 6
+
+_passed = LRUCache[Hashable, int](256)  # for the graphs of all wrappers: the largest size that passed without zeros
+_remembering = threading.Lock()
+_CROSS_ENTROPY = torch.ops.aten.cross_entropy_loss.default
+_STRIP = 1 << 19  # elements
+_SEGMENTS = 6
+_LARGE = 1 << 20  # bytes; freed blocks of this size would pile up in the heap
+_NONE, _MEAN = 0, 1
+
+
+class CheckSchedule:
+    """A check shows nothing about far larger sizes, or about a gradient that was zero, as behind a new LoRA adapter."""
+
+    def __init__(self, variant: Variant, conditions: Hashable) -> None:
+        operators = tuple(node.op for node in variant.joint.graph.nodes)
+        # An equal model need not be checked again.
+        self._graph = variant.provider, variant.fragment.key, variant.wanted, conditions, operators
+        with _remembering:
+            self._size = _passed.get(self._graph, 0)
+        self._tries = 0  # checks in a row that saw a gradient of zeros
+        self._calls_left = 0  # of the model, until the next such try; 0 if there is none
+        self._call: weakref.ref[object] | None = None
+
+    def is_due(self, size: int, call: object) -> bool:
+        """`call` is the same for all runs within one call of the model, between which no weight changes."""
+        if size >= _GROWTH * self._size:
+            return True
+        if not self._calls_left or (self._call and self._call() is call):
+            return False
+        self._call = weakref.ref(call)
+        self._calls_left -= 1
+        return not self._calls_left
+
+    def passed(self, size: int, call: object, saw_zeros: bool) -> None:
+        self._size = max(size, self._size)
+        self._call = weakref.ref(call)
+        self._tries = self._tries + 1 if saw_zeros else 0
+        self._calls_left = _PATIENCE ** (self._tries - 1) if 0 < self._tries <= _MOST_TRIES else 0
+        if not saw_zeros:
+            with _remembering:
+                _passed[self._graph] = max(size, _passed.get(self._graph, 0))
 
 
 class Quantity(NamedTuple):
@@ -37,30 +89,29 @@ class Quantity(NamedTuple):
 
 Results = dict[Quantity, torch.Tensor | None]
 Keep = Callable[[torch.Tensor], torch.Tensor]
-_TOLERANCE = 2e-3  # of the norm
-_TOLERANCE_AT_KINKS = 3e-2  # rounding puts a few activations on the other side of a kink, which changes their gradient
-_KINKED = {"Relu", "LeakyRelu", "Clip", "Abs", "MaxPool", "ArgMax", "ReduceMax", "ReduceMin"}
-_NOISE = 1e-5  # of the largest gradient, for gradients that are zero but for rounding
-_FEW_ELEMENTS = 256  # between so few, either side may be the closer one by luck
 _SEED_PERIOD = 262139  # a prime; copying is ten times as quick as drawing
 
 
-class Trial:
+class RegionCheck:
     """One variant on the inputs of one call, in ORT and in PyTorch."""
 
     def __init__(self, variant: Variant, runner: Runner, inputs: Sequence[torch.Tensor], sized: Sized) -> None:
-        self.variant, self.runner, self.inputs, self.sized = variant, runner, inputs, sized
+        self.variant = variant
+        self.runner = runner
+        self.inputs = inputs
+        self.sized = sized
+        self.device = variant.fragment.device
         self.half = next((meta.dtype for meta in variant.fragment.metas if meta.dtype in HALF), None)
 
     def _seed(self, with_dead_rows: bool = True) -> torch.Tensor:
-        dtype, generator = self.variant.fragment.metas[-1].dtype, torch.Generator().manual_seed(0)
-        seed = torch.empty(self.sized.result_shape, dtype=dtype, device="cpu")
+        generator = torch.Generator(self.device).manual_seed(0)
+        seed = torch.empty(self.sized.result_shape, dtype=self.variant.fragment.metas[-1].dtype, device=self.device)
         drawn = seed.view(-1)[:_SEED_PERIOD].uniform_(-0.25, 0.75, generator=generator)
         for repeat in seed.view(-1).split(_SEED_PERIOD)[1:]:
             repeat.copy_(drawn[: len(repeat)])
         rows = self.runner.skipper and self.runner.skipper.seed_rows(self.sized)
         if rows and with_dead_rows:
-            seed.view(rows, -1)[torch.arange(rows, device="cpu") % 3 > 0] = 0
+            seed.view(rows, -1)[torch.arange(rows, device=self.device) % 3 > 0] = 0
         return seed
 
     def _aliases(self) -> list[torch.Tensor]:
@@ -85,8 +136,8 @@ class Trial:
         result = keep(result)
 
         def after_backward(stash: list[torch.Tensor], skips: bool) -> Results:
-            runs_backward, counts = bool(self.runner.receivers), RowCounts() if skips else None
-            gradients = self.runner.backward(stash, seed(), self.sized, counts) if runs_backward else []
+            counts = RowCounts() if skips else None
+            gradients = self.runner.backward(stash, seed(), self.sized, counts) if self.runner.receivers else []
             return self._named(result, inputs, dict(enumerate(gradients)), keep)
 
         for at, each in enumerate(skips, 1):
@@ -95,12 +146,13 @@ class Trial:
     def _in_pytorch(
         self, run: Callable[..., torch.Tensor], dtype: torch.dtype | None, seed: Callable[[], torch.Tensor], keep: Keep
     ) -> Results:
-        inputs, wanted = self._aliases(), self.variant.wanted
-        inputs = [each.to(dtype) if dtype and each.is_floating_point() else each for each in inputs]
+        wanted = self.variant.wanted
+        inputs = [each.to(dtype) if dtype and each.is_floating_point() else each for each in self._aliases()]
         for at in wanted:
             inputs[at].requires_grad_()
         result = run(inputs, self.sized.bindings)
-        root, dtype = torch.autograd.graph.get_gradient_edge(result) if result.requires_grad else None, result.dtype
+        root = torch.autograd.graph.get_gradient_edge(result) if result.requires_grad else None
+        dtype = result.dtype
         result = keep(result.detach())
         gradients: Sequence[torch.Tensor | None] = ()
         if root:
@@ -111,13 +163,13 @@ class Trial:
 
     def in_pytorch(self, dtype: torch.dtype | None = None) -> Results:
         """In the fragment's own dtypes, or with every float in the one given."""
-        reference = reference_of(self.variant.fragment, dtype)
+        reference = _reference_of(self.variant.fragment, dtype)
         is_frugal = self.runner.halves.rebuilt and not self.runner.updated  # statistics must be updated once
-        run = functools.partial(in_segments, reference) if is_frugal else reference.run
+        run = functools.partial(_in_segments, reference, self.variant.provider) if is_frugal else reference.run
         try:
             return self._in_pytorch(run, dtype, self._seed, sketch)
         finally:
-            memory.trim_heap()
+            self.variant.provider.trim_heap()
 
     def expected(self) -> Results:
         """Without instructions for them, PyTorch's half products are very slow, so float32 is asked first."""
@@ -133,7 +185,6 @@ class Trial:
 
     def _fault(self, actual: Results, expected: Results) -> str:
         sizes = [size_of(each) for name, each in expected.items() if each is not None and name.is_gradient]
-        has_kinks = any(node.op in _KINKED for node in self.variant.joint.exported.nodes)
         in_precision = functools.cache(self.in_pytorch)
         for name, reference in expected.items():
             error = distance(actual[name], reference)
@@ -141,43 +192,110 @@ class Trial:
                 continue
             if reference is None or not (self.half or reference.is_floating_point()):
                 return f"its {name} differs"
-            tolerance = _TOLERANCE_AT_KINKS if has_kinks and name.is_gradient else _TOLERANCE
-            tolerance = max(tolerance, 2 * torch.finfo(self.half).eps if self.half else 0)
+            judge = Judge.of_region(self.variant.joint.exported, self.half, reference.numel())
             scale = size_of(reference) if reference.is_floating_point() else 1
-            allowed = tolerance * scale + (_NOISE * max(sizes) if name.is_gradient else 0)
+            allowed = judge.allowed(scale, max(sizes) if name.is_gradient else None)
             if error <= allowed:
                 continue
-            # Where the dtype cannot hold the answer, ORT need only be about as close to it as PyTorch.
             own = in_precision(None)[name] if self.half else reference
-            if distance(actual[name], own) > allowed:
-                exact = in_precision(torch.float64)[name]
-                slack = 1.5 if self.half and reference.numel() > _FEW_ELEMENTS else 10
-                if not distance(actual[name], exact) < slack * distance(own, exact) + 1e-7:
-                    return f"its {name} is off by {error:.2g}"
+            if distance(actual[name], own) <= allowed:
+                continue
+            if not judge.is_as_close(actual[name], own, in_precision(torch.float64)[name]):
+                return f"its {name} is off by {error:.2g}"
         return ""
 
     def measure(self) -> Timing:
-        """Forward and backward on both sides, taking turns."""
         seed = functools.cache(lambda: self._seed(with_dead_rows=False))
 
         def in_ort() -> None:
             next(self.in_ort(seed, torch.Tensor.detach, [False]))
+            self.variant.provider.wait(self.device)
 
         def in_pytorch() -> None:
             self._in_pytorch(self.variant.fragment.run, None, seed, torch.Tensor.detach)
+            self.variant.provider.wait(self.device)
 
-        with private_autograd():
-            turns = [(_seconds(in_ort), _seconds(in_pytorch))]
-            while len(turns) < 3 and turns[0][1] < max(10 * turns[0][0], 0.1):  # a rout needs no second look
-                turns.append((_seconds(in_ort), _seconds(in_pytorch)))
-        return Timing(*map(min, zip(*turns, strict=True)))
+        return time_region(in_ort, in_pytorch)
 
 
 def has_zero_gradient(results: Results) -> bool:
     return any(name.is_gradient and each is not None and not each.any() for name, each in results.items())
 
 
-def _seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+def _reference_of(fragment: Fragment, dtype: torch.dtype | None) -> Fragment:
+    """With a dtype, every float that the fragment names becomes that."""
+
+    def widened(named: torch.dtype) -> torch.dtype:
+        return dtype if dtype and named in FLOATS else named
+
+    calls = [replace(call, args=substitute(call.args, torch.dtype, widened)) for call in fragment.calls]
+    lean = [replace(call, target=_cross_entropy) if call.target is _CROSS_ENTROPY else call for call in calls]
+    return Fragment(fragment.inputs, tuple(lean))
+
+
+def _in_segments(fragment: Fragment, provider: Provider, inputs: Sequence[Tensor], bindings: Bindings) -> Tensor:
+    """Runs the fragment as a few checkpoints, for a user who has too little memory for all of its activations."""
+    count = len(inputs)
+    calls = fragment.calls
+    last_use = {slot.index: at for at, call in enumerate(calls) for slot in call.slots}
+    last_use[count + len(calls) - 1] = len(calls)
+
+    def run(start: int, end: int, values: dict[int, Tensor]) -> dict[int, Tensor]:
+        values = dict(values)
+        for at, call in enumerate(calls[start:end], start):
+            values[count + at] = call.run(values, lambda size: evaluate(size, bindings))
+            if values[count + at].nbytes > _LARGE:
+                provider.trim_heap()
+            values = {slot: value for slot, value in values.items() if last_use.get(slot, at) > at}
+        return values
+
+    values = dict(enumerate(inputs))
+    length = -(-len(calls) // _SEGMENTS)
+    for start in range(0, len(calls), length):
+        values = checkpoint(run, start, start + length, values, use_reentrant=False, preserve_rng_state=False)
+    return values[count + len(calls) - 1].contiguous()
+
+
+def _cross_entropy(
+    logits: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int, smoothing: float
+) -> Tensor:
+    """PyTorch's own holds three more tensors as large as the logits, which would be the peak of a whole run."""
+    if logits.dim() != 2 or labels.is_floating_point() or logits.numel() <= _STRIP:
+        return _CROSS_ENTROPY(logits, labels, weight, reduction, ignored, smoothing)
+
+    def of_strip(strip: Tensor, rows: slice) -> Tensor:
+        return _CROSS_ENTROPY(strip, labels[rows], weight, _NONE, ignored, smoothing)
+
+    losses = _ByStrips.apply(logits, of_strip)
+    if reduction != _MEAN:
+        return losses if reduction == _NONE else losses.sum()
+    counted = labels[labels != ignored]
+    return losses.sum() / (len(counted) if weight is None else weight[counted].sum())
+
+
+def _strips(x: Tensor) -> list[slice]:
+    rows = max(_STRIP // x.shape[1], 1)
+    return [slice(start, start + rows) for start in range(0, len(x), rows)]
+
+
+class _ByStrips(torch.autograd.Function):
+    """A function that gives one number a row, run and differentiated a few rows at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.function = function
+        result = x.new_empty(len(x))
+        for rows in _strips(x):
+            result[rows] = function(x[rows], rows)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        result = torch.empty_like(x)
+        for rows in _strips(x):
+            with torch.enable_grad():
+                strip = x[rows].detach().requires_grad_()
+                result[rows] = torch.autograd.grad(ctx.function(strip, rows), strip, grad[rows])[0]
+        return result, None

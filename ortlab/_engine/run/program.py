@@ -8,30 +8,30 @@ from typing import Any
 import sympy
 import torch
 
-from ortlab._base.errors import StrictError, report_own_fault
+from ortlab._base.errors import report_own_fault
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.autograd import memory_of
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
+from ortlab._engine import providers
 from ortlab._engine.call_log import CallLog, Event, Port, note_outputs, port_of
+from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import Detail, OpLog, nonfinite_kind
 from ortlab._engine.options import Options
 from ortlab._engine.origins import Scope
-from ortlab._engine.partition.masks import draw_cheap_mask, draw_mask
 from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._engine.partition.regions import Site, partition
+from ortlab._engine.providers import draw_mask
 from ortlab._engine.recompute.choices import CallChoices
 from ortlab._engine.rows.forward import packing_of
 from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.fragment import Fragment, failed_call
 from ortlab._step.plans import Checkpoints
 
-from . import memory
-from .in_pytorch import Logbook
-from .packer import Packer
-from .recomputing import checkpoints_in, rebuilt_in
+from .eager import EagerRunner
+from .recompute import Segment, SegmentRun, checkpoints_in, chosen_segments, segments_of
 from .region import Region, RegionRun
-from .segments import Segment, SegmentRun, chosen_segments, segments_of
+from .rows import RowPacker
 
 _UNDER_HOOKS = "Some regions ran under saved-tensor hooks, which may free the stash counted here."
 _UNDER_CHECKPOINT = "Some regions ran under a checkpoint, which keeps only its inputs. Plans are about its second run."
@@ -91,10 +91,13 @@ class Program:
         except Exception as error:  # the form with all rows gives the same results
             trace.faults["which rows are needed"] = error
         self._packed = packing and Program(packing.trace, region_for, options)
-        self._packer = packing and Packer(trace.inputs, packing, partial(_run_op, fast=False))
-        self.inputs, self.outputs, self.steps = trace.inputs, trace.outputs, partition(trace)
+        self._packer = packing and RowPacker(trace.inputs, packing, partial(_run_op, fast=False))
+        self.inputs, self.outputs = trace.inputs, trace.outputs
+        self.steps = partition(trace)
         self.row_totals = trace.row_totals
-        self._symbols, self._options, self._faults = trace.symbols, options, trace.faults
+        self._symbols = trace.symbols
+        self._faults = trace.faults
+        self._options = options
         self._activations = [(at, value) for at, value in enumerate(self.inputs) if value.meta and not value.resident]
         self._regions = {
             step: region_for(step.fragment, tuple(value.resident for value in step.operands))
@@ -105,7 +108,7 @@ class Program:
         last_use = {value: step for step in self.steps for value in (step.result, *step.operands)}
         returned = set(leaves(self.outputs, Value))
         self._returned = [value for value in returned if value.meta and not value.resident]
-        self._logbook = Logbook()
+        self._eager = EagerRunner()
         self._segments: dict[Scope, list[Segment]] = {}
         self._spent: dict[Op | Site, list[Value]] = {step: [] for step in self.steps}
         for value, step in last_use.items():
@@ -114,12 +117,16 @@ class Program:
 
     def __call__(self, call_log: CallLog, scope: Scope, *args: Any) -> Any:
         options = self._options()
-        memory.release_after_shortage()
+        for provider in providers.PROVIDERS:
+            provider.before_program()
         while self._faults:  # a warning given while tracing would be silenced with the tracer's own
             name, error = self._faults.popitem()
             report_own_fault(error, f"reading {name}")
         if options.strict and self.left_out:
-            raise StrictError(_strict_message(self.left_out[0], scope))
+            op = self.left_out[0]
+            where = f"{scope.path(op.origin.modules[-1][0]) or 'the model'} ({op.origin.source})"
+            complaint = f"strict=True, but {op.name} in {where} would stay in PyTorch"
+            Fallback(Cause.UNSUPPORTED, op.reason).permit(options.strict, complaint)
         sizes = {symbol: source.read(args) for symbol, source in self._symbols.items()}
         if self._packer and self._packed and (rows := self._packer.rows_to_pack(args, sizes)):
             return self._packed(call_log, scope, *args, *rows)
@@ -167,7 +174,8 @@ class Program:
     def _run_with_checkpoints(
         self, checkpoints: Checkpoints, call: GraphCall, call_log: CallLog, values: dict[Value, Any]
     ) -> None:
-        chosen, at = chosen_segments(self.segments(call.scope), checkpoints), 0
+        chosen = chosen_segments(self.segments(call.scope), checkpoints)
+        at = 0
         first = partial(self._run_step, call, call_log, values=values)
         # The second run is no part of the log: a description draws it from the checkpoints.
         unlisted = CallLog(recompute=CallChoices(call_log.recompute.choices))
@@ -196,11 +204,11 @@ class Program:
         if op.kind is not Kind.TORCH:
             result, log = _run_op(op, resolve, call.fast), None
         else:
-            run, operands = partial(_run_op, op, resolve, call.fast), lambda: list(map(resolve, op.operands))
+            run = partial(_run_op, op, resolve, call.fast)
             # The logs of an operator whose size depends on the data serve no other run.
             has_known_sizes = all(value.meta for value in (op.result, *op.operands))
             key = (op, *call.sizes.values()) if has_known_sizes else None
-            result, log = self._logbook.run_operator(key, run, operands, call_log)
+            result, log = self._eager.run_operator(key, run, lambda: list(map(resolve, op.operands)), call_log)
         call.runs.append(log)
         return result
 
@@ -208,8 +216,8 @@ class Program:
         if site.copied and torch.is_grad_enabled():
             inputs = [each.clone() if at in site.copied else each for at, each in enumerate(inputs)]
         sizes = tuple([call.sizes[symbol] for symbol in site.fragment.symbols])
-        choose = partial(rebuilt_in, call_log, site, call.scope, sizes)
-        result, run = self._regions[site](inputs, sizes, self._options(), call_log, choose)
+        region = self._regions[site]
+        result, run = region.provider.run_region(region, inputs, sizes, self._options(), call_log, site, call.scope)
         call.runs.append(run)
         return result.permute(site.restore) if site.restore else result
 
@@ -220,11 +228,8 @@ def _resolve(call: GraphCall, values: dict[Value, Any], leaf: Value | sympy.Expr
 
 def _run_op(op: Op, resolve: Callable[[Any], Any], fast: bool) -> Any:
     args = substitute(op.args, (Value, sympy.Expr), resolve)
+    if op.target is draw_mask:
+        return draw_mask(*args, fast=fast)
     if op.kwargs is None:
-        return call_in_schema_order(draw_cheap_mask if fast and op.target is draw_mask else op.target, args)
+        return call_in_schema_order(op.target, args)
     return op.target(*args, **substitute(op.kwargs, (Value, sympy.Expr), resolve))
-
-
-def _strict_message(op: Op, scope: Scope) -> str:
-    module = scope.path(op.origin.modules[-1][0]) or "the model"
-    return f"strict=True, but {op.name} in {module} ({op.origin.source}) would stay in PyTorch: {op.reason}"

@@ -1,51 +1,60 @@
 """A region: one fragment, wherever it occurs. Builds what a call needs, and says when PyTorch must run it."""
 
 import time
-import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
+from cachetools import FIFOCache
 
-from ortlab._base.errors import OrtlabWarning, StrictError, first_line, report_own_fault, user_stacklevel
+from ortlab._base.errors import first_line
 from ortlab._base.ort_internals import EngineFailure
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals.tracing import private_autograd
 from ortlab._engine.call_log import Build, CallLog
+from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.lower.table import Unsupported
 from ortlab._engine.op_log import Detail, OpLog
 from ortlab._engine.options import Options
+from ortlab._engine.origins import Scope
+from ortlab._engine.partition.regions import Site
+from ortlab._engine.providers.base import Provider
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.rows.backward import Skipping
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.regime import Conditions, Regime
 
-from . import memory
-from .check import Trial, has_zero_gradient
-from .function import Ties, run_differentiably
-from .in_pytorch import Logbook
-from .runner import Doubted, Runner
-from .skipper import RowCounts
-from .variant import MAX_SIZES, NO_MEMORY, Sized, Variant
+from .autograd import BackwardContext, run_differentiably
+from .check import CheckSchedule, RegionCheck, has_zero_gradient
+from .eager import EagerRunner
+from .recompute import rebuilt_in
+from .rows import RowCounts
+from .runner import NotFinite, Runner
+from .variant import MAX_RUNNERS, MAX_SIZES, NO_MEMORY, Sized, Variant
 
 MAX_VARIANTS = 16  # for one region: sets of trainable inputs
-MAX_RUNNERS = 8  # for one variant: recompute choices and thread counts
 
 _LONGEST_GIST = 160  # characters of an error from ORT
-_DOUBTED = "its input holds NaN, infinity or a value out of range, on which an ORT kernel differs from PyTorch's"
+_OUT_OF_RANGE = Fallback(Cause.VALUES, "an index is out of range")
+_NOT_FINITE = Fallback(
+    Cause.VALUES, "its input holds NaN, infinity or a value out of range, on which an ORT kernel differs from PyTorch's"
+)
 
 
 class RegionRun(NamedTuple):
-    """How one call ran a region."""
+    """How one call ran a region: through a variant, or in PyTorch for a reason."""
 
-    variant: Variant | None  # None if PyTorch ran it
-    rebuilt: Rebuilt
-    reason: str
+    variant: Variant | None
     logs: tuple[OpLog, ...]  # one, or in PyTorch one for each call of the fragment
-    is_quicker: bool = False  # PyTorch ran it because fast=True measured that to be quicker
+    rebuilt: Rebuilt = NOTHING
     skipping: Skipping | None = None
     counts: RowCounts | None = None  # filled by its backward pass, if that skips rows
+    fallback: Fallback | None = None
+
+    @property
+    def reason(self) -> str:
+        return self.fallback.reason if self.fallback else ""
 
     @property
     def differentiable(self) -> bool:
@@ -60,151 +69,183 @@ class _Key(NamedTuple):
     conditions: Conditions  # under which the graph is the right one
 
 
+class _Built(NamedTuple):
+    """A variant, with what its region has checked and opened for it."""
+
+    variant: Variant
+    checks: CheckSchedule
+    runners: FIFOCache[tuple[Rebuilt, int, bool], Runner]
+
+
 class Region:
     """One fragment with all that was built for it. Every place that has the fragment shares it."""
 
-    def __init__(self, fragment: Fragment, resident: tuple[bool, ...]) -> None:
-        self.fragment, self.resident = fragment, resident
-        self._variants: dict[_Key, Variant | str] = {}  # or why there is none
-        self._keys: dict[Hashable, _Key] = {}  # of each kind of call seen lately
-        self._logbook = Logbook()
+    def __init__(self, fragment: Fragment, resident: tuple[bool, ...], provider: Provider) -> None:
+        self.fragment = fragment
+        self.resident = resident
+        self.provider = provider
+        self._built = FIFOCache[_Key, _Built | Fallback](MAX_VARIANTS)
+        self._keys = FIFOCache[Hashable, _Key](MAX_SIZES)  # of each kind of call seen lately
+        self._eager = EagerRunner()
 
-    def __call__(
+    def run(
         self,
         inputs: list[torch.Tensor],
         sizes: tuple[int, ...],
         options: Options,
         call_log: CallLog,
-        choose: Callable[[Variant], Rebuilt],
+        site: Site,
+        scope: Scope,
     ) -> tuple[torch.Tensor, RegionRun]:
-        wanted = tuple([at for at, each in enumerate(inputs) if each.requires_grad]) if torch.is_grad_enabled() else ()
+        key = self._key_for(wanted_inputs(inputs), sizes, options, call_log)
+        try:
+            outcome = self._in_ort(key, inputs, sizes, options, call_log, site, scope)
+        except NotFinite:
+            outcome = _NOT_FINITE
+        if not isinstance(outcome, Fallback):
+            return outcome
+        outcome.permit(options.strict, "strict=True, but a region would stay in PyTorch")
+        return self.in_pytorch(inputs, sizes, call_log, outcome)
+
+    def variant_for(
+        self, wanted: tuple[int, ...], sizes: tuple[int, ...], options: Options, call_log: CallLog
+    ) -> Variant | Fallback:
+        """Builds it if need be, but opens and checks nothing."""
+        built = self._built[self._key_for(wanted, sizes, options, call_log)]
+        return built if isinstance(built, Fallback) else built.variant
+
+    def in_pytorch(
+        self, inputs: list[torch.Tensor], sizes: tuple[int, ...], call_log: CallLog, fallback: Fallback
+    ) -> tuple[torch.Tensor, RegionRun]:
+        key = sizes, torch.is_grad_enabled(), tuple([each.requires_grad for each in inputs])
+        result, logs = self._eager.run_fragment(key, self.fragment, inputs, self.fragment.bind(sizes), call_log)
+        return result, RegionRun(None, logs, fallback=fallback)
+
+    def _in_ort(
+        self,
+        key: _Key,
+        inputs: list[torch.Tensor],
+        sizes: tuple[int, ...],
+        options: Options,
+        call_log: CallLog,
+        site: Site,
+        scope: Scope,
+    ) -> tuple[torch.Tensor, RegionRun] | Fallback:
+        built = self._built[key]
+        if isinstance(built, Fallback):
+            return built
+        variant = built.variant
+        sized = variant.sized(sizes)
+        if sized.fallback or not all(map(is_readable, inputs)):
+            return sized.fallback or NO_MEMORY
+        if not sized.holds_indices(inputs):
+            return _OUT_OF_RANGE
+        rebuilt = rebuilt_in(call_log, site, scope, sizes, variant) if variant.joint.receivers else NOTHING
+        is_due = built.checks.is_due(sized.elements, call_log)
+        if is_due and (rejection := self._check(built, rebuilt, inputs, sized, call_log)):
+            self._built[key] = rejection
+            return rejection
+        runner = self._runner(built, rebuilt, sized, call_log)
+        if options.fast and not rebuilt and not options.strict:
+            variant.timing = variant.timing or RegionCheck(variant, runner, inputs, sized).measure()
+            if variant.timing.fallback:
+                return variant.timing.fallback
+        log = OpLog(bool(runner.receivers), node_values={} if Detail.VALUES in call_log.detail else None)
+        if runner.receivers:
+            context = BackwardContext(log, call_log.backward.hook(), call_log.detail, options.strict, {})
+            skipping = runner.skipper.skipping if runner.skipper else None
+            run = RegionRun(variant, (log,), rebuilt, skipping, context.counts)
+            return run_differentiably(runner, sized, context, *inputs)[0], run
+        with torch.no_grad():
+            return runner.forward(inputs, sized, values=log.node_values)[0], RegionRun(variant, (log,))
+
+    def _key_for(self, wanted: tuple[int, ...], sizes: tuple[int, ...], options: Options, call_log: CallLog) -> _Key:
         source = options.source if wanted else ""
         kind = wanted, source, sizes, options.strict
         if (key := self._keys.get(kind)) is None:
-            key = self._find(wanted, source, Regime(self.fragment.bind(sizes), options.strict), call_log)
-            if len(self._keys) >= MAX_SIZES:
-                self._keys.clear()
-            self._keys[kind] = key
-        variant = self._variants[key]
-        if isinstance(variant, str):
-            return self._in_pytorch(inputs, sizes, call_log, variant, options.strict)
-        sized = variant.sized(sizes)
-        if sized.obstacle or not all(map(is_readable, inputs)):
-            return self._in_pytorch(inputs, sizes, call_log, sized.obstacle or NO_MEMORY, options.strict)
-        if not sized.holds_indices(inputs):
-            return self._in_pytorch(inputs, sizes, call_log, "an index is out of range", strict=False)
-        rebuilt = choose(variant) if variant.joint.receivers else NOTHING
-        try:
-            is_due = variant.checks.is_due(sized.elements, call_log)
-            if is_due and (failure := self._check(variant, rebuilt, inputs, sized, call_log)):
-                self._variants[key] = failure
-                return self._in_pytorch(inputs, sizes, call_log, failure, options.strict)
-            runner = self._runner(variant, rebuilt, sized, call_log)
-            if options.fast and not rebuilt and not options.strict:
-                variant.timing = variant.timing or Trial(variant, runner, inputs, sized).measure()
-                if variant.timing.favours_pytorch:
-                    result, run = self._in_pytorch(inputs, sizes, call_log, str(variant.timing), strict=False)
-                    return result, run._replace(is_quicker=True)
-            log = OpLog(bool(runner.receivers), node_values={} if Detail.VALUES in call_log.detail else None)
-            if runner.receivers:
-                ties = Ties(log, call_log.backward.hook(), call_log.detail, options.strict, {})
-                skipping = runner.skipper.skipping if runner.skipper else None
-                run = RegionRun(variant, rebuilt, "", (log,), False, skipping, ties.counts)
-                return run_differentiably(runner, sized, ties, *inputs)[0], run
-            with torch.no_grad():
-                return runner.forward(inputs, sized, values=log.node_values)[0], RegionRun(variant, rebuilt, "", (log,))
-        except Doubted:
-            return self._in_pytorch(inputs, sizes, call_log, _DOUBTED, strict=False)
-
-    def _in_pytorch(
-        self, inputs: list[torch.Tensor], sizes: tuple[int, ...], call_log: CallLog, reason: str, strict: bool
-    ) -> tuple[torch.Tensor, RegionRun]:
-        if strict:
-            raise StrictError(f"strict=True, but a region would stay in PyTorch: {reason}")
-        key = sizes, torch.is_grad_enabled(), tuple([each.requires_grad for each in inputs])
-        result, logs = self._logbook.run_fragment(key, self.fragment, inputs, self.fragment.bind(sizes), call_log)
-        return result, RegionRun(None, NOTHING, reason, logs)
-
-    def _find(self, wanted: tuple[int, ...], source: str, regime: Regime, call_log: CallLog) -> _Key:
-        fitting = (key for key in self._variants if key[:2] == (wanted, source) and regime.meets(key.conditions))
-        return next(fitting, None) or self._build(wanted, source, regime, call_log)
+            regime = Regime(self.provider.builds_for(self.fragment), self.fragment.bind(sizes), options.strict)
+            fitting = (key for key in self._built if key[:2] == (wanted, source) and regime.meets(key.conditions))
+            key = self._keys[kind] = next(fitting, None) or self._build(wanted, source, regime, call_log)
+        return key
 
     def _cause_of_build(self, wanted: tuple[int, ...], source: str) -> str:
-        if any(key[:2] == (wanted, source) for key in self._variants):
+        if any(key[:2] == (wanted, source) for key in self._built):
             return "a size passed the limit beyond which it is worked on in parts, or strict changed"
-        if wanted and {key.source for key in self._variants} - {source, ""}:
+        if wanted and {key.source for key in self._built} - {source, ""}:
             return "the source of gradients changed"
         return "other inputs need gradients"
 
     def _build(self, wanted: tuple[int, ...], source: str, regime: Regime, call_log: CallLog) -> _Key:
-        start, cause = time.perf_counter(), self._cause_of_build(wanted, source)
+        start = time.perf_counter()
+        cause = self._cause_of_build(wanted, source)
+        built: _Built | Fallback
         try:
-            variant: Variant | str = Variant(self.fragment, self.resident, wanted, source, regime)
+            variant = Variant(self.fragment, self.resident, wanted, source, regime)
+            built = _Built(variant, CheckSchedule(variant, regime.conditions), FIFOCache(MAX_RUNNERS))
         except Unsupported as reason:
-            variant = _failed(f"its graph could not be built ({reason})", call_log)
+            built = _rejected(f"its graph could not be built ({reason})", call_log)
         except MemoryError:
             raise
         except Exception as error:
-            variant = report_own_fault(error, "building a graph")
-        if len(self._variants) >= MAX_VARIANTS:
-            del self._variants[next(iter(self._variants))]
+            built = Fallback.own_fault(error, "building a graph")
+        if len(self._built) == MAX_VARIANTS:
             self._keys.clear()
             call_log.note(f"A region reached its bound of {MAX_VARIANTS} gradient graphs, and dropped the oldest.")
         key = _Key(wanted, source, regime.conditions)
-        self._variants[key] = variant
-        call_log.builds.append(
-            Build("gradient graph" if wanted else "forward graph", cause, time.perf_counter() - start)
-        )
+        self._built[key] = built
+        seconds = time.perf_counter() - start
+        call_log.builds.append(Build("gradient graph" if wanted else "forward graph", cause, seconds))
         return key
 
-    def _runner(self, variant: Variant, rebuilt: Rebuilt, sized: Sized, call_log: CallLog) -> Runner:
-        key = rebuilt, variant.threads, memory.uses_arena
-        runner = variant.runners.get(key)
+    @staticmethod
+    def _runner(built: _Built, rebuilt: Rebuilt, sized: Sized, call_log: CallLog) -> Runner:
+        variant, _, runners = built
+        key = rebuilt, variant.threads, variant.provider.uses_arena
+        runner = runners.get(key)
         if runner is None:
             start = time.perf_counter()
-            is_new_choice = all(known[0] != rebuilt for known in variant.runners)
+            is_new_choice = all(known[0] != rebuilt for known in runners)
             cause = "the recompute choice changed" if is_new_choice else "the number of threads changed"
-            if len(variant.runners) >= MAX_RUNNERS:
-                del variant.runners[next(iter(variant.runners))]
+            if len(runners) == MAX_RUNNERS:
                 call_log.note(f"A region reached its bound of {MAX_RUNNERS} sets of sessions, and dropped the oldest.")
-            runner = variant.runners[key] = Runner(variant, rebuilt, sized)
-            if memory.uses_arena and (len(variant.runners) > 1 or not call_log.builds):
+            runner = runners[key] = Runner(variant, rebuilt, sized)
+            if variant.provider.uses_arena and (len(runners) > 1 or not call_log.builds):
                 call_log.builds.append(Build("session", cause, time.perf_counter() - start))
         return runner
 
     def _check(
-        self, variant: Variant, rebuilt: Rebuilt, inputs: Sequence[torch.Tensor], sized: Sized, call_log: CallLog
-    ) -> str:
-        """Why the variant cannot be trusted, or "". An error in PyTorch's run, or a lack of memory, goes through."""
+        self, built: _Built, rebuilt: Rebuilt, inputs: Sequence[torch.Tensor], sized: Sized, call_log: CallLog
+    ) -> Fallback | None:
+        """Why the variant cannot be trusted, if so. An error in PyTorch's run, or a lack of memory, goes through."""
         start = time.perf_counter()
         with private_autograd():
             try:
-                trial = Trial(variant, self._runner(variant, rebuilt, sized, call_log), inputs, sized)
+                check = RegionCheck(built.variant, self._runner(built, rebuilt, sized, call_log), inputs, sized)
             except EngineFailure as error:
                 self.fragment.run([each.detach().clone() for each in inputs], sized.bindings)
-                return _failed(f"ORT could not open it ({_gist(error)})", call_log)
-            expected = trial.expected()
+                return _rejected(f"ORT could not open it ({_gist(error)})", call_log)
+            expected = check.expected()
             try:
-                fault = trial.disagreement(expected)
+                fault = check.disagreement(expected)
             except EngineFailure as error:
                 fault = _gist(error)
         if fault:
-            return _failed(f"ORT disagreed with PyTorch when it was checked: {fault}", call_log)
-        variant.checks.passed(sized.elements, call_log, has_zero_gradient(expected))
+            return _rejected(f"ORT disagreed with PyTorch when it was checked: {fault}", call_log)
+        built.checks.passed(sized.elements, call_log, has_zero_gradient(expected))
         if call_log.builds:
             last = call_log.builds[-1]
             call_log.builds[-1] = Build(last.kind, last.cause, last.seconds + time.perf_counter() - start)
-        return ""
+        return None
 
 
-def _failed(reason: str, call_log: CallLog) -> str:
+def wanted_inputs(inputs: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """Those that need a gradient."""
+    return tuple([at for at, each in enumerate(inputs) if each.requires_grad]) if torch.is_grad_enabled() else ()
+
+
+def _rejected(reason: str, call_log: CallLog) -> Fallback:
     call_log.note(f"A region stays in PyTorch because {reason}.")
-    warnings.warn(f"ortlab left a region in PyTorch because {reason}", RegionRejected, stacklevel=user_stacklevel())
-    return reason
-
-
-class RegionRejected(OrtlabWarning):
-    """The allowlist let through something that ORT could not do."""
+    return Fallback.rejected(reason)
 
 
 def _gist(error: Exception) -> str:

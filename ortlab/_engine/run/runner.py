@@ -1,36 +1,114 @@
-"""The sessions of a variant for one choice of stash."""
+"""The sessions of a variant for one choice of stash, and the nodes that PyTorch runs between them."""
 
 import math
+import time
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
+from ortlab._engine.op_log import values_of
+from ortlab._engine.providers.session import Session
 from ortlab._engine.recompute.costs import Costs
-from ortlab._engine.recompute.staging import stages
+from ortlab._engine.recompute.staging import Stage, stages
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._ir.dims import Bindings
-from ortlab._ir.graph import Graph
+from ortlab._ir.graph import SIZES, Graph, Node
 
-from .measuring import NodeValues
-from .pipeline import Pipeline
-from .replay import plan_replay
-from .rereading import Rereading
-from .saving import saves_result
-from .skipper import RowCounts, Skipper
+from .double_backward import plan_replay
+from .node_values import MeasuringSession, NodeValues
+from .rows import RowCounts, RowSkipper
+from .saved_tensors import InputGuard, saves_result
 from .variant import Sized, Variant
 
 
-class Doubted(Exception):
+class Pipeline:
+    """The stages of one pass of one runner. Each value is let go after the last stage that reads it."""
+
+    def __init__(
+        self, variant: Variant, graph: Graph, stages: Sequence[Stage], is_frugal: bool, profile_prefix: str | None
+    ) -> None:
+        """With `is_frugal`, what PyTorch's nodes allocated goes back to the system after each run, at some cost."""
+        self._provider = variant.provider
+        self._device = variant.fragment.device
+        self._open = partial(self._provider.open, device=self._device, threads=variant.threads)
+        self._trims = is_frugal and any(isinstance(each, Node) for each in stages)
+        self._graph = graph
+        self._graphs = stages
+        self._stages = [
+            each
+            if isinstance(each, Node)
+            else self._open(each, profile_prefix=profile_prefix and f"{profile_prefix}{at}")
+            for at, each in enumerate(stages)
+        ]
+        self._measuring: dict[int, MeasuringSession] = {}  # by stage, once values were asked for
+        self.sessions = [each for each in self._stages if isinstance(each, Session)]
+        self.seconds: dict[str, float] = {}  # of each node in PyTorch, when it last ran
+        self._is_whole = len(stages) == 1 and stages[0] is graph
+        last_use = {name: at for at, stage in enumerate(stages) for name in stage.inputs}
+        self._spent = [
+            [name for name, last in last_use.items() if last == at and name not in graph.outputs]
+            for at in range(len(stages))
+        ]
+
+    def run(
+        self, tensors: list[torch.Tensor], sizes: torch.Tensor, values: NodeValues | None = None
+    ) -> list[torch.Tensor]:
+        """May empty `tensors`, so that they are freed as they are spent. Given `values`, it measures each node."""
+        if self._is_whole:
+            return self._run_stage(0, tensors, sizes, values)
+        at_hand = dict(zip(self._graph.inputs, tensors, strict=True))
+        tensors.clear()
+        for at, (stage, spent) in enumerate(zip(self._stages, self._spent, strict=True)):
+            operands = [at_hand[name] for name in stage.inputs if name != SIZES]
+            at_hand.update(zip(stage.outputs, self._run_stage(at, operands, sizes, values), strict=True))
+            del operands
+            for name in spent:
+                del at_hand[name]
+        if self._trims:
+            self._provider.trim_heap()
+        return [at_hand[name] for name in self._graph.outputs]
+
+    def _run_stage(
+        self, at: int, operands: list[torch.Tensor], sizes: torch.Tensor, values: NodeValues | None
+    ) -> list[torch.Tensor]:
+        stage = self._stages[at]
+        if isinstance(stage, Node):
+            results = self._in_pytorch(stage, operands)
+            if values is not None:
+                measured = zip(stage.outputs, map(values_of, results), strict=True)
+                values.update((name, found) for name, found in measured if found)
+            return results
+        if values is None:
+            return stage.run(operands, sizes)
+        graph = self._graphs[at]
+        assert isinstance(graph, Graph)
+        if at not in self._measuring:
+            self._measuring[at] = MeasuringSession(graph, self._open)
+        return self._measuring[at].run(operands, sizes, values)
+
+    def _in_pytorch(self, node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+        assert node.handover is not None
+        start = time.perf_counter()
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            results = [each.contiguous() for each in node.handover.run(*(each.contiguous() for each in operands))]
+        self.seconds[node.name] = time.perf_counter() - start
+        return results
+
+
+class NotFinite(Exception):
     """The input holds values on which an ORT kernel is known to differ from PyTorch's."""
 
 
 class Runner:
-    """Runs a variant's forward and backward passes. The variant keeps one for each stash and number of threads."""
+    """Runs a variant's forward and backward passes. Its region keeps one for each stash and number of threads."""
 
     def __init__(self, variant: Variant, rebuilt: Rebuilt, sized: Sized, profile_folder: str | None = None) -> None:
         """It runs at any sizes; `sized` only guides where backward is split."""
         joint, flow = variant.joint, variant.flow
-        self.fragment, self.receivers, self.updated = variant.fragment, joint.receivers, joint.updated
+        self.fragment = variant.fragment
+        self.receivers = joint.receivers
+        self.updated = joint.updated
         self.halves = flow.cut(rebuilt)
         shared = {*flow.inputs, self.halves.forward.outputs[0]}
 
@@ -40,31 +118,32 @@ class Runner:
             graph = variant.as_run(graph, sized.bindings, live or {})
             costs = Costs(graph, {**sized.bindings, **(live or {})})
             prefix = profile_folder and f"{profile_folder}/{phase}"
-            return Pipeline(graph, stages(graph, costs, releasable), variant.threads, bool(rebuilt), prefix)
+            return Pipeline(variant, graph, stages(graph, costs, releasable), bool(rebuilt), prefix)
 
-        self.skipper: Skipper | None = None
+        self.skipper: RowSkipper | None = None
         self.pipelines = {"forward": pipeline("forward", self.halves.forward)}
         if self.receivers:
             own = [name for name in self.halves.backward.inputs[:-1] if name not in shared]
             self.pipelines["backward"] = pipeline("backward", self.halves.backward, own)
             if skipping := variant.skipping(self.halves):
                 self.pipelines["skipping"] = pipeline("skipping", skipping.graph, own, skipping.totals(sized.bindings))
-                self.skipper = Skipper(skipping, self.pipelines["skipping"])
+                self.skipper = RowSkipper(skipping)
         available = [*flow.inputs, *self.halves.forward.outputs]
         self._stash = [available.index(name) for name in self.halves.stash]
         # The user may overwrite a result unless PyTorch would have saved it too.
         self._copies_result = len(flow.inputs) in self._stash and not saves_result(variant.fragment)
-        self._doubts = slice(1 + len(joint.updated), len(joint.forward_outputs))
+        self._runtime_checks = slice(1 + len(joint.updated), len(joint.forward_outputs))
         self.replay = plan_replay(variant.fragment, flow, self.halves.stash, variant.resident)
-        self.rereading = Rereading(variant, self.halves, rebuilt, self.replay.linked)
+        needed = set(variant.wanted).difference(self.replay.linked)
+        self.guard = InputGuard(variant.fragment, flow, self.halves, variant.resident, needed)
 
     def forward(
         self, inputs: Sequence[torch.Tensor], sized: Sized, trusting: bool = False, values: NodeValues | None = None
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The result and the stash. Running statistics are updated in place."""
         outputs = self.pipelines["forward"].run(list(inputs), sized.table, values)
-        if not trusting and not all(map(math.isfinite, outputs[self._doubts])):
-            raise Doubted
+        if not trusting and not all(map(math.isfinite, outputs[self._runtime_checks])):
+            raise NotFinite
         for at, new in zip(self.updated, outputs[1:], strict=False):
             inputs[at].data.copy_(new.view_as(inputs[at]))  # like PyTorch, without a new version
         available = [*inputs, *outputs]
@@ -85,7 +164,8 @@ class Runner:
         """
         stash[len(self.halves.backward.inputs) - 1 :] = [grad]
         if self.skipper and counts is not None:
-            results = self.skipper.run(stash, sized, counts, values)
+            results = self.pipelines["skipping"].run(stash, sized.table, values)
+            counts.update({live.count: int(results.pop()) for live in reversed(self.skipper.skipping.sets)})
         else:
             results = self.pipelines["backward"].run(stash, sized.table, values)
         gradients: list[torch.Tensor | None] = [None] * len(sized.input_shapes)

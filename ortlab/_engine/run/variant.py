@@ -4,15 +4,17 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+import numpy as np
 import torch
+from cachetools import FIFOCache, LRUCache
 
 from ortlab._base.errors import report_own_fault
 from ortlab._base.nested import substitute
+from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.gradient.derive import derive
-from ortlab._engine.gradient.products import with_quick_products
 from ortlab._engine.lower.lowering import index_ranges
+from ortlab._engine.providers.base import Provider
 from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.rows.backward import Skipping, skipping_rows
@@ -20,16 +22,13 @@ from ortlab._ir.dims import Bindings, Dim, evaluate, is_static, numel
 from ortlab._ir.fragment import Fragment, Slot
 from ortlab._ir.graph import Graph
 from ortlab._ir.regime import Regime
-from ortlab._step.units import format_seconds
 
-from .check_schedule import CheckSchedule
-from .replay import plan_replay
+from .double_backward import plan_replay
+from .tuning import Timing
 
 MAX_SIZES = 256
-NO_MEMORY = "one of its tensors has no memory that ORT can read"
-_MOST_ELEMENTS = 2**31 - 1
-_CLEARLY_QUICKER = 0.9
-_ONE_THREAD_BELOW = 1 << 15  # elements; waking a second thread would take longer than the work
+MAX_RUNNERS = 8  # for one variant: recompute choices and thread counts
+NO_MEMORY = Fallback(Cause.UNSUPPORTED, "one of its tensors has no memory that ORT can read")
 
 
 @dataclass(slots=True)
@@ -42,7 +41,7 @@ class Sized:
     input_shapes: tuple[tuple[int, ...], ...]
     ranges: tuple[tuple[int, int, int, int | None], ...]  # input, low, high, ignored
     elements: int  # of its values whose sizes are symbolic; at least 1
-    obstacle: str  # why ORT cannot run at these sizes
+    fallback: Fallback | None  # if ORT cannot run at these sizes
     _values: dict[Dim, int] = field(default_factory=dict)
     _table: tuple[int, torch.Tensor] | None = None
 
@@ -56,7 +55,7 @@ class Sized:
         """The value of each entry of the graph's size table, to which a new runner may add."""
         if self._table is None or self._table[0] < len(self.size_table):
             values = list(map(self.value_of, self.size_table))
-            self._table = len(values), torch.tensor(values, dtype=torch.int64, device="cpu")
+            self._table = len(values), torch.from_numpy(np.array(values, np.int64))
         return self._table[1]
 
     def holds_indices(self, inputs: Sequence[torch.Tensor]) -> bool:
@@ -68,21 +67,6 @@ class Sized:
                 if ignored is None or (outside != ignored).any():
                     return False
         return True
-
-
-@dataclass(frozen=True, slots=True)
-class Timing:
-    """The seconds that a region's forward and backward took on either side, as `fast=True` measured them."""
-
-    ort: float
-    pytorch: float
-
-    @property
-    def favours_pytorch(self) -> bool:
-        return self.pytorch < _CLEARLY_QUICKER * self.ort
-
-    def __str__(self) -> str:
-        return f"fast=True measured {format_seconds(self.pytorch)} in PyTorch against {format_seconds(self.ort)} in ORT"
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,25 +84,26 @@ class Variant:
     def __init__(
         self, fragment: Fragment, resident: tuple[bool, ...], wanted: tuple[int, ...], source: str, regime: Regime
     ) -> None:
-        self.fragment, self.resident, self.wanted, self._source = fragment, resident, wanted, source
+        assert isinstance(regime.provider, Provider)
+        self.provider = regime.provider
+        self.fragment = fragment
+        self.resident = resident
+        self.wanted = wanted
+        self._source = source
         self.joint = derive(fragment, wanted, source, regime)
         self.flow = Dataflow(self.joint)
         replay = plan_replay(fragment, self.flow, list(map(self.flow.stored, self.flow.walk(NOTHING)[0])), resident)
         self.flow.pinned = [self.flow.inputs[at] for at in replay.kept]
-        self.runners: dict[tuple[Rebuilt, int, bool], Any] = {}  # its region keeps its runners here
-        self._skippings: dict[Rebuilt, Skipping | None] = {}
+        self._skippings = LRUCache[Rebuilt, Skipping | None](MAX_RUNNERS)
         self._building = threading.Lock()
-        self.checks = CheckSchedule(
-            (fragment.key, wanted, regime.conditions, tuple(node.op for node in self.joint.graph.nodes))
-        )
         self.timing: Timing | None = None  # measured with fast=True
         sizes = [numel(meta.shape) for meta in fragment.metas]
-        self._is_small = all(isinstance(size, int) and size < _ONE_THREAD_BELOW for size in sizes)
+        self._is_small = all(isinstance(size, int) and size < self.provider.one_thread_below for size in sizes)
         graph = self.joint.graph
         self._counts = {
             numel(graph.types[name].shape) for node in graph.nodes for name in (*node.inputs, *node.outputs) if name
         }
-        self._sized: dict[tuple[int, ...], Sized] = {}
+        self._sized = FIFOCache[tuple[int, ...], Sized](MAX_SIZES)
         operands = [_Operand(slot, meta.shape, meta.dtype) for slot, meta in enumerate(fragment.metas)]
         self._ranges = [
             each
@@ -134,8 +119,6 @@ class Variant:
         """The backward graph of these halves that skips rows. It is kept, so that a profile has the same nodes."""
         with self._building:
             if halves.rebuilt not in self._skippings:
-                in_use = {rebuilt for rebuilt, *_ in self.runners}
-                self._skippings = {rebuilt: each for rebuilt, each in self._skippings.items() if rebuilt in in_use}
                 self._skippings[halves.rebuilt] = None
                 try:
                     self._skippings[halves.rebuilt] = skipping_rows(self.joint.builder, halves.backward)
@@ -146,21 +129,20 @@ class Variant:
     def as_run(self, graph: Graph, bindings: Bindings, live_rows: Bindings) -> Graph:
         """One of its passes as sessions run it. The sizes only guide."""
         with self._building:
-            return with_quick_products(self.joint.builder, graph, bindings, live_rows, self.threads)
+            return self.provider.prepare(self.joint.builder, graph, bindings, live_rows, self.threads)
 
     def all_in_ort(self, bindings: Bindings) -> "Variant":
-        return Variant(self.fragment, self.resident, self.wanted, self._source, Regime(bindings, is_strict=True))
+        regime = Regime(self.provider, bindings, is_strict=True)
+        return Variant(self.fragment, self.resident, self.wanted, self._source, regime)
 
     def sized(self, sizes: tuple[int, ...]) -> Sized:
         found = self._sized.get(sizes)
         if found is None:
-            if len(self._sized) >= MAX_SIZES:
-                self._sized.clear()
             found = self._sized[sizes] = self._evaluate(self.fragment.bind(sizes))
         return found
 
     def _evaluate(self, bindings: Bindings) -> Sized:
-        graph, fragment = self.joint.graph, self.fragment
+        fragment = self.fragment
         dims = {dim for meta in fragment.metas for dim in meta.shape}
         values = {dim: evaluate(dim, bindings) for dim in dims}
         shapes = [tuple(values[dim] for dim in meta.shape) for meta in (*fragment.inputs, fragment.metas[-1])]
@@ -168,11 +150,14 @@ class Variant:
             (each.index.slot, evaluate(each.low, bindings), evaluate(each.high, bindings), each.ignored)
             for each in self._ranges
         ]
-        largest, obstacle = max((evaluate(count, bindings) for count in self._counts), default=0), ""
+        largest = max((evaluate(count, bindings) for count in self._counts), default=0)
+        fallback = None
         if min(values.values(), default=1) < 1:
-            obstacle = NO_MEMORY
-        elif largest > _MOST_ELEMENTS:
-            obstacle = f"one of its tensors has {largest:,} elements, more than ORT's kernels can index"
+            fallback = NO_MEMORY
+        elif largest > self.provider.most_elements:
+            reason = f"one of its tensors has {largest:,} elements, more than ORT's kernels can index"
+            fallback = Fallback(Cause.UNSUPPORTED, reason)
         changing = (meta.shape for meta in fragment.metas if not is_static(meta.shape))
         elements = max(1, sum(math.prod(values[dim] for dim in shape) for shape in changing))
-        return Sized(bindings, graph.size_table, shapes[-1], tuple(shapes[:-1]), tuple(ranges), elements, obstacle)
+        size_table = self.joint.graph.size_table
+        return Sized(bindings, size_table, shapes[-1], tuple(shapes[:-1]), tuple(ranges), elements, fallback)

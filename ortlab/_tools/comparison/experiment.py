@@ -139,7 +139,7 @@ class Experiment:
         for contender in self._running():
             if contender.entry.options.get("fast"):
                 with contender.engaged() as wrapped:
-                    if state_of(wrapped).shortcut.is_taken:
+                    if state_of(wrapped).engine.tuner.prefers_pytorch:
                         contender.entry.ort_share = 0.0
 
     def _measure_memory(self) -> None:
@@ -154,7 +154,7 @@ class Experiment:
             plain = [self._bench.plain_profile() for _ in range(plan_profiles(self._step_seconds))]
             for contender in self._with_progress(wrapped):
                 with contender.engaged() as module:
-                    if not (state := state_of(module)).shortcut.is_taken:
+                    if not (state := state_of(module)).engine.tuner.prefers_pytorch:
                         step = describe(module, recompute=state.engine.options.recompute, timed=True)
                         contender.entry.modules = by_module(plain, step)
         first = min(wrapped, key=lambda each: "recompute" in each.entry.options)

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from ortlab._base.nested import tensors_in
-from ortlab._engine.run import memory
+from ortlab._engine import providers
 from ortlab._step.units import format_bytes
 
 _SLACK = 0.1  # of what is left; an allocator cannot use every gap
@@ -41,7 +41,8 @@ class Allowance:
 
 def malloc_keeps_gaps(device: torch.device) -> bool:
     """By default glibc takes tensors of up to 32 MB from a heap, in which checkpoints leave gaps of many times that."""
-    return device.type == "cpu" and platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ
+    is_glibc = providers.for_device(device).uses_malloc and platform.libc_ver()[0] == "glibc"
+    return is_glibc and "MALLOC_MMAP_THRESHOLD_" not in os.environ
 
 
 def allowance_for(
@@ -55,9 +56,9 @@ def allowance_for(
     ]
     own = sum(each.nbytes for each in tensors_in(counted) if each.device == device and not each.is_sparse)
     gc.collect()
-    if device.type == "cpu":
-        memory.release()
-        memory.trim_heap()
+    if (provider := providers.for_device(device)).uses_malloc:
+        provider.release_memory()
+        provider.trim_heap()
         in_use = max(psutil.Process().memory_info().rss - own, _LEAST_PROCESS)
         holder = "the interpreter, its libraries and your data"
     elif device.type == "cuda":

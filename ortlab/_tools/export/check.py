@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ortlab._base import ort_internals as runtime
+from ortlab._engine.agreement import Judge, distance, size_of, sketch
 from ortlab._engine.assemble.assembly import GRAD_NORM, GRADIENT, LOSS, NEXT, SEED_KEY, Assembly
 from ortlab._engine.assemble.optimizers import COUNT, MAX_NORM, MOMENTS, RATES, Updates, moment_key
-from ortlab._engine.run.sketches import distance, size_of, sketch
+from ortlab._engine.providers.file import FILE
 from ortlab._ir.graph import Graph
 from ortlab._tools.float64 import in_float64
 
@@ -21,13 +22,8 @@ from .example import Example
 from .job import Job, PyTorchFails, pytorchs_errors
 from .tracing import tensors_of
 
-_TOLERANCE = 2e-4  # of the root mean square of a result, or of the change that the step makes to a tensor
-_GRADIENT_TOLERANCE = 2e-3
-_ROUGH_TOLERANCE = 3e-2  # in half precision, and for gradients behind kinks, on whose other side rounding may land
-_NOISE = 1e-5  # of the largest gradient, for gradients that are zero but for rounding
 _ROUNDING = 8 * torch.finfo(torch.float32).eps
 _SEED = 7
-_KINKED = {"Relu", "LeakyRelu", "Clip", "Abs", "MaxPool", "ReduceMax", "ReduceMin"}
 Results = dict[str, Tensor]
 
 
@@ -35,15 +31,13 @@ class Check:
     """A session of one draft, and what PyTorch needs to do the same. It lives while that draft is made."""
 
     def __init__(self, job: Job, draft: Path, graph: Graph, assembly: Assembly, updates: Updates | None) -> None:
-        options = runtime.session_options(torch.get_num_threads())
-        self._session = runtime.ort.InferenceSession(str(draft), options, providers=["CPUExecutionProvider"])
+        self._session = FILE.open_file(draft)
         self._job = job
         self._model = job.model
         self._trained = assembly.trained
         self._updates = updates
         self._outputs = [each.name for each in self._session.get_outputs()]
-        self._is_half = assembly.has_half
-        self._has_kinks = any(node.op in _KINKED for node in graph.nodes)
+        self._judge = Judge.of_file(graph, assembly.has_half)
 
     def disagreement(self, example: Example, clips: bool = False) -> str:
         """What the draft gets wrong on this example, or ""."""
@@ -137,26 +131,18 @@ class Check:
         for name, scale in scales.items():
             largest[kind_of(name)] = max(scale, largest.get(kind_of(name), 0.0))
         for name, result in actual.items():
-            error, kind, allowed = distance(result, expected[name]), kind_of(name), 0.0
-            if name in scales:
-                allowed = scales[name] * self._tolerance(bool(kind)) + _ROUNDING * size_of(expected[name])
-                if kind:
-                    allowed += _NOISE * largest[kind]
-            if error > allowed and not _is_as_close(name, result, expected[name], exact):
-                return f"{name} is off by {error:.2g}" if math.isfinite(error) else f"{name} differs"
+            error = distance(result, expected[name])
+            allowed = 0.0
+            if name in scales:  # the scale of a tensor that the step changes is that of the change
+                allowed = self._judge.allowed(scales[name], largest[kind] if (kind := kind_of(name)) else None)
+                allowed += _ROUNDING * size_of(expected[name])
+            if error <= allowed:
+                continue
+            with suppress(PyTorchFails):  # a model may not run in float64
+                if self._judge.is_as_close(result, expected[name], exact()[name]):
+                    continue
+            return f"{name} is off by {error:.2g}" if math.isfinite(error) else f"{name} differs"
         return ""
-
-    def _tolerance(self, follows_gradients: bool) -> float:
-        if self._is_half or (self._has_kinks and follows_gradients):
-            return _ROUGH_TOLERANCE
-        return _GRADIENT_TOLERANCE if follows_gradients else _TOLERANCE
-
-
-def _is_as_close(name: str, actual: Tensor, expected: Tensor, exact: Callable[[], Results]) -> bool:
-    """Where float32 cannot hold the answer, the file need only be about as close to it as PyTorch."""
-    with suppress(PyTorchFails):  # a model may not run in float64
-        return distance(actual, exact()[name]) <= 10 * distance(expected, exact()[name])
-    return False
 
 
 def _quiet() -> Any:

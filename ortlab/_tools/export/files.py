@@ -24,7 +24,6 @@ from ortlab._ir.inference import ONNX_TYPES
 from ortlab._ir.serialize import to_model
 
 FORMAT_KEY, FORMAT_VERSION = "ortlab.format", "2"
-OPSET = 20  # the first with Gelu; the other operators mean what they do in the engine's own
 MOST_BYTES_INSIDE = 2_000_000_000  # a protobuf holds less than 2 GiB, and the graph needs its share
 _LEAST_BYTES_OUTSIDE = 1024  # shape inference must be able to read small tensors
 _ALIGNMENT = 1 << 16  # at which every system can map a part of a file
@@ -55,8 +54,6 @@ def to_proto(graph: FileGraph, size_names: Bindings, metadata: Mapping[str, str]
     _make_distinct(model.graph.node)
     _rename_values(model.graph, names)
     model.graph.initializer.extend(_described(name, term) for name, term in stored.items())
-    del model.opset_import[:]
-    model.opset_import.append(helper.make_opsetid("", OPSET))
     model.producer_version = ortlab.__version__
     helper.set_model_props(model, {FORMAT_KEY: FORMAT_VERSION, **metadata})
     return model

@@ -8,7 +8,6 @@ import torch
 
 from ortlab._base.nested import substitute
 from ortlab._engine.lower import pure
-from ortlab._engine.lower.flash import handed_over
 from ortlab._engine.lower.table import RULES, require, rule
 from ortlab._engine.lower.tiled_attention import Mask, TiledAttention
 from ortlab._ir.builder import Builder, Term
@@ -20,7 +19,6 @@ from ortlab._ir.precision import COMPUTE
 from .activations import dropout
 
 # Up to either of these, the weights are no larger than a few activations, and keeping them is quicker.
-_FEW_QUERIES, _FEW_KEYS = 64, 256
 
 
 def _share_heads(x: Term, heads: int) -> Term:
@@ -122,7 +120,10 @@ def attention(
         query, scale = query / g.lift(width, COMPUTE).apply("Sqrt"), 1.0
     scale = 1 / math.sqrt(width) if scale is None else float(scale)
     is_learned = any(mask.name in g.trainable for mask in masks)  # its gradient is as large as the weights
-    if is_learned or not (g.regime.exceeds(keys, _FEW_KEYS) and g.regime.exceeds(queries, _FEW_QUERIES)):
+    provider = g.regime.provider
+    if is_learned or not (
+        g.regime.exceeds(keys, provider.few_keys) and g.regime.exceeds(queries, provider.few_queries)
+    ):
         mixed = _written_out(query, key, value, _combined(formula, masks) if masks else None, keep, p, causal, scale)
         checked = [mixed]
     else:
@@ -130,13 +131,13 @@ def attention(
         query, key, value = (_with_four_axes(each, batch) for each in (query, key, value))
         parts = [_with_four_axes(each, batch, may_broadcast=True) for each in masks]
         is_additive = bool(masks) and not formula.calls and masks[0].dtype != torch.bool
-        if keep or is_additive or value.shape[3] != width or g.regime.is_strict():
+        if keep or is_additive or value.shape[3] != width or not provider.long_attention or g.regime.is_strict():
             mask = _causal_mask(g, queries, keys) if causal else Mask(parts, functools.partial(_combined, formula))
             keep = keep and _with_four_axes(keep, batch)
             rows = TiledAttention(query, key, value, mask if mask.parts else None, keep, 1 / (1 - p), scale).lower()
             checked = [rows, key, value]  # in PyTorch, even a hidden NaN spreads
         else:
-            rows = handed_over(query, key, value, parts, formula, causal, scale)
+            rows = provider.long_attention(query, key, value, parts, formula, causal, scale)
             checked = [query, key, value] if masks else []
         mixed = rows.swap(1, 2).reshape(*g.result.shape)
     # Where infinite operands leave a row with only -inf, PyTorch gives zeros.

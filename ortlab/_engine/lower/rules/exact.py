@@ -26,7 +26,7 @@ def clip(x: Term, low: Any, high: Any) -> Term:
 def sqrt(x: Term) -> Term:
     """The float32 kernel of the training build is an estimate, which also fails on denormals and infinity."""
     with x.g.standing_for("Sqrt"):
-        if x.g.regime.for_file:  # the power alone would give infinity for -inf
+        if not x.g.regime.provider.has_float64:  # the power alone would give infinity for -inf
             return x.g.op("Pow", x, x.g.lift(0.5, x.dtype)) + clip(x, None, 0).apply("Sqrt")
         return x.cast(torch.float64).apply("Sqrt").cast(x.dtype)
 
@@ -34,7 +34,7 @@ def sqrt(x: Term) -> Term:
 def log(x: Term, base: float | None = None) -> Term:
     """In float32, the powers of a base miss their whole numbers, and denormals count as the smallest normal number."""
     with x.g.standing_for("Log"):
-        if x.g.regime.for_file:
+        if not x.g.regime.provider.has_float64:
             return _log_in_float32(x, base)
         natural = x.cast(torch.float64).apply("Log")
         return (natural / math.log(base) if base else natural).cast(x.dtype)
@@ -61,7 +61,7 @@ def running_sum(x: Term, axis: int, reverse: int) -> Term:
 
     if not x.dtype.is_floating_point:
         return running(x)
-    if not g.regime.for_file:
+    if g.regime.provider.has_float64:
         return running(x.cast(torch.float64)).cast(x.dtype)
     bound = x.apply("Abs").reduce("ReduceSum", [axis]) * 4
     coarse = g.op("Where", bound < 2.0**126, x + bound - bound, g.lift(0, x.dtype))

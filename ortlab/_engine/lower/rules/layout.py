@@ -186,7 +186,7 @@ def literal(g: Builder, values: list, shape: list[int], dtype: torch.dtype) -> T
 
 @rule("arange.start_step")
 def arange(g: Builder, start: Dim, end: Dim, step: Dim, *_: Any) -> Term:
-    widest_float = torch.float32 if g.regime.for_file else torch.float64
+    widest_float = torch.float64 if g.regime.provider.has_float64 else torch.float32
     wide = widest_float if any(isinstance(bound, float) for bound in (start, end, step)) else torch.int64
     require(wide == torch.int64 or g.result.dtype == torch.float32, "its bounds are not integers")
     values = g.arange(g.result.shape[0]).cast(wide)

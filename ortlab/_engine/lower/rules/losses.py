@@ -17,7 +17,6 @@ from .elementwise import divide, finite_log1p
 from .exact import clip
 
 NONE, MEAN = 0, 1  # ATen's numbers for `reduction`; any other is a sum
-_FEW_CLASSES = 256  # up to which a second copy of the logits is no larger than an activation
 _LONGEST_SHIFT = 8
 _STRIP = 1 << 19  # elements, which stay in the cache
 
@@ -118,7 +117,7 @@ def cross_entropy(
         terms = along_last_axis("LogSoftmax", rows, -1) * wanted
         return _reduce(-(terms * weight if weight else terms).sum([1]), reduction).reshape(*g.result.shape)
     labels = _Labels(target, weight, ignored)
-    if g.regime.exceeds(rows.shape[1], _FEW_CLASSES):
+    if g.regime.exceeds(rows.shape[1], g.regime.provider.few_classes):
         return labels.reduce(_in_strips(rows, labels, weight, smoothing), reduction)
     results = [Type(COMPUTE, labels.safe.shape), Type(COMPUTE, rows.shape)]
     losses = labels.weigh(g.multi("SoftmaxCrossEntropyLoss", [rows, labels.safe], results, reduction="none")[0])

@@ -131,7 +131,7 @@ def standard_deviation(g: Builder, x: Term, dims: Any, correction: Any, keep: bo
     """In double or scaled down, since the squares leave float32's range long before the result does."""
     axes = _axes(x, dims)
     freedom = _freedom(x, axes, correction)
-    if g.regime.for_file:
+    if not g.regime.provider.has_float64:
         exponent = clip(x.apply("Abs").reduce("ReduceMax", axes), 2.0**-126, 2.0**126).apply("Log") / math.log(2)
         scale = g.op("Pow", g.lift(2, COMPUTE), exponent.apply("Round"))  # dividing by a power of 2 loses no digit
         deviation = centred(x / scale, axes)

@@ -126,7 +126,7 @@ def _max_pool(
     attributes = (_rounded_up(window, x, shape, kernel) if ceil else window).attributes()
     require(set(attributes["dilations"]) == {1} or not any(attributes["pads"]), "a window may hold only padding")
     del attributes["group"]
-    if not g.regime.for_file:  # ORT's kernel skips NaN and -inf; a file has a branch of its own for them
+    if g.regime.provider.has_pytorch:  # ORT's kernel skips NaN and -inf; a file has a branch of its own for them
         x.check_finite()
     results = [Type(x.dtype, shape), Type(torch.int64, shape)]
     y, positions = g.multi("MaxPool", [x], results, kernel_shape=per_axis(kernel, rank), **attributes)

@@ -8,18 +8,18 @@ from statistics import median
 import torch
 
 from ortlab._base.nested import named_inputs, named_tensors
+from ortlab._engine.agreement import NOISE, Judge
 from ortlab._tools.comparison.findings import Difference
 
 from .task import Run, StepListener
 
 Tensors = Mapping[str, torch.Tensor]
 
-_TOLERANCE = 1e-3
-_LUCK = 2  # times the error of PyTorch's half precision, by which two equally good roundings may differ
+_IN_FLOAT32 = Judge.of_comparison(torch.float32)
 _UNRELATED = 0.5  # of a tensor's scale
 # A gradient that is zero on paper (a key's bias, a bias before a norm) is all rounding noise, so a tensor is never
 # measured against less than this share of the largest of its kind.
-_SMALLEST_SCALE = {"gradients": 1e-2}
+_SMALLEST_SCALE = {"gradients": NOISE / _IN_FLOAT32.gradient_tolerance}
 
 
 class Numbers(StepListener):
@@ -93,7 +93,9 @@ def _beside_pytorch(
     # A small tensor's error is a matter of luck, so none is held to less than is usual, or than one rounding.
     least = max(median(own.values()), torch.finfo(dtype).eps / 2)
     each = [
-        replace(error(name, found), tolerance=_LUCK * max(own[name], least), pytorch=own[name])
+        replace(
+            error(name, found), tolerance=Judge.of_comparison(dtype).luck * max(own[name], least), pytorch=own[name]
+        )
         for name in expected
         if math.isfinite(own[name])
     ]
@@ -114,11 +116,10 @@ def largest_difference(expected: Tensors, found: Tensors, smallest_scale: float 
 def _difference(name: str, expected: torch.Tensor, found: torch.Tensor, scale: float) -> Difference:
     if (expected.shape, expected.dtype) != (found.shape, found.dtype):
         return _mismatch(f"{name} ({found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)})")
-    tolerance = _TOLERANCE
-    if expected.is_floating_point() or expected.is_complex():
-        tolerance = max(tolerance, 8 * torch.finfo(expected.dtype).eps)
-    else:  # counts and indices are either equal or wrong
-        expected, found, scale = expected.long(), found.long(), 1.0
+    tolerance = Judge.of_comparison(expected.dtype).result_tolerance
+    if not (expected.is_floating_point() or expected.is_complex()):  # counts and indices are either equal or wrong
+        expected, found = expected.long(), found.long()
+        scale = 1.0
     alike = (expected == found) | (expected.isnan() & found.isnan())
     if alike.all():
         return Difference(name, 0.0, 0.0, tolerance)
@@ -129,7 +130,7 @@ def _difference(name: str, expected: torch.Tensor, found: torch.Tensor, scale: f
 
 
 def _mismatch(where: str) -> Difference:
-    return Difference(where, math.inf, math.inf, _TOLERANCE)
+    return Difference(where, math.inf, math.inf, _IN_FLOAT32.result_tolerance)
 
 
 def _magnitude(tensor: torch.Tensor) -> float:

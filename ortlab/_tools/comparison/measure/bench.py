@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from ortlab._base import interrupts
-from ortlab._engine.run.memory import empty, without_arena
+from ortlab._engine import providers
 from ortlab._step.step import Step
 from ortlab._tools.comparison.findings import Memory, Sample
 from ortlab._tools.comparison.timing import settle
@@ -86,7 +86,7 @@ class Bench:
     def memory(self, engaged: Engaged, has_arena: bool = False) -> Memory:
         """With ORT's arena off, to see what is in use; then with it on and emptied, to see what it adds."""
         measure = partial(measure_memory, self.model, partial(self.step, engaged))
-        with without_arena():
+        with providers.without_arenas():
             self.fresh_step(engaged)
             memory = measure(gauge_for(self.model))
         if not has_arena:
@@ -95,7 +95,8 @@ class Bench:
             return replace(memory, pool=None)
         self.snapshot.clear_gradients()
         interrupts.deferring(gc.collect)
-        empty()
+        for provider in providers.PROVIDERS:
+            provider.empty_arena()
         extra = measure(gauge).peak - memory.peak
         noise = max(_LEAST_SPARE, (memory.peak - memory.weights) // 50)
         # One live tensor, such as a gradient of the user's, keeps the arena full, and the step then seems to need less.

@@ -7,20 +7,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
-from ortlab._capture import shortcut
-from ortlab._engine.run import check
+from ortlab._engine.run import tuning
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 from tests.support import count_ort_runs
 
-SETTLED = sum(shortcut.FOR_SHORT_STEPS) + 3
+SETTLED = sum(tuning.FOR_SHORT_STEPS) + 3
 
 
 @pytest.fixture
 def loop(monkeypatch):
     """Runs steps on a clock where one with ORT takes `cost` times as long, and returns which of them used ORT."""
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(shortcut, "time", clock)
-    monkeypatch.setattr(check, "_seconds", lambda run: 1e-4)
+    monkeypatch.setattr(tuning, "time", clock)
+    monkeypatch.setattr(tuning, "_seconds", lambda run: 1e-4)
 
     def run(model, steps, cost=2, pause=0, batch=4, seconds=1e-4, every_other=0):
         clock.now += pause
@@ -49,7 +48,7 @@ def test_the_quicker_way_is_kept(loop, cost):
 def test_long_steps_settle_soon_and_an_update_every_other_step_favours_neither(loop, cost, earlier):
     wrapped = ortlab.wrap(Sandwich(), fast=True)
     loop(wrapped, earlier, cost, seconds=1)
-    used_ort = loop(wrapped, sum(shortcut.FOR_LONG_STEPS) + 5, cost, seconds=1, every_other=1)
+    used_ort = loop(wrapped, sum(tuning.FOR_LONG_STEPS) + 5, cost, seconds=1, every_other=1)
     assert used_ort[-3:] == [cost < 1] * 3
 
 

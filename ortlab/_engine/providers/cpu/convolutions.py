@@ -11,13 +11,12 @@ import numpy as np
 import torch
 
 from ortlab._base import ort_internals as runtime
+from ortlab._engine.gradient.rewriting import Rewriter
 from ortlab._engine.lower.rules.layout import flipped
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Dim, Shape, is_static, numel, tidy
 from ortlab._ir.graph import Node
 from ortlab._ir.serialize import to_model
-
-from .rewriting import Rewriter
 
 BLOCKED = "com.microsoft.nchwc"
 _SMALL = 1 << 18  # multiply-adds, below which changing the layout costs more than it saves

@@ -1,8 +1,9 @@
-"""Decides, call by call, whether a trace runs in its packed form."""
+"""Decides, call by call, whether to leave out rows that change nothing: padding in forward, and zeros in backward."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 
@@ -10,26 +11,37 @@ from ortlab._base.nested import substitute
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.partition.ops import Op, Value
+from ortlab._engine.rows.backward import Skipping
 from ortlab._engine.rows.forward import FEW_FLOPS, Packing
 from ortlab._engine.rows.liveness import Marker, live_indices, places_among
 from ortlab._ir.dims import evaluate
 
+from .variant import Sized
+
 RunOperator = Callable[[Op, Callable[[Any], Any]], Any]  # given the operator, and what resolves its values and sizes
-_WORTHWHILE = 0.03  # share of the FLOPs that packing must spare
+_WORTH_PACKING = 0.03  # share of the FLOPs that packing must spare
+RowCounts = dict[sympy.Symbol, int]
+_WORTH_SKIPPING = 0.1  # share of dead rows
+_PROBED_COLUMNS = 5
+_RUNS_BETWEEN_TRIES = 32
 
 
-class Packer:
+class RowPacker:
     """One for each program that has a packed form. Both forms give the same results."""
 
     def __init__(self, inputs: Sequence[Value], packing: Packing, run_operator: RunOperator) -> None:
-        self._inputs, self._packing, self._run_operator = inputs, packing, run_operator
+        self._inputs = inputs
+        self._packing = packing
+        self._run_operator = run_operator
         self._activations = [value for value in inputs if value.meta and not value.resident]
         self._has_packed = False
 
     def rows_to_pack(self, args: Sequence[Any], sizes: dict[Any, int]) -> list[torch.Tensor]:
         """The further inputs of the packed form, or none if this call is to run on all rows."""
-        packing, bindings = self._packing, {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
-        values, flops = dict(zip(self._inputs, args, strict=True)), evaluate(packing.flops, bindings)
+        packing = self._packing
+        bindings = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+        values = dict(zip(self._inputs, args, strict=True))
+        flops = evaluate(packing.flops, bindings)
         if flops < FEW_FLOPS or not all(is_readable(values[value]) for value in self._activations):
             return []
 
@@ -48,9 +60,41 @@ class Packer:
             found.append((live_indices(batch, length, own), batch * length))
             bindings[rows.count] = sympy.Integer(len(found[-1][0]))
         is_dense = all(len(indices) == total for indices, total in found)
-        pays = not is_dense and evaluate(packing.spared_flops, bindings) >= _WORTHWHILE * flops
+        pays = not is_dense and evaluate(packing.spared_flops, bindings) >= _WORTH_PACKING * flops
         self._has_packed |= pays
         # A dense batch among padded ones then builds nothing. Both runs of a checkpoint must decide alike, though.
         if not (pays or (self._has_packed and not has_saved_tensor_hooks())):
             return []
         return [each for indices, total in found for each in (indices, places_among(indices, total))]
+
+
+class RowSkipper:
+    """One for each runner that could skip. Either way the gradients are the same, so a wrong guess only costs time."""
+
+    def __init__(self, skipping: Skipping) -> None:
+        self.skipping = skipping
+        self._runs_until_try = 0
+
+    def seed_rows(self, sized: Sized) -> int | None:
+        return None if self.skipping.seed_rows is None else sized.value_of(self.skipping.seed_rows)
+
+    def is_worthwhile(self, seed: torch.Tensor, sized: Sized) -> bool:
+        """Where the seed cannot show it, as that of a loss, the last runs are the guide."""
+        rows = self.seed_rows(sized)
+        if rows and _dead_rows(seed, rows) >= _WORTH_SKIPPING * rows:
+            return True
+        self._runs_until_try -= 1
+        return not self.skipping.shows_in_seed and self._runs_until_try < 0
+
+    def learn_from(self, counts: RowCounts, sized: Sized) -> None:
+        """Only for the user's own gradients: those of a check are made up."""
+        sets = self.skipping.sets
+        has_paid = any(counts[live.count] <= (1 - _WORTH_SKIPPING) * sized.value_of(live.total) for live in sets)
+        self._runs_until_try = 0 if has_paid else _RUNS_BETWEEN_TRIES
+
+
+def _dead_rows(seed: torch.Tensor, rows: int) -> int:
+    """An estimate, from a few columns."""
+    words = seed.view(torch.int32 if seed.itemsize == 4 else torch.int16).numpy().reshape(rows, -1)
+    probed = words[:, :: -(-words.shape[1] // _PROBED_COLUMNS)] << 1  # without the sign, which a zero may have
+    return rows - int(np.count_nonzero(probed.any(1)))

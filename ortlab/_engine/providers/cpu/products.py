@@ -16,11 +16,10 @@ import torch
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.control import scan
 from ortlab._ir.dims import Bindings, Dim, LargestDivisor, evaluate, is_static
-from ortlab._ir.graph import MICROSOFT, Graph, Node
+from ortlab._ir.graph import MICROSOFT, PART_OF, Graph, Node
 
 from .convolutions import BLOCKED, block_size
 
-PART_OF = "/part_"  # follows the name of a Gemm in the names of the nodes that prepare or finish it
 _FEWEST_ROWS, _MOST_ROWS = 192, 640  # in one block
 _BUSY = 0.9  # share of the threads that blocks must keep at work
 _SMALL_PRODUCT = 1 << 21  # multiply-adds, below which more nodes cost more than they save
@@ -49,12 +48,14 @@ def _busy_share(blocks: int, threads: int) -> float:
     return tasks / (math.ceil(tasks / threads) * threads)
 
 
-class _Tuner:
+class _ProductRewriter:
     """Rewrites the products of one pass. Today's sizes choose the form, and each form is right at any sizes."""
 
     def __init__(self, g: Builder, bindings: Bindings, live_rows: Bindings, threads: int) -> None:
-        self.g, self.threads = g, threads
-        self._sizes, self._live_rows = {**bindings, **live_rows}, live_rows
+        self.g = g
+        self.threads = threads
+        self._sizes = {**bindings, **live_rows}
+        self._live_rows = live_rows
 
     def size(self, *dims: Dim) -> int:
         return math.prod(evaluate(dim, self._sizes) for dim in dims)
@@ -120,13 +121,15 @@ class _Tuner:
         return self.g.op("Reshape", x, self.g.sizes(sizes), shape=shape)
 
 
-def with_quick_products(joint: Builder, graph: Graph, bindings: Bindings, live_rows: Bindings, threads: int) -> Graph:
+def with_quick_products(joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
     """A pass of the joint graph, with the same values under the same names. `live_rows` are at their most."""
     g = joint.continued(graph)
-    tuner, nodes = _Tuner(g, bindings, live_rows, threads), g.graph.nodes
+    rewriter = _ProductRewriter(g, sizes, live_rows, threads)
+    nodes = g.graph.nodes
     for node in graph.nodes:
-        g.place, start = node.place, len(nodes)
-        if node.op != "Gemm" or tuner.rewrite(node) is None:
+        g.place = node.place
+        start = len(nodes)
+        if node.op != "Gemm" or rewriter.rewrite(node) is None:
             nodes.append(node)
             continue
         for at, part in enumerate(nodes[start:], start):

@@ -1,18 +1,19 @@
 """Adds to a graph the nodes that sum up each of its values, so that no tensor has to leave ORT to be looked at."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from ortlab._engine.providers.session import Session
+from ortlab._ir.builder import NUMPY_TYPES
 from ortlab._ir.dims import numel
 from ortlab._ir.graph import RESHAPES, Graph, Node, Place, Type
 from ortlab._ir.inference import ONNX_TYPES
 from ortlab._step.values import Values
-
-from .session import Session
 
 NodeValues = dict[str, Values]  # by the name of a node's output
 _SUMS = 7  # for each tensor, as `Values.from_sums` takes them
@@ -28,7 +29,7 @@ def measured_outputs(graph: Graph, node: Node) -> list[str]:
 class MeasuringSession:
     """Gives what a session of the same graph gives, and the values of its nodes. A pipeline makes one on request."""
 
-    def __init__(self, graph: Graph, threads: int) -> None:
+    def __init__(self, graph: Graph, open_session: Callable[[Graph], Session]) -> None:
         self._graph = replace(graph, nodes=[], types=dict(graph.types), constants=dict(graph.constants))
         self._names: list[str] = []  # of the measured tensors
         self._reshapes = [node for node in graph.nodes if node.op in RESHAPES]
@@ -39,7 +40,7 @@ class MeasuringSession:
                 self._names.append(name)
                 sums += self._sum_up(name)  # right after the node, so that its output is freed as early as ever
         table = [self._add("Concat", sums, torch.float64, len(sums), axis=0)] if sums else []
-        self._session = Session(replace(self._graph, outputs=[*graph.outputs, *table]), threads)
+        self._session = open_session(replace(self._graph, outputs=[*graph.outputs, *table]))
 
     def run(self, tensors: list[torch.Tensor], sizes: torch.Tensor, values: NodeValues) -> list[torch.Tensor]:
         results = self._session.run(tensors, sizes)
@@ -57,7 +58,7 @@ class MeasuringSession:
     def _constant(self, value: float, dtype: torch.dtype) -> str:
         name = f"measure_constant_{value}_{dtype}"
         self._graph.types[name] = Type(dtype, (1,))
-        self._graph.constants[name] = np.asarray(torch.tensor([value], dtype=dtype, device="cpu"))
+        self._graph.constants[name] = np.array([value], NUMPY_TYPES[dtype])
         return name
 
     def _cast(self, name: str, dtype: torch.dtype) -> str:
@@ -65,8 +66,10 @@ class MeasuringSession:
         return name if kind.dtype == dtype else self._add("Cast", [name], dtype, kind.shape[0], to=ONNX_TYPES[dtype])
 
     def _sum_up(self, name: str) -> list[str]:
-        kind, wide = self._graph.types[name], torch.float64
-        dtype, length = wide if kind.dtype == wide else torch.float32, numel(kind.shape)
+        kind = self._graph.types[name]
+        wide = torch.float64
+        dtype = wide if kind.dtype == wide else torch.float32
+        length = numel(kind.shape)
         entries = self._cast(self._add("Reshape", [name, self._constant(-1, torch.int64)], kind.dtype, length), dtype)
         plus, minus, zero = (self._constant(value, dtype) for value in (math.inf, -math.inf, 0.0))
         is_finite = self._add("Less", [self._add("Abs", [entries], dtype, length), plus], torch.bool, length)

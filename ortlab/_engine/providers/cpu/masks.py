@@ -36,19 +36,19 @@ def _integers_give_same_masks() -> bool:
     return torch.equal(own, plain) and torch.equal(*(each.get_state() for each in generators))
 
 
-def draw_mask(shape: Sequence[int], order: Sequence[int], p: float) -> torch.Tensor:
-    """The very mask that PyTorch's dropout would draw for a tensor of this layout."""
-    mask = torch.empty_permuted(shape, list(order), dtype=torch.uint8, device="cpu")
+def draw_mask(shape: Sequence[int], order: Sequence[int], p: float, device: torch.device, fast: bool) -> torch.Tensor:
+    if fast and 0.01 <= p <= 0.99:  # beyond that, 16 bits would round the rate by more than a thousandth of itself
+        return _cheap_mask(shape, p)
+    mask = torch.empty_permuted(shape, list(order), dtype=torch.uint8, device=device)
     if not is_readable(mask) or mask.numel() < _FEW_DRAWS or not _integers_give_same_masks():
         return mask.bernoulli_(1 - p)
     _from_integers(mask.as_strided([mask.numel()], [1]), 1 - p)
     return mask
 
 
-def draw_cheap_mask(shape: Sequence[int], order: Sequence[int], p: float) -> torch.Tensor:
+def _cheap_mask(shape: Sequence[int], p: float) -> torch.Tensor:
     """Takes only a seed from PyTorch's generator, and 16 random bits an element from a quicker one."""
-    if not 0.01 <= p <= 0.99:  # 16 bits would round the rate by more than a thousandth of itself
-        return draw_mask(shape, order, p)
-    seed, count = int(torch.empty((), dtype=torch.int64, device="cpu").random_()), math.prod(shape)
+    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    count = math.prod(shape)
     bits = np.random.SFC64(seed).random_raw(-(-count // 4)).view(np.uint16)[:count]
     return torch.from_numpy((bits >= round(p * _LEVELS)).view(np.uint8).reshape(shape))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from cachetools import FIFOCache
 
 from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import autograd, dispatch
@@ -18,14 +19,14 @@ from ortlab._ir.fragment import Fragment, Slot, tensor_info
 _MOST_KNOWN = 4096
 
 
-class Logbook:
+class EagerRunner:
     """Looking into autograd's nodes takes longer than a small operator, so equal runs share the first one's logs.
 
     In these logs, a buffer that other steps can see is a Slot: an index into the step's operands and then its result.
     """
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[OpLog, ...]] = {}
+        self._known = FIFOCache[Hashable, tuple[OpLog, ...]](_MOST_KNOWN)
 
     def run_operator(
         self, key: Hashable, run: Callable[[], Any], operands: Callable[[], Sequence[Any]], call_log: CallLog
@@ -34,8 +35,7 @@ class Logbook:
         if known := self._find(key, call_log):
             return run(), known[0]
         result, log = _run_logged(run, call_log)
-        logs = [log]
-        return result, self._keep(key, logs, [*operands(), result], call_log)[0]
+        return result, self._keep(key, [log], [*operands(), result], call_log)[0]
 
     def run_fragment(
         self,
@@ -48,8 +48,9 @@ class Logbook:
         """With a log for each of its calls."""
         if known := self._find(key, call_log):
             return fragment.run(inputs, bindings), known
-        logs, steps = [], fragment.steps(inputs, lambda size: evaluate(size, bindings))
-        with torch.autocast("cpu", enabled=False):  # its conversions are among the calls already
+        logs = []
+        steps = fragment.steps(inputs, lambda size: evaluate(size, bindings))
+        with torch.autocast(fragment.device.type, enabled=False):  # its conversions are among the calls already
             for _ in fragment.calls:
                 result, log = _run_logged(steps.__next__, call_log)
                 logs.append(log)
@@ -65,8 +66,6 @@ class Logbook:
         for log in logs:
             log.saved, log.products = _renamed(log.saved, slots), _renamed(log.products, slots)
         if key is not None and call_log.detail is Detail.NOTHING:
-            if len(self._known) >= _MOST_KNOWN:
-                self._known.clear()
             self._known[key, _hides_saves(call_log)] = tuple(logs)
         return tuple(logs)
 
@@ -81,7 +80,9 @@ def _hides_saves(call_log: CallLog) -> bool:
 
 
 def _run_logged(run: Callable[[], Any], call_log: CallLog) -> tuple[Any, OpLog]:
-    first_node, log, dropped = autograd.next_node_number(), OpLog(), list[torch.Tensor]()
+    first_node = autograd.next_node_number()
+    log = OpLog()
+    dropped: list[torch.Tensor] = []
 
     def note_product(operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
@@ -99,7 +100,8 @@ def _run_logged(run: Callable[[], Any], call_log: CallLog) -> tuple[Any, OpLog]:
             watcher.stop()
     results = leaves(result, torch.Tensor)
     nodes = autograd.nodes_since(first_node, results)
-    log.differentiable, log.shapes = bool(nodes), tuple(map(tensor_info, results))
+    log.differentiable = bool(nodes)
+    log.shapes = tuple(map(tensor_info, results))
     log.saved = saved_in(nodes) + buffers_of(dropped)
     call_log.follow(log, nodes, results)
     return result, log

@@ -5,23 +5,23 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ortlab._base.errors import StrictError
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals import dispatch
 from ortlab._base.torch_internals.tracing import direct_apply, version
+from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import BackwardHook, BackwardObserver, Detail, OpLog
 
-from .replay import run_replay
+from .double_backward import run_replay
+from .rows import RowCounts
 from .runner import Runner
-from .skipper import RowCounts
 from .variant import Sized
 
-_CREATE_GRAPH = "create_graph=True needs a gradient that PyTorch can differentiate again"
-_ANOMALY = "anomaly detection is on, and names PyTorch's own operators"
-_UNREADABLE = "its gradient has no memory that ORT can read"
+_CREATE_GRAPH = Fallback(Cause.UNSUPPORTED, "create_graph=True needs a gradient that PyTorch can differentiate again")
+_UNREADABLE = Fallback(Cause.UNSUPPORTED, "its gradient has no memory that ORT can read")
+_ANOMALY = Fallback(Cause.DEBUGGING, "anomaly detection is on, and names PyTorch's own operators")
 
 
-class Ties(NamedTuple):
+class BackwardContext(NamedTuple):
     """What the backward pass of one run of a region reports to."""
 
     log: OpLog
@@ -35,13 +35,15 @@ class OrtRegion(torch.autograd.Function):
     """Returns the result, and for each linked input an empty handle through which second gradients reach it."""
 
     @staticmethod
-    def forward(ctx: Any, runner: Runner, sized: Sized, ties: Ties, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        result, stash = runner.forward(inputs, sized, values=ties.log.node_values)
+    def forward(
+        ctx: Any, runner: Runner, sized: Sized, context: BackwardContext, *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        result, stash = runner.forward(inputs, sized, values=context.log.node_values)
         replay = runner.replay
         handles = [result.new_zeros(()).expand(sized.input_shapes[at]).detach() for at in replay.linked]
-        ctx.runner, ctx.sized, ctx.ties = runner, sized, ties
+        ctx.runner, ctx.sized, ctx.context = runner, sized, context
         ctx.weights = [(inputs[at], version(inputs[at])) for at in replay.weights]
-        ctx.seals = runner.rereading.protect(stash, sized)
+        ctx.checksums = runner.guard.protect(stash, sized.input_shapes)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*stash, *(_savable(inputs[at]) for at in replay.kept), *handles)
         return result, *handles
@@ -67,16 +69,17 @@ run_differentiably = direct_apply(OrtRegion)
 
 
 def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
-    runner, (log, hook, detail, strict, counts) = ctx.runner, ctx.ties
+    runner = ctx.runner
+    log, hook, detail, strict, counts = ctx.context
     counts.clear()
-    reason = _reason_for_pytorch(saved, grad)
-    runner.rereading.verify(saved, ctx.seals, is_replay=bool(reason))
-    if reason:
-        if strict and not torch.is_anomaly_enabled():
-            raise StrictError(f"strict=True, but the backward pass of a region would run in PyTorch: {reason}")
+    fallback = _fallback_for(saved, grad)
+    runner.guard.verify(saved, ctx.checksums, is_replay=bool(fallback))
+    if fallback:
+        complaint = "strict=True, but the backward pass of a region would run in PyTorch"
+        fallback.permit(strict and not torch.is_anomaly_enabled(), complaint)
         observer = BackwardObserver(log, hook, detail)
         observer.before()
-        log.visit().reason = reason
+        log.visit().reason = fallback.reason
         gradients = _in_pytorch(ctx, saved, grad)
         observer.after(gradients)
         return gradients
@@ -92,12 +95,12 @@ def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[
     return results
 
 
-def _reason_for_pytorch(saved: list[torch.Tensor], grad: torch.Tensor) -> str:
+def _fallback_for(saved: list[torch.Tensor], grad: torch.Tensor) -> Fallback | None:
     if torch.is_grad_enabled():
         return _CREATE_GRAPH
     if not is_readable(grad) or not all(map(is_readable, saved)):
         return _UNREADABLE
-    return _ANOMALY if torch.is_anomaly_enabled() else ""
+    return _ANOMALY if torch.is_anomaly_enabled() else None
 
 
 def _savable(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,7 +109,8 @@ def _savable(tensor: torch.Tensor) -> torch.Tensor:
 
 def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
     """For `create_graph=True`, and for gradients that ORT cannot read."""
-    runner, sized, create_graph = ctx.runner, ctx.sized, torch.is_grad_enabled()
+    runner, sized = ctx.runner, ctx.sized
+    create_graph = torch.is_grad_enabled()
     replay, fragment = runner.replay, runner.fragment
     known = {slot: saved[at] for slot, at in replay.from_stash.items()}
     known.update(zip(replay.kept + replay.linked, saved[len(runner.halves.stash) :], strict=True))
@@ -123,11 +127,11 @@ def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list
             if at in replay.linked and at in replay.from_stash:
                 own.data.copy_(saved[replay.from_stash[at]].view(own.shape))
             return own
-        zeros = torch.zeros(sized.input_shapes[at], dtype=fragment.inputs[at].dtype, device="cpu")
+        zeros = torch.zeros(sized.input_shapes[at], dtype=fragment.inputs[at].dtype, device=fragment.device)
         return zeros.requires_grad_(at in runner.receivers)
 
     # Only attention's math backend has a second derivative.
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False), sdpa_kernel(SDPBackend.MATH):
+    with torch.enable_grad(), torch.autocast(fragment.device.type, enabled=False), sdpa_kernel(SDPBackend.MATH):
         inputs = [input_for_replay(at) for at in range(len(fragment.inputs))]
         result = run_replay(fragment, inputs, known, sized.bindings)
     wanted = [at for at in runner.receivers if inputs[at].requires_grad]

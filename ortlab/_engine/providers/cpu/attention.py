@@ -15,12 +15,11 @@ from torch import Tensor
 
 from ortlab._base.flops import attention_backward_flops, attention_flops
 from ortlab._base.torch_internals.tracing import flash_attention, flash_attention_backward
+from ortlab._engine.lower.pure import MaskFormula
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import tidy
 from ortlab._ir.graph import PYTORCH, Handover, Type
 from ortlab._ir.precision import COMPUTE
-
-from .pure import MaskFormula
 
 _REASON = "PyTorch's kernel for long attention is quicker than tiles in ORT; both need memory that is linear in length"
 _STRIP = 768  # queries; with fewer, the kernel takes smaller and slower tiles

@@ -14,9 +14,9 @@ from ortlab._base.nested import leaves
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.recompute.stash import Dataflow
 from ortlab._ir.dims import Bindings, evaluate
-from ortlab._ir.fragment import Call, Fragment, Slot
+from ortlab._ir.fragment import VIEWS, Call, Fragment, Slot
 
-from .saving import BILINEAR, MOVE_ROWS, SAVE_NOTHING, SAVE_RESULT, VIEWS
+from .saved_tensors import BILINEAR, MOVE_ROWS, SAVE_NOTHING, SAVE_RESULT
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,8 @@ def _tolerates(call: Call, unknown: set[int], result_is_stashed: bool, different
 
 
 def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], resident: Sequence[bool]) -> Replay:
-    count, differentiable = len(fragment.inputs), flow.joint.differentiable
+    count = len(fragment.inputs)
+    differentiable = flow.joint.differentiable
     from_stash = {slot: stash.index(name) for slot, name in enumerate(flow.inputs) if name in stash}
     copies = {flow.inputs.index(name): copy for name, copy in flow.joint.builder.copies.items() if name not in stash}
     copied = {slot: stash.index(copy) for slot, copy in copies.items() if copy in stash}
@@ -59,7 +60,8 @@ def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], reside
 
     def reaches_stash(dropped: set[int]) -> bool | None:
         """None if the inputs cannot be dropped."""
-        unknown, reached = set(dropped), False
+        unknown = set(dropped)
+        reached = False
         for slot, call in enumerate(fragment.calls, count):
             if unknown.intersection(each.index for each in call.slots):
                 if slot in differentiable and not _tolerates(call, unknown, slot in from_stash, differentiable):

@@ -1,11 +1,12 @@
-"""Runs stretches of a program under PyTorch's own checkpointing.
+"""Carries out a running call's recompute choices: which values a region rebuilds, and which modules are checkpointed.
 
-The stretch is a pure function of its values, so hooks run once, and a key-value cache is filled once.
+A checkpointed stretch is a pure function of its values, so hooks run once, and a key-value cache is filled once.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +16,63 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals import dispatch, tracing
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._base.torch_internals.tracing import operator_name
+from ortlab._engine import providers
+from ortlab._engine.call_log import CallLog
 from ortlab._engine.origins import Origin, Scope
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
+from ortlab._engine.recompute.costs import Costs
+from ortlab._engine.recompute.modules import around_each_block
+from ortlab._engine.recompute.stash import Rebuilt
+from ortlab._engine.recompute.uses import Use
 from ortlab._step.blocks import stack_of
 from ortlab._step.plans import Checkpoints
 
-from .rereading import Seal
+from .saved_tensors import SMALL_BUFFER, Checksum
+from .variant import Variant
 
+_first_runs: weakref.WeakKeyDictionary[object, dict[Hashable, Any]] = weakref.WeakKeyDictionary()  # by checkpoint
 ProgramSteps = Sequence[Op | Site]
-_SMALL_BUFFER = 1 << 16  # elements
 _AUTOCAST_DEPTH = {tracing.ENTER_AUTOCAST: 1, tracing.EXIT_AUTOCAST: -1}
+
+
+def rebuilt_in(call: CallLog, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
+    """The values that this run of a region leaves out of its stash."""
+    if (rebuilt := call.recompute.choices.rebuilt((site, scope, variant), sizes, call.recompute.place)) is None:
+        call.recompute.has_guessed = True
+        rebuilt = call.recompute.choices.guess_rebuilt(use_of(site, scope, sizes, variant))
+    return _as_in_first_run((site, scope, variant, sizes), rebuilt)
+
+
+def checkpoints_in(call: CallLog, graph: Hashable, sizes: Iterable[int]) -> Checkpoints:
+    """The modules that the call checkpoints. Its first graph decides, since that tells its mode and sizes."""
+    if call.recompute.checkpoints is None:
+        if (checkpoints := call.recompute.choices.checkpoints(graph, tuple(sizes), call.recompute.place)) is None:
+            assert call.recompute.choices.modules is not None
+            call.recompute.has_guessed = True
+            checkpoints = around_each_block(call.recompute.choices.modules.classes)
+        call.recompute.checkpoints = _as_in_first_run(graph, checkpoints)
+    return call.recompute.checkpoints
+
+
+def _as_in_first_run(key: Hashable, chosen: Any) -> Any:
+    """A checkpoint around the wrapper calls it again in backward, by when the choices may have been replaced."""
+    checkpoint = running_checkpoint()
+    return chosen if checkpoint is None else _first_runs.setdefault(checkpoint, {}).setdefault(key, chosen)
+
+
+def modules_of(site: Site, scope: Scope) -> tuple[str, ...]:
+    return tuple(scope.path(origin.modules[-1][0]) for origin in site.origins)
+
+
+def use_of(site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Use:
+    flow = variant.flow
+    weights = frozenset(name for name, resident in zip(flow.inputs, variant.resident, strict=True) if resident)
+    costs = Costs(flow.graph, site.fragment.bind(sizes))
+    classes = {scope.path(name): kind for origin in set(site.origins) for name, kind in origin.modules}
+    operators = tuple(operator_name(call.target) for call in site.fragment.calls)
+    return Use((site, scope, variant), flow, sizes, costs, modules_of(site, scope), weights, {}, classes, operators)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +113,8 @@ def segments_of(steps: ProgramSteps, scope: Scope) -> list[Segment]:
 
 def _segment(path: str, steps: ProgramSteps, span: range, last_writes: Mapping[Any, int]) -> Segment:
     own = steps[span.start : span.stop]
-    made, ops = {step.result for step in own}, [step for step in own if isinstance(step, Op)]
+    made = {step.result for step in own}
+    ops = [step for step in own if isinstance(step, Op)]
     inputs = tuple(dict.fromkeys(value for step in own for value in step.operands if value not in made))
     overwritten = [value for value in inputs if any(last_writes.get(each, -1) >= span.start for each in value.storages)]
     # Copies of two views would not see each other's changes, and a generator of the user's would not be put back.
@@ -81,10 +129,12 @@ def _segment(path: str, steps: ProgramSteps, span: range, last_writes: Mapping[A
 
 def chosen_segments(segments: Sequence[Segment], checkpoints: Checkpoints) -> dict[int, Segment]:
     """By their first step. One inside another counts for nothing."""
-    found, end = {}, 0
+    found = {}
+    end = 0
     for segment in segments:
         if segment.path in checkpoints and segment.can_repeat and segment.steps.start >= end:
-            found[segment.steps.start], end = segment, segment.steps.stop
+            found[segment.steps.start] = segment
+            end = segment.steps.stop
     return found
 
 
@@ -93,10 +143,12 @@ class SegmentRun:
 
     def __init__(self, segment: Segment, steps: ProgramSteps, again: Callable[..., None]) -> None:
         """`again(at, values)` runs one step a second time."""
-        self._segment, self._steps, self._again = segment, steps, again
+        self._segment = segment
+        self._steps = steps
+        self._again = again
         self._first: Callable[[int], None] | None = None
         self._copied: set[Value] = set()
-        self._seals: dict[int, Seal] = {}  # of the inputs that the second run reads as they are
+        self._checksums: dict[int, Checksum] = {}  # of the inputs that the second run reads as they are
         self._at = 0
 
     def run(self, first: Callable[[int], None], values: dict[Value, Any], keeps_products: bool) -> None:
@@ -105,7 +157,7 @@ class SegmentRun:
         self._copied = {value for value in segment.inputs if self._may_change(value, values[value])}
         kept = [_copy(values[value]) if value in self._copied else values[value] for value in segment.inputs]
         if running_checkpoint() is None:  # an outer one runs all of this afresh
-            self._seals = {at: Seal.of(each) for at, each in enumerate(kept) if _can_seal(each)}
+            self._checksums = {at: Checksum.of(each) for at, each in enumerate(kept) if _can_hash(each)}
         options: dict[str, Any] = {"use_reentrant": False, "early_stop": not segment.switches_modes}
         if keeps_products:
             options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, self._is_kept)
@@ -116,7 +168,7 @@ class SegmentRun:
         """The second run gets a copy of these, so BatchNorm's statistics are read as they were, and updated once."""
         if not isinstance(tensor, torch.Tensor):
             return False
-        is_buffer = value.resident and not isinstance(tensor, torch.nn.Parameter) and tensor.numel() <= _SMALL_BUFFER
+        is_buffer = value.resident and not isinstance(tensor, torch.nn.Parameter) and tensor.numel() <= SMALL_BUFFER
         return is_buffer or value in self._segment.overwritten or tensor.is_inference()
 
     def _run_steps(self, *kept: Any) -> None:
@@ -124,8 +176,8 @@ class SegmentRun:
         if run is None:
             pairs = zip(self._segment.inputs, kept, strict=True)
             with tracing.without_modes():  # a selective checkpoint would miss these copies in the first run
-                for at, seal in self._seals.items():
-                    seal.verify(kept[at], is_recomputed=True)
+                for at, checksum in self._checksums.items():
+                    checksum.verify(kept[at], is_recomputed=True)
                 values = {value: each.clone() if value in self._copied else each for value, each in pairs}
             run = functools.partial(self._again, values=values)
         for at in self._segment.steps:
@@ -138,8 +190,9 @@ class SegmentRun:
         return is_intact and dispatch.is_product(operator)
 
 
-def _can_seal(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_cpu and not value.is_nested and is_readable(value)
+def _can_hash(value: Any) -> bool:
+    is_plain = isinstance(value, torch.Tensor) and not value.is_nested and is_readable(value)
+    return is_plain and providers.for_device(value.device).uses_malloc
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,11 +13,9 @@ from typing import Any
 import torch
 
 from ortlab._base import ort_internals as runtime
-from ortlab._base.torch_internals.tracing import from_capsule, to_capsule
+from ortlab._base.torch_internals.tracing import to_capsule
 from ortlab._ir.graph import RESHAPES, SIZES, Graph, ancestors
 from ortlab._ir.serialize import to_model
-
-from . import memory, openmp
 
 ort = runtime.ort
 _QUIET = ort.RunOptions()
@@ -33,25 +31,34 @@ _exiting_thread: int | None = None
 
 
 class Session:
-    """One graph, ready to run. It may be closed while idle, to end its threads, and then reopens by itself."""
+    """One graph, ready to run. It may be closed while idle, to end its threads, and then reopens by itself.
 
-    def __init__(self, graph: Graph, threads: int, profile_prefix: str | None = None) -> None:
-        options = runtime.session_options(threads)
+    A provider's subclass overrides `configure`, `create`, `before_run` and `ran_out_of_memory`.
+    """
+
+    def __init__(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> None:
+        self.device = device
+        self.threads = threads
+        self.run_options = _QUIET
+        self.last_seconds = 0.0
+        self._last_start = time.perf_counter()
+        options = self._options = runtime.session_options(threads)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the graph's own order, which is our schedule
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # hands the cores back after a run
-        memory.configure(options)
         if profile_prefix:
-            options.enable_profiling, options.profile_file_prefix = True, profile_prefix
+            options.enable_profiling = True
+            options.profile_file_prefix = profile_prefix
+        self.configure(options)
         lean, self._views = without_last_reshapes(graph)
-        model, self._fetched = to_model(lean), lean.outputs
-        self.inputs, self.outputs = [each.name for each in model.graph.input], graph.outputs
+        model = to_model(lean)
+        self._model = model.SerializeToString()
+        self.inputs = [each.name for each in model.graph.input]
+        self.outputs = graph.outputs
+        self._fetched = lean.outputs
         self._takes_sizes = SIZES in self.inputs
         self._are_bool = [runtime.BOOLS_AS_BYTES and graph.types[name].dtype == torch.bool for name in self.inputs]
         self._bool_outputs = [at for at, name in enumerate(self.outputs) if graph.types[name].dtype == torch.bool]
-        self._has_threads, self._last_start, self._last_seconds = threads > 1, time.perf_counter(), 0.0
         self._may_close = options.intra_op_num_threads > 1 and not profile_prefix
-        self._model, self._options = model.SerializeToString(), options
         self.native: Any = None
         with _opening:
             if self._may_close:
@@ -59,10 +66,22 @@ class Session:
             _sessions.add(self)
         self._open()
 
+    def configure(self, options: Any) -> None:
+        """Adds to ORT's SessionOptions."""
+
+    def create(self, model: bytes, options: Any) -> Any:
+        return runtime.open_session(model, options)
+
+    def before_run(self) -> None:
+        """The place to order the run after PyTorch's own work."""
+
+    def ran_out_of_memory(self) -> None:
+        """The error is raised after this."""
+
     def _open(self) -> Any:
-        with _opening, openmp.on_all_cores():
+        with _opening:
             if self.native is None:
-                self.native = runtime.open_session(self._model, self._options)
+                self.native = self.create(self._model, self._options)
             return self.native
 
     def run(self, tensors: Sequence[torch.Tensor], sizes: torch.Tensor) -> list[torch.Tensor]:
@@ -74,22 +93,22 @@ class Session:
             for each, is_bool in zip(tensors, self._are_bool, strict=True)
         ]
         native = self.native or self._open()
-        if self._has_threads:
-            openmp.rest_before(self._last_seconds)
-        thread, self._last_start = threading.get_ident(), time.perf_counter()
+        self.before_run()
+        thread = threading.get_ident()
+        self._last_start = time.perf_counter()
         try:
             _running.add(thread)
             _park_if_exiting(thread)
             results = runtime.run_session(
-                native, _QUIET, self.inputs, capsules, self._are_bool, self._fetched, from_capsule
+                native, self.run_options, self.inputs, capsules, self._are_bool, self._fetched, self.device
             )
             _park_if_exiting(thread)
         except torch.OutOfMemoryError:
-            memory.note_shortage()
+            self.ran_out_of_memory()
             raise
         finally:
             _running.discard(thread)
-        self._last_seconds = time.perf_counter() - self._last_start
+        self.last_seconds = time.perf_counter() - self._last_start
         for at in self._bool_outputs:
             results[at] = results[at].view(torch.bool)
         for at, shape in self._views:
@@ -99,9 +118,12 @@ class Session:
 
 def without_last_reshapes(graph: Graph) -> tuple[Graph, list[tuple[int, list[int]]]]:
     """ORT would copy an output that is a reshape. Gives the place and the shape of each that is left to PyTorch."""
-    producers, outputs, views = graph.producers(), list(graph.outputs), []
+    producers = graph.producers()
+    outputs = list(graph.outputs)
+    views = []
     for at, name in enumerate(outputs):
-        shape, node = [dim if isinstance(dim, int) else -1 for dim in graph.types[name].shape], producers.get(name)
+        shape = [dim if isinstance(dim, int) else -1 for dim in graph.types[name].shape]
+        node = producers.get(name)
         source = producers.get(node.inputs[0]) if node and node.op == "Reshape" and shape.count(-1) <= 1 else None
         if node and source and source.op not in RESHAPES and node.inputs[0] not in outputs:
             outputs[at] = node.inputs[0]
@@ -135,7 +157,8 @@ def _park_if_exiting(thread: int) -> None:
 def _park_daemon_threads() -> None:
     """A thread that is inside ORT when the interpreter ends aborts the process."""
     global _exiting_thread
-    _exiting_thread, deadline = threading.get_ident(), time.monotonic() + _EXIT_PATIENCE
+    _exiting_thread = threading.get_ident()
+    deadline = time.monotonic() + _EXIT_PATIENCE
     if _sessions and threading.active_count() > 1:
         time.sleep(_TIME_BETWEEN_RUNS)
     while _running and time.monotonic() < deadline:

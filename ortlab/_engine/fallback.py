@@ -1,0 +1,47 @@
+"""The one way out to PyTorch: why some work runs there, and what follows from that for the user."""
+
+import warnings
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ortlab._base.errors import OrtlabWarning, StrictError, report_own_fault, user_stacklevel
+
+
+class Cause(Enum):
+    """The kinds of reason. `strict=True` refuses the first three."""
+
+    UNSUPPORTED = auto()  # ortlab knows that it cannot do this in ORT
+    REJECTED = auto()  # ORT failed at something that the allowlist let through; the user is warned
+    OWN_FAULT = auto()  # ortlab's own code failed; the user is warned
+    VALUES = auto()  # on this call's values, only PyTorch gives PyTorch's result or error
+    DEBUGGING = auto()  # the user's tool must see PyTorch's own operators
+    SPEED = auto()  # PyTorch is quicker, so this counts as no shortcoming
+
+
+_REFUSED_BY_STRICT = {Cause.UNSUPPORTED, Cause.REJECTED, Cause.OWN_FAULT}
+
+
+class RegionRejected(OrtlabWarning):
+    """The allowlist let through something that ORT could not do."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fallback:
+    """Why PyTorch runs a call, a region or an operator."""
+
+    cause: Cause
+    reason: str  # completes "left in PyTorch because ..."
+
+    @classmethod
+    def rejected(cls, reason: str) -> "Fallback":
+        warnings.warn(f"ortlab left a region in PyTorch because {reason}", RegionRejected, stacklevel=user_stacklevel())
+        return cls(Cause.REJECTED, reason)
+
+    @classmethod
+    def own_fault(cls, error: Exception, doing: str) -> "Fallback":
+        return cls(Cause.OWN_FAULT, report_own_fault(error, doing))
+
+    def permit(self, strict: bool, complaint: str) -> None:
+        """Raises if `strict=True` forbids it. The error gives the complaint, and then the reason."""
+        if strict and self.cause in _REFUSED_BY_STRICT:
+            raise StrictError(f"{complaint}: {self.reason}")

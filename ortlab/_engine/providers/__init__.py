@@ -1,0 +1,69 @@
+"""The places where a graph can run, and the table from which one is chosen for each fragment.
+
+An exported file and a rehearsal are providers too, but are in no table: an export and an estimate name them.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ortlab._ir.fragment import Fragment
+
+from .base import Provider
+from .cpu import CpuProvider
+
+# In order of preference. The last one for a device decides which operators join a region, and runs what the others
+# refuse. The very last also stands in where there is no device yet, as for a model on the meta device.
+PROVIDERS: list[Provider] = [CpuProvider()]
+
+_NONE = Provider()  # for a device on which only PyTorch computes
+
+
+def default() -> Provider:
+    return PROVIDERS[-1]
+
+
+def for_device(device: torch.device) -> Provider:
+    return next((each for each in reversed(PROVIDERS) if each.device_type == device.type), _NONE)
+
+
+def for_fragment(fragment: Fragment) -> Provider:
+    general = for_device(fragment.device)
+    preferred = (each for each in PROVIDERS if each.device_type == general.device_type and each is not general)
+    return next((each for each in preferred if each.accepts(fragment)), general)
+
+
+def device_refusal(device: torch.device) -> str:
+    """Why tensors on this device stay in PyTorch, or "" if a provider can read them."""
+    if for_device(device) is not _NONE:
+        return ""
+    places = " or ".join(dict.fromkeys(each.device_name for each in PROVIDERS))
+    return f"its tensors are on {device.type}, and ortlab runs ORT on {places}"
+
+
+def computing_device(device: torch.device) -> torch.device:
+    """The meta device computes nothing, so the default provider's stands in for it."""
+    return default().device if device.type == "meta" else device
+
+
+def draw_mask(
+    shape: Sequence[int], order: Sequence[int], p: float, device: torch.device, fast: bool = False
+) -> torch.Tensor:
+    """The operator of a trace that draws a dropout mask, for a region to read."""
+    return for_device(device).draw_mask(shape, order, p, device, fast)
+
+
+def release_memory() -> None:
+    for provider in PROVIDERS:
+        provider.release_memory()
+
+
+@contextlib.contextmanager
+def without_arenas() -> Iterator[None]:
+    """Regions run in sessions that take their memory from the system, where it can be measured."""
+    with contextlib.ExitStack() as stack:
+        for provider in PROVIDERS:
+            stack.callback(setattr, provider, "uses_arena", provider.uses_arena)
+            provider.uses_arena = False
+        yield

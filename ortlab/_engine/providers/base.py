@@ -1,0 +1,83 @@
+"""What the engine asks of a place where graphs run."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ortlab._engine.lower.lowering import refusal
+from ortlab._ir.builder import Builder
+from ortlab._ir.dims import Bindings
+from ortlab._ir.fragment import Fragment
+from ortlab._ir.graph import Graph
+from ortlab._ir.regime import GraphTarget
+
+from .session import Session
+
+
+class Provider(GraphTarget):
+    """One place where graphs run. A subclass overrides what differs there, also of `GraphTarget`."""
+
+    name = ""
+    device_type = ""  # of the tensors that it reads and writes
+    device_name = ""  # in a sentence, such as "the GPU"
+    computes = True  # False if its results are only shapes, from which no step can learn
+    most_elements = 2**31 - 1  # that its kernels can index
+    one_thread_below = 0  # elements, for which waking a second thread would take longer than the work
+    cache_bytes = 1 << 26  # a tensor of this size shows the speed of the device's memory
+    uses_malloc = False  # whether the device's tensors are part of this process's own memory
+    uses_arena = True  # False while memory is being measured
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.device_type)
+
+    def accepts(self, fragment: Fragment) -> bool:
+        return not any(refusal(call, fragment.metas, self) for call in fragment.calls)
+
+    def builds_for(self, fragment: Fragment) -> "Provider":
+        """The provider whose graphs and sessions a region of this one has."""
+        return self
+
+    def prepare(self, joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
+        """Rewrites a forward or backward graph just before it is opened. The views show the graph as it was."""
+        return graph
+
+    def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
+        return Session(graph, device, threads, profile_prefix)
+
+    def run_region(self, region: Any, *call: Any) -> Any:
+        """Takes and gives what `Region.run` does."""
+        return region.run(*call)
+
+    def wait(self, device: torch.device) -> None:
+        """Returns once the device has done all that it was given."""
+        torch.accelerator.synchronize(device)
+
+    def draw_mask(
+        self, shape: Sequence[int], order: Sequence[int], p: float, device: torch.device, fast: bool
+    ) -> torch.Tensor:
+        """The mask that PyTorch's dropout would draw, one byte an element. With `fast`, any mask of that rate."""
+        return torch.empty_permuted(shape, list(order), dtype=torch.uint8, device=device).bernoulli_(1 - p)
+
+    def before_program(self) -> None:
+        """Called before each run of a traced graph."""
+
+    def release_memory(self) -> None:
+        """Hands back what its sessions have freed but kept."""
+
+    def empty_arena(self) -> None:
+        """Releases memory so that the next step can be measured."""
+        self.release_memory()
+
+    def trim_heap(self) -> None:
+        """Hands back what PyTorch has freed and sessions cannot reuse, which would add to the peak."""
+
+    def arena_bytes(self, events: Sequence[int], sizes: Sequence[float]) -> float:
+        """What its sessions hold in a running loop. An event is the index of a size to allocate, or its complement."""
+        return max(itertools.accumulate(sizes[at] if at >= 0 else -sizes[~at] for at in events), default=0)
+
+    def workspaces(self, name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
+        """What one of PyTorch's kernels allocates for itself on this device, in the dtype of its first argument."""
+        return []

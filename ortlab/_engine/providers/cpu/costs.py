@@ -1,0 +1,94 @@
+"""What operators cost on this processor: ORT's in time, measured once a process, and PyTorch's in memory."""
+
+import functools
+import math
+import timeit
+from collections.abc import Sequence
+from typing import Any
+
+import onnx.parser
+import torch
+
+from ortlab._base import ort_internals as runtime
+from ortlab._base.ort_internals import run_session
+from ortlab._base.torch_internals import fakes
+from ortlab._base.torch_internals.tracing import private_autograd, to_capsule
+
+_WIDTH = 512
+_ROWS = 512  # with the width, a megabyte of floats
+_REPEATS = 5
+_SHORT_CHAIN = 50  # operators
+# One line of ONNX for each operator whose speed is far from that of `Add`. `x` is a matrix and `row` one of its rows.
+_SAMPLES = {
+    "Add": "y = Add(x, row)",
+    "MatMul": "y = MatMul(x, x)",
+    "Gelu": "y = com.microsoft.Gelu(x)",
+    "FastGelu": "y = com.microsoft.FastGelu(x)",
+    "QuickGelu": "y = com.microsoft.QuickGelu(x)",
+    "Erf": "y = Erf(x)",
+    "Tanh": "y = Tanh(x)",
+    "LayerNormalization": "y = LayerNormalization(x, row, row)",
+    "Softmax": "y = Softmax(x)",
+    "LogSoftmax": "y = LogSoftmax(x)",
+    "Pow": "y = Pow(x, row)",
+    "Transpose": "y = Transpose(x)",
+    "Cast": "narrow = Cast<to = 10>(x) y = Cast<to = 1>(narrow)",
+    "Where": "large = Greater(x, row) y = Where(large, x, row)",
+    "MaxPool": "axes = Constant<value_ints = [0, 1]>() image = Unsqueeze(x, axes) "
+    "y = MaxPool<kernel_shape = [3, 3], strides = [2, 2]>(image)",
+}
+_ALIKE = {"ReorderInput": "Transpose", "ReorderOutput": "Transpose"}
+
+
+def seconds(op: str, work: int) -> float:
+    """`work` is the FLOPs of a "MatMul", and the elements of any other operator."""
+    op = _ALIKE.get(op, op)
+    sample = op if op in _SAMPLES else "Add"
+    work_of_sample = _ROWS * _WIDTH * (2 * _WIDTH if op == "MatMul" else 1)
+    seconds_of_sample = _time_in_ort(_SAMPLES[sample], _ROWS, torch.get_num_threads())
+    return _seconds_a_node() + work / work_of_sample * seconds_of_sample
+
+
+@functools.cache
+def _seconds_a_node() -> float:
+    chain = " ".join(f"x{at + 1} = Neg(x{at or ''})" for at in range(_SHORT_CHAIN)) + f" y = Neg(x{_SHORT_CHAIN})"
+    return _time_in_ort(chain, 1, 1) / _SHORT_CHAIN
+
+
+@functools.cache
+def _time_in_ort(nodes: str, rows: int, threads: int) -> float:
+    header = '<ir_version: 9, opset_import: ["" : 18, "com.microsoft" : 1]>'
+    model = onnx.parser.parse_model(f"{header} sample (float[R, W] x, float[W] row) => (float[] y) {{ {nodes} }}")
+    options = runtime.session_options(threads)
+    options.graph_optimization_level = runtime.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = True  # as in a step; the page faults of fresh memory take longer than an Add
+    session = runtime.open_session(model.SerializeToString(), options)
+    run_options = runtime.ort.RunOptions()
+    with private_autograd():
+        x = torch.linspace(0.5, 1.5, rows * _WIDTH, dtype=torch.float32, device="cpu").view(rows, _WIDTH)
+        operands = x, x[-1].clone()
+
+    def run() -> None:
+        capsules = list(map(to_capsule, operands))
+        run_session(session, run_options, ["x", "row"], capsules, [False, False], ["y"], x.device)
+
+    return min(timeit.repeat(run, number=1, repeat=_REPEATS))  # other work can only slow a run down
+
+
+def workspaces(name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
+    """Only those of convolutions are large enough to matter."""
+    if name not in ("convolution", "convolution_backward"):
+        return []
+    if name == "convolution":
+        (image, weight, _, stride, padding, dilation, is_transposed, *_), result = args, results[0]
+    else:
+        result, image, weight, _, stride, padding, dilation, is_transposed, *_ = args
+    if fakes.convolves_with_onednn(image.dtype):  # on copies of the activations, in a layout of its own
+        return [tuple(result.shape), tuple(image.shape)]
+    # PyTorch's own kernels unfold the image: a column for each place of the window.
+    window = math.prod(weight.shape[1:])
+    if is_transposed or max(dilation) > 1:  # one sample at a time
+        return [(window, *(image if is_transposed else result).shape[2:])]
+    is_pointwise = max(*weight.shape[2:], *stride) == 1 and not any(padding)
+    has_weight_gradient = name == "convolution" or args[-1][1]
+    return [(len(image), window, *result.shape[2:])] if has_weight_gradient and not is_pointwise else []

@@ -1,0 +1,127 @@
+"""A rehearsal on fake tensors, for an estimate. Its regions open no session, and give fake results."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ortlab._base.torch_internals import fakes
+from ortlab._engine import providers
+from ortlab._engine.call_log import CallLog
+from ortlab._engine.engine import Engine
+from ortlab._engine.fallback import Fallback
+from ortlab._engine.op_log import OpLog
+from ortlab._engine.origins import Scope
+from ortlab._engine.partition.regions import Site
+from ortlab._engine.recompute.uses import common_module
+from ortlab._engine.rehearsal.fake_model import FakeModel
+from ortlab._engine.rehearsal.taping import Taper
+from ortlab._engine.run.program import GraphCall
+from ortlab._engine.run.recompute import modules_of
+from ortlab._engine.run.region import Region, RegionRun, wanted_inputs
+from ortlab._engine.run.variant import NO_MEMORY, Variant
+from ortlab._ir.fragment import Fragment
+
+from .base import Provider
+
+
+@dataclass(eq=False)
+class RehearsedRun:
+    """One run of a region on a tape. Its forward and its backward operation share it."""
+
+    site: Site
+    scope: Scope
+    sizes: tuple[int, ...]
+    variant_at: Callable[[tuple[int, ...]], Variant | Fallback]  # the graph that runs at any sizes, or why none does
+    modules: tuple[str, ...]  # of each call of its fragment
+    are_copied: tuple[bool, ...]  # for each input: ORT reads only contiguous memory
+    at: int  # the index of its forward operation
+    backward_at: int | None = None
+
+    @property
+    def module(self) -> str:
+        return common_module(self.modules)
+
+
+class RehearsalProvider(Provider):
+    """Has the graphs built that a real step would run, and puts each run on the tape in place of running it."""
+
+    name = "rehearsal"
+    computes = False
+
+    def __init__(self, fake_model: FakeModel) -> None:
+        self._fake_model = fake_model
+
+    def builds_for(self, fragment: Fragment) -> Provider:
+        return providers.for_fragment(fragment)
+
+    def run_region(self, region: Region, *call: Any) -> tuple[torch.Tensor, RegionRun]:
+        inputs, sizes, options, call_log, site, scope = call
+        wanted = wanted_inputs(inputs)
+
+        def variant_at(sizes: tuple[int, ...]) -> Variant | Fallback:
+            with fakes.out_of_rehearsal():
+                return region.variant_for(wanted, sizes, options, call_log)
+
+        variant = variant_at(sizes)
+        if isinstance(variant, Fallback):
+            return region.in_pytorch(inputs, sizes, call_log, variant)
+        if 0 in variant.sized(sizes).result_shape:
+            return region.in_pytorch(inputs, sizes, call_log, NO_MEMORY)
+        taper = self._fake_model.taper
+        assert taper is not None
+        are_copied = tuple(not each.is_contiguous() for each in inputs)
+        at = len(taper.tape.operations)
+        run = RehearsedRun(site, scope, sizes, variant_at, modules_of(site, scope), are_copied, at)
+        with torch.set_grad_enabled(bool(variant.joint.receivers)):
+            result = _FakeRegion.apply(taper, run, variant, *inputs)
+        return result, RegionRun(variant, (OpLog(result.requires_grad),))
+
+    def follow(self, engine: Engine, call: Callable[[], Any]) -> Any:
+        """Makes a call of the engine's wrapper, and tells the tape what only the engine knows of it."""
+        taper = self._fake_model.taper
+        assert taper is not None
+        taper.module_in_forward = lambda: _running_module(engine.last)
+        result = call()
+        events = engine.last.events if engine.last else ()
+        taper.tape.skips_rows = any(isinstance(each, GraphCall) and each.program.row_totals for each in events)
+        return result
+
+
+def _running_module(call_log: CallLog | None) -> str:
+    """For what a graph leaves to PyTorch, such as drawing a dropout mask. Between graphs, it is not known."""
+    call = call_log.events[-1] if call_log and call_log.events else None
+    if not isinstance(call, GraphCall) or len(call.runs) == len(call.program.steps):
+        return ""
+    step = call.program.steps[len(call.runs)]  # a step is listed once it is done
+    if isinstance(step, Site):
+        return common_module(modules_of(step, call.scope))
+    return call.scope.path(step.origin.modules[-1][0])
+
+
+class _FakeRegion(torch.autograd.Function):
+    """It saves a token in place of its stash. Under the user's checkpoint, backward gets that of the second run."""
+
+    @staticmethod
+    def forward(ctx: Any, taper: Taper, run: RehearsedRun, variant: Variant, *inputs: torch.Tensor) -> torch.Tensor:
+        empty, device = taper.runner.faker.empty, taper.tape.device
+        with fakes.out_of_rehearsal():
+            result = empty(variant.sized(run.sizes).result_shape, variant.fragment.metas[-1].dtype, device)
+            token = empty((1,), torch.uint8, device)
+        taper.add("region", inputs, [result, token], region=run)
+        ctx.taper, ctx.receivers = taper, variant.joint.receivers
+        ctx.metas = [(each.shape, each.dtype) for each in inputs]
+        ctx.save_for_backward(token)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        taper, tape = ctx.taper, ctx.taper.tape
+        run = tape.operations[tape.buffers[taper.index_of(*ctx.saved_tensors)].born].region
+        grad = grad.contiguous()
+        with fakes.out_of_rehearsal():
+            gradients = {at: taper.runner.faker.empty(*ctx.metas[at], tape.device) for at in ctx.receivers}
+        run.backward_at = len(tape.operations)
+        taper.add("region", [grad], list(gradients.values()), region=run)
+        return None, None, None, *map(gradients.get, range(len(ctx.metas)))
