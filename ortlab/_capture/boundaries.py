@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import Any
 
+from cachetools import LRUCache
 from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -16,9 +17,10 @@ from ortlab._base import interrupts
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._engine.call_log import CallLog, PythonOpCall
+from ortlab._engine.op_log import Detail, Meter, run_timed
 
-from .loose import LooseOps
 from .python_ops import begin_python_op, end_python_op, read_context
+from .recorder import GapRecorder
 from .sources import user_line
 from .tracer import TracedCall, run_plain, running
 
@@ -38,10 +40,10 @@ def handler_for(code: CodeType) -> frames.Handler | None:
     return _set_up_context if method == "setup_context" else _PythonOp(function)
 
 
-def _watched_call() -> tuple[TracedCall, LooseOps]:
+def _watched_call() -> tuple[TracedCall, GapRecorder]:
     call = running.call
-    assert call is not None and call.loose is not None  # a wrapper with a boundary has gaps, and is watched
-    return call, call.loose
+    assert call is not None and call.recorder is not None  # a wrapper with a boundary has gaps, and is watched
+    return call, call.recorder
 
 
 class _PythonOp:
@@ -50,17 +52,16 @@ class _PythonOp:
     def __init__(self, function: type) -> None:
         # Subclasses share a forward, so this class serves only until a context tells the true one.
         self._function = weakref.ref(function)
-        # For each of the latest shapes of the arguments, a list that holds their FLOPs once those are counted.
-        self._flops: Callable[[Hashable], list[int]] = functools.lru_cache(256)(lambda shapes: [])
+        self._flops = LRUCache[Hashable, int](256)  # by the shapes of the arguments
 
     def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, loose = _watched_call()
+        call, recorder = _watched_call()
         if not functions.is_within_apply():  # a decorator's code also serves functions of other kinds
-            return loose.unwatched(call.run, forward, args, kwargs)
+            return recorder.unwatched(call.run, forward, args, kwargs)
         function = functions.function_of(args[0]) if args else None
         if function is CheckpointFunction:
-            return loose.unwatched(forward, args[0], _Checkpointed(call, args[1]), *args[2:])
-        return loose.unwatched(self._run_recorded, call, function, forward, args, kwargs)
+            return recorder.unwatched(forward, args[0], _Checkpointed(call, args[1]), *args[2:])
+        return recorder.unwatched(self._run_recorded, call, function, forward, args, kwargs)
 
     def _run_recorded(
         self, call: TracedCall, function: Any, forward: Callable[..., Any], args: Any, kwargs: Any
@@ -69,26 +70,30 @@ class _PythonOp:
         arguments, frame = (*(args[1:] if function else args), *kwargs.values()), modules.caller_frame()
         module, call_log = call.tracer.paths.running(frame), call.call_log
         event = begin_python_op(function or self._function() or Function, arguments, module, user_line(frame), call_log)
-        shapes = tuple(each for each in event.info.arguments if not isinstance(each, str))
-        result, event.flops = self._run_counting(shapes, forward, args, kwargs)
+        result = self._run_measured(event, call_log.detail, forward, args, kwargs)
         end_python_op(event, tensors_in(result), call_log)
         if function:
             read_context(event, args[0], functions.saved_so_far(args[0]), call_log)
         return result
 
-    def _run_counting(self, shapes: Hashable, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
-        """FLOPs are counted in the first call with these shapes; later calls run at full speed."""
-        known = self._flops(shapes)
-        if not known:
-            result, flops = dispatch.run_counting_flops(run_plain, (forward, args, kwargs), {})
-            known.append(flops)
-            return result, flops
-        return run_plain(forward, args, kwargs), known[0]
+    def _run_measured(
+        self, event: PythonOpCall, detail: Detail, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """FLOPs are counted in the first call with these shapes. Later calls run at full speed, unless timed."""
+        shapes = tuple(each for each in event.info.arguments if not isinstance(each, str))
+        if shapes in self._flops and Detail.TIMES not in detail:
+            event.flops = self._flops[shapes]
+            return run_plain(forward, args, kwargs)
+        meter = Meter(detail)
+        result = meter.run(run_plain, forward, args, kwargs)
+        event.flops = self._flops[shapes] = meter.flops
+        event.log.seconds = meter.seconds
+        return result
 
 
 def _set_up_context(setup_context: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call, loose = _watched_call()
-    result = loose.unwatched(functools.partial(setup_context, *args, **kwargs))
+    call, recorder = _watched_call()
+    result = recorder.unwatched(functools.partial(setup_context, *args, **kwargs))
     event = call.call_log.events[-1] if call.call_log.events else None
     if isinstance(event, PythonOpCall) and args and functions.function_of(args[0]):
         read_context(event, args[0], functions.saved_so_far(args[0]), call.call_log)
@@ -99,8 +104,8 @@ def _call_hidden_function(wrapper: Callable[..., Any], args: tuple[Any, ...], kw
     """PyTorch hides many functions from Dynamo behind one wrapper. Of those, only `checkpoint` is a boundary."""
     if not args or not modules.hides_checkpoint(wrapper):
         return wrapper(*args, **kwargs)
-    call, loose = _watched_call()
-    return loose.unwatched(functools.partial(wrapper, _Checkpointed(call, args[0]), *args[1:], **kwargs))
+    call, recorder = _watched_call()
+    return recorder.unwatched(functools.partial(wrapper, _Checkpointed(call, args[0]), *args[1:], **kwargs))
 
 
 class _Checkpointed:
@@ -132,14 +137,17 @@ class _Checkpointed:
 
 def _run_recurrent(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The whole layer is listed as one operator in PyTorch."""
-    call, loose = _watched_call()
+    call, recorder = _watched_call()
     layer, sequence = args[:2]
     frame, name = modules.caller_frame(), layer.mode.lower()
-    loose.refuse_if_strict(name, _RECURRENT_REASON, frame)
+    recorder.refuse_if_strict(name, _RECURRENT_REASON, frame)
     weights = [weight for group in layer.all_weights for weight in group]
-    event, first_node = loose.describe(name, _RECURRENT_REASON, frame, (args[1:], weights)), autograd.next_node_number()
-    result = loose.unwatched(functools.partial(forward, *args, **kwargs))
+    event, first_node = (
+        recorder.describe(name, _RECURRENT_REASON, frame, (args[1:], weights)),
+        autograd.next_node_number(),
+    )
+    result, event.log.seconds = recorder.unwatched(run_timed, call.call_log.detail, forward, args, kwargs)
     rows = tensors_in(sequence)[0].shape[:-1].numel()
     event.flops = 2 * rows * sum(each.numel() for each in weights if each.dim() == 2)
-    loose.add(event, call.call_log, frame, result, first_node)
+    recorder.add(event, call.call_log, frame, result, first_node)
     return result

@@ -19,9 +19,10 @@ from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import Detail, next_moment
 
 from . import second_derivatives
-from .plain import PlainCall
+from .recorder import CallRecorder
 from .sources import caller_of, error_in_words, running_cell
 from .state import State
+from .step_recorder import StepRecorder
 from .tracer import TracedCall, run_plain, running
 
 MAX_KEPT_INPUTS = 16  # calls of one step, for the panel to repeat
@@ -128,8 +129,8 @@ class WrapperCall:
         paused = dispatch.pause_watchers()
         try:
             for watcher in paused:
-                if recorder := watcher.owner:
-                    recorder.admit(self.call_log, self.state.model, self.state.engine.options)
+                if isinstance(watcher, StepRecorder):
+                    watcher.admit(self.call_log, self.state.model, self.state.engine.options)
             result = self._run_traced_or_plain(function, args, kwargs)
         finally:
             dispatch.resume_watchers(paused)
@@ -189,16 +190,12 @@ class WrapperCall:
 
     def _run_watched(self, fallback: Fallback, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """As plain PyTorch, with each operator listed."""
-        call_log, log = self.call_log, PlainCall(self.call_log, self.state.tracer.paths, fallback.reason)
+        call_log = self.call_log
         call_log.note_plain_call(fallback)
         call_log.is_plain_by_choice = True
         if call_log.detail is Detail.NOTHING:
             call_log.detail = Detail.GRADIENTS
-        log.open()
-        try:
-            return run_plain(function, args, kwargs)
-        finally:
-            log.close()
+        return CallRecorder(call_log, self.state.tracer.paths, fallback.reason).run(run_plain, function, args, kwargs)
 
 
 def expects_second_derivatives(state: State, caller: Hashable) -> bool:

@@ -1,164 +1,355 @@
-"""Follows all that a block of code does: wrapped calls, plain models, the loss, backward passes and optimizers."""
+"""The recorder: a dispatch mode that logs each operator which PyTorch runs where no trace shows it.
+
+It notes the operator's module, line, shapes, FLOPs and what it saves, and follows its autograd nodes into backward.
+The log's `detail` says whether values and times are measured too. Recording costs tens of microseconds an operator.
+"""
 
 import functools
 import sys
-import threading
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
-from ortlab._base.torch_internals import autograd, modules
-from ortlab._engine.call_log import CallLog, PythonOpCall, Update
-from ortlab._engine.describe.facts import ModelFacts, StepPart
-from ortlab._engine.op_log import Detail, values_of_all
-from ortlab._engine.options import Options
+from ortlab._base import interrupts
+from ortlab._base.nested import holds_nested_tensor, tensors_in
+from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
+from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._engine.call_log import DETACH, CallLog, EagerOp, PythonOpCall, port_of
+from ortlab._engine.fallback import Cause, Fallback
+from ortlab._engine.op_log import Detail, Meter, nonfinite_kind, run_timed, saved_in
+from ortlab._engine.origins import ModulePaths
+from ortlab._ir.fragment import tensor_info
 
-from .names import ModelNames
-from .plain import PlainCode
+from .graph_breaks import Gaps
+from .python_ops import begin_python_op, end_python_op, read_context
 from .sources import user_line
 
-MAX_OPERATORS = 20_000
-_STRETCHES = 40  # plain code is cut into this many parts at the bound, so that the earliest can be dropped
-_OUTSIDE_MODELS = "the call is outside every model"
+_BOOKKEEPING = {"detach", "detach_", "alias", "lift_fresh", "is_same_size", "dim", "numel", "size", "stride"}
+_UNTRACED = "it runs in Python code that cannot be traced"
 
 
-class Recorder(PlainCode):
-    """Collects the parts of a recorded step: each wrapped call, and each stretch of plain code between two.
+class _Unfinished(NamedTuple):
+    """The latest operator. A dispatch mode sees it run before autograd has attached a node to its results."""
 
-    `ortlab.record` makes one for its block. A wrapped call finds it on the stack of dispatch modes.
+    event: EagerOp
+    results: list[torch.Tensor]
+    first_node: int
+    call_log: CallLog
+    module: nn.Module | None
+
+
+@dataclass
+class _RunningFunction:
+    """A custom Function whose forward is running. In plain code, only the operators that run within it reveal it."""
+
+    frame: FrameType
+    event: PythonOpCall
+    call_log: CallLog
+    made: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+
+
+class Recorder(dispatch.Watcher):
+    """Lists the operators of forward, and of a checkpoint's second run. Those of backward count for their nodes.
+
+    A subclass says which log they go into, how modules are named, and why an operator is not in ORT.
     """
 
-    def __init__(
-        self, watching: Detail, variables: list[Mapping[str, Any]], has_finding: Callable[[list[StepPart]], bool]
-    ) -> None:
-        """`has_finding` tells whether a NaN or an infinity was made in these parts, which must then not be dropped."""
-        super().__init__(owner=self)
-        self.parts: list[StepPart] = []
-        self.samples: list[PythonOpCall] = []
-        self.has_dropped_earlier = self.has_dropped_later = False
-        self._watching, self._names, self._has_finding = watching, ModelNames(variables), has_finding
-        self._stretch: StepPart | None = None  # takes the operators that run outside the wrapped calls
-        self._step_starts = [0]  # in `parts`: a step of a loop starts after each update
-        self._counted_parts = self._operators = 0  # the operators are those of the parts counted so far
-        self._thread = threading.get_ident()
-        self._update: FrameType | None = None  # of the outermost `step` of an optimizer; see `_is_updating`
-        self._hooks: list[Any] = []
+    finds_functions = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outer_pass = autograd.running_pass()
+        self._unfinished: _Unfinished | None = None
+        self._function: _RunningFunction | None = None
+        self._rerun: tuple[object, CallLog] | None = None
+
+    def current_log(self) -> CallLog | None:
+        """None while nothing is to be listed."""
+        raise NotImplementedError
+
+    def module_at(self, frame: FrameType) -> str:
+        raise NotImplementedError
+
+    def reason_at(self, name: str, frame: FrameType) -> str:
+        raise NotImplementedError
 
     def open(self) -> None:
-        self._hooks = [
-            register_optimizer_step_pre_hook(self._before_update),
-            register_optimizer_step_post_hook(self._after_update),
-        ]
+        self.start()
+
+    def close(self) -> None:
+        self.stop()
+        self.finish_latest()
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            self.open()
+            return function(*args)
+        finally:
+            self.close()
+
+    def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
+        paused = self.stop()
+        try:
+            self.finish_latest()
+            return function(*args)
+        finally:
+            if paused:
+                self.start()
+
+    @property
+    def is_in_backward(self) -> bool:
+        return autograd.running_pass() != self._outer_pass
+
+    def log_for(self, frame: FrameType) -> CallLog | None:
+        """None for an operator that is not to be listed."""
+        call_log = self.current_log()
+        if call_log is None or autograd.is_seeding_backward(frame):
+            return None
+        if not self.is_in_backward:
+            return call_log
+        if (checkpoint := running_checkpoint()) is None:
+            return None
+        key = id(checkpoint), autograd.running_pass()
+        if self._rerun is None or self._rerun[0] != key:
+            self._rerun = key, call_log.rerun()
+        return self._rerun[1]
+
+    def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        interrupts.raise_if_pending()
+        frame = dispatch.operator_frame()
+        if function := self._function_around(frame):
+            return self._observe_in_function(function, operator, args, kwargs)
+        name = dispatch.operator_name(operator)
+        if name == DETACH:
+            return self._observe_detach(operator, args[0], frame)
+        if name in _BOOKKEEPING or operator.namespace in ("prim", "profiler"):
+            return operator(*args, **kwargs)
+        self.finish_latest()
+        is_view = dispatch.makes_view(operator)
+        if is_view and port_of(args[0]) is None:  # other views link the events of the step
+            return operator(*args, **kwargs)
+        if (name == "item" and modules.is_guard(frame)) or (call_log := self.log_for(frame)) is None:
+            return operator(*args, **kwargs)
+        event = self.describe(name, "" if is_view else self.reason_at(name, frame), frame, (args, kwargs))
+        is_in_place = name.endswith("_")
+        if Detail.VALUES in call_log.detail and event.reason and not is_in_place:
+            from_outside = (each for each in tensors_in((args, kwargs)) if port_of(each) is None)
+            event.given_nonfinite = next(filter(None, map(nonfinite_kind, from_outside)), "")
+        first_node = autograd.next_node_number()
+        if _has_made_node(args, kwargs):
+            first_node -= 1
+        try:
+            result, event.log.seconds = run_timed(call_log.detail, operator, args, kwargs)
+        except Exception as error:
+            event.reason = f"it raised {type(error).__name__}"
+            call_log.add(event, ())
+            raise
+        written = 0 if is_view else sum(each.numel() for each in tensors_in(result)[:1])
+        event.flops = dispatch.operator_flops(operator, args, result) or written
+        self.add(event, call_log, frame, args[0] if result is None and is_in_place else result, first_node)
+        return result
+
+    def describe(self, name: str, reason: str, frame: FrameType, arguments: Any) -> EagerOp:
+        operands = tensors_in(arguments)
+        shapes = tuple(map(tensor_info, operands))
+        return EagerOp(
+            name, self.module_at(frame), user_line(frame), reason, shapes, ports=tuple(map(port_of, operands))
+        )
+
+    def add(self, event: EagerOp, call_log: CallLog, frame: FrameType, result: Any, first_node: int) -> None:
+        """`first_node` is the number of the first autograd node that can be this operator's."""
+        results = tensors_in(result)
+        event.outputs = tuple(map(tensor_info, results))
+        call_log.add(event, results)
+        if event.reason:
+            self._unfinished = _Unfinished(event, results, first_node, call_log, modules.running_module(frame))
+
+    def finish_latest(self) -> None:
+        """Reads what autograd saved for the latest operator or Function, and follows its nodes into backward."""
+        if unfinished := self._unfinished:
+            self._unfinished = None
+            _finish_operator(unfinished)
+        if function := self._function:
+            self._function = None
+            _finish_function(function)
+
+    def _observe_detach(self, operator: dispatch.Operator, tensor: torch.Tensor, frame: FrameType) -> torch.Tensor:
+        """Autograd also detaches each result that it saves. Nothing reads those, and so they are never drawn."""
+        result = operator(tensor)
+        call_log = self.log_for(frame) if port_of(tensor) else None
+        if call_log and call_log.detail:
+            self.add(self.describe(DETACH, "", frame, tensor), call_log, frame, result, 0)
+        return result
+
+    def _function_around(self, frame: FrameType) -> _RunningFunction | None:
+        """The custom Function in whose forward this frame is. It is listed as one, in place of its operators."""
+        found = functions.running_forward(frame) if self.finds_functions and not self.is_in_backward else None
+        if found is None or (call_log := self.current_log()) is None:
+            return None
+        frame, function, arguments = found
+        if self._function is None or self._function.frame is not frame:
+            self.finish_latest()
+            event = begin_python_op(function, arguments, self.module_at(frame), user_line(frame.f_back), call_log)
+            self._function = _RunningFunction(frame, event, call_log)
+        return self._function
+
+    def _observe_in_function(
+        self, function: _RunningFunction, operator: dispatch.Operator, args: Any, kwargs: Any
+    ) -> Any:
+        result, seconds = run_timed(function.call_log.detail, operator, args, kwargs)
+        event = function.event
+        if seconds is not None:
+            event.log.seconds = (event.log.seconds or 0) + seconds
+        event.flops += dispatch.operator_flops(operator, args, result)
+        function.made += map(weakref.ref, tensors_in(result))
+        return result
+
+
+class CallRecorder(Recorder):
+    """For a call of a wrapped model that must run in PyTorch. All its operators have the same reason."""
+
+    def __init__(self, call_log: CallLog, paths: ModulePaths, reason: str) -> None:
+        super().__init__()
+        self._call_log = call_log
+        self._paths = paths
+        self._reason = reason
+
+    def current_log(self) -> CallLog:
+        return self._call_log
+
+    def module_at(self, frame: FrameType) -> str:
+        return self._paths.running(frame)
+
+    def reason_at(self, name: str, frame: FrameType) -> str:
+        return self._reason
+
+
+class GapRecorder(CallRecorder):
+    """For the operators that a traced call runs between its graphs. A call has one only if there may be such."""
+
+    finds_functions = False  # the tracer meets them at their `forward`
+
+    def __init__(self, call_log: CallLog, paths: ModulePaths, gaps: Gaps) -> None:
+        super().__init__(call_log, paths, _UNTRACED)
+        self._gaps = gaps
+
+    def open(self) -> None:
+        frames.oldest_first.hold(self, True)
         super().open()
 
     def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
         super().close()
-        self.watcher.owner = self._update = None
+        frames.oldest_first.hold(self, False)
 
-    def admit(self, call_log: CallLog, model: nn.Module, options: Options) -> None:
-        """Takes a call of a wrapper that is about to run."""
-        self.finish_latest()
-        is_followed = call_log.samples is not None  # a method comes here for each module that it calls
-        if not is_followed and self._make_room():
-            self._follow(call_log)
-            if not call_log.is_rerun:
-                self._stretch = None
-                self.parts.append(StepPart(call_log, ModelFacts.of(model, options, self._names.path_of(model))))
-
-    def current_call_log(self) -> CallLog | None:
-        if self.has_dropped_later or self._is_updating():
-            return None
-        if self._stretch is None or len(self._stretch.call_log.events) >= MAX_OPERATORS // _STRETCHES:
-            if not self._make_room():
-                return None
-            self._stretch = StepPart(CallLog(), ModelFacts())
-            self._follow(self._stretch.call_log)
-            self.parts.append(self._stretch)
-        return self._stretch.call_log
-
-    def module_at(self, frame: FrameType) -> str:
-        running = modules.running_modules(frame)
-        if not running:
-            return ""
-        self._names.path_of(running[-1])  # the outermost gives its name to those within
-        path = self._names.path_of(running[0])
-        if self._stretch and path not in self._stretch.model.modules:
-            name = path.partition(".")[0]
-            self._stretch.model.add(self._names.roots[name], name)
-        return path
+    def log_for(self, frame: FrameType) -> CallLog | None:
+        """A backward pass within the call is listed operator by operator, unless its nodes are followed."""
+        return None if self._call_log.detail and self.is_in_backward else self._call_log
 
     def reason_at(self, name: str, frame: FrameType) -> str:
-        running = modules.running_modules(frame)
-        return f"{self._names.path_of(running[-1])} is not wrapped" if running else _OUTSIDE_MODELS
+        reason = self._why_untraced(frame)
+        self.refuse_if_strict(name, reason, frame)
+        return reason
 
-    def _follow(self, call_log: CallLog) -> None:
-        call_log.detail = self._watching
-        call_log.samples = self.samples
+    def refuse_if_strict(self, name: str, reason: str, frame: FrameType) -> None:
+        if self._call_log.context.strict:
+            module = self.module_at(frame) or type(self._paths.model).__name__
+            complaint = f"{name} in {module} ({user_line(frame)}) would stay in PyTorch"
+            Fallback(Cause.UNSUPPORTED, reason).permit(True, complaint)
 
-    def _make_room(self) -> bool:
-        """Whether another part may be added. A long loop keeps its latest steps, until one holds the first NaN."""
-        if self.has_dropped_later or autograd.running_pass() != self._outer_pass:
-            return not self.has_dropped_later
-        self._operators += sum(map(_operators_in, self.parts[self._counted_parts :]))
-        self._counted_parts = len(self.parts)
-        if self._operators <= MAX_OPERATORS or len(self.parts) < 2:
-            return True
-        half = len(self.parts) // 2
-        cut = min((at for at in self._step_starts if half <= at < len(self.parts)), default=half)
-        if self._has_finding(self.parts[:cut]):
-            self.has_dropped_later = True
-            return False
-        self._operators -= sum(map(_operators_in, self.parts[:cut]))
-        del self.parts[:cut]
-        self._step_starts = [at - cut for at in self._step_starts if at >= cut]
-        self._counted_parts, self.has_dropped_earlier = len(self.parts), True
-        return True
+    def add(self, event: EagerOp, call_log: CallLog, frame: FrameType, result: Any, first_node: int) -> None:
+        super().add(event, call_log, frame, result, first_node)
+        self._gaps.exist = True
+        if holds_nested_tensor(result):
+            frames.set_cache(frames.EMPTY_CACHE)  # for the rest of this call
 
-    def _is_updating(self) -> bool:
-        """Whether an optimizer's `step` is running. The stack tells, since no hook follows a step that raises."""
-        frame: FrameType | None = sys._getframe() if self._update else None
-        while frame is not None and frame is not self._update:
+    def _why_untraced(self, frame: FrameType | None) -> str:
+        if frames.get_cache() == frames.EMPTY_CACHE:
+            return "nothing is traced once a call has made a nested tensor"
+        while frame is not None:
+            if frame.f_code is modules.RUN_BACKWARD:
+                return "it is part of a backward pass that the forward pass starts"
+            if reason := self._gaps.reasons.get(id(frame.f_code)):
+                return reason
             frame = frame.f_back
-        return frame is not None
+        return self._reason
 
-    def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if threading.get_ident() != self._thread:
-            return None
+
+class FunctionRecorder(CallRecorder):
+    """For all that a plain model runs, with one entry for each function of PyTorch: `linear`, not `t` and `addmm`."""
+
+    def __init__(self, call_log: CallLog, model: nn.Module) -> None:
+        super().__init__(call_log, ModulePaths(model), "the model is not wrapped")
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        with _FunctionMode(self):
+            return super().run(function, *args)
+
+    def log_for(self, frame: FrameType) -> CallLog | None:
+        return super().log_for(frame) if self._is_in_model(frame) else None
+
+    def _function_around(self, frame: FrameType) -> _RunningFunction | None:
+        return super()._function_around(frame) if self._is_in_model(frame) else None
+
+    def _is_in_model(self, frame: FrameType) -> bool:
+        return any(self._paths.find(each) is not None for each in modules.running_modules(frame))
+
+    def observe_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "").strip("_")
+        if functions.is_within_apply() or name in ("get", "set"):
+            return function(*args, **kwargs)
         self.finish_latest()
-        if not self._is_updating():  # one optimizer's step may call another's, or that of its base class
-            self._update = modules.caller_frame()
-
-        def watched(argument: Any) -> Any:
-            is_closure = callable(argument) and argument is not optimizer
-            return functools.partial(self._run_closure, argument) if is_closure else argument
-
-        return tuple(map(watched, args)), {name: watched(value) for name, value in kwargs.items()}
-
-    def _run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        update, self._update = self._update, None
-        try:
-            return closure(*args, **kwargs)
-        finally:
-            self._update = update
-
-    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if modules.caller_frame() is not self._update:
-            return
-        self._update = None
-        if call_log := self.current_call_log():
-            weights = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
-            update = Update(type(optimizer).__name__, user_line(modules.caller_frame()), len(weights))
-            update.log.values = values_of_all(weights) if self._watching is Detail.VALUES else None
-            call_log.add(update, ())
-            self._stretch = None
-            self._step_starts.append(len(self.parts))
+        frame = sys._getframe()
+        if name in ("backward", "grad") or (call_log := self.log_for(frame)) is None:
+            return function(*args, **kwargs)
+        event = self.describe(name, self._reason, frame, (args, kwargs))
+        first_node = autograd.next_node_number()
+        meter = Meter(call_log.detail)
+        result = self.unwatched(meter.run, functools.partial(function, *args, **kwargs))
+        if results := tensors_in(args[0] if name == "setitem" else result):
+            event.reason = event.reason if meter.has_computed else ""
+            event.flops = meter.flops or results[0].numel()
+            event.log.seconds = meter.seconds
+            self.add(event, call_log, frame, results, first_node)
+        return result
 
 
-def _operators_in(part: StepPart) -> int:
-    return sum(event.operators for event in part.call_log.events)
+class _FunctionMode(TorchFunctionMode):
+    """Shows a recorder the functions that are called, which a dispatch mode sees only in parts."""
+
+    def __init__(self, recorder: FunctionRecorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recorder.observe_function(func, args, kwargs or {})
+
+
+def _finish_operator(unfinished: _Unfinished) -> None:
+    event, results, first_node, call_log, module = unfinished
+    nodes = autograd.nodes_since(first_node, results)
+    buffers = {autograd.memory_of(each)[0] for each in module.buffers(False)} if module and nodes else ()
+    event.log.differentiable = bool(nodes)
+    event.log.saved = tuple(each for each in saved_in(nodes) if each[0] not in buffers)
+    has_values = "empty" not in event.name  # what `empty_like` and its kin give is not worth measuring
+    call_log.follow(event.log, nodes, results if has_values else [])
+
+
+def _finish_function(function: _RunningFunction) -> None:
+    """Its results are what it made and gave its own node to or, without gradients, what it made last."""
+    alive = {id(tensor): tensor for each in function.made if (tensor := each()) is not None}
+    results = [each for each in alive.values() if functions.function_of(each.grad_fn)]
+    end_python_op(function.event, results or list(alive.values())[-1:], function.call_log)
+    if results:
+        context = results[0].grad_fn
+        read_context(function.event, context, autograd.saved_by(context), function.call_log)
+
+
+def _has_made_node(args: Any, kwargs: Any) -> bool:
+    """Autograd makes an operator's node just before it runs the operator."""
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in((args, kwargs)))

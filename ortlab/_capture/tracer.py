@@ -23,7 +23,7 @@ from ortlab._engine.origins import ModulePaths
 from . import graph_breaks, turns
 from .dynamo import conversion
 from .dynamo.conversion import History
-from .loose import LooseOps
+from .recorder import GapRecorder
 from .scopes import Anchors
 from .splitting import split_at_loops
 from .transitions import CallSummary, KnownFunction, TransitionLog, announce
@@ -65,7 +65,7 @@ class TracedCall:
         self.tracer = tracer
         self.transitions = transitions
         self.call_log = call_log
-        self.loose: LooseOps | None = None  # set while operators outside the graphs are watched
+        self.recorder: GapRecorder | None = None  # set while operators outside the graphs are watched
         self.causes: list[str] = []  # of new traces
         self.trace_seconds = 0.0
         self.traced: set[int] = set()  # ids of the code objects traced in this call
@@ -79,7 +79,7 @@ class TracedCall:
     ) -> Any:
         """A checkpoint within the function comes here again. `without_turn` runs it if another thread holds Dynamo."""
         tracer = self.tracer
-        outer, outer_loose = running.call, self.loose
+        outer, outer_recorder = running.call, self.recorder
         outer_callback, outer_cache = frames.get_callback(), frames.get_cache()
         modes = Modes.current()
         try:
@@ -87,25 +87,27 @@ class TracedCall:
                 frames.set_cache(tracer.cache)
             elif not turns.take(self, tracer.cache):
                 return without_turn(function, args, kwargs)
-            running.call, self.loose = self, None
+            running.call, self.recorder = self, None
             if tracer.gaps.need_watching:
                 self.watch()
             frames.set_callback(tracer.callback)
             result = function(*args, **kwargs)
             frames.set_callback(None)
-            self._leave(outer, outer_loose, outer_callback, outer_cache)  # not in `finally`, which an interrupt can cut
+            self._leave(
+                outer, outer_recorder, outer_callback, outer_cache
+            )  # not in `finally`, which an interrupt can cut
         except BaseException:
             frames.set_callback(None)
             modes.restore()  # a `with` block within a graph has no exit on the way out
-            self._leave(outer, outer_loose, outer_callback, outer_cache)
+            self._leave(outer, outer_recorder, outer_callback, outer_cache)
             raise
         return result
 
-    def _leave(self, outer: "TracedCall | None", outer_loose: LooseOps | None, callback: Any, cache: int) -> None:
+    def _leave(self, outer: "TracedCall | None", outer_recorder: GapRecorder | None, callback: Any, cache: int) -> None:
         """Safe to repeat."""
-        if self.loose is not None and self.loose is not outer_loose:
-            self.loose.close()
-        running.call, self.loose = outer, outer_loose
+        if self.recorder is not None and self.recorder is not outer_recorder:
+            self.recorder.close()
+        running.call, self.recorder = outer, outer_recorder
         if outer is None:
             turns.end(self)
         else:
@@ -114,13 +116,13 @@ class TracedCall:
 
     def watch(self) -> None:
         """From now on, the operators that run outside the graphs are listed."""
-        if self.loose is None:
+        if self.recorder is None:
             self.tracer.reopen_torch_code()
-            self.loose = LooseOps(self.call_log, self.tracer.paths, self.tracer.gaps)
-            self.loose.open()
+            self.recorder = GapRecorder(self.call_log, self.tracer.paths, self.tracer.gaps)
+            self.recorder.open()
 
     def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(*args) if self.loose is None else self.loose.unwatched(function, *args)
+        return function(*args) if self.recorder is None else self.recorder.unwatched(function, *args)
 
     def announce(self, message: str) -> None:
         self._has_announced = True
@@ -197,7 +199,7 @@ class Tracer:
         if not conversion.is_traceable(frame):
             self._note_untraced(call)
             return frames.SKIP
-        if dispatch.foreign_state(call.loose.watcher if call.loose else None):
+        if dispatch.foreign_state(call.recorder):
             return frames.SKIP_ONCE_WITH_CALLEES
         function = self._functions.setdefault(id(code), KnownFunction(code))
         if not function.given_up and self._is_at_bound(call, function):

@@ -4,8 +4,9 @@ A region and a custom Function each count as one operator here, as they do for a
 """
 
 import itertools
+import time
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
+from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import autograd, dispatch
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._step.step import TensorInfo
@@ -32,6 +34,7 @@ class Detail(Flag):
     NOTHING = 0
     GRADIENTS = auto()  # which backward passes come through it
     VALUES = auto()  # a summary of its results in both passes
+    TIMES = auto()  # the seconds that PyTorch takes for it in both passes
 
 
 class Signal:
@@ -101,6 +104,7 @@ class Visit:
     moment: int
     reason: str = ""  # why PyTorch did the work of a region
     flops: int = 0  # of products in PyTorch
+    seconds: float | None = None
     values: Values | None = None
     node_values: dict[str, Values] | None = None  # of a region, by the name of each ONNX value
     is_assumed: bool = False  # made up for a description, where no pass was seen
@@ -115,6 +119,7 @@ class OpLog:
     saved: Saved = ()  # by PyTorch's autograd; a region's stash follows from its graph
     products: Saved = ()  # the results of the matrix products and convolutions within it
     flops: int = 0  # of those
+    seconds: float | None = None
     values: Values | None = None
     node_values: dict[str, Values] | None = None
     visits: list[Visit] = field(default_factory=list)
@@ -131,6 +136,52 @@ class OpLog:
         return visit
 
 
+def now() -> float:
+    """The time, once a GPU has done what it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def run_timed(detail: Detail, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, float | None]:
+    """The result and, if `detail` asks for it, the seconds that it took. These include no work of another watcher."""
+    if Detail.TIMES not in detail:
+        return function(*args, **kwargs), None
+    with dispatch.out_of_sight():
+        start = now()
+        result = function(*args, **kwargs)
+        return result, now() - start
+
+
+class Meter(dispatch.Watcher):
+    """Adds up what the operators cost that together make one entry of a log."""
+
+    def __init__(self, detail: Detail = Detail.NOTHING) -> None:
+        super().__init__()
+        self._detail = detail
+        self.has_computed = False  # anything but views
+        self.flops = 0
+        self.products: Saved = ()
+        self.seconds: float | None = None
+
+    def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, seconds = run_timed(self._detail, operator, args, kwargs)
+        if seconds is not None:
+            self.seconds = (self.seconds or 0) + seconds
+        self.has_computed = self.has_computed or not dispatch.makes_view(operator)
+        if dispatch.is_product(operator):
+            self.flops += dispatch.operator_flops(operator, args, result)
+            self.products += tuple(map(autograd.memory_of, leaves(result, torch.Tensor)))
+        return result
+
+
+class _BackwardMeter(Meter):
+    """Leaves out a checkpoint's second run, which is listed by itself."""
+
+    def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return super().observe(operator, args, kwargs) if running_checkpoint() is None else operator(*args, **kwargs)
+
+
 class BackwardObserver:
     """Stands before and after work that PyTorch does in backward for one operator. The autograd node keeps it."""
 
@@ -139,8 +190,7 @@ class BackwardObserver:
         self._hook = hook
         self._detail = detail
         self._derivative = derivative
-        self._counter: dispatch.Watcher | None = None
-        self._flops = 0
+        self._meter: Meter | None = None
         self._first_new_node = 0
 
     def attach(self, node: Node) -> None:
@@ -148,24 +198,20 @@ class BackwardObserver:
         node.register_hook(self.after)
 
     def before(self, *_: Any) -> None:
-        self._flops = 0
         self._first_new_node = autograd.next_node_number()
         self._log.visit(self._derivative)
-        self._counter = dispatch.Watcher(self._count)
-        self._counter.start()  # if the node raises, autograd restores the stack of modes
-
-    def _count(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
-        result = operator(*args, **kwargs)
-        if running_checkpoint() is None:  # a checkpoint's second run is listed by itself
-            self._flops += dispatch.operator_flops(operator, args, result)
-        return result
+        self._meter = _BackwardMeter(self._detail)
+        self._meter.start()  # if the node raises, autograd restores the stack of modes
 
     def after(self, gradients: Sequence[torch.Tensor | None], *_: Any) -> None:
-        counter, self._counter = self._counter, None
+        meter, self._meter = self._meter, None
         visit = self._log.visit(self._derivative)
         self._hook()
-        visit.flops += self._flops
-        if counter and counter.stop() and torch.is_grad_enabled():
+        if meter:
+            visit.flops += meter.flops
+            if meter.seconds is not None:
+                visit.seconds = (visit.seconds or 0) + meter.seconds
+        if meter and meter.stop() and torch.is_grad_enabled():
             for node in autograd.nodes_since(self._first_new_node, gradients):
                 BackwardObserver(self._log, self._hook, self._detail, self._derivative + 1).attach(node)
         if Detail.VALUES in self._detail and not (visit.values and visit.values.nonfinite):

@@ -65,7 +65,7 @@ class StepNode:
     flops: int = 0
     skipped_flops: int = 0  # spared, since some of its rows change nothing
     is_counted: bool = True  # False for an operator in PyTorch that may do far more arithmetic than `flops` says
-    seconds: float | None = None  # measured by ORT's profiler, on request
+    seconds: float | None = None  # on request: by ORT's profiler or, for PyTorch's work, by the recorder
     python_op: PythonOpInfo | None = None
     call: int = 0  # which call of a wrapped model in the step, from 1; 0 outside every such call
     backward_pass: int = 0  # which of the step's backward passes, from 1; 0 in forward

@@ -25,11 +25,14 @@ from .views.plans import PlanTable
 class HeldStep:
     """The logs of one step. It keeps no model alive, and no tensor but `inputs`."""
 
-    is_recorded = False
-
     def __init__(
-        self, parts: Sequence[StepPart], inputs: Sequence[Inputs] = (), transitions: Sequence[str] = ()
+        self,
+        parts: Sequence[StepPart],
+        inputs: Sequence[Inputs] = (),
+        transitions: Sequence[str] = (),
+        is_recorded: bool = False,
     ) -> None:
+        self.is_recorded = is_recorded  # as a whole block, with all its models, and not as one wrapper's last step
         self._parts = parts
         self.inputs = inputs  # of each call of one wrapper
         self.transitions = transitions

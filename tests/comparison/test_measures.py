@@ -11,8 +11,8 @@ import ortlab
 from ortlab._tools.comparison.findings import Memory, Moment, Sample
 from ortlab._tools.comparison.measure import gauges
 from ortlab._tools.comparison.measure.agreement import largest_difference
-from ortlab._tools.comparison.measure.eager import eager_step
 from ortlab._tools.comparison.measure.memory import gradient_bytes
+from ortlab._tools.comparison.measure.profiles import by_module, plain_step, wrapped_step
 from ortlab._tools.comparison.measure.task import copy_inputs, resize
 from ortlab._tools.comparison.timing import speedup
 
@@ -85,7 +85,7 @@ def test_the_activation_figure_is_the_growth_of_the_peak():
 def test_kept_memory_is_what_autograd_saved():
     model, args = stack(width=64, batch=32, length=64)
     row = ortlab.compare(model, args, settings=[], rounds=1).rows[0]
-    saved = eager_step(model, lambda: model(*args)).stashed_bytes - args[0].nbytes
+    saved = plain_step(model, lambda: model(*args)).stashed_bytes - args[0].nbytes
     assert row["kept_bytes"] == pytest.approx(saved, rel=0.03)
     assert row["weight_bytes"] == row["gradient_bytes"] == sum(each.nbytes for each in model.parameters())
 
@@ -114,19 +114,35 @@ class Doubling(nn.Module):
 
 def test_a_plain_step_has_both_passes_by_module():
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Dropout(0.0), Doubling(), nn.Linear(8, 2))
-    step = eager_step(model, lambda: model(torch.ones(3, 4)).sum().backward())
+    step = plain_step(model, lambda: model(torch.ones(3, 4)).sum().backward())
     forward = [node for node in step.nodes if node.phase == "forward"]
     assert [(node.module, node.op, node.stashed_bytes) for node in forward] == [
         ("0", "linear", 48),
         ("1", "relu", 96),
-        ("3", "mul", 0),
+        ("3", "Double", 0),
         ("4", "linear", 96),
     ]
     backward = {node.op: node for node in step.nodes if node.phase == "backward"}
-    assert backward["DoubleBackward"].module == "3"
-    assert backward["ReluBackward"].counterpart == forward[1].id
-    assert backward["ReluBackward"].inputs == (backward["DoubleBackward"].id,)
+    assert backward["Double"].module == "3"
+    assert backward["relu"].counterpart == forward[1].id
+    assert backward["relu"].inputs == (backward["Double"].id,)
     assert all(node.seconds > 0 for node in step.nodes)
+
+
+class Sorting(nn.Module):
+    def forward(self, x):
+        return Double.apply(x.sort().values)
+
+
+def test_work_left_in_pytorch_is_timed_in_the_wrapped_step():
+    model = nn.Sequential(nn.Linear(4, 8), Sorting())
+    plain = plain_step(model, lambda: model(torch.ones(3, 4)).sum().backward())
+    wrapped = wrapped_step(lambda: ortlab.wrap(model)(torch.ones(3, 4)).sum().backward())
+    rows = {row.module: row for row in by_module([plain], [wrapped.describe(timed=True)])}
+    assert rows.keys() == {"0", "1"} and "Gemm" in rows["0"].ortlab
+    assert rows["1"].pytorch.keys() == {"sort", "Double"}
+    assert rows["1"].ortlab.keys() == {"sort (in PyTorch)", "Double (in PyTorch)"}
+    assert all(seconds > 0 for seconds in rows["1"].ortlab.values())
 
 
 def test_copies_keep_aliases_and_resizing_follows_the_first_tensor():

@@ -7,11 +7,17 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ortlab._base.torch_internals.dispatch import run_counting_flops
+from ortlab._engine.op_log import Meter
 
 
 def step(function, *inputs):
     function(*(each.requires_grad_() for each in inputs)).sum().backward()
+
+
+def counted_by_ortlab(function, *inputs):
+    meter = Meter()
+    meter.run(step, function, *inputs)
+    return meter.flops
 
 
 def counted_by_pytorch(function, *inputs):
@@ -33,11 +39,11 @@ def counted_by_pytorch(function, *inputs):
 )
 def test_products_and_convolutions(function, shapes):
     inputs = [torch.randn(shape) for shape in shapes]
-    assert run_counting_flops(step, (function, *inputs), {})[1] == counted_by_pytorch(function, *inputs) > 0
+    assert counted_by_ortlab(function, *inputs) == counted_by_pytorch(function, *inputs) > 0
 
 
 def test_fused_attention_counts_one_more_product_than_written_out():
     inputs = [torch.randn(2, 3, length, 8) for length in (5, 7, 7)]
-    fused = run_counting_flops(step, (F.scaled_dot_product_attention, *inputs), {})[1]
+    fused = counted_by_ortlab(F.scaled_dot_product_attention, *inputs)
     with sdpa_kernel(SDPBackend.MATH):
         assert 6 * fused == 7 * counted_by_pytorch(F.scaled_dot_product_attention, *inputs)

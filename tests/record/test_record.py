@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab._capture import recorder
+from ortlab._capture import step_recorder
 from ortlab._tools.inspection import describe
 from tests.parity.harness import rows
 from tests.support import count_ort_runs
@@ -152,7 +152,7 @@ def test_misuse_is_named():
 
 @pytest.mark.parametrize("bad_step", [None, 20])
 def test_a_long_loop_keeps_its_last_steps_or_its_first_nan(bad_step, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_OPERATORS", 80)
+    monkeypatch.setattr(step_recorder, "MAX_OPERATORS", 80)
     model = ortlab.wrap(mlp(6, 4, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with ortlab.record(values=True) as step:

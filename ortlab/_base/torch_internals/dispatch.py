@@ -25,6 +25,7 @@ _push = torch._C._push_on_torch_dispatch_stack
 _pop = torch._C._pop_torch_dispatch_stack
 _mode_at = torch._C._get_dispatch_stack_at
 is_transforming = torch._C._are_functorch_transforms_active
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # their schemas do not say so
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
@@ -43,12 +44,18 @@ class UntracedMode(TorchDispatchMode):
 
 
 class Watcher(UntracedMode):
-    """Passes every operator through `observe(operator, args, kwargs)`."""
+    """The dispatch mode through which ortlab sees real operators. A wrapped call pauses it."""
 
-    def __init__(self, observe: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any], owner: Any = None) -> None:
+    def __init__(self, observe: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any] | None = None) -> None:
+        """It is given the function that observes, unless a subclass has that method."""
         super().__init__()
-        self._observe, self.owner = observe, owner
+        self._observe = observe
         _allow_subclass_constructors()
+
+    def observe(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs the operator, and returns its result."""
+        assert self._observe is not None
+        return self._observe(operator, args, kwargs)
 
     @untraced_with_callees
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,7 +68,7 @@ class Watcher(UntracedMode):
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
             finally:
                 _pop(None)
-        return self._observe(func, args, kwargs)
+        return self.observe(func, args, kwargs)
 
     def start(self) -> None:
         _push(self)
@@ -73,6 +80,13 @@ class Watcher(UntracedMode):
             _pop(None)
             return True
         return False
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            self.start()
+            return function(*args)
+        finally:
+            self.stop()
 
 
 _DISPATCH = Watcher.__torch_dispatch__.__code__
@@ -141,6 +155,10 @@ def operator_name(operator: Operator) -> str:
     return "item" if name == "_local_scalar_dense" else name
 
 
+def makes_view(operator: Operator) -> bool:
+    return operator.is_view or operator_name(operator) in _UNDECLARED_VIEWS
+
+
 def is_product(operator: Any) -> bool:
     """Whether `operator_flops` counts it: a matrix product, a convolution or attention."""
     return isinstance(operator, Operator) and operator.namespace == "aten" and is_heavy(operator_name(operator))
@@ -151,22 +169,6 @@ def operator_flops(operator: Operator, args: tuple[Any, ...], result: Any) -> in
         return 0
     shapes = [each.shape if isinstance(each, torch.Tensor) else each for each in args]
     return int(heavy_flops(operator_name(operator), shapes, result.shape if isinstance(result, torch.Tensor) else ()))
-
-
-def run_counting_flops(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
-    counts: list[int] = []
-
-    def count(operator: Operator, args: Any, kwargs: Any) -> Any:
-        result = operator(*args, **kwargs)
-        counts.append(operator_flops(operator, args, result))
-        return result
-
-    counter = Watcher(count)
-    try:
-        counter.start()
-        return function(*args, **kwargs), sum(counts)
-    finally:
-        counter.stop()
 
 
 def foreign_state(watcher: Watcher | None = None) -> str | None:

@@ -81,7 +81,8 @@ class ForwardPieces:
 
     def _single(self, node: StepNode, feeders: Feeders, log: OpLog, stashed: int = 0) -> list[Piece]:
         """Adds a piece of one node, whose backward runs in PyTorch."""
-        node = replace(self._placed(node), inputs=result_ids(all_of(feeders)), values=log.values, stashed_bytes=stashed)
+        node = replace(self._placed(node), inputs=result_ids(all_of(feeders)), stashed_bytes=stashed)
+        node = replace(node, values=log.values, seconds=log.seconds)
 
         def differentiate(visit: Visit, tag: str, seeds: Ids) -> tuple[list[StepNode], Sequence[Ids]]:
             flops = 2 * node.flops if visit.is_assumed else visit.flops

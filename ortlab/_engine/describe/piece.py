@@ -59,6 +59,7 @@ def gradient_in_pytorch(node: StepNode, visit: Visit, tag: str, seeds: Ids, flop
         shapes=node.input_shapes,
         stashed_bytes=0,
         flops=flops,
+        seconds=visit.seconds,
         values=visit.values,
         given_nonfinite="",
     )

@@ -219,14 +219,10 @@ def _answers_of_real_call(model: nn.Module, inputs: Inputs) -> Answers:
     tensors = {
         id(each): each if isinstance(each, nn.Parameter) else each.detach().clone() for each in _weights_of(model)
     }
-    twin, watcher = _copy_model(model, tensors), dispatch.Watcher(observe)
+    copied = _copy_model(model, tensors)
     args, kwargs = with_tensors(inputs, lambda each: each.detach().clone().requires_grad_(each.requires_grad))
-    try:
-        watcher.start()
-        with torch.no_grad():
-            twin(*args, **kwargs)
-    finally:
-        watcher.stop()
+    with torch.no_grad():
+        dispatch.Watcher(observe).run(lambda: copied(*args, **kwargs))
     return answers
 
 

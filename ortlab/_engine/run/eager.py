@@ -8,11 +8,11 @@ import torch
 from cachetools import FIFOCache
 
 from ortlab._base.nested import leaves
-from ortlab._base.torch_internals import autograd, dispatch
+from ortlab._base.torch_internals import autograd
 from ortlab._base.torch_internals.checkpoints import noting_saves
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.call_log import CallLog
-from ortlab._engine.op_log import Detail, OpLog, Saved, buffers_of, saved_in
+from ortlab._engine.op_log import Detail, Meter, OpLog, Saved, buffers_of, saved_in
 from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.fragment import Fragment, Slot, tensor_info
 
@@ -81,27 +81,13 @@ def _hides_saves(call_log: CallLog) -> bool:
 
 def _run_logged(run: Callable[[], Any], call_log: CallLog) -> tuple[Any, OpLog]:
     first_node = autograd.next_node_number()
-    log = OpLog()
     dropped: list[torch.Tensor] = []
-
-    def note_product(operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
-        result = operator(*args, **kwargs)
-        if dispatch.is_product(operator):
-            log.products += tuple(map(autograd.memory_of, leaves(result, torch.Tensor)))
-            log.flops += dispatch.operator_flops(operator, args, result)
-        return result
-
-    watcher = dispatch.Watcher(note_product)
+    meter = Meter(call_log.detail)
     with noting_saves(dropped) if call_log.recompute.is_checkpointing else contextlib.nullcontext():
-        try:
-            watcher.start()
-            result = run()
-        finally:
-            watcher.stop()
+        result = meter.run(run)
     results = leaves(result, torch.Tensor)
     nodes = autograd.nodes_since(first_node, results)
-    log.differentiable = bool(nodes)
-    log.shapes = tuple(map(tensor_info, results))
-    log.saved = saved_in(nodes) + buffers_of(dropped)
+    saved = saved_in(nodes) + buffers_of(dropped)
+    log = OpLog(bool(nodes), tuple(map(tensor_info, results)), saved, meter.products, meter.flops, meter.seconds)
     call_log.follow(log, nodes, results)
     return result, log

@@ -151,12 +151,13 @@ class Experiment:
         if not (wrapped := [each for each in self._running() if each.entry.kind == "ortlab"]):
             return
         with self._noting_errors("There is no profile by module"):
-            plain = [self._bench.plain_profile() for _ in range(plan_profiles(self._step_seconds))]
+            runs = plan_profiles(self._step_seconds)
+            plain = [self._bench.plain_profile() for _ in range(runs)]
             for contender in self._with_progress(wrapped):
                 with contender.engaged() as module:
-                    if not (state := state_of(module)).engine.tuner.prefers_pytorch:
-                        step = describe(module, recompute=state.engine.options.recompute, timed=True)
-                        contender.entry.modules = by_module(plain, step)
+                    is_plain = state_of(module).engine.tuner.prefers_pytorch
+                if not is_plain:
+                    contender.entry.modules = by_module(plain, self._bench.wrapped_profiles(contender.engaged, runs))
         first = min(wrapped, key=lambda each: "recompute" in each.entry.options)
         with self._noting_errors("There is no curve of recompute"), first.engaged() as module:
             if (table := plans(module)).summary.stash_bytes_off:

@@ -9,8 +9,8 @@ from typing import Any
 
 from ortlab._base.errors import OrtlabError
 from ortlab._base.torch_internals import dispatch
-from ortlab._capture.recorder import MAX_OPERATORS, Recorder
 from ortlab._capture.sources import error_in_words
+from ortlab._capture.step_recorder import MAX_OPERATORS, StepRecorder
 from ortlab._capture.tracer import running
 from ortlab._engine.call_log import PythonOpCall
 from ortlab._engine.describe.facts import StepPart
@@ -64,16 +64,16 @@ class FirstNonfinite(StepNode):
 class RecordedStep(HeldStep):
     """What `ortlab.record` returns. It records one block, and displays itself as its report."""
 
-    is_recorded = True
-
     def __init__(self, has_values: bool, variables: list[Mapping[str, Any]] | None = None) -> None:
         """Models are named after the `variables` that hold them; by default, those around the block."""
-        super().__init__(())
-        self._has_values, self._variables = has_values, variables
-        self._recorder: Recorder | None = None
+        super().__init__((), is_recorded=True)
+        self._has_values = has_values
+        self._variables = variables
+        self._recorder: StepRecorder | None = None
         self._samples: list[PythonOpCall] = []
         self._notes: list[str] = []
-        self._error, self.is_finished = "", False
+        self._error = ""
+        self.is_finished = False
 
     def __enter__(self) -> "RecordedStep":
         if self._recorder or self.is_finished:
@@ -81,9 +81,11 @@ class RecordedStep(HeldStep):
         if dispatch.is_watching() or running.call:
             raise OrtlabError("a record cannot start within another record, or within a call of a wrapped model")
         variables = self._variables or _variables_of(sys._getframe(1))
-        watching = Detail.VALUES if self._has_values else Detail.GRADIENTS
-        self._recorder, self._variables = Recorder(watching, variables, self._has_finding), None
-        self._parts, self._samples = self._recorder.parts, self._recorder.samples
+        detail = Detail.GRADIENTS | Detail.VALUES if self._has_values else Detail.GRADIENTS
+        self._recorder = StepRecorder(detail, variables, self._may_drop)
+        self._variables = None
+        self._parts = self._recorder.parts
+        self._samples = self._recorder.samples
         self._recorder.open()
         return self
 
@@ -98,11 +100,9 @@ class RecordedStep(HeldStep):
         if recorder.has_dropped_later:
             self._notes.append(f"{_TOO_LONG}recording ended some time after the first non-finite value.")
 
-    def _has_finding(self, parts: list[StepPart]) -> bool:
-        """Whether a NaN or an infinity was first made in these parts of the block."""
-        earlier = RecordedStep(self._has_values)
-        earlier._parts, earlier.is_finished = parts, True
-        return self._has_values and earlier.first_nonfinite is not None
+    def _may_drop(self, parts: list[StepPart]) -> bool:
+        """Not if a NaN or an infinity was first made in these parts of the block."""
+        return not self._has_values or HeldStep(parts, is_recorded=True).describe().first_nonfinite is None
 
     @property
     def has_wrapped_call(self) -> bool:

@@ -18,9 +18,9 @@ from ortlab._tools.snapshot import Snapshot
 
 from .agreement import Numbers
 from .contenders import Engaged, as_it_is
-from .eager import eager_step
 from .gauges import arena_gauge, gauge_for
 from .memory import measure_memory
+from .profiles import plain_step, wrapped_step
 from .task import Run, StepListener, Task
 
 _LEARNING_RATE = 3e-4
@@ -106,7 +106,11 @@ class Bench:
 
     def plain_profile(self) -> Step:
         self.rewind()
-        return eager_step(self.model, partial(self.task.run, self.model))
+        return plain_step(self.model, partial(self.task.run, self.model))
+
+    def wrapped_profiles(self, engaged: Engaged, runs: int) -> list[Step]:
+        """Only the first has the times of ORT's profiler, which repeats each region by itself."""
+        return [wrapped_step(partial(self.fresh_step, engaged)).describe(timed=run == 0) for run in range(runs)]
 
     def train(self, engaged: Engaged, steps: int) -> list[float]:
         self.rewind()

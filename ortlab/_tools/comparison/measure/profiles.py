@@ -1,51 +1,64 @@
-"""Sets the profile of a wrapped step beside that of the plain one, module by module."""
+"""Times each operator of a step, and sets a wrapped step beside the plain one, module by module."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
+
+from ortlab._base.torch_internals import dispatch
+from ortlab._capture.recorder import FunctionRecorder
+from ortlab._capture.step_recorder import StepRecorder
+from ortlab._engine.call_log import CallLog
+from ortlab._engine.describe.facts import ModelFacts, StepPart
+from ortlab._engine.op_log import Detail
 from ortlab._step.blocks import patterns_of
-from ortlab._step.step import Step, StepNode
+from ortlab._step.step import Step
 from ortlab._tools.comparison.findings import ModuleTime
+from ortlab._tools.held_step import HeldStep
 
-_LEFT = "{} (in PyTorch)"
+_TIMED = Detail.GRADIENTS | Detail.TIMES
 
 
-def by_module(plain: Sequence[Step], wrapped: Step) -> list[ModuleTime]:
-    """`plain` is several profiles of one step; as in ORT's, the quickest run of each operator counts.
+def plain_step(model: torch.nn.Module, step: Callable[[], object]) -> Step:
+    """Runs the step once, and describes what it did within the model."""
+    call_log = CallLog(detail=_TIMED)
+    with dispatch.out_of_sight():
+        FunctionRecorder(call_log, model).run(step)
+    facts = ModelFacts()
+    facts.add(model, "")
+    described = HeldStep([StepPart(call_log, facts)]).describe()
+    return replace(described, training=model.training, grad_enabled=torch.is_grad_enabled(), calls=1)
 
-    ORT's profiler does not see work that was left in PyTorch, which is taken to cost what it does in the plain step.
-    """
-    alike = [step.nodes for step in plain if len(step.nodes) == len(plain[0].nodes)]
-    nodes = tuple(min(runs, key=lambda node: node.seconds or 0) for runs in zip(*alike, strict=True))
-    quickest = _seconds(replace(plain[0], nodes=nodes))
-    pytorch: dict[str, dict[str, float]] = defaultdict(dict)
-    for (module, op), seconds in quickest.items():
-        pytorch[module][op] = seconds
-    ortlab: dict[str, dict[str, float]] = defaultdict(dict)
-    for (module, op), seconds in _seconds(wrapped).items():
-        ortlab[module][op] = seconds
-    calls = Counter(key for key, node in _keyed(plain[0]) if node.phase == "forward")
-    left = Counter(key for key, node in _keyed(wrapped) if node.phase == "forward" and node.seconds is None)
-    for (module, op), count in left.items():
-        if (module, op) in calls:
-            ortlab[module][_LEFT.format(op)] = quickest[module, op] * min(1, count / calls[module, op])
-    rows = [ModuleTime(module, pytorch[module], ortlab[module]) for module in {**pytorch, **ortlab}]
+
+def wrapped_step(step: Callable[[], object]) -> HeldStep:
+    """Runs the step once, and keeps its wrapped calls, with the times of all that they left to PyTorch."""
+    recorder = StepRecorder(_TIMED, variables=[])
+    with dispatch.out_of_sight():
+        recorder.run(step)
+    return HeldStep([StepPart(log, replace(model, name="")) for log, model in recorder.parts if model.options])
+
+
+def by_module(plain: Sequence[Step], wrapped: Sequence[Step]) -> list[ModuleTime]:
+    """Each is several runs of one step. The modules whose time changed most come first."""
+    pytorch = _seconds(plain, mark="")
+    ortlab = _seconds(wrapped, mark=" (in PyTorch)")
+    rows = [ModuleTime(module, dict(pytorch[module]), dict(ortlab[module])) for module in {**pytorch, **ortlab}]
     return sorted(rows, key=lambda row: -abs(row.change))
 
 
-def _seconds(step: Step) -> dict[tuple[str, str], float]:
-    totals: dict[tuple[str, str], float] = defaultdict(float)
-    for key, node in _keyed(step):
+def _seconds(steps: Sequence[Step], mark: str) -> dict[str, dict[str, float]]:
+    """By module and operator. As in ORT's profile, the quickest run of each node counts.
+
+    PyTorch's backward nodes have the name of their forward operator. `mark` follows the name of one outside a region.
+    """
+    first = steps[0]
+    patterns = patterns_of(first.modules, first.modules)
+    totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for runs in zip(*(step.nodes for step in steps if len(step.nodes) == len(first.nodes)), strict=True):
+        node = runs[0]
         if node.seconds is not None:
-            totals[key] += node.seconds
+            module = patterns.get(node.module, node.module) or first.model
+            op = node.op if node.region else node.op + mark
+            totals[module][op] += min(each.seconds for each in runs if each.seconds is not None)
     return totals
-
-
-def _keyed(step: Step) -> Iterator[tuple[tuple[str, str], StepNode]]:
-    """PyTorch's backward nodes go under the name of their forward operator."""
-    forward = {node.id: node.op for node in step.nodes if node.phase == "forward"}
-    patterns = patterns_of(step.modules, step.modules)
-    for node in step.nodes:
-        op = node.op if node.runs_in == "ort" else forward.get(node.counterpart or "", node.op)
-        yield (patterns.get(node.module, node.module) or step.model, op), node

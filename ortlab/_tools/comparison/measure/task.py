@@ -1,7 +1,6 @@
 """One step, the same for every contender: the user's own, or a call followed by a backward."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,16 +11,11 @@ import torch
 
 from ortlab._base.attributes import replaced
 from ortlab._base.nested import Inputs, is_scalar, named_inputs, own_loss, tensors_in, with_tensors
+from ortlab._engine.op_log import now
 from ortlab._tools.comparison.findings import Sample
 
 SYNTHETIC = "a synthetic gradient, since the output has no loss"
 AXES = {"batch": 0, "length": 1}
-
-
-def now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 class StepListener:

@@ -26,7 +26,7 @@ def test_an_operator_has_its_line_and_reason(name):
     for _ in range(3):
         wrapped(rows())
         [event] = events(wrapped, EagerOp)
-        assert (event.name, event.source) == (name, f"tests/capture/test_loose.py:{filling.__code__.co_firstlineno}")
+        assert (event.name, event.source) == (name, f"tests/capture/test_gaps.py:{filling.__code__.co_firstlineno}")
         assert reason in event.reason and event.ports[0] is not None
     with pytest.raises(ortlab.StrictError, match=f"{name} in .*{reason}"):
         ortlab.wrap(wrapped, strict=True)(rows())
