@@ -195,7 +195,9 @@ class Builder:
     def continued(self, graph: Graph) -> "Builder":
         """One that writes a part of this graph anew, with no nodes yet. Only the table of sizes stays shared."""
         g = Builder(self.regime)
-        g._count, g._constants, g._measured = self._count, dict(self._constants), dict(self._measured)
+        g._count = self._count
+        g._constants = dict(self._constants)
+        g._measured = dict(self._measured)
         tables = {"types": dict(graph.types), "constants": dict(graph.constants), "known": dict(graph.known)}
         g.graph = replace(graph, nodes=[], **tables)  # type: ignore[arg-type]
         return g
@@ -208,12 +210,14 @@ class Builder:
         try:
             yield self.graph.nodes
         finally:
-            self.graph.nodes, self._outermost = outer, outermost
+            self.graph.nodes = outer
+            self._outermost = outermost
 
     @contextlib.contextmanager
     def at(self, place: Place) -> Iterator[None]:
         """New nodes count as coming from this place."""
-        own, self.place = self.place, place
+        own = self.place
+        self.place = place
         try:
             yield
         finally:
@@ -257,7 +261,8 @@ class Builder:
         key = dtype, array.shape, array.tobytes()
         if key not in self._constants:
             name = self._constants[key] = f"constant_{len(self._constants)}"
-            self.graph.constants[name], self.graph.types[name] = array, Type(dtype, array.shape)
+            self.graph.constants[name] = array
+            self.graph.types[name] = Type(dtype, array.shape)
             if dtype == torch.int64 and array.ndim <= 1 and array.size <= 32:
                 self.graph.known[name] = tuple(array.reshape(-1).tolist())
         return self.term(self._constants[key])

@@ -39,6 +39,7 @@ def node_with_bodies(
 
 
 def branch(condition: Term, if_true: Callable[[], Term], if_false: Callable[[], Term]) -> Term:
+    """An `If`, of which only the side that is taken runs."""
     g = condition.g
     first, second = body_of(g, [], lambda: [if_true()]), body_of(g, [], lambda: [if_false()])
     results = [g.graph.types[first.results[0]]]

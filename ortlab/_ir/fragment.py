@@ -19,6 +19,7 @@ from .precision import dtype_name
 # Families of ATen operators, by name, that several stages ask about.
 RESHAPING = {"view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 VIEWS = RESHAPING | {"alias", "detach", "expand", "expand_as", "permute", "transpose", "t", "slice", "narrow", "select"}
+ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
 PLAIN_PRODUCTS = {"linear", "matmul", "mm", "bmm"}  # their factors come first
 PRODUCTS_AFTER_ADDEND = {"addmm", "baddbmm"}
 MATRIX_PRODUCTS = PLAIN_PRODUCTS | PRODUCTS_AFTER_ADDEND

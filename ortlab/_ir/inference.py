@@ -66,6 +66,7 @@ def _shape(op: str, shapes: list[Shape], operand: Shape | None, attributes: dict
     if op == "Squeeze":
         return tuple(dim for axis, dim in enumerate(shape) if axis not in {each % len(shape) for each in operand})
     if op == "Unsqueeze":
-        rank, rest = len(shape) + len(operand), iter(shape)
+        rank = len(shape) + len(operand)
+        rest = iter(shape)
         return tuple(1 if axis in {each % rank for each in operand} else next(rest) for axis in range(rank))
     return shape

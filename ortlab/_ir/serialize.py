@@ -31,7 +31,8 @@ def to_model(graph: Graph, bindings: Bindings | None = None) -> onnx.ModelProto:
         return helper.make_tensor_value_info(name, ONNX_TYPES[found.dtype], shape)
 
     def convert(node: Node, outer_names: Mapping[str, str]) -> onnx.NodeProto:
-        inputs, attributes = [outer_names.get(name, name) for name in node.inputs], dict(node.attributes)
+        inputs = [outer_names.get(name, name) for name in node.inputs]
+        attributes = dict(node.attributes)
         own = len(inputs) - max((len(body.captured) for body in node.bodies), default=0)
         for key, body in node.attributes.items():
             if isinstance(body, Body):

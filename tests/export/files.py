@@ -6,7 +6,7 @@ import torch
 from safetensors.numpy import load_file
 
 from ortlab._base.ort_internals import ort
-from ortlab._tools.export.job import seeded_draws
+from ortlab._tools.export.randomness import seeded_draws
 
 
 def types_in(graph):

@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
-from ortlab._engine.assemble.draws import Draw
 from ortlab._tools.export import files
 from ortlab._tools.export.check import Check
 from ortlab._tools.export.example import Example
+from ortlab._tools.export.randomness import Draw
 
 from .files import File
 from .test_models import Lambda

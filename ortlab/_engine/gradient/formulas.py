@@ -58,7 +58,8 @@ def _silu(node: Forward, dy: Term) -> Term:
 
 
 def _power(node: Forward, dy: Term) -> Term:
-    x, exponent = node.x, dy.g.graph.constants[node.inputs[1].name].item()
+    x = node.x
+    exponent = dy.g.graph.constants[node.inputs[1].name].item()
     if exponent == 0:
         return dy.g.full(x.shape, 0)
     return dy * (lower_call(dy.g, overload("pow.Tensor_Scalar"), [x, exponent - 1], Type(x.dtype, x.shape)) * exponent)
@@ -96,7 +97,9 @@ def _product(node: Forward, dy: Term) -> Shares:
     def flipped(x: Term, is_flipped: bool = True) -> Term:
         return x.swap(-1, -2) if is_flipped else x
 
-    (a, b), flips_a, flips_b = node.inputs[:2], bool(node.attributes.get("transA")), bool(node.attributes.get("transB"))
+    a, b = node.inputs[:2]
+    flips_a = bool(node.attributes.get("transA"))
+    flips_b = bool(node.attributes.get("transB"))
     return [
         lambda: times(flipped(b, flips_b), flipped(dy)) if flips_a else times(dy, flipped(b, not flips_b)),
         lambda: times(flipped(dy), flipped(a, flips_a)) if flips_b else times(flipped(a, not flips_a), dy),

@@ -13,7 +13,8 @@ def drop_copies(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     """Removes nodes that change nothing, and joins runs of reshapes or transposes."""
     if not inputs:
         return None
-    x, shape = inputs[0], r.g.graph.types[node.outputs[0]].shape if node.outputs[0] else None
+    x = inputs[0]
+    shape = r.g.graph.types[node.outputs[0]].shape if node.outputs[0] else None
     if node.op in RESHAPES:
         earlier = r.made_by(x, *RESHAPES)
         if earlier or shape == x.shape:
@@ -72,6 +73,7 @@ def _absorb(r: Rewriter, x: Term, flip: int) -> tuple[Term, int, float]:
 
 
 def fuse_products(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """Moves transposes and scalings around a matrix product into its attributes."""
     if node.op in ("MatMul", "FusedMatMul", "Gemm"):
         flip_a, flip_b, alpha = _options(node)
         (a, flip_a, left), (b, flip_b, right) = _absorb(r, inputs[0], flip_a), _absorb(r, inputs[1], flip_b)
@@ -84,7 +86,8 @@ def fuse_products(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     earlier = inputs and r.made_by(inputs[0], "MatMul", "FusedMatMul")
     if not earlier or r.uses[inputs[0].name] > 1 or earlier.node.place.backward != node.place.backward:
         return None
-    (a, b), (flip_a, flip_b, alpha) = earlier.inputs, _options(earlier.node)
+    a, b = earlier.inputs
+    flip_a, flip_b, alpha = _options(earlier.node)
     r.g.place = earlier.node.place
     if scaling := _scaling(node, inputs):
         return _product(a, b, flip_a, flip_b, alpha * scaling[1])

@@ -46,7 +46,8 @@ def _shown_to_builder(graph: Graph, nodes: list[Node], result: str) -> tuple[Gra
         for at, name in enumerate(node.inputs):
             if name and name in node.inputs[:at] and name not in graph.constants:
                 names[at] = copy = f"{node.name}_operand{at}"
-                copies[copy], graph.types[copy] = name, graph.types[name]
+                copies[copy] = name
+                graph.types[copy] = graph.types[name]
                 shown.append(Node(copy, "Identity", (name,), (copy,), {}, "", node.place))
         shown.append(replace(node, inputs=tuple(names)))
     made = {name for node in shown for name in node.outputs} | graph.constants.keys() | {""}
@@ -58,7 +59,8 @@ class _Importer:
     """Adds the builder's backward nodes to our graph, with exact shapes and with what they differentiate."""
 
     def __init__(self, g: Builder, shown: Graph, copies: dict[str, str]) -> None:
-        self.g, self.copies = g, copies
+        self.g = g
+        self.copies = copies
         self.forward = {node.name: node for node in shown.nodes}
         self.first_user = {name: node for node in reversed(shown.nodes) for name in node.inputs}
         self.terms: dict[str, Term] = {}

@@ -49,7 +49,8 @@ class Rewriter:
         seen: dict[Hashable, Node] = {}
         for node in old:
             node = replace(node, inputs=tuple(map(self.current, node.inputs)))
-            self.g.place, start = node.place, len(graph.nodes)
+            self.g.place = node.place
+            start = len(graph.nodes)
             results = change(self, node, [self.g.term(name) if name else None for name in node.inputs])
             if results is None:
                 graph.nodes.append(node)

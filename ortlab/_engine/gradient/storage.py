@@ -19,7 +19,9 @@ _SAME_VALUES = RESHAPES | {"Transpose", "Slice", "Expand"}
 
 def narrow_outputs(g: Builder, graph: Graph, dtypes: Sequence[torch.dtype | None]) -> None:
     """Gives each output of the graph its dtype in PyTorch, if that is given and half."""
-    own, g.graph, producers = g.graph, graph, graph.producers()
+    own = g.graph
+    g.graph = graph
+    producers = graph.producers()
     for at, (name, dtype) in enumerate(zip(graph.outputs, dtypes, strict=False)):
         if dtype in HALF:
             g.place = producers[name].place if name in producers else g.place  # the seed itself may be a gradient

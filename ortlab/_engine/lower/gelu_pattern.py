@@ -33,7 +33,8 @@ def _is_arithmetic(call: Call, fragment: Fragment) -> bool:
 
 def _operands_behind(fragment: Fragment, index: int) -> Iterator[int]:
     """The slots from which arithmetic leads to this one."""
-    count, wanted = len(fragment.inputs), {index}
+    count = len(fragment.inputs)
+    wanted = {index}
     for at in reversed(range(max(index - _MOST_CALLS, count), index + 1)):
         if at in wanted and _is_arithmetic(call := fragment.calls[at - count], fragment):
             new = {slot.index for slot in call.slots} - wanted

@@ -36,6 +36,7 @@ class Rounding(NamedTuple):
 
 
 def rounding_of(fragment: Fragment) -> Rounding:
+    """Decides which results of a fragment are rounded to their half dtype."""
     count, metas = len(fragment.inputs), fragment.metas
     numbered = list(enumerate(fragment.calls, count))
     readers: dict[int, list[str]] = defaultdict(list, {len(metas) - 1: ["the caller"]})  # behind any views
@@ -44,7 +45,8 @@ def rounding_of(fragment: Fragment) -> Rounding:
         for slot in call.slots:
             readers[slot.index] += readers[index] if name in VIEWS else [name]
 
-    rounded, exact = set(), {index for index in range(count) if metas[index].dtype in HALF}
+    rounded = set()
+    exact = {index for index in range(count) if metas[index].dtype in HALF}
     given = set(range(count))  # inputs and their views
     for index, call in numbered:
         name = operator_name(call.target)
@@ -66,7 +68,9 @@ def rounding_of(fragment: Fragment) -> Rounding:
 
 def operands_of(call: Call, terms: Any, metas: Sequence[Meta]) -> Sequence[Any]:
     """The arguments for the call's rule. `terms` and `metas` are indexed by slot."""
-    name, args, dtype = operator_name(call.target), call.args, call.meta.dtype
+    name = operator_name(call.target)
+    args = call.args
+    dtype = call.meta.dtype
     dtypes = {metas[slot.index].dtype for slot in call.slots}
     if halves := dtypes & HALF:
         require(name != "nan_to_num", "its defaults depend on the dtype")

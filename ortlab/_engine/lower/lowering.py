@@ -1,16 +1,16 @@
 """Applies the allowlist to a fragment."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ortlab._base.nested import leaves
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.tracing import number_arguments, operator_name
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.dims import surely_differ
+from ortlab._ir.dims import Shape, surely_differ
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot
 from ortlab._ir.graph import Place, Type
 from ortlab._ir.precision import computed_in
@@ -26,7 +26,7 @@ MAX_RANK = 8
 
 @dataclass
 class Lowered:
-    """The graph's outputs are the result, the new values of `updated`, and then the runtime checks."""
+    """A fragment's forward graph. Its outputs are the result, the new values of `updated`, and the runtime checks."""
 
     builder: Builder
     slots: list[str]  # the ONNX value of each slot, in the dtype that it is computed in, before any rounding
@@ -34,6 +34,7 @@ class Lowered:
 
 
 def lower_call(g: Builder, target: Any, args: Sequence[Any], result: Meta | Type) -> Term:
+    """Applies one operator's rule, and checks that it gives the shape that PyTorch does."""
     g.result = Type(computed_in(result.dtype), result.shape)
     g.precision = result.dtype
     term = RULES[target].lower(g, *args).cast(computed_in(result.dtype))
@@ -43,14 +44,15 @@ def lower_call(g: Builder, target: Any, args: Sequence[Any], result: Meta | Type
 
 
 def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowered:
-    """`wanted` are the inputs that need a gradient."""
+    """Writes the forward graph of a fragment. `wanted` are the inputs that need a gradient."""
     g = Builder(regime)
     terms = []
     for index, meta in enumerate(fragment.inputs):
         g.place = Place(next(at for at, call in enumerate(fragment.calls) if Slot(index) in call.slots))
         terms.append(half.widened_input(g, f"input_{index}", meta))
     g.trainable.update(terms[index].name for index in wanted)
-    rounded, gelus = half.rounding_of(fragment).rounded, written_gelus(fragment)
+    rounded = half.rounding_of(fragment).rounded
+    gelus = written_gelus(fragment)
     slots = [term.name for term in terms]
     for index, call in enumerate(fragment.calls):
         g.place = Place(index)
@@ -104,3 +106,20 @@ def refusal(call: Call, metas: Sequence[Meta], provider: GraphTarget) -> str:
 def index_ranges(target: Any, args: Sequence[Any]) -> Sequence[IndexRange]:
     ranges = RULES[target].ranges
     return ranges(*args) if ranges else ()
+
+
+@dataclass(frozen=True, slots=True)
+class _TypedSlot:
+    """A slot with its shape and dtype, which is all that the rules for index ranges read of a tensor."""
+
+    slot: int
+    shape: Shape
+    dtype: torch.dtype
+
+
+def index_checks(fragment: Fragment) -> Iterator[tuple[int, IndexRange]]:
+    """Each range to check before the fragment runs, after the position of its call. `index.slot` is an input."""
+    slots = [_TypedSlot(at, meta.shape, meta.dtype) for at, meta in enumerate(fragment.metas)]
+    for at, call in enumerate(fragment.calls):
+        for each in index_ranges(call.target, substitute(call.args, Slot, lambda slot: slots[slot.index])):
+            yield at, each

@@ -15,7 +15,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True, slots=True)
 class IndexRange:
-    """ORT reads out of bounds where PyTorch raises, so these are checked before every run."""
+    """The values that an index tensor may hold. It is checked before every run, since ORT would read out of bounds."""
 
     index: Any  # the argument that holds the indices
     low: Dim

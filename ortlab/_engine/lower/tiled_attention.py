@@ -61,14 +61,22 @@ def _piece(x: Term, axis: int, start: Dim, length: Dim) -> Term:
 
 
 class TiledAttention:
-    """Every tensor is [batch, heads, length, width]. `keep` is a dropout mask, and `boost` what it scales by."""
+    """Writes one attention and its gradient as loops over tiles.
+
+    Every tensor is [batch, heads, length, width]. `keep` is a dropout mask, and `boost` what it scales by.
+    """
 
     def __init__(
         self, query: Term, key: Term, value: Term, mask: Mask | None, keep: Term | None, boost: float, scale: float
     ) -> None:
         self.g: Builder = query.g
-        self.query, self.key, self.value, self.mask = query, key, value, mask
-        self.keeps, self.boost, self.scale = [keep] if keep else [], boost, scale
+        self.query = query
+        self.key = key
+        self.value = value
+        self.mask = mask
+        self.keeps = [keep] if keep else []
+        self.boost = boost
+        self.scale = scale
         self.batch, self.heads, self.length, _ = query.shape
         self.keys = key.shape[2]
         wanted = sympy.Min(_MOST_QUERIES, sympy.Max(_FEWEST_QUERIES, self.keys // 8))
@@ -123,7 +131,8 @@ class TiledAttention:
         own_bias = [tile.bias] if tile.bias and tile.bias.shape[0] != 1 else []
 
         def some_heads(query: Term, key: Term, *rest: Term) -> Sequence[Term]:
-            scores, bias = _product(query, key, self.scale, transB=1), rest[-1] if own_bias else tile.bias
+            scores = _product(query, key, self.scale, transB=1)
+            bias = rest[-1] if own_bias else tile.bias
             weights = (scores + bias if bias else scores).apply("Softmax", axis=-1)
             return write(weights, query, key, *rest[: len(others)])
 

@@ -24,13 +24,10 @@ from ortlab._ir.precision import FLOATS
 from .nodes import meta_of, order_of, same_storage
 from .templates import Template, TemplateWriter, count_flops
 
-_TO_DTYPE = torch.ops.aten.to.dtype
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # unrolled, they would be several times slower
 aten = torch.ops.aten
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # unrolled, they would be several times slower
 _LARGEST_LITERAL = 4096
-Decomposition = Callable[
-    [TemplateWriter, Any, list[Any], Any], Any
-]  # given the fake result; returns it, or None to decline
+Decomposition = Callable[[TemplateWriter, Any, list[Any], Any], Any]  # returns the fake result, or None to decline
 _DECOMPOSITIONS: dict[str, Decomposition] = {}
 SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 
@@ -48,8 +45,9 @@ class Setting:
 class _CallHandler:
     """Decides for each ATen call of one node whether it is recorded as it is, or as other calls."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], setting: Setting) -> None:
-        self.writer, self.owns_first = TemplateWriter(tensors), setting.owns_first
+    def __init__(self, tensors: Sequence[Tensor], setting: Setting) -> None:
+        self.writer = TemplateWriter(tensors)
+        self.owns_first = setting.owns_first
         self.autocasts = setting.autocast is not None and not setting.is_conversion
         self.grad_enabled = torch.is_grad_enabled()
 
@@ -57,14 +55,14 @@ class _CallHandler:
         writer, name = self.writer, tracing.operator_name(target)
         if torch.is_grad_enabled() != self.grad_enabled:
             writer.keep_whole("it switches gradients on or off")
-        if written := leaves([args[at] for at in tracing.written_arguments(target)], torch.Tensor):
+        if written := leaves([args[at] for at in tracing.written_arguments(target)], Tensor):
             return self.overwrite(target, args, written)
         result = fake_result(target, args)
-        if self.autocasts and target is _TO_DTYPE and _is_between_floats(args[0], result):
+        if self.autocasts and target is aten.to.dtype and _is_between_floats(args[0], result):
             return writer.record(pure.autocast, [args[0], result.dtype], result)
         if name in _DECOMPOSITIONS and (found := _DECOMPOSITIONS[name](writer, target, args, result)) is not None:
             return found
-        if target not in RULES and name not in _RECURRENT and leaves(result, torch.Tensor):
+        if target not in RULES and name not in _RECURRENT and leaves(result, Tensor):
             definition = _DEFINITIONS.get(target) or tracing.definition_of(target)
             if definition and (found := self.expand(name, lambda: definition(*args))) is not None:
                 return found
@@ -74,7 +72,7 @@ class _CallHandler:
         with tracing.Interceptor(self.handle), tracing.autocast_reached(self.autocasts):
             return self.writer.attempt(name, run)
 
-    def overwrite(self, target: Any, args: list[Any], written: list[torch.Tensor]) -> Any:
+    def overwrite(self, target: Any, args: list[Any], written: list[Tensor]) -> Any:
         writer, name = self.writer, tracing.operator_name(target)
         if len(written) == 1 and written[0] is args[0]:
             found = self.expand(name, lambda: _without_writing(writer, target, args, self.owns_first))
@@ -90,16 +88,16 @@ class _CallHandler:
         return tracing.call_in_schema_order(target, args)
 
 
-def _is_between_floats(x: torch.Tensor, result: torch.Tensor) -> bool:
+def _is_between_floats(x: Tensor, result: Tensor) -> bool:
     return x.dtype != result.dtype and {x.dtype, result.dtype} <= FLOATS
 
 
 def _outline(result: Any) -> list[tuple[Any, ...]]:
-    return [(each.dtype, *map(tracing.example_size, each.shape)) for each in leaves(result, torch.Tensor)]
+    return [(each.dtype, *map(tracing.example_size, each.shape)) for each in leaves(result, Tensor)]
 
 
-def trace_call(run: Callable[[], Any], tensors: Sequence[torch.Tensor], expected: Any, setting: Setting) -> Template:
-    """`expected` is Dynamo's own example of the result."""
+def trace_call(run: Callable[[], Any], tensors: Sequence[Tensor], expected: Any, setting: Setting) -> Template:
+    """Records the ATen calls that `run` makes on fake tensors. `expected` is Dynamo's own example of the result."""
     handler = _CallHandler(tensors, setting)
     autocast = torch.autocast("cpu", setting.autocast, enabled=setting.autocast is not None, cache_enabled=False)
     with autocast, tracing.intercept_aten(setting.fake_mode, handler.handle):
@@ -107,7 +105,7 @@ def trace_call(run: Callable[[], Any], tensors: Sequence[torch.Tensor], expected
     writer = handler.writer
     if expected is not None and _outline(result) != _outline(expected):
         writer.keep_whole("the shape or dtype of its result is uncertain")
-    writer.template.result = substitute(result, torch.Tensor, writer.slot)
+    writer.template.result = substitute(result, Tensor, writer.slot)
     writer.template.first = writer.slot(tensors[0]).index if tensors else 0
     return writer.template
 
@@ -135,7 +133,9 @@ def _literal(writer: TemplateWriter, target: Any, args: list[Any], result: Tenso
 @_decomposes("split", "split_with_sizes", "chunk", "unbind", "tensor_split")
 def _slices(writer: TemplateWriter, target: Any, args: list[Any], parts: Sequence[Tensor]) -> Sequence[Tensor] | None:
     """ORT's gradient of Split reads out of bounds when a part is unused."""
-    x, dim, name, start = args[0], args[-1], tracing.operator_name(target), 0
+    x, dim = args[0], args[-1]
+    name = tracing.operator_name(target)
+    start = 0
     if len(leaves(args, Tensor)) > 1:
         return None
     for index, part in enumerate(parts):
@@ -258,7 +258,7 @@ _DEFINITIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _without_writing(writer: TemplateWriter, target: Any, args: list[Any], owns_first: bool) -> torch.Tensor | None:
+def _without_writing(writer: TemplateWriter, target: Any, args: list[Any], owns_first: bool) -> Tensor | None:
     """Records a write to the first argument as a new value of it, and of what it is a part of. None if it cannot."""
     tensor = args[0]
     wholes = list(_wholes(writer, tensor))
@@ -278,14 +278,14 @@ def _without_writing(writer: TemplateWriter, target: Any, args: list[Any], owns_
     return tensor
 
 
-def _wholes(writer: TemplateWriter, part: torch.Tensor) -> Iterator[tuple[torch.Tensor, Call]]:
+def _wholes(writer: TemplateWriter, part: Tensor) -> Iterator[tuple[Tensor, Call]]:
     """Each tensor that the part was cut from within this node, innermost first, with the call that cut it."""
     while (step := writer.step_of(part)) and step.call.target in SCATTERS and step.view_of is not None:
         part = writer.tensors[step.view_of]
         yield part, step.call
 
 
-def _new_value(writer: TemplateWriter, target: Any, args: list[Any]) -> torch.Tensor | None:
+def _new_value(writer: TemplateWriter, target: Any, args: list[Any]) -> Tensor | None:
     name, tensor = tracing.operator_name(target), args[0]
     if name in ("copy_", "fill_", "zero_"):
         return writer.record(pure.overwritten, [tensor, 0 if name == "zero_" else args[1]], _like(tensor))
@@ -293,6 +293,6 @@ def _new_value(writer: TemplateWriter, target: Any, args: list[Any]) -> torch.Te
     return functional and tracing.call_in_schema_order(functional, args)
 
 
-def _like(tensor: torch.Tensor) -> torch.Tensor:
+def _like(tensor: Tensor) -> Tensor:
     with tracing.unintercepted():
         return torch.empty_like(tensor)

@@ -10,7 +10,6 @@ from torch import fx
 from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import tracing
 from ortlab._base.torch_internals.fake_results import order_of as order_of
-from ortlab._base.torch_internals.tracing import is_wrapped_number, operator_name
 from ortlab._engine import providers
 from ortlab._engine.origins import Origin
 from ortlab._ir.dims import tidy
@@ -19,21 +18,8 @@ from ortlab._ir.precision import HALF
 
 _NOWHERE = Origin((("", ""),), "")
 _TRACEABLE_PACKAGES = {"torch", "operator", "_operator", "builtins", "einops"}
-_ARITHMETIC = {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "truediv",
-    "iadd",
-    "isub",
-    "imul",
-    "itruediv",
-    "add_",
-    "sub_",
-    "mul_",
-    "div_",
-}
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv"}
+_ARITHMETIC |= {"iadd", "isub", "imul", "itruediv", "add_", "sub_", "mul_", "div_"}  # in place
 
 
 def example_of(node: torch.fx.Node) -> Any:
@@ -72,9 +58,8 @@ def callable_of(node: fx.Node, root: fx.GraphModule) -> Callable[..., Any]:
 
 
 def can_be_intercepted(node: fx.Node) -> bool:
-    if not (leaves(example_of(node), torch.Tensor) or node.target is operator.setitem) or node.kwargs.get(
-        "requires_grad"
-    ):
+    gives_or_sets_tensor = leaves(example_of(node), torch.Tensor) or node.target is operator.setitem
+    if not gives_or_sets_tensor or node.kwargs.get("requires_grad"):
         return False
     package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
     from_torch = package in _TRACEABLE_PACKAGES and not tracing.is_higher_order(node.target)
@@ -91,10 +76,11 @@ def _is_float32(example: Any) -> bool:
 
 
 def _needs_tensor(node: fx.Node, number: fx.Node) -> bool:
-    result, is_wrapped = example_of(node), is_wrapped_number(number)
+    result = example_of(node)
+    is_wrapped = tracing.is_wrapped_number(number)
     if is_wrapped and _is_float32(example_of(number)):
         return isinstance(result, torch.Tensor) and result.dtype != torch.float64
-    is_plain_arithmetic = operator_name(node.target) in _ARITHMETIC and len(node.args) == 2 and not node.kwargs
+    is_plain_arithmetic = tracing.operator_name(node.target) in _ARITHMETIC and len(node.args) == 2 and not node.kwargs
     is_number = is_wrapped or isinstance(example_of(number), torch.SymFloat)
     # A tensor without axes takes the other operand's dtype, unless that has no axes either.
     is_half = isinstance(result, torch.Tensor) and result.dtype in HALF and result.is_cpu and result.dim() > 0
@@ -102,6 +88,7 @@ def _needs_tensor(node: fx.Node, number: fx.Node) -> bool:
 
 
 def pass_floats_as_tensors(graph: fx.Graph) -> None:
+    """Lets arithmetic with a Python float that changes between calls, such as a schedule, run in ORT."""
     uses = [(node, operand) for node in graph.nodes for operand in node.all_input_nodes]
     for node, number in uses:
         if _needs_tensor(node, number):

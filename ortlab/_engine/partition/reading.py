@@ -14,7 +14,7 @@ from ortlab._base.torch_internals import tracing
 from ortlab._engine.lower import pure
 from ortlab._engine.providers import draw_mask
 from ortlab._ir.dims import tidy
-from ortlab._ir.fragment import Slot, exact_key
+from ortlab._ir.fragment import ALLOCATIONS, Slot, exact_key
 from ortlab._ir.precision import HALF
 
 from .decompositions import Setting, trace_call
@@ -40,14 +40,14 @@ _CONVERSIONS = {"to", "type", "type_as", "half", "bfloat16", "as_tensor", "asarr
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 _FAULT = "ortlab failed while reading it, which is a fault in ortlab"
 _OPAQUE = "ortlab cannot see which operators it runs"
-_ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
 
 
 class Reader:
     """Reads one graph. An export, in which nothing may stay in PyTorch, has a subclass of its own."""
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
-        self.module, self.nodes = module, list(module.graph.nodes)
+        self.module = module
+        self.nodes = list(module.graph.nodes)
         self.examples = iter(examples)
         self.fake_mode = tracing.fake_mode_of([example_of(node) for node in self.nodes])
         self.trace = Trace([], [], None, {})
@@ -99,7 +99,9 @@ class Reader:
         return all(size.free_symbols <= self.trace.symbols.keys() for size in leaves(sizes, sympy.Expr))
 
     def placeholder(self, node: fx.Node) -> Any:
-        example, real, index = example_of(node), next(self.examples), len(self.trace.inputs)
+        example = example_of(node)
+        real = next(self.examples)
+        index = len(self.trace.inputs)
         sizes: list[tuple[int | None, Any]] = [(None, example)]
         storages: tuple[Storage, ...] = ()
         if isinstance(example, torch.Tensor):
@@ -117,7 +119,8 @@ class Reader:
         return tidy(tracing.to_dim(example)) if known else otherwise
 
     def call(self, node: fx.Node) -> Any:
-        example, args = example_of(node), self.resolve(node.args)
+        example = example_of(node)
+        args = self.resolve(node.args)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
         if name_of(node) in ("size", "getattr") and isinstance(example, torch.Size):
@@ -146,7 +149,7 @@ class Reader:
         work = [step for step in template.steps if step.view_of is None and step.call.target is not pure.autocast]
         worthwhile = any(not step.refusal for step in work) or not any(refusals)
         if not reason and not template.whole and worthwhile and (template.steps or self.passes_through(node)):
-            return _result(template, self.inline(node, template, operands))
+            return template.result_in(self.inline(node, template, operands))
         return self.as_written(node, template, operands, reason or template.whole or next(filter(None, refusals), ""))
 
     def autocast_within(self, device: str, dtype: Any = None, enabled: bool = True, *_: Any) -> torch.dtype | None:
@@ -205,7 +208,8 @@ class Reader:
         return all(self.position[user] < now for holder in others for user in holder.users)
 
     def replace_written(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Any:
-        old, slots = self.values[operands[0]], self.inline(node, template, operands)
+        old = self.values[operands[0]]
+        slots = self.inline(node, template, operands)
         new = slots[template.first]
         if new is not old:
             new.order = old.order
@@ -213,7 +217,7 @@ class Reader:
                 if self.values[holder] is old:
                     self.values[holder] = new
                     self.holders.setdefault(new.storages[0], []).append(holder)
-        return _result(template, slots)
+        return template.result_in(slots)
 
     def inline(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> list[Value]:
         """Adds the template's steps to the trace, and returns the value of each slot."""
@@ -222,21 +226,26 @@ class Reader:
             is_view = step.view_of is not None
             storages = slots[step.view_of].storages if step.view_of is not None else (Storage(epoch=self.epoch),)
             result = Value(step.call.meta, storages, step.order)
-            is_glue = step.call.target is draw_mask or step.name in _ALLOCATIONS or (is_view and step.refusal)
+            is_glue = step.call.target is draw_mask or step.name in ALLOCATIONS or (is_view and step.refusal)
             kind = Kind.GLUE if is_glue else Kind.TORCH if step.refusal else Kind.ORT
             args = substitute(step.call.args, Slot, lambda slot: slots[slot.index])
             writes = tuple(storage for index in step.updates for storage in slots[index].storages)
             target = pure.detach if node.target is tracing.GET_DATA else step.call.target
             op = Op(kind, step.name, target, args, None, result, origin_of(node), self.epoch, step.refusal)
-            op.is_view, op.writes, op.is_repeatable = is_view, writes, _is_repeatable(step)
-            op.flops, op.is_counted, op.draws = step.flops, step.is_counted, _draws(step.call.target)
+            op.is_view = is_view
+            op.writes = writes
+            op.is_repeatable = _is_repeatable(step)
+            op.flops = step.flops
+            op.is_counted = step.is_counted
+            op.draws = _draws(step.call.target)
             self.trace.ops.append(op)
             slots.append(result)
         return slots
 
     def as_written(self, node: fx.Node, template: Template | None, operands: list[fx.Node], reason: str) -> Value:
         """The node runs in PyTorch exactly as the user wrote it."""
-        example, (args, kwargs) = example_of(node), self.resolve((node.args, node.kwargs))
+        example = example_of(node)
+        args, kwargs = self.resolve((node.args, node.kwargs))
         tensors = leaves(example, torch.Tensor)
         own = set(map(tracing.storage_id, tensors))
         storages = [
@@ -257,15 +266,18 @@ class Reader:
             op.writes = tuple(storage for index in written for storage in self.values[operands[index]].storages)
             op.is_repeatable = not template.whole and all(map(_is_repeatable, template.steps))
             is_counter = bool(written) and result.meta is not None and (result.dtype, result.shape) == (torch.int64, ())
-            if template.flops != 0 and not is_counter and op.name not in _ALLOCATIONS:
-                op.kind, op.flops = Kind.TORCH, template.flops if self.is_known(template.flops) else 0
+            if template.flops != 0 and not is_counter and op.name not in ALLOCATIONS:
+                op.kind = Kind.TORCH
+                op.flops = template.flops if self.is_known(template.flops) else 0
         elif not reads_only:
             op.kind = Kind.TORCH if template is None and tensors and node.op != "get_attr" else Kind.GLUE
-            op.writes, self.epoch = seen, self.epoch + 1
+            op.writes = seen
+            self.epoch += 1
             for storage in (*seen, *result.storages):
                 storage.exposed = True
         op.draws = template is not None and (bool(template.whole) or any(_draws(s.call.target) for s in template.steps))
-        op.reason, op.is_counted = reason, template is not None and template.is_counted
+        op.reason = reason
+        op.is_counted = template is not None and template.is_counted
         for storage in op.writes:
             storage.last_write = len(self.trace.ops)
         self.trace.ops.append(op)
@@ -279,14 +291,11 @@ def _draws(target: Any) -> bool:
 def _is_repeatable(step: TemplateStep) -> bool:
     target = step.call.target
     is_known = tracing.is_aten(target) and target.namespace == "aten"
-    return is_known and not tracing.is_random(target) and not step.updates and step.name not in _ALLOCATIONS
-
-
-def _result(template: Template, slots: list[Value]) -> Any:
-    return substitute(template.result, Slot, lambda slot: slots[slot.index])
+    return is_known and not tracing.is_random(target) and not step.updates and step.name not in ALLOCATIONS
 
 
 def read(module: fx.GraphModule, examples: Sequence[Any]) -> Trace:
+    """Turns a Dynamo graph into a trace, in which each operator is marked for ORT or for PyTorch."""
     pass_floats_as_tensors(module.graph)
     trace = Reader(module, examples).read()
     fold_masks(trace)

@@ -126,7 +126,7 @@ def partition(trace: Trace) -> list[Op | Site]:
             group.members.append(op)
             for value in op.operands:
                 users.setdefault(value, {})[group] = None
-    return [_site(step) if isinstance(step, _Group) else step for step in reversed(steps)]
+    return [site_of(step.members[::-1], step.position) if isinstance(step, _Group) else step for step in steps[::-1]]
 
 
 def _protects_input(op: Op) -> bool:
@@ -138,13 +138,14 @@ def _is_never_written(value: Value) -> bool:
     return all(storage.last_write < 0 for storage in value.storages)
 
 
-def _site(group: _Group) -> Site:
-    members = group.members[::-1]
+def site_of(members: list[Op], position: float = math.inf) -> Site:
+    """The operators as one region, which runs at this position of their trace."""
     made = {op.result for op in members}
     operands = list(dict.fromkeys(value for op in members for value in op.operands if value not in made))
     slots = {value: Slot(index) for index, value in enumerate([*operands, *(op.result for op in members)])}
     calls = [_call(op, slots) for op in members]
-    origins, result, restore = [op.origin for op in members], members[-1].result, None
+    origins = [op.origin for op in members]
+    result, restore = members[-1].result, None
     if result.order:
         in_memory = Meta(result.dtype, tuple(result.shape[axis] for axis in result.order), result.device)
         calls.append(Call(aten.permute.default, (slots[result], list(result.order)), in_memory))
@@ -154,7 +155,7 @@ def _site(group: _Group) -> Site:
     copied = tuple(
         index
         for index, value in enumerate(operands)
-        if any(storage.last_write > group.position and storage not in updated for storage in value.storages)
+        if any(storage.last_write > position and storage not in updated for storage in value.storages)
     )
     flops = (*(op.flops for op in members), 0)[: len(calls)]
     fragment = Fragment(tuple(map(_meta, operands)), tuple(calls))

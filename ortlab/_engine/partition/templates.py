@@ -58,7 +58,7 @@ class TemplateStep:
 
 @dataclass
 class Template:
-    """Slots count the node's distinct tensors first, then the result of each step."""
+    """The ATen calls of one node. Slots count the node's distinct tensors first, then the result of each step."""
 
     steps: list[TemplateStep] = field(default_factory=list)
     result: Any = None  # nested Slots
@@ -67,6 +67,9 @@ class Template:
     whole: str = ""  # why the node can only run as it was written
     flops: Dim = 0
     is_counted: bool = True
+
+    def result_in(self, slots: Sequence[Any]) -> Any:
+        return substitute(self.result, Slot, lambda slot: slots[slot.index])
 
 
 class TemplateWriter:
@@ -124,8 +127,11 @@ class TemplateWriter:
 
     def attempt(self, name: str, run: Callable[[], Any]) -> Any:
         """Keeps what `run` records, under one name, only if ORT can run all of it. Otherwise returns None."""
-        template, slots, count = self.template, self.slots, len(self.tensors)
-        self.template, self.slots = replace(template, steps=list(template.steps)), dict(slots)
+        template = self.template
+        slots = self.slots
+        count = len(self.tensors)
+        self.template = replace(template, steps=list(template.steps))
+        self.slots = dict(slots)
         try:
             result = run()
         except Exception as error:  # a definition may need sizes or values that fake tensors lack
@@ -136,7 +142,9 @@ class TemplateWriter:
         is_followed = all(id(each) in self.slots for each in leaves(result, torch.Tensor))
         is_refused = any(step.refusal and step.call.target is not draw_mask for step in steps[start:])
         if result is None or not is_followed or is_refused or self.template.whole:
-            self.template, self.slots, self.tensors = template, slots, self.tensors[:count]
+            self.template = template
+            self.slots = slots
+            self.tensors = self.tensors[:count]
             return None
         steps[start:] = [replace(step, name=name) for step in steps[start:]]
         return result

@@ -57,7 +57,8 @@ class _RowPlan:
     """Decides for each node the rows that it runs on. A node that is not in `rows` runs on all."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.producers = graph, graph.producers()
+        self.graph = graph
+        self.producers = graph.producers()
         self.sets: dict[str, LiveRows] = {}  # by the gradient that they are found in
         self.rows: dict[Node, tuple[LiveRows, RowUse]] = {}
         self.seeded = {SEED}
@@ -121,7 +122,8 @@ class _Writer:
     """Writes the backward graph that a plan describes, gathering and spreading rows where they are needed."""
 
     def __init__(self, g: Builder, plan: _RowPlan) -> None:
-        self.g, self.plan = g, plan
+        self.g = g
+        self.plan = plan
         self.whole: dict[str, Term] = {}  # values with all their rows that have a new name
         self.parts: dict[tuple[str, LiveRows], Term] = {}
         self.places: dict[LiveRows, tuple[Term, Term]] = {}  # the live rows, and where each row is among them
@@ -170,15 +172,18 @@ class _Writer:
                 self.on_live_rows(node)
         if (name, live) not in self.parts:
             whole = self.all_rows(name)
-            tail, kept = tail_of(whole.shape, live.total) or (), self.find(live)[0]
+            tail = tail_of(whole.shape, live.total) or ()
+            kept = self.find(live)[0]
             with self.g.standing_for(LIVE_ROWS):
                 self.parts[name, live] = take_rows(whole.reshape(live.total, *tail), kept)
         return self.parts[name, live]
 
     def on_live_rows(self, node: Node) -> None:
-        g, (live, use) = self.g, self.plan.rows[node]
+        g = self.g
+        live, use = self.plan.rows[node]
         self.written.add(node)
-        g.place, types = node.place, [g.graph.types[name] for name in node.outputs]
+        g.place = node.place
+        types = [g.graph.types[name] for name in node.outputs]
         inputs = [
             self.live_rows(name, live) if has_rows else self.all_rows(name) if name else None
             for name, has_rows in zip(node.inputs, use.has_rows, strict=True)
@@ -211,11 +216,12 @@ def _shaped(part: Term, live: LiveRows, tail: Shape) -> Term:
 
 
 def skipping_rows(g: Builder, graph: Graph) -> Skipping | None:
-    """None if the graph has no product that could skip any. `g` is the builder of the joint graph."""
+    """Rewrites a backward graph to skip rows, if it has a product that could. `g` builds the joint graph."""
     plan = _RowPlan(graph)
     if not plan.rows:
         return None
-    joint, g.graph = g.graph, replace(graph, nodes=[])
+    joint = g.graph
+    g.graph = replace(graph, nodes=[])
     try:
         writer = _Writer(g, plan)
         writer.write()
@@ -250,6 +256,7 @@ def reduced_axes(graph: Graph, node: Node) -> list[int]:
 
 
 def row_use(graph: Graph, node: Node, rows: Dim) -> RowUse | None:
+    """How the node can run on some of these rows alone, or None if it mixes them."""
     shapes = [graph.types[name].shape if name else () for name in node.inputs]
     tail = tail_of(shapes[0], rows) if shapes else None
     only_first = (True, *[False] * (len(shapes) - 1))

@@ -72,7 +72,8 @@ class _PackedWriter:
     """Writes the operators of one packed trace, and remembers which values exist in which form."""
 
     def __init__(self, trace: Trace, analysis: LivenessAnalysis) -> None:
-        self.trace, self.analysis = trace, analysis
+        self.trace = trace
+        self.analysis = analysis
         self.ops: list[Op] = []
         self.rows: dict[tuple[Any, ...], Rows] = {}
         self.packed: dict[tuple[Value, Rows], Value] = {}
@@ -99,7 +100,8 @@ class _PackedWriter:
     def rows_of(self, live: Liveness, device: torch.device) -> Rows:
         key = live.batch or 1, live.length, live.markers
         if key not in self.rows:
-            count, total = sympy.Symbol(f"rows_{len(self.rows)}", integer=True, positive=True), numel(key[:2])
+            count = sympy.Symbol(f"rows_{len(self.rows)}", integer=True, positive=True)
+            total = numel(key[:2])
             indices, places = (
                 Value(Meta(torch.int64, (size,), device), (Storage(is_input=True),)) for size in (count, total)
             )
@@ -133,7 +135,8 @@ class _PackedWriter:
             result = Value(meta, (Storage(epoch=op.epoch, meta=meta),))
             flops = tidy(sympy.cancel(op.flops * rows.count / rows.total))
             self.ops.append(replace(op, args=args, result=result, flops=flops))
-        self.packed[op.result, rows], self.only_packed[op.result] = result, rows
+        self.packed[op.result, rows] = result
+        self.only_packed[op.result] = rows
 
 
 def _is_product(op: Op) -> bool:
@@ -158,7 +161,7 @@ def _prelude(trace: Trace, rows: Sequence[Rows]) -> tuple[Op, ...]:
 
 
 def packing_of(trace: Trace) -> Packing | None:
-    """None if every row of every product is always live."""
+    """The packed form of a trace, or None if every row of every product is always live."""
     before = tidy(sympy.Add(*(op.flops for op in trace.ops)))
     if is_static([before]) and before < FEW_FLOPS:
         return None
@@ -166,10 +169,12 @@ def packing_of(trace: Trace) -> Packing | None:
     if not any(_is_worth_packing(op, analysis.of.get(op.result)) for op in trace.ops):
         return None
     writer = _PackedWriter(trace, analysis)
-    ops, rows = writer.rewrite(), tuple(writer.rows.values())
+    ops = writer.rewrite()
+    rows = tuple(writer.rows.values())
     packed = Trace(list(trace.inputs), ops, trace.outputs, dict(trace.symbols))
     for each in rows:
-        packed.symbols[each.count], packed.row_totals[each.count] = SizeSource(len(packed.inputs), 0), each.total
+        packed.symbols[each.count] = SizeSource(len(packed.inputs), 0)
+        packed.row_totals[each.count] = each.total
         packed.inputs += [each.indices, each.places]
     after = sympy.Add(*(op.flops for op in ops))
     return Packing(packed, rows, _prelude(trace, rows), before, tidy(before - after))

@@ -56,7 +56,8 @@ def is_pointwise(op: Op) -> bool:
 
 def rows_argument(op: Op) -> Value | None:
     """The operand, if the operator works along its last axis alone and takes only weights beside it."""
-    name, last = operator_name(op.target), len(op.result.shape) - 1
+    name = operator_name(op.target)
+    last = len(op.result.shape) - 1
     if name == "linear" and (op.args[2] is None or len(op.args[2].shape) <= 1):  # else a bias for each position
         return op.args[0]
     if name in ("layer_norm", "rms_norm") and len(op.args[1]) == 1:
@@ -82,7 +83,8 @@ class LivenessAnalysis:
 
     def __init__(self, trace: Trace) -> None:
         self.of: dict[Value, Liveness] = {}
-        self.known_ahead, self._makers = _known_ahead(trace), makers_in(trace)
+        self.known_ahead = _known_ahead(trace)
+        self._makers = makers_in(trace)
         whole = set(leaves(trace.outputs, Value))
         for op in reversed(trace.ops):
             if op.result in whole or not is_untouched(op.result):
@@ -110,7 +112,9 @@ class LivenessAnalysis:
                 yield value, first
 
     def _through(self, op: Op, live: Liveness) -> Iterator[tuple[Value, Liveness]]:
-        name, shape, args = operator_name(op.target), op.result.shape, op.args
+        name = operator_name(op.target)
+        shape = op.result.shape
+        args = op.args
         if is_pointwise(op):
             yield from ((value, live) for value in op.operands if len(value.shape) == len(shape))
         elif (rows := rows_argument(op)) and live.axis < len(shape) - 1:
@@ -232,11 +236,12 @@ def at_indices(live: Tensor, samples: Tensor, positions: Tensor) -> None:
 
 
 def live_indices(batch: int, length: int, markers: Iterable[Marker]) -> Tensor:
-    """Their indices among all rows, in order, with a few others to make up a round count."""
+    """The indices of one call's live rows, in order, with a few others to make up a round count."""
     live = torch.zeros(batch, length, dtype=torch.bool, device="cpu")
     for marker in markers:
         marker.mark(live, *marker.operands)
-    flat, step = live.view(-1), max(batch * length // _DISTINCT_COUNTS, 2)
+    flat = live.view(-1)
+    step = max(batch * length // _DISTINCT_COUNTS, 2)
     count = int(flat.count_nonzero())
     if count < len(flat):
         flat[(~flat).nonzero()[: -count % step if count else step]] = True

@@ -10,16 +10,15 @@ import torch
 from cachetools import FIFOCache, LRUCache
 
 from ortlab._base.errors import report_own_fault
-from ortlab._base.nested import substitute
 from ortlab._engine.fallback import Cause, Fallback
-from ortlab._engine.gradient.derive import derive
-from ortlab._engine.lower.lowering import index_ranges
+from ortlab._engine.gradient.joint import derive
+from ortlab._engine.lower.lowering import index_checks
 from ortlab._engine.providers.base import Provider
 from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.rows.backward import Skipping, skipping_rows
 from ortlab._ir.dims import Bindings, Dim, evaluate, is_static, numel
-from ortlab._ir.fragment import Fragment, Slot
+from ortlab._ir.fragment import Fragment
 from ortlab._ir.graph import Graph
 from ortlab._ir.regime import Regime
 
@@ -69,15 +68,6 @@ class Sized:
         return True
 
 
-@dataclass(frozen=True, slots=True)
-class _Operand:
-    """What a rule's `ranges` is shown of a slot."""
-
-    slot: int
-    shape: tuple
-    dtype: torch.dtype
-
-
 class Variant:
     """The joint graph of a fragment for one set of trainable inputs and one regime of sizes. Its region keeps it."""
 
@@ -104,12 +94,7 @@ class Variant:
             numel(graph.types[name].shape) for node in graph.nodes for name in (*node.inputs, *node.outputs) if name
         }
         self._sized = FIFOCache[tuple[int, ...], Sized](MAX_SIZES)
-        operands = [_Operand(slot, meta.shape, meta.dtype) for slot, meta in enumerate(fragment.metas)]
-        self._ranges = [
-            each
-            for call in fragment.calls
-            for each in index_ranges(call.target, substitute(call.args, Slot, lambda slot: operands[slot.index]))
-        ]
+        self._ranges = [each for _, each in index_checks(fragment)]
 
     @property
     def threads(self) -> int:

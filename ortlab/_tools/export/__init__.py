@@ -1,1 +1,1 @@
-"""`ortlab.export`: a whole model, or a whole training step, as one ONNX file."""
+"""Writes a model or a training step as one ONNX file, from the same regions, gradients and recompute as training."""

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ortlab._base import ort_internals as runtime
 from ortlab._engine.agreement import Judge, distance, size_of, sketch
-from ortlab._engine.assemble.assembly import GRAD_NORM, GRADIENT, LOSS, NEXT, SEED_KEY, Assembly
-from ortlab._engine.assemble.optimizers import COUNT, MAX_NORM, MOMENTS, RATES, Updates, moment_key
 from ortlab._engine.providers.file import FILE
 from ortlab._ir.graph import Graph
 from ortlab._tools.float64 import in_float64
 
-from .example import Example
-from .job import Job, PyTorchFails, pytorchs_errors
+from .assembly import Assembly
+from .example import Example, Job, PyTorchFails, pytorchs_errors
+from .files import GRAD_NORM, GRADIENT, LOSS, NEXT, SEED_KEY
+from .optimizers import COUNT, MAX_NORM, MOMENTS, RATES, Updates, moment_key
 from .tracing import tensors_of
 
 _ROUNDING = 8 * torch.finfo(torch.float32).eps

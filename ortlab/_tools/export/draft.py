@@ -2,32 +2,39 @@
 
 import contextlib
 import functools
+import gc
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ortlab._base.errors import OrtlabError
+from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import modules
 from ortlab._capture.dynamo import conversion, symbolic_sizes
-from ortlab._engine.assemble.assembly import SEED_KEY, Assembly
-from ortlab._engine.assemble.optimizers import Updates
-from ortlab._engine.assemble.pure_reading import Unwritable
 from ortlab._engine.lower.table import Unsupported
 from ortlab._engine.origins import Scope
 from ortlab._ir.dims import Bindings
 from ortlab._ir.precision import INPUT_TYPES, dtype_name
+from ortlab._step.units import first_few
 
-from . import files, refusals
+from . import files
+from .assembly import Assembly
 from .check import Check
-from .example import Axis
-from .job import Job, PyTorchFails
-from .sizes import Condition, Sizes, meets
-from .tracing import WholeTracer, tensors_of
+from .dynamic_shapes import Condition, Sizes, can_change, meets
+from .example import Axis, Job, PyTorchFails
+from .files import SEED_KEY
+from .functionalize import NotExportable
+from .optimizers import RATES, Updates
+from .tracing import WholeTracer, place_of, tensors_of
+
+_MOST_LISTED = 4
 
 
 class NeedsFixedSizes(OrtlabError):
@@ -38,7 +45,9 @@ class Draft:
     """One attempt at an export. Making it writes the files and checks them against PyTorch, or raises."""
 
     def __init__(self, job: Job, axes: Sequence[Sequence[Axis]], path: Path) -> None:
-        self.job, self.path, batch = job, path, job.example.tensors
+        self.job = job
+        self.path = path
+        batch = job.example.tensors
         # Tracing takes a size of 1 for fixed, so a batch of one is traced as two.
         batches_of_one = [name for group in axes for name, axis in group if batch[name].shape[axis] == 1]
         traced = job.example.resized(dict.fromkeys(batches_of_one, (2,)))
@@ -72,7 +81,9 @@ class Draft:
             raise NeedsFixedSizes(f"the call takes another way for a batch of 1{where}")
 
     def _derive(self) -> None:
-        job, assembly, weights = self.job, self.assembly, tensors_of(self.job.model)
+        job = self.job
+        assembly = self.assembly
+        weights = tensors_of(self.job.model)
         groups = job.optimizer.param_groups if job.optimizer else [{"params": weights.values()}]
         listed = {id(each) for group in groups for each in group["params"] if each.requires_grad}
         if any(id(assembly.call.operands[at]) in listed for at in assembly.constants):
@@ -120,13 +131,13 @@ class Draft:
     def _write(self) -> Check:
         job, sizes = self.job, self.sizes
         job.rewind()
-        complaints = {each.formula: f"this file needs {self.spell(each)}" for each in self.conditions}
-        graph = self.assembly.write(self.state(), complaints, self.updates, job.is_step, job.gives_norm)
+        messages = {each.formula: f"this file needs {self.spell(each)}" for each in self.conditions}
+        graph = self.assembly.write(self.state(), messages, self.updates, job.is_step, job.gives_norm)
         if twice := graph.outputs.keys() & {*graph.inputs, *graph.stored}:
             raise OrtlabError(f"an input and an output would both be called {twice.pop()!r}; rename one of them")
         metadata = {
             "ortlab.kind": job.kind,
-            "ortlab.conditions": json.dumps(list(dict.fromkeys(map(sizes.spell, complaints)))),
+            "ortlab.conditions": json.dumps(list(dict.fromkeys(map(sizes.spell, messages)))),
         }
         self.outline = files.to_proto(graph, sizes.names, metadata)
         files.write_model(self.outline, {name: tensor for name, (_, tensor) in graph.stored.items()}, self.path)
@@ -195,8 +206,100 @@ class Draft:
 def _refusing(scope: Scope) -> Iterator[None]:
     try:
         yield
-    except Unwritable as error:
-        refusal = refusals.of_operator(error, scope)
-        raise (NeedsFixedSizes(refusal) if error.may_be_sizes else refusal) from None
+    except NotExportable as error:
+        raise (NeedsFixedSizes if error.may_be_sizes else OrtlabError)(
+            f"cannot export {error.name} in {place_of(error.origin, scope)}: {error.reason}. Write it with the "
+            "operators that ortlab runs in ONNX Runtime (docs/operators.md), or compute it beforehand and pass it as "
+            "an argument."
+        ) from None
     except Unsupported as reason:  # of a condition on the sizes
         raise NeedsFixedSizes(f"cannot export the call: {reason}") from None
+
+
+def _outside_constants(draft: Draft) -> list[Tensor]:
+    """Tensors that the file stores and the model does not hold. Refuses one that looks like a part of the batch."""
+    job = draft.job
+    held = set(map(id, tensors_in([vars(each) for each in nn.Module.modules(job.model)], enters_objects=True)))
+    constants = [draft.assembly.call.operands[at] for at in draft.assembly.constants]
+    constants = [each for each in constants if id(each) not in held]
+    batch = next((shape[0] for shape in draft.sizes.shapes.values() if shape), None)
+    for each in constants:  # one that is as long as the batch has fixed the batch's size, or it would be symbolic
+        if job.is_step and each.shape[:1] == (batch,):
+            raise OrtlabError(
+                f"the step reads a tensor of shape {list(each.shape)} from outside its arguments, so every batch would "
+                "meet the same one. Pass it in the call, and name it in the loss: kwargs={'target': y}, "
+                "loss=lambda output, target: ..."
+            )
+    return constants
+
+
+def warnings_about(draft: Draft, axes: list[list[Axis]], cause: str) -> Iterator[str]:
+    """Sizes that PyTorch takes and the file does not. `cause` is why an attempt with more freedom failed."""
+    job, sizes = draft.job, draft.sizes
+    for group in axes:
+        name, axis = group[0]
+        if isinstance(size := sizes.shapes[name][axis], int) and can_change(job, group):
+            source = next(filter(None, (sizes.fixed_by(*each) for each in group)), "")
+            why = f" ({cause})" if cause else ""
+            if source:
+                why = f", since {source} needs its value"
+            yield f"axis {axis} of {name} is fixed at {size}{why}; the file refuses other sizes"
+    for condition in draft.conditions:
+        if condition in draft.surprises or (condition.is_certain and condition.is_branch):
+            yield (
+                f"the call depends on its sizes, and the file holds only the side where {draft.spell(condition)}; it "
+                "refuses other sizes"
+            )
+    if draft.updates and not any(draft.updates.settings()[RATES]):
+        yield f"the stored learning rate is 0, so the step trains nothing until you feed `{RATES}`"
+    if message := draft.assembly.passes.recompute_problem:
+        yield f"the file recomputes what it can, but {message}"
+
+
+def notes_about(draft: Draft) -> Iterator[str]:
+    """What the summary of an export says: all that is fixed in the file, and what was tried."""
+    job, sizes = draft.job, draft.sizes
+    checked = " and ".join(" × ".join(map(str, each.values())) for each in draft.checked)
+    yield (
+        f"Agrees with PyTorch at {' × '.join(map(str, sizes.names.values()))} = {checked}."
+        if sizes.names
+        else "Agrees with PyTorch."
+    )
+    if draft.updates:
+        yield from _about_schedule(draft.updates)
+    if needs := sizes.ranges(each for each in draft.conditions if each not in sizes.unremarkable):
+        yield f"Refuses a batch unless {', and '.join(needs)}."
+    if settings := job.example.settings:
+        yield f"Fixed: {', '.join(f'{name}={value!r:.40}' for name, value in settings.items())}."
+    if constants := _outside_constants(draft):
+        listed = first_few([f"{dtype_name(each.dtype)} {list(each.shape)}" for each in constants], _MOST_LISTED)
+        yield f"Stores constants from outside the model: {listed}."
+    asked = [(*question, answer) for question, answer in draft.assembly.passes.regime.conditions if question]
+    forms = sorted((size > limit if answer else size <= limit for size, limit, answer in asked), key=str)
+    if tuned := sizes.ranges(Condition(each) for each in forms if each.free_symbols):
+        yield f"Tuned for {first_few(tuned, _MOST_LISTED)}. Other sizes work, but may cost memory, time or last digits."
+    if job.is_step and job.recompute != "off":
+        yield f"Recomputes {job.recompute if isinstance(job.recompute, str) else ', '.join(job.recompute)} in backward."
+    if job.is_step and not job.model.training:
+        yield "The model is in eval mode, so the step has no dropout and updates no running statistics."
+
+
+def _about_schedule(updates: Updates) -> Iterator[str]:
+    settings, groups = updates.settings(), updates.optimizer.param_groups
+    if _has_scheduler(groups):
+        driven = list(settings) if any("base_momentum" in each for each in groups) else [RATES]
+        yield (
+            f"A scheduler drives the optimizer, and is not in the file: you must feed {' and '.join(driven)} before "
+            f"each step. Until you do, {RATES} stays {', '.join(f'{each:.3g}' for each in settings[RATES])}."
+        )
+    if idle := [str(at) for at in sorted(set(updates.groups.values())) if not settings[RATES][at]]:
+        whose = f" for parameter group {', '.join(idle)}" if any(settings[RATES]) else ""
+        yield f"The stored learning rate is 0{whose}, which trains nothing until you feed {RATES}."
+
+
+def _has_scheduler(groups: list[dict[str, Any]]) -> bool:
+    """Most schedulers leave a key in the groups. ReduceLROnPlateau leaves none, so it is looked for."""
+    on_plateau = (each for each in gc.get_objects() if issubclass(type(each), ReduceLROnPlateau))
+    optimizers = (getattr(each, "optimizer", None) for each in on_plateau)
+    has_key = any("initial_lr" in each for each in groups)
+    return has_key or any(each and each.param_groups is groups for each in optimizers)

@@ -1,19 +1,28 @@
-"""The example call of an export: the names of its tensors, and which of them go to the model and which to the loss."""
+"""The example call of an export: which of its tensors go to the model and to the loss, and how PyTorch runs it."""
 
+import contextlib
 import copy
 import inspect
 import re
+import traceback
 import types
-from collections.abc import Callable, Collection, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ortlab._base.errors import OrtlabError
-from ortlab._base.nested import map_tensors, named_tensors, with_tensors
-from ortlab._engine.assemble.assembly import LOSS
+from ortlab._base.errors import OrtlabError, first_line
+from ortlab._base.nested import is_scalar, map_tensors, named_tensors, own_loss, with_tensors
+from ortlab._capture.sources import user_line
+from ortlab._engine.recompute.spec import RecomputeSpec
+from ortlab._ir.precision import HALF
+from ortlab._tools.snapshot import Snapshot
+
+from .files import LOSS
+from .randomness import seeded_draws
 
 Axis = tuple[str, int]  # a tensor of the batch, and one of its axes
 GIVE_A_LOSS = "give a loss: --loss F.cross_entropy (in Python, loss=F.cross_entropy)"
@@ -23,14 +32,14 @@ _VARIADIC = _Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD
 
 
 def tensors_by_name(value: Any, name: str) -> dict[str, Tensor]:
-    """`batch["x"][0]` is called `batch.x.0`."""
+    """Names each tensor in a value as the file does: `batch["x"][0]` is called `batch.x.0`."""
     value = value._asdict() if hasattr(value, "_asdict") else value
     found = named_tensors(value, name)
     return {re.sub(r"""\[['"]?(.*?)['"]?\]""", r".\1", path).lstrip("."): each for path, each in found.items()}
 
 
 def results_by_name(output: Any) -> dict[str, Tensor]:
-    """After the keys or fields of the output; without those, `output`, or `output.0` and so on."""
+    """Names a model's outputs after their keys or fields; without those, `output`, or `output.0` and so on."""
     has_keys = hasattr(output, "_asdict") or not isinstance(output, Tensor | tuple | list)
     return tensors_by_name(output, "" if has_keys else "output")
 
@@ -53,7 +62,8 @@ class Example:
     def of(cls, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], loss: Any) -> "Example":
         """What `forward` does not take goes to the loss."""
         args, kwargs = with_tensors((args, kwargs), lambda tensor: tensor)  # the model may change an argument
-        of_forward, of_loss = _parameters(model.forward), _parameters(loss)[1:] if loss else []
+        of_forward = _parameters(model.forward)
+        of_loss = _parameters(loss)[1:] if loss else []
         positional = _positional_names(of_forward, len(args))
         loss_positional = [each.name for each in of_loss if each.kind in _POSITIONAL][: len(args) - len(positional)]
         if (places := len(positional) + len(loss_positional)) < len(args):
@@ -236,3 +246,106 @@ def _rebound(function: Any, variables: dict[str, Any]) -> Any:
     twin = types.FunctionType(code, module_globals, None, function.__defaults__, tuple(closure))
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
+
+
+class PyTorchFails(Exception):
+    """Plain PyTorch cannot run the call at these sizes, or gets a loss that is not finite."""
+
+
+@contextlib.contextmanager
+def pytorchs_errors() -> Iterator[None]:
+    """Turns an error of the user's call into `PyTorchFails`. No code of ours may run in the block."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # any error of the user's model
+        *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+        line = user_line(innermost)
+        where = f" at {line}" if line else ""
+        raise PyTorchFails(f"{type(error).__name__}{where}: {first_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one call of `export` is asked to write: a plain model, its example and, for a step, a loss in that."""
+
+    model: nn.Module
+    example: Example
+    optimizer: torch.optim.Optimizer | None
+    recompute: RecomputeSpec
+    gives_norm: bool
+    rewind: Callable[[], None] = lambda: None  # undoes what calls have changed
+
+    @property
+    def is_step(self) -> bool:
+        return self.example.loss is not None
+
+    @property
+    def kind(self) -> str:
+        """As the file's metadata gives it."""
+        if not self.is_step:
+            return "inference"
+        return "training step" if self.optimizer else "gradients"
+
+    def call(self, example: Example, seed: int) -> dict[str, Any]:
+        """Runs the example in plain PyTorch. Watching its draws also keeps a wrapper inside the model from running."""
+        arguments = example.resized({}).arguments()
+        with seeded_draws(seed), pytorchs_errors():
+            output, loss = run_step(self.model, *arguments)
+        if not self.is_step and not results_by_name(output):
+            raise OrtlabError(f"the model returns a {type(output).__name__} with no tensor in it")
+        if self.is_step and not is_scalar(loss):
+            if example.loss is own_loss:
+                raise OrtlabError(f"the model returns no loss to train on. Pass it labels, or {GIVE_A_LOSS}")
+            found = f"has shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"is {loss!r:.40}"
+            raise OrtlabError(f"a training step needs a loss with one element, and this one {found}")
+        return example.results(output, loss)
+
+    def warm_up(self, example: Example) -> None:
+        """A first call fills caches, after which the trace is that of every later call."""
+        self.rewind()
+        self.call(example, 0)
+
+    def runs(self, example: Example) -> bool:
+        """Whether PyTorch takes the example at all."""
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about sizes that the user never gave
+                self.warm_up(example)
+        except PyTorchFails:
+            return False
+        return True
+
+
+@contextlib.contextmanager
+def prepared(job: Job) -> Iterator[Job]:
+    """The job as it is traced and checked. At the end of the block, all that it has changed is put back.
+
+    It is in float32, since NumPy has no bfloat16 and ORT would widen it anyway. An inference model is in eval mode.
+    """
+    model = job.model
+    fused_encoders = torch.backends.mha.get_fastpath_enabled()
+    # A classifier of transformers notes on its first call what kind of labels it has.
+    configs = [vars(each.config) for each in nn.Module.modules(model) if hasattr(vars(each).get("config"), "__dict__")]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        snapshot = stack.enter_context(Snapshot(model, configs))
+        stack.enter_context(torch.set_grad_enabled(job.is_step))
+        stack.callback(torch.backends.mha.set_fastpath_enabled, fused_encoders)
+        torch.backends.mha.set_fastpath_enabled(False)  # that path is one operator on nested tensors
+
+        def rewind() -> None:
+            snapshot.rewind()
+            torch.clear_autocast_cache()  # its copies of the weights would last as long as the autocast block above
+            for tensor in *model.parameters(), *model.buffers():
+                if tensor.dtype in HALF:
+                    tensor.data = tensor.data.float()
+            if not job.is_step:
+                model.eval()
+
+        example = job.example.changed(lambda _, tensor: tensor.float() if tensor.dtype in HALF else tensor)
+        job = replace(job, example=example, rewind=rewind)
+        with snapshot.taking_in_others():  # the loss may call other modules
+            job.warm_up(example)
+        yield job

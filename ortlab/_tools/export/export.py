@@ -1,4 +1,4 @@
-"""The public function."""
+"""`ortlab.export`: checks its arguments, and makes drafts with ever fewer changing axes until one is sound."""
 
 import os
 import warnings
@@ -17,17 +17,16 @@ from ortlab._base.torch_internals import modules
 from ortlab._capture import transitions
 from ortlab._capture.dynamo import conversion
 from ortlab._capture.state import is_wrapped, state_of
-from ortlab._engine.assemble import optimizers
 from ortlab._engine.fitness import misfit_of
 from ortlab._engine.recompute.spec import OFF
 from ortlab._ir.precision import HALF, INPUT_TYPES, dtype_name
 from ortlab._tools.arguments import check_function, given_inputs, last_inputs, plain_model
 
-from . import files, findings
-from .axes import changing_axes, without_constants_of_loss
-from .draft import Draft, NeedsFixedSizes
-from .example import GIVE_A_LOSS, Axis, Example
-from .job import Job, PyTorchFails, prepared
+from . import files
+from .draft import Draft, NeedsFixedSizes, notes_about, warnings_about
+from .dynamic_shapes import changing_axes, without_constants_of_loss
+from .example import GIVE_A_LOSS, Axis, Example, Job, PyTorchFails, prepared
+from .optimizers import KINDS
 from .result import Exported
 from .tracing import tensors_of
 
@@ -98,10 +97,10 @@ def _write(job: Job, destinations: list[Destination]) -> Exported:
         job = without_constants_of_loss(job)
         axes = changing_axes(job)
         draft, cause = _first_sound_draft(job, axes, hidden)
-        notes = list(findings.notes_about(draft, findings.outside_constants(draft)))
+        notes = list(notes_about(draft))
         if is_half:
             notes.append("Half-precision weights are stored as float32, in which ONNX Runtime computes.")
-        for message in findings.warnings_about(draft, axes, cause):
+        for message in warnings_about(draft, axes, cause):
             warnings.warn(f"{path.name}: {message}", OrtlabWarning, stacklevel=user_stacklevel())
         drafts = {each.path: hidden.with_name(each.path.name) for each in destinations}
         if unforeseen := set(hidden.parent.iterdir()) - set(drafts.values()):  # constants have passed the 2 GB
@@ -168,7 +167,7 @@ def _plain_optimizer(optimizer: Any) -> torch.optim.Optimizer:
         raise TypeError(f"the optimizer is the class {name}; give an instance of it, as in {name}(model.parameters())")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be an instance from torch.optim, not {type(optimizer).__name__}")
-    if type(optimizer) not in optimizers.KINDS:
+    if type(optimizer) not in KINDS:
         raise OrtlabError(
             f"cannot export {type(optimizer).__name__}: a file can hold torch.optim's SGD, Adam or AdamW. Use one of "
             "them, or give a loss and no optimizer, for a file that returns the gradients."

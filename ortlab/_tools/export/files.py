@@ -16,22 +16,28 @@ from onnx import helper
 
 import ortlab
 from ortlab._base.files import Destination
-from ortlab._engine.assemble.assembly import FileGraph
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import Node, ancestors
 from ortlab._ir.inference import ONNX_TYPES
 from ortlab._ir.serialize import to_model
 
+from .builder import FileGraph
+
 FORMAT_KEY, FORMAT_VERSION = "ortlab.format", "2"
+LOSS = "loss"
+SEED_KEY = "seed"
+GRAD_NORM = "grad_norm"
+NEXT, GRADIENT = "next.", "grad."  # before the key of a tensor
 MOST_BYTES_INSIDE = 2_000_000_000  # a protobuf holds less than 2 GiB, and the graph needs its share
 _LEAST_BYTES_OUTSIDE = 1024  # shape inference must be able to read small tensors
 _ALIGNMENT = 1 << 16  # at which every system can map a part of a file
 
 
 def to_proto(graph: FileGraph, size_names: Bindings, metadata: Mapping[str, str]) -> onnx.ModelProto:
-    """With the stored tensors named but empty."""
-    g, names = graph.builder, {term.name: name for name, term in graph.inputs.items()}
+    """The ONNX model of a finished graph, with the file's names. The stored tensors are declared, but empty."""
+    g = graph.builder
+    names = {term.name: name for name, term in graph.inputs.items()}
     made, outputs = g.graph.producers(), []
     for name, term in graph.outputs.items():
         if term.name in names or term.name not in made:  # a value has one name, and an output needs a node
@@ -45,12 +51,12 @@ def to_proto(graph: FileGraph, size_names: Bindings, metadata: Mapping[str, str]
     names |= {term.name: name for name, term in stored.items()}
     inputs = [term.name for term in graph.inputs.values()]
     model = to_model(replace(g.graph, nodes=nodes, inputs=inputs, outputs=outputs), size_names)
-    authors = list(g.authors)
+    sources = list(g.sources)
     for proto, node in zip(model.graph.node, nodes, strict=True):
-        author = authors[node.place.call]
-        # ORT's errors quote the name of the node that failed, so a check is named after its complaint.
-        proto.name = g.complaints.get(node.name) or _node_name(node, author.module)
-        proto.doc_string = author.source
+        source = sources[node.place.call]
+        # ORT's errors quote the name of the node that failed, so a check is named after its message.
+        proto.name = g.messages.get(node.name) or _node_name(node, source.module)
+        proto.doc_string = source.line
     _make_distinct(model.graph.node)
     _rename_values(model.graph, names)
     model.graph.initializer.extend(_described(name, term) for name, term in stored.items())
@@ -94,7 +100,7 @@ def _described(name: str, term: Term) -> onnx.TensorProto:
 
 
 def write_model(outline: onnx.ModelProto, tensors: Mapping[str, torch.Tensor], path: Path) -> None:
-    """`outline` comes from `to_proto`, and is left as it is. Past 2 GB the tensors go to NAME.onnx.data."""
+    """Saves a copy of `outline` with its stored tensors filled in. Past 2 GB they go to NAME.onnx.data."""
     model = onnx.ModelProto()
     model.CopyFrom(outline)
     stored = [(proto, tensors[proto.name]) for proto in model.graph.initializer if proto.name in tensors]
@@ -116,7 +122,7 @@ def write_model(outline: onnx.ModelProto, tensors: Mapping[str, torch.Tensor], p
 
 
 def write_state(state: Mapping[str, torch.Tensor], path: Path) -> None:
-    """Through NumPy, since the functions for PyTorch refuse tied weights."""
+    """Saves the tensors of a step. It goes through NumPy, since the functions for PyTorch refuse tied weights."""
     arrays = {key: tensor.detach().contiguous().numpy() for key, tensor in state.items()}
     try:
         safetensors.numpy.save_file(arrays, path, {"format": "pt", FORMAT_KEY: FORMAT_VERSION})

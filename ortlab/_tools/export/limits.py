@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import sympy
 
-from ortlab._engine.assemble.size_tables import tabulate
 from ortlab._step.units import first_few
+
+from .size_formulas import tabulate
 
 _LEAST_TABLE = 1 << 14
 _LONGEST_PERIOD = 2048
@@ -16,7 +17,7 @@ _SAMPLES = 12  # of each size, for conditions on several
 
 
 class Limits:
-    """The words for one draft's conditions. `example` has the example's value of each named size."""
+    """Puts conditions on sizes into words, for errors and the summary. `example` has a value for each size."""
 
     def __init__(self, example: Mapping[sympy.Symbol, int]) -> None:
         self._example = example
@@ -39,9 +40,8 @@ class Limits:
             beyond = last[last > len(self._sizes) - _LONGEST_PERIOD] * 2**14
             chosen = np.concatenate([allowed[:_SAMPLES], last, beyond]).astype(float)
             samples[symbol] = chosen.reshape(-1, *[1] * axis)
-        bounds: dict[
-            str, tuple[int, str]
-        ] = {}  # of `batch*length <= 64` and `batch*length <= 512`, the first is enough
+        # Of `batch*length <= 64` and `batch*length <= 512`, the first is enough.
+        bounds: dict[str, tuple[int, str]] = {}
         for formula, line in sources.items():
             is_said = len(formula.free_symbols) == 1 and not self._holds(formula).all()
             if not is_said and not np.all(tabulate(formula, samples)):
@@ -135,7 +135,10 @@ def _simplified(formula: sympy.Basic) -> str:
     left = sum(each for each in terms if not each.could_extract_minus_sign())
     right, bound = left - rest, -number / factor
     if left == 0:
-        left, right, bound, formula = right, 0, -bound, formula.reversed
+        left = right
+        right = 0
+        bound = -bound
+        formula = formula.reversed
     if (sign := formula.rel_op) in ("<", "<="):
         sign, bound = "<=", sympy.ceiling(bound) - 1 if sign == "<" else sympy.floor(bound)
     elif sign in (">", ">="):

@@ -7,12 +7,12 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from ortlab._engine.assemble.assembly import GRADIENT, NEXT, SEED_KEY
-from ortlab._engine.assemble.optimizers import BETAS, MAX_NORM, MOMENTS, MOMENTUM, RATES
 from ortlab._step.units import counted, format_bytes
 from ortlab._tools.views import html
 
+from .files import GRADIENT, NEXT, SEED_KEY
 from .netron import NetronView
+from .optimizers import BETAS, MAX_NORM, MOMENTS, MOMENTUM, RATES
 
 _MOST_ROWS = 8
 _HEADER = "", "Name", "Type", "Shape"

@@ -3,6 +3,8 @@
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,17 +15,34 @@ from ortlab._base.errors import OrtlabError
 from ortlab._base.torch_internals import frames
 from ortlab._capture import transitions, turns
 from ortlab._capture.dynamo import conversion, symbolic_sizes
-from ortlab._capture.dynamo.conversion import History
+from ortlab._capture.dynamo.conversion import History, Obstacle
+from ortlab._capture.graph_breaks import ObstacleKind, obstacle_in_words
 from ortlab._capture.scopes import Anchors
-from ortlab._engine.assemble.assembly import WholeCall
-from ortlab._engine.origins import ModulePaths
+from ortlab._capture.sources import file_name, source_line
+from ortlab._engine.origins import ModulePaths, Origin, Scope
 
-from . import refusals
 from .example import Axis, Example, run_step
+
+_NO_PYTHON = "An exported file runs no Python"
+_OTHERWISE = "Move it out of forward, or skip it under `if not torch.compiler.is_compiling()` if the result is the same"
+_WAYS_OUT: dict[str, str] = {
+    ObstacleKind.CUSTOM_FUNCTION: "Write it with PyTorch's operators; `y.detach() + (z - z.detach())` has y's value "
+    "and the gradient of z",
+    ObstacleKind.BRANCH: "Compute both sides, and choose with torch.where",
+    ObstacleKind.ITEM: "Keep the value in a tensor, without .item(), .tolist() or float()",
+    ObstacleKind.VARYING_SHAPE: "Keep every element, and weigh them by a mask",
+    ObstacleKind.CHECKPOINT: 'Switch checkpointing off, and export ortlab.wrap(model, recompute="layers"), which '
+    "saves as much",
+    ObstacleKind.RECURRENT_LAYER: "Write its steps with nn.Linear in a Python loop, which fixes the length",
+    ObstacleKind.BACKWARD_HOOK: "Remove the hook for the export",
+    ObstacleKind.TENSOR_HOOK: "Remove the hook for the export",
+    ObstacleKind.NUMPY: "Use PyTorch's operators there",
+}
+_CALLERS_OF_MODEL = [str(Path(__file__).with_name(name)) for name in ("example.py", "tracing.py")]
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Its `state_dict`, and then the weights and buffers that this leaves out."""
+    """Every tensor of the model by its key: the `state_dict`, and the weights and buffers that this leaves out."""
     listed = {key: each for key, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
     seen = set(map(id, listed.values()))
     others = *model.named_parameters(), *model.named_buffers()
@@ -41,6 +60,19 @@ def _whole_call(
     return [each.detach() for each in batch], output if needs_output else None, loss
 
 
+@dataclass(frozen=True)
+class WholeCall:
+    """A call that was traced as one graph. Positions count through the graph's inputs, and then through its outputs."""
+
+    graph: torch.fx.GraphModule
+    scope: Scope
+    operands: Sequence[Any]  # the graph's real inputs
+    batch: Mapping[str, int]
+    state: Mapping[str, int]  # the model's tensors that the graph reads; tied weights share a position
+    results: Mapping[str, int]
+    replaced: Mapping[str, int]  # buffers that the call assigns another tensor to
+
+
 class WholeTracer:
     """One trace of one example. It is run twice, which shows whatever changes from step to step outside the graph."""
 
@@ -48,10 +80,13 @@ class WholeTracer:
         """The axes of each group share one symbol."""
         self.paths = ModulePaths(model)
         self.branches: list[symbolic_sizes.Assumption] = []
-        self._model, self._example, self._groups = model, example, groups
+        self._model = model
+        self._example = example
+        self._groups = groups
         # Dynamo leaves its traces on a function's code and among its globals, so these are made to be thrown away.
         self._function = types.FunctionType(_whole_call.__code__.replace(), dict(globals()))
-        self._cache, self._history = frames.new_cache(), History()
+        self._cache = frames.new_cache()
+        self._history = History()
         self._callback = frames.FrameCallback(self._on_frame)
         self._graph: torch.fx.GraphModule | None = None
         self._ports: list[Any] = []  # the graph's inputs and outputs in its last run
@@ -67,12 +102,17 @@ class WholeTracer:
         named = {*first.batch.values(), *first.state.values()}
         for at, (before, now) in enumerate(zip(first.operands, second.operands, strict=True)):
             if at not in named and before is not now and (isinstance(now, Tensor) or before != now):
-                node = list(first.graph.graph.nodes)[at]
-                raise refusals.of_changing_operand(next(iter(node.users)).meta["origin"], first.scope)
+                user, *_ = list(first.graph.graph.nodes)[at].users
+                raise OrtlabError(
+                    f"cannot export a value in {place_of(user.meta['origin'], first.scope)} that differs from call to "
+                    "call, and is neither an argument nor a buffer. Pass it as a tensor, keep it with register_buffer, "
+                    "or draw it with torch.rand."
+                )
         return first
 
     def _run(self) -> WholeCall:
-        example, before = self._example.resized({}), tensors_of(self._model)
+        example = self._example.resized({})
+        before = tensors_of(self._model)
         batch, names = example.tensors, list(example.tensors)
         for name, tensor in batch.items():
             symbolic_sizes.make_symbolic(tensor, [axis for group in self._groups for own, axis in group if own == name])
@@ -137,7 +177,7 @@ class WholeTracer:
         if entries := frames.cache_entries(frame.f_code, self._cache):
             guard = conversion.failed_guard(entries[0], frame)  # the second run does not fit the trace of the first
             change = transitions.describe_change(guard, frame, "", model_changed_mode=False)
-            self._refusal = lambda: refusals.of_python_state(change)
+            self._refusal = lambda: _refusal_of_python_state(change)
             return frames.SKIP_ONCE_WITH_CALLEES
         self.paths.refresh()
         anchors = Anchors(self.paths, {}, None)
@@ -159,7 +199,7 @@ class WholeTracer:
             return converted.verdict
         except conversion.Untraceable as error:
             obstacle = error.obstacle
-            self._refusal = lambda: obstacle.fault or refusals.of_obstacle(obstacle, self._module_at(obstacle.source))
+            self._refusal = lambda: obstacle.fault or _refusal_of_obstacle(obstacle, self._module_at(obstacle.source))
             return frames.SKIP_ONCE_WITH_CALLEES
 
     def _run_graph(self, *operands: Any) -> Any:
@@ -184,3 +224,30 @@ class WholeTracer:
         finally:
             sys.settrace(outer)
         return next(iter(found), "")
+
+
+def is_own_line(source: str) -> bool:
+    """The innermost line outside torch is ortlab's own if the model is all torch.nn."""
+    return source.rpartition(":")[0] in map(file_name, _CALLERS_OF_MODEL)
+
+
+def _place(module: str, source: str) -> str:
+    return (module or "the model") + (f" ({source})" if source and not is_own_line(source) else "")
+
+
+def place_of(origin: Origin, scope: Scope) -> str:
+    """The module and the line, as a refusal names them."""
+    return _place(scope.path(origin.modules[-1][0]), origin.source)
+
+
+def _refusal_of_obstacle(obstacle: Obstacle, module: str) -> OrtlabError:
+    what = obstacle_in_words(obstacle)
+    where = _place(module, source_line(*obstacle.source) if obstacle.source else "")
+    return OrtlabError(f"cannot export {what} in {where}. {_NO_PYTHON}. {_WAYS_OUT.get(what, _OTHERWISE)}.")
+
+
+def _refusal_of_python_state(change: str) -> OrtlabError:
+    return OrtlabError(
+        f"cannot export a call that changes the Python values that it reads: {change.replace('model.', '', 1)}. "
+        f"{_NO_PYTHON}. Keep that state in a buffer, with register_buffer."
+    )

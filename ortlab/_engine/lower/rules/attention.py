@@ -35,7 +35,8 @@ def _before_sharing(x: Term) -> Term:
     expanded, node = x.before_reshapes(["Reshape"])
     if x.rank != 4 or node is None or node.op != "Expand":
         return x
-    source, (batch, _, length, width) = x.g.term(node.inputs[0]), x.shape
+    source = x.g.term(node.inputs[0])
+    batch, _, length, width = x.shape
     is_shared = source.rank == 5 and source.shape == (batch, source.shape[1], 1, length, width)
     repeats_heads = is_shared and replaced(expanded.shape, 2, 1) == source.shape
     if repeats_heads and is_static(source.shape[1:2]):
@@ -117,7 +118,8 @@ def attention(
         key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
     queries, keys, width = query.shape[-2], key.shape[-2], query.shape[-1]
     if scale is None and not isinstance(width, int):
-        query, scale = query / g.lift(width, COMPUTE).apply("Sqrt"), 1.0
+        query = query / g.lift(width, COMPUTE).apply("Sqrt")
+        scale = 1.0
     scale = 1 / math.sqrt(width) if scale is None else float(scale)
     is_learned = any(mask.name in g.trainable for mask in masks)  # its gradient is as large as the weights
     provider = g.regime.provider

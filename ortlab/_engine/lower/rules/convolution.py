@@ -56,7 +56,8 @@ def convolve(x: Term, weight: Term, bias: Term | None, window: Window, sizes: Sh
 def input_gradient(dy: Term, weight: Term, window: Window, shape: Shape) -> Term:
     """Also the forward pass of a transposed convolution."""
     g, kernel, groups = dy.g, weight.shape[2:], window.groups
-    spans, rank = window.spans(kernel), len(kernel)
+    spans = window.spans(kernel)
+    rank = len(kernel)
     before, after = (
         [span - 1 - pad for span, pad in zip(spans, side, strict=True)] for side in (window.before, window.after)
     )
@@ -88,7 +89,9 @@ def input_gradient(dy: Term, weight: Term, window: Window, shape: Shape) -> Term
 
 def weight_gradient(dy: Term, x: Term, window: Window, shape: Shape) -> Term:
     """Convolves the input with the gradient, the batch taking the place of the channels."""
-    groups, rank, batch = window.groups, x.rank - 2, x.shape[0]
+    groups = window.groups
+    rank = x.rank - 2
+    batch = x.shape[0]
     area = numel(dy.shape[2:])
     is_pointwise = groups == 1 and numel(shape[2:]) == 1 and x.shape[2:] == dy.shape[2:] and set(window.strides) == {1}
     if is_pointwise and is_static([area, *shape]) and area >= min(shape[:2]):  # one product an image is then small

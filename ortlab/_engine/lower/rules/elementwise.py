@@ -313,5 +313,6 @@ def addcdiv(g: Builder, x: Term, a: Term, b: Term, factor: Any) -> Term:
 def lerp(g: Builder, start: Term, end: Term, weight: Any) -> Term:
     """From the nearer end, as in PyTorch, so that both ends are exact."""
     require_floats(g.result.dtype)
-    share, span = g.lift(weight, COMPUTE), end - start
+    share = g.lift(weight, COMPUTE)
+    span = end - start
     return g.where(share.apply("Abs") < 0.5, start + share * span, end - span * (1 - share))

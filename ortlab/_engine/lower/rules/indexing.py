@@ -67,7 +67,8 @@ def _index_ranges(x: Any, indices: Sequence[Any]) -> list[IndexRange]:
 def index(g: Builder, x: Term, indices: Sequence[Term | None]) -> Term:
     """Moves the indexed axes together and looks up one flat position."""
     given = {axis: as_indices(each) for axis, each in enumerate(indices) if each is not None}
-    axes, others = list(given), [axis for axis in range(x.rank) if axis not in given]
+    axes = list(given)
+    others = [axis for axis in range(x.rank) if axis not in given]
     at = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) else 0
     position = None
     for axis, each in given.items():
@@ -120,7 +121,9 @@ def _scattered(x: Term, dim: int, index: Term, values: Term, reduction: str) -> 
     require(x.rank and x.rank == index.rank, "its input or index is a scalar")
     require(values.shape == index.shape, "its index is smaller than its source")
     require(x.dtype in (torch.float32, torch.int64), f"ORT cannot scatter {x.dtype}")
-    g, axis, index = x.g, x.axis(dim), as_indices(index)
+    g = x.g
+    axis = x.axis(dim)
+    index = as_indices(index)
 
     def through_kept(dy: Term) -> Term:
         return dy if reduction == "add" else g.op("ScatterElements", dy, index, g.full(index.shape, 0), axis=axis)

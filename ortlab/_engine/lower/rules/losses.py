@@ -232,7 +232,8 @@ def cross_entropy_in_strips(logits: Term, labels: Term, own: Term, spread: Term 
         total = spread and spread.reduce("ReduceSum", [0])
 
         def of_strip(strip: Term, labels: Term, own: Term, dy: Term, *is_cut: Term) -> list[Term]:
-            probabilities, at_label = _probabilities(strip, *is_cut), own * dy
+            probabilities = _probabilities(strip, *is_cut)
+            at_label = own * dy
             dense = probabilities * (at_label + dy * total) - dy * spread if spread else probabilities * at_label
             return [g.op("ScatterElements", dense, labels, -at_label, axis=1, reduction="add").cast(stored.dtype)]
 

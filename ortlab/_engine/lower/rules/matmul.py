@@ -63,7 +63,9 @@ def _rows_between(x: Term, start: Term, end: Term) -> Term:
 
 def _by_expert(x: Term, weights: Term, starts: Term, ends: Term, transposed: int, flops: Dim) -> Term:
     """Rows after the last run give zeros."""
-    g, width, stored = x.g, weights.shape[2 - transposed], weights.as_stored()
+    g = x.g
+    width = weights.shape[2 - transposed]
+    stored = weights.as_stored()
 
     def one_expert(index: Term) -> Term:
         start, end = (g.op("Gather", each, index, shape=()) for each in (starts, ends))
@@ -99,7 +101,8 @@ def grouped_product(g: Builder, x: Term, weights: Term, ends: Term) -> Term:
     transposed = int(node is not None and node.attributes.get("perm") == [0, 2, 1])
     if node and transposed:  # the products read the matrices as they lie
         weights = g.term(node.inputs[0])
-    ends, flops = ends.cast(torch.int64), tidy(product_flops(g.result.shape, x.shape[1]))
+    ends = ends.cast(torch.int64)
+    flops = tidy(product_flops(g.result.shape, x.shape[1]))
     starts = ends.pad([1], [0]).narrow(0, 0, ends.shape[0])
 
     def through_weights(dy: Term) -> Term:

@@ -173,7 +173,8 @@ def _average_pool(
 
 def _uneven_average(x: Term, shape: Shape) -> Term:
     """Sums first and divides afterwards: seven sevenths of 1 would add up to more than 1."""
-    rank, counts = x.rank - 2, np.ones(())
+    rank = x.rank - 2
+    counts = np.ones(())
     pool = overload(f"adaptive_avg_pool{rank}d")
 
     def members(units: torch.Tensor, axis: int) -> torch.Tensor:

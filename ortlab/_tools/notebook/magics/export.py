@@ -65,7 +65,7 @@ class ExportMagics(OrtMagics):
 @contextmanager
 def _short_errors_of_call() -> Iterator[None]:
     """Labels of the wrong shape, say, fail deep inside PyTorch. The error and the user's line say all there is."""
-    from ortlab._tools.export.job import PyTorchFails
+    from ortlab._tools.export.example import PyTorchFails
 
     try:
         yield

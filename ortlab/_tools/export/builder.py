@@ -1,6 +1,5 @@
 """The graph of a whole file. No Python runs beside it, so it works out its own sizes and checks its own inputs."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,44 +9,45 @@ import numpy as np
 import sympy
 import torch
 
+from ortlab._engine.lower.rules.exact import clip
 from ortlab._engine.lower.table import require
 from ortlab._engine.providers.file import FILE
 from ortlab._ir.builder import Builder, Term
+from ortlab._ir.control import body_of, node_with_bodies
 from ortlab._ir.dims import Dim, is_static, numel, tidy
-from ortlab._ir.graph import Place, Type
+from ortlab._ir.graph import SIZES, Body, Graph, Node, Place, Type
 from ortlab._ir.precision import COMPUTE
 from ortlab._ir.regime import Regime
 
-from .size_tables import tabulate
+from .size_formulas import floor_div, function_of, joined_by, tabulate
 
 _LONGEST_TABLE = 1 << 15
-_ROUNDINGS = "floor", "FloorToInt", "ceiling", "CeilToInt", "TruncToInt", "TruncToFloat", "RoundToInt"
 
 
 @dataclass(frozen=True, slots=True)
-class Author:
-    """What a node of the file is named after."""
+class NodeSource:
+    """The module that a node of the file is named after, and the line that made it."""
 
     module: str
-    source: str = ""
+    line: str = ""
 
 
 class FileBuilder(Builder):
     """Writes the graph of one file. Unlike a region's builder, it reads its sizes off the graph's inputs.
 
-    The `call` of a node's place is the index of its author in `authors`.
+    The `call` of a node's place is the index of its source in `sources`.
     """
 
     def __init__(self) -> None:
         super().__init__(Regime(FILE))
-        self.authors: dict[Author, int] = {}
-        self.complaints: dict[str, str] = {}  # a node that fails on bad input -> what ORT's error is to say
+        self.sources: dict[NodeSource, int] = {}
+        self.messages: dict[str, str] = {}  # a node that fails on bad input -> what ORT's error is to say
         self.symbols: dict[sympy.Symbol, Term] = {}
         self._computed_sizes: dict[object, Term] = {}
-        self.write_as(Author("sizes"))
+        self.write_as(NodeSource("sizes"))
 
-    def write_as(self, author: Author, place: Place | None = None) -> None:
-        self.place = replace(place or Place(), call=self.authors.setdefault(author, len(self.authors)))
+    def write_as(self, source: NodeSource, place: Place | None = None) -> None:
+        self.place = replace(place or Place(), call=self.sources.setdefault(source, len(self.sources)))
 
     def multi(
         self, op: str, inputs: Sequence[Term | None], results: Sequence[Type], domain: str = "", **attributes: Any
@@ -72,14 +72,14 @@ class FileBuilder(Builder):
         if is_static(dims):
             return self.constant(dims, torch.int64)
         if dims not in self._computed_sizes:
-            outer_place, self.place = self.place, Place()  # the first author, "sizes"
-            if len(dims) > 1:
-                vector = self.concat([self.sizes([dim]) for dim in dims], 0)
-            else:
-                vector = self.value_of(dims[0] if dims[0].is_integer else sympy.floor(dims[0], evaluate=False))
-                vector = vector.cast(torch.int64)
-            self.place = outer_place
-            self._computed_sizes[dims], self.graph.known[vector.name] = vector, dims
+            with self.at(Place()):  # the first source, "sizes"
+                if len(dims) > 1:
+                    vector = self.concat([self.sizes([dim]) for dim in dims], 0)
+                else:
+                    whole = dims[0] if dims[0].is_integer else sympy.floor(dims[0], evaluate=False)
+                    vector = self.value_of(whole).cast(torch.int64)
+            self._computed_sizes[dims] = vector
+            self.graph.known[vector.name] = dims
         return self._computed_sizes[dims]
 
     def value_of(self, formula: sympy.Basic) -> Term:
@@ -103,18 +103,17 @@ class FileBuilder(Builder):
             for value, condition in reversed(pieces):
                 result = self.op("Where", condition, *_alike(value, result))
             return result
-        if name in _ROUNDINGS:
+        if (write := function_of(formula).in_onnx) is None:
             return self._rounded(formula)
         if formula.is_Pow and formula.exp.is_Integer and formula.exp > 0:
-            return _joined_by("Mul")(*[self.value_of(formula.base)] * int(formula.exp))
-        require(name in _FUNCTIONS, f"it computes {formula} from sizes, which ortlab cannot write in ONNX")
+            return joined_by("Mul")(*[self.value_of(formula.base)] * int(formula.exp))
         operands = _alike(*map(self.value_of, formula.args))
         if formula.is_Relational and operands[0].dtype == COMPUTE:
-            return self._compared(formula)
+            return self._compared(formula, write)
         if name in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
             require(operands[0].dtype == torch.int64, f"it computes {formula} from sizes, which needs float64")
             operands[1] = self._as_divisor(operands[1])
-        return _FUNCTIONS[name](*operands)
+        return write(*operands)
 
     def _fraction(self, formula: sympy.Basic) -> list[Term] | None:
         """A whole numerator and denominator, if Python's floats would round the formula as they round that fraction."""
@@ -134,20 +133,25 @@ class FileBuilder(Builder):
         name = type(formula).__name__.lower()
         if name.startswith("round") or not (fraction := self._fraction(formula.args[0])):
             return self._looked_up(formula, torch.int64)
-        numerator, denominator = fraction[0], self._as_divisor(fraction[1])
+        numerator = fraction[0]
+        denominator = self._as_divisor(fraction[1])
         if name.startswith("trunc"):
             return numerator / denominator
-        return -_floor_div(-numerator, denominator) if name.startswith("ceil") else _floor_div(numerator, denominator)
+        return -floor_div(-numerator, denominator) if name.startswith("ceil") else floor_div(numerator, denominator)
 
     def _as_divisor(self, x: Term) -> Term:
         """Dividing a whole number by 0 would end the process."""
         is_constant = x.name in self.graph.constants
-        return x if is_constant else x + self.insist(~x.equals(0), "this file needs larger sizes: it would divide by 0")
+        return (
+            x
+            if is_constant
+            else x + self.assert_true(~x.equals(0), "this file needs larger sizes: it would divide by 0")
+        )
 
-    def _compared(self, formula: sympy.Rel) -> Term:
+    def _compared(self, formula: sympy.Rel, compare: Callable[..., Term]) -> Term:
         if not ((left := self._fraction(formula.lhs)) and (right := self._fraction(formula.rhs))):
             return self._looked_up(formula, torch.bool)
-        return _FUNCTIONS[type(formula).__name__](left[0] * right[1], right[0] * left[1])
+        return compare(left[0] * right[1], right[0] * left[1])
 
     def _looked_up(self, formula: sympy.Basic, dtype: torch.dtype) -> Term:
         """`int(length * 0.7)` depends on how float64 rounds, so a file holds its value for each size."""
@@ -157,15 +161,17 @@ class FileBuilder(Builder):
         is_all = len(formula.xreplace({key: sympy.Dummy()}).free_symbols) == 1
         require(is_all and (key.is_Symbol or key.is_positive), f"it computes {formula} from sizes, which needs float64")
         size = self.value_of(key)
-        zero = self.insist(size <= _LONGEST_TABLE, f"this file rounds a float only for sizes up to {_LONGEST_TABLE}")
+        zero = self.assert_true(
+            size <= _LONGEST_TABLE, f"this file rounds a float only for sizes up to {_LONGEST_TABLE}"
+        )
         table = np.nan_to_num(tabulate(formula, {key: np.arange(_LONGEST_TABLE + 1.0)}), posinf=0, neginf=0)
         return self.op("Gather", self.constant(table, dtype), size + zero, shape=(1,))
 
-    def insist(self, holds: Term, complaint: str) -> Term:
+    def assert_true(self, holds: Term, message: str) -> Term:
         """A zero, to be added to whatever must wait for the check. ONNX has no assertion, so a lookup fails instead."""
         failures = (~holds).cast(torch.int64).reshape(numel(holds.shape)).reduce("ReduceSum", [0])
         zero = self.op("Gather", self.constant([0], torch.int64), failures, shape=(1,))
-        self.complaints[self.graph.nodes[-1].name] = complaint
+        self.messages[self.graph.nodes[-1].name] = message
         return zero
 
     def after(self, zero: Term, x: Term) -> Term:
@@ -195,47 +201,73 @@ def _alike(*terms: Term) -> list[Term]:
     return [each.cast(COMPUTE) if has_float else each for each in terms]
 
 
-def _floor_div(a: Term, b: Term) -> Term:
-    return a if b.g.graph.known.get(b.name) == (1,) else (a - a.g.op("Mod", a, b)) / b
+@dataclass(frozen=True)
+class FileGraph:
+    """A finished graph, with the names that the file gives to its edges."""
+
+    builder: FileBuilder
+    inputs: dict[str, Term]
+    stored: dict[str, tuple[Term, torch.Tensor]]  # inputs of the graph whose values go into the file
+    outputs: dict[str, Term]
 
 
-def _largest_divisor(size: Term, limit: Term) -> Term:
-    g = size.g
-    count = g.op("Max", g.op("Min", size, limit), g.lift(1, torch.int64)).reshape()
-    candidates = g.op("Range", g.lift(1, torch.int64), count + 1, g.lift(1, torch.int64), shape=(g.measure(count),))
-    divides = g.op("Mod", size, candidates).equals(0)
-    return (candidates * divides.cast(torch.int64)).apply("ReduceMax", shape=(1,))
+def splice(g: FileBuilder, graph: Graph, inputs: dict[str, Term], sources: Sequence[NodeSource]) -> dict[str, Term]:
+    """Copies one pass of a region into the file, in standard operators, and returns what each of its values is there.
+
+    `sources` has an entry for each call of the region.
+    """
+    terms = dict(inputs)
+    for node in graph.nodes:
+        g.write_as(sources[node.place.call], node.place)
+        if SIZES in node.inputs:  # a region is given its sizes, where a file computes them
+            terms[node.outputs[0]] = g.sizes([graph.size_table[at] for at in graph.constants[node.inputs[1]]])
+        elif node.op == "Identity":
+            terms[node.outputs[0]] = _operand(g, graph, terms, node.inputs[0])
+        else:
+            _copy(g, graph, terms, node)
+    return terms
 
 
-def _joined_by(op: str) -> Callable[..., Term]:
-    return lambda *terms: functools.reduce(lambda a, b: a.g.op(op, a, b), terms)
+def _operand(g: FileBuilder, graph: Graph, terms: dict[str, Term], name: str) -> Term:
+    return terms.get(name) or g.constant(graph.constants[name], graph.types[name].dtype)
 
 
-def _in_floats(op: str) -> Callable[..., Term]:
-    return lambda *terms: terms[0].g.op(op, *(each.cast(COMPUTE) for each in terms))
+def _copy(g: FileBuilder, graph: Graph, terms: dict[str, Term], node: Node) -> None:
+    operands = [_operand(g, graph, terms, name) if name else None for name in node.inputs]
+    if node.domain:
+        terms[node.outputs[0]] = FILE.in_standard_operators(node, operands)
+        return
+    attributes = dict(node.attributes)
+    if node.bodies:
+        own = len(operands) - len(node.bodies[0].captured)  # the operands after these are what its bodies capture
+        outer = {name: term for name, term in zip(node.bodies[0].captured, operands[own:], strict=True) if term}
+        attributes |= {key: _body(g, graph, outer, each) for key, each in attributes.items() if isinstance(each, Body)}
+        operands = operands[:own]
+    results = node_with_bodies(g, node.op, operands, [graph.types[name] for name in node.outputs], **attributes)
+    if node.op == "MaxPool" and operands[0]:
+        results = _with_nan_and_infinity(operands[0], results, attributes)
+    terms.update(zip(node.outputs, results, strict=True))
 
 
-# By the names of their classes, in SymPy and among PyTorch's own.
-_FORMULAS: dict[str, Callable[..., Term]] = {
-    **{op: _joined_by(op) for op in ("Add", "Mul", "Max", "Min", "And", "Or")},
-    "PowByNatural": _joined_by("Pow"),
-    "Pow FloatPow": _in_floats("Pow"),
-    "IntTrueDiv FloatTrueDiv": _in_floats("Div"),
-    "FloorDiv CleanDiv": _floor_div,
-    "Mod PythonMod": _joined_by("Mod"),
-    "ToFloat": lambda x: x.cast(COMPUTE),
-    "Identity": lambda x: x,
-    "Abs": lambda x: x.apply("Abs"),
-    "OpaqueUnaryFn_sqrt": _in_floats("Sqrt"),
-    "OpaqueUnaryFn_log": _in_floats("Log"),
-    "OpaqueUnaryFn_log2": lambda x: _in_floats("Log")(x) / math.log(2),
-    "LargestDivisor": _largest_divisor,
-    "Equality": _joined_by("Equal"),
-    "Unequality": lambda a, b: ~a.equals(b),
-    "StrictLessThan": _joined_by("Less"),
-    "LessThan": _joined_by("LessOrEqual"),
-    "StrictGreaterThan": _joined_by("Greater"),
-    "GreaterThan": _joined_by("GreaterOrEqual"),
-    "Not": lambda x: ~x,
-}
-_FUNCTIONS = {name: write for names, write in _FORMULAS.items() for name in names.split()}
+def _with_nan_and_infinity(x: Term, pooled: list[Term], attributes: dict[str, Any]) -> list[Term]:
+    """ORT's MaxPool skips NaN and -inf. If x holds any, a slower branch ranks its values and pools the ranks."""
+    g, shape = x.g, pooled[0].shape
+    types = [Type(x.dtype, shape), Type(torch.int64, shape)]
+    is_finite = x.apply("ReduceSumSquare", keepdims=0, shape=()) < math.inf
+
+    def by_rank() -> list[Term]:
+        ranks = g.op("Where", x.apply("IsNaN"), g.lift(3.4e38, x.dtype), clip(x * 0.5, -3e38, 3e38))
+        positions = g.multi("MaxPool", [ranks], types, **attributes)[1]
+        return [g.op("Gather", x.reshape(-1), positions, shape=shape), positions][: len(pooled)]
+
+    quick, exact = body_of(g, [], lambda: pooled), body_of(g, [], by_rank)
+    return node_with_bodies(g, "If", [is_finite], types[: len(pooled)], then_branch=quick, else_branch=exact)
+
+
+def _body(g: FileBuilder, graph: Graph, outer: dict[str, Term], body: Body) -> Body:
+    terms = outer | {name: g.parameter(graph.types[name]) for name in body.parameters}
+    with g.nested() as nodes:
+        for node in body.nodes:
+            _copy(g, graph, terms, node)
+    parameters, results = (tuple(terms[name].name for name in names) for names in (body.parameters, body.results))
+    return Body(tuple(nodes), parameters, results)

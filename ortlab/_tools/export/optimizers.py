@@ -1,9 +1,8 @@
 """The step of SGD, Adam and AdamW as ONNX nodes, with clipping by norm before it."""
 
-import abc
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,14 @@ from ortlab._ir.builder import Term
 from ortlab._ir.dims import numel
 from ortlab._ir.precision import COMPUTE
 
-from .file_builder import Author, FileBuilder
+from .builder import FileBuilder, NodeSource
 
 KINDS = SGD, Adam, AdamW
 RATES, MAX_NORM, COUNT = "lr", "max_grad_norm", "optimizer.step"
 MOMENTS = "optimizer."  # the keys of its state begin with this
 MOMENTUM, BETAS = "optimizer.momentum", "optimizer.betas"  # without the prefix, a diffusion model would clash
+_Group = Mapping[str, Any]
+_Update = Callable[..., list[Term]]  # from a weight, its gradient and its moments to the next weight and moments
 
 
 def moment_key(weight: str, moment: str) -> str:
@@ -33,7 +34,8 @@ class Updates:
         groups = {id(each): at for at, group in enumerate(optimizer.param_groups) for each in group["params"]}
         first_keys = {id(weight): key for key, weight in reversed(list(weights.items()))}  # of tied weights
         weights = {key: weight for key, weight in weights.items() if first_keys[id(weight)] == key}
-        self.optimizer, self.weights = optimizer, weights
+        self.optimizer = optimizer
+        self.weights = weights
         self.groups = {key: groups[id(weight)] for key, weight in weights.items()}
         # A scheduler may lift a group's momentum from 0, so either all groups of an SGD have it or none.
         self._has_momentum = any(each.get("momentum") or "base_momentum" in each for each in optimizer.param_groups)
@@ -77,23 +79,24 @@ class Updates:
         self, g: FileBuilder, state: Mapping[str, Term], gradients: Mapping[str, Term], norm: Term
     ) -> dict[str, Term]:
         """The next value of each key that changes. The weights are updated in the order of `gradients`."""
-        g.write_as(Author("optimizer"))
+        g.write_as(NodeSource("optimizer"))
         clipping = _clipping(norm, state[MAX_NORM].reshape())
-        changed, latest = {COUNT: state[COUNT] + 1}, max(self._counts.values())
+        changed = {COUNT: state[COUNT] + 1}
+        latest = max(self._counts.values())
 
         @functools.cache
-        def formula(at: int, lag: int) -> "_Formula":
+        def formula(at: int, lag: int) -> _Update:
             """For the weights of group `at` that have taken `lag` steps fewer than the file's count."""
             fed = {key: state[key].narrow(0, at, 1).reshape(*state[key].shape[1:]) for key in self.settings()}
             count = (changed[COUNT] - lag).reshape().cast(COMPUTE)
-            kind = _Sgd if isinstance(self.optimizer, SGD) else _Adam
-            return kind(self.optimizer.param_groups[at], clipping, fed, count)
+            write = _sgd if isinstance(self.optimizer, SGD) else _adam
+            return _for_group(write, self.optimizer.param_groups[at], clipping, fed, count)
 
         for key in gradients:
-            g.write_as(Author("optimizer"))
+            g.write_as(NodeSource("optimizer"))
             update = formula(self.groups[key], latest - self._counts[key])
             names = [moment_key(key, each) for each in self.moments(key)]
-            g.write_as(Author(f"optimizer.{key}"))
+            g.write_as(NodeSource(f"optimizer.{key}"))
             results = update(state[key], gradients[key], *(state[name] for name in names))
             changed.update(zip([key, *names], results, strict=True))
         return changed
@@ -121,74 +124,62 @@ def _clipping(norm: Term, limit: Term) -> Term:
     return norm.g.op("Where", limit.equals(math.inf) | (factor > 1), norm.g.lift(1, COMPUTE), factor)
 
 
-class _Formula(abc.ABC):
-    """The update of one group's weights. Its scalars are combined once, since each factor is a pass over a weight."""
+def _for_group(write: Callable[..., _Update], group: _Group, clipping: Term, *operands: Any) -> _Update:
+    """The update of one group's weights, by `_sgd` or `_adam`, after clipping and weight decay.
 
-    def __init__(self, group: Mapping[str, Any], clipping: Term) -> None:
-        self.group, self.decay = group, float(group["weight_decay"])
-        self.adds_decay = bool(self.decay) and not group.get("decoupled_weight_decay")
-        scale = -clipping if group["maximize"] else clipping
-        # Decay is added to a gradient that is scaled already. Without it, the scale is folded into later factors.
-        self._early_scale = scale
-        self.scale = scale.g.lift(1, COMPUTE) if self.adds_decay else scale
-
-    def __call__(self, weight: Term, gradient: Term, *moments: Term) -> list[Term]:
-        if self.adds_decay:
-            gradient = gradient * self._early_scale + weight * self.decay
-        return self.update(weight, gradient, *moments)
-
-    @abc.abstractmethod
-    def update(self, weight: Term, gradient: Term, *moments: Term) -> list[Term]:
-        """The next weight and moments. The gradient has yet to be multiplied by `scale`."""
+    Its scalars are combined once, since each factor is a pass over a weight. That is why `write` gets `scale`.
+    """
+    scale = -clipping if group["maximize"] else clipping
+    decay = float(group["weight_decay"])
+    if not decay or group.get("decoupled_weight_decay"):
+        return write(group, scale, *operands)
+    update = write(group, scale.g.lift(1, COMPUTE), *operands)  # decay is added to a gradient that is scaled already
+    return lambda weight, gradient, *moments: update(weight, gradient * scale + weight * decay, *moments)
 
 
-class _Sgd(_Formula):
-    """With or without momentum."""
+def _sgd(group: _Group, scale: Term, fed: Mapping[str, Term], count: Term) -> _Update:
+    scaled_rate = fed[RATES] * scale
+    if not (momentum := fed.get(MOMENTUM)):
+        return lambda weight, gradient: [weight - gradient * scaled_rate]
+    # At a momentum of 0, PyTorch follows the gradient alone and leaves the buffer as it is.
+    off = momentum.equals(0).cast(COMPUTE)
+    damping = 1 - (count > 1).cast(COMPUTE) * float(group["dampening"])  # the first step has none
+    kept = momentum + off
+    share = scale * damping * (1 - off)
+    velocity_rate = fed[RATES] * (momentum if group["nesterov"] else 1 - off)
+    gradient_rate = scaled_rate if group["nesterov"] else scaled_rate * off
 
-    def __init__(self, group: Mapping[str, Any], clipping: Term, fed: Mapping[str, Term], count: Term) -> None:
-        super().__init__(group, clipping)
-        self.scaled_rate = fed[RATES] * self.scale
-        if momentum := fed.get(MOMENTUM):
-            # At a momentum of 0, PyTorch follows the gradient alone and leaves the buffer as it is.
-            off = momentum.equals(0).cast(COMPUTE)
-            damping = 1 - (count > 1).cast(COMPUTE) * float(group["dampening"])  # the first step has none
-            self.kept = momentum + off
-            self.share = self.scale * damping * (1 - off)
-            self.velocity_rate = fed[RATES] * (momentum if group["nesterov"] else 1 - off)
-            self.scaled_rate = self.scaled_rate if group["nesterov"] else self.scaled_rate * off
+    def update(weight: Term, gradient: Term, velocity: Term) -> list[Term]:
+        velocity = velocity * kept + gradient * share
+        return [weight - (velocity * velocity_rate + gradient * gradient_rate), velocity]
 
-    def update(self, weight: Term, gradient: Term, *moments: Term) -> list[Term]:
-        if not moments:
-            return [weight - gradient * self.scaled_rate]
-        velocity = moments[0] * self.kept + gradient * self.share
-        return [weight - (velocity * self.velocity_rate + gradient * self.scaled_rate), velocity]
+    return update
 
 
-class _Adam(_Formula):
+def _adam(group: _Group, scale: Term, fed: Mapping[str, Term], count: Term) -> _Update:
     """AdamW too, which is Adam with `decoupled_weight_decay`."""
+    g, rate = count.g, fed[RATES]
+    # In float32, 1 - 0.9999 keeps only four digits. So what storing the betas has lost is given back.
+    lost = g.constant([float(each) - float(np.float32(float(each))) for each in group["betas"]], COMPUTE)
+    betas = _pair(fed[BETAS])
+    shares = _pair(1 - fed[BETAS] - lost)
+    first_share, second_share = scale * shares[0], scale * scale * shares[1]
+    # The two bias corrections go into the step size and into eps.
+    first, second = _pair(_one_minus_exp((fed[BETAS].apply("Log") + lost) * count))
+    root = second.apply("Sqrt")
+    eps = root * float(group["eps"])
+    step_size = rate * root / first
+    decay = float(group["weight_decay"])
+    kept = 1 - rate * decay if decay and group.get("decoupled_weight_decay") else None
 
-    def __init__(self, group: Mapping[str, Any], clipping: Term, fed: Mapping[str, Term], count: Term) -> None:
-        super().__init__(group, clipping)
-        g, rate, betas = count.g, fed[RATES], fed[BETAS]
-        # In float32, 1 - 0.9999 keeps only four digits. So what storing the betas has lost is given back.
-        lost = g.constant([float(each) - float(np.float32(float(each))) for each in group["betas"]], COMPUTE)
-        self.betas = _pair(betas)
-        shares = _pair(1 - betas - lost)
-        self.first_share = self.scale * shares[0]
-        self.second_share = self.scale * self.scale * shares[1]
-        # The two bias corrections go into the step size and into eps.
-        first, second = _pair(_one_minus_exp((betas.apply("Log") + lost) * count))
-        root = second.apply("Sqrt")
-        self.eps = root * float(group["eps"])
-        self.step_size = rate * root / first
-        self.kept = 1 - rate * self.decay if self.decay and not self.adds_decay else None
+    def update(weight: Term, gradient: Term, mean: Term, square: Term, *highest: Term) -> list[Term]:
+        mean = mean * betas[0] + gradient * first_share
+        squares = [square * betas[1] + gradient * second_share * gradient]
+        squares += [g.op("Max", each, squares[0]) for each in highest]  # with amsgrad
+        change = mean / (squares[-1].apply("Sqrt") + eps) * step_size
+        return [(weight if kept is None else weight * kept) - change, mean, *squares]
 
-    def update(self, weight: Term, gradient: Term, *moments: Term) -> list[Term]:
-        mean = moments[0] * self.betas[0] + gradient * self.first_share
-        squares = [moments[1] * self.betas[1] + gradient * self.second_share * gradient]
-        squares += [weight.g.op("Max", highest, squares[0]) for highest in moments[2:]]  # with amsgrad
-        change = mean / (squares[-1].apply("Sqrt") + self.eps) * self.step_size
-        return [(weight if self.kept is None else weight * self.kept) - change, mean, *squares]
+    return update
 
 
 def _pair(x: Term) -> list[Term]:

@@ -4,12 +4,15 @@ ONNX's own random operators keep their state in the session. Here each row and e
 key, and an element's 32 bits are the product of its two keys: one multiplication an element.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
+from ortlab._base.torch_internals import dispatch
 from ortlab._engine.providers import draw_mask
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Shape, numel
@@ -43,7 +46,9 @@ class Draw:
         return cls(number, "normal") if target in _NORMAL else None
 
     def in_onnx(self, seed: Term, shape: Shape) -> Term:
-        g, columns, rows = seed.g, numel(shape[-1:]), numel(shape[:-1])
+        g = seed.g
+        columns = numel(shape[-1:])
+        rows = numel(shape[:-1])
 
         def bits(stream: int) -> Term:
             keys = _keys(g.arange(columns + rows), seed, stream, lambda x: g.op("Mod", x, g.lift(_PRIME, x.dtype)))
@@ -88,3 +93,31 @@ def _keys(positions: Any, seed: Any, stream: int, reduced: Any) -> Any:
     for _ in range(_ROUNDS):
         keys = reduced(keys * keys + key)
     return keys
+
+
+@contextlib.contextmanager
+def seeded_draws(seed: int) -> Iterator[None]:
+    """PyTorch's dropout and other draws take the numbers that a file would draw from this seed."""
+    count = 0
+    faults: list[Exception] = []  # raised after the block, or they would come up through the model as its own
+
+    def observe(operator: Any, args: Any, kwargs: Any) -> Any:
+        nonlocal count
+        result = operator(*args, **kwargs)
+        with_chance = (*args, kwargs.get("p", 0.5))  # the dispatcher leaves out the default of `bernoulli_`
+        try:
+            if draw := Draw.of(count, operator, with_chance):
+                count += 1
+                result.copy_(draw.in_pytorch(seed, tuple(result.shape)))
+        except Exception as error:
+            faults.append(error)
+        return result
+
+    watcher = dispatch.Watcher(observe)
+    watcher.start()
+    try:
+        yield
+    finally:
+        watcher.stop()
+        if faults:
+            raise faults[0]

@@ -1,10 +1,11 @@
-"""Reads a Dynamo graph as a pure function: a write makes a new value, and `no_grad` detaches.
+"""Reads a Dynamo graph as a pure function, cuts it into the regions of training, and refuses what no rule can write.
 
-Training leaves both to PyTorch, since other code can see them. In a file there is no other code.
+A write makes a new value, and `no_grad` detaches. Training leaves both to PyTorch, since other code can see them.
 """
 
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +13,10 @@ from torch import fx
 
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
+from ortlab._engine.lower.lowering import refusal
+from ortlab._engine.lower.table import RULES
 from ortlab._engine.origins import Origin
+from ortlab._engine.partition.decompositions import SCATTERS
 from ortlab._engine.partition.mask_formulas import fold_masks
 from ortlab._engine.partition.nodes import (
     as_tensor,
@@ -24,26 +28,31 @@ from ortlab._engine.partition.nodes import (
 )
 from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._engine.partition.reading import Reader
+from ortlab._engine.partition.regions import Site, partition, site_of
 from ortlab._engine.partition.templates import Template
-from ortlab._ir.dims import numel
-from ortlab._ir.fragment import Slot
+from ortlab._engine.providers.file import FILE
+from ortlab._ir.dims import is_static, numel
+from ortlab._ir.fragment import ALLOCATIONS
+
+from .randomness import Draw
 
 aten = torch.ops.aten
 _WITHOUT_EFFECT = {"_assert_async", "_assert", "_check", "_check_with", "retain_grad"}
-_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 _ASSIGNMENTS = {operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv}
 _OWN_INVERSES = {"transpose", "t", "mT", "numpy_T"}
 
 
-class Unwritable(Exception):
-    """An operator that cannot be a part of a file. The reason is worded like those of `lower.reasons`."""
+@dataclass(eq=False)
+class NotExportable(Exception):
+    """An operator that cannot be a part of a file."""
 
-    def __init__(self, name: str, origin: Origin, reason: str, may_be_sizes: bool = False) -> None:
-        """With `may_be_sizes`, the operator might be written if its sizes were fixed."""
-        self.name, self.origin, self.reason, self.may_be_sizes = name, origin, reason, may_be_sizes
+    name: str
+    origin: Origin
+    reason: str  # worded like the reasons for which an operator stays in PyTorch
+    may_be_sizes: bool = False  # it might be written if its sizes were fixed
 
 
-class _PureReader(Reader):
+class _FunctionalReader(Reader):
     """A reader that follows views, so that it can turn any write into new values."""
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
@@ -82,16 +91,16 @@ class _PureReader(Reader):
     def add(self, node: fx.Node, target: Any, args: tuple[Any, ...], like: Value, is_view: bool = False) -> Value:
         """Appends a call whose result has the type of `like`."""
         result = Value(like.meta, args[0].storages if is_view else (Storage(),))
-        op = Op(
-            Kind.ORT, tracing.operator_name(target), target, args, None, result, origin_of(node), 0, is_view=is_view
-        )
+        name = tracing.operator_name(target)
+        op = Op(Kind.ORT, name, target, args, None, result, origin_of(node), epoch=0, is_view=is_view)
         self.trace.ops.append(op)
         if is_view:
             self.views[result] = op
         return result
 
     def inline(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> list[Value]:
-        start, slots = len(self.trace.ops), super().inline(node, template, operands)
+        start = len(self.trace.ops)
+        slots = super().inline(node, template, operands)
         ops = self.trace.ops[start:]
         # A factory such as torch.zeros ends by detaching a tensor that nothing else holds, so its result is the owner.
         unheld = {op.result for op in ops if not op.is_view}
@@ -104,8 +113,7 @@ class _PureReader(Reader):
     def as_written(self, node: fx.Node, template: Template | None, operands: list[fx.Node], reason: str) -> Any:
         """Training leaves this call to PyTorch. Here its operators are judged later, if the file needs them."""
         if template and not template.whole and not self.obstacle(node):
-            slots = self.inline(node, template, operands)
-            return substitute(template.result, Slot, lambda slot: slots[slot.index])
+            return template.result_in(self.inline(node, template, operands))
         return super().as_written(node, template, operands, reason)
 
     def is_private(self, node: fx.Node, operand: fx.Node) -> bool:
@@ -114,12 +122,13 @@ class _PureReader(Reader):
 
     def replace_written(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Any:
         """The write goes back through the views that lead to the tensor, and all other views are taken anew."""
-        old, slots = self.values[operands[0]], self.inline(node, template, operands)
+        old = self.values[operands[0]]
+        slots = self.inline(node, template, operands)
         holders = [each for storage in old.storages for each in self.holders.get(storage, ())]
         is_unseen = not self.tracks_gradients or any(op.name == "detach" for op in self.views_to_owner(old))
         if is_unseen and any(each.requires_grad for holder in holders for each in _tensors_of(holder)):
             reason = "it changes a tensor that needs gradients in place, out of autograd's sight"
-            raise Unwritable(name_of(node), origin_of(node), reason)
+            raise NotExportable(name_of(node), origin_of(node), reason)
         new = slots[template.first]
         for view in self.views_to_owner(old):
             old, new = view.operands[0], self.put_back(node, view, new)
@@ -137,10 +146,8 @@ class _PureReader(Reader):
         for holder in holders:
             self.values[holder] = substitute(self.values[holder], Value, renew)
         self.holders.setdefault(new.storages[0], []).extend(holders)
-        written = self.values[operands[0]]
-        return substitute(
-            template.result, Slot, lambda slot: written if slot.index == template.first else slots[slot.index]
-        )
+        slots[template.first] = self.values[operands[0]]
+        return template.result_in(slots)
 
     def views_to_owner(self, value: Value) -> list[Op]:
         """The views between a value and the tensor that owns its memory, innermost first."""
@@ -153,8 +160,8 @@ class _PureReader(Reader):
     def put_back(self, node: fx.Node, view: Op, part: Value) -> Value:
         """What the view's base holds once the view holds `part`."""
         base, name = view.operands[0], tracing.operator_name(view.target)
-        if view.target in _SCATTERS:
-            return self.add(node, _SCATTERS[view.target], (base, part, *view.args[1:]), base)
+        if view.target in SCATTERS:
+            return self.add(node, SCATTERS[view.target], (base, part, *view.args[1:]), base)
         if name == "narrow":
             return self.add(node, aten.slice_scatter.default, (base, part, *view.args[1:3], None, 1), base)
         if name in _OWN_INVERSES:
@@ -163,7 +170,7 @@ class _PureReader(Reader):
             order = [axis % len(base.shape) for axis in view.args[1]]
             return self.add(node, view.target, (part, list(map(order.index, range(len(order))))), base)
         if view.reason or numel(base.shape) != numel(view.result.shape):
-            raise Unwritable(name_of(node), origin_of(node), f"it changes a tensor in place through {name}")
+            raise NotExportable(name_of(node), origin_of(node), f"it changes a tensor in place through {name}")
         return self.add(node, aten.reshape.default, (part, list(base.shape)), base)
 
 
@@ -183,11 +190,11 @@ def _copy_overlapping_sources(graph: fx.Graph) -> None:
                 node.replace_input_with(source, copy)
 
 
-def read_pure(module: fx.GraphModule, examples: Sequence[Any]) -> tuple[Trace, dict[Value, Value]]:
-    """The trace, and for each input that the graph overwrites, its last value."""
+def functionalize(module: fx.GraphModule, examples: Sequence[Any]) -> tuple[Trace, dict[Value, Value]]:
+    """Reads the graph into a trace without writes. Also gives the last value of each input that it overwrites."""
     pass_floats_as_tensors(module.graph)
     _copy_overlapping_sources(module.graph)
-    reader = _PureReader(module, examples)
+    reader = _FunctionalReader(module, examples)
     trace = reader.read()
     if trace.faults:  # in training PyTorch would cover for a fault of ours
         raise next(iter(trace.faults.values()))
@@ -195,3 +202,58 @@ def read_pure(module: fx.GraphModule, examples: Sequence[Any]) -> tuple[Trace, d
     last = (reader.values[node] for node in module.graph.nodes if node.op == "placeholder")
     pairs = zip(trace.inputs, last, strict=True)
     return trace, {old: new for old, new in pairs if isinstance(new, Value) and new is not old}
+
+
+def plan_regions(trace: Trace, results: Sequence[Value]) -> list[Site | Op]:
+    """What a file computes, in order. An Op among them is a random draw, or a number that follows from sizes.
+
+    Only what the results need is judged, so a metric that the model computes on the side does no harm.
+    """
+    draws = 0
+    for op in trace.ops:
+        if op.kwargs is None and (draw := Draw.of(draws, op.target, op.args)):
+            op.target, op.operands = draw, []
+            draws += 1
+        elif op.kwargs is None and op.name in ALLOCATIONS:  # ONNX has no memory without values
+            op.target, op.args, op.operands = aten.zeros.default, (list(op.result.shape),), []
+    ops = _needed(trace.ops, results)
+    for op in ops:
+        op.result.order = None  # strides mean nothing in a file
+        if op.result.meta and op.result.dtype == torch.int32:  # rules have only one type of integer
+            op.result.meta = replace(op.result.meta, dtype=torch.int64)
+    for op in ops:
+        op.kind = Kind.ORT if _needs_rule(op) else Kind.GLUE
+        if op.kind is Kind.ORT:
+            _require_rule(op)
+    steps = partition(replace(trace, ops=ops, outputs=list(results)))
+    # A view that training would leave to PyTorch becomes a region of one call.
+    return [site_of([each]) if isinstance(each, Op) and _needs_rule(each) else each for each in steps]
+
+
+def _needs_rule(op: Op) -> bool:
+    return not isinstance(op.target, Draw) and op.target is not as_tensor
+
+
+def _needed(ops: Sequence[Op], results: Sequence[Value]) -> list[Op]:
+    """The operators that the results follow from, and those that write to an input or to memory that is needed."""
+    values, kept = set(results), []
+    storages = {storage for value in results for storage in value.storages}
+    for op in reversed(ops):
+        if op.result in values or any(storage.is_input or storage in storages for storage in op.writes):
+            kept.append(op)
+            values.update(op.operands)
+            storages.update(storage for value in op.operands for storage in value.storages)
+    return kept[::-1]
+
+
+def _require_rule(op: Op) -> None:
+    reason = op.reason
+    if op.kwargs is not None:  # it is a call as the user wrote it, not one of ATen
+        reason = reason or "ortlab cannot see which operators it runs"
+    elif reason:  # it is asked again, since it may have been refused only for its int32
+        fragment = site_of([op]).fragment
+        reason = refusal(fragment.calls[0], fragment.inputs, FILE)
+    if reason:
+        takes_number = any(value.meta is None for value in op.operands)
+        is_about_sizes = takes_number or (op.target in RULES and not all(is_static(x.shape) for x in op.operands))
+        raise NotExportable(op.name, op.origin, reason, is_about_sizes)

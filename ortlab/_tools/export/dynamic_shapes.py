@@ -1,8 +1,8 @@
-"""What the changing sizes of a traced call are called, and for which of their values the trace holds."""
+"""Which axes of the batch may change in a file, what their sizes are called, and for which values the trace holds."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 from torch import Tensor
@@ -10,16 +10,18 @@ from torch import Tensor
 from ortlab._capture.dynamo import symbolic_sizes
 from ortlab._capture.dynamo.patches.shared import Assumption
 from ortlab._capture.sources import source_line
-from ortlab._engine.assemble.assembly import Assembly
 from ortlab._engine.partition.nodes import example_of
 from ortlab._ir.dims import Bindings, evaluate
 
+from .assembly import Assembly
+from .example import Axis, Job
 from .limits import Limits
-from .refusals import is_own_line
+from .tracing import is_own_line
 
 _FURTHEST_SEARCH = 64  # from the example's size
 _SMALL_SIZES = [sympy.Integer(size) for size in range(1, 9)]
 _LIBRARIES = "torch.", "transformers."  # they take shortcuts at a size of 1, which give the same result
+_MOST_TRIES = 16
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class Sizes:
         for name, shape in self.shapes.items():
             for axis, dim in enumerate(shape):
                 if isinstance(dim, sympy.Symbol) and dim not in self.names:
-                    kind, taken = "length" if axis else "batch", set(map(str, self.names.values()))
+                    kind = "length" if axis else "batch"
+                    taken = set(map(str, self.names.values()))
                     choices = kind, f"{name}_{kind}", f"{name}_{kind}_{axis}"
                     self.names[dim] = sympy.Symbol(next(each for each in choices if each not in taken), integer=True)
                     self.example[dim] = sympy.Integer(batch[name].shape[axis])
@@ -138,6 +141,7 @@ class Sizes:
 
 
 def meets(bindings: Bindings, conditions: Sequence[Condition]) -> bool:
+    """Whether every condition holds at these sizes."""
     try:
         return all(each.formula.xreplace(bindings) for each in conditions)
     except ZeroDivisionError:  # as `view(-1, 4)` does where a size is too small for it
@@ -152,3 +156,64 @@ def _not_empty(dim: sympy.Expr) -> Condition:
 def _source(assumption: Assumption) -> str:
     source = source_line(*assumption.line) if assumption.line else ""
     return "" if is_own_line(source) else source
+
+
+def without_constants_of_loss(job: Job) -> Job:
+    """Decides which of the loss's own tensors belong to the batch, and makes the rest constants of the file.
+
+    Class weights may be as long as the batch by chance. Unlike labels, they do not grow with it.
+    """
+    borrowed = job.example.borrowed
+    if not borrowed:
+        return job
+    size = len(job.example.values[borrowed[0]])
+    choices = (each for count in range(len(borrowed) + 1) for each in itertools.combinations(borrowed, count))
+    for constants in itertools.islice(choices, _MOST_TRIES):
+        trial = replace(job, example=job.example.without(constants))
+        if can_change(trial, [(name, 0) for name, each in trial.example.tensors.items() if each.shape[:1] == (size,)]):
+            return trial
+    return job
+
+
+def changing_axes(job: Job) -> list[list[Axis]]:
+    """Groups of axes that change together: the first two of each tensor, and the third of three.
+
+    So images keep their height and width. Axes that are equally long are one size, unless PyTorch takes them apart.
+    """
+    batch = job.example.tensors
+    groups: dict[tuple[int, int], list[Axis]] = {}
+    batch_size = next((each.shape[0] for each in batch.values() if each.dim()), None)
+    lengths = {each.shape[1] for each in batch.values() if each.dim() == 2}
+    for name, tensor in batch.items():
+        for axis, size in enumerate(tensor.shape):
+            is_length_in_mask = axis >= 2 and tensor.shape[1] == 1 and size in lengths  # as in [batch, 1, 1, length]
+            may_change = axis < 2 or tensor.dim() == 3 or is_length_in_mask
+            is_broadcast = size == 1 and not (axis == 0 and batch_size == 1)
+            if may_change and not is_broadcast:
+                groups.setdefault((axis, size), []).append((name, axis))
+    return [part for (axis, _), group in groups.items() for part in (_apart(job, group) if axis else [group])]
+
+
+def _apart(job: Job, group: list[Axis]) -> list[list[Axis]]:
+    """A source and its translation may be equally long by chance. A mask goes with the tensor before it."""
+    units: list[list[Axis]] = []
+    for name, axis in group:
+        if units and name.endswith("mask"):
+            units[-1].append((name, axis))
+        else:
+            units.append([(name, axis)])
+    free = [unit for unit in units if len(units) > 1 and can_change(job, unit)]
+    tied = [axis for unit in units if unit not in free for axis in unit]
+    return [tied, *free] if tied else free
+
+
+def can_change(job: Job, group: Sequence[Axis]) -> bool:
+    """Whether PyTorch takes the call with another size along just these axes."""
+    batch = job.example.tensors
+
+    def changed(name: str, axis: int) -> tuple[int, ...]:
+        """The shape up to that axis."""
+        *before, size = batch[name].shape[: axis + 1]
+        return *before, size - 1 if size > 2 else size + 1
+
+    return job.runs(job.example.resized({name: changed(name, axis) for name, axis in group}))
