@@ -7,8 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import ortlab
 from ortlab._capture.dynamo.patches import savings, table
+from ortlab._capture.state import state_of
+from tests.parity.harness import Sandwich, rows
 
 ROOT = Path(__file__).parents[2]
 FILES = {
@@ -38,3 +42,17 @@ if os.environ.get("ORTLAB_LONG_HUNTS") == "1":
     def test_its_test_fails_without_it(patch):
         command = [sys.executable, "-c", WITHOUT, patch.replacement.__name__, f"{FILES[patch.test]}::{patch.test}"]
         assert subprocess.run(command, cwd=ROOT, check=False).returncode in (pytest.ExitCode.TESTS_FAILED, -6, -11)
+
+
+def hooked(self, h):
+    self.top.bias.register_hook(torch.neg)
+    return h
+
+
+@pytest.mark.parametrize(
+    ("filling", "words"), [(hooked, "a tensor hook"), (lambda self, h: torch.func.vmap(torch.sin)(h), "a transform")]
+)
+def test_a_break_is_named(filling, words):
+    wrapped = ortlab.wrap(Sandwich(filling))
+    wrapped(rows())
+    assert any(words in reason for reason in state_of(wrapped).tracer.gaps.reasons.values())

@@ -8,6 +8,7 @@ import torch
 import transformers as hub
 
 import ortlab
+from ortlab._capture.state import state_of
 from tests.parity.harness import Twins, assert_close
 from tests.support import count_ort_runs
 
@@ -116,3 +117,4 @@ def test_threads_get_their_own_hidden_states():
         for other in wrapped, model:
             assert_close(list(pool.map(hidden_states, [wrapped, other], batches)), expected)
     assert runs and ortlab.report(wrapped).flops_share > 0.9
+    assert len(state_of(wrapped).engine.last.events) <= 5  # no block is cut where it reads the collector

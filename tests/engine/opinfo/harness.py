@@ -10,6 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from ortlab._engine.call_log import CallContext
 from ortlab._engine.engine import Engine
 from ortlab._engine.partition.regions import Site
 from ortlab._ir.fragment import leaves, substitute
@@ -79,7 +80,7 @@ class Compiled:
 
     def __call__(self, *tensors):
         scope = types.SimpleNamespace(path=str)
-        return self.program(self.engine.begin_call(training=True), scope, *tensors)[0]
+        return self.program(self.engine.begin_call(CallContext()), scope, *tensors)[0]
 
 
 def outcome(run, sample):

@@ -20,7 +20,7 @@ from ortlab._base import interrupts
 from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.torch_internals.fake_results import with_real_strides
 
-from .shared import OWN_BREAK, Assumption, Preset, Refused, add_guard, patch_state, translators, users_frame, value_of
+from .shared import OWN_BREAK, Assumption, Refused, add_guard, patch_state, translators, users_frame, value_of
 
 _SETTERS = ("__setattr__", "__strict_setattr__")
 _CONTEXT_VAR = "CompileableContextVar"  # transformers and its kernels each have such a class
@@ -55,17 +55,18 @@ def settle_problem_type(plain: Any, self: Any, variable: Any, name: str, value: 
             next(callers).f_globals.get("__name__", "").startswith(("transformers.models.", "transformers.loss."))
         )
         if is_library and vars(config).get(name, ...) is None:
-            patch_state().presets.append(Preset(variable.source, name, value.as_python_constant()))
+            # On the graph, which Dynamo drops when it starts again after a break.
+            vars(tx.output).setdefault("ortlab_problem_types", []).append((variable.source, value.as_python_constant()))
     return plain(self, variable, name, value, *args, **kwargs)
 
 
 def guard_settled_values(plain: Any, self: Any, code: Any, output: Any, *args: Any, **kwargs: Any) -> None:
     with contextlib.ExitStack() as stack:
-        for owner, name, value in patch_state().presets:
-            attributes = vars(value_of(owner, output))
-            if attributes.get(name, ...) is None:
-                stack.callback(attributes.__setitem__, name, None)
-                attributes[name] = value
+        for config, problem_type in vars(output).get("ortlab_problem_types", ()):
+            attributes = vars(value_of(config, output))
+            if attributes.get("problem_type", ...) is None:
+                stack.callback(attributes.update, problem_type=None)
+                attributes["problem_type"] = problem_type
         plain(self, code, output, *args, **kwargs)
 
 
@@ -77,11 +78,6 @@ def clean_up_if_there(plain: Any, scope: dict[str, Any], name: str, value: Any) 
     hook = plain(scope, name, value)
     is_exiting = sys.is_finalizing  # by then, the globals of this module and of Dynamo may be gone
     return lambda: hook() if name in scope and not is_exiting() else None
-
-
-def forget_earlier_attempt(plain: Any, *args: Any, **kwargs: Any) -> None:
-    patch_state().presets.clear()
-    plain(*args, **kwargs)
 
 
 def locate_node(plain: Any, self: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:

@@ -1,9 +1,6 @@
 """Graph breaks of ortlab's own: where capture steps in, and where Dynamo's trace would not do what Python does."""
 
 import contextlib
-import functools
-import inspect
-from collections import deque
 from types import CodeType, GeneratorType
 from typing import Any, NoReturn
 
@@ -45,12 +42,8 @@ def at_opaque_or_breaking_call(plain: Any, function: Any) -> Any:
     return plain(function)
 
 
-def at_function(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    break_at("a custom autograd Function")
-
-
 def at_apply(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    return at_function(plain) if name == "apply" else plain(self, tx, name, *args, **kwargs)
+    return break_at("a custom autograd Function") if name == "apply" else plain(self, tx, name, *args, **kwargs)
 
 
 def at_checkpoint(plain: Any, value: Any) -> bool:
@@ -101,12 +94,6 @@ def at_reordering(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwarg
     return plain(self, tx, name, *args, **kwargs)
 
 
-def at_changed_deque(plain: Any, self: Any, variable: Any) -> Any:
-    if variable.source and variable.python_type() is deque:
-        break_at("a change to a deque")
-    return plain(self, variable)
-
-
 def at_changed_class(plain: Any, self: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(variable, UserDefinedClassVariable):
         break_at("a change to a class")
@@ -149,12 +136,6 @@ def at_subclass_of_constant(plain: Any, self: Any, tx: Any, name: str, *args: An
     if isinstance(self.value, str | bytes | int | float) and name in ("__eq__", "__ne__"):
         break_at("a comparison with a subclass of a string or a number")
     return plain(self, tx, name, *args, **kwargs)
-
-
-def at_cached_property(plain: Any, self: Any, tx: Any, name: str) -> Any:
-    if isinstance(inspect.getattr_static(self.value, name, None), functools.cached_property):
-        break_at("a cached property")
-    return plain(self, tx, name)
 
 
 def at_long_loop(plain: Any, self: Any, instruction: Any) -> Any:

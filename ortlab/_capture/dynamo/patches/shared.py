@@ -31,14 +31,6 @@ class Assumption(NamedTuple):
     is_guarded: bool = True  # False if it follows from the guards, or from no size being below 2
 
 
-class Preset(NamedTuple):
-    """An attribute that the traced call sets from None. The guards expect the value that it is given."""
-
-    owner: Any  # Dynamo's source of the object
-    name: str
-    value: Any
-
-
 @dataclass(slots=True)
 class PatchState:
     """What the patches know of the conversion that is under way, and what they find out."""
@@ -47,7 +39,6 @@ class PatchState:
     would_break: Callable[[CallSite], bool]  # picks the calls that are not traced into
     on_branch: Callable[[Assumption], None]  # is told of each branch on a symbolic size
     faults: list[Exception] = field(default_factory=list)  # errors of our own, which Dynamo may swallow or wrap
-    presets: list[Preset] = field(default_factory=list)
     members: ClassMembers = field(default_factory=ClassMembers)
     has_side_effects: bool = False  # whether the trace changes Python objects, logs, or draws from `random`
 

@@ -50,31 +50,25 @@ PATCHES = (
         breaks.at_opaque_or_breaking_call,
         {"symbolic_convert.InliningInstructionTranslator.check_inlineable": ALL},
         "A transform must see PyTorch's own operators, and a known break need not be found again by each caller.",
-        "test_filling",
-    ),
-    Patch(
-        breaks.at_function,
-        {"variables.misc.AutogradFunctionVariable.call_apply": ALL},
-        "A custom Function runs its own Python, as a PythonOp.",
-        "test_its_python_runs_once_a_call_in_every_block",
+        "test_a_break_is_named",
     ),
     Patch(
         breaks.at_apply,
         {"variables.misc.AutogradFunctionVariable.call_method": ALL},
-        "So does one that is marked allow_in_graph.",
+        "A custom Function runs its own Python, as a PythonOp, also if it is marked allow_in_graph.",
         "test_a_function_that_is_allowed_in_graphs",
     ),
     Patch(
         breaks.at_checkpoint,
         {"variables.builder.is_utils_checkpoint": ALL},
         "PyTorch's own checkpoint runs, and the layers within it are captured.",
-        "test_checkpointed_layers_run_in_ort_both_times",
+        "test_a_refusal_names_the_module_the_line_and_a_way_out",
     ),
     Patch(
         breaks.at_hook,
         {"variables.tensor.TensorVariable._method_register_hook": ALL},
         "A tensor's hook is Python that backward must run.",
-        "test_filling",
+        "test_a_break_is_named",
     ),
     Patch(
         breaks.at_higher_order,
@@ -129,12 +123,6 @@ PATCHES = (
         "test_state_that_forward_changes",
     ),
     Patch(
-        breaks.at_changed_deque,
-        {"side_effects.SideEffects.mutation": ALL},
-        "Dynamo forgets the maxlen of a deque that it changes.",
-        "test_state_that_forward_changes",
-    ),
-    Patch(
         breaks.at_changed_class,
         {"side_effects.SideEffects.store_attr": ALL},
         "After a change to a class, its instances and subclasses would still see the old value.",
@@ -150,7 +138,7 @@ PATCHES = (
         breaks.refuse_unfinished_generator,
         {"variables.functions.LocalGeneratorObjectVariable.reconstruct": ALL},
         "To hand a generator over to Python, Dynamo would run it to its end.",
-        "test_state_that_forward_changes",
+        "test_a_generator_that_outlives_a_graph",
     ),
     Patch(
         breaks.at_operator,
@@ -168,12 +156,6 @@ PATCHES = (
         breaks.at_subclass_of_constant,
         {f"{_OBJECT}.call_method": "<2.13"},
         "Dynamo would compare a subclass of a string or a number by its identity.",
-        "test_a_later_cell_changes_what_the_model_reads",
-    ),
-    Patch(
-        breaks.at_cached_property,
-        {f"{_OBJECT}.var_getattr": "<2.13"},
-        "Dynamo would crash on a cached property that has no value yet.",
         "test_a_later_cell_changes_what_the_model_reads",
     ),
     # Guards on functions, classes and attributes.
@@ -205,7 +187,7 @@ PATCHES = (
         definition_guards.read_signature_afresh,
         {"variables.functions._get_spec": ALL},
         "A reload changes a function's parameters in place.",
-        "test_autoreload_of_a_helper_method",
+        "test_a_later_cell_changes_what_the_model_reads",
     ),
     Patch(
         definition_guards.guard_member_of_super,
@@ -399,12 +381,6 @@ PATCHES = (
         "test_a_classifier_is_traced_once",
     ),
     Patch(
-        adjustments.forget_earlier_attempt,
-        {"output_graph.OutputGraph.__init__": ALL},
-        "Dynamo starts again after it has found a graph break, perhaps before the problem type is set.",
-        "test_a_classifier_is_traced_once",
-    ),
-    Patch(
         adjustments.keep_context_var_in_graph,
         {_FINISH_GRAPH: ALL},
         "In a trace, transformers collects hidden states in a global, which no other thread must find set.",
@@ -430,7 +406,7 @@ PATCHES = (
     ),
     Patch(
         adjustments.clean_up_if_there,
-        {"utils.CleanupHook.create": ALL},
+        {"utils.CleanupHook.create": "<2.14"},
         "Dynamo would print an error on deleting one of its globals that %reset has deleted already.",
         "test_a_reset_notebook_stays_silent",
     ),
@@ -438,7 +414,7 @@ PATCHES = (
         adjustments.correct_example,
         {"utils.run_node": ALL},
         "Fake tensors have other strides than some kernels give, and the operators that follow rely on them.",
-        "test_strides_that_python_reads",
+        "test_what_follows_a_batch_norm_sees_its_real_strides",
     ),
     Patch(
         adjustments.note_branch,
