@@ -107,6 +107,7 @@ FILLINGS = {
     "a tensor hook": hooked_inside,
     "a caught failure": failure_is_caught,
     "autograd.grad": gradient_inside,
+    "is_compiling": lambda self, h: h.sin() if torch.compiler.is_compiling() else h.cos(),
     "no_grad": no_grad_inside,
     "vmap": lambda self, h: torch.func.vmap(self.bottom)(h).sin(),
     "jacrev": lambda self, h: torch.func.jacrev(self.bottom)(h[0]),

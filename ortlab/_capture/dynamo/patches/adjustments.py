@@ -20,7 +20,17 @@ from ortlab._base import interrupts
 from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.torch_internals.fake_results import with_real_strides
 
-from .shared import OWN_BREAK, Assumption, Refused, add_guard, patch_state, translators, users_frame, value_of
+from .shared import (
+    OWN_BREAK,
+    Assumption,
+    Refused,
+    add_guard,
+    is_library,
+    patch_state,
+    translators,
+    users_frame,
+    value_of,
+)
 
 _SETTERS = ("__setattr__", "__strict_setattr__")
 _CONTEXT_VAR = "CompileableContextVar"  # transformers and its kernels each have such a class
@@ -35,8 +45,9 @@ def defer_logging(plain: Any, self: Any, tx: Any, name: str, args: Any, kwargs: 
     return ConstantVariable.create(None)
 
 
-def follow_eager_encoder(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    if self.value is torch.compiler.is_compiling and _is_encoder(tx):
+def follow_eager_path(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    is_question = getattr(self.value, "__name__", "") in ("is_compiling", "is_dynamo_compiling")
+    if is_question and (_is_encoder(tx) or not is_library(tx.f_globals.get("__name__", ""))):
         return ConstantVariable.create(False)
     return plain(self, tx, *args, **kwargs)
 

@@ -13,9 +13,8 @@ from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.torch_internals.modules import is_opaque
 from ortlab._base.torch_internals.tracing import storage_id
 
-from .shared import OWN_BREAK, Refused, break_at, patch_state, translators
+from .shared import OWN_BREAK, Refused, break_at, is_library, patch_state, translators
 
-_LIBRARIES = "torch", "transformers", "peft", "accelerate", "kernels", "trl", "diffusers"
 MAX_UNROLLED = 128  # turns of a loop that uses the same weights again and again
 
 # No tensor operator fails with one of these once its trace has succeeded.
@@ -70,7 +69,7 @@ def at_cached_function(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any
     if not hasattr(self.wrapper_obj, "cache_info"):
         return plain(self, tx, *args, **kwargs)
     # These libraries cache only what they would compute again, and call such functions in every block.
-    if self.wrapper_obj.__module__.partition(".")[0] in _LIBRARIES:
+    if is_library(self.wrapper_obj.__module__):
         nodes = len(tx.output.graph.nodes)
         result = plain(self, tx, *args, **kwargs)
         if len(tx.output.graph.nodes) == nodes:

@@ -16,6 +16,7 @@ from .members import ClassMembers
 CallSite = tuple[str, int, str, str]  # the caller's file and line, the callee's file and name
 
 OWN_BREAK = "ortlab stops at "
+_LIBRARIES = "ortlab", "torch", "transformers", "peft", "accelerate", "kernels", "trl", "diffusers"
 
 
 class Refused(exc.TorchDynamoException):
@@ -65,6 +66,11 @@ def translators(innermost: Any) -> Iterator[Any]:
 def users_frame(innermost: Any) -> Any:
     """The translator of the innermost frame outside torch."""
     return next((tx for tx in translators(innermost) if not tx.f_code.co_filename.startswith(TORCH_FOLDER)), innermost)
+
+
+def is_library(module: str) -> bool:
+    """Whether the Python module belongs to a library that is written to give the same results when it is traced."""
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def value_of(source: Any, output: Any) -> Any:

@@ -357,9 +357,9 @@ PATCHES = (
         "test_a_fixed_log_message_breaks_no_graph",
     ),
     Patch(
-        adjustments.follow_eager_encoder,
+        adjustments.follow_eager_path,
         {"variables.torch.TorchInGraphFunctionVariable.call_function": ALL},
-        "In inference nn.TransformerEncoder gives zeros at padded positions, unless it hears that it is traced.",
+        "Code that hears that it is traced may give other results. nn.TransformerEncoder does, at padded positions.",
         "test_inference_of_an_encoder_with_padding",
     ),
     Patch(
