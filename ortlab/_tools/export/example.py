@@ -134,13 +134,15 @@ class Example:
 
         return self.changed(resize)
 
-    def arguments(self) -> tuple[Any, ...]:
-        """What `run_step` takes after the model."""
+    def arguments(self, loss_globals: dict[str, Any]) -> tuple[Any, ...]:
+        """What `run_step` takes after the model. A loss that reads the batch from outside gets these globals."""
 
         def pick(positional: tuple[str, ...], keywords: tuple[str, ...]) -> tuple[list[Any], dict[str, Any]]:
             return [self.values[name] for name in positional], {name: self.values[name] for name in keywords}
 
-        loss = _rebound(self.loss, {variable: self.values[name] for variable, name in self.loss_variables})
+        loss = _rebound(
+            self.loss, {variable: self.values[name] for variable, name in self.loss_variables}, loss_globals
+        )
         return *pick(self.positional, self.keywords), loss, *pick(self.loss_positional, self.loss_keywords)
 
     def results(self, output: Any, loss: Any) -> dict[str, Tensor]:
@@ -232,7 +234,7 @@ def _names_of_shared_tensor(value: Any, name: str) -> tuple[str, ...]:
     return ()
 
 
-def _rebound(function: Any, variables: dict[str, Any]) -> Any:
+def _rebound(function: Any, variables: dict[str, Any], module_globals: dict[str, Any]) -> Any:
     """A twin of the function that finds these values under the names of its free variables."""
     if not variables:
         return function
@@ -242,7 +244,7 @@ def _rebound(function: Any, variables: dict[str, Any]) -> Any:
         for name, cell in zip(code.co_freevars, cells, strict=True)
     ]
     # With the name of its module, Dynamo would look the globals up there.
-    module_globals = {name: value for name, value in function.__globals__.items() if name != "__name__"} | variables
+    module_globals |= {name: value for name, value in function.__globals__.items() if name != "__name__"} | variables
     twin = types.FunctionType(code, module_globals, None, function.__defaults__, tuple(closure))
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
@@ -290,7 +292,7 @@ class Job:
 
     def call(self, example: Example, seed: int) -> dict[str, Any]:
         """Runs the example in plain PyTorch. Watching its draws also keeps a wrapper inside the model from running."""
-        arguments = example.resized({}).arguments()
+        arguments = example.resized({}).arguments({})
         with seeded_draws(seed), pytorchs_errors():
             output, loss = run_step(self.model, *arguments)
         if not self.is_step and not results_by_name(output):

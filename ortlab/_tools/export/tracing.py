@@ -88,6 +88,7 @@ class WholeTracer:
         self._cache = frames.new_cache()
         self._history = History()
         self._callback = frames.FrameCallback(self._on_frame)
+        self._loss_globals: dict[str, Any] = {}  # the same in both runs, since the trace's guards read this very dict
         self._graph: torch.fx.GraphModule | None = None
         self._ports: list[Any] = []  # the graph's inputs and outputs in its last run
         self._refusal: Callable[[], Exception] | None = None  # made only once Dynamo's callback is off again
@@ -121,7 +122,7 @@ class WholeTracer:
         ]
         needs_output = example.gives_outputs or example.loss is None
         _, *results = interrupts.deferring(
-            self._call, example.arguments(), list(batch.values()), equal_axes, needs_output
+            self._call, example.arguments(self._loss_globals), list(batch.values()), equal_axes, needs_output
         )
         if self._refusal:
             raise self._refusal()
@@ -220,7 +221,7 @@ class WholeTracer:
         outer = sys.gettrace()
         sys.settrace(watch)
         try:
-            run_step(self._model, *self._example.resized({}).arguments())
+            run_step(self._model, *self._example.resized({}).arguments({}))
         finally:
             sys.settrace(outer)
         return next(iter(found), "")
