@@ -19,7 +19,7 @@ from benchmarks import jobs
 from benchmarks.memory import status_mib
 from benchmarks.speed import step
 from ortlab._engine.providers.cpu import arena
-from ortlab._tools.estimate.code import code_for
+from ortlab._tools.estimate.peaks import code_for
 
 GROWTH = 8
 SETTINGS = "pytorch", "checkpoint", "off", "layers"

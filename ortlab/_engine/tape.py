@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ortlab._step.footprint import MemoryPart
+from ortlab._step.memory import MemoryPart
 
 NEVER = 1 << 30  # as an index into the operations
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
-from ortlab._step.skipping import skipped_share
+from ortlab._step.step import skipped_share
 from ortlab._tools.inspection import describe
 from tests.parity.harness import Twins
 

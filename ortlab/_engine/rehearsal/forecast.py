@@ -19,7 +19,7 @@ from ortlab._engine.recompute.uses import NOTHING, Use
 from ortlab._engine.run.recompute import use_of
 from ortlab._engine.run.variant import Variant
 from ortlab._engine.tape import Tape, TapeSizes
-from ortlab._step.footprint import Footprint
+from ortlab._step.memory import Footprint
 from ortlab._step.plans import Checkpoints
 
 from .lifetimes import Lifetimes, Way

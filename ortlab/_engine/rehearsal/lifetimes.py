@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from ortlab._engine.recompute.checkpoint_savings import Savings
 from ortlab._engine.tape import NEVER, ModuleCall
-from ortlab._step.footprint import MemoryPart
+from ortlab._step.memory import MemoryPart
 from ortlab._step.plans import Checkpoints
 
 from .passes import RegionPasses, Stay

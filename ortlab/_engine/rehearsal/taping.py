@@ -17,7 +17,7 @@ from ortlab._base.torch_internals import dispatch, fakes, frames
 from ortlab._base.torch_internals.autograd import next_node_number
 from ortlab._engine import providers
 from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
-from ortlab._step.footprint import MemoryPart
+from ortlab._step.memory import MemoryPart
 
 from .values import DryRunner, makes_view, written_by
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ortlab._engine import providers
 from ortlab._engine.tape import Tape
-from ortlab._step.footprint import Footprint, MemoryPart, PeakMoment
+from ortlab._step.memory import Footprint, MemoryPart, PeakMoment
 
 from .lifetimes import Lifetime
 from .optimizers import OptimizerCost

@@ -17,7 +17,7 @@ from ortlab._base.nested import named_inputs
 from ortlab._capture.state import state_of
 from ortlab._engine.recompute.spec import parse_spec
 from ortlab._ir.precision import dtype_name
-from ortlab._step.skipping import skipping_in_words
+from ortlab._step.step import skipping_in_words
 from ortlab._step.units import first_few, format_bytes
 from ortlab._tools.doctor.packages import version_of
 from ortlab._tools.inspection import describe, plans

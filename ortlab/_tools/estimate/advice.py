@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ortlab._step.estimates import SettingRow
-from ortlab._step.footprint import Footprint
+from ortlab._step.memory import Footprint, SettingRow
 from ortlab._step.units import format_bytes, format_seconds
 
 from .peaks import PredictedPeaks

@@ -1,8 +1,9 @@
-"""`ortlab.estimate`: checks what it is given, and has the step rehearsed."""
+"""`ortlab.estimate`, which predicts the memory of a step without running it, and the result that it gives."""
 
+import functools
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -13,10 +14,16 @@ from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.options import check_options
 from ortlab._engine.recompute.spec import parse_size
 from ortlab._tools.arguments import given_inputs, plain_model
+from ortlab._tools.views.document import Displayable, Document, Figures
 
-from .allowance import allowance_for
+from .advice import WeightSizes, advise
+from .allowance import Allowance, allowance_for
+from .peaks import PredictedPeaks
 from .prediction import Predictor
-from .result import Estimate
+from .summary import assumptions_in_words, document_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def estimate(
@@ -26,7 +33,7 @@ def estimate(
     *,
     optimizer: Any = None,
     within: str | float | None = None,
-) -> Estimate:
+) -> "Estimate":
     """Predicts the peak memory of a training step at any batch and length, without running it.
 
         >>> estimate = ortlab.estimate(model, kwargs=batch, optimizer=optimizer, within="4GB")
@@ -46,7 +53,7 @@ def estimate(
 
 def estimate_for_variable(
     variable: str, model: torch.nn.Module, args: Any, kwargs: Any, optimizer: Any, within: str | float | None
-) -> Estimate:
+) -> "Estimate":
     """The lines of code in the result call the model by this name."""
     if isinstance(model, DistributedDataParallel):
         model, variable = model.module, f"{variable}.module"
@@ -57,6 +64,39 @@ def estimate_for_variable(
     predictor = Predictor(plain, _inputs(model, args, kwargs), options, optimizers)
     allowance = None if limit is None else allowance_for(plain, optimizers, predictor.device, limit)
     return Estimate(plain, predictor, allowance, variable, is_wrapped(model))
+
+
+class Estimate(Displayable, PredictedPeaks):
+    """The predicted memory of a model's training step. It displays itself, and holds no weights and no inputs.
+
+    `rows` has a row for each setting, `choice` is the one to take, and `advice` says so in words. `batch` and `length`
+    are the call's, or None if it has no such axis. `assumptions` names what the figures take for granted.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        predictor: Predictor,
+        allowance: Allowance | None,
+        variable: str,
+        is_wrapped: bool,
+    ) -> None:
+        super().__init__(model, predictor, allowance, variable, is_wrapped)
+        self.advice = []
+        self.assumptions = assumptions_in_words(predictor)
+        if allowance:
+            self.advice = advise(self, WeightSizes.of(model, predictor.blocks), predictor.longest)
+            self.assumptions.append(str(allowance))
+
+    @functools.cached_property
+    def figures(self) -> dict[str, "Figure"]:
+        """Matplotlib figures: the peak against "batch" and "length", and the "timeline" of a step."""
+        from .plots import draw_all
+
+        return draw_all(self, lambda setting, **sizes: self._at(setting, **sizes).peak, self._predictor.longest)
+
+    def _document(self) -> Document:
+        return document_of(self, self.advice, self.assumptions, Figures(lambda: self.figures.values()))
 
 
 def _inputs(model: torch.nn.Module, args: Any, kwargs: Any) -> Inputs:

@@ -87,10 +87,10 @@ def _numbers(base: Tape, other: Tape, step: float) -> np.ndarray:
     """The other tape's sizes, in the order of the base's: the axes of each buffer, FLOPs, and the regions' symbols."""
     kinds, other_kinds = _kinds(base), _kinds(other)
     places = {key: at for at, key in enumerate(_numbered(other_kinds))}
-    twins = [other.operations[places[key]] if key in places else None for key in _numbered(kinds)]
+    matches = [other.operations[places[key]] if key in places else None for key in _numbered(kinds)]
     repeats = _repeats(kinds, other_kinds, step)
     axes = np.ones((len(base.buffers), _MOST_AXES))
-    for at, (buffer, shape) in enumerate(zip(base.buffers, _shapes(base, other, twins), strict=True)):
+    for at, (buffer, shape) in enumerate(zip(base.buffers, _shapes(base, other, matches), strict=True)):
         # A buffer's first number is no axis: it says how many times as often the other tape makes such a buffer.
         axes[at, 0] = repeats[buffer.born] if 0 <= buffer.born < base.forward_end else 1
         if len(shape) >= _MOST_AXES:
@@ -98,10 +98,10 @@ def _numbers(base: Tape, other: Tape, step: float) -> np.ndarray:
         axes[at, 1 : 1 + len(shape)] = shape
     flops = []
     symbols = list[int]()
-    for at, (operation, twin) in enumerate(zip(base.operations, twins, strict=True)):
-        flops.append((twin or operation).flops * repeats[at])
+    for at, (operation, match) in enumerate(zip(base.operations, matches, strict=True)):
+        flops.append((match or operation).flops * repeats[at])
         if (run := operation.region) and run.at == at:
-            other_run = twin.region if twin else None
+            other_run = match.region if match else None
             symbols += other_run.sizes if other_run and len(other_run.sizes) == len(run.sizes) else run.sizes
     return np.concatenate([axes.ravel(), flops, symbols])
 
@@ -113,12 +113,12 @@ def _repeats(kinds: Sequence[Hashable], other_kinds: Sequence[Hashable], step: f
     return [ratio if step != 1 and (ratio - 1) / (step - 1) > _LOOP else 1 for ratio in ratios]
 
 
-def _shapes(base: Tape, other: Tape, twins: Sequence[Operation | None]) -> Iterator[tuple[int, ...]]:
+def _shapes(base: Tape, other: Tape, matches: Sequence[Operation | None]) -> Iterator[tuple[int, ...]]:
     """Of each of the base's buffers, on the other tape. One that is not found there goes as others of its shape."""
     given = ([at for at, each in enumerate(tape.buffers) if each.born < 0] for tape in (base, other))
     pairs = list(zip(*given, strict=False))
-    for operation, twin in zip(base.operations, twins, strict=True):
-        pairs += zip(operation.made, twin.made if twin else (), strict=False)
+    for operation, match in zip(base.operations, matches, strict=True):
+        pairs += zip(operation.made, match.made if match else (), strict=False)
     found = {own: other.buffers[theirs].shape for own, theirs in pairs}
     by_shape = {base.buffers[own].shape: shape for own, shape in found.items() if base.buffers[own].born >= 0}
     for at, buffer in enumerate(base.buffers):

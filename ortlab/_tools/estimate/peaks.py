@@ -1,4 +1,4 @@
-"""The figures of an estimate: the peak of each setting, and the largest sizes within the limit."""
+"""The figures of an estimate: each setting's peak, its largest sizes within the limit, and the code that sets it."""
 
 import operator
 import warnings
@@ -7,19 +7,22 @@ from typing import Any
 import torch
 
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
-from ortlab._engine.recompute.modules import module_classes
+from ortlab._engine.recompute.checkpoint_code import plain_code
+from ortlab._engine.recompute.modules import ModuleTree, module_classes, repeated_blocks
 from ortlab._engine.recompute.solver import peak_problem
 from ortlab._engine.recompute.spec import Budget, Peak, PlanList, check_patterns
 from ortlab._engine.rehearsal.forecast import Outcome
-from ortlab._step.estimates import SettingRow
-from ortlab._step.footprint import Footprint
+from ortlab._step.memory import Footprint, SettingRow
 
-from .allowance import Allowance
-from .code import code_for
+from .allowance import Allowance, malloc_keeps_gaps
 from .prediction import LONGEST, PLAIN_SETTINGS, Predictor, largest_within, parse_setting
 
 _SETTINGS = *PLAIN_SETTINGS, "off", "cheap", "50%", "layers"
 _LARGEST_SIZE = 1 << 30
+_RETURNING_FREED_MEMORY = """\
+import ctypes
+ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD, or glibc would keep what checkpoints free
+"""
 
 
 class PredictedPeaks:
@@ -106,3 +109,24 @@ def _size(axis: str, given: Any, own: int | None) -> int | None:
     if own is None:
         raise ValueError(f"this call has no {axis}: the model takes no other size on any axis that could be one")
     return size
+
+
+def code_for(setting: str, model: torch.nn.Module, variable: str, is_wrapped: bool) -> str:
+    """`model` is the plain model. The user's `variable` holds either that or its wrapper."""
+    unwrapping = [f"{variable} = ortlab.unwrap({variable})"] if is_wrapped else []
+    if setting == "pytorch":
+        return "\n".join(unwrapping)
+    if setting == "checkpoint":
+        modules = ModuleTree.of(model)
+        for_malloc = [_RETURNING_FREED_MEMORY] if malloc_keeps_gaps(modules.device) else []
+        return "\n".join([*for_malloc, *unwrapping, _checkpointing(model, modules, variable)])
+    if is_wrapped:
+        return f'ortlab.set_recompute({variable}, "{setting}")'
+    option = "" if setting == "off" else f', recompute="{setting}"'
+    return f"{variable} = ortlab.wrap({variable}{option})"
+
+
+def _checkpointing(model: torch.nn.Module, modules: ModuleTree, variable: str) -> str:
+    if model.training and getattr(model, "supports_gradient_checkpointing", False):  # in eval mode it does nothing
+        return f'{variable}.gradient_checkpointing_enable({{"use_reentrant": False}})'
+    return plain_code(dict.fromkeys(repeated_blocks(modules.classes), False), modules, variable)

@@ -22,7 +22,7 @@ from ortlab._tools.held_step import HeldStep
 from ortlab._tools.views.checks import CheckTable
 from ortlab._tools.views.report import Report
 
-from .checking import check_backward
+from .gradcheck import check_backward
 
 _TOO_LONG = f"The block ran more than {MAX_OPERATORS:,} operators, so "
 

@@ -1,10 +1,21 @@
 """The checks of custom Functions' backward, as a list that displays itself."""
 
 from collections import Counter
-
-from ortlab._step.checks import BackwardCheck
+from dataclasses import dataclass
 
 from .document import Displayable, Document, Paragraph, Table, code
+
+
+@dataclass(frozen=True, slots=True)
+class BackwardCheck:
+    """Whether a custom Function's backward is right, for one argument of one call."""
+
+    function: str
+    argument: str
+    module: str
+    source: str
+    ratio: float | None  # of the gradient that backward gives to the true one, if it is a multiple of that
+    problem: str  # "" if they agree
 
 
 class CheckTable(Displayable, list[BackwardCheck]):

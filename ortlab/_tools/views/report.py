@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ortlab._step.blocks import fold_numbers
-from ortlab._step.skipping import skipping_in_words
-from ortlab._step.step import Step, StepNode
+from ortlab._step.step import Step, StepNode, skipping_in_words
 from ortlab._step.units import counted, first_few, format_bytes
 
 from .document import Displayable, Document, Paragraph, Table, bar, code

@@ -10,8 +10,8 @@ from ortlab._base.errors import first_line
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals.tracing import private_autograd
 from ortlab._engine.call_log import PythonOpCall
-from ortlab._step.checks import BackwardCheck
 from ortlab._tools.snapshot import Snapshot
+from ortlab._tools.views.checks import BackwardCheck
 
 _DIRECTIONS = 3
 # A Function may round to float32 inside, which a short step cannot stand; a long one crosses kinks.
