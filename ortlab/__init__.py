@@ -56,13 +56,12 @@ _HOMES = {
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from ortlab._tools.estimate.estimate import estimate
-
     from ._base.errors import OrtlabError, OrtlabWarning, StrictError
     from ._capture.wrapping import transitions, unwrap, wrap
     from ._tools.comparison.compare import compare
     from ._tools.comparison.result import Comparison
     from ._tools.doctor.checkup import doctor
+    from ._tools.estimate.estimate import estimate
     from ._tools.export.export import export
     from ._tools.inspection import plans, report, set_recompute
     from ._tools.notebook.graph import graph

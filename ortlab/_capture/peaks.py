@@ -15,10 +15,10 @@ from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
 from ortlab._engine.engine import Engine
 from ortlab._engine.recompute.solver import peak_problem
 from ortlab._engine.recompute.spec import LAYERS, OFF, Budget, Peak, RecomputeSpec
+from ortlab._engine.rehearsal.fake_kernels import is_models_error, own_fault
 from ortlab._engine.rehearsal.fake_model import FakeModel
 from ortlab._engine.rehearsal.forecast import Forecast
 from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost, optimizers_of
-from ortlab._engine.rehearsal.values import is_models_error, own_fault
 from ortlab._step.units import format_bytes
 
 from .rehearsing import WrapperRehearsal

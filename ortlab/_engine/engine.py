@@ -23,8 +23,8 @@ from .options import Options, check_options
 from .partition.reading import read
 from .providers.base import Provider
 from .recompute.choices import CallChoices
+from .recompute.past_calls import region_runs
 from .recompute.policy import RecomputePolicy
-from .recompute.recorded import region_runs
 from .recompute.spec import RecomputeSpec
 from .run.program import GraphCall, Program
 from .run.region import Region

@@ -35,7 +35,7 @@ class Operation:
     made: tuple[int, ...]
     flops: int = 0  # 0 unless it is a matrix product, a convolution or attention
     region: Any = None  # in a rehearsal, the run of a region that it is a pass of
-    is_view: bool = False  # of a recorded step, whose views are listed since a checkpoint keeps what they read
+    is_view: bool = False  # of a real step, whose views are listed since a checkpoint keeps what they read
 
 
 @dataclass(slots=True)
@@ -46,7 +46,7 @@ class Save:
     at: int  # how many operations had run
     used: int = NEVER
     released: int = NEVER
-    saver: int = -1  # of a recorded step: the operation that saved it
+    saver: int = -1  # of a real step: the operation that saved it
 
 
 @dataclass(slots=True)

@@ -6,12 +6,12 @@ from typing import Any
 
 from ortlab._base.nested import Inputs, tensors_in
 from ortlab._engine.describe.checkpointing import CheckpointedCalls
-from ortlab._engine.describe.describing import describe_step
 from ortlab._engine.describe.facts import StepPart
 from ortlab._engine.describe.forward import UsesByRun
+from ortlab._engine.describe.whole_step import describe_step
 from ortlab._engine.recompute.checkpoint_code import nearest_checkpoints, plain_code
 from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
-from ortlab._engine.recompute.recorded import uses_of
+from ortlab._engine.recompute.past_calls import uses_of
 from ortlab._engine.recompute.region_solver import RegionSolver
 from ortlab._engine.recompute.solver import Solver
 from ortlab._engine.recompute.spec import OFF, Peak, RecomputeSpec, parse_spec

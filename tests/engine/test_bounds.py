@@ -13,7 +13,7 @@ from ortlab._base import ort_internals
 from ortlab._capture.state import state_of
 from ortlab._engine.providers import session
 from ortlab._engine.recompute import choices
-from ortlab._engine.recompute.recorded import region_runs
+from ortlab._engine.recompute.past_calls import region_runs
 from ortlab._engine.run import region, variant
 from tests.support import count_ort_runs
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import ortlab
 from ortlab._engine.providers.rehearsal import RehearsalProvider
-from ortlab._engine.rehearsal.taping import Taper
+from ortlab._engine.rehearsal.tape_writer import TapeWriter
 
 
 def network():
@@ -17,7 +17,7 @@ def broken(*args, **kwargs):
     raise KeyError("oops")
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Taper, "add"), (RehearsalProvider, "run_region")])
+@pytest.mark.parametrize(("owner", "name"), [(TapeWriter, "add"), (RehearsalProvider, "run_region")])
 def test_our_fault_under_a_peak_is_named_as_ours(owner, name, monkeypatch):
     model, x = network(), torch.randn(2, 4)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -44,14 +44,14 @@ def test_the_models_error_under_a_peak_is_not(monkeypatch):
 
 
 def test_our_fault_at_another_size_is_not_taken_for_a_model_that_refuses_it(monkeypatch):
-    add = Taper.add
+    add = TapeWriter.add
 
-    def failing_on_larger_batches(taper, name, operands, *args, **kwargs):
+    def failing_on_larger_batches(writer, name, operands, *args, **kwargs):
         return (broken if any(each.shape == (6, 4) for each in operands) else add)(
-            taper, name, operands, *args, **kwargs
+            writer, name, operands, *args, **kwargs
         )
 
-    monkeypatch.setattr(Taper, "add", failing_on_larger_batches)
+    monkeypatch.setattr(TapeWriter, "add", failing_on_larger_batches)
     monkeypatch.setenv("ORTLAB_DEBUG", "1")
     with pytest.raises(KeyError, match="oops"):
         ortlab.estimate(network(), torch.randn(3, 4))

@@ -29,10 +29,11 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"} 
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
-class UntracedMode(TorchDispatchMode):
-    """A mode that Dynamo and its guards do not see."""
+class Watcher(TorchDispatchMode):
+    """The dispatch mode through which ortlab sees operators, real or fake. Dynamo and its guards do not see it."""
 
     supports_higher_order_operators = True
+    is_rehearsal = False  # such a one stays on within a wrapped call, and is never paused
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -40,11 +41,7 @@ class UntracedMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # `untraced_with_callees` on a subclass does it for less
-
-
-class Watcher(UntracedMode):
-    """The dispatch mode through which ortlab sees real operators. A wrapped call pauses it."""
+        return False  # `untraced_with_callees` does it for less
 
     def __init__(self, observe: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any] | None = None) -> None:
         """It is given the function that observes, unless a subclass has that method."""
@@ -95,7 +92,7 @@ _DISPATCH = Watcher.__torch_dispatch__.__code__
 def pause_watchers() -> list[Watcher]:
     """Stops the innermost modes that are ours, and returns them for `resume_watchers`."""
     paused = []
-    while (depth := _depth()) and isinstance(watcher := _mode_at(depth - 1), Watcher):
+    while watcher := _innermost_watcher():
         _pop(None)
         paused.append(watcher)
     return paused
@@ -108,8 +105,13 @@ def resume_watchers(paused: list[Watcher]) -> None:
 
 
 def is_watching() -> bool:
+    return _innermost_watcher() is not None
+
+
+def _innermost_watcher() -> Watcher | None:
     depth = _depth()
-    return bool(depth) and isinstance(_mode_at(depth - 1), Watcher)
+    mode = _mode_at(depth - 1) if depth else None
+    return mode if isinstance(mode, Watcher) and not mode.is_rehearsal else None
 
 
 @contextlib.contextmanager
@@ -180,7 +182,9 @@ def foreign_state(watcher: Watcher | None = None) -> str | None:
     if torch._C._is_tracing() or is_fx_symbolic_tracing():
         return "another tracer"
     depth = _depth()
-    if depth and not all(mode is watcher or hasattr(mode, "is_rehearsal") for mode in map(_mode_at, range(depth))):
+    if depth and not all(
+        mode is watcher or getattr(mode, "is_rehearsal", False) for mode in map(_mode_at, range(depth))
+    ):
         return "a dispatch mode, such as a FLOP counter,"
     if torch._C._len_torch_function_stack():
         modes = _get_current_function_mode_stack()

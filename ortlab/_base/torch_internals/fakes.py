@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ortlab._base.nested import substitute
 
-from .dispatch import Operator, UntracedMode
-from .frames import untraced_with_callees
+from .dispatch import Operator
 from .silence import silence
 
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
@@ -21,7 +20,7 @@ CPU_RECURRENT_LAYER = torch.ops.aten.mkldnn_rnn_layer.default
 NoKernel = NotImplementedError, fake_tensor.UnsupportedOperatorException
 NeedsValues = fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException
 out_of_rehearsal = _disable_current_modes
-_DEVICE = torch.ops.prim.device.default
+READ_DEVICE = torch.ops.prim.device.default
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
@@ -130,25 +129,6 @@ def device_of(tensor: torch.Tensor) -> torch.device:
     return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
 
 
-class RehearsalMode(UntracedMode):
-    """Hands every operator to `run`. A wrapper still captures under it, and Dynamo's own fake tensors pass it by."""
-
-    is_rehearsal = True
-
-    def __init__(self, run: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        super().__init__()
-        self._run = run
-
-    @untraced_with_callees
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_tracing = torch._C._get_dispatch_mode(_FAKE_MODE) or torch._guards.TracingContext.try_get()
-        if func is _DEVICE and not is_tracing:
-            return args[0].fake_device
-        if is_tracing or not isinstance(func, Operator) or func.namespace in ("prim", "profiler"):
-            return func(*args, **(kwargs or {}))
-        return self._run(func, args, kwargs or {})
-
-
 @functools.cache
 def convolves_with_onednn(dtype: torch.dtype) -> bool:
     """On this CPU, at any but the smallest sizes. PyTorch has slower kernels of its own for the rest."""
@@ -156,6 +136,10 @@ def convolves_with_onednn(dtype: torch.dtype) -> bool:
         image, weight = torch.empty(2, 2, 2, 5, 5, dtype=dtype, device="cpu")
         backend = torch._C._select_conv_backend(image, weight, None, [1], [0], [1], False, [0], 1)
     return backend == torch._C._ConvBackend.Mkldnn  # type: ignore[attr-defined]
+
+
+def is_tracing() -> bool:
+    return bool(torch._C._get_dispatch_mode(_FAKE_MODE) or torch._guards.TracingContext.try_get())
 
 
 def running_autograd_number() -> int | None:

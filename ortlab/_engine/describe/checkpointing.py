@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
-from ortlab._engine.recompute.recorded import RecordedSavings, StepKey
+from ortlab._engine.recompute.past_calls import CallSavings, StepKey
 from ortlab._engine.recompute.spec import OFF, RecomputeSpec
 from ortlab._step.blocks import fold_own_numbers
 from ortlab._step.plans import Checkpoints
@@ -15,7 +15,7 @@ from ortlab._step.step import StepNode
 from ortlab._step.units import first_few
 
 from .facts import ModelFacts
-from .piece import Piece
+from .groups import NodeGroup
 
 
 class CheckpointedCalls:
@@ -33,9 +33,9 @@ class CheckpointedCalls:
             self.checkpoints = {} if spec == OFF else self.solver.choose(spec)
 
     @functools.cached_property
-    def savings(self) -> RecordedSavings:
+    def savings(self) -> CallSavings:
         assert self.model.tree is not None
-        return RecordedSavings(self._calls, self.model.tree)
+        return CallSavings(self._calls, self.model.tree)
 
     @functools.cached_property
     def solver(self) -> CheckpointSolver:
@@ -43,11 +43,11 @@ class CheckpointedCalls:
 
 
 def with_checkpoints(
-    nodes: Sequence[StepNode], pieces: Sequence[Piece], savings: RecordedSavings, checkpoints: Checkpoints
+    nodes: Sequence[StepNode], groups: Sequence[NodeGroup], savings: CallSavings, checkpoints: Checkpoints
 ) -> tuple[StepNode, ...]:
     by_step: dict[StepKey, list[StepNode]] = {}
-    for piece in pieces:
-        by_step.setdefault((piece.moment, piece.step), []).extend(piece.forward)
+    for group in groups:
+        by_step.setdefault((group.moment, group.step), []).extend(group.forward)
     held = Counter[StepKey]()
     for at, size in savings.held_by_operation(checkpoints, savings.sizes).items():
         held[savings.steps[at]] += size

@@ -56,7 +56,7 @@ class ModelFacts:
 
 
 class StepPart(NamedTuple):
-    """A call of a wrapped model, or a stretch of what a recorded cell did between such calls."""
+    """A call of a wrapped model, or a part of what a recorded cell did between such calls."""
 
     call_log: CallLog
     model: ModelFacts

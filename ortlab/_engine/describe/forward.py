@@ -1,4 +1,4 @@
-"""The forward nodes of a step, in pieces, from the events of its calls."""
+"""The forward nodes of a step, in groups, from the events of its calls."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,7 +12,7 @@ from ortlab._engine.op_log import Detail, OpLog, Visit
 from ortlab._engine.origins import Origin
 from ortlab._engine.partition.ops import Kind, Op, Value
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.recompute.recorded import region_runs
+from ortlab._engine.recompute.past_calls import region_runs
 from ortlab._engine.recompute.uses import NOTHING, Selection, Use, holdings
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import RegionRun
@@ -21,20 +21,20 @@ from ortlab._ir.fragment import Slot
 from ortlab._step.step import RegionInfo, StepNode
 
 from .facts import ModelFacts, StepPart
-from .piece import Ids, Piece, all_of, gradient_in_pytorch, result_ids
+from .groups import Ids, NodeGroup, all_of, gradient_in_pytorch, result_ids
 from .profiling import time_nodes
 from .region_nodes import RegionNodes
 
 UsesByRun = Mapping[tuple[int, Site], Use]
-Feeders = Sequence[Sequence[Piece]]  # for each operand
+Feeders = Sequence[Sequence[NodeGroup]]  # for each operand
 _PYTHON_OP = "a custom autograd Function runs its own Python"
 
 
-class ForwardPieces:
+class ForwardNodes:
     """Reads the events of a step once, in the order in which they ran."""
 
     def __init__(self, parts: Sequence[StepPart], uses: UsesByRun, selection: Selection | None, timed: bool) -> None:
-        self.pieces: list[Piece] = []
+        self.groups: list[NodeGroup] = []
         self.updates: list[tuple[int, StepNode]] = []  # each with its moment
         self.regions: dict[str, RegionInfo] = {}
         self.ort_operators = 0
@@ -49,7 +49,9 @@ class ForwardPieces:
         holding = [use for (moment, _), use in uses.items() if moment not in dropped]
         self._selection, self._held = selection, holdings(holding, selection)
         self._counted: set[Hashable] = {use.buffer(name)[0] for use, name in self._held}
-        self._outputs: dict[int, list[Sequence[Piece]]] = {}  # by moment; a lone event has one entry for all outputs
+        self._outputs: dict[
+            int, list[Sequence[NodeGroup]]
+        ] = {}  # by moment; an eager call has one entry for all outputs
         self._latest_runs: dict[Site, RegionRun | None] = {}
         # The moments of the events whose outputs a later event reads.
         self._read = {port[0] for *_, event in events for port in event.ports if port}
@@ -62,41 +64,41 @@ class ForwardPieces:
             elif isinstance(event, Update):
                 self._update(str(index), event)
             else:
-                self._lone_call(str(index), event)
+                self._eager_call(str(index), event)
         self._count_checkpoint_inputs(parts)
 
     def _count_checkpoint_inputs(self, parts: Sequence[StepPart]) -> None:
         """What a checkpoint keeps is counted at the first node that runs under it."""
         for call_log, _ in parts:
             for moment, saved in call_log.checkpoint_inputs:
-                later = (piece for piece in self.pieces if piece.call_log is call_log and piece.moment > moment)
-                if (piece := next(later, None)) and piece.forward:
-                    first, self._call_log = piece.forward[0], call_log
+                later = (group for group in self.groups if group.call_log is call_log and group.moment > moment)
+                if (group := next(later, None)) and group.forward:
+                    first, self._call_log = group.forward[0], call_log
                     kept = first.stashed_bytes + self._stashed(OpLog(saved=saved))
-                    piece.forward[0] = replace(first, stashed_bytes=kept)
+                    group.forward[0] = replace(first, stashed_bytes=kept)
 
     @property
     def _placed(self) -> Callable[[StepNode], StepNode]:
         return functools.partial(_place, self._model, self._call)
 
-    def _single(self, node: StepNode, feeders: Feeders, log: OpLog, stashed: int = 0) -> list[Piece]:
-        """Adds a piece of one node, whose backward runs in PyTorch."""
+    def _single(self, node: StepNode, feeders: Feeders, log: OpLog, stashed: int = 0) -> list[NodeGroup]:
+        """Adds a group of one node, whose backward runs in PyTorch."""
         node = replace(self._placed(node), inputs=result_ids(all_of(feeders)), stashed_bytes=stashed)
         node = replace(node, values=log.values, seconds=log.seconds)
 
         def differentiate(visit: Visit, tag: str, seeds: Ids) -> tuple[list[StepNode], Sequence[Ids]]:
             flops = 2 * node.flops if visit.is_assumed else visit.flops
-            twin = gradient_in_pytorch(node, visit, tag, seeds, flops)
-            return [twin], [(twin.id,)] * len(feeders)
+            gradient = gradient_in_pytorch(node, visit, tag, seeds, flops)
+            return [gradient], [(gradient.id,)] * len(feeders)
 
-        piece = Piece(
+        group = NodeGroup(
             [node], (node.id,), feeders, log, differentiate, self._call_log, self._moment, (node.id,), self._step
         )
-        self.pieces.append(piece)
-        return [piece]
+        self.groups.append(group)
+        return [group]
 
     def _stashed(self, log: OpLog, visible: Sequence[Value] = (), call: GraphCall | None = None) -> int:
-        """The bytes that PyTorch saved for a piece, and that no region or earlier piece holds."""
+        """The bytes that PyTorch saved for a group, and that no region or earlier group holds."""
         if self._call_log.is_rerun:
             return 0
         total = 0
@@ -112,17 +114,17 @@ class ForwardPieces:
                 total += size
         return total
 
-    def _made_at(self, port: Port | None) -> Sequence[Piece]:
+    def _made_at(self, port: Port | None) -> Sequence[NodeGroup]:
         outputs = self._outputs.get(port[0]) if port else None
         return outputs[min(port[1], len(outputs) - 1)] if port and outputs else ()
 
-    def _detach(self, node: StepNode, feeders: Feeders) -> list[Piece]:
-        if not any(piece.log.differentiable for piece in all_of(feeders)):
+    def _detach(self, node: StepNode, feeders: Feeders) -> list[NodeGroup]:
+        if not any(group.log.differentiable for group in all_of(feeders)):
             return all_of(feeders)
         node = replace(node, op=DETACH, gradient="stops", reason="no gradient passes a detach")
         return self._single(node, feeders, OpLog())
 
-    def _lone_call(self, name: str, event: PythonOpCall | EagerOp) -> None:
+    def _eager_call(self, name: str, event: PythonOpCall | EagerOp) -> None:
         feeders = list(map(self._made_at, event.ports))
         node = StepNode(
             name, _users_name(event), "forward", "torch", event.module, shapes=event.outputs, source=event.source
@@ -148,7 +150,7 @@ class ForwardPieces:
         self.updates.append((event.moment, node))
 
     def _graph_call(self, name: str, call: GraphCall) -> None:
-        made: dict[Value, Sequence[Piece]] = {value: self._made_at(port) for value, port in call.sources.items()}
+        made: dict[Value, Sequence[NodeGroup]] = {value: self._made_at(port) for value, port in call.sources.items()}
         runs = [*call.runs, self._interrupted_run(call)] if call.failure else call.runs
         for at, (step, run) in enumerate(zip(call.program.steps, runs, strict=False)):
             self._step = at
@@ -182,7 +184,7 @@ class ForwardPieces:
         first = self._latest_runs.get(step)
         return first and first._replace(logs=tuple(OpLog() for _ in first.logs))
 
-    def _operator(self, name: str, call: GraphCall, op: Op, log: OpLog | None, feeders: Feeders) -> list[Piece]:
+    def _operator(self, name: str, call: GraphCall, op: Op, log: OpLog | None, feeders: Feeders) -> list[NodeGroup]:
         """Without a log, it is the one that raised."""
         node = replace(
             _node(name, op.name, op.reason if log else _raised(call), op.origin, call),
@@ -197,8 +199,8 @@ class ForwardPieces:
 
     def _region_in_pytorch(
         self, name: str, call: GraphCall, site: Site, run: RegionRun | None, feeders: Feeders
-    ) -> Sequence[Piece]:
-        """A piece for each of its operators. Without a run it raised, and is drawn up to that operator."""
+    ) -> Sequence[NodeGroup]:
+        """A group for each of its operators. Without a run it raised, and is drawn up to that operator."""
         fragment, made = site.fragment, list(feeders)
         logs = run.logs if run else [OpLog() for _ in range(call.failure[0] + 1 if call.failure else 0)]
         for at, (each, origin, log) in enumerate(zip(fragment.calls, site.origins, logs, strict=False)):
@@ -224,7 +226,7 @@ class ForwardPieces:
             made.append(self._single(node, own, log, self._stashed(log, [*site.operands, site.result], call)))
         return made[-1]
 
-    def _region(self, call: GraphCall, site: Site, run: RegionRun, feeders: Feeders) -> list[Piece]:
+    def _region(self, call: GraphCall, site: Site, run: RegionRun, feeders: Feeders) -> list[NodeGroup]:
         variant, use = run.variant, self._uses.get((call.moment, site))
         assert variant is not None
         if not self._call_log.is_rerun:
@@ -240,11 +242,11 @@ class ForwardPieces:
             view.held = {name: self._held.get((use, name), 0) for name in use.stash(rebuilt)}
         self.regions[view.id] = view.region(self._model)
         nodes, result = view.forward(dict(zip(variant.flow.inputs, map(result_ids, feeders), strict=True)))
-        piece = Piece(
+        group = NodeGroup(
             nodes, result, feeders, run.logs[0], view.backward, self._call_log, self._moment, view.flowing, self._step
         )
-        self.pieces.append(piece)
-        return [piece]
+        self.groups.append(group)
+        return [group]
 
 
 def _events_of(parts: Sequence[StepPart]) -> list[tuple[CallLog, ModelFacts, int, Any]]:

@@ -23,7 +23,7 @@ from ortlab._step.step import Phase, RegionInfo, Stage, StepNode
 from ortlab._step.values import merged
 
 from .facts import ModelFacts
-from .piece import Ids, gradient_in_pytorch
+from .groups import Ids, gradient_in_pytorch
 
 
 def _stages(joint: Joint, halves: Halves) -> dict[Stage, onnx.Graph]:

@@ -16,7 +16,7 @@ from ortlab._engine.origins import Scope
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.uses import common_module
 from ortlab._engine.rehearsal.fake_model import FakeModel
-from ortlab._engine.rehearsal.taping import Taper
+from ortlab._engine.rehearsal.tape_writer import TapeWriter
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.recompute import modules_of
 from ortlab._engine.run.region import Region, RegionRun, wanted_inputs
@@ -69,23 +69,23 @@ class RehearsalProvider(Provider):
             return region.in_pytorch(inputs, sizes, call_log, variant)
         if 0 in variant.sized(sizes).result_shape:
             return region.in_pytorch(inputs, sizes, call_log, NO_MEMORY)
-        taper = self._fake_model.taper
-        assert taper is not None
+        writer = self._fake_model.writer
+        assert writer is not None
         are_copied = tuple(not each.is_contiguous() for each in inputs)
-        at = len(taper.tape.operations)
+        at = len(writer.tape.operations)
         run = RehearsedRun(site, scope, sizes, variant_at, modules_of(site, scope), are_copied, at)
         with torch.set_grad_enabled(bool(variant.joint.receivers)):
-            result = _FakeRegion.apply(taper, run, variant, *inputs)
+            result = _FakeRegion.apply(writer, run, variant, *inputs)
         return result, RegionRun(variant, (OpLog(result.requires_grad),))
 
     def follow(self, engine: Engine, call: Callable[[], Any]) -> Any:
         """Makes a call of the engine's wrapper, and tells the tape what only the engine knows of it."""
-        taper = self._fake_model.taper
-        assert taper is not None
-        taper.module_in_forward = lambda: _running_module(engine.last)
+        writer = self._fake_model.writer
+        assert writer is not None
+        writer.module_in_forward = lambda: _running_module(engine.last)
         result = call()
         events = engine.last.events if engine.last else ()
-        taper.tape.skips_rows = any(isinstance(each, GraphCall) and each.program.row_totals for each in events)
+        writer.tape.skips_rows = any(isinstance(each, GraphCall) and each.program.row_totals for each in events)
         return result
 
 
@@ -104,24 +104,26 @@ class _FakeRegion(torch.autograd.Function):
     """It saves a token in place of its stash. Under the user's checkpoint, backward gets that of the second run."""
 
     @staticmethod
-    def forward(ctx: Any, taper: Taper, run: RehearsedRun, variant: Variant, *inputs: torch.Tensor) -> torch.Tensor:
-        empty, device = taper.runner.faker.empty, taper.tape.device
+    def forward(
+        ctx: Any, writer: TapeWriter, run: RehearsedRun, variant: Variant, *inputs: torch.Tensor
+    ) -> torch.Tensor:
+        empty, device = writer.kernels.faker.empty, writer.tape.device
         with fakes.out_of_rehearsal():
             result = empty(variant.sized(run.sizes).result_shape, variant.fragment.metas[-1].dtype, device)
             token = empty((1,), torch.uint8, device)
-        taper.add("region", inputs, [result, token], region=run)
-        ctx.taper, ctx.receivers = taper, variant.joint.receivers
+        writer.add("region", inputs, [result, token], region=run)
+        ctx.writer, ctx.receivers = writer, variant.joint.receivers
         ctx.metas = [(each.shape, each.dtype) for each in inputs]
         ctx.save_for_backward(token)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        taper, tape = ctx.taper, ctx.taper.tape
-        run = tape.operations[tape.buffers[taper.index_of(*ctx.saved_tensors)].born].region
+        writer, tape = ctx.writer, ctx.writer.tape
+        run = tape.operations[tape.buffers[writer.index_of(*ctx.saved_tensors)].born].region
         grad = grad.contiguous()
         with fakes.out_of_rehearsal():
-            gradients = {at: taper.runner.faker.empty(*ctx.metas[at], tape.device) for at in ctx.receivers}
+            gradients = {at: writer.kernels.faker.empty(*ctx.metas[at], tape.device) for at in ctx.receivers}
         run.backward_at = len(tape.operations)
-        taper.add("region", [grad], list(gradients.values()), region=run)
+        writer.add("region", [grad], list(gradients.values()), region=run)
         return None, None, None, *map(gradients.get, range(len(ctx.metas)))

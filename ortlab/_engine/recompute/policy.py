@@ -15,7 +15,7 @@ from ortlab._engine.run.program import GraphCall
 from .checkpoint_solver import CheckpointSolver
 from .choices import Choices
 from .modules import ModuleTree, module_classes
-from .recorded import RecordedSavings, uses_of
+from .past_calls import CallSavings, uses_of
 from .region_solver import RegionSolver
 from .spec import LAYERS, OFF, Budget, Peak, PlanList, RecomputeSpec, check_patterns
 
@@ -162,7 +162,7 @@ def _solved_for(choices: Choices, calls: Sequence[CallLog]) -> tuple[Choices, st
         in_ort = RegionSolver(list(places))
         selection = in_ort.choose(spec)
         return choices.with_rebuilt(selection, places), in_ort.problem(spec, selection)
-    savings = RecordedSavings(calls, choices.modules)
+    savings = CallSavings(calls, choices.modules)
     if not savings.tape.saves:
         return choices, ""
     in_pytorch = CheckpointSolver(savings, savings.sizes)

@@ -19,8 +19,8 @@ from ortlab._base.torch_internals import dispatch, fakes, frames, modules
 from ortlab._engine.recompute.modules import ModuleTree
 from ortlab._engine.tape import Tape
 
-from .taping import Taper
-from .values import MOST_INTEGERS, Answers, DryRunner, Line, NeedsAnswers, Trust, users_line
+from .fake_kernels import MOST_INTEGERS, Answers, FakeKernels, Line, NeedsAnswers, Trust, users_line
+from .tape_writer import TapeWriter
 
 Resizing = Mapping[int, Mapping[int, int]]  # by id of an input tensor: axis -> new size
 _CPU = torch.device("cpu")
@@ -40,7 +40,7 @@ class FakeModel:
         self.is_meta = any(weight.is_meta for weight in weights)
         self._answers: Answers | None = {} if self.is_meta else None
         self.copies = {id(weight): self._copy_of(weight) for weight in weights}
-        self.taper: Taper | None = None  # while a step is rehearsed
+        self.writer: TapeWriter | None = None  # while a step is rehearsed
 
     @property
     def original(self) -> nn.Module:
@@ -50,12 +50,12 @@ class FakeModel:
 
     def _copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta or isinstance(tensor, nn.Parameter):
-            twin = self.faker.like(tensor, _placed(tensor))
+            fake = self.faker.like(tensor, _placed(tensor))
         else:
-            twin = tensor.detach().clone() if tensor.numel() <= MOST_INTEGERS else self.faker.like(tensor)
+            fake = tensor.detach().clone() if tensor.numel() <= MOST_INTEGERS else self.faker.like(tensor)
         if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(twin, tensor.requires_grad)
-        return twin.requires_grad_(tensor.requires_grad)
+            return nn.Parameter(fake, tensor.requires_grad)
+        return fake.requires_grad_(tensor.requires_grad)
 
     def new_model(self) -> nn.Module:
         """Each has attributes of its own, such as caches, and all share the fake weights."""
@@ -65,9 +65,9 @@ class FakeModel:
         """A step of plain PyTorch."""
 
         def call(args: Any, kwargs: Any) -> Any:
-            assert self.taper is not None
+            assert self.writer is not None
             model = self.new_model()
-            with self.taper.following(model):
+            with self.writer.following(model):
                 return _call_plainly(model, args, kwargs)
 
         return self.rehearse_call(call, inputs, resizing or {}, with_backward)
@@ -87,37 +87,37 @@ class FakeModel:
         self, call: Callable[[Any, Any], Any], inputs: Inputs, resizing: Resizing, with_backward: bool
     ) -> Tape:
         tape = Tape(self.device, self.modules.dtype, dict(self.modules.classes))
-        runner = DryRunner(self.faker, self._answers)
-        taper = self.taper = Taper(tape, runner)
-        given = with_tensors(inputs, lambda each: self._input(each, resizing.get(id(each), {}), runner))
+        kernels = FakeKernels(self.faker, self._answers)
+        writer = self.writer = TapeWriter(tape, kernels)
+        given = with_tensors(inputs, lambda each: self._input(each, resizing.get(id(each), {}), kernels))
         for weight in self.copies.values():
-            taper.index_of(runner.adopt(weight))
+            writer.index_of(kernels.adopt(weight))
         for tensor in named_inputs(given).values():
-            taper.index_of(tensor, "activations")
+            writer.index_of(tensor, "activations")
         try:
-            with taper.taping():
+            with writer.writing():
                 roots, tape.has_loss = _roots_of(call(*given))
-                taper.begin_backward()
+                writer.begin_backward()
                 if with_backward and roots:
-                    self._run_backward(roots, given, taper.has_met_outsider)
+                    self._run_backward(roots, given, writer.has_met_external)
             for weight in self.copies.values():
                 if weight.grad is not None:
-                    tape.buffers[taper.index_of(weight.grad)].kind = "gradients"
-            taper.accumulate_in_place()
+                    tape.buffers[writer.index_of(weight.grad)].kind = "gradients"
+            writer.accumulate_in_place()
         finally:
-            self.taper = None
+            self.writer = None
             torch.clear_autocast_cache()
             for weight in self.copies.values():
                 weight.grad = None
         return tape
 
-    def _run_backward(self, roots: list[torch.Tensor], given: Inputs, has_met_outsider: bool) -> None:
+    def _run_backward(self, roots: list[torch.Tensor], given: Inputs, has_met_external: bool) -> None:
         """The user's own tensors must get no fake gradient, nor lose their graph."""
         own = [each for each in (*self.copies.values(), *named_inputs(given).values()) if each.requires_grad]
         seeds = [torch.empty_like(each) for each in roots]
-        torch.autograd.backward(roots, seeds, inputs=own if has_met_outsider else None)
+        torch.autograd.backward(roots, seeds, inputs=own if has_met_external else None)
 
-    def _input(self, tensor: torch.Tensor, new_sizes: Mapping[int, int], runner: DryRunner) -> torch.Tensor:
+    def _input(self, tensor: torch.Tensor, new_sizes: Mapping[int, int], kernels: FakeKernels) -> torch.Tensor:
         if id(tensor) in self.copies:
             return self.copies[id(tensor)]
         _check_weights([tensor])
@@ -125,9 +125,9 @@ class FakeModel:
         if tensor.is_floating_point() or tensor.is_complex() or np.prod(shape) > MOST_INTEGERS:
             made = self.faker.empty(shape, tensor.dtype, _placed(tensor)).requires_grad_(tensor.requires_grad)
         elif tensor.is_meta:
-            made = runner.adopt(torch.ones(shape, dtype=tensor.dtype, device=_CPU), Trust.ASSUMED)
+            made = kernels.adopt(torch.ones(shape, dtype=tensor.dtype, device=_CPU), Trust.ASSUMED)
         else:
-            made = runner.adopt(_stretched(tensor, new_sizes))
+            made = kernels.adopt(_resized(tensor, new_sizes))
         for axis in new_sizes:
             fakes.mark_as_changing(made, axis)
         return made
@@ -146,7 +146,7 @@ def _roots_of(output: Any) -> tuple[list[torch.Tensor], bool]:
     return [each for each in candidates if each.requires_grad], loss is not None
 
 
-def _stretched(tensor: torch.Tensor, new_sizes: Mapping[int, int]) -> torch.Tensor:
+def _resized(tensor: torch.Tensor, new_sizes: Mapping[int, int]) -> torch.Tensor:
     """Each entry is repeated in place, so padding keeps its share and stays at its end."""
     result = tensor.detach().clone()
     for axis, size in new_sizes.items():

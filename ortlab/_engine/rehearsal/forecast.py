@@ -22,10 +22,9 @@ from ortlab._engine.tape import Tape, TapeSizes
 from ortlab._step.memory import Footprint
 from ortlab._step.plans import Checkpoints
 
-from .lifetimes import Lifetimes, Way
 from .optimizers import OptimizerCost
 from .passes import RegionPasses
-from .timeline import Timeline
+from .timeline import Lifetimes, Timeline, Way
 
 _LEAST_STEP = 0.004  # of the stash, by which a budget is lowered on the way to a peak
 

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from ortlab._base.errors import OrtlabError
 from ortlab._engine.tape import NEVER, Tape
 
+from .fake_kernels import FakeKernels, is_models_error
 from .fake_model import FakeModel
-from .taping import Taper
-from .values import DryRunner, is_models_error
+from .tape_writer import TapeWriter
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,25 +30,25 @@ class OptimizerCost:
 
 def optimizer_cost(optimizer: Optimizer, fake_model: FakeModel) -> OptimizerCost:
     """Weights of other models that it may also train are left out."""
-    twin = copy.copy(optimizer)
-    twin.state = defaultdict(dict)
-    twin.param_groups = []
+    fake = copy.copy(optimizer)
+    fake.state = defaultdict(dict)
+    fake.param_groups = []
     for group in optimizer.param_groups:
         weights = [fake_model.copies[id(each)] for each in group["params"] if id(each) in fake_model.copies]
         own = {key: each.clone() if isinstance(each, torch.Tensor) else each for key, each in group.items()}
-        twin.param_groups.append(own | {"params": weights})
+        fake.param_groups.append(own | {"params": weights})
         if fake_model.device.type == "cuda" and group.get("foreach", False) is None and not group.get("fused"):
-            twin.param_groups[-1]["foreach"] = True  # the default there, which fakes do not get by themselves
-    weights = [each for group in twin.param_groups for each in group["params"] if each.requires_grad]
+            fake.param_groups[-1]["foreach"] = True  # the default there, which fakes do not get by themselves
+    weights = [each for group in fake.param_groups for each in group["params"] if each.requires_grad]
     tape = Tape(fake_model.device, fake_model.modules.dtype, {})
-    taper = Taper(tape, DryRunner(fake_model.faker, answers={}))
+    writer = TapeWriter(tape, FakeKernels(fake_model.faker, answers={}))
     try:
         for weight in weights:
             weight.grad = fake_model.faker.like(weight)
-        with taper.taping():
+        with writer.writing():
             if _makes_state_up_front(optimizer):
-                twin.__init__(twin.param_groups)  # type: ignore[misc]
-            twin.step()
+                fake.__init__(fake.param_groups)  # type: ignore[misc]
+            fake.step()
     except (TypeError, ValueError, RuntimeError, KeyError) as error:
         if not is_models_error(error):
             raise

@@ -1,20 +1,168 @@
-"""Adds up lifetimes to the memory in use at each moment of a step."""
+"""The memory in use at each moment of a step: how long each buffer of a tape lives under a recompute choice.
 
+Operation `i` runs from `i + 0.5` to `i + 1`. What a checkpoint repeats just before it fills the half before that.
+"""
+
+import itertools
 from collections import Counter
-from collections.abc import Sequence
-from typing import get_args
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from ortlab._engine import providers
-from ortlab._engine.tape import Tape
+from ortlab._engine.recompute.checkpoint_savings import Savings
+from ortlab._engine.tape import NEVER, ModuleCall, Tape
 from ortlab._step.memory import Footprint, MemoryPart, PeakMoment
+from ortlab._step.plans import Checkpoints
 
-from .lifetimes import Lifetime
 from .optimizers import OptimizerCost
+from .passes import RegionPasses, Stay
 
 _KINDS: tuple[MemoryPart, ...] = get_args(MemoryPart)
 _NEAR_TIE = 0.97  # of the peak
+# How a step is run: as it is written, with plain checkpoints around its blocks, or by a wrapper.
+Way = Literal["pytorch", "checkpoint", "traced"]
+
+
+class Lifetime(NamedTuple):
+    """One allocation."""
+
+    start: float
+    end: float
+    source: int  # where its size is found: a buffer's index or, after those, the values of each region's run
+    kind: MemoryPart
+    module: str
+    in_arena: bool = False
+
+
+class Lifetimes:
+    """Works them out for one choice. They hold at any batch and length at which the same graphs run."""
+
+    def __init__(
+        self, savings: Savings, checkpoints: Checkpoints, passes: Mapping[int, RegionPasses], way: Way
+    ) -> None:
+        tape = self._tape = savings.tape
+        self._savings, self._others = savings, list[Lifetime]()
+        self._starts = [each.born + 0.5 for each in tape.buffers]
+        self._python_ends = [float(min(each.died, len(tape.operations) + 1)) for each in tape.buffers]
+        if way == "traced":
+            self._free_after_last_use()
+        self._ends, self._kinds = list(self._python_ends), [each.kind for each in tape.buffers]
+        self._modules = [tape.operations[each.born].module if each.born >= 0 else "" for each in tape.buffers]
+        self._in_arena: set[int] = set()
+        rebuilt = savings.calls_under(checkpoints)
+        dropped = {at for call, _ in rebuilt for at in call.saves}
+        if way == "checkpoint":
+            for call, _ in rebuilt:
+                self._drop_cache(call)
+        for at, save in enumerate(tape.saves):
+            if at not in dropped:
+                self._hold(save.buffer, save.released)
+        for call, keeps_products in rebuilt:
+            self._rebuild(call, keeps_products)
+        first_source = len(tape.buffers)
+        for at, each in passes.items():
+            self._run_region(at, each, first_source)
+            first_source += len(each.forward) + len(each.backward)
+
+    def all(self) -> list[Lifetime]:
+        columns = zip(self._starts, self._ends, self._kinds, self._modules, strict=True)
+        own = (
+            Lifetime(start, end, at, kind, module, at in self._in_arena)
+            for at, (start, end, kind, module) in enumerate(columns)
+        )
+        return [*own, *self._others]
+
+    def _hold(self, buffer: int, until: float) -> None:
+        self._ends[buffer] = max(self._ends[buffer], until)
+        if self._kinds[buffer] == "scratch":
+            self._kinds[buffer] = "activations"
+
+    def _free_after_last_use(self) -> None:
+        """Python keeps a local variable until its function returns, and a traced graph does not."""
+        for at, buffer in enumerate(self._tape.buffers):
+            if buffer.born >= 0 and buffer.died < self._tape.forward_end:
+                self._python_ends[at] = min(buffer.died, max(buffer.born, buffer.last_read) + 1)
+
+    def _drop_cache(self, call: ModuleCall) -> None:
+        """A checkpointed block must not fill a key-value cache, so what nothing outside it reads goes at its end."""
+        for at in call.operations:
+            for index in self._tape.operations[at].made:
+                buffer = self._tape.buffers[index]
+                if at < buffer.last_read < call.operations.stop and buffer.died <= self._tape.forward_end:
+                    self._ends[index] = min(self._ends[index], call.operations.stop)
+
+    def _rebuild(self, call: ModuleCall, keeps_products: bool) -> None:
+        tape, savings = self._tape, self._savings
+        saves = [tape.saves[at] for at in call.saves]
+        released: dict[int, int] = {}
+        for save in saves:
+            released[save.buffer] = max(released.get(save.buffer, 0), save.released)
+        first_use, last_release = min(save.used for save in saves), max(released.values())
+        kept = savings.products_of(call) if keeps_products else []
+        for buffer in savings.inputs_of(call):
+            self._hold(buffer, last_release)
+        if first_use == NEVER:  # no gradient comes back through it
+            for buffer in kept:
+                self._hold(buffer, last_release)
+            return
+        repeated = savings.repeated_in(call)
+
+        def time_of(at: float) -> float:
+            return first_use + 0.5 * (min(at, repeated.stop) - repeated.start) / (len(repeated) + 1)
+
+        for at in call.operations:
+            operation = tape.operations[at]
+            for buffer in operation.made:
+                end = released.get(buffer) or time_of(self._python_ends[buffer])
+                if buffer in kept:
+                    self._hold(buffer, end if at in repeated else last_release)
+                elif at in repeated and not (keeps_products and operation.flops):
+                    kind: MemoryPart = "activations" if buffer in released else "scratch"
+                    self._others.append(Lifetime(time_of(at), end, buffer, kind, operation.module))
+
+    def _run_region(self, at: int, passes: RegionPasses, first_source: int) -> None:
+        tape, halves = self._tape, passes.halves
+        operation = tape.operations[at]
+        run, (result, token) = operation.region, operation.made
+        assert run is not None
+        inputs = dict(zip(passes.flow.inputs, operation.reads, strict=True))
+        visible = inputs | {halves.forward.outputs[0]: result}
+        back = run.backward_at
+        end_of_stash = self._ends[token] if back is None else back + 1
+
+        def add(stay: Stay, now: int, buffer: int | None, end: float | None = None) -> None:
+            assert stay.node is not None
+            start, module = now + 0.5 + stay.start / 2, run.modules[stay.node.place.call]
+            if buffer is not None:
+                self._starts[buffer], self._modules[buffer] = start, module
+                if not stay.node.handover:
+                    self._in_arena.add(buffer)
+                return
+            kind: MemoryPart = "activations" if end or stay.node.place.recomputed else "scratch"
+            end = end or now + 0.5 + stay.end / 2
+            self._others.append(Lifetime(start, end, first_source + stay.place, kind, module, not stay.node.handover))
+
+        for name in itertools.compress(inputs, run.are_copied):
+            reading = [at, back] if name in halves.backward.inputs and back else [at]
+            self._others += [
+                Lifetime(now + 0.5, now + 1, first_source + passes.forward[name].place, "scratch", run.module)
+                for now in reading
+            ]
+        stash = halves.stash if passes.backward else ()
+        for name in visible.keys() & stash:
+            self._hold(visible[name], end_of_stash)
+        for name, stay in passes.forward.items():
+            spent = passes.backward.get(name)
+            end = end_of_stash if back is None else back + 0.5 + (spent.end / 2 if spent else 0)
+            if stay.node:
+                add(stay, at, visible.get(name), end if name in stash else None)
+        if back is not None:
+            gradients = dict(zip(halves.backward.outputs, tape.operations[back].made, strict=False))
+            for name, stay in passes.backward.items():
+                if stay.node:
+                    add(stay, back, gradients.get(name))
 
 
 class Timeline:

@@ -13,10 +13,10 @@ from ortlab._capture.rehearsing import WrapperRehearsal
 from ortlab._engine.options import Options
 from ortlab._engine.recompute.modules import repeated_blocks
 from ortlab._engine.recompute.spec import LAYERS, OFF, RecomputeSpec, parse_spec
+from ortlab._engine.rehearsal.fake_kernels import is_models_error, own_fault
 from ortlab._engine.rehearsal.fake_model import FakeModel, Resizing
 from ortlab._engine.rehearsal.forecast import Forecast, Outcome
 from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost
-from ortlab._engine.rehearsal.values import is_models_error, own_fault
 from ortlab._engine.tape import Tape
 
 from .axes import InputAxis, batch_axis, length_axes, resizing, tensors_by_name

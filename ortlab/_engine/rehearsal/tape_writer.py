@@ -1,4 +1,8 @@
-"""Writes the tape while a step runs on fake tensors."""
+"""Writes the tape of a step that runs on fake tensors: when each buffer is made, read, saved and freed.
+
+A real step is logged by the recorder, which must leave its memory alone. Here each save is replaced by a copy, so
+that Python's hold on a buffer can be told from autograd's, and the same tape serves every recompute choice.
+"""
 
 import bisect
 import contextlib
@@ -19,27 +23,30 @@ from ortlab._engine import providers
 from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
 from ortlab._step.memory import MemoryPart
 
-from .values import DryRunner, makes_view, written_by
+from .fake_kernels import FakeKernels, written_by
 
 
 class _Packed:
     """What autograd holds in place of a saved tensor, so that the buffer's own end shows when Python lets go of it."""
 
-    def __init__(self, tape: Tape, save: Save, twin: torch.Tensor) -> None:
-        self.tape, self.save, self.twin = tape, save, twin
+    def __init__(self, tape: Tape, save: Save, copy: torch.Tensor) -> None:
+        self.tape, self.save, self.copy = tape, save, copy
 
     def __del__(self) -> None:
         self.save.released = min(self.save.released, len(self.tape.operations))
 
 
-class Taper:
+class TapeWriter(dispatch.Watcher):
     """Follows one rehearsal, operator by operator, and fills its tape."""
 
-    def __init__(self, tape: Tape, runner: DryRunner) -> None:
-        self.tape, self.runner = tape, runner
+    is_rehearsal = True
+
+    def __init__(self, tape: Tape, kernels: FakeKernels) -> None:
+        super().__init__()
+        self.tape, self.kernels = tape, kernels
         self._indices: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._ends: list[weakref.ref[torch.UntypedStorage]] = []
-        self.has_met_outsider = False  # a real tensor that needs a gradient, such as a global parameter
+        self.has_met_external = False  # a real tensor that needs a gradient, such as a global parameter
         self._open_calls: list[int] = []
         self.module_in_forward: Callable[[], str] = self._innermost_call  # a wrapper's graphs call no hooks
         self._autograd_numbers: list[int] = []  # after each forward operation
@@ -48,9 +55,9 @@ class Taper:
         self._flops: Counter[torch.dtype] = Counter()
 
     @contextlib.contextmanager
-    def taping(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack), fakes.RehearsalMode(self._run):
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack), self:
                 yield
         finally:
             self._ends.clear()  # what is alive now lives to the end of the step
@@ -131,22 +138,28 @@ class Taper:
         at = bisect.bisect_right(self._autograd_numbers, number)
         return self.tape.operations[at].module if at < len(self._autograd_numbers) else ""
 
-    def _run(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if fakes.is_tracing():  # Dynamo has fake tensors of its own
+            return operator(*args, **kwargs)
+        if operator is fakes.READ_DEVICE:
+            return fakes.device_of(args[0])
+        if operator.namespace in ("prim", "profiler"):
+            return operator(*args, **kwargs)
         interrupts.raise_if_pending()
         operands = [args[0]] if operator.is_view else leaves((args, kwargs), torch.Tensor)
-        self.has_met_outsider |= any(each.requires_grad and self.runner.is_outsider(each) for each in operands)
-        result = self.runner.run(operator, args, kwargs, operands)
+        self.has_met_external |= any(each.requires_grad and self.kernels.is_external(each) for each in operands)
+        result = self.kernels.run(operator, args, kwargs, operands)
         self._note_assumptions()
         if (name := dispatch.operator_name(operator)) == "lift_fresh":
             self.add(name, [], [result])
-        elif not makes_view(operator) and (results := leaves(result, torch.Tensor)):
+        elif not dispatch.makes_view(operator) and (results := leaves(result, torch.Tensor)):
             if name == "add" and self._may_accumulate(operands):
                 self._sums.append(len(self.tape.operations))
             flops = dispatch.operator_flops(operator, args, result)
             if flops:
                 self._flops[results[0].dtype] += flops
             for shape in providers.for_device(fakes.device_of(results[0])).workspaces(name, args, results):
-                results.append(self.runner.faker.empty(shape, operands[0].dtype, self.tape.device))
+                results.append(self.kernels.faker.empty(shape, operands[0].dtype, self.tape.device))
             self.add(name, operands, results, flops)
             for each in written_by(operator, args, kwargs):
                 self.tape.buffers[self.index_of(each)].is_overwritten = True
@@ -168,8 +181,8 @@ class Taper:
                 old.died, old.kind, new.itemsize = new.died, new.kind, 0
 
     def _note_assumptions(self) -> None:
-        while self.runner.assumptions:
-            assumption = self._running_module(), self.runner.assumptions.pop()
+        while self.kernels.assumptions:
+            assumption = self._running_module(), self.kernels.assumptions.pop()
             if assumption not in self.tape.assumptions and self.tape.forward_end == NEVER:
                 self.tape.assumptions.append(assumption)
 
@@ -179,14 +192,14 @@ class Taper:
         self.tape.saves.append(save)
         with fakes.out_of_rehearsal():
             is_copied = tensor.layout == torch.strided
-            twin = self.runner.twin_of(tensor) if is_copied else tensor.detach()
+            copy = self.kernels.copy_of(tensor) if is_copied else tensor.detach()
         if is_copied:
-            self._indices[twin.untyped_storage()] = save.buffer
-        return _Packed(self.tape, save, twin)
+            self._indices[copy.untyped_storage()] = save.buffer
+        return _Packed(self.tape, save, copy)
 
     def _unpack(self, packed: _Packed) -> torch.Tensor:
         packed.save.used = min(packed.save.used, len(self.tape.operations))
-        return packed.twin
+        return packed.copy
 
 
 def _note_death(tape: Tape, index: int, _: object) -> None:

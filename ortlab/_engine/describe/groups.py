@@ -8,7 +8,7 @@ from ortlab._engine.op_log import OpLog, Visit
 from ortlab._step.step import StepNode
 
 Ids = tuple[str, ...]
-# From a visit, a tag that makes ids unique, and the nodes that give the result's gradient: the piece's backward
+# From a visit, a tag that makes ids unique, and the nodes that give the result's gradient: the group's backward
 # nodes, and those among them that give each operand's gradient.
 Differentiate = Callable[[Visit, str, Ids], tuple[list[StepNode], Sequence[Ids]]]
 
@@ -16,12 +16,12 @@ SECOND_DERIVATIVE = "it is the gradient of a gradient (create_graph=True), which
 
 
 @dataclass(eq=False)
-class Piece:
+class NodeGroup:
     """A region, a PythonOp, or an operator in PyTorch. It lives while one description is made."""
 
     forward: list[StepNode]
     result: Ids
-    feeders: Sequence[Sequence["Piece"]]  # for each operand
+    feeders: Sequence[Sequence["NodeGroup"]]  # for each operand
     log: OpLog
     differentiate: Differentiate
     call_log: CallLog
@@ -34,13 +34,13 @@ class Piece:
         return self.call_log.is_rerun
 
 
-def all_of(feeders: Iterable[Sequence[Piece]]) -> list[Piece]:
-    """The pieces that feed any operand, each once."""
-    return list(dict.fromkeys(piece for pieces in feeders for piece in pieces))
+def all_of(feeders: Iterable[Sequence[NodeGroup]]) -> list[NodeGroup]:
+    """The groups that feed any operand, each once."""
+    return list(dict.fromkeys(group for groups in feeders for group in groups))
 
 
-def result_ids(pieces: Sequence[Piece]) -> Ids:
-    return tuple(dict.fromkeys(name for piece in pieces for name in piece.result))
+def result_ids(groups: Sequence[NodeGroup]) -> Ids:
+    return tuple(dict.fromkeys(name for group in groups for name in group.result))
 
 
 def gradient_in_pytorch(node: StepNode, visit: Visit, tag: str, seeds: Ids, flops: int) -> StepNode:

@@ -21,7 +21,7 @@ from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, describe_own_fault
 from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import fakes, tracing
-from ortlab._base.torch_internals.dispatch import Operator, operator_name
+from ortlab._base.torch_internals.dispatch import Operator, makes_view, operator_name
 
 Line = tuple[str, int]  # a file's name and a line in it
 Answers = Mapping[Line, Sequence[Any]]  # what `.item()` gave at each line in a real call
@@ -51,7 +51,7 @@ class TableIndexError(IndexError):
     """The model looks up a row past the end of a table, which a real kernel would refuse too."""
 
 
-class DryRunner:
+class FakeKernels:
     """Stands in for PyTorch's kernels during one rehearsal. It writes to no tensor that it did not make or adopt."""
 
     def __init__(self, faker: fakes.Faker, answers: Answers | None) -> None:
@@ -66,12 +66,12 @@ class DryRunner:
             self._trust[tensor.untyped_storage()] = trust
         return tensor
 
-    def twin_of(self, tensor: torch.Tensor) -> torch.Tensor:
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """An equal tensor with memory of its own."""
         trust = self._trust_in(tensor)
         return self.adopt(tensor.detach().clone(), trust) if trust and _is_small(tensor) else self.faker.like(tensor)
 
-    def is_outsider(self, tensor: torch.Tensor) -> bool:
+    def is_external(self, tensor: torch.Tensor) -> bool:
         """Whether it is a real tensor that the rehearsal neither made nor was given."""
         return _is_real(tensor) and tensor.untyped_storage() not in self._trust
 
@@ -109,11 +109,11 @@ class DryRunner:
         """`result` is the fake one. It stays if the values are unknown, random or too many."""
         name, written = operator_name(operator), written_by(operator, args, kwargs)
         is_known = trust and not tracing.is_random(operator) and "empty" not in name
-        if is_known and all(map(_is_small, leaves(result, torch.Tensor))) and not any(map(self.is_outsider, written)):
+        if is_known and all(map(_is_small, leaves(result, torch.Tensor))) and not any(map(self.is_external, written)):
             return substitute(_run_for_real(operator, args, kwargs), torch.Tensor, lambda each: self.adopt(each, trust))
         if written:
             for each in written:
-                if not self.is_outsider(each):
+                if not self.is_external(each):
                     self.adopt(each, Trust.NONE)
             if isinstance(result, torch.Tensor):
                 return written[0]
@@ -250,10 +250,6 @@ def own_fault(error: Exception) -> str:
 
 
 _written_arguments = functools.cache(tracing.written_arguments)
-
-
-def makes_view(operator: Operator) -> bool:
-    return operator.is_view or operator_name(operator) == "_unsafe_view"  # whose schema does not say so
 
 
 def written_by(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:

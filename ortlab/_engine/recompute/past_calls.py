@@ -47,7 +47,7 @@ def uses_of(*calls: CallLog) -> dict[tuple[int, Site], Use]:
     return uses
 
 
-class RecordedSavings(Savings):
+class CallSavings(Savings):
     """Made from the calls of one step. Only what ran in a traced graph can be put under a checkpoint."""
 
     def __init__(self, calls: Sequence[CallLog], modules: ModuleTree) -> None:

@@ -10,7 +10,7 @@ from ortlab._step.step import Step, StepNode
 from .backward import backward_nodes
 from .checkpointing import CheckpointedCalls, checkpoints_in_words, with_checkpoints
 from .facts import StepPart
-from .forward import ForwardPieces, UsesByRun
+from .forward import ForwardNodes, UsesByRun
 
 _NO_BACKWARD = "No backward pass ran while this was recorded, so it is drawn as it would run."
 
@@ -25,9 +25,9 @@ def describe_step(
     is_recorded: bool,
 ) -> Step:
     """Without a selection, the step is described as it ran."""
-    forward = ForwardPieces(parts, uses, selection, timed)
-    backward = backward_nodes(forward.pieces, assumes_all=not is_recorded)
-    in_time = [(piece.moment, node) for piece in forward.pieces if not piece.is_rerun for node in piece.forward]
+    forward = ForwardNodes(parts, uses, selection, timed)
+    backward = backward_nodes(forward.groups, assumes_all=not is_recorded)
+    in_time = [(group.moment, node) for group in forward.groups if not group.is_rerun for node in group.forward]
     in_time = [
         (moment, node if node.id in backward.reached or node.gradient == "stops" else replace(node, gradient="none"))
         for moment, node in in_time
@@ -42,7 +42,7 @@ def describe_step(
     nodes = tuple(node for _, node in in_time)
     for each in checkpointed:
         if each.checkpoints and (rebuilt := each.savings.calls_under(each.checkpoints)):
-            nodes = with_checkpoints(nodes, forward.pieces, each.savings, each.checkpoints)
+            nodes = with_checkpoints(nodes, forward.groups, each.savings, each.checkpoints)
             notes.append(checkpoints_in_words({each.model.path(call.path): keeps for call, keeps in rebuilt}))
     modules = {part.model.path(path): kind for part in parts for path, kind in part.model.modules.items()}
     return Step(
