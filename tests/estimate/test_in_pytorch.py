@@ -86,7 +86,8 @@ def test_cheap_repeats_no_product(shared):
         with torch.profiler.profile(with_flops=True) as profiler:
             model(*shared.args).backward()
         # A selective checkpoint answers the call of a kept product, which then starts no kernel.
-        return sum(each.name == "aten::resolve_conj" for each in profiler.events())
+        callers = [each.cpu_parent for each in profiler.events() if each.name == "aten::resolve_conj"]
+        return sum(caller is not None and caller.name.endswith("mm") for caller in callers)
 
     assert products(shared.wrapped) == products(shared.plain) > 0
 
