@@ -46,7 +46,7 @@ def centre(x: Term) -> Term:
 
 def _layer_norm_gradient(node: Node, dy: Term, x: Term, weight: Term, mean: Term, inverse: Term) -> list[Term]:
     rows = range(x.rank - 1)
-    normalized = (centre(x) - mean) * inverse
+    normalized = (x - mean) * inverse
     d_bias, d_weight = (each.sum(rows).reshape(*weight.shape) for each in (dy, dy * normalized))
     scaled = dy * weight
     dx = (centre(scaled) - normalized * (scaled * normalized).reduce("ReduceMean", [-1])) * inverse

@@ -42,6 +42,11 @@ def _layer_norm(node: Node, x: Term, weight: Term, bias: Term) -> list[Term]:
     )
 
 
+def _layer_norm_gradient(node: Node, dy: Term, x: Term, *others: Term) -> list[Term]:
+    """The mean that forward kept is that of the centred rows."""
+    return WRITTEN_OUT[node.op](node, dy, centre(x), *others)
+
+
 def _keep_where(condition: Term, x: Term) -> Term:
     """Where(condition, x, 0). Multiplying is ten times quicker, and equal while x is finite."""
     g = x.g
@@ -76,6 +81,7 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     **{op: form for op, form in WRITTEN_OUT.items() if op not in _QUICK_GRADIENTS},
     "Sigmoid": _sigmoid,
     "LayerNormalization": _layer_norm,
+    "LayerNormalizationGrad": _layer_norm_gradient,
     "ReluGrad": _relu_gradient,
     "Where": _where,
     "SoftmaxCrossEntropyLoss": _cross_entropy,
