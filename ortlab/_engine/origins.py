@@ -67,6 +67,10 @@ class Scope:
             self._resolved[local_name] = self._canonical(".".join(filter(None, (self._anchors[anchor], below))))
         return self._resolved[local_name]
 
+    def module_of(self, origin: Origin) -> str:
+        """The path of the innermost module around an operator."""
+        return self.path(origin.modules[-1][0])
+
     def _canonical(self, path: str) -> str:
         """A module with two parents is listed under the first."""
         paths = self._paths()

@@ -274,7 +274,7 @@ def _users_name(event: PythonOpCall | EagerOp) -> str:
 
 
 def _node(name: str, op: str, reason: str, origin: Origin, call: GraphCall) -> StepNode:
-    return StepNode(name, op, "forward", "torch", call.scope.path(origin.modules[-1][0]), reason, source=origin.source)
+    return StepNode(name, op, "forward", "torch", call.scope.module_of(origin), reason, source=origin.source)
 
 
 def _raised(call: GraphCall) -> str:

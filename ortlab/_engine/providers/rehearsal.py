@@ -97,7 +97,7 @@ def _running_module(call_log: CallLog | None) -> str:
     step = call.program.steps[len(call.runs)]  # a step is listed once it is done
     if isinstance(step, Site):
         return common_module(modules_of(step, call.scope))
-    return call.scope.path(step.origin.modules[-1][0])
+    return call.scope.module_of(step.origin)
 
 
 class _FakeRegion(torch.autograd.Function):

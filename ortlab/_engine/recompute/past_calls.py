@@ -127,7 +127,7 @@ class CallSavings(Savings):
                 around.append(len(tape.calls) - 1)
 
     def _operator(self, key: StepKey, call: GraphCall, op: Op, reads: tuple[int, ...], log: OpLog) -> None:
-        module = call.scope.path(op.origin.modules[-1][0])
+        module = call.scope.module_of(op.origin)
         first_new = len(self.tape.buffers)
         products = self._logged(log.products, op, call)
         results = self._values([op.result], call, is_made=True)

@@ -5,6 +5,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from ortlab._base.torch_internals.tracing import operator_name
+from ortlab._engine.origins import Scope
+from ortlab._engine.partition.regions import Site
+
 from .costs import Costs
 from .stash import Dataflow, Rebuilt
 
@@ -24,6 +28,16 @@ class Use:
     buffers: Mapping[str, tuple[Hashable, int]] = field(default_factory=dict)  # values that other runs may hold too
     classes: Mapping[str, str] = field(default_factory=dict)  # of those modules and the ones around them, by path
     operators: tuple[str, ...] = ()  # PyTorch's name for each of the fragment's calls
+
+    @classmethod
+    def of(cls, key: Hashable, site: Site, scope: Scope, sizes: tuple[int, ...], flow: Dataflow) -> "Use":
+        """The run of a site at these sizes, with no buffers yet."""
+        weights = frozenset(name for name, value in zip(flow.inputs, site.operands, strict=True) if value.resident)
+        costs = Costs(flow.graph, site.fragment.bind(sizes))
+        modules = tuple(map(scope.module_of, site.origins))
+        classes = {scope.path(name): kind for origin in set(site.origins) for name, kind in origin.modules}
+        operators = tuple(operator_name(call.target) for call in site.fragment.calls)
+        return cls(key, flow, sizes, costs, modules, weights, {}, classes, operators)
 
     def buffer(self, name: str) -> tuple[Hashable, int]:
         """What tells the value's memory from all other, and its bytes."""

@@ -124,7 +124,7 @@ class Program:
             report_own_fault(error, f"reading {name}")
         if options.strict and self.left_out:
             op = self.left_out[0]
-            where = f"{scope.path(op.origin.modules[-1][0]) or 'the model'} ({op.origin.source})"
+            where = f"{scope.module_of(op.origin) or 'the model'} ({op.origin.source})"
             complaint = f"strict=True, but {op.name} in {where} would stay in PyTorch"
             Fallback(Cause.UNSUPPORTED, op.reason).permit(options.strict, complaint)
         sizes = {symbol: source.read(args) for symbol, source in self._symbols.items()}

@@ -16,13 +16,11 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from ortlab._base.readable import is_readable
 from ortlab._base.torch_internals import dispatch, tracing
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine import providers
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.origins import Origin, Scope
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.modules import around_each_block
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import Use
@@ -63,16 +61,11 @@ def _as_in_first_run(key: Hashable, chosen: Any) -> Any:
 
 
 def modules_of(site: Site, scope: Scope) -> tuple[str, ...]:
-    return tuple(scope.path(origin.modules[-1][0]) for origin in site.origins)
+    return tuple(scope.module_of(origin) for origin in site.origins)
 
 
 def use_of(site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Use:
-    flow = variant.flow
-    weights = frozenset(name for name, resident in zip(flow.inputs, variant.resident, strict=True) if resident)
-    costs = Costs(flow.graph, site.fragment.bind(sizes))
-    classes = {scope.path(name): kind for origin in set(site.origins) for name, kind in origin.modules}
-    operators = tuple(operator_name(call.target) for call in site.fragment.calls)
-    return Use((site, scope, variant), flow, sizes, costs, modules_of(site, scope), weights, {}, classes, operators)
+    return Use.of((site, scope, variant), site, scope, sizes, variant.flow)
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,6 @@ from ortlab._engine.origins import Origin, Scope
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.providers.file import FILE
-from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.region_solver import RegionSolver
 from ortlab._engine.recompute.spec import RecomputeSpec
 from ortlab._engine.recompute.stash import Dataflow, Halves
@@ -225,19 +224,16 @@ class Passes:
         return flows
 
     def _source_of(self, origin: Origin) -> NodeSource:
-        return NodeSource(self._scope.path(origin.modules[-1][0]), origin.source)
+        return NodeSource(self._scope.module_of(origin), origin.source)
 
     def _use(self, site: Site, flow: Dataflow) -> Use:
         sizes = tuple(int(self._example[symbol]) for symbol in site.fragment.symbols)
+        use = Use.of((site, self._scope, flow), site, self._scope, sizes, flow)
         values = dict(zip(flow.inputs, site.operands, strict=True))
-        weights = frozenset(name for name, value in values.items() if value.resident)
         values[flow.root(flow.joint.forward_outputs[0])] = site.result
-        costs = Costs(flow.graph, self._example)
-        modules = tuple(self._source_of(each).module for each in site.origins)
-        buffers = {name: (value.storages, costs.nbytes(name)) for name, value in values.items() if name not in weights}
-        classes = {self._scope.path(name): kind for origin in set(site.origins) for name, kind in origin.modules}
-        operators = tuple(operator_name(call.target) for call in site.fragment.calls)
-        return Use((site, self._scope, flow), flow, sizes, costs, modules, weights, buffers, classes, operators)
+        activations = (name for name in values if name not in use.weights)
+        use.buffers = {name: (values[name].storages, use.costs.nbytes(name)) for name in activations}
+        return use
 
     def reached_from(self, loss: Value) -> set[Value]:
         """The values that the loss's gradient arrives at."""

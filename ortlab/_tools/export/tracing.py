@@ -238,7 +238,7 @@ def _place(module: str, source: str) -> str:
 
 def place_of(origin: Origin, scope: Scope) -> str:
     """The module and the line, as a refusal names them."""
-    return _place(scope.path(origin.modules[-1][0]), origin.source)
+    return _place(scope.module_of(origin), origin.source)
 
 
 def _refusal_of_obstacle(obstacle: Obstacle, module: str) -> OrtlabError:
