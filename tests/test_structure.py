@@ -52,3 +52,10 @@ def test_each_class_has_a_name_of_its_own():
 
 def test_each_class_says_what_it_is():
     assert [f"{file}: {node.name}" for file, node in CLASSES if not ast.get_docstring(node)] == []
+
+
+def test_the_cpu_is_hardly_named_outside_the_providers():
+    files = [file for file in TREES if not file.startswith("_engine/providers/")]
+    lines = [(file, line) for file in files for line in (PACKAGE / file).read_text("utf-8").splitlines()]
+    naming = [f"{file}: {line.strip()}" for file, line in lines if "cpu" in line.lower()]
+    assert 0 < len(naming) <= 15, naming

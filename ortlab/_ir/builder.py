@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from .dims import Dim, LargestDivisor, Shape, broadcast_axes, ceil_div, is_static, numel, replaced, tidy
 from .graph import RESHAPES, SIZES, Graph, Node, OwnGradient, Place, Type
@@ -16,9 +17,7 @@ from .inference import ONNX_TYPES, infer
 from .precision import COMPUTE, HALF
 from .regime import Regime
 
-NUMPY_TYPES = {
-    dtype: torch.empty(0, dtype=dtype, device="cpu").numpy().dtype for dtype in ONNX_TYPES if dtype not in HALF
-}
+NUMPY_TYPES = {dtype: tensor_dtype_to_np_dtype(code) for dtype, code in ONNX_TYPES.items() if dtype not in HALF}
 _LONGEST_FLOAT_SUM = 1 << 12  # ORT adds in sequence, so a longer sum loses digits that PyTorch keeps
 _PARTIAL_SUM = 1 << 10
 

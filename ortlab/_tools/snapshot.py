@@ -127,7 +127,7 @@ class Snapshot:
 def _distributions_validate() -> bool:
     """torch.compile switches this off for the whole process, and it has no getter."""
     try:
-        Bernoulli(torch.tensor(2.0, device="cpu"))
+        Bernoulli(torch.from_numpy(np.array(2.0)))
     except ValueError:
         return True
     return False

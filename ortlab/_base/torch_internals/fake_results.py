@@ -1,4 +1,4 @@
-"""What a call gives on fake tensors, corrected where that is not what the CPU kernel gives."""
+"""What a call gives on fake tensors, corrected where that is not what the real kernel gives."""
 
 import re
 import warnings
@@ -40,8 +40,7 @@ def with_real_strides(result: Any, name: str, call: Callable[..., Any], args: An
     operands = tensors_in((args, kwargs))
     if name == "max_pool1d" and torch.is_grad_enabled() and operands[0].requires_grad:
         return result  # that takes another kernel, about which fake tensors are right
-    on_cpu = all(is_plain_fake(each) and each.device.type == "cpu" for each in operands)
-    if not on_cpu or not any(map(order_of, operands)):
+    if not all(is_plain_fake(each) and each.is_cpu for each in operands) or not any(map(order_of, operands)):
         return result
     with without_modes(), no_python_dispatcher(), warnings.catch_warnings(action="ignore"):
         kinds = torch.Tensor, torch.SymInt, torch.SymFloat
@@ -68,14 +67,14 @@ def _real_example(fake: Any) -> Any:
     if not isinstance(fake, torch.Tensor):
         return fake.node.hint
     sizes, strides = ([example_size(each) for each in group] for group in (fake.shape, fake.stride()))
-    zeros = torch.empty_strided(sizes, strides, dtype=fake.dtype, device="cpu")
+    zeros = torch.empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device)
     zeros.untyped_storage().fill_(0)  # type: ignore[attr-defined]
     return zeros
 
 
 @register_op_impl(lambda target: target is torch.ops.aten._grouped_mm.default)
 def _grouped_product_in_any_float(mode: Any, target: Any, x: torch.Tensor, weights: Any, *args: Any, **kw: Any) -> Any:
-    """Fake tensors take only bfloat16, where the CPU kernel takes float32 and float16 too."""
+    """Fake tensors take only bfloat16, where the real kernel takes float32 and float16 too."""
     is_other_float = x.dtype == weights.dtype and x.dtype in (torch.float32, torch.float16)
     if x.device.type != "cpu" or not is_other_float or len(args) > 1 or kw.keys() - {"offs"}:
         return NotImplemented

@@ -16,7 +16,7 @@ from .dispatch import Operator
 from .silence import silence
 
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
-CPU_RECURRENT_LAYER = torch.ops.aten.mkldnn_rnn_layer.default
+ONEDNN_RECURRENT_LAYER = torch.ops.aten.mkldnn_rnn_layer.default
 NoKernel = NotImplementedError, fake_tensor.UnsupportedOperatorException
 NeedsValues = fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException
 out_of_rehearsal = _disable_current_modes
@@ -130,10 +130,10 @@ def device_of(tensor: torch.Tensor) -> torch.device:
 
 
 @functools.cache
-def convolves_with_onednn(dtype: torch.dtype) -> bool:
-    """On this CPU, at any but the smallest sizes. PyTorch has slower kernels of its own for the rest."""
+def convolves_with_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    """At any but the smallest sizes. PyTorch has slower kernels of its own for the rest."""
     with out_of_rehearsal():
-        image, weight = torch.empty(2, 2, 2, 5, 5, dtype=dtype, device="cpu")
+        image, weight = torch.empty(2, 2, 2, 5, 5, dtype=dtype, device=device)
         backend = torch._C._select_conv_backend(image, weight, None, [1], [0], [1], False, [0], 1)
     return backend == torch._C._ConvBackend.Mkldnn  # type: ignore[attr-defined]
 

@@ -162,9 +162,10 @@ def intercept_aten(fake_mode: Any, handle: Callable[[Any, list[Any]], Any]) -> I
         yield
 
 
-def autocast_reached(is_on: bool) -> Any:
+def autocast_reached(device_type: str, is_on: bool) -> Any:
     """Autocast comes before a dispatch mode, so calls that the mode itself makes would pass it by."""
-    return torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutocastCPU, not is_on)
+    key = getattr(torch.DispatchKey, f"Autocast{device_type.upper()}")
+    return torch._C._SetExcludeDispatchKeyGuard(key, not is_on)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -183,7 +184,7 @@ def private_autograd() -> Iterator[None]:
         stack.enter_context(_disable_current_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch._C._DisableAutocast())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         if has_saved_tensor_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ortlab._base.nested import substitute
@@ -80,7 +81,7 @@ def operands_of(call: Call, terms: Any, metas: Sequence[Meta]) -> Sequence[Any]:
 
     def converted(operand: Any) -> Any:
         if not isinstance(operand, Slot):
-            return float(torch.tensor(operand, dtype=torch.float64, device="cpu").to(dtype))
+            return float(torch.from_numpy(np.array(operand, np.float64)).to(dtype))
         term = terms[operand.index]
         return term if metas[operand.index].dtype == dtype else term.cast(computed_in(dtype)).rounded(dtype)
 

@@ -96,8 +96,8 @@ def min_values(x: Tensor, dim: int, keepdim: bool) -> Tensor:
     return x.min(dim, keepdim).values
 
 
-def literal(values: list, shape: list[int], dtype: torch.dtype) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device="cpu").reshape(shape)
+def literal(values: list, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device).reshape(shape)
 
 
 def overwritten(x: Tensor, new: Tensor | float) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
 from ortlab._base.torch_internals.fake_results import fake_result
+from ortlab._engine import providers
 from ortlab._engine.lower import pure
 from ortlab._engine.lower.reasons import why_unlisted
 from ortlab._engine.lower.table import RULES, overload
@@ -38,6 +39,7 @@ class Setting:
 
     fake_mode: Any
     owns_first: bool  # a write to the first tensor is made pure
+    device_type: str  # whose autocast counts
     autocast: torch.dtype | None
     is_conversion: bool  # the program itself asks for another dtype
 
@@ -49,6 +51,7 @@ class _CallHandler:
         self.writer = TemplateWriter(tensors)
         self.owns_first = setting.owns_first
         self.autocasts = setting.autocast is not None and not setting.is_conversion
+        self.device_type = setting.device_type
         self.grad_enabled = torch.is_grad_enabled()
 
     def handle(self, target: Any, args: list[Any]) -> Any:
@@ -69,7 +72,7 @@ class _CallHandler:
         return writer.record(target, args, result)
 
     def expand(self, name: str, run: Callable[[], Any]) -> Any:
-        with tracing.Interceptor(self.handle), tracing.autocast_reached(self.autocasts):
+        with tracing.Interceptor(self.handle), tracing.autocast_reached(self.device_type, self.autocasts):
             return self.writer.attempt(name, run)
 
     def overwrite(self, target: Any, args: list[Any], written: list[Tensor]) -> Any:
@@ -99,7 +102,7 @@ def _outline(result: Any) -> list[tuple[Any, ...]]:
 def trace_call(run: Callable[[], Any], tensors: Sequence[Tensor], expected: Any, setting: Setting) -> Template:
     """Records the ATen calls that `run` makes on fake tensors. `expected` is Dynamo's own example of the result."""
     handler = _CallHandler(tensors, setting)
-    autocast = torch.autocast("cpu", setting.autocast, enabled=setting.autocast is not None, cache_enabled=False)
+    autocast = torch.autocast(setting.device_type, setting.autocast, bool(setting.autocast), cache_enabled=False)
     with autocast, tracing.intercept_aten(setting.fake_mode, handler.handle):
         result = run()
     writer = handler.writer
@@ -121,13 +124,13 @@ def _decomposes(*names: str) -> Callable[[Decomposition], Decomposition]:
 @_decomposes("lift_fresh", "eye", "linspace", "logspace")
 def _literal(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     varies = leaves(args, torch.SymInt | torch.SymFloat) or any(map(tracing.is_plain_fake, leaves(args, Tensor)))
-    if varies or result.numel() > _LARGEST_LITERAL or result.device.type != "cpu":
+    if varies or result.numel() > _LARGEST_LITERAL or providers.device_refusal(result.device):
         if target is aten.lift_fresh.default:
             writer.keep_whole("it makes a tensor from Python data")
         return None
     with tracing.without_modes():
         values = tracing.call_in_schema_order(target, args).flatten().tolist()
-    return writer.record(pure.literal, [values, list(result.shape), result.dtype], result, "tensor")
+    return writer.record(pure.literal, [values, list(result.shape), result.dtype, result.device], result, "tensor")
 
 
 @_decomposes("split", "split_with_sizes", "chunk", "unbind", "tensor_split")

@@ -66,13 +66,17 @@ def can_be_intercepted(node: fx.Node) -> bool:
     return node.op == "call_method" or (node.op == "call_function" and from_torch)
 
 
-def as_tensor(number: float | torch.Tensor) -> torch.Tensor:
+def as_tensor(number: float | torch.Tensor, device: torch.device) -> torch.Tensor:
     """PyTorch, too, rounds the number to the other operand's precision first."""
-    return torch.as_tensor(number, dtype=torch.float32, device="cpu")
+    return torch.as_tensor(number, dtype=torch.float32, device=device)
+
+
+def _has_provider(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and not providers.device_refusal(example.device)
 
 
 def _is_float32(example: Any) -> bool:
-    return isinstance(example, torch.Tensor) and example.dtype == torch.float32 and example.is_cpu
+    return _has_provider(example) and example.dtype == torch.float32
 
 
 def _needs_tensor(node: fx.Node, number: fx.Node) -> bool:
@@ -83,7 +87,7 @@ def _needs_tensor(node: fx.Node, number: fx.Node) -> bool:
     is_plain_arithmetic = tracing.operator_name(node.target) in _ARITHMETIC and len(node.args) == 2 and not node.kwargs
     is_number = is_wrapped or isinstance(example_of(number), torch.SymFloat)
     # A tensor without axes takes the other operand's dtype, unless that has no axes either.
-    is_half = isinstance(result, torch.Tensor) and result.dtype in HALF and result.is_cpu and result.dim() > 0
+    is_half = _has_provider(result) and result.dtype in HALF and result.dim() > 0
     return is_number and is_plain_arithmetic and (_is_float32(result) or is_half)
 
 
@@ -92,8 +96,9 @@ def pass_floats_as_tensors(graph: fx.Graph) -> None:
     uses = [(node, operand) for node in graph.nodes for operand in node.all_input_nodes]
     for node, number in uses:
         if _needs_tensor(node, number):
+            device = providers.device_among([example_of(node)])
             with graph.inserting_before(node):
-                tensor = graph.call_function(as_tensor, (number,))
-            example = example_of(node).new_empty((), dtype=torch.float32, device="cpu")
+                tensor = graph.call_function(as_tensor, (number, device))
+            example = example_of(node).new_empty((), dtype=torch.float32, device=device)
             tensor.meta = node.meta | {"example_value": example}
             node.replace_input_with(number, tensor)

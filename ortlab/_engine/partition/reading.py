@@ -11,6 +11,7 @@ from torch import fx
 
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
+from ortlab._engine import providers
 from ortlab._engine.lower import pure
 from ortlab._engine.providers import draw_mask
 from ortlab._ir.dims import tidy
@@ -57,8 +58,9 @@ class Reader:
         self.input_storages: dict[int, Storage] = {}
         self.templates: dict[Hashable, Template | None] = {}
         self.epoch = 0
-        self.autocast = [torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None]
-        self.autocast_default = torch.get_autocast_dtype("cpu")
+        self.device_type = providers.device_among(leaves(list(map(example_of, self.nodes)), torch.Tensor)).type
+        self.autocast_default = torch.get_autocast_dtype(self.device_type)
+        self.autocast = [self.autocast_default if torch.is_autocast_enabled(self.device_type) else None]
         # The examples of these tensors show only their last shape.
         self.reshaped = {
             id(tensor)
@@ -153,8 +155,8 @@ class Reader:
         return self.as_written(node, template, operands, reason or template.whole or next(filter(None, refusals), ""))
 
     def autocast_within(self, device: str, dtype: Any = None, enabled: bool = True, *_: Any) -> torch.dtype | None:
-        """The dtype of CPU autocast inside a `with torch.autocast(...)`, or None if it is off there."""
-        if device != "cpu":
+        """The dtype of the graph's autocast inside a `with torch.autocast(...)`, or None if it is off there."""
+        if device != self.device_type:
             return self.autocast[-1]
         dtype = dtype or self.autocast[-1] or self.autocast_default
         return dtype if enabled and dtype in HALF else None
@@ -188,7 +190,8 @@ class Reader:
             if key not in self.templates:
                 self.templates[key] = None
                 run = partial(callable_of(node, self.module), *args, **kwargs)
-                setting = Setting(self.fake_mode, owns_first, self.autocast[-1], name_of(node) in _CONVERSIONS)
+                is_conversion = name_of(node) in _CONVERSIONS
+                setting = Setting(self.fake_mode, owns_first, self.device_type, self.autocast[-1], is_conversion)
                 self.templates[key] = trace_call(run, tensors, example_of(node), setting)
         except Exception as error:  # whatever fake tensors cannot do is left to PyTorch
             if fault := own_fault(error):

@@ -4,7 +4,7 @@ An exported file and a rehearsal are providers too, but are in no table: an expo
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -45,6 +45,11 @@ def device_refusal(device: torch.device) -> str:
 def computing_device(device: torch.device) -> torch.device:
     """The meta device computes nothing, so the default provider's stands in for it."""
     return default().device if device.type == "meta" else device
+
+
+def device_among(tensors: Iterable[torch.Tensor]) -> torch.device:
+    """The first of their devices that has a provider, or else the default provider's."""
+    return next((each.device for each in tensors if for_device(each.device) is not _NONE), default().device)
 
 
 def draw_mask(

@@ -20,6 +20,8 @@ class FileProvider(Provider):
     """A file stands alone: it has no PyTorch to fall back on, and no layout that suits only this processor."""
 
     name = "file"
+    device_type = "cpu"  # of the example, on which a draft is checked
+    device_name = "the CPU"
     opset = 20  # the first with Gelu; the other operators mean what they do in the engine's own
     passes = (*FUSIONS, replace_slow_kernel)
     has_float64 = False

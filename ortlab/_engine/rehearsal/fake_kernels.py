@@ -22,6 +22,7 @@ from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import fakes, tracing
 from ortlab._base.torch_internals.dispatch import Operator, makes_view, operator_name
+from ortlab._engine import providers
 
 Line = tuple[str, int]  # a file's name and a line in it
 Answers = Mapping[Line, Sequence[Any]]  # what `.item()` gave at each line in a real call
@@ -98,7 +99,7 @@ class FakeKernels:
         return self._computed_if_small(operator, args, kwargs, result, trust)
 
     def _on_fakes(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        if operator is fakes.CPU_RECURRENT_LAYER:
+        if operator is fakes.ONEDNN_RECURRENT_LAYER:
             raise NotImplementedError("only the real kernel knows the size of its workspace")
         if operator_name(operator) == "_grouped_mm" and args[0].dim() == 2:  # on fakes, PyTorch takes only bfloat16
             groups = [len(args[2])] if args[1].dim() == 2 else []
@@ -261,10 +262,11 @@ def written_by(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[to
 
 def _run_for_real(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """An estimate tries lengths that a model may refuse. On a GPU, a bad index would spoil the whole process."""
-    is_elsewhere = any(each.device.type != "cpu" for each in leaves(args, torch.Tensor))
+    home = providers.default().device
+    is_elsewhere = any(each.device != home for each in leaves(args, torch.Tensor))
     if is_elsewhere and _INDEXING.search(operator_name(operator)):
-        cpu_args, cpu_kwargs = substitute((args, kwargs), torch.Tensor, lambda each: each.to("cpu", copy=True))
-        operator(*cpu_args, **cpu_kwargs)
+        copied_args, copied_kwargs = substitute((args, kwargs), torch.Tensor, lambda each: each.to(home, copy=True))
+        operator(*copied_args, **copied_kwargs)
     return operator(*args, **kwargs)
 
 

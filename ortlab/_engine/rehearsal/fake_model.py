@@ -16,6 +16,7 @@ from ortlab._base import interrupts
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import Inputs, named_inputs, own_loss, tensors_in, with_tensors
 from ortlab._base.torch_internals import dispatch, fakes, frames, modules
+from ortlab._engine import providers
 from ortlab._engine.recompute.modules import ModuleTree
 from ortlab._engine.tape import Tape
 
@@ -23,11 +24,10 @@ from .fake_kernels import MOST_INTEGERS, Answers, FakeKernels, Line, NeedsAnswer
 from .tape_writer import TapeWriter
 
 Resizing = Mapping[int, Mapping[int, int]]  # by id of an input tensor: axis -> new size
-_CPU = torch.device("cpu")
 
 
 class FakeModel:
-    """Runs a model's steps without their memory or time. A model on the meta device is taken to be on the CPU."""
+    """Runs a model's steps without their memory or time."""
 
     def __init__(self, model: nn.Module) -> None:
         self.faker = fakes.Faker()
@@ -36,7 +36,7 @@ class FakeModel:
         weights = _weights_of(model)
         _check_weights(weights)
         self.modules = ModuleTree.of(model)
-        self.device = _CPU if self.modules.device.type == "meta" else self.modules.device
+        self.device = providers.computing_device(self.modules.device)
         self.is_meta = any(weight.is_meta for weight in weights)
         self._answers: Answers | None = {} if self.is_meta else None
         self.copies = {id(weight): self._copy_of(weight) for weight in weights}
@@ -125,7 +125,7 @@ class FakeModel:
         if tensor.is_floating_point() or tensor.is_complex() or np.prod(shape) > MOST_INTEGERS:
             made = self.faker.empty(shape, tensor.dtype, _placed(tensor)).requires_grad_(tensor.requires_grad)
         elif tensor.is_meta:
-            made = kernels.adopt(torch.ones(shape, dtype=tensor.dtype, device=_CPU), Trust.ASSUMED)
+            made = kernels.adopt(torch.ones(shape, dtype=tensor.dtype, device=_placed(tensor)), Trust.ASSUMED)
         else:
             made = kernels.adopt(_resized(tensor, new_sizes))
         for axis in new_sizes:
@@ -160,7 +160,7 @@ def _resized(tensor: torch.Tensor, new_sizes: Mapping[int, int]) -> torch.Tensor
 
 
 def _placed(tensor: torch.Tensor) -> torch.device:
-    return _CPU if tensor.is_meta else tensor.device
+    return providers.computing_device(tensor.device)
 
 
 def _weights_of(model: nn.Module) -> list[torch.Tensor]:
@@ -230,7 +230,7 @@ def _answers_of_real_call(model: nn.Module, inputs: Inputs) -> Answers:
 def _leaving_no_trace(device: torch.device) -> Iterator[None]:
     """The generators are put back, so every rehearsal also sees the same draws."""
     with contextlib.ExitStack() as stack:
-        devices = [] if device.type == "cpu" else [device]
+        devices = [] if device.index is None else [device]  # an accelerator has a generator of its own
         stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

@@ -235,9 +235,9 @@ def at_indices(live: Tensor, samples: Tensor, positions: Tensor) -> None:
     live[samples % live.shape[0], positions % live.shape[1]] = True
 
 
-def live_indices(batch: int, length: int, markers: Iterable[Marker]) -> Tensor:
+def live_indices(batch: int, length: int, markers: Iterable[Marker], device: torch.device) -> Tensor:
     """The indices of one call's live rows, in order, with a few others to make up a round count."""
-    live = torch.zeros(batch, length, dtype=torch.bool, device="cpu")
+    live = torch.zeros(batch, length, dtype=torch.bool, device=device)
     for marker in markers:
         marker.mark(live, *marker.operands)
     flat = live.view(-1)
@@ -250,5 +250,5 @@ def live_indices(batch: int, length: int, markers: Iterable[Marker]) -> Tensor:
 
 def places_among(rows: Tensor, total: int) -> Tensor:
     """For each of all rows its place among these, or their count if it is not one."""
-    places = torch.full((total,), len(rows), dtype=torch.int64, device="cpu")
-    return places.index_copy_(0, rows, torch.arange(len(rows), device="cpu"))
+    places = rows.new_full((total,), len(rows))
+    return places.index_copy_(0, rows, torch.arange(len(rows), device=rows.device))

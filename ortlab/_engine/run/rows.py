@@ -57,7 +57,7 @@ class RowPacker:
         for rows in packing.rows:
             batch, length = (evaluate(size, bindings) for size in (rows.live.batch or 1, rows.live.length))
             own = (Marker(marker.mark, substitute(marker.operands, Value, resolve)) for marker in rows.live.markers)
-            found.append((live_indices(batch, length, own), batch * length))
+            found.append((live_indices(batch, length, own, rows.indices.device), batch * length))
             bindings[rows.count] = sympy.Integer(len(found[-1][0]))
         is_dense = all(len(indices) == total for indices, total in found)
         pays = not is_dense and evaluate(packing.spared_flops, bindings) >= _WORTH_PACKING * flops

@@ -19,7 +19,7 @@ from ortlab._engine.recompute.spec import parse_spec
 from ortlab._ir.precision import dtype_name
 from ortlab._step.step import skipping_in_words
 from ortlab._step.units import first_few, format_bytes
-from ortlab._tools.doctor.packages import version_of
+from ortlab._tools.doctor.packages import TRAINING_BUILDS, version_of
 from ortlab._tools.inspection import describe, plans
 from ortlab._tools.progress import Progress
 from ortlab._tools.snapshot import Snapshot
@@ -34,7 +34,7 @@ from .measure.task import Task, resize
 from .timing import plan_profiles, plan_repeats, plan_rounds, typical
 
 _SWEEP_ROUNDS = 3
-_DISTRIBUTIONS = "ortlab", "torch", "onnxruntime-training-cpu", "onnxruntime-training", "onnxruntime"
+_DISTRIBUTIONS = "ortlab", "torch", *TRAINING_BUILDS, "onnxruntime"
 
 
 @dataclass(frozen=True, slots=True)

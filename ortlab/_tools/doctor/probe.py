@@ -24,7 +24,10 @@ def main() -> None:
     from ortlab._base.ort_internals import HAS_TRAINING
 
     _tell(has_training=HAS_TRAINING)
-    cases = [("cpu", dtype) for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16)]
+    from ortlab._engine import providers
+
+    home = providers.default().device_type
+    cases = [(home, dtype) for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16)]
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         cases.append((accelerator.type, torch.float32))
     in_ort = {}
@@ -33,7 +36,7 @@ def main() -> None:
         in_ort[f"{str(dtype).removeprefix('torch.')} on {device}"] = ran_in_ort
         if (device, dtype) == cases[0]:
             _tell(error=error, ran_in_ort=ran_in_ort)
-    in_ort["autocast on cpu"] = _train_step("cpu", torch.float32, autocast=True)[0]
+    in_ort[f"autocast on {home}"] = _train_step(home, torch.float32, autocast=True)[0]
     _tell(in_ort=in_ort)
 
 
@@ -50,7 +53,7 @@ def _train_step(device: str, dtype: "torch.dtype", autocast: bool = False) -> tu
     wrapped = ortlab.wrap(model)
     results = []
     for module in model, wrapped:
-        with torch.autocast("cpu", enabled=autocast):
+        with torch.autocast(device, enabled=autocast):
             loss = module(batch).square().mean()
         values = loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))
         results.append(torch.cat([value.flatten() for value in values]))

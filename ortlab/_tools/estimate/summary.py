@@ -103,7 +103,8 @@ def _of_the_model(predictor: Predictor) -> Iterator[str]:
     if predictor.fills_cache:
         yield "Its key-value cache is on. Checkpointed blocks switch it off, and use_cache=False would for all."
     if predictor.is_meta:
-        yield "Its weights are on the meta device, so the kernels and times are those of this machine's CPU."
+        device = predictor.device.type.upper()
+        yield f"Its weights are on the meta device, so the kernels and times are those of this machine's {device}."
     elif malloc_keeps_gaps(predictor.device):
         yield "PyTorch's peaks are of live tensors; malloc may hold far more, unless MALLOC_MMAP_THRESHOLD_ is set."
     if not predictor.runs_in_ort:

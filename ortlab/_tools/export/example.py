@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ortlab._base.errors import OrtlabError, first_line
 from ortlab._base.nested import is_scalar, map_tensors, named_tensors, own_loss, with_tensors
 from ortlab._capture.sources import user_line
+from ortlab._engine.providers.file import FILE
 from ortlab._engine.recompute.spec import RecomputeSpec
 from ortlab._ir.precision import HALF
 from ortlab._tools.snapshot import Snapshot
@@ -331,7 +332,7 @@ def prepared(job: Job) -> Iterator[Job]:
     configs = [vars(each.config) for each in nn.Module.modules(model) if hasattr(vars(each).get("config"), "__dict__")]
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.autocast(FILE.device_type, enabled=False))
         snapshot = stack.enter_context(Snapshot(model, configs))
         stack.enter_context(torch.set_grad_enabled(job.is_step))
         stack.callback(torch.backends.mha.set_fastpath_enabled, fused_encoders)

@@ -18,6 +18,7 @@ from ortlab._capture import transitions
 from ortlab._capture.dynamo import conversion
 from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.fitness import misfit_of
+from ortlab._engine.providers.file import FILE
 from ortlab._engine.recompute.spec import OFF
 from ortlab._ir.precision import HALF, INPUT_TYPES, dtype_name
 from ortlab._tools.arguments import check_function, given_inputs, last_inputs, plain_model
@@ -152,8 +153,8 @@ def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any, grad_nor
     if not example.tensors:
         raise OrtlabError("the call has no tensor in it; give an example, as in ortlab.export(model, path, (x,))")
     for name, tensor in example.tensors.items():
-        if not tensor.is_cpu or tensor.is_nested or tensor.layout != torch.strided or not tensor.numel():
-            raise OrtlabError(f"{name} must be a dense tensor on the CPU that is not empty")
+        if tensor.device != FILE.device or tensor.is_nested or tensor.layout != torch.strided or not tensor.numel():
+            raise OrtlabError(f"{name} must be a dense tensor on {FILE.device_name} that is not empty")
         if tensor.dtype not in INPUT_TYPES:
             raise OrtlabError(f"{name} is {dtype_name(tensor.dtype)}; convert it with .float() or .long()")
     return Job(plain, example, optimizer, recompute, grad_norm)

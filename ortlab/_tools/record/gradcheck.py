@@ -60,13 +60,13 @@ def _slopes(call: PythonOpCall, at: int, dtype: torch.dtype, snapshot: Snapshot)
     weights: list[torch.Tensor] = []
 
     def random_like(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.randn(tensor.shape, generator=generator, dtype=dtype, device="cpu").to(tensor.device)
+        return torch.randn(tensor.shape, generator=generator, dtype=dtype, device=generator.device).to(tensor.device)
 
     def total(value: torch.Tensor) -> torch.Tensor:
         snapshot.rewind()  # so that each call draws the same random numbers
         arguments = [_copy_in(each, dtype) for each in call.arguments]
         arguments[at] = value.clone()  # the Function may write to it
-        with torch.random.fork_rng([] if value.is_cpu else [value.device], device_type=value.device.type):
+        with torch.random.fork_rng([] if value.device.index is None else [value.device], device_type=value.device.type):
             outputs = [each for each in tensors_in(call.function.apply(*arguments)) if each.requires_grad]
         weights.extend(map(random_like, outputs[len(weights) :]))
         return sum(((each * weight).sum() for each, weight in zip(outputs, weights, strict=True)), value.new_zeros(()))

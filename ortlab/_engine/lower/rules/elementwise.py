@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache, partial, reduce
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 
@@ -183,7 +184,7 @@ def masked_fill(g: Builder, x: Term, mask: Term, value: Any) -> Term:
 def _gradient_passes_at_bound() -> bool:
     """Releases of PyTorch differ in this."""
     with private_autograd():
-        x = torch.zeros((), device="cpu", requires_grad=True)
+        x = torch.from_numpy(np.zeros((), np.float32)).requires_grad_()
         return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
 
 

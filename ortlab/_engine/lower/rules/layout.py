@@ -180,7 +180,7 @@ rule("scalar_tensor")(lambda g, value, *_: _filled(g, value))
 
 
 @rule(pure.literal)
-def literal(g: Builder, values: list, shape: list[int], dtype: torch.dtype) -> Term:
+def literal(g: Builder, values: list, shape: list[int], *_: Any) -> Term:
     return g.constant(values, g.result.dtype).reshape(*shape)
 
 

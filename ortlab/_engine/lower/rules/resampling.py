@@ -67,7 +67,7 @@ def resampled(x: Term, shape: Sequence[Dim], resize: Callable[[torch.Tensor, int
     for axis in range(2, x.rank):
         old, new = x.shape[axis], shape[axis]
         with without_modes():
-            units = torch.eye(old, dtype=torch.float32, device="cpu")
+            units = torch.from_numpy(np.eye(old, dtype=np.float32))
             matrix = resize(units.reshape(replaced((old, *[1] * (x.rank - 1)), axis, old)), axis).reshape(old, new)
             weights = g.constant(matrix.numpy(), torch.float32)
         rows = x.swap(axis, -1)

@@ -83,7 +83,7 @@ def workspaces(name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) 
         (image, weight, _, stride, padding, dilation, is_transposed, *_), result = args, results[0]
     else:
         result, image, weight, _, stride, padding, dilation, is_transposed, *_ = args
-    if fakes.convolves_with_onednn(image.dtype):  # on copies of the activations, in a layout of its own
+    if fakes.convolves_with_onednn(torch.device("cpu"), image.dtype):  # on copies of the activations, in its own layout
         return [tuple(result.shape), tuple(image.shape)]
     # PyTorch's own kernels unfold the image: a column for each place of the window.
     window = math.prod(weight.shape[1:])

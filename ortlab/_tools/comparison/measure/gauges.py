@@ -8,6 +8,8 @@ from functools import cache, partial
 import psutil
 import torch
 
+from ortlab._engine import providers
+
 
 @dataclass(frozen=True, slots=True)
 class Gauge:
@@ -71,7 +73,7 @@ def _malloc_gauge() -> Gauge | None:
         return info.uordblks + info.hblkhd
 
     before = read()
-    probe = torch.empty(1 << 26, dtype=torch.uint8, device="cpu")
+    probe = torch.empty(1 << 26, dtype=torch.uint8, device=providers.default().device)
     if read() - before < probe.nbytes // 2:
         return None
     return Gauge(read, "bytes that malloc has handed to PyTorch and ORT, sampled through the step")
