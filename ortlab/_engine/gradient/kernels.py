@@ -1,18 +1,30 @@
-"""Writes the gradient kernels of ORT's training build out as operators that every build has."""
+"""Writes the gradient kernels of ORT's training build out as operators that every build has.
+
+Both sources of gradients emit those kernels. So the fusions see each gradient as one node, and a provider can choose
+between the kernel, this form and one of its own.
+"""
 
 import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
+import torch
+
 from ortlab._engine.lower.rules.convolution import Window, bias_gradient, input_gradient, weight_gradient
+from ortlab._engine.lower.rules.indexing import index_add
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.dims import numel, replaced, tidy
+from ortlab._ir.dims import Shape, numel, replaced, tidy
 from ortlab._ir.graph import MICROSOFT, Graph, Node
 
-from .lookups import table_gradient
 from .rewriting import Rewriter
+
+_STRIPS = 8
+_VAST = 32  # times the size of what is looked up
+_LARGEST_LOOKUP = 1 << 17  # elements that count; a scatter holds its table twice, which for a large one sets the peak
+_SHORTEST_ROW = 8  # elements, below which a place for each row takes more memory than the table
 
 
 def is_training_only(node: Node) -> bool:
@@ -66,7 +78,8 @@ def _gelu_gradient(node: Node, dy: Term, x: Term) -> Term:
 
 
 def _fast_gelu_gradient(node: Node, dy: Term, x: Term) -> Term:
-    linear, cubic = math.sqrt(2 / math.pi), math.sqrt(2 / math.pi) * 0.044715
+    linear = math.sqrt(2 / math.pi)
+    cubic = math.sqrt(2 / math.pi) * 0.044715
     tanh = ((x * x * cubic + linear) * x).apply("Tanh")
     slope = x.g.op("TanhGrad", (x * x * (1.5 * cubic) + 0.5 * linear) * x, tanh, domain=MICROSOFT)
     return (slope + _halfway_to_one(tanh)) * dy
@@ -82,19 +95,19 @@ def _log_softmax_gradient(node: Node, dy: Term, y: Term) -> Term:
 
 def _cross_entropy_gradient(node: Node, dy: Term, logs: Term, labels: Term) -> Term:
     dy, labels = dy.reshape(*dy.shape, 1), labels.reshape(*labels.shape, 1)
-    g, own = dy.g, dy.g.place
+    g = dy.g
     # Stashing the probabilities spares backward a second tensor of their size, at the step's peak.
-    g.place = replace(own, backward=False, stands_for="SoftmaxCrossEntropyLoss")
-    probabilities = logs.apply("Exp")
-    g.place = own
+    with g.at(replace(g.place, backward=False, stands_for="SoftmaxCrossEntropyLoss")):
+        probabilities = logs.apply("Exp")
     return g.op("ScatterElements", probabilities * dy, labels, -dy, axis=1, reduction="add")
 
 
 def _gather_gradient(node: Node, sizes: Term, index: Term, dy: Term) -> Term:
     """ORT's kernel takes a lock for each element."""
-    shape, axis = dy.g.graph.types[node.outputs[0]].shape, node.attributes.get("axis", 0)
+    shape = dy.g.graph.types[node.outputs[0]].shape
+    axis = node.attributes.get("axis", 0)
     count = numel(index.shape)
-    return table_gradient(shape, axis, index.reshape(count), dy.reshape(*replaced(shape, axis, count)))
+    return _table_gradient(shape, axis, index.reshape(count), dy.reshape(*replaced(shape, axis, count)))
 
 
 def _convolution_gradient(node: Node, dy: Term, x: Term, weight: Term) -> list[Term]:
@@ -114,15 +127,11 @@ def _silu_gradient(node: Node, dy: Term, x: Term) -> Term:
 def _slice_gradient(node: Node, dy: Term, *operands: Term) -> Term:
     shape, (start,), _, (axis,), (step,) = (dy.g.graph.known[each.name] for each in operands)
 
-    def pad(x: Term, along: int, before: Any, after: Any) -> Term:
-        none = (0,) * x.rank
-        return x.pad(replaced(none, along, before), replaced(none, along, after))
-
     if step > 1:
         count = dy.shape[axis]
-        spaced = pad(dy.reshape(*dy.shape[: axis + 1], 1, *dy.shape[axis + 1 :]), axis + 1, 0, step - 1)
+        spaced = dy.reshape(*dy.shape[: axis + 1], 1, *dy.shape[axis + 1 :]).pad_axis(axis + 1, 0, step - 1)
         dy = spaced.reshape(*replaced(dy.shape, axis, count * step)).narrow(axis, 0, tidy((count - 1) * step + 1))
-    return pad(dy, axis, start, shape[axis] - start - dy.shape[axis])
+    return dy.pad_axis(axis, start, shape[axis] - start - dy.shape[axis])
 
 
 WRITTEN_OUT: dict[str, Callable[..., Any]] = {
@@ -140,3 +149,37 @@ WRITTEN_OUT: dict[str, Callable[..., Any]] = {
     "GatherGrad": _gather_gradient,
     "ConvGrad": _convolution_gradient,
 }
+
+
+def _table_gradient(shape: Shape, axis: int, index: Term, dy: Term) -> Term:
+    """The gradient of a table whose rows were looked up by a vector of indices, as by an embedding.
+
+    Rows are added with ScatterElements. ScatterND would move whole rows, but its threads race on a repeated index.
+    """
+    if not _is_vast(shape, axis, dy):
+        return _added_up(shape, axis, index, dy)
+    # Each index is summed at one of the places where it occurs. A last row stays zero, for those that do not occur.
+    g, (count,) = dy.g, index.shape
+    places = g.op("ScatterElements", g.full([shape[axis]], count, torch.int64), index, g.arange(count), axis=0)
+    sums = _added_up(replaced(shape, axis, count + 1), axis, g.op("Gather", places, index, shape=(count,)), dy)
+    return g.op("Gather", sums, places, axis=axis, shape=shape)
+
+
+def _is_vast(shape: Shape, axis: int, dy: Term) -> bool:
+    table, looked_up = numel(shape), numel(dy.shape)
+    counted = min(looked_up, _LARGEST_LOOKUP) if isinstance(looked_up, int) else _LARGEST_LOOKUP
+    return isinstance(table, int) and table > _VAST * counted and numel(shape[axis + 1 :]) >= _SHORTEST_ROW
+
+
+def _added_up(shape: Shape, axis: int, index: Term, dy: Term) -> Term:
+    g = dy.g
+    last = len(shape) - 1
+    width = shape[-1]
+    if axis == last or not isinstance(width, int) or width < _STRIPS * 16:
+        return index_add(g, g.full(shape, 0), axis, index, dy, 1)
+    # The scatter keeps eight bytes an element outside the arena, so it is given one strip at a time.
+    edges = [width * at // _STRIPS for at in range(_STRIPS + 1)]
+    strips = (dy.narrow(last, start, end - start) for start, end in pairwise(edges))
+    return g.concat(
+        [index_add(g, g.full(replaced(s.shape, axis, shape[axis]), 0), axis, index, s, 1) for s in strips], last
+    )
