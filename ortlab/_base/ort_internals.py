@@ -49,6 +49,7 @@ _NO_MEMORY = re.compile(r"Failed to allocate memory|bad.alloc|Available memory o
 SMALLEST_MODEL = onnx.parser.parse_model(
     '<ir_version: 9, opset_import: ["" : 18]> copy (float x) => (float y) { y = Identity(x) }'
 ).SerializeToString()
+_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 _redirecting = threading.Lock()
 
 
@@ -114,6 +115,14 @@ def _translated(error: Exception) -> Exception:
             f"ONNX Runtime is out of memory (DefaultCPUAllocator: can't allocate memory): {error}"
         )
     return EngineFailure(f"{type(error).__name__}: {error}")
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """ORT would crash on a tensor without memory, such as a fake, zero, freed or vmapped one."""
+    try:
+        return type(tensor) in _PLAIN_TENSORS and tensor.data_ptr() != 0
+    except RuntimeError:
+        return False
 
 
 def run_session(

@@ -8,7 +8,7 @@ from ortlab._ir.precision import dtype_name
 from ortlab._step.step import Misfit
 
 from . import providers
-from .lower.reasons import wrong_dtype
+from .lower.table import wrong_dtype
 
 
 def _misfit(device: torch.device, dtype: torch.dtype, share: float) -> Misfit | None:

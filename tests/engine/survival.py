@@ -116,7 +116,7 @@ def a_large_unused_chunk():
 
 @case
 def tensors_without_memory():
-    from ortlab._base.readable import is_readable
+    from ortlab._base.ort_internals import is_readable
 
     model, x = _wrapped(lambda x: x * 2), torch.ones(4, requires_grad=True)
     _in_ort(model, x)

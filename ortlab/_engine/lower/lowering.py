@@ -18,8 +18,7 @@ from ortlab._ir.regime import GraphTarget, Regime
 
 from . import half, pure, rules  # noqa: F401  (`rules` fills the table)
 from .gelu_pattern import written_gelus
-from .reasons import why_unlisted, wrong_dtype
-from .table import RULES, IndexRange, Unsupported, overload, require
+from .table import RULES, IndexRange, Unsupported, overload, require, why_unlisted, wrong_dtype
 
 MAX_RANK = 8
 

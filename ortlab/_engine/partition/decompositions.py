@@ -15,8 +15,7 @@ from ortlab._base.torch_internals import tracing
 from ortlab._base.torch_internals.fake_results import fake_result
 from ortlab._engine import providers
 from ortlab._engine.lower import pure
-from ortlab._engine.lower.reasons import why_unlisted
-from ortlab._engine.lower.table import RULES, overload
+from ortlab._engine.lower.table import RULES, overload, why_unlisted
 from ortlab._engine.providers import draw_mask
 from ortlab._ir.dims import broadcast
 from ortlab._ir.fragment import Call

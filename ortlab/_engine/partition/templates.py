@@ -13,7 +13,7 @@ from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
 from ortlab._engine import providers
 from ortlab._engine.lower.lowering import refusal
-from ortlab._engine.lower.reasons import why_unlisted
+from ortlab._engine.lower.table import why_unlisted
 from ortlab._engine.providers import draw_mask
 from ortlab._ir.dims import Dim, numel, tidy
 from ortlab._ir.fragment import Call, Slot

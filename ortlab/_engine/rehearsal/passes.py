@@ -8,7 +8,7 @@ import numpy as np
 from ortlab._engine.providers.session import without_last_reshapes
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.staging import Stage, stages
-from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
+from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.run.variant import Variant
 from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import RESHAPES, Body, Graph, Node
@@ -36,7 +36,7 @@ class RegionPasses:
         self.forward = _stays(forward, Costs(forward, costs.bindings))
         self.backward: dict[str, Stay] = {}
         if flow.joint.receivers:
-            self.backward = _stays(backward, Costs(backward, costs.bindings), _releasable(flow, halves))
+            self.backward = _stays(backward, Costs(backward, costs.bindings), variant.releasable(halves))
         for place, stay in enumerate([*self.forward.values(), *self.backward.values()]):
             stay.place = place
 
@@ -45,11 +45,6 @@ class RegionPasses:
         passes = zip((Costs(each, bindings) for each in self._graphs), (self.forward, self.backward), strict=True)
         sizes = [costs.nbytes(name) if costs.is_known(name) else 0 for costs, stays in passes for name in stays]
         return np.array(sizes, dtype=float)
-
-
-def _releasable(flow: Dataflow, halves: Halves) -> list[str]:
-    """The part of the stash that nothing outside the region holds."""
-    return [name for name in halves.backward.inputs[:-1] if name not in (*flow.inputs, halves.forward.outputs[0])]
 
 
 def _stays(graph: Graph, costs: Costs, releasable: Collection[str] = ()) -> dict[str, Stay]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ortlab._base.readable import is_readable
+from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals import dispatch
 from ortlab._base.torch_internals.tracing import direct_apply, version
 from ortlab._engine.fallback import Cause, Fallback

@@ -30,14 +30,15 @@ from .variant import Sized, Variant
 _GROWTH = 8  # so all the checks of a growing input together cost little more than the last
 _PATIENCE = 4  # times as many calls pass before each further try
 _MOST_TRIES = 6
-
-_passed = LRUCache[Hashable, int](256)  # for the graphs of all wrappers: the largest size that passed without zeros
-_remembering = threading.Lock()
+_SEED_PERIOD = 262139  # a prime; copying is ten times as quick as drawing
 _CROSS_ENTROPY = torch.ops.aten.cross_entropy_loss.default
 _STRIP = 1 << 19  # elements
 _SEGMENTS = 6
 _LARGE = 1 << 20  # bytes; freed blocks of this size would pile up in the heap
 _NONE, _MEAN = 0, 1
+
+_passed = LRUCache[Hashable, int](256)  # for the graphs of all wrappers: the largest size that passed without zeros
+_remembering = threading.Lock()
 
 
 class CheckSchedule:
@@ -87,15 +88,14 @@ class Quantity(NamedTuple):
         return self.kind if self.input is None else f"{self.kind} {self.input}"
 
 
-Results = dict[Quantity, torch.Tensor | None]
-Keep = Callable[[torch.Tensor], torch.Tensor]
-_SEED_PERIOD = 262139  # a prime; copying is ten times as quick as drawing
+Results = dict[Quantity, Tensor | None]
+Keep = Callable[[Tensor], Tensor]
 
 
 class RegionCheck:
     """One variant on the inputs of one call, in ORT and in PyTorch."""
 
-    def __init__(self, variant: Variant, runner: Runner, inputs: Sequence[torch.Tensor], sized: Sized) -> None:
+    def __init__(self, variant: Variant, runner: Runner, inputs: Sequence[Tensor], sized: Sized) -> None:
         self.variant = variant
         self.runner = runner
         self.inputs = inputs
@@ -103,7 +103,7 @@ class RegionCheck:
         self.device = variant.fragment.device
         self.half = next((meta.dtype for meta in variant.fragment.metas if meta.dtype in HALF), None)
 
-    def _seed(self, with_dead_rows: bool = True) -> torch.Tensor:
+    def _seed(self, with_dead_rows: bool = True) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(0)
         seed = torch.empty(self.sized.result_shape, dtype=self.variant.fragment.metas[-1].dtype, device=self.device)
         drawn = seed.view(-1)[:_SEED_PERIOD].uniform_(-0.25, 0.75, generator=generator)
@@ -114,28 +114,26 @@ class RegionCheck:
             seed.view(rows, -1)[torch.arange(rows, device=self.device) % 3 > 0] = 0
         return seed
 
-    def _aliases(self) -> list[torch.Tensor]:
+    def _aliases(self) -> list[Tensor]:
         updated = self.runner.updated
         return [
             each.detach().clone() if at in updated or each.is_inference() else each.detach()
             for at, each in enumerate(self.inputs)
         ]
 
-    def _named(
-        self, result: torch.Tensor, inputs: list[torch.Tensor], gradients: dict[int, torch.Tensor | None], keep: Keep
-    ) -> Results:
+    def _named(self, result: Tensor, inputs: list[Tensor], gradients: dict[int, Tensor | None], keep: Keep) -> Results:
         named: Results = {Quantity("running statistic", at): inputs[at] for at in self.runner.updated}
         named |= {Quantity("gradient of input", at): gradients.get(at) for at in self.variant.wanted}
         kept = {name: None if each is None else keep(each) for name, each in named.items()}
         return {Quantity("result"): result, **kept}
 
-    def in_ort(self, seed: Callable[[], torch.Tensor], keep: Keep, skips: Sequence[bool]) -> Iterator[Results]:
+    def in_ort(self, seed: Callable[[], Tensor], keep: Keep, skips: Sequence[bool]) -> Iterator[Results]:
         """One forward pass, and a backward pass for each of `skips`. The last may free the stash as it goes."""
         inputs = self._aliases()
         result, stash = self.runner.forward(inputs, self.sized)
         result = keep(result)
 
-        def after_backward(stash: list[torch.Tensor], skips: bool) -> Results:
+        def after_backward(stash: list[Tensor], skips: bool) -> Results:
             counts = RowCounts() if skips else None
             gradients = self.runner.backward(stash, seed(), self.sized, counts) if self.runner.receivers else []
             return self._named(result, inputs, dict(enumerate(gradients)), keep)
@@ -144,7 +142,7 @@ class RegionCheck:
             yield after_backward(stash if at == len(skips) else list(stash), each)
 
     def _in_pytorch(
-        self, run: Callable[..., torch.Tensor], dtype: torch.dtype | None, seed: Callable[[], torch.Tensor], keep: Keep
+        self, run: Callable[..., Tensor], dtype: torch.dtype | None, seed: Callable[[], Tensor], keep: Keep
     ) -> Results:
         wanted = self.variant.wanted
         inputs = [each.to(dtype) if dtype and each.is_floating_point() else each for each in self._aliases()]
@@ -154,7 +152,7 @@ class RegionCheck:
         root = torch.autograd.graph.get_gradient_edge(result) if result.requires_grad else None
         dtype = result.dtype
         result = keep(result.detach())
-        gradients: Sequence[torch.Tensor | None] = ()
+        gradients: Sequence[Tensor | None] = ()
         if root:
             gradients = torch.autograd.grad(
                 [root], [inputs[at] for at in wanted], [seed().to(dtype)], allow_unused=True
@@ -208,11 +206,11 @@ class RegionCheck:
         seed = functools.cache(lambda: self._seed(with_dead_rows=False))
 
         def in_ort() -> None:
-            next(self.in_ort(seed, torch.Tensor.detach, [False]))
+            next(self.in_ort(seed, Tensor.detach, [False]))
             self.variant.provider.wait(self.device)
 
         def in_pytorch() -> None:
-            self._in_pytorch(self.variant.fragment.run, None, seed, torch.Tensor.detach)
+            self._in_pytorch(self.variant.fragment.run, None, seed, Tensor.detach)
             self.variant.provider.wait(self.device)
 
         return time_region(in_ort, in_pytorch)

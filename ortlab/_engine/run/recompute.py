@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from ortlab._base.readable import is_readable
+from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals import dispatch, tracing
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine import providers

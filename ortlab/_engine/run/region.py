@@ -8,8 +8,7 @@ import torch
 from cachetools import FIFOCache
 
 from ortlab._base.errors import first_line
-from ortlab._base.ort_internals import EngineFailure
-from ortlab._base.readable import is_readable
+from ortlab._base.ort_internals import EngineFailure, is_readable
 from ortlab._base.torch_internals.tracing import private_autograd
 from ortlab._engine.call_log import Build, CallLog
 from ortlab._engine.fallback import Cause, Fallback
@@ -72,6 +71,7 @@ class _Key(NamedTuple):
 class _Built(NamedTuple):
     """A variant, with what its region has checked and opened for it."""
 
+    key: _Key
     variant: Variant
     checks: CheckSchedule
     runners: FIFOCache[tuple[Rebuilt, int, bool], Runner]
@@ -85,7 +85,7 @@ class Region:
         self.resident = resident
         self.provider = provider
         self._built = FIFOCache[_Key, _Built | Fallback](MAX_VARIANTS)
-        self._keys = FIFOCache[Hashable, _Key](MAX_SIZES)  # of each kind of call seen lately
+        self._by_kind = FIFOCache[Hashable, _Built | Fallback](MAX_SIZES)  # for each kind of call seen lately
         self._eager = EagerRunner()
 
     def run(
@@ -97,9 +97,8 @@ class Region:
         site: Site,
         scope: Scope,
     ) -> tuple[torch.Tensor, RegionRun]:
-        key = self._key_for(wanted_inputs(inputs), sizes, options, call_log)
         try:
-            outcome = self._in_ort(key, inputs, sizes, options, call_log, site, scope)
+            outcome = self._in_ort(inputs, sizes, options, call_log, site, scope)
         except NotFinite:
             outcome = _NOT_FINITE
         if not isinstance(outcome, Fallback):
@@ -111,7 +110,7 @@ class Region:
         self, wanted: tuple[int, ...], sizes: tuple[int, ...], options: Options, call_log: CallLog
     ) -> Variant | Fallback:
         """Builds it if need be, but opens and checks nothing."""
-        built = self._built[self._key_for(wanted, sizes, options, call_log)]
+        built = self._find(wanted, sizes, options, call_log)
         return built if isinstance(built, Fallback) else built.variant
 
     def in_pytorch(
@@ -123,7 +122,6 @@ class Region:
 
     def _in_ort(
         self,
-        key: _Key,
         inputs: list[torch.Tensor],
         sizes: tuple[int, ...],
         options: Options,
@@ -131,7 +129,7 @@ class Region:
         site: Site,
         scope: Scope,
     ) -> tuple[torch.Tensor, RegionRun] | Fallback:
-        built = self._built[key]
+        built = self._find(wanted_inputs(inputs), sizes, options, call_log)
         if isinstance(built, Fallback):
             return built
         variant = built.variant
@@ -143,7 +141,8 @@ class Region:
         rebuilt = rebuilt_in(call_log, site, scope, sizes, variant) if variant.joint.receivers else NOTHING
         is_due = built.checks.is_due(sized.elements, call_log)
         if is_due and (rejection := self._check(built, rebuilt, inputs, sized, call_log)):
-            self._built[key] = rejection
+            self._built[built.key] = rejection
+            self._by_kind.clear()
             return rejection
         runner = self._runner(built, rebuilt, sized, call_log)
         if options.fast and not rebuilt and not options.strict:
@@ -159,14 +158,17 @@ class Region:
         with torch.no_grad():
             return runner.forward(inputs, sized, values=log.node_values)[0], RegionRun(variant, (log,))
 
-    def _key_for(self, wanted: tuple[int, ...], sizes: tuple[int, ...], options: Options, call_log: CallLog) -> _Key:
+    def _find(
+        self, wanted: tuple[int, ...], sizes: tuple[int, ...], options: Options, call_log: CallLog
+    ) -> _Built | Fallback:
         source = options.source if wanted else ""
         kind = wanted, source, sizes, options.strict
-        if (key := self._keys.get(kind)) is None:
+        if (built := self._by_kind.get(kind)) is None:
             regime = Regime(self.provider.builds_for(self.fragment), self.fragment.bind(sizes), options.strict)
             fitting = (key for key in self._built if key[:2] == (wanted, source) and regime.meets(key.conditions))
-            key = self._keys[kind] = next(fitting, None) or self._build(wanted, source, regime, call_log)
-        return key
+            key = next(fitting, None) or self._build(wanted, source, regime, call_log)
+            built = self._by_kind[kind] = self._built[key]
+        return built
 
     def _cause_of_build(self, wanted: tuple[int, ...], source: str) -> str:
         if any(key[:2] == (wanted, source) for key in self._built):
@@ -181,7 +183,8 @@ class Region:
         built: _Built | Fallback
         try:
             variant = Variant(self.fragment, self.resident, wanted, source, regime)
-            built = _Built(variant, CheckSchedule(variant, regime.conditions), FIFOCache(MAX_RUNNERS))
+            key = _Key(wanted, source, regime.conditions)
+            built = _Built(key, variant, CheckSchedule(variant, key.conditions), FIFOCache(MAX_RUNNERS))
         except Unsupported as reason:
             built = _rejected(f"its graph could not be built ({reason})", call_log)
         except MemoryError:
@@ -189,7 +192,7 @@ class Region:
         except Exception as error:
             built = Fallback.own_fault(error, "building a graph")
         if len(self._built) == MAX_VARIANTS:
-            self._keys.clear()
+            self._by_kind.clear()
             call_log.note(f"A region reached its bound of {MAX_VARIANTS} gradient graphs, and dropped the oldest.")
         key = _Key(wanted, source, regime.conditions)
         self._built[key] = built
@@ -199,7 +202,7 @@ class Region:
 
     @staticmethod
     def _runner(built: _Built, rebuilt: Rebuilt, sized: Sized, call_log: CallLog) -> Runner:
-        variant, _, runners = built
+        variant, runners = built.variant, built.runners
         key = rebuilt, variant.threads, variant.provider.uses_arena
         runner = runners.get(key)
         if runner is None:

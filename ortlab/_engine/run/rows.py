@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from ortlab._base.nested import substitute
-from ortlab._base.readable import is_readable
+from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.rows.backward import Skipping

@@ -26,7 +26,7 @@ class Pipeline:
     """The stages of one pass of one runner. Each value is let go after the last stage that reads it."""
 
     def __init__(
-        self, variant: Variant, graph: Graph, stages: Sequence[Stage], is_frugal: bool, profile_prefix: str | None
+        self, variant: Variant, graph: Graph, stages: Sequence[Stage], is_frugal: bool, profile: str | None
     ) -> None:
         """With `is_frugal`, what PyTorch's nodes allocated goes back to the system after each run, at some cost."""
         self._provider = variant.provider
@@ -36,9 +36,7 @@ class Pipeline:
         self._graph = graph
         self._graphs = stages
         self._stages = [
-            each
-            if isinstance(each, Node)
-            else self._open(each, profile_prefix=profile_prefix and f"{profile_prefix}{at}")
+            each if isinstance(each, Node) else self._open(each, profile_prefix=profile and f"{profile}{at}")
             for at, each in enumerate(stages)
         ]
         self._measuring: dict[int, MeasuringSession] = {}  # by stage, once values were asked for
@@ -110,7 +108,6 @@ class Runner:
         self.receivers = joint.receivers
         self.updated = joint.updated
         self.halves = flow.cut(rebuilt)
-        shared = {*flow.inputs, self.halves.forward.outputs[0]}
 
         def pipeline(
             phase: str, graph: Graph, releasable: Sequence[str] = (), live: Bindings | None = None
@@ -123,7 +120,7 @@ class Runner:
         self.skipper: RowSkipper | None = None
         self.pipelines = {"forward": pipeline("forward", self.halves.forward)}
         if self.receivers:
-            own = [name for name in self.halves.backward.inputs[:-1] if name not in shared]
+            own = variant.releasable(self.halves)
             self.pipelines["backward"] = pipeline("backward", self.halves.backward, own)
             if skipping := variant.skipping(self.halves):
                 self.pipelines["skipping"] = pipeline("skipping", skipping.graph, own, skipping.totals(sized.bindings))

@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from ortlab._base.nested import leaves
-from ortlab._base.readable import is_readable
+from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals.autograd import memory_of
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import operator_name

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ortlab._base.readable import is_readable
+from ortlab._base.ort_internals import is_readable
 
 _LEVELS = 1 << 16
 _DOUBLE_LEVELS = 1 << 53
