@@ -301,7 +301,8 @@ class FunctionRecorder(CallRecorder):
 
     def observe_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "").strip("_")
-        if functions.is_within_apply() or name in ("get", "set"):
+        is_in_function = functions.is_within_apply() and not torch.is_inference_mode_enabled()
+        if is_in_function or name in ("get", "set"):
             return function(*args, **kwargs)
         self.finish_latest()
         frame = sys._getframe()
