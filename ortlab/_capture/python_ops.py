@@ -57,7 +57,8 @@ def read_context(event: PythonOpCall, context: Any, saved: Sequence[Any], call_l
 
 
 def _name_after(event: PythonOpCall, function: type[Function]) -> None:
-    event.name, event.function = function.__name__, function
+    event.name = function.__name__
+    event.function = function
     event.info = dataclasses.replace(event.info, qualified_name=f"{function.__module__}.{function.__qualname__}")
 
 

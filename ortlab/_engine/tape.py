@@ -1,13 +1,19 @@
 """Each operation of a step, and the buffers that it made, read and saved. A rehearsal or a call's log gives one."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 
 from ortlab._step.memory import MemoryPart
+
+from .fallback import Fallback
+from .origins import Scope
+from .partition.regions import Site
+from .recompute.uses import common_module
+from .run.variant import Variant
 
 NEVER = 1 << 30  # as an index into the operations
 
@@ -25,6 +31,24 @@ class Buffer:
     is_overwritten: bool = False
 
 
+@dataclass(eq=False)
+class RehearsedRun:
+    """One run of a region on a tape. Its forward and its backward operation share it."""
+
+    site: Site
+    scope: Scope
+    sizes: tuple[int, ...]
+    variant_at: Callable[[tuple[int, ...]], Variant | Fallback]  # the graph that runs at any sizes, or why none does
+    modules: tuple[str, ...]  # of each call of its fragment
+    are_copied: tuple[bool, ...]  # for each input: ORT reads only contiguous memory
+    at: int  # the index of its forward operation
+    backward_at: int | None = None
+
+    @property
+    def module(self) -> str:
+        return common_module(self.modules)
+
+
 @dataclass(slots=True)
 class Operation:
     """An ATen operator that is no mere view, or one pass of an ORT region."""
@@ -34,7 +58,7 @@ class Operation:
     reads: tuple[int, ...]  # buffers
     made: tuple[int, ...]
     flops: int = 0  # 0 unless it is a matrix product, a convolution or attention
-    region: Any = None  # in a rehearsal, the run of a region that it is a pass of
+    region: RehearsedRun | None = None  # in a rehearsal, the run of a region that it is a pass of
     is_view: bool = False  # of a real step, whose views are listed since a checkpoint keeps what they read
 
 

@@ -32,7 +32,9 @@ def _repeated(stacks: Iterable[Stack], numbered: bool = True) -> set[str]:
 def blocks_of(stacks: Iterable[Stack], numbered: bool = True) -> dict[Stack, str]:
     """For each stack the name of its block, or "". Without `numbered`, siblings may have any names."""
     counts = Counter(stacks)
-    repeated, sizes, nested = _repeated(counts, numbered), Counter[str](), Counter[str]()
+    repeated = _repeated(counts, numbered)
+    sizes = Counter[str]()
+    nested = Counter[str]()
     for stack, count in counts.items():
         around = [name for name, _ in stack if name in repeated]
         sizes.update(dict.fromkeys(around, count))

@@ -45,7 +45,8 @@ def find_first_nonfinite(nodes: Sequence[StepNode]) -> tuple[str | None, str]:
 def in_words(node: StepNode) -> str:
     assert node.values is not None
     place = (f" in {node.module}" if node.module else "") + (f" ({node.source})" if node.source else "")
-    subject, made = f"{operator_of(node)}{place}", f"{node.values.nonfinite_in_words} among {node.values.count:,}"
+    subject = f"{operator_of(node)}{place}"
+    made = f"{node.values.nonfinite_in_words} among {node.values.count:,}"
     if node.is_update:
         return f"The first non-finite values are weights: the update by {subject} left {made}."
     if node.given_nonfinite:
@@ -108,7 +109,8 @@ class _Search:
 
     def _ends(self, start: StepNode, stops: Callable[[StepNode], bool]) -> Iterator[StepNode]:
         """Follows non-finite values to the nodes where they vanish, go no further, or meet `stops`."""
-        waiting, seen = [start], {start.id}
+        waiting = [start]
+        seen = {start.id}
         while waiting:
             node = waiting.pop()
             readers = self._readers[node.id]

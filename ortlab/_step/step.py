@@ -156,7 +156,8 @@ def skipping_in_words(step: Step) -> str:
     """A sentence that says how much was skipped and where, or ""."""
     if not (shares := shares_in_words(step.nodes)):
         return ""
-    patterns, by_module = patterns_of(step.modules, step.modules), Counter[str]()
+    patterns = patterns_of(step.modules, step.modules)
+    by_module = Counter[str]()
     for node in step.nodes:
         by_module[patterns.get(node.module, node.module) or step.model] += node.skipped_flops
     places = ", ".join(module for module, flops in by_module.most_common(_MOST_MODULES) if flops)

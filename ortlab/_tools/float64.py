@@ -30,7 +30,9 @@ class _Widening(TorchFunctionMode):
     """Gives every call of PyTorch float64 tensors and dtypes. That also switches autocast off, which spares float64."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, tensors = getattr(func, "__name__", ""), kwargs or {}, leaves(args, torch.Tensor)
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        tensors = leaves(args, torch.Tensor)
         # A draw in another dtype would give other numbers.
         if name in ("__get__", "__set__", "backward", "requires_grad_") or name.startswith("rand"):
             return func(*args, **kwargs)
@@ -58,4 +60,5 @@ def in_float64(model: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         for tensor, data in narrow:
-            tensor.grad, tensor.data = None, data
+            tensor.grad = None
+            tensor.data = data

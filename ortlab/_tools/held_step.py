@@ -9,6 +9,7 @@ from ortlab._engine.describe.checkpointing import CheckpointedCalls
 from ortlab._engine.describe.facts import StepPart
 from ortlab._engine.describe.forward import UsesByRun
 from ortlab._engine.describe.whole_step import describe_step
+from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.checkpoint_code import nearest_checkpoints, plain_code
 from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
 from ortlab._engine.recompute.past_calls import uses_of
@@ -96,7 +97,7 @@ class HeldStep:
 
     def _choose(self, spec: RecomputeSpec | None) -> tuple[UsesByRun, Selection]:
         """Each model solves its spec by itself, and for each backward pass that ends a step of its own."""
-        uses: dict[Any, Use] = {}
+        uses: dict[tuple[int, Site], Use] = {}
         groups: dict[tuple[str, RecomputeSpec, tuple[int, ...]], list[Use]] = {}
         for call_log, model in self.parts:
             if model.options:
@@ -120,7 +121,7 @@ def _unless_peak(spec: RecomputeSpec | None) -> RecomputeSpec | None:
     return None if isinstance(spec, Peak) else spec
 
 
-def _batch_and_length(inputs: Any) -> dict[str, int]:
+def _batch_and_length(inputs: Sequence[Inputs]) -> dict[str, int]:
     """The first axis of the first input and, for tokens or a sequence of vectors, its second."""
     first = next((each for each in tensors_in(inputs) if each.dim()), None)
     if first is None:

@@ -44,12 +44,14 @@ def last_step(subject: Subject) -> HeldStep:
 def keeping_last_step(wrapped: torch.nn.Module) -> Iterator[None]:
     """Calls that are made within it are forgotten at its end."""
     state = state_of(wrapped)
-    steps, inputs = state.engine.steps, state.last_inputs
+    steps = state.engine.steps
+    inputs = state.last_inputs
     state.engine.steps = Steps()
     try:
         yield
     finally:
-        state.engine.steps, state.last_inputs = steps, inputs
+        state.engine.steps = steps
+        state.last_inputs = inputs
 
 
 def recompute_of(wrapped: torch.nn.Module) -> Spec:

@@ -79,7 +79,8 @@ class Snapshot:
 
     def keep_leaves(self, roots: Iterable[torch.Tensor]) -> None:
         """Takes in the gradient of every tensor that a backward from `roots` would reach."""
-        pending, seen = [root.grad_fn for root in roots], set()
+        pending = [root.grad_fn for root in roots]
+        seen = set()
         while pending:
             if (node := pending.pop()) is None or node in seen:
                 continue

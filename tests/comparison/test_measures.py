@@ -129,6 +129,16 @@ def test_a_plain_step_has_both_passes_by_module():
     assert all(node.seconds > 0 for node in step.nodes)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_plain_step_lists_functions_and_only_those_within_the_model(mode):
+    model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Dropout(0.5))
+    with mode():
+        step = plain_step(model, lambda: model(torch.ones(2, 3, 4)).sin())
+    forward = [node for node in step.nodes if node.phase == "forward"]
+    assert [node.op for node in forward] == ["linear", "layer_norm", "dropout"]
+    assert forward[0].flops == 2 * 6 * 4 * 8 and forward[1].inputs == (forward[0].id,)
+
+
 class Sorting(nn.Module):
     def forward(self, x):
         return Double.apply(x.sort().values)

@@ -138,7 +138,8 @@ def _allow_subclass_constructors() -> None:
 
 
 def _is_composite(operator: Operator) -> bool:
-    name, has_kernel = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return torch._C._dispatch_has_kernel(name) and has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")
 
 

@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ortlab._base.nested import leaves
 from ortlab._base.torch_internals.tracing import operator_name
-from ortlab._engine.call_log import DETACH, CallLog, EagerOp, Port, PythonOpCall, Update
+from ortlab._engine.call_log import DETACH, CallLog, EagerOp, Event, Port, PythonOpCall, Update
 from ortlab._engine.op_log import Detail, OpLog, Visit
 from ortlab._engine.origins import Origin
 from ortlab._engine.partition.ops import Kind, Op, Value
@@ -38,7 +37,8 @@ class ForwardNodes:
         self.updates: list[tuple[int, StepNode]] = []  # each with its moment
         self.regions: dict[str, RegionInfo] = {}
         self.ort_operators = 0
-        self._uses, self._timed = uses, timed
+        self._uses = uses
+        self._timed = timed
         self._cut = functools.cache(lambda variant, rebuilt: variant.flow.cut(rebuilt))
         self._time = functools.cache(time_nodes)
         if selection is None:
@@ -47,7 +47,8 @@ class ForwardNodes:
         events = _events_of(parts)
         dropped = {each.moment for *_, each in events if isinstance(each, GraphCall) and each.is_checkpointed}
         holding = [use for (moment, _), use in uses.items() if moment not in dropped]
-        self._selection, self._held = selection, holdings(holding, selection)
+        self._selection = selection
+        self._held = holdings(holding, selection)
         self._counted: set[Hashable] = {use.buffer(name)[0] for use, name in self._held}
         self._outputs: dict[
             int, list[Sequence[NodeGroup]]
@@ -57,13 +58,17 @@ class ForwardNodes:
         self._read = {port[0] for *_, event in events for port in event.ports if port}
         for index, (call_log, model, call_number, event) in enumerate(events):
             # The methods below read these, as the place of the event that they are given.
-            self._call_log, self._model, self._call = call_log, model, call_number
-            self._moment, self._step = event.moment, 0
+            self._call_log = call_log
+            self._model = model
+            self._call = call_number
+            self._moment = event.moment
+            self._step = 0
             if isinstance(event, GraphCall):
                 self._graph_call(str(index), event)
             elif isinstance(event, Update):
                 self._update(str(index), event)
             else:
+                assert isinstance(event, PythonOpCall | EagerOp)
                 self._eager_call(str(index), event)
         self._count_checkpoint_inputs(parts)
 
@@ -73,7 +78,8 @@ class ForwardNodes:
             for moment, saved in call_log.checkpoint_inputs:
                 later = (group for group in self.groups if group.call_log is call_log and group.moment > moment)
                 if (group := next(later, None)) and group.forward:
-                    first, self._call_log = group.forward[0], call_log
+                    first = group.forward[0]
+                    self._call_log = call_log
                     kept = first.stashed_bytes + self._stashed(OpLog(saved=saved))
                     group.forward[0] = replace(first, stashed_bytes=kept)
 
@@ -154,7 +160,8 @@ class ForwardNodes:
         runs = [*call.runs, self._interrupted_run(call)] if call.failure else call.runs
         for at, (step, run) in enumerate(zip(call.program.steps, runs, strict=False)):
             self._step = at
-            feeders, own_name = [made.get(value, ()) for value in step.operands], f"{name}.{at}"
+            feeders = [made.get(value, ()) for value in step.operands]
+            own_name = f"{name}.{at}"
             if isinstance(step, Site):
                 assert not isinstance(run, OpLog)
                 self._latest_runs[step] = run
@@ -201,11 +208,13 @@ class ForwardNodes:
         self, name: str, call: GraphCall, site: Site, run: RegionRun | None, feeders: Feeders
     ) -> Sequence[NodeGroup]:
         """A group for each of its operators. Without a run it raised, and is drawn up to that operator."""
-        fragment, made = site.fragment, list(feeders)
+        fragment = site.fragment
+        made = list(feeders)
         logs = run.logs if run else [OpLog() for _ in range(call.failure[0] + 1 if call.failure else 0)]
         for at, (each, origin, log) in enumerate(zip(fragment.calls, site.origins, logs, strict=False)):
             own = [made[slot.index] for slot in each.slots]
-            has_raised, flops = not run and at == len(logs) - 1, evaluate(site.flops[at], call.bindings)
+            has_raised = not run and at == len(logs) - 1
+            flops = evaluate(site.flops[at], call.bindings)
             if not flops and not has_raised:
                 made.append(all_of(own))
                 continue
@@ -227,7 +236,8 @@ class ForwardNodes:
         return made[-1]
 
     def _region(self, call: GraphCall, site: Site, run: RegionRun, feeders: Feeders) -> list[NodeGroup]:
-        variant, use = run.variant, self._uses.get((call.moment, site))
+        variant = run.variant
+        use = self._uses.get((call.moment, site))
         assert variant is not None
         if not self._call_log.is_rerun:
             self.ort_operators += site.operators - sum(bool(node.handover) for node in variant.flow.forward)
@@ -249,7 +259,7 @@ class ForwardNodes:
         return [group]
 
 
-def _events_of(parts: Sequence[StepPart]) -> list[tuple[CallLog, ModelFacts, int, Any]]:
+def _events_of(parts: Sequence[StepPart]) -> list[tuple[CallLog, ModelFacts, int, Event]]:
     """Each with its call's log, its model, and the number of its call. Second runs come after all first ones."""
     firsts, seconds, calls = [], [], 0
     for call_log, model in parts:

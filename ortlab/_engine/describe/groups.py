@@ -1,4 +1,4 @@
-"""The unit in which a step is described: nodes that autograd sees as one."""
+"""A step is described in groups of nodes that autograd sees as one, so that backward can be drawn through them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace

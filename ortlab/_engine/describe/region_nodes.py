@@ -49,7 +49,9 @@ class RegionNodes:
         """`placed` gives a node its place in the whole step."""
         variant = run.variant
         assert variant is not None
-        self._call, self._log, self._placed = call, run.logs[0], placed
+        self._call = call
+        self._log = run.logs[0]
+        self._placed = placed
         # Three sets of sizes: as it ran, as the profiler runs it, and as it would be with no row skipped.
         bindings = profiled = call.bindings
         totals = call.bindings_without_skipping
@@ -60,8 +62,12 @@ class RegionNodes:
             bindings = {**bindings, **{symbol: sympy.Integer(count) for symbol, count in run.counts.items()}}
             totals = {**totals, **run.skipping.totals(totals)}
         self._without_skipping, self._as_profiled = (Costs(variant.joint.graph, each) for each in (totals, profiled))
-        self.id, self.variant, self.halves, self.site = name, variant, halves, site
-        self.modules, self.costs = modules_of(site, call.scope), Costs(variant.joint.graph, bindings)
+        self.id = name
+        self.variant = variant
+        self.halves = halves
+        self.site = site
+        self.modules = modules_of(site, call.scope)
+        self.costs = Costs(variant.joint.graph, bindings)
         self._bindings = call.bindings
         self.times: Mapping[tuple[str, str], float] = {}
         self._is_fast = call.fast
@@ -72,7 +78,8 @@ class RegionNodes:
         self._last_of_call: dict[int, str] = {}
 
     def region(self, facts: ModelFacts) -> RegionInfo:
-        joint, bindings = self.variant.joint, self._bindings
+        joint = self.variant.joint
+        bindings = self._bindings
         graphs = _stages(joint, self.halves)
 
         def model(stage: Stage) -> bytes:
@@ -99,7 +106,8 @@ class RegionNodes:
         self, graph: onnx.Graph, phase: Phase, made: dict[str, Ids], values: NodeValues | None, tag: str = ""
     ) -> list[StepNode]:
         given = dict(zip(self.variant.flow.inputs, self.site.operands, strict=True)) if phase == "forward" else {}
-        nodes, held = [], dict(self.held) if phase == "forward" else {}
+        nodes = []
+        held = dict(self.held) if phase == "forward" else {}
         for node in graph.nodes:
             if onnx.SIZES in node.inputs:
                 continue
@@ -150,7 +158,8 @@ class RegionNodes:
 
     def _seconds(self, phase: Phase, node: onnx.Node) -> float | None:
         """A backward pass that skips is timed on all rows, so each node counts for the share that it ran on."""
-        seconds, whole = self.times.get((phase, node.name)), self._as_profiled.flops(node)
+        seconds = self.times.get((phase, node.name))
+        whole = self._as_profiled.flops(node)
         return seconds * self.costs.flops(node) / whole if seconds and whole else seconds
 
     def _counterpart(self, node: onnx.Node) -> str | None:
@@ -184,14 +193,16 @@ class RegionNodes:
 
     def _backward_in_pytorch(self, visit: Visit, tag: str, seeds: Ids) -> tuple[list[StepNode], Sequence[Ids]]:
         """A chain of its operators. They share the FLOPs that were counted for the whole as they do in forward."""
-        by_id, flowing = {node.id: node for node in self._forward}, set(self.flowing)
+        by_id = {node.id: node for node in self._forward}
+        flowing = set(self.flowing)
         flops = {
             at: evaluate(self.site.flops[at], self._bindings)
             for at, name in self._last_of_call.items()
             if name in flowing
         }
         runs_backwards = visit.derivative % 2 == 1  # a second derivative goes the way of forward
-        calls, total = sorted((at for at in flops if flops[at]), reverse=runs_backwards), sum(flops.values())
+        calls = sorted((at for at in flops if flops[at]), reverse=runs_backwards)
+        total = sum(flops.values())
         nodes: list[StepNode] = []
         for at in calls:
             forward = by_id[self._last_of_call[at]]

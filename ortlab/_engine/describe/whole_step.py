@@ -1,4 +1,4 @@
-"""Turns the logs of a step into its plain data model."""
+"""Turns the logs of a step into the `Step` that reports and graphs show."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,6 @@
 """A rehearsal on fake tensors, for an estimate. Its regions open no session, and give fake results."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from ortlab._engine.call_log import CallLog
 from ortlab._engine.engine import Engine
 from ortlab._engine.fallback import Fallback
 from ortlab._engine.op_log import OpLog
-from ortlab._engine.origins import Scope
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.uses import common_module
 from ortlab._engine.rehearsal.fake_model import FakeModel
@@ -21,27 +19,10 @@ from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.recompute import modules_of
 from ortlab._engine.run.region import Region, RegionRun, wanted_inputs
 from ortlab._engine.run.variant import NO_MEMORY, Variant
+from ortlab._engine.tape import RehearsedRun
 from ortlab._ir.fragment import Fragment
 
 from .base import Provider
-
-
-@dataclass(eq=False)
-class RehearsedRun:
-    """One run of a region on a tape. Its forward and its backward operation share it."""
-
-    site: Site
-    scope: Scope
-    sizes: tuple[int, ...]
-    variant_at: Callable[[tuple[int, ...]], Variant | Fallback]  # the graph that runs at any sizes, or why none does
-    modules: tuple[str, ...]  # of each call of its fragment
-    are_copied: tuple[bool, ...]  # for each input: ORT reads only contiguous memory
-    at: int  # the index of its forward operation
-    backward_at: int | None = None
-
-    @property
-    def module(self) -> str:
-        return common_module(self.modules)
 
 
 class RehearsalProvider(Provider):

@@ -56,7 +56,8 @@ class FakeKernels:
     """Stands in for PyTorch's kernels during one rehearsal. It writes to no tensor that it did not make or adopt."""
 
     def __init__(self, faker: fakes.Faker, answers: Answers | None) -> None:
-        self.faker, self._answers = faker, answers
+        self.faker = faker
+        self._answers = answers
         self.assumptions: list[str] = []  # since they were last taken
         self._trust: weakref.WeakKeyDictionary[torch.UntypedStorage, Trust] = weakref.WeakKeyDictionary()
         self._asked: Counter[Line] = Counter()
@@ -108,7 +109,8 @@ class FakeKernels:
 
     def _computed_if_small(self, operator: Operator, args: Any, kwargs: Any, result: Any, trust: Trust) -> Any:
         """`result` is the fake one. It stays if the values are unknown, random or too many."""
-        name, written = operator_name(operator), written_by(operator, args, kwargs)
+        name = operator_name(operator)
+        written = written_by(operator, args, kwargs)
         is_known = trust and not tracing.is_random(operator) and "empty" not in name
         if is_known and all(map(_is_small, leaves(result, torch.Tensor))) and not any(map(self.is_external, written)):
             return substitute(_run_for_real(operator, args, kwargs), torch.Tensor, lambda each: self.adopt(each, trust))

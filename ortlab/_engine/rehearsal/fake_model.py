@@ -150,7 +150,8 @@ def _resized(tensor: torch.Tensor, new_sizes: Mapping[int, int]) -> torch.Tensor
     """Each entry is repeated in place, so padding keeps its share and stays at its end."""
     result = tensor.detach().clone()
     for axis, size in new_sizes.items():
-        old, places = tensor.shape[axis], torch.arange(size, device=tensor.device)
+        old = tensor.shape[axis]
+        places = torch.arange(size, device=tensor.device)
         is_counting = tensor.dtype != torch.bool and old > 2 and bool((result.diff(dim=axis) == 1).all())
         if is_counting and axis == tensor.dim() - 1 > 0:  # positions go on counting
             result = result.narrow(axis, 0, 1) + places.to(tensor.dtype)

@@ -103,7 +103,8 @@ class Forecast:
             self._checkpoints[key] = chosen, solver.problem(spec, chosen)
         checkpoints, problem = self._checkpoints[key]
         timeline = self._timeline(checkpoints, {})
-        stash, seconds = solver.stash_bytes(checkpoints), solver.extra_seconds(checkpoints)
+        stash = solver.stash_bytes(checkpoints)
+        seconds = solver.extra_seconds(checkpoints)
         return Outcome(timeline, sizes.nbytes, stash, seconds, problem)
 
     def _with_regions(self, spec: RecomputeSpec, sizes: TapeSizes, size_class: Hashable) -> Outcome:
@@ -118,7 +119,8 @@ class Forecast:
         selection = dict(zip(uses, choices, strict=True))
         passes = {at: self._passes_of(use, selection.get(use, NOTHING)) for at, use in runs.items()}
         nbytes = np.concatenate([sizes.nbytes, *(self._value_bytes(passes[at], runs[at].costs) for at in runs)])
-        stash, seconds = solver.stash_bytes(selection), solver.extra_seconds(selection)
+        stash = solver.stash_bytes(selection)
+        seconds = solver.extra_seconds(selection)
         return Outcome(self._timeline({}, passes), nbytes, stash, seconds, problem)
 
     def _is_differentiated(self, at: int) -> bool:

@@ -64,7 +64,8 @@ def _makes_state_up_front(optimizer: Optimizer) -> bool:
 
 
 def _cost_on(tape: Tape) -> OptimizerCost:
-    state, changes = 0, np.zeros(len(tape.operations) + 1)
+    state = 0
+    changes = np.zeros(len(tape.operations) + 1)
     for buffer, size in zip(tape.buffers, tape.sizes().nbytes, strict=True):
         if buffer.born >= 0 and buffer.died == NEVER:
             state += size
@@ -79,7 +80,8 @@ def optimizers_of(model: torch.nn.Module) -> list[Optimizer]:
 
     Of several that train the same weights, as after a cell was run twice, only one counts.
     """
-    untrained, found = {id(each) for each in model.parameters()}, []
+    untrained = {id(each) for each in model.parameters()}
+    found = []
     gc.collect()
     for each in gc.get_objects():
         if issubclass(type(each), Optimizer) and "param_groups" in vars(each):

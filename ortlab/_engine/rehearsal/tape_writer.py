@@ -20,7 +20,7 @@ from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import dispatch, fakes, frames
 from ortlab._base.torch_internals.autograd import next_node_number
 from ortlab._engine import providers
-from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
+from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, RehearsedRun, Save, Tape
 from ortlab._step.memory import MemoryPart
 
 from .fake_kernels import FakeKernels, written_by
@@ -30,7 +30,9 @@ class _Packed:
     """What autograd holds in place of a saved tensor, so that the buffer's own end shows when Python lets go of it."""
 
     def __init__(self, tape: Tape, save: Save, copy: torch.Tensor) -> None:
-        self.tape, self.save, self.copy = tape, save, copy
+        self.tape = tape
+        self.save = save
+        self.copy = copy
 
     def __del__(self) -> None:
         self.save.released = min(self.save.released, len(self.tape.operations))
@@ -43,7 +45,8 @@ class TapeWriter(dispatch.Watcher):
 
     def __init__(self, tape: Tape, kernels: FakeKernels) -> None:
         super().__init__()
-        self.tape, self.kernels = tape, kernels
+        self.tape = tape
+        self.kernels = kernels
         self._indices: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._ends: list[weakref.ref[torch.UntypedStorage]] = []
         self.has_met_external = False  # a real tensor that needs a gradient, such as a global parameter
@@ -74,7 +77,8 @@ class TapeWriter(dispatch.Watcher):
 
     def _enter(self, path: str, *_: Any) -> None:
         if self.tape.forward_end == NEVER:
-            tape, parent = self.tape, self._open_calls[-1] if self._open_calls else None
+            tape = self.tape
+            parent = self._open_calls[-1] if self._open_calls else None
             self._open_calls.append(len(tape.calls))
             tape.calls.append(ModuleCall(path, parent, range(len(tape.operations), 0), range(len(tape.saves), 0)))
 
@@ -113,10 +117,12 @@ class TapeWriter(dispatch.Watcher):
         operands: Sequence[torch.Tensor],
         results: Sequence[torch.Tensor],
         flops: int = 0,
-        region: Any = None,
+        region: RehearsedRun | None = None,
     ) -> Operation:
-        tape, now = self.tape, len(self.tape.operations)
-        reads, first_new = tuple(map(self.index_of, operands)), len(tape.buffers)
+        tape = self.tape
+        now = len(self.tape.operations)
+        reads = tuple(map(self.index_of, operands))
+        first_new = len(tape.buffers)
         made = tuple(index for each in results if (index := self.index_of(each, "scratch", now)) >= first_new)
         if now < tape.forward_end:
             self._autograd_numbers.append(next_node_number())
@@ -178,7 +184,9 @@ class TapeWriter(dispatch.Watcher):
             operation = self.tape.operations[at]
             old, new = self.tape.buffers[operation.reads[0]], self.tape.buffers[operation.made[0]]
             if old.died == at + 1:
-                old.died, old.kind, new.itemsize = new.died, new.kind, 0
+                old.died = new.died
+                old.kind = new.kind
+                new.itemsize = 0
 
     def _note_assumptions(self) -> None:
         while self.kernels.assumptions:

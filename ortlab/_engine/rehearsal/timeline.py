@@ -43,12 +43,14 @@ class Lifetimes:
         self, savings: Savings, checkpoints: Checkpoints, passes: Mapping[int, RegionPasses], way: Way
     ) -> None:
         tape = self._tape = savings.tape
-        self._savings, self._others = savings, list[Lifetime]()
+        self._savings = savings
+        self._others = list[Lifetime]()
         self._starts = [each.born + 0.5 for each in tape.buffers]
         self._python_ends = [float(min(each.died, len(tape.operations) + 1)) for each in tape.buffers]
         if way == "traced":
             self._free_after_last_use()
-        self._ends, self._kinds = list(self._python_ends), [each.kind for each in tape.buffers]
+        self._ends = list(self._python_ends)
+        self._kinds = [each.kind for each in tape.buffers]
         self._modules = [tape.operations[each.born].module if each.born >= 0 else "" for each in tape.buffers]
         self._in_arena: set[int] = set()
         rebuilt = savings.calls_under(checkpoints)
@@ -94,12 +96,14 @@ class Lifetimes:
                     self._ends[index] = min(self._ends[index], call.operations.stop)
 
     def _rebuild(self, call: ModuleCall, keeps_products: bool) -> None:
-        tape, savings = self._tape, self._savings
+        tape = self._tape
+        savings = self._savings
         saves = [tape.saves[at] for at in call.saves]
         released: dict[int, int] = {}
         for save in saves:
             released[save.buffer] = max(released.get(save.buffer, 0), save.released)
-        first_use, last_release = min(save.used for save in saves), max(released.values())
+        first_use = min(save.used for save in saves)
+        last_release = max(released.values())
         kept = savings.products_of(call) if keeps_products else []
         for buffer in savings.inputs_of(call):
             self._hold(buffer, last_release)
@@ -123,9 +127,11 @@ class Lifetimes:
                     self._others.append(Lifetime(time_of(at), end, buffer, kind, operation.module))
 
     def _run_region(self, at: int, passes: RegionPasses, first_source: int) -> None:
-        tape, halves = self._tape, passes.halves
+        tape = self._tape
+        halves = passes.halves
         operation = tape.operations[at]
-        run, (result, token) = operation.region, operation.made
+        run = operation.region
+        (result, token) = operation.made
         assert run is not None
         inputs = dict(zip(passes.flow.inputs, operation.reads, strict=True))
         visible = inputs | {halves.forward.outputs[0]: result}
@@ -134,9 +140,11 @@ class Lifetimes:
 
         def add(stay: Stay, now: int, buffer: int | None, end: float | None = None) -> None:
             assert stay.node is not None
-            start, module = now + 0.5 + stay.start / 2, run.modules[stay.node.place.call]
+            start = now + 0.5 + stay.start / 2
+            module = run.modules[stay.node.place.call]
             if buffer is not None:
-                self._starts[buffer], self._modules[buffer] = start, module
+                self._starts[buffer] = start
+                self._modules[buffer] = module
                 if not stay.node.handover:
                     self._in_arena.add(buffer)
                 return
@@ -169,14 +177,16 @@ class Timeline:
     """The order of allocations under one recompute choice. Any sizes can be put in."""
 
     def __init__(self, tape: Tape, lifetimes: Sequence[Lifetime], optimizer: OptimizerCost) -> None:
-        self._optimizer, self._forward_end = optimizer, tape.forward_end
+        self._optimizer = optimizer
+        self._forward_end = tape.forward_end
         self._provider = providers.for_device(tape.device)
         starts, ends, sources, kinds, self._modules, in_arena = zip(*lifetimes, strict=True)
         self._times = np.unique([*starts, len(tape.operations) + 0.5])  # the last is the optimizer's
         # For each allocation: the first moment at which it is there, and the first at which it is gone.
         self._first = np.searchsorted(self._times, starts)
         self._past = np.maximum(self._first, np.searchsorted(self._times, ends))
-        self._sources, self._in_arena = np.array(sources), np.array(in_arena)
+        self._sources = np.array(sources)
+        self._in_arena = np.array(in_arena)
         self._kinds = np.array([_KINDS.index(kind) for kind in kinds])
         self._arena_buffers = np.flatnonzero(self._in_arena & (self._first < self._past))
         self._arena_events = _events(self._first[self._arena_buffers], self._past[self._arena_buffers])
@@ -199,7 +209,8 @@ class Timeline:
         return round(self._in_use(nbytes).max())
 
     def footprint(self, nbytes: np.ndarray) -> Footprint:
-        sizes, used = nbytes[self._sources], self._in_use(nbytes)
+        sizes = nbytes[self._sources]
+        used = self._in_use(nbytes)
         parts = {kind: self._alive(sizes * (self._kinds == at)) for at, kind in enumerate(_KINDS)}
         parts["optimizer"] += self._optimizer.state
         parts["scratch"][-1] += self._optimizer.scratch

@@ -38,7 +38,8 @@ class WeightSizes:
     @classmethod
     def of(cls, model: torch.nn.Module, blocks: Sequence[str]) -> "WeightSizes":
         weights = list(model.parameters())
-        total, count = sum(each.nbytes for each in weights), sum(each.numel() for each in weights)
+        total = sum(each.nbytes for each in weights)
+        count = sum(each.numel() for each in weights)
         in_blocks = [sum(each.nbytes for each in model.get_submodule(path).parameters()) for path in blocks]
         trainable = sum(each.nbytes for each in weights if each.requires_grad)
         gathered = max(0, total - sum(in_blocks)) + 2 * max(in_blocks, default=0)
@@ -122,7 +123,8 @@ def _smaller_model(setting: str, footprint: Footprint, weights: WeightSizes, roo
     """Rough figures: each scales the parts of this step, and none is rehearsed."""
     course = footprint.course
     passing = _most_passing(footprint)
-    held, trained = max(course["weights"]), max(course["gradients"]) + max(course["optimizer"])
+    held = max(course["weights"])
+    trained = max(course["gradients"]) + max(course["optimizer"])
     with_lora = held + passing + _LORA_SHARE * trained
     halving = 2 / weights.itemsize
     ways = {"LoRA": with_lora} if weights.trainable_share > _MOSTLY_FROZEN else {}

@@ -56,7 +56,8 @@ def estimate_for_variable(
 ) -> "Estimate":
     """The lines of code in the result call the model by this name."""
     if isinstance(model, DistributedDataParallel):
-        model, variable = model.module, f"{variable}.module"
+        model = model.module
+        variable = f"{variable}.module"
     plain = plain_model(model, "estimate")
     limit = None if within is None else parse_size(within, "within")
     optimizers = _optimizers(optimizer, plain)

@@ -47,7 +47,9 @@ class Predictor:
         self.fills_cache = fake_model.modules.has_cache and inputs[1].get("use_cache") is not False
         optimizer = sum((optimizer_cost(each, fake_model) for each in optimizers), OptimizerCost())
         finder = _SizeFinder(fake_model, inputs)
-        self.batch, self.length, self.longest = finder.batch, finder.length, finder.longest
+        self.batch = finder.batch
+        self.length = finder.length
+        self.longest = finder.longest
         wrapper = WrapperRehearsal(fake_model, options)
         self.runs_in_ort = wrapper.runs_in_ort
         self.plain = finder.plain

@@ -41,7 +41,8 @@ def arena_gauge() -> Gauge | None:
     """Resident memory with malloc's free pages handed back. Malloc would count an arena's untouched reserve too."""
     if _malloc_gauge() is None:
         return None
-    trim, resident = ctypes.PyDLL(None).malloc_trim, _resident_gauge()
+    trim = ctypes.PyDLL(None).malloc_trim
+    resident = _resident_gauge()
 
     def read() -> int:
         trim(0)
