@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
+from ortlab._step.units import printable
 from ortlab._tools.notebook.netron import MOST_NODES, netron_files
 from ortlab._tools.notebook.outputs import packed, static
-from ortlab._tools.views import html
+from ortlab._tools.views.document import Paragraph, muted
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,17 +43,16 @@ class NetronView:
         return cls(_part(outline, shown), name, caption + hint)
 
     def __repr__(self) -> str:
-        return f"Netron on {self.caption}"
+        return printable(f"Netron on {self.caption}")
 
     def _repr_html_(self) -> str:
         model = self.model.SerializeToString()
         pack = packed({"files": json.loads(netron_files(model)), "model": b64encode(model).decode(), "name": self.name})
         start = f'showExported(document.currentScript.previousElementSibling, "{pack}");'
         script = "\n".join([static("netron.js", "exported.js"), start])
-        waiting = html.muted("Netron shows here once the notebook is trusted.")
-        return (
-            f'{html.paragraph(self.caption)}<div class="ortlab-netron">{waiting}</div><script>{{\n{script}\n}}</script>'
-        )
+        waiting = muted("Netron shows here once the notebook is trusted.").html()
+        caption = Paragraph(self.caption).html()
+        return f'{caption}<div class="ortlab-netron">{waiting}</div><script>{{\n{script}\n}}</script>'
 
 
 def _modules_around(node: onnx.NodeProto) -> list[str]:

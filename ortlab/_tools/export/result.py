@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from ortlab._step.units import counted, format_bytes
-from ortlab._tools.views import html
+from ortlab._tools.views.document import Displayable, Document, Paragraph, Table, code
 
 from .files import GRADIENT, NEXT, SEED_KEY
 from .netron import NetronView
@@ -21,7 +21,7 @@ Row = tuple[str, str, str, str]  # and before those, "In" or "Out"
 
 
 @dataclass(frozen=True, repr=False)
-class Exported:
+class Exported(Displayable):
     """The summary of an export. It is a path too, so `onnxruntime.InferenceSession(exported)` opens the model."""
 
     kind: str  # "inference", "gradients" or "training step"
@@ -72,12 +72,9 @@ class Exported:
             *_described(settings),
         ]
 
-    def __repr__(self) -> str:
-        return "\n".join([": ".join(self._title()), *html.text_table(_HEADER, self._rows()), *self.notes])
-
-    def _repr_html_(self) -> str:
-        rows = [(side, html.code(name), *rest) for side, name, *rest in self._rows()]
-        return html.card(*self._title(), [html.table("", _HEADER, rows), *map(html.paragraph, self.notes)])
+    def _document(self) -> Document:
+        rows = [(side, code(name), *rest) for side, name, *rest in self._rows()]
+        return Document(*self._title(), [Table(_HEADER, rows), *map(Paragraph, self.notes)])
 
 
 def _described(values: Iterable[onnx.ValueInfoProto]) -> list[Cells]:
