@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 import ortlab
 
 SIGNATURES = {
-    "wrap": "(model, *, recompute='off', fast=False, strict=False, gradients=None)",
+    "wrap": "(model, *, recompute='off', fast=False, strict=False, gradients=None, provider=None)",
     "unwrap": "(wrapped)",
     "record": "(values=False)",
     "report": "(wrapped)",

@@ -23,7 +23,7 @@ class WrapperRehearsal:
         self.runs_in_ort = not stays_in_pytorch(fake_model.original)
         if self.runs_in_ort:
             model = fake_model.new_model()
-            self._provider = RehearsalProvider(fake_model)
+            self._provider = RehearsalProvider(fake_model, options.provider)
             self._engine = Engine(model, self._provider, gradients=options.gradients, strict=options.strict)
             self._state = State(model, self._engine)
 

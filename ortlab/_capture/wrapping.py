@@ -4,12 +4,15 @@ import copy
 import dataclasses
 import inspect
 import types
+import warnings
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.torch_internals import frames, modules
+from ortlab._engine import providers
 from ortlab._engine.engine import Engine
 
 from . import calls
@@ -22,7 +25,13 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def wrap(
-    model: _Model, *, recompute: Any = "off", fast: bool = False, strict: bool = False, gradients: str | None = None
+    model: _Model,
+    *,
+    recompute: Any = "off",
+    fast: bool = False,
+    strict: bool = False,
+    gradients: str | None = None,
+    provider: str | None = None,
 ) -> _Model:
     """Returns the model with its forward and backward running on ONNX Runtime.
 
@@ -36,8 +45,15 @@ def wrap(
     fast: allows PyTorch's operators where they are faster, and cheaper dropout masks.
     strict: raises StrictError where tensor work would be left in PyTorch.
     gradients: who derives the backward graphs, "ort" or "torch"; by default ORT, if its training build is installed.
+    provider: whose kernels ORT uses, "cpu" or "openvino"; by default the best that is installed, for each region.
     """
-    options: dict[str, Any] = {"recompute": recompute, "fast": fast, "strict": strict, "gradients": gradients}
+    options: dict[str, Any] = {
+        "recompute": recompute,
+        "fast": fast,
+        "strict": strict,
+        "gradients": gradients,
+        "provider": provider,
+    }
     if is_wrapped(model):
         state = state_of(model)
         state.engine.configure(**options)
@@ -162,7 +178,11 @@ def _options_of(wrapper: _Wrapper) -> dict[str, Any]:
 
 
 def _rewrap(model: nn.Module, options: dict[str, Any]) -> nn.Module:
-    """Saved files name this function."""
+    """Saved files name this function. They open on a machine that lacks their provider, too."""
+    if not providers.is_installed(name := options.get("provider")):
+        message = f"this model was saved with provider={name!r}, which is not installed, so it takes the best that is"
+        warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
+        options = {**options, "provider": None}
     return wrap(model, **options)
 
 

@@ -21,7 +21,7 @@ from .call_log import CallContext, CallLog, EagerOp
 from .fallback import Cause
 from .options import Options, check_options
 from .partition.reading import read
-from .providers.base import Provider
+from .providers.base import Placement, Provider
 from .recompute.choices import CallChoices
 from .recompute.past_calls import region_runs
 from .recompute.policy import RecomputePolicy
@@ -84,9 +84,11 @@ class Engine:
 
     def _region_for(self, fragment: Fragment, resident: tuple[bool, ...]) -> Region:
         """Equal fragments, such as the blocks of a transformer, are built once."""
-        key = fragment.key, resident
+        key = fragment.key, resident, self.options.provider
         if (region := self._regions.get(key)) is None:
-            region = self._regions[key] = Region(fragment, resident, self._provider or providers.for_fragment(fragment))
+            given = self._provider and Placement(self._provider, "")
+            placement = given or providers.place(fragment, self.options.provider)
+            region = self._regions[key] = Region(fragment, resident, placement)
         return region
 
     def new_call_log(self, context: CallContext) -> CallLog:

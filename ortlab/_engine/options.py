@@ -6,6 +6,7 @@ from typing import Any
 from ortlab._base.errors import OrtlabError
 from ortlab._base.ort_internals import HAS_TRAINING
 
+from . import providers
 from .recompute.spec import RecomputeSpec, parse_spec
 
 
@@ -17,13 +18,16 @@ class Options:
     fast: bool
     strict: bool
     gradients: str | None  # None: ORT's training engine where it is installed, so that a pickle opens anywhere
+    provider: str | None  # None: the best that is installed, for each fragment
 
     @property
     def source(self) -> str:
         return self.gradients or ("ort" if HAS_TRAINING else "torch")
 
 
-def check_options(recompute: Any = "off", fast: Any = False, strict: Any = False, gradients: Any = None) -> Options:
+def check_options(
+    recompute: Any = "off", fast: Any = False, strict: Any = False, gradients: Any = None, provider: Any = None
+) -> Options:
     for name, flag in ("fast", fast), ("strict", strict):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
@@ -31,4 +35,5 @@ def check_options(recompute: Any = "off", fast: Any = False, strict: Any = False
         raise ValueError(f"gradients must be 'ort' or 'torch', not {gradients!r}")
     if gradients == "ort" and not HAS_TRAINING:
         raise OrtlabError("gradients='ort' needs ONNX Runtime's training build, and this one has no gradient builder")
-    return Options(parse_spec(recompute), fast, strict, gradients)
+    providers.check_name(provider)
+    return Options(parse_spec(recompute), fast, strict, gradients, provider)

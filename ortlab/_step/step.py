@@ -91,6 +91,8 @@ class RegionInfo:
     onnx: Callable[[Stage], bytes] = field(repr=False, compare=False)  # a model that a plain InferenceSession runs
     measured: str = ""  # with fast=True: the times by which it runs in ORT
     input_names: Mapping[str, str] = field(default_factory=dict)  # its models' inputs -> the weights that they are
+    provider: str = "cpu"  # as `wrap` names it
+    provider_reason: str = ""  # completes "it runs on this provider because ..."
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +138,15 @@ class Step:
     @property
     def stashed_bytes(self) -> int:
         return sum(node.stashed_bytes for node in self.nodes)
+
+    @property
+    def provider(self) -> str | None:
+        """The one that did most of ORT's work, or None if ORT did none."""
+        flops = Counter[str]()
+        for node in self.nodes:
+            if node.runs_in == "ort" and node.region in self.regions:
+                flops[self.regions[node.region].provider] += node.flops
+        return max(flops, key=flops.__getitem__, default=None)
 
 
 def skipped_share(nodes: Sequence[StepNode], phase: Phase | None = None) -> float:

@@ -1,5 +1,7 @@
 """A provider is plugged in through the table alone."""
 
+import copy
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -81,3 +83,48 @@ def test_an_estimate_builds_the_new_providers_graphs_and_opens_none(plain, seen,
     monkeypatch.setattr(providers, "PROVIDERS", [plain])
     assert "layers" in str(ortlab.estimate(network(nn.ReLU()), torch.randn(4, WIDTH)))
     assert seen.costs and not seen.operators
+
+
+@pytest.mark.parametrize(
+    ("chosen", "activation", "expected", "reason"),
+    [
+        (None, nn.ReLU, "plain", "it is the quickest that is installed"),
+        ("cpu", nn.ReLU, "cpu", "it was asked for"),
+        ("plain", nn.ReLU, "plain", "it was asked for"),
+        ("plain", nn.Tanh, "cpu", "it has no Tanh"),
+    ],
+)
+def test_the_report_names_the_provider_that_ran(plain, seen, monkeypatch, chosen, activation, expected, reason):
+    monkeypatch.setattr(providers, "PROVIDERS", [plain, providers.default()])
+    twins = Twins(network(activation()), provider=chosen)
+    assert ortlab.report(twins.wrapped).provider is None
+    twins.step(rows())
+    report = ortlab.report(twins.wrapped)
+    assert report.provider == expected and bool(seen.runs) == (expected == "plain")
+    assert {(each.provider, each.provider_reason) for each in report._step.regions.values()} == {(expected, reason)}
+
+
+def test_the_choice_survives_copies_and_changes_with_another_wrap(plain, monkeypatch):
+    def provider_of(wrapped):
+        wrapped(torch.randn(4, WIDTH))
+        return ortlab.report(wrapped).provider
+
+    monkeypatch.setattr(providers, "PROVIDERS", [plain, providers.default()])
+    wrapped = ortlab.wrap(network(), provider="cpu")
+    for each in wrapped, copy.copy(wrapped), copy.deepcopy(wrapped), pickle.loads(pickle.dumps(wrapped)):
+        assert provider_of(each) == "cpu"
+    assert provider_of(ortlab.wrap(wrapped, provider="plain")) == "plain"
+
+    saved = pickle.dumps(wrapped)
+    monkeypatch.setattr(providers, "PROVIDERS", [providers.default()])
+    with pytest.warns(ortlab.OrtlabWarning, match="saved with provider='plain', which is not installed"):
+        assert provider_of(pickle.loads(saved)) == "cpu"
+
+
+def test_a_provider_that_is_unknown_or_missing_is_refused(monkeypatch):
+    monkeypatch.setattr(providers, "PROVIDERS", [providers.default()])
+    for name in "CPU", "", 0, ["cpu"]:
+        with pytest.raises(ValueError, match="provider must be 'cpu' or 'openvino'"):
+            ortlab.wrap(network(), provider=name)
+    with pytest.raises(ortlab.OrtlabError, match="not installed; run `ortlab runtime openvino`"):
+        ortlab.wrap(network(), provider="openvino")

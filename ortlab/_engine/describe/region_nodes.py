@@ -100,6 +100,8 @@ class RegionNodes:
             model,
             str(self.variant.timing) if self.variant.timing and self._is_fast else "",
             {name: key for name, key in names.items() if key},
+            self.variant.provider.name,
+            self._call.program.regions[self.site].provider_reason,
         )
 
     def _nodes(

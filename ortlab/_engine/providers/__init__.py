@@ -8,15 +8,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
+from ortlab._base.errors import OrtlabError
 from ortlab._ir.fragment import Fragment
 
-from .base import Provider
+from .base import Placement, Provider
 from .cpu import CpuProvider
 
 # In order of preference. The last one for a device decides which operators join a region, and runs what the others
 # refuse. The very last also stands in where there is no device yet, as for a model on the meta device.
 PROVIDERS: list[Provider] = [CpuProvider()]
 
+_OPTIONAL = ("openvino",)  # which `ortlab runtime` installs
 _NONE = Provider()  # for a device on which only PyTorch computes
 
 
@@ -28,10 +30,29 @@ def for_device(device: torch.device) -> Provider:
     return next((each for each in reversed(PROVIDERS) if each.device_type == device.type), _NONE)
 
 
-def for_fragment(fragment: Fragment) -> Provider:
+def check_name(name: object) -> None:
+    """Raises unless the user can ask for this provider here."""
+    names = list(dict.fromkeys([*sorted(each.name for each in PROVIDERS), *_OPTIONAL]))
+    if name is not None and name not in names:
+        raise ValueError(f"provider must be {' or '.join(map(repr, names))}, or None for the best, not {name!r}")
+    if not is_installed(name):
+        raise OrtlabError(f"provider={name!r} is not installed; run `ortlab runtime {name}` in a terminal, and restart")
+
+
+def is_installed(name: object) -> bool:
+    return name is None or any(each.name == name for each in PROVIDERS)
+
+
+def place(fragment: Fragment, chosen: str | None) -> Placement:
+    """Where a fragment runs, given the name of the provider that the user chose, if any."""
     general = for_device(fragment.device)
-    preferred = (each for each in PROVIDERS if each.device_type == general.device_type and each is not general)
-    return next((each for each in preferred if each.accepts(fragment)), general)
+    reason = "it was asked for" if chosen == general.name else "no other provider is installed"
+    for each in PROVIDERS:
+        if each.device_type == general.device_type and each is not general and chosen in (None, each.name):
+            if not (objection := each.objection(fragment, is_chosen=bool(chosen))):
+                return Placement(each, "it was asked for" if chosen else "it is the quickest that is installed")
+            reason = objection
+    return Placement(general, reason)
 
 
 def device_refusal(device: torch.device) -> str:

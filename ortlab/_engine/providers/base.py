@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,8 +33,9 @@ class Provider(GraphTarget):
     def device(self) -> torch.device:
         return torch.device(self.device_type)
 
-    def accepts(self, fragment: Fragment) -> bool:
-        return not any(refusal(call, fragment.metas, self) for call in fragment.calls)
+    def objection(self, fragment: Fragment, is_chosen: bool) -> str:
+        """Why the device's general provider should run the fragment, or "". `is_chosen`: the user named this one."""
+        return next(filter(None, (refusal(call, fragment.metas, self) for call in fragment.calls)), "")
 
     def builds_for(self, fragment: Fragment) -> "Provider":
         """The provider whose graphs and sessions a region of this one has."""
@@ -81,3 +82,10 @@ class Provider(GraphTarget):
     def workspaces(self, name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
         """What one of PyTorch's kernels allocates for itself on this device, in the dtype of its first argument."""
         return []
+
+
+class Placement(NamedTuple):
+    """The provider of a region, and why it is that one."""
+
+    provider: Provider
+    reason: str  # completes "it runs on this provider because ..."

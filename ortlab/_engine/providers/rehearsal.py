@@ -31,11 +31,12 @@ class RehearsalProvider(Provider):
     name = "rehearsal"
     computes = False
 
-    def __init__(self, fake_model: FakeModel) -> None:
+    def __init__(self, fake_model: FakeModel, chosen: str | None) -> None:
+        self._chosen = chosen
         self._fake_model = fake_model
 
     def builds_for(self, fragment: Fragment) -> Provider:
-        return providers.for_fragment(fragment)
+        return providers.place(fragment, self._chosen).provider
 
     def run_region(self, region: Region, *call: Any) -> tuple[torch.Tensor, RegionRun]:
         inputs, sizes, options, call_log, site, scope = call

@@ -99,7 +99,7 @@ class Program:
         self._faults = trace.faults
         self._options = options
         self._activations = [(at, value) for at, value in enumerate(self.inputs) if value.meta and not value.resident]
-        self._regions = {
+        self.regions = {
             step: region_for(step.fragment, tuple(value.resident for value in step.operands))
             for step in self.steps
             if isinstance(step, Site)
@@ -216,7 +216,7 @@ class Program:
         if site.copied and torch.is_grad_enabled():
             inputs = [each.clone() if at in site.copied else each for at, each in enumerate(inputs)]
         sizes = tuple([call.sizes[symbol] for symbol in site.fragment.symbols])
-        region = self._regions[site]
+        region = self.regions[site]
         result, run = region.provider.run_region(region, inputs, sizes, self._options(), call_log, site, call.scope)
         call.runs.append(run)
         return result.permute(site.restore) if site.restore else result

@@ -17,7 +17,7 @@ from ortlab._engine.op_log import Detail, OpLog
 from ortlab._engine.options import Options
 from ortlab._engine.origins import Scope
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.providers.base import Provider
+from ortlab._engine.providers.base import Placement
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.rows.backward import Skipping
@@ -80,10 +80,10 @@ class _Built(NamedTuple):
 class Region:
     """One fragment with all that was built for it. Every place that has the fragment shares it."""
 
-    def __init__(self, fragment: Fragment, resident: tuple[bool, ...], provider: Provider) -> None:
+    def __init__(self, fragment: Fragment, resident: tuple[bool, ...], placement: Placement) -> None:
         self.fragment = fragment
         self.resident = resident
-        self.provider = provider
+        self.provider, self.provider_reason = placement
         self._built = FIFOCache[_Key, _Built | Fallback](MAX_VARIANTS)
         self._by_kind = FIFOCache[Hashable, _Built | Fallback](MAX_SIZES)  # for each kind of call seen lately
         self._eager = EagerRunner()

@@ -62,6 +62,7 @@ class Report(Displayable):
         self._step = step
         self._transitions = transitions
         self._fast = fast
+        self.provider = step.provider if step else None
         nodes = [node for node in step.nodes if node.gradient != "stops" and not node.is_update] if step else []
         forward = [node for node in nodes if node.phase == "forward"]
         self._left_by_backward = [node for node in nodes if node.is_left_by_backward]
