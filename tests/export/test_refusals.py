@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
+from ortlab._engine.lower.table import RULES, Rule
 from ortlab._tools.export import files
 from ortlab._tools.export.check import Check
 from ortlab._tools.export.example import Example
@@ -126,15 +127,18 @@ def test_the_file_refuses_what_pytorch_refuses(path):
             file(input=tokens, target=labels)
 
 
-def test_a_graph_that_disagrees_with_pytorch_at_the_second_size_is_not_written(path):
-    model = Lambda(lambda y: y / (3 if torch.compiler.is_compiling() else len(y)))
+def test_a_graph_that_disagrees_with_pytorch_at_the_second_size_is_not_written(path, monkeypatch):
+    monkeypatch.setitem(RULES, torch.ops.aten.div.Tensor, Rule(lambda g, x, divisor: x / 3))
+    model = Lambda(lambda y: y / len(y))
     with pytest.raises(ortlab.OrtlabError, match="disagrees with PyTorch at batch 2: output is off"):
         ortlab.export(model, path, torch.randn(3, 4))
     assert not list(path.parent.iterdir())
 
 
-def test_a_wrong_gradient_behind_a_weight_of_zeros_is_found(path):
-    model = nn.Sequential(Lambda(lambda y: y + y.detach() if torch.compiler.is_compiling() else 2 * y), nn.Linear(4, 4))
+def test_a_wrong_gradient_behind_a_weight_of_zeros_is_found(path, monkeypatch):
+    wrong = Rule(lambda g, x: x.apply("Tanh").with_gradient((x, lambda dy: dy * 0.5)))
+    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, wrong)
+    model = nn.Sequential(Lambda(torch.tanh), nn.Linear(4, 4))
     nn.init.zeros_(model[1].weight)
     with pytest.raises(ortlab.OrtlabError, match=r"disagrees with PyTorch .*0\.layer\.weight"):
         ortlab.export(model, path, torch.randn(3, 4), loss=torch.sum, optimizer=torch.optim.SGD(model.parameters(), 0))
