@@ -59,7 +59,7 @@ def saved(server):
         return lab.path
 
 
-def explore(graph, panel):
+def explore(graph, panel, cure="run this cell again"):
     """All that a reader can do without a kernel."""
     expect(graph.locator(".og-opened").first, "as the author left it").to_contain_text("Block")
     expect(graph.get_by_role("button", name="Time")).to_have_attribute("aria-pressed", "true")
@@ -70,7 +70,7 @@ def explore(graph, panel):
     expect(graph.locator(".og-details")).to_contain_text("float32[")
     expect(card(graph, "forward", "Gemm")).to_be_in_viewport()
     graph.get_by_role("button", name="Netron").click()
-    expect(graph.get_by_role("alert")).to_contain_text("run this cell again")
+    expect(graph.get_by_role("alert")).to_contain_text(cure)
 
     expect(panel.locator(".op-points summary")).to_have_text("Measured points (3)")
     expect(panel.locator(".op-plot")).to_be_visible()
@@ -80,7 +80,7 @@ def explore(graph, panel):
     expect(panel.locator(".op-stash b")).not_to_have_text(stash)
     expect(panel.locator(".og-summary")).not_to_contain_text("recomputed")
     panel.get_by_role("button", name="eval").click()
-    expect(panel.locator(".op-error")).to_contain_text("run this cell again")
+    expect(panel.locator(".op-error")).to_contain_text(cure)
 
 
 def test_reopened_it_is_interactive_if_trusted_and_a_picture_if_not(saved, lab):
@@ -112,7 +112,8 @@ def test_published_it_works_offline(saved, server, tmp_path, viewport, scheme):
         )
         reader.page.goto(page.as_uri())
         graph, panel = reader.page.locator(".ortlab-output").all()
-        explore(graph, panel)
+        explore(graph, panel, "run the code that made this copy")
+        expect(reader.page.get_by_text("run this cell")).to_have_count(0)
         expect(graph.locator(".ortlab-stage")).to_have_class(re.compile(f"og-{scheme}"))
         expect(reader.output(3)).to_contain_text("state was not saved")
         expect(reader.page.locator("math mfrac")).to_be_visible()

@@ -42,7 +42,7 @@ def facts_of(trials: Trials, mode: Mode, spec: Spec, prediction: Prediction) -> 
             "color": color_of(mode),
         },
         "code": code_line(trials.wrapped, spec),
-        "remark": f"It keeps the inputs that it opened with: {inputs}. For another batch, run this cell again.",
+        "remark": f"It keeps the inputs that it opened with: {inputs}. Another batch needs a new panel.",
     }
 
 

@@ -1,5 +1,4 @@
 /** Starts the outputs that outputs.py wrote, and joins them to their kernel if it is there. */
-const NEEDS_KERNEL = "needs a kernel: run this cell again.";
 const [LINK_PATIENCE_MS, STORE_AFTER_MS] = [2000, 350];
 
 const bytesOf = (base64) => Uint8Array.from(atob(base64), (char) => char.charCodeAt(0));
@@ -16,6 +15,11 @@ class Connection {
     });
   }
 
+  /** What gets a reader without a kernel further. */
+  get cure() {
+    return this.identity ? "run this cell again" : "run the code that made this copy";
+  }
+
   get link() {
     const link = window.ortlabLinks?.get(this.identity);
     return link?.isAlive ? link : null;
@@ -29,7 +33,7 @@ class Connection {
   /** `subject` begins the error that says that there is no kernel. */
   async ask(subject, ...question) {
     await this.settled;
-    if (!this.link) throw new Error(`${subject} ${NEEDS_KERNEL}`);
+    if (!this.link) throw new Error(`${subject} needs a kernel: ${this.cure}.`);
     return this.link.ask(...question);
   }
 

@@ -157,7 +157,7 @@ class PanelView {
 
   showStatus(status) {
     const isSaved = this.isSettled && !this.connection.link;
-    const saved = "As it was saved. The presets still work; for the rest, run this cell again.";
+    const saved = `As it was saved. The presets still work; for the rest, ${this.connection.cure}.`;
     this.status = status;
     clearTimeout(this.patience);
     this.find(".op-status").classList.toggle("op-busy", Boolean(status.activity) && !isSaved);
