@@ -11,6 +11,7 @@ from pathlib import Path
 import ortlab
 from ortlab._base.files import Destination
 from ortlab._step.units import printable
+from ortlab._tools.doctor import packages, runtime
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,6 +32,10 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = commands.add_parser("doctor", help="check the installation, and name the command that mends it")
     doctor.set_defaults(run=_doctor)
+
+    runtimes = commands.add_parser("runtime", help="show which ONNX Runtime is installed, or swap it for another")
+    runtimes.add_argument("name", nargs="?", choices=packages.RUNTIMES, help="the runtime to install with pip")
+    runtimes.set_defaults(run=_runtime)
 
     tutorials = commands.add_parser("tutorials", help="copy the tutorials and their data into a folder")
     tutorials.add_argument("folder", type=_path, metavar="DIR", help="made if missing; your changes in it are kept")
@@ -65,6 +70,11 @@ def _doctor(options: argparse.Namespace) -> int:
     checkup = ortlab.doctor()
     print(checkup)
     return 0 if checkup.ok else 1
+
+
+def _runtime(options: argparse.Namespace) -> int:
+    print(printable(runtime.swap(options.name) if options.name else runtime.overview().text()))
+    return 0
 
 
 def _tutorials(options: argparse.Namespace) -> int:

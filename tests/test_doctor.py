@@ -7,6 +7,7 @@ from ortlab.__main__ import main
 from ortlab._tools.doctor import packages
 
 PIP = f"{sys.executable} -m pip"
+SWAP = f"{sys.executable} -m ortlab runtime"
 
 
 @pytest.fixture
@@ -37,30 +38,32 @@ def test_it_outlives_an_engine_that_kills_the_process(site):
     checkup = ortlab.doctor()
     assert not checkup.ok
     assert checkup.facts["self-check"].startswith("failed")
-    mend = f"{PIP} uninstall -y onnxruntime-training-cpu && {PIP} install onnxruntime-training-cpu==1.19.2"
+    mend = f"{SWAP} training"
     assert [problem.command for problem in checkup.problems] == [mend]
     assert mend in str(checkup)
 
 
-@pytest.mark.parametrize("training", ["onnxruntime-training-cpu", "onnxruntime-training"])
-def test_mainline_over_a_training_build_brings_that_build_back(site, training):
-    record(site, training, "1.19.2")
-    record(site, "onnxruntime", "1.23.0")
-    problem = packages.runtime_problem(packages.runtimes(), None)
-    assert problem.command == f"{PIP} uninstall -y onnxruntime {training} && {PIP} install {training}==1.19.2"
+@pytest.mark.parametrize("installer", ["pip", "ortlab"])
+def test_of_two_builds_the_chosen_one_comes_back_or_else_the_default(site, installer):
+    record(site, "onnxruntime-training-cpu", "1.19.2")
+    record(site, "onnxruntime-gpu", "1.23.0")
+    (site / "onnxruntime_gpu-1.23.0.dist-info" / "INSTALLER").write_text(installer)
+    expected = "cuda" if installer == "ortlab" else packages.default_runtime()
+    assert packages.runtime_problem(None).command == f"{SWAP} {expected}"
 
 
 def test_one_runtime_of_any_kind_is_no_problem(site):
     record(site, "onnxruntime-gpu", "1.23.0")
     record(site, "onnxruntime-genai", "0.9.0", folder="onnxruntime_genai")
-    assert packages.runtimes() == {"onnxruntime-gpu": "1.23.0"}
-    assert packages.runtime_problem(packages.runtimes(), None) is None
+    assert list(packages.builds()) == ["onnxruntime-gpu"]
+    assert packages.runtime_problem(None) is None
 
 
-def test_a_missing_engine_gets_the_one_declared_for_this_machine():
-    (declared,) = (name for name in packages.requirements() if name.startswith("onnxruntime"))
-    command = packages.runtime_problem({}, "No module named 'onnxruntime'").command
-    assert command.replace('"', "").startswith(f"{PIP} install {declared}")
+def test_a_missing_engine_gets_the_one_declared_for_this_machine(monkeypatch):
+    (declared,) = (need for name, need in packages.requirements().items() if name.startswith("onnxruntime"))
+    monkeypatch.setattr(packages, "builds", dict)
+    name = packages.runtime_problem("No module named 'onnxruntime'").command.removeprefix(f"{SWAP} ")
+    assert packages.RUNTIMES[name] == [f"{declared.name}{declared.specifier}"]
 
 
 @pytest.mark.parametrize("version", ["2.3.1", "3.0.0+cpu"])

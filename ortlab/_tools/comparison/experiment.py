@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 import psutil
 import torch
 
+from ortlab import __version__
 from ortlab._base.errors import OrtlabError, OrtlabWarning
 from ortlab._base.nested import named_inputs
 from ortlab._capture.state import state_of
@@ -19,7 +19,8 @@ from ortlab._engine.recompute.spec import parse_spec
 from ortlab._ir.precision import dtype_name
 from ortlab._step.step import skipping_in_words
 from ortlab._step.units import first_few, format_bytes
-from ortlab._tools.doctor.packages import TRAINING_BUILDS, version_of
+from ortlab._tools.doctor.packages import runtime_versions
+from ortlab._tools.doctor.runtime import processor
 from ortlab._tools.inspection import describe, plans
 from ortlab._tools.progress import Progress
 from ortlab._tools.snapshot import Snapshot
@@ -34,7 +35,6 @@ from .measure.task import Task, resize
 from .timing import plan_profiles, plan_repeats, plan_rounds, typical
 
 _SWEEP_ROUNDS = 3
-_DISTRIBUTIONS = "ortlab", "torch", *TRAINING_BUILDS, "onnxruntime"
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,11 +233,13 @@ def _ort_share(wrapped: torch.nn.Module) -> float | None:
 
 def _environment() -> dict[str, str]:
     """The versions and hardware that a result was measured on."""
-    found = {name: version for name in _DISTRIBUTIONS if (version := version_of(name))} | {
+    found = {
+        "ortlab": __version__,
         "torch": str(torch.__version__),  # unlike pip's record, it names the build
+        **runtime_versions(),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
-        "processor": _processor(),
+        "processor": processor().name,
         "cores": str(os.cpu_count()),
         "threads": str(torch.get_num_threads()),
         "memory": format_bytes(psutil.virtual_memory().total),
@@ -246,11 +248,3 @@ def _environment() -> dict[str, str]:
     if torch.cuda.is_initialized():
         found["accelerator"] = torch.cuda.get_device_name()
     return found
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

@@ -1,1 +1,1 @@
-"""Checks an installation. It imports neither torch nor ORT itself, so it works when they are broken."""
+"""Checks an installation, and swaps its runtime. It imports neither torch nor ORT for that, as they may be broken."""

@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,13 +32,18 @@ class Checkup(Displayable):
 
     def _document(self) -> Document:
         elements: list[Element] = [Table((), [(muted(name), fact) for name, fact in self.facts.items()])]
-        for problem in self.problems:
-            elements.append(Paragraph(f"Problem: {problem.cause}", is_problem=True))
-            if problem.command:
-                elements += [Paragraph("To mend it, run this and restart any kernel:"), CodeBlock(problem.command)]
+        elements += problem_elements(self.problems)
         if self.ok:
             elements.append(Paragraph("No problems found."))
         return Document("Doctor", "this installation", elements)
+
+
+def problem_elements(problems: Iterable[Problem]) -> Iterator[Element]:
+    for problem in problems:
+        yield Paragraph(f"Problem: {problem.cause}", is_problem=True)
+        if problem.command:
+            yield Paragraph("To mend it, run this and restart any kernel:")
+            yield CodeBlock(problem.command)
 
 
 def doctor() -> Checkup:
@@ -48,11 +54,10 @@ def doctor() -> Checkup:
     It trains a small model for one step in a child process, which takes a few seconds. The result has `.ok`,
     `.facts` and `.problems` (each with `.cause` and `.command`).
     """
-    found, failure = _run_probe()
-    runtimes = packages.runtimes()
+    found, failure = self_check()
     torch_loads, runtime_loads = "threads" in found, "has_training" in found
     problems = packages.requirement_problems()
-    if problem := packages.runtime_problem(runtimes, failure if torch_loads and not runtime_loads else None):
+    if problem := packages.runtime_problem(failure if torch_loads and not runtime_loads else None):
         problems.insert(0, problem)
 
     facts = versions()
@@ -69,7 +74,6 @@ def doctor() -> Checkup:
         facts["runs in ORT"] = ", ".join(case for case, ran in in_ort.items() if ran) or "nothing"
         facts["stays in PyTorch"] = ", ".join(case for case, ran in in_ort.items() if not ran)
 
-    failure = failure or _wrong_result(found)
     facts["self-check"] = (
         f"failed: {failure}"
         if failure
@@ -81,7 +85,7 @@ def doctor() -> Checkup:
 
 
 def versions() -> dict[str, str]:
-    runtimes = ", ".join(f"{name} {version}" for name, version in packages.runtimes().items())
+    runtimes = ", ".join(f"{name} {version}" for name, version in packages.runtime_versions().items())
     return {
         "ortlab": __version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
@@ -90,10 +94,10 @@ def versions() -> dict[str, str]:
     }
 
 
-def _run_probe() -> tuple[dict[str, Any], str | None]:
-    """The probe's findings, and the error that stopped it, if any."""
+def self_check(*first_on_path: str) -> tuple[dict[str, Any], str | None]:
+    """The probe's findings, and what went wrong, if anything."""
     # The child must find the packages that this process finds, wherever they were put on the path.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*first_on_path, *sys.path]))}
     command = [sys.executable, "-m", probe.__name__]
     try:
         child = subprocess.run(
@@ -109,7 +113,7 @@ def _run_probe() -> tuple[dict[str, Any], str | None]:
         return found, f"the process died of signal {-child.returncode}"
     if child.returncode:
         return found, child.stderr.strip().rpartition("\n")[2] or f"the process ended with status {child.returncode}"
-    return found, found.get("failure")
+    return found, found.get("failure") or _wrong_result(found)
 
 
 def _wrong_result(found: dict[str, Any]) -> str | None:

@@ -1,13 +1,23 @@
 """What pip's records say is wrong with the installed packages, and the commands that mend it."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-TRAINING_BUILDS = ("onnxruntime-training-cpu", "onnxruntime-training")
+TRAINING_BUILD = "onnxruntime-training-cpu"
+PLUGIN = "onnxruntime-ep-openvino"
+INSTALLER = "ortlab"  # in pip's records of the packages that `ortlab runtime` put there
+# Each runtime by its name in `ortlab runtime`, and what pip installs for it.
+RUNTIMES = {
+    "training": [f"{TRAINING_BUILD}==1.19.2"],
+    "mainline": ["onnxruntime>=1.23"],
+    "openvino": ["onnxruntime>=1.23", f"{PLUGIN}>=1.8.1"],
+    "cuda": ["onnxruntime-gpu>=1.23"],
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,11 +30,17 @@ class Problem:
 
 def requirements() -> dict[str, Requirement]:
     """What ortlab needs on this machine; nothing is known of a source folder that was never installed."""
-    try:
-        declared = map(Requirement, metadata.requires("ortlab") or ())
-    except metadata.PackageNotFoundError:
-        return {}
-    return {need.name: need for need in declared if not need.marker or need.marker.evaluate({"extra": ""})}
+    found = next(iter(metadata.distributions(name="ortlab")), None)
+    return {need.name: need for need in needs(found)} if found else {}
+
+
+def needs(distribution: metadata.Distribution) -> list[Requirement]:
+    declared = map(Requirement, distribution.requires or ())
+    return [need for need in declared if not need.marker or need.marker.evaluate({"extra": ""})]
+
+
+def are_met(wanted: Sequence[str]) -> bool:
+    return all((version_of(need.name) or "0") in need.specifier for need in map(Requirement, wanted))
 
 
 def version_of(name: str) -> str | None:
@@ -34,36 +50,53 @@ def version_of(name: str) -> str | None:
         return None
 
 
-def runtimes() -> dict[str, str]:
-    """Name and version of each package that claims the `onnxruntime` folder which an import would find."""
-    for folder in sys.path:
-        named = {canonicalize_name(found.name or ""): found for found in metadata.distributions(path=[folder])}
-        owners = {str(name): found.version for name, found in sorted(named.items()) if _is_runtime(name, found)}
-        if owners:
+def builds(path: Sequence[str] | None = None) -> dict[str, metadata.Distribution]:
+    """Each package that claims the `onnxruntime` folder which an import would find, by its name."""
+    for folder in path or sys.path:
+        named = {str(canonicalize_name(found.name or "")): found for found in metadata.distributions(path=[folder])}
+        if owners := {name: named[name] for name in sorted(named) if _is_build(name, named[name])}:
             return owners
     return {}
 
 
-def _is_runtime(name: str, distribution: metadata.Distribution) -> bool:
+def _is_build(name: str, distribution: metadata.Distribution) -> bool:
     # Not `.files`, which leaves out what has been deleted. onnxruntime-genai and the like have folders of their own.
     return name == "onnxruntime" or (
         name.startswith("onnxruntime") and "\nonnxruntime/capi/" in (distribution.read_text("RECORD") or "")
     )
 
 
-def runtime_problem(installed: dict[str, str], import_error: str | None) -> Problem | None:
-    training = [f"{name}=={installed[name]}" for name in TRAINING_BUILDS if name in installed]
-    declared = [_pin(need) for name, need in requirements().items() if name.startswith("onnxruntime")]
-    install = _pip("install", (training or declared or ["onnxruntime"])[0])
-    # Uninstalling one of two deletes files of the other, so both go before one comes back.
-    reinstall = f"{_pip('uninstall', '-y', *installed)} && {install}"
-    if len(installed) > 1:
-        return Problem(f"{' and '.join(installed)} share one folder, so one was installed over the other.", reinstall)
-    if import_error and installed:
-        return Problem(f"{next(iter(installed))} is installed but does not load: {import_error}", reinstall)
-    if import_error:
-        return Problem("No ONNX Runtime is installed.", install)
-    return None
+def runtime_versions() -> dict[str, str]:
+    plugin = version_of(PLUGIN)
+    return {name: found.version for name, found in builds().items()} | ({PLUGIN: plugin} if plugin else {})
+
+
+def runtime_of(build: str) -> str | None:
+    """What `ortlab runtime` calls this package here, if it is one that the command installs."""
+    if build == "onnxruntime":
+        return "openvino" if version_of(PLUGIN) else "mainline"
+    return {TRAINING_BUILD: "training", "onnxruntime-gpu": "cuda"}.get(build)
+
+
+def default_runtime() -> str:
+    return "training" if TRAINING_BUILD in requirements() else "mainline"
+
+
+def chosen_runtime() -> str | None:
+    """The one that `ortlab runtime` installed. Its records outlast another build that pip puts over it."""
+    chosen = (name for name, found in builds().items() if found.read_text("INSTALLER") == INSTALLER)
+    return next(map(runtime_of, chosen), None)
+
+
+def runtime_problem(import_error: str | None) -> Problem | None:
+    names = list(builds())
+    wanted = chosen_runtime() or (runtime_of(names[0]) if len(names) == 1 else None) or default_runtime()
+    command = python_command("ortlab", "runtime", wanted)
+    if len(names) > 1:
+        return Problem(f"{' and '.join(names)} share one folder, so one was installed over the other.", command)
+    if import_error and names:
+        return Problem(f"{names[0]} is installed but does not load: {import_error}", command)
+    return Problem("No ONNX Runtime is installed.", command) if import_error else None
 
 
 def requirement_problems() -> list[Problem]:
@@ -77,10 +110,10 @@ def requirement_problems() -> list[Problem]:
             missing.append(need)
         elif not need.specifier.contains(version, prereleases=True):
             cause = f"{name} {version} is untested: ortlab needs {_pin(need)}."
-            problems.append(Problem(cause, _pip("install", _pin(need))))
+            problems.append(Problem(cause, python_command("pip", "install", _pin(need))))
     if missing:
         names = ", ".join(need.name for need in missing)
-        problems.append(Problem(f"Not installed: {names}.", _pip("install", *map(_pin, missing))))
+        problems.append(Problem(f"Not installed: {names}.", python_command("pip", "install", *map(_pin, missing))))
     return problems
 
 
@@ -88,7 +121,7 @@ def _pin(requirement: Requirement) -> str:
     return f"{requirement.name}{requirement.specifier}"
 
 
-def _pip(*words: str) -> str:
+def python_command(*words: str) -> str:
     # Double quotes mean the same in every shell, those of Windows included.
-    command = sys.executable, "-m", "pip", *words
+    command = sys.executable, "-m", *words
     return " ".join(f'"{word}"' if set(word) & set(" <>") else word for word in command)

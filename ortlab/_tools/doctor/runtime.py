@@ -1,0 +1,159 @@
+"""`ortlab runtime`: says which ONNX Runtime suits this machine, and swaps the installed one for another."""
+
+import importlib
+import importlib.util
+import site
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable
+from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import ModuleType
+from typing import NamedTuple
+
+from ortlab._base.errors import OrtlabError, first_line
+from ortlab._tools.views.document import CodeBlock, Document, Element, Paragraph, Table
+
+from . import packages
+from .checkup import problem_elements, self_check
+
+_BFLOAT16_INSTRUCTIONS = {"amx_bf16": "AMX", "avx512_bf16": "AVX512-BF16"}
+_CUDA_RELEASES = {"12": ">=1.23,<1.27", "13": ">=1.27"}  # of onnxruntime-gpu, by the CUDA that they were built for
+_NO_CUDA_PROVIDER = "ortlab has no CUDA provider yet, so a model on a GPU stays in PyTorch with every runtime."
+
+
+class Processor(NamedTuple):
+    """This machine's processor, as torch sees it."""
+
+    name: str
+    bfloat16: str  # its instructions for products in bfloat16, if it has any
+
+
+def processor() -> Processor:
+    found = _torch().cpu.get_capabilities()
+    instructions = [words for flag, words in _BFLOAT16_INSTRUCTIONS.items() if found.get(flag)]
+    return Processor(found.get("cpu_name") or found["architecture"], " and ".join(instructions))
+
+
+def _torch() -> ModuleType:
+    try:
+        return importlib.import_module("torch")
+    except ImportError as error:
+        raise OrtlabError(f"torch does not load ({first_line(error)}); `ortlab doctor` says how to mend it") from None
+
+
+def overview() -> Document:
+    """The runtime that is installed, the one that would be quickest, and why."""
+    cuda = _torch().cuda
+    gpus = [cuda.get_device_name(index) for index in range(cuda.device_count() if cuda.is_available() else 0)]
+    name, bfloat16 = processor()
+    current = _current_runtime()
+    if bfloat16:
+        quickest = "openvino"
+        verdict = "openvino, for models in bfloat16 or under autocast"
+        reason = f"OpenVINO multiplies with {bfloat16}, as PyTorch does. ORT's own kernels widen bfloat16 to float32."
+    else:
+        quickest = current or packages.default_runtime()
+        verdict = f"none is known to beat {quickest} here"
+        reason = "OpenVINO was measured to gain only in bfloat16, on processors with AMX or AVX512-BF16."
+    facts = [
+        ("installed", f"{current} ({_versions()})" if current else _versions() or "nothing"),
+        ("processor", f"{name}, with {bfloat16 or 'neither AMX nor AVX512-BF16'}"),
+        ("CUDA devices", ", ".join(gpus) or "none that torch sees"),
+        ("quickest", verdict),
+    ]
+    elements: list[Element] = [Table((), facts), Paragraph(reason)]
+    elements.append(Paragraph("Nothing was timed on this machine; ortlab.compare times your own model."))
+    elements.append(Paragraph(_NO_CUDA_PROVIDER))
+    if problem := packages.runtime_problem(None if packages.builds() else "missing"):
+        elements += problem_elements([problem])
+    elif quickest != current:
+        command = packages.python_command("ortlab", "runtime", quickest)
+        elements += [Paragraph("To swap, run this and restart any kernel:"), CodeBlock(command)]
+    return Document("Runtime", sys.prefix, elements)
+
+
+def _current_runtime() -> str | None:
+    names = list(packages.builds())
+    return packages.runtime_of(names[0]) if len(names) == 1 else None
+
+
+def _versions() -> str:
+    return ", ".join(f"{name} {version}" for name, version in packages.runtime_versions().items())
+
+
+def swap(name: str) -> str:
+    """Installs a runtime in place of the present one, and says what came of it.
+
+    pip installs it into a folder of its own, where it has to pass the doctor's check. Only then do the two change
+    places, by renaming. So the old one works until the new one does, and going back needs no network.
+    """
+    wanted = _cuda_requirements() if name == "cuda" else packages.RUNTIMES[name]
+    if _current_runtime() == name and packages.are_met(wanted) and not self_check()[1]:
+        return f"The runtime is {name} already ({_versions()}), and it works."
+    if not importlib.util.find_spec("pip"):
+        raise OrtlabError(f"this environment has no pip; add it with: {packages.python_command('ensurepip')}")
+    folder = _site_folder()
+    with TemporaryDirectory(prefix=".ortlab-runtime-", dir=folder) as temporary:
+        new = Path(temporary, "new")
+        _pip_install(wanted, "--no-deps", "--only-binary=:all:", "--ignore-installed", f"--target={new}")
+        if needs := [str(need) for each in metadata.distributions(path=[str(new)]) for need in packages.needs(each)]:
+            _pip_install(needs, "--quiet")
+        print("Checking a training step on the new runtime...", flush=True)
+        if failure := self_check(str(new))[1]:
+            raise OrtlabError(f"{name} does not work here ({failure}), so the runtime was left as it was")
+        for records in new.glob("*.dist-info"):
+            (records / "INSTALLER").write_text(packages.INSTALLER)
+        moves = [(path, Path(temporary, path.name)) for path in _runtime_paths(folder)]
+        _move_all(moves + [(path, folder / path.name) for path in _runtime_paths(new)])
+    importlib.invalidate_caches()
+    outcome = f"The runtime is now {_current_runtime()} ({_versions()}). Restart any kernel that has used ortlab."
+    return f"{outcome}\n{_NO_CUDA_PROVIDER}" if name == "cuda" else outcome
+
+
+def _cuda_requirements() -> list[str]:
+    torch = _torch()
+    if releases := _CUDA_RELEASES.get((torch.version.cuda or "").partition(".")[0]):
+        return [f"onnxruntime-gpu{releases}"]
+    built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    raise OrtlabError(f"cuda needs a torch for CUDA {' or '.join(_CUDA_RELEASES)}; {torch.__version__} has {built_for}")
+
+
+def _site_folder() -> Path:
+    """Where this environment keeps its runtime. One that it borrows from another environment is never touched."""
+    present = next((Path(str(each.locate_file(""))).resolve() for each in packages.builds().values()), None)
+    is_users = sys.prefix == sys.base_prefix and present == Path(site.getusersitepackages()).resolve()
+    folder = Path(site.getusersitepackages() if is_users else sysconfig.get_path("platlib")).resolve()
+    searched = (Path(each).resolve() for each in sys.path)
+    if present != folder and next((each for each in searched if each in (present, folder)), folder) != folder:
+        raise OrtlabError(f"the runtime in {present} would hide a new one in {folder}; take it off Python's path")
+    return folder
+
+
+def _pip_install(wanted: list[str], *options: str) -> None:
+    if subprocess.run([sys.executable, "-m", "pip", "install", *options, *wanted]).returncode:
+        raise OrtlabError(f"pip could not install {' and '.join(wanted)}, so the runtime was left as it was")
+
+
+def _runtime_paths(folder: Path) -> list[Path]:
+    """The folders of every build and of the plugin, with pip's records of them."""
+    names = ["onnxruntime", *(each.replace("-", "_") for each in (*packages.builds([str(folder)]), packages.PLUGIN))]
+    patterns = {name + suffix for name in names for suffix in ("", ".libs", "-*-info")}
+    return sorted(path for pattern in patterns for path in folder.glob(pattern))
+
+
+def _move_all(moves: Iterable[tuple[Path, Path]]) -> None:
+    """All or none. Each undo is noted before its move, since a Ctrl-C may come between the two."""
+    with ExitStack() as undo:
+        for source, target in moves:
+            undo.callback(_move_back, source, target)
+            source.rename(target)
+        undo.pop_all()
+
+
+def _move_back(source: Path, target: Path) -> None:
+    if not source.exists():
+        target.rename(source)
