@@ -133,7 +133,8 @@ def test_cuda_matches_torch(site, wheels, monkeypatch):
 
 @pytest.mark.parametrize("flag", ["amx_bf16", "avx512_bf16", "avx2"])
 def test_openvino_is_advised_where_the_processor_has_bfloat16(site, monkeypatch, capsys, flag):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "Chip", flag: True})
+    found = {**torch.cpu.get_capabilities(), "amx_bf16": False, "avx512_bf16": False, flag: True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
     assert main(["runtime"]) == 0
     said = capsys.readouterr().out
     assert "training (onnxruntime-training-cpu 1.19.2)" in said and "no CUDA provider" in said

@@ -1,6 +1,5 @@
 """The course of a comparison: each stage takes every contender in turn, and one that fails drops out."""
 
-import os
 import platform
 import warnings
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from ortlab._ir.precision import dtype_name
 from ortlab._step.step import skipping_in_words
 from ortlab._step.units import first_few, format_bytes
 from ortlab._tools.doctor.packages import runtime_versions
-from ortlab._tools.doctor.runtime import processor
+from ortlab._tools.doctor.probe import processor
 from ortlab._tools.inspection import describe, plans
 from ortlab._tools.progress import Progress
 from ortlab._tools.snapshot import Snapshot
@@ -240,7 +239,7 @@ def _environment() -> dict[str, str]:
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
         "processor": processor().name,
-        "cores": str(os.cpu_count()),
+        "cores": str(processor().cores),
         "threads": str(torch.get_num_threads()),
         "memory": format_bytes(psutil.virtual_memory().total),
         "date": datetime.now(UTC).strftime("%Y-%m-%d"),

@@ -69,7 +69,7 @@ def doctor() -> Checkup:
         )
     if torch_loads:
         threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else found["threads"]
-        facts["threads"] = f"{threads} of {os.cpu_count()} cores; ORT follows torch.get_num_threads()"
+        facts["threads"] = f"{threads} of {found['cores']} cores; ORT follows torch.get_num_threads()"
     if in_ort := found.get("in_ort"):
         facts["runs in ORT"] = ", ".join(case for case, ran in in_ort.items() if ran) or "nothing"
         facts["stays in PyTorch"] = ", ".join(case for case, ran in in_ort.items() if not ran)

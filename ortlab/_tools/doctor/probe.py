@@ -5,7 +5,7 @@ Each finding is printed at once as a line of JSON, so those before a crash are n
 
 import json
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import ortlab
 from ortlab._base.errors import first_line
@@ -14,13 +14,30 @@ if TYPE_CHECKING:
     import torch
 
 PREFIX = "ortlab-probe:"
+_BFLOAT16_INSTRUCTIONS = {"amx_bf16": "AMX", "avx512_bf16": "AVX512-BF16"}
+
+
+class Processor(NamedTuple):
+    """This machine's processor, as torch sees it."""
+
+    name: str
+    cores: int
+    bfloat16: str  # its instructions for products in bfloat16, if it has any
+
+
+def processor() -> Processor:
+    import torch
+
+    found = torch.cpu.get_capabilities()
+    instructions = " and ".join(words for flag, words in _BFLOAT16_INSTRUCTIONS.items() if found.get(flag))
+    return Processor(found.get("cpu_name") or found["architecture"], found["num_logical_cores"], instructions)
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     import torch
 
-    _tell(threads=torch.get_num_threads())
+    _tell(threads=torch.get_num_threads(), cores=processor().cores)
     from ortlab._base.ort_internals import HAS_TRAINING
 
     _tell(has_training=HAS_TRAINING)

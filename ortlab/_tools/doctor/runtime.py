@@ -12,30 +12,16 @@ from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
-from typing import NamedTuple
 
 from ortlab._base.errors import OrtlabError, first_line
 from ortlab._tools.views.document import CodeBlock, Document, Element, Paragraph, Table
 
 from . import packages
 from .checkup import problem_elements, self_check
+from .probe import processor
 
-_BFLOAT16_INSTRUCTIONS = {"amx_bf16": "AMX", "avx512_bf16": "AVX512-BF16"}
 _CUDA_RELEASES = {"12": ">=1.23,<1.27", "13": ">=1.27"}  # of onnxruntime-gpu, by the CUDA that they were built for
 _NO_CUDA_PROVIDER = "ortlab has no CUDA provider yet, so a model on a GPU stays in PyTorch with every runtime."
-
-
-class Processor(NamedTuple):
-    """This machine's processor, as torch sees it."""
-
-    name: str
-    bfloat16: str  # its instructions for products in bfloat16, if it has any
-
-
-def processor() -> Processor:
-    found = _torch().cpu.get_capabilities()
-    instructions = [words for flag, words in _BFLOAT16_INSTRUCTIONS.items() if found.get(flag)]
-    return Processor(found.get("cpu_name") or found["architecture"], " and ".join(instructions))
 
 
 def _torch() -> ModuleType:
@@ -49,7 +35,7 @@ def overview() -> Document:
     """The runtime that is installed, the one that would be quickest, and why."""
     cuda = _torch().cuda
     gpus = [cuda.get_device_name(index) for index in range(cuda.device_count() if cuda.is_available() else 0)]
-    name, bfloat16 = processor()
+    name, _, bfloat16 = processor()
     current = _current_runtime()
     if bfloat16:
         quickest = "openvino"
