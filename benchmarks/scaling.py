@@ -41,7 +41,7 @@ def cpu_seconds(model: torch.nn.Module, *args: Any, **kwargs: Any) -> float:
 def depths() -> None:
     args = workloads.build("gpt")[1]
     cpu_seconds(ortlab.wrap(workloads.GPT(depth=1)), *args)  # the first trace of a process also imports much
-    for depth, length in (2, 256), (32, 255), (32, 255):  # at an equal length, the 32 would be spared their check
+    for depth, length in (2, 256), (32, 255):  # at an equal length, the 32 would be spared their check
         model, args = ortlab.wrap(workloads.GPT(depth=depth)), tuple(each[:, :length].contiguous() for each in args)
         first, later = cpu_seconds(model, *args), cpu_seconds(model, *args)
         print(f"{depth} blocks: first step {first:.2f} s, of which {first - later:.2f} s are not in a later one")
@@ -67,14 +67,10 @@ def long_loop() -> None:
 
 
 def first_steps() -> None:
-    """Each job twice, as when its cell is run again."""
     for name in (*jobs.PADDED, *jobs.DENSE):
-        waits = []
-        for _ in range(2):
-            plain, batch = jobs.build(name)
-            model = ortlab.wrap(plain)
-            waits.append(cpu_seconds(model, **batch) - cpu_seconds(model, **batch))
-        print(f"{name}: the first step adds {waits[0]:.1f} s, and {waits[1]:.1f} s for an equal model")
+        plain, batch = jobs.build(name)
+        model = ortlab.wrap(plain)
+        print(f"{name}: the first step adds {cpu_seconds(model, **batch) - cpu_seconds(model, **batch):.1f} s")
 
 
 def dense_batches() -> None:

@@ -44,6 +44,11 @@ def error_in_words(error: BaseException) -> str:
     return f"{type(error).__name__}{where}: {first_line(error)[:300]}".removesuffix(": ")
 
 
+def is_under_trainer() -> bool:
+    """Whether a Trainer of transformers made this call. Its batches differ in length, and the last is short."""
+    return any(frame.f_globals.get("__name__") == "transformers.trainer" for frame, _ in traceback.walk_stack(None))
+
+
 def running_cell() -> int:
     """The number of the notebook's cell, or 0 outside IPython."""
     shell = _shell()

@@ -25,6 +25,7 @@ from .dynamo import conversion
 from .dynamo.conversion import History
 from .recorder import GapRecorder
 from .scopes import Anchors
+from .sources import is_under_trainer
 from .splitting import split_at_loops
 from .transitions import CallSummary, KnownFunction, TransitionLog, announce
 from .undo import Modes, Undone, undoable
@@ -314,7 +315,12 @@ class Tracer:
 
         symbolic_numbers = function.number_changes >= _CONSTANT_NUMBER_CHANGES
         result = conversion.convert(
-            frame, backend, self._history, symbolic_numbers=symbolic_numbers, may_break=may_break
+            frame,
+            backend,
+            self._history,
+            symbolic_numbers=symbolic_numbers,
+            symbolic_sizes=is_under_trainer(),
+            may_break=may_break,
         )
         return result, made
 

@@ -1,6 +1,8 @@
 """Calls that had to trace or build: their log, their progress, and what had changed, in plain words."""
 
 import re
+import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.torch_internals import frames
 from ortlab._base.torch_internals.frames import Frame
 from ortlab._engine.call_log import Build
@@ -17,11 +20,19 @@ from .dynamo import conversion
 from .dynamo.conversion import guarded_value
 from .dynamo.patches.members import REDEFINED
 from .dynamo.patches.value_guards import SEPARATE_OBJECTS, SHARED_MEMORY
+from .sources import running_cell
 
 MAX_ENTRIES = 1000  # the latest are kept
 # Each is given a message while a call traces or builds, and None when that call ends.
 progress_observers: list[Callable[[str | None], None]] = []
 _TRACES_COMPARED = 8  # with a call, to explain why it needs a new one
+_REPEATS = 4  # traces for one cause in one cell. A loop that settles needs fewer.
+_CURES = {  # by a pattern in the cause
+    "hooks": "Register hooks once, before the loop",
+    "the (size|stride) of": "Pad your batches to a few sizes",
+    "changed from": "Keep that value in a tensor, such as a buffer",
+    "": "Make that change once, before the loop",
+}
 _CHANGED_METHOD = re.compile(r"dict\((type\(.+)\.__dict__\)\['(\w+)'\]\S*\.__code__,")
 _ARGUMENTS = {"args": "the number of arguments", "kwargs": "the keyword arguments"}
 
@@ -43,6 +54,8 @@ class TransitionLog:
 
     def __init__(self) -> None:
         self.entries: list[Transition] = []
+        self._traces = Counter[tuple[int, str]]()  # by cell and cause, until the user has been told
+        self._has_told = False
 
     def add(self, trace_causes: Sequence[str], trace_seconds: float, builds: Sequence[Build]) -> None:
         """The first cause explains the traces and builds after it. An empty one is code met for the first time."""
@@ -52,6 +65,20 @@ class TransitionLog:
         needed = dict.fromkeys(["trace", *kinds] if trace_causes else kinds)
         self.entries.append(Transition(reason, trace_seconds + sum(build.seconds for build in builds), tuple(needed)))
         del self.entries[:-MAX_ENTRIES]
+        if any(trace_causes) and not self._has_told:
+            self._tell_if_repeated(self.entries[-1])
+
+    def _tell_if_repeated(self, transition: Transition) -> None:
+        key = running_cell(), transition.reason.partition(" from ")[0]
+        self._traces[key] += 1
+        if self._traces[key] == _REPEATS:
+            self._has_told = True
+            cure = next(cure for pattern, cure in _CURES.items() if re.search(pattern, transition.reason))
+            message = (
+                f"This model keeps being traced, for {format_seconds(transition.seconds)} a time, now because "
+                f"{transition.reason}. {cure}, or train the plain model, ortlab.unwrap(model)."
+            )
+            warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
 
 
 def announce(message: str | None) -> None:

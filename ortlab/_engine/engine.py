@@ -139,7 +139,9 @@ class Engine:
             self._warn_if_mostly_pytorch(call_log)
 
     def _warn_if_mostly_pytorch(self, call_log: CallLog) -> None:
-        in_ort, in_pytorch = _flops_by_place(call_log)
+        in_ort, in_pytorch, for_speed = _flops_by_place(call_log)
+        if self.options.fast and for_speed > in_ort:
+            self.tuner.tell_of_loss("most of this model in PyTorch, having timed each region both ways")
         if in_pytorch > in_ort:
             self._has_warned = True
             share = in_pytorch / (in_pytorch + in_ort)
@@ -147,21 +149,23 @@ class Engine:
             warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
 
 
-def _flops_by_place(call_log: CallLog) -> tuple[int, int]:
-    """Forward FLOPs in ORT, and those left in PyTorch. PythonOps, and what `fast=True` chose, count as neither."""
-    in_ort = in_pytorch = 0
+def _flops_by_place(call_log: CallLog) -> tuple[int, int, int]:
+    """Forward FLOPs in ORT, those that had to stay in PyTorch, and those left there for speed. PythonOps are none."""
+    in_ort = in_pytorch = for_speed = 0
     for call, site, run in region_runs(call_log):
         flops = evaluate(sum(site.flops), call.bindings)
         if run.fallback is None:
             in_ort += flops
-        elif run.fallback.cause is not Cause.SPEED:
+        elif run.fallback.cause is Cause.SPEED:
+            for_speed += flops
+        else:
             in_pytorch += flops
     for event in call_log.events:
         if isinstance(event, GraphCall):
             in_pytorch += sum(evaluate(op.flops, event.bindings) for op in event.program.left_out)
         elif isinstance(event, EagerOp):
             in_pytorch += event.flops
-    return in_ort, in_pytorch
+    return in_ort, in_pytorch, for_speed
 
 
 def _time_of_regions(call_log: CallLog) -> Timing | None:

@@ -72,3 +72,13 @@ def test_dropout_and_checkpoints_stay_in_ort(loop):
     assert all(loop(ortlab.wrap(nn.Sequential(Sandwich(), nn.Dropout()), fast=True), SETTLED))
     wrapped = ortlab.wrap(Sandwich(), fast=True)
     assert all(loop(lambda x: checkpoint(wrapped, x, use_reentrant=False), SETTLED))
+
+
+@pytest.mark.parametrize("cost", [2, 0.5])
+def test_the_user_is_told_once_if_ort_loses(loop, cost, recwarn):
+    wrapped = ortlab.wrap(Sandwich(), fast=True)
+    loop(wrapped, SETTLED, cost)
+    loop(wrapped, SETTLED, cost, batch=9)
+    told = [str(each.message) for each in recwarn if each.category is ortlab.OrtlabWarning]
+    assert len(told) == (cost > 1)
+    assert all("against 200 µs with ORT" in each and "Try a larger batch" in each for each in told)

@@ -175,3 +175,21 @@ def test_only_the_latest_transitions_are_kept(monkeypatch):
     wrapped(rows(9))
     wrapped.eval()(rows(9))
     assert reasons(wrapped) == ["the size of x in dimension 0 changed from 4 to 9", "the model switched to eval mode"]
+
+
+def test_hooks_that_pile_up_cause_one_trace():
+    twins = Twins(model().eval())
+    for _ in range(6):
+        for each in twins.plain, twins.model:
+            each.top.register_forward_hook(lambda module, args, result: result * 1.5)
+        twins.step(rows())
+    assert len(reasons(twins.wrapped)) == 2
+
+
+def test_the_user_is_told_once_of_a_model_that_keeps_being_traced(recwarn):
+    wrapped = ortlab.wrap(Sandwich(lambda self, h: h * len(self.label), label=""))
+    for _ in range(7):
+        wrapped.label += "a"
+        wrapped(rows())
+    (told,) = [str(each.message) for each in recwarn if each.category is ortlab.OrtlabWarning]
+    assert "because label changed from 'aaaa' to 'aaaaa'. Keep that value in a tensor" in told

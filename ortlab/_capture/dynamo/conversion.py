@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo import config, convert_frame, exc, guards, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
+from torch.fx.experimental import _config as size_config
 
 from ortlab._base.attributes import replaced
 from ortlab._base.errors import OrtlabWarning, describe_own_fault, report_own_fault
@@ -48,7 +49,6 @@ _SETTINGS = {
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
     "allow_rnn": False,
-    "assume_static_by_default": True,
     "automatic_dynamic_shapes": True,
     "do_not_emit_runtime_asserts": True,  # there are none without data-dependent shapes
     "record_runtime_overhead": False,
@@ -138,11 +138,13 @@ def convert(
     history: History,
     *,
     symbolic_numbers: bool,
+    symbolic_sizes: bool = False,
     may_break: Callable[[], bool],
     on_branch: Callable[[Assumption], None] = lambda _: None,
 ) -> Conversion:
     """Traces the frame, and raises Untraceable if it must run as plain Python.
 
+    With `symbolic_sizes` every size of an input is a variable at once, and otherwise only once it has changed.
     `may_break` is asked at a graph break, and `on_branch` is told of each branch on a symbolic size.
     """
     breaks: list[Obstacle] = []
@@ -173,6 +175,7 @@ def convert(
     frame_state = history.frames[id(frame.f_code)]
     converter: Any = convert_frame.ConvertFrameAssert(backend, one_graph=False)
     settings = _SETTINGS | {
+        "assume_static_by_default": not symbolic_sizes,
         "specialize_float": not symbolic_numbers,
         "allow_unspec_int_on_nn_module": symbolic_numbers,
         "allow_empty_graphs": frame.f_code.co_name == "forward",  # it may have work to do in another mode
@@ -182,6 +185,7 @@ def convert(
             convert_frame.compile_lock,
             silence(),
             config.patch(settings),
+            size_config.patch(use_duck_shape=not symbolic_sizes),  # sizes that are equal by chance stay apart
             replaced(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
             replaced(pgo, "_CODE_STATE", history.sizes),
             patched(shared),

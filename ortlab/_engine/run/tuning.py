@@ -6,6 +6,7 @@ too, in the user's own loop: each up to the next, so that backward counts.
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks, private_autograd
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.fallback import Cause, Fallback
@@ -38,6 +40,14 @@ _COST_BETWEEN_REGIONS = 0.15  # share of a step, where ORT's threads and PyTorch
 _IS_PLAIN = False, True, True, False  # in turn; a loop that updates its weights every other step then favours neither
 _PAUSE = 4  # times the usual step. After one, the user may have changed the model, or want to see its graph.
 _BEING_TIMED = Fallback(Cause.SPEED, "fast=True was timing it against ORT")
+_SLOW_KERNELS = (
+    "ORT's kernels are slower than PyTorch's for this model on this machine. "
+    "`ortlab runtime` in a terminal says whether another runtime would suit it better."
+)
+_SMALL_MODEL = (
+    "ORT saves this model less than a call of the wrapper costs. "
+    "Try a larger batch, or train the plain model, ortlab.unwrap(model)."
+)
 
 
 @dataclass
@@ -87,6 +97,7 @@ class Tuner:
         """`time_of_regions` adds up those that a call ran in ORT. None means that the call is to stay there."""
         self._time_of_regions = time_of_regions
         self._started = 0.0
+        self._has_told = False
         self._restart(None)
 
     def _restart(self, kind: Any) -> None:
@@ -95,6 +106,7 @@ class Tuner:
         self._plan: TimingPlan | None = None  # once the warm calls are over
         self._timing: Timing | None = None  # while calls are being timed
         self._turn = 0
+        self._cause = _SLOW_KERNELS  # if ORT should lose
         self._verdict: Fallback | None = None  # if plain PyTorch has won
         self._longest_step = 0.0  # that is no pause
 
@@ -131,6 +143,8 @@ class Tuner:
         regions = self._time_of_regions(last) if options.recompute == OFF and not options.strict else None
         if regions and regions.pytorch - regions.ort <= max(_COST_OF_A_CALL, _COST_BETWEEN_REGIONS * regions.pytorch):
             self._timing = Timing()
+            if 0 < regions.ort <= regions.pytorch:
+                self._cause = _SMALL_MODEL
 
     def _take_turn(self, timing: Timing, seconds: float, calls: int) -> Fallback | None:
         timing.add(seconds, _IS_PLAIN[self._turn % len(_IS_PLAIN)])
@@ -142,4 +156,10 @@ class Tuner:
             self._longest_step = _PAUSE * timing.pytorch
             times = f"{format_seconds(timing.pytorch)} a step that way, against {format_seconds(timing.ort)} with ORT"
             self._verdict = Fallback(Cause.SPEED, f"fast=True measured {times}")
+            self.tell_of_loss(f"this model in PyTorch, having measured {times}")
         return self._verdict
+
+    def tell_of_loss(self, where: str) -> None:
+        if not self._has_told:
+            self._has_told = True
+            warnings.warn(f"fast=True now runs {where}. {self._cause}", OrtlabWarning, stacklevel=user_stacklevel())

@@ -1,6 +1,7 @@
 """Graph breaks of ortlab's own: where capture steps in, and where Dynamo's trace would not do what Python does."""
 
 import contextlib
+import inspect
 from types import CodeType, GeneratorType
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from ortlab._base.torch_internals.tracing import storage_id
 from .shared import OWN_BREAK, Refused, break_at, is_library, patch_state, translators
 
 MAX_UNROLLED = 128  # turns of a loop that uses the same weights again and again
+_CHECKPOINTING_HOOK = "make_inputs_require_grads"  # transformers adds one whenever checkpointing is switched on
 
 # No tensor operator fails with one of these once its trace has succeeded.
 _PYTHON_ERRORS = {
@@ -51,6 +53,13 @@ def at_checkpoint(plain: Any, value: Any) -> bool:
 
 def at_hook(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
     break_at("a tensor hook")
+
+
+def at_piled_up_hooks(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    codes = [hook.__code__ for hook in getattr(self.value, "_forward_hooks", {}).values() if inspect.isfunction(hook)]
+    if len(set(codes)) < len(codes) or any(code.co_name == _CHECKPOINTING_HOOK for code in codes):
+        break_at("a module that is given the same hook again and again")
+    return plain(self, *args, **kwargs)
 
 
 def at_lazy_module(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:

@@ -85,6 +85,12 @@ PATCHES = (
         "Unrolled, a long loop over the same weights would take minutes to trace.",
         "test_only_a_short_loop_is_unrolled",
     ),
+    Patch(
+        breaks.at_piled_up_hooks,
+        {f"{_MODULE}.call_function": ALL},
+        "Each gradient_checkpointing_enable() adds a hook, and DPOTrainer calls that in every step.",
+        "test_hooks_that_pile_up_cause_one_trace",
+    ),
     # Breaks where a trace would not do what Python does.
     Patch(
         breaks.at_lazy_module,
