@@ -59,7 +59,7 @@ class Watcher(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, Operator):
             return func(*args, **kwargs)
-        if torch.is_inference_mode_enabled() and _is_composite(func):  # elsewhere, autograd has taken it apart
+        if torch.is_inference_mode_enabled() and is_composite(func):  # elsewhere, autograd has taken it apart
             _push(self)
             try:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
@@ -137,7 +137,7 @@ def _allow_subclass_constructors() -> None:
     torch.Tensor.__new__ = staticmethod(new)  # type: ignore[assignment]
 
 
-def _is_composite(operator: Operator) -> bool:
+def is_composite(operator: Operator) -> bool:
     name = operator.name()
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return torch._C._dispatch_has_kernel(name) and has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")

@@ -10,6 +10,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode_temporarily
 
+from .dispatch import is_composite
+
 NATIVE_LIBRARY: str = torch._C.__file__
 to_capsule = torch._C._to_dlpack
 from_capsule = torch._C._from_dlpack
@@ -79,8 +81,7 @@ def out_of_place(target: Any) -> Any:
 def definition_of(target: Any) -> Callable[..., Any] | None:
     """The code of an operator that merely calls others, which are then what autograd differentiates."""
     composite = torch.DispatchKey.CompositeImplicitAutograd
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, target.name())
-    if target.namespace != "aten" or not has_kernel(composite) or has_kernel(torch.DispatchKey.CPU):
+    if target.namespace != "aten" or not is_composite(target):
         return None
 
     def run(*args: Any) -> Any:
