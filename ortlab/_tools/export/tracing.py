@@ -24,7 +24,7 @@ from ortlab._engine.origins import ModulePaths, Origin, Scope
 from .example import Axis, Example, run_step
 
 _NO_PYTHON = "An exported file runs no Python"
-_OTHERWISE = "Move it out of forward, or skip it under `if not torch.compiler.is_compiling()` if the result is the same"
+_OTHERWISE = "Move it out of forward, or switch it off for the export if the result is the same without it"
 _WAYS_OUT: dict[str, str] = {
     ObstacleKind.CUSTOM_FUNCTION: "Write it with PyTorch's operators; `y.detach() + (z - z.detach())` has y's value "
     "and the gradient of z",
