@@ -15,6 +15,7 @@ from ortlab._base.torch_internals import autograd, dispatch, frames, functions, 
 from ortlab._base.torch_internals.checkpoints import running_checkpoint, second_runs
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.call_log import CallContext, CallLog
+from ortlab._engine.engine import Engine
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import Detail, next_moment
 
@@ -51,6 +52,11 @@ def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...]
     if state.engine.options.fast and _is_quicker_plain(state, args, kwargs):
         return function(*args, **kwargs)
     return interrupts.deferring(_call_outermost, state, function, args, kwargs)
+
+
+def private_wrapper(model: nn.Module, engine: Engine) -> Callable[[Any, Any], Any]:
+    """For a rehearsal: calls the model with args and kwargs as a wrapper would, and keeps its traces."""
+    return functools.partial(call_model, State(model, engine), model)
 
 
 @frames.untraced_with_callees

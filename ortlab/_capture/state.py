@@ -1,29 +1,19 @@
 """What a wrapper holds beside the model's own state."""
 
-from typing import Protocol
-
 from torch import nn
 
 from ortlab._base.nested import Inputs
 from ortlab._base.weak_table import WeakTable
 from ortlab._engine.engine import Engine
-from ortlab._engine.recompute.spec import Peak
 
 from .boundaries import handler_for
+from .rehearsal.peak_planner import PeakPlanner
 from .second_derivatives import SecondDerivatives
 from .tracer import Tracer
 from .transitions import TransitionLog
 
 STATE_SLOT = "_ortlab_state"
 WRAPPER_MARK = "_is_ortlab_wrapper"  # a member of each wrapper's class
-
-
-class MeetsPeaks(Protocol):
-    """Turns a spec such as "peak:4GB" into an ordinary one for each call; see `peaks.py`."""
-
-    def set(self, spec: Peak, last_inputs: Inputs) -> None: ...
-
-    def before_call(self, inputs: Inputs, called_by_method: nn.Module | None = None) -> list[str]: ...
 
 
 class State:
@@ -36,7 +26,7 @@ class State:
         self.log = TransitionLog()
         self.transitions = self.log.entries
         self.second_derivatives = SecondDerivatives()
-        self.peaks: MeetsPeaks | None = None  # the private wrapper of a rehearsal has none
+        self.peaks: PeakPlanner | None = None  # the private wrapper of a rehearsal has none
         self.last_inputs: Inputs | None = None  # detached
         self.inputs = WeakTable[Inputs]()  # of a step's calls, by their logs
 

@@ -17,7 +17,7 @@ from ortlab._engine.engine import Engine
 
 from . import calls
 from .methods import OverriddenMethod, captured_methods, capturing, for_plain_model
-from .peaks import PeakPlanner
+from .rehearsal.peak_planner import PeakPlanner
 from .state import STATE_SLOT, WRAPPER_MARK, State, is_wrapped, state_of
 from .transitions import Transition
 
@@ -64,7 +64,7 @@ def wrap(
     wrapper = object.__new__(_wrapper_class(type(model)))
     object.__setattr__(wrapper, "__dict__", vars(model))
     state = State(model, engine)
-    state.peaks = PeakPlanner(model, engine)
+    state.peaks = PeakPlanner(model, engine, calls.private_wrapper)
     object.__setattr__(wrapper, STATE_SLOT, state)
     _follow_model(wrapper)  # type: ignore[arg-type]
     return wrapper

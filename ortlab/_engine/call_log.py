@@ -1,6 +1,6 @@
 """The log of one call of a wrapped model, or of the plain code between two. Capture and the engine write it.
 
-It lists what ran, in order, and holds no tensor alive. Reports, graphs and recompute plans are all read from it.
+It lists what ran, in order, and holds no tensor alive. Reports, graphs, plans and estimates are all read from it.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -15,6 +15,7 @@ from ortlab._base.weak_table import WeakTable
 from ortlab._step.step import PythonOpInfo, TensorInfo
 
 from .fallback import Fallback
+from .memory_log import MemoryLog
 from .op_log import BackwardLog, BackwardObserver, Detail, OpLog, Saved, buffers_of, next_moment, values_of
 from .recompute.choices import CallChoices
 
@@ -106,6 +107,7 @@ class CallLog:
     recompute: CallChoices = field(default_factory=CallChoices)
     detail: Detail = Detail.NOTHING
     samples: list[PythonOpCall] | None = None  # a record's calls of PythonOps whose arguments are kept
+    memory: MemoryLog | None = None  # if each buffer is followed, as for an estimate
     moment: int = field(default_factory=next_moment)
 
     # These only grow.

@@ -20,6 +20,8 @@ from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._step.step import TensorInfo
 from ortlab._step.values import Values, merged
 
+from .memory_log import BufferUse
+
 Saved = tuple[tuple[Hashable, int], ...]  # what tells each buffer from all others, and its bytes
 next_moment = itertools.count(1).__next__  # orders all events of the process, and tells them apart
 
@@ -123,6 +125,7 @@ class OpLog:
     values: Values | None = None
     node_values: dict[str, Values] | None = None
     visits: list[Visit] = field(default_factory=list)
+    buffers: BufferUse | None = None  # if its log follows memory
 
     def visit(self, derivative: int = 1) -> Visit:
         """That of the running pass. An operator may have several autograd nodes, which share it."""

@@ -1,34 +1,23 @@
-"""Each operation of a step, and the buffers that it made, read and saved. A rehearsal or a call's log gives one."""
+"""A log as the solvers and the forecast read it: a row of operations, with the buffers that each made and read."""
 
+import bisect
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from ortlab._step.memory import MemoryPart
+from ortlab._base.flops import is_heavy
 
+from .call_log import CallLog, EagerCall
 from .fallback import Fallback
+from .memory_log import NEVER, Buffer, BufferUse, ModuleCall, Save
 from .origins import Scope
 from .partition.regions import Site
 from .recompute.uses import common_module
 from .run.variant import Variant
-
-NEVER = 1 << 30  # as an index into the operations
-
-
-@dataclass(slots=True)
-class Buffer:
-    """The memory that a tensor shares with its views."""
-
-    shape: tuple[int, ...]
-    itemsize: int
-    kind: MemoryPart
-    born: int  # the operation that made it; -1 if it was there before the step
-    died: int = NEVER  # the first operation that ran after Python let go of it. Autograd's holds are the saves.
-    last_read: int = -1  # in the forward pass
-    is_overwritten: bool = False
 
 
 @dataclass(eq=False)
@@ -50,6 +39,13 @@ class RehearsedRun:
 
 
 @dataclass(slots=True)
+class RegionPass(EagerCall):
+    """The event of a rehearsal's log that stands for the forward or backward pass of a region."""
+
+    run: RehearsedRun
+
+
+@dataclass(slots=True)
 class Operation:
     """An ATen operator that is no mere view, or one pass of an ORT region."""
 
@@ -60,27 +56,6 @@ class Operation:
     flops: int = 0  # 0 unless it is a matrix product, a convolution or attention
     region: RehearsedRun | None = None  # in a rehearsal, the run of a region that it is a pass of
     is_view: bool = False  # of a real step, whose views are listed since a checkpoint keeps what they read
-
-
-@dataclass(slots=True)
-class Save:
-    """A buffer that autograd kept for backward."""
-
-    buffer: int
-    at: int  # how many operations had run
-    used: int = NEVER
-    released: int = NEVER
-    saver: int = -1  # of a real step: the operation that saved it
-
-
-@dataclass(slots=True)
-class ModuleCall:
-    """The part of the forward pass that one call of a module took."""
-
-    path: str
-    parent: int | None  # an index into the calls
-    operations: range
-    saves: range
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,3 +89,37 @@ class Tape:
             np.array([each.flops for each in self.operations], dtype=float),
             {at: each.region.sizes for at, each in enumerate(self.operations) if each.region and each.region.at == at},
         )
+
+
+def tape_of(call_log: CallLog, classes: Mapping[str, str], dtype: torch.dtype) -> Tape:
+    """Of a log that followed memory. `dtype` serves if it has no product."""
+    memory = call_log.memory
+    assert memory is not None
+    events = [(each, use) for each in call_log.events if isinstance(each, EagerCall) and (use := each.log.buffers)]
+    forward_nodes = [use.node or 0 for _, use in events[: memory.forward_end]]
+    operations: list[Operation] = []
+    work = Counter[torch.dtype]()
+    for at, (event, use) in enumerate(events):
+        run = event.run if isinstance(event, RegionPass) else None
+        flops = event.flops if is_heavy(event.name) else 0
+        operations.append(Operation(event.name, event.module, use.reads, use.made, flops, run))
+        if flops:
+            work[getattr(torch, event.outputs[0].dtype)] += flops
+        if at >= memory.forward_end and use.node is not None and not run:
+            maker = bisect.bisect_right(forward_nodes, use.node)  # the operation that made the running node
+            operations[-1].module = operations[maker].module if maker < len(forward_nodes) else ""
+    _accumulate_in_place(memory.buffers, [use for _, use in events], memory.forward_end)
+    dtype = max(work, key=work.__getitem__, default=dtype)
+    parts = memory.buffers, operations, memory.saves, memory.calls
+    return Tape(memory.device, dtype, dict(classes), *parts, memory.forward_end)
+
+
+def _accumulate_in_place(buffers: list[Buffer], uses: list[BufferUse], forward_end: int) -> None:
+    """Autograd adds to an earlier node's gradient in place if nothing else holds it, but not under a recorder."""
+    for at in reversed(range(forward_end, len(uses))):
+        if uses[at].may_accumulate:
+            old, new = buffers[uses[at].reads[0]], buffers[uses[at].made[0]]
+            if old.born >= forward_end and uses[old.born].node not in (None, uses[at].node) and old.died == at + 1:
+                old.died = new.died
+                old.kind = new.kind
+                new.itemsize = 0

@@ -94,7 +94,7 @@ def test_in_ort_the_peak_is_that_of_a_measured_step():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # oneDNN's kernels, and PyTorch's own
 def test_the_workspace_of_a_convolution_is_counted(dtype, monkeypatch):
-    monkeypatch.setattr("ortlab._capture.rehearsing.stays_in_pytorch", lambda model: True)  # spares the trace
+    monkeypatch.setattr("ortlab._capture.rehearsal.wrapper.stays_in_pytorch", lambda model: True)  # spares the trace
     model, images = ConvNet(8).to(dtype), torch.randn(16, 3, 32, 32, dtype=dtype)
     estimate = ortlab.estimate(model, images[:2])
     assert estimate.peak(batch=16) == pytest.approx(allocated_peak(model, images), rel=0.05)
@@ -224,7 +224,7 @@ def test_a_meta_model_is_estimated_as_the_real_one(estimate):
 
 @pytest.mark.parametrize("build", [hub.llama, hub.t5, hub.whisper, hub.mixtral, hub.mixtral_with_a_loop])
 def test_hugging_face_models(build, monkeypatch):
-    monkeypatch.setattr("ortlab._capture.rehearsing.stays_in_pytorch", lambda model: True)  # spares the trace
+    monkeypatch.setattr("ortlab._capture.rehearsal.wrapper.stays_in_pytorch", lambda model: True)  # spares the trace
     model, batch = build()
     estimate = ortlab.estimate(model.train(), kwargs=batch)
     larger = {name: torch.cat([each] * 16) for name, each in batch.items()}

@@ -20,6 +20,11 @@ _storage_numbers = WeakTable[int]()
 _count = itertools.count()
 
 
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def nodes_since(number: int, tensors: Iterable[torch.Tensor | None]) -> list[Any]:
     """The nodes behind these tensors that were made since `next_node_number()` gave `number`."""
     found: dict[Any, None] = {}

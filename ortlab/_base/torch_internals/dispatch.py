@@ -33,7 +33,7 @@ class Watcher(TorchDispatchMode):
     """The dispatch mode through which ortlab sees operators, real or fake. Dynamo and its guards do not see it."""
 
     supports_higher_order_operators = True
-    is_rehearsal = False  # such a one stays on within a wrapped call, and is never paused
+    stays_on = False  # within a wrapped call and during ortlab's own arithmetic, where others are paused
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -111,7 +111,7 @@ def is_watching() -> bool:
 def _innermost_watcher() -> Watcher | None:
     depth = _depth()
     mode = _mode_at(depth - 1) if depth else None
-    return mode if isinstance(mode, Watcher) and not mode.is_rehearsal else None
+    return mode if isinstance(mode, Watcher) and not mode.stays_on else None
 
 
 @contextlib.contextmanager
@@ -183,9 +183,7 @@ def foreign_state(watcher: Watcher | None = None) -> str | None:
     if torch._C._is_tracing() or is_fx_symbolic_tracing():
         return "another tracer"
     depth = _depth()
-    if depth and not all(
-        mode is watcher or getattr(mode, "is_rehearsal", False) for mode in map(_mode_at, range(depth))
-    ):
+    if depth and not all(mode is watcher or getattr(mode, "stays_on", False) for mode in map(_mode_at, range(depth))):
         return "a dispatch mode, such as a FLOP counter,"
     if torch._C._len_torch_function_stack():
         modes = _get_current_function_mode_stack()

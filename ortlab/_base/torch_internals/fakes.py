@@ -142,11 +142,6 @@ def is_tracing() -> bool:
     return bool(torch._C._get_dispatch_mode(_FAKE_MODE) or torch._guards.TracingContext.try_get())
 
 
-def running_autograd_number() -> int | None:
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
-
-
 def mark_as_changing(tensor: torch.Tensor, axis: int) -> None:
     """Dynamo then makes this size symbolic in its first trace."""
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
@@ -155,7 +150,8 @@ def mark_as_changing(tensor: torch.Tensor, axis: int) -> None:
 @contextlib.contextmanager
 def as_if_traced() -> Iterator[None]:
     """Libraries take the paths that they take in a wrapper, where `torch.compiler.is_compiling()` is true."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
     try:
         yield
     finally:

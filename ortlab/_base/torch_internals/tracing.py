@@ -10,6 +10,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode_temporarily
 
+from ortlab._base.nested import tensors_in
+
 from .dispatch import is_composite
 
 NATIVE_LIBRARY: str = torch._C.__file__
@@ -54,6 +56,11 @@ def in_schema_order(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 def written_arguments(target: Any) -> list[int]:
     return [at for at, each in enumerate(target._schema.arguments) if each.alias_info and each.alias_info.is_write]
+
+
+def written_by(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    arguments = in_schema_order(target, args, kwargs) if target._schema.is_mutable else []
+    return tensors_in([arguments[at] for at in written_arguments(target)]) if arguments else []
 
 
 def _parameter_types(target: Any) -> list[str]:

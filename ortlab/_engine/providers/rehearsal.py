@@ -1,6 +1,7 @@
 """A rehearsal on fake tensors, for an estimate. Its regions open no session, and give fake results."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,32 +9,30 @@ import torch
 from ortlab._base.torch_internals import fakes
 from ortlab._engine import providers
 from ortlab._engine.call_log import CallLog
-from ortlab._engine.engine import Engine
 from ortlab._engine.fallback import Fallback
 from ortlab._engine.op_log import OpLog
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.uses import common_module
-from ortlab._engine.rehearsal.fake_model import FakeModel
-from ortlab._engine.rehearsal.tape_writer import TapeWriter
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.recompute import modules_of
 from ortlab._engine.run.region import Region, RegionRun, wanted_inputs
 from ortlab._engine.run.variant import NO_MEMORY, Variant
-from ortlab._engine.tape import RehearsedRun
+from ortlab._engine.tape import RegionPass, RehearsedRun
 from ortlab._ir.fragment import Fragment
 
 from .base import Provider
 
 
 class RehearsalProvider(Provider):
-    """Has the graphs built that a real step would run, and puts each run on the tape in place of running it."""
+    """Has the graphs built that a real step would run, and logs each run in place of running it."""
 
     name = "rehearsal"
     computes = False
 
-    def __init__(self, fake_model: FakeModel, chosen: str | None) -> None:
+    def __init__(self, faker: fakes.Faker, chosen: str | None) -> None:
         self._chosen = chosen
-        self._fake_model = fake_model
+        self._faker = faker
+        self.step_log = CallLog()  # of the step that is being rehearsed
 
     def builds_for(self, fragment: Fragment) -> Provider:
         return providers.place(fragment, self._chosen).provider
@@ -51,27 +50,17 @@ class RehearsalProvider(Provider):
             return region.in_pytorch(inputs, sizes, call_log, variant)
         if 0 in variant.sized(sizes).result_shape:
             return region.in_pytorch(inputs, sizes, call_log, NO_MEMORY)
-        writer = self._fake_model.writer
-        assert writer is not None
+        assert self.step_log.memory is not None
         are_copied = tuple(not each.is_contiguous() for each in inputs)
-        at = len(writer.tape.operations)
-        run = RehearsedRun(site, scope, sizes, variant_at, modules_of(site, scope), are_copied, at)
+        run = RehearsedRun(
+            site, scope, sizes, variant_at, modules_of(site, scope), are_copied, self.step_log.memory.now
+        )
         with torch.set_grad_enabled(bool(variant.joint.receivers)):
-            result = _FakeRegion.apply(writer, run, variant, *inputs)
+            result = _FakeRegion.apply(self.step_log, self._faker, run, variant, *inputs)
         return result, RegionRun(variant, (OpLog(result.requires_grad),))
 
-    def follow(self, engine: Engine, call: Callable[[], Any]) -> Any:
-        """Makes a call of the engine's wrapper, and tells the tape what only the engine knows of it."""
-        writer = self._fake_model.writer
-        assert writer is not None
-        writer.module_in_forward = lambda: _running_module(engine.last)
-        result = call()
-        events = engine.last.events if engine.last else ()
-        writer.tape.skips_rows = any(isinstance(each, GraphCall) and each.program.row_totals for each in events)
-        return result
 
-
-def _running_module(call_log: CallLog | None) -> str:
+def running_module(call_log: CallLog | None) -> str:
     """For what a graph leaves to PyTorch, such as drawing a dropout mask. Between graphs, it is not known."""
     call = call_log.events[-1] if call_log and call_log.events else None
     if not isinstance(call, GraphCall) or len(call.runs) == len(call.program.steps):
@@ -82,30 +71,41 @@ def _running_module(call_log: CallLog | None) -> str:
     return call.scope.module_of(step.origin)
 
 
+def skips_rows(call_log: CallLog | None) -> bool:
+    events = call_log.events if call_log else ()
+    return any(isinstance(each, GraphCall) and each.program.row_totals for each in events)
+
+
+def _log_pass(log: CallLog, run: RehearsedRun, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+    assert log.memory is not None
+    log.add(RegionPass("region", run.module, "", run, log=OpLog(buffers=log.memory.add_operation(inputs, results))), ())
+
+
 class _FakeRegion(torch.autograd.Function):
     """It saves a token in place of its stash. Under the user's checkpoint, backward gets that of the second run."""
 
     @staticmethod
     def forward(
-        ctx: Any, writer: TapeWriter, run: RehearsedRun, variant: Variant, *inputs: torch.Tensor
+        ctx: Any, log: CallLog, faker: fakes.Faker, run: RehearsedRun, variant: Variant, *inputs: torch.Tensor
     ) -> torch.Tensor:
-        empty, device = writer.kernels.faker.empty, writer.tape.device
+        ctx.log = log
+        ctx.empty = functools.partial(faker.empty, device=ctx.log.memory.device)
         with fakes.out_of_rehearsal():
-            result = empty(variant.sized(run.sizes).result_shape, variant.fragment.metas[-1].dtype, device)
-            token = empty((1,), torch.uint8, device)
-        writer.add("region", inputs, [result, token], region=run)
-        ctx.writer, ctx.receivers = writer, variant.joint.receivers
+            result = ctx.empty(variant.sized(run.sizes).result_shape, variant.fragment.metas[-1].dtype)
+            token = ctx.empty((1,), torch.uint8)
+        _log_pass(log, run, inputs, [result, token])
+        ctx.receivers = variant.joint.receivers
         ctx.metas = [(each.shape, each.dtype) for each in inputs]
         ctx.save_for_backward(token)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        writer, tape = ctx.writer, ctx.writer.tape
-        run = tape.operations[tape.buffers[writer.index_of(*ctx.saved_tensors)].born].region
+        memory = ctx.log.memory
+        run = ctx.log.events[memory.buffers[memory.index_of(*ctx.saved_tensors)].born].run
         grad = grad.contiguous()
         with fakes.out_of_rehearsal():
-            gradients = {at: writer.kernels.faker.empty(*ctx.metas[at], tape.device) for at in ctx.receivers}
-        run.backward_at = len(tape.operations)
-        writer.add("region", [grad], list(gradients.values()), region=run)
-        return None, None, None, *map(gradients.get, range(len(ctx.metas)))
+            gradients = {at: ctx.empty(*ctx.metas[at]) for at in ctx.receivers}
+        run.backward_at = memory.now
+        _log_pass(ctx.log, run, [grad], list(gradients.values()))
+        return None, None, None, None, *map(gradients.get, range(len(ctx.metas)))

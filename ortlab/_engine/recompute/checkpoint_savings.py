@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortlab._engine.tape import ModuleCall, Tape, TapeSizes
+from ortlab._engine.memory_log import ModuleCall
+from ortlab._engine.tape import Tape, TapeSizes
 from ortlab._step.plans import Checkpoints
 
 from .modules import holders_of_blocks

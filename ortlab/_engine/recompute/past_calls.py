@@ -3,13 +3,14 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from ortlab._engine.call_log import CallLog, EagerOp, PythonOpCall
+from ortlab._engine.memory_log import NEVER, Buffer, ModuleCall, Save
 from ortlab._engine.op_log import OpLog
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.recompute import modules_of, use_of
 from ortlab._engine.run.region import RegionRun
-from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
+from ortlab._engine.tape import Operation, Tape
 from ortlab._ir.fragment import Slot
 
 from .checkpoint_savings import Savings

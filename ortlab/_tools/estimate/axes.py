@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ortlab._base.nested import Inputs, named_tensors
-from ortlab._engine.rehearsal.fake_model import Resizing
+from ortlab._capture.rehearsal.fake_model import Resizing
 
 Tensors = dict[str, torch.Tensor]
 

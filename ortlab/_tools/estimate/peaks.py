@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._engine.forecast.forecast import Outcome
 from ortlab._engine.recompute.checkpoint_code import plain_code
 from ortlab._engine.recompute.modules import ModuleTree, module_classes, repeated_blocks
 from ortlab._engine.recompute.solver import peak_problem
 from ortlab._engine.recompute.spec import Budget, Peak, PlanList, check_patterns
-from ortlab._engine.rehearsal.forecast import Outcome
 from ortlab._step.memory import Footprint, SettingRow
 
 from .allowance import Allowance, malloc_keeps_gaps

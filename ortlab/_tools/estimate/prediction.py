@@ -9,14 +9,15 @@ import torch
 
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import Inputs
-from ortlab._capture.rehearsing import WrapperRehearsal
+from ortlab._capture.calls import private_wrapper
+from ortlab._capture.rehearsal.fake_kernels import is_models_error, own_fault
+from ortlab._capture.rehearsal.fake_model import FakeModel, Resizing
+from ortlab._capture.rehearsal.optimizers import optimizer_cost
+from ortlab._capture.rehearsal.wrapper import WrapperRehearsal
+from ortlab._engine.forecast.forecast import Forecast, Outcome
 from ortlab._engine.options import Options
 from ortlab._engine.recompute.modules import repeated_blocks
 from ortlab._engine.recompute.spec import LAYERS, OFF, RecomputeSpec, parse_spec
-from ortlab._engine.rehearsal.fake_kernels import is_models_error, own_fault
-from ortlab._engine.rehearsal.fake_model import FakeModel, Resizing
-from ortlab._engine.rehearsal.forecast import Forecast, Outcome
-from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost
 from ortlab._engine.tape import Tape
 
 from .axes import InputAxis, batch_axis, length_axes, resizing, tensors_by_name
@@ -45,12 +46,12 @@ class Predictor:
         self.optimizer_names = [type(each).__name__ for each in optimizers]
         self.is_training = model.training
         self.fills_cache = fake_model.modules.has_cache and inputs[1].get("use_cache") is not False
-        optimizer = sum((optimizer_cost(each, fake_model) for each in optimizers), OptimizerCost())
+        optimizer = optimizer_cost(optimizers, fake_model)
         finder = _SizeFinder(fake_model, inputs)
         self.batch = finder.batch
         self.length = finder.length
         self.longest = finder.longest
-        wrapper = WrapperRehearsal(fake_model, options)
+        wrapper = WrapperRehearsal(fake_model, options, private_wrapper)
         self.runs_in_ort = wrapper.runs_in_ort
         self.plain = finder.plain
         self.wrapped = finder.growth_of(wrapper)

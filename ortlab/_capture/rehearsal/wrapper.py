@@ -1,31 +1,36 @@
 """Rehearses the steps of a wrapper, on a private wrapper around a fake copy of the model."""
 
+from collections.abc import Callable
 from typing import Any
+
+from torch import nn
 
 from ortlab._base.nested import Inputs
 from ortlab._base.torch_internals import fakes
+from ortlab._capture.memory_recorder import MemoryRecorder
 from ortlab._engine.engine import Engine
 from ortlab._engine.fitness import stays_in_pytorch
 from ortlab._engine.options import Options
-from ortlab._engine.providers.rehearsal import RehearsalProvider
-from ortlab._engine.rehearsal.fake_model import FakeModel, Resizing
+from ortlab._engine.providers.rehearsal import RehearsalProvider, running_module, skips_rows
 from ortlab._engine.tape import Tape
 
-from . import calls
-from .state import State
+from .fake_model import FakeModel, Resizing
+
+# Gives a function of args and kwargs that traces the model, and runs its graphs on the engine.
+Capture = Callable[[nn.Module, Engine], Callable[[Any, Any], Any]]
 
 
 class WrapperRehearsal:
     """Keeps its traces and graphs from one rehearsal to the next. The user's own wrapper is not involved."""
 
-    def __init__(self, fake_model: FakeModel, options: Options) -> None:
+    def __init__(self, fake_model: FakeModel, options: Options, capture: Capture) -> None:
         self._fake_model = fake_model
         self.runs_in_ort = not stays_in_pytorch(fake_model.original)
         if self.runs_in_ort:
             model = fake_model.new_model()
-            self._provider = RehearsalProvider(fake_model, options.provider)
+            self._provider = RehearsalProvider(fake_model.faker, options.provider)
             self._engine = Engine(model, self._provider, gradients=options.gradients, strict=options.strict)
-            self._state = State(model, self._engine)
+            self._call = capture(model, self._engine)
 
     def trace(self, inputs: Inputs, resizing: Resizing) -> None:
         """Makes the resized axes symbolic in the traces that later rehearsals share."""
@@ -42,8 +47,11 @@ class WrapperRehearsal:
         return tape if self._engine.graphs_traced == before else self._in_wrapper(inputs, resizing)
 
     def _in_wrapper(self, inputs: Inputs, resizing: Resizing) -> Tape:
-        def call(args: Any, kwargs: Any) -> Any:
-            state = self._state
-            return self._provider.follow(self._engine, lambda: calls.call_model(state, state.model, args, kwargs))
+        tape = self._fake_model.rehearse(inputs, resizing, forward=self._forward)
+        tape.skips_rows = skips_rows(self._engine.last)
+        return tape
 
-        return self._fake_model.rehearse_call(call, inputs, resizing)
+    def _forward(self, recorder: MemoryRecorder, args: Any, kwargs: Any) -> Any:
+        self._provider.step_log = recorder.call_log
+        recorder.running_module = lambda: running_module(self._engine.last)
+        return self._call(args, kwargs)

@@ -11,7 +11,7 @@ import sys
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -21,7 +21,8 @@ from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, describe_own_fault
 from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import fakes, tracing
-from ortlab._base.torch_internals.dispatch import Operator, makes_view, operator_name
+from ortlab._base.torch_internals.dispatch import Operator, Watcher, makes_view, operator_name
+from ortlab._base.torch_internals.tracing import written_by
 from ortlab._engine import providers
 
 Line = tuple[str, int]  # a file's name and a line in it
@@ -52,13 +53,18 @@ class TableIndexError(IndexError):
     """The model looks up a row past the end of a table, which a real kernel would refuse too."""
 
 
-class FakeKernels:
-    """Stands in for PyTorch's kernels during one rehearsal. It writes to no tensor that it did not make or adopt."""
+class FakeKernels(Watcher):
+    """Stands in for PyTorch's kernels, below the recorder. It writes to no tensor that it did not make or adopt."""
 
-    def __init__(self, faker: fakes.Faker, answers: Answers | None) -> None:
-        self.faker = faker
+    stays_on = True
+
+    def __init__(self, faker: fakes.Faker, answers: Answers | None, assume: Callable[[str], None]) -> None:
+        """`assume` is told of each value that had to be made up."""
+        super().__init__()
+        self._faker = faker
         self._answers = answers
-        self.assumptions: list[str] = []  # since they were last taken
+        self._assume = assume
+        self.has_met_external = False  # a real tensor that needs a gradient, such as a global parameter
         self._trust: weakref.WeakKeyDictionary[torch.UntypedStorage, Trust] = weakref.WeakKeyDictionary()
         self._asked: Counter[Line] = Counter()
         self._previous = ""  # the name of the last operator that was no view
@@ -71,16 +77,20 @@ class FakeKernels:
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """An equal tensor with memory of its own."""
         trust = self._trust_in(tensor)
-        return self.adopt(tensor.detach().clone(), trust) if trust and _is_small(tensor) else self.faker.like(tensor)
+        return self.adopt(tensor.detach().clone(), trust) if trust and _is_small(tensor) else self._faker.like(tensor)
 
-    def is_external(self, tensor: torch.Tensor) -> bool:
+    def _is_external(self, tensor: torch.Tensor) -> bool:
         """Whether it is a real tensor that the rehearsal neither made nor was given."""
         return _is_real(tensor) and tensor.untyped_storage() not in self._trust
 
     def _trust_in(self, tensor: torch.Tensor) -> Trust:
         return self._trust.get(tensor.untyped_storage(), Trust.FULL) if _is_real(tensor) else Trust.NONE
 
-    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any], operands: list[torch.Tensor]) -> Any:
+    def observe(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator.namespace in ("prim", "profiler") or fakes.is_tracing():  # Dynamo has fake tensors of its own
+            return operator(*args, **kwargs)
+        operands = [args[0]] if operator.is_view else leaves((args, kwargs), torch.Tensor)
+        self.has_met_external |= any(each.requires_grad and self._is_external(each) for each in operands)
         trust = min(map(self._trust_in, operands), default=Trust.FULL)
         if operator is fakes.READ_SCALAR or operator_name(operator) in ("equal", "allclose"):
             return operator(*args, **kwargs) if trust else self._answer(operator, args[0])
@@ -88,7 +98,7 @@ class FakeKernels:
             result = operator(*args, **kwargs)
             return self.adopt(result) if operator_name(operator) == "lift_fresh" else result
         if makes_view(operator):
-            return self.faker.run(operator, args, kwargs)
+            return self._faker.run(operator, args, kwargs)
         self._previous = operator_name(operator)
         self._check_indices(self._previous, args)
         try:
@@ -104,19 +114,21 @@ class FakeKernels:
             raise NotImplementedError("only the real kernel knows the size of its workspace")
         if operator_name(operator) == "_grouped_mm" and args[0].dim() == 2:  # on fakes, PyTorch takes only bfloat16
             groups = [len(args[2])] if args[1].dim() == 2 else []
-            return self.faker.empty((*groups, len(args[0]), args[1].shape[-1]), args[0].dtype, fakes.device_of(args[0]))
-        return self.faker.run(operator, args, kwargs)
+            return self._faker.empty(
+                (*groups, len(args[0]), args[1].shape[-1]), args[0].dtype, fakes.device_of(args[0])
+            )
+        return self._faker.run(operator, args, kwargs)
 
     def _computed_if_small(self, operator: Operator, args: Any, kwargs: Any, result: Any, trust: Trust) -> Any:
         """`result` is the fake one. It stays if the values are unknown, random or too many."""
         name = operator_name(operator)
         written = written_by(operator, args, kwargs)
         is_known = trust and not tracing.is_random(operator) and "empty" not in name
-        if is_known and all(map(_is_small, leaves(result, torch.Tensor))) and not any(map(self.is_external, written)):
+        if is_known and all(map(_is_small, leaves(result, torch.Tensor))) and not any(map(self._is_external, written)):
             return substitute(_run_for_real(operator, args, kwargs), torch.Tensor, lambda each: self.adopt(each, trust))
         if written:
             for each in written:
-                if not self.is_external(each):
+                if not self._is_external(each):
                     self.adopt(each, Trust.NONE)
             if isinstance(result, torch.Tensor):
                 return written[0]
@@ -147,14 +159,14 @@ class FakeKernels:
         masks = [each for each in leaves(args[1:], torch.Tensor) if each.dtype == torch.bool]
         if name in ("index", "masked_select"):
             trust = min(map(self._trust_in, masks), default=trust)
-        self.assumptions.append(f"the size of `{name}` depends on data, and is taken {_SIZE_TAKEN[trust]}")
+        self._assume(f"the size of `{name}` depends on data, and is taken {_SIZE_TAKEN[trust]}")
         if name == "index":
             indices = [part for each in args[1] for part in self._positions(each)]
             result = self._on_fakes(operator, (args[0], indices), {})
             return self._computed_if_small(operator, args, kwargs, result, min(trust, self._trust_in(args[0])))
         if name == "masked_select":
             count = int(self._with_values(args[1]).expand(torch.broadcast_shapes(args[0].shape, args[1].shape)).sum())
-            return self.faker.empty((count,), args[0].dtype, fakes.device_of(args[0]))
+            return self._faker.empty((count,), args[0].dtype, fakes.device_of(args[0]))
         made_up = functools.partial(self._with_values, is_distinct="unique" in name)
         args, kwargs = substitute((args, kwargs), torch.Tensor, made_up)
         trust = max(trust, Trust.ASSUMED)
@@ -164,7 +176,7 @@ class FakeKernels:
         if index is None or index.dtype != torch.bool:
             return [index]
         count = int(index.sum()) if self._trust_in(index) else index.numel()
-        return [self.faker.empty((count,), torch.int64, fakes.device_of(index))] * index.dim()
+        return [self._faker.empty((count,), torch.int64, fakes.device_of(index))] * index.dim()
 
     def _with_values(self, tensor: torch.Tensor, is_distinct: bool = False) -> torch.Tensor:
         if self._trust_in(tensor):
@@ -196,7 +208,7 @@ class FakeKernels:
         written = written_by(operator, args, kwargs)
         if written and isinstance(result, torch.Tensor):
             return written[0]
-        return substitute(result, torch.Tensor, self.faker.like)
+        return substitute(result, torch.Tensor, self._faker.like)
 
     def _answer(self, operator: Operator, tensor: torch.Tensor) -> Any:
         if self._answers is None:
@@ -204,7 +216,7 @@ class FakeKernels:
         line = users_line()
         self._asked[line] += 1
         if operator is fakes.READ_SCALAR and (known := self._answers.get(line)):
-            self.assumptions.append("a number is read from an activation, and is taken to be that of a real call")
+            self._assume("a number is read from an activation, and is taken to be that of a real call")
             return known[min(self._asked[line], len(known)) - 1]
         if self._asked[line] > _MOST_GUESSES:
             raise OrtlabError(f"{line[0]}:{line[1]} keeps asking for the values of activations, and fakes have none")
@@ -212,7 +224,7 @@ class FakeKernels:
         guess: float = 1.0 if tensor.is_floating_point() else 1
         if is_bool:  # most ask whether all values are sound, or whether any is not
             guess = self._previous == "all"
-        self.assumptions.append(f"a number is read from an activation, and is taken to be {guess}")
+        self._assume(f"a number is read from an activation, and is taken to be {guess}")
         return guess
 
 
@@ -250,16 +262,6 @@ def own_fault(error: Exception) -> str:
         raise error
     fault = describe_own_fault(error, "rehearsing the call")
     return f"{fault}. This is a fault in ortlab, not in your model; {DEBUG_SWITCH}=1 raises it"
-
-
-_written_arguments = functools.cache(tracing.written_arguments)
-
-
-def written_by(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    if not (places := _written_arguments(operator)):
-        return []
-    arguments = tracing.in_schema_order(operator, args, kwargs)
-    return leaves([arguments[at] for at in places], torch.Tensor)
 
 
 def _run_for_real(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

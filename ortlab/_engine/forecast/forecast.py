@@ -22,9 +22,8 @@ from ortlab._engine.tape import Tape, TapeSizes
 from ortlab._step.memory import Footprint
 from ortlab._step.plans import Checkpoints
 
-from .optimizers import OptimizerCost
 from .passes import RegionPasses
-from .timeline import Lifetimes, Timeline, Way
+from .timeline import Lifetimes, OptimizerCost, Timeline, Way
 
 _LEAST_STEP = 0.004  # of the stash, by which a budget is lowered on the way to a peak
 

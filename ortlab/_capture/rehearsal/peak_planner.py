@@ -13,15 +13,16 @@ from ortlab._base.nested import Inputs, tensors_in
 from ortlab._base.torch_internals import dispatch
 from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
 from ortlab._engine.engine import Engine
+from ortlab._engine.forecast.forecast import Forecast
+from ortlab._engine.forecast.timeline import OptimizerCost
 from ortlab._engine.recompute.solver import peak_problem
 from ortlab._engine.recompute.spec import LAYERS, OFF, Budget, Peak, RecomputeSpec
-from ortlab._engine.rehearsal.fake_kernels import is_models_error, own_fault
-from ortlab._engine.rehearsal.fake_model import FakeModel
-from ortlab._engine.rehearsal.forecast import Forecast
-from ortlab._engine.rehearsal.optimizers import OptimizerCost, optimizer_cost, optimizers_of
 from ortlab._step.units import format_bytes
 
-from .rehearsing import WrapperRehearsal
+from .fake_kernels import is_models_error, own_fault
+from .fake_model import FakeModel
+from .optimizers import optimizer_cost, optimizers_of
+from .wrapper import Capture, WrapperRehearsal
 
 Shapes = tuple[tuple[int, ...], ...]  # of a call's tensors
 _MOST_KNOWN = 256
@@ -41,9 +42,10 @@ class PeakAnswer(NamedTuple):
 class PeakPlanner:
     """Tells a wrapper's recompute policy which spec meets its peak. It does nothing under any other kind of spec."""
 
-    def __init__(self, model: torch.nn.Module, engine: Engine) -> None:
+    def __init__(self, model: torch.nn.Module, engine: Engine, capture: Capture) -> None:
         self._model = model
         self._engine = engine
+        self._capture = capture
         self._kind: object = None  # of the calls that the answers are for
         self._answers = LRUCache[Shapes, PeakAnswer](_MOST_KNOWN)
         self._rehearsal: WrapperRehearsal | None = None
@@ -117,9 +119,8 @@ class PeakPlanner:
         try:
             if self._rehearsal is None:
                 fake_model = FakeModel(self._model)
-                costs = (optimizer_cost(each, fake_model) for each in optimizers_of(self._model))
-                self._optimizer = sum(costs, OptimizerCost())
-                self._rehearsal = WrapperRehearsal(fake_model, self._engine.options)
+                self._optimizer = optimizer_cost(optimizers_of(self._model), fake_model)
+                self._rehearsal = WrapperRehearsal(fake_model, self._engine.options, self._capture)
             tape = self._rehearsal.rehearse(inputs, resizing={})
         except OrtlabError as error:
             return _unpredictable(spec, first_line(error))

@@ -11,18 +11,25 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from ortlab._engine import providers
+from ortlab._engine.memory_log import NEVER, ModuleCall
 from ortlab._engine.recompute.checkpoint_savings import Savings
-from ortlab._engine.tape import NEVER, ModuleCall, Tape
+from ortlab._engine.tape import Tape
 from ortlab._step.memory import Footprint, MemoryPart, PeakMoment
 from ortlab._step.plans import Checkpoints
 
-from .optimizers import OptimizerCost
 from .passes import RegionPasses, Stay
 
 _KINDS: tuple[MemoryPart, ...] = get_args(MemoryPart)
 _NEAR_TIE = 0.97  # of the peak
 # How a step is run: as it is written, with plain checkpoints around its blocks, or by a wrapper.
 Way = Literal["pytorch", "checkpoint", "traced"]
+
+
+class OptimizerCost(NamedTuple):
+    """In bytes. Neither depends on the batch."""
+
+    state: int = 0
+    scratch: int = 0  # the most that a step needs besides
 
 
 class Lifetime(NamedTuple):

@@ -2,34 +2,30 @@
 
 import copy
 import gc
+import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
 from ortlab._base.errors import OrtlabError
-from ortlab._engine.tape import NEVER, Tape
+from ortlab._capture.memory_recorder import MemoryRecorder
+from ortlab._engine.forecast.timeline import OptimizerCost
+from ortlab._engine.memory_log import NEVER, MemoryLog
 
 from .fake_kernels import FakeKernels, is_models_error
 from .fake_model import FakeModel
-from .tape_writer import TapeWriter
 
 
-@dataclass(frozen=True, slots=True)
-class OptimizerCost:
-    """In bytes. Neither depends on the batch."""
-
-    state: int = 0
-    scratch: int = 0  # the most that a step needs besides
-
-    def __add__(self, other: "OptimizerCost") -> "OptimizerCost":
-        return OptimizerCost(self.state + other.state, max(self.scratch, other.scratch))
+def optimizer_cost(optimizers: Iterable[Optimizer], fake_model: FakeModel) -> OptimizerCost:
+    """Of these optimizers, which step one after another. Weights of other models that they train are left out."""
+    costs = [_cost_on(_rehearse_step(each, fake_model)) for each in optimizers]
+    return OptimizerCost(sum(each.state for each in costs), max((each.scratch for each in costs), default=0))
 
 
-def optimizer_cost(optimizer: Optimizer, fake_model: FakeModel) -> OptimizerCost:
-    """Weights of other models that it may also train are left out."""
+def _rehearse_step(optimizer: Optimizer, fake_model: FakeModel) -> MemoryLog:
     fake = copy.copy(optimizer)
     fake.state = defaultdict(dict)
     fake.param_groups = []
@@ -40,15 +36,12 @@ def optimizer_cost(optimizer: Optimizer, fake_model: FakeModel) -> OptimizerCost
         if fake_model.device.type == "cuda" and group.get("foreach", False) is None and not group.get("fused"):
             fake.param_groups[-1]["foreach"] = True  # the default there, which fakes do not get by themselves
     weights = [each for group in fake.param_groups for each in group["params"] if each.requires_grad]
-    tape = Tape(fake_model.device, fake_model.modules.dtype, {})
-    writer = TapeWriter(tape, FakeKernels(fake_model.faker, answers={}))
+    recorder = MemoryRecorder(fake_model.device)
     try:
         for weight in weights:
             weight.grad = fake_model.faker.like(weight)
-        with writer.writing():
-            if _makes_state_up_front(optimizer):
-                fake.__init__(fake.param_groups)  # type: ignore[misc]
-            fake.step()
+        with FakeKernels(fake_model.faker, {}, assume=lambda text: None):
+            recorder.run(_step, fake)
     except (TypeError, ValueError, RuntimeError, KeyError) as error:
         if not is_models_error(error):
             raise
@@ -56,17 +49,20 @@ def optimizer_cost(optimizer: Optimizer, fake_model: FakeModel) -> OptimizerCost
     finally:
         for weight in weights:
             weight.grad = None
-    return _cost_on(tape)
+    return recorder.memory
 
 
-def _makes_state_up_front(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, torch.optim.Adagrad)
+def _step(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, torch.optim.Adagrad):  # it makes its state up front
+        optimizer.__init__(optimizer.param_groups)  # type: ignore[misc]
+    optimizer.step()
 
 
-def _cost_on(tape: Tape) -> OptimizerCost:
+def _cost_on(memory: MemoryLog) -> OptimizerCost:
     state = 0
-    changes = np.zeros(len(tape.operations) + 1)
-    for buffer, size in zip(tape.buffers, tape.sizes().nbytes, strict=True):
+    changes = np.zeros(memory.now + 1)
+    for buffer in memory.buffers:
+        size = math.prod(buffer.shape) * buffer.itemsize
         if buffer.born >= 0 and buffer.died == NEVER:
             state += size
         elif buffer.born >= 0:

@@ -2,27 +2,32 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import random
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from ortlab._base import interrupts
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import Inputs, named_inputs, own_loss, tensors_in, with_tensors
 from ortlab._base.torch_internals import dispatch, fakes, frames, modules
+from ortlab._capture.memory_recorder import MemoryRecorder
 from ortlab._engine import providers
+from ortlab._engine.memory_log import NEVER, SavedCopy
 from ortlab._engine.recompute.modules import ModuleTree
-from ortlab._engine.tape import Tape
+from ortlab._engine.tape import Tape, tape_of
 
 from .fake_kernels import MOST_INTEGERS, Answers, FakeKernels, Line, NeedsAnswers, Trust, users_line
-from .tape_writer import TapeWriter
 
+Forward = Callable[[MemoryRecorder, Any, Any], Any]  # calls one of the new models with args and kwargs
 Resizing = Mapping[int, Mapping[int, int]]  # by id of an input tensor: axis -> new size
 
 
@@ -40,7 +45,6 @@ class FakeModel:
         self.is_meta = any(weight.is_meta for weight in weights)
         self._answers: Answers | None = {} if self.is_meta else None
         self.copies = {id(weight): self._copy_of(weight) for weight in weights}
-        self.writer: TapeWriter | None = None  # while a step is rehearsed
 
     @property
     def original(self) -> nn.Module:
@@ -61,55 +65,62 @@ class FakeModel:
         """Each has attributes of its own, such as caches, and all share the fake weights."""
         return _copy_model(self.original, self.copies)
 
-    def rehearse(self, inputs: Inputs, resizing: Resizing | None = None, *, with_backward: bool = True) -> Tape:
-        """A step of plain PyTorch."""
-
-        def call(args: Any, kwargs: Any) -> Any:
-            assert self.writer is not None
-            model = self.new_model()
-            with self.writer.following(model):
-                return _call_plainly(model, args, kwargs)
-
-        return self.rehearse_call(call, inputs, resizing or {}, with_backward)
-
-    def rehearse_call(
-        self, call: Callable[[Any, Any], Any], inputs: Inputs, resizing: Resizing, with_backward: bool = True
+    def rehearse(
+        self,
+        inputs: Inputs,
+        resizing: Resizing | None = None,
+        *,
+        forward: Forward | None = None,
+        with_backward: bool = True,
     ) -> Tape:
-        """`call(args, kwargs)` runs the forward pass of one of the new models."""
+        """A step. Without `forward`, it is one of plain PyTorch."""
+        step = functools.partial(self._rehearse, forward or self._in_pytorch, inputs, resizing or {}, with_backward)
         with _leaving_no_trace(self.device):
             try:
-                return interrupts.deferring(self._rehearse, call, inputs, resizing, with_backward)
+                return interrupts.deferring(step)
             except NeedsAnswers:
                 self._answers = _answers_of_real_call(self.original, inputs)
-            return interrupts.deferring(self._rehearse, call, inputs, resizing, with_backward)
+            return interrupts.deferring(step)
 
-    def _rehearse(
-        self, call: Callable[[Any, Any], Any], inputs: Inputs, resizing: Resizing, with_backward: bool
-    ) -> Tape:
-        tape = Tape(self.device, self.modules.dtype, dict(self.modules.classes))
-        kernels = FakeKernels(self.faker, self._answers)
-        writer = self.writer = TapeWriter(tape, kernels)
+    def _in_pytorch(self, recorder: MemoryRecorder, args: Any, kwargs: Any) -> Any:
+        model = self.new_model()
+        with recorder.following(model):
+            return _call_plainly(model, args, kwargs)
+
+    def _rehearse(self, forward: Forward, inputs: Inputs, resizing: Resizing, with_backward: bool) -> Tape:
+        recorder = MemoryRecorder(self.device)
+        memory = recorder.memory
+        assumptions: dict[tuple[str, str], None] = {}
+
+        def assume(text: str) -> None:
+            if memory.forward_end == NEVER:
+                assumptions[recorder.running_module(), text] = None
+
+        def step() -> bool:
+            roots, has_loss = _roots_of(forward(recorder, *given))
+            memory.forward_end = memory.now
+            if with_backward and roots:
+                self._run_backward(roots, given, kernels.has_met_external)
+            return has_loss
+
+        kernels = FakeKernels(self.faker, self._answers, assume)
         given = with_tensors(inputs, lambda each: self._input(each, resizing.get(id(each), {}), kernels))
         for weight in self.copies.values():
-            writer.index_of(kernels.adopt(weight))
+            memory.index_of(kernels.adopt(weight))
         for tensor in named_inputs(given).values():
-            writer.index_of(tensor, "activations")
+            memory.index_of(tensor, "activations")
         try:
-            with writer.writing():
-                roots, tape.has_loss = _roots_of(call(*given))
-                writer.begin_backward()
-                if with_backward and roots:
-                    self._run_backward(roots, given, writer.has_met_external)
+            with kernels, saved_tensors_hooks(functools.partial(memory.save, kernels.copy_of), SavedCopy.unpack):
+                has_loss = recorder.run(step)
             for weight in self.copies.values():
                 if weight.grad is not None:
-                    tape.buffers[writer.index_of(weight.grad)].kind = "gradients"
-            writer.accumulate_in_place()
+                    memory.buffers[memory.index_of(weight.grad)].kind = "gradients"
         finally:
-            self.writer = None
             torch.clear_autocast_cache()
             for weight in self.copies.values():
                 weight.grad = None
-        return tape
+        tape = tape_of(recorder.call_log, self.modules.classes, self.modules.dtype)
+        return replace(tape, has_loss=has_loss, assumptions=list(assumptions))
 
     def _run_backward(self, roots: list[torch.Tensor], given: Inputs, has_met_external: bool) -> None:
         """The user's own tensors must get no fake gradient, nor lose their graph."""
