@@ -1,6 +1,7 @@
 """One notebook's life: written in JupyterLab, saved, reopened without its kernel, and published."""
 
 import re
+import shutil
 
 import nbformat
 import pytest
@@ -8,7 +9,7 @@ from playwright.sync_api import expect
 
 from ortlab.__main__ import main
 
-from .jupyterlab import PHONE, open_lab
+from .jupyterlab import PHONE, REPOSITORY, open_lab
 from .test_graph import card
 from .test_panel import SETUP, PanelPage
 
@@ -116,10 +117,31 @@ def test_published_it_works_offline(saved, server, tmp_path, viewport, scheme):
         expect(reader.page.get_by_text("run this cell")).to_have_count(0)
         expect(graph.locator(".ortlab-stage")).to_have_class(re.compile(f"og-{scheme}"))
         expect(reader.output(3)).to_contain_text("state was not saved")
-        expect(reader.page.locator("math mfrac")).to_be_visible()
+        expect(reader.page.locator("svg [data-mml-node=mfrac]")).to_be_visible()
         assert reader.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         assert min(part.evaluate(SMALLEST_TEXT) for part in (graph, panel)) >= 11
         assert reader.problems == []
+
+
+def test_a_notebook_of_the_last_release_opens_explores_and_publishes(lab, server, tmp_path):
+    def explore_old(graph, panel):
+        graph.get_by_role("searchbox").fill("gelu")
+        graph.get_by_role("searchbox").press("Enter")
+        expect(graph.locator(".og-details")).to_contain_text("float32[16, 64]")
+        expect(panel.locator(".op-stash b")).to_have_text("8.7 kB")
+        panel.get_by_role("button", name="cheap", exact=True).click()
+        expect(panel.locator(".op-stash b")).to_have_text("4.6 kB")
+
+    lesson = server.notebooks / "lesson.ipynb"
+    shutil.copyfile(REPOSITORY / "tests/released_731846a/lesson.ipynb", lesson)
+    lab.open(lesson)
+    lab.page.evaluate("() => { jupyterapp.commands.execute('notebook:trust'); }")
+    lab.page.get_by_role("button", name="Confirm Trusting this notebook").click()
+    explore_old(lab.output(1), lab.output(2))
+
+    assert main(["publish", str(lesson), "-o", str(tmp_path / "lesson.html")]) == 0
+    lab.page.goto((tmp_path / "lesson.html").as_uri())
+    explore_old(*lab.page.locator(".ortlab-output").all())
 
 
 def test_jupyter_notebook_shows_the_graph_the_panel_and_netron(lab):

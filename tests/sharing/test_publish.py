@@ -143,17 +143,20 @@ def test_a_folder_is_refused(capsys):
 
 def test_formulas_are_typeset_and_their_text_stays_text(tmp_path, capsys):
     lines = [
-        r"$\newcommand{\R}{\mathbb{R}}$ $x \in \R$ costs \$5, `$code$`, $\text{<eos>}$, $\nonsense$ and $\frac{1$.",
+        r"$\newcommand{\R}{\mathbb{R}}$ $x \in \R$ costs \$5, `$code$`, $\text{<eos>}$, $\nonsense$ and $\frac{1}$.",
+        r"$\require{nothing}$ $\href{javascript:alert(1)}{x}$",
         r"\begin{align} a &= b \\ c &= d \end{align}",
     ]
     latex = new_output("display_data", {"text/latex": r"$\sqrt{2}$", "text/plain": "sqrt(2)"})
     source = write(tmp_path / "a.ipynb", new_markdown_cell("\n\n".join(lines)), new_code_cell("2", outputs=[latex]))
     assert publish(source) == 0
     body = source.with_suffix(".html").read_text(encoding="utf-8").partition("<main>")[2]
-    for part in "ℝ", "costs $5", "<code>$code$</code>", "&lt;eos&gt;", "<mtable", "<msqrt>", r"<code>\frac{1</code>":
+    for part in ">R</mi>", "double-struck", "costs <span>$</span>5", "<code>$code$</code>", "&lt;eos&gt;", "<msqrt>":
         assert part in body
-    notes = capsys.readouterr().err
-    assert r"\nonsense is not known" in notes and "could not be typeset" in notes
+    assert "<mtable" in body and "javascript:" not in body and "<script" not in body
+    notes = capsys.readouterr().err.splitlines()
+    assert len(notes) == 3 and r"\nonsense is not known" in notes[0]
+    assert r"\frac{1}: Missing argument" in notes[1] and r"\require{nothing}" in notes[2]
 
 
 def test_formulas_in_headings_and_html_outputs_and_bold_letters(tmp_path):
@@ -162,8 +165,40 @@ def test_formulas_in_headings_and_html_outputs_and_bold_letters(tmp_path):
     source = write(tmp_path / "a.ipynb", new_markdown_cell(r"# On $x_1$ and $\boldsymbol{\mu}$"), table)
     assert publish(source) == 0
     body = source.with_suffix(".html").read_text(encoding="utf-8").partition("<main>")[2]
-    for part in "<msub>", "\N{MATHEMATICAL BOLD ITALIC SMALL MU}", "<mi>α</mi>", "a$b$", "<td>$5</td><td>$6</td>":
+    for part in "<msub>", '"bold-italic">μ', "<mi>α</mi>", "a$b$", "<td>$5</td><td>$6</td>":
         assert part in body
+
+
+def test_a_link_to_a_file_beside_the_notebook_gets_a_note(tmp_path, capsys):
+    links = "[next](2-next.ipynb#top) <a href='../data/a.csv'>data</a> [up](#top) [web](https://example.org) `[no](b)`"
+    assert publish(write(tmp_path / "a.ipynb", new_markdown_cell(links))) == 0
+    first, second = capsys.readouterr().err.splitlines()
+    assert "link to 2-next.ipynb " in first and "link to ../data/a.csv " in second
+
+
+@pytest.mark.parametrize("name", ["out.html", "out.ipynb"])
+def test_widget_state_as_colab_saves_it(tmp_path, capsys, name):
+    printed = {"output_type": "stream", "stream": "stdout", "text": ["epoch 1\n", "epoch 2\n"]}
+    table = {"output_type": "display_data", "metadata": {}, "data": {"text/html": ["<b>best", " so far</b>"]}}
+    models = {
+        "1": {"model_name": "VBoxModel", "state": {"children": ["IPY_MODEL_2", "IPY_MODEL_3"]}},
+        "2": {"model_name": "IntSliderModel", "state": {"description": "depth", "value": 37}},
+        "3": {"model_name": "OutputModel", "state": {"outputs": [printed, table]}},
+    }
+    box = new_code_cell("box", outputs=[new_output("display_data", {VIEW: {"model_id": "1"}, "text/plain": "VBox()"})])
+    source = write(tmp_path / "a.ipynb", box, widgets={"application/vnd.jupyter.widget-state+json": models})
+    assert publish(source, "-o", tmp_path / name) == 0
+    published = (tmp_path / name).read_text(encoding="utf-8")
+    assert all(part in published for part in ("depth: ", " 37<", "epoch 1", "epoch 2", "<b>best so far</b>"))
+    assert capsys.readouterr().err == ""
+
+
+def test_an_unsaved_widget_keeps_its_own_words_but_not_its_first_values(tmp_path):
+    texts = "Best trial: 0.93", "Text(value='sk-first')"
+    outputs = [new_output("display_data", {VIEW: {"model_id": "1"}, "text/plain": text}) for text in texts]
+    assert publish(write(tmp_path / "a.ipynb", new_code_cell("study", outputs=outputs))) == 0
+    page = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert "Best trial: 0.93" in page and "sk-first" not in page and page.count("state was not saved") == 2
 
 
 @pytest.mark.parametrize("name", ["out.html", "out.ipynb"])

@@ -10,10 +10,11 @@ from urllib.parse import unquote, urlsplit
 
 from nbformat import NotebookNode
 
-_CODE = r"(?P<code>^ {0,3}(?P<fence>```+|~~~+).*?^ {0,3}(?P=fence)|(?P<ticks>`+)[^`\n]+(?P=ticks))"
+CODE = r"(?P<code>^ *(?P<fence>```+|~~~+).*?^ *(?P=fence)|(?P<ticks>`+)[^`\n]+(?P=ticks))"
+ON_THE_WEB = re.compile(r"[a-zA-Z][\w+.-]+:|//")
 _ADDRESS = r"<[^<>\n]+>|(?:[^\s()]|\([^\s()]*\))+"
 _IMAGE = re.compile(
-    rf"{_CODE}|!\[[^\[\]]*\]\(\s*(?P<inline>{_ADDRESS})|^ {{0,3}}\[[^\[\]]+\]:[ \t]*(?P<defined>{_ADDRESS})"
+    rf"{CODE}|!\[[^\[\]]*\]\(\s*(?P<inline>{_ADDRESS})|^ {{0,3}}\[[^\[\]]+\]:[ \t]*(?P<defined>{_ADDRESS})"
     r"""|<img\b[^<>]*?\ssrc=(?P<tag>"[^"]+"|'[^']+'|[^\s>]+)""",
     re.DOTALL | re.MULTILINE,
 )
@@ -41,7 +42,7 @@ def _embedded(text: str, folder: Path) -> str:
 
 
 def _data_url(address: str, folder: Path) -> str | None:
-    if re.match(r"[a-zA-Z][\w+.-]+:|//", address):
+    if ON_THE_WEB.match(address):
         return None
     for name in unquote(urlsplit(address).path), address:
         kind = mimetypes.guess_type(name)[0] or ""

@@ -1,9 +1,13 @@
 """A notebook as one HTML page that fetches nothing."""
 
+import re
+from collections.abc import Iterator
+from html import escape
 from importlib.resources import files
 from typing import Any
 
 import jinja2
+from bs4 import BeautifulSoup
 from nbconvert import HTMLExporter
 from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
@@ -11,45 +15,55 @@ from nbformat import NotebookNode
 from ortlab._base.errors import OrtlabError
 from ortlab._tools.notebook.outputs import with_one_script
 
-from .formulas import Typesetter
+from .formulas import typeset
+from .images import CODE, ON_THE_WEB
 
-
-class _Renderer(IPythonRenderer):
-    """nbconvert's Markdown, which would leave formulas to a script from the web."""
-
-    def __init__(self, typesetter: Typesetter, **options: Any) -> None:
-        super().__init__(escape=False, **options)
-        self._typesetter = typesetter
-
-    def inline_math(self, body: str) -> str:
-        return self._typesetter.formula(body, is_block=False)
-
-    def block_math(self, body: str) -> str:
-        return self._typesetter.formula(body, is_block=True)
-
-    def latex_environment(self, name: str, body: str) -> str:
-        return self.block_math(f"\\begin{{{name}}}{body}\\end{{{name}}}")
-
-    def block_html(self, html: str) -> str:
-        has_code = any(tag in html for tag in ("<script", "<style", "<code", "<pre"))
-        return super().block_html(html if has_code else self._typesetter.among_text(html, is_html=True))
+# Jupyter's rules: a formula ends with its paragraph, and not within braces, as `$\text{of $g$}$` shows.
+_BRACED = r"\{(?:\\.|[^\\{}]|\{(?:\\.|[^\\{}]|\{[^{}]*\})*\})*\}"
+_TEX = rf"(?:(?!\n\s*\n)(?>\\.|{_BRACED}|[^`]))+?"
+_FORMULA = re.compile(
+    rf"{CODE}|\$\${_TEX}\$\$|\${_TEX}\$|\\begin(?P<name>\{{[a-zA-Z]+\*?\}}){_TEX}\\end(?P=name)"
+    rf"|\\(?P<opened>\\\({_TEX}(?=\\\\\))|\\\[{_TEX}(?=\\\\\]))\\(?P<closed>..)|\\?(?P<dollar>\\\$)|\$",
+    re.DOTALL | re.MULTILINE,
+)
 
 
 def to_html(notebook: NotebookNode, name: str) -> tuple[str, list[str]]:
-    """The page, and what was wrong with its formulas."""
-    typesetter = Typesetter()
-
-    @jinja2.pass_context
-    def markdown(context: Any, source: str) -> str:
-        renderer = _Renderer(typesetter, attachments=context.get("cell", {}).get("attachments", {}))
-        return MarkdownWithMath(renderer=renderer).render(source)
-
+    """The page, and notes on what its reader will miss."""
     template = files(__package__).joinpath("notebook.html.jinja").read_text(encoding="utf-8")
-    filters = {"markdown2html": markdown, "typeset": typesetter.among_text, "typeset_html": typesetter.among_html}
-    exporter = HTMLExporter(raw_template=template, filters=filters)
+    exporter = HTMLExporter(raw_template=template, filters={"markdown2html": _markdown})
     exporter.log.disabled = True  # it counts the plots that have no alternative text
     try:
-        page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": name}})
+        markup, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": name}})
     except InvalidNotebook as error:
         raise OrtlabError(f"{name} is not a valid notebook: {error}") from None
-    return with_one_script(page), list(dict.fromkeys(typesetter.problems))
+    page = BeautifulSoup(with_one_script(markup), "html.parser")
+    notes = [*typeset(page), *dict.fromkeys(_left_outside(page))]
+    return str(page), notes
+
+
+@jinja2.pass_context
+def _markdown(context: Any, source: str) -> str:
+    """Formulas come through unchanged, since a plain word stands in for each while the Markdown is read."""
+    hidden: list[str] = []
+
+    def hide(match: re.Match[str]) -> str:
+        if match["code"]:
+            return match[0]
+        hidden.append(match["opened"] + match["closed"] if match["opened"] else match["dollar"] or match[0])
+        return f"ortlabformula{len(hidden) - 1}x"
+
+    renderer = IPythonRenderer(escape=False, attachments=context.get("cell", {}).get("attachments", {}))
+    markup = MarkdownWithMath(renderer=renderer).render(_FORMULA.sub(hide, source.replace("\r\n", "\n")))
+    return re.sub(r"ortlabformula(\d+)x", lambda match: escape(hidden[int(match[1])], quote=False), markup)
+
+
+def _left_outside(page: BeautifulSoup) -> Iterator[str]:
+    for element in page.select("[src], link[rel=stylesheet][href], object[data]"):
+        address = str(element.get("src") or element.get("href") or element.get("data") or "")
+        if address and not address.startswith("data:"):
+            yield f"{address} is not inside the page"
+    for link in page.select("a[href]"):
+        address = str(link["href"]).partition("#")[0]
+        if address and not ON_THE_WEB.match(address):
+            yield f"the link to {address} works only if your reader has that file too"

@@ -21,7 +21,6 @@ from .images import embed_images
 from .widgets import freeze_widgets
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
-_OUTSIDE_FILE = re.compile(r"""<(?:img|script|iframe|video|audio|source)\b[^>]*?\ssrc=["'](?!data:)([^"']+)""")
 # nbconvert's own page has the same body, but none of our styles in its head.
 _is_published_page = starts_with(
     r"\s*<!DOCTYPE html>(?:(?!<body).)*?\nmain \{ max-width: \d+px; margin: auto \}\n\.jp-RenderedSVG img"
@@ -54,8 +53,7 @@ def publish(
         from .notebook_html import to_html
 
         text, problems = to_html(notebook, source.stem)
-        outside = dict.fromkeys(_OUTSIDE_FILE.findall(text))
-        notes += problems + [f"{address} is not inside the page" for address in outside]
+        notes += problems
     else:
         notebook.metadata[_CHECKSUM] = _checksum(notebook)
         text = nbformat.writes(notebook) + "\n"

@@ -7,6 +7,7 @@ from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
+from nbformat.v4.rwbase import rejoin_lines
 
 from ortlab._tools.notebook.outputs import WIDGET_VIEW, without_links
 
@@ -16,6 +17,8 @@ _PNG = "image/png"
 _HTML = "text/html"
 _TEXT = "text/plain"
 _PICTURES = {_SVG, _PNG, "image/jpeg", _HTML}
+# As a text, most widgets give how they began: a progress bar at 0%, or a call with values that nobody may have seen.
+_FIRST_STATE = re.compile(r"\A\w+\(|\d%\||\[00:00")
 _UNSAVED = "(a widget, whose state was not saved with the notebook)"
 _UNSAVED_NOTE = (
     "the state of a widget or progress bar is not in the notebook; add --execute, or switch on "
@@ -26,7 +29,8 @@ _UNSAVED_NOTE = (
 def freeze_widgets(notebook: NotebookNode, *, prefer_svg: bool) -> list[str]:
     """Returns notes. An untrusted JupyterLab refuses SVG, so a notebook keeps the PNG of a picture that has both."""
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    models = notebook.metadata.pop("widgets", {}).get(_STATE, {}).get("state", {})
+    saved = notebook.metadata.pop("widgets", {}).get(_STATE, {})
+    models = saved.get("state", saved)  # Colab leaves out that level
     shown = []
     for cell in cells:
         cell.outputs = [part for output in cell.outputs for part in _frozen(output, models, ())]
@@ -36,7 +40,7 @@ def freeze_widgets(notebook: NotebookNode, *, prefer_svg: bool) -> list[str]:
             del data[_PNG if prefer_svg else _SVG]
         if _HTML in data:
             data[_HTML] = without_links(data[_HTML])
-    return [_UNSAVED_NOTE] if any(data.get(_TEXT) == _UNSAVED for data in shown) else []
+    return [_UNSAVED_NOTE] if any(data.get(_TEXT, "").endswith(_UNSAVED) for data in shown) else []
 
 
 def _frozen(output: NotebookNode, models: Mapping[str, Any], parents: tuple[str, ...]) -> Iterator[NotebookNode]:
@@ -50,8 +54,9 @@ def _frozen(output: NotebookNode, models: Mapping[str, Any], parents: tuple[str,
             yield output
     elif model_id in models:
         yield from _from_saved_state(model_id, models, parents)
-    else:  # its text is that of its first moment, such as "0%"
-        yield _display({_TEXT: _UNSAVED})
+    else:
+        text = output.data.get(_TEXT, "")
+        yield _display({_TEXT: _UNSAVED if _FIRST_STATE.search(text) else f"{text}\n{_UNSAVED}".lstrip("\n")})
 
 
 def _from_saved_state(model_id: str, models: Mapping[str, Any], parents: tuple[str, ...]) -> Iterator[NotebookNode]:
@@ -70,8 +75,8 @@ def _from_saved_state(model_id: str, models: Mapping[str, Any], parents: tuple[s
             yield _display(titles)
     inside = [part for child in children for part in _from_saved_state(child, models, parents)]
     yield from _side_by_side(inside) if kind == "HBoxModel" else inside
-    for output in state.get("outputs", ()):
-        yield from _frozen(nbformat.from_dict(output), models, parents)
+    for output in _outputs_of(state):
+        yield from _frozen(output, models, parents)
 
     if kind == "ImageModel" and state.get("format", "png") in ("png", "jpeg") and model.get("buffers"):
         yield _display({f"image/{state.get('format', 'png')}": model["buffers"][0]["data"]})
@@ -79,6 +84,15 @@ def _from_saved_state(model_id: str, models: Mapping[str, Any], parents: tuple[s
         yield _display(control)
     elif not {"children", "outputs"} & state.keys() and len(parents) == 1:
         yield _display({_TEXT: "(a widget that needs a kernel)"})
+
+
+def _outputs_of(state: Mapping[str, Any]) -> list[NotebookNode]:
+    """Colab stores their texts as lists of lines, and a stream's name as `stream`."""
+    outputs = [nbformat.from_dict(output) for output in state.get("outputs", ())]
+    for output in outputs:
+        if "stream" in output:
+            output.name = output.pop("stream")
+    return rejoin_lines(NotebookNode(cells=[NotebookNode(cell_type="code", outputs=outputs)])).cells[0].outputs
 
 
 def _side_by_side(parts: list[NotebookNode]) -> list[NotebookNode]:
