@@ -9,6 +9,8 @@ from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import Inputs
 from ortlab._base.torch_internals.modules import has_lazy_weights
 from ortlab._capture.state import is_wrapped, state_of
+from ortlab._engine.recompute.modules import module_classes
+from ortlab._engine.recompute.spec import PlanList, check_patterns, parse_spec
 
 NEVER_CALLED = "the wrapped model has not been called yet, so there are no inputs to use: call it first"
 
@@ -37,6 +39,12 @@ def last_inputs(wrapped: nn.Module) -> Inputs:
         raise OrtlabError(NEVER_CALLED)
     args, kwargs = inputs
     return tuple(args), dict(kwargs)
+
+
+def check_recompute(model: nn.Module, given: Any) -> None:
+    """As far as that can be done without a step."""
+    if isinstance(spec := parse_spec(given), PlanList):
+        check_patterns(spec, module_classes(model))
 
 
 def check_function(name: str, function: Any) -> None:

@@ -190,10 +190,63 @@ def test_a_choice_of_recompute_is_one_line_and_spaces_are_forgiven(notebook):
     assert "such as 8,16,32, not 4,8,many" in str(notebook.attempt("%ort_compare model(x) --batch 4, 8, many").error)
 
 
-def test_a_wrong_shape_under_compare_shows_the_users_frames(notebook):
-    cell = notebook.attempt("%ort_compare model(x[:, :5])")
-    assert "shapes cannot be multiplied" in str(cell.error)
-    assert len(cell.stdout.splitlines()) < 70 and "bench.py" not in cell.stdout
+OWN_MODEL = """
+class Own(nn.Sequential):
+    def forward(self, batch):
+        return super().forward(batch + 1)
+model = Own(*model)
+%ort_wrap model
+"""
+
+
+def test_a_wrong_shape_shows_the_cause_and_the_users_line_under_every_magic(notebook):
+    notebook.run(f"%colors nocolor\n{OWN_MODEL}")
+    lines = [f"%ort_{name} model(x[:, :5])" for name in ("compare", "estimate", "panel", "recompute", "report")]
+    for line in *lines, "%ort_export model(x[:, :5]) a.onnx", "%%ort_record -q\nmodel(x[:, :5])":
+        cell = notebook.attempt(line)
+        assert type(cell.error) is RuntimeError and "32" in str(cell.error), line
+        assert "batch + 1" in cell.stdout and "ortlab/_" not in cell.stdout, cell.stdout
+        assert len(cell.stdout.splitlines()) < 35, cell.stdout
+
+
+def test_errors_of_the_users_own_keep_their_type_and_their_cause(notebook):
+    assert isinstance(notebook.attempt("%%ort_record\nopen('nowhere')").error, FileNotFoundError)
+    cell = notebook.attempt("%%ort_record\ntry: {}['key']\nexcept KeyError as error: raise ValueError('no') from error")
+    assert type(cell.error) is ValueError and "KeyError" in cell.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("%ort_compare model(x) --recompute 0.5", "a share is written as '50%'"),
+        ("%ort_compare model(x) --provider tpu", "not 'tpu'"),
+        ("%ort_wrap model --provider tpu", "not 'tpu'"),
+        ("%ort_recompute model(x) 0.5", "a share is written as '50%'"),
+        ("%ort_recompute 50%", "%ort_recompute model 50%"),
+        ("%ort_recompute layers model(x)", "the model comes first"),
+        ("%ort_estimate model(x) --within 4 G", "such as '4GB' or '512MiB', not '4G'"),
+        ("%ort_graph model(x) --depth 0", "from 1 up"),
+        ("%ort_graph model(x) --module 7", "no module '7'"),
+        ("%ort_graph model(x) --color gradient", "%%ort_record --values"),
+        ("%ort_panel model(x) --loss x", "--loss takes a function"),
+        ("%%ort_record -v 1st\nmodel(x)", "variable's name"),
+        ("%ort_report outer", "give outer[0]"),
+    ],
+)
+def test_flags_are_checked_before_the_model_runs(notebook, line, cause):
+    notebook.run("calls = []\nmodel.register_forward_pre_hook(lambda *_: calls.append(1))")
+    notebook.run("%ort_wrap model\nouter = nn.Sequential(model)")
+    error = notebook.attempt(line).error
+    assert isinstance(error, UsageError) and cause in str(error)
+    assert notebook.variables["calls"] == []
+
+
+def test_offered_code_runs_where_ortlab_was_never_imported(notebook):
+    notebook.run("del ortlab\n%reload_ext ortlab\nnet = model\ndel model, plain\n%ort_wrap net --provider cpu")
+    code = notebook.run("%ort_panel net(x)").shown[-1]["text/plain"].splitlines()[1]
+    notebook.run(code.replace("off", "cheap"))
+    options = state_of(notebook.variables["net"]).engine.options
+    assert (options.recompute, options.provider) == ("cheap", "cpu")
 
 
 def test_a_saved_region_is_called_what_it_is(notebook):

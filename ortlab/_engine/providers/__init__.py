@@ -43,6 +43,12 @@ def is_installed(name: object) -> bool:
     return name is None or any(each.name == name for each in PROVIDERS)
 
 
+def names_for(weights: Iterable[torch.Tensor]) -> list[str]:
+    """The installed providers that could run a model with these weights, the best first."""
+    device = device_among(weights)
+    return [each.name for each in PROVIDERS if each.device_type == device.type]
+
+
 def place(fragment: Fragment, chosen: str | None) -> Placement:
     """Where a fragment runs, given the name of the provider that the user chose, if any."""
     general = for_device(fragment.device)

@@ -4,15 +4,16 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from numbers import Integral
-from types import TracebackType
 from typing import Any
 
 import torch
 
 from ortlab._capture.state import is_wrapped, state_of
-from ortlab._engine.options import Options
+from ortlab._engine import providers
+from ortlab._engine.options import Options, check_options
 from ortlab._engine.recompute.spec import PlanFile
-from ortlab._tools.arguments import check_function, given_inputs, last_inputs, plain_model
+from ortlab._tools.arguments import check_function, check_recompute, given_inputs, last_inputs, plain_model
+from ortlab._tools.mistakes import shortened
 from ortlab._tools.progress import Progress
 
 from .experiment import Experiment, Extent
@@ -50,7 +51,7 @@ def compare(
         loss: From the output to a scalar. Without it: a scalar output, its `.loss`, or else a synthetic gradient.
         step: Your own step, in place of the three above. It is called with each contender as its one argument.
         settings: The ortlab contenders, each a dict of `wrap` options or a recompute spec. By default the model's
-            own options, then those with `fast=True`, and with `recompute="layers"`.
+            own options, then those with `fast=True`, with `recompute="layers"`, and on the other providers.
         peers: Any of "checkpoint" (torch.utils.checkpoint around each repeated block) and "compile".
         sweep: Sizes to measure as well, as `{"batch": [8, 16]}` or `{"length": [64, 128]}`. The inputs are repeated
             or cut along their first or second dimension.
@@ -78,23 +79,7 @@ def compare(
         with Progress("Comparing", visible=progress) as bar:
             return Comparison(Experiment(plain, task, contenders, extent, bar).run())
     except Exception as error:
-        raise error.with_traceback(_users_frames(error.__traceback__))  # noqa: B904
-
-
-def _users_frames(whole: TracebackType | None) -> TracebackType | None:
-    """Without the frames that only lead to the user's model. An error of ortlab's own keeps them all."""
-    entries = []
-    entry = whole
-    while entry:
-        entries.append((entry.tb_frame.f_globals.get("__name__", ""), entry))
-        entry = entry.tb_next
-    if entries[-1][0].startswith("ortlab."):
-        return whole
-    kept = None
-    for module, entry in reversed(entries):
-        if kept is None or not (module.startswith("ortlab.") or module == "torch.nn.modules.module"):
-            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return kept
+        raise shortened(error)  # noqa: B904
 
 
 def _task(model: torch.nn.Module, args: Any, kwargs: Any, loss: Any, step: Any) -> Task:
@@ -124,16 +109,19 @@ def _settings(model: torch.nn.Module, settings: Any) -> list[dict[str, Any]]:
     own = asdict(state_of(model).engine.options) if is_wrapped(model) else {}
     if settings is None:
         recomputing = [own | {"recompute": "off"}, own | {"recompute": "layers"}] if torch.is_grad_enabled() else []
-        return [own, own | {"fast": True}, *recomputing]
+        others = [] if own.get("provider") else providers.names_for(model.parameters())[1:]
+        return [own, own | {"fast": True}, *recomputing, *(own | {"provider": name} for name in others)]
     names = [field.name for field in fields(Options)]
     found = []
     for setting in [settings] if isinstance(settings, str | Mapping) else settings:
-        options = dict(setting) if isinstance(setting, Mapping) else own | {"recompute": setting}
+        is_spec = not isinstance(setting, Mapping)
+        options = own | {"recompute": setting} if is_spec else {"provider": own.get("provider"), **setting}
         if unknown := [name for name in options if name not in names]:
             raise ValueError(f"unknown setting {unknown[0]!r}; the options are {', '.join(names)}")
         spec = options.get("recompute", "off")
         if not isinstance(spec, PlanFile):
             options["recompute"] = tuple(map(str, spec)) if isinstance(spec, list | tuple) else str(spec)
+        check_recompute(model, check_options(**options).recompute)
         found.append(options)
     return found
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import weakref
 from base64 import b64encode
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -33,6 +32,10 @@ _PAGE = """<!DOCTYPE html>
 <meta name="color-scheme" content="light dark"><title>{title}</title></head>
 <body style="max-width:1240px;margin:auto;padding:8px">{output}</body></html>
 """
+NEEDS_VALUES = (
+    "needs the step's values: run it under `with ortlab.record(values=True) as step:` or `%%ort_record --values`, "
+    "and draw that step"
+)
 
 
 def graph(
@@ -47,19 +50,15 @@ def graph(
     path of `named_modules()`. `color` is "engine", "stash" (bytes kept for backward) or "time" (by ORT's profiler);
     for a step that was recorded with values, it may be "activation" or "gradient" (their size, on a log scale).
     """
-    from ortlab._tools.inspection import describe, is_step, recompute_of
+    from ortlab._tools.inspection import describe, is_step, last_step, recompute_of
 
-    step = describe(wrapped, timed=color == "time")
-    if is_step(wrapped):
-        return StepGraph(step, depth=depth, module=module, color=color, timed=partial(describe, wrapped, timed=True))
-    reference = weakref.ref(wrapped)  # an output that stays on screen must not keep the weights alive
-
-    def timed() -> Step:
-        if (model := reference()) is None:
-            raise OrtlabError("The model has been deleted, so it cannot be timed.")
-        return describe(model, timed=True)
-
-    remark = pending_recompute(step, recompute_of(wrapped))  # type: ignore[arg-type]
+    held = last_step(wrapped)
+    step = describe(held, timed=color == "time")
+    remark = ""
+    if not is_step(wrapped):
+        held.inputs = ()  # an output that stays on screen must keep no tensor alive
+        remark = pending_recompute(step, recompute_of(wrapped))  # type: ignore[arg-type]
+    timed = partial(describe, held, timed=True)
     return StepGraph(step, depth=depth, module=module, color=color, timed=timed, remark=remark)
 
 
@@ -188,10 +187,7 @@ def _checked_color(step: Step, color: Color) -> Color:
     if color not in get_args(Color):
         raise ValueError(f"color must be 'engine', 'stash', 'time', 'activation' or 'gradient', not {color!r}")
     if color in ("activation", "gradient") and not any(node.values for node in step.nodes):
-        raise ValueError(
-            f"color={color!r} needs the step's values: run it under `with ortlab.record(values=True) as step:` "
-            "or `%%ort_record --values`, and draw that step"
-        )
+        raise ValueError(f"color={color!r} {NEEDS_VALUES}")
     if color == "gradient" and not any(node.values for node in step.nodes if node.phase == "backward"):
         raise ValueError("color='gradient' needs a backward pass, and none ran while this step was recorded")
     return color
@@ -255,9 +251,11 @@ class GraphOutput:
     def scene_with_times(self) -> str:
         if self.timed and not self.has_times:
             timed = self.timed()
-            if _fingerprint(timed) != _fingerprint(self.step):
-                raise OrtlabError("The model's last step is no longer this one: run this cell again to see times.")
-            self.step = timed
+            if _fingerprint(timed) != _fingerprint(self.step):  # a later backward pass may skip rows, or run twice
+                raise OrtlabError("This step went on after it was drawn, so it is no longer this one. Draw it again.")
+            pairs = zip(self.step.nodes, timed.nodes, strict=True)
+            nodes = tuple(dataclasses.replace(node, seconds=twin.seconds) for node, twin in pairs)
+            self.step = dataclasses.replace(self.step, nodes=nodes)
             vars(self).pop("scene", None)
         return packed(self.scene)
 

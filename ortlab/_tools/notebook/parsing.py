@@ -6,19 +6,20 @@ import dis
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from IPython.core.error import UsageError
 
-from ortlab._engine.recompute.spec import BUDGET_UNITS
+from ortlab._engine.recompute.spec import BUDGET_UNITS, parse_size
 
 _STRING = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
 _PIECE = re.compile(rf"{_STRING}|.", re.DOTALL)
 _QUOTED_WORD = re.compile(rf"(--[\w-]+=)?({_STRING})")
 
 _NUMBER_AT_END = re.compile(r"(^|[=:])[\d.]+$")
+_LIKE_A_UNIT = re.compile(r"[bkmgt]|percent|gigs?|megs?|[a-z]*bytes?", re.IGNORECASE)
 
 
 def split_words(line: str) -> Iterator[str]:
@@ -41,24 +42,28 @@ def split_words(line: str) -> Iterator[str]:
         yield word
 
 
-def parse_line(parser: argparse.ArgumentParser, line: str, expand: Callable[[str], str]) -> argparse.Namespace:
+def parse_line(
+    parser: argparse.ArgumentParser, line: str, expand: Callable[[str], str], variables: Container[str]
+) -> argparse.Namespace:
     """Flags may stand before or after the expression. `expand` fills in `{name}` and `$name`, outside calls."""
     words: list[str] = []
     for word in split_words(line):
         if quoted := _QUOTED_WORD.fullmatch(word):
             word = (quoted[1] or "") + quoted[2][1:-1]
         word = word if "(" in word else expand(word)
-        if words and _continues(words[-1], word):
+        if words and _continues(words[-1], word, variables):
             words[-1] += word
         else:
             words.append(word)
     return parser.parse_intermixed_args(words)
 
 
-def _continues(before: str, word: str) -> bool:
-    """As in `4, 8, 16`, `50 %` and `3 MB`. A lone `b` is more likely a model's name."""
-    is_unit = word != "b" and word.lower() in BUDGET_UNITS and _NUMBER_AT_END.search(before)
-    return bool(is_unit) or word.startswith(",") or (before.endswith(",") and not word.startswith("-"))
+def _continues(before: str, word: str, variables: Container[str]) -> bool:
+    """As in `4, 8, 16`, `50 %` and `3 MB`. So does the `G` of `4 G`, unless it may be a model's name."""
+    is_unit = word not in variables if _LIKE_A_UNIT.fullmatch(word) else word.lower() in BUDGET_UNITS
+    if is_unit and _NUMBER_AT_END.search(before):
+        return True
+    return word.startswith(",") or (before.endswith(",") and not word.startswith("-"))
 
 
 def assigned_name() -> str | None:
@@ -87,6 +92,20 @@ def _entries_of(word: str) -> list[str]:
         return list(ast.literal_eval(word))
     except (SyntaxError, ValueError, TypeError):
         raise UsageError(f"{word} is not a list of strings") from None
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text}")
+    return int(text)
+
+
+def memory_size(text: str) -> str:
+    try:
+        parse_size(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def sizes(text: str) -> list[int]:
@@ -152,6 +171,11 @@ def evaluate(source: str, namespace: dict[str, Any]) -> Any:
         if traceback.extract_tb(error.__traceback__)[-1].name not in ("<module>", "__getattr__"):
             raise  # from inside the user's own code, where the traceback helps
         raise UsageError(f"there is no key {error}" if isinstance(error, KeyError) else str(error)) from None
+
+
+def member(name: str, path: str) -> str:
+    """Python for the module at this path of `named_modules()`."""
+    return name + re.sub(r"\.(\d+)\b", r"[\1]", f".{path}")
 
 
 def is_assignable(source: str) -> bool:

@@ -5,6 +5,8 @@ from importlib import import_module
 
 from IPython.core.interactiveshell import InteractiveShell
 
+import ortlab
+
 from .base import OrtMagics
 
 
@@ -13,3 +15,4 @@ def register(shell: InteractiveShell) -> None:
     for module in pkgutil.iter_modules(__path__):
         import_module(f"{__name__}.{module.name}")
     shell.register_magics(*OrtMagics.__subclasses__())
+    shell.user_ns.setdefault("ortlab", ortlab)  # the code that results and messages offer must run when it is pasted

@@ -11,7 +11,7 @@ from IPython.display import display
 import ortlab
 from ortlab._tools.notebook import parsing
 
-from .base import MODEL_OR_CALL, OrtMagics, one_line_errors, require_variable_name
+from .base import LOSS, MODEL_OR_CALL, OrtMagics
 
 
 @magics_class
@@ -21,8 +21,9 @@ class CompareMagics(OrtMagics):
     @line_cell_magic
     @no_var_expand
     @magic_arguments()
-    @argument("--loss", metavar="FUNCTION", help="turns the model's output into a scalar")
+    @LOSS
     @argument("--recompute", action="append", default=[], metavar="SPEC", help="ortlab under this spec; may repeat")
+    @argument("--provider", action="append", default=[], metavar="NAME", help="ortlab on this provider; may repeat")
     @argument("--fast", action="store_true", help="ortlab with fast=True")
     @argument("--peer", action="append", default=[], choices=("checkpoint", "compile"), help="a rival; may repeat")
     @argument("--batch", type=parsing.sizes, metavar="8,16,32", help="sweep over these batch sizes")
@@ -48,36 +49,33 @@ class CompareMagics(OrtMagics):
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
         """
-        __tracebackhide__ = True  # an error of the user's model shows the user's frames
         flags = self._parse(self.ort_compare, line)
         if cell is not None and not flags.model.isidentifier():
             raise UsageError(f"%%ort_compare takes the name that the cell calls the model by, not {flags.model}")
-        require_variable_name(flags.v)
         target = parsing.find_target(flags.model, self.shell.user_ns)
         if target.function not in (None, target.model):
             raise UsageError(f"to compare a method, write the step in a cell under %%ort_compare {target.name}")
         settings: list[dict[str, Any]] = [{"recompute": parsing.read_spec([spec])} for spec in flags.recompute]
+        settings += [{"provider": name} for name in flags.provider]
         if flags.fast:
             settings.append({"fast": True})
         sweep = {axis: sizes for axis in ("batch", "length") if (sizes := getattr(flags, axis))}
-        loss = parsing.evaluate(flags.loss, self.shell.user_ns) if flags.loss else None
         step = None if cell is None else self._cell_as_step(cell, target.name)
-        with one_line_errors():
-            result = ortlab.compare(
-                target.model,
-                target.args,
-                target.kwargs,
-                loss=loss,
-                step=step,
-                settings=settings or None,
-                peers=flags.peer,
-                sweep=sweep or None,
-                train=flags.train,
-                rounds=flags.r,
-                repeats=flags.n,
-                memory=not flags.no_memory,
-                progress=not flags.q,
-            )
+        result = ortlab.compare(
+            target.model,
+            target.args,
+            target.kwargs,
+            loss=self._loss(flags),
+            step=step,
+            settings=settings or None,
+            peers=flags.peer,
+            sweep=sweep or None,
+            train=flags.train,
+            rounds=flags.r,
+            repeats=flags.n,
+            memory=not flags.no_memory,
+            progress=not flags.q,
+        )
         if flags.v:
             self.shell.user_ns[flags.v] = result
         if not flags.q:

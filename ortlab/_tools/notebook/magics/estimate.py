@@ -10,7 +10,7 @@ from IPython.display import display
 
 from ortlab._tools.notebook import parsing
 
-from .base import MODEL_OR_CALL, OrtMagics, one_line_errors, require_variable_name
+from .base import MODEL_OR_CALL, OrtMagics
 
 
 @magics_class
@@ -20,7 +20,7 @@ class EstimateMagics(OrtMagics):
     @line_magic
     @no_var_expand
     @magic_arguments()
-    @argument("--within", metavar="SIZE", help="the memory that the process may use, such as 4GB")
+    @argument("--within", type=parsing.memory_size, metavar="SIZE", help="the memory that the process may use: 4GB")
     @argument("--optimizer", metavar="NAME", help="your optimizer, or a class of torch.optim such as AdamW")
     @argument("-v", metavar="NAME", help="keep the estimate in this variable")
     @MODEL_OR_CALL
@@ -31,20 +31,18 @@ class EstimateMagics(OrtMagics):
             %ort_estimate model(**batch) --within 4GB --optimizer optimizer
             %ort_estimate model(x, y) --optimizer AdamW -v estimate
         """
+        from ortlab._tools.estimate.estimate import estimate_for_variable
+
         flags = self._parse(self.ort_estimate, line)
         notebook = self.shell.user_ns
-        require_variable_name(flags.v)
         target = parsing.find_target(_call_of_model(flags.model, notebook), notebook)
         if target.function not in (None, target.model) and target.function.__name__ != "forward":
             raise UsageError(f"an estimate takes a call of the model itself, such as {target.name}(x), not of a method")
         optimizer = flags.optimizer
         if optimizer and (optimizer in notebook or not optimizer.isidentifier()):
             optimizer = parsing.evaluate(optimizer, notebook)
-        with one_line_errors():
-            from ortlab._tools.estimate.estimate import estimate_for_variable
-
-            variable = "model" if "(" in target.name else target.name
-            result = estimate_for_variable(variable, target.model, target.args, target.kwargs, optimizer, flags.within)
+        variable = "model" if "(" in target.name else target.name
+        result = estimate_for_variable(variable, target.model, target.args, target.kwargs, optimizer, flags.within)
         if flags.v:
             notebook[flags.v] = result
         display(result)

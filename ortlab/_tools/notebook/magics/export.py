@@ -1,8 +1,6 @@
 """`%ort_export`."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from IPython.core.error import UsageError
 from IPython.core.magic import line_magic, magics_class, no_var_expand
@@ -12,7 +10,7 @@ from IPython.display import display
 import ortlab
 from ortlab._tools.notebook import parsing
 
-from .base import MODEL_OR_CALL, OrtMagics, one_line_errors, require_variable_name
+from .base import MODEL_OR_CALL, OrtMagics
 
 
 @magics_class
@@ -40,7 +38,6 @@ class ExportMagics(OrtMagics):
             %ort_export model(x, y) step.onnx --loss F.cross_entropy --optimizer opt
         """
         flags, namespace = self._parse(self.ort_export, line), self.shell.user_ns
-        require_variable_name(flags.v)
         target = parsing.find_target(flags.model, namespace)
         if target.function not in (None, target.model):
             raise UsageError(f"only a call of the model itself can be exported, as in {target.name}(x)")
@@ -52,24 +49,9 @@ class ExportMagics(OrtMagics):
                 options[name] = parsing.evaluate(source, namespace)
                 if options[name] is None:  # as a Trainer's optimizer is before it trains
                     raise UsageError(f"--{name} {source} is None")
-        with one_line_errors(), _short_errors_of_call():
-            exported = ortlab.export(target.model, flags.path, target.args, target.kwargs, **options)
+        exported = ortlab.export(target.model, flags.path, target.args, target.kwargs, **options)
         if flags.v:
             namespace[flags.v] = exported
         display(exported)
         if flags.netron is not None:
-            with one_line_errors():
-                display(exported.netron(flags.netron or None))
-
-
-@contextmanager
-def _short_errors_of_call() -> Iterator[None]:
-    """Labels of the wrong shape, say, fail deep inside PyTorch. The error and the user's line say all there is."""
-    from ortlab._tools.export.example import PyTorchFails
-
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error.__context__, PyTorchFails) and not isinstance(error, ortlab.OrtlabError):
-            raise UsageError(f"plain PyTorch cannot run this call: {error.__context__}") from None
-        raise
+            display(exported.netron(flags.netron or None))

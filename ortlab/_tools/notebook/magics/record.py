@@ -6,7 +6,7 @@ from IPython.display import display
 
 import ortlab
 
-from .base import OrtMagics, one_line_errors, require_variable_name
+from .base import OrtMagics
 
 
 @magics_class
@@ -28,17 +28,15 @@ class RecordMagics(OrtMagics):
             F.mse_loss(student(x), teacher(x)).backward()
             optimizer.step()
         """
+        from ortlab._tools.record.record import RecordedStep
+
         flags = self._parse(self.ort_record, line)
-        require_variable_name(flags.v)
         blank_lines = len(cell) - len(cell.lstrip("\n"))
         source = "\n" * (1 + blank_lines) + self.shell.transform_cell(cell)  # so that lines count as in the cell
         running = self.shell.displayhook.exec_result
         name = self.shell.compile.cache(source, (running and running.execution_count) or 0)
         code = compile(source, name, "exec")
-        with one_line_errors():
-            from ortlab._tools.record.record import RecordedStep
-
-            step = RecordedStep(flags.values or flags.check, [self.shell.user_ns])
+        step = RecordedStep(flags.values or flags.check, [self.shell.user_ns])
         try:
             with step:
                 exec(code, self.shell.user_global_ns, self.shell.user_ns)

@@ -1,5 +1,7 @@
 """The magics that wrap a model and look at its last step."""
 
+import re
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,10 +19,13 @@ from ortlab._tools.notebook import parsing
 from ortlab._tools.notebook.parsing import Target
 from ortlab._tools.views.document import Folded
 from ortlab._tools.views.graph.regions import about_saved_region
+from ortlab._tools.views.graph.scene import no_such_module
 from ortlab._tools.views.graph.style import Color
 from ortlab._tools.views.plans import plans_destination
 
-from .base import FORCE, MODEL, MODEL_OR_CALL, OrtMagics, one_line_errors, require_wrapped
+from .base import FORCE, LOSS, MODEL, MODEL_OR_CALL, OrtMagics, require_wrapped
+
+_LIKE_A_SPEC = re.compile(r"off|cheap|layers|peak:.*|[\d.].*|.*(\+|\.json)|[\w.]*\.\*[\w.*]*")
 
 
 @magics_class
@@ -34,6 +39,7 @@ class WrapperMagics(OrtMagics):
     @argument("--fast", action="store_true", help="leave operators in PyTorch where that is faster")
     @argument("--strict", action="store_true", help="raise where tensor work would be left in PyTorch")
     @argument("--gradients", choices=("ort", "torch"), help="who derives the backward graph")
+    @argument("--provider", metavar="NAME", help="whose kernels ORT uses; by default the best that is installed")
     @MODEL
     def ort_wrap(self, line: str) -> Any:
         """Run a model's forward and backward on ONNX Runtime. The name is rebound; the weights are shared.
@@ -44,12 +50,9 @@ class WrapperMagics(OrtMagics):
         """
         flags = self._parse(self.ort_wrap, line, gives_model=True)
         model = self._named_model(flags.model)
-        with one_line_errors():
-            spec = parsing.read_spec([flags.recompute])
-            before = _options_of(model)
-            wrapped = ortlab.wrap(
-                model, recompute=spec, fast=flags.fast, strict=flags.strict, gradients=flags.gradients
-            )
+        options = {name: getattr(flags, name) for name in ("fast", "strict", "gradients", "provider")}
+        before = _options_of(model)
+        wrapped = ortlab.wrap(model, recompute=parsing.read_spec([flags.recompute]), **options)
         self._rebind(flags.model, wrapped)
         print(_wrapped_message(flags.model, wrapped))
         if changes := [f"{name}={now!r} (was {before[name]!r})" for name, now in _changed(before, wrapped)]:
@@ -84,13 +87,13 @@ class WrapperMagics(OrtMagics):
             %ort_report model
             %ort_report model(x, y)
         """
-        with _step_of(self._parse(self.ort_report, line).model, self.shell.user_ns) as step, one_line_errors():
+        with _step_of(self._parse(self.ort_report, line).model, self.shell.user_ns) as step:
             display(ortlab.report(step))
 
     @line_magic
     @no_var_expand
     @magic_arguments()
-    @argument("--depth", type=int, metavar="N", help="open the modules down to this level")
+    @argument("--depth", type=parsing.count, metavar="N", help="open the modules down to this level")
     @argument("--module", metavar="PATH", help="show this module only, such as blocks.0.mlp")
     @argument("--color", choices=get_args(Color), default="engine", help="what the colours stand for")
     @argument("--netron", choices=get_args(Stage), metavar="STAGE", help="open Netron at a stage: %(choices)s")
@@ -106,12 +109,8 @@ class WrapperMagics(OrtMagics):
             %ort_graph critic(maker(z))
         """
         flags = self._parse(self.ort_graph, line)
-        if flags.save:
-            with one_line_errors():  # before the step runs
-                from ortlab._tools.notebook.graph import graph_destination
-
-                graph_destination(flags.save, flags.force)
-        with _step_of(flags.model, self.shell.user_ns) as step, one_line_errors():
+        _check_graph_flags(flags, self.shell.user_ns)
+        with _step_of(flags.model, self.shell.user_ns) as step:
             module = _module_within(step, flags.module, flags.model)
             graph = ortlab.graph(step, depth=flags.depth, module=module, color=flags.color)
             if flags.save:
@@ -137,25 +136,32 @@ class WrapperMagics(OrtMagics):
             %ort_recompute model 50%
             %ort_recompute model Gelu+ blocks.*.mlp
         """
+        from ortlab._tools.arguments import check_recompute
+
         flags = self._parse(self.ort_recompute, line)
+        if _LIKE_A_SPEC.fullmatch(flags.model) and flags.model not in self.shell.user_ns:
+            raise UsageError(f"the model comes first, as in %ort_recompute model {flags.model}")
         if flags.save:
-            with one_line_errors():  # before the spec changes
-                plans_destination(flags.save, flags.force)
-        model = _named_step(flags.model, self.shell.user_ns) or self._called_model(flags.model)
-        with one_line_errors():
-            table = ortlab.set_recompute(model, parsing.read_spec(flags.spec)) if flags.spec else ortlab.plans(model)
-            if flags.save:
-                table.save(flags.save, force=flags.force)
-                print(f"Wrote {flags.save}")
-            if flags.spec:
-                display(_folded(table), raw=True)
-            else:
-                display(table)
+            plans_destination(flags.save, flags.force)
+        spec = parsing.read_spec(flags.spec)
+        if (model := _named_step(flags.model, self.shell.user_ns)) is None:
+            target = self._wrapped_target(flags.model)
+            model = target.model
+            check_recompute(model, spec)
+            target.run()
+        table = ortlab.set_recompute(model, spec) if flags.spec else ortlab.plans(model)
+        if flags.save:
+            table.save(flags.save, force=flags.force)
+            print(f"Wrote {flags.save}")
+        if flags.spec:
+            display(_folded(table), raw=True)
+        else:
+            display(table)
 
     @line_magic
     @no_var_expand
     @magic_arguments()
-    @argument("--loss", metavar="FUNCTION", help="turns the model's output into a scalar")
+    @LOSS
     @MODEL_OR_CALL
     def ort_panel(self, line: str) -> None:
         """Open live controls for modes and recompute, with the graph and measured memory and time.
@@ -164,10 +170,10 @@ class WrapperMagics(OrtMagics):
             %ort_panel model(x, y)
         """
         flags = self._parse(self.ort_panel, line)
-        loss = parsing.evaluate(flags.loss, self.shell.user_ns) if flags.loss else None
-        model = self._called_model(flags.model)
-        with one_line_errors():
-            display(ortlab.panel(model, loss=loss))
+        loss = self._loss(flags)
+        target = self._wrapped_target(flags.model)
+        target.run()
+        display(ortlab.panel(target.model, loss=loss))
 
     @line_magic
     @magic_arguments()
@@ -193,6 +199,23 @@ class WrapperMagics(OrtMagics):
             exec(f"{name} = __model", self.shell.user_ns, {"__model": model})
         except (AttributeError, TypeError) as error:
             raise UsageError(f"cannot rebind {name}: {error}") from None
+
+
+def _check_graph_flags(flags: Namespace, namespace: dict[str, Any]) -> None:
+    """As far as that can be done before the line's call runs."""
+    from torch.nn import Module
+
+    from ortlab._tools.notebook.graph import NEEDS_VALUES, graph_destination
+
+    if flags.save:
+        graph_destination(flags.save, flags.force)
+    if flags.color in ("activation", "gradient") and not _named_step(flags.model, namespace):
+        raise UsageError(f"--color {flags.color} {NEEDS_VALUES}")
+    name = flags.model.partition("(")[0]
+    if flags.module and flags.model.count("(") == 1 and isinstance(model := namespace.get(name), Module):
+        paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+        if flags.module not in paths:
+            raise no_such_module(name, flags.module, paths)
 
 
 def _module_within(step: Any, module: str | None, source: str) -> str | None:
@@ -243,8 +266,7 @@ def _wrapped_message(name: str, model: Any) -> str:
 
 def _named_step(source: str, namespace: dict[str, Any]) -> Any:
     """The record that the source names, or None."""
-    with one_line_errors():  # there may be no runtime to import
-        from ortlab._tools.inspection import is_step
+    from ortlab._tools.inspection import is_step
 
     value = parsing.evaluate(source, namespace) if parsing.is_assignable(source) else None
     return value if is_step(value) else None

@@ -1,7 +1,7 @@
 """A step as the plain JSON that the scripts draw from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from typing import Any
@@ -85,6 +85,10 @@ def checked_module(step: Step, module: str | None) -> str:
         return module
     if module in step.modules:
         raise ValueError(f"the module {module!r} ran no operator in this step")
-    nearest = [path for path in step.modules if path.endswith(f".{module}")] or get_close_matches(module, step.modules)
+    raise no_such_module(step.model, module, step.modules)
+
+
+def no_such_module(model: str, module: str, paths: Collection[str]) -> ValueError:
+    nearest = [path for path in paths if path.endswith(f".{module}")] or get_close_matches(module, paths)
     hint = f"; did you mean {' or '.join(map(repr, nearest[:3]))}?" if nearest else ""
-    raise ValueError(f"{step.model} has no module {module!r}{hint}")
+    return ValueError(f"{model} has no module {module!r}{hint}")
