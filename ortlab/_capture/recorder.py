@@ -24,7 +24,7 @@ from ortlab._engine.call_log import DETACH, CallLog, EagerOp, PythonOpCall, port
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import Detail, Meter, nonfinite_kind, run_timed, saved_in
 from ortlab._engine.origins import ModulePaths
-from ortlab._ir.fragment import tensor_info
+from ortlab._ir.fragment import constants_in, tensor_info
 
 from .graph_breaks import Gaps
 from .python_ops import begin_python_op, end_python_op, read_context
@@ -158,9 +158,9 @@ class Recorder(dispatch.Watcher):
     def describe(self, name: str, reason: str, frame: FrameType, arguments: Any) -> EagerOp:
         operands = tensors_in(arguments)
         shapes = tuple(map(tensor_info, operands))
-        return EagerOp(
-            name, self.module_at(frame), user_line(frame), reason, shapes, ports=tuple(map(port_of, operands))
-        )
+        ports = tuple(map(port_of, operands))
+        constants = constants_in(name, arguments) if reason else ()
+        return EagerOp(name, self.module_at(frame), user_line(frame), reason, shapes, constants, ports=ports)
 
     def add(self, event: EagerOp, call_log: CallLog, frame: FrameType, result: Any, first_node: int) -> None:
         """`first_node` is the number of the first autograd node that can be this operator's."""

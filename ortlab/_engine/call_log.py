@@ -56,6 +56,7 @@ class EagerOp(EagerCall):
 
     reason: str  # why it is not in ORT
     input_shapes: tuple[TensorInfo, ...]
+    constants: tuple[float, ...] = ()
     given_nonfinite: str = ""
 
 

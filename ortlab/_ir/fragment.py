@@ -52,6 +52,12 @@ class Slot:
     index: int
 
 
+def constants_in(name: str, args: Any) -> tuple[float, ...]:
+    """The numbers among an operator's arguments. Those of a view or of a new tensor only say where, or how large."""
+    is_shaping = name in VIEWS or name.removeprefix("new_") in ("empty", "zeros", "ones", "full", "arange")
+    return tuple(leaves(args, float if is_shaping else (int, float)))
+
+
 def exact_key(args: Any) -> Hashable:
     """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(args, list | tuple):

@@ -61,8 +61,10 @@ class StepNode:
     stashed_bytes: int = 0  # kept from this node until backward; each buffer is counted at one node
     source: str = ""  # "file:line"
     attributes: Mapping[str, str] = field(default_factory=dict)
+    constants: tuple[float, ...] = ()  # in forward: the numbers that its PyTorch operator was given, such as a rate
     counterpart: str | None = None  # on a backward node: the forward node that it differentiates or repeats
     region: str | None = None  # a key of Step.regions
+    provider: str = ""  # that of its region, if it ran in ORT
     onnx_name: str = ""  # its name in the region's ONNX models
     torch_op: str = ""  # the PyTorch operator that an ORT node was lowered from
     flops: int = 0
@@ -75,6 +77,7 @@ class StepNode:
     derivative: int = 0  # in backward: 1 for a gradient, 2 for the gradient of a gradient; 0 if it is recomputed
     gradient: GradientFlow = "flows"  # in forward: whether a gradient comes back through it; "stops" is a detach
     is_frozen: bool = False  # its module has weights, its own or inside it, and none of them is trained
+    is_trained: bool = False  # its module has weights of which some are
     is_left_by_backward: bool = False  # extra work for PyTorch: create_graph=True, or a checkpoint's second run
     given_nonfinite: str = ""  # "a weight" or "an input", if one held NaN or infinity before the step touched it
     is_update: bool = False  # an optimizer's step, which is listed after the backward nodes
@@ -144,8 +147,8 @@ class Step:
         """The one that did most of ORT's work, or None if ORT did none."""
         flops = Counter[str]()
         for node in self.nodes:
-            if node.runs_in == "ort" and node.region in self.regions:
-                flops[self.regions[node.region].provider] += node.flops
+            if node.provider:
+                flops[node.provider] += node.flops
         return max(flops, key=flops.__getitem__, default=None)
 
 

@@ -16,7 +16,7 @@ from ortlab._engine.recompute.uses import NOTHING, Selection, Use, holdings
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import RegionRun
 from ortlab._ir.dims import evaluate
-from ortlab._ir.fragment import Slot
+from ortlab._ir.fragment import Slot, constants_in
 from ortlab._step.step import RegionInfo, StepNode
 
 from .facts import ModelFacts, StepPart
@@ -147,7 +147,7 @@ class ForwardNodes:
             return
         else:
             node = replace(node, reason=event.reason, input_shapes=event.input_shapes)
-            node = replace(node, given_nonfinite=event.given_nonfinite)
+            node = replace(node, given_nonfinite=event.given_nonfinite, constants=event.constants)
         self._outputs[event.moment] = [self._single(node, feeders, event.log, self._stashed(event.log))]
 
     def _update(self, name: str, event: Update) -> None:
@@ -196,6 +196,7 @@ class ForwardNodes:
         node = replace(
             _node(name, op.name, op.reason if log else _raised(call), op.origin, call),
             is_counted=op.is_counted,
+            constants=constants_in(op.name, (op.args, op.kwargs)),
             input_shapes=tuple(value.meta.info(call.bindings) for value in op.operands if value.meta),
             shapes=log.shapes if log else (),
             flops=evaluate(op.flops, call.bindings) if log else 0,
@@ -229,6 +230,7 @@ class ForwardNodes:
                 _node(f"{name}.{at}", operator_name(each.target), reason, origin, call),
                 input_shapes=tuple(fragment.metas[slot.index].info(call.bindings) for slot in each.slots),
                 shapes=(each.meta.info(call.bindings),),
+                constants=constants_in(operator_name(each.target), each.args),
                 flops=flops,
                 given_nonfinite=call.given_nonfinite(given),
             )
@@ -273,7 +275,10 @@ def _events_of(parts: Sequence[StepPart]) -> list[tuple[CallLog, ModelFacts, int
 
 
 def _place(model: ModelFacts, call: int, node: StepNode) -> StepNode:
-    return replace(node, module=model.path(node.module), call=call, is_frozen=node.module in model.frozen)
+    own = node.module
+    return replace(
+        node, module=model.path(own), call=call, is_frozen=own in model.frozen, is_trained=own in model.trained
+    )
 
 
 def _users_name(event: PythonOpCall | EagerOp) -> str:

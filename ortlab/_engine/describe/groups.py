@@ -52,6 +52,7 @@ def gradient_in_pytorch(node: StepNode, visit: Visit, tag: str, seeds: Ids, flop
         phase="backward",
         runs_in="torch" if reason else node.runs_in,
         reason=reason or node.reason,
+        provider="",
         is_left_by_backward=bool(reason),
         counterpart=node.id,
         inputs=seeds,

@@ -18,6 +18,7 @@ from ortlab._engine.run.recompute import modules_of
 from ortlab._engine.run.region import RegionRun
 from ortlab._ir import graph as onnx
 from ortlab._ir.dims import evaluate
+from ortlab._ir.fragment import constants_in
 from ortlab._ir.serialize import to_model
 from ortlab._step.step import Phase, RegionInfo, Stage, StepNode
 from ortlab._step.values import merged
@@ -121,6 +122,8 @@ class RegionNodes:
             counted = [*node.outputs, *(name for name in node.inputs if name in graph.inputs)]
             measured = merged(map(values.get, measured_outputs(graph, node))) if values else None
             roots = map(self.variant.flow.root, node.inputs)
+            call = self.site.fragment.calls[node.place.call]
+            torch_op = operator_name(call.target)
             described = StepNode(
                 id=f"{self.id}/{phase}{tag}/{node.name}",
                 op=node.op.removesuffix("Backward").lower() if node.handover else node.op,
@@ -135,10 +138,12 @@ class RegionNodes:
                 stashed_bytes=sum(held.pop(name, 0) for name in counted),
                 source=self.site.origins[node.place.call].source,
                 attributes=attributes,
+                constants=constants_in(torch_op, call.args) if phase == "forward" else (),
                 counterpart=self._counterpart(node) if phase == "backward" else None,
                 region=self.id,
+                provider="" if node.handover else self.variant.provider.name,
                 onnx_name=node.name,
-                torch_op=operator_name(self.site.fragment.calls[node.place.call].target),
+                torch_op=torch_op,
                 flops=self.costs.flops(node),
                 skipped_flops=self._skipped_flops(node),
                 seconds=self._seconds(phase, node),

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortlab._step.blocks import fold_numbers
-from ortlab._step.step import Step, StepNode, skipping_in_words
+from ortlab._step.blocks import fold_numbers, fold_own_numbers
+from ortlab._step.step import RegionInfo, Step, StepNode, skipping_in_words
 from ortlab._step.units import counted, first_few, format_bytes
 
 from .document import Displayable, Document, Paragraph, Table, bar, code
@@ -141,6 +141,23 @@ class Report(Displayable):
             methods.append(skipped)
         return methods
 
+    def _providers(self) -> list[Paragraph | Table]:
+        """On which provider each region ran, and why."""
+        groups: dict[tuple[str, str], list[RegionInfo]] = {}
+        for region in self._step.regions.values() if self._step else ():
+            groups.setdefault((region.provider, region.provider_reason), []).append(region)
+        if not self._step or len(groups) < 2:
+            return [Paragraph(f"ORT used its {name} provider, because {reason}.") for name, reason in groups]
+        flops = Counter[str | None]()
+        for node in self._step.nodes:
+            flops[node.region] += node.flops if node.provider else 0
+        rows = []
+        for (name, reason), regions in groups.items():
+            share = sum(flops[region.id] for region in regions) / max(flops.total(), 1)
+            modules = dict.fromkeys(fold_own_numbers(region.module for region in regions).values())
+            rows.append((name, f"{share:.0%}", code(first_few([each or "(model)" for each in modules], 3)), reason))
+        return [Table(("provider", "of ORT's FLOPs", "modules", "reason"), rows, "Providers")]
+
     def _models(self) -> list[str]:
         """For a record: where gradients went."""
         if not (self._step and self._step.is_recorded):
@@ -204,4 +221,5 @@ class Report(Displayable):
 
     def _document(self) -> Document:
         lines = [bar(*share) for share in self._shares() if self._step] + self._facts()
-        return Document(self._model, self._subtitle(), [*map(Paragraph, lines), *self._tables()], heading="{} ({})")
+        elements = [*map(Paragraph, lines), *self._providers(), *self._tables()]
+        return Document(self._model, self._subtitle(), elements, heading="{} ({})")

@@ -33,11 +33,11 @@ def scene_of(step: Step, *, module: str = "", depth: int | None = None, remark: 
             columns[field.name] = [_plain(value) for value in column]
     facts = {field.name: getattr(step, field.name) for field in fields(step) if field.name not in ("nodes", "regions")}
     regions = {
-        key: {"module": region.module, "measured": region.measured, "stages": region.stages}
+        key: {name: getattr(region, name) for name in ("module", "measured", "stages", "provider_reason")}
         for key, region in step.regions.items()
     }
     return {
-        "step": _plain(facts | {"regions": regions}),
+        "step": _plain(facts | {"regions": regions, "provider": step.provider}),
         "columns": columns,
         "tensors": _plain(list(tensors)),
         "root": _plain_item(build_tree(step, nodes, module), numbers),

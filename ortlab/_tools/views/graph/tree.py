@@ -98,7 +98,10 @@ def _operands(node: StepNode) -> tuple[object, ...]:
         return operand.dtype, operand.shape[1:] if operand.shape[:1] == rows else operand.shape
 
     inputs = node.python_op.arguments if node.python_op else node.input_shapes
-    return *map(without_rows, (*inputs, *node.shapes)), *node.attributes.items()
+    rates = (
+        repr(each) for each in node.constants if isinstance(each, float)
+    )  # a whole number may count a loop's turns
+    return *map(without_rows, (*inputs, *node.shapes)), *node.attributes.items(), *rates, node.provider
 
 
 def _role(node: StepNode) -> tuple[object, ...]:
@@ -113,7 +116,8 @@ def _module_item(module: str, operators: Sequence[Item], classes: Mapping[str, s
     if len(children) == 1 and children[0].kind == "module":
         return children[0]  # a module that only wraps another shares its row
     name = module.rpartition(".")[2]
-    identity = classes.get(module), "" if name.isdigit() else name
+    constants = repr([node.constants for operator in operators for node in operator.forward])
+    identity = classes.get(module), "" if name.isdigit() else name, constants
     return Item.around(key, "module", module, _fold(children, key, module), identity)
 
 

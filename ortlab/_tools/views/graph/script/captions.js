@@ -18,19 +18,32 @@ function skippedShare(nodes) {
   return skipped && skipped / (skipped + flopsOf(nodes));
 }
 
-/** A `title`, a `note` after it, a `figure` at the right end, and for a PythonOp a `secondLine`. */
+/** A `title`, a `note` after it, a shape or sizes as a `figure` at the right end, and for a PythonOp a `secondLine`. */
 function cardCaption(tree, { item, within }, phase, nodes) {
-  if (item.isLeaf) return nodeCaption(tree, nodes[0]);
+  if (item.isLeaf) return nodeCaption(nodes[0]);
   const title = nameOf(item, within, phase);
   const operators = () => (nodes.every((node) => node.op === title) ? "" : mainOperators(nodes));
   if (phase === "forward") return { title, note: tree.classOf(item) || operators(), figure: firstShape(tree.resultOf(nodes)) };
-  const skipped = skippedShare(nodes);
-  return { title, note: operators(), figure: skipped >= LEAST_SKIPPED ? `${percent(skipped)} skipped` : "" };
+  return { title, note: operators(), figure: "" };
 }
 
-function nodeCaption(tree, node) {
+/** What sets these nodes of one pass apart. A narrow card gives up its note and its figure for them. */
+function factsOf(tree, phase, nodes) {
+  const distinct = (read) => [...new Set(nodes.flatMap((node) => present(read(node))))].sort();
+  const passes = tree.hasSeveralPasses ? distinct((node) => !node.is_update && node.backward_pass) : [];
+  const skipped = phase === "backward" ? skippedShare(nodes) : 0;
+  const providers = distinct((node) => node.provider);
+  const other = providers.find((name) => name !== tree.step.provider);
+  return present(
+    passes.length && (passes.length > 1 ? `${passes.length} passes` : `pass ${passes[0]}`),
+    skipped >= LEAST_SKIPPED && `${percent(skipped)} skipped`,
+    other && `${providers.length > 1 ? "partly " : ""}on ${other}`,
+  );
+}
+
+function nodeCaption(node) {
   const [title, info] = [node.op, node.python_op];
-  if (!isPythonOp(node)) return { title, note: [...new Set(present(nodeNote(node), roleOf(tree, node)))].join(", "), figure: firstShape(node) };
+  if (!isPythonOp(node)) return { title, note: present(roleOf(node), nodeNote(node)).join(", "), figure: firstShape(node) };
   const caption = { title, note: kindOf(node), figure: "" };
   if (!info) return caption;
   if (node.phase === "backward") return { ...caption, secondLine: `saved: ${info.saved.map(typeOf).join(", ") || "nothing"}` };
@@ -39,11 +52,10 @@ function nodeCaption(tree, node) {
 }
 
 /** What sets a backward node apart from a step's plain gradients. */
-function roleOf(tree, node) {
+function roleOf(node) {
   if (node.recomputed) return "recomputed";
   if (node.is_update) return "updates weights";
-  const pass = tree.hasSeveralPasses && node.backward_pass && `pass ${node.backward_pass}`;
-  return present(pass, node.derivative === 2 ? "second derivative" : node.derivative > 2 && `derivative ${node.derivative}`).join(", ");
+  return node.derivative === 2 ? "second derivative" : node.derivative > 2 && `derivative ${node.derivative}`;
 }
 
 function nodeNote(node) {
@@ -63,13 +75,15 @@ function nameOf(item, within, phase = "forward") {
     // A bare number says little, so it keeps the name of its list.
     return within && /^\d+(\.|$)/.test(name) ? `${within.split(".").at(-1)}.${name}` : name;
   }
-  const modules = item.children.filter((child) => child.kind === "module");
+  const modules = modulesIn(item);
   if (modules.length) return span(nameOf(modules[0], within), nameOf(modules.at(-1), within));
   if (item.kind === "repeat") return nameOf(item.children[0], within, phase);
   if (nodes.length === 1) return nodes[0].op;
   const written = nodes[0].torch_op;
   return written && nodes.every((node) => node.torch_op === written) ? written : counted(nodes.length, "operator");
 }
+
+const modulesIn = (item) => item.children.flatMap((child) => (child.kind === "module" ? [child] : modulesIn(child)));
 
 /** A range that names the parent once. */
 function span(first, last) {
@@ -96,6 +110,7 @@ function summaryOf({ step, root }) {
   const recomputed = root.backward.filter((node) => node.recomputed).length;
   const skipped = skippedShare(root.nodes);
   const bothPasses = `${withCommas(root.forward.length)} forward and ${counted(root.backward.length, "backward node")}`;
+  const isMixed = root.nodes.some((node) => node.provider && node.provider !== step.provider);
   return present(
     step.training ? "train" : "eval",
     !step.grad_enabled && "no_grad",
@@ -104,5 +119,6 @@ function summaryOf({ step, root }) {
     root.backward.length && `${formatBytes(stashOf(root.nodes))} stashed`,
     recomputed && `${withCommas(recomputed)} recomputed`,
     skipped >= LEAST_SKIPPED && `${percent(skipped)} of FLOPs skipped`,
+    step.provider && `${isMixed ? "mostly " : ""}on ${step.provider}`,
   ).join(" · ");
 }

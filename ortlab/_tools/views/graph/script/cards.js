@@ -18,13 +18,17 @@ function drawCard(tree, card, heat) {
   const [extras, right] = drawExtras(card, middle, engine, { isFirst, frozen });
   // The stash has its badge beside the card. Any other colour has only this figure.
   const showsHeat = Boolean(heat) && heat.color !== "stash";
-  const figure = showsDamage ? nonfiniteName(nodes) : showsHeat ? heat.figure(card) : caption.figure;
+  const facts = factsOf(tree, phase, nodes).join(" · ");
+  const measured = showsDamage ? nonfiniteName(nodes) : showsHeat ? heat.figure(card) : "";
+  const needed = measured || facts;
+  const figure = needed || (showsHeat ? "" : caption.figure);
+  const note = present(measured && facts, caption.note).join(", ");
   const figureWidth = figure ? textWidth(figure) + 8 : 0;
-  const titleRoom = Math.max(LEAST_TITLE_WIDTH, right - left - (showsHeat ? figureWidth : 0));
+  const titleRoom = Math.max(LEAST_TITLE_WIDTH, right - left - (needed ? figureWidth : 0));
   const title = shortened(caption.title, Math.min(titleRoom, right - left), { ...TITLE, keepsEnd: item.kind !== "group" && !item.isLeaf });
   const room = right - left - textWidth(title, LARGE, true) - 6;
   // A class name says more than a shape, so the shape gives way first.
-  const showsFigure = showsHeat ? figureWidth - 8 <= room : figureWidth + Math.min(textWidth(caption.note), 110) <= room;
+  const showsFigure = needed ? figureWidth - 8 <= room : figureWidth + Math.min(textWidth(note), 110) <= room;
 
   const classes = present(
     `og-card og-${phase} og-${engine}`,
@@ -41,14 +45,14 @@ function drawCard(tree, card, heat) {
   return tag(
     "g",
     { class: classes.join(" "), "data-id": card.id, "data-key": item.key, "aria-label": label },
-    tag("title", {}, present(item.module, caption.title, caption.note).join(" · ")),
+    tag("title", {}, present(item.module, caption.title, caption.note, facts, measured).join(" · ")),
     item.kind === "repeat" && box("og-box", engine, { ...card, x: card.x + 3, y: card.y + 3 }),
     box("og-box og-face", engine, card),
     !showsDamage && heat?.shade(card, engine),
     mark(isRebuilt ? "recomputed" : engine, card.x + 14, middle),
     extras,
     showsFigure && text("og-muted og-figure", right, middle, figure, { anchor: "end" }),
-    titled(left, middle, title, shortened(caption.note, showsFigure ? room - figureWidth : room)),
+    titled(left, middle, title, shortened(note, showsFigure ? room - figureWidth : room)),
     caption.secondLine && text("og-muted", left, middle + 16, shortened(caption.secondLine, card.width - 36)),
   );
 }

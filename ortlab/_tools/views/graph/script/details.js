@@ -5,7 +5,7 @@ const GRADIENT_SOURCES = { ort: "ORT's gradient builder", torch: "PyTorch's form
 function detailsOf(outline) {
   const { tree, selection: { item, node } } = outline;
   if (node) return nodeDetails(tree, item, node);
-  return item ? itemDetails(tree, item) : stepDetails(tree);
+  return item ? itemDetails(outline, item) : stepDetails(tree);
 }
 
 function stepDetails({ step, root }) {
@@ -13,6 +13,7 @@ function stepDetails({ step, root }) {
   const passes = largest(root.backward, (node) => node.backward_pass);
   return pane("This step", "", [
     totals(root),
+    providerFacts(step, root.nodes),
     fact("Calls", step.calls > 1 && withCommas(step.calls)),
     fact("Backward passes", passes > 1 && withCommas(passes)),
     fact("ORT regions", withCommas(regions)),
@@ -21,11 +22,9 @@ function stepDetails({ step, root }) {
   ]);
 }
 
-function itemDetails(tree, item) {
-  const size = (phase) => {
-    const rms = rmsOf(speakersOf(tree, phase, item[phase]));
-    return rms !== null && formatValue(rms);
-  };
+function itemDetails(outline, item) {
+  const { tree } = outline;
+  const size = (phase) => rangeInWords(sizesOf(outline, item, phase, item[phase]));
   const damaged = item.nodes.filter(isDamaged).length;
   return pane(nameOf(item, ""), tree.classOf(item), [
     fact("Folded", item.kind === "repeat" && `${item.children.length} alike, added up`),
@@ -35,6 +34,7 @@ function itemDetails(tree, item) {
     fact("With NaN or inf", damaged && counted(damaged, "node")),
     flowFacts(tree, item),
     totals(item),
+    providerFacts(tree.step, item.nodes),
     section("Output", tree.resultOf(item.forward)?.shapes.slice(0, 1).map(typeOf) ?? []),
     section("Forward", tally(item.forward.map((node) => node.op))),
     section("Backward", tally(item.backward.map((node) => node.op))),
@@ -46,7 +46,8 @@ function nodeDetails(tree, item, node) {
   const info = node.python_op;
   const isForward = node.phase === "forward";
   const others = (isForward ? item.backward : item.forward).map((other) => (info ? `${other.op} (${kindOf(other)})` : other.op));
-  const subtitle = present(kindOf(node), node.is_update ? "after backward" : node.phase, roleOf(tree, node)).join(" · ");
+  const pass = tree.hasSeveralPasses && !node.is_update && node.backward_pass && `pass ${node.backward_pass}`;
+  const subtitle = present(kindOf(node), node.is_update ? "after backward" : node.phase, pass, roleOf(node)).join(" · ");
   return pane(node.op, subtitle, [
     fact("Module", node.module || (step.is_recorded ? "outside the models" : "the model itself")),
     fact("Call", step.calls > 1 && node.call && `${node.call} of ${step.calls}`),
@@ -61,11 +62,17 @@ function nodeDetails(tree, item, node) {
     section("Outputs", node.shapes.map(typeOf)),
     prose("Why not in ORT", [node.reason]),
     prose("Why in ORT", [step.regions[node.region]?.measured]),
+    providerFacts(step, [node]),
     section("Attributes", Object.entries(node.attributes).map(([name, value]) => `${name} = ${value}`)),
     section(isForward ? "Backward" : node.recomputed ? "Repeats" : "Gradient of", tally(others)),
     section("Source", [node.source]),
     section("ONNX name", [node.onnx_name]),
   ]);
+}
+
+function providerFacts(step, nodes) {
+  const sentences = nodes.flatMap(({ provider, region }) => present(provider && `${provider}, because ${step.regions[region].provider_reason}`));
+  return prose("Provider", counts(sentences).map(([sentence]) => sentence));
 }
 
 function valueFacts(values) {

@@ -1,8 +1,8 @@
 /** The colourings other than "engine": what each measures on a card, and how that reads. */
-const sizeIn = (wanted) => (tree, phase, nodes) => (phase === wanted ? rmsOf(speakersOf(tree, phase, nodes)) : null);
+const sizeIn = (wanted) => (outline, { row, phase, nodes }) => (phase === wanted ? sizesOf(outline, row.item, phase, nodes) : [null]);
 const MEASURES = {
-  stash: { of: (_tree, _phase, nodes) => stashOf(nodes) || null, words: formatBytes },
-  time: { of: (_tree, _phase, nodes) => secondsOf(nodes) || null, words: formatSeconds, remark: " in ORT" },
+  stash: { of: (_, { nodes }) => [stashOf(nodes) || null], words: formatBytes },
+  time: { of: (_, { nodes }) => [secondsOf(nodes) || null], words: formatSeconds, remark: " in ORT" },
   activation: { of: sizeIn("forward"), words: formatValue, isLogarithmic: true },
   gradient: { of: sizeIn("backward"), words: formatValue, isLogarithmic: true },
 };
@@ -10,12 +10,10 @@ const LEAST_DECADES = 2; // so that layers of about one size look alike
 
 /** Shades the visible cards: bytes and time as a share of the largest, values on a log scale. */
 class Heat {
-  constructor(tree, layout, color) {
+  constructor(outline, layout, color) {
     Object.assign(this, MEASURES[color], { color });
     // Sizes do not add up, so a folded repeat shows those of its members side by side.
-    const partsOf = ({ row: { item }, phase, nodes }) =>
-      this.isLogarithmic && item.kind === "repeat" ? item.children.map((member) => member[phase]) : [nodes];
-    this.values = new Map(layout.cards.map((card) => [card, partsOf(card).map((nodes) => this.of(tree, card.phase, nodes))]));
+    this.values = new Map(layout.cards.map((card) => [card, this.of(outline, card)]));
     const positive = [...this.values.values()].flat().filter((value) => value > 0);
     this.high = largest(positive, Number);
     this.low = positive.reduce((least, value) => Math.min(least, value), this.high / 10 ** LEAST_DECADES);
@@ -27,9 +25,7 @@ class Heat {
   }
 
   figure(card) {
-    const values = this.values.get(card).filter((value) => value !== null);
-    const ends = values.length > 1 ? [values[0], values.at(-1)] : values;
-    return ends.map(this.words).join(" … ");
+    return rangeInWords(this.values.get(card), this.words);
   }
 
   shade(card, engine) {

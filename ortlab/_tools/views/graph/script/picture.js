@@ -6,7 +6,7 @@ class Picture {
     const { tree, color } = outline;
     const layout = new Layout(outline, room);
     Object.assign(this, { outline, tree, layout, width: layout.width, height: layout.height + 4 });
-    this.heat = color === "engine" ? null : new Heat(tree, layout, color);
+    this.heat = color === "engine" ? null : new Heat(outline, layout, color);
   }
 
   /** One self-contained element with heading, legend and styles. */

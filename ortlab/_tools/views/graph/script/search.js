@@ -15,5 +15,5 @@ function search(tree, query) {
 
 function searchWords(node) {
   const kinds = [node.runs_in !== "ort" && kindOf(node), node.recomputed && "recomputed", node.is_frozen && "frozen"];
-  return present(node.op, wholeOperator(node), node.torch_op, ...kinds, isDamaged(node) && nonfiniteName([node]));
+  return present(node.op, wholeOperator(node), node.torch_op, node.provider, ...kinds, isDamaged(node) && nonfiniteName([node]));
 }

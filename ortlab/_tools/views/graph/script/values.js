@@ -30,10 +30,29 @@ function speakersOf(tree, phase, nodes) {
   return [handedOn, last, gradients].find((choice) => choice.length) ?? [];
 }
 
+/** The size of the values for an item's nodes, in each member of the folded repeats that its row stands for. */
+function sizesOf({ tree, opened }, item, phase, nodes) {
+  let twins = [nodes];
+  for (const { kind, key, children } of nodes.some(hasValues) ? item.way.reverse() : []) {
+    if (kind !== "repeat" || opened.has(key)) continue;
+    const places = new Map(children[0].nodes.map((node, index) => [node, index]));
+    const inMember = (member) => (own) => own.filter((node) => places.has(node)).map((node) => member.nodes[places.get(node)]);
+    twins = children.flatMap((member) => twins.map(inMember(member)));
+  }
+  return twins.map((own) => rmsOf(speakersOf(tree, phase, own)));
+}
+
+/** The least and the largest, in the order in which they come. */
+function rangeInWords(values, words = formatValue) {
+  const known = values.filter((value) => value !== null);
+  const ends = new Set([1, -1].map((sign) => best(known, (value) => [sign * value])));
+  return [...new Set(known.filter((value) => ends.has(value)).map(words))].join(" … ");
+}
+
 function isFrozen(tree, item) {
   if (item.kind === "module" && tree.frozen.has(item.module)) return true;
   if (item.kind === "repeat") return isFrozen(tree, item.children[0]);
-  return item.forward.length > 0 && item.forward.every((node) => node.is_frozen);
+  return item.forward.some((node) => node.is_frozen) && !item.forward.some((node) => node.is_trained);
 }
 
 const getsNoGradient = (tree, item) => tree.root.backward.length > 0 && item.forward.length > 0 && item.forward.every((node) => node.gradient !== "flows");
