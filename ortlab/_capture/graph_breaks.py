@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from types import CodeType
 
-from ortlab._base.errors import first_line
-
 from .dynamo.conversion import Obstacle
 from .dynamo.patches.shared import OWN_BREAK
 from .sources import source_line
@@ -93,5 +91,5 @@ def obstacle_in_words(obstacle: Obstacle) -> str:
     for pattern, words in _OBSTACLES.items():
         if re.search(pattern, message):
             return words
-    headline = first_line(message).rstrip(".")[:100]
-    return f"Python that cannot be traced ({headline})"
+    called = re.search(r"qualname: ([\w.]+)", message)  # the rest of the message speaks of Dynamo's insides
+    return f"a call of {called[1]}, which cannot be traced" if called else "Python that cannot be traced"

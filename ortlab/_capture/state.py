@@ -38,8 +38,16 @@ def is_wrapped(value: object) -> bool:
     return isinstance(value, nn.Module) and WRAPPER_MARK in vars(type(value))
 
 
+def wrapped_part(model: nn.Module) -> str:
+    """Python for the first wrapper inside it, such as `.base_model.model` or `[0]`, or "" if there is none."""
+    names = next((path.split(".") for path, module in model.named_modules() if is_wrapped(module)), [])
+    return "".join(f"[{name}]" if name.isdigit() else f".{name}" for name in names)
+
+
 def state_of(wrapped: object) -> State:
     if not is_wrapped(wrapped):
         hint = "; call ortlab.wrap(model) first and use its result" if isinstance(wrapped, nn.Module) else ""
+        if isinstance(wrapped, nn.Module) and (part := wrapped_part(wrapped)):
+            hint = f"; give its part {part}, which is wrapped"
         raise TypeError(f"expected a wrapped model, got a plain {type(wrapped).__name__}{hint}")
     return getattr(wrapped, STATE_SLOT)

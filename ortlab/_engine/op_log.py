@@ -143,6 +143,8 @@ def now() -> float:
     """The time, once a GPU has done what it was given."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    elif torch.backends.mps.is_available():
+        torch.mps.synchronize()
     return time.perf_counter()
 
 

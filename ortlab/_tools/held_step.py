@@ -53,19 +53,19 @@ class HeldStep:
         step = self._describe(uses, selection if spec else None, self._in_pytorch(spec), timed)
         return replace(step, recompute=spec) if spec else step
 
-    def plans(self, spec: RecomputeSpec | None = None) -> PlanTable:
-        """Without `spec`, each model has the one that it ran under."""
+    def plans(self, spec: RecomputeSpec | None = None, variable: str = "model") -> PlanTable:
+        """Without `spec`, each model has the one that it ran under. The table's code calls the model `variable`."""
         ordinary = _unless_peak(spec)
         uses, selection = self._choose(ordinary)
         checkpointed = self._in_pytorch(ordinary)
         step = self._describe(uses, selection, checkpointed, timed=False)
         if checkpointed and all(model.stays_in_pytorch for _, model in self.parts if model.options):
             calls = max(checkpointed, key=lambda each: each.savings.sizes.nbytes.sum())
-            code = plain_code(calls.checkpoints, calls.savings.modules)
+            code = plain_code(calls.checkpoints, calls.savings.modules, variable)
             return self._table(spec, step, calls.solver, calls.checkpoints, code)
         tree = next((model.tree for _, model in self.parts if model.tree and not model.name), None)
         in_force = ordinary or parse_spec(step.recompute)
-        code = plain_code(nearest_checkpoints(in_force, selection, tree), tree) if tree else ""
+        code = plain_code(nearest_checkpoints(in_force, selection, tree), tree, variable) if tree else ""
         solver = RegionSolver(list(uses.values()), _batch_and_length(self.inputs[:1]))
         return self._table(spec, step, solver, selection, code)
 

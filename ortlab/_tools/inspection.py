@@ -17,6 +17,7 @@ from ortlab._step.plans import Spec
 from ortlab._step.step import Step
 
 from .held_step import HeldStep
+from .variables import name_of
 from .views.plans import PlanTable
 from .views.report import Report
 
@@ -41,12 +42,14 @@ def last_step(subject: Subject) -> HeldStep:
 
 
 @contextlib.contextmanager
-def keeping_last_step(wrapped: torch.nn.Module) -> Iterator[None]:
-    """Calls that are made within it are forgotten at its end."""
+def keeping_last_step(wrapped: torch.nn.Module, meanwhile: HeldStep | None = None) -> Iterator[None]:
+    """Calls that are made within it are forgotten at its end. Until then, the last step is none, or `meanwhile`."""
     state = state_of(wrapped)
     steps = state.engine.steps
     inputs = state.last_inputs
     state.engine.steps = Steps()
+    for part in meanwhile.parts if meanwhile else ():
+        state.engine.steps.add(part.call_log)
     try:
         yield
     finally:
@@ -102,7 +105,7 @@ def plans(wrapped: Subject) -> PlanTable:
     """
     if isinstance(wrapped, HeldStep):
         return wrapped.plans()
-    table = last_step(wrapped).plans(state_of(wrapped).engine.recompute.spec)
+    table = last_step(wrapped).plans(state_of(wrapped).engine.recompute.spec, name_of(wrapped) or "model")
     table.summary = replace(table.summary, spec=recompute_of(wrapped))
     return table
 

@@ -31,8 +31,8 @@ class Snapshot:
         self._keep((model, torch.default_generator, *self.outside))
         self._undo += partial(random.setstate, random.getstate()), partial(np.random.set_state, np.random.get_state())
         self._undo.append(partial(Distribution.set_default_validate_args, _distributions_validate()))
-        for device in {parameter.device for parameter in model.parameters() if parameter.is_cuda}:
-            self._undo.append(partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device))
+        for device, module in _accelerators(model).items():
+            self._undo.append(partial(module.set_rng_state, module.get_rng_state(device), device))
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -123,6 +123,18 @@ class Snapshot:
     def _keep_gradient(self, tensor: torch.Tensor) -> None:
         if tensor.is_leaf and tensor not in self._gradients:
             self._gradients[tensor] = tensor.grad, tensor.requires_grad
+
+
+def random_states(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Of PyTorch's generators for the devices that the model uses."""
+    return [torch.get_rng_state(), *(module.get_rng_state(device) for device, module in _accelerators(model).items())]
+
+
+def _accelerators(model: torch.nn.Module) -> dict[torch.device, Any]:
+    """Each with its module, such as `torch.cuda` or `torch.mps`."""
+    kind = getattr(torch.accelerator.current_accelerator(), "type", None)
+    devices = dict.fromkeys(each.device for each in model.parameters() if each.device.type == kind)
+    return {device: torch.get_device_module(device) for device in devices}
 
 
 def _distributions_validate() -> bool:

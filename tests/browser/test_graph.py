@@ -2,6 +2,7 @@
 
 import re
 
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
@@ -122,3 +123,19 @@ def test_keyboard_search_pan_zoom_and_themes(lab):
     lab.set_theme("dark")
     expect(output.locator(".ortlab-graph")).to_have_css("background-color", "rgb(20, 23, 28)")
     lab.set_theme("light")
+
+
+def test_an_old_output_keeps_its_step_after_more_training(lab):
+    _, output = lab.run(TRAIN, "graph = ortlab.graph(model)\ngraph")
+    summary = output.locator(".og-summary").inner_text()
+    lab.execute("ortlab.set_recompute(model, 'layers')\nfor batch in 8, 5: model(torch.randn(batch, 16)).backward()")
+    output.get_by_role("button", name="Time").click()
+    expect(output.locator(".og-legend")).to_contain_text("in ORT")
+    assert output.locator(".og-summary").inner_text() == summary
+
+    def saved_text():
+        lab.command("docmanager:save")
+        return nbformat.read(lab.path, 4).cells[1].outputs[0].data["text/plain"]
+
+    lab.wait_until(lambda: "s]" in saved_text().replace("Grad]", ""))
+    assert saved_text().splitlines()[0].endswith(summary) and "recomputed" not in saved_text()

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import expect
 
 from .jupyterlab import PATIENCE_MS
@@ -94,3 +95,49 @@ def test_every_control_changes_the_graph_and_the_figures(lab):
     panel.wait_for(".op-code", "no variable holds")
     lab.run_again(1, "pass")
     expect(lab.execute("import gc; gc.collect(); print(weight())"), "the old panel lets go").to_have_text("None")
+
+
+README = """
+import torch
+from tests.comparison.models import stack
+net, args = stack(width=64, batch=16, length=64, depth=3, dropout=0.1)
+%load_ext ortlab
+%ort_wrap net
+"""
+WATCH_FOR_UNTICKING = """(list) => {
+    const ticked = new Set();
+    window.unticked = [];
+    setInterval(() => list.querySelectorAll("input").forEach(({ checked, value }) => {
+        if (checked) ticked.add(value);
+        else if (ticked.has(value)) unticked.push(value);
+    }), 5);
+}"""
+
+
+def test_the_newest_click_wins_and_predictions_are_what_is_then_measured(lab):
+    _, output = lab.run(README, "%ort_panel net(*args)")
+    panel = PanelPage(output)
+
+    def check_prediction(point):
+        panel.wait_for(".op-status", f"point {point}:")
+        predicted = panel.root.locator(".op-stash b").inner_text()
+        kept = panel.root.locator(".op-points tr:last-child td").nth(3).text_content()
+        assert float(kept.removesuffix(" MB")) == pytest.approx(float(predicted.removesuffix(" MB")), abs=0.25)
+        lab.execute(panel.root.locator(".op-code code").inner_text() + ";")
+        expect(lab.execute("net(*args).backward()\nprint(ortlab.report(net))")).to_contain_text(f"{predicted} stashed")
+
+    panel.root.locator(".op-plans").evaluate(WATCH_FOR_UNTICKING)
+    for index, pause in enumerate((60, 100, 0)):  # each click meets the answer to the one before
+        panel.root.locator(".op-plans input").nth(index).evaluate("(box) => box.click()")
+        lab.page.wait_for_timeout(pause)
+    check_prediction(3)
+    assert panel.count(".op-plans input:checked") == 3 and lab.page.evaluate("unticked") == []
+
+    lab.execute("net(args[0].repeat(3, 1, 1), args[1].repeat(3)).backward()")
+    panel.drag_budget(0.7)
+    check_prediction(4)
+
+    lab.execute("net.blocks[:2].requires_grad_(False);")
+    panel.wait_for(".op-error", "The model has changed")
+    panel.press("off")
+    check_prediction(2)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import copy
 import gc
 import threading
 import weakref
@@ -11,6 +12,7 @@ import torch
 
 import ortlab
 from ortlab._capture.state import state_of
+from ortlab._step.units import format_bytes
 from ortlab._tools.views.graph.rendering import text_of
 from tests.support import count_ort_runs
 
@@ -196,6 +198,57 @@ def test_closing_lets_go_of_the_model():
     del wrapped
     gc.collect()
     assert weight() is None and repr(panel) == "a closed ortlab panel"
+
+
+def stash_of_a_real_step(wrapped, batch=8):
+    wrapped(*stack(width=32, batch=batch, length=32)[1]).backward()
+    return format_bytes(ortlab.plans(wrapped).summary.stash_bytes)
+
+
+def test_a_budget_is_judged_by_the_panels_batch_and_not_by_a_later_call():
+    wrapped = called()
+    panel = ortlab.panel(wrapped)
+    choose(panel, "1%")
+    refusal = panel.facts["error"]
+    stash_of_a_real_step(wrapped, batch=24)
+    choose(panel, "1%")
+    assert panel.facts["error"] == refusal and len(panel._points) == 2
+    choose(panel, "cheap")
+    assert panel.facts["stash"]["size"] == stash_of_a_real_step(wrapped)
+    panel.close()
+
+
+def test_after_layers_are_frozen_it_says_so_and_starts_again():
+    wrapped = called()
+    panel = ortlab.panel(wrapped)
+    before = panel.facts["stash"]["size"]
+    wrapped.blocks[:2].requires_grad_(False)
+    panel._check_model()
+    assert "has changed" in panel.facts["error"]
+    choose(panel, "off")
+    assert not panel.facts["error"] and [point.label for point in panel._points] == ["PyTorch · train", "ORT · train"]
+    assert before != panel.facts["stash"]["size"] == stash_of_a_real_step(wrapped)
+    assert panel._points[1].memory.kept == pytest.approx(panel._prediction.step.stashed_bytes, rel=0.2)
+    panel.close()
+
+
+def test_after_a_failed_call_it_shows_the_last_that_worked(wrapped):
+    expected = stash_of_a_real_step(wrapped)
+    with pytest.raises(ValueError, match="batch_size"):
+        wrapped(torch.randn(8, 32, 32), torch.tensor([0]))
+    panel = ortlab.panel(wrapped)
+    assert panel.facts["stash"]["size"] == expected and not panel._prediction.step.error
+    panel.close()
+
+
+def test_plans_with_one_title_are_told_apart():
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    wrapped = ortlab.wrap(torch.nn.Sequential(layer, copy.deepcopy(layer)))
+    wrapped(torch.randn(4, 16, 32))
+    panel = ortlab.panel(wrapped)
+    rows = [(plan["title"], plan["subtitle"]) for plan in panel.facts["plans"]]
+    assert len(dict(rows)) < len(set(rows)) == len(rows)
+    panel.close()
 
 
 def test_it_needs_a_wrapped_model_that_was_called():

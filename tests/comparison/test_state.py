@@ -5,6 +5,7 @@ import gc
 import random
 import threading
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import ortlab
+from ortlab._tools.snapshot import Snapshot
 
 from .models import QUICK, fingerprint, normed, stack
 
@@ -122,3 +124,13 @@ def test_the_result_does_not_keep_the_model_alive():
     del model
     gc.collect()
     assert weight() is None and result.rows[1]["error"] is None
+
+
+def test_the_generator_of_any_accelerator_is_rewound(monkeypatch):
+    states = [torch.tensor([1])]
+    module = SimpleNamespace(get_rng_state=lambda _: states[-1], set_rng_state=lambda state, _: states.append(state))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("meta"))
+    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
+    with Snapshot(torch.nn.Linear(2, 2, device="meta")):
+        states.append(torch.tensor([2]))
+    assert states[-1] == 1

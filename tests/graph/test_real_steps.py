@@ -2,15 +2,18 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import ortlab
 from ortlab._base.ort_internals import ort
 
 from .models import HOSTILE_NAME, Net
+from .scripted import Outline
 
 NUMPY_TYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(bool)": np.bool_}
 
@@ -81,3 +84,34 @@ def test_a_model_that_was_not_wrapped_or_not_called_is_refused():
         ortlab.graph(Net())
     with pytest.raises(ortlab.OrtlabError, match="call"):
         ortlab.graph(ortlab.wrap(Net()))
+
+
+def test_an_old_graph_times_its_own_step_whatever_the_model_has_done_since():
+    model = trained()
+    graph = ortlab.graph(model)
+    before = graph.nodes
+    ortlab.set_recompute(model, "layers")
+    model(torch.randn(5, 16)).backward()
+    del model
+    graph._output.scene_with_times()
+    assert tuple(replace(node, seconds=None) for node in graph.nodes) == before
+    assert min(node.seconds for node in graph.nodes if node.op == "Gemm") > 0
+
+
+@pytest.mark.parametrize("prepare", [ortlab.wrap, lambda model: model], ids=["wrapped", "plain"])
+@pytest.mark.parametrize(
+    ("layer", "settings"),
+    [(nn.Dropout, (0.1, 0.2)), (lambda n: nn.Conv1d(4, 4, 3, dilation=n, padding=n), (1, 2))],
+    ids=["dropout", "dilation"],
+)
+def test_blocks_fold_only_if_their_settings_are_equal(prepare, layer, settings):
+    net = prepare(nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), layer(each)) for each in sorted(settings * 2))))
+    with ortlab.record() as step:
+        net(torch.randn(2, 4, 8, requires_grad=True)).sum().backward()
+    assert Outline(step.describe(), module="net", depth=1).names == ["net.0–1", "net.2–3"]
+
+
+def test_a_repeat_of_several_layers_is_named_after_all_of_them():
+    net = ortlab.wrap(nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(8, 8), nn.Tanh()))))
+    net(torch.randn(2, 8, requires_grad=True)).sum().backward()
+    assert Outline(ortlab.graph(net).step, depth=1).names == ["0–9"]

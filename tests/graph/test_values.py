@@ -45,3 +45,30 @@ def test_the_graph_opens_at_the_first_nan_and_marks_what_gets_no_gradient():
     outline = Outline(graph.step)
     assert outline("outline.selected") == f"node:{step.first_nonfinite.id}"
     assert "8 NaN of 8" in outline.details(step.first_nonfinite)
+
+
+def test_a_folded_repeat_shows_the_range_of_all_its_members():
+    net = ortlab.wrap(nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(5))))
+    for block, scale in zip(net, (1, 100, 0.001, 10, 2), strict=True):  # the extremes lie in the middle
+        block[0].weight.data = scale * torch.eye(8)
+        block[0].bias.data.zero_()
+    with ortlab.record(values=True) as step:
+        net(torch.ones(4, 8)).sum().backward()
+    outline = Outline(step.describe(), module="net", depth=2)
+    figures = "(({ layout, heat }) => layout.cards.map((card) => heat.figure(card)))(new Picture(outline))"
+    assert outline(f"(outline.color = 'activation', {figures})").count("100 … 0.1") == 2
+    assert "RMS 100 … 0.1" in str(ortlab.graph(step, module="net", depth=1))
+
+
+def test_a_call_with_frozen_weights_is_frozen_though_it_has_layers_without_any():
+    critic = ortlab.wrap(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)))
+    x = torch.randn(2, 4, requires_grad=True)
+    with ortlab.record() as step:
+        critic(x).sum().backward()
+        critic.requires_grad_(False)
+        critic(x).sum().backward()
+    rows = [line for line in str(ortlab.graph(step, depth=1)).splitlines() if "critic Sequential" in line]
+    assert [("frozen" in row, f"pass {number}" in row) for number, row in enumerate(rows, 1)] == [
+        (False, True),
+        (True, True),
+    ]

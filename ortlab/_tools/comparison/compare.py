@@ -15,6 +15,7 @@ from ortlab._engine.recompute.spec import PlanFile
 from ortlab._tools.arguments import check_function, check_recompute, given_inputs, last_inputs, plain_model
 from ortlab._tools.mistakes import shortened
 from ortlab._tools.progress import Progress
+from ortlab._tools.variables import name_of
 
 from .experiment import Experiment, Extent
 from .measure.contenders import PEERS, line_up
@@ -77,9 +78,11 @@ def compare(
     __tracebackhide__ = True  # IPython then leaves this frame out
     try:
         with Progress("Comparing", visible=progress) as bar:
-            return Comparison(Experiment(plain, task, contenders, extent, bar).run())
+            findings = Experiment(plain, task, contenders, extent, bar).run()
     except Exception as error:
         raise shortened(error)  # noqa: B904
+    findings.variable = name_of(model) or "model"
+    return Comparison(findings)
 
 
 def _task(model: torch.nn.Module, args: Any, kwargs: Any, loss: Any, step: Any) -> Task:

@@ -22,7 +22,7 @@ from ortlab._tools.doctor.packages import runtime_versions
 from ortlab._tools.doctor.probe import processor
 from ortlab._tools.inspection import describe, plans
 from ortlab._tools.progress import Progress
-from ortlab._tools.snapshot import Snapshot
+from ortlab._tools.snapshot import Snapshot, random_states
 
 from .findings import Agreement, Entry, Findings, Setup, SweepPoint
 from .measure.agreement import Float64Run, differences, not_finite
@@ -99,9 +99,9 @@ class Experiment:
 
     def _check(self) -> None:
         self._bench.snapshot.rewind()
-        before = torch.get_rng_state()
+        before = random_states(self._model)
         expected, sample = self._bench.numbers(self._contenders[0].engaged)
-        is_random = not torch.equal(before, torch.get_rng_state())
+        is_random = not all(map(torch.equal, before, random_states(self._model)))
         self._step_seconds = sample.total
         self._findings.not_finite = not_finite(expected)
         exact = self._float64_run()
@@ -111,7 +111,9 @@ class Experiment:
                 if entry.kind == "ortlab":
                     with contender.engaged() as wrapped:
                         entry.ort_share = _ort_share(wrapped)
-                        self._findings.skipped = self._findings.skipped or skipping_in_words(describe(wrapped))
+                        step = describe(wrapped)
+                        entry.provider = step.provider
+                        self._findings.skipped = self._findings.skipped or skipping_in_words(step)
                         # Only after a step can a budget be found out of reach, or a plan unknown.
                         state_of(wrapped).engine.set_recompute(parse_spec(entry.options.get("recompute", "off")))
                 found, _ = self._bench.numbers(contender.engaged)

@@ -126,6 +126,7 @@ class Entry:
     first_seconds: float | None = None
     reused_trace: bool = False  # its first call followed that of a contender which differs only in recompute
     ort_share: float | None = None  # of the FLOPs
+    provider: str | None = None  # that did most of ORT's work
     samples: list[Sample] = field(default_factory=list)
     memory: Memory | None = None
     agreement: Agreement | None = None
@@ -158,6 +159,7 @@ class Findings:
     not_finite: list[str] = field(default_factory=list)  # PyTorch's own tensors that hold NaN or infinity
     half_precision: str | None = None  # its name, if agreement was judged against a float64 run
     skipped: str = ""  # how much work ortlab left out, on rows that change nothing, and where
+    variable: str = "model"  # by which the advice calls the model
 
     @property
     def finished(self) -> list[Entry]:

@@ -23,14 +23,14 @@ def summarize(findings: Findings) -> list[Headline]:
         _sameness(findings, wrapped),
         _speed(plain, first, findings.skipped),
         _memory(plain, first),
-        _advice(plain, others),
+        _advice(plain, others, findings.variable),
     )
     return [answer for answer in answers if answer]
 
 
-def wrap_line(options: dict, name: str = "model") -> str:
+def wrap_line(options: dict, name: str) -> str:
     values = {key: list(value) if isinstance(value, tuple) else value for key, value in options.items()}
-    return f"ortlab.wrap({', '.join([name, *(f'{key}={value!r}' for key, value in values.items())])})"
+    return f"{name} = ortlab.wrap({', '.join([name, *(f'{key}={value!r}' for key, value in values.items())])})"
 
 
 def largest(times: dict[str, float], count: int) -> list[tuple[str, float]]:
@@ -120,14 +120,14 @@ def _memory(plain: Entry, entry: Entry) -> Headline | None:
     )
 
 
-def _advice(plain: Entry, others: list[Entry]) -> Headline:
+def _advice(plain: Entry, others: list[Entry], variable: str) -> Headline:
     trusted = [entry for entry in others if entry.agreement and entry.agreement.verdict != "differs"]
     gains: dict[str, Speedup] = {entry.name: speedup(plain.samples, entry.samples) for entry in trusted}
     advice = []
     if faster := [entry for entry in trusted if gains[entry.name].verdict == "faster"]:
         fastest = max(faster, key=lambda entry: gains[entry.name].ratio)
         best = next(entry for entry in faster if speedup(entry.samples, fastest.samples).verdict != "faster")
-        advice.append((best, "speed", f"{_how(best)} is {gains[best.name]}."))
+        advice.append((best, "speed", f"{_how(best, variable)} is {gains[best.name]}."))
     weighed = [(entry.memory, entry) for entry in trusted if entry.memory]
     if plain.memory and plain.memory.activations and weighed:
         least = min(memory.peak for memory, _ in weighed)
@@ -138,8 +138,8 @@ def _advice(plain: Entry, others: list[Entry]) -> Headline:
             share = memory.activations / plain.memory.activations
             gain = gains[best.name]
             cost = gain if gain.is_measurable else f"speed: {gain}"
-            saving = f"peaks at {format_bytes(memory.peak)}, with {share:.0%} of PyTorch's activations"
-            advice.append((best, "memory", f"{_how(best)} {saving} ({cost})."))
+            saving = f"peaks at {format_bytes(memory.peak)}, with {share:.0%} of PyTorch's memory per batch"
+            advice.append((best, "memory", f"{_how(best, variable)} {saving} ({cost})."))
     question = "What should I switch on?"
     if not advice:
         return Headline(question, "Nothing", "No contender was shown to beat plain PyTorch on this step.")
@@ -147,6 +147,6 @@ def _advice(plain: Entry, others: list[Entry]) -> Headline:
     return Headline(question, headline, " ".join(sentence for _, _, sentence in advice))
 
 
-def _how(entry: Entry) -> str:
-    peers = {"checkpoint": "torch.utils.checkpoint on each block", "compile": "torch.compile(model)"}
-    return peers.get(entry.kind) or wrap_line(entry.options)
+def _how(entry: Entry, variable: str) -> str:
+    peers = {"checkpoint": "torch.utils.checkpoint on each block", "compile": f"torch.compile({variable})"}
+    return peers.get(entry.kind) or wrap_line(entry.options, variable)

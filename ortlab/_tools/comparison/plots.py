@@ -223,7 +223,7 @@ def _draw_sweep(findings: Findings) -> Figure | None:
                 time_axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
                 for axes in memory_axes:
                     axes.plot(sizes, [point.activations for point in points], **line)
-            kinds = ("time of a step", "s"), ("activation memory", "B")
+            kinds = ("time of a step", "s"), ("memory per batch", "B")
             for axes, (label, unit) in zip((time_axes, *memory_axes), kinds, strict=False):
                 axes.set(xlabel=axis, ylabel=label, ylim=0)
                 axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 8, 10]))

@@ -96,6 +96,7 @@ def _measured(plain: Entry, entry: Entry) -> dict[str, Any]:
         "kept_bytes": memory and memory.kept,
         "pool_bytes": memory and memory.pool,
         "ort_share": entry.ort_share,
+        "provider": entry.provider,
         "agreement": entry.agreement and entry.agreement.verdict,
     }
     for group in "outputs", "gradients", "buffers":

@@ -34,7 +34,7 @@ _TIMING = (
 _MEMORY = (
     "Memory was measured in separate runs, the same way for all. Inputs and optimizer state are not counted. ORT's "
     "arena was off for this; on Linux, one more run with it on shows what its spare blocks add to resident memory, and "
-    "the peak includes that. The activations column is what the peak would grow by with each further batch of this "
+    "the peak includes that. The memory per batch is what the peak would grow by with each further batch of this "
     "size, read off the timeline, and at least what forward keeps. Weights are counted, and the moment at which a "
     "gradient was allocated is estimated."
 )
@@ -62,6 +62,8 @@ def _contenders(findings: Findings) -> Table:
     """A row for each contender that finished. Columns that say nothing are left out."""
     cells = [_cells(findings.entries[0], entry) for entry in findings.finished]
     columns = [column for column in cells[0] if any(row[column] != _BLANK for row in cells)]
+    if len({row["provider"] for row in cells} - {_BLANK}) == 1:
+        columns.remove("provider")
     rows = [
         [[dot(looks(findings.entries)[entry.name][0]), entry.name], *(row[column] for column in columns)]
         for entry, row in zip(findings.finished, cells, strict=True)
@@ -86,8 +88,9 @@ def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
         "backward": format_seconds(backward) if backward else _BLANK,
         "first call": format_seconds(entry.first_seconds or 0) + ("*" if entry.reused_trace else ""),
         "peak": format_bytes(memory.peak) if memory else _BLANK,
-        "activations": format_bytes(memory.activations) if memory else _BLANK,
+        "per batch": format_bytes(memory.activations) if memory else _BLANK,
         "in ORT": _BLANK if entry.ort_share is None else f"{entry.ort_share:.0%}",
+        "provider": entry.provider if entry.ort_share and entry.provider else _BLANK,
         "numbers": numbers,
     }
 

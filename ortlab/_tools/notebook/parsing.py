@@ -173,11 +173,6 @@ def evaluate(source: str, namespace: dict[str, Any]) -> Any:
         raise UsageError(f"there is no key {error}" if isinstance(error, KeyError) else str(error)) from None
 
 
-def member(name: str, path: str) -> str:
-    """Python for the module at this path of `named_modules()`."""
-    return name + re.sub(r"\.(\d+)\b", r"[\1]", f".{path}")
-
-
 def is_assignable(source: str) -> bool:
     return isinstance(_parse(source), ast.Name | ast.Attribute | ast.Subscript)
 

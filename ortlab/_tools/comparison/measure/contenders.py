@@ -38,7 +38,7 @@ def line_up(model: torch.nn.Module, settings: Sequence[Mapping[str, Any]], peers
         traced = {name: value for name, value in options.items() if name != "recompute"}
         entry = Entry(f"ortlab {spell(options)}".strip(), "ortlab", options, reused_trace=spell(traced) in wrappers)
         wrapper = wrappers.setdefault(spell(traced), cache(partial(wrap, model, **traced)))
-        engaged = partial(_recomputing, wrapper, options.get("recompute", "off"))
+        engaged = partial(recomputing, wrapper, options.get("recompute", "off"))
         contenders.append(Contender(entry, engaged, exact_random=not options.get("fast")))
     if "checkpoint" in peers:
         contenders.append(Contender(Entry("checkpoint", "checkpoint"), partial(_checkpointed, model)))
@@ -63,7 +63,7 @@ def spell(options: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def _recomputing(wrapper: Callable[[], torch.nn.Module], spec: Any) -> Iterator[torch.nn.Module]:
+def recomputing(wrapper: Callable[[], torch.nn.Module], spec: Any) -> Iterator[torch.nn.Module]:
     engine = state_of(wrapper()).engine
     if engine.options.recompute != (spec := parse_spec(spec)):
         engine.set_recompute(spec)

@@ -78,12 +78,10 @@ def require_variable_name(name: str | None) -> None:
 
 
 def require_wrapped(target: Target) -> None:
-    from ortlab._capture.state import is_wrapped
+    from ortlab._capture.state import is_wrapped, wrapped_part
 
     if is_wrapped(target.model):
         return
-    if inner := next((path for path, module in target.model.named_modules() if is_wrapped(module)), None):
-        raise UsageError(
-            f"{target.name} is not wrapped, but a part of it is: give {parsing.member(target.name, inner)}"
-        )
+    if part := wrapped_part(target.model):
+        raise UsageError(f"{target.name} is not wrapped, but a part of it is: give {target.name}{part}")
     raise UsageError(f"{target.name} is not wrapped; run %ort_wrap {target.name} first")

@@ -5,6 +5,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from ortlab._engine import providers
 from ortlab._step.plans import CurvePoint
 from ortlab._tools.comparison.plots import frame_trade_off, plot_curve, plot_point
 from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, png
@@ -41,8 +42,8 @@ def trail_png(trail: Sequence[Point], mode: Mode, curve: Sequence[CurvePoint], p
 
 def key_of(trail: Sequence[Point]) -> list[tuple[str, str, str]]:
     """The legend, as a sign, its colour and its meaning. The page sets it, since it wraps better than matplotlib."""
-    kinds = {point.mode: point.kind for point in trail[-MOST_POINTS:]}
-    key = [(_SIGNS[_MARKERS[mode.training, mode.gradients]], color_of(mode), kind) for mode, kind in kinds.items()]
+    kinds = {point.kind: point.mode for point in trail[-MOST_POINTS:]}
+    key = [(_SIGNS[_MARKERS[mode.training, mode.gradients]], color_of(mode), kind) for kind, mode in kinds.items()]
     return [*key, ("⊤", INK, "peak of activations"), ("--", INK, "recompute, estimated")] if key else []
 
 
@@ -57,4 +58,4 @@ def _number(axes: Axes, point: Point, number: int, marker: str, is_current: bool
 
 
 def color_of(mode: Mode) -> str:
-    return ORTLAB[0] if mode.ort else PYTORCH
+    return ORTLAB[[None, *(each.name for each in providers.PROVIDERS)].index(mode.provider)] if mode.ort else PYTORCH

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,28 +12,33 @@ import torch
 import ortlab
 from ortlab._base.errors import OrtlabError, OrtlabWarning
 from ortlab._base.nested import named_tensors
+from ortlab._capture.state import state_of
+from ortlab._engine import providers
+from ortlab._engine.recompute.spec import Peak
 from ortlab._step.plans import CurvePoint, Plan, Spec, StashSummary
 from ortlab._step.step import Step
 from ortlab._tools import inspection
 from ortlab._tools.arguments import NEVER_CALLED
 from ortlab._tools.comparison.findings import Memory, Sample
 from ortlab._tools.comparison.measure.bench import Bench
-from ortlab._tools.comparison.measure.contenders import as_it_is, spell
+from ortlab._tools.comparison.measure.contenders import Engaged, as_it_is, recomputing, spell
 from ortlab._tools.comparison.measure.task import SYNTHETIC, Run, StepListener, Task, copy_inputs
 from ortlab._tools.comparison.timing import plan_repeats, typical
 from ortlab._tools.held_step import HeldStep
 from ortlab._tools.snapshot import Snapshot
 
 _TURNS = 3
+_SETTINGS = bool, float, str  # of a module's attributes. A whole number is more likely a counter.
 
 
 @dataclass(frozen=True, slots=True)
 class Mode:
-    """Where the panel's three toggles stand."""
+    """Where the panel's toggles stand."""
 
     training: bool
     gradients: bool
     ort: bool
+    provider: str | None = None
 
     @property
     def recomputes(self) -> bool:
@@ -43,7 +49,9 @@ class Mode:
 class Prediction:
     """What a mode and a recompute spec would keep, known without running them."""
 
+    spec: Spec
     step: Step
+    timed: Callable[[], Step]  # gives it with the times of its nodes, and does not touch the model
     plans: tuple[Plan, ...] = ()
     summary: StashSummary | None = None  # where recompute applies
 
@@ -76,14 +84,18 @@ class _SeveralCalls(Task):
 
 
 class Trials:
-    """All that a panel knows of its model: it predicts, measures and chooses through this, while it is open."""
+    """All that a panel knows of its model: it predicts, measures and chooses through this, while it is open.
+
+    All three go by its own steps, on the inputs that it opened with, and never by the user's calls since.
+    """
 
     def __init__(self, wrapped: torch.nn.Module, loss: Callable[[Any], torch.Tensor] | None) -> None:
         if inspection.is_step(wrapped):
             raise TypeError("the panel runs its step again, so it needs a wrapped model, not a recorded step")
         last = inspection.last_step(wrapped)
         if not last.inputs:
-            raise OrtlabError(NEVER_CALLED)
+            failure = last.describe().error
+            raise OrtlabError(f"no call has worked yet; the last raised {failure}" if failure else NEVER_CALLED)
         self.wrapped = wrapped
         self._plain = ortlab.unwrap(wrapped)
         calls = tuple(copy_inputs((tuple(args), dict(kwargs))) for args, kwargs in last.inputs)
@@ -91,11 +103,48 @@ class Trials:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in named_tensors(calls).values())
         self.inputs_in_words = shapes if len(calls) == 1 else f"{shapes}, in {len(calls)} calls"
         step = inspection.describe(last)
-        self.first_mode = Mode(step.training, step.grad_enabled, ort=True)
-        self.wrapped_name = "ORT" if step.regions else "ortlab"  # which leaves some models wholly to PyTorch
-        self._steps: dict[Mode, HeldStep] = {self.first_mode: last}
+        self.first_mode = Mode(step.training, step.grad_enabled, ort=True, provider=self.options["provider"])
+        self.providers = providers.names_for(wrapped.parameters())
+        device = providers.device_among(wrapped.parameters()).type
+        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        self._wrappers: dict[str | None, torch.nn.Module] = {}  # of its own, for other providers than the user's
+        self._steps: dict[Mode, HeldStep] = {}
         self._plain_steps: dict[Mode, Step] = {}
         self._outside: list[Any] | None = [] if loss is None else None  # what the loss uses; None until looked for
+        self._own_graphs = 0  # that its steps made the user's wrapper trace
+        self._seen_make_up = self._make_up()
+        self._seen_history = self._history()
+        is_in_ort = self._step_in(self.first_mode).describe().regions
+        self.wrapped_name = "ORT" if is_in_ort else "ortlab"  # which leaves some models wholly to PyTorch
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return asdict(state_of(self.wrapped).engine.options)
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the model is no longer the one that was measured, as after freezing a layer."""
+        return self._make_up() != self._seen_make_up
+
+    def catch_up(self) -> bool:
+        """Forgets its steps if they might go otherwise now, and says whether it did."""
+        if not self.has_changed and self._history() == self._seen_history:
+            return False
+        for known in self._steps, self._plain_steps, self._wrappers:
+            known.clear()
+        self._seen_make_up = self._make_up()
+        self._seen_history = self._history()
+        return True
+
+    def _make_up(self) -> list[object]:
+        weights = [(each.shape, each.dtype, each.device, each.requires_grad) for each in self._plain.parameters()]
+        members = [(name, value) for each in self._plain.modules() for name, value in vars(each).items()]
+        settings = [repr(value) for name, value in members if type(value) in _SETTINGS and name != "training"]
+        return [weights, list(map(type, self._plain.modules())), settings, self.options | {"recompute": None}]
+
+    def _history(self) -> tuple[int, object]:
+        """Any other change shows as a new trace in the user's own calls. A peak is met only by a step."""
+        return state_of(self.wrapped).engine.graphs_traced - self._own_graphs, isinstance(self.spec, Peak) and self.spec
 
     @property
     def spec(self) -> Spec:
@@ -110,11 +159,14 @@ class Trials:
     def transitions(self) -> list[tuple[str, str, float]]:
         return [(each.reason, ", ".join(each.needed), each.seconds) for each in ortlab.transitions(self.wrapped)]
 
-    def choose(self, spec: Spec) -> None:
-        inspection.set_recompute(self.wrapped, spec)
+    def choose(self, spec: Spec, mode: Mode) -> None:
+        """A budget is judged by the step that is shown."""
+        with inspection.keeping_last_step(self.wrapped, self._step_in(replace(mode, gradients=True, ort=True))):
+            inspection.set_recompute(self.wrapped, spec)
 
     def kind(self, mode: Mode) -> str:
-        words = self.wrapped_name if mode.ort else "PyTorch", "train" if mode.training else "eval"
+        place = f"{self.wrapped_name} on {mode.provider}" if mode.provider else self.wrapped_name
+        words = place if mode.ort else "PyTorch", "train" if mode.training else "eval"
         return " · ".join(words if mode.gradients else (*words, "no_grad"))
 
     def label(self, mode: Mode) -> str:
@@ -124,35 +176,32 @@ class Trials:
 
     def predict(self, mode: Mode, spec: Spec | None = None) -> Prediction:
         """Runs a step only in a mode that has not been seen."""
+        spec = spec or self.spec
         if not mode.ort:
             if mode not in self._plain_steps:
                 with self._bench(mode) as bench:
                     self._plain_steps[mode] = bench.plain_profile()
-            return Prediction(self._plain_steps[mode])
+            step = self._plain_steps[mode]
+            return Prediction(spec, step, lambda: step)
         held = self._step_in(mode)
-        spec = spec or self.spec
         step = inspection.describe(held, recompute=spec)
+        timed = partial(inspection.describe, held, recompute=spec, timed=True)
         if not mode.recomputes:
-            return Prediction(step)
+            return Prediction(spec, step, timed)
         table = inspection.plans_under(held, spec)
         plans = tuple(table)
         if mode != self.first_mode and self.first_mode.recomputes:
             # A choice applies to the model in its own mode, which would refuse a plan that only this mode has.
-            known = {plan.name for plan in inspection.plans_under(self._steps[self.first_mode], "off")}
+            known = {plan.name for plan in inspection.plans_under(self._step_in(self.first_mode), "off")}
             plans = tuple(plan for plan in plans if plan.name in known)
-        return Prediction(step, plans, table.summary)
-
-    def profile(self, mode: Mode) -> Step:
-        if not mode.ort:
-            return self.predict(mode).step
-        return inspection.describe(self._step_in(mode), recompute=self.spec, timed=True)
+        return Prediction(spec, step, timed, plans, table.summary)
 
     def curve(self, mode: Mode) -> tuple[CurvePoint, ...]:
         return tuple(inspection.plans_under(self._step_in(mode), self.spec).curve)
 
     def measure(self, mode: Mode) -> Generator[None, None, Point]:
         """Yields between experiments."""
-        engaged = as_it_is(self.wrapped if mode.ort else self._plain)
+        engaged = self._engaged(mode)
         with self._bench(mode) as bench:
             repeats = plan_repeats(bench.fresh_step(engaged).sample().total)
         samples: list[Sample] = []
@@ -163,22 +212,35 @@ class Trials:
         yield
         with self._bench(mode) as bench:
             memory = bench.memory(engaged)
-            extra = inspection.plans(self.wrapped).summary.extra_seconds if mode.recomputes else 0.0
+            extra = inspection.plans(self._wrapper(mode)).summary.extra_seconds if mode.recomputes else 0.0
         return Point(mode, self.kind(mode), self.label(mode), typical(samples), memory, extra)
 
     def _step_in(self, mode: Mode) -> HeldStep:
         if mode not in self._steps:
             with self._bench(mode) as bench:
-                bench.fresh_step(as_it_is(self.wrapped))
-                self._steps[mode] = inspection.last_step(self.wrapped)
+                bench.fresh_step(self._engaged(mode))
+                self._steps[mode] = inspection.last_step(self._wrapper(mode))
         return self._steps[mode]
+
+    def _wrapper(self, mode: Mode) -> torch.nn.Module:
+        if mode.provider == self.options["provider"]:
+            return self.wrapped
+        if mode.provider not in self._wrappers:
+            self._wrappers[mode.provider] = ortlab.wrap(self._plain, **self.options | {"provider": mode.provider})
+        return self._wrappers[mode.provider]
+
+    def _engaged(self, mode: Mode) -> Engaged:
+        return partial(recomputing, partial(self._wrapper, mode), self.spec) if mode.ort else as_it_is(self._plain)
 
     @contextmanager
     def _bench(self, mode: Mode) -> Iterator[Bench]:
+        engine = state_of(self.wrapped).engine
+        graphs = engine.graphs_traced
         with (
-            inspection.keeping_last_step(self.wrapped),
+            inspection.keeping_last_step(self._wrapper(mode)),
             Snapshot(self._plain, self._outside or ()) as snapshot,
             torch.set_grad_enabled(mode.gradients),
+            torch.autocast(*self._autocast),
             warnings.catch_warnings(action="ignore", category=OrtlabWarning),
         ):
             bench = Bench(self._plain, self._task, snapshot, training=mode.training)
@@ -186,3 +248,4 @@ class Trials:
                 bench.scouting_step()
                 self._outside = snapshot.outside if mode.gradients else None
             yield bench
+        self._own_graphs += engine.graphs_traced - graphs

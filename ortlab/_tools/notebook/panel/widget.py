@@ -33,6 +33,7 @@ _GATHER_SECONDS = 0.05  # clicks this close together are one change
 _BREATH_SECONDS = 0.02
 _OPENING_SECONDS = 4.0  # the cell waits this long for the first points, and the rest are measured after it
 _LINGER_SECONDS = 0.4  # a setting that is left sooner is never measured
+_CHANGED = "The model has changed since these figures were made. Click any control to start again from it."
 
 
 class _Worker:
@@ -88,6 +89,8 @@ class Panel(KernelLink):
         self._curves: dict[Mode, tuple[CurvePoint, ...]] = {}
         self._presets: dict[Mode, dict[str, Any]] = {}
         self._requests: list[Spec] = []  # appended to by clicks, possibly on another thread
+        self._newest_click = 0  # the page numbers them, and ignores facts from before its last
+        self._answered_click = 0
         self._view: View = {"color": "engine"}
         self._plot = b""
         self._error = ""
@@ -97,17 +100,17 @@ class Panel(KernelLink):
         self._has_page = False
         self._worker = _Worker()
         answers: dict[str, Callable[..., Any]] = {
-            "mode": lambda mode: self._want(Mode(**mode)),
-            "choose": lambda spec: self._request(spec if isinstance(spec, str) else tuple(spec)),
+            "mode": self._want,
+            "choose": self._request,
             "view": self._take_view,
-            "time": lambda: packed(scene_of(self._trials.profile(self._mode))),
+            "time": lambda: packed(scene_of(self._prediction.timed())),
             "netron": lambda key, stage: pack_of_region(self._prediction.step, key, stage),
         }
         super().__init__(answers, self._bundle)
         self._open_panels.append(self)
         trials.listeners.append(self._follow)
         if shell := kernel_shell():
-            shell.events.register("post_run_cell", self._check_name)
+            shell.events.register("post_run_cell", self._check_model)
         try:
             self._show()
             with Progress("Measuring", visible=True) as progress:
@@ -118,12 +121,16 @@ class Panel(KernelLink):
             raise
         self.markup = self._bundle(self.identity)["text/html"]  # so that it can be put into a box of ipywidgets
 
-    def _want(self, mode: Mode) -> None:
-        self._wanted_mode = mode
-        self._restart()
+    def _want(self, mode: dict[str, Any], click: int = 0) -> None:
+        self._wanted_mode = Mode(**mode)
+        self._take_click(click)
 
-    def _request(self, spec: Spec) -> None:
-        self._requests.append(spec)
+    def _request(self, spec: str | list[str], click: int = 0) -> None:
+        self._requests.append(spec if isinstance(spec, str) else tuple(spec))
+        self._take_click(click)
+
+    def _take_click(self, click: int) -> None:
+        self._newest_click = max(self._newest_click, click)
         self._restart()
 
     def _take_view(self, view: View) -> None:
@@ -140,9 +147,10 @@ class Panel(KernelLink):
             panels = [panel for panel in self._open_panels if panel._trials.wrapped is self._trials.wrapped]
             self._restart(measures=self is panels[-1] and not any(panel._choosing for panel in panels))
 
-    def _check_name(self, _result: object = None) -> None:
-        """Any cell may give the model's name to another."""
-        if self.facts["code"] != readouts.code_line(self._trials.wrapped, self._trials.spec):
+    def _check_model(self, _result: object = None) -> None:
+        """Any cell may change the model, or give its name to another."""
+        code = readouts.code_line(self._trials, self._mode, self._prediction.spec)
+        if (code, self._trials.has_changed) != (self.facts["code"], self.facts["isStale"]):
             self._show_facts()
             self.store()
 
@@ -157,7 +165,8 @@ class Panel(KernelLink):
             pass
         except Exception as error:
             self._error = one_line(error)
-            self._wanted_mode = self._mode
+            if self._answered_click == self._newest_click:
+                self._wanted_mode = self._mode
             self._show_facts()
         self._show_trail()
         self._say("")
@@ -167,17 +176,24 @@ class Panel(KernelLink):
     def _open(self) -> Job:
         self._say("measuring")
         self._show_presets()
-        self._points.append((yield from self._trials.measure(replace(self._mode, ort=False))))
-        self._show_plot(predicted=self._prediction.step.stashed_bytes)
         yield from self._measure()
 
     def _respond(self) -> Job:
         self._say("updating")
+        self._answered_click = self._newest_click  # first, since another may come at any moment
         mode = self._wanted_mode
-        self._apply_request()
-        self._prediction = self._trials.predict(mode)
-        self._mode = mode
-        self._show()
+        if self._trials.has_changed:
+            self._points = []
+            self._plot = b""
+        if self._trials.catch_up():
+            self._curves.clear()
+            self._presets.clear()
+        try:
+            self._apply_request(mode)
+        finally:  # a refusal stands beside the figures that it speaks of
+            self._prediction = self._trials.predict(mode)
+            self._mode = mode
+            self._show()
         yield None
         self._show_presets()
         if self._measures:
@@ -186,18 +202,23 @@ class Panel(KernelLink):
             yield _LINGER_SECONDS
             yield from self._measure()
 
-    def _apply_request(self) -> None:
+    def _apply_request(self, mode: Mode) -> None:
         requests, self._requests = self._requests, []
         if requests:
             self._choosing = True
             try:
-                self._trials.choose(requests[-1])
+                self._trials.choose(requests[-1], mode)
             finally:
                 self._choosing = False
 
     def _measure(self) -> Job:
-        self._points.append((yield from self._trials.measure(self._mode)))
-        self._show_plot()
+        """A trail begins with plain PyTorch."""
+        for mode in dict.fromkeys([self._mode if self._points else replace(self._mode, ort=False), self._mode]):
+            point = yield from self._trials.measure(mode)
+            if self._trials.has_changed:  # by a cell between two experiments
+                return
+            self._points.append(point)
+            self._show_plot(predicted=None if mode == self._mode else self._prediction.step.stashed_bytes)
         if self._mode.recomputes and self._mode not in self._curves:
             yield None
             self._curves[self._mode] = self._trials.curve(self._mode)
@@ -212,16 +233,20 @@ class Panel(KernelLink):
             self._show_trail()
 
     def _show_facts(self) -> None:
-        if not self._requests:  # a newer click must not be undone
-            facts = readouts.facts_of(self._trials, self._mode, self._trials.spec, self._prediction)
-            self.facts = facts | {"error": self._error, "serial": next(self._serials)}
+        is_stale = self._trials.has_changed
+        self.facts = readouts.facts_of(self._trials, self._mode, self._prediction) | {
+            "error": _CHANGED if is_stale else self._error,
+            "isStale": is_stale,
+            "click": self._answered_click,
+            "serial": next(self._serials),
+        }
 
     def _show_presets(self) -> None:
         mode = self._mode
         if mode.recomputes and mode not in self._presets:
             predictions = {name: self._trials.predict(mode, name) for name in readouts.PRESETS}
             self.presets = self._presets[mode] = {
-                name: {"facts": readouts.facts_of(self._trials, mode, name, each), "scene": packed(scene_of(each.step))}
+                name: {"facts": readouts.facts_of(self._trials, mode, each), "scene": packed(scene_of(each.step))}
                 for name, each in predictions.items()
             }
 
@@ -255,7 +280,7 @@ class Panel(KernelLink):
             self._worker.stop()
             self._trials.listeners.remove(self._follow)
             if shell := kernel_shell():
-                shell.events.unregister("post_run_cell", self._check_name)
+                shell.events.unregister("post_run_cell", self._check_model)
             del self._trials
             super().close()
 

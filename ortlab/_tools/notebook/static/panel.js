@@ -10,6 +10,7 @@ const buttonGroup = (attributes, buttons) => tag("div", { class: "og-group", rol
 const PANEL_SKELETON = `
   <div class="og-tools op-modes">
     ${Object.entries(TOGGLES).map(([name, labels]) => buttonGroup({ "data-toggle": name }, labels.map((label) => tag("button", {}, label)))).join("")}
+    ${buttonGroup({ class: "og-group op-providers", "aria-label": "Provider" }, [])}
     <div class="op-status" role="status"></div>
   </div>
   <div class="op-error" role="alert"></div>
@@ -35,21 +36,21 @@ const PANEL_SKELETON = `
 class PanelView {
   constructor(holder, connection, content, scene) {
     const root = holder.appendChild(Object.assign(document.createElement("div"), { className: "ortlab-panel", innerHTML: PANEL_SKELETON }));
-    Object.assign(this, { root, connection, packedScene: content.scene, presets: content.presets });
+    Object.assign(this, { root, connection, packedScene: content.scene, presets: content.presets, click: 0 });
     this.graph = new GraphView(this.find(".op-graph"), connection, { ...content, height: PANEL_GRAPH_HEIGHT }, scene);
-    this.shows = {
-      facts: (facts) => this.showFacts(facts),
+    const shows = {
+      facts: (facts, model) => this.showAnswer(facts, model.get("scene")),
       trail: (trail) => this.showTrail(trail),
       status: (status) => this.showStatus(status),
-      scene: (packed) => this.showScene(packed),
       presets: (presets) => (this.presets = presets),
     };
-    for (const name of ["facts", "trail", "status"]) this.shows[name](content[name]);
+    this.showFacts(content.facts);
+    for (const name of ["trail", "status"]) shows[name](content[name]);
     this.listen();
     connection.onLink(({ model }) => {
-      for (const [name, show] of Object.entries(this.shows)) {
-        model.on(`change:${name}`, () => show(model.get(name)));
-        show(model.get(name));
+      for (const [name, show] of Object.entries(shows)) {
+        model.on(`change:${name}`, () => show(model.get(name), model));
+        show(model.get(name), model);
       }
       model.on("change:status", () => model.get("status").activity || this.graph.store());
       connection.link.ask("view", this.graph.view);
@@ -65,9 +66,10 @@ class PanelView {
   listen() {
     const budget = this.find(".op-budget input");
     this.find(".op-modes").addEventListener("click", ({ target }) => {
-      const name = target.matches("button") && target.parentElement.dataset.toggle;
-      if (!name) return;
-      const mode = { ...this.facts.mode, [name]: !target.previousElementSibling };
+      if (!target.matches("button")) return;
+      const name = target.parentElement.dataset.toggle;
+      const change = name ? { [name]: !target.previousElementSibling } : { provider: target.value || null, ort: true };
+      const mode = { ...this.facts.mode, ...change };
       this.request("Another mode", "mode", mode, { mode });
     });
     this.find(".op-presets").addEventListener("click", ({ target }) => target.value && this.choosePreset(target.value));
@@ -82,27 +84,36 @@ class PanelView {
 
   /** A preset is stored in the output, so it shows at once: during a long cell, and with no kernel. */
   async choosePreset(name) {
-    const stored = this.presets[name];
-    if (stored) this.showScene(stored.scene);
     await this.connection.settled;
-    const expected = { ...this.facts, error: "", preset: name, ...stored?.facts };
+    const isOfThisMode = JSON.stringify(this.presets[name]?.facts.mode) === JSON.stringify(this.facts.mode);
+    const stored = isOfThisMode && !(this.facts.isStale && this.connection.link) ? this.presets[name] : null;
+    if (stored) this.showScene(stored.scene);
+    const expected = { error: "", preset: name, ...stored?.facts };
     if (stored && !this.connection.link) this.showFacts(expected);
     else this.request("This preset", "choose", name, expected);
   }
 
-  /** The controls show what is `expected` until the kernel says what holds. */
+  /** The controls show what is `expected` until the kernel has answered this click. Older figures fade meanwhile. */
   async request(subject, action, value, expected) {
     const before = this.facts;
-    this.showFacts({ ...before, error: "", ...expected });
+    this.showFacts({ ...before, error: "", ...expected, isPending: !("stash" in expected) });
     clearTimeout(this.patience);
     const words = "waiting: this takes effect when the running cell or measurement ends";
     this.patience = setTimeout(() => this.showStatus({ activity: words }), WAITING_AFTER_MS);
     try {
-      await this.connection.ask(subject, action, value);
+      await this.connection.ask(subject, action, value, ++this.click);
     } catch (error) {
       clearTimeout(this.patience);
       this.showFacts({ ...before, error: error.message });
     }
+  }
+
+  /** An answer to an earlier click would undo the newest. */
+  showAnswer(facts, scene) {
+    if (facts.click < this.click) return;
+    this.click = facts.click;
+    this.showFacts(facts);
+    this.showScene(scene);
   }
 
   async showScene(packed) {
@@ -119,9 +130,13 @@ class PanelView {
     }
     for (const button of this.find(".op-presets").children) button.setAttribute("aria-pressed", button.value === preset);
     this.find("[data-toggle=ort] button").textContent = facts.wrappedName;
+    this.showProviders(facts);
+    this.root.classList.toggle("op-pending", Boolean(facts.isPending));
     this.find(".op-recompute").disabled = !facts.recomputes;
-    this.find(".op-budget input").value = budget;
-    this.find(".op-budget output").value = `${budget}%`;
+    if (facts.isPending || !this.find(".op-budget input").matches(":active")) {
+      this.find(".op-budget input").value = budget;
+      this.find(".op-budget output").value = `${budget}%`;
+    }
     this.showPlans(facts.plans);
     this.find(".op-stash b").textContent = stash.size;
     this.find(".op-stash span").textContent = stash.words;
@@ -131,12 +146,21 @@ class PanelView {
     this.find(".op-error").textContent = facts.error;
   }
 
+  showProviders({ providers, mode }) {
+    const group = this.find(".op-providers");
+    const button = (value) => tag("button", { value, title: value ? "ORT on this provider" : "The best provider for each region" }, value || "best");
+    group.hidden = providers.length < 2;
+    group.innerHTML ||= ["", ...providers].map(button).join("");
+    for (const each of group.children) each.setAttribute("aria-pressed", mode.ort && each.value === (mode.provider ?? ""));
+  }
+
   /** While the plans are the same ones, their rows stay put under the pointer. */
   showPlans(plans) {
     const list = this.find(".op-plans");
     const rows = new Map([...list.children].map((row) => [row.firstChild.value, row]));
     if (rows.size !== plans.length || plans.some(({ name }) => !rows.has(name))) {
-      const row = ({ name, title }) => tag("label", {}, tag("input", { type: "checkbox", value: name }), tag("span", {}, title), tag("b", {}), tag("i", {}));
+      const words = ({ title, subtitle }) => tag("span", {}, title, subtitle && tag("small", {}, subtitle));
+      const row = (plan) => tag("label", {}, tag("input", { type: "checkbox", value: plan.name }), words(plan), tag("b", {}), tag("i", {}));
       list.innerHTML = plans.map(row).join("");
     }
     for (const row of list.children) {
