@@ -16,6 +16,7 @@ __all__ = [
     "OrtlabWarning",
     "StrictError",
     "compare",
+    "diff",
     "doctor",
     "estimate",
     "export",
@@ -37,6 +38,7 @@ _HOMES = {
     "unwrap": "_capture.wrapping",
     "transitions": "_capture.wrapping",
     "record": "_tools.record.record",
+    "diff": "_tools.record.diff",
     "report": "_tools.inspection",
     "plans": "_tools.inspection",
     "set_recompute": "_tools.inspection",
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
     from ._tools.inspection import plans, report, set_recompute
     from ._tools.notebook.graph import graph
     from ._tools.notebook.panel import panel
+    from ._tools.record.diff import diff
     from ._tools.record.record import record
     from ._tools.sharing.save_page import save_page
 else:

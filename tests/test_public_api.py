@@ -13,7 +13,8 @@ import ortlab
 SIGNATURES = {
     "wrap": "(model, *, recompute='off', fast=False, strict=False, gradients=None, provider=None)",
     "unwrap": "(wrapped)",
-    "record": "(values=False)",
+    "record": "(values=False, times=False)",
+    "diff": "(before, after)",
     "report": "(wrapped)",
     "transitions": "(wrapped)",
     "plans": "(wrapped)",

@@ -18,6 +18,7 @@ from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._engine.call_log import CallLog, PythonOpCall
 from ortlab._engine.op_log import Detail, Meter, run_timed
+from ortlab._engine.stopwatch import Lap
 
 from .python_ops import begin_python_op, end_python_op, read_context
 from .recorder import GapRecorder
@@ -70,7 +71,8 @@ class _PythonOp:
         arguments, frame = (*(args[1:] if function else args), *kwargs.values()), modules.caller_frame()
         module, call_log = call.tracer.paths.running(frame), call.call_log
         event = begin_python_op(function or self._function() or Function, arguments, module, user_line(frame), call_log)
-        result = self._run_measured(event, call_log.detail, forward, args, kwargs)
+        with Lap(event.activity):
+            result = self._run_measured(event, call_log.detail, forward, args, kwargs)
         end_python_op(event, tensors_in(result), call_log)
         if function:
             read_context(event, args[0], functions.saved_so_far(args[0]), call_log)
@@ -146,7 +148,8 @@ def _run_recurrent(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: d
         recorder.describe(name, _RECURRENT_REASON, frame, (args[1:], weights)),
         autograd.next_node_number(),
     )
-    result, event.log.seconds = recorder.unwatched(run_timed, call.call_log.detail, forward, args, kwargs)
+    with Lap(event.activity):
+        result, event.log.seconds = recorder.unwatched(run_timed, call.call_log.detail, forward, args, kwargs)
     rows = tensors_in(sequence)[0].shape[:-1].numel()
     event.flops = 2 * rows * sum(each.numel() for each in weights if each.dim() == 2)
     recorder.add(event, call.call_log, frame, result, first_node)

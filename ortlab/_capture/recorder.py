@@ -24,6 +24,7 @@ from ortlab._engine.call_log import DETACH, CallLog, EagerOp, PythonOpCall, port
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import Detail, Meter, nonfinite_kind, run_timed, saved_in
 from ortlab._engine.origins import ModulePaths
+from ortlab._engine.stopwatch import Lap
 from ortlab._ir.fragment import constants_in, tensor_info
 
 from .graph_breaks import Gaps
@@ -142,10 +143,11 @@ class Recorder(dispatch.Watcher):
             from_outside = (each for each in tensors_in((args, kwargs)) if port_of(each) is None)
             event.given_nonfinite = next(filter(None, map(nonfinite_kind, from_outside)), "")
         first_node = autograd.next_node_number()
-        if _has_made_node(args, kwargs):
+        if has_made_node(args, kwargs):
             first_node -= 1
         try:
-            result, event.log.seconds = run_timed(call_log.detail, operator, args, kwargs)
+            with self.lap(event):
+                result, event.log.seconds = run_timed(call_log.detail, operator, args, kwargs)
         except Exception as error:
             event.reason = f"it raised {type(error).__name__}"
             call_log.add(event, ())
@@ -154,6 +156,9 @@ class Recorder(dispatch.Watcher):
         event.flops = dispatch.operator_flops(operator, args, result) or written
         self.add(event, call_log, frame, args[0] if result is None and is_in_place else result, first_node)
         return result
+
+    def lap(self, event: EagerOp) -> Lap:
+        return Lap(event.activity)
 
     def describe(self, name: str, reason: str, frame: FrameType, arguments: Any) -> EagerOp:
         operands = tensors_in(arguments)
@@ -202,8 +207,9 @@ class Recorder(dispatch.Watcher):
     def _observe_in_function(
         self, function: _RunningFunction, operator: dispatch.Operator, args: Any, kwargs: Any
     ) -> Any:
-        result, seconds = run_timed(function.call_log.detail, operator, args, kwargs)
         event = function.event
+        with Lap(event.activity):
+            result, seconds = run_timed(function.call_log.detail, operator, args, kwargs)
         if seconds is not None:
             event.log.seconds = (event.log.seconds or 0) + seconds
         event.flops += dispatch.operator_flops(operator, args, result)
@@ -351,6 +357,6 @@ def _finish_function(function: _RunningFunction) -> None:
         read_context(function.event, context, autograd.saved_by(context), function.call_log)
 
 
-def _has_made_node(args: Any, kwargs: Any) -> bool:
+def has_made_node(args: Any, kwargs: Any) -> bool:
     """Autograd makes an operator's node just before it runs the operator."""
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in((args, kwargs)))

@@ -136,7 +136,10 @@ class StepRecorder(Recorder):
         return self._plain.call_log
 
     def module_at(self, frame: FrameType) -> str:
-        running = modules.running_modules(frame)
+        return self.path_of(modules.running_modules(frame))
+
+    def path_of(self, running: list[nn.Module]) -> str:
+        """Of the innermost of these modules, which is the first."""
         if not running:
             return ""
         self._names.path_of(running[-1])  # the outermost gives its name to those within

@@ -16,6 +16,7 @@ from torch import nn
 from ortlab._base import interrupts
 from ortlab._base.errors import report_own_fault
 from ortlab._base.torch_internals import dispatch, frames, modules
+from ortlab._engine import stopwatch
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.engine import Engine
 from ortlab._engine.origins import ModulePaths
@@ -212,7 +213,7 @@ class Tracer:
             return frames.TRACE_NO_MORE if function.traces else frames.SKIP
         if any(code is obstacle for obstacle in call.obstacles):
             return frames.SKIP_ONCE
-        with conversion.collecting_afterwards():
+        with stopwatch.building(), conversion.collecting_afterwards():
             return call.unwatched(self._trace, call, function, frame)
 
     def settle(self, call: TracedCall, *, succeeded: bool) -> None:

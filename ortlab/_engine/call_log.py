@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 from ortlab._base.torch_internals import autograd
 from ortlab._base.weak_table import WeakTable
 from ortlab._step.step import PythonOpInfo, TensorInfo
+from ortlab._step.times import Activity
 
 from .fallback import Fallback
 from .memory_log import MemoryLog
@@ -48,6 +49,10 @@ class EagerCall(Event):
     outputs: tuple[TensorInfo, ...] = field(default=(), kw_only=True)
     flops: int = field(default=0, kw_only=True)
     log: OpLog = field(default_factory=OpLog, kw_only=True)
+
+    @property
+    def activity(self) -> Activity:
+        return Activity("forward", (self.moment, 0))
 
 
 @dataclass(slots=True)

@@ -4,7 +4,6 @@ A region and a custom Function each count as one operator here, as they do for a
 """
 
 import itertools
-import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,9 +17,11 @@ from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import autograd, dispatch
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._step.step import TensorInfo
+from ortlab._step.times import Activity
 from ortlab._step.values import Values, merged
 
 from .memory_log import BufferUse
+from .stopwatch import Lap, count_memory, now
 
 Saved = tuple[tuple[Hashable, int], ...]  # what tells each buffer from all others, and its bytes
 next_moment = itertools.count(1).__next__  # orders all events of the process, and tells them apart
@@ -139,15 +140,6 @@ class OpLog:
         return visit
 
 
-def now() -> float:
-    """The time, once a GPU has done what it was given."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    elif torch.backends.mps.is_available():
-        torch.mps.synchronize()
-    return time.perf_counter()
-
-
 def run_timed(detail: Detail, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, float | None]:
     """The result and, if `detail` asks for it, the seconds that it took. These include no work of another watcher."""
     if Detail.TIMES not in detail:
@@ -155,7 +147,9 @@ def run_timed(detail: Detail, function: Callable[..., Any], args: Any, kwargs: A
     with dispatch.out_of_sight():
         start = now()
         result = function(*args, **kwargs)
-        return result, now() - start
+        seconds = now() - start
+    count_memory(result, (args, kwargs))
+    return result, seconds
 
 
 class Meter(dispatch.Watcher):
@@ -204,12 +198,14 @@ class BackwardObserver:
 
     def before(self, *_: Any) -> None:
         self._first_new_node = autograd.next_node_number()
-        self._log.visit(self._derivative)
+        self._lap = Lap(Activity("backward", (self._log.visit(self._derivative).moment, 0)))
+        self._lap.start()
         self._meter = _BackwardMeter(self._detail)
         self._meter.start()  # if the node raises, autograd restores the stack of modes
 
     def after(self, gradients: Sequence[torch.Tensor | None], *_: Any) -> None:
         meter, self._meter = self._meter, None
+        self._lap.stop()
         visit = self._log.visit(self._derivative)
         self._hook()
         if meter:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from ortlab._base.flops import is_heavy
+from ortlab._step.blocks import common_module
 
 from .call_log import CallLog, EagerCall
 from .fallback import Fallback
 from .memory_log import NEVER, Buffer, BufferUse, ModuleCall, Save
 from .origins import Scope
 from .partition.regions import Site
-from .recompute.uses import common_module
 from .run.variant import Variant
 
 

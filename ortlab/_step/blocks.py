@@ -7,6 +7,7 @@ A block is an outermost such module that is more than a list of others, as a sta
 import string
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 
 Stack = tuple[tuple[str, str], ...]  # the name and class of each module around a layer or operator, outermost first
 
@@ -66,3 +67,9 @@ def fold_own_numbers(paths: Iterable[str]) -> dict[str, str]:
     """Likewise, where the paths may be those of the repeated modules themselves, with nothing listed inside them."""
     folded = fold_numbers(f"{path}.inside" for path in paths)
     return {path.removesuffix(".inside"): pattern.removesuffix(".inside") for path, pattern in folded.items()}
+
+
+def common_module(paths: Iterable[str]) -> str:
+    """The innermost module that holds all of these."""
+    columns = zip(*(path.split(".") for path in set(paths)), strict=False)
+    return ".".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))

@@ -8,6 +8,7 @@ from typing import Literal
 
 from .blocks import patterns_of
 from .plans import Spec
+from .times import Times
 from .values import Values
 
 Phase = Literal["forward", "backward"]
@@ -137,6 +138,7 @@ class Step:
     finding: str = ""  # that node in a sentence or, where values were measured, that there is none
     frozen: tuple[str, ...] = ()  # the modules that have weights, of which none is trained
     error: str = ""  # what was raised, and where, if the step did not finish
+    times: Times | None = None  # of a timed record
 
     @property
     def stashed_bytes(self) -> int:

@@ -19,6 +19,7 @@ from ortlab._engine.recompute.spec import OFF, Peak, RecomputeSpec, parse_spec
 from ortlab._engine.recompute.uses import Selection, Use
 from ortlab._step.plans import StashSummary
 from ortlab._step.step import Step
+from ortlab._step.times import Times
 
 from .views.plans import PlanTable
 
@@ -37,6 +38,7 @@ class HeldStep:
         self._parts = parts
         self.inputs = inputs  # of each call of one wrapper
         self.transitions = transitions
+        self._times: Times | None = None  # of a timed record
 
     @property
     def parts(self) -> Sequence[StepPart]:
@@ -86,7 +88,10 @@ class HeldStep:
     def _describe(
         self, uses: UsesByRun, selection: Selection | None, checkpointed: list[CheckpointedCalls], timed: bool
     ) -> Step:
-        return describe_step(self.parts, uses, selection, checkpointed, timed=timed, is_recorded=self.is_recorded)
+        times = self._times if timed and selection is None else None
+        return describe_step(
+            self.parts, uses, selection, checkpointed, timed=timed, is_recorded=self.is_recorded, times=times
+        )
 
     def _in_pytorch(self, spec: RecomputeSpec | None) -> list[CheckpointedCalls]:
         groups: dict[str, list[StepPart]] = {}

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 from ortlab._base.folders import TORCH_FOLDER
 
-_MODULE_CALL = nn.Module._call_impl.__code__
-_MODULE_FILE = _MODULE_CALL.co_filename
+MODULE_CALL = nn.Module._call_impl.__code__
+_MODULE_FILE = MODULE_CALL.co_filename
 _LAYERS_FOLDER = str(Path(_MODULE_FILE).parent)
 _TRANSFORMS = "_functorch/apis.py", "_functorch/eager_transforms.py", "_functorch/vmap.py", "_higher_order_ops"
 _OPAQUE_PATHS = tuple(str(Path(TORCH_FOLDER, name)) for name in _TRANSFORMS)
@@ -89,7 +89,7 @@ def layer_forwards(model: nn.Module) -> set[CodeType]:
 def running_module(frame: FrameType | None) -> nn.Module | None:
     """The innermost module that is being called, as seen from `frame`."""
     while frame is not None:
-        if frame.f_code is _MODULE_CALL:
+        if frame.f_code is MODULE_CALL:
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
@@ -99,7 +99,7 @@ def running_modules(frame: FrameType | None) -> list[nn.Module]:
     """All that are being called, innermost first."""
     found = []
     while frame is not None:
-        if frame.f_code is _MODULE_CALL:
+        if frame.f_code is MODULE_CALL:
             found.append(frame.f_locals["self"])
         frame = frame.f_back
     return found

@@ -12,6 +12,7 @@ from ortlab._base.errors import OrtlabError, OrtlabWarning, first_line, user_sta
 from ortlab._base.nested import Inputs, tensors_in
 from ortlab._base.torch_internals import dispatch
 from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
+from ortlab._engine import stopwatch
 from ortlab._engine.engine import Engine
 from ortlab._engine.forecast.forecast import Forecast
 from ortlab._engine.forecast.timeline import OptimizerCost
@@ -100,7 +101,8 @@ class PeakPlanner:
             self._answers.clear()
         shapes = tuple(tuple(each.shape) for each in tensors)
         if (answer := self._answers.get(shapes) or self._of_larger_call(shapes)) is None:
-            answer = self._answers[shapes] = self._rehearsed(spec, inputs)
+            with stopwatch.building():
+                answer = self._answers[shapes] = self._rehearsed(spec, inputs)
         return answer
 
     def _of_larger_call(self, shapes: Shapes) -> PeakAnswer | None:

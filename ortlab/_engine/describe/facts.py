@@ -26,6 +26,7 @@ class ModelFacts:
     modules: dict[str, str] = field(default_factory=dict)  # path -> class name
     frozen: set[str] = field(default_factory=set)  # modules with weights inside, of which none is trained
     trained: set[str] = field(default_factory=set)
+    parameters: dict[str, int] = field(default_factory=dict)  # how many numbers a module holds itself
     weight_names: Mapping[int, str] = field(default_factory=dict)  # by id
     misfit: Misfit | None = None
     options: Options | None = None
@@ -45,7 +46,9 @@ class ModelFacts:
     def add(self, model: nn.Module, at: str) -> None:
         for path, module in model.named_modules(prefix=at, remove_duplicate=False):
             self.modules[path] = type(module).__name__
-            for weight in module.parameters(recurse=False):
+            weights = list(module.parameters(recurse=False))
+            self.parameters[path] = sum(each.numel() for each in weights if not nn.parameter.is_lazy(each))
+            for weight in weights:
                 around = [name for name, _ in stack_of(path, {})]
                 paths = self.trained if weight.requires_grad else self.frozen
                 paths.update(around, [at])

@@ -21,7 +21,7 @@ from ortlab._step.step import RegionInfo, StepNode
 
 from .facts import ModelFacts, StepPart
 from .groups import Ids, NodeGroup, all_of, gradient_in_pytorch, result_ids
-from .profiling import time_nodes
+from .profiling import kept_profile, time_nodes
 from .region_nodes import RegionNodes
 
 UsesByRun = Mapping[tuple[int, Site], Use]
@@ -32,7 +32,9 @@ _PYTHON_OP = "a custom autograd Function runs its own Python"
 class ForwardNodes:
     """Reads the events of a step once, in the order in which they ran."""
 
-    def __init__(self, parts: Sequence[StepPart], uses: UsesByRun, selection: Selection | None, timed: bool) -> None:
+    def __init__(
+        self, parts: Sequence[StepPart], uses: UsesByRun, selection: Selection | None, timed: bool, is_measured: bool
+    ) -> None:
         self.groups: list[NodeGroup] = []
         self.updates: list[tuple[int, StepNode]] = []  # each with its moment
         self.regions: dict[str, RegionInfo] = {}
@@ -40,7 +42,7 @@ class ForwardNodes:
         self._uses = uses
         self._timed = timed
         self._cut = functools.cache(lambda variant, rebuilt: variant.flow.cut(rebuilt))
-        self._time = functools.cache(time_nodes)
+        self._time = kept_profile if is_measured else functools.cache(time_nodes)
         if selection is None:
             runs = region_runs(*(each for part in parts for each in part.call_log.runs_with_stash))
             selection = {uses[key]: run.rebuilt for call, site, run in runs if (key := (call.moment, site)) in uses}

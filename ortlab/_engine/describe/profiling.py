@@ -4,10 +4,12 @@ import itertools
 import json
 import tempfile
 import timeit
+import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch.overrides import TorchFunctionMode
 
 from ortlab._engine.providers import draw_mask
@@ -18,12 +20,14 @@ from ortlab._ir.graph import PART_OF
 
 _RUNS = 4
 _SUFFIX = "_kernel_time"
+_MOST_PROFILES = 8  # of one variant
+_profiles = weakref.WeakKeyDictionary[Variant, LRUCache[Any, dict[tuple[str, str], float]]]()
 
 
 def time_nodes(
-    variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast: bool, skips: bool
+    variant: Variant, rebuilt: Rebuilt, sizes: tuple[int, ...], fast: bool, skips: bool, *, with_masks: bool = True
 ) -> dict[tuple[str, str], float]:
-    """The least time of each node, by pass and name. Drawing a dropout mask counts at the node that reads it.
+    """The least time of each node, by pass and name. Drawing a dropout mask may count at the node that reads it.
 
     With `skips`, backward is the graph that skips rows, though in made-up gradients it finds none.
     """
@@ -60,10 +64,18 @@ def time_nodes(
         times[phase, part.partition(PART_OF)[0]] += times.pop((phase, part))
     for node in runner.halves.forward.nodes:
         reads_dropout_mask = node.op == "DequantizeLinear" and node.inputs[0] in variant.flow.inputs
-        if reads_dropout_mask:
+        if reads_dropout_mask and with_masks:
             mask = inputs[variant.flow.inputs.index(node.inputs[0])]
             times["forward", node.name] += _time_mask(mask, fast)
     return times
+
+
+def kept_profile(variant: Variant, *how: Any) -> dict[tuple[str, str], float]:
+    """For sharing out a region's measured time. It is kept, so that two records get the same shares."""
+    profiles = _profiles.setdefault(variant, LRUCache(_MOST_PROFILES))
+    if (key := (variant.threads, *how)) not in profiles:
+        profiles[key] = time_nodes(variant, *how, with_masks=False)  # type: ignore[misc]
+    return profiles[key]
 
 
 class _PrivateDraws(TorchFunctionMode):

@@ -11,7 +11,7 @@ from ortlab._engine.op_log import Visit
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.stash import Halves
-from ortlab._engine.recompute.uses import NOTHING, common_module
+from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.run.node_values import NodeValues, measured_outputs
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.recompute import modules_of
@@ -20,6 +20,7 @@ from ortlab._ir import graph as onnx
 from ortlab._ir.dims import evaluate
 from ortlab._ir.fragment import constants_in
 from ortlab._ir.serialize import to_model
+from ortlab._step.blocks import common_module
 from ortlab._step.step import Phase, RegionInfo, Stage, StepNode
 from ortlab._step.values import merged
 

@@ -6,11 +6,13 @@ from dataclasses import replace
 from ortlab._engine.recompute.uses import Selection
 from ortlab._step.nonfinite import find_first_nonfinite
 from ortlab._step.step import Step, StepNode
+from ortlab._step.times import Times
 
 from .backward import backward_nodes
 from .checkpointing import CheckpointedCalls, checkpoints_in_words, with_checkpoints
 from .facts import StepPart
 from .forward import ForwardNodes, UsesByRun
+from .times import with_times
 
 _NO_BACKWARD = "No backward pass ran while this was recorded, so it is drawn as it would run."
 
@@ -23,9 +25,10 @@ def describe_step(
     *,
     timed: bool,
     is_recorded: bool,
+    times: Times | None = None,
 ) -> Step:
     """Without a selection, the step is described as it ran."""
-    forward = ForwardNodes(parts, uses, selection, timed)
+    forward = ForwardNodes(parts, uses, selection, timed, is_measured=times is not None)
     backward = backward_nodes(forward.groups, assumes_all=not is_recorded)
     in_time = [(group.moment, node) for group in forward.groups if not group.is_rerun for node in group.forward]
     in_time = [
@@ -44,6 +47,10 @@ def describe_step(
         if each.checkpoints and (rebuilt := each.savings.calls_under(each.checkpoints)):
             nodes = with_checkpoints(nodes, forward.groups, each.savings, each.checkpoints)
             notes.append(checkpoints_in_words({each.model.path(call.path): keeps for call, keeps in rebuilt}))
+    if times:
+        works = {node.id: (moment, 0) for moment, node in backward.nodes}
+        works |= {node.id: (group.moment, group.step) for group in forward.groups for node in group.forward}
+        nodes, times = with_times(nodes, works, parts, times)
     modules = {part.model.path(path): kind for part in parts for path, kind in part.model.modules.items()}
     return Step(
         model=_title(nodes) if is_recorded else modules.get("", ""),
@@ -65,6 +72,7 @@ def describe_step(
         finding=finding,
         error=next((call_log.error for call_log in reversed(call_logs) if call_log.error), ""),
         frozen=_frozen(parts),
+        times=times,
     )
 
 

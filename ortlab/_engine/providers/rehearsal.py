@@ -12,13 +12,13 @@ from ortlab._engine.call_log import CallLog
 from ortlab._engine.fallback import Fallback
 from ortlab._engine.op_log import OpLog
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.recompute.uses import common_module
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.recompute import modules_of
 from ortlab._engine.run.region import Region, RegionRun, wanted_inputs
 from ortlab._engine.run.variant import NO_MEMORY, Variant
 from ortlab._engine.tape import RegionPass, RehearsedRun
 from ortlab._ir.fragment import Fragment
+from ortlab._step.blocks import common_module
 
 from .base import Provider
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.origins import Scope
 from ortlab._engine.partition.regions import Site
+from ortlab._step.blocks import common_module
 
 from .costs import Costs
 from .stash import Dataflow, Rebuilt
@@ -61,12 +61,6 @@ class Use:
 
 
 Selection = Mapping[Use, Rebuilt]
-
-
-def common_module(paths: Sequence[str]) -> str:
-    """The innermost module that holds all of these."""
-    columns = zip(*(path.split(".") for path in set(paths)), strict=False)
-    return ".".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def holdings(uses: Sequence[Use], selection: Selection) -> dict[tuple[Use, str], int]:

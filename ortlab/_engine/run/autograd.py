@@ -1,15 +1,18 @@
 """The autograd Function of a region. The stash goes through `save_for_backward`, so PyTorch owns its lifetime."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ortlab._base.ort_internals import is_readable
-from ortlab._base.torch_internals import dispatch
+from ortlab._base.torch_internals import dispatch, profiler
 from ortlab._base.torch_internals.tracing import direct_apply, version
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import BackwardHook, BackwardObserver, Detail, OpLog
+from ortlab._engine.stopwatch import Lap
+from ortlab._step.times import Activity
 
 from .double_backward import run_replay
 from .rows import RowCounts
@@ -29,6 +32,7 @@ class BackwardContext(NamedTuple):
     detail: Detail
     strict: bool
     counts: RowCounts  # filled if it skips rows
+    name: Callable[[], str]  # in torch.profiler
 
 
 class OrtRegion(torch.autograd.Function):
@@ -54,9 +58,11 @@ class OrtRegion(torch.autograd.Function):
         gradients: list[Any] = [None] * len(ctx.sized.input_shapes)
         if grad is not None:
             saved = list(ctx.saved_tensors)  # a checkpoint runs its function again here, in sight of any watcher
+            lap = Lap(Activity("backward", (ctx.context.log.visit().moment, 0)))
             paused = dispatch.pause_watchers()
             try:
-                gradients = _gradients(ctx, saved, grad)
+                with lap, profiler.named(ctx.context.name, " backward"):
+                    gradients = _gradients(ctx, saved, grad)
             finally:
                 dispatch.resume_watchers(paused)
         for at, extra in zip(runner.replay.linked, through_handles, strict=True):
@@ -70,7 +76,7 @@ run_differentiably = direct_apply(OrtRegion)
 
 def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
     runner = ctx.runner
-    log, hook, detail, strict, counts = ctx.context
+    log, hook, detail, strict, counts, _ = ctx.context
     counts.clear()
     fallback = _fallback_for(saved, grad)
     runner.guard.verify(saved, ctx.checksums, is_replay=bool(fallback))

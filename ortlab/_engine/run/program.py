@@ -24,9 +24,11 @@ from ortlab._engine.partition.regions import Site, partition
 from ortlab._engine.providers import draw_mask
 from ortlab._engine.recompute.choices import CallChoices
 from ortlab._engine.rows.forward import packing_of
+from ortlab._engine.stopwatch import Lap, count_memory
 from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.fragment import Fragment, failed_call
 from ortlab._step.plans import Checkpoints
+from ortlab._step.times import Activity
 
 from .eager import EagerRunner
 from .recompute import Segment, SegmentRun, checkpoints_in, chosen_segments, segments_of
@@ -159,10 +161,11 @@ class Program:
 
     def _run_step(self, call: GraphCall, call_log: CallLog, at: int, values: dict[Value, Any]) -> None:
         step = self.steps[at]
-        if isinstance(step, Site):
-            values[step.result] = self._run_site(step, [values[each] for each in step.operands], call, call_log)
-        else:
-            values[step.result] = self._run_operator(step, partial(_resolve, call, values), call, call_log)
+        with Lap(Activity("forward", (call.moment, at))):
+            if isinstance(step, Site):
+                values[step.result] = self._run_site(step, [values[each] for each in step.operands], call, call_log)
+            else:
+                values[step.result] = self._run_operator(step, partial(_resolve, call, values), call, call_log)
         for value in self._spent[step]:
             del values[value]
 
@@ -195,7 +198,8 @@ class Program:
     def _run_again(self, call: GraphCall, call_log: CallLog, at: int, values: dict[Value, Any]) -> None:
         if isinstance(step := self.steps[at], Site):
             return self._run_step(call, call_log, at, values)
-        values[step.result] = _run_op(step, partial(_resolve, call, values), call.fast)
+        with Lap(Activity("forward", (call.moment, at))):
+            values[step.result] = _run_op(step, partial(_resolve, call, values), call.fast)
         for value in self._spent[step]:
             del values[value]
         return None
@@ -229,7 +233,8 @@ def _resolve(call: GraphCall, values: dict[Value, Any], leaf: Value | sympy.Expr
 def _run_op(op: Op, resolve: Callable[[Any], Any], fast: bool) -> Any:
     args = substitute(op.args, (Value, sympy.Expr), resolve)
     if op.target is draw_mask:
-        return draw_mask(*args, fast=fast)
+        count_memory(mask := draw_mask(*args, fast=fast))
+        return mask
     if op.kwargs is None:
         return call_in_schema_order(op.target, args)
     return op.target(*args, **substitute(op.kwargs, (Value, sympy.Expr), resolve))

@@ -24,8 +24,9 @@ from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.modules import around_each_block
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import Use
-from ortlab._step.blocks import stack_of
+from ortlab._step.blocks import common_module, stack_of
 from ortlab._step.plans import Checkpoints
+from ortlab._step.units import first_few
 
 from .saved_tensors import SMALL_BUFFER, Checksum
 from .variant import Variant
@@ -62,6 +63,12 @@ def _as_in_first_run(key: Hashable, chosen: Any) -> Any:
 
 def modules_of(site: Site, scope: Scope) -> tuple[str, ...]:
     return tuple(scope.module_of(origin) for origin in site.origins)
+
+
+def region_name(origins: Sequence[Origin], scope: Scope) -> str:
+    """For torch.profiler: the module around all of a region or, if that is the whole model, those within it."""
+    paths = list(dict.fromkeys(map(scope.module_of, origins)))
+    return f"ortlab: {common_module(paths) or first_few(list(filter(None, paths)), 8) or origins[0].modules[0][1]}"
 
 
 def use_of(site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Use:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,9 @@ from cachetools import FIFOCache
 
 from ortlab._base.errors import first_line
 from ortlab._base.ort_internals import EngineFailure, is_readable
+from ortlab._base.torch_internals import profiler
 from ortlab._base.torch_internals.tracing import private_autograd
+from ortlab._engine import stopwatch
 from ortlab._engine.call_log import Build, CallLog
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.lower.table import Unsupported
@@ -27,7 +30,7 @@ from ortlab._ir.regime import Conditions, Regime
 from .autograd import BackwardContext, run_differentiably
 from .check import CheckSchedule, RegionCheck, has_zero_gradient
 from .eager import EagerRunner
-from .recompute import rebuilt_in
+from .recompute import rebuilt_in, region_name
 from .rows import RowCounts
 from .runner import NotFinite, Runner
 from .variant import MAX_RUNNERS, MAX_SIZES, NO_MEMORY, Sized, Variant
@@ -146,16 +149,20 @@ class Region:
             return rejection
         runner = self._runner(built, rebuilt, sized, call_log)
         if options.fast and not rebuilt and not options.strict:
-            variant.timing = variant.timing or RegionCheck(variant, runner, inputs, sized).measure()
+            if variant.timing is None:
+                with stopwatch.building():
+                    variant.timing = RegionCheck(variant, runner, inputs, sized).measure()
             if variant.timing.fallback:
                 return variant.timing.fallback
         log = OpLog(bool(runner.receivers), node_values={} if Detail.VALUES in call_log.detail else None)
+        name = partial(region_name, site.origins, scope)
         if runner.receivers:
-            context = BackwardContext(log, call_log.backward.hook(), call_log.detail, options.strict, {})
+            context = BackwardContext(log, call_log.backward.hook(), call_log.detail, options.strict, {}, name)
             skipping = runner.skipper.skipping if runner.skipper else None
             run = RegionRun(variant, (log,), rebuilt, skipping, context.counts)
-            return run_differentiably(runner, sized, context, *inputs)[0], run
-        with torch.no_grad():
+            with profiler.named(name):
+                return run_differentiably(runner, sized, context, *inputs)[0], run
+        with torch.no_grad(), profiler.named(name):
             return runner.forward(inputs, sized, values=log.node_values)[0], RegionRun(variant, (log,))
 
     def _find(
@@ -182,7 +189,8 @@ class Region:
         cause = self._cause_of_build(wanted, source)
         built: _Built | Fallback
         try:
-            variant = Variant(self.fragment, self.resident, wanted, source, regime)
+            with stopwatch.building():
+                variant = Variant(self.fragment, self.resident, wanted, source, regime)
             key = _Key(wanted, source, regime.conditions)
             built = _Built(key, variant, CheckSchedule(variant, key.conditions), FIFOCache(MAX_RUNNERS))
         except Unsupported as reason:
@@ -211,7 +219,8 @@ class Region:
             cause = "the recompute choice changed" if is_new_choice else "the number of threads changed"
             if len(runners) == MAX_RUNNERS:
                 call_log.note(f"A region reached its bound of {MAX_RUNNERS} sets of sessions, and dropped the oldest.")
-            runner = runners[key] = Runner(variant, rebuilt, sized)
+            with stopwatch.building():
+                runner = runners[key] = Runner(variant, rebuilt, sized)
             if variant.provider.uses_arena and (len(runners) > 1 or not call_log.builds):
                 call_log.builds.append(Build("session", cause, time.perf_counter() - start))
         return runner
@@ -221,7 +230,7 @@ class Region:
     ) -> Fallback | None:
         """Why the variant cannot be trusted, if so. An error in PyTorch's run, or a lack of memory, goes through."""
         start = time.perf_counter()
-        with private_autograd():
+        with stopwatch.building(), private_autograd():
             try:
                 check = RegionCheck(built.variant, self._runner(built, rebuilt, sized, call_log), inputs, sized)
             except EngineFailure as error:

@@ -12,6 +12,7 @@ from ortlab._engine.providers.session import Session
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.staging import Stage, stages
 from ortlab._engine.recompute.stash import Rebuilt
+from ortlab._engine.stopwatch import count_memory
 from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import SIZES, Graph, Node
 
@@ -145,6 +146,7 @@ class Runner:
             inputs[at].data.copy_(new.view_as(inputs[at]))  # like PyTorch, without a new version
         available = [*inputs, *outputs]
         result = outputs[0].clone() if self._copies_result else outputs[0]
+        count_memory((result, outputs))
         return _shaped(result, sized.result_shape), [available[at] for at in self._stash]
 
     def backward(
@@ -165,6 +167,7 @@ class Runner:
             counts.update({live.count: int(results.pop()) for live in reversed(self.skipper.skipping.sets)})
         else:
             results = self.pipelines["backward"].run(stash, sized.table, values)
+        count_memory(results)
         gradients: list[torch.Tensor | None] = [None] * len(sized.input_shapes)
         for at, gradient in zip(self.receivers, results, strict=True):
             gradients[at] = _shaped(gradient, sized.input_shapes[at])

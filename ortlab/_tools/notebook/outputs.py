@@ -23,7 +23,7 @@ WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 _PAGE_SCRIPTS = (
     "viewport.js", "netron.js", "graph_markup.js", "graph_keys.js", "graph_search.js", "graph_netron.js", "graph.js",
-    "panel.js", "output.js",
+    "timeline.js", "panel.js", "output.js",
 )  # fmt: skip
 _SCRIPT = re.compile(r'<script class="ortlab-script".*?</script>', re.DOTALL)
 _LINK = re.compile(r'(<div class="ortlab-output [^"]*") data-link="\w+"')
@@ -75,7 +75,7 @@ def with_one_script(page: str) -> str:
 @functools.cache
 def _script() -> str:
     """It is compressed, since every output of a notebook needs a copy of its own."""
-    css = json.dumps(_themes() + static("graph.css", "panel.css"))
+    css = json.dumps(_themes() + static("graph.css", "timeline.css", "panel.css"))
     source = f"{drawing_script()}\n{static(*_PAGE_SCRIPTS)}"
     # Outputs of two versions of ortlab may meet in one notebook, and each runs its own.
     name = f"ortlab_{hashlib.sha256((css + source).encode()).hexdigest()[:12]}"

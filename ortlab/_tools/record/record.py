@@ -4,13 +4,17 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
 from ortlab._base.errors import OrtlabError
+from ortlab._base.files import Destination, starts_with
 from ortlab._base.torch_internals import dispatch
 from ortlab._capture.sources import error_in_words
 from ortlab._capture.step_recorder import MAX_OPERATORS, StepRecorder
+from ortlab._capture.timed_recorder import TimedRecorder
 from ortlab._capture.tracer import running
 from ortlab._engine.call_log import PythonOpCall
 from ortlab._engine.describe.facts import StepPart
@@ -18,16 +22,20 @@ from ortlab._engine.op_log import Detail
 from ortlab._engine.recompute.spec import RecomputeSpec
 from ortlab._step.nonfinite import in_words, operator_of
 from ortlab._step.step import Step, StepNode
+from ortlab._step.times import Times
 from ortlab._tools.held_step import HeldStep
 from ortlab._tools.views.checks import CheckTable
+from ortlab._tools.views.document import Displayable
 from ortlab._tools.views.report import Report
+from ortlab._tools.views.timeline import TRACE_START, trace_of
+from ortlab._tools.views.times import ModuleCosts, ModuleRows, PartSeconds, costs_by_module
 
 from .gradcheck import check_backward
 
 _TOO_LONG = f"The block ran more than {MAX_OPERATORS:,} operators, so "
 
 
-def record(values: bool = False) -> "RecordedStep":
+def record(values: bool = False, times: bool = False) -> "RecordedStep":
     """Records all that a block does: wrapped and plain models, the loss, backward passes and optimizers.
 
         with ortlab.record(values=True) as step:
@@ -36,11 +44,13 @@ def record(values: bool = False) -> "RecordedStep":
         step.first_nonfinite
 
     With `values`, each node of both passes gets the range, RMS and non-finite count of its output, and
-    `step.check_python_ops()` can test the backward of custom Functions. CallLog changes no number.
+    `step.check_python_ops()` can test the backward of custom Functions. With `times`, `step.seconds` and
+    `step.rows` say where the time went, and the graph has a timeline. Recording changes no number.
     """
-    if not isinstance(values, bool):
-        raise TypeError(f"values must be True or False, not a {type(values).__name__}; record() takes no model")
-    return RecordedStep(values)
+    for name, flag in ("values", values), ("times", times):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not a {type(flag).__name__}; record() takes no model")
+    return RecordedStep(values, has_times=times)
 
 
 def _variables_of(frame: FrameType) -> list[Mapping[str, Any]]:
@@ -62,12 +72,16 @@ class FirstNonfinite(StepNode):
 
 
 class RecordedStep(HeldStep):
-    """What `ortlab.record` returns. It records one block, and displays itself as its report."""
+    """What `ortlab.record` returns. It records one block, and displays its times, or else its report."""
 
-    def __init__(self, has_values: bool, variables: list[Mapping[str, Any]] | None = None) -> None:
+    def __init__(
+        self, has_values: bool, variables: list[Mapping[str, Any]] | None = None, has_times: bool = False
+    ) -> None:
         """Models are named after the `variables` that hold them; by default, those around the block."""
         super().__init__((), is_recorded=True)
         self._has_values = has_values
+        self._has_times = has_times
+        self._timed: Step | None = None  # kept, since it takes a profile of each region
         self._variables = variables
         self._recorder: StepRecorder | None = None
         self._samples: list[PythonOpCall] = []
@@ -82,7 +96,10 @@ class RecordedStep(HeldStep):
             raise OrtlabError("a record cannot start within another record, or within a call of a wrapped model")
         variables = self._variables or _variables_of(sys._getframe(1))
         detail = Detail.GRADIENTS | Detail.VALUES if self._has_values else Detail.GRADIENTS
-        self._recorder = StepRecorder(detail, variables, self._may_drop)
+        if self._has_times:
+            self._recorder = TimedRecorder(detail | Detail.TIMES, variables, self._may_drop)
+        else:
+            self._recorder = StepRecorder(detail, variables, self._may_drop)
         self._variables = None
         self._parts = self._recorder.parts
         self._samples = self._recorder.samples
@@ -94,6 +111,8 @@ class RecordedStep(HeldStep):
         assert recorder is not None
         recorder.close()
         self.is_finished = True
+        if isinstance(recorder, TimedRecorder):
+            self._times = Times(recorder.stopwatch.stretches, recorder.stopwatch.totals)
         self._error = error_in_words(error) if error else ""
         if recorder.has_dropped_earlier:
             self._notes.append(f"{_TOO_LONG}its earliest steps were dropped.")
@@ -119,8 +138,35 @@ class RecordedStep(HeldStep):
         return self._parts
 
     def describe(self, spec: RecomputeSpec | None = None, timed: bool = False) -> Step:
-        step = super().describe(spec, timed)
+        if self._times and spec is None:
+            step = self._timed = self._timed or super().describe(timed=True)
+        else:
+            step = super().describe(spec, timed)
         return dataclasses.replace(step, notes=(*step.notes, *self._notes), error=step.error or self._error)
+
+    @property
+    def seconds(self) -> PartSeconds:
+        """A dict of forward, backward, optimizer and other, which add up to the block's time."""
+        return PartSeconds(self._measured("seconds"))
+
+    @property
+    def rows(self) -> ModuleRows:
+        """A dict for each module, with its own work and not that of its children. The costliest is first."""
+        return ModuleRows(self.module_costs(), self._has_times)
+
+    def module_costs(self) -> list[ModuleCosts]:
+        parameters = {model.path(path): count for _, model in self.parts for path, count in model.parameters.items()}
+        return costs_by_module(self.describe(), parameters)
+
+    def save_trace(self, path: str | PathLike[str], *, force: bool = False) -> Path:
+        """Writes the timeline for Perfetto. A file that is no such trace is replaced only with `force=True`."""
+        destination = Destination(path, "save_trace", starts_with(TRACE_START), force=force, suffixes=[".json"])
+        return destination.write(trace_of(self._measured("save_trace")))
+
+    def _measured(self, name: str) -> Times:
+        if not self._has_times or not (times := self.describe().times):
+            raise OrtlabError(f"{name} needs times: use ortlab.record(times=True), or %%ort_record --times")
+        return times
 
     @property
     def first_nonfinite(self) -> StepNode | None:
@@ -143,11 +189,13 @@ class RecordedStep(HeldStep):
             raise OrtlabError(f"{name} needs values: use ortlab.record(values=True), or %%ort_record --values")
 
     def __repr__(self) -> str:
-        return repr(self._report()) if self.is_finished else "<a record that is not finished>"
+        return "\n\n".join(map(repr, self._shown())) or "<a record that is not finished>"
 
     def _repr_html_(self) -> str | None:
-        return self._report()._repr_html_() if self.is_finished else None
+        return "<br>".join(each._repr_html_() for each in self._shown()) or None
 
-    def _report(self) -> Report:
+    def _shown(self) -> list[Displayable]:
+        if not self.is_finished:
+            return []
         step = self.describe()
-        return Report(step.model, step, (), self.is_fast)
+        return [self.seconds, self.rows] if self._has_times else [Report(step.model, step, (), self.is_fast)]

@@ -19,6 +19,21 @@ _SHADE = "rgba(128,128,128,0.1)"
 _TONES = {"plain": "rgba(128,128,128,0.4)", "good": "#2da44e", "bad": "#e5534b"}
 _LONG_CELL = 30  # characters, from which a cell wraps
 _TEXT_WIDTH = 110
+_MOST_TEXT_ROWS = 20
+_SORT = """const th = this.parentNode, body = th.closest('table').tBodies[0], isNumber = 'n' in th.dataset;
+const sign = (th.ariaSort ? th.ariaSort === 'ascending' : isNumber) ? -1 : 1;
+for (const each of th.parentNode.cells) each.ariaSort = each !== th ? null : sign < 0 ? 'descending' : 'ascending';
+const order = (a, b) => isNumber ? a.dataset.n - b.dataset.n : a.innerText.localeCompare(b.innerText, 'en-u-kn');
+body.append(...[...body.rows].sort((a, b) => sign * order(a.cells[th.cellIndex], b.cells[th.cellIndex])));"""
+_SORTABLE_STYLE = f"""<style>div.ortlab-sortable {{
+table {{ width: 100%; margin: 0; border-collapse: collapse; table-layout: auto; font-size: 12px; color: inherit }}
+table tbody tr:nth-child(n) {{ background: none; &:hover {{ background: {_SHADE} }} }}
+table :is(td, th) {{ padding: 3px 12px 3px 0; border: 0; border-bottom: {_RULE}; text-align: left }}
+table [data-n] {{ text-align: right; white-space: nowrap }}
+table thead {{ position: sticky; top: 0; background: var(--jp-layout-color0, Canvas) }}
+button {{ padding: 0; border: 0; background: none; color: inherit; font: inherit; cursor: pointer }}
+[aria-sort=ascending] button::after {{ content: " ▴" }} [aria-sort=descending] button::after {{ content: " ▾" }}
+}}</style>"""
 
 
 class Element:
@@ -152,6 +167,35 @@ class Table(Element):
             return f'<{tag} style="{box};{wrapping};text-align:{side}">{to_html(cell)}</{tag}>'
 
         return f'<tr style="background:transparent">{"".join(styled(*each) for each in enumerate(cells))}</tr>'
+
+
+@dataclass(frozen=True)
+class SortableTable(Element):
+    """A long table that scrolls, and sorts by a click on a heading. Each cell has its words, and may have a number."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[tuple[str, float | None]]]
+
+    @property
+    def _numeric(self) -> list[int]:
+        return [at for at, (_, number) in enumerate(self.rows[0]) if number is not None]
+
+    def text(self) -> str:
+        rows = [[words for words, _ in row] for row in self.rows[:_MOST_TEXT_ROWS]]
+        more = f"and {len(self.rows) - len(rows)} more\n" if len(self.rows) > len(rows) else ""
+        return Table(self.header, rows, right=self._numeric).text() + more
+
+    def html(self) -> str:
+        def cell(words: str, number: float | None) -> str:
+            return f"<td>{escape(words)}</td>" if number is None else f'<td data-n="{number:.6g}">{words}</td>'
+
+        head = "".join(
+            f'<th{" data-n" * (at in self._numeric)}><button onclick="{_SORT}">{escape(name)}</button></th>'
+            for at, name in enumerate(self.header)
+        )
+        body = "".join(f"<tr>{''.join(cell(*each) for each in row)}</tr>" for row in self.rows)
+        table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        return f'{_SORTABLE_STYLE}<div class="ortlab-sortable" style="max-height:330px;overflow:auto">{table}</div>'
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:

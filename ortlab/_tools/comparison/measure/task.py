@@ -11,7 +11,7 @@ import torch
 
 from ortlab._base.attributes import replaced
 from ortlab._base.nested import Inputs, is_scalar, named_inputs, own_loss, tensors_in, with_tensors
-from ortlab._engine.op_log import now
+from ortlab._engine.stopwatch import now
 from ortlab._tools.comparison.findings import Sample
 
 SYNTHETIC = "a synthetic gradient, since the output has no loss"

@@ -17,6 +17,7 @@ class RecordMagics(OrtMagics):
     @no_var_expand
     @magic_arguments()
     @argument("--values", action="store_true", help="measure every node, and find the first NaN or infinity")
+    @argument("--times", action="store_true", help="measure where the time goes, and draw a timeline")
     @argument("--check", action="store_true", help="test the backward of each custom Function; implies --values")
     @argument("-q", action="store_true", help="show nothing")
     @argument("-v", metavar="NAME", help="keep the step in this variable")
@@ -36,7 +37,7 @@ class RecordMagics(OrtMagics):
         running = self.shell.displayhook.exec_result
         name = self.shell.compile.cache(source, (running and running.execution_count) or 0)
         code = compile(source, name, "exec")
-        step = RecordedStep(flags.values or flags.check, [self.shell.user_ns])
+        step = RecordedStep(flags.values or flags.check, [self.shell.user_ns], flags.times)
         try:
             with step:
                 exec(code, self.shell.user_global_ns, self.shell.user_ns)
@@ -44,6 +45,9 @@ class RecordMagics(OrtMagics):
             if flags.v:
                 self.shell.user_ns[flags.v] = step
             if not flags.q and step.is_finished:
-                display(ortlab.graph(step) if step.describe().nodes else step)
+                if has_nodes := step.describe().nodes:
+                    display(ortlab.graph(step, color="time" if flags.times else "engine"))
+                if flags.times or not has_nodes:
+                    display(step)
         if flags.check:
             display(step.check_python_ops())

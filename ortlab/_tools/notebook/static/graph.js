@@ -16,6 +16,7 @@ class GraphView {
     this.searchBox = new SearchBox(this, content.view.query ?? "");
     this.keys = new GraphKeys(this);
     this.find(".og-colors [value=time]").hidden = content.canTime === false;
+    if (scene.timeline) new TimelineView(this, scene.timeline);
     this.listen();
     this.draw();
     if (content.view.top === undefined) this.revealSelection(true);

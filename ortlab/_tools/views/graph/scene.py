@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from ortlab._step.step import Step, StepNode, TensorInfo
+from ortlab._tools.views.timeline import timeline_of
 
 from .tree import Item, build_tree, is_within
 
@@ -31,7 +32,8 @@ def scene_of(step: Step, *, module: str = "", depth: int | None = None, remark: 
             columns[field.name] = [[tensors.setdefault(info, len(tensors)) for info in own] for own in column]
         else:
             columns[field.name] = [_plain(value) for value in column]
-    facts = {field.name: getattr(step, field.name) for field in fields(step) if field.name not in ("nodes", "regions")}
+    apart = "nodes", "regions", "times"
+    facts = {field.name: getattr(step, field.name) for field in fields(step) if field.name not in apart}
     regions = {
         key: {name: getattr(region, name) for name in ("module", "measured", "stages", "provider_reason")}
         for key, region in step.regions.items()
@@ -45,6 +47,7 @@ def scene_of(step: Step, *, module: str = "", depth: int | None = None, remark: 
         "module": module,
         "depth": depth,
         "remark": remark,
+        "timeline": step.times and _plain(timeline_of(step, step.times)),
     }
 
 

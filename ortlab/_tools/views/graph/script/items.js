@@ -44,6 +44,7 @@ class Tree {
     const names = Object.keys(columns);
     this.step = scene.step;
     this.module = scene.module;
+    this.hasTimeline = Boolean(scene.timeline);
     this.classes = new Map(Object.entries(scene.step.modules));
     this.frozen = new Set(scene.step.frozen);
     this.nodes = (columns.id ?? []).map((_, index) => {

@@ -1,0 +1,85 @@
+"""The recorder of a timed block. It tells a stopwatch what the block is doing, by what is on the stack."""
+
+import sysconfig
+from types import FrameType
+from typing import Any
+
+from torch import nn
+from torch.utils.data import dataloader
+
+from ortlab._base.folders import OWN_FOLDER, TORCH_FOLDER
+from ortlab._base.torch_internals import dispatch, modules
+from ortlab._engine.call_log import CallLog, EagerOp
+from ortlab._engine.options import Options
+from ortlab._engine.stopwatch import Lap, Sighting, Stopwatch
+from ortlab._step.times import RECORDING, Activity
+
+from .recorder import has_made_node
+from .sources import user_line
+from .step_recorder import StepRecorder
+
+_LIBRARIES = (OWN_FOLDER, TORCH_FOLDER, *map(sysconfig.get_path, ("stdlib", "purelib")), "<frozen")
+_FORWARD = Activity("forward")
+
+
+class TimedRecorder(StepRecorder):
+    """What it takes itself to list an operator is booked apart, so that a plain model does not look slower."""
+
+    stopwatch: Stopwatch
+    _activity = _FORWARD  # of the operator that is being listed
+
+    def open(self) -> None:
+        self.stopwatch = Stopwatch(self._look, self._named)
+        self._timing = self.stopwatch.start()
+        super().open()
+
+    def close(self) -> None:
+        with self._timing:
+            super().close()
+
+    def admit(self, call_log: CallLog, model: nn.Module, options: Options) -> None:
+        with Lap(Activity("forward", name=RECORDING)):
+            super().admit(call_log, model, options)
+
+    def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        frame = dispatch.operator_frame()
+        activity, _ = self._look(frame)
+        if activity.part == "other" and not activity.name and has_made_node(args, kwargs):
+            activity = _FORWARD  # such as the loss
+        self._activity = activity
+        is_listed = self.log_for(frame) is not None
+        with Lap(Activity(activity.part, name=RECORDING) if is_listed else self.stopwatch.current or activity):
+            result = super().observe(operator, args, kwargs)
+            if not (is_listed or dispatch.makes_view(operator)):
+                self.stopwatch.count(result, (args, kwargs))
+        return result
+
+    def lap(self, event: EagerOp) -> Lap:
+        return Lap(self._activity if self._activity.part == "other" else event.activity)
+
+    def _look(self, innermost: FrameType) -> Sighting:
+        running: list[nn.Module] = []
+        frame: FrameType | None = innermost
+        while frame is not None:
+            code = frame.f_code
+            if code is modules.MODULE_CALL:
+                running.append(frame.f_locals["self"])
+            elif code is modules.RUN_BACKWARD:
+                return Activity("backward", is_recomputed=bool(running)), running
+            elif frame is self._update:
+                return Activity("optimizer"), []
+            elif code.co_filename == dataloader.__file__:
+                return Activity("other", name="data loader", source=_own_line(innermost)), []
+            frame = frame.f_back
+        return (_FORWARD if running else Activity("other", source=_own_line(innermost))), running
+
+    def _named(self, sighting: Sighting) -> Activity:
+        activity, running = sighting
+        return activity._replace(module=self.path_of(running)) if running else activity
+
+
+def _own_line(frame: FrameType | None) -> str:
+    """The innermost line outside every library."""
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return user_line(frame)

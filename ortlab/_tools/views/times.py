@@ -1,0 +1,140 @@
+"""What each module of a recorded step cost, and what its time was spent on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ortlab._step.blocks import stack_of
+from ortlab._step.step import Step, StepNode
+from ortlab._step.times import Stretch, Times
+from ortlab._step.units import format_bytes, format_seconds
+
+from .document import Displayable, Document, Paragraph, SortableTable, Table, bar, muted
+
+OUTSIDE = "(outside the models)"
+BUSY_SHARE = 0.1  # of the time, spent waiting for a processor
+_MOST_CAUSES = 5
+_FORMATS: Mapping[str, Any] = {
+    "forward_seconds": format_seconds,
+    "backward_seconds": format_seconds,
+    "recomputed_seconds": format_seconds,
+    "stash_bytes": format_bytes,
+    "flops": lambda count: f"{count / 1e6:,.1f} M" if abs(count) >= 1e5 else f"{count:,}",
+    "parameters": "{:,}".format,
+}
+
+
+@dataclass(eq=False)
+class ModuleCosts:
+    """A module's own work, without that of the modules inside it."""
+
+    module: str
+    type: str
+    parameters: int
+    runs_in: str = ""
+    nodes: list[StepNode] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
+
+    def during(self, part: str) -> list[Stretch]:
+        return [each for each in self.stretches if each.activity.part == part]
+
+    def row(self, is_timed: bool) -> dict[str, Any]:
+        recomputed = [each for each in self.stretches if each.activity.is_recomputed]
+        times = {"forward": self.during("forward"), "backward": self.during("backward"), "recomputed": recomputed}
+        return {
+            "module": self.module,
+            "type": self.type,
+            "parameters": self.parameters,
+            "flops": sum(node.flops for node in self.nodes),
+            "stash_bytes": sum(node.stashed_bytes for node in self.nodes),
+            **{f"{key}_seconds": sum(each.seconds for each in own) if is_timed else None for key, own in times.items()},
+            "runs_in": self.runs_in,
+        }
+
+
+def costs_by_module(step: Step, parameters: Mapping[str, int]) -> list[ModuleCosts]:
+    """The module "" has what ran outside the models, such as the loss."""
+    found = {path: ModuleCosts(path, kind, parameters.get(path, 0)) for path, kind in step.modules.items()}
+    places: dict[str, Counter[str]] = defaultdict(Counter)
+    for node in step.nodes:
+        if not node.is_update:
+            found.setdefault(node.module, ModuleCosts(node.module, "", 0)).nodes.append(node)
+            for path, _ in stack_of(node.module, {}):
+                places[path][node.runs_in] += node.flops + 1
+    for stretch in step.times.stretches if step.times else ():
+        path = stretch.activity.module
+        found.setdefault(path, ModuleCosts(path, "", 0)).stretches.append(stretch)
+    for path, costs in found.items():  # an activation that was fused away ran where its parent did
+        own = places[path] or (Counter[str]() if costs.parameters else places[path.rpartition(".")[0]])
+        costs.runs_in = max(own, key=own.__getitem__, default="")
+    return [each for each in found.values() if each.module or each.nodes]
+
+
+def table_of(rows: Sequence[Mapping[str, Any]], signed: bool = False) -> SortableTable:
+    """Of the columns that say anything."""
+
+    def cell(key: str, value: Any) -> tuple[str, Any]:
+        if key not in _FORMATS:
+            return value or (OUTSIDE if key == "module" else ""), None
+        return ("+" * (signed and value > 0) + _FORMATS[key](value), value) if value else ("", 0)
+
+    keys = [key for key in rows[0] if key == "module" or any(row[key] for row in rows)]
+    keys.sort(key=["module", "change", "type", *_FORMATS, "runs_in", "detail"].index)
+    header = [key.removesuffix("_seconds").removesuffix("_bytes").replace("_", " ") for key in keys]
+    header = ["FLOPs" if each == "flops" else each for each in header]
+    return SortableTable(header, [[cell(key, row[key]) for key in keys] for row in rows])
+
+
+def peak_in_words(times: Times) -> str:
+    peak = times.peak
+    place = peak.activity.module and f" of {peak.activity.module}"
+    moment = peak.activity.source if peak.activity.part == "other" else peak.activity.part
+    return f"Peak {format_bytes(peak.nbytes)}" + (f", in {moment}{place}" if moment and peak.nbytes else "")
+
+
+def parts_table(times: Times) -> Table:
+    """The four parts, each with what is worth knowing within it."""
+    total = sum(times.parts.values())
+    lines = {key.name: key.source for key in sorted(times.totals, key=times.totals.__getitem__) if key.name}
+    causes = [(f"{name} ({lines[name]})" if lines.get(name) else name, own) for name, own in times.causes.items()]
+    inner = {"backward": [("recomputed", times.recomputed)], "other": causes[:_MOST_CAUSES]}
+    rows = []
+    for part, seconds in times.parts.items():
+        within = [(muted(f"\u2003{name}"), own) for name, own in inner.get(part, ()) if own > total / 200]
+        rows += [
+            (name, format_seconds(own), bar(own / total, f"{own / total:.0%}"))
+            for name, own in [(part, seconds), *within]
+        ]
+    return Table((), rows, right=[1])
+
+
+class PartSeconds(Displayable, dict[str, float]):
+    """Forward, backward, optimizer and other, by key or as attributes. `causes` says what "other" is made of."""
+
+    def __init__(self, times: Times) -> None:
+        super().__init__(times.parts.items())
+        vars(self).update(self, causes=times.causes, recomputed=times.recomputed, _times=times)
+
+    def _document(self) -> Document:
+        times = vars(self)["_times"]
+        facts = [f"{peak_in_words(times)}. That counts the tensors which the block made."]
+        if times.waited_share > BUSY_SHARE:
+            facts.append(
+                f"The machine was busy: other programs had the processor for {times.waited_share:.0%} of this."
+            )
+        return Document("Time", format_seconds(sum(self.values())), [parts_table(times), *map(Paragraph, facts)])
+
+
+class ModuleRows(Displayable, list[dict[str, Any]]):
+    """A dict for each module, the costliest first."""
+
+    def __init__(self, costs: Sequence[ModuleCosts], is_timed: bool) -> None:
+        rows = (each.row(is_timed) for each in costs)
+        keys = ("forward_seconds", "backward_seconds") if is_timed else ("flops",)
+        super().__init__(sorted(rows, key=lambda row: -sum(row[key] for key in keys)))
+
+    def _document(self) -> Document:
+        rows = [row for row in self if any(row[key] for key in _FORMATS)]
+        content = table_of(rows) if rows else Paragraph("No tensor work was recorded.")
+        return Document("Modules", "the own work of each, without the modules inside it", [content])
