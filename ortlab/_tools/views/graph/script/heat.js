@@ -11,7 +11,7 @@ const LEAST_DECADES = 2; // so that layers of about one size look alike
 /** Shades the visible cards: bytes and time as a share of the largest, values on a log scale. */
 class Heat {
   constructor(outline, layout, color) {
-    Object.assign(this, MEASURES[color], { color }, tree.hasTimeline && { remark: "" }); // then PyTorch is timed too
+    Object.assign(this, MEASURES[color], { color }, outline.tree.hasTimeline && { remark: "" }); // then PyTorch is timed too
     // Sizes do not add up, so a folded repeat shows those of its members side by side.
     this.values = new Map(layout.cards.map((card) => [card, this.of(outline, card)]));
     const positive = [...this.values.values()].flat().filter((value) => value > 0);
