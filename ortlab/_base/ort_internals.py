@@ -151,15 +151,15 @@ def run_session(
 
 def build_gradient_graph(model: bytes, output: str, inputs: set[str]) -> bytes:
     """ORT's gradient builder alone, without the fusions that ORTModule runs first and that change some results."""
-    with _without_log_lines():
+    with without_log_lines():
         builder = _native.GradientGraphBuilder(model, {output}, inputs, "")
         builder.build()
         return builder.get_model()
 
 
 @contextlib.contextmanager
-def _without_log_lines() -> Iterator[None]:
-    """The builder logs at a level of its own, straight to the descriptor. What others write there is passed on."""
+def without_log_lines() -> Iterator[None]:
+    """Some parts of ORT log at their own level, straight to the descriptor. What others write there is passed on."""
     with _redirecting, tempfile.TemporaryFile("a+b") as held, os.fdopen(os.dup(2), "wb") as standard_error:
         try:
             os.dup2(held.fileno(), 2)

@@ -45,7 +45,7 @@ class Engine:
         self._plain_call: tuple[Hashable, CallLog] | None = None  # the last that was plain for speed, and what for
         self.listeners: list[Callable[[], None]] = []  # called after the recompute spec changes
         self.steps = Steps()
-        self.recompute = RecomputePolicy(model, self.options.recompute)
+        self.recompute = RecomputePolicy(model, self.options.recompute, self.options.provider)
         self._regions: weakref.WeakValueDictionary[Hashable, Region] = weakref.WeakValueDictionary()
         self._has_new_graph = True
         self._has_warned = False
@@ -60,6 +60,7 @@ class Engine:
         checked = check_options(**options)
         self.set_recompute(checked.recompute)
         self.options = checked
+        self.recompute.provider = checked.provider
 
     def set_recompute(self, spec: RecomputeSpec, for_peak: RecomputeSpec | None = None) -> None:
         """Raises, changing nothing, if the last step cannot meet the spec. `for_peak` meets a peak, if it is known."""
@@ -75,7 +76,11 @@ class Engine:
         self.graphs_traced += 1
         engine = weakref.proxy(self)
         with fakes.out_of_rehearsal():
-            return Program(read(graph, example_inputs), self._region_for, lambda: engine._options_between_regions())
+            return Program(
+                read(graph, example_inputs, self.options.provider),
+                self._region_for,
+                lambda: engine._options_between_regions(),
+            )
 
     def _options_between_regions(self) -> Options:
         """A program asks before each region, which is also a safe point for a Ctrl-C."""

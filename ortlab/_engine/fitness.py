@@ -11,11 +11,13 @@ from . import providers
 from .lower.table import wrong_dtype
 
 
-def _misfit(device: torch.device, dtype: torch.dtype, share: float) -> Misfit | None:
-    if reason := providers.device_refusal(device):
+def _misfit(device: torch.device, dtype: torch.dtype, share: float, provider: str | None) -> Misfit | None:
+    if reason := providers.device_refusal(device) or providers.naming_refusal(device, provider):
         home = providers.default()
         if device.type == "meta":
             return Misfit("on the meta device", share, reason, f"load its weights onto {home.device_name}")
+        if device.type in providers.OPTIONAL:
+            return Misfit(f"on {device.type}", share, reason, f"wrap it with provider={device.type!r}")
         return Misfit(f"on {device.type}", share, reason, f"move it to {home.device_name} with .{home.device_type}()")
     if dtype.is_floating_point and dtype in providers.for_device(device).result_types:
         return None
@@ -39,16 +41,16 @@ def main_kind(model: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
     return max(sizes, key=sizes.__getitem__, default=(providers.default().device, torch.float32))
 
 
-def misfit_of(model: torch.nn.Module) -> Misfit | None:
+def misfit_of(model: torch.nn.Module, provider: str | None = None) -> Misfit | None:
     """The largest part of the weights that ORT cannot read, if there is any."""
     sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
     for (device, dtype), size in _elements_by_kind(model).items():
         sizes[torch.device(device.type), dtype] += size
-    found = (_misfit(*kind, size / sizes.total()) for kind, size in sizes.most_common() if size)
+    found = (_misfit(*kind, size / sizes.total(), provider) for kind, size in sizes.most_common() if size)
     return next(filter(None, found), None)
 
 
-def stays_in_pytorch(model: torch.nn.Module) -> bool:
+def stays_in_pytorch(model: torch.nn.Module, provider: str | None = None) -> bool:
     """Whether ORT cannot read most of its weights. Recompute is then up to PyTorch's checkpointing."""
-    misfit = misfit_of(model)
+    misfit = misfit_of(model, provider)
     return misfit is not None and misfit.is_most

@@ -18,7 +18,6 @@ from .precision import COMPUTE, HALF
 from .regime import Regime
 
 NUMPY_TYPES = {dtype: tensor_dtype_to_np_dtype(code) for dtype, code in ONNX_TYPES.items() if dtype not in HALF}
-_LONGEST_FLOAT_SUM = 1 << 12  # ORT adds in sequence, so a longer sum loses digits that PyTorch keeps
 _PARTIAL_SUM = 1 << 10
 
 
@@ -112,7 +111,7 @@ class Term:
     def sum(self, axes: Sequence[int]) -> "Term":
         axes = sorted({self.axis(axis) for axis in axes if self.rank and self.shape[axis] != 1})
         count = numel(self.shape[axis] for axis in axes)
-        if self.dtype != COMPUTE or not self.g.regime.exceeds(count, _LONGEST_FLOAT_SUM):
+        if self.dtype != COMPUTE or not self.g.regime.exceeds(count, self.g.regime.provider.longest_sum):
             return self.reduce("ReduceSum", axes)
         return self.sum(axes[1:]).sum(axes[:1]) if len(axes) > 1 else self._sum_in_parts(axes[0])
 
@@ -182,6 +181,7 @@ class Builder:
         self.place = Place()
         self.result = Type(COMPUTE, ())  # what the call being lowered gives, in the dtype that it is computed in
         self.precision = COMPUTE  # the dtype that PyTorch gives that result
+        self.half_calls: dict[int, tuple[str, torch.dtype]] = {}  # name and dtype of those with no other floats
         self.updates: dict[str, str] = {}  # an input that the call overwrites -> its new value
         self.copies: dict[str, str] = {}  # an input -> the copy of it that backward reads in its place
         self.runtime_checks: list[str] = []  # see `Term.check_finite`

@@ -44,6 +44,7 @@ class Handover:
     run: Callable[..., Sequence[torch.Tensor]]
     flops: Dim
     reason: str  # completes "left in PyTorch because ..."
+    is_heavy: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,9 +82,9 @@ class Node:
     @property
     def is_heavy(self) -> bool:
         """Whether it holds a matrix product or a convolution."""
-        return (
-            self.op in HEAVY or bool(self.handover) or any(node.is_heavy for body in self.bodies for node in body.nodes)
-        )
+        if self.handover:
+            return self.handover.is_heavy
+        return self.op in HEAVY or any(node.is_heavy for body in self.bodies for node in body.nodes)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

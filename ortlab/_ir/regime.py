@@ -22,11 +22,18 @@ class GraphTarget:
     passes: Sequence[Callable[..., Any]] = ()  # each is applied to every node of a joint graph, in this order
     has_gradient_kernels = False  # those of ORT's training build; without them they are written out
     has_float64 = True
+    is_asynchronous = False  # runs are only queued, so to read a value is to wait for the device
+    scales_products = True  # a factor may move into a product
+    longest_sum = 1 << 12  # ORT adds in sequence, so a longer sum loses digits that PyTorch keeps
     has_pytorch = True  # to run a region whose values turn out to be unfit for ORT
     long_attention: Callable[..., Any] | None = None  # hands it to PyTorch's kernel; otherwise it runs in tiles
     few_queries = 64  # with more of these and of keys, attention is long
     few_keys = 256
     few_classes = 256  # up to which a second copy of the logits is no larger than an activation
+
+    def node_refusal(self, graph: Any, node: Any) -> str:
+        """Why an operator stays in PyTorch if its rule writes this node, or ""."""
+        return ""
 
     def seconds(self, op: str, work: int) -> float:
         """What one node takes. `work` is the FLOPs of a "MatMul", and the elements of any other operator."""

@@ -39,7 +39,8 @@ class ModelFacts:
     @classmethod
     def of(cls, model: nn.Module, options: Options, name: str = "") -> "ModelFacts":
         weights = {id(each): key for key, each in itertools.chain(model.named_buffers(), model.named_parameters())}
-        facts = cls(name, weight_names=weights, misfit=misfit_of(model), options=options, tree=ModuleTree.of(model))
+        misfit = misfit_of(model, options.provider)
+        facts = cls(name, weight_names=weights, misfit=misfit, options=options, tree=ModuleTree.of(model))
         facts.add(model, "")
         return facts
 

@@ -31,6 +31,8 @@ def time_nodes(
 
     With `skips`, backward is the graph that skips rows, though in made-up gradients it finds none.
     """
+    if variant.provider.is_asynchronous:  # the profiler would time how long a node takes to be queued
+        return {}
     sized = variant.sized(sizes)
     device = variant.fragment.device
     generator = torch.Generator(device).manual_seed(0)
@@ -93,5 +95,7 @@ class _PrivateDraws(TorchFunctionMode):
 def _time_mask(mask: torch.Tensor, fast: bool) -> float:
     with _PrivateDraws():
         return min(
-            timeit.repeat(lambda: draw_mask(mask.shape, range(mask.dim()), 0.1, mask.device, fast), number=1, repeat=2)
+            timeit.repeat(
+                lambda: draw_mask(mask.shape, range(mask.dim()), 0.1, mask.device, fast=fast), number=1, repeat=2
+            )
         )

@@ -46,7 +46,7 @@ def _scalar(term: Term) -> float | None:
 
 def _scaling(node: Node, inputs: list[Term]) -> tuple[Term, float] | None:
     """The operand and the factor, if the node multiplies by a number of ordinary size."""
-    number = _scalar(inputs[1]) if node.op in ("Mul", "Div") else None
+    number = _scalar(inputs[1]) if node.op in ("Mul", "Div") and inputs[0].g.graph.provider.scales_products else None
     if number is None or not 1e-4 < abs(number) < 1e4 or inputs[1].rank > inputs[0].rank:
         return None
     return inputs[0], number if node.op == "Mul" else 1 / number

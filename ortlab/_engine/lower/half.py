@@ -67,6 +67,12 @@ def rounding_of(fragment: Fragment) -> Rounding:
     return Rounding(rounded, exact)
 
 
+def is_all_half(call: Call, metas: Sequence[Meta]) -> bool:
+    """Whether its result and all its floats have one half dtype, and so their gradients too."""
+    floats = {metas[slot.index].dtype for slot in call.slots if metas[slot.index].dtype.is_floating_point}
+    return call.meta.dtype in HALF and floats == {call.meta.dtype}
+
+
 def operands_of(call: Call, terms: Any, metas: Sequence[Meta]) -> Sequence[Any]:
     """The arguments for the call's rule. `terms` and `metas` are indexed by slot."""
     name = operator_name(call.target)

@@ -60,6 +60,8 @@ def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowere
             term = lower_call(g, overload("gelu"), [terms[operand], approximate], call.meta)
         else:
             term = lower_call(g, call.target, half.operands_of(call, terms, fragment.metas), call.meta)
+        if half.is_all_half(call, fragment.metas):
+            g.half_calls[index] = operator_name(call.target), call.meta.dtype
         slots.append(term.name)
         terms.append(term.rounded(call.meta.dtype) if len(terms) in rounded else term)
     # The result gets a node of its own, since it may be an input, a constant, or used by other nodes.
@@ -90,6 +92,7 @@ def refusal(call: Call, metas: Sequence[Meta], provider: GraphTarget) -> str:
         for meta in *inputs.values(), call.meta:
             allowed = provider.result_types if meta is call.meta else provider.input_types
             require(meta.dtype in allowed, wrong_dtype(meta.dtype))
+            require(meta.device == call.meta.device, "its tensors are on different devices")
             require(0 not in meta.shape, "ORT's kernels can crash on empty tensors")
             require(len(meta.shape) <= MAX_RANK, f"it has more than {MAX_RANK} dimensions")
         require(_holds_its_numbers(call), "one of its numbers overflows its dtype")
@@ -97,9 +100,11 @@ def refusal(call: Call, metas: Sequence[Meta], provider: GraphTarget) -> str:
         g = Builder(Regime(provider))
         terms = {index: half.widened_input(g, f"input_{index}", meta) for index, meta in inputs.items()}
         lower_call(g, call.target, half.operands_of(call, terms, metas), call.meta)
+        is_checked = RULES[call.target].ranges or g.runtime_checks
+        require(not (is_checked and provider.is_asynchronous), "to check its values for ORT would wait for the device")
     except Unsupported as reason:
         return str(reason)
-    return ""
+    return next(filter(None, (provider.node_refusal(g.graph, node) for node in g.graph.nodes)), "")
 
 
 def index_ranges(target: Any, args: Sequence[Any]) -> Sequence[IndexRange]:

@@ -76,7 +76,8 @@ class _CallHandler:
 
     def overwrite(self, target: Any, args: list[Any], written: list[Tensor]) -> Any:
         writer, name = self.writer, tracing.operator_name(target)
-        if len(written) == 1 and written[0] is args[0]:
+        is_refused = name in providers.for_device(written[0].device).refused_operators
+        if len(written) == 1 and written[0] is args[0] and not is_refused:
             found = self.expand(name, lambda: _without_writing(writer, target, args, self.owns_first))
             if found is not None:
                 return found
@@ -178,9 +179,13 @@ def _is_zero(p: Any) -> bool:
     return isinstance(p, int | float) and p == 0
 
 
-def _mask(writer: TemplateWriter, like: Tensor, p: float) -> Tensor:
+def _mask(writer: TemplateWriter, like: Tensor, p: float, is_fused: bool = False) -> Tensor:
     keep = torch.empty_like(like, dtype=torch.uint8)
-    return writer.record(draw_mask, [list(keep.shape), list(order_of(keep) or range(keep.dim())), p, keep.device], keep)
+    args = [list(keep.shape), list(order_of(keep) or range(keep.dim())), p, keep.device]
+    layouts = [list(map(tracing.example_size, (each.storage_offset(), *each.stride()))) for each in (like, keep)]
+    if is_fused and layouts[0] != layouts[1]:
+        writer.keep_whole("its mask depends on where in memory its input lies")
+    return writer.record(draw_mask, [*args, like.dtype] if is_fused else args, keep)
 
 
 def _only_for_ort(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor, name: str) -> Tensor:
@@ -198,7 +203,8 @@ def _dropout(writer: TemplateWriter, target: Any, args: list[Any], result: Tenso
     if not _is_rate(p):
         return writer.record(target, args, result)
     like = x if target is aten.dropout.default else x.new_empty([*x.shape[:2], *[1] * (x.dim() - 2)])
-    return _only_for_ort(writer, pure.dropout, [x, _mask(writer, like, p), p], result, "dropout")
+    is_fused = like is x and providers.for_device(x.device).fuses_dropout
+    return _only_for_ort(writer, pure.dropout, [x, _mask(writer, like, p, is_fused), p], result, "dropout")
 
 
 @_decomposes("scaled_dot_product_attention")

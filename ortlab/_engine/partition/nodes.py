@@ -68,7 +68,8 @@ def can_be_intercepted(node: fx.Node) -> bool:
 
 def as_tensor(number: float | torch.Tensor, device: torch.device) -> torch.Tensor:
     """PyTorch, too, rounds the number to the other operand's precision first."""
-    return torch.as_tensor(number, dtype=torch.float32, device=device)
+    tensor = torch.as_tensor(number, dtype=torch.float32, device=providers.default().device)
+    return tensor.to(device, non_blocking=True)
 
 
 def _has_provider(example: Any) -> bool:
@@ -91,11 +92,11 @@ def _needs_tensor(node: fx.Node, number: fx.Node) -> bool:
     return is_number and is_plain_arithmetic and (_is_float32(result) or is_half)
 
 
-def pass_floats_as_tensors(graph: fx.Graph) -> None:
+def pass_floats_as_tensors(graph: fx.Graph, provider: str | None = None) -> None:
     """Lets arithmetic with a Python float that changes between calls, such as a schedule, run in ORT."""
     uses = [(node, operand) for node in graph.nodes for operand in node.all_input_nodes]
     for node, number in uses:
-        if _needs_tensor(node, number):
+        if _needs_tensor(node, number) and not providers.naming_refusal(example_of(node).device, provider):
             device = providers.device_among([example_of(node)])
             with graph.inserting_before(node):
                 tensor = graph.call_function(as_tensor, (number, device))

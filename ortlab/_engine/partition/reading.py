@@ -46,8 +46,9 @@ _OPAQUE = "ortlab cannot see which operators it runs"
 class Reader:
     """Reads one graph. An export, in which nothing may stay in PyTorch, has a subclass of its own."""
 
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], provider: str | None = None) -> None:
         self.module = module
+        self.provider = provider
         self.nodes = list(module.graph.nodes)
         self.examples = iter(examples)
         self.fake_mode = tracing.fake_mode_of([example_of(node) for node in self.nodes])
@@ -88,7 +89,7 @@ class Reader:
         if not isinstance(example, torch.Tensor):
             # Whether a float stays symbolic shows only when its user is traced.
             return Value(None, storages, obstacle="" if isinstance(example, torch.SymFloat) else CHANGING_NUMBER)
-        if obstacle := obstacle_of(example):
+        if obstacle := obstacle_of(example) or providers.naming_refusal(example.device, self.provider):
             return Value(meta_of(example) if not example.is_nested else None, storages, obstacle=obstacle)
         meta = meta_of(example)
         if id(example) in self.reshaped:
@@ -297,9 +298,9 @@ def _is_repeatable(step: TemplateStep) -> bool:
     return is_known and not tracing.is_random(target) and not step.updates and step.name not in ALLOCATIONS
 
 
-def read(module: fx.GraphModule, examples: Sequence[Any]) -> Trace:
+def read(module: fx.GraphModule, examples: Sequence[Any], provider: str | None) -> Trace:
     """Turns a Dynamo graph into a trace, in which each operator is marked for ORT or for PyTorch."""
-    pass_floats_as_tensors(module.graph)
-    trace = Reader(module, examples).read()
+    pass_floats_as_tensors(module.graph, provider)
+    trace = Reader(module, examples, provider).read()
     fold_masks(trace)
     return trace

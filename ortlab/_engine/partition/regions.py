@@ -94,6 +94,7 @@ def partition(trace: Trace) -> list[Op | Site]:
     visible = set(leaves(trace.outputs, Value))  # these must exist as tensors in PyTorch
     users: dict[Value, dict[_Group, None]] = {}
     steps: list[Op | _Group] = []
+    permuted = {op.result for op in ops if op.kind is Kind.TORCH and op.result.order}
     for position in reversed(range(len(ops))):
         op = ops[position]
         block = blocks[op.origin.modules]
@@ -104,6 +105,7 @@ def partition(trace: Trace) -> list[Op | Site]:
         joins = (
             op.result not in visible
             and not _protects_input(op)
+            and not (op.is_view and not op.result.order and permuted.intersection(op.operands))  # ORT would copy twice
             and all(
                 ops[group.position].epoch == op.epoch
                 and group.block == block

@@ -13,12 +13,14 @@ from ortlab._ir.fragment import Fragment
 
 from .base import Placement, Provider
 from .cpu import CpuProvider
+from .cuda import CudaProvider
+from .cuda.session import IS_INSTALLED as HAS_CUDA
 
 # In order of preference. The last one for a device decides which operators join a region, and runs what the others
 # refuse. The very last also stands in where there is no device yet, as for a model on the meta device.
-PROVIDERS: list[Provider] = [CpuProvider()]
+PROVIDERS: list[Provider] = [*[CudaProvider()] * HAS_CUDA, CpuProvider()]
 
-_OPTIONAL = ("openvino",)  # which `ortlab runtime` installs
+OPTIONAL = "cuda", "openvino"  # which `ortlab runtime` installs
 _NONE = Provider()  # for a device on which only PyTorch computes
 
 
@@ -32,15 +34,17 @@ def for_device(device: torch.device) -> Provider:
 
 def check_name(name: object) -> None:
     """Raises unless the user can ask for this provider here."""
-    names = list(dict.fromkeys([*sorted(each.name for each in PROVIDERS), *_OPTIONAL]))
+    names = list(dict.fromkeys([*sorted(each.name for each in PROVIDERS), *OPTIONAL]))
     if name is not None and name not in names:
         raise ValueError(f"provider must be {' or '.join(map(repr, names))}, or None for the best, not {name!r}")
+    if problem := next((each.problem() for each in PROVIDERS if each.name == name), ""):
+        raise OrtlabError(f"provider={name!r} cannot run here: {problem}")
     if not is_installed(name):
         raise OrtlabError(f"provider={name!r} is not installed; run `ortlab runtime {name}` in a terminal, and restart")
 
 
 def is_installed(name: object) -> bool:
-    return name is None or any(each.name == name for each in PROVIDERS)
+    return name is None or any(each.name == name and not each.problem() for each in PROVIDERS)
 
 
 def names_for(weights: Iterable[torch.Tensor]) -> list[str]:
@@ -53,6 +57,8 @@ def place(fragment: Fragment, chosen: str | None) -> Placement:
     """Where a fragment runs, given the name of the provider that the user chose, if any."""
     general = for_device(fragment.device)
     reason = "it was asked for" if chosen == general.name else "no other provider is installed"
+    if any(each.name == chosen and each.device_type != general.device_type for each in PROVIDERS):
+        reason = f"its tensors are on {general.device_name}"
     for each in PROVIDERS:
         if each.device_type == general.device_type and each is not general and chosen in (None, each.name):
             if not (objection := each.objection(fragment, is_chosen=bool(chosen))):
@@ -69,20 +75,36 @@ def device_refusal(device: torch.device) -> str:
     return f"its tensors are on {device.type}, and ortlab runs ORT on {places}"
 
 
+def naming_refusal(device: torch.device, chosen: str | None) -> str:
+    """Why they stay there all the same, given the name of the provider that the user chose, or ""."""
+    own = for_device(device)
+    is_held_back = own.must_be_named and own.name != chosen
+    return f"its tensors are on {device.type}, where ORT runs only with provider={own.name!r}" if is_held_back else ""
+
+
 def computing_device(device: torch.device) -> torch.device:
     """The meta device computes nothing, so the default provider's stands in for it."""
     return default().device if device.type == "meta" else device
 
 
 def device_among(tensors: Iterable[torch.Tensor]) -> torch.device:
-    """The first of their devices that has a provider, or else the default provider's."""
-    return next((each.device for each in tensors if for_device(each.device) is not _NONE), default().device)
+    """The first of their devices that has a provider other than the default one, or else that one's."""
+    others = (each.device for each in tensors if for_device(each.device) not in (_NONE, default()))
+    return next(others, default().device)
 
 
 def draw_mask(
-    shape: Sequence[int], order: Sequence[int], p: float, device: torch.device, fast: bool = False
+    shape: Sequence[int],
+    order: Sequence[int],
+    p: float,
+    device: torch.device,
+    fused: torch.dtype | None = None,
+    fast: bool = False,
 ) -> torch.Tensor:
-    """The operator of a trace that draws a dropout mask, for a region to read."""
+    """The operator of a trace that draws a dropout mask, for a region to read. See `Provider.fuses_dropout`."""
+    if fused:
+        like = torch.empty_permuted(shape, list(order), dtype=fused, device=device)
+        return torch.native_dropout(like, p, True)[1].view(torch.uint8)
     return for_device(device).draw_mask(shape, order, p, device, fast)
 
 

@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import xxhash
 
 from ortlab._engine.lower.lowering import refusal
 from ortlab._ir.builder import Builder
@@ -15,6 +17,8 @@ from ortlab._ir.regime import GraphTarget
 
 from .session import Session
 
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class Provider(GraphTarget):
     """One place where graphs run. A subclass overrides what differs there, also of `GraphTarget`."""
@@ -22,6 +26,8 @@ class Provider(GraphTarget):
     name = ""
     device_type = ""  # of the tensors that it reads and writes
     device_name = ""  # in a sentence, such as "the GPU"
+    must_be_named = False  # by the user, or its device's tensors stay in PyTorch
+    fuses_dropout = False  # PyTorch draws the mask inside dropout's kernel there, by the dtype and the layout
     computes = True  # False if its results are only shapes, from which no step can learn
     most_elements = 2**31 - 1  # that its kernels can index
     one_thread_below = 0  # elements, for which waking a second thread would take longer than the work
@@ -32,6 +38,10 @@ class Provider(GraphTarget):
     @property
     def device(self) -> torch.device:
         return torch.device(self.device_type)
+
+    def problem(self) -> str:
+        """Why it cannot run on this machine, though it is installed, or ""."""
+        return ""
 
     def objection(self, fragment: Fragment, is_chosen: bool) -> str:
         """Why the device's general provider should run the fragment, or "". `is_chosen`: the user named this one."""
@@ -61,6 +71,18 @@ class Provider(GraphTarget):
     ) -> torch.Tensor:
         """The mask that PyTorch's dropout would draw, one byte an element. With `fast`, any mask of that rate."""
         return torch.empty_permuted(shape, list(order), dtype=torch.uint8, device=device).bernoulli_(1 - p)
+
+    def digest(self, tensor: torch.Tensor) -> Any:
+        """A 128-bit hash of every byte."""
+        # `.numpy()` would mark the memory as not resizable, and FSDP2 frees a weight by resizing it.
+        plain = tensor.detach().resolve_conj().resolve_neg()
+        plain = torch.view_as_real(plain) if plain.is_complex() else plain
+        return xxhash.xxh3_128_intdigest(np.from_dlpack(plain.view(_WORDS[plain.itemsize])).ravel("K").data)
+
+    def expect_equal(self, digest: Any, earlier: Any, complaint: str) -> None:
+        """Raises if they differ: at once, or from `before_program` if it would have to wait."""
+        if digest != earlier:
+            raise RuntimeError(complaint)
 
     def before_program(self) -> None:
         """Called before each run of a traced graph."""

@@ -30,13 +30,14 @@ class RecomputePolicy:
     A call guesses where its `choices` have no answer, and the policy then solves the spec for what the call has shown.
     """
 
-    def __init__(self, model: torch.nn.Module, spec: RecomputeSpec) -> None:
+    def __init__(self, model: torch.nn.Module, spec: RecomputeSpec, provider: str | None) -> None:
         self._model = model
+        self.provider = provider
         self._check_patterns(spec)
         self._current = _SpecProgress(LAYERS if isinstance(spec, Peak) else spec, None, isinstance(spec, Peak))
         self._earlier = LRUCache[RecomputeSpec, _SpecProgress](_MOST_SPECS_FOR_A_PEAK)
         self._last_trained: CallLog | None = None  # the last call in train mode, with gradients
-        self._first_weight: Hashable = None  # its device and dtype, when the solver was picked
+        self._first_weight: Hashable = None  # its device and dtype, and the provider, when the solver was picked
 
     @property
     def choices(self) -> Choices:
@@ -83,12 +84,12 @@ class RecomputePolicy:
         next_call.recompute.choices = self.choices
 
     def _start(self, spec: RecomputeSpec, is_for_peak: bool) -> "_SpecProgress":
-        is_for_pytorch = spec != OFF and stays_in_pytorch(self._model)
+        is_for_pytorch = spec != OFF and stays_in_pytorch(self._model, self.provider)
         return _SpecProgress(spec, ModuleTree.of(self._model) if is_for_pytorch else None, is_for_peak)
 
     def _kind_of_first_weight(self) -> Hashable:
         first = next(torch.nn.Module.parameters(self._model), None)
-        return None if first is None else (first.device, first.dtype)
+        return None if first is None else (first.device, first.dtype, self.provider)
 
     def _check_patterns(self, spec: RecomputeSpec) -> None:
         if isinstance(spec, PlanList) and has_its_modules(self._model):

@@ -5,12 +5,14 @@ attention under a mask, a masked mean, a loss that ignores labels. They stay dea
 apart. The analysis gives markers, which find the live positions on each call from that call's own values.
 """
 
+import operator
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.tracing import is_aten, operator_name
@@ -89,7 +91,8 @@ class LivenessAnalysis:
         for op in reversed(trace.ops):
             if op.result in whole or not is_untouched(op.result):
                 self.of.pop(op.result, None)
-            passed = dict(self._passed_on(op)) if op.kind is Kind.ORT and not op.writes else {}
+            known = op if op.kind is Kind.ORT else _as_if_in_ort(op)
+            passed = dict(self._passed_on(known)) if known and not op.writes else {}
             for value in op.operands:
                 live, other = passed.get(value), self.of.get(value)
                 if live and live.fits(value.shape) and (not other or replace(live, markers=other.markers) == other):
@@ -170,6 +173,25 @@ class LivenessAnalysis:
         return None
 
 
+def _as_if_in_ort(op: Op) -> Op | None:
+    """Attention, a loss or a lookup that a provider leaves to PyTorch, with the arguments that the analysis reads."""
+    if op.kwargs is None or not all(map(is_untouched, (op.result, *op.operands))):
+        return None
+
+    def argument(at: int, name: str, default: Any = None) -> Any:
+        return op.args[at] if at < len(op.args) else (op.kwargs or {}).get(name, default)
+
+    if op.target is functional.scaled_dot_product_attention:
+        query, key, value, mask = map(argument, range(4), ("query", "key", "value", "attn_mask"))
+        return replace(op, target=pure.attention, args=(query, key, value, [mask] if mask else [], MaskFormula()))
+    if op.target is functional.cross_entropy:
+        args = argument(0, "input"), argument(1, "target"), None, None, argument(4, "ignore_index", -100)
+        return replace(op, target=torch.ops.aten.cross_entropy_loss.default, args=args)
+    indices = op.args[1] if op.target is operator.getitem and isinstance(op.args[1], tuple) else [None]
+    is_lookup = all(isinstance(each, Value) and each.dtype == torch.int64 for each in indices)
+    return replace(op, target=torch.ops.aten.index.Tensor) if is_lookup else None
+
+
 def _order(op: Op) -> list[int]:
     rank = len(op.result.shape)
     if operator_name(op.target) == "permute":
@@ -221,7 +243,7 @@ def seen_by_attention(live: Tensor, formula: MaskFormula, *parts: Tensor) -> Non
     for end in range(queries, 0, -_QUERIES_AT_ONCE):  # under a causal mask, the last see most
         rows = slice(max(end - _QUERIES_AT_ONCE, 0), end)
         live |= formula.for_queries(parts, rows).view(torch.uint8).amax((1, 2)).bool()
-        if live.all():
+        if not live.is_cuda and live.all():  # a GPU would be waited for
             return
 
 
@@ -232,16 +254,21 @@ def where_other_than(live: Tensor, value: int, flags: Tensor) -> None:
 
 def at_indices(live: Tensor, samples: Tensor, positions: Tensor) -> None:
     """An index that is out of range is left for its own operator to refuse."""
-    live[samples % live.shape[0], positions % live.shape[1]] = True
+    live[samples % live.shape[0], positions % live.shape[1]] = live.new_ones(())
 
 
-def live_indices(batch: int, length: int, markers: Iterable[Marker], device: torch.device) -> Tensor:
-    """The indices of one call's live rows, in order, with a few others to make up a round count."""
+def live_flags(batch: int, length: int, markers: Iterable[Marker], device: torch.device) -> Tensor:
+    """For each row of one call, whether it is live."""
     live = torch.zeros(batch, length, dtype=torch.bool, device=device)
     for marker in markers:
         marker.mark(live, *marker.operands)
-    flat = live.view(-1)
-    step = max(batch * length // _DISTINCT_COUNTS, 2)
+    return live.view(-1)
+
+
+def live_indices(flags: Tensor) -> Tensor:
+    """The indices of the live rows, in order, with a few others to make up a round count."""
+    flat = flags.clone()
+    step = max(len(flat) // _DISTINCT_COUNTS, 2)
     count = int(flat.count_nonzero())
     if count < len(flat):
         flat[(~flat).nonzero()[: -count % step if count else step]] = True

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from cachetools import FIFOCache
 
-from ortlab._base.nested import substitute
+from ortlab._base.nested import leaves, substitute
 from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
+from ortlab._engine import providers
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.rows.backward import Skipping
 from ortlab._engine.rows.forward import FEW_FLOPS, Packing
-from ortlab._engine.rows.liveness import Marker, live_indices, places_among
-from ortlab._ir.dims import evaluate
+from ortlab._engine.rows.liveness import Marker, live_flags, live_indices, places_among
+from ortlab._ir.dims import Bindings, evaluate
 
-from .variant import Sized
+from .variant import MAX_SIZES, Sized
 
 RunOperator = Callable[[Op, Callable[[Any], Any]], Any]  # given the operator, and what resolves its values and sizes
 _WORTH_PACKING = 0.03  # share of the FLOPs that packing must spare
@@ -35,6 +37,9 @@ class RowPacker:
         self._run_operator = run_operator
         self._activations = [value for value in inputs if value.meta and not value.resident]
         self._has_packed = False
+        read = leaves([marker.operands for rows in packing.rows for marker in rows.live.markers], Value)
+        self._follows_from_sizes = set(inputs).isdisjoint([*read, *(x for op in packing.prelude for x in op.operands)])
+        self._flags_by_sizes = FIFOCache[tuple[int, ...], Sequence[torch.Tensor]](MAX_SIZES)
 
     def rows_to_pack(self, args: Sequence[Any], sizes: dict[Any, int]) -> list[torch.Tensor]:
         """The further inputs of the packed form, or none if this call is to run on all rows."""
@@ -45,27 +50,41 @@ class RowPacker:
         if flops < FEW_FLOPS or not all(is_readable(values[value]) for value in self._activations):
             return []
 
-        def resolve(leaf: Value | sympy.Expr) -> Any:
-            return values[leaf] if isinstance(leaf, Value) else evaluate(leaf, bindings)
-
         try:
-            for op in packing.prelude:
-                values[op.result] = self._run_operator(op, resolve)
+            flags = self._flags_by_sizes.get(key := tuple(sizes.values())) or self._live_flags(values, bindings)
         except (IndexError, RuntimeError):  # the form with all rows raises it in its turn
             return []
-        found = []
-        for rows in packing.rows:
-            batch, length = (evaluate(size, bindings) for size in (rows.live.batch or 1, rows.live.length))
-            own = (Marker(marker.mark, substitute(marker.operands, Value, resolve)) for marker in rows.live.markers)
-            found.append((live_indices(batch, length, own, rows.indices.device), batch * length))
-            bindings[rows.count] = sympy.Integer(len(found[-1][0]))
+        if self._follows_from_sizes:
+            self._flags_by_sizes[key] = flags
+        found = [(live_indices(each), len(each)) for each in flags]
+        for rows, (indices, _) in zip(packing.rows, found, strict=True):
+            bindings[rows.count] = sympy.Integer(len(indices))
         is_dense = all(len(indices) == total for indices, total in found)
         pays = not is_dense and evaluate(packing.spared_flops, bindings) >= _WORTH_PACKING * flops
         self._has_packed |= pays
         # A dense batch among padded ones then builds nothing. Both runs of a checkpoint must decide alike, though.
         if not (pays or (self._has_packed and not has_saved_tensor_hooks())):
             return []
-        return [each for indices, total in found for each in (indices, places_among(indices, total))]
+        return [
+            each.to(rows.indices.device, non_blocking=True)
+            for rows, (indices, total) in zip(packing.rows, found, strict=True)
+            for each in (indices, places_among(indices, total))
+        ]
+
+    def _live_flags(self, values: dict[Value, Any], bindings: Bindings) -> Sequence[torch.Tensor]:
+        """For each set of rows. They are fetched together, so that a GPU is waited for once."""
+
+        def resolve(leaf: Value | sympy.Expr) -> Any:
+            return values[leaf] if isinstance(leaf, Value) else evaluate(leaf, bindings)
+
+        for op in self._packing.prelude:
+            values[op.result] = self._run_operator(op, resolve)
+        flags = []
+        for rows in self._packing.rows:
+            batch, length = (evaluate(size, bindings) for size in (rows.live.batch or 1, rows.live.length))
+            own = (Marker(marker.mark, substitute(marker.operands, Value, resolve)) for marker in rows.live.markers)
+            flags.append(live_flags(batch, length, own, rows.indices.device))
+        return torch.cat(flags).to(providers.default().device).split([len(each) for each in flags])
 
 
 class RowSkipper:

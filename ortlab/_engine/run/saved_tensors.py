@@ -6,17 +6,16 @@ copied, so that either is harmless. The others are hashed whole, and backward ra
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-import xxhash
 
 from ortlab._base.nested import leaves
 from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals.autograd import memory_of
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import operator_name
+from ortlab._engine import providers
 from ortlab._engine.recompute.stash import Dataflow, Halves
 from ortlab._ir.fragment import (
     PLAIN_CONVOLUTIONS,
@@ -51,7 +50,6 @@ _SAVE_OPERANDS = {
 }
 SMALL_BUFFER = 1 << 16  # elements
 _SMALL_INPUT = 1 << 12  # unlike a buffer, it may be shared with other regions, and each would count it once
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHANGED = (
     "a tensor that this backward pass needs as it was in forward has been changed since, through .data or NumPy: "
     "{dtype} of shape {shape}. Change it after backward(), or {cure}."
@@ -107,17 +105,19 @@ class Checksum(NamedTuple):
     """Which memory a tensor had in forward, and what that held."""
 
     memory: int
-    digest: int
+    digest: Any
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Checksum":
-        return cls(memory_of(tensor)[0], _digest(tensor))
+        return cls(memory_of(tensor)[0], providers.for_device(tensor.device).digest(tensor))
 
     def verify(self, tensor: torch.Tensor, is_recomputed: bool) -> None:
         """A saved-tensor hook may hand back a copy, with other bits, which no write can have reached."""
-        if is_readable(tensor) and memory_of(tensor)[0] == self.memory and _digest(tensor) != self.digest:
+        if is_readable(tensor) and memory_of(tensor)[0] == self.memory:
             cure = 'set recompute="off"' if is_recomputed else "pass a clone"
-            raise RuntimeError(_CHANGED.format(dtype=tensor.dtype, shape=list(tensor.shape), cure=cure))
+            complaint = _CHANGED.format(dtype=tensor.dtype, shape=list(tensor.shape), cure=cure)
+            provider = providers.for_device(tensor.device)
+            provider.expect_equal(provider.digest(tensor), self.digest, complaint)
 
 
 class InputGuard:
@@ -164,12 +164,3 @@ class InputGuard:
         for place, checksum in checksums.items():
             if is_replay or place < self._read_by_ort:
                 checksum.verify(stash[place], self._recomputes)
-
-
-def _digest(tensor: torch.Tensor) -> int:
-    """A 128-bit hash of every byte."""
-    # `.numpy()` would mark the memory as not resizable, and FSDP2 frees a weight by resizing it.
-    plain = tensor.detach().resolve_conj().resolve_neg()
-    plain = torch.view_as_real(plain) if plain.is_complex() else plain
-    words = np.from_dlpack(plain.view(_WORDS[plain.itemsize]))
-    return xxhash.xxh3_128_intdigest(words.ravel("K").data)

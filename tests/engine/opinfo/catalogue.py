@@ -49,10 +49,11 @@ def _is_dense(tensor):
 
 def samples_of(name, dtype=torch.float32):
     op = opinfos()[name]
-    if not op.supports_dtype(dtype, "cpu"):
+    device = torch.get_default_device().type
+    if not op.supports_dtype(dtype, device):
         return []
     torch.manual_seed(0)
-    given = op.sample_inputs("cpu", dtype, requires_grad=dtype == torch.float32 and op.supports_autograd)
+    given = op.sample_inputs(device, dtype, requires_grad=dtype == torch.float32 and op.supports_autograd)
     function, finite_weights = consuming_views(_function(op)), name.startswith(_FINITE_WEIGHTS)
     samples = [Sample(function, (each.input, *each.args), each.kwargs, finite_weights) for each in given]
     return [each.map(lambda tensor: tensor) for each in samples if all(map(_is_dense, each.tensors))]

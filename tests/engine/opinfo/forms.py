@@ -22,7 +22,10 @@ def _floats(change):
 
 
 def _sprinkled(values, share):
-    return _floats(lambda x: values[torch.randint(len(values), x.shape)].where(torch.rand(x.shape) < share, x))
+    def change(x):
+        return values.to(x.device)[torch.randint(len(values), x.shape)].where(torch.rand(x.shape) < share, x)
+
+    return _floats(change)
 
 
 VALUES = {

@@ -68,6 +68,11 @@ def running_sum(x: Term, axis: int, reverse: int) -> Term:
     return running(coarse) + running(x - coarse)
 
 
+def sigmoid(x: Term) -> Term:
+    """ORT's kernel has no correct digit below -15, where a logarithm of it still matters."""
+    return ((-x).apply("Exp") + 1).apply("Reciprocal")
+
+
 def tanh(x: Term) -> Term:
     """ORT's kernel reaches 1 too early, and then exceeds it.
 

@@ -9,6 +9,7 @@ import torch
 
 from ortlab._engine.gradient.kernels import WRITTEN_OUT, centre
 from ortlab._engine.gradient.rewriting import Rewriter
+from ortlab._engine.lower.rules import exact
 from ortlab._ir.builder import Term
 from ortlab._ir.control import branch
 from ortlab._ir.dims import numel
@@ -27,11 +28,6 @@ def replace_slow_kernel(r: Rewriter, node: Node, inputs: list[Any]) -> Any:
         return None
     r.g.place = replace(node.place, stands_for=node.op)
     return _REPLACEMENTS[node.op](node, *inputs)
-
-
-def _sigmoid(node: Node, x: Term) -> Term:
-    """ORT's kernel has no correct digit below -15, where a logarithm of it still matters."""
-    return ((-x).apply("Exp") + 1).apply("Reciprocal")
 
 
 def _layer_norm(node: Node, x: Term, weight: Term, bias: Term) -> list[Term]:
@@ -79,7 +75,7 @@ def _cross_entropy(node: Node, logits: Term, labels: Term) -> list[Term]:
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     **{op: form for op, form in WRITTEN_OUT.items() if op not in _QUICK_GRADIENTS},
-    "Sigmoid": _sigmoid,
+    "Sigmoid": lambda node, x: exact.sigmoid(x),
     "LayerNormalization": _layer_norm,
     "LayerNormalizationGrad": _layer_norm_gradient,
     "ReluGrad": _relu_gradient,

@@ -1,0 +1,1 @@
+from .place import on_cuda  # noqa: F401
