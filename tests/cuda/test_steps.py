@@ -107,7 +107,7 @@ def test_no_run_waits_and_a_node_is_about_one_launch(name, dtype, autocast):
             some = {key: each[:, :length].contiguous() if each.dim() > 1 else each for key, each in batch.items()}
             counts = dry_run.counts_of(lambda: step(wrapped, some, autocast))  # noqa: B023
         nodes = [node for node in describe(wrapped).nodes if node.runs_in == "ort"]
-        print(name, dtype, autocast, spec, counts, len(nodes))
+
         assert (counts.waits, counts.copies_to_host) == (0, 0) and 0 < counts.launches < len(nodes)
 
 
@@ -155,7 +155,6 @@ def test_the_tools_work():
         step(wrapped, batch)
     assert any(node.values for node in describe(recorded).nodes if node.runs_in == "ort")
     comparison = ortlab.compare(model, (batch["tokens"],), settings=[{"provider": "cuda", "recompute": "cheap"}])
-    print(comparison)
     assert "provider=cuda" in str(comparison)
 
 

@@ -124,7 +124,7 @@ def test_the_choice_survives_copies_and_changes_with_another_wrap(plain, monkeyp
 def test_a_provider_that_is_unknown_or_missing_is_refused(monkeypatch):
     monkeypatch.setattr(providers, "PROVIDERS", [providers.default()])
     for name in "CPU", "", 0, ["cpu"]:
-        with pytest.raises(ValueError, match="provider must be 'cpu' or 'openvino'"):
+        with pytest.raises(ValueError, match="provider must be 'cpu' or 'cuda' or 'openvino'"):
             ortlab.wrap(network(), provider=name)
     with pytest.raises(ortlab.OrtlabError, match="not installed; run `ortlab runtime openvino`"):
         ortlab.wrap(network(), provider="openvino")
