@@ -101,7 +101,7 @@ def _label_region(use: Use, named: dict[str, int], made: dict[Hashable, Labels])
             labels[output] = _through(node, [shape(name) for name in names], given, shape(output))
     result = flow.joint.forward_outputs[0]
     if any(labels.get(result, ())):
-        made[use.buffer(flow.root(result))[0], shape(result)] = labels[result]
+        made[use.buffer(flow.result)[0], shape(result)] = labels[result]
     return labels | {name: _label_input(shape(name), named, is_features=True) for name in masks}
 
 

@@ -54,7 +54,7 @@ def callable_modules(model: torch.nn.Module) -> dict[str, str]:
 
 def repeated_blocks(classes: Mapping[str, str]) -> list[str]:
     """In a model without numbered blocks, siblings of any name count."""
-    parents = {name for path in classes for name, _ in stack_of(path, {})[:-1]}
+    parents = {name for path in classes for name in modules_around(path)}
     layers = [path for path in classes if path and path not in parents]
     stacks = [tuple(pair for pair in stack_of(path, classes) if pair[0] in classes) for path in layers]
     names = set(blocks_of(stacks).values()) - {""} or set(blocks_of(stacks, numbered=False).values()) - {""}

@@ -35,11 +35,8 @@ def uses_of(*calls: CallLog) -> dict[tuple[int, Site], Use]:
         if run.variant and run.differentiable:
             sizes = tuple(event.sizes[symbol] for symbol in site.fragment.symbols)
             use = uses[event.moment, site] = use_of(site, event.scope, sizes, run.variant)
-            flow = use.flow
             bindings = event.bindings
-            visible = zip(
-                [*flow.inputs, flow.root(flow.joint.forward_outputs[0])], [*site.operands, site.result], strict=True
-            )
+            visible = zip([*use.flow.inputs, use.flow.result], [*site.operands, site.result], strict=True)
             use.buffers = {
                 name: (event.buffer(value), meta.info(bindings).nbytes)
                 for name, value in visible
@@ -137,11 +134,8 @@ class CallSavings(Savings):
             self.tape.buffers[each].is_overwritten = any(storage.last_write >= 0 for storage in op.result.storages)
         others = tuple(each for each in range(first_new, len(self.tape.buffers)) if each not in products)
         if products:
-            self._add(
-                key,
-                Operation(op.name, module, reads, tuple(products), log.flops),
-                [each for each in saved if each not in others],
-            )
+            operation = Operation(op.name, module, reads, tuple(products), log.flops)
+            self._add(key, operation, [each for each in saved if each not in others])
         if others or not products:
             is_view = op.is_view or not (others or op.writes or saved)
             operation = Operation(op.name, module, reads, others, is_view=is_view)

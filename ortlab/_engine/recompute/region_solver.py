@@ -10,7 +10,7 @@ from ortlab._step.plans import CurvePoint, Plan
 
 from .formula import formula, label_values
 from .integer_program import IntegerProgram
-from .modules import layer_name
+from .modules import layer_name, modules_around
 from .plans import Plans, find_plans, is_moot, places_of, select
 from .solver import Solver
 from .spec import LAYERS, Budget, PlanList, RecomputeSpec, depends_on_sizes
@@ -83,7 +83,7 @@ class RegionSolver(Solver[Use, Rebuilt]):
     def plans(self, selection: Selection) -> list[tuple[Plan, int]]:
         off = holdings(self._uses, {})
         labels = label_values(self._uses, self._axes)
-        parents = {name for use in self._uses for path in use.classes for name, _ in stack_of(path, {})[:-1]} | {""}
+        parents = {name for use in self._uses for path in use.classes for name in modules_around(path)} | {""}
         rows = []
         for name, occurrences in self._plans.items():
             alone = select(occurrences)
@@ -117,8 +117,7 @@ def guess(spec: RecomputeSpec, use: Use) -> Rebuilt:
 
 def _all_but_result(use: Use) -> Rebuilt:
     """The result is the next block's input. A copy of an input is no larger than what it would be rebuilt from."""
-    flow = use.flow
-    return frozenset(flow.producer) - {flow.root(flow.joint.forward_outputs[0]), *flow.joint.builder.copies.values()}
+    return frozenset(use.flow.producer) - {use.flow.result, *use.flow.joint.builder.copies.values()}
 
 
 def _inside(pattern: str, use: Use) -> Rebuilt:
@@ -128,11 +127,11 @@ def _inside(pattern: str, use: Use) -> Rebuilt:
     ]
     flow = use.flow
     owner = {name: owners[node.place.call] for name, node in flow.producer.items()}
-    handed_on = {flow.root(flow.joint.forward_outputs[0]), *flow.joint.builder.copies.values()}
+    handed_on: set[str] = set()
     for node in flow.forward:
         if not flow.is_free(node):
             handed_on.update(name for name in flow.sources(node.inputs) if owner.get(name) != owners[node.place.call])
-    return frozenset(name for name, module in owner.items() if module and name not in handed_on)
+    return frozenset(name for name in _all_but_result(use) - handed_on if owner[name])
 
 
 def _name_in_pytorch(use: Use, call: int, parents: set[str]) -> str:

@@ -54,6 +54,11 @@ class Dataflow:
     def needed(self) -> list[str]:
         return self._for_gradients + self.pinned
 
+    @property
+    def result(self) -> str:
+        """The value that holds the region's result."""
+        return self.root(self.joint.forward_outputs[0])
+
     def is_free(self, node: Node) -> bool:
         if node.op == "Cast" and self.joint.half.get(node.inputs[0]) == self.graph.types[node.outputs[0]].dtype:
             return True  # its result is what the stash holds for its input

@@ -230,7 +230,7 @@ class Passes:
         sizes = tuple(int(self._example[symbol]) for symbol in site.fragment.symbols)
         use = Use.of((site, self._scope, flow), site, self._scope, sizes, flow)
         values = dict(zip(flow.inputs, site.operands, strict=True))
-        values[flow.root(flow.joint.forward_outputs[0])] = site.result
+        values[flow.result] = site.result
         activations = (name for name in values if name not in use.weights)
         use.buffers = {name: (values[name].storages, use.costs.nbytes(name)) for name in activations}
         return use
