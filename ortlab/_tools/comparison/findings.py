@@ -1,5 +1,6 @@
 """What a comparison found, as plain data. These fields are the saved format."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -73,6 +74,11 @@ class Difference:
     relative: float
     tolerance: float
     pytorch: float | None = None  # in half precision both are measured from a float64 run: this is PyTorch's `relative`
+
+
+def furthest(differences: Iterable[Difference]) -> Difference:
+    """The one that is largest beside its own tolerance."""
+    return max(differences, key=lambda each: each.relative / each.tolerance)
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from ortlab._tools.views.document import (
     muted,
 )
 
-from .findings import Difference, Entry, Findings, ModuleTime
+from .findings import Difference, Entry, Findings, ModuleTime, furthest
 from .headlines import largest, outside_operators, summarize
 from .plots import draw_all, looks
 from .timing import speedup, typical
@@ -118,7 +118,7 @@ def _peer_difference(entry: Entry) -> list[str]:
     """The first answer covers ortlab's own contenders."""
     if entry.kind == "ortlab" or not entry.agreement or entry.agreement.verdict != "differs":
         return []
-    worst = max(entry.agreement.differences.values(), key=lambda each: each.relative / each.tolerance)
+    worst = furthest(entry.agreement.differences.values())
     cause = _RUNS_TWICE if entry.kind == "checkpoint" else ""
     return [f"{entry.name} differs from PyTorch at {worst.where}.{cause}"]
 

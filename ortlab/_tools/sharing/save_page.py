@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jinja2
 import torch
@@ -14,9 +14,9 @@ import torch
 import ortlab
 from ortlab._base.files import Destination, starts_with
 from ortlab._capture.state import state_of
-from ortlab._engine.options import Options
 from ortlab._engine.recompute.spec import parse_spec
 from ortlab._step.step import Step
+from ortlab._tools.comparison.headlines import wrap_line
 from ortlab._tools.doctor.checkup import versions
 from ortlab._tools.inspection import Subject, describe, last_step
 from ortlab._tools.notebook.graph import GraphOutput, pending_recompute
@@ -57,11 +57,11 @@ def save_page(
         "Forward and backward": GraphOutput(step).html_without_kernel(netron),
         "What recompute can save": ortlab.plans(held)._repr_html_(),
     }
-    wrap_line = remark = ""
+    wrapping = remark = ""
     if isinstance(wrapped, torch.nn.Module):
         options = state_of(wrapped).engine.options
         as_it_ran = dataclasses.replace(options, recompute=parse_spec(step.recompute))
-        wrap_line = _wrap_line(as_it_ran)
+        wrapping = f"model = {wrap_line(dataclasses.asdict(as_it_ran), 'model')}"
         remark = pending_recompute(step, options.recompute)
         if comparison is True:
             settings = None if as_it_ran == options else [dataclasses.asdict(each) for each in (as_it_ran, options)]
@@ -73,7 +73,7 @@ def save_page(
         sections["Against plain PyTorch"] = comparison._repr_html_()
     page = _TEMPLATES.get_template("save_page.html.jinja").render(
         model=step.model,
-        wrap_line=wrap_line,
+        wrap_line=wrapping,
         remark=remark,
         sections=sections,
         versions=versions(),
@@ -94,10 +94,3 @@ def _in_mode_of(step: Step, model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, was_training in modes.items():
             module.training = was_training
-
-
-def _wrap_line(options: Options) -> str:
-    chosen: dict[str, Any] = dataclasses.asdict(options)
-    if isinstance(options.recompute, tuple):
-        chosen["recompute"] = list(options.recompute)
-    return f"model = ortlab.wrap(model, {', '.join(f'{name}={value!r}' for name, value in chosen.items())})"

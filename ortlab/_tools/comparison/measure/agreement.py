@@ -9,7 +9,7 @@ import torch
 
 from ortlab._base.nested import named_inputs, named_tensors
 from ortlab._engine.agreement import NOISE, Judge
-from ortlab._tools.comparison.findings import Difference
+from ortlab._tools.comparison.findings import Difference, furthest
 
 from .task import Run, StepListener
 
@@ -92,14 +92,12 @@ def _beside_pytorch(
         return None
     # A small tensor's error is a matter of luck, so none is held to less than is usual, or than one rounding.
     least = max(median(own.values()), torch.finfo(dtype).eps / 2)
-    each = [
-        replace(
-            error(name, found), tolerance=Judge.of_comparison(dtype).luck * max(own[name], least), pytorch=own[name]
-        )
+    luck = Judge.of_comparison(dtype).luck
+    return furthest(
+        replace(error(name, found), tolerance=luck * max(own[name], least), pytorch=own[name])
         for name in expected
         if math.isfinite(own[name])
-    ]
-    return max(each, key=lambda difference: difference.relative / difference.tolerance)
+    )
 
 
 def largest_difference(expected: Tensors, found: Tensors, smallest_scale: float = 0.0) -> Difference:
@@ -109,8 +107,7 @@ def largest_difference(expected: Tensors, found: Tensors, smallest_scale: float 
         return _mismatch(f"{name} ({'missing' if name in expected else 'PyTorch has none'})")
     scales = {name: _magnitude(tensor) for name, tensor in expected.items()}
     floor = smallest_scale * max(scales.values())
-    each = (_difference(name, expected[name], found[name], max(scales[name], floor)) for name in expected)
-    return max(each, key=lambda difference: difference.relative / difference.tolerance)
+    return furthest(_difference(name, expected[name], found[name], max(scales[name], floor)) for name in expected)
 
 
 def _difference(name: str, expected: torch.Tensor, found: torch.Tensor, scale: float) -> Difference:
