@@ -76,7 +76,8 @@ def _slice(node: Forward, dy: Term) -> Term:
 
 
 def _look_up(node: Forward, dy: Term) -> Term:
-    shape, axis = node.x.shape, node.attributes.get("axis", 0)
+    shape = node.x.shape
+    axis = node.attributes.get("axis", 0)
     return _kernel("GatherGrad", dy.g.sizes(shape), node.inputs[1], dy, axis=axis, shape=shape, dtype=dy.dtype)
 
 

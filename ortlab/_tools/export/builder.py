@@ -62,7 +62,8 @@ class FileBuilder(Builder):
 
     def bind(self, symbols: dict[sympy.Symbol, Term]) -> None:
         """From now on each symbol is computed by its term, a vector of one integer."""
-        self.symbols, self._computed_sizes = symbols, {}
+        self.symbols = symbols
+        self._computed_sizes = {}
 
     def size_of(self, x: Term, axis: int) -> Term:
         return x.apply("Shape", start=axis, end=axis + 1, dtype=torch.int64, shape=(1,))

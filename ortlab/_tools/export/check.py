@@ -66,7 +66,8 @@ class Check:
         return tensors_of(self._model) | {SEED_KEY: torch.tensor([_SEED])}
 
     def _fault(self, example: Example, state: Results, expected: Results, exact: Callable[[], Results]) -> str:
-        given, names = state | example.tensors, [name for name in self._outputs if name in expected]
+        given = state | example.tensors
+        names = [name for name in self._outputs if name in expected]
         feeds = {each.name: given[each.name].detach().contiguous().numpy() for each in self._session.get_inputs()}
         try:
             arrays = self._session.run(names, feeds, _quiet())
@@ -79,7 +80,8 @@ class Check:
     def _reset_model(self) -> None:
         """Weights of zeros, as in a new LoRA adapter, get small values. Behind zeros, any gradient would pass."""
         self._job.rewind()
-        weights, generator = tensors_of(self._model), torch.Generator().manual_seed(_SEED)
+        weights = tensors_of(self._model)
+        generator = torch.Generator().manual_seed(_SEED)
         for key in self._trained:
             if not weights[key].any():
                 weights[key].data.normal_(0, 0.01, generator=generator)
@@ -95,7 +97,8 @@ class Check:
             if example.loss is None:
                 return {name: _sketch_of(each) for name, each in results.items()}, {}
             wanted = self._trained if differentiates else []
-            loss, sources = results[LOSS], [weights[key] for key in wanted]
+            loss = results[LOSS]
+            sources = [weights[key] for key in wanted]
             with pytorchs_errors():
                 found = torch.autograd.grad(loss, sources) if wanted else ()
             after = {NEXT + key: each for key, each in tensors_of(self._model).items() if key not in self._trained}
@@ -162,7 +165,8 @@ def _revealing_state(updates: Updates, gradients: Mapping[str, Tensor], clips: b
 
     The real learning rate may be 0, and a new Adam moves a weight as far for a gradient of noise as for any other.
     """
-    state, own = updates.state(), [gradients[key] for key in updates.weights]
+    state = updates.state()
+    own = [gradients[key] for key in updates.weights]
     norms = torch.stack([torch.linalg.vector_norm(each) for each in own])
     largest = max(float(norm) / math.sqrt(each.numel()) for norm, each in zip(norms, own, strict=True)) or 1.0
     squares = [key for key in state if key.endswith("exp_avg_sq")]
@@ -177,7 +181,9 @@ def _stepped(updates: Updates, state: Results, gradients: Results) -> Iterator[t
     optimizer: Any = updates.optimizer
     norm = torch.nn.utils.get_total_norm([gradients[key] for key in updates.weights])
     for key, weight in updates.weights.items():
-        copy, at, present = state[key].detach().clone(), updates.groups[key], optimizer.state.get(weight, {})
+        copy = state[key].detach().clone()
+        at = updates.groups[key]
+        present = optimizer.state.get(weight, {})
         copy.grad = gradients[key].clone()
         torch.nn.utils.clip_grads_with_norm_([copy], float(state[MAX_NORM]), norm)
         twin = type(optimizer)([optimizer.param_groups[at] | {"lr": float(state[RATES][at]), "params": [copy]}])

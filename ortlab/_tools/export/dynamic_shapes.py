@@ -45,7 +45,8 @@ class Condition:
             return False
         if self.is_branch or self.keeps_from_empty:
             return True
-        formula, (symbol, *others) = self.formula, self.formula.free_symbols
+        formula = self.formula
+        symbol, *others = formula.free_symbols
         if others:
             only_excludes_one = (type(formula), formula.args[-1]) in ((sympy.Ne, 1), (sympy.Ge, 2), (sympy.Gt, 1))
             return not only_excludes_one

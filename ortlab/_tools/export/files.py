@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -73,9 +74,9 @@ def _node_name(node: Node, module: str) -> str:
 
 
 def _make_distinct(nodes: list[onnx.NodeProto]) -> None:
-    counts: dict[str, int] = {}
+    counts = Counter[str]()
     for node in nodes:
-        counts[node.name] = counts.get(node.name, 0) + 1
+        counts[node.name] += 1
         if counts[node.name] > 1:
             node.name += f" ({counts[node.name]})"
 

@@ -159,7 +159,8 @@ class _FunctionalReader(Reader):
 
     def put_back(self, node: fx.Node, view: Op, part: Value) -> Value:
         """What the view's base holds once the view holds `part`."""
-        base, name = view.operands[0], tracing.operator_name(view.target)
+        base = view.operands[0]
+        name = tracing.operator_name(view.target)
         if view.target in SCATTERS:
             return self.add(node, SCATTERS[view.target], (base, part, *view.args[1:]), base)
         if name == "narrow":

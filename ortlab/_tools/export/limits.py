@@ -133,7 +133,8 @@ def _simplified(formula: sympy.Basic) -> str:
     factor, rest = rest.as_content_primitive()
     terms = sympy.Add.make_args(rest)
     left = sum(each for each in terms if not each.could_extract_minus_sign())
-    right, bound = left - rest, -number / factor
+    right = left - rest
+    bound = -number / factor
     if left == 0:
         left = right
         right = 0
