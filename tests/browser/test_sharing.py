@@ -5,8 +5,10 @@ import shutil
 
 import nbformat
 import pytest
+import torch
 from playwright.sync_api import expect
 
+import ortlab
 from ortlab.__main__ import main
 
 from .jupyterlab import PHONE, REPOSITORY, open_lab
@@ -142,6 +144,19 @@ def test_a_notebook_of_the_last_release_opens_explores_and_publishes(lab, server
     assert main(["publish", str(lesson), "-o", str(tmp_path / "lesson.html")]) == 0
     lab.page.goto((tmp_path / "lesson.html").as_uri())
     explore_old(*lab.page.locator(".ortlab-output").all())
+
+
+def test_on_a_phone_a_saved_page_shows_every_cell_of_its_tables(server, tmp_path):
+    model = torch.nn.Sequential()
+    model.feed_forward_network = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.GELU(), torch.nn.Linear(64, 2))
+    wrapped = ortlab.wrap(model)
+    wrapped(torch.randn(64, 8)).sum().backward()
+    comparison = ortlab.Comparison.load(REPOSITORY / "tests/released_731846a/comparison.json")
+    with open_lab(server, viewport=PHONE) as reader:
+        reader.page.goto(ortlab.save_page(wrapped, tmp_path / "step.html", comparison=comparison).as_uri())
+        expect(reader.page.locator("td[data-column=saves]").first).to_contain_text("kB")
+        scrolling = "(tables) => tables.filter((table) => table.parentNode.scrollWidth > table.parentNode.clientWidth)"
+        assert reader.page.locator("table:visible").evaluate_all(scrolling) == []
 
 
 def test_jupyter_notebook_shows_the_graph_the_panel_and_netron(lab):

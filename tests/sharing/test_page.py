@@ -30,7 +30,7 @@ def test_the_page_is_whole_offline_and_its_line_reproduces_the_wrapper(wrapped, 
     assert not any(word in page for word in (HOSTILE, 'src="http', "<link"))
 
     names = {"ortlab": ortlab, "model": ortlab.unwrap(wrapped)}
-    exec(html.unescape(re.search(r"<pre>(model = .*)</pre>", page)[1]), names)
+    exec(html.unescape(re.search(r"<pre>(model = ortlab.*)</pre>", page)[1]), names)
     assert state_of(names["model"]).engine.options == state_of(wrapped).engine.options
 
 

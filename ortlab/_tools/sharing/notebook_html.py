@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from html import escape
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -30,8 +30,8 @@ _FORMULA = re.compile(
 
 def to_html(notebook: NotebookNode, name: str) -> tuple[str, list[str]]:
     """The page, and notes on what its reader will miss."""
-    template = files(__package__).joinpath("notebook.html.jinja").read_text(encoding="utf-8")
-    exporter = HTMLExporter(raw_template=template, filters={"markdown2html": _markdown})
+    template = Path(__file__).with_name("notebook.html.jinja")
+    exporter = HTMLExporter(template_file=str(template), filters={"markdown2html": _markdown})
     exporter.log.disabled = True  # it counts the plots that have no alternative text
     try:
         markup, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": name}})

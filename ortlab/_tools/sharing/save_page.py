@@ -61,7 +61,7 @@ def save_page(
     if isinstance(wrapped, torch.nn.Module):
         options = state_of(wrapped).engine.options
         as_it_ran = dataclasses.replace(options, recompute=parse_spec(step.recompute))
-        wrapping = f"model = {wrap_line(dataclasses.asdict(as_it_ran), 'model')}"
+        wrapping = wrap_line(dataclasses.asdict(as_it_ran), "model")
         remark = pending_recompute(step, options.recompute)
         if comparison is True:
             settings = None if as_it_ran == options else [dataclasses.asdict(each) for each in (as_it_ran, options)]

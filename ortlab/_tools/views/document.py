@@ -87,11 +87,9 @@ def code(content: object) -> Span:
 def bar(share: float, label: str, width: int = 220) -> list[Span]:
     """A bar before its label. Borders draw it, since notebooks strip backgrounds less predictably."""
     filled = round(width * min(max(share, 0), 1))
-    style = "display:inline-block;vertical-align:middle;width:{}px;border-top:8px solid {}"
-    parts = [
-        Span("", style.format(filled, "#2f7de1")),
-        Span("", style.format(width - filled, "rgba(128,128,128,0.25)")),
-    ]
+    style = "display:inline-block;vertical-align:middle;width:{0}px;max-width:{1:.1f}vw;border-top:8px solid {2}"
+    lengths = {"#2f7de1": filled, "rgba(128,128,128,0.25)": width - filled}
+    parts = [Span("", style.format(length, length / 8, color)) for color, length in lengths.items()]  # less on a phone
     return [Span(parts, "white-space:nowrap;margin-right:8px"), Span(label, "display:inline-block")]
 
 
@@ -153,9 +151,8 @@ class Table(Element):
         caption = f"<b>{escape(self.caption)}</b>" if self.caption else ""
         style = "border-collapse:collapse;margin:2px 0 0;font-size:12px;table-layout:auto;color:inherit"
         width = ";width:100%" if self.is_wide else ""
-        return (
-            f'<div style="margin-top:10px;overflow-x:auto">{caption}<table style="{style}{width}">{rows}</table></div>'
-        )
+        table = f'<table class="ortlab-table" style="{style}{width}">{rows}</table>'
+        return f'<div style="margin-top:10px;overflow-x:auto">{caption}{table}</div>'
 
     def _row(self, cells: Sequence[object], tag: str) -> str:
         def styled(column: int, cell: object) -> str:
@@ -164,7 +161,8 @@ class Table(Element):
             wrapping = "white-space:normal;min-width:14em" if is_long else "white-space:nowrap"
             box = f"padding:3px 14px 3px 0;border:0;border-bottom:{_RULE};vertical-align:top"
             side = "right" if column in self.right else "left"
-            return f'<{tag} style="{box};{wrapping};text-align:{side}">{to_html(cell)}</{tag}>'
+            name = escape(self.header[column]) if self.header else ""
+            return f'<{tag} data-column="{name}" style="{box};{wrapping};text-align:{side}">{to_html(cell)}</{tag}>'
 
         return f'<tr style="background:transparent">{"".join(styled(*each) for each in enumerate(cells))}</tr>'
 
