@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect
 
+from ortlab._engine.recompute.spec import parse_size
+
 from .jupyterlab import PATIENCE_MS
 
 SETUP = """
@@ -122,7 +124,7 @@ def test_the_newest_click_wins_and_predictions_are_what_is_then_measured(lab):
         panel.wait_for(".op-status", f"point {point}:")
         predicted = panel.root.locator(".op-stash b").inner_text()
         kept = panel.root.locator(".op-points tr:last-child td").nth(3).text_content()
-        assert float(kept.removesuffix(" MB")) == pytest.approx(float(predicted.removesuffix(" MB")), abs=0.25)
+        assert parse_size(kept, "kept") == pytest.approx(parse_size(predicted, "predicted"), abs=250_000)
         lab.execute(panel.root.locator(".op-code code").inner_text() + ";")
         expect(lab.execute("net(*args).backward()\nprint(ortlab.report(net))")).to_contain_text(f"{predicted} stashed")
 
