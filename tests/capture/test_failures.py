@@ -1,6 +1,7 @@
 """Errors and interrupts are the user's own, and leave the wrapper as good as new."""
 
 import logging
+import os
 import signal
 import threading
 import types
@@ -186,3 +187,18 @@ def test_a_line_is_named_after_the_working_directory_has_been_deleted(tmp_path, 
     monkeypatch.chdir(tmp_path)
     tmp_path.rmdir()
     assert source_line(str(tmp_path / "net.py"), 3) == "net.py:3"
+
+
+def test_the_report_does_not_quote_dynamo():
+    class Guarded(torch.nn.Linear):
+        def forward(self, x):
+            y = super().forward(x).relu()
+            try:
+                y = y * os.getpid()
+            finally:
+                y = y.tanh()
+            return y
+
+    model = ortlab.wrap(Guarded(8, 8))
+    model(torch.randn(4, 8))
+    assert {each.reason for each in ortlab.report(model).left_out} == {"tracing stops at Python that cannot be traced"}

@@ -11,6 +11,7 @@ from PIL import Image
 
 from ortlab._tools.notebook.graph import StepGraph
 
+from .scripted import Outline
 from .steps import StepBuilder, transformer
 
 HOSTILE = '<img src=x onerror=alert(1)>"&\x00\x1b'
@@ -159,3 +160,11 @@ print(*sorted(StepGraph(transformer())._repr_mimebundle_()[0]), *{"torch", "onnx
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert printed.split() == ["image/png", "image/svg+xml", "text/html", "text/plain"]
+
+
+def test_a_narrow_card_keeps_its_facts():
+    step = transformer(recompute=("Gelu",))
+    nodes = [replace(node, skipped_flops=node.flops) if node.phase == "backward" else node for node in step.nodes]
+    outline = Outline(replace(step, nodes=tuple(nodes)), depth=1)
+    in_a_panel = outline("String(new Picture(outline, 600).body())")
+    assert in_a_panel.count(">50% skipped<") == outline("JSON.stringify(textTree(outline).rows)").count("50% skip") == 2

@@ -115,3 +115,4 @@ def test_a_repeat_of_several_layers_is_named_after_all_of_them():
     net = ortlab.wrap(nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(8, 8), nn.Tanh()))))
     net(torch.randn(2, 8, requires_grad=True)).sum().backward()
     assert Outline(ortlab.graph(net).step, depth=1).names == ["0–9"]
+    assert ">0–9<" in ortlab.graph(net, depth=2).svg()

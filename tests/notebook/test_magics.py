@@ -209,6 +209,13 @@ def test_a_wrong_shape_shows_the_cause_and_the_users_line_under_every_magic(note
         assert len(cell.stdout.splitlines()) < 35, cell.stdout
 
 
+def test_an_error_within_a_trace_names_its_line(notebook):
+    notebook.run(OWN_MODEL.replace("batch + 1", "x[batch]"))
+    cell = notebook.attempt("%ort_report model(torch.tensor([1, 20]))")
+    assert isinstance(cell.error, IndexError) and cell.error.__notes__ == ["It was raised at In[2]:3."]
+    assert "It was raised" in cell.stdout
+
+
 def test_errors_of_the_users_own_keep_their_type_and_their_cause(notebook):
     assert isinstance(notebook.attempt("%%ort_record\nopen('nowhere')").error, FileNotFoundError)
     cell = notebook.attempt("%%ort_record\ntry: {}['key']\nexcept KeyError as error: raise ValueError('no') from error")

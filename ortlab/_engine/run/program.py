@@ -153,6 +153,9 @@ class Program:
                     self._run_step(call, call_log, at, values)
         except Exception as error:
             call.failure = failed_call(error), type(error).__name__
+            for step in self.steps[len(call.runs) :][:1]:  # a traceback can show only where the trace began
+                origin = step.origins[call.failure[0]] if isinstance(step, Site) else step.origin
+                error.add_note(f"It was raised at {origin.source or 'a layer of the model'}.")
             raise
         buffers.update((value.storages[0], memory_of(values[value])[0]) for value in self._returned)
         outputs = substitute(self.outputs, (Value, sympy.Expr), partial(_resolve, call, values))

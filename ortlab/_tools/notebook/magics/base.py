@@ -3,7 +3,6 @@
 import functools
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -18,8 +17,6 @@ MODEL = argument("model", help="the name of a model")
 MODEL_OR_CALL = argument("model", help="a name (its last call is used) or a call such as model(**batch)")
 FORCE = argument("--force", action="store_true", help="replace a file that this command did not write")
 LOSS = argument("--loss", metavar="FUNCTION", help="turns the model's output into a scalar")
-
-one_line_errors = nullcontext  # no longer needed: every magic reports its mistakes by itself
 
 
 class OrtMagics(Magics):
@@ -71,10 +68,6 @@ def _reporting_mistakes(magic: Callable[..., Any]) -> Callable[..., Any]:
             raise shortened(error)  # noqa: B904
 
     return reporting
-
-
-def require_variable_name(name: str | None) -> None:
-    """No longer needed: `_parse` checks -v."""
 
 
 def require_wrapped(target: Target) -> None:

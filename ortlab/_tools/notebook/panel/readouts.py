@@ -18,7 +18,7 @@ from .trials import Mode, Point, Prediction, Trials
 
 PRESETS = "off", "cheap", "layers"
 _MOST_MODULES = 4
-_VISIBLE = 26  # characters of a plan's title, in the list
+_VISIBLE = 20  # characters of a plan's title, in the list
 
 
 def facts_of(trials: Trials, mode: Mode, prediction: Prediction) -> dict[str, Any]:

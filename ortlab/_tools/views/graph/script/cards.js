@@ -15,12 +15,12 @@ function drawCard(tree, card, heat) {
   const middle = caption.secondLine ? card.y + 13 : card.middle;
   const left = card.x + 26;
 
-  const [extras, right] = drawExtras(card, middle, engine, { isFirst, frozen });
+  const facts = factsOf(tree, phase, nodes).join(", ");
+  const [extras, right] = drawExtras(card, middle, engine, { isFirst, frozen, needsRoom: facts && phase === "backward" });
   // The stash has its badge beside the card. Any other colour has only this figure.
   const showsHeat = Boolean(heat) && heat.color !== "stash";
-  const facts = factsOf(tree, phase, nodes).join(" · ");
   const measured = showsDamage ? nonfiniteName(nodes) : showsHeat ? heat.figure(card) : "";
-  const needed = measured || facts;
+  const needed = measured || shortened(facts, right - left - LEAST_TITLE_WIDTH - 8);
   const figure = needed || (showsHeat ? "" : caption.figure);
   const note = present(measured && facts, caption.note).join(", ");
   const figureWidth = figure ? textWidth(figure) + 8 : 0;
@@ -58,7 +58,7 @@ function drawCard(tree, card, heat) {
 }
 
 /** What stands at a card's right end, and the x where that begins. */
-function drawExtras({ row: { item }, nodes, x, width }, middle, engine, { isFirst, frozen }) {
+function drawExtras({ row: { item }, nodes, x, width }, middle, engine, { isFirst, frozen, needsRoom }) {
   const parts = [];
   const isRoomy = width >= ROOMY_CARD;
   let right = x + width - 10;
@@ -83,7 +83,8 @@ function drawExtras({ row: { item }, nodes, x, width }, middle, engine, { isFirs
   }
   if (frozen) addMark("frozen", isRoomy ? "frozen" : "");
   else if (isRoomy && nodes.some((node) => node.is_frozen && node.phase === "forward")) addMark("frozen", "");
-  if (item.kind === "repeat") addBadge("og-times", `×${item.children.length}`, "List them all", { "data-repeat": item.key });
+  const leavesCountToForward = needsRoom && item.forward.length > 0;
+  if (item.kind === "repeat" && !leavesCountToForward) addBadge("og-times", `×${item.children.length}`, "List them all", { "data-repeat": item.key });
   if (isFirst && isRoomy) addBadge("og-alarm", `first ${nonfiniteName(nodes)}`);
   return [parts, right];
 }
@@ -92,7 +93,8 @@ function drawExtras({ row: { item }, nodes, x, width }, middle, engine, { isFirs
 function drawHeading(tree, layout, { row, top: middle, bottom }) {
   const { item, repeat } = row;
   const isRoomy = layout.cardWidth >= ROOMY_CARD;
-  const title = shortened(nameOf(item, row.within), isRoomy ? 170 : 120, { ...TITLE, keepsEnd: true });
+  const named = item.kind === "group" && repeat ? repeat : item; // a turn of several layers has no name of its own
+  const title = shortened(nameOf(named, row.within), isRoomy ? 170 : 120, { ...TITLE, keepsEnd: true });
   const kind = present(tree.classOf(item), isFrozen(tree, item) && "frozen").join(" · ");
   const note = shortened(kind, isRoomy ? 160 : 80);
   const width = 33 + textWidth(title, LARGE, true) + (note ? textWidth(note) + 6 : 0);
