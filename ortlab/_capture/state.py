@@ -40,8 +40,8 @@ def is_wrapped(value: object) -> bool:
 
 def wrapped_part(model: nn.Module) -> str:
     """Python for the first wrapper inside it, such as `.base_model.model` or `[0]`, or "" if there is none."""
-    names = next((path.split(".") for path, module in model.named_modules() if is_wrapped(module)), [])
-    return "".join(f"[{name}]" if name.isdigit() else f".{name}" for name in names)
+    path = next((path for path, module in model.named_modules() if is_wrapped(module)), "")
+    return "".join(f"[{name}]" if name.isdigit() else f".{name}" for name in path.split(".") if name)
 
 
 def state_of(wrapped: object) -> State:

@@ -115,10 +115,10 @@ def _settings(model: torch.nn.Module, settings: Any) -> list[dict[str, Any]]:
         others = [] if own.get("provider") else providers.names_for(model.parameters())[1:]
         return [own, own | {"fast": True}, *recomputing, *(own | {"provider": name} for name in others)]
     names = [field.name for field in fields(Options)]
+    provider: dict[str, Any] = {"provider": own.get("provider")}  # a user's choice holds for every setting
     found = []
     for setting in [settings] if isinstance(settings, str | Mapping) else settings:
-        is_spec = not isinstance(setting, Mapping)
-        options = own | {"recompute": setting} if is_spec else {"provider": own.get("provider"), **setting}
+        options = {**provider, **setting} if isinstance(setting, Mapping) else own | {"recompute": setting}
         if unknown := [name for name in options if name not in names]:
             raise ValueError(f"unknown setting {unknown[0]!r}; the options are {', '.join(names)}")
         spec = options.get("recompute", "off")

@@ -226,7 +226,8 @@ class Trials:
         if mode.provider == self.options["provider"]:
             return self.wrapped
         if mode.provider not in self._wrappers:
-            self._wrappers[mode.provider] = ortlab.wrap(self._plain, **self.options | {"provider": mode.provider})
+            options: dict[str, Any] = self.options | {"provider": mode.provider}
+            self._wrappers[mode.provider] = ortlab.wrap(self._plain, **options)
         return self._wrappers[mode.provider]
 
     def _engaged(self, mode: Mode) -> Engaged:
