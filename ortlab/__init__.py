@@ -29,6 +29,7 @@ __all__ = [
     "set_recompute",
     "transitions",
     "unwrap",
+    "watch",
     "wrap",
 ]
 
@@ -39,6 +40,7 @@ _HOMES = {
     "transitions": "_capture.wrapping",
     "record": "_tools.record.record",
     "diff": "_tools.record.diff",
+    "watch": "_tools.watch.watch",
     "report": "_tools.inspection",
     "plans": "_tools.inspection",
     "set_recompute": "_tools.inspection",
@@ -71,6 +73,7 @@ if TYPE_CHECKING:
     from ._tools.record.diff import diff
     from ._tools.record.record import record
     from ._tools.sharing.save_page import save_page
+    from ._tools.watch.watch import watch
 else:
 
     def __getattr__(name: str) -> object:

@@ -15,6 +15,7 @@ SIGNATURES = {
     "unwrap": "(wrapped)",
     "record": "(values=False, times=False)",
     "diff": "(before, after)",
+    "watch": "(model, every=10, stop=True)",
     "report": "(wrapped)",
     "transitions": "(wrapped)",
     "plans": "(wrapped)",

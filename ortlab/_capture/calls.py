@@ -20,6 +20,7 @@ from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import Detail, next_moment
 
 from . import second_derivatives
+from .loop_recorder import watching
 from .recorder import CallRecorder
 from .sources import caller_of, error_in_words, running_cell
 from .state import State
@@ -47,11 +48,20 @@ current = _Current()
 def call_model(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if running.call is not None:  # a wrapper within a wrapped model is a plain part of it
         return function(*args, **kwargs)
+    if (loop := watching()) and not loop.is_busy:
+        loop.release(state.model)
+        again = functools.partial(_call_again, state, function)
+        return loop.call(state.model, again, again, (args, kwargs))
     if state.second_derivatives.have_been_seen and repeats_plain_call(state, args, kwargs):
         return function(*args, **kwargs)
     if state.engine.options.fast and _is_quicker_plain(state, args, kwargs):
         return function(*args, **kwargs)
     return interrupts.deferring(_call_outermost, state, function, args, kwargs)
+
+
+@frames.untraced
+def _call_again(state: State, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return call_model(state, function, args, kwargs)
 
 
 def private_wrapper(model: nn.Module, engine: Engine) -> Callable[[Any, Any], Any]:
@@ -66,6 +76,8 @@ def repeats_plain_call(state: State, args: tuple[Any, ...], kwargs: dict[str, An
     That is so if its gradient will be differentiated again, and an equal call has just been watched.
     """
     if current.method or not torch.is_grad_enabled() or dispatch.is_watching() or not _may_run_plain(state):
+        return False
+    if (loop := watching()) and loop.is_measuring:
         return False
     call_log = state.second_derivatives.repeat(state.model.training, (*args, *kwargs.values()))
     if call_log is None or autograd.running_pass() != autograd.NO_PASS:
@@ -137,6 +149,8 @@ class WrapperCall:
             for watcher in paused:
                 if isinstance(watcher, StepRecorder):
                     watcher.admit(self.call_log, self.state.model, self.state.engine.options)
+            if loop := watching():
+                loop.admit(self.call_log, self.state.model)
             result = self._run_traced_or_plain(function, args, kwargs)
         finally:
             dispatch.resume_watchers(paused)
@@ -199,8 +213,7 @@ class WrapperCall:
         call_log = self.call_log
         call_log.note_plain_call(fallback)
         call_log.is_plain_by_choice = True
-        if call_log.detail is Detail.NOTHING:
-            call_log.detail = Detail.GRADIENTS
+        call_log.detail |= Detail.GRADIENTS
         return CallRecorder(call_log, self.state.tracer.paths, fallback.reason).run(run_plain, function, args, kwargs)
 
 
@@ -221,6 +234,8 @@ def _tie_to_backward(call_log: CallLog, result: Any) -> None:
 
 @frames.untraced
 def run_method(state: State, plain_method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if loop := watching():
+        loop.release(state.model)
     caller = caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None
     if caller and expects_second_derivatives(state, caller):
         return WrapperCall(state, caller).run_to_end(plain_method, (state.model, *args[1:]), kwargs)
@@ -309,6 +324,11 @@ class MethodCall:
         if torch.compiler.is_dynamo_compiling() or running.call or threading.get_ident() != self._thread:
             return function(*args, **kwargs)
         self._capture_second_runs()
+        if (loop := watching()) and not loop.is_busy:
+            again = functools.partial(_call_again, self.state, function)
+            return loop.call(
+                child, lambda *args, **kwargs: self.run(child, function, args, kwargs), again, (args, kwargs)
+            )
         return self.run(child, function, args, kwargs)
 
     def _capture_second_runs(self) -> None:

@@ -13,11 +13,9 @@ from ortlab._base.nested import map_tensors, tensors_in
 from ortlab._base.torch_internals import functions
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.call_log import CallLog, PythonOpCall, port_of
-from ortlab._engine.op_log import buffers_of
+from ortlab._engine.op_log import Detail, buffers_of
 from ortlab._ir.fragment import tensor_info
 from ortlab._step.step import PythonOpInfo, TensorInfo
-
-SAMPLES_OF_EACH = 4  # calls of one Function whose arguments are kept for a check of its backward
 
 
 def begin_python_op(
@@ -30,10 +28,9 @@ def begin_python_op(
     event = PythonOpCall(function.__name__, module, source, info, function, ports=tuple(map(port_of, operands)))
     _name_after(event, function)
     samples = call_log.samples
-    is_users = not function.__module__.startswith("torch.")
-    if samples is not None and is_users and sum(each.function is function for each in samples) < SAMPLES_OF_EACH:
+    is_checked = Detail.VALUES in call_log.detail and not function.__module__.startswith("torch.")
+    if samples and is_checked and any(each.requires_grad for each in operands) and samples.admit(event):
         event.arguments = map_tensors(arguments, _copy)
-        samples.append(event)
     return event
 
 

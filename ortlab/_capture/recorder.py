@@ -8,7 +8,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from ortlab._base import interrupts
 from ortlab._base.nested import holds_nested_tensor, tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
-from ortlab._engine.call_log import DETACH, CallLog, EagerOp, PythonOpCall, port_of
+from ortlab._engine.call_log import DETACH, CallLog, EagerOp, Event, PythonOpCall, port_of
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import Detail, Meter, nonfinite_kind, run_timed, saved_in
 from ortlab._engine.origins import ModulePaths
@@ -32,6 +32,7 @@ from .python_ops import begin_python_op, end_python_op, read_context
 from .sources import user_line
 
 _BOOKKEEPING = {"detach", "detach_", "alias", "lift_fresh", "is_same_size", "dim", "numel", "size", "stride"}
+_ONE_HOT_PARTS = {"aminmax", "min", "max", "item", "zeros", "unsqueeze"}
 _UNTRACED = "it runs in Python code that cannot be traced"
 
 
@@ -139,7 +140,7 @@ class Recorder(dispatch.Watcher):
             return operator(*args, **kwargs)
         event = self.describe(name, "" if is_view else self.reason_at(name, frame), frame, (args, kwargs))
         is_in_place = name.endswith("_")
-        if Detail.VALUES in call_log.detail and event.reason and not is_in_place:
+        if Detail.VALUES in call_log.detail and event.reason:
             from_outside = (each for each in tensors_in((args, kwargs)) if port_of(each) is None)
             event.given_nonfinite = next(filter(None, map(nonfinite_kind, from_outside)), "")
         first_node = autograd.next_node_number()
@@ -171,6 +172,8 @@ class Recorder(dispatch.Watcher):
         """`first_node` is the number of the first autograd node that can be this operator's."""
         results = tensors_in(result)
         event.outputs = tuple(map(tensor_info, results))
+        if event.name == "scatter_" and "one_hot" in frame.f_code.co_names:
+            _join_one_hot(event, call_log.events)
         call_log.add(event, results)
         if event.reason:
             self._unfinished = _Unfinished(event, results, first_node, call_log, modules.running_module(frame))
@@ -335,6 +338,19 @@ class _FunctionMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._recorder.observe_function(func, args, kwargs or {})
+
+
+def _join_one_hot(scatter: EagerOp, events: list[Event]) -> None:
+    """A dispatch mode sees `one_hot` only as checks of its range, zeros, and this scatter."""
+    parts = []
+    for event in reversed(events):
+        if not isinstance(event, EagerOp) or event.source != scatter.source or event.name not in _ONE_HOT_PARTS:
+            break
+        parts.append(event)
+    if any(each.name == "zeros" for each in parts) and scatter.outputs[0].dtype == "int64":
+        events[-len(parts) :] = [each for each in parts if not each.reason]  # a view links it to its operand
+        scatter.name = "one_hot"
+        scatter.input_shapes = (replace(scatter.outputs[0], shape=scatter.outputs[0].shape[:-1]),)
 
 
 def _finish_operator(unfinished: _Unfinished) -> None:

@@ -24,13 +24,13 @@ def source_line(filename: str, line: int) -> str:
 
 def user_line(frame: FrameType | None) -> str:
     """The innermost line outside torch and ortlab."""
-    frame = _user_frame(frame)
+    frame = user_frame(frame)
     return source_line(frame.f_code.co_filename, frame.f_lineno) if frame else ""
 
 
 def caller_of(arguments: Iterable[Any]) -> Hashable:
     """Equal for the calls that one line makes, if the same arguments need gradients."""
-    frame = _user_frame(sys._getframe(1))
+    frame = user_frame(sys._getframe(1))
     line = frame and (frame.f_code.co_filename, frame.f_lineno)
     return line, *[isinstance(each, torch.Tensor) and each.requires_grad for each in arguments]
 
@@ -55,7 +55,7 @@ def running_cell() -> int:
     return shell.execution_count if shell else 0
 
 
-def _user_frame(frame: FrameType | None) -> FrameType | None:
+def user_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return frame

@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
@@ -13,11 +14,13 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from ortlab._base.nested import Inputs
 from ortlab._base.torch_internals import modules
-from ortlab._engine.call_log import CallLog, PythonOpCall, Update
+from ortlab._engine.call_log import CallLog, Samples, Update
 from ortlab._engine.describe.facts import ModelFacts, StepPart
 from ortlab._engine.op_log import Detail, values_of_all
 from ortlab._engine.options import Options
+from ortlab._engine.recompute.uses import common_module
 
 from .recorder import Recorder
 from .sources import user_line
@@ -43,6 +46,19 @@ class ModelNames:
         if id(vars(module)) not in self._paths:
             self._adopt(*self._root_of(module))
         return self._paths[id(vars(module))][1]
+
+    def variable_of(self, value: object) -> str:
+        names = (name for each in self._variables for name, own in list(each.items()) if own is value)
+        return next((name for name in names if not name.startswith("_")), "")
+
+    def holders_of(self, weights: list[torch.Tensor]) -> str:
+        """In each model that has been called, the innermost module that holds all of its share of them."""
+        wanted = set(map(id, weights))
+        shares = (
+            [path.rpartition(".")[0] for path, each in root.named_parameters(name) if id(each) in wanted]
+            for name, root in self.roots.items()
+        )
+        return " and ".join(common_module(paths) for paths in shares if paths)
 
     def _root_of(self, module: nn.Module) -> tuple[nn.Module, str]:
         """The largest model in a variable that holds the module, by its wrapper's name if it has both.
@@ -87,7 +103,7 @@ class StepRecorder(Recorder):
         """
         super().__init__()
         self.parts: list[StepPart] = []
-        self.samples: list[PythonOpCall] = []
+        self.samples = Samples()
         self.has_dropped_earlier = False
         self.has_dropped_later = False
         self._detail = detail
@@ -99,6 +115,7 @@ class StepRecorder(Recorder):
         self._operators = 0  # in those
         self._thread = threading.get_ident()
         self._update: FrameType | None = None  # of the outermost `step` of an optimizer; see `_is_updating`
+        self._updates = Counter[int]()  # by the id of the optimizer
         self._hooks: list[RemovableHandle] = []
 
     def open(self) -> None:
@@ -121,6 +138,7 @@ class StepRecorder(Recorder):
         if not is_followed and self._make_room():
             self._follow(call_log)
             if not call_log.is_rerun:
+                call_log.source = user_line(sys._getframe())
                 self._plain = None
                 self.parts.append(StepPart(call_log, ModelFacts.of(model, options, self._names.path_of(model))))
 
@@ -190,12 +208,7 @@ class StepRecorder(Recorder):
         self.finish_latest()
         if not self._is_updating():  # one optimizer's step may call another's, or that of its base class
             self._update = modules.caller_frame()
-
-        def watched(argument: Any) -> Any:
-            is_closure = callable(argument) and argument is not optimizer
-            return functools.partial(self._run_closure, argument) if is_closure else argument
-
-        return tuple(map(watched, args)), {name: watched(value) for name, value in kwargs.items()}
+        return around_closure(self._run_closure, args, kwargs)
 
     def _run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         update, self._update = self._update, None
@@ -208,13 +221,26 @@ class StepRecorder(Recorder):
         if modules.caller_frame() is not self._update:
             return
         self._update = None
+        step = self._updates[id(optimizer)]
+        self._updates[id(optimizer)] += 1
         if call_log := self.current_log():
-            weights = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
-            update = Update(type(optimizer).__name__, user_line(modules.caller_frame()), len(weights))
+            held = [each for group in optimizer.param_groups for each in group["params"]]
+            weights = [each for each in held if each.grad is not None]
+            names = self._names.variable_of(optimizer), self._names.holders_of(weights or held)
+            update = Update(type(optimizer).__name__, user_line(modules.caller_frame()), len(weights), *names, step)
             update.log.values = values_of_all(weights) if Detail.VALUES in self._detail else None
             call_log.add(update, ())
             self._plain = None
             self._step_starts.append(len(self.parts))
+
+
+def around_closure(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    """The arguments of an optimizer's step, of which the first is the optimizer. `run` is to call its closure."""
+
+    def watched(argument: Any) -> Any:
+        return functools.partial(run, argument) if callable(argument) else argument
+
+    return (args[0], *map(watched, args[1:])), {name: watched(value) for name, value in kwargs.items()}
 
 
 def _operators_in(part: StepPart) -> int:

@@ -24,6 +24,8 @@ Port = tuple[int, int]  # the moment of an event, and the index of one of its ou
 DETACH = "detach"
 
 _MOST_RERUNS = 1024  # of one call, in one backward pass
+_MOST_SAMPLES = 200  # of one Function
+_MOST_SAMPLE_BYTES = 1 << 28  # likewise, unless its first call has more
 _producers = WeakTable[Port]()  # by tensor
 
 
@@ -81,7 +83,25 @@ class Update(Event):
     name: str
     source: str
     weights: int  # how many tensors it changed
+    variable: str  # that holds the optimizer, if one does
+    modules: str  # whose weights it has
+    step: int  # how often it has run before in this record
     log: OpLog = field(default_factory=OpLog)
+
+
+@dataclass(slots=True)
+class Samples:
+    """A record's calls of custom Functions whose arguments are kept, for a check of their backward."""
+
+    calls: list[PythonOpCall] = field(default_factory=list)
+    left_out: int = 0
+
+    def admit(self, call: PythonOpCall) -> bool:
+        sizes = [each.info.bytes_in for each in self.calls if each.function is call.function]
+        has_room = len(sizes) < _MOST_SAMPLES and sum(sizes) < _MOST_SAMPLE_BYTES
+        self.calls += [call] * has_room
+        self.left_out += not has_room
+        return has_room
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +132,8 @@ class CallLog:
     grad_enabled: bool = True  # a method of the wrapper may switch gradients on halfway
     recompute: CallChoices = field(default_factory=CallChoices)
     detail: Detail = Detail.NOTHING
-    samples: list[PythonOpCall] | None = None  # a record's calls of PythonOps whose arguments are kept
+    samples: Samples | None = None  # of the record that follows it
+    source: str = ""  # in a record: the user's line that made the call
     memory: MemoryLog | None = None  # if each buffer is followed, as for an estimate
     moment: int = field(default_factory=next_moment)
 
@@ -144,9 +165,9 @@ class CallLog:
 
     def follow(self, log: OpLog, nodes: Sequence[Node], results: Sequence[torch.Tensor]) -> None:
         """Logs the values of an operator that PyTorch has just run, and what backward does in its autograd nodes."""
-        if Detail.VALUES in self.detail and results:
+        if self.detail & (Detail.VALUES | Detail.LAYERS) and results:
             log.values = next(filter(None, map(values_of, results)), None)
-        if self.detail:
+        if self.detail & ~Detail.LAYERS:
             for node in nodes:
                 BackwardObserver(log, self.backward.hook(), self.detail).attach(node)
 
@@ -171,6 +192,7 @@ class CallLog:
 
     def keep_rerun(self, again: "CallLog") -> None:
         again.rerun_in = autograd.running_pass()
+        again.source = self.source
         if self.reruns and self.reruns[-1].rerun_in != again.rerun_in:
             self.reruns.clear()
         if len(self.reruns) < _MOST_RERUNS:

@@ -4,6 +4,7 @@ A region and a custom Function each count as one operator here, as they do for a
 """
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ next_moment = itertools.count(1).__next__  # orders all events of the process, a
 MAX_VISITS = 12  # of one operator; a Jacobian may come back through it a thousand times
 _MOST_PASSES = 64  # that are remembered for one call
 _MOST_PARTS = 8  # into which a model splits one activation
+_LONGEST_SUM = 1 << 20  # beyond which float32 loses digits
 
 
 class Detail(Flag):
@@ -38,6 +40,14 @@ class Detail(Flag):
     GRADIENTS = auto()  # which backward passes come through it
     VALUES = auto()  # a summary of its results in both passes
     TIMES = auto()  # the seconds that PyTorch takes for it in both passes
+    LAYERS = auto()  # only the RMS of its results in forward, which costs little
+
+
+class NodeValues(dict[str, Values]):
+    """Of one pass of a region, by the name of each ONNX value."""
+
+    def __init__(self, detail: Detail) -> None:
+        self.is_brief = Detail.VALUES not in detail  # then only each `rms` is right
 
 
 class Signal:
@@ -109,7 +119,8 @@ class Visit:
     flops: int = 0  # of products in PyTorch
     seconds: float | None = None
     values: Values | None = None
-    node_values: dict[str, Values] | None = None  # of a region, by the name of each ONNX value
+    spoils_leaf: bool = False  # it gave a weight, or another leaf, a gradient that is not finite
+    node_values: NodeValues | None = None
     is_assumed: bool = False  # made up for a description, where no pass was seen
 
 
@@ -124,7 +135,7 @@ class OpLog:
     flops: int = 0  # of those
     seconds: float | None = None
     values: Values | None = None
-    node_values: dict[str, Values] | None = None
+    node_values: NodeValues | None = None
     visits: list[Visit] = field(default_factory=list)
     buffers: BufferUse | None = None  # if its log follows memory
 
@@ -205,7 +216,8 @@ class BackwardObserver:
 
     def after(self, gradients: Sequence[torch.Tensor | None], *_: Any) -> None:
         meter, self._meter = self._meter, None
-        self._lap.stop()
+        if meter:  # not so for the node that `backward(gradient)` starts at, which may be attached as it runs
+            self._lap.stop()
         visit = self._log.visit(self._derivative)
         self._hook()
         if meter:
@@ -217,6 +229,8 @@ class BackwardObserver:
                 BackwardObserver(self._log, self._hook, self._detail, self._derivative + 1).attach(node)
         if Detail.VALUES in self._detail and not (visit.values and visit.values.nonfinite):
             visit.values = values_of_all(gradients)
+        if visit.values and visit.values.nonfinite and (own := values_of_all(autograd.gradients_for_leaves(gradients))):
+            visit.spoils_leaf |= bool(own.nonfinite)
 
 
 def saved_in(nodes: Sequence[Node]) -> Saved:
@@ -252,20 +266,26 @@ def values_of(tensor: torch.Tensor) -> Values | None:
     with dispatch.out_of_sight(), torch.no_grad():
         entries = tensor.detach().flatten()
         entries = entries if entries.dtype == torch.float64 else entries.float()
-        is_finite = entries.isfinite()
-        finite = entries if is_finite.all() else entries[is_finite]
-        infinities = [int((entries == sign * torch.inf).sum()) if finite is not entries else 0 for sign in (1, -1)]
-        low, high = map(float, finite.aminmax()) if len(finite) else (0.0, 0.0)
-        scale = max(-low, high) or 1.0  # so that no square overflows or vanishes
-        squares = float((finite / scale).square_().sum()) * scale * scale
+        low, high = map(float, entries.aminmax())
+        finite = entries
+        infinities = [0, 0]
+        if not (math.isfinite(low) and math.isfinite(high)):
+            finite = entries[entries.isfinite()]
+            infinities = [int((entries == sign * torch.inf).sum()) for sign in (1, -1)]
+            low, high = map(float, finite.aminmax()) if len(finite) else (0.0, 0.0)
+        largest = max(-low, high) or 1.0
+        scale = 1.0 if 1e-12 < largest < 1e12 else largest  # so that no square overflows or vanishes
+        parts = (finite if scale == 1 else finite / scale).split(_LONGEST_SUM)
+        squares = float(sum(part.dot(part) for part in parts)) * scale * scale
     return Values.from_sums(len(entries), len(finite), infinities[0], infinities[1], low, high, squares)
 
 
 def nonfinite_kind(tensor: torch.Tensor) -> str:
-    """What the tensor is, if it holds NaN or +inf. A mask may well hold -inf."""
+    """What the tensor is, if it holds NaN or infinity. A lone -inf is there to fill a mask with."""
     if not _is_measurable(tensor):
         return ""
     with dispatch.out_of_sight():
-        if tensor.detach().max() < torch.inf:
+        low, high = tensor.detach().aminmax()
+        if high < torch.inf and (low > -torch.inf or not tensor.dim()):
             return ""
     return "a weight" if autograd.is_weight(tensor) else "an input"

@@ -1,28 +1,28 @@
-"""Finds the node that first made a NaN or an infinity, among nodes whose values were measured."""
+"""Finds the node to blame for a loss or a gradient that is not finite, among nodes whose values were measured."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from .step import StepNode
+from .units import first_few
+from .values import Values
 
 # An infinity that one of these puts out was written by the user.
 _FILLING = (
-    "masked_fill",
-    "where",
-    "full",
-    "fill",
-    "pad",
-    "constant_pad",
-    "scalar_tensor",
-    "new_full",
-    "index_fill",
-    "index_put",
-    "setitem",
-    "tensor",
-    "triu",
-    "tril",
+    *("masked_fill", "where", "full", "fill", "pad", "constant_pad", "scalar_tensor", "new_full", "index_fill"),
+    *("index_put", "setitem", "tensor", "triu", "tril"),
 )
-_TAKING_MASKS = ("softmax", "attention", "cross_entropy", "logsumexp")
+# The gradient of these is computed from their result.
+_SAVING_RESULT = {"sqrt", "rsqrt", "exp", "expm1", "reciprocal", "tan", "tanh", "sigmoid", "softmax", "log_softmax"}
+
+
+class Nonfinite(NamedTuple):
+    """The nodes of a step at which NaN or infinity arose."""
+
+    first: StepNode | None  # of those that reach the loss, a gradient or a weight
+    harmless: list[StepNode]  # those that reach none of these, masks aside
+    has_masks: bool
 
 
 def operator_of(node: StepNode) -> str:
@@ -30,100 +30,143 @@ def operator_of(node: StepNode) -> str:
     return node.torch_op or node.op
 
 
-def find_first_nonfinite(nodes: Sequence[StepNode]) -> tuple[str | None, str]:
-    """The node's id and a sentence about it, from nodes in the order in which they ran."""
-    if not any(node.values for node in nodes):
-        return None, ""
+def find_nonfinite(nodes: Sequence[StepNode]) -> Nonfinite:
+    """From nodes in the order in which they ran."""
+    if not any(node.values and node.values.nonfinite for node in nodes):
+        return Nonfinite(None, [], False)
     search = _Search(nodes)
-    for node in nodes:
-        if node.values and node.values.nonfinite and not node.recomputed and search.is_finding(node):
-            return node.id, in_words(node)
-    masks = ", apart from the infinities of masks" if search.masks else ""
-    return None, f"Every value of the step is finite{masks}."
+    reaching = search.ancestors(search.ends())
+    origins = [search.nodes[name] for name, parents in search.parents.items() if not parents]
+    blamed = [node for node in origins if node.id in reaching]
+    known = set(map(_subject, blamed))
+    others = [node for node in origins if _subject(node) not in known]
+    harmless = [node for node in others if node.id not in search.masks and not _is_given_mask(node)]
+    first = replace(blamed[0], step=_step_of(blamed[0], nodes)) if blamed else None
+    return Nonfinite(first, harmless, len(harmless) < len(others))
+
+
+def _step_of(node: StepNode, nodes: Sequence[StepNode]) -> int | None:
+    """That of the next update, if the nodes are those of a loop."""
+    at = [each.id for each in nodes].index(node.id)
+    before, after = ([each.step for each in part if each.step is not None] for part in (nodes[:at], nodes[at:]))
+    step = after[0] if after else max(before, default=-1) + 1
+    return step if step or any(after) else None
+
+
+def finding_in_words(found: Nonfinite) -> str:
+    if not (found.first or found.harmless):
+        return f"Every value of the step is finite{', apart from the infinities of masks' * found.has_masks}."
+    verdict = in_words(found.first) if found.first else "The loss and the gradients are finite."
+    places = list(dict.fromkeys(_subject(node, "the gradient of ") for node in found.harmless))
+    apart = f" Harmless NaN or infinity, which reach neither loss nor gradients, come from {first_few(places, 3)}."
+    return verdict + apart * bool(places)
 
 
 def in_words(node: StepNode) -> str:
-    assert node.values is not None
-    place = (f" in {node.module}" if node.module else "") + (f" ({node.source})" if node.source else "")
-    subject = f"{operator_of(node)}{place}"
-    made = f"{node.values.nonfinite_in_words} among {node.values.count:,}"
+    subject = _subject(node)
+    made = f"{_values(node).nonfinite_in_words} among {_values(node).count:,}"
+    when = "" if node.step is None else f" in step {node.step:,}"
     if node.is_update:
-        return f"The first non-finite values are weights: the update by {subject} left {made}."
+        return f"The first non-finite values are weights: the update by {subject} left {made}{when}."
     if node.given_nonfinite:
-        given = f"{node.given_nonfinite} that already held NaN or infinity"
-        return f"The first non-finite values come from {subject}, in forward. It was given {given}, and put out {made}."
+        given = f"The forward pass was given {node.given_nonfinite} that already held NaN or infinity{when}."
+        return f"{given} It was first read by {subject}, which put out {made} values."
     if node.phase == "forward":
-        return f"The first non-finite values were made by {subject}, in forward: {made} values."
+        return f"The first non-finite values were made{when} by {subject}, in forward: {made} values."
     order = "the gradient" if node.derivative < 2 else "the second derivative"
-    return f"The first non-finite values were made in backward, by {order} of {subject}: {made} values."
+    return f"The first non-finite values were made in backward{when}, by {order} of {subject}: {made} values."
 
 
-def _operation(node: StepNode) -> Hashable:
-    """Equal for the nodes that ORT runs for one operator of the user's."""
-    return (node.region, node.phase, node.module, node.source, node.torch_op) if node.runs_in == "ort" else node.id
+def _subject(node: StepNode, in_backward: str = "") -> str:
+    place = (f" in {node.module}" if node.module else "") + (f" ({node.source})" if node.source else "")
+    return f"{in_backward * (node.phase == 'backward')}{operator_of(node)}{place}"
 
 
 class _Search:
-    """One walk through the nodes of a step, which remembers the masks that it has met."""
+    """Links each node that is not finite to the earlier ones that made it so. One without such parents is an origin."""
 
     def __init__(self, nodes: Sequence[StepNode]) -> None:
+        self.nodes: dict[str, StepNode] = {}
+        self.parents: dict[str, list[str]] = {}
         self.masks: set[str] = set()  # the nodes whose infinities are meant
-        self._by_id = {node.id: node for node in nodes}
-        self._readers: dict[str, list[StepNode]] = defaultdict(list)
+        self._feeders: dict[str, list[str]] = {}  # the nearest measured nodes before each
         for node in nodes:
-            for name in node.inputs:
-                self._readers[name].append(node)
+            self._add(node)
 
-    def is_finding(self, node: StepNode) -> bool:
-        assert node.values is not None
-        if not node.values.nans and self._is_mask(node):
-            self.masks.add(node.id)
-            return False
-        return node.runs_in != "ort" or self._leaves_its_operator(node)
+    def ends(self) -> list[str]:
+        """The losses, the gradients and the updated weights. Where no gradient flows, the last results."""
+        nodes = self.nodes.values()
+        flows = any(node.phase == "forward" and node.gradient == "flows" for node in nodes)
+        counted = [node for node in nodes if _is_measured(node) and (node.gradient == "flows" or not flows)]
+        # Within a region, a value that is only compared is taken to have a gradient.
+        readers = [*counted, *(node for node in nodes if node.region and not _gives_floats(node))]
+        read = {name for node in readers for name in self._feeders[node.id]}
+        last = (node for node in counted if node.id not in read or node.spoils_leaf)
+        return [node.id for node in last if node.id not in self.masks or _values(node).count == 1]
 
-    def _is_mask(self, node: StepNode) -> bool:
-        assert node.values is not None
-        if node.phase != "forward":
-            return False
-        if operator_of(node).strip("_").startswith(_FILLING):
-            return True
-        masks = [each.values for each in self._measured_feeders(node) if each.id in self.masks and each.values]
-        if masks:  # it passes a mask on, unless it turns -inf into an infinite loss
-            return not node.values.plus_infinities or any(each.plus_infinities for each in masks)
-        return not node.values.plus_infinities and all(
-            not _is_nonfinite(end) or _takes_masks(end) for end in self._ends(node, stops=_takes_masks)
+    def ancestors(self, names: Iterable[str]) -> set[str]:
+        found = set(names)
+        for name in reversed(self.parents):
+            if name in found:
+                found.update(self.parents[name])
+        return found
+
+    def _add(self, node: StepNode) -> None:
+        """The inner nodes of an operator are not measured, and pass on what they read."""
+        inputs = [self.nodes[name] for name in node.inputs if name in self.nodes]
+        passing = [each for each in inputs if not _is_measured(each) and _gives_floats(each)]
+        measured = [each.id for each in inputs if _is_measured(each)]
+        self._feeders[node.id] = list(
+            dict.fromkeys([*measured, *(n for each in passing for n in self._feeders[each.id])])
         )
+        if given := next((each.given_nonfinite for each in passing if each.given_nonfinite), ""):
+            node = replace(node, given_nonfinite=given)
+        self.nodes[node.id] = node
+        if _is_measured(node) and _values(node).nonfinite:
+            self.parents[node.id] = self._parents_of(node)
 
-    def _leaves_its_operator(self, node: StepNode) -> bool:
-        """One node may put out what the next one, of the same operator, throws away."""
-        own = _operation(node)
-        ends = self._ends(node, stops=lambda each: _operation(each) != own)
-        return any(_is_nonfinite(end) or _operation(end) != own for end in ends)
+    def _parents_of(self, node: StepNode) -> list[str]:
+        own = _values(node)
+        spoiled = [name for name in self._feeders[node.id] if name in self.parents]
+        if node.phase == "backward" and not spoiled:
+            spoiled = [name for name in self._saved_for(node) if name in self.parents]
+        feeders = {name: _values(self.nodes[name]) for name in spoiled}
+        masks = [values for name, values in feeders.items() if name in self.masks]
+        # A NaN does not turn into an infinity.
+        causes = [n for n, each in feeders.items() if n not in self.masks and (own.nans or each.nonfinite > each.nans)]
+        if causes:  # -inf may be a mask too, so it is blamed last
+            return [name for name in causes if not _is_minus_infinity(feeders[name])] or causes
+        if node.phase == "forward" and not (own.nans or node.given_nonfinite):
+            # It passes a mask on, unless it turns -inf into an infinite loss.
+            passes_on = masks and (not own.plus_infinities or any(each.plus_infinities for each in masks))
+            if passes_on or operator_of(node).strip("_").startswith(_FILLING):
+                self.masks.add(node.id)
+        return []
 
-    def _measured_feeders(self, node: StepNode) -> Iterator[StepNode]:
-        for feeder in filter(None, map(self._by_id.get, node.inputs)):
-            if feeder.values:
-                yield feeder
-            elif not feeder.flops:  # a view, which only passes values on
-                yield from self._measured_feeders(feeder)
-
-    def _ends(self, start: StepNode, stops: Callable[[StepNode], bool]) -> Iterator[StepNode]:
-        """Follows non-finite values to the nodes where they vanish, go no further, or meet `stops`."""
-        waiting = [start]
-        seen = {start.id}
-        while waiting:
-            node = waiting.pop()
-            readers = self._readers[node.id]
-            if not readers or not _is_nonfinite(node) or (node is not start and stops(node)):
-                yield node
-                continue
-            waiting += [each for each in readers if each.id not in seen]
-            seen.update(each.id for each in readers)
-
-
-def _is_nonfinite(node: StepNode) -> bool:
-    return bool(node.values and node.values.nonfinite)
+    def _saved_for(self, gradient: StepNode) -> list[str]:
+        """The forward values that a backward node may read."""
+        if (forward := self.nodes.get(gradient.counterpart or "")) is None:
+            return []
+        reads_result = forward.given_nonfinite or operator_of(forward).strip("_") in _SAVING_RESULT
+        return [*self._feeders[forward.id], *[forward.id] * bool(reads_result)]
 
 
-def _takes_masks(node: StepNode) -> bool:
-    return any(word in operator_of(node) for word in _TAKING_MASKS)
+def _values(node: StepNode) -> Values:
+    assert node.values is not None
+    return node.values
+
+
+def _is_measured(node: StepNode) -> bool:
+    return node.values is not None and not node.recomputed
+
+
+def _gives_floats(node: StepNode) -> bool:
+    return any("float" in each.dtype for each in node.shapes)
+
+
+def _is_minus_infinity(values: Values) -> bool:
+    return values.nonfinite == values.minus_infinities
+
+
+def _is_given_mask(node: StepNode) -> bool:
+    return bool(node.given_nonfinite) and _is_minus_infinity(_values(node))

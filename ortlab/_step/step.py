@@ -83,6 +83,8 @@ class StepNode:
     given_nonfinite: str = ""  # "a weight" or "an input", if one held NaN or infinity before the step touched it
     is_update: bool = False  # an optimizer's step, which is listed after the backward nodes
     values: Values | None = None  # of its output, on request; in backward, of all the gradients that it gives
+    spoils_leaf: bool = False  # in PyTorch's backward: it gave a weight a gradient that is not finite
+    step: int | None = None  # of a recorded loop, from 0; only for an update, and for the first non-finite value
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,7 +136,8 @@ class Step:
     recompute: Spec = "off"  # under which it ran, or is predicted
     calls: int = 1  # of wrapped models
     is_recorded: bool = False  # by `ortlab.record`: each path then starts with its model's name
-    first_nonfinite: str | None = None  # the id of the node that first made a NaN or an infinity
+    first_nonfinite: str | None = None  # the id of the first node whose NaN or infinity reaches a loss or a gradient
+    harmless_nonfinite: tuple[str, ...] = ()  # those whose NaN or infinity reaches neither
     finding: str = ""  # that node in a sentence or, where values were measured, that there is none
     frozen: tuple[str, ...] = ()  # the modules that have weights, of which none is trained
     error: str = ""  # what was raised, and where, if the step did not finish

@@ -33,3 +33,13 @@ def test_what_ran_before_an_error_is_drawn(notebook):
         cell = notebook.attempt(source)
         assert isinstance(cell.error, RuntimeError) and "shapes cannot be multiplied" in str(cell.error)
         assert "gelu" in text_of(cell).lower() and "RuntimeError" in text_of(cell)
+
+
+def test_a_loop_is_watched_and_stopped(notebook):
+    notebook.run("optimizer = torch.optim.SGD(model.parameters(), 0.01)")
+    loop = "for at in range(9):\n    (model(x).square() - 9 * (at == 5)).sqrt().mean().backward()\n    optimizer.step()"
+    cell = notebook.attempt(f"%%ort_watch model --every 2\n{loop}")
+    assert isinstance(cell.error, notebook.variables["ortlab"].OrtlabError) and "sqrt (In[3]:3)" in str(cell.error)
+    assert notebook.variables["ort_run"].stopped_at == 5 and "<img" in cell.shown[0]["text/html"]
+    assert "In step 5 the loss is NaN" in text_of(notebook.run(f"%%ort_watch model --no-stop -v run\n{loop}"))
+    assert "every must be" in str(notebook.attempt(f"%%ort_watch model --every 0\n{loop}").error)

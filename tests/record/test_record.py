@@ -161,3 +161,25 @@ def test_a_long_loop_keeps_its_last_steps_or_its_first_nan(bad_step, monkeypatch
             optimizer.step()
     assert 2 <= describe(step).calls < 20 and "earliest steps were dropped" in repr(step)
     assert (step.first_nonfinite and step.first_nonfinite.op) == ("log" if bad_step else None)
+
+
+def test_optimizers_are_told_apart_and_one_without_gradients_changes_nothing():
+    maker, critic = mlp(4, 4, 4), mlp(4, 4, 1)
+    for_maker, for_critic = torch.optim.SGD(maker[2].parameters()), torch.optim.SGD(critic.parameters())
+    with ortlab.record() as step:
+        critic(maker(torch.randn(2, 4)).detach()).sum().backward()
+        for_critic.step()
+        for_maker.step()
+    text = repr(ortlab.graph(step))
+    assert "for_critic updates critic" in text and "for_maker has no gradient for maker.2" in text
+    assert "Updated by SGD (for_critic)." in repr(step)
+
+
+@pytest.mark.parametrize("classes", [-1, 5])
+def test_one_hot_is_one_operator(classes):
+    labels = torch.tensor([0, 4, 2])
+    with ortlab.record() as step:
+        for _ in range(2):
+            torch.nn.functional.one_hot(labels, classes).sum()
+    nodes = ortlab.graph(step).nodes
+    assert [node.op for node in nodes] == ["one_hot", "sum"] * 2 and nodes[1].inputs == (nodes[0].id,)

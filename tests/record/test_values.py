@@ -185,3 +185,99 @@ def test_an_update_is_the_whole_of_the_outermost_step_and_ends_if_that_raises():
         Diverging(model.parameters()).step()
     assert "addmm" in {node.op for node in describe(step).nodes}
     assert step.first_nonfinite.op == "Diverging"
+
+
+@both_ways
+@pytest.mark.parametrize("activation", [nn.GELU, nn.Sigmoid, nn.SiLU, nn.Softplus, nn.ELU])
+def test_no_inner_value_of_a_formula_is_shown(wrap, activation):
+    model = wrap(mlp(8, 8, 8, activation=activation))
+    with ortlab.record(values=True) as step:
+        model(torch.randn(16, 8) * 300).mean().backward()
+    described = describe(step)
+    values = [node.values for node in described.nodes if node.values]
+    assert len(values) >= 8 and described.finding == "Every value of the step is finite."
+    assert not any(each.nonfinite for each in values) and max(each.high for each in values) < 2000
+
+
+BLAMED = {
+    "under a where": (lambda self, h: (h.log().where(h > 0, 0).detach() + h - 99).sqrt(), "sqrt", "forward", ["log"]),
+    "only harmless": (lambda self, h: h.log().where(h > 0, 0), None, None, ["log"]),
+    "only compared": (lambda self, h: h.where(h.log() > -1, 0), None, None, ["log"]),
+    "saved for backward": (lambda self, h: (h * h.log()).where(h > 0, 0), "log", "forward", []),
+    "its own result": (lambda self, h: h.sqrt().where(h > 0, 0), "sqrt", "forward", []),
+    "stopped by a relu": (lambda self, h: h.relu().sqrt(), None, None, ["sqrt"]),
+    "beside a mask": (
+        lambda self, h: (torch.ones_like(h).tril().log() + h.sqrt()).softmax(1),
+        "sqrt",
+        "forward",
+        ["log"],
+    ),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", BLAMED)
+def test_only_what_reaches_the_loss_or_a_gradient_is_blamed(name, wrap):
+    filling, operator, phase, harmless = BLAMED[name]
+    model = wrap(Sandwich(filling))
+    step = recorded(model, rows())
+    found = step.first_nonfinite
+    assert (found is None) == all(each.grad.isfinite().all() for each in model.parameters())
+    assert ((found.op, found.phase) if found else (None, None)) == (operator, phase)
+    assert [node.op for node in step.harmless_nonfinite] == harmless
+    assert ("Harmless" in describe(step).finding) == bool(harmless)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "first", [lambda x: x, lambda x: nn.functional.pad(x, (0, 0, 1, 1)), lambda x: x.where(x < 3, 3)]
+)
+def test_minus_infinity_in_an_input_is_blamed_on_the_input(wrap, first):
+    class Model(Sandwich):
+        def forward(self, x):
+            return super().forward(first(x))
+
+    x = rows()
+    x[1] = -math.inf
+    assert recorded(wrap(Model()), x).first_nonfinite.given_nonfinite == "an input"
+
+
+@both_ways
+def test_the_sentence_has_the_step_and_the_users_line(wrap):
+    model = wrap(nn.Sequential(nn.Linear(4, 4)))
+    nn.init.ones_(model[0].weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with ortlab.record(values=True) as step:
+        for at in range(5):
+            model(torch.full((2, 4), 3e38 if at == 3 else 1.0)).sum().backward()
+            optimizer.step()
+    found = step.first_nonfinite
+    assert found.step == 3 and "in step 3 " in repr(found) and found.source.startswith("tests/record/test_values.py")
+
+
+class Narrow(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, dtype, slope):
+        ctx.x, ctx.slope = x.to(dtype), slope
+        return ctx.x.sin().to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return (ctx.slope * ctx.x.cos() * grad.to(ctx.x.dtype)).to(grad.dtype), None, None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_every_call_is_checked_in_its_own_precision(dtype):
+    with ortlab.record(values=True) as step:
+        for at in range(12):
+            Narrow.apply(torch.randn(3 + at, 5, requires_grad=True), dtype, 1.2 if at == 8 else 1)
+    assert [at for at, check in enumerate(step.check_python_ops()) if check.problem] == [8]
+
+
+def test_the_check_says_how_many_calls_it_left_out(monkeypatch):
+    monkeypatch.setattr("ortlab._engine.call_log._MOST_SAMPLES", 2)
+    with ortlab.record(values=True) as step:
+        for _ in range(5):
+            Narrow.apply(torch.randn(3, requires_grad=True), torch.float32, 1)
+    checks = step.check_python_ops()
+    assert len(checks) == 2 and checks.unchecked == 3 and "3 were not checked" in repr(checks)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 from types import FrameType
@@ -12,12 +13,32 @@ import torch
 from ortlab._base.weak_table import WeakTable
 
 NO_PASS = -1
+RUN_BACKWARD = "_engine_run_backward"  # in torch.autograd: what `backward` and `grad` both call
 running_pass = torch._C._current_graph_task_id  # rises with each backward pass of the process
 next_node_number = torch._C._autograd._get_sequence_nr  # rises with each node that this thread makes
 
 _ENTRY_POINTS = str(Path(torch.autograd.__file__))
+_VIEW_NODES = re.compile(
+    r"(T|Transpose|Permute|(Unsafe)?View|Reshape\w*|Expand|Slice|Select|Split\w*|\w+ueeze)Backward"
+)
 _storage_numbers = WeakTable[int]()
 _count = itertools.count()
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def gradients_for_leaves(gradients: Iterable[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """Those of the running node's results that go to a leaf, directly or through views."""
+    found = []
+    running = torch._C._current_autograd_node()
+    for gradient, (node, _) in zip(gradients, running.next_functions if running else (), strict=False):
+        while node and _VIEW_NODES.match(node.name()):
+            node = node.next_functions[0][0]
+        if hasattr(node, "variable"):
+            found.append(gradient)
+    return found
 
 
 def running_node_number() -> int | None:

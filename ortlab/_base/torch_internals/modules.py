@@ -37,6 +37,16 @@ def call_past_override(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
+def overridden_module() -> nn.Module:
+    """For an override: the module that is being called. DataParallel's replicas all have the original's override."""
+    return sys._getframe(2).f_locals["self"]
+
+
+def copies_call_override(module: nn.Module) -> bool:
+    """Whether a copy or a pickle of it may have its override, which nn.Module itself leaves out."""
+    return type(module).__getstate__ is not nn.Module.__getstate__ or hasattr(type(module), "__deepcopy__")
+
+
 def hides_checkpoint(disabled_call: Any) -> bool:
     hidden = disabled_call.__closure__[DYNAMO_DISABLED_CALL.co_freevars.index("fn")].cell_contents
     return getattr(hidden, "__module__", "") == "torch.utils.checkpoint" and hidden.__name__ == "checkpoint"

@@ -87,7 +87,7 @@ class ForwardNodes:
 
     @property
     def _placed(self) -> Callable[[StepNode], StepNode]:
-        return functools.partial(_place, self._model, self._call)
+        return functools.partial(_place, self._model, self._call, self._call_log.source)
 
     def _single(self, node: StepNode, feeders: Feeders, log: OpLog, stashed: int = 0) -> list[NodeGroup]:
         """Adds a group of one node, whose backward runs in PyTorch."""
@@ -154,7 +154,8 @@ class ForwardNodes:
 
     def _update(self, name: str, event: Update) -> None:
         node = StepNode(name, event.name, "backward", "torch", "", "optimizers run in PyTorch", source=event.source)
-        node = replace(node, is_update=True, attributes={"weights": str(event.weights)}, values=event.log.values)
+        attributes = {"weights": str(event.weights), "optimizer": event.variable, "modules": event.modules}
+        node = replace(node, is_update=True, attributes=attributes, values=event.log.values, step=event.step)
         self.updates.append((event.moment, node))
 
     def _graph_call(self, name: str, call: GraphCall) -> None:
@@ -276,7 +277,9 @@ def _events_of(parts: Sequence[StepPart]) -> list[tuple[CallLog, ModelFacts, int
     return sorted(firsts, key=lambda each: max(each[0].moment, each[3].moment)) + seconds
 
 
-def _place(model: ModelFacts, call: int, node: StepNode) -> StepNode:
+def _place(model: ModelFacts, call: int, caller: str, node: StepNode) -> StepNode:
+    if caller and node.source.startswith("torch/"):  # a model of PyTorch's own layers has no line of the user's
+        node = replace(node, source=caller)
     own = node.module
     return replace(
         node, module=model.path(own), call=call, is_frozen=own in model.frozen, is_trained=own in model.trained

@@ -62,5 +62,6 @@ def gradient_in_pytorch(node: StepNode, visit: Visit, tag: str, seeds: Ids, flop
         flops=flops,
         seconds=visit.seconds,
         values=visit.values,
+        spoils_leaf=visit.spoils_leaf,
         given_nonfinite="",
     )

@@ -7,12 +7,11 @@ import sympy
 
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.joint import Joint
-from ortlab._engine.op_log import Visit
+from ortlab._engine.op_log import NodeValues, Visit
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.stash import Halves
 from ortlab._engine.recompute.uses import NOTHING
-from ortlab._engine.run.node_values import NodeValues, measured_outputs
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.recompute import modules_of
 from ortlab._engine.run.region import RegionRun
@@ -121,7 +120,7 @@ class RegionNodes:
             operands = [name for name in node.inputs if name and name not in graph.known]
             # A stashed input is counted at the first node that reads it.
             counted = [*node.outputs, *(name for name in node.inputs if name in graph.inputs)]
-            measured = merged(map(values.get, measured_outputs(graph, node))) if values else None
+            measured = merged(map(values.get, node.outputs)) if values else None
             roots = map(self.variant.flow.root, node.inputs)
             call = self.site.fragment.calls[node.place.call]
             torch_op = operator_name(call.target)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ortlab._engine.recompute.uses import Selection
-from ortlab._step.nonfinite import find_first_nonfinite
+from ortlab._step.nonfinite import find_nonfinite, finding_in_words
 from ortlab._step.step import Step, StepNode
 from ortlab._step.times import Times
 
@@ -36,13 +36,13 @@ def describe_step(
         for moment, node in in_time
     ]
     in_time += [*backward.nodes, *forward.updates]
-    first_nonfinite, finding = find_first_nonfinite([node for _, node in sorted(in_time, key=lambda each: each[0])])
+    found = find_nonfinite([node for _, node in sorted(in_time, key=lambda each: each[0])])
     calls = [part for part in parts if part.model.options]
     call_logs = [part.call_log for part in calls]
     notes = [note for call_log in call_logs for note in call_log.notes]
     if is_recorded and backward.is_assumed and backward.nodes:
         notes.append(_NO_BACKWARD)
-    nodes = tuple(node for _, node in in_time)
+    nodes = tuple(found.first if found.first and node.id == found.first.id else node for _, node in in_time)
     for each in checkpointed:
         if each.checkpoints and (rebuilt := each.savings.calls_under(each.checkpoints)):
             nodes = with_checkpoints(nodes, forward.groups, each.savings, each.checkpoints)
@@ -68,8 +68,9 @@ def describe_step(
         ),
         calls=len(calls),
         is_recorded=is_recorded,
-        first_nonfinite=first_nonfinite,
-        finding=finding,
+        first_nonfinite=found.first.id if found.first else None,
+        harmless_nonfinite=tuple(node.id for node in found.harmless),
+        finding=finding_in_words(found) if any(node.values for node in nodes) else "",
         error=next((call_log.error for call_log in reversed(call_logs) if call_log.error), ""),
         frozen=_frozen(parts),
         times=times,

@@ -10,7 +10,7 @@ from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals import dispatch, profiler
 from ortlab._base.torch_internals.tracing import direct_apply, version
 from ortlab._engine.fallback import Cause, Fallback
-from ortlab._engine.op_log import BackwardHook, BackwardObserver, Detail, OpLog
+from ortlab._engine.op_log import BackwardHook, BackwardObserver, Detail, NodeValues, OpLog
 from ortlab._engine.stopwatch import Lap
 from ortlab._step.times import Activity
 
@@ -91,7 +91,7 @@ def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[
         return gradients
     hook()
     visit = log.visit()
-    visit.node_values = None if log.node_values is None else {}
+    visit.node_values = NodeValues(detail) if Detail.VALUES in detail else None
     ctx.maybe_clear_saved_tensors()  # unless the graph is retained
     grad = grad.resolve_neg().contiguous()
     if not (runner.skipper and runner.skipper.is_worthwhile(grad, ctx.sized)):

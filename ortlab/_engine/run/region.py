@@ -16,7 +16,7 @@ from ortlab._engine import stopwatch
 from ortlab._engine.call_log import Build, CallLog
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.lower.table import Unsupported
-from ortlab._engine.op_log import Detail, OpLog
+from ortlab._engine.op_log import Detail, NodeValues, OpLog
 from ortlab._engine.options import Options
 from ortlab._engine.origins import Scope
 from ortlab._engine.partition.regions import Site
@@ -154,8 +154,9 @@ class Region:
                     variant.timing = RegionCheck(variant, runner, inputs, sized).measure()
             if variant.timing.fallback:
                 return variant.timing.fallback
-        log = OpLog(bool(runner.receivers), node_values={} if Detail.VALUES in call_log.detail else None)
         name = partial(region_name, site.origins, scope)
+        is_measured = call_log.detail & (Detail.VALUES | Detail.LAYERS)
+        log = OpLog(bool(runner.receivers), node_values=NodeValues(call_log.detail) if is_measured else None)
         if runner.receivers:
             context = BackwardContext(log, call_log.backward.hook(), call_log.detail, options.strict, {}, name)
             skipping = runner.skipper.skipping if runner.skipper else None

@@ -3,11 +3,11 @@
 import math
 import time
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
-from ortlab._engine.op_log import values_of
+from ortlab._engine.op_log import NodeValues, values_of
 from ortlab._engine.providers.session import Session
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.staging import Stage, stages
@@ -17,7 +17,7 @@ from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import SIZES, Graph, Node
 
 from .double_backward import plan_replay
-from .node_values import MeasuringSession, NodeValues
+from .node_values import MeasuringSession, users_values
 from .rows import RowCounts, RowSkipper
 from .saved_tensors import InputGuard, saves_result
 from .variant import Sized, Variant
@@ -40,7 +40,8 @@ class Pipeline:
             each if isinstance(each, Node) else self._open(each, profile_prefix=profile and f"{profile}{at}")
             for at, each in enumerate(stages)
         ]
-        self._measuring: dict[int, MeasuringSession] = {}  # by stage, once values were asked for
+        self._results = variant.joint.slots[len(variant.fragment.inputs) :]
+        self._measuring: dict[tuple[int, bool], MeasuringSession] = {}  # by stage and brevity, once they are needed
         self.sessions = [each for each in self._stages if isinstance(each, Session)]
         self.seconds: dict[str, float] = {}  # of each node in PyTorch, when it last ran
         self._is_whole = len(stages) == 1 and stages[0] is graph
@@ -68,6 +69,10 @@ class Pipeline:
             self._provider.trim_heap()
         return [at_hand[name] for name in self._graph.outputs]
 
+    @cached_property
+    def _measured(self) -> set[str]:
+        return users_values(self._graph, self._results)
+
     def _run_stage(
         self, at: int, operands: list[torch.Tensor], sizes: torch.Tensor, values: NodeValues | None
     ) -> list[torch.Tensor]:
@@ -76,15 +81,15 @@ class Pipeline:
             results = self._in_pytorch(stage, operands)
             if values is not None:
                 measured = zip(stage.outputs, map(values_of, results), strict=True)
-                values.update((name, found) for name, found in measured if found)
+                values.update((name, found) for name, found in measured if found and name in self._measured)
             return results
         if values is None:
             return stage.run(operands, sizes)
         graph = self._graphs[at]
         assert isinstance(graph, Graph)
-        if at not in self._measuring:
-            self._measuring[at] = MeasuringSession(graph, self._open)
-        return self._measuring[at].run(operands, sizes, values)
+        if (key := (at, values.is_brief)) not in self._measuring:
+            self._measuring[key] = MeasuringSession(graph, self._measured, values.is_brief, self._open)
+        return self._measuring[key].run(operands, sizes, values)
 
     def _in_pytorch(self, node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         assert node.handover is not None

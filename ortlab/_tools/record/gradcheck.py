@@ -10,13 +10,20 @@ from ortlab._base.errors import first_line
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals.tracing import private_autograd
 from ortlab._engine.call_log import PythonOpCall
+from ortlab._ir.precision import HALF
+from ortlab._tools.float64 import HalfPrecisionSpotter
 from ortlab._tools.snapshot import Snapshot
 from ortlab._tools.views.checks import BackwardCheck
 
 _DIRECTIONS = 3
 # A Function may round to float32 inside, which a short step cannot stand; a long one crosses kinks.
-_STEPS = {torch.float64: (1e-6, 1e-4, 1e-2), torch.float32: (1e-3, 1e-2)}
-_TOLERANCE = {torch.float64: 2e-3, torch.float32: 3e-2}
+_STEPS = {
+    torch.float64: (1e-6, 1e-4, 1e-2),
+    torch.float32: (1e-3, 1e-2),
+    torch.float16: (1e-2, 3e-2, 1e-1),
+    torch.bfloat16: (3e-2, 1e-1, 2e-1),
+}
+_TOLERANCE = {torch.float64: 2e-3, torch.float32: 3e-2, torch.float16: 3e-2, torch.bfloat16: 6e-2}
 
 
 def check_backward(call: PythonOpCall) -> Iterator[BackwardCheck]:
@@ -38,42 +45,48 @@ def _argument_names(call: PythonOpCall) -> list[str]:
 
 def _check_argument(call: PythonOpCall, at: int) -> tuple[float | None, str]:
     """Backward's slope over the true one, if that is one number, and what is wrong, or ""."""
-    for dtype in torch.float64, torch.float32:
+    for dtype in torch.float64, torch.float32, *HALF.intersection([call.arguments[at].dtype]):
         try:
             # The Function may call modules, which would update their statistics and collect gradients.
             with private_autograd(), Snapshot(torch.nn.Module()) as snapshot, snapshot.taking_in_others():
-                claimed, measured = _slopes(call, at, dtype, snapshot)
+                claimed, measured, precision = _slopes(call, at, dtype, snapshot)
         except Exception as error:  # the user's Function may well refuse float64
             failure = f"it could not be checked: it raised {type(error).__name__} ({first_line(error)})"
             continue
-        return _verdict(claimed, measured, _TOLERANCE[dtype])
+        return _verdict(claimed, measured, _TOLERANCE[precision])
     return None, failure
 
 
-def _slopes(call: PythonOpCall, at: int, dtype: torch.dtype, snapshot: Snapshot) -> tuple[torch.Tensor, torch.Tensor]:
+def _slopes(
+    call: PythonOpCall, at: int, dtype: torch.dtype, snapshot: Snapshot
+) -> tuple[torch.Tensor, torch.Tensor, torch.dtype]:
     """The slopes of a random sum of the outputs, along a few directions in one argument.
 
     The first result has those that backward claims. The second has a row of finite differences for each of `_STEPS`.
+    The third is the precision that the Function computes in.
     """
     generator = torch.Generator().manual_seed(0)
-    point = call.arguments[at].detach().to(dtype)
+    point = call.arguments[at].detach().to(torch.promote_types(dtype, torch.float32))
     weights: list[torch.Tensor] = []
 
     def random_like(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.randn(tensor.shape, generator=generator, dtype=dtype, device=generator.device).to(tensor.device)
+        return torch.randn(tensor.shape, generator=generator, device=generator.device).to(tensor.device, point.dtype)
 
     def total(value: torch.Tensor) -> torch.Tensor:
         snapshot.rewind()  # so that each call draws the same random numbers
         arguments = [_copy_in(each, dtype) for each in call.arguments]
-        arguments[at] = value.clone()  # the Function may write to it
+        arguments[at] = value.to(dtype, copy=True)  # the Function may write to it
         with torch.random.fork_rng([] if value.device.index is None else [value.device], device_type=value.device.type):
             outputs = [each for each in tensors_in(call.function.apply(*arguments)) if each.requires_grad]
         weights.extend(map(random_like, outputs[len(weights) :]))
         return sum(((each * weight).sum() for each, weight in zip(outputs, weights, strict=True)), value.new_zeros(()))
 
     leaf = point.clone().requires_grad_()
-    result = total(leaf)
-    (gradient,) = torch.autograd.grad(result, leaf, allow_unused=True) if result.requires_grad else (None,)
+    spotter = HalfPrecisionSpotter()
+    with spotter:
+        result = total(leaf)
+        (gradient,) = torch.autograd.grad(result, leaf, allow_unused=True) if result.requires_grad else (None,)
+    precision = spotter.dtype or dtype
     gradient = torch.zeros_like(point) if gradient is None else gradient
     # Each entry moves by a share of its own size, so that none changes sign.
     sizes = point.abs().where(point != 0, 1e-3 * point.abs().mean().clamp(min=1e-9))
@@ -86,8 +99,8 @@ def _slopes(call: PythonOpCall, at: int, dtype: torch.dtype, snapshot: Snapshot)
         return float(above - below) / (2 * step)
 
     claimed = torch.tensor([float((gradient * each).sum()) for each in directions], dtype=torch.float64)
-    measured = [[difference(each, step) for each in directions] for step in _STEPS[dtype]]
-    return claimed, torch.tensor(measured, dtype=torch.float64)
+    measured = [[difference(each, step) for each in directions] for step in _STEPS[precision]]
+    return claimed, torch.tensor(measured, dtype=torch.float64), precision
 
 
 def _copy_in(argument: Any, dtype: torch.dtype) -> Any:

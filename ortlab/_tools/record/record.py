@@ -16,7 +16,7 @@ from ortlab._capture.sources import error_in_words
 from ortlab._capture.step_recorder import MAX_OPERATORS, StepRecorder
 from ortlab._capture.timed_recorder import TimedRecorder
 from ortlab._capture.tracer import running
-from ortlab._engine.call_log import PythonOpCall
+from ortlab._engine.call_log import Samples
 from ortlab._engine.describe.facts import StepPart
 from ortlab._engine.op_log import Detail
 from ortlab._engine.recompute.spec import RecomputeSpec
@@ -53,7 +53,7 @@ def record(values: bool = False, times: bool = False) -> "RecordedStep":
     return RecordedStep(values, has_times=times)
 
 
-def _variables_of(frame: FrameType) -> list[Mapping[str, Any]]:
+def variables_of(frame: FrameType) -> list[Mapping[str, Any]]:
     """Its locals and globals. Outside a function these are live, so a model that the block makes gets its name too."""
     variables = frame.f_locals
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
@@ -84,7 +84,7 @@ class RecordedStep(HeldStep):
         self._timed: Step | None = None  # kept, since it takes a profile of each region
         self._variables = variables
         self._recorder: StepRecorder | None = None
-        self._samples: list[PythonOpCall] = []
+        self._samples = Samples()
         self._notes: list[str] = []
         self._error = ""
         self.is_finished = False
@@ -94,7 +94,7 @@ class RecordedStep(HeldStep):
             raise OrtlabError("a record serves one block; call ortlab.record() again for the next")
         if dispatch.is_watching() or running.call:
             raise OrtlabError("a record cannot start within another record, or within a call of a wrapped model")
-        variables = self._variables or _variables_of(sys._getframe(1))
+        variables = self._variables or variables_of(sys._getframe(1))
         detail = Detail.GRADIENTS | Detail.VALUES if self._has_values else Detail.GRADIENTS
         if self._has_times:
             self._recorder = TimedRecorder(detail | Detail.TIMES, variables, self._may_drop)
@@ -170,19 +170,31 @@ class RecordedStep(HeldStep):
 
     @property
     def first_nonfinite(self) -> StepNode | None:
-        """The node that first made a NaN or an infinity, with its `op`, `phase`, `module`, `source` and `values`."""
+        """The first node whose NaN or infinity reaches the loss or a gradient.
+
+        It has `op`, `phase`, `module`, `source`, `values` and, in a loop, `step`.
+        """
         self._require_values("first_nonfinite")
         step = self.describe()
-        node = next((node for node in step.nodes if node.id == step.first_nonfinite), None)
-        if node is None:
-            return None
-        fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-        return dataclasses.replace(FirstNonfinite(**fields), op=operator_of(node))
+        for node in step.nodes:
+            if node.id == step.first_nonfinite:
+                fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+                return dataclasses.replace(FirstNonfinite(**fields), op=operator_of(node))
+        return None
+
+    @property
+    def harmless_nonfinite(self) -> list[StepNode]:
+        """The nodes whose NaN or infinity reaches neither, as under a `where`. Masks are left out."""
+        self._require_values("harmless_nonfinite")
+        step = self.describe()
+        harmless = (node for node in step.nodes if node.id in step.harmless_nonfinite)
+        return [dataclasses.replace(node, op=operator_of(node)) for node in harmless]
 
     def check_python_ops(self) -> CheckTable:
         """Compares the backward of each custom Function with finite differences, on inputs that it was given."""
         self._require_values("check_python_ops")
-        return CheckTable([check for sample in self._samples for check in check_backward(sample)])
+        checks = [check for sample in self._samples.calls for check in check_backward(sample)]
+        return CheckTable(checks, self._samples.left_out)
 
     def _require_values(self, name: str) -> None:
         if not self._has_values:

@@ -165,12 +165,18 @@ class Report(Displayable):
         forward = [node for node in self._step.nodes if node.phase == "forward"]
         names = list(dict.fromkeys(node.module.partition(".")[0] for node in forward if node.module))
         reached = {node.module.partition(".")[0] for node in forward if node.gradient == "flows"}
+        updates = [
+            (f"{node.op} ({node.attributes['optimizer']})".removesuffix(" ()"), node.attributes["weights"])
+            for node in self._step.nodes
+            if node.is_update
+        ]
         groups = {
             "Gradients flow through": [name for name in names if name in reached],
             "No gradient reaches": [name for name in names if name not in reached],
             "Frozen:": [name for name in names if name in self._step.frozen],
             "Detached at": [node.source for node in forward if node.gradient == "stops"],
-            "Updated by": [node.op for node in self._step.nodes if node.is_update],
+            "Updated by": [name for name, weights in updates if weights != "0"],
+            "There was no gradient for": [name for name, weights in updates if weights == "0"],
         }
         sentences = [f"{words} {', '.join(dict.fromkeys(found))}." for words, found in groups.items() if found]
         return [" ".join(sentences)] if sentences else []

@@ -3,6 +3,7 @@
 import functools
 from argparse import Namespace
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -41,6 +42,13 @@ class OrtMagics(Magics):
         if (variable := getattr(flags, "v", None)) and not variable.isidentifier():
             raise UsageError(f"-v takes a variable's name, not {variable}")
         return flags
+
+    def _compiled(self, cell: str) -> CodeType:
+        blank_lines = len(cell) - len(cell.lstrip("\n"))
+        source = "\n" * (1 + blank_lines) + self.shell.transform_cell(cell)  # so that lines count as in the cell
+        running = self.shell.displayhook.exec_result
+        name = self.shell.compile.cache(source, (running and running.execution_count) or 0)
+        return compile(source, name, "exec")
 
     def _loss(self, flags: Namespace) -> Any:
         loss = parsing.evaluate(flags.loss, self.shell.user_ns) if flags.loss else None

@@ -32,11 +32,7 @@ class RecordMagics(OrtMagics):
         from ortlab._tools.record.record import RecordedStep
 
         flags = self._parse(self.ort_record, line)
-        blank_lines = len(cell) - len(cell.lstrip("\n"))
-        source = "\n" * (1 + blank_lines) + self.shell.transform_cell(cell)  # so that lines count as in the cell
-        running = self.shell.displayhook.exec_result
-        name = self.shell.compile.cache(source, (running and running.execution_count) or 0)
-        code = compile(source, name, "exec")
+        code = self._compiled(cell)
         step = RecordedStep(flags.values or flags.check, [self.shell.user_ns], flags.times)
         try:
             with step:

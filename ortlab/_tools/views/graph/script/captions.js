@@ -54,7 +54,10 @@ function nodeCaption(node) {
 /** What sets a backward node apart from a step's plain gradients. */
 function roleOf(node) {
   if (node.recomputed) return "recomputed";
-  if (node.is_update) return "updates weights";
+  if (node.is_update) {
+    const { optimizer, weights, modules } = node.attributes;
+    return present(optimizer, weights === "0" ? "has no gradient for" : "updates", modules || "its weights").join(" ");
+  }
   return node.derivative === 2 ? "second derivative" : node.derivative > 2 && `derivative ${node.derivative}`;
 }
 

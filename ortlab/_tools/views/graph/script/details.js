@@ -45,7 +45,8 @@ function nodeDetails(tree, item, node) {
   const { step } = tree;
   const info = node.python_op;
   const isForward = node.phase === "forward";
-  const others = (isForward ? item.backward : item.forward).map((other) => (info ? `${other.op} (${kindOf(other)})` : other.op));
+  const differentiated = (other) => (!isForward && !node.recomputed && node.torch_op) || other.op;
+  const others = (isForward ? item.backward : item.forward).map((other) => (info ? `${other.op} (${kindOf(other)})` : differentiated(other)));
   const pass = tree.hasSeveralPasses && !node.is_update && node.backward_pass && `pass ${node.backward_pass}`;
   const subtitle = present(kindOf(node), node.is_update ? "after backward" : node.phase, pass, roleOf(node)).join(" · ");
   return pane(node.op, subtitle, [

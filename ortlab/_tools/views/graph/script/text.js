@@ -42,7 +42,7 @@ function textTags(outline, item, phase) {
   const kinds = nodes.flatMap((node) => present(node.runs_in !== "ort" && kindOf(node), node.recomputed && "recomputed"));
   const tags = counts(kinds).map(([kind, count]) => (count === nodes.length ? kind : `${count} ${kind}`));
   const rms = rangeInWords(sizesOf(outline, item, phase, nodes));
-  tags.push(...factsOf(tree, phase, nodes));
+  tags.push(...factsOf(tree, phase, nodes), ...nodes.slice(0, 1).filter((node) => node.is_update).map(roleOf));
   if (phase === "forward" && isFrozen(tree, item)) tags.push("frozen");
   if (secondsOf(nodes)) tags.push(formatSeconds(secondsOf(nodes)));
   if (holdsFirstNonfinite(tree, nodes)) tags.push(`first ${nonfiniteName(nodes)}`);

@@ -1,0 +1,202 @@
+"""A batch, and the calls that led from it to its gradients, in a form that can run again.
+
+A call of a model is kept whole, and the code between such calls operator by operator. Only tensors from outside are
+copied. Those that the calls make are known by number, so no activation is kept alive.
+"""
+
+import contextlib
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ortlab._base.nested import Inputs, map_tensors, tensors_in
+from ortlab._base.torch_internals import autograd, modules
+from ortlab._base.torch_internals.tracing import version
+from ortlab._base.weak_table import WeakTable
+
+from .sources import user_frame
+from .undo import Modes
+
+Undo = list[Callable[[], object]]
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """Stands for a tensor among the arguments of a kept call."""
+
+    number: int
+
+
+@dataclass(slots=True)
+class KeptCall:
+    """One call of a model, an operator, a custom Function or a backward pass, with the state that it found."""
+
+    function: Callable[..., Any]
+    arguments: Inputs
+    module: nn.Module | None
+    line: tuple[str, int]  # the user's
+    modes: Modes = field(default_factory=Modes.current)
+    state: Undo = field(default_factory=list)  # puts back the random generators, and the attributes of modules
+    buffers: Undo = field(default_factory=list)
+    results: dict[int, Link] = field(default_factory=dict)  # by their places among the tensors that it returned
+
+
+class KeptBatch:
+    """It begins with a call of the watched model, and ends once backward has come through all such calls."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+        self.calls: list[KeptCall] = []
+        self.copies: dict[Link, torch.Tensor] = {}  # of the tensors from outside
+        self.copied_bytes = 0
+        self.unreached = weakref.WeakSet[Callable[..., None]]()  # a hook for each call that backward may yet reach
+        self.functions: dict[int, KeptCall] = {}  # custom Functions, by the number of their autograd node
+        self._links = WeakTable[tuple[Link, int]]()
+        self._count = 0
+
+    def follows(self, arguments: Any) -> bool:
+        """Whether they need a gradient, or come from a kept call."""
+        return any(each.requires_grad for each in tensors_in(arguments)) or self.has_made(arguments)
+
+    def has_made(self, value: Any) -> bool:
+        return any(map(self._is_made, tensors_in(value)))
+
+    def keep(
+        self, function: Callable[..., Any], arguments: Inputs, module: nn.Module | None = None, draws: bool = False
+    ) -> KeptCall:
+        """Before the call runs."""
+        frame = user_frame(sys._getframe())
+        line = (frame.f_code.co_filename, frame.f_lineno) if frame else (__file__, 1)
+        call = KeptCall(function, map_tensors(arguments, self._link_to), module, line)
+        held: list[Any] = [*tensors_in(arguments), *arguments[1].values()] if draws or module is not None else []
+        for each in modules.all_modules(module) if module is not None else ():
+            attributes = dict(vars(each))
+            call.state.append(partial(vars(each).update, attributes))
+            call.buffers += (_buffer_as_it_is(each, *named) for named in each.named_buffers(recurse=False))
+            held += *attributes.values(), *nn.Module.parameters(each, recurse=False)
+        if held:
+            call.state += random_state(held)
+        self.calls.append(call)
+        return call
+
+    def note_results(self, call: KeptCall, results: Sequence[torch.Tensor]) -> None:
+        call.results = {at: self._new_link(each) for at, each in enumerate(results)}
+
+    def expect_backward(self, results: Sequence[torch.Tensor]) -> None:
+        """Only autograd's nodes hold the hook, so a call whose results are dropped is no longer waited for."""
+        hook = _Arrival(self.unreached)
+        self.unreached.add(hook)
+        for node in {each.grad_fn for each in results if each.grad_fn is not None}:
+            node.register_prehook(hook)
+
+    def given(self) -> tuple[Inputs, list[torch.Tensor]]:
+        """The arguments of a call of a model, and what else the loss read. A call that was given NaN comes first."""
+        calls = [_filled(call.arguments, self.copies.get) for call in self.calls if call.module is not None]
+        inputs = min(calls, key=lambda each: all(tensor.isfinite().all() for tensor in tensors_in(each)))
+        passed = {id(tensor) for tensor in tensors_in(calls)}
+        return inputs, [each for each in self.copies.values() if each.dim() and id(each) not in passed]
+
+    def restore_buffers(self) -> None:
+        for call in reversed(self.calls):
+            for undo in call.buffers:
+                undo()
+
+    def replayer(self) -> Callable[[], None]:
+        """Its tensors are made now, so that a recorder takes them for inputs."""
+        with torch.enable_grad():
+            tensors = {link: each.clone() for link, each in self.copies.items()}
+        return partial(self._replay, tensors)
+
+    def _replay(self, tensors: dict[Link, torch.Tensor]) -> None:
+        for call in self.calls:
+            args, kwargs = _filled(call.arguments, tensors.__getitem__)
+            filename, line = call.line
+            at_users_line = compile("\n" * (line - 1) + "function(*args, **kwargs)", filename, "eval")
+            with contextlib.ExitStack() as modes:
+                modes.enter_context(torch.set_grad_enabled(call.modes.grad_enabled))
+                for device, is_enabled, dtype in call.modes.autocast:
+                    if is_enabled or torch.is_autocast_enabled(device):
+                        modes.enter_context(torch.autocast(device, dtype, is_enabled))
+                for undo in call.state:
+                    undo()
+                result = eval(at_users_line, {"function": call.function, "args": args, "kwargs": kwargs})
+            results = tensors_in(result, enters_objects=True)
+            tensors.update((link, results[at]) for at, link in call.results.items())
+
+    def _is_made(self, tensor: torch.Tensor) -> bool:
+        known = self._links.get(tensor)
+        return known[0] not in self.copies if known else self._function_behind(tensor) is not None
+
+    def _function_behind(self, tensor: torch.Tensor) -> KeptCall | None:
+        return self.functions.get(autograd.number_of(tensor.grad_fn)) if self.functions and tensor.grad_fn else None
+
+    def _new_link(self, tensor: torch.Tensor) -> Link:
+        self._count += 1
+        link = Link(self._count)
+        self._links[tensor] = link, version(tensor)
+        return link
+
+    def _link_to(self, tensor: torch.Tensor) -> Any:
+        if isinstance(tensor, nn.Parameter):
+            return tensor
+        if function := self._function_behind(tensor):
+            if tensor.output_nr not in function.results:
+                function.results[tensor.output_nr] = self._new_link(tensor)
+            return function.results[tensor.output_nr]
+        known = self._links.get(tensor)
+        if known and (known[0] not in self.copies or known[1] == version(tensor)):
+            return known[0]
+        link = self._new_link(tensor)
+        self.copies[link] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        self.copied_bytes += tensor.numel() * tensor.itemsize
+        return link
+
+
+class _Arrival:
+    """Leaves its set when backward calls it."""
+
+    def __init__(self, waiting: "weakref.WeakSet[Callable[..., None]]") -> None:
+        self._waiting = waiting
+
+    def __call__(self, *_: Any) -> None:
+        self._waiting.discard(self)
+
+
+def random_state(held: Iterable[Any]) -> Undo:
+    """Puts back the global generators, those of the devices of these tensors, and any that is among them."""
+    undo: Undo = [partial(random.setstate, random.getstate()), partial(np.random.set_state, np.random.get_state())]
+    devices = set()
+    for each in torch.default_generator, *held:
+        if type(each) is torch.Generator:
+            undo.append(partial(each.set_state, each.get_state()))
+        elif isinstance(each, torch.Tensor) and each.device.index is not None:
+            devices.add(each.device)
+    for device in devices:
+        backend = torch.get_device_module(device)
+        undo.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
+    return undo
+
+
+def _filled(arguments: Inputs, tensor_of: Callable[[Link], Any]) -> Inputs:
+    return modules.tree_map_only(Link, tensor_of, arguments)
+
+
+def _buffer_as_it_is(module: nn.Module, name: str, buffer: torch.Tensor) -> Callable[[], None]:
+    """A large buffer of integers is a mask or a packed weight, which no batch changes."""
+    is_plain = buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
+    copy = buffer.detach().clone() if is_plain and (buffer.is_floating_point() or buffer.numel() == 1) else None
+
+    def undo() -> None:
+        setattr(module, name, buffer)
+        if copy is not None and not torch.equal(buffer, copy):
+            buffer.data.copy_(copy)
+
+    return undo
