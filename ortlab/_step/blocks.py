@@ -7,18 +7,21 @@ A block is an outermost such module that is more than a list of others, as a sta
 import string
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 Stack = tuple[tuple[str, str], ...]  # the name and class of each module around a layer or operator, outermost first
 
 _MOSTLY = 0.9  # a module with this share of its work inside other repeated modules is only a list of them
 
 
+def paths_to(path: str) -> list[str]:
+    """`a`, `a.b` and `a.b.c` for `a.b.c`."""
+    return list(accumulate(path.split("."), "{}.{}".format))
+
+
 def stack_of(path: str, classes: Mapping[str, str]) -> Stack:
     """Modules whose class is not given count as being of one class."""
-    parts = path.split(".")
-    paths = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
-    return tuple((each, classes.get(each, "")) for each in paths)
+    return tuple((each, classes.get(each, "")) for each in paths_to(path))
 
 
 def _repeated(stacks: Iterable[Stack], numbered: bool = True) -> set[str]:

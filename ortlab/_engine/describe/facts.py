@@ -11,7 +11,7 @@ from ortlab._engine.call_log import CallLog
 from ortlab._engine.fitness import misfit_of
 from ortlab._engine.options import Options
 from ortlab._engine.recompute.modules import ModuleTree
-from ortlab._step.blocks import stack_of
+from ortlab._step.blocks import paths_to
 from ortlab._step.step import Misfit
 
 
@@ -50,9 +50,8 @@ class ModelFacts:
             weights = list(module.parameters(recurse=False))
             self.parameters[path] = sum(each.numel() for each in weights if not nn.parameter.is_lazy(each))
             for weight in weights:
-                around = [name for name, _ in stack_of(path, {})]
                 paths = self.trained if weight.requires_grad else self.frozen
-                paths.update(around, [at])
+                paths.update(paths_to(path), [at])
         self.frozen -= self.trained
 
     def path(self, own_path: str) -> str:

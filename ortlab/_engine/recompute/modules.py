@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import torch
 
 from ortlab._engine.fitness import main_kind
-from ortlab._step.blocks import blocks_of, stack_of
+from ortlab._step.blocks import blocks_of, paths_to, stack_of
 from ortlab._step.plans import Checkpoints
 
 from .spec import LAYERS, OFF, PlanList, RecomputeSpec
@@ -71,7 +71,7 @@ def outermost_matches(patterns: Iterable[str], classes: Mapping[str, str]) -> li
     patterns = list(patterns)
     found = dict[str, None]()
     for path in filter(None, classes):
-        around = [name for name, _ in stack_of(path, {})]
+        around = paths_to(path)
         if found.keys().isdisjoint(around) and any(fnmatchcase(name, each) for name in around for each in patterns):
             found[path] = None
     return list(found)
@@ -79,7 +79,7 @@ def outermost_matches(patterns: Iterable[str], classes: Mapping[str, str]) -> li
 
 def modules_around(path: str) -> list[str]:
     """Outermost first, starting with the model itself."""
-    return ["", *(name for name, _ in stack_of(path, {})[:-1])] if path else []
+    return ["", *paths_to(path)[:-1]] if path else []
 
 
 def holders_of_blocks(classes: Mapping[str, str]) -> set[str]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from ortlab._step.blocks import blocks_of, stack_of
+from ortlab._step.blocks import blocks_of, paths_to, stack_of
 from ortlab._step.plans import CurvePoint, Plan
 
 from .formula import formula, label_values
@@ -122,9 +122,7 @@ def _all_but_result(use: Use) -> Rebuilt:
 
 def _inside(pattern: str, use: Use) -> Rebuilt:
     """What the matching modules compute and do not hand on, as if each were checkpointed."""
-    owners = [
-        next((each for each, _ in stack_of(path, {}) if fnmatchcase(each, pattern)), None) for path in use.modules
-    ]
+    owners = [next((each for each in paths_to(path) if fnmatchcase(each, pattern)), None) for path in use.modules]
     flow = use.flow
     owner = {name: owners[node.place.call] for name, node in flow.producer.items()}
     handed_on: set[str] = set()

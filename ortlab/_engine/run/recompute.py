@@ -24,7 +24,7 @@ from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.modules import around_each_block
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import Use
-from ortlab._step.blocks import common_module, stack_of
+from ortlab._step.blocks import common_module, paths_to
 from ortlab._step.plans import Checkpoints
 from ortlab._step.units import first_few
 
@@ -89,7 +89,7 @@ class Segment:
 
 def _modules_around(origin: Origin, scope: Scope) -> list[str]:
     owner, *inner = (scope.path(name) for name, _ in origin.modules)
-    return list(dict.fromkeys(["", *(name for name, _ in stack_of(owner, {})), *inner]))
+    return list(dict.fromkeys(["", *paths_to(owner), *inner]))
 
 
 def segments_of(steps: ProgramSteps, scope: Scope) -> list[Segment]:

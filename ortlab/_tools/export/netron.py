@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
+from ortlab._step.blocks import paths_to
 from ortlab._step.units import printable
 from ortlab._tools.notebook.netron import MOST_NODES, netron_files
 from ortlab._tools.notebook.outputs import packed, static
@@ -58,8 +59,7 @@ class NetronView:
 def _modules_around(node: onnx.NodeProto) -> list[str]:
     """`blocks.0.mlp/backward/Gemm_7` lies in `blocks`, `blocks.0` and `blocks.0.mlp`."""
     match = re.match(r"(?!backward/|recompute/|sizes/)([^/ ]+)/", node.name)
-    parts = match[1].split(".") if match else []
-    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    return paths_to(match[1]) if match else []
 
 
 def _part(outline: onnx.ModelProto, module: str) -> onnx.ModelProto:
