@@ -1,6 +1,7 @@
 """A notebook as one HTML page that fetches nothing."""
 
 import re
+import uuid
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
@@ -46,16 +47,17 @@ def to_html(notebook: NotebookNode, name: str) -> tuple[str, list[str]]:
 def _markdown(context: Any, source: str) -> str:
     """Formulas come through unchanged, since a plain word stands in for each while the Markdown is read."""
     hidden: list[str] = []
+    word = f"formula{uuid.uuid4().hex}"
 
     def hide(match: re.Match[str]) -> str:
         if match["code"]:
             return match[0]
         hidden.append(match["opened"] + match["closed"] if match["opened"] else match["dollar"] or match[0])
-        return f"ortlabformula{len(hidden) - 1}x"
+        return f"{word}{len(hidden) - 1}x"
 
     renderer = IPythonRenderer(escape=False, attachments=context.get("cell", {}).get("attachments", {}))
     markup = MarkdownWithMath(renderer=renderer).render(_FORMULA.sub(hide, source.replace("\r\n", "\n")))
-    return re.sub(r"ortlabformula(\d+)x", lambda match: escape(hidden[int(match[1])], quote=False), markup)
+    return re.sub(rf"{word}(\d+)x", lambda match: escape(hidden[int(match[1])], quote=False), markup)
 
 
 def _left_outside(page: BeautifulSoup) -> Iterator[str]:
