@@ -12,7 +12,8 @@ from torch import Tensor, nn
 Batch = dict[str, Tensor]
 PADDED = ("classify", "masked_lm", "chat")
 DENSE = ("causal_lm", "long", "image", "speech")
-NAMES = (*PADDED, *DENSE, "chat_as_loaded")
+HALF = ("chat_as_loaded", "classify_half", "causal_lm_half")  # in bfloat16
+NAMES = (*PADDED, *DENSE, *HALF)
 IGNORED = -100
 _BERT, _CHAT = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -60,6 +61,9 @@ def _job(name: str, scale: int) -> tuple[nn.Module, Batch]:
             return _chat(scale, dtype=torch.float32)
         case "chat_as_loaded":  # in bfloat16
             return _chat(scale)
+        case "classify_half" | "causal_lm_half":
+            model, batch = _job(name.removesuffix("_half"), scale)
+            return model.bfloat16(), batch
         case "causal_lm":
             return hub.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), _dense(scale, 512, 50000)
         case "long":

@@ -1,9 +1,10 @@
 """Times ortlab beside eager PyTorch and torch.compile, taking turns, and prints a Markdown table.
 
-    python -m benchmarks.speed [--eval] [--only CONTENDER] [--baseline CONTENDER] [--jobs | NAME ...]
+    python -m benchmarks.speed [--eval] [--only CONTENDER] [--baseline CONTENDER] [--jobs | --half | NAME ...]
 
 Each cell is the median speed-up over the baseline, by default eager PyTorch, with its quartiles. For ortlab the level
-speed-up follows, which holds on other processors too: see benchmarks/level.py.
+speed-up follows, which holds on other processors too: see benchmarks/level.py. The contender "ortlab" takes
+the default provider, and "cpu" and "openvino" name one.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import ortlab
 from benchmarks import jobs, workloads
 from benchmarks.level import level_factor, product_lead
 from ortlab._base.ort_internals import ort
+from ortlab._engine.providers.cpu import bfloat16
 
 Arguments = Sequence[Tensor] | jobs.Batch
 
@@ -34,6 +36,8 @@ def checkpointed(model: Any) -> nn.Module:
 CONTENDERS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "eager": lambda model: model,
     "ortlab": ortlab.wrap,
+    "cpu": lambda model: ortlab.wrap(model, provider="cpu"),
+    "openvino": lambda model: ortlab.wrap(model, provider="openvino"),
     "fast": lambda model: ortlab.wrap(model, fast=True),
     "gradients=torch": lambda model: ortlab.wrap(model, gradients="torch"),
     "torch.compile": torch.compile,  # type: ignore[dict-item]
@@ -80,6 +84,8 @@ def measure(name: str, contenders: Sequence[str], options: argparse.Namespace) -
     for column, (each, model) in enumerate(models.items(), 1):
         low, medians[each], high = statistics.quantiles([row[0] / row[column] for row in times], n=4)
         cells.append(f"{medians[each]:.2f} ({low:.2f}–{high:.2f})")
+        if each == "ortlab":
+            cells[-1] += f" on {ortlab.report(model).provider or 'PyTorch'}"
         if has_level(each, options):
             factor = level_factor(partial(step, baseline, args), partial(step, model, args))
             medians[f"{each}, level"] = medians[each] * factor
@@ -89,13 +95,23 @@ def measure(name: str, contenders: Sequence[str], options: argparse.Namespace) -
 
 
 def has_level(contender: str, options: argparse.Namespace) -> bool:
-    return options.baseline == "eager" and contender not in ("eager", "checkpoint", "torch.compile")
+    """ORT's lead is measured in float32, on the default provider."""
+    is_comparable = options.baseline == "eager" and not options.half
+    return is_comparable and contender not in ("eager", "checkpoint", "torch.compile", "openvino")
+
+
+def machine() -> str:
+    name = torch.cpu.get_capabilities().get("cpu_name")
+    products = "with" if bfloat16.has_instructions() else "without"
+    versions = f"torch {torch.__version__}, ORT {ort.__version__}"
+    return f"{name}, {products} bfloat16 products; {versions}, {torch.get_num_threads()} threads"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=workloads.NAMES)
     parser.add_argument("--jobs", action="store_true", help="the pretrained models of benchmarks/jobs.py")
+    parser.add_argument("--half", action="store_true", help="those of them that are in bfloat16")
     parser.add_argument("--only", action="append", choices=CONTENDERS, help=f"default: {', '.join(DEFAULT)}")
     parser.add_argument("--baseline", choices=CONTENDERS, default="eager")
     parser.add_argument("--eval", action="store_true", help="eval mode under no_grad")
@@ -103,12 +119,11 @@ def main() -> None:
     options = parser.parse_args()
     contenders = options.only or DEFAULT
     warnings.simplefilter("ignore")
-    versions = f"torch {torch.__version__}, ORT {ort.__version__}"
-    print(f"{versions}, {torch.get_num_threads()} threads; ORT's products are {product_lead():.2f} times as quick\n")
+    print(f"{machine()}; ORT's products are {product_lead():.2f} times as quick\n")
     columns = [column for each in contenders for column in ([each, "level"] if has_level(each, options) else [each])]
     header = ["workload", f"{options.baseline}, ms", *columns, "first step, s"]
     print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
-    names = (*jobs.PADDED, *jobs.DENSE) if options.jobs else options.workloads
+    names = (*jobs.PADDED, *jobs.DENSE) if options.jobs else jobs.HALF if options.half else options.workloads
     rows = [measure(name, contenders, options) for name in names]
     means = [f"**{statistics.geometric_mean(row[each] for row in rows):.2f}**" for each in rows[0]]
     print("| geometric mean | |", " | ".join(means), "| |")

@@ -1,11 +1,17 @@
 import gc
+import os
 
 import pytest
 import torch
 
 from ortlab._base import errors
+from ortlab._engine import providers
 from ortlab._engine.fallback import Fallback
+from ortlab._engine.providers.cpu import bfloat16
 from ortlab._engine.run import check
+
+# So that other processes, such as a notebook's kernel, run bfloat16 in ORT on every processor too.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI")
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +25,17 @@ def _no_safety_net(request, monkeypatch):
     """A region that fails its first check falls back to PyTorch. No test may pass because of that."""
     if "safety_net" not in request.fixturenames:
         monkeypatch.setattr(Fallback, "rejected", lambda reason: pytest.fail(f"a region fell back: {reason}"))
+        monkeypatch.setattr(providers, "instead_of", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def _same_providers_on_every_processor(monkeypatch):
+    """ORTLAB_PROVIDER names the one that takes all it can, as if each wrapper had asked for it."""
+    monkeypatch.setattr(bfloat16, "has_instructions", lambda: False)
+    if name := os.environ.get("ORTLAB_PROVIDER"):
+        providers.check_name(name)
+        place = providers.place
+        monkeypatch.setattr(providers, "place", lambda fragment, chosen: place(fragment, chosen or name))
 
 
 @pytest.fixture

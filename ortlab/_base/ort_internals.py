@@ -133,14 +133,17 @@ def run_session(
     are_bool: Sequence[bool],
     output_names: Sequence[str],
     device: torch.device,
+    into: Sequence[Any] = (),
 ) -> list[Any]:
-    """Runs on fresh DLPack capsules. A used capsule, or no outputs, would kill the process."""
+    """Runs on fresh DLPack capsules, and writes `into` any that are given. A used one, or no outputs, would crash."""
     inputs, outputs = _native.OrtValueVector(), _native.OrtValueVector()
     for capsule, is_bool in zip(capsules, are_bool, strict=True):
         if is_bool:
             inputs.push_back(capsule, True)
         else:
             inputs.push_back(capsule)
+    for capsule in into:
+        outputs.push_back(capsule)
     places = [_ort_device(device)] * len(output_names)
     try:
         session.run_with_ortvaluevector(options, input_names, inputs, output_names, outputs, places)

@@ -14,7 +14,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from .dims import Dim, LargestDivisor, Shape, broadcast_axes, ceil_div, is_static, numel, replaced, tidy
 from .graph import RESHAPES, SIZES, Graph, Node, OwnGradient, Place, Type
 from .inference import ONNX_TYPES, infer
-from .precision import COMPUTE, HALF
+from .precision import COMPUTE, HALF, computed_in
 from .regime import Regime
 
 NUMPY_TYPES = {dtype: tensor_dtype_to_np_dtype(code) for dtype, code in ONNX_TYPES.items() if dtype not in HALF}
@@ -191,6 +191,15 @@ class Builder:
         self._measured: dict[sympy.Symbol, Term] = {}
         self._outermost: list[Node] | None = None  # the graph's own nodes, while a body is being written
 
+    @classmethod
+    def resuming(cls, graph: Graph) -> "Builder":
+        """One that changes a copy of a finished graph, whose own builder is gone."""
+        g = cls(Regime(graph.provider)).continued(graph)
+        g.graph.nodes = list(graph.nodes)
+        g._count = len(graph.types)  # so new names are past all old ones
+        g._constants = {name: name for name in graph.constants}
+        return g
+
     def continued(self, graph: Graph) -> "Builder":
         """One that writes a part of this graph anew, with no nodes yet. Only the table of sizes stays shared."""
         g = Builder(self.regime)
@@ -292,7 +301,7 @@ class Builder:
         """A term, number or symbolic size as a term of the given type."""
         if isinstance(value, sympy.Expr):
             value = self.sizes([value]).reshape()
-        return value.cast(dtype) if isinstance(value, Term) else self.constant(value, dtype)
+        return (value if isinstance(value, Term) else self.constant(value, computed_in(dtype))).cast(dtype)
 
     def op(self, op: str, *inputs: Term | None, shape: Any = None, dtype: Any = None, **attributes: Any) -> Term:
         """Appends a node with one result. Its shape and dtype are inferred, unless they are given."""

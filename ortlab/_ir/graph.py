@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .dims import Dim, Shape
+from .fragment import Call
 from .precision import COMPUTE, HALF
 from .regime import ANYWHERE, GraphTarget
 
@@ -122,6 +123,7 @@ class Graph:
     size_table: list[Dim] = field(default_factory=list)
     known: dict[str, Shape] = field(default_factory=dict)  # the contents of small integer tensors
     provider: GraphTarget = ANYWHERE  # for which it is written
+    calls: tuple[Call, ...] = ()  # of its fragment, which the places of its nodes count
 
     def snapshot(self) -> "Graph":
         """Later passes leave the copy alone. The tables only ever grow, so they stay shared."""

@@ -45,6 +45,7 @@ def lower_call(g: Builder, target: Any, args: Sequence[Any], result: Meta | Type
 def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowered:
     """Writes the forward graph of a fragment. `wanted` are the inputs that need a gradient."""
     g = Builder(regime)
+    g.graph.calls = fragment.calls
     terms = []
     for index, meta in enumerate(fragment.inputs):
         g.place = Place(next(at for at, call in enumerate(fragment.calls) if Slot(index) in call.slots))

@@ -12,13 +12,15 @@ from ortlab._base.errors import OrtlabError
 from ortlab._ir.fragment import Fragment
 
 from .base import Placement, Provider
-from .cpu import CpuProvider
+from .cpu import CpuProvider, bfloat16
 from .cuda import CudaProvider
 from .cuda.session import IS_INSTALLED as HAS_CUDA
+from .openvino import IS_INSTALLED as HAS_OPENVINO
+from .openvino import OpenVinoProvider
 
 # In order of preference. The last one for a device decides which operators join a region, and runs what the others
 # refuse. The very last also stands in where there is no device yet, as for a model on the meta device.
-PROVIDERS: list[Provider] = [*[CudaProvider()] * HAS_CUDA, CpuProvider()]
+PROVIDERS: list[Provider] = [*[CudaProvider()] * HAS_CUDA, *[OpenVinoProvider()] * HAS_OPENVINO, CpuProvider()]
 
 OPTIONAL = "cuda", "openvino"  # which `ortlab runtime` installs
 _NONE = Provider()  # for a device on which only PyTorch computes
@@ -65,6 +67,19 @@ def place(fragment: Fragment, chosen: str | None) -> Placement:
                 return Placement(each, "it was asked for" if chosen else "it is the quickest that is installed")
             reason = objection
     return Placement(general, reason)
+
+
+def instead_of(provider: Provider, fragment: Fragment, fault: str) -> Placement | None:
+    """Where a fragment goes after it has failed its check on this provider; None for PyTorch."""
+    general = for_device(fragment.device)
+    is_optional = provider in PROVIDERS and provider is not general
+    return Placement(general, f"on {provider.name}, {fault}") if is_optional else None
+
+
+def recommend_for_handicap() -> None:
+    """Says what to install, if that would take over what a provider's handicap leaves to PyTorch."""
+    if not is_installed("openvino"):
+        bfloat16.recommend_openvino()
 
 
 def device_refusal(device: torch.device) -> str:

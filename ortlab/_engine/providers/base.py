@@ -47,6 +47,10 @@ class Provider(GraphTarget):
         """Why the device's general provider should run the fragment, or "". `is_chosen`: the user named this one."""
         return next(filter(None, (refusal(call, fragment.metas, self) for call in fragment.calls)), "")
 
+    def handicap(self, fragment: Fragment) -> str:
+        """Why PyTorch is known to be far quicker on the fragment, or ""."""
+        return ""
+
     def builds_for(self, fragment: Fragment) -> "Provider":
         """The provider whose graphs and sessions a region of this one has."""
         return self

@@ -33,7 +33,7 @@ _exiting_thread: int | None = None
 class Session:
     """One graph, ready to run. It may be closed while idle, to end its threads, and then reopens by itself.
 
-    A provider's subclass overrides `configure`, `create`, `before_run` and `ran_out_of_memory`.
+    A provider's subclass overrides `configure`, `create`, `allocate`, `before_run` and `ran_out_of_memory`.
     """
 
     def __init__(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> None:
@@ -72,6 +72,10 @@ class Session:
     def create(self, model: bytes, options: Any) -> Any:
         return runtime.open_session(model, options)
 
+    def allocate(self, sizes: torch.Tensor) -> Sequence[torch.Tensor]:
+        """A tensor for each result of a run, or none to leave that to ORT."""
+        return ()
+
     def before_run(self) -> None:
         """The place to order the run after PyTorch's own work."""
 
@@ -92,6 +96,7 @@ class Session:
             to_capsule(each.contiguous().view(torch.uint8) if is_bool else each.resolve_neg().contiguous())
             for each, is_bool in zip(tensors, self._are_bool, strict=True)
         ]
+        into = list(map(to_capsule, self.allocate(sizes)))
         native = self.native or self._open()
         self.before_run()
         thread = threading.get_ident()
@@ -100,7 +105,7 @@ class Session:
             _running.add(thread)
             _park_if_exiting(thread)
             results = runtime.run_session(
-                native, self.run_options, self.inputs, capsules, self._are_bool, self._fetched, self.device
+                native, self.run_options, self.inputs, capsules, self._are_bool, self._fetched, self.device, into
             )
             _park_if_exiting(thread)
         except torch.OutOfMemoryError:

@@ -52,6 +52,7 @@ def stages(graph: Graph, costs: Costs, releasable: Collection[str] = ()) -> list
     """They give the outputs of `graph` between them. `releasable` names the inputs that nothing else holds."""
     nodes = _with_constants_copied(graph)
     cuts = {end for at, node in enumerate(nodes) if node.handover for end in (at, at + 1)}
+    cuts |= graph.provider.cuts(graph, nodes)
     if releasable and (split := _best_split(replace(graph, nodes=nodes), costs, releasable)):
         cuts.add(split)
     if not cuts:
@@ -69,7 +70,8 @@ def stages(graph: Graph, costs: Costs, releasable: Collection[str] = ()) -> list
 
 
 def _stage(graph: Graph, earlier: Sequence[Node], own: Sequence[Node], outputs: list[str]) -> Graph:
-    repeated = [node for node in earlier if node.op in RESHAPES or SIZES in node.inputs]  # passing these on would copy
+    # Passing these on would copy them, or hide from a product that its factor is stored in half precision.
+    repeated = [node for node in earlier if node.op in RESHAPES or SIZES in node.inputs or graph.is_widening(node)]
     nodes = ancestors([*repeated, *own], outputs)
     at_hand = {"", SIZES, *graph.constants, *(name for node in nodes for name in node.outputs)}
     inputs = dict.fromkeys(name for node in nodes for name in node.inputs if name not in at_hand)

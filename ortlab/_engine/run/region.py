@@ -12,7 +12,7 @@ from ortlab._base.errors import first_line
 from ortlab._base.ort_internals import EngineFailure, is_readable
 from ortlab._base.torch_internals import profiler
 from ortlab._base.torch_internals.tracing import private_autograd
-from ortlab._engine import stopwatch
+from ortlab._engine import providers, stopwatch
 from ortlab._engine.call_log import Build, CallLog
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.lower.table import Unsupported
@@ -21,6 +21,7 @@ from ortlab._engine.options import Options
 from ortlab._engine.origins import Scope
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.providers.base import Placement
+from ortlab._engine.recompute.spec import OFF
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.rows.backward import Skipping
@@ -86,10 +87,16 @@ class Region:
     def __init__(self, fragment: Fragment, resident: tuple[bool, ...], placement: Placement) -> None:
         self.fragment = fragment
         self.resident = resident
-        self.provider, self.provider_reason = placement
         self._built = FIFOCache[_Key, _Built | Fallback](MAX_VARIANTS)
         self._by_kind = FIFOCache[Hashable, _Built | Fallback](MAX_SIZES)  # for each kind of call seen lately
         self._eager = EagerRunner()
+        self._place(placement)
+
+    def _place(self, placement: Placement) -> None:
+        self.provider, self.provider_reason = placement
+        self._handicap = self.provider.handicap(self.fragment)
+        self._built.clear()
+        self._by_kind.clear()
 
     def run(
         self,
@@ -132,6 +139,9 @@ class Region:
         site: Site,
         scope: Scope,
     ) -> tuple[torch.Tensor, RegionRun] | Fallback:
+        if self._handicap and not (options.provider or options.strict or options.recompute != OFF):
+            providers.recommend_for_handicap()
+            return Fallback(Cause.SPEED, self._handicap)
         built = self._find(wanted_inputs(inputs), sizes, options, call_log)
         if isinstance(built, Fallback):
             return built
@@ -143,8 +153,11 @@ class Region:
             return _OUT_OF_RANGE
         rebuilt = rebuilt_in(call_log, site, scope, sizes, variant) if variant.joint.receivers else NOTHING
         is_due = built.checks.is_due(sized.elements, call_log)
-        if is_due and (rejection := self._check(built, rebuilt, inputs, sized, call_log)):
-            self._built[built.key] = rejection
+        if is_due and (fault := self._check(built, rebuilt, inputs, sized, call_log)):
+            if placement := providers.instead_of(self.provider, self.fragment, fault):
+                self._place(placement)
+                return self._in_ort(inputs, sizes, options, call_log, site, scope)
+            rejection = self._built[built.key] = _rejected(fault, call_log)
             self._by_kind.clear()
             return rejection
         runner = self._runner(built, rebuilt, sized, call_log)
@@ -228,27 +241,27 @@ class Region:
 
     def _check(
         self, built: _Built, rebuilt: Rebuilt, inputs: Sequence[torch.Tensor], sized: Sized, call_log: CallLog
-    ) -> Fallback | None:
-        """Why the variant cannot be trusted, if so. An error in PyTorch's run, or a lack of memory, goes through."""
+    ) -> str:
+        """Why the variant cannot be trusted, or "". An error in PyTorch's run, or a lack of memory, goes through."""
         start = time.perf_counter()
         with stopwatch.building(), private_autograd():
             try:
                 check = RegionCheck(built.variant, self._runner(built, rebuilt, sized, call_log), inputs, sized)
             except EngineFailure as error:
                 self.fragment.run([each.detach().clone() for each in inputs], sized.bindings)
-                return _rejected(f"ORT could not open it ({_gist(error)})", call_log)
+                return f"ORT could not open it ({_gist(error)})"
             expected = check.expected()
             try:
                 fault = check.disagreement(expected)
             except EngineFailure as error:
                 fault = _gist(error)
         if fault:
-            return _rejected(f"ORT disagreed with PyTorch when it was checked: {fault}", call_log)
+            return f"ORT disagreed with PyTorch when it was checked: {fault}"
         built.checks.passed(sized.elements, call_log, has_zero_gradient(expected))
         if call_log.builds:
             last = call_log.builds[-1]
             call_log.builds[-1] = Build(last.kind, last.cause, last.seconds + time.perf_counter() - start)
-        return None
+        return ""
 
 
 def wanted_inputs(inputs: Sequence[torch.Tensor]) -> tuple[int, ...]:

@@ -166,5 +166,6 @@ def pack_rows(g: Builder, x: Term, indices: Term, places: Term) -> Term:
 
 @rule(pure.unpack_rows)
 def unpack_rows(g: Builder, packed: Term, indices: Term, places: Term, _: Any) -> Term:
-    whole = take_rows(packed, g.op("Min", places, g.lift(indices.shape[0] - 1, torch.int64)))
+    with g.standing_for(LIVE_ROWS):
+        whole = take_rows(packed, g.op("Min", places, g.lift(indices.shape[0] - 1, torch.int64)))
     return whole.with_gradient((packed, lambda dy: take_rows(dy, indices))).reshape(*g.result.shape)

@@ -8,9 +8,10 @@ import torch
 from ortlab._engine.gradient.fusions import FUSIONS
 from ortlab._engine.providers.base import Provider
 from ortlab._engine.providers.session import Session
+from ortlab._ir.fragment import Fragment
 from ortlab._ir.graph import Graph
 
-from . import arena, attention, costs, masks, openmp
+from . import arena, attention, bfloat16, costs, masks, openmp
 from .convolutions import speed_up_convolution
 from .kernels import replace_slow_kernel
 from .products import with_quick_products
@@ -60,6 +61,11 @@ class CpuProvider(Provider):
     empty_arena = staticmethod(arena.empty)
     trim_heap = staticmethod(arena.trim_heap)
     arena_bytes = staticmethod(arena.touched_bytes)
+
+    def handicap(self, fragment: Fragment) -> str:
+        if bfloat16.is_multiplied_in_hardware(fragment):
+            return "this processor multiplies bfloat16 for PyTorch, and ORT's own kernels would widen it to float32"
+        return ""
 
     def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
         return CpuSession(graph, device, threads, profile_prefix, uses_arena=self.uses_arena)

@@ -1,0 +1,125 @@
+"""Intel's OpenVINO, as a plugin of mainline ORT. It multiplies bfloat16 in hardware, and fuses elementwise chains."""
+
+import functools
+import importlib
+import importlib.util
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ortlab._base import ort_internals as runtime
+from ortlab._base.errors import first_line
+from ortlab._base.torch_internals.tracing import operator_name
+from ortlab._engine.gradient.fusions import delay_expansion, fuse_products, join_sums
+from ortlab._engine.gradient.rewriting import Rewriter
+from ortlab._engine.providers.cpu import CpuProvider, CpuSession, bfloat16
+from ortlab._engine.providers.cpu.kernels import replace_slow_kernel
+from ortlab._engine.providers.session import Session
+from ortlab._ir.builder import Builder
+from ortlab._ir.dims import Bindings
+from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, Fragment
+from ortlab._ir.graph import Graph, Node
+
+from . import nodes
+from .forms import for_openvino
+
+_PLUGIN = "onnxruntime_ep_openvino"
+_KERNELS_KEPT = 64  # by each session; its default of 5,000 grows with every new length
+IS_INSTALLED = hasattr(runtime.ort, "register_execution_provider_library") and bool(importlib.util.find_spec(_PLUGIN))
+
+
+@functools.cache
+def _device() -> Any:
+    """OpenVINO's own handle on the processor, or why there is none."""
+    plugin = importlib.import_module(_PLUGIN)
+
+    def find() -> Any:
+        own = (each for each in runtime.ort.get_ep_devices() if each.ep_name == plugin.get_ep_name())
+        return next((each for each in own if each.ep_metadata.get("ov_device") == "CPU"), None)
+
+    try:
+        if not find():  # the user may have registered it
+            runtime.ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+    except Exception as error:  # ORT's errors share no base
+        return f"OpenVINO does not load ({first_line(error)})"
+    return find() or "OpenVINO does not support this processor"
+
+
+class OpenVinoSession(CpuSession):
+    """Writes its results into tensors of PyTorch's. Left to itself, the plugin would keep a second copy of each."""
+
+    def __init__(self, graph: Graph, *args: Any) -> None:
+        rewritten = for_openvino(graph, bfloat16.has_instructions())
+        super().__init__(rewritten, *args, uses_arena=False)
+        self.outputs = graph.outputs
+        self._results = [rewritten.types[name] for name in self._fetched]
+        self._places = {dim: at for at, dim in enumerate(graph.size_table)}
+        if any(not isinstance(dim, int) and dim not in self._places for each in self._results for dim in each.shape):
+            self._results = []  # a count of live rows is only known afterwards
+
+    def configure(self, options: Any) -> None:
+        super().configure(options)
+        options.intra_op_num_threads = 1  # OpenVINO has threads of its own
+        settings = {
+            "INFERENCE_PRECISION_HINT": "f32",  # keeps each node in the dtype that it is written in
+            "INFERENCE_NUM_THREADS": str(self.threads),
+            "NUM_STREAMS": "1",
+            "ENABLE_CPU_PINNING": "NO",
+            "ENABLE_HYPER_THREADING": "YES",  # or it would take fewer threads than it is given
+            "CPU_RUNTIME_CACHE_CAPACITY": str(_KERNELS_KEPT),
+        }
+        options.add_provider_for_devices([_device()], {"load_config": json.dumps({"CPU": settings})})
+
+    def allocate(self, sizes: torch.Tensor) -> Sequence[torch.Tensor]:
+        table, found = sizes.tolist(), {}
+        for name, each in zip(self._fetched, self._results, strict=False):
+            shape = [dim if isinstance(dim, int) else table[self._places[dim]] for dim in each.shape]
+            found[name] = torch.empty(shape, dtype=each.dtype, device=self.device)
+        return [found[name] for name in self._fetched] if found else []
+
+
+def _without_branches(r: Rewriter, node: Node, inputs: list[Any]) -> Any:
+    """The CPU provider's quick form of Where is a branch, which would end OpenVINO's session."""
+    return None if node.op in ("Where", "ReluGrad") else replace_slow_kernel(r, node, inputs)
+
+
+class OpenVinoProvider(CpuProvider):
+    """Runs each product with the arithmetic around it. Its graphs stay fit for ORT's own kernels, which do the rest."""
+
+    name = "openvino"
+    passes = (fuse_products, join_sums, delay_expansion, _without_branches)
+    has_gradient_kernels = False
+    cuts = staticmethod(nodes.cuts)
+
+    def objection(self, fragment: Fragment, is_chosen: bool) -> str:
+        names = {operator_name(call.target) for call in fragment.calls}
+        if names & CONVOLUTIONS:
+            return "OpenVINO is slow on convolutions whose weights change"
+        if "grouped_product" in names:
+            return "OpenVINO cannot read the loop over experts"
+        if not names & {*MATRIX_PRODUCTS, "attention"}:
+            return "it has no matrix product for OpenVINO to speed up"
+        if any(meta.dtype == torch.float16 for meta in fragment.metas):
+            return "OpenVINO would not round to float16 as PyTorch does"
+        if not is_chosen and not bfloat16.is_multiplied_in_hardware(fragment):
+            return "OpenVINO is only quicker where the processor multiplies bfloat16"
+        return _device() if isinstance(_device(), str) else ""
+
+    def handicap(self, fragment: Fragment) -> str:
+        return ""
+
+    def prepare(self, joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
+        """Puts each size into the table, from which a session learns the shapes of its results before it runs."""
+        dims = dict.fromkeys(
+            dim for node in graph.nodes for name in node.outputs if name for dim in graph.types[name].shape
+        )
+        changing = (dim for dim in dims if not isinstance(dim, int) and dim.free_symbols <= sizes.keys())
+        graph.size_table.extend([dim for dim in changing if dim not in graph.size_table])
+        return graph
+
+    def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
+        if nodes.suits_openvino(graph, graph.nodes):
+            return OpenVinoSession(graph, device, threads, profile_prefix)
+        return super().open(graph, device, threads, profile_prefix)

@@ -1,0 +1,125 @@
+"""The forms in which OpenVINO's kernels give PyTorch's numbers. They are written just before a session opens."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ortlab._base.torch_internals.tracing import operator_name
+from ortlab._engine.gradient.rewriting import Rewriter
+from ortlab._engine.lower.rules.exact import clip
+from ortlab._ir.builder import Builder, Term
+from ortlab._ir.dims import is_static, replaced
+from ortlab._ir.fragment import MATRIX_PRODUCTS
+from ortlab._ir.graph import MICROSOFT, RESHAPES, SIZES, Graph, Node
+from ortlab._ir.precision import COMPUTE
+
+from .nodes import PRODUCTS
+
+_LOSE_NAN = {"Exp", "Relu", "Clip", "HardSigmoid"}
+_DROPPED_BITS = 16  # of a float32, in bfloat16
+_TILE = 32  # numbers in bfloat16 that AMX reads at once
+_LARGEST_SHIFTED = 1e25  # so that the shift cannot make any float32 overflow
+
+
+def for_openvino(graph: Graph, multiplies_in_bfloat16: bool) -> Graph:
+    """The same values from the same inputs, though the outputs have new names."""
+    rewriter = Rewriter(Builder.resuming(graph))
+    products = [_in_bfloat16] if multiplies_in_bfloat16 else []
+    for change in _with_fixed_sizes, _written_out, *products, _rounded_to_nearest, _keeping_nan:
+        rewriter.apply(change)
+    return rewriter.g.graph
+
+
+def _with_fixed_sizes(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """OpenVINO fuses little unless it can see which sizes never change, and the table of sizes hides that."""
+    g, shape = r.g, r.g.graph.types[node.outputs[0]].shape
+    if node.op == "Reshape" and sum(not isinstance(dim, int) for dim in shape) == 1:
+        return g.op("Reshape", inputs[0], g.sizes([dim if isinstance(dim, int) else -1 for dim in shape]), shape=shape)
+    sizes = g.graph.known.get(node.outputs[0], ()) if SIZES in node.inputs else ()
+    return g.concat([g.sizes([size]) for size in sizes], 0) if len(sizes) > 1 and not is_static(sizes) else None
+
+
+def _layer_norm(x: Term, weight: Term, bias: Term, epsilon: float) -> list[Term]:
+    mean = x.reduce("ReduceMean", [-1])
+    inverse = (((x - mean) * (x - mean)).reduce("ReduceMean", [-1]) + epsilon).apply("Sqrt").apply("Reciprocal")
+    return [(x - mean) * inverse * weight + bias, mean, inverse]
+
+
+def _softmax(x: Term, axis: int) -> Term:
+    """The kernel gives zeros for a row with NaN or infinity."""
+    g, is_fit = x.g, x.reduce("ReduceSum", [axis]) < math.inf
+    return x.apply("Softmax", axis=axis) + g.op("Where", is_fit, g.lift(0, COMPUTE), g.lift(math.nan, COMPUTE))
+
+
+_WRITTEN_OUT: dict[str, Callable[..., Any]] = {
+    "LayerNormalization": _layer_norm,  # OpenVINO's gives no statistics
+    "Softmax": _softmax,
+    "FastGelu": lambda x: (((x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)).apply("Tanh") + 1) * 0.5 * x,
+    "DequantizeLinear": lambda mask, scale: mask.cast(COMPUTE) * scale,  # or it takes the model for a quantized one
+    "Greater": lambda a, b: b < a,  # NaN counts as greater, but not as less
+    "GreaterOrEqual": lambda a, b: b <= a,
+}
+
+
+def _written_out(r: Rewriter, node: Node, inputs: list[Any]) -> Any:
+    return _WRITTEN_OUT[node.op](*inputs, **node.attributes) if node.op in _WRITTEN_OUT else None
+
+
+def _keeping_nan(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """These kernels clamp their input, which turns a NaN into a number."""
+    if node.op not in _LOSE_NAN or node.place.stands_for == "Cast":
+        return None
+    x = inputs[0]
+    return r.g.op("Where", x.equals(x), r.g.op(node.op, *inputs, **node.attributes), x)
+
+
+def _as_stored(r: Rewriter, x: Term) -> Term | None:
+    """In bfloat16, if it is a weight, a product, or some other value that is rounded already."""
+    widening, move = r.made_by(x, "Cast"), r.made_by(x, *RESHAPES, "Transpose", "Gather")
+    if widening and widening.inputs[0].dtype == torch.bfloat16:
+        return widening.inputs[0]
+    source = move and _as_stored(r, move.inputs[0])
+    return move and source and r.g.op(move.node.op, source, *move.inputs[1:], shape=x.shape, **move.node.attributes)
+
+
+def _in_bfloat16(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """Only the products that PyTorch rounds too. OpenVINO's own bfloat16 mode would round norms, angles and losses."""
+    call = r.g.graph.calls[node.place.call]
+    if not (
+        node.op in PRODUCTS and call.meta.dtype == torch.bfloat16 and operator_name(call.target) in MATRIX_PRODUCTS
+    ):
+        return None
+    flips = {key: node.attributes.get(key, 0) for key in ("transA", "transB")}
+    a, b = (each.cast(torch.bfloat16) for each in inputs[:2])
+    alpha, biases = node.attributes.get("alpha", 1), inputs[2:]
+    if biases and alpha == 1 and not flips["transA"]:
+        a, b = _with_bias(a, b, biases.pop(), axis=flips["transB"])
+    y = r.g.op("FusedMatMul", a, b, domain=MICROSOFT, **flips).cast(COMPUTE)
+    return sum(biases, y if alpha == 1 else y * alpha)
+
+
+def _with_bias(rows: Term, weight: Term, bias: Term, axis: int) -> tuple[Term, Term]:
+    """The bias as the weight of further inputs that are 1. Added afterwards, it would cost a second rounding."""
+    extra = bias.reshape(*replaced(weight.shape, axis, 1)).pad_axis(axis, 0, _TILE - 1).cast(weight.dtype)
+    return rows.pad_axis(1, 0, _TILE, value=1), rows.g.concat([weight, extra], axis)
+
+
+def _rounded_to_nearest(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """OpenVINO's Cast rounds a quarter of all values the wrong way, towards zero. So it is given exact ones.
+
+    Adding a far larger number pushes the last bits out, and float32's own rounding does the rest.
+    """
+    if node.op != "Cast":
+        return None
+    (x,), dtype = inputs, r.g.graph.types[node.outputs[0]].dtype
+    if x.dtype == torch.bfloat16 and dtype == COMPUTE and (narrowing := r.made_by(x, "Cast")):
+        return narrowing.inputs[0].cast(COMPUTE)
+    if x.dtype != COMPUTE or dtype != torch.bfloat16:
+        return None
+    with r.g.standing_for("Cast"):
+        if stored := _as_stored(r, x):
+            return stored
+        shift = clip(x, -_LARGEST_SHIFTED, _LARGEST_SHIFTED) * 2**_DROPPED_BITS
+        return (x + shift - shift).cast(dtype)
