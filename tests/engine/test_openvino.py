@@ -25,8 +25,8 @@ ODD = [math.nan, math.inf, -math.inf, 0, -20, 1e-6, 3, 1e30]
 
 @pytest.fixture(autouse=True)
 def runs(monkeypatch):
-    """The operators of each run in OpenVINO."""
-    seen, allocate, rewrite = [], openvino.OpenVinoSession.allocate, openvino.for_openvino
+    """Grows with each run in OpenVINO."""
+    seen, allocate = [], openvino.OpenVinoSession.allocate
     monkeypatch.setattr(openvino.OpenVinoSession, "allocate", lambda *args: seen.append(1) or allocate(*args))
     return seen
 
@@ -144,6 +144,17 @@ def test_a_region_that_fails_its_check_moves_to_the_cpu_provider(monkeypatch, sa
 
 def test_values_and_times_can_be_recorded():
     model = ortlab.wrap(Sandwich(), provider="openvino")
-    with ortlab.record(values=True) as step:
-        model(rows()).sum().backward()
-    assert "Gemm" in str(ortlab.graph(step))
+    for options in {"values": True}, {"times": True}:
+        with ortlab.record(**options) as step:
+            model(rows(512)).sum().backward()
+        assert "Gemm" in str(ortlab.graph(step))
+    assert all(row["forward_seconds"] > 0 for row in step.rows if row["module"] in ("bottom", "top"))
+
+
+def test_sessions_for_fixed_sizes_close_once_sizes_change():
+    earlier, twins = set(openvino._compiled), Twins(Sandwich(), provider="openvino")
+    twins.step(rows(4))
+    fixed = set(openvino._compiled) - earlier
+    twins.step(rows(5))
+    assert fixed and not any(each.native for each in fixed)
+    twins.step(rows(4))

@@ -1,11 +1,8 @@
 """Times each ONNX node with ORT's profiler, on made-up inputs of the real shapes."""
 
-import itertools
-import json
 import tempfile
 import timeit
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +16,6 @@ from ortlab._engine.run.variant import Variant
 from ortlab._ir.graph import PART_OF
 
 _RUNS = 4
-_SUFFIX = "_kernel_time"
 _MOST_PROFILES = 8  # of one variant
 _profiles = weakref.WeakKeyDictionary[Variant, LRUCache[Any, dict[tuple[str, str], float]]]()
 
@@ -53,14 +49,12 @@ def time_nodes(
             _, stash = runner.forward(inputs, sized, trusting=True)
             if runner.receivers:
                 runner.backward(stash, seed, sized, {} if skips else None)
+        bindings = {**sized.bindings, **(runner.skipper.skipping.totals(sized.bindings) if runner.skipper else {})}
         for name, pipeline in runner.pipelines.items():
             phase = "forward" if name == "forward" else "backward"
             times |= {(phase, node): seconds for node, seconds in pipeline.seconds.items()}
-            profiles = (Path(session.native.end_profiling()).read_text() for session in pipeline.sessions)
-            for event in itertools.chain.from_iterable(map(json.loads, profiles)):
-                if event["name"].endswith(_SUFFIX):
-                    key, seconds = (phase, event["name"].removesuffix(_SUFFIX)), event["dur"] * 1e-6
-                    times[key] = min(times.get(key, seconds), seconds)
+            for session in pipeline.sessions:
+                times |= {(phase, node): seconds for node, seconds in session.node_seconds(bindings).items()}
     # A node that ran as several has the time of all of them.
     for phase, part in [key for key in times if PART_OF in key[1]]:
         times[phase, part.partition(PART_OF)[0]] += times.pop((phase, part))

@@ -51,6 +51,10 @@ class Provider(GraphTarget):
         """Why PyTorch is known to be far quicker on the fragment, or ""."""
         return ""
 
+    def has_half_products(self, fragment: Fragment) -> bool:
+        """Whether it multiplies the fragment's half dtype as that, as PyTorch then does too."""
+        return False
+
     def builds_for(self, fragment: Fragment) -> "Provider":
         """The provider whose graphs and sessions a region of this one has."""
         return self

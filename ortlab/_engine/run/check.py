@@ -171,7 +171,8 @@ class RegionCheck:
 
     def expected(self) -> Results:
         """Without instructions for them, PyTorch's half products are very slow, so float32 is asked first."""
-        return self.in_pytorch(COMPUTE if self.half else None)
+        is_quick = self.variant.provider.has_half_products(self.variant.fragment)
+        return self.in_pytorch(COMPUTE if self.half and not is_quick else None)
 
     def disagreement(self, expected: Results) -> str:
         """What ORT gets wrong, or ""."""

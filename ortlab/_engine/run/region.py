@@ -257,6 +257,7 @@ class Region:
                 fault = _gist(error)
         if fault:
             return f"ORT disagreed with PyTorch when it was checked: {fault}"
+        check.runner.rest()
         built.checks.passed(sized.elements, call_log, has_zero_gradient(expected))
         if call_log.builds:
             last = call_log.builds[-1]

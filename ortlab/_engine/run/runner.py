@@ -140,6 +140,12 @@ class Runner:
         needed = set(variant.wanted).difference(self.replay.linked)
         self.guard = InputGuard(variant.fragment, flow, self.halves, variant.resident, needed)
 
+    def rest(self) -> None:
+        """After a check, which has run both backward passes. A loop seldom needs both."""
+        if self.skipper:
+            for session in *self.pipelines["backward"].sessions, *self.pipelines["skipping"].sessions:
+                session.rest()
+
     def forward(
         self, inputs: Sequence[torch.Tensor], sized: Sized, trusting: bool = False, values: NodeValues | None = None
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:

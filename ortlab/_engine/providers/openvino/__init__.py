@@ -4,6 +4,8 @@ import functools
 import importlib
 import importlib.util
 import json
+import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +18,8 @@ from ortlab._engine.gradient.fusions import delay_expansion, fuse_products, join
 from ortlab._engine.gradient.rewriting import Rewriter
 from ortlab._engine.providers.cpu import CpuProvider, CpuSession, bfloat16
 from ortlab._engine.providers.cpu.kernels import replace_slow_kernel
-from ortlab._engine.providers.session import Session
+from ortlab._engine.providers.session import KERNEL_TIME, Session
+from ortlab._engine.recompute.costs import Costs
 from ortlab._ir.builder import Builder
 from ortlab._ir.dims import Bindings
 from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, Fragment
@@ -27,6 +30,7 @@ from .forms import for_openvino
 
 _PLUGIN = "onnxruntime_ep_openvino"
 _KERNELS_KEPT = 64  # by each session; its default of 5,000 grows with every new length
+_compiled: weakref.WeakSet["OpenVinoSession"] = weakref.WeakSet()
 IS_INSTALLED = hasattr(runtime.ort, "register_execution_provider_library") and bool(importlib.util.find_spec(_PLUGIN))
 
 
@@ -48,9 +52,20 @@ def _device() -> Any:
 
 
 class OpenVinoSession(CpuSession):
-    """Writes its results into tensors of PyTorch's. Left to itself, the plugin would keep a second copy of each."""
+    """OpenVINO keeps a session's buffers until it closes, and shares none. So it closes when it seems spent.
 
-    def __init__(self, graph: Graph, *args: Any) -> None:
+    It writes its results into tensors of PyTorch's. Left to itself, the plugin would keep a second copy of each.
+    """
+
+    def __init__(self, graph: Graph, *args: Any, call_started: float) -> None:
+        self._graph = graph
+        shapes = (graph.types[name].shape for name in graph.inputs)
+        self._changing = len(
+            {each for shape in shapes for dim in shape if not isinstance(dim, int) for each in dim.free_symbols}
+        )
+        for earlier in list(_compiled):  # a trace with more symbolic sizes takes the place of one with fewer
+            if earlier._changing < self._changing and earlier._last_start < call_started:
+                earlier.rest()
         rewritten = for_openvino(graph, bfloat16.has_instructions())
         super().__init__(rewritten, *args, uses_arena=False)
         self.outputs = graph.outputs
@@ -58,6 +73,8 @@ class OpenVinoSession(CpuSession):
         self._places = {dim: at for at, dim in enumerate(graph.size_table)}
         if any(not isinstance(dim, int) and dim not in self._places for each in self._results for dim in each.shape):
             self._results = []  # a count of live rows is only known afterwards
+        if not self._options.enable_profiling:
+            _compiled.add(self)
 
     def configure(self, options: Any) -> None:
         super().configure(options)
@@ -79,6 +96,21 @@ class OpenVinoSession(CpuSession):
             found[name] = torch.empty(shape, dtype=each.dtype, device=self.device)
         return [found[name] for name in self._fetched] if found else []
 
+    def rest(self) -> None:
+        self.native = None
+
+    def node_seconds(self, bindings: Bindings) -> dict[str, float]:
+        """OpenVINO fuses and renames nodes, so the times of its products and of the rest are shared out by FLOPs."""
+        events, costs = self.profile(), Costs(self._graph, bindings)
+        kernels = [(each["args"]["ov_node_type"], each["dur"]) for each in events if "ov_node_type" in each["args"]]
+        whole = min((each["dur"] for each in events if each["name"].endswith(KERNEL_TIME)), default=0) * 1e-6
+        in_products = sum(dur for kind, dur in kernels if kind == "MatMul") / max(sum(dur for _, dur in kernels), 1)
+        seconds = {}
+        for is_heavy, share in (True, in_products), (False, 1 - in_products):
+            flops = {node.name: costs.flops(node) for node in self._graph.nodes if node.is_heavy == is_heavy}
+            seconds |= {name: whole * share * each / max(sum(flops.values()), 1) for name, each in flops.items()}
+        return seconds if whole else {}
+
 
 def _without_branches(r: Rewriter, node: Node, inputs: list[Any]) -> Any:
     """The CPU provider's quick form of Where is a branch, which would end OpenVINO's session."""
@@ -92,6 +124,8 @@ class OpenVinoProvider(CpuProvider):
     passes = (fuse_products, join_sums, delay_expansion, _without_branches)
     has_gradient_kernels = False
     cuts = staticmethod(nodes.cuts)
+    has_half_products = staticmethod(bfloat16.is_multiplied_in_hardware)
+    _call_started = 0.0
 
     def objection(self, fragment: Fragment, is_chosen: bool) -> str:
         names = {operator_name(call.target) for call in fragment.calls}
@@ -110,6 +144,9 @@ class OpenVinoProvider(CpuProvider):
     def handicap(self, fragment: Fragment) -> str:
         return ""
 
+    def before_program(self) -> None:
+        self._call_started = time.perf_counter()
+
     def prepare(self, joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
         """Puts each size into the table, from which a session learns the shapes of its results before it runs."""
         dims = dict.fromkeys(
@@ -121,5 +158,5 @@ class OpenVinoProvider(CpuProvider):
 
     def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
         if nodes.suits_openvino(graph, graph.nodes):
-            return OpenVinoSession(graph, device, threads, profile_prefix)
+            return OpenVinoSession(graph, device, threads, profile_prefix, call_started=self._call_started)
         return super().open(graph, device, threads, profile_prefix)

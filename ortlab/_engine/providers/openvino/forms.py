@@ -11,13 +11,18 @@ from ortlab._engine.gradient.rewriting import Rewriter
 from ortlab._engine.lower.rules.exact import clip
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import is_static, replaced
-from ortlab._ir.fragment import MATRIX_PRODUCTS
-from ortlab._ir.graph import MICROSOFT, RESHAPES, SIZES, Graph, Node
+from ortlab._ir.fragment import MATRIX_PRODUCTS, VIEWS
+from ortlab._ir.graph import LIVE_ROWS, MICROSOFT, RESHAPES, SIZES, Graph, Node
 from ortlab._ir.precision import COMPUTE
 
 from .nodes import PRODUCTS
 
 _LOSE_NAN = {"Exp", "Relu", "Clip", "HardSigmoid"}
+_CONVERSIONS = {"to", "_to_copy", "type_as", "autocast"}
+_SMOOTH = {  # nothing here compares or subtracts, so no reader can tell that another saw more digits
+    *(*VIEWS, *MATRIX_PRODUCTS, *_CONVERSIONS, "contiguous", "clone", "cat", "pack_rows", "unpack_rows", "dropout"),
+    *("add", "mul", "neg", "pow", "mean", "rsqrt", "tanh", "gelu", "silu", "layer_norm", "rms_norm", "attention"),
+}
 _DROPPED_BITS = 16  # of a float32, in bfloat16
 _TILE = 32  # numbers in bfloat16 that AMX reads at once
 _LARGEST_SHIFTED = 1e25  # so that the shift cannot make any float32 overflow
@@ -27,7 +32,9 @@ def for_openvino(graph: Graph, multiplies_in_bfloat16: bool) -> Graph:
     """The same values from the same inputs, though the outputs have new names."""
     rewriter = Rewriter(Builder.resuming(graph))
     products = [_in_bfloat16] if multiplies_in_bfloat16 else []
-    for change in _with_fixed_sizes, _written_out, *products, _rounded_to_nearest, _keeping_nan:
+    is_smooth = _SMOOTH.issuperset(operator_name(call.target) for call in graph.calls)
+    roundings = [_narrowed_once, *[_unrounded] * is_smooth, _rounded_to_nearest]
+    for change in _with_fixed_sizes, _written_out, *products, *roundings, _keeping_nan:
         rewriter.apply(change)
     return rewriter.g.graph
 
@@ -106,20 +113,36 @@ def _with_bias(rows: Term, weight: Term, bias: Term, axis: int) -> tuple[Term, T
     return rows.pad_axis(1, 0, _TILE, value=1), rows.g.concat([weight, extra], axis)
 
 
+def _is_cast(r: Rewriter, node: Node, source: torch.dtype, target: torch.dtype) -> bool:
+    types = r.g.graph.types
+    return node.op == "Cast" and (types[node.inputs[0]].dtype, types[node.outputs[0]].dtype) == (source, target)
+
+
+def _narrowed_once(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """The search for live rows reads bfloat16 too: a session would keep the float32 copy of the logits for good."""
+    is_search = node.place.stands_for == LIVE_ROWS and node.op in ("ReduceSum", "ReduceMax")
+    if is_search and (stored := _as_stored(r, inputs[0])):
+        return r.g.op(node.op, stored, inputs[1], **node.attributes).cast(COMPUTE)
+    return _as_stored(r, inputs[0]) if _is_cast(r, node, COMPUTE, torch.bfloat16) else None
+
+
+def _unrounded(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """A rounding takes two passes where sizes change. So only those stay that the model asks for, or a factor needs."""
+    narrowing = _is_cast(r, node, torch.bfloat16, COMPUTE) and r.made_by(inputs[0], "Cast")
+    if not narrowing or operator_name(r.g.graph.calls[narrowing.node.place.call].target) in _CONVERSIONS:
+        return None
+    return narrowing.inputs[0].cast(COMPUTE)
+
+
 def _rounded_to_nearest(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     """OpenVINO's Cast rounds a quarter of all values the wrong way, towards zero. So it is given exact ones.
 
     Adding a far larger number pushes the last bits out, and float32's own rounding does the rest.
     """
-    if node.op != "Cast":
-        return None
-    (x,), dtype = inputs, r.g.graph.types[node.outputs[0]].dtype
-    if x.dtype == torch.bfloat16 and dtype == COMPUTE and (narrowing := r.made_by(x, "Cast")):
+    if _is_cast(r, node, torch.bfloat16, COMPUTE) and (narrowing := r.made_by(inputs[0], "Cast")):
         return narrowing.inputs[0].cast(COMPUTE)
-    if x.dtype != COMPUTE or dtype != torch.bfloat16:
+    if not _is_cast(r, node, COMPUTE, torch.bfloat16):
         return None
     with r.g.standing_for("Cast"):
-        if stored := _as_stored(r, x):
-            return stored
-        shift = clip(x, -_LARGEST_SHIFTED, _LARGEST_SHIFTED) * 2**_DROPPED_BITS
-        return (x + shift - shift).cast(dtype)
+        shift = clip(inputs[0], -_LARGEST_SHIFTED, _LARGEST_SHIFTED) * 2**_DROPPED_BITS
+        return (inputs[0] + shift - shift).cast(torch.bfloat16)
