@@ -93,7 +93,8 @@ class StepDiff(Displayable):
         if self._are_unrelated:
             elements.append(Paragraph("These look like unrelated models: they have few modules in common, or none."))
         elif self.rows:
-            elements += [Paragraph(f"A change in {counted(len(self.rows), 'module')}:"), table_of(self.rows, True)]
+            table = table_of([row | {"type": ""} for row in self.rows], signed=True)  # so that it fits a laptop
+            elements += [Paragraph(f"A change in {counted(len(self.rows), 'module')}:"), table]
         else:
             elements.append(Paragraph("No module differs."))
         return Document("Difference", title, elements)

@@ -28,8 +28,8 @@ body.append(...[...body.rows].sort((a, b) => sign * order(a.cells[th.cellIndex],
 _SORTABLE_STYLE = f"""<style>div.ortlab-sortable {{
 table {{ width: 100%; margin: 0; border-collapse: collapse; table-layout: auto; font-size: 12px; color: inherit }}
 table tbody tr:nth-child(n) {{ background: none; &:hover {{ background: {_SHADE} }} }}
-table :is(td, th) {{ padding: 3px 12px 3px 0; border: 0; border-bottom: {_RULE}; text-align: left }}
-table [data-n] {{ text-align: right; white-space: nowrap }}
+table :is(td, th) {{ padding: 3px 12px 3px 0; border: 0; border-bottom: {_RULE}; white-space: nowrap }}
+table :is(td, th) {{ text-align: left !important; &[data-n] {{ text-align: right !important }} }}
 table thead {{ position: sticky; top: 0; background: var(--jp-layout-color0, Canvas) }}
 button {{ padding: 0; border: 0; background: none; color: inherit; font: inherit; cursor: pointer }}
 [aria-sort=ascending] button::after {{ content: " ▴" }} [aria-sort=descending] button::after {{ content: " ▾" }}

@@ -14,13 +14,15 @@ from .times import peak_in_words
 
 Bar = tuple[int, str, Sequence[Stretch]]  # its depth, its label, and what it covers
 TRACE_START = r'\{"otherData": \{"source": "ortlab\.record"'
-_SLIVER = 5e-4  # seconds; so short a time outside all modules does not cut their bars in two
 _MOSTLY = 0.9  # a module with this share of the time gets no row of bars for itself
 _MOST_DEPTH = 5
 
 
-def _bars(times: Times, modules_of: Callable[[Activity], Sequence[str]]) -> Iterator[Bar]:
-    """A part is at depth 0. Under it are the modules, each under its parent, or else the user's lines."""
+def _bars(times: Times, modules_of: Callable[[Activity], Sequence[str]], sliver: float) -> Iterator[Bar]:
+    """A part is at depth 0. Under it are the modules, each under its parent, or else the user's lines.
+
+    Up to `sliver` seconds outside all modules do not cut their bars in two.
+    """
     chains = {
         each: [each.name or each.part, each.source] if each.part == "other" else [each.part, *modules_of(each)]
         for each in {stretch.activity for stretch in times.stretches}
@@ -28,7 +30,8 @@ def _bars(times: Times, modules_of: Callable[[Activity], Sequence[str]]) -> Iter
 
     def within(stretches: Sequence[Stretch], depth: int) -> Iterator[Bar]:
         def key(each: Stretch) -> tuple[str, bool]:
-            return "".join(chains[each.activity][depth : depth + 1]), depth > 0 and each.activity.is_recomputed
+            label, *below = chains[each.activity][depth:] or [""]
+            return label, each.activity.is_recomputed and not below
 
         for (label, _), group in groupby(stretches, key):
             if label:
@@ -38,7 +41,7 @@ def _bars(times: Times, modules_of: Callable[[Activity], Sequence[str]]) -> Iter
 
     by_place = groupby(times.stretches, lambda each: (each.activity.module, chains[each.activity][0]))
     runs = (list(run) for _, run in by_place)
-    shown = (run for run in runs if run[0].activity.module or run[-1].end - run[0].start > _SLIVER)
+    shown = (run for run in runs if run[0].activity.module or run[-1].end - run[0].start > sliver)
     return within([stretch for run in shown for stretch in run], 0)
 
 
@@ -46,10 +49,10 @@ def _around(module: str) -> list[str]:
     return [path for path, _ in stack_of(module, {}) if path]
 
 
-def _kind(activity: Activity, depth: int) -> str:
-    if activity.name == BUILDING:
-        return "building"
-    return "recomputed" if activity.is_recomputed and depth else activity.part
+def _kind(own: Sequence[Stretch]) -> str:
+    if all(each.activity.is_recomputed for each in own):
+        return "recomputed"
+    return "building" if own[0].activity.name == BUILDING else own[0].activity.part
 
 
 def _memory(times: Times) -> list[tuple[float, int]]:
@@ -71,13 +74,14 @@ def timeline_of(step: Step, times: Times) -> dict[str, Any]:
     def plain(depth: int, label: str, own: Sequence[Stretch]) -> list[Any]:
         node = next((each.activity.node for each in own if each.activity.node), "")
         figures = own[0].start, own[-1].end, sum(each.seconds for each in own), max(each.nbytes for each in own)
-        return [depth, label, _kind(own[0].activity, depth), node, *figures]
+        return [depth, label, _kind(own), node, *figures]
 
     peak = times.peak
+    start, end = times.stretches[0].start, times.stretches[-1].end
     return {
-        "range": [times.stretches[0].start, times.stretches[-1].end],
+        "range": [start, end],
         "totals": {**times.parts, "recomputed": times.recomputed, "building": times.causes.get(BUILDING, 0)},
-        "bars": [plain(*bar) for bar in _bars(times, modules_of)],
+        "bars": [plain(*bar) for bar in _bars(times, modules_of, (end - start) / 500)],
         "memory": _memory(times),
         "peak": plain(1, peak.activity.module, [peak]),
         "peak_words": peak_in_words(times),
@@ -87,9 +91,9 @@ def timeline_of(step: Step, times: Times) -> dict[str, Any]:
 def trace_of(times: Times) -> str:
     """In Chrome's trace format. Times are whole microseconds, so that each bar lies exactly within its parent."""
     events: list[dict[str, Any]] = [{"ph": "M", "name": "process_name", "args": {"name": "ortlab.record"}}]
-    for depth, label, own in _bars(times, lambda each: [*_around(each.module), each.name]):
+    for _, label, own in _bars(times, lambda each: [*_around(each.module), each.name], sliver=5e-4):
         start, end = round(own[0].start * 1e6), round(own[-1].end * 1e6)
-        kind = _kind(own[0].activity, depth)
+        kind = _kind(own)
         name = f"{label} (recomputed)" if kind == "recomputed" else label
         seconds = sum(each.seconds for each in own)
         events.append({"ph": "X", "name": name, "cat": kind, "ts": start, "dur": end - start, "args": {"s": seconds}})

@@ -20,7 +20,7 @@ _FORMATS: Mapping[str, Any] = {
     "backward_seconds": format_seconds,
     "recomputed_seconds": format_seconds,
     "stash_bytes": format_bytes,
-    "flops": lambda count: f"{count / 1e6:,.1f} M" if abs(count) >= 1e5 else f"{count:,}",
+    "flops": lambda count: format_bytes(count).removesuffix("B").strip(),
     "parameters": "{:,}".format,
 }
 

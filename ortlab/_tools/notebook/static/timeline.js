@@ -1,5 +1,6 @@
 /** The timeline of a timed record, above its graph, with memory under it. views/timeline.py gives the data. */
 const TIMELINE_ROW = 17;
+const TIMELINE_LEGEND = { forward: "forward", backward: "backward", recomputed: "of it recomputed", optimizer: "optimizer", other: "other", building: "of it tracing and building" };
 const LEAST_DRAG = 5; // pixels
 
 class TimelineView {
@@ -25,14 +26,13 @@ class TimelineView {
     });
     const height = (bytes) => 100 - (95 * bytes) / (peak.bytes || 1);
     const outline = `M0 100${data.memory.map(([time, bytes]) => `H${share(time)}V${height(bytes)}`).join("")}H100V100`;
-    const totals = Object.entries(data.totals).filter(([, seconds]) => seconds);
-    const names = { recomputed: "of backward, recomputed", building: "of other, tracing and building" };
+    const totals = Object.entries(TIMELINE_LEGEND).filter(([kind]) => data.totals[kind]);
     const isZoomed = to - from < data.range[1] - data.range[0];
     const peakAt = share(peak.start);
     this.range = [from, to];
     this.root.innerHTML = [
       tag("div", { class: "ot-line" },
-        totals.map(([kind, seconds]) => tag("span", {}, tag("i", { class: `ot-${kind}` }), `${names[kind] ?? kind} `, tag("b", {}, formatSeconds(seconds)))),
+        totals.map(([kind, name]) => tag("span", {}, tag("i", { class: `ot-${kind}` }), `${name} `, tag("b", {}, formatSeconds(data.totals[kind])))),
         tag("button", { class: "ot-whole", disabled: !isZoomed && "disabled" }, isZoomed ? "Show all" : "Drag to zoom")),
       tag("div", { class: "ot-bars", style: `height:${TIMELINE_ROW * (1 + largest(bars, (bar) => bar.depth))}px` }, drawn),
       tag("div", { class: "ot-memory", title: "The tensors that the block made, without the scratch memory of kernels and regions" },
