@@ -23,7 +23,6 @@ from ortlab._base.torch_internals.tracing import version
 from ortlab._base.weak_table import WeakTable
 
 from .sources import user_frame
-from .undo import Modes
 
 Undo = list[Callable[[], object]]
 
@@ -43,7 +42,8 @@ class KeptCall:
     arguments: Inputs
     module: nn.Module | None
     line: tuple[str, int]  # the user's
-    modes: Modes = field(default_factory=Modes.current)
+    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+    autocast: list[tuple[str, torch.dtype, bool]] = field(default_factory=list)  # for each kind of device
     state: Undo = field(default_factory=list)  # puts back the random generators, and the attributes of modules
     buffers: Undo = field(default_factory=list)
     results: dict[int, Link] = field(default_factory=dict)  # by their places among the tensors that it returned
@@ -76,19 +76,28 @@ class KeptBatch:
         frame = user_frame(sys._getframe())
         line = (frame.f_code.co_filename, frame.f_lineno) if frame else (__file__, 1)
         call = KeptCall(function, map_tensors(arguments, self._link_to), module, line)
-        held: list[Any] = [*tensors_in(arguments), *arguments[1].values()] if draws or module is not None else []
+        held: list[Any] = [*tensors_in(arguments), *arguments[1].values()]
         for each in modules.all_modules(module) if module is not None else ():
             attributes = dict(vars(each))
             call.state.append(partial(vars(each).update, attributes))
             call.buffers += (_buffer_as_it_is(each, *named) for named in each.named_buffers(recurse=False))
             held += *attributes.values(), *nn.Module.parameters(each, recurse=False)
-        if held:
+        if draws or module is not None:
             call.state += random_state(held)
+        kinds = filter(torch.amp.is_autocast_available, {each.device.type for each in held if torch.is_tensor(each)})
+        call.autocast = [(each, torch.get_autocast_dtype(each), torch.is_autocast_enabled(each)) for each in kinds]
         self.calls.append(call)
         return call
 
     def note_results(self, call: KeptCall, results: Sequence[torch.Tensor]) -> None:
         call.results = {at: self._new_link(each) for at, each in enumerate(results)}
+
+    def expect_write(self, target: Any) -> None:
+        """A write to a view, as in `results[at] = output`, must reach the tensor behind it in a replay too."""
+        if torch.is_tensor(target) and not self.follows(target) and (base := autograd.base_of(target)) is not None:
+            self.note_results(self.keep(torch.as_tensor, ((base,), {})), [base])
+            place = target.shape, target.stride(), target.storage_offset() - base.storage_offset()
+            self.note_results(self.keep(torch.as_strided, ((base, *place), {})), [target])
 
     def expect_backward(self, results: Sequence[torch.Tensor]) -> None:
         """Only autograd's nodes hold the hook, so a call whose results are dropped is no longer waited for."""
@@ -121,10 +130,9 @@ class KeptBatch:
             filename, line = call.line
             at_users_line = compile("\n" * (line - 1) + "function(*args, **kwargs)", filename, "eval")
             with contextlib.ExitStack() as modes:
-                modes.enter_context(torch.set_grad_enabled(call.modes.grad_enabled))
-                for device, is_enabled, dtype in call.modes.autocast:
-                    if is_enabled or torch.is_autocast_enabled(device):
-                        modes.enter_context(torch.autocast(device, dtype, is_enabled))
+                modes.enter_context(torch.set_grad_enabled(call.grad_enabled))
+                for autocast in call.autocast:
+                    modes.enter_context(torch.autocast(*autocast))
                 for undo in call.state:
                     undo()
                 result = eval(at_users_line, {"function": call.function, "args": args, "kwargs": kwargs})

@@ -74,8 +74,8 @@ class LoopRecorder(dispatch.Watcher):
         _open.clear()
         self.stop()
         self.batch = None
-        for module in self._plain.values():
-            _release(module)
+        while self._plain:
+            _release(self._plain.popitem()[1])
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -147,6 +147,8 @@ class LoopRecorder(dispatch.Watcher):
             return operator(*args, **kwargs)
         if autograd.is_seeding_backward(frame) or not batch.follows((args, kwargs)):
             return operator(*args, **kwargs)
+        if dispatch.operator_name(operator).endswith("_"):
+            batch.expect_write(args[0])
         call = batch.keep(operator, (args, kwargs), draws=torch.Tag.nondeterministic_seeded in operator.tags)
         try:
             result = operator(*args, **kwargs)

@@ -19,13 +19,19 @@ _STILL = 1e-8  # an update that float32 all but rounds away
 class RunHistory:
     """Once it is full, every other step goes, so it always spans the whole run."""
 
-    def __init__(self, layers: list[str], every: int) -> None:
+    def __init__(self, model: str, layers: list[str], every: int) -> None:
         self.layers = {path: at for at, path in enumerate(layers)}
+        # A bare number says little.
+        self.names = [path if path[:1].isalpha() else f"{model}.{path}".removesuffix(".") for path in layers]
         self.every = every
         self.steps = 0  # that have ended
         self.losses: dict[int, float] = {}  # by measured step
         self.figures: dict[int, np.ndarray] = {}  # likewise: layers by columns, with NaN where there is no figure
         self._spacing = every
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(np.isfinite(table[:, GRADIENT]).any() for table in self.figures.values())
 
     def begin(self, step: int, loss: float | None) -> None:
         """`note` now writes to this step."""
@@ -56,40 +62,27 @@ class RunHistory:
         tables = list(self.figures.values())
         if not (tables and self.layers):
             return []
-        recent = np.fmax.reduce(tables[-_RECENT:])  # so that one quiet step does not count
-        activation, gradient, update = recent.T
         found = []
         for column, name in (ACTIVATION, "Activations"), (GRADIENT, "Gradients"):
-            at_first = tables[0][:, column]
-            usual = max(1.0, float(np.nanmedian(at_first))) if np.isfinite(at_first).any() else 1.0
+            at_first = tables[0][np.isfinite(tables[0][:, column]), column]
+            usual = max(1.0, float(np.median(at_first))) if at_first.size else 1.0
             latest = tables[-1][:, column]
-            found.append(self._naming(f"{name} explode", latest > _EXPLODED * usual, latest, is_high=True))
-        is_faint = (gradient > 0) & (
-            gradient < _VANISHED * np.fmax.reduce(np.fmin.reduce(tables[-_RECENT:])[:, GRADIENT])
-        )
-        found.append(self._naming("Activations vanish", (activation > 0) & (activation < _VANISHED), activation))
-        found.append(self._naming("Gradients vanish", is_faint, gradient))
+            found.append(self._naming(f"{name} explode", latest > _EXPLODED * usual, -latest, "up to an RMS of {}"))
+        activation, gradient, update = np.fmax.reduce(tables[-_RECENT:]).T  # so that one quiet step does not count
+        largest = np.fmax.reduce(np.fmin.reduce(tables[-_RECENT:])[:, GRADIENT])  # nor one wild step
+        for name, sizes, usual in ("Activations", activation, 1), ("Gradients", gradient, largest):
+            is_faint = (sizes > 0) & (sizes < _VANISHED * usual)
+            found.append(self._naming(f"{name} vanish", is_faint, sizes, "down to an RMS of {}"))
         if len(tables) > 1:  # a first step may have no learning rate yet, and an adapter starts from zero
-            found.append(self._naming("Learning has stopped", gradient == 0, gradient))
+            found.append(self._naming("Learning has stopped", gradient == 0, gradient, "where the gradient is 0"))
             is_still = (update < _STILL) & (gradient != 0)
-            found.append(self._naming("Learning has stopped", is_still, update, "update is", " of the weights"))
+            found.append(self._naming("Learning has stopped", is_still, update, "where the weights hardly change"))
         return list(filter(None, found))
 
-    def _naming(
-        self,
-        trouble: str,
-        mask: np.ndarray,
-        figures: np.ndarray,
-        measure: str = "RMS is",
-        unit: str = "",
-        is_high: bool = False,
-    ) -> str:
-        paths = [path or "the model" for path in self.layers]
-        worst_first = sorted(np.flatnonzero(mask), key=figures.__getitem__, reverse=is_high)
-        if not worst_first:
+    def _naming(self, trouble: str, mask: np.ndarray, figures: np.ndarray, detail: str) -> str:
+        """The layer with the lowest figure comes first."""
+        found = sorted(np.flatnonzero(mask), key=figures.__getitem__)
+        if not found:
             return ""
-        names = first_few([paths[at] for at in worst_first], 3)
-        worst = figures[worst_first[0]]
-        detail = f"{measure} {worst:.2g}{unit}" if worst or unit else "gradient is 0"
-        where = f"In {paths[worst_first[0]]} the" if len(worst_first) > 1 else "Its"
-        return f"{trouble} in layer{'s' * (len(worst_first) > 1)} {names}. {where} {detail}."
+        names = first_few([self.names[at] for at in found], 3)
+        return f"{trouble} in {names}, {detail.format(f'{abs(figures[found[0]]):.2g}')}."

@@ -154,6 +154,27 @@ def loss_of(output, y):
     return -(y * Square.apply(output, torch.ones(3), 2).log()).mean()
 
 
+def test_the_replay_has_the_models_counters_and_follows_writes():
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 3)
+            self.calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) / (self.calls - 6)
+
+    model, optimizer = fresh(lambda model: model, Counting)
+    with pytest.raises(ortlab.OrtlabError), ortlab.watch(model) as run:
+        for x, _ in batches(4):
+            outputs = torch.zeros(2, 8, 3)
+            for at in range(2):
+                outputs[at] = model(x)
+            outputs.square().mean().backward()
+            optimizer.step()
+    assert (run.stopped_at, run.first_nonfinite.op, model.calls) == (2, "div", 6)
+
+
 def test_a_bad_label_is_blamed_on_the_input_and_the_loop_may_catch_the_stop():
     model, optimizer = fresh(lambda model: model)
     data, stops = batches(6), []
@@ -210,7 +231,7 @@ def test_two_optimizers_make_one_step_and_neither_runs_on_a_bad_one():
     assert_same_state(model, before)
     assert_nothing_is_left(before)
     assert [row["module"] for row in run.rows if row["step"] == 4 and row["update_ratio"]] == ["gain", "last"]
-    assert "Learning has stopped in layers first, norm" in repr(run)
+    assert "Learning has stopped in first, norm" in repr(run)
 
 
 def test_a_generator_is_replayed_through_its_critic():
@@ -269,11 +290,11 @@ def test_layers_in_trouble_are_named():
         return repr(run)
 
     assert "No layer vanishes" in sentences(mlp(6, 16, 3))
-    assert "Gradients vanish in layers 0, 2, 4" in sentences(mlp(6, *[16] * 14, 3, activation=nn.Sigmoid))
+    assert "Gradients vanish in model.0, model.2, model.4" in sentences(mlp(6, *[16] * 14, 3, activation=nn.Sigmoid))
     dead = mlp(6, 16, 3, activation=nn.ReLU)
     nn.init.constant_(dead[0].bias, -99)
-    assert "Learning has stopped in layer 0. Its gradient is 0." in sentences(dead)
-    assert "Activations explode in layer" in sentences(mlp(6, 16, 3, activation=nn.Identity), rate=1.5)
+    assert "Learning has stopped in model.0, where the gradient is 0." in sentences(dead)
+    assert "Activations explode in model.2" in sentences(mlp(6, 16, 3, activation=nn.Identity), rate=1.5)
 
 
 def test_an_interrupt_leaves_nothing_and_neither_does_a_copy():
@@ -308,5 +329,7 @@ def test_mistakes():
     with ortlab.watch(model), pytest.raises(ortlab.OrtlabError, match="ModuleDict"), ortlab.watch(model):
         pass
     with ortlab.record(), pytest.raises(ortlab.OrtlabError, match="within a record"), ortlab.watch(model):
+        pass
+    with ortlab.watch(model), pytest.raises(ortlab.OrtlabError, match="a watch"), ortlab.record():
         pass
     assert_nothing_is_left(model)

@@ -83,6 +83,10 @@ def memory_of(tensor: torch.Tensor) -> tuple[int, int]:
     return number, storage.nbytes()
 
 
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
 def is_weight(tensor: torch.Tensor) -> bool:
     """A parameter, or a view of one."""
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)

@@ -12,6 +12,7 @@ from typing import Any
 from ortlab._base.errors import OrtlabError
 from ortlab._base.files import Destination, starts_with
 from ortlab._base.torch_internals import dispatch
+from ortlab._capture.loop_recorder import watching
 from ortlab._capture.sources import error_in_words
 from ortlab._capture.step_recorder import MAX_OPERATORS, StepRecorder
 from ortlab._capture.timed_recorder import TimedRecorder
@@ -92,8 +93,8 @@ class RecordedStep(HeldStep):
     def __enter__(self) -> "RecordedStep":
         if self._recorder or self.is_finished:
             raise OrtlabError("a record serves one block; call ortlab.record() again for the next")
-        if dispatch.is_watching() or running.call:
-            raise OrtlabError("a record cannot start within another record, or within a call of a wrapped model")
+        if dispatch.is_watching() or running.call or ((loop := watching()) and not loop.is_busy):
+            raise OrtlabError("a record cannot start within another record, a watch, or a call of a wrapped model")
         variables = self._variables or variables_of(sys._getframe(1))
         detail = Detail.GRADIENTS | Detail.VALUES if self._has_values else Detail.GRADIENTS
         if self._has_times:

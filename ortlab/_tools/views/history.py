@@ -1,62 +1,115 @@
-"""A watched run as a figure: the loss, and three sizes of each layer over the steps."""
+"""A watched run as a picture: three sizes of each layer over the steps, and the loss.
+
+It is written as SVG, since it is redrawn while the user's loop runs, and matplotlib would take most of a second.
+"""
+
+import io
+from base64 import b64encode
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
+from matplotlib import colormaps
 from matplotlib.ticker import MaxNLocator
+from PIL import Image
 
 from ortlab._step.history import RunHistory
 
-from .plotting import INK, ORTLAB, PYTORCH, drawing, legend_below, short
+from .document import Element, dot, png_url, to_html
+from .plotting import INK, ORTLAB, PYTORCH, short
 
 _TITLES = "activations, RMS", "gradients, RMS", "update / weight"
+_WIDTH, _HEIGHT = 170, 180  # of one panel
+_GAP = 52
 _MOST_LABELS = 14
 
 
-def history_figure(history: RunHistory, fault_at: int | None) -> Figure:
+@dataclass(frozen=True)
+class HistoryPlot(Element):
     """A line for each layer, or a row of colours if there are many. Layers without any figure are left out."""
-    steps = list(history.figures)
-    table = np.ma.masked_invalid(np.stack(list(history.figures.values())))
-    table = np.ma.masked_less_equal(table, 0)
-    shown = np.flatnonzero(table.count(axis=(0, 2)))
-    names = [short(list(history.layers)[at] or "the model") for at in shown]
-    has_lines = len(shown) <= len(ORTLAB)
-    with drawing("Layers over the steps", (9.6, 2.7 if has_lines else 3.7)) as figure:
-        *panels, loss = figure.subplots(1, 4, sharex=True)
-        for column, (axes, title) in enumerate(zip(panels, _TITLES, strict=True)):
-            figures = table[:, shown, column]
-            axes.set_title(title, loc="left", fontsize=9)
-            if has_lines:
-                for line, name, color in zip(figures.T, names, ORTLAB, strict=False):
-                    axes.plot(steps, line, color=color, label=name, linewidth=1.2, marker="." * (len(steps) < 20))
-                axes.set_yscale("log" if figures.count() else "linear")
-            else:
-                _rows_of_colors(figure, axes, [*steps, steps[-1] + history.every], figures, [] if column else names)
-        losses = list(history.losses.values())
-        loss.plot(list(history.losses), losses, color=INK, linewidth=1.2, marker="." * (len(steps) < 20))
-        loss.set_title("loss", loc="left", fontsize=9)
-        loss.set_yscale("log" if losses and 0 < 30 * min(losses) < max(losses) else "linear")
-        loss.xaxis.set_major_locator(MaxNLocator(3, integer=True))
-        for axes in *panels, loss:
-            axes.tick_params(which="minor", left=False, labelleft=False)
-            if fault_at is not None:
-                axes.axvline(fault_at, color=PYTORCH, linestyle=":", linewidth=1.4)
-        if has_lines and names:
-            legend_below(figure, panels[0])
-    return figure
+
+    history: RunHistory
+    fault_at: int | None
+
+    def text(self) -> str:
+        return ""
+
+    def html(self) -> str:
+        history = self.history
+        steps = np.array(list(history.figures))
+        table = np.stack(list(history.figures.values()))
+        shown = np.flatnonzero(np.isfinite(table).any(axis=(0, 2)))
+        names = [history.names[at] for at in shown]
+        has_lines = len(names) <= len(ORTLAB)
+        end = max(history.steps, steps[-1], self.fault_at or 0, 1)
+        draw = _lines if has_lines else _colors
+        panels = [draw(steps / end, table[:, shown, column]) for column in range(len(_TITLES))]
+        losses = np.array([[history.losses.get(step, np.nan)] for step in steps])
+        panels.append(_lines(steps / end, losses, is_loss=True))
+        labels = [] if has_lines else list(enumerate(map(short, names)))[:: -(-len(names) // _MOST_LABELS)]
+        left = max([_GAP, *(10 + 6.3 * len(name) for _, name in labels)])
+        parts = [_label(left - 6, 24 + (at + 0.5) * _HEIGHT / len(names), name, "end") for at, name in labels]
+        ticks = [each for each in MaxNLocator(4, integer=True).tick_values(0, end) if each <= end]
+        steps_axis = "".join(_label(each / end * _WIDTH, _HEIGHT + 14, f"{each:,.0f}", "middle") for each in ticks)
+        if self.fault_at is not None:
+            x = self.fault_at / end * _WIDTH
+            steps_axis += f'<path d="M{x:.1f} 0v{_HEIGHT}" stroke="{PYTORCH}" stroke-width="2" stroke-dasharray="2 3"/>'
+        for at, (title, panel) in enumerate(zip((*_TITLES, "loss"), panels, strict=True)):
+            content = f"{_label(0, -8, title, 'start')}{''.join(panel)}{steps_axis}"
+            parts.append(f'<g transform="translate({left + at * (_WIDTH + _GAP)} 20)">{content}</g>')
+        size = f'width="{left + 4 * _WIDTH + 3 * _GAP + 24:.0f}" height="{_HEIGHT + (40 if has_lines else 68)}"'
+        style = f'font-family="sans-serif" font-size="11.5" fill="{INK}"'
+        svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>{"".join(parts)}</svg>'
+        source = f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"
+        legend = [[dot(color), f"{name}\u2003"] for name, color in zip(names, ORTLAB, strict=False) if has_lines]
+        image = f'<img src="{source}" alt="Each layer over the steps" style="max-width:100%;margin-top:12px">'
+        return f'{image}<div style="text-align:center">{to_html(legend)}</div>'
 
 
-def _rows_of_colors(figure: Figure, axes: Axes, edges: list[int], figures: np.ma.MaskedArray, names: list[str]) -> None:
-    count = figures.shape[1]
-    labelled = range(0, len(names), -(-count // _MOST_LABELS))
-    axes.set_yticks(labelled, [names[at] for at in labelled])
-    axes.set_ylim(count - 0.5, -0.5)
-    axes.grid(False)
-    if figures.count():
-        high = figures.max()
-        scale = LogNorm(min(figures.min(), high / 100), high)  # two decades, so that layers of one size look alike
-        colors = axes.pcolormesh(edges, np.arange(count + 1) - 0.5, figures.T, norm=scale, cmap="viridis")
-        bar = figure.colorbar(colors, location="bottom", aspect=25, pad=0.02)
-        bar.minorticks_off()
-        bar.outline.set_visible(False)  # type: ignore[operator]
+def _label(x: float, y: float, words: str, anchor: str) -> str:
+    words = "".join(filter(str.isprintable, words))
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(words)}</text>'
+
+
+def _decades(figures: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """Their logarithms, and whole decades around those. There are two at least, so that equal layers look alike."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logs = np.log10(figures)
+    finite = logs[np.isfinite(logs)]
+    high = np.ceil(finite.max()) if finite.size else 0
+    return logs, min(np.floor(finite.min(initial=high)), high - 2), high
+
+
+def _lines(places: np.ndarray, figures: np.ndarray, is_loss: bool = False) -> Iterator[str]:
+    heights, low, high = _decades(figures)
+    marks = {each: f"{10.0**each:g}" for each in MaxNLocator(4, integer=True).tick_values(low, high)}
+    finite = figures[np.isfinite(figures)]
+    if is_loss and finite.size and not 0 < 30 * finite.min() < finite.max():
+        top = max(finite.max(), finite.min() + abs(finite.min()) / 50)  # so that the marks differ
+        marks = {each: f"{each:.4g}" for each in MaxNLocator(4).tick_values(finite.min(), top)}
+        heights = figures
+    low, high = min(marks), max(marks)
+    for mark, words in marks.items():
+        y = (high - mark) / (high - low) * _HEIGHT
+        yield f'<path d="M0 {y:.1f}h{_WIDTH}" stroke="{INK}" opacity="0.2"/>{_label(-5, y + 4, words, "end")}'
+    for line, color in zip((high - heights.T) / (high - low) * _HEIGHT, [INK] if is_loss else ORTLAB, strict=False):
+        points = [f"{x * _WIDTH:.1f},{y:.0f}" for x, y in zip(places, line, strict=True) if np.isfinite(y)]
+        style = f'stroke-width="{1.4 if len(points) > 1 else 5}" stroke-linecap="round" stroke-linejoin="round"'
+        yield f'<polyline points="{" ".join(points[:1] + points)}" fill="none" stroke="{color}" {style}/>'
+
+
+def _colors(places: np.ndarray, figures: np.ndarray) -> Iterator[str]:
+    logs, low, high = _decades(figures)
+    columns = (np.searchsorted(places, np.linspace(0, 1, _WIDTH), "right") - 1).clip(0)
+    yield _image(((logs[columns].T - low) / (high - low)).clip(0, 1), 0, _HEIGHT)
+    yield _image(np.linspace(0, 1, 32)[None], _HEIGHT + 24, 7)
+    yield _label(0, _HEIGHT + 44, f"{10.0**low:g}", "start") + _label(_WIDTH, _HEIGHT + 44, f"{10.0**high:g}", "end")
+
+
+def _image(shares: np.ndarray, y: float, height: float) -> str:
+    """NaN is left blank."""
+    png = io.BytesIO()
+    Image.fromarray(colormaps["viridis"].resampled(48)(shares, bytes=True)).save(png, format="png")
+    box = f'y="{y}" width="{_WIDTH}" height="{height}" preserveAspectRatio="none"'
+    return f'<image href="{png_url(png.getvalue())}" {box} style="image-rendering:pixelated"/>'

@@ -25,13 +25,13 @@ from ortlab._step.step import StepNode
 from ortlab._tools.notebook.cells import kernel_shell
 from ortlab._tools.record.record import RecordedStep, variables_of
 from ortlab._tools.snapshot import Snapshot
-from ortlab._tools.views.document import Displayable, Document, Figures, Paragraph
+from ortlab._tools.views.document import Displayable, Document, Paragraph
+from ortlab._tools.views.history import HistoryPlot
 
 from .monitor import Monitor
 
 _REDRAW_SECONDS = 1.0
-_DRAWING_SHARE = 0.01  # of the run's time, beyond the first few pictures
-_FIRST_PICTURES_SECONDS = 1.5
+_DRAWING_SHARE = 0.01  # of the run's time, at most
 _NOT_REPEATED = (
     "Its replay was finite. So the cause lies in code that is not replayed, such as what changes the gradients "
     "after backward."
@@ -68,11 +68,11 @@ class WatchedRun(Displayable):
         # A replay through it would wait for the other processes.
         self._model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         self._stops = stop
-        self._history = RunHistory(list(layers_of(self._model)), every)
+        self._history = RunHistory(self._name, list(layers_of(self._model)), every)
         self._monitor: Monitor | None = None
         self._closing = contextlib.ExitStack()
         self._output: DisplayHandle | None = None
-        self._started = self._next_drawing = self._drawing_seconds = 0.0
+        self._next_drawing = 0.0
         self._fault = ""
         self._fault_at: int | None = None
         self.stopped_at: int | None = None  # the step, counted from 0
@@ -87,7 +87,7 @@ class WatchedRun(Displayable):
         return self._history.rows()
 
     def __enter__(self) -> "WatchedRun":
-        if self._started:
+        if self._next_drawing:
             raise OrtlabError("a watch serves one block; call ortlab.watch() again for the next")
         if running.call or (dispatch.is_watching() and not watching()):
             raise OrtlabError("a watch cannot start within a record, or within a call of a wrapped model")
@@ -95,8 +95,7 @@ class WatchedRun(Displayable):
             monitor = Monitor(self._model, self._history, self._redraw, self._on_fault)
             monitor.open(closing)
             self._monitor = monitor
-            self._started = time.monotonic()
-            self._next_drawing = self._started + _REDRAW_SECONDS
+            self._next_drawing = time.monotonic() + _REDRAW_SECONDS
             if kernel_shell():
                 self._output = display(self, display_id=True)
             self._closing = closing.pop_all()
@@ -112,12 +111,10 @@ class WatchedRun(Displayable):
                 display(ortlab.graph(self.replay))
 
     def _redraw(self) -> None:
-        if self._output and (start := time.monotonic()) >= self._next_drawing:
+        if self._output and time.monotonic() >= self._next_drawing:
+            start = time.thread_time()
             self._output.update(self)
-            end = time.monotonic()
-            self._drawing_seconds += end - start
-            earned = (self._drawing_seconds - _FIRST_PICTURES_SECONDS) / _DRAWING_SHARE
-            self._next_drawing = end + max(_REDRAW_SECONDS, min(earned, (end - start) / _DRAWING_SHARE))
+            self._next_drawing = time.monotonic() + max(_REDRAW_SECONDS, (time.thread_time() - start) / _DRAWING_SHARE)
 
     def _on_fault(self, step: int, fault: str, batches: list[KeptBatch]) -> None:
         assert self._monitor is not None
@@ -165,14 +162,9 @@ class WatchedRun(Displayable):
         sentences = [Paragraph(each) for each in history.troubles()]
         if self._fault:
             sentences.insert(0, Paragraph(self._fault, is_problem=True))
-        elif not history.figures:
-            sentences = [] if self._monitor else [Paragraph("No backward pass reached the model's weights.")]
+        elif not history.has_gradients:
+            sentences = [] if self._monitor else [Paragraph("No gradient of the model's weights was measured.")]
         elif not sentences:
             sentences = [Paragraph("No layer vanishes, explodes or has stopped learning.")]
-        figures = [Figures(self._figures)] if history.figures else []
-        return Document(self._name, f"{progress}, measured every {history.every}", [*sentences, *figures])
-
-    def _figures(self) -> list[Any]:
-        from ortlab._tools.views.history import history_figure
-
-        return [history_figure(self._history, self._fault_at)]
+        plot = [HistoryPlot(history, self._fault_at)] if history.figures else []
+        return Document(self._name, f"{progress}, measured every {history.every}", [*sentences, *plot])
