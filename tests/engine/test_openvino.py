@@ -1,6 +1,8 @@
 """OpenVINO's own hazards. The rest of the suite runs on it with ORTLAB_PROVIDER=openvino."""
 
 import math
+import os
+import signal
 
 import pytest
 import torch
@@ -140,6 +142,20 @@ def test_a_region_that_fails_its_check_moves_to_the_cpu_provider(monkeypatch, sa
     twins.step(rows())
     ((provider, why),) = placements(twins.wrapped)
     assert provider == "cpu" and why.startswith("on openvino, ORT disagreed with PyTorch")
+
+
+def test_a_forked_child_runs_old_and_new_graphs():
+    twins = Twins(Sandwich(), provider="openvino")
+    twins.step(rows())
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(120)
+            twins.step(rows())
+            twins.step(rows(5))
+            os._exit(ortlab.report(twins.wrapped).provider != "cpu")
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_values_and_times_can_be_recorded():

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import os
 import time
 import weakref
 from collections.abc import Sequence
@@ -32,6 +33,14 @@ _PLUGIN = "onnxruntime_ep_openvino"
 _KERNELS_KEPT = 64  # by each session; its default of 5,000 grows with every new length
 _compiled: weakref.WeakSet["OpenVinoSession"] = weakref.WeakSet()
 IS_INSTALLED = hasattr(runtime.ort, "register_execution_provider_library") and bool(importlib.util.find_spec(_PLUGIN))
+
+
+_first_process = functools.cache(os.getpid)  # to use OpenVINO
+
+
+def _is_forked() -> bool:
+    """A child would wait for ever on the threads that OpenVINO had in its parent."""
+    return _first_process() != os.getpid()
 
 
 @functools.cache
@@ -96,6 +105,13 @@ class OpenVinoSession(CpuSession):
             found[name] = torch.empty(shape, dtype=each.dtype, device=self.device)
         return [found[name] for name in self._fetched] if found else []
 
+    def run(self, tensors: Sequence[torch.Tensor], sizes: torch.Tensor) -> list[torch.Tensor]:
+        return self._after_fork.run(tensors, sizes) if _is_forked() else super().run(tensors, sizes)
+
+    @functools.cached_property
+    def _after_fork(self) -> Session:
+        return CpuSession(self._graph, self.device, self.threads, uses_arena=False)
+
     def rest(self) -> None:
         self.native = None
 
@@ -139,6 +155,8 @@ class OpenVinoProvider(CpuProvider):
             return "OpenVINO would not round to float16 as PyTorch does"
         if not is_chosen and not bfloat16.is_multiplied_in_hardware(fragment):
             return "OpenVINO is only quicker where the processor multiplies bfloat16"
+        if _is_forked():
+            return "OpenVINO's threads do not survive a fork"
         return _device() if isinstance(_device(), str) else ""
 
     def handicap(self, fragment: Fragment) -> str:
@@ -157,6 +175,6 @@ class OpenVinoProvider(CpuProvider):
         return graph
 
     def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
-        if nodes.suits_openvino(graph, graph.nodes):
+        if nodes.suits_openvino(graph, graph.nodes) and not _is_forked():
             return OpenVinoSession(graph, device, threads, profile_prefix, call_started=self._call_started)
         return super().open(graph, device, threads, profile_prefix)

@@ -10,12 +10,12 @@ from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.rewriting import Rewriter
 from ortlab._engine.lower.rules.exact import clip
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.dims import is_static, replaced
+from ortlab._ir.dims import Shape, is_static, replaced
 from ortlab._ir.fragment import MATRIX_PRODUCTS, VIEWS
 from ortlab._ir.graph import LIVE_ROWS, MICROSOFT, RESHAPES, SIZES, Graph, Node
 from ortlab._ir.precision import COMPUTE
 
-from .nodes import PRODUCTS
+from .nodes import PRODUCTS, REDUCTIONS
 
 _LOSE_NAN = {"Exp", "Relu", "Clip", "HardSigmoid"}
 _CONVERSIONS = {"to", "_to_copy", "type_as", "autocast"}
@@ -34,18 +34,28 @@ def for_openvino(graph: Graph, multiplies_in_bfloat16: bool) -> Graph:
     products = [_in_bfloat16] if multiplies_in_bfloat16 else []
     is_smooth = _SMOOTH.issuperset(operator_name(call.target) for call in graph.calls)
     roundings = [_narrowed_once, *[_unrounded] * is_smooth, _rounded_to_nearest]
-    for change in _with_fixed_sizes, _written_out, *products, *roundings, _keeping_nan:
+    for change in _written_out, _reduced_first, _with_fixed_sizes, *products, *roundings, _keeping_nan:
         rewriter.apply(change)
     return rewriter.g.graph
 
 
 def _with_fixed_sizes(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     """OpenVINO fuses little unless it can see which sizes never change, and the table of sizes hides that."""
-    g, shape = r.g, r.g.graph.types[node.outputs[0]].shape
-    if node.op == "Reshape" and sum(not isinstance(dim, int) for dim in shape) == 1:
-        return g.op("Reshape", inputs[0], g.sizes([dim if isinstance(dim, int) else -1 for dim in shape]), shape=shape)
+    g = r.g
+    if node.op == "Reshape":
+        return _reshaped(inputs[0], g.graph.types[node.outputs[0]].shape)
     sizes = g.graph.known.get(node.outputs[0], ()) if SIZES in node.inputs else ()
-    return g.concat([g.sizes([size]) for size in sizes], 0) if len(sizes) > 1 and not is_static(sizes) else None
+    return _vector(g, sizes) if len(sizes) > 1 else None
+
+
+def _vector(g: Builder, sizes: Shape) -> Term:
+    return g.sizes(sizes) if is_static(sizes) else g.concat([g.sizes([size]) for size in sizes], 0)
+
+
+def _reshaped(x: Term, shape: Shape) -> Term:
+    """The first size that changes is left for OpenVINO to work out, since it may be a count of live rows."""
+    first = next((at for at, dim in enumerate(shape) if not isinstance(dim, int)), None)
+    return x.g.op("Reshape", x, _vector(x.g, shape if first is None else replaced(shape, first, -1)), shape=shape)
 
 
 def _layer_norm(x: Term, weight: Term, bias: Term, epsilon: float) -> list[Term]:
@@ -72,6 +82,20 @@ _WRITTEN_OUT: dict[str, Callable[..., Any]] = {
 
 def _written_out(r: Rewriter, node: Node, inputs: list[Any]) -> Any:
     return _WRITTEN_OUT[node.op](*inputs, **node.attributes) if node.op in _WRITTEN_OUT else None
+
+
+def _reduced_first(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
+    """OpenVINO moves a reduction ahead of a reshape that adds axes of size 1, and then misplaces them."""
+    reshape = node.op in REDUCTIONS and node.inputs[1] in r.g.graph.known and r.made_by(inputs[0], *RESHAPES)
+    if not reshape:
+        return None
+    x, source = inputs[0], reshape.inputs[0]
+    after, before = ([axis for axis, dim in enumerate(each.shape) if dim != 1] for each in (x, source))
+    if [x.shape[axis] for axis in after] != [source.shape[axis] for axis in before]:
+        return None
+    reduced = set(map(x.axis, r.g.graph.known[node.inputs[1]]))
+    y = source.reduce(node.op, [old for old, new in zip(before, after, strict=True) if new in reduced])
+    return _reshaped(y, r.g.graph.types[node.outputs[0]].shape)
 
 
 def _keeping_nan(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:

@@ -15,13 +15,13 @@ from ortlab._ir.precision import COMPUTE
 
 PRODUCTS = {"Gemm", "MatMul", "FusedMatMul"}
 _MOVES = RESHAPES | {"Transpose", "Expand", "Slice", "Gather", "Pad", "Trilu"}
-_REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceMax"}
+REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceMax"}
 _ARITHMETIC = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Reciprocal", "Cast", "Concat", "Where", "DequantizeLinear", "Clip"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Not", "Softmax", "LayerNormalization"),
     *("Exp", "Erf", "Tanh", "Sigmoid", "Relu", "HardSigmoid", "Gelu", "FastGelu", "QuickGelu"),
 }
-_TAKEN = PRODUCTS | _MOVES | _REDUCTIONS | _ARITHMETIC
+_TAKEN = PRODUCTS | _MOVES | REDUCTIONS | _ARITHMETIC
 _DTYPES = {COMPUTE, torch.bfloat16, torch.bool}
 _AVERAGING = {"mean", "layer_norm", "rms_norm", "group_norm", "attention"}
 
@@ -42,7 +42,7 @@ def _is_taken(graph: Graph, node: Node) -> bool:
         return True
     if (node.op in RESHAPES or SIZES in node.inputs) and node.outputs[0] not in graph.outputs:
         return True  # a stage that reads such a value makes it itself
-    only_first = node.op in _MOVES | _REDUCTIONS
+    only_first = node.op in _MOVES | REDUCTIONS
     dtypes = {graph.types[name].dtype for name in (*node.inputs[: 1 if only_first else None], *node.outputs) if name}
     masks = {torch.uint8} if node.op in _MOVES or node.op == "DequantizeLinear" else set()
     return node.op in _TAKEN and dtypes <= _DTYPES | masks and not _differs_from_pytorch(graph, node)
