@@ -20,7 +20,7 @@ from ortlab._engine.call_log import CallLog, Samples, Update
 from ortlab._engine.describe.facts import ModelFacts, StepPart
 from ortlab._engine.op_log import Detail, values_of_all
 from ortlab._engine.options import Options
-from ortlab._engine.recompute.uses import common_module
+from ortlab._step.blocks import common_module
 
 from .recorder import Recorder
 from .sources import user_line
@@ -171,6 +171,9 @@ class StepRecorder(Recorder):
         running = modules.running_modules(frame)
         return f"{self._names.path_of(running[-1])} is not wrapped" if running else _OUTSIDE_MODELS
 
+    def on_update(self) -> None:
+        """Called as an optimizer's step begins, and as it ends."""
+
     def _follow(self, call_log: CallLog) -> None:
         call_log.detail = self._detail
         call_log.samples = self.samples
@@ -208,6 +211,7 @@ class StepRecorder(Recorder):
         self.finish_latest()
         if not self._is_updating():  # one optimizer's step may call another's, or that of its base class
             self._update = modules.caller_frame()
+            self.on_update()
         return around_closure(self._run_closure, args, kwargs)
 
     def _run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -220,6 +224,7 @@ class StepRecorder(Recorder):
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if modules.caller_frame() is not self._update:
             return
+        self.on_update()
         self._update = None
         step = self._updates[id(optimizer)]
         self._updates[id(optimizer)] += 1

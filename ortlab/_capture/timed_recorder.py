@@ -9,10 +9,11 @@ from torch.utils.data import dataloader
 
 from ortlab._base.folders import OWN_FOLDER, TORCH_FOLDER
 from ortlab._base.torch_internals import dispatch, modules
+from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.call_log import CallLog, EagerOp
 from ortlab._engine.options import Options
-from ortlab._engine.stopwatch import Lap, Sighting, Stopwatch
-from ortlab._step.times import RECORDING, Activity
+from ortlab._engine.stopwatch import Lap, Sighting, Stopwatch, run_counted
+from ortlab._step.times import RECORDING, Activity, Times
 
 from .recorder import has_made_node
 from .sources import user_line
@@ -20,42 +21,53 @@ from .step_recorder import StepRecorder
 
 _LIBRARIES = (OWN_FOLDER, TORCH_FOLDER, *map(sysconfig.get_path, ("stdlib", "purelib")), "<frozen")
 _FORWARD = Activity("forward")
+_OPTIMIZER = Activity("optimizer")
 
 
 class TimedRecorder(StepRecorder):
     """What it takes itself to list an operator is booked apart, so that a plain model does not look slower."""
 
-    stopwatch: Stopwatch
+    times: Times  # once it is closed
     _activity = _FORWARD  # of the operator that is being listed
 
     def open(self) -> None:
-        self.stopwatch = Stopwatch(self._look, self._named)
-        self._timing = self.stopwatch.start()
+        self._stopwatch = Stopwatch(self._look, self._named)
         super().open()
 
     def close(self) -> None:
-        with self._timing:
-            super().close()
+        self.times = self._stopwatch.stop()
+        super().close()
 
     def admit(self, call_log: CallLog, model: nn.Module, options: Options) -> None:
         with Lap(Activity("forward", name=RECORDING)):
             super().admit(call_log, model, options)
 
     def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        frame = dispatch.operator_frame()
-        activity, _ = self._look(frame)
+        stopwatch = self._stopwatch
+        if self._is_updating():
+            if stopwatch.latest != _OPTIMIZER:  # a closure has run
+                self.on_update()
+            return run_counted(operator, args, kwargs)
+        activity = stopwatch.latest if dispatch.makes_view(operator) else self._look(dispatch.operator_frame())[0]
         if activity.part == "other" and not activity.name and has_made_node(args, kwargs):
             activity = _FORWARD  # such as the loss
+        if self.is_in_backward and running_checkpoint() is None:
+            # With no operator to seed it, backward has entered its first node before that could be followed.
+            missed = self._unfinished and self._unfinished.event.module
+            self.finish_latest()
+            with Lap(stopwatch.current or Activity("backward", module=missed or "")):
+                return run_counted(operator, args, kwargs)
         self._activity = activity
-        is_listed = self.log_for(frame) is not None
-        with Lap(Activity(activity.part, name=RECORDING) if is_listed else self.stopwatch.current or activity):
-            result = super().observe(operator, args, kwargs)
-            if not (is_listed or dispatch.makes_view(operator)):
-                self.stopwatch.count(result, (args, kwargs))
-        return result
+        with Lap(activity if self.has_dropped_later else Activity(activity.part, name=RECORDING)):
+            return super().observe(operator, args, kwargs)
 
     def lap(self, event: EagerOp) -> Lap:
         return Lap(self._activity if self._activity.part == "other" else event.activity)
+
+    def on_update(self) -> None:
+        """All between two such marks is the optimizer's, so that its many small operators need no lap each."""
+        with Lap(_OPTIMIZER):
+            pass
 
     def _look(self, innermost: FrameType) -> Sighting:
         running: list[nn.Module] = []
@@ -67,7 +79,7 @@ class TimedRecorder(StepRecorder):
             elif code is modules.RUN_BACKWARD:
                 return Activity("backward", is_recomputed=bool(running)), running
             elif frame is self._update:
-                return Activity("optimizer"), []
+                return _OPTIMIZER, []
             elif code.co_filename == dataloader.__file__:
                 return Activity("other", name="data loader", source=_own_line(innermost)), []
             frame = frame.f_back

@@ -22,7 +22,7 @@ from ortlab._step.times import Activity
 from ortlab._step.values import Values, merged
 
 from .memory_log import BufferUse
-from .stopwatch import Lap, count_memory, now
+from .stopwatch import Lap, now, run_counted
 
 Saved = tuple[tuple[Hashable, int], ...]  # what tells each buffer from all others, and its bytes
 next_moment = itertools.count(1).__next__  # orders all events of the process, and tells them apart
@@ -157,10 +157,8 @@ def run_timed(detail: Detail, function: Callable[..., Any], args: Any, kwargs: A
         return function(*args, **kwargs), None
     with dispatch.out_of_sight():
         start = now()
-        result = function(*args, **kwargs)
-        seconds = now() - start
-    count_memory(result, (args, kwargs))
-    return result, seconds
+        result = run_counted(function, args, kwargs)
+        return result, now() - start
 
 
 class Meter(dispatch.Watcher):

@@ -3,8 +3,9 @@
 Operators and regions say when they begin and end. What Python does between them, a second thread reads off the stack.
 """
 
-import contextlib
 import gc
+import io
+import os
 import sys
 import threading
 import time
@@ -19,14 +20,15 @@ import torch
 from torch import nn
 
 from ortlab._base.nested import tensors_in
-from ortlab._base.torch_internals import autograd, frames
-from ortlab._step.times import BUILDING, RECORDING, Activity, Stretch
+from ortlab._base.torch_internals import autograd, dispatch, frames
+from ortlab._step.times import BUILDING, RECORDING, Activity, Stretch, Times
 
 Sighting = tuple[Activity, list[nn.Module]]  # with the modules that are running, innermost first
 
 _MOST_STRETCHES = 100_000
-_SAMPLE_SECONDS = 0.002
+_SAMPLE_SECONDS = 0.004
 _NOTICEABLE = 0.001  # seconds
+_SCHEDULE = Path("/proc/thread-self/schedstat")  # Linux says there how long a thread has waited for a processor
 _OTHER = Activity("other")
 _BACKWARD = Activity("backward")
 _BUILDING = Activity("other", name=BUILDING)
@@ -47,117 +49,117 @@ def now() -> float:
 
 
 class Stopwatch:
-    """Times one thread, with its backward passes, and counts the bytes of the tensors that they make."""
+    """Times this thread, with its backward passes, from now on. It also counts the bytes of the tensors they make."""
 
     def __init__(self, look: Callable[[FrameType], Sighting], named: Callable[[Sighting], Activity]) -> None:
         """`look` runs on the second thread, and must change nothing."""
-        self.stretches = deque([Stretch(_OTHER, 0, 0, 0, 0, 0)], _MOST_STRETCHES)
-        self.totals: dict[Activity, float] = defaultdict(float)
         self.current: Activity | None = None  # None between operators
+        self.latest = _OTHER  # of the user's step, and not of ortlab's or Python's own work
         self._look = look
         self._named = named
-        self._latest = _OTHER
+        self._stretches = deque([Stretch(_OTHER, 0, 0, 0, 0, 0)])
+        self._totals: dict[Activity, float] = defaultdict(float)  # until the end, only of what is in no stretch
         self._samples: list[tuple[float, Sighting]] = []  # since the last switch
         self._alive: dict[weakref.ref[torch.UntypedStorage], int] = {}
         self._freed: list[weakref.ref[torch.UntypedStorage]] = []
-        self._nbytes = 0
+        self._nbytes = self._most_bytes = 0  # now, and since the last switch
         self._collected = self._collecting_since = 0.0
         self._thread = threading.get_ident()
         self._outer_pass = autograd.running_pass()
-        self._schedule = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
+        self._schedule = _SCHEDULE.open("rb", buffering=0) if _SCHEDULE.exists() else io.BytesIO(b"0 0")
         self._waited = self._waited_so_far()
         self._start = self._since = now()
+        self._stopping = threading.Lock()  # held until the end; waiting on an Event costs more
+        self._stopping.acquire()
+        self._sampler = threading.Thread(target=self._sample, name="ortlab stopwatch", daemon=True)
+        self._sampler.start()
+        gc.callbacks.append(self._on_collection)
+        _running[self._thread] = self
 
-    def start(self) -> contextlib.ExitStack:
-        """Closing the result stops it."""
-        done = threading.Event()
-        sampler = threading.Thread(target=self._sample, args=[done], name="ortlab stopwatch", daemon=True)
-        with contextlib.ExitStack() as stack:
-            sampler.start()
-            stack.callback(sampler.join)
-            stack.callback(done.set)
-            gc.callbacks.append(self._on_collection)
-            stack.callback(gc.callbacks.remove, self._on_collection)
-            _running[self._thread] = self
-            stack.callback(_running.pop, self._thread)
-            stack.callback(self.switch, None)
-            return stack.pop_all()
+    def stop(self) -> Times:
+        del _running[self._thread]
+        gc.callbacks.remove(self._on_collection)
+        self._stopping.release()
+        self.switch(_RECORDING)
+        self._sampler.join()
+        self._schedule.close()
+        for stretch in self._stretches:
+            self._add_up(stretch)
+        return Times(self._stretches, self._totals)
 
     def switch(self, activity: Activity | None) -> Activity | None:
         """Returns the activity that has ended."""
         until = now()
         before, samples = self.current, self._samples
         is_in_backward = autograd.running_pass() != self._outer_pass
-        if activity and activity.part == "forward" and is_in_backward:
+        if is_in_backward and activity and activity.part == "forward":
             activity = activity._replace(part="backward", is_recomputed=True)
-        elif activity == _BACKWARD and self._latest.part == "backward":  # adding up the gradients just made
-            activity = self._latest
+        elif activity == _BACKWARD and self.latest.part == "backward":  # adding up the gradients just made
+            activity = self.latest
         self.current = activity
         self._samples = []
-        waiting = self._share_waited(until - self._since)
+        waiting = self._share_waited(until - self._since) if until - self._since > _NOTICEABLE else 0
         if self._collected > _NOTICEABLE and before is not _BUILDING:
             self._book(_COLLECTING, min(self._since + self._collected, until), waiting)
         self._collected = 0
-        goes_on = activity and activity.part == self._latest.part
-        rest = before or (self._latest if goes_on else _OTHER)
+        goes_on = activity and activity.part == self.latest.part
+        rest = before or (self.latest if goes_on else _OTHER)
         for when, sighting in samples:
             seen = self._named(sighting)
-            if seen.is_recomputed or not (before or (goes_on and seen == _BACKWARD)):
-                self._book(seen, min(when, until), waiting)
-                rest = before or seen
-            else:
-                self._book(rest, min(when, until), waiting)
+            is_news = seen.is_recomputed or not (before or (goes_on and seen == _BACKWARD))
+            self._book(seen if is_news else rest, min(when, until), waiting)
+            rest = seen if is_news and not before else rest
         self._book(rest, until, waiting)
-        while self._freed:
-            self._nbytes -= self._alive.pop(self._freed.pop())
+        self._most_bytes = self._bytes_alive()
         has_failed = before and before.part == "backward" and not is_in_backward  # a node that raises never ends
         return None if has_failed else before
 
-    def count(self, results: Any, operands: Any) -> None:
-        """Counts the memory of the results for as long as it lives, unless it is that of an operand."""
-        before = self.switch(_RECORDING)
-        given = _storages(operands)
-        for key, storage in _storages(results).items():
-            if key not in given and weakref.ref(storage) not in self._alive:
+    def count(self, results: Any) -> None:
+        """Counts the memory of new tensors, for as long as it lives."""
+        for each in tensors_in(results):
+            is_plain = type(each) is torch.Tensor and each.layout == torch.strided and not each.is_meta
+            if is_plain and weakref.ref(storage := each.untyped_storage()) not in self._alive:
                 self._alive[weakref.ref(storage, self._freed.append)] = storage.nbytes()
                 self._nbytes += storage.nbytes()
-        self.switch(before)
+        self._most_bytes = max(self._most_bytes, self._bytes_alive())
+
+    def _bytes_alive(self) -> int:
+        while self._freed:
+            self._nbytes -= self._alive.pop(self._freed.pop())
+        return self._nbytes
 
     def _book(self, activity: Activity, until: float, waiting: float) -> None:
-        seconds = until - self._since
-        if seconds < 0:
-            return
-        self._since = until
+        seconds = max(until - self._since, 0)
+        self._since += seconds
         if activity.name == RECORDING:
-            self.totals[_RECORDING] += seconds
+            self._totals[_RECORDING] += seconds
             return
-        self.totals[Activity(activity.part, None, "", *activity[3:])] += seconds
         if activity is not _BUILDING and activity is not _COLLECTING:
-            self._latest = activity
-        end = until - self._start
-        if self.stretches[-1].activity != activity:
-            self.stretches.append(Stretch(activity, end - seconds, end, 0, 0, 0))
-        stretch = self.stretches[-1]
+            self.latest = activity
+        end = self._since - self._start
+        if self._stretches[-1].activity != activity:
+            self._stretches.append(Stretch(activity, end - seconds, end, 0, 0, 0))
+            if len(self._stretches) > _MOST_STRETCHES:
+                self._add_up(self._stretches.popleft())
+        stretch = self._stretches[-1]
         stretch.end = end
         stretch.seconds += seconds
         stretch.waited += seconds * waiting
-        stretch.nbytes = max(stretch.nbytes, self._nbytes)
+        stretch.nbytes = max(stretch.nbytes, self._most_bytes)
+
+    def _add_up(self, stretch: Stretch) -> None:
+        self._totals[stretch.activity._replace(work=None, module="")] += stretch.seconds
 
     def _share_waited(self, seconds: float) -> float:
-        if seconds < _NOTICEABLE:
-            return 0
         before, self._waited = self._waited, self._waited_so_far()
         return min((self._waited - before) / seconds, 1)
 
     def _waited_so_far(self) -> float:
-        """For how long the thread was ready to run and had no processor. Only Linux tells."""
-        try:
-            return int(self._schedule.read_bytes().split()[1]) * 1e-9
-        except OSError:
-            return 0
+        self._schedule.seek(0)
+        return int(self._schedule.read(80).split()[1]) * 1e-9
 
-    def _sample(self, done: threading.Event) -> None:
-        while not done.wait(_SAMPLE_SECONDS):
+    def _sample(self) -> None:
+        while not self._stopping.acquire(timeout=_SAMPLE_SECONDS):
             samples, current = self._samples, self.current
             # Within a node of backward, a checkpoint may be running modules again.
             if current is None or (current.part == "backward" and not current.is_recomputed):
@@ -209,15 +211,16 @@ def building() -> Lap:
     return Lap(_BUILDING)
 
 
-def count_memory(results: Any, operands: Any = ()) -> None:
+def count_memory(results: Any) -> None:
     if stopwatch := running():
-        stopwatch.count(results, operands)
+        stopwatch.count(results)
 
 
-def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
-    plain = (each for each in tensors_in(value) if type(each) in (torch.Tensor, nn.Parameter))
-    storages = (each.untyped_storage() for each in plain if each.layout == torch.strided and not each.is_meta)
-    return {id(each): each for each in storages}
+def run_counted(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    result = function(*args, **kwargs)
+    if not isinstance(function, dispatch.Operator) or dispatch.allocates(function):
+        count_memory(result)
+    return result
 
 
 def _innermost_frame(thread: int) -> FrameType:
@@ -228,3 +231,7 @@ def _innermost_frame(thread: int) -> FrameType:
     if was_enabled:
         gc.enable()
     return frame
+
+
+if hasattr(os, "register_at_fork"):  # a data loader's worker is not timed
+    os.register_at_fork(after_in_child=_running.clear)

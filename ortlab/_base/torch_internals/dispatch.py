@@ -158,6 +158,12 @@ def operator_name(operator: Operator) -> str:
     return "item" if name == "_local_scalar_dense" else name
 
 
+@functools.cache
+def allocates(operator: Operator) -> bool:
+    """Whether its results have memory of their own."""
+    return not makes_view(operator) and not any(each.alias_info for each in operator._schema.returns)
+
+
 def makes_view(operator: Operator) -> bool:
     return operator.is_view or operator_name(operator) in _UNDECLARED_VIEWS
 

@@ -113,7 +113,7 @@ class RecordedStep(HeldStep):
         recorder.close()
         self.is_finished = True
         if isinstance(recorder, TimedRecorder):
-            self._times = Times(recorder.stopwatch.stretches, recorder.stopwatch.totals)
+            self._times = recorder.times
         self._error = error_in_words(error) if error else ""
         if recorder.has_dropped_earlier:
             self._notes.append(f"{_TOO_LONG}its earliest steps were dropped.")
