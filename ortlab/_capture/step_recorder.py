@@ -42,9 +42,14 @@ class ModelNames:
         self._paths: dict[int, tuple[nn.Module, str]] = {}  # the module is held so that its id stays its own
         self.roots: dict[str, nn.Module] = {}  # by name
 
-    def path_of(self, module: nn.Module) -> str:
+    def path_of(self, module: nn.Module, caller: str = "") -> str:
+        """A bare layer that a forward makes on the spot, as in `nn.ReLU()(x)`, counts as a part of its caller."""
         if id(vars(module)) not in self._paths:
-            self._adopt(*self._root_of(module))
+            root, name = self._root_of(module)
+            if caller and not (self.variable_of(root) or [*root.children(), *root.parameters()]):
+                self._paths[id(vars(module))] = module, caller
+            else:
+                self._adopt(root, name)
         return self._paths[id(vars(module))][1]
 
     def variable_of(self, value: object) -> str:
@@ -160,8 +165,9 @@ class StepRecorder(Recorder):
         """Of the innermost of these modules, which is the first."""
         if not running:
             return ""
-        self._names.path_of(running[-1])  # the outermost gives its name to those within
-        path = self._names.path_of(running[0])
+        path = ""
+        for module in reversed(running):  # the outermost gives its name to those within
+            path = self._names.path_of(module, path)
         if self._plain and path not in self._plain.model.modules:
             name = path.partition(".")[0]
             self._plain.model.add(self._names.roots[name], name)

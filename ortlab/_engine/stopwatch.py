@@ -34,17 +34,15 @@ _BACKWARD = Activity("backward")
 _BUILDING = Activity("other", name=BUILDING)
 _RECORDING = Activity("other", name=RECORDING)
 _COLLECTING = Activity("other", name="garbage collection")
-_HAS_MPS = torch.backends.mps.is_available()
+_ACCELERATOR = torch.accelerator.current_accelerator()  # that torch was built for; asking for CUDA would start it
+_GPU: Any = _ACCELERATOR and torch.get_device_module(_ACCELERATOR)
 _running: dict[int, "Stopwatch"] = {}  # by thread
 
 
 def now() -> float:
     """The time, once a GPU has done what it was given."""
-    for backend in torch.cuda, torch.xpu:
-        if backend.is_initialized():
-            backend.synchronize()
-    if _HAS_MPS:
-        torch.mps.synchronize()
+    if _GPU and (_GPU.is_available() if _GPU is torch.mps else _GPU.is_initialized()):
+        _GPU.synchronize()
     return time.perf_counter()
 
 

@@ -43,3 +43,12 @@ def test_a_loop_is_watched_and_stopped(notebook):
     assert notebook.variables["ort_run"].stopped_at == 5 and "<img" in cell.shown[0]["text/html"]
     assert "In step 5 the loss is NaN" in text_of(notebook.run(f"%%ort_watch model --no-stop -v run\n{loop}"))
     assert "every must be" in str(notebook.attempt(f"%%ort_watch model --every 0\n{loop}").error)
+
+
+def test_times_are_shown_and_two_records_compared(notebook):
+    assert "optimizer" in text_of(notebook.run("%%ort_record --times -v before\nmodel(x).sum().backward()"))
+    notebook.run("model.append(nn.Tanh())")
+    notebook.run("%%ort_record --times -q -v after\nmodel(x).sum().backward()")
+    assert "added" in text_of(notebook.run("%ort_diff before after"))
+    assert "after must be a recorded step" in str(notebook.attempt("%ort_diff before model").error)
+    assert "nowhere" in str(notebook.attempt("%ort_diff before nowhere").error)

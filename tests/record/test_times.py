@@ -44,7 +44,8 @@ class SleepyInBackward(nn.Module):
 
 
 class SleepyOptimizer(torch.optim.SGD):
-    def step(self):
+    def step(self, closure=lambda: None):
+        closure()
         time.sleep(NAP)
         super().step()
 
@@ -223,3 +224,20 @@ def test_diff_answers_plainly_where_there_is_nothing_to_compare():
     assert "unrelated" in repr(ortlab.diff(step, recorded(nn.Sequential(nn.LayerNorm(8), nn.PReLU()))))
     with pytest.raises(TypeError, match="after must be a recorded step, not a Sequential"):
         ortlab.diff(step, mlp())
+
+
+def test_a_layer_made_on_the_spot_counts_for_its_caller():
+    class Head(nn.Linear):
+        def forward(self, x):
+            return Sleepy()(super().forward(x)).relu()
+
+    [row, _] = recorded(Head(8, 2)).rows
+    assert row["module"] == "model" and row["forward_seconds"] > MOST_OF_IT
+
+
+def test_a_closure_is_not_the_optimizers_time():
+    model = mlp(Sleepy())
+    with ortlab.record(times=True) as step:
+        SleepyOptimizer(model.parameters()).step(lambda: model(torch.ones(4, 8)).backward(torch.ones(4, 2)))
+    assert min(step.seconds.forward, step.seconds.optimizer) > MOST_OF_IT
+    assert by_module(step.rows)["model.3"]["backward_seconds"] > 0

@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 
 import torch
 from cachetools import LRUCache
 
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.torch_internals.modules import has_its_modules
+from ortlab._engine import stopwatch
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.fitness import stays_in_pytorch
 from ortlab._engine.run.program import GraphCall
@@ -134,7 +136,8 @@ class _SpecProgress:
 
     def _solve(self, calls: Sequence[CallLog]) -> str:
         """Solves the spec for these calls together. Returns what the user should hear of, or ""."""
-        self.choices, problem = _solved_for(self.choices, calls)
+        with stopwatch.building() if self.choices.needs_solving else nullcontext():
+            self.choices, problem = _solved_for(self.choices, calls)
         if isinstance(spec := self.choices.spec, Budget) and len(calls) > 1:
             self._sharing = {call.recompute.place: call for call in calls}
         if not isinstance(spec, Budget) and calls:
