@@ -3,6 +3,7 @@
     python -m benchmarks.watch [time] [memory]
 
 Times are processor time. Unwatched, checked and measured steps take turns, and one step in ten is a measured one.
+Each figure is a median, with its quartiles.
 """
 
 import statistics
@@ -16,7 +17,7 @@ import ortlab
 from benchmarks import jobs
 from benchmarks.memory import status_mib
 
-ROUNDS = 5
+ROUNDS = 9
 STEPS = 100_000
 
 
@@ -37,13 +38,14 @@ def print_times(wraps: bool) -> None:
     for _ in range(ROUNDS):
         with ortlab.watch(model, every=2):
             _, checked, measured = step(), step(), step()
-        unwatched = step()
-        rounds.append(
-            [checked / unwatched - 1, measured / unwatched - 1, (9 * checked + measured) / unwatched / 10 - 1]
-        )
-    shares = (
-        f"{statistics.median(each):+.1%} ({min(each):+.1%} to {max(each):+.1%})" for each in zip(*rounds, strict=True)
-    )
+        rounds.append((step(), checked, measured))
+    unwatched = statistics.median(each[0] for each in rounds)
+    extras = [
+        (checked / own - 1, measured / own - 1, (9 * checked + measured) / own / 10 - 1)
+        for own, checked, measured in rounds
+    ]
+    quartiles = (statistics.quantiles(each) for each in zip(*extras, strict=True))
+    shares = (f"{median:+.1%} ({low:+.1%} to {high:+.1%})" for low, median, high in quartiles)
     print(f"| {'wrapped' if wraps else 'plain'} | {unwatched:.2f} |", " | ".join(shares), "|", flush=True)
 
 

@@ -18,7 +18,7 @@ from ortlab._base.nested import Inputs, tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.layer_sizes import take_layer_sizes
-from ortlab._engine.op_log import Detail, values_of
+from ortlab._engine.op_log import Detail, rms_of
 
 from .kept_batch import KeptBatch
 from .state import is_wrapped
@@ -129,8 +129,8 @@ class LoopRecorder(dispatch.Watcher):
 
     def note_output(self, module: nn.Module, output: Any) -> None:
         path = self._paths.get(id(vars(module))) if self.is_measuring else None
-        if path in self._layers and (values := next(filter(None, map(values_of, tensors_in(output))), None)):
-            self.activations[path] = values.rms
+        if path in self._layers and (rms := rms_of(tensors_in(output)[:1])) is not None:
+            self.activations[path] = rms
 
     def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         batch = self.batch

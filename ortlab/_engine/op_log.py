@@ -262,8 +262,7 @@ def values_of(tensor: torch.Tensor) -> Values | None:
     if not _is_measurable(tensor):
         return None
     with dispatch.out_of_sight(), torch.no_grad():
-        entries = tensor.detach().flatten()
-        entries = entries if entries.dtype == torch.float64 else entries.float()
+        entries = _entries(tensor)
         low, high = map(float, entries.aminmax())
         finite = entries
         infinities = [0, 0]
@@ -271,11 +270,27 @@ def values_of(tensor: torch.Tensor) -> Values | None:
             finite = entries[entries.isfinite()]
             infinities = [int((entries == sign * torch.inf).sum()) for sign in (1, -1)]
             low, high = map(float, finite.aminmax()) if len(finite) else (0.0, 0.0)
-        largest = max(-low, high) or 1.0
-        scale = 1.0 if 1e-12 < largest < 1e12 else largest  # so that no square overflows or vanishes
-        parts = (finite if scale == 1 else finite / scale).split(_LONGEST_SUM)
-        squares = float(sum(part.dot(part) for part in parts)) * scale * scale
+        scale = max(-low, high) or 1.0  # so that no square overflows or vanishes
+        squares = _sum_of_squares(finite / scale) * scale * scale
     return Values.from_sums(len(entries), len(finite), infinities[0], infinities[1], low, high, squares)
+
+
+def rms_of(tensors: Iterable[torch.Tensor]) -> float | None:
+    """That of `values_of_all`, in one pass unless the squares are out of range."""
+    own = list(filter(_is_measurable, tensors))
+    if not own:
+        return None
+    with dispatch.out_of_sight(), torch.no_grad():
+        rms = math.sqrt(sum(_sum_of_squares(_entries(each)) for each in own) / sum(each.numel() for each in own))
+    return rms if 1e-15 < rms < math.inf or not (values := values_of_all(own)) else values.rms
+
+
+def _entries(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().flatten().to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _sum_of_squares(entries: torch.Tensor) -> float:
+    return float(sum(part.dot(part) for part in entries.split(_LONGEST_SUM)))
 
 
 def nonfinite_kind(tensor: torch.Tensor) -> str:

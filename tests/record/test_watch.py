@@ -333,3 +333,13 @@ def test_mistakes():
     with ortlab.watch(model), pytest.raises(ortlab.OrtlabError, match="a watch"), ortlab.record():
         pass
     assert_nothing_is_left(model)
+
+
+def test_layers_that_share_a_weight_have_the_same_update():
+    model = nn.Sequential(nn.Linear(6, 6, bias=False), nn.Linear(6, 6, bias=False), nn.Linear(6, 3))
+    model[1].weight = model[0].weight
+    before = model[0].weight.clone()
+    with ortlab.watch(model) as run:
+        train(model, torch.optim.SGD(model.parameters(), 0.1), batches(1))
+    expected = rms(model[0].weight - before) / rms(before)
+    assert [row["update_ratio"] for row in run.rows[:2]] == pytest.approx([expected] * 2, rel=1e-5)

@@ -16,7 +16,7 @@ from ortlab._base.torch_internals.tracing import version
 from ortlab._capture.kept_batch import KeptBatch
 from ortlab._capture.loop_recorder import LoopRecorder, layers_of
 from ortlab._capture.step_recorder import around_closure
-from ortlab._engine.op_log import values_of_all
+from ortlab._engine.op_log import rms_of
 from ortlab._step.history import ACTIVATION, GRADIENT, UPDATE, RunHistory
 
 _MOST_BATCHES = 16  # whose gradients are accumulated between two checks
@@ -52,7 +52,8 @@ class Monitor(LoopRecorder):
         self._witness: tuple[torch.Tensor, int] | None = None  # a weight, and the version of its pending gradient
         self._scaled: tuple[Any, float] | None = None  # what a GradScaler was just given, and its scale
         self._scale: float | None = None  # of the latest backward pass
-        self._copies: dict[int, tuple[torch.Tensor, int]] = {}  # of weights before an update, each with its stride
+        self._copies: dict[torch.Tensor, torch.Tensor] = {}  # of weights before an update
+        self._stride = 1
 
     def open(self, closing: contextlib.ExitStack) -> None:
         super().open(closing)
@@ -155,10 +156,8 @@ class Monitor(LoopRecorder):
             return
         self._history.begin(step, self._loss)
         for path, weights in layers_of(self._model).items():
-            values = values_of_all(
-                each.grad.to_dense() for each in weights if each.grad is not None and id(each) in own
-            )
-            self._history.note(path, GRADIENT, values.rms / scale if values else None)
+            rms = rms_of(each.grad.to_dense() for each in weights if each.grad is not None and id(each) in own)
+            self._history.note(path, GRADIENT, rms and rms / scale)
             self._history.note(path, ACTIVATION, self.activations.get(path) if step == self._measured_step else None)
 
     def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -191,9 +190,9 @@ class Monitor(LoopRecorder):
         return around_closure(inspecting, args, kwargs)
 
     def _copy(self, weights: list[torch.Tensor]) -> None:
-        stride = sum(each.numel() for each in weights) // _MOST_COPIED * 2 + 1  # odd, so that it meets every column
+        self._stride = sum(each.numel() for each in weights) // _MOST_COPIED * 2 + 1  # odd, to meet every column
         if not self._copies:  # a closure may run several times
-            self._copies = {id(each): (each.detach().flatten()[::stride].clone(), stride) for each in weights}
+            self._copies = {each: each.detach().flatten()[:: self._stride].clone() for each in weights}
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
         if threading.get_ident() != self.thread or autograd.running_pass() != autograd.NO_PASS:
@@ -203,20 +202,23 @@ class Monitor(LoopRecorder):
         self._updated |= own
         self._ever_updated |= own
         with self.aside():
-            for path, weights in layers_of(self._model).items() if self._copies else ():
-                self._history.note(path, UPDATE, self._update_ratio(weights))
-            self._copies = {}
+            if self._copies:
+                self._measure_update()
             self._history.steps = self._step + 1
             self._on_step()
 
-    def _update_ratio(self, weights: list[nn.Parameter]) -> float | None:
-        pairs = [(each, *self._copies[id(each)]) for each in weights if id(each) in self._copies]
-        if not pairs:  # it is frozen, or another optimizer's, or was given to none
-            is_trainable = any(each.requires_grad for each in weights)
-            return 0.0 if is_trainable and self._ever_updated.isdisjoint(map(id, weights)) else None
-        before = values_of_all(copy for _, copy, _ in pairs)
-        change = values_of_all(each.detach().flatten()[::stride] - copy for each, copy, stride in pairs)
-        return change.rms / before.rms if before and change and before.rms else None
+    def _measure_update(self) -> None:
+        layers = layers_of(self._model)
+        copies = {path: [self._copies[each] for each in own if each in self._copies] for path, own in layers.items()}
+        sizes = {path: rms_of(own) for path, own in copies.items()}
+        for weight, copy in self._copies.items():
+            copy.sub_(weight.detach().flatten()[:: self._stride])
+        self._copies = {}
+        for path, weights in layers.items():
+            if size := sizes[path]:
+                self._history.note(path, UPDATE, (rms_of(copies[path]) or 0) / size)
+            elif any(each.requires_grad for each in weights) and self._ever_updated.isdisjoint(map(id, weights)):
+                self._history.note(path, UPDATE, 0)  # no optimizer has it
 
 
 def _weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
