@@ -174,3 +174,16 @@ def test_sessions_for_fixed_sizes_close_once_sizes_change():
     twins.step(rows(5))
     assert fixed and not any(each.native for each in fixed)
     twins.step(rows(4))
+
+
+def test_measuring_values_changes_no_number(runs):
+    layers = nn.Linear(64, 128), nn.SiLU(), nn.LayerNorm(128), nn.Linear(128, 64), nn.Softmax(-1)
+    model, x = ortlab.wrap(nn.Sequential(*layers), provider="openvino"), torch.randn(32, 64)
+    gradients = []
+    for around in torch.enable_grad(), ortlab.watch(model), ortlab.record(values=True):
+        model.zero_grad()
+        with around:
+            (model(x) * x).sum().backward()
+        gradients.append([each.grad for each in model.parameters()])
+    torch.testing.assert_close(gradients[1:], gradients[:1] * 2, rtol=0, atol=0)
+    assert runs

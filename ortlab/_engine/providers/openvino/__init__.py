@@ -139,6 +139,7 @@ class OpenVinoProvider(CpuProvider):
     name = "openvino"
     passes = (fuse_products, join_sums, delay_expansion, _without_branches)
     has_gradient_kernels = False
+    fuses_nodes = True
     cuts = staticmethod(nodes.cuts)
     has_half_products = staticmethod(bfloat16.is_multiplied_in_hardware)
     _call_started = 0.0
