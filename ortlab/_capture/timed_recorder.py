@@ -57,12 +57,13 @@ class TimedRecorder(StepRecorder):
             self.finish_latest()
             with Lap(stopwatch.current or Activity("backward", module=missed or "")):
                 return run_counted(operator, args, kwargs)
-        self._activity = activity
+        self._activity = stopwatch.current if stopwatch.current and stopwatch.current.is_recomputed else activity
         with Lap(activity if self.has_dropped_later else Activity(activity.part, name=RECORDING)):
             return super().observe(operator, args, kwargs)
 
     def lap(self, event: EagerOp) -> Lap:
-        return Lap(self._activity if self._activity.part == "other" else event.activity)
+        """A checkpoint of ortlab's own has said already whose work it repeats."""
+        return Lap(self._activity if self._activity.part == "other" or self._activity.work else event.activity)
 
     def on_update(self) -> None:
         """All between two such marks is the optimizer's, so that its many small operators need no lap each."""

@@ -65,14 +65,14 @@ class Stopwatch:
         self._thread = threading.get_ident()
         self._outer_pass = autograd.running_pass()
         self._schedule = _SCHEDULE.open("rb", buffering=0) if _SCHEDULE.exists() else io.BytesIO(b"0 0")
-        self._waited = self._waited_so_far()
-        self._start = self._since = now()
         self._stopping = threading.Lock()  # held until the end; waiting on an Event costs more
         self._stopping.acquire()
         self._sampler = threading.Thread(target=self._sample, name="ortlab stopwatch", daemon=True)
         self._sampler.start()
         gc.callbacks.append(self._on_collection)
         _running[self._thread] = self
+        self._waited = self._waited_so_far()
+        self._start = self._since = now()
 
     def stop(self) -> Times:
         del _running[self._thread]
@@ -87,6 +87,7 @@ class Stopwatch:
 
     def switch(self, activity: Activity | None) -> Activity | None:
         """Returns the activity that has ended."""
+        collected, self._collected = self._collected, 0  # first, since the lines below may start another collection
         until = now()
         before, samples = self.current, self._samples
         is_in_backward = autograd.running_pass() != self._outer_pass
@@ -97,9 +98,8 @@ class Stopwatch:
         self.current = activity
         self._samples = []
         waiting = self._share_waited(until - self._since) if until - self._since > _NOTICEABLE else 0
-        if self._collected > _NOTICEABLE and before is not _BUILDING:
-            self._book(_COLLECTING, min(self._since + self._collected, until), waiting)
-        self._collected = 0
+        if collected > _NOTICEABLE and before is not _BUILDING:
+            self._book(_COLLECTING, min(self._since + collected, until), waiting)
         goes_on = activity and activity.part == self.latest.part
         rest = before or (self.latest if goes_on else _OTHER)
         for when, sighting in samples:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals import dispatch, tracing
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
-from ortlab._engine import providers
+from ortlab._engine import providers, stopwatch
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.origins import Origin, Scope
 from ortlab._engine.partition.ops import Op, Value
@@ -40,7 +40,8 @@ def rebuilt_in(call: CallLog, site: Site, scope: Scope, sizes: tuple[int, ...], 
     """The values that this run of a region leaves out of its stash."""
     if (rebuilt := call.recompute.choices.rebuilt((site, scope, variant), sizes, call.recompute.place)) is None:
         call.recompute.has_guessed = True
-        rebuilt = call.recompute.choices.guess_rebuilt(use_of(site, scope, sizes, variant))
+        with stopwatch.building():
+            rebuilt = call.recompute.choices.guess_rebuilt(use_of(site, scope, sizes, variant))
     return _as_in_first_run((site, scope, variant, sizes), rebuilt)
 
 

@@ -9,7 +9,7 @@ from ortlab._step.blocks import fold_own_numbers
 from ortlab._step.times import BUILDING, PARTS, Stretch, Times
 from ortlab._step.units import counted, first_few, format_bytes, format_seconds
 from ortlab._tools.views.document import Displayable, Document, Paragraph, Table, muted
-from ortlab._tools.views.times import BUSY_SHARE, ModuleCosts, table_of
+from ortlab._tools.views.times import BUSY_SHARE, ModuleCosts, signed, table_of
 
 from .record import RecordedStep
 
@@ -17,7 +17,7 @@ Pair = tuple[ModuleCosts, ModuleCosts]
 
 # Two runs of one step can differ by this share of a module's time, of a part's, and at any place of the whole's.
 _MODULE_NOISE, _PART_NOISE, _WHOLE_NOISE = 0.3, 0.15, 0.02
-_NOISE_SECONDS = 0.001
+_NOISE_SECONDS = 0.003
 _COUNTS = "parameters", "flops", "stash_bytes"
 _PASSES = "forward", "backward"
 _ABSENT = ModuleCosts("", "", 0)
@@ -61,23 +61,24 @@ class StepDiff(Displayable):
             seconds = sum(abs(row[f"{part}_seconds"] or 0) for part in _PASSES)
             return seconds, max(abs(row[key]) / whole[key] for key in _COUNTS)
 
-        changes = [_time_changes(pairs, part) if self._times else {} for part in _PASSES]
+        passes = (sum(_net(_stretches_of(times, part)) for part in _PASSES) for times in self._times)
+        self._least = _WHOLE_NOISE * min(passes, default=0)
+        changes = [_time_changes(pairs, part, self._least) if self._times else {} for part in _PASSES]
         rows = (_row(*pair, *(each.get(pair) for each in changes)) for pair in pairs)
         self.rows = sorted((row for row in rows if row["change"]), key=size, reverse=True)
 
     def _totals(self) -> Table:
         rows: list[tuple[object, ...]] = []
         for part in (*PARTS, BUILDING) if self._times else ():
-            old, new = (_seconds_of(times, part) for times in self._times)
-            words = "+" * (new > old) + format_seconds(new - old)
-            change = words if _differ(old, new, _PART_NOISE) else muted("within the noise")
-            rows += [(part, format_seconds(old), format_seconds(new), change)] if old or new else []
+            old, new = (_stretches_of(times, part) for times in self._times)
+            change = _change(old, new, _PART_NOISE)
+            words = signed(format_seconds, change) if abs(change) > self._least else muted("within the noise")
+            if old or new:
+                rows.append((part, format_seconds(_net(old)), format_seconds(_net(new)), words))
         stash = [step.stashed_bytes for step in self._steps]
         for name, sizes in ("stash", stash), ("peak of tensors", [times.peak.nbytes for times in self._times]):
             if sizes:
-                rows.append(
-                    (name, *map(format_bytes, sizes), "+" * (sizes[1] > sizes[0]) + format_bytes(sizes[1] - sizes[0]))
-                )
+                rows.append((name, *map(format_bytes, sizes), signed(format_bytes, sizes[1] - sizes[0])))
         return Table(("", "before", "after", "change"), rows, right=[1, 2, 3])
 
     def _document(self) -> Document:
@@ -93,7 +94,7 @@ class StepDiff(Displayable):
         if self._are_unrelated:
             elements.append(Paragraph("These look like unrelated models: they have few modules in common, or none."))
         elif self.rows:
-            table = table_of([row | {"type": ""} for row in self.rows], signed=True)  # so that it fits a laptop
+            table = table_of([row | {"type": ""} for row in self.rows], are_changes=True)  # so that it fits a laptop
             elements += [Paragraph(f"A change in {counted(len(self.rows), 'module')}:"), table]
         else:
             elements.append(Paragraph("No module differs."))
@@ -119,53 +120,45 @@ def _row(old: ModuleCosts, new: ModuleCosts, forward: float | None, backward: fl
     counts = {key: second[key] - first[key] for key in _COUNTS}
     nodes = [[node for node in each.nodes if node.phase == "forward"] for each in (old, new)]
     operators = [Counter(node.op for node in own) for own in nodes]
-    signed = [f"+{op}" for op in operators[1] - operators[0]] + [f"−{op}" for op in operators[0] - operators[1]]
+    edits = [f"+{op}" for op in operators[1] - operators[0]] + [f"−{op}" for op in operators[0] - operators[1]]
     # Other operators have other shapes between them, so then only the weights tell.
-    shapes = () if signed else zip(*((node.shapes for node in own) for own in nodes), strict=True)
+    shapes = () if edits else zip(*((node.shapes for node in own) for own in nodes), strict=True)
     reshaped = [f"{was[0]} → {now[0]}" for was, now in shapes if was != now and was and now]
     found = {
         "shape": reshaped or counts["parameters"],
-        "operators": signed or (counts["flops"] and not reshaped and not counts["parameters"]),
+        "operators": edits or (counts["flops"] and not reshaped and not counts["parameters"]),
         "stash": counts["stash_bytes"],
         "time": forward or backward,
     }
     change = "added" if old is _ABSENT else "removed" if new is _ABSENT else ", ".join(filter(found.get, found))
     has_moved = old.runs_in != new.runs_in and old.runs_in and new.runs_in
-    detail = f"{old.runs_in} → {new.runs_in}" if has_moved else first_few(signed or reshaped[-1:], 4)
+    detail = f"{old.runs_in} → {new.runs_in}" if has_moved else first_few(edits or reshaped[-1:], 4)
     named = old if new is _ABSENT else new
     figures = {**counts, "forward_seconds": forward, "backward_seconds": backward}
     return {"module": named.module, "type": named.type, "change": change, **figures, "detail": detail}
 
 
-def _time_changes(pairs: Sequence[Pair], part: str) -> dict[Pair, float]:
-    """Those beyond the noise. A small change counts if the same module changed alike in each repeated block."""
-    seconds = {pair: [_net(each.during(part)) for each in pair] for pair in pairs}
-    least = _WHOLE_NOISE * min(
-        sum(_net(pair[side].during(each)) for pair in pairs for each in _PASSES) for side in (0, 1)
-    )
+def _time_changes(pairs: Sequence[Pair], part: str, least: float) -> dict[Pair, float]:
+    """Those beyond the noise. Repeated blocks that changed alike may reach the `least` together."""
     patterns = fold_own_numbers(each.module for pair in pairs for each in pair)
-    families: dict[tuple[str, ...], dict[Pair, float]] = defaultdict(dict)
-    for pair, (old, new) in seconds.items():
-        families[tuple(patterns[each.module] for each in pair)][pair] = new - old
+    families: dict[tuple[str, str], dict[Pair, float]] = defaultdict(dict)
+    for old, new in pairs:
+        change = _change(old.during(part), new.during(part), _MODULE_NOISE)
+        families[patterns[old.module], patterns[new.module]][old, new] = change
     found = {}
     for family in families.values():
         together = median(family.values()) * len(family)
         for pair, change in family.items():
-            old, new = seconds[pair]
-            if _differ(old, new, _MODULE_NOISE) and max(abs(change), together if change > 0 else -together) > least:
+            if change and max(abs(change), together if change > 0 else -together) > least:
                 found[pair] = change
     return found
 
 
-def _seconds_of(times: Times, part: str) -> float:
-    """Here "other" is without what ortlab itself took."""
-    return _net(
-        [
-            each
-            for each in times.stretches
-            if part == (BUILDING if each.activity.name == BUILDING else each.activity.part)
-        ]
-    )
+def _stretches_of(times: Times, part: str) -> list[Stretch]:
+    """Here "other" is without tracing and building."""
+    if part == BUILDING:
+        return [each for each in times.stretches if each.activity.name == BUILDING]
+    return [each for each in times.stretches if each.activity.part == part and each.activity.name != BUILDING]
 
 
 def _net(stretches: Sequence[Stretch]) -> float:
@@ -173,5 +166,7 @@ def _net(stretches: Sequence[Stretch]) -> float:
     return sum(each.seconds - each.waited for each in stretches)
 
 
-def _differ(old: float, new: float, noise: float) -> bool:
-    return abs(new - old) > noise * min(old, new) + _NOISE_SECONDS
+def _change(old: Sequence[Stretch], new: Sequence[Stretch], share: float) -> float:
+    """0 within the noise."""
+    change = _net(new) - _net(old)
+    return change if abs(change) > share * min(_net(old), _net(new)) + _NOISE_SECONDS else 0

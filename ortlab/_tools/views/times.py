@@ -1,7 +1,7 @@
 """What each module of a recorded step cost, and what its time was spent on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,13 +71,19 @@ def costs_by_module(step: Step, parameters: Mapping[str, int]) -> list[ModuleCos
     return [each for each in found.values() if each.module or each.nodes]
 
 
-def table_of(rows: Sequence[Mapping[str, Any]], signed: bool = False) -> SortableTable:
+def signed(words: Callable[[Any], str], change: float) -> str:
+    return "+" * (change > 0) + words(change)
+
+
+def table_of(rows: Sequence[Mapping[str, Any]], are_changes: bool = False) -> SortableTable:
     """Of the columns that say anything."""
 
     def cell(key: str, value: Any) -> tuple[str, Any]:
         if key not in _FORMATS:
             return value or (OUTSIDE if key == "module" else ""), None
-        return ("+" * (signed and value > 0) + _FORMATS[key](value), value) if value else ("", 0)
+        if not value:
+            return "", 0
+        return signed(_FORMATS[key], value) if are_changes else _FORMATS[key](value), value
 
     keys = [key for key in rows[0] if key == "module" or any(row[key] for row in rows)]
     keys.sort(key=["module", "change", "type", *_FORMATS, "runs_in", "detail"].index)

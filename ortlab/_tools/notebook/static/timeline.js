@@ -37,7 +37,7 @@ class TimelineView {
       tag("div", { class: "ot-bars", style: `height:${TIMELINE_ROW * (1 + largest(bars, (bar) => bar.depth))}px` }, drawn),
       tag("div", { class: "ot-memory", title: "The tensors that the block made, without the scratch memory of kernels and regions" },
         tag("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, tag("path", { d: outline }), tag("path", { class: "ot-mark", d: `M${peakAt} 0V100` })),
-        tag("button", { class: "ot-peak", "data-bar": String(bars.length - 1), style: peakAt > 50 ? `right:${100 - peakAt}%` : `left:${peakAt}%` }, data.peak_words)),
+        tag("button", { class: "ot-peak", "data-bar": String(bars.length - 1) }, data.peak_words)),
       tag("div", { class: "ot-line ot-axis" }, [0, 1, 2, 3, 4].map((step) => tag("span", {}, from || step ? formatSeconds(from + (step * (to - from)) / 4) : "0"))),
     ].join("");
   }
