@@ -40,6 +40,11 @@ def test_compare_measures_each_provider(wrapped):
     ]
 
 
+def test_the_table_names_a_provider_that_was_not_asked_for(wrapped):
+    result = ortlab.compare(wrapped, settings=[{}, {"provider": "cpu"}], **QUICK)
+    assert ["  plain  " in line for line in str(result).splitlines() if line.startswith("ortlab")] == [True, False]
+
+
 def test_the_panel_tries_another_provider_and_leaves_the_models_own(wrapped, seen):  # noqa: F811
     panel = ortlab.panel(wrapped)
     assert panel.facts["providers"] == ["plain", "cpu"]

@@ -259,3 +259,10 @@ def test_offered_code_runs_where_ortlab_was_never_imported(notebook):
 def test_a_saved_region_is_called_what_it_is(notebook):
     said = notebook.run("%ort_wrap model\n%ort_graph model(x) --save part.onnx").stdout
     assert "one ORT region (1 of 1" in said and "%ort_export" in said
+
+
+def test_advice_and_plain_code_name_the_users_variable(notebook):
+    notebook.run("net = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(2)))\ndel model")
+    notebook.run("%ort_wrap net\n%ort_recompute net(x) layers\nexec(ortlab.plans(net).code)")
+    notebook.run("%ort_compare net(x) -q -r 1 -n 1 --no-memory --provider cpu --provider cpu -v result")
+    assert notebook.variables["result"]._findings.variable == "net"

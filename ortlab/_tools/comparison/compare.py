@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ortlab._capture.state import is_wrapped, state_of
-from ortlab._engine import providers
 from ortlab._engine.options import Options, check_options
 from ortlab._engine.recompute.spec import PlanFile
 from ortlab._tools.arguments import check_function, check_recompute, given_inputs, last_inputs, plain_model
@@ -52,7 +51,7 @@ def compare(
         loss: From the output to a scalar. Without it: a scalar output, its `.loss`, or else a synthetic gradient.
         step: Your own step, in place of the three above. It is called with each contender as its one argument.
         settings: The ortlab contenders, each a dict of `wrap` options or a recompute spec. By default the model's
-            own options, then those with `fast=True`, with `recompute="layers"`, and on the other providers.
+            own options, then those with `fast=True`, and with `recompute="layers"`.
         peers: Any of "checkpoint" (torch.utils.checkpoint around each repeated block) and "compile".
         sweep: Sizes to measure as well, as `{"batch": [8, 16]}` or `{"length": [64, 128]}`. The inputs are repeated
             or cut along their first or second dimension.
@@ -112,8 +111,7 @@ def _settings(model: torch.nn.Module, settings: Any) -> list[dict[str, Any]]:
     own = asdict(state_of(model).engine.options) if is_wrapped(model) else {}
     if settings is None:
         recomputing = [own | {"recompute": "off"}, own | {"recompute": "layers"}] if torch.is_grad_enabled() else []
-        others = [] if own.get("provider") else providers.names_for(model.parameters())[1:]
-        return [own, own | {"fast": True}, *recomputing, *(own | {"provider": name} for name in others)]
+        return [own, own | {"fast": True}, *recomputing]
     names = [field.name for field in fields(Options)]
     provider: dict[str, Any] = {"provider": own.get("provider")}  # a user's choice holds for every setting
     found = []

@@ -62,8 +62,8 @@ def _contenders(findings: Findings) -> Table:
     """A row for each contender that finished. Columns that say nothing are left out."""
     cells = [_cells(findings.entries[0], entry) for entry in findings.finished]
     columns = [column for column in cells[0] if any(row[column] != _BLANK for row in cells)]
-    if len({row["provider"] for row in cells} - {_BLANK}) == 1:
-        columns.remove("provider")
+    if not any("provider" in entry.options for entry in findings.entries):
+        columns = [column for column in columns if column != "provider"]
     rows = [
         [[dot(looks(findings.entries)[entry.name][0]), entry.name], *(row[column] for column in columns)]
         for entry, row in zip(findings.finished, cells, strict=True)
@@ -90,7 +90,7 @@ def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
         "peak": format_bytes(memory.peak) if memory else _BLANK,
         "per batch": format_bytes(memory.activations) if memory else _BLANK,
         "in ORT": _BLANK if entry.ort_share is None else f"{entry.ort_share:.0%}",
-        "provider": entry.provider if entry.ort_share and entry.provider else _BLANK,
+        "provider": entry.provider if entry.provider and entry.provider != entry.options.get("provider") else _BLANK,
         "numbers": numbers,
     }
 
@@ -132,6 +132,8 @@ def _footnote(findings: Findings) -> str:
         notes.append(f"Memory: {method}.")
     if any(entry.memory and entry.memory.pool is None for entry in findings.finished):
         notes.append("Spare blocks in ORT's arena could not be measured, and are not counted.")
+    if any(entry.memory and entry.provider == "openvino" for entry in findings.finished):
+        notes.append("OpenVINO keeps buffers of its own between steps, which its peak may leave out.")
     return " ".join(notes)
 
 
