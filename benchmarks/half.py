@@ -1,6 +1,6 @@
 """Measures how far gradients in bfloat16 are from those in float64, in PyTorch and on each provider.
 
-    python -m benchmarks.half [--only CONTENDER] [--batches N] [--emulate] [JOB ...]
+    python -m benchmarks.half [--only CONTENDER] [--batches N] [--rows N] [--emulate] [JOB ...]
 
 Each cell is the median relative error over batches of random tokens, with its range. Dropout is off, because its masks
 differ between dtypes. `python -m benchmarks.speed --half` times the same jobs.
@@ -15,7 +15,31 @@ from torch import Tensor, nn
 
 from benchmarks import jobs
 from benchmarks.speed import CONTENDERS, machine
+from ortlab._engine.gradient.rewriting import Rewriter
+from ortlab._engine.providers import openvino
 from ortlab._engine.providers.cpu import bfloat16
+from ortlab._engine.providers.openvino import forms
+from ortlab._ir.builder import Builder, Term
+from ortlab._ir.graph import Graph, Node
+
+
+def emulated(graph: Graph, _: bool) -> Graph:
+    """The graph for bfloat16 hardware, with each product summed in float32 and rounded, as that does.
+
+    OpenVINO's own emulation takes twenty times as long.
+    """
+
+    def widened(r: Rewriter, node: Node, inputs: list[Term]) -> Term | None:
+        if node.op != "FusedMatMul" or inputs[0].dtype != torch.bfloat16:
+            return None
+        return r.g.op(node.op, *(x.cast(torch.float32) for x in inputs), domain=node.domain, **node.attributes).cast(
+            torch.bfloat16
+        )
+
+    rewriter = Rewriter(Builder.resuming(forms.for_openvino(graph, True)))
+    rewriter.apply(widened)
+    rewriter.apply(forms._rounded_to_nearest)
+    return rewriter.g.graph
 
 
 def gradient(model: nn.Module, batch: jobs.Batch) -> Tensor:
@@ -32,13 +56,13 @@ def with_other_tokens(batch: jobs.Batch) -> jobs.Batch:
     }
 
 
-def measure(name: str, contenders: list[str], batches: int) -> list[str]:
+def measure(name: str, contenders: list[str], batches: int, samples: int | None) -> list[str]:
     plain, first = jobs.build(name)
     exact = copy.deepcopy(plain.eval()).double()
     models = [CONTENDERS[each](copy.deepcopy(plain)) for each in contenders]
     rows = []
     for _ in range(batches):
-        batch = with_other_tokens(first)
+        batch = with_other_tokens({key: each[:samples] for key, each in first.items()})
         truth = gradient(exact, batch)
         rows.append([float((gradient(model, batch) - truth).norm() / truth.norm()) for model in models])
     return [f"{statistics.median(each):.4f} ({min(each):.4f}–{max(each):.4f})" for each in zip(*rows, strict=True)]
@@ -49,14 +73,16 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=jobs.HALF)
     parser.add_argument("--only", action="append", choices=CONTENDERS, help="default: ortlab")
     parser.add_argument("--batches", type=int, default=8)
-    parser.add_argument("--emulate", action="store_true", help="OpenVINO's bfloat16 products, on plain AVX-512")
+    parser.add_argument("--rows", type=int, help="of each batch; all by default")
+    parser.add_argument("--emulate", action="store_true", help="the numbers of a processor with bfloat16 products")
     options = parser.parse_args()
     contenders = ["eager", *(options.only or ["ortlab"])]
     print(machine(), "\n\n| job |", " | ".join(contenders), "|\n" + "|---" * (1 + len(contenders)) + "|")
     if options.emulate:
         bfloat16.has_instructions = lambda: True
+        openvino.for_openvino = emulated  # type: ignore[assignment]
     for name in options.jobs:
-        print(f"| {name} |", " | ".join(measure(name, contenders, options.batches)), "|", flush=True)
+        print(f"| {name} |", " | ".join(measure(name, contenders, options.batches, options.rows)), "|", flush=True)
 
 
 if __name__ == "__main__":

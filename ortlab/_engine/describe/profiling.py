@@ -57,7 +57,8 @@ def time_nodes(
                 times |= {(phase, node): seconds for node, seconds in session.node_seconds(bindings).items()}
     # A node that ran as several has the time of all of them.
     for phase, part in [key for key in times if PART_OF in key[1]]:
-        times[phase, part.partition(PART_OF)[0]] += times.pop((phase, part))
+        whole = phase, part.partition(PART_OF)[0]
+        times[whole] = times.get(whole, 0) + times.pop((phase, part))
     for node in runner.halves.forward.nodes:
         reads_dropout_mask = node.op == "DequantizeLinear" and node.inputs[0] in variant.flow.inputs
         if reads_dropout_mask and with_masks:

@@ -137,7 +137,7 @@ def batch_norm(
         return over_batch(dy * (rows - mean)) * inverse
 
     def through_rows(dy: Term) -> Term:
-        return (dy - over_batch(dy) / count - (rows - mean) * (spread(dy) * inverse / count)) * scale
+        return (dy - ((rows - mean) * (spread(dy) * inverse / count) + over_batch(dy) / count)) * scale
 
     shift = _per_channel(bias, rows) - residue * scale if bias else -residue * scale
     y = (deviation * scale + shift).with_gradient(

@@ -18,6 +18,7 @@ from ortlab._ir.control import scan
 from ortlab._ir.dims import Bindings, Dim, LargestDivisor, evaluate, is_static
 from ortlab._ir.graph import MICROSOFT, PART_OF, Graph, Node
 
+from .chains import Chains
 from .convolutions import BLOCKED, block_size
 
 _FEWEST_ROWS, _MOST_ROWS = 192, 640  # in one block
@@ -114,9 +115,9 @@ class _ProductRewriter:
         return self.reshaped(blocked.apply("ReorderOutput", channels=columns, **options), columns, rows)
 
     def reshaped(self, x: Term, *shape: Dim) -> Term:
-        """The last size that changes is left for ORT to work out, since it may be a count of live rows."""
+        """The first size that changes is left for ORT to work out, since it may be a count of live rows."""
         sizes = [*shape]
-        for at in [at for at, dim in enumerate(shape) if not sympy.sympify(dim).is_Integer][-1:]:
+        for at in [at for at, dim in enumerate(shape) if not sympy.sympify(dim).is_Integer][:1]:
             sizes[at] = -1
         return self.g.op("Reshape", x, self.g.sizes(sizes), shape=shape)
 
@@ -125,14 +126,16 @@ def with_quick_products(joint: Builder, graph: Graph, sizes: Bindings, live_rows
     """A pass of the joint graph, with the same values under the same names. `live_rows` are at their most."""
     g = joint.continued(graph)
     rewriter = _ProductRewriter(g, sizes, live_rows, threads)
+    chains = Chains(g, graph, rewriter.size, rewriter.reshaped)
     nodes = g.graph.nodes
     for node in graph.nodes:
         g.place = node.place
         start = len(nodes)
-        if node.op != "Gemm" or rewriter.rewrite(node) is None:
+        if (rewriter.rewrite(node) if node.op == "Gemm" else chains.fuse(node, threads)) is None:
             nodes.append(node)
             continue
         for at, part in enumerate(nodes[start:], start):
             nodes[at] = replace(part, name=node.name if part.is_heavy else f"{node.name}{PART_OF}{at}")
         nodes[-1] = replace(nodes[-1], outputs=node.outputs)
+    g.graph.prune()
     return g.graph
