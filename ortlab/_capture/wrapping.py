@@ -45,7 +45,7 @@ def wrap(
     fast: allows PyTorch's operators where they are faster, and cheaper dropout masks.
     strict: raises StrictError where tensor work would be left in PyTorch.
     gradients: who derives the backward graphs, "ort" or "torch"; by default ORT, if its training build is installed.
-    provider: whose kernels ORT uses, "cpu" or "openvino"; by default the best that is installed, for each region.
+    provider: whose kernels ORT uses, "cpu", "openvino" or "cuda"; by default the best on the CPU, for each region.
     """
     options: dict[str, Any] = {
         "recompute": recompute,

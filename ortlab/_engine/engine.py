@@ -20,6 +20,7 @@ from . import providers
 from .call_log import CallContext, CallLog, EagerOp
 from .fallback import Cause
 from .options import Options, check_options
+from .partition.ops import Op
 from .partition.reading import read
 from .providers.base import Placement, Provider
 from .recompute.choices import CallChoices
@@ -176,7 +177,8 @@ def _flops_by_place(call_log: CallLog) -> tuple[int, int, int]:
 def _time_of_regions(call_log: CallLog) -> Timing | None:
     """None for a call with dropout, whose cheap masks always save more than capture costs."""
     steps = (step for event in call_log.events if isinstance(event, GraphCall) for step in event.program.steps)
-    if any(getattr(step, "target", None) is providers.draw_mask for step in steps):
+    masks = (step.result for step in steps if isinstance(step, Op) and step.target is providers.draw_mask)
+    if any(not providers.for_device(mask.device).fuses_dropout for mask in masks):
         return None
     timings = [run.variant.timing for *_, run in region_runs(call_log) if run.variant and run.variant.timing]
     return Timing(sum(each.ort for each in timings), sum(each.pytorch for each in timings))

@@ -16,7 +16,7 @@ def _misfit(device: torch.device, dtype: torch.dtype, share: float, provider: st
         home = providers.default()
         if device.type == "meta":
             return Misfit("on the meta device", share, reason, f"load its weights onto {home.device_name}")
-        if device.type in providers.OPTIONAL:
+        if device.type in providers.OPTIONAL and provider is None:
             return Misfit(f"on {device.type}", share, reason, f"wrap it with provider={device.type!r}")
         return Misfit(f"on {device.type}", share, reason, f"move it to {home.device_name} with .{home.device_type}()")
     if dtype.is_floating_point and dtype in providers.for_device(device).result_types:

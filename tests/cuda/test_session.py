@@ -182,23 +182,6 @@ def test_a_steady_dense_step_is_queued_without_waiting(recompute):
     assert runs and not asleep.query()
 
 
-@pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
-def test_a_cuda_graph_captures_pytorchs_kernels(monkeypatch):
-    model, wrapped, batch = twins()
-    with torch.no_grad():
-        expected = model(**batch)
-        wrapped(**batch)
-        if PLACE == "dry":
-            monkeypatch.setattr(stand_ins.CUDA, "is_capturing", True)
-            result = wrapped(**batch)
-        else:
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                result = wrapped(**batch)
-            graph.replay()
-    torch.testing.assert_close(result, expected)
-    assert "a CUDA graph is being captured" in str(ortlab.report(wrapped))
-
-
 @needs_gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_model_on_two_gpus():
@@ -212,11 +195,28 @@ def test_a_model_on_two_gpus():
     assert torch.cuda.current_device() == 0
 
 
+@needs_dry_run
 def test_a_missing_library_is_named():
-    if PLACE == "gpu":
-        pytest.skip("the libraries are there")
     code = "import torch, ortlab; torch.cuda.is_available = lambda: True; "
     code += "torch.cuda.device = __import__('contextlib').nullcontext; torch.cuda.current_device = lambda: 0; "
     code += "ortlab.wrap(torch.nn.Linear(2, 2), provider='cuda')"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False).stderr
     assert "provider='cuda' cannot run here" in error and "cannot open shared object file" in error.splitlines()[-1]
+
+
+@pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
+def test_a_cuda_graph_captures_pytorchs_kernels(monkeypatch):
+    """It comes last, since a capture that fails spoils the generator."""
+    model, wrapped, batch = twins()
+    with torch.no_grad():
+        expected = model(**batch)
+        wrapped(**batch)
+        if PLACE == "dry":
+            monkeypatch.setattr(stand_ins.CUDA, "is_capturing", True)
+            result = wrapped(**batch)
+        else:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                result = wrapped(**batch)
+            graph.replay()
+    torch.testing.assert_close(result, expected)
+    assert "a CUDA graph is being captured" in str(ortlab.report(wrapped))

@@ -25,11 +25,13 @@ class WrapperRehearsal:
 
     def __init__(self, fake_model: FakeModel, options: Options, capture: Capture) -> None:
         self._fake_model = fake_model
-        self.runs_in_ort = not stays_in_pytorch(fake_model.original)
+        self.runs_in_ort = not stays_in_pytorch(fake_model.original, options.provider)
         if self.runs_in_ort:
             model = fake_model.new_model()
             self._provider = RehearsalProvider(fake_model.faker, options.provider)
-            self._engine = Engine(model, self._provider, gradients=options.gradients, strict=options.strict)
+            self._engine = Engine(
+                model, self._provider, gradients=options.gradients, strict=options.strict, provider=options.provider
+            )
             self._call = capture(model, self._engine)
 
     def trace(self, inputs: Inputs, resizing: Resizing) -> None:

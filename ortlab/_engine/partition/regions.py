@@ -94,7 +94,8 @@ def partition(trace: Trace) -> list[Op | Site]:
     visible = set(leaves(trace.outputs, Value))  # these must exist as tensors in PyTorch
     users: dict[Value, dict[_Group, None]] = {}
     steps: list[Op | _Group] = []
-    permuted = {op.result for op in ops if op.kind is Kind.TORCH and op.result.order}
+    # PyTorch's attention lays its result out so that the usual transpose is free. ORT would copy it twice.
+    attended = {op.result for op in ops if op.kind is Kind.TORCH and op.name == "scaled_dot_product_attention"}
     for position in reversed(range(len(ops))):
         op = ops[position]
         block = blocks[op.origin.modules]
@@ -105,7 +106,7 @@ def partition(trace: Trace) -> list[Op | Site]:
         joins = (
             op.result not in visible
             and not _protects_input(op)
-            and not (op.is_view and not op.result.order and permuted.intersection(op.operands))  # ORT would copy twice
+            and not (op.is_view and attended.intersection(op.operands))
             and all(
                 ops[group.position].epoch == op.epoch
                 and group.block == block

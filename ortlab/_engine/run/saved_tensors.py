@@ -140,11 +140,13 @@ class InputGuard:
         }
         exposed = repeated | {flow.inputs[slot] for _, slot in reads - saved}
         shared = {*needed, *(slot for _, slot in saved)}
+        moves = (call for call in fragment.calls if operator_name(call.target) in MOVE_ROWS)
+        rows = {slot.index for call in moves for slot in call.slots[1:]}  # no code of the user's sees these indices
         self._read_by_ort = len(halves.backward.inputs) - 1  # the rest of the stash is there only for a replay
         self._places = [
             (place, slot := flow.inputs.index(name), slot not in shared, name in exposed or name in flow.pinned)
             for place, name in enumerate(halves.stash)
-            if name in flow.inputs
+            if name in flow.inputs and flow.inputs.index(name) not in rows
         ]
 
     def protect(self, stash: list[torch.Tensor], input_shapes: Sequence[Sequence[int]]) -> dict[int, Checksum]:

@@ -18,6 +18,7 @@ from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks, private_autograd
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.fallback import Cause, Fallback
+from ortlab._engine.op_log import now
 from ortlab._engine.options import Options
 from ortlab._engine.recompute.spec import OFF
 from ortlab._step.units import format_seconds
@@ -118,6 +119,8 @@ class Tuner:
         self, training: bool, arguments: Iterable[Any], options: Options, last: CallLog | None
     ) -> Fallback | None:
         """Why this call is to be plain PyTorch, if it is."""
+        if self._plan is None or self._timing:
+            now()  # waits for a GPU, as long as steps are being timed
         previous = self._started
         self._started = time.perf_counter()
         seconds = self._started - previous

@@ -140,7 +140,7 @@ def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any, grad_nor
     elif loss is None and (grad_norm or outputs):
         raise TypeError(f"only a training step has further outputs to ask for; {GIVE_A_LOSS}")
     recompute = state_of(model).engine.recompute.spec if is_wrapped(model) else OFF
-    if misfit := misfit_of(plain):
+    if misfit := misfit_of(plain, FILE.name):
         raise OrtlabError(f"cannot export a model that is {misfit.kind}: {misfit.cure}")
     conversion.warm_up()
     if fault := conversion.check_dynamo():

@@ -134,7 +134,8 @@ class Report(Displayable):
         """How ORT ran the step, where that differs from what the program says."""
         nodes = [node for node in self._step.nodes if node.runs_in == "ort"] if self._step else []
         dtypes = {each.dtype for node in nodes for each in (*node.input_shapes, *node.shapes)}
-        methods = [f"Values are stored in {name} and computed in float32." for name in _HALVES if name in dtypes]
+        part = ", apart from products, sums and copies" if self.provider == "cuda" else ""
+        methods = [f"Values are stored in {name} and computed in float32{part}." for name in _HALVES if name in dtypes]
         if any(node.op == "Scan" and node.torch_op == "attention" for node in nodes):
             methods.append("Long attention runs in tiles, which skip the keys that its mask hides.")
         if self._step and (skipped := skipping_in_words(self._step)):

@@ -56,7 +56,7 @@ class _Allocator(threading.local):
         """ORT counts on the device being the current one, and may leave it so."""
         self.device = device
         try:
-            with torch.cuda.device(device):
+            with torch.cuda.device(device.index):
                 yield
         except runtime.EngineFailure as failure:
             if self.error is None and _NO_MEMORY.search(str(failure)):
@@ -100,6 +100,7 @@ class CudaSession(Session):
         self._graph = replace(graph, inputs=[graph.inputs[at] for at in self._read])
         super().__init__(self._graph, device, threads=1)
         self.run_options = _UNWAITING
+        self._stream = torch.cuda.default_stream(device)
         weakref.finalize(self, _finish_runs, device, os.getpid()).atexit = False
 
     def configure(self, options: Any) -> None:
@@ -125,7 +126,7 @@ class CudaSession(Session):
             _finish_runs(self.device, os.getpid())
             self.native = None
         tensors = [tensors[at].clone() if tensors[at].data_ptr() % _ALIGNMENT else tensors[at] for at in self._read]
-        own, callers = torch.cuda.default_stream(self.device), torch.cuda.current_stream(self.device)
+        own, callers = self._stream, torch.cuda.current_stream(self.device.index)
         with _allocator.serving(self.device):
             if own == callers:
                 return list(map(_allocator.adopt, super().run(tensors, sizes)))

@@ -89,7 +89,7 @@ class Bench:
         with providers.without_arenas():
             self.fresh_step(engaged)
             memory = measure(gauge_for(self.model))
-        if not has_arena:
+        if not has_arena or any(each.is_cuda for each in self.model.parameters()):
             return memory
         if (gauge := arena_gauge()) is None:
             return replace(memory, pool=None)

@@ -254,9 +254,10 @@ def _folded(table: Any) -> dict[str, str]:
 
 
 def _wrapped_message(name: str, model: Any) -> str:
+    from ortlab._capture.state import state_of
     from ortlab._engine.fitness import misfit_of
 
-    misfit = misfit_of(model)
+    misfit = misfit_of(model, state_of(model).engine.options.provider)
     way_back = f"To go back: %ort_unwrap {name}"
     if misfit is None:
         return f"{name} now runs on ONNX Runtime, with the same weights. {way_back}"
