@@ -19,12 +19,11 @@ from ortlab._engine.providers import check_name
 LIMIT = 570  # seconds
 PYTEST = "-m", "pytest", "--quiet", "-p", "no:cacheprovider", "-rfEs"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-PARITY = sorted(f"tests/parity/{each.name}" for each in Path(__file__).parents[1].glob("parity/test_*.py"))
 PARTS = {
     "session": (*PYTEST, "tests/cuda/test_session.py"),
     "steps": (*PYTEST, "tests/cuda/test_steps.py"),
     "ddp": (*TORCHRUN, "-m", "tests.cuda.distributed_worker"),
-    "parity": (*PYTEST, "-p", "tests.cuda.place", *PARITY),
+    "parity": (*PYTEST, "-p", "tests.cuda.place", "tests/parity"),
     "unnamed": (*PYTEST, "tests/estimate/test_cuda.py"),  # a GPU without the provider
     **{
         f"samples-{dtype}": (*PYTEST, "tests/cuda/test_samples.py", "-k", f"numbers and torch.{dtype}")

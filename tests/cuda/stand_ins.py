@@ -124,8 +124,15 @@ def _zeros(size, device):
     return torch.UntypedStorage(size, device=device).fill_(0)
 
 
+def _from_numpy(array):
+    """Sizes are on the CPU beside a GPU too."""
+    tensor = torch.from_numpy(array)
+    tensor.is_size = True
+    return tensor
+
+
 CUDA = Cuda()
-_TORCH = TorchWith(torch, cuda=CUDA, UntypedStorage=_zeros)
+_TORCH = TorchWith(torch, cuda=CUDA, UntypedStorage=_zeros, from_numpy=_from_numpy)
 
 
 def install(monkeypatch, is_dry):
@@ -140,20 +147,7 @@ def install(monkeypatch, is_dry):
     monkeypatch.setattr(ort_internals, "from_capsule", lambda capsule: from_capsule(dry_run.as_if_on_cpu(capsule)))
     monkeypatch.setattr(ort_internals, "_ort_device", lambda device: place(torch.device("cuda")))
     monkeypatch.setattr(CheckSchedule, "is_due", lambda *_: False)
-    run = cuda.session.CudaSession.run
-    monkeypatch.setattr(cuda.session.CudaSession, "run", lambda *args: _noting_sizes(run, *args))
-
-
-_size_tables = set()  # their addresses; they are on the CPU beside a GPU too
-
-
-def _noting_sizes(run, self, tensors, sizes):
-    _size_tables.add(sizes.data_ptr())
-    try:
-        return run(self, tensors, sizes)
-    finally:
-        _size_tables.clear()
 
 
 def _given(tensor, capsule):
-    return capsule if tensor.data_ptr() in _size_tables else dry_run.as_if_on_gpu(capsule)
+    return capsule if hasattr(tensor, "is_size") else dry_run.as_if_on_gpu(capsule)

@@ -77,6 +77,10 @@ def test_a_rule_opens_on_the_device_and_never_waits(name, dtype):
     for sample, compiled in compiled_samples(name, dtype, count=1):
         if in_pytorch(sample) is None:  # PyTorch has no kernel for this dtype
             continue
+        if dtype == torch.float32 and forms.sizes_in(sample):  # so that sizes are inputs
+            with contextlib.suppress(GraphBreak):
+                sample = sample.map(torch.Tensor.contiguous)
+                compiled = Compiled(sample, symbolic=True)
         outcome(compiled, sample)
         counts = dry_run.counts_of(lambda: outcome(compiled, sample))  # noqa: B023
         assert (counts.waits, counts.copies_to_host) == (0, 0)

@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ortlab._base import ort_internals as runtime
@@ -91,13 +92,27 @@ def _open(model: bytes, options: Any, device: torch.device) -> Any:
         return runtime.open_session(model, options, **{CUDA: settings})
 
 
+def _size_positions(graph: Graph) -> dict[str, np.ndarray]:
+    """Where each vector of sizes is in the table. ORT would look it up on the GPU, and then wait to read it."""
+    positions = {}
+    for node in (each for each in graph.nodes if each.outputs[0] not in graph.outputs):
+        if SIZES in node.inputs:
+            positions[node.outputs[0]] = graph.constants[node.inputs[1]]
+        elif node.op == "Reshape" and node.inputs[0] in positions:
+            positions[node.outputs[0]] = positions[node.inputs[0]].reshape(graph.types[node.outputs[0]].shape)
+    return positions
+
+
 class CudaSession(Session):
     """Its runs return as soon as they are queued. It opens again when PyTorch's TF32 or determinism changes."""
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
-        read = {name for node in graph.nodes for name in node.inputs}  # ORT would copy any other input to the CPU
+        positions = _size_positions(graph)
+        nodes = [node for node in graph.nodes if node.outputs[0] not in positions]
+        read = {name for node in nodes for name in node.inputs}  # ORT would copy any other input to the CPU
         self._read = [at for at, name in enumerate(graph.inputs) if name in read]
-        self._graph = replace(graph, inputs=[graph.inputs[at] for at in self._read])
+        self._positions = {name: each for name, each in positions.items() if name in read}
+        self._graph = replace(graph, nodes=nodes, inputs=[*(graph.inputs[at] for at in self._read), *self._positions])
         super().__init__(self._graph, device, threads=1)
         self.run_options = _UNWAITING
         self._stream = torch.cuda.default_stream(device)
@@ -112,7 +127,7 @@ class CudaSession(Session):
         native = _open(model, options, self.device)
         parts = (part for part in native.get_provider_graph_assignment_info() if part.ep_name != CUDA)
         on_cpu = {node.name for part in parts for node in part.get_nodes()}
-        sizes = {"", SIZES, *self._graph.constants}  # ORT works these out on the CPU, where its kernels want them
+        sizes = {"", *self._positions, *self._graph.constants}  # ORT may work these out on the CPU
         for node in self._graph.nodes:
             if node.op == "Shape" or sizes.issuperset(node.inputs):
                 sizes.update(node.outputs)
@@ -126,6 +141,7 @@ class CudaSession(Session):
             _finish_runs(self.device, os.getpid())
             self.native = None
         tensors = [tensors[at].clone() if tensors[at].data_ptr() % _ALIGNMENT else tensors[at] for at in self._read]
+        tensors += [torch.from_numpy(np.asarray(sizes.numpy()[each])) for each in self._positions.values()]
         own, callers = self._stream, torch.cuda.current_stream(self.device.index)
         with _allocator.serving(self.device):
             if own == callers:
