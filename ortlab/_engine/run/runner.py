@@ -59,7 +59,7 @@ class Pipeline:
             return self._run_stage(0, tensors, sizes, values)
         at_hand = dict(zip(self._graph.inputs, tensors, strict=True))
         tensors.clear()
-        for at, (stage, spent) in enumerate(zip(self._stages, self._spent, strict=True)):
+        for at, (stage, spent) in enumerate(zip(self._graphs, self._spent, strict=True)):
             operands = [at_hand[name] for name in stage.inputs if name != SIZES]
             at_hand.update(zip(stage.outputs, self._run_stage(at, operands, sizes, values), strict=True))
             del operands
