@@ -35,6 +35,7 @@ NOT_FOR_A_GPU = {
     ],
     "strict=True refuses attention, which is PyTorch's on a GPU": ["test_inference_of_an_encoder_layer"],
     "it is the CPU's autocast; test_steps.py has the GPU's": ["test_autocast"],
+    "a traced torch.tensor() does not follow the default device": ["test_operator[index_add]"],
     "the model itself needs the CPU": [
         "test_operator[attention to nothing]",
         "test_filling[a generator]",

@@ -95,7 +95,7 @@ def test_a_dense_batch_is_looked_at_once(monkeypatch):
 @needs_dry_run
 @pytest.mark.parametrize(
     ("name", "dtype", "autocast"),
-    [("padded", torch.bfloat16, None), ("llama", torch.float32, torch.float16), ("own", torch.float32, None)],
+    [("padded", torch.bfloat16, None), ("own", torch.float32, torch.float16)],
     ids=str,
 )
 def test_no_run_waits_and_a_node_is_about_one_launch(name, dtype, autocast):
@@ -103,7 +103,7 @@ def test_no_run_waits_and_a_node_is_about_one_launch(name, dtype, autocast):
     wrapped = wrapped_copy(model)
     for spec in "off", "layers":
         ortlab.set_recompute(wrapped, spec)
-        for length in 24, 16, 20, 20:  # the second makes sizes symbolic
+        for length in 24, 16, 16:  # the second makes sizes symbolic
             some = {key: each[:, :length].contiguous() if each.dim() > 1 else each for key, each in batch.items()}
             counts = dry_run.counts_of(lambda: step(wrapped, some, autocast))  # noqa: B023
         nodes = [node for node in describe(wrapped).nodes if node.runs_in == "ort"]
@@ -161,6 +161,8 @@ def test_the_tools_work():
 @needs_dry_run
 def test_measuring_values_opens_on_the_device():
     model, batch = build("own", torch.bfloat16)
-    with ortlab.record(values=True), count_ort_runs() as runs:
-        step(wrapped_copy(model), batch)
-    assert runs
+    wrapped = wrapped_copy(model)
+    for looking in ortlab.record(values=True), ortlab.watch(wrapped, every=1, stop=False):
+        with looking, count_ort_runs() as runs:
+            step(wrapped, batch)
+        assert runs

@@ -17,6 +17,7 @@ from ortlab._engine.gradient.fusions import delay_expansion, fuse_products, join
 from ortlab._engine.providers.base import Provider
 from ortlab._engine.providers.session import Session
 from ortlab._ir.builder import Builder
+from ortlab._ir.fragment import Fragment
 from ortlab._ir.graph import LIVE_ROWS, RESHAPES, SIZES, Graph, Node
 
 from . import session
@@ -72,6 +73,9 @@ class CudaProvider(Provider):
                 node.op in _FOR_FLOATS and graph.types[node.outputs[0]].dtype.is_floating_point
             )
         return "" if is_known else _BETTER_IN_PYTORCH
+
+    def has_half_products(self, fragment: Fragment) -> bool:
+        return True
 
     def prepare(self, joint: Builder, graph: Graph, *_: Any) -> Graph:
         return narrowed(graph, joint.half_calls)
