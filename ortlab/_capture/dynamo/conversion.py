@@ -185,7 +185,8 @@ def convert(
             convert_frame.compile_lock,
             silence(),
             config.patch(settings),
-            size_config.patch(use_duck_shape=not symbolic_sizes),  # sizes that are equal by chance stay apart
+            # Sizes that are equal by chance stay apart.
+            size_config.patch(use_duck_shape=not symbolic_sizes),  # type: ignore[attr-defined]
             replaced(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
             replaced(pgo, "_CODE_STATE", history.sizes),
             patched(shared),
