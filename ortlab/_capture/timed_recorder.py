@@ -35,8 +35,10 @@ class TimedRecorder(StepRecorder):
         super().open()
 
     def close(self) -> None:
-        self.times = self._stopwatch.stop()
-        super().close()
+        try:
+            super().close()
+        finally:
+            self.times = self._stopwatch.stop()
 
     def admit(self, call_log: CallLog, model: nn.Module, options: Options) -> None:
         with Lap(Activity("forward", name=RECORDING)):
