@@ -135,6 +135,7 @@ class Stopwatch:
         if activity is not _BUILDING and activity is not _COLLECTING:
             self.latest = activity
         end = self._since - self._start
+        nbytes = self._stretches[-1].nbytes if activity is _COLLECTING else self._most_bytes  # it makes no peak
         if self._stretches[-1].activity != activity:
             self._stretches.append(Stretch(activity, end - seconds, end, 0, 0, 0))
             if len(self._stretches) > _MOST_STRETCHES:
@@ -143,7 +144,7 @@ class Stopwatch:
         stretch.end = end
         stretch.seconds += seconds
         stretch.waited += seconds * waiting
-        stretch.nbytes = max(stretch.nbytes, self._most_bytes)
+        stretch.nbytes = max(stretch.nbytes, nbytes)
 
     def _add_up(self, stretch: Stretch) -> None:
         self._totals[stretch.activity._replace(work=None, module="")] += stretch.seconds

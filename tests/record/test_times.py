@@ -241,3 +241,22 @@ def test_a_closure_is_not_the_optimizers_time():
         SleepyOptimizer(model.parameters()).step(lambda: model(torch.ones(4, 8)).backward(torch.ones(4, 2)))
     assert min(step.seconds.forward, step.seconds.optimizer) > MOST_OF_IT
     assert by_module(step.rows)["model.3"]["backward_seconds"] > 0
+
+
+def test_a_collection_is_booked_apart_and_not_blamed_for_the_peak():
+    class Collecting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, grad):
+            large = torch.ones(1000, 1000)
+            gc.collect()
+            return large[0] * grad
+
+    garbage = [[] for _ in range(200_000)]
+    with ortlab.record(times=True) as step:
+        Collecting.apply(torch.ones(1000, requires_grad=True)).backward()
+    assert garbage and step.seconds.causes["garbage collection"] > 0
+    assert "Peak 4.0 MB, in backward" in repr(step.seconds)
