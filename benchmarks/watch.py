@@ -64,12 +64,12 @@ def print_memory() -> None:
 
 
 def main(parts: list[str]) -> None:
+    if "memory" in parts:  # first, since memory that a large model has freed would hide growth
+        print_memory()
     if "time" in parts:
         print("| model | step, s | a checked step | a measured step | by default |\n|---|---|---|---|---|")
         print_times(wraps=False)
         print_times(wraps=True)
-    if "memory" in parts:
-        print_memory()
 
 
 if __name__ == "__main__":
