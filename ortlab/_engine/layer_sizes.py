@@ -32,7 +32,7 @@ def _results_of(call: GraphCall) -> Iterator[tuple[Origin, Values | None]]:
     for step, run in zip(call.program.steps, call.runs, strict=False):
         if isinstance(step, Site) and isinstance(run, RegionRun):
             if run.variant:
-                measured = run.logs[0].node_values or {}
+                measured: dict[str, Values] = run.logs[0].node_values or {}
                 run.logs[0].node_values = None
                 nodes = run.variant.flow.forward
                 by_call = {node.place.call: measured[node.outputs[0]] for node in nodes if node.outputs[0] in measured}
