@@ -1,6 +1,7 @@
 """Sets the peaks that `ortlab.estimate` predicts from a small call beside those measured at 8 times its size (Linux).
 
     python -m benchmarks.estimate [JOB ...]
+    python -m benchmarks.estimate --qlora    what an estimate for an 8B model on a GPU costs
 
 Each peak is measured in a fresh process: the most resident memory during a later step, less what the process
 holds without the step, plus the weights.
@@ -9,6 +10,7 @@ holds without the step, plus the weights.
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -74,6 +76,26 @@ def measured(name: str, setting: str) -> float:
     return float(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout.split()[-1])
 
 
+def print_qlora() -> None:
+    """Llama 3.1 8B from its configuration, with LoRA on every linear layer."""
+    import peft
+    import transformers
+
+    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **sizes)).bfloat16()
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    tokens = torch.ones(1, 2048, dtype=torch.long)
+    options = {"device": "cuda", "weights": "nf4", "optimizer": "adamw_8bit", "within": "24GiB"}
+    start = time.process_time()
+    estimate = ortlab.estimate(model, kwargs={"input_ids": tokens, "labels": tokens}, **options)
+    estimate._repr_html_()
+    print(estimate)
+    print(
+        f"With its plots: {time.process_time() - start:.0f} s of processor time, {status_mib('VmHWM'):.0f} MiB at most"
+    )
+
+
 def main(names: list[str]) -> None:
     print("| job | traced | measured at |", " | ".join(SETTINGS), "|\n" + "|---" * (3 + len(SETTINGS)) + "|")
     for name in names or TRACED:
@@ -89,5 +111,7 @@ def main(names: list[str]) -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
         print_measured(*sys.argv[2:])
+    elif sys.argv[1:] == ["--qlora"]:
+        print_qlora()
     else:
         main(sys.argv[1:])

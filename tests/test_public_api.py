@@ -27,7 +27,7 @@ SIGNATURES = {
     "rounds=None, repeats=None, memory=True, progress=True)",
     "panel": "(wrapped, *, loss=None)",
     "save_page": "(wrapped, path, *, comparison=True, netron=False, force=False)",
-    "estimate": "(model, args=(), kwargs=None, *, optimizer=None, within=None)",
+    "estimate": "(model, args=(), kwargs=None, *, optimizer=None, within=None, device=None, weights=None)",
     "doctor": "()",
 }
 CLASSES = ["Comparison", "OrtlabError", "OrtlabWarning", "StrictError"]

@@ -101,15 +101,18 @@ def with_tensors(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor])
     copies = {key: change(part) if isinstance(part, torch.Tensor) else part for key, part in parts.items()}
 
     def copied(value: Any) -> Any:
-        if callable(value):
-            return value
-        try:
-            return copy.deepcopy(value, copies)
-        except (TypeError, RuntimeError, copy.Error):  # a lock, a file or the like
-            return value
+        return value if callable(value) else copied_if_possible(value, copies)
 
     args, kwargs = inputs
     return tuple(map(copied, args)), {name: copied(value) for name, value in kwargs.items()}
+
+
+def copied_if_possible(value: Any, memo: dict[int, Any]) -> Any:
+    """A deep copy or, if it holds a lock, a file or the like, the value itself."""
+    try:
+        return copy.deepcopy(value, memo)
+    except (TypeError, RuntimeError, copy.Error):
+        return value
 
 
 def detached(value: Any) -> Any:

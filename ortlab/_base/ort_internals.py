@@ -5,15 +5,14 @@ import functools
 import os
 import re
 import sys
-import tempfile
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx.parser
 import torch
 
 from .errors import OrtlabError
+from .native_output import without_lines
 from .torch_internals.tracing import from_capsule
 
 
@@ -50,7 +49,6 @@ SMALLEST_MODEL = onnx.parser.parse_model(
     '<ir_version: 9, opset_import: ["" : 18]> copy (float x) => (float y) { y = Identity(x) }'
 ).SerializeToString()
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
-_redirecting = threading.Lock()
 
 
 class EngineFailure(OrtlabError):
@@ -160,17 +158,9 @@ def build_gradient_graph(model: bytes, output: str, inputs: set[str]) -> bytes:
         return builder.get_model()
 
 
-@contextlib.contextmanager
-def without_log_lines() -> Iterator[None]:
-    """Some parts of ORT log at their own level, straight to the descriptor. What others write there is passed on."""
-    with _redirecting, tempfile.TemporaryFile("a+b") as held, os.fdopen(os.dup(2), "wb") as standard_error:
-        try:
-            os.dup2(held.fileno(), 2)
-            yield
-        finally:
-            os.dup2(standard_error.fileno(), 2)
-            held.seek(0)
-            standard_error.write(_LOG_LINE.sub(b"", held.read()))
+def without_log_lines() -> contextlib.AbstractContextManager[None]:
+    """Some parts of ORT log at a level of their own."""
+    return without_lines(2, _LOG_LINE)
 
 
 def register_placeholder(arity: int) -> str:

@@ -25,8 +25,10 @@ class MemoryRecorder(Recorder):
     finds_functions = False
     stays_on = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, kernels_of: torch.device | None = None) -> None:
+        """The tensors are on `device`, which may stand in for the one whose kernels are meant."""
         super().__init__()
+        self._provider = providers.for_device(kernels_of or device)
         self.memory = MemoryLog(device)
         self.call_log = CallLog(memory=self.memory)
         self.running_module: Callable[[], str] = self._innermost_call  # a wrapper's graphs call no hooks
@@ -81,7 +83,7 @@ class MemoryRecorder(Recorder):
         use = event.log.buffers = memory.add_operation(operands, results)
         if event.name == "add" and len(operands) == 2:
             use.may_accumulate = operands[0].shape == operands[1].shape and not fakes.is_view(operands[0])
-        for shape in providers.for_device(memory.device).workspaces(event.name, args, results):
+        for shape in self._provider.workspaces(event.name, args, results):
             use.made += (memory.add_buffer(Buffer(shape, operands[0].itemsize, "scratch", memory.now - 1, memory.now)),)
         self.call_log.add(event, ())
 

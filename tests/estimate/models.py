@@ -7,6 +7,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import ortlab
+from ortlab._base.nested import tensors_in
 
 
 class Block(nn.Module):
@@ -55,6 +56,17 @@ class ConvNet(nn.Module):
         return self.blocks(self.stem(images)).square().mean()
 
 
+class Net(nn.Module):
+    def __init__(self, body, **layers):
+        super().__init__()
+        self.body = body
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
 def tokens(batch, length, device="cpu"):
     return torch.randint(50, (batch, length), generator=torch.Generator().manual_seed(0)).to(device)
 
@@ -80,7 +92,7 @@ def allocated_peak(model, *args, optimizer=None, run=None, **kwargs):
     changes = torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())])
     state = [each for own in optimizer.state.values() for each in own.values()] if optimizer else []
     before = [*model.parameters(), *model.buffers(), *state, *args, *kwargs.values()]
-    return int(changes.cumsum(0).max()) + sum(each.nbytes for each in before)
+    return int(changes.cumsum(0).max()) + sum(each.nbytes for each in tensors_in(before))
 
 
 class Twins:

@@ -6,7 +6,7 @@ import torch
 import ortlab
 from ortlab._tools.inspection import describe
 
-from .models import ConvNet, Transformer, Twins, tokens
+from .models import ConvNet, Net, Transformer, Twins, tokens
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
@@ -47,6 +47,15 @@ def test_the_estimate_is_near_the_most_that_was_allocated(setting):
     real = model if setting == "pytorch" else ortlab.wrap(model, recompute=setting)
     measured = measured_peak(real, tokens(64, 256, "cuda"), optimizer)
     assert estimate.peak(setting, batch=64) == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_so_is_the_estimate_that_was_made_without_the_gpu(dtype):
+    layers = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(256, 4, batch_first=True), 4)
+    model, x = Net(lambda net, x: net.layers(x).mean(), layers=layers).to(dtype), torch.randn(32, 512, 256, dtype=dtype)
+    predicted = ortlab.estimate(model, x, optimizer="AdamW", device="cuda").peak()
+    measured = measured_peak(model.cuda(), x.cuda(), torch.optim.AdamW(model.parameters()))
+    assert predicted == pytest.approx(measured, rel=0.1)
 
 
 class Tabled(torch.nn.Embedding):

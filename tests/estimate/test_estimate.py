@@ -94,7 +94,7 @@ def test_in_ort_the_peak_is_that_of_a_measured_step():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # oneDNN's kernels, and PyTorch's own
 def test_the_workspace_of_a_convolution_is_counted(dtype, monkeypatch):
-    monkeypatch.setattr("ortlab._capture.rehearsal.wrapper.stays_in_pytorch", lambda model: True)  # spares the trace
+    monkeypatch.setattr("ortlab._capture.rehearsal.wrapper.stays_in_pytorch", lambda *args: True)  # spares the trace
     model, images = ConvNet(8).to(dtype), torch.randn(16, 3, 32, 32, dtype=dtype)
     estimate = ortlab.estimate(model, images[:2])
     assert estimate.peak(batch=16) == pytest.approx(allocated_peak(model, images), rel=0.05)
@@ -178,7 +178,7 @@ def test_the_largest_sizes_fit_and_the_next_do_not(model, no_interpreter):
                 < estimate.peak(row.setting, **{axis: size + 1})
             )
     assert estimate.choice == min((row for row in estimate.rows if row.fits), key=lambda row: row.extra_seconds)
-    variables = {"model": copy.deepcopy(model), "ortlab": ortlab}
+    variables = {"model": copy.deepcopy(model)}
     exec(estimate.choice.code, variables)
     assert allocated_peak(variables["model"], tokens(12, 64)) < 10e6
     assert list(estimate.figures) == ["batch", "length", "timeline"]
@@ -224,7 +224,7 @@ def test_a_meta_model_is_estimated_as_the_real_one(estimate):
 
 @pytest.mark.parametrize("build", [hub.llama, hub.t5, hub.whisper, hub.mixtral, hub.mixtral_with_a_loop])
 def test_hugging_face_models(build, monkeypatch):
-    monkeypatch.setattr("ortlab._capture.rehearsal.wrapper.stays_in_pytorch", lambda model: True)  # spares the trace
+    monkeypatch.setattr("ortlab._capture.rehearsal.wrapper.stays_in_pytorch", lambda *args: True)  # spares the trace
     model, batch = build()
     estimate = ortlab.estimate(model.train(), kwargs=batch)
     larger = {name: torch.cat([each] * 16) for name, each in batch.items()}
@@ -299,6 +299,8 @@ def test_it_leaves_the_model_and_the_generator_as_they_were():
         ({"within": "4"}, "with its unit"),
         ({"within": "50%"}, "with its unit"),
         ({"within": float("nan")}, "above zero"),
+        ({"device": "tpu"}, "device must be"),
+        ({"weights": "int3"}, "'nf4' or 'int8'"),
         ({"optimizer": "Adamant"}, "or its class"),
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "none of this model's weights"),
         ({"optimizer": torch.optim.LBFGS}, "LBFGS cannot be rehearsed"),

@@ -16,7 +16,10 @@ def test_a_call_within_a_loss_is_not_run_either_and_the_code_names_the_variable(
     notebook.run("net[1].register_forward_hook(lambda module, *_: module.seen.append(1))")
     notebook.run(f"%ort_estimate {line} -v estimate")
     name = "model" if "train" in line else "net"
-    assert notebook.variables["estimate"].rows[-1].code == f'{name} = ortlab.wrap({name}, recompute="layers")'
+    assert (
+        notebook.variables["estimate"].rows[-1].code
+        == f'import ortlab\n{name} = ortlab.wrap({name}, recompute="layers")'
+    )
     assert notebook.variables["net"][1].seen == []
 
 

@@ -1,10 +1,12 @@
 """Runs operators without doing their work.
 
 Activations are fake. Token ids, masks and positions are small, and libraries branch on them, so those are computed.
+For a model that cannot run without the values of its activations, the forward pass is computed too.
 """
 
+import contextlib
 import functools
-import itertools
+import math
 import os
 import re
 import sys
@@ -20,7 +22,7 @@ import torch
 from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, describe_own_fault
 from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.nested import leaves, substitute
-from ortlab._base.torch_internals import fakes, tracing
+from ortlab._base.torch_internals import autograd, fakes, tracing
 from ortlab._base.torch_internals.dispatch import Operator, Watcher, makes_view, operator_name
 from ortlab._base.torch_internals.tracing import written_by
 from ortlab._engine import providers
@@ -29,6 +31,7 @@ Line = tuple[str, int]  # a file's name and a line in it
 Answers = Mapping[Line, Sequence[Any]]  # what `.item()` gave at each line in a real call
 MOST_INTEGERS = 1 << 24  # elements of a tensor that is computed
 _MOST_FLOATS = 1 << 10
+MOST_VALUES = 1 << 23  # elements of an activation that is computed, for a model that needs its values
 _MOST_MADE_UP_BYTES = 1 << 29  # for an operator that can only run on real tensors
 _SMALL_BYTES = 1 << 24
 _MOST_GUESSES = 100_000
@@ -49,6 +52,10 @@ class NeedsAnswers(Exception):
     """The model reads a number from an activation, which only a real call can tell."""
 
 
+class TooLarge(OrtlabError):
+    """A rehearsal of this size would take too much memory or time."""
+
+
 class TableIndexError(IndexError):
     """The model looks up a row past the end of a table, which a real kernel would refuse too."""
 
@@ -58,9 +65,19 @@ class FakeKernels(Watcher):
 
     stays_on = True
 
-    def __init__(self, faker: fakes.Faker, answers: Answers | None, assume: Callable[[str], None]) -> None:
-        """`assume` is told of each value that had to be made up."""
+    def __init__(
+        self,
+        faker: fakes.Faker,
+        answers: Answers | None,
+        assume: Callable[[str], None],
+        real_weight: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        """`assume` is told of each value that had to be made up.
+
+        With `real_weight`, which gives a copy of a fake weight with its values, the forward pass is computed.
+        """
         super().__init__()
+        self._real_weight = real_weight
         self._faker = faker
         self._answers = answers
         self._assume = assume
@@ -100,6 +117,9 @@ class FakeKernels(Watcher):
         if makes_view(operator):
             return self._faker.run(operator, args, kwargs)
         self._previous = operator_name(operator)
+        if self._previous == "rand" and not args[0]:  # as for LayerDrop, which then skips no layer
+            self._assume("a single random number is taken to be 0.5")
+            return self.adopt(torch.full((), 0.5, **kwargs), Trust.ASSUMED)
         self._check_indices(self._previous, args)
         try:
             result = self._on_fakes(operator, args, kwargs)
@@ -107,11 +127,27 @@ class FakeKernels(Watcher):
             return self._shaped_by_values(operator, args, kwargs, trust)
         except RuntimeError as error:
             return self._on_made_up_values(operator, args, kwargs, error)
+        if self._real_weight and _can_be_computed(operator, args, kwargs, result):
+            return self._computed(operator, substitute((args, kwargs), torch.Tensor, self._real_weight), result)
         return self._computed_if_small(operator, args, kwargs, result, trust)
 
+    def _computed(self, operator: Operator, arguments: Any, fake: Any) -> Any:
+        """What cannot be computed, such as the result of a weight on the meta device, gets random values."""
+        if trust := min(map(self._trust_in, leaves(arguments, torch.Tensor)), default=Trust.FULL):
+            with contextlib.suppress(NotImplementedError):  # a kernel that only a GPU has
+                return substitute(
+                    _run_for_real(operator, *arguments), torch.Tensor, lambda each: self.adopt(each, trust)
+                )
+        self._assume("values that cannot be computed here are taken to be random")
+        return substitute(fake, torch.Tensor, lambda each: self.adopt(_random_like(each), Trust.ASSUMED))
+
     def _on_fakes(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        if operator is fakes.ONEDNN_RECURRENT_LAYER:
-            raise NotImplementedError("only the real kernel knows the size of its workspace")
+        if operator is fakes.ONEDNN_RECURRENT_LAYER:  # its last result has all that it saves, but is empty on fakes
+            *results, _ = self._faker.run(operator, args, kwargs)
+            x, hidden = args[0], results[0].shape[-1]
+            state, widest = (16 * math.ceil(each / 16) for each in (hidden, max(hidden, x.shape[-1])))
+            nbytes = x.itemsize * (6 * widest + 4 * state + 5 * hidden)
+            return *results, self._faker.empty((*x.shape[:2], nbytes), torch.uint8, fakes.device_of(x))
         if operator_name(operator) == "_grouped_mm" and args[0].dim() == 2:  # on fakes, PyTorch takes only bfloat16
             groups = [len(args[2])] if args[1].dim() == 2 else []
             return self._faker.empty(
@@ -123,8 +159,9 @@ class FakeKernels(Watcher):
         """`result` is the fake one. It stays if the values are unknown, random or too many."""
         name = operator_name(operator)
         written = written_by(operator, args, kwargs)
-        is_known = trust and not tracing.is_random(operator) and "empty" not in name
-        if is_known and all(map(_is_small, leaves(result, torch.Tensor))) and not any(map(self._is_external, written)):
+        is_known = not tracing.is_random(operator) and "empty" not in name
+        is_wanted = (is_known and all(map(_is_small, leaves(result, torch.Tensor)))) or (self._real_weight and written)
+        if trust and is_wanted and not any(map(self._is_external, written)):
             return substitute(_run_for_real(operator, args, kwargs), torch.Tensor, lambda each: self.adopt(each, trust))
         if written:
             for each in written:
@@ -182,7 +219,7 @@ class FakeKernels(Watcher):
         if self._trust_in(tensor):
             return tensor
         if tensor.numel() * tensor.itemsize > _MOST_MADE_UP_BYTES:
-            raise OrtlabError(f"a size depends on the values of a {list(tensor.shape)} tensor; pass a smaller call")
+            raise TooLarge(f"a size depends on the values of a {list(tensor.shape)} tensor; pass a smaller call")
         device = fakes.device_of(tensor)
         if is_distinct:
             return torch.arange(tensor.numel(), device=device).to(tensor.dtype).view(tensor.shape)
@@ -196,7 +233,7 @@ class FakeKernels(Watcher):
         if tracing.is_random(operator) or not (has_no_kernel or size < _SMALL_BYTES):
             raise error
         if size > _MOST_MADE_UP_BYTES:
-            raise OrtlabError(f"{operator} cannot run on fake tensors, and is too large to run; pass a smaller call")
+            raise TooLarge(f"{operator} cannot run on fake tensors, and is too large to run; pass a smaller call")
 
         def made_up(tensor: torch.Tensor) -> torch.Tensor:
             if self._trust_in(tensor):
@@ -219,11 +256,11 @@ class FakeKernels(Watcher):
             self._assume("a number is read from an activation, and is taken to be that of a real call")
             return known[min(self._asked[line], len(known)) - 1]
         if self._asked[line] > _MOST_GUESSES:
-            raise OrtlabError(f"{line[0]}:{line[1]} keeps asking for the values of activations, and fakes have none")
+            raise TooLarge(f"{line[0]}:{line[1]} keeps asking for the values of activations, and fakes have none")
         is_bool = tensor.dtype == torch.bool or operator is not fakes.READ_SCALAR
         guess: float = 1.0 if tensor.is_floating_point() else 1
         if is_bool:  # most ask whether all values are sound, or whether any is not
-            guess = self._previous == "all"
+            guess = self._previous in ("all", "_is_all_true")
         self._assume(f"a number is read from an activation, and is taken to be {guess}")
         return guess
 
@@ -245,15 +282,16 @@ def users_line() -> Line:
 
 
 def is_models_error(error: Exception) -> bool:
-    """Whether an error in a rehearsal of plain PyTorch is the model's, and not a fault of ours.
+    """Whether an error in a rehearsal is the model's, and not a fault of ours.
 
-    We reach the model, its operators and its optimizer only by calling PyTorch or by copying them. So an error is the
-    model's if the innermost of our functions was in such a call.
+    We reach the model, its operators and its optimizer only by calling PyTorch or a trace, or by copying them. So an
+    error is the model's if the innermost of our functions was in such a call.
     """
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in reversed(frames)]
-    called = list(itertools.takewhile(lambda package: package != "ortlab", packages))[-1:]
-    return isinstance(error, TableIndexError) or called in (["torch"], ["copy"])
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    at = max(at for at, name in enumerate(modules) if name.startswith("ortlab."))
+    called = [name.partition(".")[0] for name in modules[at + 1 : at + 2]]
+    is_in_trace = bool(called) and modules[at] == "ortlab._capture.tracer"
+    return isinstance(error, TableIndexError) or is_in_trace or called in (["torch"], ["copy"])
 
 
 def own_fault(error: Exception) -> str:
@@ -272,6 +310,17 @@ def _run_for_real(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         copied_args, copied_kwargs = substitute((args, kwargs), torch.Tensor, lambda each: each.to(home, copy=True))
         operator(*copied_args, **copied_kwargs)
     return operator(*args, **kwargs)
+
+
+def _can_be_computed(operator: Operator, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    is_forward = torch.is_grad_enabled() or autograd.running_node_number() is None  # or a checkpoint's second run
+    is_small = all(each.numel() <= MOST_VALUES for each in leaves(result, torch.Tensor))
+    return is_forward and is_small and not written_by(operator, args, kwargs)
+
+
+def _random_like(fake: torch.Tensor) -> torch.Tensor:
+    made = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fakes.device_of(fake))
+    return made.uniform_() if made.is_floating_point() else made.zero_()
 
 
 def _is_real(tensor: torch.Tensor) -> bool:

@@ -17,53 +17,90 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ortlab._base import interrupts
 from ortlab._base.errors import OrtlabError
-from ortlab._base.nested import Inputs, named_inputs, own_loss, tensors_in, with_tensors
+from ortlab._base.nested import Inputs, map_tensors, named_inputs, own_loss, tensors_in, with_tensors
 from ortlab._base.torch_internals import dispatch, fakes, frames, modules
+from ortlab._base.torch_internals.as_on_cuda import as_on_cuda, cuda_autocast_dtype
 from ortlab._capture.memory_recorder import MemoryRecorder
 from ortlab._engine import providers
 from ortlab._engine.memory_log import NEVER, SavedCopy
 from ortlab._engine.recompute.modules import ModuleTree
 from ortlab._engine.tape import Tape, tape_of
 
-from .fake_kernels import MOST_INTEGERS, Answers, FakeKernels, Line, NeedsAnswers, Trust, users_line
+from .fake_kernels import (
+    MOST_INTEGERS,
+    MOST_VALUES,
+    Answers,
+    FakeKernels,
+    Line,
+    NeedsAnswers,
+    TooLarge,
+    Trust,
+    users_line,
+)
+from .quantized import PackedLinear, quantized_layers
 
 Forward = Callable[[MemoryRecorder, Any, Any], Any]  # calls one of the new models with args and kwargs
-Resizing = Mapping[int, Mapping[int, int]]  # by id of an input tensor: axis -> new size
+Resizing = Mapping[int, Mapping[int, int]]  # by id of an input tensor or list: axis -> new size
+_LONGEST_LIST = 4096
 
 
 class FakeModel:
-    """Runs a model's steps without their memory or time."""
+    """Runs a model's steps without their memory or time, under the autocast in which it was made."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device | None = None, weights: str | None = None) -> None:
+        """The steps are as on `device`, and with linear layers in the format `weights`, if these are given."""
         self.faker = fakes.Faker()
         self._original = weakref.ref(model)  # an estimate outlives its rehearsals, and must keep no weights alive
         _check_modules(model)
-        weights = _weights_of(model)
-        _check_weights(weights)
+        self.quantized = set((layers := quantized_layers(model, weights)).values())
+        packed = {id(each.weight) for each in layers}
+        tensors = [each for each in _weights_of(model) if id(each) not in packed]
+        _check_weights(tensors)
         self.modules = ModuleTree.of(model)
-        self.device = providers.computing_device(self.modules.device)
-        self.is_meta = any(weight.is_meta for weight in weights)
+        self.device = device or providers.computing_device(self.modules.device)
+        self.host = providers.default().device if self.device == providers.ABSENT_GPU else self.device  # of the fakes
+        self._is_moved = device is not None
+        self.is_meta = any(each.is_meta for each in model.parameters())
+        self.autocast = _autocast_on(self.host) or (cuda_autocast_dtype() if self.device != self.host else None)
+        self.computes_forward = False  # for a model that cannot run without the values of its activations
+        self.trained: set[int] = set()  # the id of each fake weight that has got a gradient
         self._answers: Answers | None = {} if self.is_meta else None
-        self.copies = {id(weight): self._copy_of(weight) for weight in weights}
+        self.copies = {id(each): self._copy_of(each) for each in tensors}
+        self._originals = weakref.WeakValueDictionary(
+            {self.copies[id(each)].untyped_storage(): each for each in tensors}
+        )
+        on_gpu = self.device.type == "cuda"
+        stand_ins = {
+            id(layer): PackedLinear(layer, kind, self.copies.get(id(layer.bias)), self.faker, self.host, on_gpu)
+            for layer, kind in layers.items()
+        }
+        self._weights = [*self.copies.values(), *(each.weight for each in stand_ins.values())]
+        self.template = _copy_model(model, self.copies | stand_ins)
 
-    @property
-    def original(self) -> nn.Module:
-        model = self._original()
-        assert model is not None
-        return model
+    def _placed(self, tensor: torch.Tensor) -> torch.device:
+        return self.host if self._is_moved else providers.computing_device(tensor.device)
+
+    def _real_weight(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy with values, if the tensor is a fake weight or a view of one. Otherwise the tensor itself."""
+        real = self._originals.get(tensor.untyped_storage()) if fakes.is_fake(tensor) else None
+        if real is None or real.is_meta:
+            return tensor
+        offset = real.storage_offset() + tensor.storage_offset()
+        return real.detach().as_strided(tensor.shape, tensor.stride(), offset).to(self._placed(real), copy=True)
 
     def _copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta or isinstance(tensor, nn.Parameter):
-            fake = self.faker.like(tensor, _placed(tensor))
+        is_fake = tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta or tensor.numel() > MOST_INTEGERS
+        if is_fake or isinstance(tensor, nn.Parameter):
+            fake = self.faker.like(tensor, self._placed(tensor))
         else:
-            fake = tensor.detach().clone() if tensor.numel() <= MOST_INTEGERS else self.faker.like(tensor)
+            fake = tensor.detach().to(self._placed(tensor), copy=True)
         if isinstance(tensor, nn.Parameter):
             return nn.Parameter(fake, tensor.requires_grad)
         return fake.requires_grad_(tensor.requires_grad)
 
     def new_model(self) -> nn.Module:
         """Each has attributes of its own, such as caches, and all share the fake weights."""
-        return _copy_model(self.original, self.copies)
+        return _copy_model(self.template, {id(each): each for each in self._weights})
 
     def rehearse(
         self,
@@ -75,11 +112,11 @@ class FakeModel:
     ) -> Tape:
         """A step. Without `forward`, it is one of plain PyTorch."""
         step = functools.partial(self._rehearse, forward or self._in_pytorch, inputs, resizing or {}, with_backward)
-        with _leaving_no_trace(self.device):
+        with _leaving_no_trace(self.host):
             try:
                 return interrupts.deferring(step)
             except NeedsAnswers:
-                self._answers = _answers_of_real_call(self.original, inputs)
+                self._answers = {} if (model := self._original()) is None else _answers_of_real_call(model, inputs)
             return interrupts.deferring(step)
 
     def _in_pytorch(self, recorder: MemoryRecorder, args: Any, kwargs: Any) -> Any:
@@ -88,7 +125,7 @@ class FakeModel:
             return _call_plainly(model, args, kwargs)
 
     def _rehearse(self, forward: Forward, inputs: Inputs, resizing: Resizing, with_backward: bool) -> Tape:
-        recorder = MemoryRecorder(self.device)
+        recorder = MemoryRecorder(self.host, self.device)
         memory = recorder.memory
         assumptions: dict[tuple[str, str], None] = {}
 
@@ -97,22 +134,28 @@ class FakeModel:
                 assumptions[recorder.running_module(), text] = None
 
         def step() -> bool:
-            roots, has_loss = _roots_of(forward(recorder, *given))
+            with torch.autocast(self.host.type, self.autocast, enabled=self.autocast is not None):
+                roots, has_loss = _roots_of(forward(recorder, *given))
+            torch.clear_autocast_cache()  # as at the end of the outermost block
             memory.forward_end = memory.now
             if with_backward and roots:
                 self._run_backward(roots, given, kernels.has_met_external)
             return has_loss
 
-        kernels = FakeKernels(self.faker, self._answers, assume)
+        kernels = FakeKernels(self.faker, self._answers, assume, self._real_weight if self.computes_forward else None)
+        inputs = _with_resized_lists(inputs, resizing)
         given = with_tensors(inputs, lambda each: self._input(each, resizing.get(id(each), {}), kernels))
-        for weight in self.copies.values():
+        for weight in self._weights:
             memory.index_of(kernels.adopt(weight))
         for tensor in named_inputs(given).values():
             memory.index_of(tensor, "activations")
+        rules = contextlib.nullcontext() if self.device == self.host else as_on_cuda(self.host.type)
         try:
-            with kernels, saved_tensors_hooks(functools.partial(memory.save, kernels.copy_of), SavedCopy.unpack):
+            with rules, kernels, saved_tensors_hooks(functools.partial(memory.save, kernels.copy_of), SavedCopy.unpack):
                 has_loss = recorder.run(step)
             for weight in self.copies.values():
+                if weight.grad is not None or assumptions:  # other data may reach other weights
+                    self.trained.add(id(weight))
                 if weight.grad is not None:
                     memory.buffers[memory.index_of(weight.grad)].kind = "gradients"
         finally:
@@ -120,7 +163,7 @@ class FakeModel:
             for weight in self.copies.values():
                 weight.grad = None
         tape = tape_of(recorder.call_log, self.modules.classes, self.modules.dtype)
-        return replace(tape, has_loss=has_loss, assumptions=list(assumptions))
+        return replace(tape, device=self.device, has_loss=has_loss, assumptions=list(assumptions))
 
     def _run_backward(self, roots: list[torch.Tensor], given: Inputs, has_met_external: bool) -> None:
         """The user's own tensors must get no fake gradient, nor lose their graph."""
@@ -133,12 +176,15 @@ class FakeModel:
             return self.copies[id(tensor)]
         _check_weights([tensor])
         shape = [new_sizes.get(axis, size) for axis, size in enumerate(tensor.shape)]
-        if tensor.is_floating_point() or tensor.is_complex() or np.prod(shape) > MOST_INTEGERS:
-            made = self.faker.empty(shape, tensor.dtype, _placed(tensor)).requires_grad_(tensor.requires_grad)
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+        most = MOST_INTEGERS if not is_float else MOST_VALUES if self.computes_forward and not tensor.is_meta else -1
+        if np.prod(shape) > most:
+            made = self.faker.empty(shape, tensor.dtype, self._placed(tensor))
         elif tensor.is_meta:
-            made = kernels.adopt(torch.ones(shape, dtype=tensor.dtype, device=_placed(tensor)), Trust.ASSUMED)
+            made = kernels.adopt(torch.ones(shape, dtype=tensor.dtype, device=self._placed(tensor)), Trust.ASSUMED)
         else:
-            made = kernels.adopt(_resized(tensor, new_sizes))
+            made = kernels.adopt(_resized(tensor, new_sizes).to(self._placed(tensor)))
+        made.requires_grad_(tensor.requires_grad)
         for axis in new_sizes:
             fakes.mark_as_changing(made, axis)
         return made
@@ -171,8 +217,19 @@ def _resized(tensor: torch.Tensor, new_sizes: Mapping[int, int]) -> torch.Tensor
     return result
 
 
-def _placed(tensor: torch.Tensor) -> torch.device:
-    return providers.computing_device(tensor.device)
+def _with_resized_lists(inputs: Inputs, resizing: Resizing) -> Inputs:
+    def resized(value: Any) -> Any:
+        if not isinstance(value, list) or id(value) not in resizing:
+            return value
+        if (size := resizing[id(value)][0]) > _LONGEST_LIST:
+            raise TooLarge(f"a list of {size} inputs is too long to rehearse")
+        return [map_tensors(value[at % len(value)], torch.Tensor.detach) for at in range(size)]
+
+    return tuple(map(resized, inputs[0])), {name: resized(value) for name, value in inputs[1].items()}
+
+
+def _autocast_on(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def _weights_of(model: nn.Module) -> list[torch.Tensor]:
@@ -194,13 +251,13 @@ def _check_weights(tensors: list[torch.Tensor]) -> None:
         if nn.parameter.is_lazy(tensor):
             raise OrtlabError("this model has lazy modules that have yet to create their weights; call it once first")
         if type(tensor) not in (torch.Tensor, nn.Parameter):
-            cure = "estimate it before it is sharded or quantized"
+            cure = "estimate it before it is sharded, or before anything but bitsandbytes quantizes it"
             raise OrtlabError(f"a step cannot be rehearsed on tensors of type {type(tensor).__name__}; {cure}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise OrtlabError("a step cannot be rehearsed on sparse or nested tensors, whose size depends on data")
 
 
-def _copy_model(model: nn.Module, tensors: Mapping[int, torch.Tensor]) -> nn.Module:
+def _copy_model(model: nn.Module, tensors: Mapping[int, Any]) -> nn.Module:
     with fakes.out_of_rehearsal():
         try:
             return copy.deepcopy(model, dict(tensors))
@@ -249,6 +306,7 @@ def _leaving_no_trace(device: torch.device) -> Iterator[None]:
         stack.enter_context(dispatch.out_of_sight())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))  # backward runs outside it
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         if gc.isenabled():  # a collection at a random moment would make two tapes differ
             stack.callback(gc.enable)

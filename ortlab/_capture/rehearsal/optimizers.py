@@ -1,16 +1,17 @@
 """What an optimizer keeps and needs, found by rehearsing one of its steps."""
 
-import copy
 import gc
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
 from ortlab._base.errors import OrtlabError
+from ortlab._base.nested import copied_if_possible, leaves
 from ortlab._capture.memory_recorder import MemoryRecorder
 from ortlab._engine.forecast.timeline import OptimizerCost
 from ortlab._engine.memory_log import NEVER, MemoryLog
@@ -25,24 +26,51 @@ def optimizer_cost(optimizers: Iterable[Optimizer], fake_model: FakeModel) -> Op
     return OptimizerCost(sum(each.state for each in costs), max((each.scratch for each in costs), default=0))
 
 
+class AdamW8bit(Optimizer):
+    """Makes the state that bitsandbytes' optimizer of this name does. Its kernel needs no more."""
+
+    def __init__(self, params: Any, lr: float) -> None:
+        super().__init__(params, {"lr": lr})
+
+    def step(self) -> None:  # type: ignore[override]
+        for weight in (each for each in self.param_groups[0]["params"] if each.grad is not None):
+            count = weight.numel()
+            nbytes = 4 * count if count < 4096 else count + 4 * math.ceil(count / 256)  # with a scale for each block
+            self.state[weight] = {"moments": weight.new_empty((2, nbytes), dtype=torch.uint8)}
+
+
+def _fake_copy(optimizer: Optimizer, fake_model: FakeModel) -> Optimizer:
+    """Without state. `copy` would drop the attributes that a subclass has added."""
+    copies = fake_model.copies
+    fake = object.__new__(type(optimizer))
+    memo: dict[int, Any] = {**copies, id(optimizer): fake}
+    for each in optimizer, *leaves(vars(optimizer), Optimizer):  # it may hold another
+        memo[id(each.state)] = defaultdict(dict)
+        for weights in (group["params"] for group in each.param_groups):
+            memo[id(weights)] = [copies[id(weight)] for weight in weights if id(weight) in copies]
+    for name, value in vars(optimizer).items():
+        if name != "step":  # a scheduler's wrapper, which would step the real one
+            vars(fake)[name] = {} if name.endswith("_hooks") else copied_if_possible(value, memo)
+    for group in fake.param_groups:
+        is_open = group.get("foreach", False) is None and not group.get("fused")
+        if is_open and fake_model.device.type == "cuda" and not isinstance(fake, torch.optim.Adafactor):
+            group["foreach"] = True  # the default there, which fakes do not get by themselves
+    return fake
+
+
 def _rehearse_step(optimizer: Optimizer, fake_model: FakeModel) -> MemoryLog:
-    fake = copy.copy(optimizer)
-    fake.state = defaultdict(dict)
-    fake.param_groups = []
-    for group in optimizer.param_groups:
-        weights = [fake_model.copies[id(each)] for each in group["params"] if id(each) in fake_model.copies]
-        own = {key: each.clone() if isinstance(each, torch.Tensor) else each for key, each in group.items()}
-        fake.param_groups.append(own | {"params": weights})
-        if fake_model.device.type == "cuda" and group.get("foreach", False) is None and not group.get("fused"):
-            fake.param_groups[-1]["foreach"] = True  # the default there, which fakes do not get by themselves
-    weights = [each for group in fake.param_groups for each in group["params"] if each.requires_grad]
-    recorder = MemoryRecorder(fake_model.device)
+    """A weight that has no state yet, and that no rehearsal has given a gradient, is left out."""
+    fake = _fake_copy(optimizer, fake_model)
+    trained = fake_model.trained | {id(fake_model.copies.get(id(each))) for each in optimizer.state}
+    weights = [each for group in fake.param_groups for each in group["params"]]
+    weights = [each for each in weights if each.requires_grad and id(each) in trained]
+    recorder = MemoryRecorder(fake_model.host)
     try:
         for weight in weights:
             weight.grad = fake_model.faker.like(weight)
         with FakeKernels(fake_model.faker, {}, assume=lambda text: None):
             recorder.run(_step, fake)
-    except (TypeError, ValueError, RuntimeError, KeyError) as error:
+    except Exception as error:
         if not is_models_error(error):
             raise
         raise OrtlabError(f"a step of {type(optimizer).__name__} cannot be rehearsed: {error}") from error

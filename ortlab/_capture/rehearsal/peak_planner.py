@@ -50,7 +50,7 @@ class PeakPlanner:
         self._kind: object = None  # of the calls that the answers are for
         self._answers = LRUCache[Shapes, PeakAnswer](_MOST_KNOWN)
         self._rehearsal: WrapperRehearsal | None = None
-        self._optimizer = OptimizerCost()
+        self._optimizer: OptimizerCost | None = None
         self._has_shared_steps = False
         self._warned_of: Peak | None = None
 
@@ -120,10 +120,12 @@ class PeakPlanner:
     def _rehearsed(self, spec: Peak, inputs: Inputs) -> PeakAnswer:
         try:
             if self._rehearsal is None:
-                fake_model = FakeModel(self._model)
-                self._optimizer = optimizer_cost(optimizers_of(self._model), fake_model)
-                self._rehearsal = WrapperRehearsal(fake_model, self._engine.options, self._capture)
+                self._rehearsal = WrapperRehearsal(FakeModel(self._model), self._engine.options, self._capture)
+                self._optimizer = None
+            if self._rehearsal.fake_model.quantized:
+                return _unpredictable(spec, "quantized layers split each checkpoint")
             tape = self._rehearsal.rehearse(inputs, resizing={})
+            self._optimizer = self._optimizer or optimizer_cost(optimizers_of(self._model), self._rehearsal.fake_model)
         except OrtlabError as error:
             return _unpredictable(spec, first_line(error))
         except Exception as error:

@@ -24,8 +24,9 @@ class WrapperRehearsal:
     """Keeps its traces and graphs from one rehearsal to the next. The user's own wrapper is not involved."""
 
     def __init__(self, fake_model: FakeModel, options: Options, capture: Capture) -> None:
-        self._fake_model = fake_model
-        self.runs_in_ort = not stays_in_pytorch(fake_model.original, options.provider)
+        self.fake_model = fake_model
+        is_here = fake_model.device == fake_model.host and not fake_model.is_meta
+        self.runs_in_ort = is_here and not stays_in_pytorch(fake_model.template, options.provider)
         if self.runs_in_ort:
             model = fake_model.new_model()
             self._provider = RehearsalProvider(fake_model.faker, options.provider)
@@ -42,14 +43,14 @@ class WrapperRehearsal:
     def rehearse(self, inputs: Inputs, resizing: Resizing) -> Tape:
         if not self.runs_in_ort:  # its operators are PyTorch's, so there is no need to trace it
             with fakes.as_if_traced():
-                return self._fake_model.rehearse(inputs, resizing)
+                return self.fake_model.rehearse(inputs, resizing)
         before = self._engine.graphs_traced
         tape = self._in_wrapper(inputs, resizing)
         # The tracer holds on to tensors that a later step frees at once.
         return tape if self._engine.graphs_traced == before else self._in_wrapper(inputs, resizing)
 
     def _in_wrapper(self, inputs: Inputs, resizing: Resizing) -> Tape:
-        tape = self._fake_model.rehearse(inputs, resizing, forward=self._forward)
+        tape = self.fake_model.rehearse(inputs, resizing, forward=self._forward)
         tape.skips_rows = skips_rows(self._engine.last)
         return tape
 

@@ -23,8 +23,9 @@ from ortlab._step.memory import Footprint
 from ortlab._step.plans import Checkpoints
 
 from .passes import RegionPasses
-from .timeline import Lifetimes, OptimizerCost, Timeline, Way
+from .timeline import NO_BUCKETS, Buckets, Lifetimes, OptimizerCost, Timeline, Way
 
+_CHECK_SHARE = 0.25  # of the memory that backward takes besides the stash; an allowance
 _LEAST_STEP = 0.004  # of the stash, by which a budget is lowered on the way to a peak
 
 
@@ -37,10 +38,19 @@ class Outcome:
     stash_bytes: int
     extra_seconds: float
     problem: str  # why the spec is wrong for this step, or ""
+    checkpoints: Checkpoints | None = None  # if PyTorch rebuilds
 
     @functools.cached_property
     def peak(self) -> int:
         return self.timeline.peak(self.nbytes)
+
+    @property
+    def first_peak(self) -> int:
+        """In a wrapper's first step, PyTorch runs each region beside ORT. Where ORT rebuilds, that raises the peak."""
+        if self.checkpoints is not None or not self.extra_seconds:
+            return self.peak
+        passing = self.peak - self.timeline.between_steps(self.nbytes) - self.stash_bytes
+        return self.peak + round(_CHECK_SHARE * max(passing, 0))
 
     @property
     def footprint(self) -> Footprint:
@@ -50,11 +60,12 @@ class Outcome:
 class Forecast:
     """Made for one tape. If that has runs of regions, specs are for ORT; otherwise for PyTorch's checkpointing."""
 
-    def __init__(self, tape: Tape, way: Way, optimizer: OptimizerCost) -> None:
+    def __init__(self, tape: Tape, way: Way, optimizer: OptimizerCost, buckets: Buckets = NO_BUCKETS) -> None:
         self._tape = tape
         self._savings = Savings(tape)
         self._way = way
         self._optimizer = optimizer
+        self._buckets = buckets
         self._in_ort = any(each.region for each in tape.operations)
         self._timelines: dict[Hashable, Timeline] = {}
         self._variants: dict[Dataflow, Variant] = {}
@@ -104,7 +115,7 @@ class Forecast:
         timeline = self._timeline(checkpoints, {})
         stash = solver.stash_bytes(checkpoints)
         seconds = solver.extra_seconds(checkpoints)
-        return Outcome(timeline, sizes.nbytes, stash, seconds, problem)
+        return Outcome(timeline, sizes.nbytes, stash, seconds, problem, checkpoints)
 
     def _with_regions(self, spec: RecomputeSpec, sizes: TapeSizes, size_class: Hashable) -> Outcome:
         runs = {at: self._with_buffers(at, sizes) for at in sizes.symbols}
@@ -156,5 +167,5 @@ class Forecast:
         key = frozenset(checkpoints.items()), tuple(passes.values())
         if key not in self._timelines:
             lifetimes = Lifetimes(self._savings, checkpoints, passes, self._way).all()
-            self._timelines[key] = Timeline(self._tape, lifetimes, self._optimizer)
+            self._timelines[key] = Timeline(self._tape, lifetimes, self._optimizer, self._buckets)
         return self._timelines[key]

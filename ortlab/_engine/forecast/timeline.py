@@ -20,6 +20,7 @@ from ortlab._step.plans import Checkpoints
 from .passes import RegionPasses, Stay
 
 _KINDS: tuple[MemoryPart, ...] = get_args(MemoryPart)
+_CUDA_GRANULE = 512  # bytes, of which PyTorch's allocator hands out whole multiples
 _NEAR_TIE = 0.97  # of the peak
 # How a step is run: as it is written, with plain checkpoints around its blocks, or by a wrapper.
 Way = Literal["pytorch", "checkpoint", "traced"]
@@ -30,6 +31,16 @@ class OptimizerCost(NamedTuple):
 
     state: int = 0
     scratch: int = 0  # the most that a step needs besides
+
+
+class Buckets(NamedTuple):
+    """DDP's own copy of the gradients."""
+
+    nbytes: int = 0
+    hold_gradients: bool = False  # each gradient is moved into its bucket as soon as it is made
+
+
+NO_BUCKETS = Buckets()
 
 
 class Lifetime(NamedTuple):
@@ -183,9 +194,13 @@ class Lifetimes:
 class Timeline:
     """The order of allocations under one recompute choice. Any sizes can be put in."""
 
-    def __init__(self, tape: Tape, lifetimes: Sequence[Lifetime], optimizer: OptimizerCost) -> None:
+    def __init__(self, tape: Tape, lifetimes: Sequence[Lifetime], optimizer: OptimizerCost, buckets: Buckets) -> None:
+        if buckets.hold_gradients:
+            lifetimes = [each._replace(end=each.start + 1) if each.kind == "gradients" else each for each in lifetimes]
+        self._buckets = buckets.nbytes
         self._optimizer = optimizer
         self._forward_end = tape.forward_end
+        self._granule = _CUDA_GRANULE if tape.device.type == "cuda" else 1
         self._provider = providers.for_device(tape.device)
         starts, ends, sources, kinds, self._modules, in_arena = zip(*lifetimes, strict=True)
         self._times = np.unique([*starts, len(tape.operations) + 0.5])  # the last is the optimizer's
@@ -199,6 +214,9 @@ class Timeline:
         self._arena_events = _events(self._first[self._arena_buffers], self._past[self._arena_buffers])
         self._running = dict(zip(self._first.tolist(), self._modules, strict=True))
 
+    def _allocated(self, nbytes: np.ndarray) -> np.ndarray:
+        return np.ceil(nbytes[self._sources] / self._granule) * self._granule
+
     def _alive(self, sizes: np.ndarray) -> np.ndarray:
         """The sum, at each moment, of those that are there."""
         count = len(self._times) + 1
@@ -206,19 +224,24 @@ class Timeline:
 
     def _in_use(self, nbytes: np.ndarray) -> np.ndarray:
         """ORT's arena keeps what it has freed, so in a running loop it always holds the most that it ever does."""
-        sizes = nbytes[self._sources]
+        sizes = self._allocated(nbytes)
         arena = self._provider.arena_bytes(self._arena_events, sizes[self._arena_buffers].tolist())
-        used = self._alive(sizes * ~self._in_arena) + arena + self._optimizer.state
+        used = self._alive(sizes * ~self._in_arena) + arena + self._optimizer.state + self._buckets
         used[-1] += self._optimizer.scratch
         return used
+
+    def between_steps(self, nbytes: np.ndarray) -> float:
+        return self._allocated(nbytes)[self._kinds == _KINDS.index("weights")].sum() + self._optimizer.state
 
     def peak(self, nbytes: np.ndarray) -> int:
         return round(self._in_use(nbytes).max())
 
     def footprint(self, nbytes: np.ndarray) -> Footprint:
-        sizes = nbytes[self._sources]
+        sizes = self._allocated(nbytes)
         used = self._in_use(nbytes)
         parts = {kind: self._alive(sizes * (self._kinds == at)) for at, kind in enumerate(_KINDS)}
+        gradients = parts["gradients"].copy()
+        parts["gradients"] += self._buckets
         parts["optimizer"] += self._optimizer.state
         parts["scratch"][-1] += self._optimizer.scratch
         # Where the arena's own peak sets the total, many moments tie. The fullest is the one to name.
@@ -233,7 +256,6 @@ class Timeline:
         moment: PeakMoment = "forward" if at < forward_end else "backward"
         if at == len(used) - 1:
             moment = "update"
-        gradients = parts["gradients"]
         return Footprint(
             parts=at_peak,
             moment=moment,

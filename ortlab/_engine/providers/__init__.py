@@ -24,6 +24,7 @@ PROVIDERS: list[Provider] = [*[CudaProvider()] * HAS_CUDA, *[OpenVinoProvider()]
 
 OPTIONAL = "cuda", "openvino"  # which `ortlab runtime` installs
 _NONE = Provider()  # for a device on which only PyTorch computes
+ABSENT_GPU = torch.device("cuda")  # which an estimate may be for. A device that holds a tensor has an index.
 
 
 def default() -> Provider:

@@ -112,7 +112,11 @@ class Provider(GraphTarget):
 
     def workspaces(self, name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
         """What one of PyTorch's kernels allocates for itself on this device, in the dtype of its first argument."""
-        return []
+        if not name.endswith(("flash_attention_backward", "efficient_attention_backward")):
+            return []
+        query, key = args[1:3]
+        for_shared_heads = [tuple(query.shape)] * 2 if key.shape[1] != query.shape[1] else []
+        return [(*query.shape, 4 // query.itemsize), *for_shared_heads]  # it sums the query's gradient in float32
 
 
 class Placement(NamedTuple):

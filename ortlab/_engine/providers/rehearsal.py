@@ -48,7 +48,9 @@ class RehearsalProvider(Provider):
         variant = variant_at(sizes)
         if isinstance(variant, Fallback):
             return region.in_pytorch(inputs, sizes, call_log, variant)
-        if 0 in variant.sized(sizes).result_shape:
+        # Python may read what is computed from ids and masks alone, so that keeps its values.
+        is_known = not (any(map(fakes.is_fake, inputs)) or variant.fragment.metas[-1].dtype.is_floating_point)
+        if is_known or 0 in variant.sized(sizes).result_shape:
             return region.in_pytorch(inputs, sizes, call_log, NO_MEMORY)
         assert self.step_log.memory is not None
         are_copied = tuple(not each.is_contiguous() for each in inputs)

@@ -5,15 +5,19 @@ stash it. Without a budget this is a minimum cut. Equal runs share their variabl
 solution splits into one choice a run by asking, for the n-th run, which counts exceed n.
 """
 
+import re
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+
+from ortlab._base.native_output import without_lines
 
 from .stash import Rebuilt
 from .uses import Use, shared_buffers, stash_bytes
 
 _SECONDS_TO_SOLVE = 5
 _TIE_BREAK = 1e-3
+_DEBUG_LINE = re.compile(rb"HighsMipSolverData::.*\n")  # which some builds of HiGHS print whatever their options
 
 
 class IntegerProgram:
@@ -74,8 +78,9 @@ class IntegerProgram:
             constraints.append(optimize.LinearConstraint(self._bytes / 1e3, ub=(most_bytes - self._shared_bytes) / 1e3))
         bounds = optimize.Bounds(self._low, self._high)
         options = {"time_limit": _SECONDS_TO_SOLVE, "mip_rel_gap": 1e-3 if most_bytes else 0}
-        solution = optimize.milp(objective, constraints=constraints, integrality=1, bounds=bounds, options=options).x
-        if solution is None:
+        with without_lines(1, _DEBUG_LINE):
+            found = optimize.milp(objective, constraints=constraints, integrality=1, bounds=bounds, options=options)
+        if (solution := found.x) is None:
             return None
         return {
             use: frozenset(name for name, variable in rebuilt.items() if round(solution[variable]) > index)

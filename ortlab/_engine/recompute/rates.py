@@ -27,6 +27,8 @@ class PyTorchRates:
 
 
 def pytorch_rates(device: torch.device, dtype: torch.dtype) -> PyTorchRates:
+    if device == providers.ABSENT_GPU:  # round figures for a card of 24 GB
+        return PyTorchRates(100e12 if dtype.itemsize < 4 else 30e12, 800e9, 10e-6)
     device = providers.computing_device(device)
     return _pytorch_rates(device, dtype if dtype.is_floating_point else torch.float32, torch.get_num_threads())
 

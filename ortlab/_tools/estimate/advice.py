@@ -46,10 +46,6 @@ class WeightSizes:
         return cls(trainable / max(total, 1), total / max(count, 1), gathered)
 
 
-def label(setting: str) -> str:
-    return {"pytorch": "plain PyTorch", "checkpoint": "checkpointed blocks"}.get(setting, f'recompute="{setting}"')
-
-
 def advise(estimate: PredictedPeaks, weights: WeightSizes, longest: int | None) -> list[Advice]:
     assert estimate.room is not None and estimate.within is not None
     if not estimate.room:
@@ -59,12 +55,12 @@ def advise(estimate: PredictedPeaks, weights: WeightSizes, longest: int | None) 
     cost = "with nothing rebuilt"
     if choice.extra_seconds:
         cost = f"for about {format_seconds(choice.extra_seconds)} more a step"
-    text = f"Choose {label(choice.setting)}: this call fits {cost}{_reach(choice, longest, ', up to')}."
+    text = f"Choose {estimate.label(choice.setting)}: this call fits {cost}{_reach(choice, longest, ', up to')}."
     advice = [Advice(text, choice.code)]
     furthest = max(estimate.rows, key=lambda row: (row.largest_batch or 0, row.largest_length or 0, -row.extra_seconds))
     reaches = (furthest.largest_batch, choice.largest_batch), (furthest.largest_length, choice.largest_length)
     if any(more and more >= _WORTH_A_WORD * (less or 0) for more, less in reaches):
-        text = f"For more, choose {label(furthest.setting)}{_reach(furthest, longest, ': up to')}."
+        text = f"For more, choose {estimate.label(furthest.setting)}{_reach(furthest, longest, ': up to')}."
         advice.append(Advice(text, furthest.code))
     return advice
 
@@ -82,13 +78,13 @@ def _ways_out(estimate: PredictedPeaks, weights: WeightSizes, room: int) -> list
     best = min(estimate.rows, key=lambda row: row.peak)
     part, size = max(best.parts.items(), key=lambda pair: pair[1])
     opening = (
-        f"Nothing fits this call. The lowest peak is {format_bytes(best.peak)}, with {label(best.setting)}, and its "
-        f"largest part is {_PART_NAMES.get(part, f'the {part}')}: {format_bytes(size)}."
+        f"Nothing fits this call. The lowest peak is {format_bytes(best.peak)}, with {estimate.label(best.setting)}, "
+        f"and its largest part is {_PART_NAMES.get(part, f'the {part}')}: {format_bytes(size)}."
     )
     # Where the optimizer's step sets the peak, all settings tie. With less to train, their activations decide.
     footprints = {row.setting: estimate.footprint(row.setting) for row in estimate.rows}
     leanest = min(footprints, key=lambda setting: _most_passing(footprints[setting]))
-    smaller_model = _smaller_model(leanest, footprints[leanest], weights, room)
+    smaller_model = _smaller_model(estimate.label(leanest), footprints[leanest], weights, room)
     return [Advice(opening), *_smaller_steps(estimate, best, room), *smaller_model]
 
 
@@ -104,17 +100,22 @@ def _smaller_steps(estimate: PredictedPeaks, best: SettingRow, room: int) -> lis
         if part:
             turns = math.ceil(batch / part)
             split = f"{turns} batches of {math.ceil(batch / turns)}"
-            text = f"Accumulation fits: sum the gradients of {split}, with {label(best.setting)}."
+            text = f"Accumulation fits: sum the gradients of {split}, with {estimate.label(best.setting)}."
             advice.append(Advice(text, best.code))
         elif best.largest_batch:
             advice.append(
-                Advice(f"Batch {best.largest_batch} fits with {label(best.setting)}, without accumulation.", best.code)
+                Advice(
+                    f"Batch {best.largest_batch} fits with {estimate.label(best.setting)}, without accumulation.",
+                    best.code,
+                )
             )
         else:
             advice.append(Advice("Accumulation does not help: batch 1 does not fit either."))
     if best.largest_length:
         advice.append(
-            Advice(f"At this batch, a length of up to {best.largest_length:,} fits with {label(best.setting)}.")
+            Advice(
+                f"At this batch, a length of up to {best.largest_length:,} fits with {estimate.label(best.setting)}."
+            )
         )
     return advice
 
@@ -135,10 +136,10 @@ def _smaller_model(setting: str, footprint: Footprint, weights: WeightSizes, roo
     advice = []
     for way, peak in ways.items():
         verdict = "fits" if peak <= room else "is still too much"
-        advice.append(Advice(f"{way} would need about {format_bytes(peak)} with {label(setting)}, which {verdict}."))
+        advice.append(Advice(f"{way} would need about {format_bytes(peak)} with {setting}, which {verdict}."))
     unsharded = passing + weights.gathered * (1 + weights.trainable_share)
     if unsharded >= room:
         return [*advice, Advice(f"Sharding alone does not help: each rank would still need {format_bytes(unsharded)}.")]
     ranks = max(2, math.ceil((held + trained) / (room - unsharded)))
-    text = f"Sharding with FSDP2 would fit over about {ranks} ranks, each with this batch, limit and {label(setting)}."
+    text = f"Sharding with FSDP2 would fit over about {ranks} ranks, each with this batch, limit and {setting}."
     return [*advice, Advice(text)]

@@ -15,7 +15,8 @@ from ortlab._engine import providers
 from ortlab._step.units import format_bytes
 
 _SLACK = 0.1  # of what is left; an allocator cannot use every gap
-_LEAST_PROCESS = 400e6  # Python and PyTorch. Weights that are mapped from a file may not be resident yet.
+_STILL_TO_COME = 100e6  # the estimate's own plots, and a wrapper's traces and sessions
+_CUDA_CONTEXT = 1e9  # on the safe side: with its kernels it takes 0.3 to 0.6 GB, and workspaces come on top
 _ROUNDED_TO = 50e6
 
 
@@ -34,7 +35,7 @@ class Allowance:
 
     def __str__(self) -> str:
         return (
-            f"Outside the count: {format_bytes(self.in_use)} for {self.holder}, as measured now, and {_SLACK:.0%} of "
+            f"Outside the count: {format_bytes(self.in_use)} for {self.holder}, and {_SLACK:.0%} of "
             f"the rest for the allocator's gaps. So a peak fits up to {format_bytes(self.room)}."
         )
 
@@ -45,9 +46,22 @@ def malloc_keeps_gaps(device: torch.device) -> bool:
     return is_glibc and "MALLOC_MMAP_THRESHOLD_" not in os.environ
 
 
+def _not_yet_read(weights: Sequence[torch.Tensor]) -> int:
+    """Weights that are mapped from a file, as `from_pretrained` leaves them, take no memory until they are read."""
+    places = [(each.data_ptr(), each.nbytes) for each in weights]
+    missing = 0
+    mappings = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
+    for mapping in (each for each in mappings if each.path.startswith("/")):
+        start, end = (int(each, 16) for each in mapping.addr.split("-"))
+        missing += min(mapping.size - mapping.rss, sum(size for place, size in places if start <= place < end))
+    return missing
+
+
 def allowance_for(
     model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], device: torch.device, limit: float
 ) -> Allowance:
+    if device == providers.ABSENT_GPU:
+        return Allowance(limit, _CUDA_CONTEXT, "the CUDA context and the workspaces of cuBLAS and cuDNN, as assumed")
     weights = [*model.parameters(), *model.buffers()]
     counted = [
         *weights,
@@ -59,7 +73,7 @@ def allowance_for(
     if (provider := providers.for_device(device)).uses_malloc:
         provider.release_memory()
         provider.trim_heap()
-        in_use = max(psutil.Process().memory_info().rss - own, _LEAST_PROCESS)
+        in_use = psutil.Process().memory_info().rss + _not_yet_read(weights) - own + _STILL_TO_COME
         holder = "the interpreter, its libraries and your data"
     elif device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
@@ -71,4 +85,4 @@ def allowance_for(
     else:
         in_use = torch.accelerator.memory_allocated(device) - own
         holder = "your other tensors, but not the driver"
-    return Allowance(limit, math.ceil(max(in_use, 0) / _ROUNDED_TO) * _ROUNDED_TO, holder)
+    return Allowance(limit, math.ceil(max(in_use, 0) / _ROUNDED_TO) * _ROUNDED_TO, f"{holder}, as measured now")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ortlab._base.nested import Inputs, named_tensors
+from ortlab._base.nested import Inputs, named_tensors, tensors_in
 from ortlab._capture.rehearsal.fake_model import Resizing
 
 Tensors = dict[str, torch.Tensor]
@@ -44,18 +44,26 @@ def tensors_by_name(model: torch.nn.Module, inputs: Inputs) -> Tensors:
     return {name: each for name, each in found.items() if each.dim() and each.numel()}
 
 
-def batch_axis(tensors: Tensors) -> InputAxis | None:
-    """The first axis of the first input."""
-    return _axis(tensors, next(iter(tensors.values())), 0) if tensors else None
+def batch_axes(tensors: Tensors, inputs: Inputs) -> Iterator[InputAxis]:
+    """The first axis of the first input. Failing that, the length of a list, such as one of images or of labels."""
+    if tensors:
+        yield _axis(tensors, next(iter(tensors.values())), 0)
+    if lists := [each for each in (*inputs[0], *inputs[1].values()) if isinstance(each, list) and tensors_in(each)]:
+        size = len(lists[0])
+        listed = set(map(id, tensors_in(lists)))
+        places = [(name, each) for name, each in tensors.items() if id(each) not in listed]
+        places += [("each list", each) for each in lists]  # type: ignore[misc]
+        yield InputAxis(size, tuple((name, id(each), 0) for name, each in places if len(each) == size))
 
 
 def length_axes(tensors: Tensors, batch: InputAxis | None) -> Iterator[InputAxis]:
     """The axes that may be a length, the likeliest first. An image has none."""
     seen = set()
+    batched = {identity for _, identity, _ in batch.places} if batch else set()
     tokens = {name: each for name, each in tensors.items() if not each.is_floating_point()}
     for among in tensors, tokens:  # features may have an axis that only happens to be as long as the tokens'
         for tensor in among.values():
-            is_sequence = batch and tensor.shape[0] == batch.size and tensor.dim() in (2, 3)
+            is_sequence = id(tensor) in batched and tensor.dim() in (2, 3)
             for at in range(1, tensor.dim()) if is_sequence else ():
                 if (axis := _axis(among, tensor, at)) not in seen:
                     seen.add(axis)

@@ -10,7 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ortlab._base.nested import Inputs
+from ortlab._base.torch_internals.as_on_cuda import cuda_autocast_dtype
+from ortlab._capture.rehearsal.fake_model import FakeModel
+from ortlab._capture.rehearsal.optimizers import AdamW8bit
+from ortlab._capture.rehearsal.quantized import FORMATS
 from ortlab._capture.state import is_wrapped, state_of
+from ortlab._engine import providers
+from ortlab._engine.fitness import main_kind
 from ortlab._engine.options import check_options
 from ortlab._engine.recompute.spec import parse_size
 from ortlab._tools.arguments import given_inputs, plain_model
@@ -18,7 +24,7 @@ from ortlab._tools.views.document import Displayable, Document, Figures
 
 from .advice import WeightSizes, advise
 from .allowance import Allowance, allowance_for
-from .peaks import PredictedPeaks
+from .peaks import PredictedPeaks, settings_of
 from .prediction import Predictor
 from .summary import assumptions_in_words, document_of
 
@@ -33,42 +39,72 @@ def estimate(
     *,
     optimizer: Any = None,
     within: str | float | None = None,
+    device: str | torch.device | None = None,
+    weights: str | None = None,
 ) -> "Estimate":
     """Predicts the peak memory of a training step at any batch and length, without running it.
 
         >>> estimate = ortlab.estimate(model, kwargs=batch, optimizer=optimizer, within="4GB")
         >>> estimate.peak("layers", batch=8, length=2048)
         2816419840
-        >>> estimate.choice.code
-        'model = ortlab.wrap(model, recompute="layers")'
+        >>> estimate.choice.setting
+        'layers'
 
     The model may be plain or wrapped, on any device, and on the meta device too. It is left as it was. The call may be
     a small one, or the one that does not fit. For a wrapper it defaults to the last.
 
-    optimizer: yours, or a class such as `torch.optim.AdamW`. Without one, no optimizer state is counted.
+    optimizer: yours, or a class such as `torch.optim.AdamW`, or "adamw_8bit". Without one, no state is counted.
     within: the memory that the process may use, such as "4GB". The result then says what fits, and what to choose.
+    device: "cuda" estimates for a GPU, which this machine need not have. By default it is the model's device.
+    weights: "nf4" or "int8" estimates as if bitsandbytes had quantized the linear layers.
     """
-    return estimate_for_variable("model", model, args, kwargs, optimizer, within)
+    return estimate_for_variable("model", model, args, kwargs, optimizer, within, device, weights)
 
 
 def estimate_for_variable(
-    variable: str, model: torch.nn.Module, args: Any, kwargs: Any, optimizer: Any, within: str | float | None
+    variable: str,
+    model: torch.nn.Module,
+    args: Any,
+    kwargs: Any,
+    optimizer: Any,
+    within: Any,
+    device: Any,
+    weights: Any,
 ) -> "Estimate":
     """The lines of code in the result call the model by this name."""
-    if isinstance(model, DistributedDataParallel):
-        model = model.module
+    if ddp := model if isinstance(model, DistributedDataParallel) else None:
+        model = ddp.module
         variable = f"{variable}.module"
     plain = plain_model(model, "estimate")
     limit = None if within is None else parse_size(within, "within")
+    if weights is not None and weights not in FORMATS:
+        raise ValueError(f"weights must be {' or '.join(map(repr, FORMATS))}, or None, not {reprlib.repr(weights)}")
     optimizers = _optimizers(optimizer, plain)
     options = state_of(model).engine.options if is_wrapped(model) else check_options()
-    predictor = Predictor(plain, _inputs(model, args, kwargs), options, optimizers)
-    allowance = None if limit is None else allowance_for(plain, optimizers, predictor.device, limit)
+    inputs = _inputs(model, args, kwargs)
+    fake_model = FakeModel(plain, _other_device(device, plain), weights)
+    if weights and not fake_model.quantized:
+        raise ValueError(f"{type(plain).__name__} has no linear layer that weights={weights!r} would quantize")
+    predictor = Predictor(fake_model, inputs, options, optimizers, ddp)
+    settings_of(predictor)  # loads the solvers, whose memory is part of the allowance
+    allowance = None if limit is None else allowance_for(plain, optimizers, fake_model.device, limit)
     return Estimate(plain, predictor, allowance, variable, is_wrapped(model))
 
 
+def _other_device(given: Any, model: torch.nn.Module) -> torch.device | None:
+    """None for the model's own. CUDA's autocast around a meta model asks for a GPU too."""
+    own, _ = main_kind(model)
+    others = {each.type: each for each in (providers.default().device, providers.ABSENT_GPU)}
+    if given is None:
+        return providers.ABSENT_GPU if own.type == "meta" and cuda_autocast_dtype() else None
+    kind = str(given).partition(":")[0]
+    if kind not in (*others, own.type):
+        raise ValueError(f"device must be {' or '.join(map(repr, others))}, or None for the model's, not {given!r}")
+    return None if kind == own.type else others[kind]
+
+
 class Estimate(Displayable, PredictedPeaks):
-    """The predicted memory of a model's training step. It displays itself, and holds no weights and no inputs.
+    """The predicted memory of a model's training step. It displays itself, and holds no weights.
 
     `rows` has a row for each setting, `choice` is the one to take, and `advice` says so in words. `batch` and `length`
     are the call's, or None if it has no such axis. `assumptions` names what the figures take for granted.
@@ -86,7 +122,9 @@ class Estimate(Displayable, PredictedPeaks):
         self.advice = []
         self.assumptions = assumptions_in_words(predictor)
         if allowance:
-            self.advice = advise(self, WeightSizes.of(model, predictor.blocks), predictor.longest)
+            self.advice = advise(
+                self, WeightSizes.of(predictor.fake_model.template, predictor.blocks), predictor.longest
+            )
             self.assumptions.append(str(allowance))
 
     @functools.cached_property
@@ -117,13 +155,13 @@ def _optimizers(given: Any, model: torch.nn.Module) -> list[Optimizer]:
         return [each for part in given for each in _optimizers(part, model)]
     if isinstance(given, str):
         classes = {name.lower(): each for name, each in vars(torch.optim).items() if isinstance(each, type)}
-        given = classes.get(given.lower(), given)
+        given = (classes | {"adamw_8bit": AdamW8bit}).get(given.lower(), given)
     if isinstance(given, type) and issubclass(given, Optimizer):
         trainable = [each for each in model.parameters() if each.requires_grad]
-        # On the meta device, since some optimizers allocate their state at once.
-        made = given([torch.nn.Parameter(torch.empty(1, 1, device="meta"))], lr=1e-3)  # type: ignore[call-arg]
-        made.param_groups[0]["params"] = trainable
-        return [made]
+        if issubclass(given, torch.optim.Muon):  # it takes only matrices, and is used with AdamW for the rest
+            matrices, others = ([each for each in trainable if (each.dim() == 2) is fits] for fits in (True, False))
+            return [_made(given, matrices), _made(torch.optim.AdamW, others)]
+        return [_made(given, trainable)]
     given = getattr(given, "optimizer", given)  # accelerate and Lightning wrap theirs
     if not isinstance(given, Optimizer):
         raise TypeError(f"optimizer is an optimizer or its class, such as torch.optim.AdamW, not {reprlib.repr(given)}")
@@ -131,3 +169,10 @@ def _optimizers(given: Any, model: torch.nn.Module) -> list[Optimizer]:
     if own.isdisjoint(id(each) for group in given.param_groups for each in group["params"]):
         raise ValueError("the optimizer holds none of this model's weights; was it made for an earlier model?")
     return [given]
+
+
+def _made(kind: Any, weights: list[torch.nn.Parameter]) -> Optimizer:
+    """On the meta device, since some optimizers allocate their state at once."""
+    made = kind([torch.nn.Parameter(torch.empty(1, 1, device="meta"))], lr=1e-3)
+    made.param_groups[0]["params"] = weights
+    return made

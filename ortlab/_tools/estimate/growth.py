@@ -3,6 +3,7 @@
 Each axis of each buffer is followed by itself. It is either a power of the size that changed, or a straight line in it.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -49,6 +50,7 @@ class Growth:
         self._runs = {at: len(symbols) for at, symbols in tape.sizes().symbols.items()}
         self._itemsizes = np.array([each.itemsize for each in tape.buffers], dtype=float)
         self._base = _numbers(tape, tape, 1)
+        self._probes = probes
         self._trends = [probe and self._trend(probe) for probe in probes]
 
     def _trend(self, probe: Probe) -> _Trend:
@@ -57,6 +59,14 @@ class Growth:
         after = _numbers(self.tape, probe.tape, step)
         self.has_loop |= bool((after[: count * _MOST_AXES].reshape(count, -1)[:, 0] != 1).any())
         return _Trend(self._base, after, probe)
+
+    def operations(self, batch: int, length: int) -> float:
+        """How many a step of these sizes has."""
+        count = estimate = float(len(self.tape.operations))
+        for probe, size in zip(self._probes, (batch, length), strict=True):
+            if probe:
+                estimate *= _Trend(np.array([count]), np.array([len(probe.tape.operations)]), probe).factors(size)[0]
+        return estimate
 
     def sizes(self, batch: int, length: int) -> TapeSizes:
         numbers = self._base
@@ -70,7 +80,13 @@ class Growth:
 
 
 def _kinds(tape: Tape) -> list[Hashable]:
-    return [(each.module, each.name, at < tape.forward_end) for at, each in enumerate(tape.operations)]
+    """The weights that an operation reads tell the products of a recurrent layer's loop from those before it."""
+    given = itertools.takewhile(lambda each: each.born < 0 and each.kind == "weights", tape.buffers)
+    weights = set(range(len(list(given))))
+    return [
+        (each.module, each.name, at < tape.forward_end, frozenset(each.reads) & weights)
+        for at, each in enumerate(tape.operations)
+    ]
 
 
 def _numbered(kinds: Sequence[Hashable]) -> list[Hashable]:

@@ -10,7 +10,6 @@ from matplotlib.ticker import MaxNLocator
 from ortlab._step.units import format_bytes
 from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, in_units, legend_below, short
 
-from .advice import label
 from .peaks import PredictedPeaks
 from .prediction import PLAIN_SETTINGS
 from .summary import holders_of, moment_of_peak, shown_setting
@@ -86,7 +85,7 @@ def _draw_timeline(estimate: PredictedPeaks) -> Figure:
         if any(sizes)
     }
     total = np.sum(list(parts.values()), axis=0)
-    with drawing(f"Memory through a step, with {label(setting)}", (8.8, 2.7)) as figure:
+    with drawing(f"Memory through a step, with {estimate.label(setting)}", (8.8, 2.7)) as figure:
         axes = figure.subplots()
         colors = [_KIND_COLORS[kind] for kind in parts]
         axes.stackplot(

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ortlab._capture.rehearsal.fake_model import FakeModel
+from ortlab._ir.precision import dtype_name
 from ortlab._step.blocks import fold_numbers, fold_own_numbers
-from ortlab._step.memory import Footprint
+from ortlab._step.memory import Footprint, MemoryPart
 from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.views.document import CodeBlock, Document, Element, Figures, Paragraph, Table, bar, bold, muted
 
-from .advice import Advice, label
+from .advice import Advice
 from .allowance import malloc_keeps_gaps
 from .peaks import PredictedPeaks
 from .prediction import Predictor
@@ -41,7 +43,7 @@ def holders_of(footprint: Footprint) -> list[tuple[str, int]]:
 
 def _subtitle(estimate: PredictedPeaks) -> str:
     sizes = [f"{axis} {size:,}" for axis, size in (("batch", estimate.batch), ("length", estimate.length)) if size]
-    text = ", ".join([estimate.model, *sizes])
+    text = ", ".join([f"{estimate.model} on {estimate.device}", *sizes])
     if estimate.within is None or estimate.room is None:
         return text
     return f"{text}, within {format_bytes(estimate.within)}, which leaves {format_bytes(estimate.room)} for the peak"
@@ -50,21 +52,25 @@ def _subtitle(estimate: PredictedPeaks) -> str:
 def _table(estimate: PredictedPeaks) -> Table:
     axes = [axis for axis in ("batch", "length") if estimate.within and getattr(estimate, axis)]
     most = max(row.peak for row in estimate.rows) or 1
+    parts: tuple[MemoryPart, ...] = "gradients", "activations", "scratch"
+    lasting = {name: format_bytes(size) for name, size in estimate.rows[0].parts.items()}
+    caption = f"Each peak includes {lasting['weights']} of weights and {lasting['optimizer']} of optimizer state"
     rows = []
     for row in estimate.rows:
         fits = [] if row.fits is None else ["✓ choose" if row is estimate.choice else "✓" if row.fits else "no"]
         largest = [f"{size:,}" if (size := getattr(row, f"largest_{axis}")) else "none" for axis in axes]
         extra = f"+{format_seconds(row.extra_seconds)}" if row.extra_seconds else ""
-        rows.append([label(row.setting), bar(row.peak / most, format_bytes(row.peak), 150), extra, *largest, *fits])
-    header = ["setting", "peak", "extra time", *(f"largest {axis}" for axis in axes)]
-    return Table([*header, "fits"] if estimate.within else header, rows, right=range(2, len(header)))
+        peak = bar(row.peak / most, format_bytes(row.peak), 50)
+        held = [format_bytes(row.parts[each]) for each in parts]
+        rows.append([estimate.label(row.setting), peak, *held, extra, *largest, *fits])
+    header = ["setting", "peak", *parts, "extra time", *(f"largest {axis}" for axis in axes)]
+    return Table([*header, "fits"] if estimate.within else header, rows, caption, right=range(2, len(header)))
 
 
 def _about_the_peak(estimate: PredictedPeaks) -> str:
     footprint = estimate.footprint(setting := shown_setting(estimate))
-    parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in footprint.parts.items() if size > 0)
     holders = ", ".join(f"{module} ({format_bytes(size)})" for module, size in holders_of(footprint))
-    text = f"With {label(setting)}, the peak falls in {moment_of_peak(footprint)}: {parts}."
+    text = f"With {estimate.label(setting)}, the peak falls in {moment_of_peak(footprint)}."
     return f"{text} Most activations and scratch are then held by {holders}." if holders else text
 
 
@@ -81,7 +87,25 @@ def document_of(
 
 
 def assumptions_in_words(predictor: Predictor) -> list[str]:
-    return [*_of_the_step(predictor), *_of_the_model(predictor), *_of_data(predictor.plain.tape.assumptions)]
+    of_data = _of_data(predictor.plain.tape.assumptions)
+    return [*_of_the_device(predictor.fake_model), *_of_the_step(predictor), *_of_the_model(predictor), *of_data]
+
+
+def _of_the_device(model: FakeModel) -> Iterator[str]:
+    if model.device != model.host:
+        yield (
+            "This follows PyTorch's rules for CUDA, on a card with flash attention, and has not been measured on a "
+            "GPU. Times are those of a typical card."
+        )
+    elif model.is_meta:
+        device = model.device.type.upper()
+        yield f'The kernels and times are those of this machine\'s {device}. For a GPU, pass device="cuda".'
+    elif malloc_keeps_gaps(model.device):
+        yield "PyTorch's peaks are of live tensors; malloc may hold far more, unless MALLOC_MMAP_THRESHOLD_ is set."
+    if model.autocast:
+        yield f"The forward pass runs under autocast to {dtype_name(model.autocast)}, as this estimate did."
+    if model.quantized:
+        yield f"Linear layers in {' and '.join(sorted(model.quantized))} are frozen, and stored as by bitsandbytes."
 
 
 def _of_the_step(predictor: Predictor) -> Iterator[str]:
@@ -95,21 +119,26 @@ def _of_the_step(predictor: Predictor) -> Iterator[str]:
         yield f"It includes {' and '.join(predictor.optimizer_names)}."
     else:
         yield "No optimizer was given, so no optimizer state is counted."
+    if predictor.has_buckets:
+        yield "The gradients include DDP's buckets."
 
 
 def _of_the_model(predictor: Predictor) -> Iterator[str]:
-    if not predictor.is_training:
+    if not predictor.fake_model.template.training:
         yield "The model is in eval mode, which has no dropout. If you train in train mode, switch to it first."
     if predictor.fills_cache:
         yield "Its key-value cache is on. Checkpointed blocks switch it off, and use_cache=False would for all."
-    if predictor.is_meta:
-        device = predictor.device.type.upper()
-        yield f"Its weights are on the meta device, so the kernels and times are those of this machine's {device}."
-    elif malloc_keeps_gaps(predictor.device):
-        yield "PyTorch's peaks are of live tensors; malloc may hold far more, unless MALLOC_MMAP_THRESHOLD_ is set."
-    if not predictor.runs_in_ort:
-        yield "This model stays in PyTorch, whose own checkpointing carries out each recompute setting."
-    elif predictor.wrapped.tape.skips_rows:
+    if predictor.has_own_checkpoints:
+        yield "The model's own checkpointing is on. That is the row of checkpointed blocks; the others switch it off."
+    if predictor.fake_model.computes_forward:
+        yield "Sizes depend on the values of activations, so the forward pass was computed, on this call's data."
+    if not predictor.uses_wrapper:
+        yield "A wrapper cannot rebuild across quantized layers or reads of values, so each row uses plain checkpoints."
+    elif not predictor.runs_in_ort:
+        yield "Each recompute setting is taken to run in PyTorch, and to use its checkpoints."
+    else:
+        yield "A setting that rebuilds must leave some room for its first step, which checks ORT against PyTorch."
+    if predictor.wrapped.tape.skips_rows:
         yield "ortlab skips padding, which is taken to keep the share that it has in this call."
     if predictor.plain.has_loop:
         yield "The number of operations grows with a size, and is taken to grow in proportion."

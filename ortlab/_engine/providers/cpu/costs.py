@@ -76,7 +76,9 @@ def _time_in_ort(nodes: str, rows: int, threads: int) -> float:
 
 
 def workspaces(name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
-    """Only those of convolutions are large enough to matter."""
+    """Only those of convolutions and of LSTM's gates are large enough to matter."""
+    if name.startswith("mkldnn_rnn_layer"):
+        return [(*args[0].shape[:2], len(args[1]))]
     if name not in ("convolution", "convolution_backward"):
         return []
     if name == "convolution":
@@ -84,7 +86,10 @@ def workspaces(name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) 
     else:
         result, image, weight, _, stride, padding, dilation, is_transposed, *_ = args
     if fakes.convolves_with_onednn(torch.device("cpu"), image.dtype):  # on copies of the activations, in its own layout
-        return [tuple(result.shape), tuple(image.shape)]
+        block = 16 if "512" in torch.backends.cpu.get_cpu_capability() else 8  # channels
+        reads_in_place = image.shape[1] < (block if name == "convolution" else 0 if args[-1][0] else 4)  # a first layer
+        copied = [result] if reads_in_place else [result, image]
+        return [(len(each), block * math.ceil(each.shape[1] / block), *each.shape[2:]) for each in copied]
     # PyTorch's own kernels unfold the image: a column for each place of the window.
     window = math.prod(weight.shape[1:])
     if is_transposed or max(dilation) > 1:  # one sample at a time

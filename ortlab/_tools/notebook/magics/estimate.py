@@ -21,7 +21,9 @@ class EstimateMagics(OrtMagics):
     @no_var_expand
     @magic_arguments()
     @argument("--within", type=parsing.memory_size, metavar="SIZE", help="the memory that the process may use: 4GB")
-    @argument("--optimizer", metavar="NAME", help="your optimizer, or a class of torch.optim such as AdamW")
+    @argument("--optimizer", metavar="NAME", help="your optimizer, a class of torch.optim such as AdamW, or adamw_8bit")
+    @argument("--device", metavar="NAME", help="cuda, to estimate for a GPU that this machine need not have")
+    @argument("--weights", metavar="FORMAT", help="nf4 or int8, to estimate as if bitsandbytes had quantized the model")
     @argument("-v", metavar="NAME", help="keep the estimate in this variable")
     @MODEL_OR_CALL
     def ort_estimate(self, line: str) -> None:
@@ -30,6 +32,7 @@ class EstimateMagics(OrtMagics):
         Examples:
             %ort_estimate model(**batch) --within 4GB --optimizer optimizer
             %ort_estimate model(x, y) --optimizer AdamW -v estimate
+            %ort_estimate model(**batch) --device cuda --weights nf4 --optimizer adamw_8bit --within 24GiB
         """
         from ortlab._tools.estimate.estimate import estimate_for_variable
 
@@ -42,7 +45,9 @@ class EstimateMagics(OrtMagics):
         if optimizer and (optimizer in notebook or not optimizer.isidentifier()):
             optimizer = parsing.evaluate(optimizer, notebook)
         variable = "model" if "(" in target.name else target.name
-        result = estimate_for_variable(variable, target.model, target.args, target.kwargs, optimizer, flags.within)
+        result = estimate_for_variable(
+            variable, target.model, target.args, target.kwargs, optimizer, flags.within, flags.device, flags.weights
+        )
         if flags.v:
             notebook[flags.v] = result
         display(result)
