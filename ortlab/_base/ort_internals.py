@@ -123,6 +123,17 @@ def is_readable(tensor: torch.Tensor) -> bool:
         return False
 
 
+def empty_value(shape: Sequence[int], onnx_type: int, device: torch.device, arena: Any) -> Any:
+    """From the registered allocator with this OrtMemoryInfo, if there is one and ORT is new enough."""
+    from_arena = getattr(_native.OrtValue, "ortvalue_from_shape_and_onnx_type_for_memory_info", None)
+    try:
+        if arena and from_arena:
+            return from_arena(shape, onnx_type, arena)
+        return _native.OrtValue.ortvalue_from_shape_and_onnx_type(shape, onnx_type, _ort_device(device))
+    except Exception as error:
+        raise _translated(error) from None
+
+
 def run_session(
     session: Any,
     options: Any,
@@ -133,15 +144,15 @@ def run_session(
     device: torch.device,
     into: Sequence[Any] = (),
 ) -> list[Any]:
-    """Runs on fresh DLPack capsules, and writes `into` any that are given. A used one, or no outputs, would crash."""
+    """Runs on fresh DLPack capsules, `into` values of `empty_value`. A used capsule, or no outputs, would crash."""
     inputs, outputs = _native.OrtValueVector(), _native.OrtValueVector()
     for capsule, is_bool in zip(capsules, are_bool, strict=True):
         if is_bool:
             inputs.push_back(capsule, True)
         else:
             inputs.push_back(capsule)
-    for capsule in into:
-        outputs.push_back(capsule)
+    for value in into:
+        outputs.push_back(value)
     places = [_ort_device(device)] * len(output_names)
     try:
         session.run_with_ortvaluevector(options, input_names, inputs, output_names, outputs, places)

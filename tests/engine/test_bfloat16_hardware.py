@@ -5,12 +5,15 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import ortlab
 from ortlab._engine import providers
 from ortlab._engine.providers.cpu import bfloat16
 from ortlab._engine.providers.cpu.bfloat16 import has_instructions
 from tests.parity.harness import Sandwich, Twins, rows
+
+from .comparing import Function, step
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +51,17 @@ def test_a_choice_of_ort_and_other_dtypes_stay_in_ort(dtype, options):
     model = ortlab.wrap(Sandwich().to(dtype), **options)
     model(rows().to(dtype)).sum().backward()
     assert ortlab.report(model).provider == "cpu" and not bfloat16.recommend_openvino.cache_info().currsize
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_long_attention_is_handed_to_pytorchs_bfloat16_kernel(window):
+    places = torch.arange(300)
+    mask = window and (places[:, None] - places).abs() < window
+    plain = Function(lambda *operands: F.scaled_dot_product_attention(*operands, mask))
+    operands = [torch.randn(1, 2, 300, 16).bfloat16().requires_grad_() for _ in range(3)]
+    model = ortlab.wrap(plain, provider="cpu")
+    torch.testing.assert_close(step(model, operands), step(plain, operands), rtol=0, atol=0)
+    assert ortlab.report(model).provider == "cpu"
 
 
 @pytest.mark.filterwarnings("ignore:ortlab leaves bfloat16")

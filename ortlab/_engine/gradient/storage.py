@@ -40,6 +40,11 @@ def move_conversions(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     if node.op == "Cast" and result.dtype in HALF:
         while reshape := r.made_by(x, *RESHAPES):
             x = reshape.inputs[0]
+        lookup = r.made_by(x, "Gather")
+        if lookup and lookup.node.place.stands_for == "GatherGrad":  # spreads a few rows over a vast table
+            rows, places = lookup.inputs
+            table = g.op("Gather", rows.cast(result.dtype), places, shape=x.shape, **lookup.node.attributes)
+            return table.reshape(*result.shape)
         earlier = r.made_by(x, "Cast")
         narrow = earlier.inputs[0] if earlier and earlier.inputs[0].dtype == result.dtype else x.cast(result.dtype)
         return narrow.reshape(*result.shape)

@@ -77,8 +77,8 @@ class Session:
     def create(self, model: bytes, options: Any) -> Any:
         return runtime.open_session(model, options)
 
-    def allocate(self, sizes: torch.Tensor) -> Sequence[torch.Tensor]:
-        """A tensor for each result of a run, or none to leave that to ORT."""
+    def allocate(self, sizes: torch.Tensor) -> Sequence[Any]:
+        """An OrtValue for each result of a run, or none to leave that to ORT."""
         return ()
 
     def before_run(self) -> None:
@@ -113,7 +113,6 @@ class Session:
             to_capsule(each.contiguous().view(torch.uint8) if is_bool else each.resolve_neg().contiguous())
             for each, is_bool in zip(tensors, self._are_bool, strict=True)
         ]
-        into = list(map(to_capsule, self.allocate(sizes)))
         native = self.native or self._open()
         self.before_run()
         thread = threading.get_ident()
@@ -121,6 +120,7 @@ class Session:
         try:
             _running.add(thread)
             _park_if_exiting(thread)
+            into = self.allocate(sizes)
             results = runtime.run_session(
                 native, self.run_options, self.inputs, capsules, self._are_bool, self._fetched, self.device, into
             )

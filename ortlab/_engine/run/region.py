@@ -139,7 +139,7 @@ class Region:
         site: Site,
         scope: Scope,
     ) -> tuple[torch.Tensor, RegionRun] | Fallback:
-        if self._handicap and not (options.provider or options.strict or options.recompute != OFF):
+        if self._handicap and not (options.provider or options.strict or options.fast or options.recompute != OFF):
             providers.recommend_for_handicap()
             return Fallback(Cause.SPEED, self._handicap)
         built = self._find(wanted_inputs(inputs), sizes, options, call_log)

@@ -14,6 +14,8 @@ from ortlab._base.ort_internals import ort
 from ortlab._ir.builder import Builder
 from ortlab._ir.serialize import to_model
 
+# ORT takes one allocator for each type of memory, so the default type is left to the user.
+MEMORY = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.CPU_OUTPUT)
 _PAST_FIRST_CHUNK = 1 << 12  # floats
 _FIRST_CHUNK, _LARGEST_CHUNK = 1 << 28, 1 << 30
 _INDEX_SHARE = 1 / 32
@@ -30,13 +32,11 @@ def configure(options: ort.SessionOptions, uses_arena: bool) -> None:
 
 
 def _share_one_arena() -> None:
-    # ORT takes one allocator for each type of memory, so the default type is left to the user.
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.CPU_OUTPUT)
     # Free blocks merge only within one chunk of the arena, so chunks are large. Their pages cost nothing until they
     # are touched, but each has an index of a 32nd of its size. They double up to 1 GiB.
     sizes = {"initial_chunk_size_bytes": 1 << 10, "initial_growth_chunk_size_bytes": _FIRST_CHUNK}
     settings = {"arena_extend_strategy": 0, "max_dead_bytes_per_chunk": 1 << 10, **sizes}
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg(settings))
+    ort.create_and_register_allocator(MEMORY, ort.OrtArenaCfg(settings))
     # So that the process's first session has these options.
     runtime.open_session(runtime.SMALLEST_MODEL, runtime.session_options(threads=1))
 

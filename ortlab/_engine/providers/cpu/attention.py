@@ -21,6 +21,8 @@ from ortlab._ir.dims import tidy
 from ortlab._ir.graph import PYTORCH, Handover, Type
 from ortlab._ir.precision import COMPUTE
 
+from . import bfloat16
+
 _REASON = "PyTorch's kernel for long attention is quicker than tiles in ORT; both need memory that is linear in length"
 _STRIP = 768  # queries; with fewer, the kernel takes smaller and slower tiles
 
@@ -32,6 +34,7 @@ class _Kernel:
     formula: MaskFormula
     causal: bool
     scale: float
+    dtype: torch.dtype  # that it multiplies in; its operands and results are float32 all the same
 
     def _mask_strips(self, queries: int, keys: int, masks: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
         for start in range(0, queries, _STRIP):
@@ -60,6 +63,7 @@ class _Kernel:
                 yield rows, columns, {"attn_mask": bias, "scale": self.scale}
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> list[Tensor]:
+        query, key, value = (each.to(self.dtype) for each in (query, key, value))
         if (causal := self._is_causal(query.shape[2], key.shape[2], masks)) is not None:
             return _length_first(flash_attention(query, key, value, 0.0, causal, scale=self.scale))
         mixed, logs = _zeros_like(query), _zeros_like(query[..., 0])
@@ -72,6 +76,7 @@ class _Kernel:
         self, dy: Tensor, query: Tensor, key: Tensor, value: Tensor, mixed: Tensor, logs: Tensor, *masks: Tensor
     ) -> list[Tensor]:
         dy, mixed, logs = _length_first([dy, mixed, logs])
+        dy, query, key, value, mixed = (each.to(self.dtype) for each in (dy, query, key, value, mixed))
         if (causal := self._is_causal(query.shape[2], key.shape[2], masks)) is not None:
             whole = dy, query, key, value, mixed, logs
             return _length_first(flash_attention_backward(*whole, 0.0, causal, scale=self.scale))
@@ -95,11 +100,11 @@ def _is_triangle(mask: Tensor, rows: slice) -> bool:
 
 def _length_first(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Swaps heads and length, which is the order in memory of what the kernel returns."""
-    return [each.transpose(1, 2) for each in tensors]
+    return [each.transpose(1, 2).to(COMPUTE) for each in tensors]
 
 
 def _zeros_like(x: Tensor) -> Tensor:
-    return x.new_zeros(x.transpose(1, 2).shape).transpose(1, 2)
+    return x.new_zeros(x.transpose(1, 2).shape, dtype=COMPUTE).transpose(1, 2)
 
 
 def _result_type(x: Term) -> Type:
@@ -110,7 +115,8 @@ def handed_over(
     query: Term, key: Term, value: Term, masks: Sequence[Term], formula: MaskFormula, causal: bool, scale: float
 ) -> Term:
     """Every tensor has four axes. The result is [batch, length, heads, width]."""
-    g, kernel, operands = query.g, _Kernel(formula, causal, scale), (query, key, value)
+    dtype = torch.bfloat16 if query.g.precision == torch.bfloat16 and bfloat16.has_instructions() else COMPUTE
+    g, kernel, operands = query.g, _Kernel(formula, causal, scale, dtype), (query, key, value)
     shapes = query.shape, key.shape, value.shape
     results = [_result_type(query), Type(COMPUTE, _result_type(query).shape[:3])]
     forward = Handover(kernel.forward, tidy(attention_flops(*shapes)), _REASON)

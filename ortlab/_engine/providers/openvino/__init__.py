@@ -5,11 +5,13 @@ import importlib
 import importlib.util
 import json
 import os
+import threading
 import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from ortlab._base import ort_internals as runtime
@@ -17,7 +19,7 @@ from ortlab._base.errors import first_line
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.fusions import delay_expansion, fuse_products, join_sums
 from ortlab._engine.gradient.rewriting import Rewriter
-from ortlab._engine.providers.cpu import CpuProvider, CpuSession, bfloat16
+from ortlab._engine.providers.cpu import CpuProvider, CpuSession, arena, bfloat16
 from ortlab._engine.providers.cpu.kernels import replace_slow_kernel
 from ortlab._engine.providers.session import KERNEL_TIME, Session
 from ortlab._engine.recompute.costs import Costs
@@ -25,6 +27,7 @@ from ortlab._ir.builder import Builder
 from ortlab._ir.dims import Bindings
 from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, Fragment
 from ortlab._ir.graph import Graph, Node
+from ortlab._ir.inference import ONNX_TYPES
 
 from . import nodes
 from .forms import for_openvino
@@ -32,6 +35,7 @@ from .forms import for_openvino
 _PLUGIN = "onnxruntime_ep_openvino"
 _KERNELS_KEPT = 64  # by each session; its default of 5,000 grows with every new length
 _compiled: weakref.WeakSet["OpenVinoSession"] = weakref.WeakSet()
+_heap_has_gaps = threading.Event()
 IS_INSTALLED = hasattr(runtime.ort, "register_execution_provider_library") and bool(importlib.util.find_spec(_PLUGIN))
 
 
@@ -63,20 +67,19 @@ def _device() -> Any:
 class OpenVinoSession(CpuSession):
     """OpenVINO keeps a session's buffers until it closes, and shares none. So it closes when it seems spent.
 
-    It writes its results into tensors of PyTorch's. Left to itself, the plugin would keep a second copy of each.
+    It writes its results into the arena. Left to itself, the plugin would keep a second copy of each.
     """
 
-    def __init__(self, graph: Graph, *args: Any, call_started: float) -> None:
+    def __init__(self, graph: Graph, *args: Any, uses_arena: bool, call_started: float) -> None:
         self._graph = graph
-        shapes = (graph.types[name].shape for name in graph.inputs)
-        self._changing = len(
-            {each for shape in shapes for dim in shape if not isinstance(dim, int) for each in dim.free_symbols}
-        )
+        self._last_table: list[int] = []
+        dims = (dim for name in graph.inputs for dim in graph.types[name].shape)
+        self._changing = len(sympy.Tuple(*dims).free_symbols)
         for earlier in list(_compiled):  # a trace with more symbolic sizes takes the place of one with fewer
             if earlier._changing < self._changing and earlier._last_start < call_started:
                 earlier.rest()
         rewritten = for_openvino(graph, bfloat16.has_instructions())
-        super().__init__(rewritten, *args, uses_arena=False)
+        super().__init__(rewritten, *args, uses_arena=uses_arena)
         self.outputs = graph.outputs
         self._results = [rewritten.types[name] for name in self._fetched]
         self._places = {dim: at for at, dim in enumerate(graph.size_table)}
@@ -98,11 +101,22 @@ class OpenVinoSession(CpuSession):
         }
         options.add_provider_for_devices([_device()], {"load_config": json.dumps({"CPU": settings})})
 
-    def allocate(self, sizes: torch.Tensor) -> Sequence[torch.Tensor]:
-        table, found = sizes.tolist(), {}
+    def create(self, model: bytes, options: Any) -> Any:
+        native = super().create(model, options)
+        arena.trim_heap()  # of what the compiler has freed
+        return native
+
+    def allocate(self, sizes: torch.Tensor) -> Sequence[Any]:
+        table = sizes.tolist()
+        if table != self._last_table:  # OpenVINO's buffers move as sizes change, and leave gaps in the heap
+            self._last_table = table
+            _heap_has_gaps.set()
+        found = {}
         for name, each in zip(self._fetched, self._results, strict=False):
             shape = [dim if isinstance(dim, int) else table[self._places[dim]] for dim in each.shape]
-            found[name] = torch.empty(shape, dtype=each.dtype, device=self.device)
+            found[name] = runtime.empty_value(
+                shape, ONNX_TYPES[each.dtype], self.device, self._uses_arena and arena.MEMORY
+            )
         return [found[name] for name in self._fetched] if found else []
 
     def run(self, tensors: Sequence[torch.Tensor], sizes: torch.Tensor) -> list[torch.Tensor]:
@@ -110,14 +124,15 @@ class OpenVinoSession(CpuSession):
 
     @functools.cached_property
     def _after_fork(self) -> Session:
-        return CpuSession(self._graph, self.device, self.threads, uses_arena=False)
+        return CpuSession(self._graph, self.device, self.threads, uses_arena=self._uses_arena)
 
     def rest(self) -> None:
         self.native = None
 
     def node_seconds(self, bindings: Bindings) -> dict[str, float]:
         """OpenVINO fuses and renames nodes, so the times of its products and of the rest are shared out by FLOPs."""
-        events, costs = self.profile(), Costs(self._graph, bindings)
+        events = self.profile()
+        costs = Costs(self._graph, bindings)
         kernels = [(each["args"]["ov_node_type"], each["dur"]) for each in events if "ov_node_type" in each["args"]]
         whole = min((each["dur"] for each in events if each["name"].endswith(KERNEL_TIME)), default=0) * 1e-6
         in_products = sum(dur for kind, dur in kernels if kind == "MatMul") / max(sum(dur for _, dur in kernels), 1)
@@ -165,6 +180,9 @@ class OpenVinoProvider(CpuProvider):
 
     def before_program(self) -> None:
         self._call_started = time.perf_counter()
+        if _heap_has_gaps.is_set():
+            _heap_has_gaps.clear()
+            self.trim_heap()
 
     def prepare(self, joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
         """Puts each size into the table, from which a session learns the shapes of its results before it runs."""
@@ -177,5 +195,7 @@ class OpenVinoProvider(CpuProvider):
 
     def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
         if nodes.suits_openvino(graph, graph.nodes) and not _is_forked():
-            return OpenVinoSession(graph, device, threads, profile_prefix, call_started=self._call_started)
+            return OpenVinoSession(
+                graph, device, threads, profile_prefix, uses_arena=self.uses_arena, call_started=self._call_started
+            )
         return super().open(graph, device, threads, profile_prefix)
