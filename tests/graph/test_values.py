@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import ortlab
+from tests.parity.harness import Sandwich, rows
 
 from .scripted import Outline
 from .test_pictures import with_class, words
@@ -72,3 +73,11 @@ def test_a_call_with_frozen_weights_is_frozen_though_it_has_layers_without_any()
         (False, True),
         (True, True),
     ]
+
+
+def test_a_gradient_names_the_operator_that_the_user_wrote():
+    model = ortlab.wrap(Sandwich(lambda self, hidden: (hidden * 0).sqrt()))
+    with ortlab.record(values=True) as step:
+        model(rows()).sum().backward()
+    details = Outline(ortlab.graph(step).step).details(step.first_nonfinite)
+    assert "sqrt" in details.partition("Gradient of")[2].partition("Source")[0]
