@@ -77,6 +77,15 @@ def test_the_stash_is_half_and_holds_no_weight():
     assert held(torch.bfloat16) == held(torch.float32) / 2
 
 
+def test_the_gradient_of_a_vast_embedding_is_never_held_in_float32():
+    tokens = torch.randint(5000, (4, 20))
+    model = nn.Sequential(nn.Embedding(5000, 64, padding_idx=0), nn.Tanh()).bfloat16()
+    ours = wrapped(copy.deepcopy(model))
+    torch.testing.assert_close(step(ours, [tokens]), step(model, [tokens]), rtol=2e-2, atol=1e-2)
+    tables = [each for node in ortlab.report(ours)._step.nodes for each in node.shapes if each.shape == (5000, 64)]
+    assert {each.dtype for each in tables} == {"bfloat16"}
+
+
 def test_no_grad_gives_the_same_result():
     model, args = small_gpt(dropout=0.1)
     model = ortlab.wrap(model.bfloat16(), strict=True)

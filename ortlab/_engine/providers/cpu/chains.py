@@ -33,7 +33,7 @@ class Chains:
         if node.op in ("ReduceSum", "ReduceMean") and (factors := self._factors(node, node.inputs[0])):
             return self._dot(node, *factors) if block_size() else None  # only x86 has a quick kernel for one row
         if node.op == "Add" and threads <= _MOST_THREADS and (factors := self._factors(node, node.inputs[0])):
-            return self._affine(*factors, self.g.term(node.inputs[1]))
+            return self._affine(self.g.term(node.inputs[1]), *factors)
         return None
 
     def _factors(self, reader: Node, name: str) -> list[Term] | None:
@@ -55,7 +55,7 @@ class Chains:
         alpha = 1 / width if node.op == "ReduceMean" else 1.0
         return self._reshaped(self.g.op("FusedMatMul", *rows, domain=MICROSOFT, transB=1, alpha=alpha), *shape)
 
-    def _affine(self, x: Term, scale: Term, shift: Term) -> Term | None:
+    def _affine(self, shift: Term, x: Term, scale: Term) -> Term | None:
         if x.rank < 3 or not is_static(x.shape[1:2]) or self._size(*x.shape[2:]) < _SHORTEST_PLANE:
             return None
         channels = x.shape[1]

@@ -136,7 +136,7 @@ class OpenVinoSession(CpuSession):
         kernels = [(each["args"]["ov_node_type"], each["dur"]) for each in events if "ov_node_type" in each["args"]]
         whole = min((each["dur"] for each in events if each["name"].endswith(KERNEL_TIME)), default=0) * 1e-6
         in_products = sum(dur for kind, dur in kernels if kind == "MatMul") / max(sum(dur for _, dur in kernels), 1)
-        seconds = {}
+        seconds: dict[str, float] = {}
         for is_heavy, share in (True, in_products), (False, 1 - in_products):
             flops = {node.name: costs.flops(node) for node in self._graph.nodes if node.is_heavy == is_heavy}
             seconds |= {name: whole * share * each / max(sum(flops.values()), 1) for name, each in flops.items()}
