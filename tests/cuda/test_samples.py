@@ -45,6 +45,8 @@ def compiled_samples(name, dtype, count):
     """Those that reach ORT. An operator that the provider leaves to PyTorch has none, and must be listed."""
     if name in EXTRAS:
         samples = [EXTRAS[name].map(lambda each: each.to(DEVICE))]
+    elif name not in catalogue.opinfos():
+        pytest.skip("this release of torch does not have it")
     else:
         samples = [sample for sample, _ in catalogue.varied(name, None, count)]
     found = []
