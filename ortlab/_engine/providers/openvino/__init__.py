@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import onnx.parser
 import sympy
 import torch
 
@@ -33,18 +34,43 @@ from . import nodes
 from .forms import for_openvino
 
 _PLUGIN = "onnxruntime_ep_openvino"
-_KERNELS_KEPT = 64  # by each session; its default of 5,000 grows with every new length
+# Each new length compiles kernels of a third of a megabyte. By default a session keeps 5,000, and the process 1,024.
+_KERNELS_OF_A_SESSION = 8
+_KERNELS_OF_THE_PROCESS = 64
+_CAPACITY = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
+_PRODUCT = '<ir_version: 9, opset_import: ["" : 18]> square (float[8, 8] x) => (float[8, 8] y) { y = MatMul(x, x) }'
 _compiled: weakref.WeakSet["OpenVinoSession"] = weakref.WeakSet()
 _heap_has_gaps = threading.Event()
 IS_INSTALLED = hasattr(runtime.ort, "register_execution_provider_library") and bool(importlib.util.find_spec(_PLUGIN))
-
-
 _first_process = functools.cache(os.getpid)  # to use OpenVINO
 
 
 def _is_forked() -> bool:
     """A child would wait for ever on the threads that OpenVINO had in its parent."""
     return _first_process() != os.getpid()
+
+
+def _add_openvino(options: Any, device: Any, threads: int) -> None:
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # keeps each node in the dtype that it is written in
+        "INFERENCE_NUM_THREADS": str(threads),
+        "NUM_STREAMS": "1",
+        "ENABLE_CPU_PINNING": "NO",
+        "ENABLE_HYPER_THREADING": "YES",  # or it would take fewer threads than it is given
+        "CPU_RUNTIME_CACHE_CAPACITY": str(_KERNELS_OF_A_SESSION),
+    }
+    options.add_provider_for_devices([device], {"load_config": json.dumps({"CPU": settings})})
+
+
+def _bound_kernel_cache(device: Any) -> None:
+    """OpenVINO's copy of oneDNN reads the variable once, for its first kernel. PyTorch's copy is not to see it."""
+    options = runtime.session_options(threads=1)
+    _add_openvino(options, device, threads=1)
+    os.environ[_CAPACITY] = str(_KERNELS_OF_THE_PROCESS)
+    try:
+        runtime.open_session(onnx.parser.parse_model(_PRODUCT).SerializeToString(), options)
+    finally:
+        del os.environ[_CAPACITY]
 
 
 @functools.cache
@@ -59,6 +85,8 @@ def _device() -> Any:
     try:
         if not find():  # the user may have registered it
             runtime.ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+        if find() and _CAPACITY not in os.environ:
+            _bound_kernel_cache(find())
     except Exception as error:  # ORT's errors share no base
         return f"OpenVINO does not load ({first_line(error)})"
     return find() or "OpenVINO does not support this processor"
@@ -67,7 +95,7 @@ def _device() -> Any:
 class OpenVinoSession(CpuSession):
     """OpenVINO keeps a session's buffers until it closes, and shares none. So it closes when it seems spent.
 
-    It writes its results into the arena. Left to itself, the plugin would keep a second copy of each.
+    It writes its results into the arena, where they share memory with those of ORT's own kernels.
     """
 
     def __init__(self, graph: Graph, *args: Any, uses_arena: bool, call_started: float) -> None:
@@ -91,15 +119,7 @@ class OpenVinoSession(CpuSession):
     def configure(self, options: Any) -> None:
         super().configure(options)
         options.intra_op_num_threads = 1  # OpenVINO has threads of its own
-        settings = {
-            "INFERENCE_PRECISION_HINT": "f32",  # keeps each node in the dtype that it is written in
-            "INFERENCE_NUM_THREADS": str(self.threads),
-            "NUM_STREAMS": "1",
-            "ENABLE_CPU_PINNING": "NO",
-            "ENABLE_HYPER_THREADING": "YES",  # or it would take fewer threads than it is given
-            "CPU_RUNTIME_CACHE_CAPACITY": str(_KERNELS_KEPT),
-        }
-        options.add_provider_for_devices([_device()], {"load_config": json.dumps({"CPU": settings})})
+        _add_openvino(options, _device(), self.threads)
 
     def create(self, model: bytes, options: Any) -> Any:
         native = super().create(model, options)
@@ -170,7 +190,7 @@ class OpenVinoProvider(CpuProvider):
         if any(meta.dtype == torch.float16 for meta in fragment.metas):
             return "OpenVINO would not round to float16 as PyTorch does"
         if not is_chosen and not bfloat16.is_multiplied_in_hardware(fragment):
-            return "OpenVINO is only quicker where the processor multiplies bfloat16"
+            return "OpenVINO needs more memory, which pays only where the processor multiplies bfloat16"
         if _is_forked():
             return "OpenVINO's threads do not survive a fork"
         return _device() if isinstance(_device(), str) else ""
