@@ -84,3 +84,25 @@ def test_a_later_cell_changes_what_the_model_reads(first, factor, later, noteboo
         exec(cell, vars(notebook))
         twins.step(rows())
         assert before != (before := notebook.filling(None, 1))
+
+
+SCRIPT = """
+import torch
+shift, factor, calls = torch.ones(1), 2, 0
+def filling(self, h):
+    global calls
+    calls += 1
+    return h * round(factor) + shift
+"""
+
+
+@pytest.mark.parametrize("name", ["__main__", "not_importable"])
+def test_a_function_reads_the_globals_of_its_own_script(name, notebook):
+    script = {"__name__": name}
+    exec(SCRIPT, script)
+    vars(notebook).update(shift=script["shift"] * 7, factor=2, calls=0)  # as after %run and a later cell
+    twins = Twins(Sandwich(script["filling"]), strict=True)
+    for cell in "pass", "factor = 3", "shift = shift + 1":
+        exec(cell, script)
+        twins.step(rows())
+    assert (script["calls"], notebook.calls) == (6, 0)

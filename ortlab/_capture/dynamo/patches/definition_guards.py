@@ -10,7 +10,9 @@ from typing import Any
 
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource, GlobalSource
+from torch._dynamo.symbolic_convert import _import_module
 from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import FunctionSpec
 from torch._dynamo.variables.user_defined import UserDefinedVariable
 
@@ -129,9 +131,35 @@ def guard_attribute_of_function_or_module(plain: Any, self: Any, tx: Any, name: 
 
 
 def guard_against_new_global(plain: Any, self: Any, name: str) -> Any:
-    if self.f_globals is vars(sys.modules["__main__"]):
-        add_guard(self.import_source("__main__"), GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+    if self.f_globals.get("__name__") == "__main__":
+        add_guard(_holder_of_globals(self), GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
     return plain(self, name)
+
+
+class _Globals:
+    """Stands for a module that can no longer be imported, by sharing its dict."""
+
+
+def _has_importable_globals(tx: Any) -> bool:
+    name = tx.f_globals.get("__name__")
+    return name in sys.modules and getattr(_import_module(name), "__dict__", None) is tx.f_globals
+
+
+def _holder_of_globals(tx: Any) -> GlobalSource:
+    if _has_importable_globals(tx):
+        return tx.import_source(tx.f_globals["__name__"])
+    alias = f"__import_globals_{id(tx.f_globals)}"
+    tx.output.global_scope.setdefault(alias, _Globals()).__dict__ = tx.f_globals
+    tx.output.update_co_names(alias)
+    return GlobalSource(alias)
+
+
+def read_own_globals(plain: Any, self: Any, name: str) -> Any:
+    if _has_importable_globals(self):
+        return plain(self, name)
+    source = _holder_of_globals(self)
+    holder = self.output.global_scope[source.global_name]
+    return holder, VariableBuilder(self, source)(holder), AttrSource(source, name)
 
 
 def guard_environment(plain: Any, module: Any) -> bool:

@@ -244,6 +244,12 @@ PATCHES = (
         "test_a_later_cell_changes_what_the_model_reads",
     ),
     Patch(
+        definition_guards.read_own_globals,
+        {"symbolic_convert.InliningInstructionTranslator.get_globals_source_and_value": ALL},
+        "Dynamo finds a function's globals by its module's name, which after %run names another module.",
+        "test_a_function_reads_the_globals_of_its_own_script",
+    ),
+    Patch(
         definition_guards.guard_environment,
         {"symbolic_convert.is_stdlib": ALL},
         "Dynamo takes the globals of the standard library for constants, os.environ among them.",
