@@ -13,7 +13,7 @@ import ortlab
 SIGNATURES = {
     "wrap": "(model, *, recompute='off', fast=False, strict=False, gradients=None, provider=None)",
     "unwrap": "(wrapped)",
-    "record": "(values=False, times=False)",
+    "record": "(values=False, *, times=False)",
     "diff": "(before, after)",
     "watch": "(model, every=10, stop=True)",
     "report": "(wrapped)",

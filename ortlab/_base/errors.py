@@ -19,6 +19,10 @@ class StrictError(OrtlabError):
     """With `strict=True`, tensor work would have been left in PyTorch."""
 
 
+class FailedRehearsal(OrtlabError):
+    """The model raised an error, which is this one's cause, while its step was rehearsed."""
+
+
 class OrtlabWarning(UserWarning):
     """Something that the user would want to know, though the numbers are right."""
 

@@ -24,6 +24,7 @@ from .python_ops import begin_python_op, end_python_op, read_context
 from .recorder import GapRecorder
 from .sources import user_line
 from .tracer import TracedCall, run_plain, running
+from .transitions import CHECKPOINT_RERUN
 
 _RECURRENT_REASON = "PyTorch's recurrent layers are several times faster than ONNX Runtime's"
 
@@ -133,7 +134,7 @@ class _Checkpointed:
             return call.run(self._function, args, kwargs)
         finally:  # a checkpoint stops its second run early, by an exception
             dispatch.resume_watchers(paused)
-            call.causes = ["a checkpoint ran its function again, with gradients"] if call.causes else []
+            call.causes = [CHECKPOINT_RERUN] if call.causes else []
             call.settle(succeeded=True)
 
 

@@ -23,6 +23,7 @@ from .dynamo.patches.value_guards import SEPARATE_OBJECTS, SHARED_MEMORY
 from .sources import running_cell
 
 MAX_ENTRIES = 1000  # the latest are kept
+CHECKPOINT_RERUN = "a checkpoint ran its function again, with gradients"
 # Each is given a message while a call traces or builds, and None when that call ends.
 progress_observers: list[Callable[[str | None], None]] = []
 _TRACES_COMPARED = 8  # with a call, to explain why it needs a new one
@@ -30,7 +31,7 @@ _REPEATS = 4  # traces for one cause in one cell. A loop that settles needs fewe
 _CURES = {  # by a pattern in the cause
     "hooks": "Register hooks once, before the loop",
     "the (size|stride) of": "Pad your batches to a few sizes",
-    "changed from": "Keep that value in a tensor, such as a buffer",
+    "changed from": "Keep that value fixed, or in a tensor where it can be one",
     "": "Make that change once, before the loop",
 }
 _CHANGED_METHOD = re.compile(r"dict\((type\(.+)\.__dict__\)\['(\w+)'\]\S*\.__code__,")
@@ -69,6 +70,8 @@ class TransitionLog:
             self._tell_if_repeated(self.entries[-1])
 
     def _tell_if_repeated(self, transition: Transition) -> None:
+        if transition.reason == CHECKPOINT_RERUN:  # each of a step's checkpoints may need that once
+            return
         key = running_cell(), transition.reason.partition(" from ")[0]
         self._traces[key] += 1
         if self._traces[key] == _REPEATS:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import threading
 import types
 import warnings
@@ -71,23 +70,6 @@ def test_an_interrupt_during_tracing(countdown, monkeypatch):
     assert not torch.compiler.is_compiling()
     twins.step(rows())
     assert not events(twins.wrapped, EagerOp)
-
-
-def test_a_trace_is_given_up_at_once(monkeypatch):
-    @torch.compiler.assume_constant_result
-    def interrupt():
-        signal.raise_signal(signal.SIGINT)
-
-    def filling(self, h):
-        interrupt()
-        return h.sin()
-
-    wrapped = ortlab.wrap(Sandwich(filling))
-    monkeypatch.setattr(state_of(wrapped).engine, "compile", lambda *args: graphs.append(args))
-    graphs = []
-    with pytest.raises(KeyboardInterrupt):
-        wrapped(rows())
-    assert not graphs
 
 
 def dual(model, x):

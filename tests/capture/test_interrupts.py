@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import ortlab
 from ortlab._capture.state import state_of
@@ -71,3 +72,20 @@ def test_the_users_own_handler_is_called(ctrl_c):
     signal.signal(signal.SIGINT, handler := lambda *args: heard.append(True))
     ortlab.wrap(Sandwich(lambda self, h: (signal.raise_signal(signal.SIGINT), h)[1]))(rows())
     assert heard == [True] and signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_trace_is_given_up_at_once(monkeypatch, ctrl_c):
+    @torch.compiler.assume_constant_result
+    def interrupt():
+        ctrl_c()
+
+    def filling(self, h):
+        interrupt()
+        return h.sin()
+
+    wrapped = ortlab.wrap(Sandwich(filling))
+    monkeypatch.setattr(state_of(wrapped).engine, "compile", lambda *args: graphs.append(args))
+    graphs = []
+    with pytest.raises(KeyboardInterrupt):
+        wrapped(rows())
+    assert not graphs

@@ -192,4 +192,4 @@ def test_the_user_is_told_once_of_a_model_that_keeps_being_traced(recwarn):
         wrapped.label += "a"
         wrapped(rows())
     (told,) = [str(each.message) for each in recwarn if each.category is ortlab.OrtlabWarning]
-    assert "because label changed from 'aaaa' to 'aaaaa'. Keep that value in a tensor" in told
+    assert "because label changed from 'aaaa' to 'aaaaa'. Keep that value fixed" in told

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ortlab._base.errors import OrtlabError
+from ortlab._base.errors import FailedRehearsal, OrtlabError
 from ortlab._base.nested import Inputs, detached, with_tensors
 from ortlab._base.torch_internals.silence import silence
 from ortlab._capture.calls import private_wrapper
@@ -153,7 +153,7 @@ def _finder_for(fake_model: FakeModel, inputs: Inputs) -> "_SizeFinder":
         if not is_models_error(error):
             raise
         if on_fakes is None:
-            raise OrtlabError(f"the call fails in its rehearsal, with {error_in_words(error)}") from error
+            raise FailedRehearsal(f"the call fails in its rehearsal, with {error_in_words(error)}") from error
         finder = on_fakes
     fake_model.computes_forward = not on_fakes or bool(finder.batch)
     return finder if fake_model.computes_forward or not on_fakes else on_fakes

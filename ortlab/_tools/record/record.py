@@ -36,7 +36,7 @@ from .gradcheck import check_backward
 _TOO_LONG = f"The block ran more than {MAX_OPERATORS:,} operators, so "
 
 
-def record(values: bool = False, times: bool = False) -> "RecordedStep":
+def record(values: bool = False, *, times: bool = False) -> "RecordedStep":
     """Records all that a block does: wrapped and plain models, the loss, backward passes and optimizers.
 
         with ortlab.record(values=True) as step:

@@ -10,6 +10,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics
 from IPython.core.magic_arguments import argument
 
+from ortlab._base.errors import FailedRehearsal
 from ortlab._tools.mistakes import is_refusal, shortened
 from ortlab._tools.notebook import parsing
 from ortlab._tools.notebook.parsing import Target
@@ -70,6 +71,9 @@ def _reporting_mistakes(magic: Callable[..., Any]) -> Callable[..., Any]:
         __tracebackhide__ = True  # IPython then leaves this frame out
         try:
             return magic(*args, **kwargs)
+        except FailedRehearsal as error:
+            assert isinstance(error.__cause__, Exception)
+            raise shortened(error.__cause__) from None
         except Exception as error:
             if is_refusal(error):
                 raise UsageError(str(error)) from None
