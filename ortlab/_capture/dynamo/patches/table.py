@@ -418,8 +418,8 @@ PATCHES = (
     ),
     Patch(
         adjustments.clean_up_if_there,
-        {"utils.CleanupHook.create": "<2.14"},
-        "Dynamo would print an error on deleting one of its globals that %reset has deleted already.",
+        {"utils.CleanupHook.create": ALL},
+        "Dynamo would print an error on deleting one of its globals as Python exits or, before 2.14, after %reset.",
         "test_a_reset_notebook_stays_silent",
     ),
     Patch(
