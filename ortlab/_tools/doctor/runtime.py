@@ -1,7 +1,6 @@
 """`ortlab runtime`: says which ONNX Runtime suits this machine, and swaps the installed one for another."""
 
 import importlib
-import importlib.util
 import site
 import subprocess
 import sys
@@ -80,7 +79,7 @@ def swap(name: str) -> str:
     wanted = _cuda_requirements() if name == "cuda" else packages.RUNTIMES[name]
     if _current_runtime() == name and packages.are_met(wanted) and not self_check()[1]:
         return f"The runtime is {name} already ({_versions()}), and it works."
-    if not importlib.util.find_spec("pip"):
+    if not any(metadata.distributions(name="pip")):  # looking for the module would switch off a hook of setuptools
         raise OrtlabError(f"this environment has no pip; add it with: {packages.python_command('ensurepip')}")
     folder = _site_folder()
     with TemporaryDirectory(prefix=".ortlab-runtime-", dir=folder) as temporary:
