@@ -119,7 +119,7 @@ def test_what_cannot_work_is_refused_before_pip_runs(site, monkeypatch, capsys):
     assert main(["runtime", "cuda"]) == 1 and "has no CUDA" in capsys.readouterr().err
     monkeypatch.setattr(runtime, "sysconfig", sysconfig)
     assert main(["runtime", "mainline"]) == 1 and f"the runtime in {site} would hide" in capsys.readouterr().err
-    monkeypatch.setitem(sys.modules, "pip", None)
+    monkeypatch.setattr(sys, "path", [str(site)])  # where there is no pip
     assert main(["runtime", "mainline"]) == 1 and "-m ensurepip" in capsys.readouterr().err
 
 
