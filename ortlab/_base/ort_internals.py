@@ -64,6 +64,13 @@ def _with_own_pool(threads: int) -> Any:
     return options
 
 
+def quiet_run_options() -> Any:
+    """A failed run raises, and need not be logged too."""
+    options = ort.RunOptions()
+    options.log_severity_level = FATAL_ONLY
+    return options
+
+
 def session_options(threads: int) -> Any:
     options = _with_own_pool(threads)
     if _has_global_pool():

@@ -22,8 +22,7 @@ from ortlab._ir.graph import RESHAPES, SIZES, Graph, ancestors
 from ortlab._ir.serialize import to_model
 
 ort = runtime.ort
-_QUIET = ort.RunOptions()
-_QUIET.log_severity_level = runtime.FATAL_ONLY
+_QUIET = runtime.quiet_run_options()
 KERNEL_TIME = "_kernel_time"  # ends the name of a node's event in a profile
 MAX_POOLS = 20  # each session on several threads has a pool of its own
 _EXIT_PATIENCE = 30  # seconds

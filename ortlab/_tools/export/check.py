@@ -70,7 +70,7 @@ class Check:
         names = [name for name in self._outputs if name in expected]
         feeds = {each.name: given[each.name].detach().contiguous().numpy() for each in self._session.get_inputs()}
         try:
-            arrays = self._session.run(names, feeds, _quiet())
+            arrays = self._session.run(names, feeds, runtime.quiet_run_options())
         except Exception as error:  # ORT's errors share no base
             return f"ONNX Runtime fails ({str(error).strip()[:300]})"
         actual = {name: _sketch_of(torch.as_tensor(arrays.pop(0))) for name in names}
@@ -146,12 +146,6 @@ class Check:
                     continue
             return f"{name} is off by {error:.2g}" if math.isfinite(error) else f"{name} differs"
         return ""
-
-
-def _quiet() -> Any:
-    options = runtime.ort.RunOptions()
-    options.log_severity_level = runtime.FATAL_ONLY
-    return options
 
 
 def _sketch_of(tensor: Tensor) -> Tensor:

@@ -28,8 +28,7 @@ CUDA = "CUDAExecutionProvider"
 IS_INSTALLED: bool = CUDA in runtime.ort.get_available_providers()
 _ALIGNMENT = 16  # bytes, which some of ORT's kernels load at once without looking at the address
 _NO_MEMORY = re.compile("out of memory|ALLOC_FAILED")
-_UNWAITING = runtime.ort.RunOptions()
-_UNWAITING.log_severity_level = runtime.FATAL_ONLY
+_UNWAITING = runtime.quiet_run_options()
 _UNWAITING.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
 
