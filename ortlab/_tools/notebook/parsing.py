@@ -55,7 +55,7 @@ def parse_line(
             words[-1] += word
         else:
             words.append(word)
-    return parser.parse_intermixed_args(words)
+    return parser.parse_intermixed_args(words, argparse.Namespace(line=line))
 
 
 def _continues(before: str, word: str, variables: Container[str]) -> bool:
@@ -129,38 +129,50 @@ class Target:
         if self.function is not None:
             self.function(*self.args, **(self.kwargs or {}))
 
+    def require_model(self) -> None:
+        if isinstance(self.model, type):
+            raise UsageError(f"{self.name} is a class, not an instance of it")
+        if not is_model(self.model):
+            raise UsageError(f"{self.name} is a {type(self.model).__name__}, not an nn.Module")
+
+    def wrapped(self) -> Any:
+        """The model, which must be a wrapper."""
+        from ortlab._capture.state import is_wrapped, wrapped_part
+
+        self.require_model()
+        if is_wrapped(self.model):
+            return self.model
+        if part := wrapped_part(self.model):
+            raise UsageError(f"{self.name} is not wrapped, but a part of it is: give {self.name}{part}")
+        raise UsageError(f"{self.name} is not wrapped; run %ort_wrap {self.name} first")
+
+
+def is_model(value: object) -> bool:
+    from torch.nn import Module
+
+    return isinstance(value, Module)
+
 
 def find_target(source: str, namespace: dict[str, Any]) -> Target:
     """Reads `model`, `learner.model`, `model(**batch)` or `model.generate(prompt)`."""
-    return model_only(read_target(source, namespace))
+    target = read_target(source, namespace)
+    target.require_model()
+    return target
 
 
 def read_target(source: str, namespace: dict[str, Any]) -> Target:
     """Anything but a model's own call is evaluated, so the target's `model` may be any value."""
-    from torch.nn import Module
-
     tree = _parse(source)
     if not isinstance(tree, ast.Call):
-        name, value = source, evaluate(source, namespace)
-    else:
-        name = ast.unparse(tree.func)
-        function = evaluate(name, namespace)
-        model = getattr(function, "__self__", function)
-        args, kwargs = evaluate(_arguments_of(tree), namespace)
-        if isinstance(model, Module):
-            return Target(name if model is function else name.rpartition(".")[0], model, function, args, kwargs)
-        name, value = source, function(*args, **kwargs)
-    return Target(name, value)
-
-
-def model_only(target: Target) -> Target:
-    from torch.nn import Module
-
-    if isinstance(target.model, type):
-        raise UsageError(f"{target.name} is a class, not an instance of it")
-    if not isinstance(target.model, Module):
-        raise UsageError(f"{target.name} is a {type(target.model).__name__}, not an nn.Module")
-    return target
+        return Target(source, evaluate(source, namespace))
+    name = ast.unparse(tree.func)
+    function = evaluate(name, namespace)
+    model = getattr(function, "__self__", function)
+    collecting = ast.Call(_parse("lambda *args, **kwargs: (args, kwargs)"), tree.args, tree.keywords)
+    args, kwargs = evaluate(ast.unparse(collecting), namespace)
+    if not is_model(model):
+        return Target(source, function(*args, **kwargs))
+    return Target(name if model is function else name.rpartition(".")[0], model, function, args, kwargs)
 
 
 def evaluate(source: str, namespace: dict[str, Any]) -> Any:
@@ -175,11 +187,6 @@ def evaluate(source: str, namespace: dict[str, Any]) -> Any:
 
 def is_assignable(source: str) -> bool:
     return isinstance(_parse(source), ast.Name | ast.Attribute | ast.Subscript)
-
-
-def _arguments_of(call: ast.Call) -> str:
-    collect = _parse("lambda *args, **kwargs: (args, kwargs)")
-    return ast.unparse(ast.Call(collect, call.args, call.keywords))
 
 
 def _parse(source: str) -> ast.expr:

@@ -8,203 +8,193 @@ from dataclasses import asdict
 from typing import Any, get_args
 
 from IPython.core.error import UsageError
-from IPython.core.magic import line_magic, magics_class, no_var_expand
-from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.core.magic_arguments import argument
 from IPython.display import display
 
 import ortlab
 from ortlab._step.step import Stage
 from ortlab._step.units import format_bytes, format_seconds, printable
 from ortlab._tools.notebook import parsing
-from ortlab._tools.notebook.parsing import Target
 from ortlab._tools.views.document import Folded
 from ortlab._tools.views.graph.regions import about_saved_region
 from ortlab._tools.views.graph.scene import no_such_module
 from ortlab._tools.views.graph.style import Color
 from ortlab._tools.views.plans import plans_destination
 
-from .base import FORCE, LOSS, MODEL, MODEL_OR_CALL, OrtMagics, require_wrapped
+from .base import FORCE, LOSS, MODEL, MODEL_OR_CALL, Shell, loss_of, magic
 
 _LIKE_A_SPEC = re.compile(r"off|cheap|layers|peak:.*|[\d.].*|.*(\+|\.json)|[\w.]*\.\*[\w.*]*")
 
 
-@magics_class
-class WrapperMagics(OrtMagics):
-    """The magics of wrapping, and of the tools that look at a step."""
+@magic("line", gives_model=True)
+@argument("--recompute", default="off", metavar="SPEC", help="off, cheap, layers, a budget, or a list of plans")
+@argument("--fast", action="store_true", help="leave operators in PyTorch where that is faster")
+@argument("--strict", action="store_true", help="raise where tensor work would be left in PyTorch")
+@argument("--gradients", choices=("ort", "torch"), help="who derives the backward graph")
+@argument("--provider", metavar="NAME", help="whose kernels ORT uses; by default the best that is installed")
+@MODEL
+def ort_wrap(shell: Shell, flags: Namespace) -> Any:
+    """Run a model's forward and backward on ONNX Runtime. The name is rebound; the weights are shared.
 
-    @line_magic
-    @no_var_expand
-    @magic_arguments()
-    @argument("--recompute", default="off", metavar="SPEC", help="off, cheap, layers, a budget, or a list of plans")
-    @argument("--fast", action="store_true", help="leave operators in PyTorch where that is faster")
-    @argument("--strict", action="store_true", help="raise where tensor work would be left in PyTorch")
-    @argument("--gradients", choices=("ort", "torch"), help="who derives the backward graph")
-    @argument("--provider", metavar="NAME", help="whose kernels ORT uses; by default the best that is installed")
-    @MODEL
-    def ort_wrap(self, line: str) -> Any:
-        """Run a model's forward and backward on ONNX Runtime. The name is rebound; the weights are shared.
+    Examples:
+        %ort_wrap model
+        %ort_wrap model --recompute 50% --fast
+    """
+    from ortlab._capture.state import is_wrapped, state_of
 
-        Examples:
-            %ort_wrap model
-            %ort_wrap model --recompute 50% --fast
-        """
-        flags = self._parse(self.ort_wrap, line, gives_model=True)
-        model = self._named_model(flags.model)
-        options = {name: getattr(flags, name) for name in ("fast", "strict", "gradients", "provider")}
-        before = _options_of(model)
-        wrapped = ortlab.wrap(model, recompute=parsing.read_spec([flags.recompute]), **options)
-        self._rebind(flags.model, wrapped)
-        print(_wrapped_message(flags.model, wrapped))
-        if changes := [f"{name}={now!r} (was {before[name]!r})" for name, now in _changed(before, wrapped)]:
-            print(f"It was wrapped already, and each %ort_wrap sets every option: now {', '.join(changes)}.")
-        return _if_assigned(wrapped)
+    model = _named_model(flags.model, shell.user_ns).model
+    given = {name: getattr(flags, name) for name in ("fast", "strict", "gradients", "provider")}
+    before = asdict(state_of(model).engine.options) if is_wrapped(model) else {}
+    wrapped = ortlab.wrap(model, recompute=parsing.read_spec([flags.recompute]), **given)
+    _rebind(flags.model, wrapped, shell.user_ns)
+    now = asdict(state_of(wrapped).engine.options)
+    print(f"{flags.model} {_where_it_runs(wrapped, now['provider'])} To go back: %ort_unwrap {flags.model}")
+    if changes := [f"{name}={now[name]!r} (was {was!r})" for name, was in before.items() if was != now[name]]:
+        print(f"It was wrapped already, and each %ort_wrap sets every option: now {', '.join(changes)}.")
+    return wrapped
 
-    @line_magic
-    @no_var_expand
-    @magic_arguments()
-    @MODEL
-    def ort_unwrap(self, line: str) -> Any:
-        """Bind the name to the plain PyTorch model again. It keeps what it has learnt.
 
-        Example:
-            %ort_unwrap model
-        """
-        name = self._parse(self.ort_unwrap, line, gives_model=True).model
-        model = self._named_model(name)
-        require_wrapped(Target(name, model))
-        self._rebind(name, ortlab.unwrap(model))
-        print(f"{name} is plain PyTorch again, with the same weights.")
-        return _if_assigned(ortlab.unwrap(model))
+@magic("line", gives_model=True)
+@MODEL
+def ort_unwrap(shell: Shell, flags: Namespace) -> Any:
+    """Bind the name to the plain PyTorch model again. It keeps what it has learnt.
 
-    @line_magic
-    @no_var_expand
-    @magic_arguments()
-    @MODEL_OR_CALL
-    def ort_report(self, line: str) -> None:
-        """Show where the last step ran, and why anything stayed in PyTorch.
+    Example:
+        %ort_unwrap model
+    """
+    plain = ortlab.unwrap(_named_model(flags.model, shell.user_ns).wrapped())
+    _rebind(flags.model, plain, shell.user_ns)
+    print(f"{flags.model} is plain PyTorch again, with the same weights.")
+    return plain
 
-        Examples:
-            %ort_report model
-            %ort_report model(x, y)
-        """
-        with _step_of(self._parse(self.ort_report, line).model, self.shell.user_ns) as step:
-            display(ortlab.report(step))
 
-    @line_magic
-    @no_var_expand
-    @magic_arguments()
-    @argument("--depth", type=parsing.count, metavar="N", help="open the modules down to this level")
-    @argument("--module", metavar="PATH", help="show this module only, such as blocks.0.mlp")
-    @argument("--color", choices=get_args(Color), default="engine", help="what the colours stand for")
-    @argument("--netron", choices=get_args(Stage), metavar="STAGE", help="open Netron at a stage: %(choices)s")
-    @argument("--save", metavar="FILE", help="also write an .html, .svg, .png, .txt or .onnx file")
-    @FORCE
-    @MODEL_OR_CALL
-    def ort_graph(self, line: str) -> None:
-        """Draw the forward and backward graphs of one step.
+@magic("line")
+@MODEL_OR_CALL
+def ort_report(shell: Shell, flags: Namespace) -> None:
+    """Show where the last step ran, and why anything stayed in PyTorch.
 
-        Examples:
-            %ort_graph model
-            %ort_graph model(**batch) --module blocks.0 --color stash
-            %ort_graph critic(maker(z))
-        """
-        flags = self._parse(self.ort_graph, line)
-        _check_graph_flags(flags, self.shell.user_ns)
-        with _step_of(flags.model, self.shell.user_ns) as step:
-            module = _module_within(step, flags.module, flags.model)
-            graph = ortlab.graph(step, depth=flags.depth, module=module, color=flags.color)
-            if flags.save:
-                path = graph.save(flags.save, stage=flags.netron, netron=bool(flags.netron), force=flags.force)
-                if path.suffix.lower() == ".onnx":
-                    print(f"Wrote {path}: {about_saved_region(graph.step, graph.nodes, flags.netron)}")
-                else:
-                    print(f"Wrote {path}")
-            display(graph.netron(flags.netron) if flags.netron else graph)
+    Examples:
+        %ort_report model
+        %ort_report model(x, y)
+    """
+    with _step_of(flags.model, shell.user_ns) as step:
+        display(ortlab.report(step))
 
-    @line_magic
-    @no_var_expand
-    @magic_arguments()
-    @argument("--save", metavar="FILE", help="write the choice as an ORTModule plan file")
-    @FORCE
-    @MODEL_OR_CALL
-    @argument("spec", nargs="*", help="off, cheap, layers, a budget, a plan file, or plan names and module patterns")
-    def ort_recompute(self, line: str) -> None:
-        """List what can be rebuilt in backward instead of being kept, or choose it for the next call.
 
-        Examples:
-            %ort_recompute model
-            %ort_recompute model 50%
-            %ort_recompute model Gelu+ blocks.*.mlp
-        """
-        from ortlab._tools.arguments import check_recompute
+@magic("line")
+@argument("--depth", type=parsing.count, metavar="N", help="open the modules down to this level")
+@argument("--module", metavar="PATH", help="show this module only, such as blocks.0.mlp")
+@argument("--color", choices=get_args(Color), default="engine", help="what the colours stand for")
+@argument("--netron", choices=get_args(Stage), metavar="STAGE", help="open Netron at a stage: %(choices)s")
+@argument("--save", metavar="FILE", help="also write an .html, .svg, .png, .txt or .onnx file")
+@FORCE
+@MODEL_OR_CALL
+def ort_graph(shell: Shell, flags: Namespace) -> None:
+    """Draw the forward and backward graphs of one step.
 
-        flags = self._parse(self.ort_recompute, line)
-        if _LIKE_A_SPEC.fullmatch(flags.model) and flags.model not in self.shell.user_ns:
-            raise UsageError(f"the model comes first, as in %ort_recompute model {flags.model}")
+    Examples:
+        %ort_graph model
+        %ort_graph model(**batch) --module blocks.0 --color stash
+        %ort_graph critic(maker(z))
+    """
+    _check_graph_flags(flags, shell.user_ns)
+    with _step_of(flags.model, shell.user_ns) as step:
+        module = _module_within(step, flags.module, flags.model)
+        graph = ortlab.graph(step, depth=flags.depth, module=module, color=flags.color)
         if flags.save:
-            plans_destination(flags.save, flags.force)
-        spec = parsing.read_spec(flags.spec)
-        if (model := _named_step(flags.model, self.shell.user_ns)) is None:
-            target = self._wrapped_target(flags.model)
-            model = target.model
-            check_recompute(model, spec)
-            target.run()
-        table = ortlab.set_recompute(model, spec) if flags.spec else ortlab.plans(model)
-        if flags.save:
-            table.save(flags.save, force=flags.force)
-            print(f"Wrote {flags.save}")
-        if flags.spec:
-            display(_folded(table), raw=True)
-        else:
-            display(table)
+            path = graph.save(flags.save, stage=flags.netron, netron=bool(flags.netron), force=flags.force)
+            if path.suffix.lower() == ".onnx":
+                print(f"Wrote {path}: {about_saved_region(graph.step, graph.nodes, flags.netron)}")
+            else:
+                print(f"Wrote {path}")
+        display(graph.netron(flags.netron) if flags.netron else graph)
 
-    @line_magic
-    @no_var_expand
-    @magic_arguments()
-    @LOSS
-    @MODEL_OR_CALL
-    def ort_panel(self, line: str) -> None:
-        """Open live controls for modes and recompute, with the graph and measured memory and time.
 
-        Example:
-            %ort_panel model(x, y)
-        """
-        flags = self._parse(self.ort_panel, line)
-        loss = self._loss(flags)
-        target = self._wrapped_target(flags.model)
+@magic("line")
+@argument("--save", metavar="FILE", help="write the choice as an ORTModule plan file")
+@FORCE
+@MODEL_OR_CALL
+@argument("spec", nargs="*", help="off, cheap, layers, a budget, a plan file, or plan names and module patterns")
+def ort_recompute(shell: Shell, flags: Namespace) -> None:
+    """List what can be rebuilt in backward instead of being kept, or choose it for the next call.
+
+    Examples:
+        %ort_recompute model
+        %ort_recompute model 50%
+        %ort_recompute model Gelu+ blocks.*.mlp
+    """
+    from ortlab._tools.arguments import check_recompute
+
+    if _LIKE_A_SPEC.fullmatch(flags.model) and flags.model not in shell.user_ns:
+        raise UsageError(f"the model comes first, as in %ort_recompute model {flags.model}")
+    if flags.save:
+        plans_destination(flags.save, flags.force)
+    spec = parsing.read_spec(flags.spec)
+    if (model := _named_step(flags.model, shell.user_ns)) is None:
+        target = parsing.find_target(flags.model, shell.user_ns)
+        model = target.wrapped()
+        check_recompute(model, spec)
         target.run()
-        display(ortlab.panel(target.model, loss=loss))
+    table = ortlab.set_recompute(model, spec) if flags.spec else ortlab.plans(model)
+    if flags.save:
+        table.save(flags.save, force=flags.force)
+        print(f"Wrote {flags.save}")
+    if flags.spec:
+        display(_folded(table), raw=True)
+    else:
+        display(table)
 
-    @line_magic
-    @magic_arguments()
-    def ort_doctor(self, line: str) -> None:
-        """Check the installation, and name the command that mends each problem.
 
-        Example:
-            %ort_doctor
-        """
-        self._parse(self.ort_doctor, line)
-        print(ortlab.doctor())
+@magic("line")
+@LOSS
+@MODEL_OR_CALL
+def ort_panel(shell: Shell, flags: Namespace) -> None:
+    """Open live controls for modes and recompute, with the graph and measured memory and time.
 
-    def _named_model(self, source: str) -> Any:
-        if not parsing.is_assignable(source):
-            raise UsageError(f"expected the name of a model, which will be rebound, not {source}")
-        return parsing.find_target(source, self.shell.user_ns).model
+    Example:
+        %ort_panel model(x, y)
+    """
+    loss = loss_of(flags, shell.user_ns)
+    target = parsing.find_target(flags.model, shell.user_ns)
+    model = target.wrapped()
+    target.run()
+    display(ortlab.panel(model, loss=loss))
 
-    def _rebind(self, name: str, model: Any) -> None:
-        if name.isidentifier():
-            self.shell.user_ns[name] = model
-            return
-        try:
-            exec(f"{name} = __model", self.shell.user_ns, {"__model": model})
-        except (AttributeError, TypeError) as error:
-            raise UsageError(f"cannot rebind {name}: {error}") from None
+
+@magic("line")
+def ort_doctor(shell: Shell, flags: Namespace) -> None:
+    """Check the installation, and name the command that mends each problem.
+
+    Example:
+        %ort_doctor
+    """
+    print(ortlab.doctor())
+
+
+def _named_model(source: str, namespace: dict[str, Any]) -> parsing.Target:
+    if not parsing.is_assignable(source):
+        raise UsageError(f"expected the name of a model, which will be rebound, not {source}")
+    return parsing.find_target(source, namespace)
+
+
+def _rebind(name: str, model: Any, namespace: dict[str, Any]) -> None:
+    try:
+        exec(f"{name} = __model", {"__model": model}, namespace)
+    except (AttributeError, TypeError) as error:
+        raise UsageError(f"cannot rebind {name}: {error}") from None
+
+
+def _where_it_runs(wrapped: Any, provider: str | None) -> str:
+    from ortlab._engine.fitness import misfit_of
+
+    if (misfit := misfit_of(wrapped, provider)) is None:
+        return "now runs on ONNX Runtime, with the same weights."
+    place = "PyTorch will run it, not" if misfit.share == 1 else "only a part of it will run on"
+    return f"is wrapped, but {place} ONNX Runtime. {misfit}"
 
 
 def _check_graph_flags(flags: Namespace, namespace: dict[str, Any]) -> None:
     """As far as that can be done before the line's call runs."""
-    from torch.nn import Module
-
     from ortlab._tools.notebook.graph import NEEDS_VALUES, graph_destination
 
     if flags.save:
@@ -212,8 +202,8 @@ def _check_graph_flags(flags: Namespace, namespace: dict[str, Any]) -> None:
     if flags.color in ("activation", "gradient") and not _named_step(flags.model, namespace):
         raise UsageError(f"--color {flags.color} {NEEDS_VALUES}")
     name = flags.model.partition("(")[0]
-    if flags.module and flags.model.count("(") == 1 and isinstance(model := namespace.get(name), Module):
-        paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    if flags.module and flags.model.count("(") == 1 and parsing.is_model(namespace.get(name)):
+        paths = [path for path, _ in namespace[name].named_modules(remove_duplicate=False)]
         if flags.module not in paths:
             raise no_such_module(name, flags.module, paths)
 
@@ -226,21 +216,6 @@ def _module_within(step: Any, module: str | None, source: str) -> str | None:
     return named if named in step.describe().modules else module
 
 
-def _if_assigned(model: Any) -> Any:
-    """`model = %ort_wrap model` needs the model back, where a bare magic would print it."""
-    return None if parsing.assigned_name() is None else model
-
-
-def _options_of(model: Any) -> dict[str, Any]:
-    from ortlab._capture.state import is_wrapped, state_of
-
-    return asdict(state_of(model).engine.options) if is_wrapped(model) else {}
-
-
-def _changed(before: dict[str, Any], wrapped: Any) -> list[tuple[str, Any]]:
-    return [(name, now) for name, now in _options_of(wrapped).items() if before.get(name, now) != now]
-
-
 def _folded(table: Any) -> dict[str, str]:
     """What a choice does, in one line. The table of plans was seen before it, and is a click away."""
     summary = table.summary
@@ -251,18 +226,6 @@ def _folded(table: Any) -> dict[str, str]:
     if summary.extra_seconds:
         line += f", for about {format_seconds(summary.extra_seconds)} more"
     return {"text/plain": printable(f"{line}."), "text/html": Folded(f"{line}.", [table._document()]).html()}
-
-
-def _wrapped_message(name: str, model: Any) -> str:
-    from ortlab._capture.state import state_of
-    from ortlab._engine.fitness import misfit_of
-
-    misfit = misfit_of(model, state_of(model).engine.options.provider)
-    way_back = f"To go back: %ort_unwrap {name}"
-    if misfit is None:
-        return f"{name} now runs on ONNX Runtime, with the same weights. {way_back}"
-    place = "PyTorch will run it, not" if misfit.share == 1 else "only a part of it will run on"
-    return f"{name} is wrapped, but {place} ONNX Runtime. {misfit} {way_back}"
 
 
 def _named_step(source: str, namespace: dict[str, Any]) -> Any:
@@ -282,8 +245,6 @@ def _step_of(source: str, namespace: dict[str, Any]) -> Iterator[Any]:
     if step := _named_step(source, namespace):
         yield step
         return
-    from torch.nn import Module
-
     from ortlab._capture.state import is_wrapped
     from ortlab._tools.inspection import last_step
     from ortlab._tools.record.record import RecordedStep
@@ -294,15 +255,14 @@ def _step_of(source: str, namespace: dict[str, Any]) -> Iterator[Any]:
         with record:
             target = parsing.read_target(source, namespace)
             # Arguments that come from other models belong to the step. A model that is merely fetched shows its last.
-            is_fetched = isinstance(target.model, Module) and target.function is None
+            is_fetched = parsing.is_model(target.model) and target.function is None
             is_whole_line = not is_fetched and (
                 record.has_wrapped_call or (is_wrapped(target.model) and record.has_model_call)
             )
             if is_whole_line:
                 target.run()
         if not is_whole_line:
-            require_wrapped(parsing.model_only(target))
-            subject = target.model
+            subject = target.wrapped()
             target.run()
     except Exception as error:
         has_run = subject is not record or record.has_wrapped_call
