@@ -131,11 +131,15 @@ def test_cuda_matches_torch(site, wheels, monkeypatch):
         assert main(["runtime", "cuda"]) == 0 and packages.runtime_versions() == {"onnxruntime-gpu": version}
 
 
-@pytest.mark.parametrize("flag", ["amx_bf16", "avx512_bf16", "avx2"])
-def test_openvino_is_advised_where_the_processor_has_bfloat16(site, monkeypatch, capsys, flag):
+@pytest.mark.parametrize(
+    ("flag", "limit", "is_advised"),
+    [("amx_bf16", "", True), ("avx512_bf16", "ALL", True), ("amx_bf16", "AVX2", False), ("avx2", "", False)],
+)
+def test_openvino_is_advised_where_bfloat16_instructions_are_in_use(site, monkeypatch, capsys, flag, limit, is_advised):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
     found = {**torch.cpu.get_capabilities(), "amx_bf16": False, "avx512_bf16": False, flag: True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
     assert main(["runtime"]) == 0
     said = capsys.readouterr().out
-    assert "training (onnxruntime-training-cpu 1.19.2)" in said and "no CUDA provider" in said
-    assert ("ortlab runtime openvino" in said) == (flag != "avx2")
+    assert "training (onnxruntime-training-cpu 1.19.2)" in said and 'provider="cuda"' in said
+    assert ("ortlab runtime openvino" in said) == is_advised

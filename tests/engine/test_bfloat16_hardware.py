@@ -86,6 +86,7 @@ def test_recompute_can_be_set_after_a_step_in_pytorch():
     ],
 )
 def test_the_instructions_are_those_that_onednn_may_use(monkeypatch, flags, limit, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
+    found = {**torch.cpu.get_capabilities(), "amx_bf16": False, "avx512_bf16": False, **flags}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
     assert has_instructions() == expected

@@ -85,12 +85,11 @@ def doctor() -> Checkup:
 
 
 def versions() -> dict[str, str]:
-    runtimes = ", ".join(f"{name} {version}" for name, version in packages.runtime_versions().items())
     return {
         "ortlab": __version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": packages.version_of("torch") or "not installed",
-        "engine": runtimes or "not installed",
+        "engine": packages.engine_in_words() or "not installed",
     }
 
 
@@ -113,10 +112,9 @@ def self_check(*first_on_path: str) -> tuple[dict[str, Any], str | None]:
         return found, f"the process died of signal {-child.returncode}"
     if child.returncode:
         return found, child.stderr.strip().rpartition("\n")[2] or f"the process ended with status {child.returncode}"
-    return found, found.get("failure") or _wrong_result(found)
-
-
-def _wrong_result(found: dict[str, Any]) -> str | None:
+    if "failure" in found:
+        return found, found["failure"]
     if not found["ran_in_ort"]:
-        return "the step stayed in PyTorch"
-    return None if found["error"] <= _TOLERANCE else f"the step differs from PyTorch's by {found['error']:.1e}"
+        return found, "the step stayed in PyTorch"
+    error = found["error"]
+    return found, None if error <= _TOLERANCE else f"the step differs from PyTorch's by {error:.1e}"

@@ -71,7 +71,11 @@ def runtime_versions() -> dict[str, str]:
     return {name: found.version for name, found in builds().items()} | ({PLUGIN: plugin} if plugin else {})
 
 
-def runtime_of(build: str) -> str | None:
+def engine_in_words() -> str:
+    return ", ".join(f"{name} {version}" for name, version in runtime_versions().items())
+
+
+def _runtime_of(build: str) -> str | None:
     """What `ortlab runtime` calls this package here, if it is one that the command installs."""
     if build == "onnxruntime":
         return "openvino" if version_of(PLUGIN) else "mainline"
@@ -82,16 +86,20 @@ def default_runtime() -> str:
     return "training" if TRAINING_BUILD in requirements() else "mainline"
 
 
+def current_runtime() -> str | None:
+    names = list(builds())
+    return _runtime_of(names[0]) if len(names) == 1 else None
+
+
 def chosen_runtime() -> str | None:
     """The one that `ortlab runtime` installed. Its records outlast another build that pip puts over it."""
     chosen = (name for name, found in builds().items() if found.read_text("INSTALLER") == INSTALLER)
-    return next(map(runtime_of, chosen), None)
+    return next(map(_runtime_of, chosen), None)
 
 
 def runtime_problem(import_error: str | None) -> Problem | None:
     names = list(builds())
-    wanted = chosen_runtime() or (runtime_of(names[0]) if len(names) == 1 else None) or default_runtime()
-    command = python_command("ortlab", "runtime", wanted)
+    command = python_command("ortlab", "runtime", chosen_runtime() or current_runtime() or default_runtime())
     if len(names) > 1:
         return Problem(f"{' and '.join(names)} share one folder, so one was installed over the other.", command)
     if import_error and names:
@@ -101,24 +109,20 @@ def runtime_problem(import_error: str | None) -> Problem | None:
 
 def requirement_problems() -> list[Problem]:
     """Any runtime will do, so this leaves that requirement to `runtime_problem`."""
-    problems, missing = [], []
+    problems, missing = [], {}
     for name, need in requirements().items():
         if name.startswith("onnxruntime"):
             continue
-        version = version_of(name)
-        if version is None:
-            missing.append(need)
+        pin = f"{name}{need.specifier}"
+        if (version := version_of(name)) is None:
+            missing[name] = pin
         elif not need.specifier.contains(version, prereleases=True):
-            cause = f"{name} {version} is untested: ortlab needs {_pin(need)}."
-            problems.append(Problem(cause, python_command("pip", "install", _pin(need))))
+            cause = f"{name} {version} is untested: ortlab needs {pin}."
+            problems.append(Problem(cause, python_command("pip", "install", pin)))
     if missing:
-        names = ", ".join(need.name for need in missing)
-        problems.append(Problem(f"Not installed: {names}.", python_command("pip", "install", *map(_pin, missing))))
+        command = python_command("pip", "install", *missing.values())
+        problems.append(Problem(f"Not installed: {', '.join(missing)}.", command))
     return problems
-
-
-def _pin(requirement: Requirement) -> str:
-    return f"{requirement.name}{requirement.specifier}"
 
 
 def python_command(*words: str) -> str:

@@ -5,32 +5,12 @@ Each finding is printed at once as a line of JSON, so those before a crash are n
 
 import json
 import warnings
-from typing import TYPE_CHECKING, NamedTuple
 
 import ortlab
 from ortlab._base.errors import first_line
-
-if TYPE_CHECKING:
-    import torch
+from ortlab._base.processor import processor
 
 PREFIX = "ortlab-probe:"
-_BFLOAT16_INSTRUCTIONS = {"amx_bf16": "AMX", "avx512_bf16": "AVX512-BF16"}
-
-
-class Processor(NamedTuple):
-    """This machine's processor, as torch sees it."""
-
-    name: str
-    cores: int
-    bfloat16: str  # its instructions for products in bfloat16, if it has any
-
-
-def processor() -> Processor:
-    import torch
-
-    found = torch.cpu.get_capabilities()
-    instructions = " and ".join(words for flag, words in _BFLOAT16_INSTRUCTIONS.items() if found.get(flag))
-    return Processor(found.get("cpu_name") or found["architecture"], found["num_logical_cores"], instructions)
 
 
 def main() -> None:
@@ -44,20 +24,16 @@ def main() -> None:
     from ortlab._engine import providers
 
     home = providers.default().device_type
-    cases = [(home, dtype) for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16)]
+    ran_in_ort, error = _train_step(home, "float32")
+    _tell(error=error, ran_in_ort=ran_in_ort)
+    cases = [(home, dtype) for dtype in ("float64", "bfloat16", "float16")]
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        cases.append((accelerator.type, torch.float32))
-    in_ort = {}
-    for device, dtype in cases:
-        ran_in_ort, error = _train_step(device, dtype)
-        in_ort[f"{str(dtype).removeprefix('torch.')} on {device}"] = ran_in_ort
-        if (device, dtype) == cases[0]:
-            _tell(error=error, ran_in_ort=ran_in_ort)
-    in_ort[f"autocast on {home}"] = _train_step(home, torch.float32, autocast=True)[0]
-    _tell(in_ort=in_ort)
+        cases.append((accelerator.type, "float32"))
+    others = {f"{dtype} on {device}": _train_step(device, dtype)[0] for device, dtype in [*cases, (home, "autocast")]}
+    _tell(in_ort={f"float32 on {home}": ran_in_ort} | others)
 
 
-def _train_step(device: str, dtype: "torch.dtype", autocast: bool = False) -> tuple[bool, float]:
+def _train_step(device: str, precision: str) -> tuple[bool, float]:
     """Whether ORT ran both passes, and the largest difference from PyTorch in the loss and the gradients."""
     import torch
     from torch import nn
@@ -65,12 +41,13 @@ def _train_step(device: str, dtype: "torch.dtype", autocast: bool = False) -> tu
     from ortlab._tools.inspection import describe
 
     torch.manual_seed(0)
+    dtype = torch.float32 if precision == "autocast" else getattr(torch, precision)
     model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Linear(16, 4)).to(device, dtype)
     batch = torch.randn(4, 8).to(device, dtype)
     wrapped = ortlab.wrap(model)
     results = []
     for module in model, wrapped:
-        with torch.autocast(device, enabled=autocast):
+        with torch.autocast(device, enabled=precision == "autocast"):
             loss = module(batch).square().mean()
         values = loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))
         results.append(torch.cat([value.flatten() for value in values]))

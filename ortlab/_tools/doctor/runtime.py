@@ -13,14 +13,15 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 
 from ortlab._base.errors import OrtlabError, first_line
+from ortlab._base.processor import processor
 from ortlab._tools.views.document import CodeBlock, Document, Element, Paragraph, Table
 
 from . import packages
 from .checkup import problem_elements, self_check
-from .probe import processor
+from .packages import current_runtime, engine_in_words
 
 _CUDA_RELEASES = {"12": ">=1.23,<1.27", "13": ">=1.27"}  # of onnxruntime-gpu, by the CUDA that they were built for
-_NO_CUDA_PROVIDER = "ortlab has no CUDA provider yet, so a model on a GPU stays in PyTorch with every runtime."
+_ON_A_GPU = 'A model on a GPU stays in PyTorch, unless the runtime is cuda and you wrap it with provider="cuda".'
 
 
 def _torch() -> ModuleType:
@@ -35,7 +36,7 @@ def overview() -> Document:
     cuda = _torch().cuda
     gpus = [cuda.get_device_name(index) for index in range(cuda.device_count() if cuda.is_available() else 0)]
     name, _, bfloat16 = processor()
-    current = _current_runtime()
+    current = current_runtime()
     if bfloat16:
         quickest = "openvino"
         verdict = "openvino, for models in bfloat16 or under autocast"
@@ -45,29 +46,20 @@ def overview() -> Document:
         verdict = f"none is known to beat {quickest} here"
         reason = "OpenVINO was measured to gain only in bfloat16, on processors with AMX or AVX512-BF16."
     facts = [
-        ("installed", f"{current} ({_versions()})" if current else _versions() or "nothing"),
-        ("processor", f"{name}, with {bfloat16 or 'neither AMX nor AVX512-BF16'}"),
+        ("installed", f"{current} ({engine_in_words()})" if current else engine_in_words() or "nothing"),
+        ("processor", f"{name}, with {bfloat16 or 'neither AMX nor AVX512-BF16 in use'}"),
         ("CUDA devices", ", ".join(gpus) or "none that torch sees"),
         ("quickest", verdict),
     ]
     elements: list[Element] = [Table((), facts), Paragraph(reason)]
     elements.append(Paragraph("Nothing was timed on this machine; ortlab.compare times your own model."))
-    elements.append(Paragraph(_NO_CUDA_PROVIDER))
+    elements.append(Paragraph(_ON_A_GPU))
     if problem := packages.runtime_problem(None if packages.builds() else "missing"):
         elements += problem_elements([problem])
     elif quickest != current:
         command = packages.python_command("ortlab", "runtime", quickest)
         elements += [Paragraph("To swap, run this and restart any kernel:"), CodeBlock(command)]
     return Document("Runtime", sys.prefix, elements)
-
-
-def _current_runtime() -> str | None:
-    names = list(packages.builds())
-    return packages.runtime_of(names[0]) if len(names) == 1 else None
-
-
-def _versions() -> str:
-    return ", ".join(f"{name} {version}" for name, version in packages.runtime_versions().items())
 
 
 def swap(name: str) -> str:
@@ -77,8 +69,8 @@ def swap(name: str) -> str:
     places, by renaming. So the old one works until the new one does, and going back needs no network.
     """
     wanted = _cuda_requirements() if name == "cuda" else packages.RUNTIMES[name]
-    if _current_runtime() == name and packages.are_met(wanted) and not self_check()[1]:
-        return f"The runtime is {name} already ({_versions()}), and it works."
+    if current_runtime() == name and packages.are_met(wanted) and not self_check()[1]:
+        return f"The runtime is {name} already ({engine_in_words()}), and it works."
     if not any(metadata.distributions(name="pip")):  # looking for the module would switch off a hook of setuptools
         raise OrtlabError(f"this environment has no pip; add it with: {packages.python_command('ensurepip')}")
     folder = _site_folder()
@@ -95,8 +87,8 @@ def swap(name: str) -> str:
         moves = [(path, Path(temporary, path.name)) for path in _runtime_paths(folder)]
         _move_all(moves + [(path, folder / path.name) for path in _runtime_paths(new)])
     importlib.invalidate_caches()
-    outcome = f"The runtime is now {_current_runtime()} ({_versions()}). Restart any kernel that has used ortlab."
-    return f"{outcome}\n{_NO_CUDA_PROVIDER}" if name == "cuda" else outcome
+    outcome = f"The runtime is now {current_runtime()} ({engine_in_words()}). Restart any kernel that has used ortlab."
+    return f"{outcome}\n{_ON_A_GPU}" if name == "cuda" else outcome
 
 
 def _cuda_requirements() -> list[str]:

@@ -1,24 +1,21 @@
 """ORT's own kernels widen bfloat16 to float32, which halves the speed where the processor can multiply it."""
 
 import functools
-import os
 import warnings
 
 import torch
 
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.processor import processor
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, Fragment
 
 _HEAVY = MATRIX_PRODUCTS | CONVOLUTIONS | {"attention", "grouped_product"}
-_WITHOUT_BFLOAT16 = {"SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI"}  # as oneDNN names them
 
 
 def has_instructions() -> bool:
-    """Whether PyTorch and OpenVINO multiply bfloat16 in hardware here. Both do so through oneDNN."""
-    found = torch.cpu.get_capabilities()
-    is_held_back = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _WITHOUT_BFLOAT16
-    return bool(found.get("avx512_bf16") or found.get("amx_bf16")) and not is_held_back
+    """Whether PyTorch and OpenVINO multiply bfloat16 in hardware here."""
+    return bool(processor().bfloat16)
 
 
 def is_multiplied_in_hardware(fragment: Fragment) -> bool:
