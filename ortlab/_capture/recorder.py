@@ -4,8 +4,6 @@ It notes the operator's module, line, shapes, FLOPs and what it saves, and follo
 The log's `detail` says whether values and times are measured too. Recording costs tens of microseconds an operator.
 """
 
-import functools
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from ortlab._base import interrupts
 from ortlab._base.nested import holds_nested_tensor, tensors_in
@@ -22,7 +19,7 @@ from ortlab._base.torch_internals import autograd, dispatch, frames, functions, 
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.call_log import DETACH, CallLog, EagerOp, Event, PythonOpCall, port_of
 from ortlab._engine.fallback import Cause, Fallback
-from ortlab._engine.op_log import Detail, Meter, nonfinite_kind, run_timed, saved_in
+from ortlab._engine.op_log import Detail, nonfinite_kind, run_timed, saved_in
 from ortlab._engine.origins import ModulePaths
 from ortlab._engine.stopwatch import Lap
 from ortlab._ir.fragment import constants_in, tensor_info
@@ -287,57 +284,6 @@ class GapRecorder(CallRecorder):
                 return reason
             frame = frame.f_back
         return self._reason
-
-
-class FunctionRecorder(CallRecorder):
-    """For all that a plain model runs, with one entry for each function of PyTorch: `linear`, not `t` and `addmm`."""
-
-    def __init__(self, call_log: CallLog, model: nn.Module) -> None:
-        super().__init__(call_log, ModulePaths(model), "the model is not wrapped")
-
-    def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        with _FunctionMode(self):
-            return super().run(function, *args)
-
-    def log_for(self, frame: FrameType) -> CallLog | None:
-        return super().log_for(frame) if self._is_in_model(frame) else None
-
-    def _function_around(self, frame: FrameType) -> _RunningFunction | None:
-        return super()._function_around(frame) if self._is_in_model(frame) else None
-
-    def _is_in_model(self, frame: FrameType) -> bool:
-        return any(self._paths.find(each) is not None for each in modules.running_modules(frame))
-
-    def observe_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        name = getattr(function, "__name__", "").strip("_")
-        is_in_function = functions.is_within_apply() and not torch.is_inference_mode_enabled()
-        if is_in_function or name in ("get", "set"):
-            return function(*args, **kwargs)
-        self.finish_latest()
-        frame = sys._getframe()
-        if name in ("backward", "grad") or (call_log := self.log_for(frame)) is None:
-            return function(*args, **kwargs)
-        event = self.describe(name, self._reason, frame, (args, kwargs))
-        first_node = autograd.next_node_number()
-        meter = Meter(call_log.detail)
-        result = self.unwatched(meter.run, functools.partial(function, *args, **kwargs))
-        if results := tensors_in(args[0] if name == "setitem" else result):
-            event.reason = event.reason if meter.has_computed else ""
-            event.flops = meter.flops or results[0].numel()
-            event.log.seconds = meter.seconds
-            self.add(event, call_log, frame, results, first_node)
-        return result
-
-
-class _FunctionMode(TorchFunctionMode):
-    """Shows a recorder the functions that are called, which a dispatch mode sees only in parts."""
-
-    def __init__(self, recorder: FunctionRecorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._recorder.observe_function(func, args, kwargs or {})
 
 
 def _join_one_hot(scatter: EagerOp, events: list[Event]) -> None:

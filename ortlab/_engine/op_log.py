@@ -167,7 +167,6 @@ class Meter(dispatch.Watcher):
     def __init__(self, detail: Detail = Detail.NOTHING) -> None:
         super().__init__()
         self._detail = detail
-        self.has_computed = False  # anything but views
         self.flops = 0
         self.products: Saved = ()
         self.seconds: float | None = None
@@ -176,7 +175,6 @@ class Meter(dispatch.Watcher):
         result, seconds = run_timed(self._detail, operator, args, kwargs)
         if seconds is not None:
             self.seconds = (self.seconds or 0) + seconds
-        self.has_computed = self.has_computed or not dispatch.makes_view(operator)
         if dispatch.is_product(operator):
             self.flops += dispatch.operator_flops(operator, args, result)
             self.products += tuple(map(autograd.memory_of, leaves(result, torch.Tensor)))

@@ -5,15 +5,17 @@ import html
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 from IPython.display import DisplayHandle
 
 from ortlab._capture.transitions import progress_observers
 from ortlab._tools.notebook.cells import kernel_shell
 
-_REDRAW_SECONDS = 0.2
+T = TypeVar("T")
+
 _QUIET_SECONDS = 1.0  # a quicker call of a model shows nothing
 _BAR_CHARACTERS = 20
 
@@ -54,13 +56,12 @@ def observing_builds(observer: Callable[[str | None], None]) -> Iterator[None]:
 class Progress(ExitStack):
     """The progress of a comparison, or of a panel as it opens. It draws between measurements, to disturb none."""
 
-    def __init__(self, title: str, visible: bool) -> None:
+    def __init__(self, title: str, opening: str, visible: bool = True) -> None:
         super().__init__()
         self._title = title
+        self._opening = opening  # what it says outside every loop
         self._is_visible = visible and bool(kernel_shell() or sys.stderr.isatty())
-        self._detail = "starting"
-        self._fraction = 0.0
-        self.stage("", 0, 1)
+        self._loops: list[tuple[str, int, int]] = []  # outermost first: the item in words, its index, and the count
 
     def __enter__(self) -> "Progress":
         self._line = self.enter_context(_progress_line()) if self._is_visible else None
@@ -68,22 +69,22 @@ class Progress(ExitStack):
         self._draw()
         return self
 
-    def stage(self, name: str, index: int, count: int) -> None:
-        self._stage = name, index, count
-        self._next_draw = 0.0
-
-    def advance(self, detail: str, fraction_of_stage: float) -> None:
-        _, index, count = self._stage
-        self._detail = detail
-        self._fraction = (index + fraction_of_stage) / count
-        if time.monotonic() >= self._next_draw:
-            self._next_draw = time.monotonic() + _REDRAW_SECONDS
+    def through(self, items: Collection[T], in_words: Callable[[T], str] = str) -> Iterator[T]:
+        """Shows each item while it is worked on. An inner loop divides the share of the outer loop's item."""
+        outer = self._loops
+        for index, item in enumerate(items):
+            self._loops = [*outer, (in_words(item), index, len(items))]
             self._draw()
+            yield item
+        self._loops = outer
 
     def _draw(self, building: str | None = None) -> None:
+        fraction = 0.0
+        for _, index, count in reversed(self._loops):
+            fraction = (index + fraction) / count
+        words = [each for each, *_ in self._loops] or [self._opening]
         if self._line:
-            words = " · ".join(filter(None, (self._stage[0], self._detail, building)))
-            self._line(f"{self._title}: {words}", self._fraction)
+            self._line(f"{self._title}: {' · '.join(filter(None, (*words, building)))}", fraction)
 
 
 class _CallProgress:

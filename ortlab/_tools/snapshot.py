@@ -1,7 +1,6 @@
 """Remembers all that a step can change, so that a tool can run it again and again, and leave no trace."""
 
 import gc
-import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +15,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ortlab._capture.kept_batch import random_state
+
 
 class Snapshot:
     """A copy of a model's weights, buffers, gradients, modes and plain attributes, and of the random generators.
@@ -28,11 +29,9 @@ class Snapshot:
         self._seen: dict[int, Any] = {}
         self._undo: list[Callable[[], object]] = []
         self._gradients: dict[torch.Tensor, tuple[torch.Tensor | None, bool]] = {}
-        self._keep((model, torch.default_generator, *self.outside))
-        self._undo += partial(random.setstate, random.getstate()), partial(np.random.set_state, np.random.get_state())
+        self._keep((model, *self.outside))
+        self._undo += random_state(model.parameters())
         self._undo.append(partial(Distribution.set_default_validate_args, _distributions_validate()))
-        for device, module in _accelerators(model).items():
-            self._undo.append(partial(module.set_rng_state, module.get_rng_state(device), device))
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -123,18 +122,6 @@ class Snapshot:
     def _keep_gradient(self, tensor: torch.Tensor) -> None:
         if tensor.is_leaf and tensor not in self._gradients:
             self._gradients[tensor] = tensor.grad, tensor.requires_grad
-
-
-def random_states(model: torch.nn.Module) -> list[torch.Tensor]:
-    """Of PyTorch's generators for the devices that the model uses."""
-    return [torch.get_rng_state(), *(module.get_rng_state(device) for device, module in _accelerators(model).items())]
-
-
-def _accelerators(model: torch.nn.Module) -> dict[torch.device, Any]:
-    """Each with its module, such as `torch.cuda` or `torch.mps`."""
-    kind = getattr(torch.accelerator.current_accelerator(), "type", None)
-    devices = dict.fromkeys(each.device for each in model.parameters() if each.device.type == kind)
-    return {device: torch.get_device_module(device) for device in devices}
 
 
 def _distributions_validate() -> bool:

@@ -46,7 +46,7 @@ def test_memory_sees_what_ort_keeps_and_what_recompute_frees(full):
 
 def test_time_is_explained_by_folded_module_and_operator(full):
     modules = {row["module"]: row for row in full.rows[1]["modules"]}
-    assert "linear" in modules["blocks.*.mlp.2"]["pytorch"]
+    assert "addmm" in modules["blocks.*.mlp.2"]["pytorch"]
     assert {"Gemm", "MatMul", "FusedMatMul"} & modules["blocks.*.mlp.2"]["ortlab"].keys()
 
 

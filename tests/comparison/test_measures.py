@@ -1,6 +1,7 @@
 """The parts that turn readings into figures."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,14 +10,20 @@ from torch import nn
 
 import ortlab
 from ortlab._tools.comparison.findings import Memory, Moment, Sample
-from ortlab._tools.comparison.measure import gauges
+from ortlab._tools.comparison.measure import memory as memory_module
 from ortlab._tools.comparison.measure.agreement import largest_difference
+from ortlab._tools.comparison.measure.bench import Bench, Task, copy_inputs, resize
 from ortlab._tools.comparison.measure.memory import gradient_bytes
-from ortlab._tools.comparison.measure.profiles import by_module, plain_step, wrapped_step
-from ortlab._tools.comparison.measure.task import copy_inputs, resize
+from ortlab._tools.comparison.measure.profiles import by_module, profile
 from ortlab._tools.comparison.timing import speedup
+from ortlab._tools.snapshot import Snapshot
 
-from .models import stack
+from .models import QUICK, stack
+
+
+def profiled(model, step, contender=None):
+    bench = Bench(model, Task(((), {}), step=step), Snapshot(model))
+    return profile(bench, lambda: nullcontext(contender or model), times_ort=True)
 
 
 def turns(*seconds):
@@ -85,13 +92,13 @@ def test_the_activation_figure_is_the_growth_of_the_peak():
 def test_kept_memory_is_what_autograd_saved():
     model, args = stack(width=64, batch=32, length=64)
     row = ortlab.compare(model, args, settings=[], rounds=1).rows[0]
-    saved = plain_step(model, lambda: model(*args)).stashed_bytes - args[0].nbytes
+    saved = profiled(model, lambda model: model(*args)).stashed_bytes - args[0].nbytes
     assert row["kept_bytes"] == pytest.approx(saved, rel=0.03)
     assert row["weight_bytes"] == row["gradient_bytes"] == sum(each.nbytes for each in model.parameters())
 
 
 def test_without_glibc_the_result_says_what_it_could_measure(monkeypatch):
-    monkeypatch.setattr(gauges, "_malloc_gauge", lambda: None)
+    monkeypatch.setattr(memory_module, "_malloc_gauge", lambda: None)
     result = ortlab.compare(*stack(), settings=[], rounds=1)
     assert "only a lower bound" in str(result)
     assert result.rows[0]["peak_bytes"] >= result.rows[0]["weight_bytes"]
@@ -114,28 +121,28 @@ class Doubling(nn.Module):
 
 def test_a_plain_step_has_both_passes_by_module():
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Dropout(0.0), Doubling(), nn.Linear(8, 2))
-    step = plain_step(model, lambda: model(torch.ones(3, 4)).sum().backward())
+    step = profiled(model, lambda model: model(torch.ones(3, 4)).sum().backward())
     forward = [node for node in step.nodes if node.phase == "forward"]
     assert [(node.module, node.op, node.stashed_bytes) for node in forward] == [
-        ("0", "linear", 48),
-        ("1", "relu", 96),
+        ("0", "addmm", 48),
+        ("1", "relu_", 96),
         ("3", "Double", 0),
-        ("4", "linear", 96),
+        ("4", "addmm", 96),
     ]
     backward = {node.op: node for node in step.nodes if node.phase == "backward"}
     assert backward["Double"].module == "3"
-    assert backward["relu"].counterpart == forward[1].id
-    assert backward["relu"].inputs == (backward["Double"].id,)
+    assert backward["relu_"].counterpart == forward[1].id
+    assert backward["relu_"].inputs == (backward["Double"].id,)
     assert all(node.seconds > 0 for node in step.nodes)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_a_plain_step_lists_functions_and_only_those_within_the_model(mode):
-    model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Dropout(0.5))
+def test_a_plain_step_lists_only_the_operators_within_the_model(mode):
+    model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Tanh())
     with mode():
-        step = plain_step(model, lambda: model(torch.ones(2, 3, 4)).sin())
+        step = profiled(model, lambda model: model(torch.ones(2, 3, 4)).sin())
     forward = [node for node in step.nodes if node.phase == "forward"]
-    assert [node.op for node in forward] == ["linear", "layer_norm", "dropout"]
+    assert [node.op for node in forward] == ["addmm", "native_layer_norm", "tanh"]
     assert forward[0].flops == 2 * 6 * 4 * 8 and forward[1].inputs == (forward[0].id,)
 
 
@@ -146,13 +153,24 @@ class Sorting(nn.Module):
 
 def test_work_left_in_pytorch_is_timed_in_the_wrapped_step():
     model = nn.Sequential(nn.Linear(4, 8), Sorting())
-    plain = plain_step(model, lambda: model(torch.ones(3, 4)).sum().backward())
-    wrapped = wrapped_step(lambda: ortlab.wrap(model)(torch.ones(3, 4)).sum().backward())
-    rows = {row.module: row for row in by_module([plain], [wrapped.describe(timed=True)])}
+    plain = profiled(model, lambda model: model(torch.ones(3, 4)).sum().backward())
+    wrapped = profiled(model, lambda model: model(torch.ones(3, 4)).sum().backward(), ortlab.wrap(model))
+    rows = {row.module: row for row in by_module([plain], [wrapped])}
     assert rows.keys() == {"0", "1"} and "Gemm" in rows["0"].ortlab
     assert rows["1"].pytorch.keys() == {"sort", "Double"}
     assert rows["1"].ortlab.keys() == {"sort (in PyTorch)", "Double (in PyTorch)"}
     assert all(seconds > 0 for seconds in rows["1"].ortlab.values())
+
+
+def test_a_layer_that_the_step_calls_by_itself_counts_on_both_sides():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+    def step(contender):
+        contender[0](contender(torch.ones(3, 4))).sum().backward()
+
+    rows = ortlab.compare(model, step=step, settings=["off"], **QUICK).rows[1]["modules"]
+    (first,) = (row for row in rows if row["module"] == "0")
+    assert {"Gemm", "addmm (in PyTorch)"} <= first["ortlab"].keys() and first["pytorch"].keys() == {"addmm"}
 
 
 def test_copies_keep_aliases_and_resizing_follows_the_first_tensor():

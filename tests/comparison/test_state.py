@@ -126,11 +126,14 @@ def test_the_result_does_not_keep_the_model_alive():
     assert weight() is None and result.rows[1]["error"] is None
 
 
+class OnAnAccelerator(nn.Parameter):
+    device = torch.device("mps", 0)
+
+
 def test_the_generator_of_any_accelerator_is_rewound(monkeypatch):
     states = [torch.tensor([1])]
     module = SimpleNamespace(get_rng_state=lambda _: states[-1], set_rng_state=lambda state, _: states.append(state))
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("meta"))
     monkeypatch.setattr(torch, "get_device_module", lambda _: module)
-    with Snapshot(torch.nn.Linear(2, 2, device="meta")):
+    with Snapshot(nn.ParameterList([OnAnAccelerator(torch.ones(2))])):
         states.append(torch.tensor([2]))
     assert states[-1] == 1

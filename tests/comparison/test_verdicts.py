@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab._tools.comparison.measure import bench
+from ortlab._tools.comparison import experiment
 
 from .models import QUICK, fingerprint, normed, stack
 
@@ -92,16 +92,16 @@ def test_half_precision_is_judged_from_a_float64_run(job, dtype):
 
 
 def test_half_precision_that_is_worse_than_pytorchs_differs(monkeypatch):
-    numbers = bench.Bench.numbers
+    numbers = experiment.numbers_of
     calls = []
 
-    def coarser(self, engaged):
-        found, sample = numbers(self, engaged)
-        found.groups["gradients"]["head.weight.grad"] *= 1.04 if calls else 1
+    def coarser(bench, engaged):
+        found = numbers(bench, engaged)
+        found["gradients"]["head.weight.grad"] *= 1.04 if calls else 1
         calls.append(1)
-        return found, sample
+        return found
 
-    monkeypatch.setattr(bench.Bench, "numbers", coarser)
+    monkeypatch.setattr(experiment, "numbers_of", coarser)
     model, call = in_half(torch.bfloat16)
     answer = ortlab.compare(model, **call, **ONE).summary[0]
     assert answer.startswith("Same as PyTorch? No.") and "head.weight.grad" in answer and "float64" in answer

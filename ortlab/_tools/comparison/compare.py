@@ -14,11 +14,12 @@ from ortlab._engine.recompute.spec import PlanFile
 from ortlab._tools.arguments import check_function, check_recompute, given_inputs, last_inputs, plain_model
 from ortlab._tools.mistakes import shortened
 from ortlab._tools.progress import Progress
+from ortlab._tools.snapshot import Snapshot
 from ortlab._tools.variables import name_of
 
-from .experiment import Experiment, Extent
+from .experiment import Experiment
+from .measure.bench import AXES, Bench, Task, size_along
 from .measure.contenders import PEERS, line_up
-from .measure.task import AXES, Task, size_along
 from .result import Comparison
 
 
@@ -64,20 +65,18 @@ def compare(
     """
     plain = plain_model(model, "compare")
     task = _task(model, args, kwargs, loss, step)
-    extent = Extent(
-        rounds=None if rounds is None else _count("rounds", rounds, least=1),
-        repeats=None if repeats is None else _count("repeats", repeats, least=1),
-        memory=memory,
-        sweep=_sweep(sweep or {}, task),
-        train=_count("train", train, least=0),
-    )
+    rounds = None if rounds is None else _count("rounds", rounds, least=1)
+    repeats = None if repeats is None else _count("repeats", repeats, least=1)
+    sizes = _sweep(sweep or {}, task)
+    train = _count("train", train, least=0)
     if train and not torch.is_grad_enabled():
         raise ValueError("train needs gradients, which are switched off")
     contenders = line_up(plain, _settings(model, settings), _peers(peers))
     __tracebackhide__ = True  # IPython then leaves this frame out
     try:
-        with Progress("Comparing", visible=progress) as bar:
-            findings = Experiment(plain, task, contenders, extent, bar).run()
+        with Progress("Comparing", "starting", visible=progress) as bar:
+            bench = Bench(plain, task, Snapshot(plain))
+            findings = Experiment(bench, contenders, rounds, repeats, memory, sizes, train, bar).run()
     except Exception as error:
         raise shortened(error)  # noqa: B904
     findings.variable = name_of(model) or "model"
@@ -134,7 +133,7 @@ def _peers(peers: Iterable[str]) -> list[str]:
     return chosen
 
 
-def _sweep(sweep: Any, task: Task) -> tuple[tuple[str, int], ...]:
+def _sweep(sweep: Any, task: Task) -> list[tuple[str, int]]:
     usable = isinstance(sweep, Mapping) and all(axis in AXES and isinstance(sweep[axis], Iterable) for axis in sweep)
     if not usable:
         raise ValueError('sweep must look like {"batch": [8, 16, 32]} or {"length": [64, 128]}')
@@ -142,9 +141,7 @@ def _sweep(sweep: Any, task: Task) -> tuple[tuple[str, int], ...]:
         raise ValueError("sweep resizes the inputs of a call, so it cannot be used with step")
     for axis in sweep:
         size_along(task.inputs, axis)
-    return tuple(
-        sorted({(axis, _count(f"a {axis} to sweep", size, least=1)) for axis in sweep for size in sweep[axis]})
-    )
+    return sorted({(axis, _count(f"a {axis} to sweep", size, least=1)) for axis in sweep for size in sweep[axis]})
 
 
 def _count(name: str, value: Any, least: int) -> int:

@@ -1,8 +1,10 @@
 """The course of a comparison: each stage takes every contender in turn, and one that fails drops out."""
 
+import math
 import platform
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -22,195 +24,174 @@ from ortlab._tools.doctor.packages import runtime_versions
 from ortlab._tools.doctor.probe import processor
 from ortlab._tools.inspection import describe, plans
 from ortlab._tools.progress import Progress
-from ortlab._tools.snapshot import Snapshot, random_states
 
 from .findings import Agreement, Entry, Findings, Setup, SweepPoint
-from .measure.agreement import Float64Run, differences, not_finite
-from .measure.bench import Bench
+from .measure.agreement import differences, float64_run, not_finite, numbers_of
+from .measure.bench import Bench, resize
 from .measure.contenders import Contender
-from .measure.gauges import gauge_for
-from .measure.profiles import by_module
-from .measure.task import Task, resize
-from .timing import plan_profiles, plan_repeats, plan_rounds, typical
+from .measure.memory import gauge_for, measure_memory
+from .measure.profiles import by_module, profile
+from .timing import plan_repeats, plan_rounds, typical
 
 _SWEEP_ROUNDS = 3
-
-
-@dataclass(frozen=True, slots=True)
-class Extent:
-    """How much one comparison measures."""
-
-    rounds: int | None
-    repeats: int | None
-    memory: bool
-    sweep: tuple[tuple[str, int], ...]
-    train: int
+_MOST_PROFILES = 4
+_LEARNING_RATE = 3e-4
 
 
 def one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
+@dataclass
 class Experiment:
-    """One run of `compare`: it takes the contenders through each stage, and gives the findings."""
+    """One run of `compare`, with that function's options."""
 
-    def __init__(
-        self, model: torch.nn.Module, task: Task, contenders: list[Contender], extent: Extent, progress: Progress
-    ) -> None:
-        self._model = model
-        self._contenders = contenders
-        self._extent = extent
-        self._progress = progress
-        self._bench = Bench(model, task, Snapshot(model))
-        self._step_seconds = 0.0
+    bench: Bench
+    contenders: list[Contender]  # plain PyTorch first
+    rounds: int | None
+    repeats: int | None
+    memory: bool
+    sweep: list[tuple[str, int]]
+    train: int
+    progress: Progress
 
     def run(self) -> Findings:
         possible = [
             ("first calls", self._check, True),
             ("timing", self._time, True),
-            ("memory", self._measure_memory, self._extent.memory),
+            ("memory", self._measure_memory, self.memory),
             ("profiling", self._explain, True),
-            ("training", self._train, self._extent.train),
-            ("sweep", self._sweep, self._extent.sweep),
+            ("training", self._train, self.train),
+            ("sweep", self._sweep, self.sweep),
         ]
-        stages = [(name, stage) for name, stage, is_wanted in possible if is_wanted]
-        with self._bench.snapshot, warnings.catch_warnings():
+        stages = {name: stage for name, stage, is_wanted in possible if is_wanted}
+        with self.bench.snapshot, warnings.catch_warnings():
             warnings.simplefilter("ignore", OrtlabWarning)  # the result gives each contender's share in ORT
-            self._findings = Findings(self._scout(), _environment(), [each.entry for each in self._contenders])
-            for index, (name, stage) in enumerate(stages):
-                self._progress.stage(name, index, len(stages))
-                stage()
+            self._findings = Findings(self._scout(), _environment(), [each.entry for each in self.contenders])
+            for name in self.progress.through(stages):
+                stages[name]()
         return self._findings
 
     def _scout(self) -> Setup:
         """An error in this first, plain step is the user's own, and is raised as it is."""
-        run = self._bench.scouting_step()
-        if self._extent.train and not (run.backwards and run.loss is not None):
+        model = self.bench.model
+        run = self.bench.scouting_step()
+        if self.train and not (run.backwards and run.loss is not None):
             raise ValueError("train needs a scalar loss: pass loss= (--loss in a magic), or a step with a backward()")
-        self._contenders[0].entry.first_seconds = run.sample().total
-        shapes = [f"{list(tensor.shape)}" for tensor in named_inputs(self._bench.task.inputs).values()]
+        self.contenders[0].entry.first_seconds = run.seconds
+        shapes = [f"{list(tensor.shape)}" for tensor in named_inputs(self.bench.task.inputs).values()]
         return Setup(
-            model=type(self._model).__name__,
-            inputs="your own step" if self._bench.task.step else first_few(shapes, 4),
-            mode=("train" if self._model.training else "eval") + ("" if torch.is_grad_enabled() else ", no_grad"),
+            model=type(model).__name__,
+            inputs="your own step" if self.bench.task.step else first_few(shapes, 4),
+            mode=("train" if model.training else "eval") + ("" if torch.is_grad_enabled() else ", no_grad"),
             loss=run.loss_source,
-            memory_method=gauge_for(self._model).method if self._extent.memory else None,
+            memory_method=gauge_for(model).method if self.memory else None,
         )
 
     def _check(self) -> None:
-        self._bench.snapshot.rewind()
-        before = random_states(self._model)
-        expected, sample = self._bench.numbers(self._contenders[0].engaged)
-        is_random = not all(map(torch.equal, before, random_states(self._model)))
-        self._step_seconds = sample.total
+        bench = self.bench
+        bench.rewind()
+        before = _generator_states(bench.model)
+        start = time.perf_counter()
+        expected = numbers_of(bench, bench.plain)
+        self._step_seconds = time.perf_counter() - start
+        is_random = not all(map(torch.equal, before, _generator_states(bench.model)))
         self._findings.not_finite = not_finite(expected)
-        exact = self._float64_run()
-        for contender in self._with_progress(self._contenders[1:]):
-            with self._dropping_on_error(contender) as entry:
-                entry.first_seconds = self._bench.fresh_step(contender.engaged).sample().total
+        exact = None
+        with self._noting_errors("Half precision is compared directly, since the step does not run in float64"):
+            exact = float64_run(bench)
+        for contender in self.progress.through(self.contenders[1:]):
+            entry = contender.entry
+            with _dropping_on_error(entry):
+                entry.first_seconds = bench.fresh_step(contender.engaged).seconds
                 if entry.kind == "ortlab":
-                    with contender.engaged() as wrapped:
-                        entry.ort_share = _ort_share(wrapped)
-                        step = describe(wrapped)
-                        entry.provider = step.provider
-                        self._findings.skipped = self._findings.skipped or skipping_in_words(step)
-                        # Only after a step can a budget be found out of reach, or a plan unknown.
-                        state_of(wrapped).engine.set_recompute(parse_spec(entry.options.get("recompute", "off")))
-                found, _ = self._bench.numbers(contender.engaged)
-                entry.agreement = Agreement(
-                    differences(expected, found, exact), is_random and not contender.exact_random
-                )
-                if exact and any(each.pytorch is not None for each in entry.agreement.differences.values()):
+                    self._read_first_step(contender)
+                bench.rewind()
+                found = differences(expected, numbers_of(bench, contender.engaged), exact)
+                entry.agreement = Agreement(found, is_random and not contender.exact_random)
+                if exact and any(each.pytorch is not None for each in found.values()):
                     self._findings.half_precision = dtype_name(exact.dtype)
 
-    def _float64_run(self) -> Float64Run | None:
-        with self._noting_errors("Half precision is compared directly, since the step does not run in float64"):
-            if dtype := self._bench.half_precision():
-                return Float64Run(self._bench.numbers_in_float64(), dtype)
-        return None
+    def _read_first_step(self, contender: Contender) -> None:
+        entry = contender.entry
+        with contender.engaged() as wrapped:
+            engine = state_of(wrapped).engine
+            if engine.last is None:
+                raise OrtlabError("the step never called the model that it was given")
+            step = describe(wrapped)
+        if total := sum(node.flops for node in step.nodes):
+            entry.ort_share = sum(node.flops for node in step.nodes if node.runs_in == "ort") / total
+        entry.provider = step.provider
+        self._findings.skipped = self._findings.skipped or skipping_in_words(step)
+        # Only after a step can a budget be found out of reach, or a plan unknown.
+        engine.set_recompute(parse_spec(entry.options.get("recompute", "off")))
 
     def _time(self) -> None:
-        rounds = self._extent.rounds or plan_rounds(self._step_seconds, len(self._running()))
-        repeats = self._extent.repeats or plan_repeats(self._step_seconds)
-        for index in range(rounds):
-            for contender in _rotated(self._running(), index):
-                self._progress.advance(f"round {index + 1} of {rounds}", index / rounds)
-                with self._dropping_on_error(contender) as entry:
-                    entry.samples += self._bench.turn(contender.engaged, index, repeats)
-        for contender in self._running():
-            if contender.entry.options.get("fast"):
-                with contender.engaged() as wrapped:
-                    if state_of(wrapped).engine.tuner.prefers_pytorch:
-                        contender.entry.ort_share = 0.0
+        rounds = self.rounds or plan_rounds(self._step_seconds, len(self._running()))
+        for index in self.progress.through(range(rounds), lambda index: f"round {index + 1} of {rounds}"):
+            self._round(self.bench, index, [(each, each.entry) for each in self._running()])
+        for contender in filter(_prefers_pytorch, self._running()):
+            contender.entry.ort_share = 0.0
+
+    def _round(self, bench: Bench, index: int, results: Sequence[tuple[Contender, Entry | SweepPoint]]) -> None:
+        """Each contender adds the samples of one turn to its result. Each round begins with another."""
+        first = index % len(results)
+        for contender, result in *results[first:], *results[:first]:
+            if result.error is None:
+                with _dropping_on_error(result):
+                    repeats = self.repeats or plan_repeats(self._step_seconds)
+                    result.samples += bench.turn(contender.engaged, index, repeats)
 
     def _measure_memory(self) -> None:
-        for contender in self._with_progress(self._running()):
-            with self._noting_errors(f"The memory of {contender.entry.name} was not measured"):
-                contender.entry.memory = self._bench.memory(contender.engaged, contender.entry.kind == "ortlab")
+        for contender in self.progress.through(self._running()):
+            with self._noting_errors(f"The memory of {contender} was not measured"):
+                contender.entry.memory = measure_memory(self.bench, contender.engaged, contender.entry.kind == "ortlab")
 
     def _explain(self) -> None:
         if not (wrapped := [each for each in self._running() if each.entry.kind == "ortlab"]):
             return
         with self._noting_errors("There is no profile by module"):
-            runs = plan_profiles(self._step_seconds)
-            plain = [self._bench.plain_profile() for _ in range(runs)]
-            for contender in self._with_progress(wrapped):
-                with contender.engaged() as module:
-                    is_plain = state_of(module).engine.tuner.prefers_pytorch
-                if not is_plain:
-                    contender.entry.modules = by_module(plain, self._bench.wrapped_profiles(contender.engaged, runs))
+            runs = range(max(2, min(_MOST_PROFILES, int(1 / self._step_seconds))))
+            plain = [profile(self.bench, self.bench.plain) for _ in runs]
+            for contender in self.progress.through(wrapped):
+                if not _prefers_pytorch(contender):
+                    own = [profile(self.bench, contender.engaged, times_ort=run == 0) for run in runs]
+                    contender.entry.modules = by_module(plain, own)
         first = min(wrapped, key=lambda each: "recompute" in each.entry.options)
         with self._noting_errors("There is no curve of recompute"), first.engaged() as module:
             if (table := plans(module)).summary.stash_bytes_off:
-                self._findings.curve = tuple(table.curve)
+                self._findings.curve = table.curve
                 self._findings.curve_origin = typical(first.entry.samples) - table.summary.extra_seconds
 
     def _train(self) -> None:
-        for contender in self._with_progress(self._running()):
-            with self._noting_errors(f"{contender.entry.name} did not finish training"):
-                contender.entry.losses = self._bench.train(contender.engaged, self._extent.train)
+        bench = self.bench
+        for contender in self.progress.through(self._running()):
+            with self._noting_errors(f"{contender} did not finish training"):
+                bench.rewind()
+                optimizer = None if bench.task.step else torch.optim.Adam(bench.model.parameters(), lr=_LEARNING_RATE)
+                losses = []
+                for _ in range(self.train):
+                    loss = bench.step(contender.engaged).loss
+                    losses.append(math.nan if loss is None else loss.item())
+                    if optimizer:
+                        optimizer.step()
+                contender.entry.losses = losses
 
     def _sweep(self) -> None:
-        rounds = self._extent.rounds or _SWEEP_ROUNDS
-        task = self._bench.task
-        for done, (axis, size) in enumerate(self._extent.sweep):
-            self._progress.advance(f"{axis} {size}", done / len(self._extent.sweep))
-            bench = replace(self._bench, task=replace(task, inputs=resize(task.inputs, axis, size)))
+        task = self.bench.task
+        for axis, size in self.progress.through(self.sweep, lambda each: "{} {}".format(*each)):
+            bench = replace(self.bench, task=replace(task, inputs=resize(task.inputs, axis, size)))
             points = [(contender, SweepPoint(axis, size)) for contender in self._running()]
-            for index in range(rounds):
-                for contender, point in _rotated(points, index):
-                    if point.error is None:
-                        self._sweep_turn(bench, contender, point, index)
             for contender, point in points:
                 contender.entry.sweep.append(point)
-
-    def _sweep_turn(self, bench: Bench, contender: Contender, point: SweepPoint, index: int) -> None:
-        try:
-            if index == 0:
-                bench.fresh_step(contender.engaged)
-                point.activations = bench.memory(contender.engaged).activations if self._extent.memory else None
-            point.samples += bench.turn(
-                contender.engaged, index, self._extent.repeats or plan_repeats(self._step_seconds)
-            )
-        except Exception as error:
-            point.error = one_line(error)
+                with _dropping_on_error(point):
+                    bench.fresh_step(contender.engaged)
+                    point.activations = measure_memory(bench, contender.engaged).activations if self.memory else None
+            for index in range(self.rounds or _SWEEP_ROUNDS):
+                self._round(bench, index, points)
 
     def _running(self) -> list[Contender]:
-        return [contender for contender in self._contenders if contender.entry.error is None]
-
-    def _with_progress(self, contenders: list[Contender]) -> Iterator[Contender]:
-        for index, contender in enumerate(contenders):
-            self._progress.advance(contender.entry.name, index / len(contenders))
-            yield contender
-
-    @contextmanager
-    def _dropping_on_error(self, contender: Contender) -> Iterator[Entry]:
-        try:
-            yield contender.entry
-        except Exception as error:
-            if contender.entry.kind == "pytorch":
-                raise
-            contender.entry.error = one_line(error)
+        return [contender for contender in self.contenders if contender.entry.error is None]
 
     @contextmanager
     def _noting_errors(self, consequence: str) -> Iterator[None]:
@@ -220,16 +201,27 @@ class Experiment:
             self._findings.notes.append(f"{consequence}: {one_line(error)}")
 
 
-def _rotated(items: list, turns: int) -> list:
-    return items[turns % len(items) :] + items[: turns % len(items)]
+@contextmanager
+def _dropping_on_error(result: Entry | SweepPoint) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(result, Entry) and result.kind == "pytorch":
+            raise
+        result.error = one_line(error)
 
 
-def _ort_share(wrapped: torch.nn.Module) -> float | None:
-    if state_of(wrapped).engine.last is None:
-        raise OrtlabError("the step never called the model that it was given")
-    nodes = describe(wrapped).nodes
-    total = sum(node.flops for node in nodes)
-    return sum(node.flops for node in nodes if node.runs_in == "ort") / total if total else None
+def _prefers_pytorch(contender: Contender) -> bool:
+    """Whether `fast=True` has found the plain model to be quicker, and runs that."""
+    if not contender.entry.options.get("fast"):
+        return False
+    with contender.engaged() as wrapped:
+        return state_of(wrapped).engine.tuner.prefers_pytorch
+
+
+def _generator_states(model: torch.nn.Module) -> list[torch.Tensor]:
+    devices = dict.fromkeys(each.device for each in model.parameters() if each.device.index is not None)
+    return [torch.get_rng_state(), *(torch.get_device_module(each).get_rng_state(each) for each in devices)]
 
 
 def _environment() -> dict[str, str]:

@@ -1,7 +1,6 @@
 """How long to time for, and from the timed samples a speed-up that says how sure it is."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,8 +15,6 @@ _TURN_SECONDS = 0.04
 _ROUNDS_SECONDS = 12.0
 _MOST_ROUNDS = 15
 _MOST_REPEATS = 20
-_MOST_PROFILES = 4
-_SETTLE_SECONDS = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,12 +95,3 @@ def plan_rounds(step_seconds: float, contenders: int) -> int:
 
 def plan_repeats(step_seconds: float) -> int:
     return max(1, min(_MOST_REPEATS, int(_TURN_SECONDS / step_seconds)))
-
-
-def plan_profiles(step_seconds: float) -> int:
-    return max(2, min(_MOST_PROFILES, int(1 / step_seconds)))
-
-
-def settle() -> None:
-    """Waits for the threads of the contender before to stop spinning."""
-    time.sleep(_SETTLE_SECONDS)

@@ -16,7 +16,7 @@ from ortlab._base.errors import OrtlabError
 from ortlab._base.folders import OWN_FOLDER
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import dispatch
-from ortlab._capture.kept_batch import KeptBatch, random_state
+from ortlab._capture.kept_batch import KeptBatch
 from ortlab._capture.loop_recorder import layers_of, watching
 from ortlab._capture.sources import error_in_words
 from ortlab._capture.tracer import running
@@ -140,9 +140,7 @@ class WatchedRun(Displayable):
         self.batch = (*args, kwargs) if args and kwargs else args or kwargs
         others = [(call.module, tensors_in(call.arguments)) for call in batch.calls]
         record = self.replay = RecordedStep(True, [{self._name: self._model}])
-        with Snapshot(self._model, others) as snapshot, contextlib.ExitStack() as generators:
-            for undo in random_state(self._model.parameters()):
-                generators.callback(undo)
+        with Snapshot(self._model, others) as snapshot:
             snapshot.clear_gradients()
             batch.restore_buffers()
             replay = batch.replayer()

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
 from ortlab._base.nested import named_inputs, named_tensors
 from ortlab._engine.agreement import NOISE, Judge
 from ortlab._tools.comparison.findings import Difference, furthest
+from ortlab._tools.float64 import HalfPrecisionSpotter, in_float64
 
-from .task import Run, StepListener
+from .bench import Bench, Engaged
 
 Tensors = Mapping[str, torch.Tensor]
+Numbers = Mapping[str, Tensors]  # copies of the "outputs", "gradients" and "buffers" of one step
 
 _IN_FLOAT32 = Judge.of_comparison(torch.float32)
 _UNRELATED = 0.5  # of a tensor's scale
@@ -22,55 +25,60 @@ _UNRELATED = 0.5  # of a tensor's scale
 _SMALLEST_SCALE = {"gradients": NOISE / _IN_FLOAT32.gradient_tolerance}
 
 
-class Numbers(StepListener):
-    """Copies of what one step produced."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
-        self.groups: dict[str, dict[str, torch.Tensor]] = {"outputs": {}, "gradients": {}, "buffers": {}}
-
-    def after_backward(self) -> None:  # now, since the user's step may go on to clip or clear them
-        self._add("gradients", _gradients(dict(self._model.named_parameters())))
-
-    def finish(self, run: Run) -> None:
-        loss = {} if run.loss is None else {"loss": run.loss}
-        outputs = {name: each for name, each in named_tensors(run.output, "output").items() if each is not run.loss}
-        self._add("outputs", loss | outputs)
-        self._add("gradients", _gradients(named_inputs(run.inputs)))
-        self._add("buffers", dict(self._model.named_buffers()))
-
-    def _add(self, group: str, tensors: Tensors) -> None:
-        self.groups[group] |= {name: tensor.detach().to_dense().clone() for name, tensor in tensors.items()}
-
-
-def not_finite(numbers: Numbers) -> list[str]:
-    """The tensors that hold NaN, or infinity where it cannot be a mask or a bound."""
-    found = []
-    for group, tensors in numbers.groups.items():
-        for name, each in tensors.items():
-            if each.is_floating_point():
-                is_strict = group == "gradients" or name == "loss"
-                if (~each.isfinite() if is_strict else each.isnan()).any():
-                    found.append(name)
-    return found
-
-
-@dataclass(frozen=True)
-class Float64Run:
+class Float64Run(NamedTuple):
     """What a step in half precision is measured from, since two such runs differ by their rounding."""
 
     numbers: Numbers
     dtype: torch.dtype  # of the half precision
 
 
-def differences(expected: Numbers, found: Numbers, exact: Float64Run | None = None) -> dict[str, Difference]:
+def numbers_of(bench: Bench, engaged: Engaged) -> Numbers:
+    gradients: dict[str, torch.Tensor] = {}
+
+    def take_gradients() -> None:  # at once, since the user's step may go on to clip or clear them
+        gradients.update(_gradients(dict(bench.model.named_parameters())))
+
+    run = bench.step(engaged, after_backward=take_gradients)
+    loss = {} if run.loss is None else {"loss": run.loss}
+    outputs = {name: each for name, each in named_tensors(run.output, "output").items() if each is not run.loss}
+    return {
+        "outputs": _copies(loss | outputs),
+        "gradients": gradients | _gradients(named_inputs(run.inputs)),
+        "buffers": _copies(dict(bench.model.named_buffers())),
+    }
+
+
+def float64_run(bench: Bench) -> Float64Run | None:
+    """None unless the step computes in half precision."""
+    bench.rewind()
+    with HalfPrecisionSpotter() as spotter:
+        bench.step(bench.plain)
+    if spotter.dtype is None:
+        return None
+    bench.rewind()
+    with in_float64(bench.model):
+        return Float64Run(numbers_of(bench, bench.plain), spotter.dtype)
+
+
+def not_finite(numbers: Numbers) -> list[str]:
+    """The tensors that hold NaN, or infinity where it cannot be a mask or a bound."""
+    found = []
+    for group, tensors in numbers.items():
+        for name, each in tensors.items():
+            is_strict = group == "gradients" or name == "loss"
+            if each.is_floating_point() and (~each.isfinite() if is_strict else each.isnan()).any():
+                found.append(name)
+    return found
+
+
+def differences(expected: Numbers, found: Numbers, exact: Float64Run | None) -> dict[str, Difference]:
     worst = {}
-    for group, tensors in expected.groups.items():
-        others, smallest_scale = found.groups[group], _SMALLEST_SCALE.get(group, 0.0)
-        if tensors or others:
-            worst[group] = largest_difference(tensors, others, smallest_scale)
+    for group, tensors in expected.items():
+        smallest_scale = _SMALLEST_SCALE.get(group, 0.0)
+        if tensors or found[group]:
+            worst[group] = largest_difference(tensors, found[group], smallest_scale)
             if exact and math.isfinite(worst[group].relative):
-                beside = _beside_pytorch(tensors, others, smallest_scale, exact.numbers.groups[group], exact.dtype)
+                beside = _beside_pytorch(tensors, found[group], smallest_scale, exact.numbers[group], exact.dtype)
                 worst[group] = beside or worst[group]
     return worst
 
@@ -137,4 +145,9 @@ def _magnitude(tensor: torch.Tensor) -> float:
 
 
 def _gradients(tensors: Tensors) -> dict[str, torch.Tensor]:
-    return {f"{name}.grad": each.grad for name, each in tensors.items() if each.is_leaf and each.grad is not None}
+    leaves = {name: each for name, each in tensors.items() if each.is_leaf}
+    return _copies({f"{name}.grad": each.grad for name, each in leaves.items() if each.grad is not None})
+
+
+def _copies(tensors: Tensors) -> dict[str, torch.Tensor]:
+    return {name: each.detach().to_dense().clone() for name, each in tensors.items()}

@@ -1,7 +1,7 @@
 """The ways to run one model. All of them share its weights, so the user's optimizer and hooks keep working."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from typing import Any
@@ -17,8 +17,9 @@ from ortlab._engine.recompute.modules import callable_modules, repeated_blocks
 from ortlab._engine.recompute.spec import parse_spec
 from ortlab._tools.comparison.findings import Entry
 
+from .bench import Engaged
+
 PEERS = ("checkpoint", "compile")
-Engaged = Callable[[], AbstractContextManager[torch.nn.Module]]  # gives the module to call, for one step
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,13 @@ class Contender:
     engaged: Engaged
     exact_random: bool = True  # draws the random numbers that PyTorch would
 
+    def __str__(self) -> str:
+        return self.entry.name
+
 
 def line_up(model: torch.nn.Module, settings: Sequence[Mapping[str, Any]], peers: Sequence[str]) -> list[Contender]:
     """Plain PyTorch comes first. The wrappers are new, so the user's own keeps its caches, log and choices."""
-    contenders = [Contender(Entry("PyTorch", "pytorch"), as_it_is(model))]
+    contenders = [Contender(Entry("PyTorch", "pytorch"), lambda: nullcontext(model))]
     wrappers: dict[str, Callable[[], torch.nn.Module]] = {}
     for options in {spell(each): dict(each) for each in map(without_defaults, settings)}.values():
         traced = {name: value for name, value in options.items() if name != "recompute"}
@@ -46,10 +50,6 @@ def line_up(model: torch.nn.Module, settings: Sequence[Mapping[str, Any]], peers
         compiled: Callable[[], Any] = cache(partial(torch.compile, model, isolate_recompiles=True))
         contenders.append(Contender(Entry("torch.compile", "compile"), lambda: nullcontext(compiled()), False))
     return contenders
-
-
-def as_it_is(module: torch.nn.Module) -> Engaged:
-    return lambda: nullcontext(module)
 
 
 def without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,42 +1,53 @@
 """Times each operator of a step, and sets a wrapped step beside the plain one, module by module."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from types import FrameType
 
 import torch
 
-from ortlab._base.torch_internals import dispatch
-from ortlab._capture.recorder import FunctionRecorder
+from ortlab._base.torch_internals import dispatch, modules
 from ortlab._capture.step_recorder import StepRecorder
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.describe.facts import ModelFacts, StepPart
 from ortlab._engine.op_log import Detail
+from ortlab._engine.origins import ModulePaths
 from ortlab._step.blocks import patterns_of
 from ortlab._step.step import Step
 from ortlab._tools.comparison.findings import ModuleTime
 from ortlab._tools.held_step import HeldStep
 
-_TIMED = Detail.GRADIENTS | Detail.TIMES
+from .bench import Bench, Engaged
 
 
-def plain_step(model: torch.nn.Module, step: Callable[[], object]) -> Step:
-    """Runs the step once, and describes what it did within the model."""
-    call_log = CallLog(detail=_TIMED)
+class _ModelRecorder(StepRecorder):
+    """A record's recorder that lists only what runs within one model, under that model's own paths."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(Detail.GRADIENTS | Detail.TIMES, variables=[])
+        self._paths = ModulePaths(model)
+
+    def current_log(self) -> CallLog | None:
+        running = modules.running_modules(sys._getframe())
+        return super().current_log() if any(self._paths.find(each) is not None for each in running) else None
+
+    def module_at(self, frame: FrameType) -> str:
+        return self._paths.running(frame)
+
+
+def profile(bench: Bench, engaged: Engaged, times_ort: bool = False) -> Step:
+    """One step, with the time of each operator in PyTorch. With `times_ort`, ORT's profiler repeats each region."""
+    recorder = _ModelRecorder(bench.model)
+    bench.rewind()
     with dispatch.out_of_sight():
-        FunctionRecorder(call_log, model).run(step)
-    facts = ModelFacts()
-    facts.add(model, "")
-    described = HeldStep([StepPart(call_log, facts)]).describe()
-    return replace(described, training=model.training, grad_enabled=torch.is_grad_enabled(), calls=1)
-
-
-def wrapped_step(step: Callable[[], object]) -> HeldStep:
-    """Runs the step once, and keeps its wrapped calls, with the times of all that they left to PyTorch."""
-    recorder = StepRecorder(_TIMED, variables=[])
-    with dispatch.out_of_sight():
-        recorder.run(step)
-    return HeldStep([StepPart(log, replace(model, name="")) for log, model in recorder.parts if model.options])
+        recorder.run(bench.step, engaged)
+    plain = ModelFacts()
+    plain.add(bench.model, "")
+    parts = [StepPart(log, replace(model, name="") if model.options else plain) for log, model in recorder.parts]
+    step = HeldStep(parts or [StepPart(CallLog(), plain)]).describe(timed=times_ort)
+    return replace(step, training=bench.model.training, grad_enabled=torch.is_grad_enabled(), calls=1)
 
 
 def by_module(plain: Sequence[Step], wrapped: Sequence[Step]) -> list[ModuleTime]:

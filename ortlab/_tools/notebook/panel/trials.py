@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,9 +20,10 @@ from ortlab._step.step import Step
 from ortlab._tools import inspection
 from ortlab._tools.arguments import NEVER_CALLED
 from ortlab._tools.comparison.findings import Memory, Sample
-from ortlab._tools.comparison.measure.bench import Bench
-from ortlab._tools.comparison.measure.contenders import Engaged, as_it_is, recomputing, spell
-from ortlab._tools.comparison.measure.task import SYNTHETIC, Run, StepListener, Task, copy_inputs
+from ortlab._tools.comparison.measure.bench import SYNTHETIC, Bench, Engaged, Run, Task, copy_inputs
+from ortlab._tools.comparison.measure.contenders import recomputing, spell
+from ortlab._tools.comparison.measure.memory import measure_memory
+from ortlab._tools.comparison.measure.profiles import profile
 from ortlab._tools.comparison.timing import plan_repeats, typical
 from ortlab._tools.held_step import HeldStep
 from ortlab._tools.snapshot import Snapshot
@@ -71,11 +72,9 @@ class Point:
 class _SeveralCalls(Task):
     """Calls that share one backward pass. Its arguments are the (args, kwargs) of each."""
 
-    def run(self, model: Any, listener: StepListener | None = None) -> Run:
-        def call_all(*calls: Any) -> list[Any]:
-            return [model(*args, **kwargs) for args, kwargs in calls]
-
-        return super().run(call_all, listener)  # type: ignore[arg-type]
+    def call(self, model: torch.nn.Module, run: Run) -> None:
+        run.output = [model(*args, **kwargs) for args, kwargs in run.inputs[0]]
+        self._differentiate(run)
 
     def _find_loss(self, output: Any) -> tuple[torch.Tensor | None, str]:
         losses = [Task._find_loss(self, each)[0] for each in output]
@@ -180,7 +179,7 @@ class Trials:
         if not mode.ort:
             if mode not in self._plain_steps:
                 with self._bench(mode) as bench:
-                    self._plain_steps[mode] = bench.plain_profile()
+                    self._plain_steps[mode] = profile(bench, bench.plain)
             step = self._plain_steps[mode]
             return Prediction(spec, step, lambda: step)
         held = self._step_in(mode)
@@ -203,7 +202,7 @@ class Trials:
         """Yields between experiments."""
         engaged = self._engaged(mode)
         with self._bench(mode) as bench:
-            repeats = plan_repeats(bench.fresh_step(engaged).sample().total)
+            repeats = plan_repeats(bench.fresh_step(engaged).seconds)
         samples: list[Sample] = []
         for index in range(_TURNS):
             yield
@@ -211,7 +210,7 @@ class Trials:
                 samples += bench.turn(engaged, index, repeats)
         yield
         with self._bench(mode) as bench:
-            memory = bench.memory(engaged)
+            memory = measure_memory(bench, engaged)
             extra = inspection.plans(self._wrapper(mode)).summary.extra_seconds if mode.recomputes else 0.0
         return Point(mode, self.kind(mode), self.label(mode), typical(samples), memory, extra)
 
@@ -231,7 +230,9 @@ class Trials:
         return self._wrappers[mode.provider]
 
     def _engaged(self, mode: Mode) -> Engaged:
-        return partial(recomputing, partial(self._wrapper, mode), self.spec) if mode.ort else as_it_is(self._plain)
+        if not mode.ort:
+            return lambda: nullcontext(self._plain)
+        return partial(recomputing, partial(self._wrapper, mode), self.spec)
 
     @contextmanager
     def _bench(self, mode: Mode) -> Iterator[Bench]:

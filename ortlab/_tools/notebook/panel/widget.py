@@ -113,8 +113,7 @@ class Panel(KernelLink):
             shell.events.register("post_run_cell", self._check_model)
         try:
             self._show()
-            with Progress("Measuring", visible=True) as progress:
-                progress.advance("plain PyTorch, then the wrapped model", 0)
+            with Progress("Measuring", "plain PyTorch, then the wrapped model"):
                 self._worker.start(self._reporting_errors(self._open()), head_start=_OPENING_SECONDS)
         except BaseException:  # a Ctrl-C must not leave a panel that nobody can close
             self.close()
