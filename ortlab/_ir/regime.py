@@ -27,7 +27,7 @@ class GraphTarget:
     longest_sum = 1 << 12  # ORT adds in sequence, so a longer sum loses digits that PyTorch keeps
     has_pytorch = True  # to run a region whose values turn out to be unfit for ORT
     long_attention: Callable[..., Any] | None = None  # hands it to PyTorch's kernel; otherwise it runs in tiles
-    few_queries = 64  # with more of these and of keys, attention is long
+    few_queries = 64  # with more of these and of keys, attention is long, and its weights are not kept
     few_keys = 256
     few_classes = 256  # up to which a second copy of the logits is no larger than an activation
 

@@ -135,7 +135,7 @@ def _slice_gradient(node: Node, dy: Term, *operands: Term) -> Term:
 
 
 WRITTEN_OUT: dict[str, Callable[..., Any]] = {
-    "ReluGrad": lambda node, dy, y: dy.g.op("Where", y > 0, dy, dy.g.lift(0, dy.dtype)),
+    "ReluGrad": lambda node, dy, y: dy.g.op("Where", y <= 0, dy.g.lift(0, dy.dtype), dy),  # NaN passes, as in PyTorch
     "TanhGrad": lambda node, dy, y: (1 - y * y) * dy,
     "SigmoidGrad": lambda node, dy, y: (1 - y) * y * dy,
     "GeluGrad": _gelu_gradient,

@@ -18,8 +18,6 @@ from ortlab._ir.precision import COMPUTE
 
 from .activations import dropout
 
-# Up to either of these, the weights are no larger than a few activations, and keeping them is quicker.
-
 
 def _share_heads(x: Term, heads: int) -> Term:
     *batch, own, length, width = x.shape

@@ -1,5 +1,6 @@
 """Convolutions, and their gradients written as forward convolutions."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,21 +70,15 @@ def input_gradient(dy: Term, weight: Term, window: Window, shape: Shape) -> Term
             grouped = mirrored.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
             mirrored = grouped.swap(1, 2).reshape(shape[1], weight.shape[0] // groups, *kernel)
         return convolve(dy, mirrored, None, Window([1] * rank, before, after, window.dilations, groups), shape[2:])
-    covered = [
-        (size - 1) * stride + span for size, stride, span in zip(dy.shape[2:], window.strides, spans, strict=True)
-    ]
-    unpadded = Window(window.strides, [0] * rank, [0] * rank, window.dilations, groups)
-    dx = g.op("ConvTranspose", dy, weight, shape=(*shape[:2], *covered), **unpadded.attributes())
-    # The last window may end before the input does.
-    missing = [tidy(start + size - got) for start, size, got in zip(window.before, shape[2:], covered, strict=True)]
-    # Where the gap is symbolic, more than it can be is padded. The excess is cut off below.
-    after = [
-        max(gap, 0) if isinstance(gap, int) else 2 * stride + span
-        for gap, stride, span in zip(missing, window.strides, spans, strict=True)
-    ]
-    dx = dx.pad([0] * rank, after)
-    for axis, start in enumerate(window.before, 2):
-        dx = dx.narrow(axis, start, shape[axis])
+    parts = zip(dy.shape[2:], window.strides, spans, window.before, window.after, strict=True)
+    covered = [(size - 1) * stride + span - start - end for size, stride, span, start, end in parts]
+    # The last window may end before the input does. A symbolic gap counts as the largest, and is cut off below.
+    gaps = [tidy(size - got) for size, got in zip(shape[2:], covered, strict=True)]
+    extra = [gap if isinstance(gap, int) else stride - 1 for gap, stride in zip(gaps, window.strides, strict=True)]
+    sizes = map(operator.add, covered, extra)
+    dx = g.op("ConvTranspose", dy, weight, shape=(*shape[:2], *sizes), output_padding=extra, **window.attributes())
+    for axis in range(2, dx.rank):
+        dx = dx.narrow(axis, 0, shape[axis])
     return dx
 
 

@@ -24,6 +24,7 @@ from ortlab._ir.precision import COMPUTE
 from . import bfloat16
 
 _REASON = "PyTorch's kernel for long attention is quicker than tiles in ORT; both need memory that is linear in length"
+_FULL, _CAUSAL, _OTHER = range(3)  # kinds of mask. Forward finds out which, and backward is told.
 _STRIP = 768  # queries; with fewer, the kernel takes smaller and slower tiles
 
 
@@ -41,14 +42,13 @@ class _Kernel:
             rows = slice(start, min(start + _STRIP, queries))
             yield rows, self.formula.for_queries(masks, rows).expand(-1, -1, -1, keys).view(torch.uint8)
 
-    def _is_causal(self, queries: int, keys: int, masks: Sequence[Tensor]) -> bool | None:
-        """The kernel's own `is_causal` that equals the mask, or None if neither does."""
+    def _kind_of_mask(self, queries: int, keys: int, masks: Sequence[Tensor]) -> int:
         if not masks:
-            return self.causal
+            return _CAUSAL if self.causal else _FULL
         if all(mask.amin() for _, mask in self._mask_strips(queries, keys, masks)):
-            return False
+            return _FULL
         strips = self._mask_strips(queries, keys, masks)
-        return True if all(_is_triangle(mask, rows) for rows, mask in strips) else None
+        return _CAUSAL if all(_is_triangle(mask, rows) for rows, mask in strips) else _OTHER
 
     def _strips(
         self, queries: int, keys: int, masks: Sequence[Tensor]
@@ -64,22 +64,25 @@ class _Kernel:
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> list[Tensor]:
         query, key, value = (each.to(self.dtype) for each in (query, key, value))
-        if (causal := self._is_causal(query.shape[2], key.shape[2], masks)) is not None:
-            return _length_first(flash_attention(query, key, value, 0.0, causal, scale=self.scale))
+        kind = self._kind_of_mask(query.shape[2], key.shape[2], masks)
+        told = query.new_full((1,), kind, dtype=torch.int64)
+        if kind != _OTHER:
+            return [*_length_first(flash_attention(query, key, value, 0.0, kind == _CAUSAL, scale=self.scale)), told]
         mixed, logs = _zeros_like(query), _zeros_like(query[..., 0])
         for rows, columns, options in self._strips(query.shape[2], key.shape[2], masks):
             operands = query[:, :, rows], key[:, :, columns], value[:, :, columns]
             mixed[:, :, rows], logs[:, :, rows] = flash_attention(*operands, **options)
-        return _length_first([mixed, logs])
+        return [*_length_first([mixed, logs]), told]
 
     def backward(
-        self, dy: Tensor, query: Tensor, key: Tensor, value: Tensor, mixed: Tensor, logs: Tensor, *masks: Tensor
+        self, dy: Tensor, query: Tensor, key: Tensor, value: Tensor, mixed: Tensor, logs: Tensor, *rest: Tensor
     ) -> list[Tensor]:
+        told, *masks = rest
         dy, mixed, logs = _length_first([dy, mixed, logs])
         dy, query, key, value, mixed = (each.to(self.dtype) for each in (dy, query, key, value, mixed))
-        if (causal := self._is_causal(query.shape[2], key.shape[2], masks)) is not None:
+        if (kind := int(told)) != _OTHER:
             whole = dy, query, key, value, mixed, logs
-            return _length_first(flash_attention_backward(*whole, 0.0, causal, scale=self.scale))
+            return _length_first(flash_attention_backward(*whole, 0.0, kind == _CAUSAL, scale=self.scale))
         gradients = [_zeros_like(each) for each in (query, key, value)]
         for rows, columns, options in self._strips(query.shape[2], key.shape[2], masks):
             operands = query[:, :, rows], key[:, :, columns], value[:, :, columns]
@@ -118,12 +121,12 @@ def handed_over(
     dtype = torch.bfloat16 if query.g.precision == torch.bfloat16 and bfloat16.has_instructions() else COMPUTE
     g, kernel, operands = query.g, _Kernel(formula, causal, scale, dtype), (query, key, value)
     shapes = query.shape, key.shape, value.shape
-    results = [_result_type(query), Type(COMPUTE, _result_type(query).shape[:3])]
+    results = [_result_type(query), Type(COMPUTE, _result_type(query).shape[:3]), Type(torch.int64, (1,))]
     forward = Handover(kernel.forward, tidy(attention_flops(*shapes)), _REASON)
-    mixed, logs = g.multi("Attention", [*operands, *masks], results, PYTORCH, kernel=forward)
+    mixed, logs, kind = g.multi("Attention", [*operands, *masks], results, PYTORCH, kernel=forward)
 
     def gradients(dy: Term) -> list[Term]:
-        inputs = [dy, *operands, mixed, logs, *masks]
+        inputs = [dy, *operands, mixed, logs, kind, *masks]
         backward = Handover(kernel.backward, tidy(attention_backward_flops(*shapes)), _REASON)
         found = g.multi("AttentionBackward", inputs, list(map(_result_type, operands)), PYTORCH, kernel=backward)
         return [each.swap(1, 2) for each in found]

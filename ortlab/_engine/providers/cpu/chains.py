@@ -22,17 +22,20 @@ _MOST_THREADS = 2  # BatchNormalization runs on one, where it is two to three ti
 class Chains:
     """Those of one pass. `size` multiplies dims at today's sizes, and `reshaped` allows for counts of live rows."""
 
-    def __init__(self, g: Builder, graph: Graph, size: Callable[..., int], reshaped: Callable[..., Term]) -> None:
+    def __init__(
+        self, g: Builder, graph: Graph, size: Callable[..., int], reshaped: Callable[..., Term], threads: int
+    ) -> None:
         self.g = g
+        self._threads = threads
         self._size = size
         self._reshaped = reshaped
         self._producers = graph.producers()
         self._uses = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
 
-    def fuse(self, node: Node, threads: int) -> Term | None:
+    def fuse(self, node: Node) -> Term | None:
         if node.op in ("ReduceSum", "ReduceMean") and (factors := self._factors(node, node.inputs[0])):
             return self._dot(node, *factors) if block_size() else None  # only x86 has a quick kernel for one row
-        if node.op == "Add" and threads <= _MOST_THREADS and (factors := self._factors(node, node.inputs[0])):
+        if node.op == "Add" and self._threads <= _MOST_THREADS and (factors := self._factors(node, node.inputs[0])):
             return self._affine(self.g.term(node.inputs[1]), *factors)
         return None
 

@@ -21,6 +21,7 @@ from ortlab._ir.serialize import to_model
 BLOCKED = "com.microsoft.nchwc"
 _SMALL = 1 << 18  # multiply-adds, below which changing the layout costs more than it saves
 _FEW_WINDOWS = 16
+_MOST_OVERLAP = 4  # windows on one element; the columns are this many times as large as the result
 
 
 @functools.cache
@@ -54,6 +55,26 @@ def _as_product(x: Term, weight: Term, dilations: list[int], shape: Shape) -> Te
         x = x.narrow(axis, 0, weight.shape[axis], step)
     rows, filters = (each.reshape(each.shape[0], numel(weight.shape[1:])) for each in (x, weight))
     return x.g.op("Gemm", rows, filters, transB=1).reshape(*shape)
+
+
+def _through_columns(x: Term, weight: Term, options: dict[str, Any], shape: Shape) -> Term | None:
+    """ConvTranspose is slow on its transposed weight. As two nodes, it holds the columns of all images at once."""
+    g, kernel = x.g, weight.shape[2:]
+    if x.rank > 4 or options["group"] != 1 or numel(kernel) > _MOST_OVERLAP * numel(options["strides"]):
+        return None
+    filters = weight.reshape(weight.shape[0], numel(weight.shape[1:])).swap(0, 1)
+    columns = g.op("MatMul", filters, x.reshape(*x.shape[:2], numel(x.shape[2:])))
+    window = _in_a_plane(options) if x.rank == 3 else options
+    image, kernel = ((1, *sizes)[-2:] for sizes in (shape[2:], kernel))
+    sliding = {key: window[key] for key in ("strides", "dilations", "pads")}
+    y = g.op("Col2Im", columns, g.sizes(image), g.sizes(kernel), shape=(*shape[:2], *image), **sliding)
+    return y.reshape(*shape)
+
+
+def _in_a_plane(options: dict[str, Any]) -> dict[str, Any]:
+    """A window along one axis, as one on an image with a single row."""
+    before, after = options["pads"]
+    return options | {key: [1, *options[key]] for key in ("strides", "dilations")} | {"pads": [0, before, 0, after]}
 
 
 def _before_mirroring(r: Rewriter, weight: Term) -> Term | None:
@@ -121,11 +142,13 @@ def _swapped_in_blocks(r: Rewriter, node: Node, y: Term) -> Term | None:
 def speed_up_convolution(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     if node.op == "Transpose" and node.place.stands_for == "ConvGrad":
         return _swapped_in_blocks(r, node, inputs[0])
-    if node.op != "Conv" or node.domain:
+    if node.op not in ("Conv", "ConvTranspose") or node.domain:
         return None
     g, options, (x, weight, *bias) = r.g, node.attributes, inputs
     shape, groups = g.graph.types[node.outputs[0]].shape, options["group"]
     g.place = replace(node.place, stands_for=node.place.stands_for or node.op)
+    if node.op == "ConvTranspose":
+        return _through_columns(x, weight, options, shape)
     is_dense = groups == 1 and not any(options["pads"])
     if is_dense and numel(shape[2:]) == 1 and not bias:
         return _as_product(x, weight, options["dilations"], shape)
@@ -138,9 +161,7 @@ def speed_up_convolution(r: Rewriter, node: Node, inputs: list[Any]) -> Term | N
         return _on_blocked_kernel(r, x, weight, bias, options, shape)
     # Along one axis the plain kernel is slow only where it has few windows, as for a weight's gradient.
     if x.rank == 3 and groups == 1 and is_static(shape[2:]) and shape[2] <= _FEW_WINDOWS:
-        before, after = options["pads"]
-        in_a_plane = {key: [1, *options[key]] for key in ("strides", "dilations")} | {"pads": [0, before, 0, after]}
         x, weight = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
-        y = _on_blocked_kernel(r, x, weight, bias, options | in_a_plane, (*shape[:2], 1, shape[2]))
+        y = _on_blocked_kernel(r, x, weight, bias, _in_a_plane(options), (*shape[:2], 1, shape[2]))
         return y and y.reshape(*shape)
     return None

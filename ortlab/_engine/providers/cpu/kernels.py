@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,19 +13,23 @@ from ortlab._engine.gradient.rewriting import Rewriter
 from ortlab._engine.lower.rules import exact
 from ortlab._ir.builder import Term
 from ortlab._ir.control import branch
-from ortlab._ir.dims import numel
+from ortlab._ir.dims import is_static, numel
 from ortlab._ir.graph import Node
 
 _SMALL = 4096  # below this many elements, one slow node beats several quick ones
-_AT_ANY_SIZE = {"Sigmoid", "LayerNormalization", "LayerNormalizationGrad", "FastGeluGrad", "ConvGrad"}
+_AT_ANY_SIZE = {"Sigmoid", "LayerNormalization", "LayerNormalizationGrad", "FastGeluGrad", "ConvGrad", "ReluGrad"}
+_STEEP = {"alpha": 1e30, "beta": 0.0}
 _QUICK_GRADIENTS = {"TanhGrad", "SigmoidGrad", "QuickGeluGrad", "SliceGrad"}
+
+
+def _is_small(x: Term) -> bool:
+    return is_static(x.shape) and numel(x.shape) < _SMALL
 
 
 def replace_slow_kernel(r: Rewriter, node: Node, inputs: list[Any]) -> Any:
     if node.op not in _REPLACEMENTS:
         return None
-    sizes = [numel(term.shape) for term in inputs if term]
-    if node.op not in _AT_ANY_SIZE and all(isinstance(size, int) and size < _SMALL for size in sizes):
+    if node.op not in _AT_ANY_SIZE and all(_is_small(term) for term in inputs if term):
         return None
     r.g.place = replace(node.place, stands_for=node.op)
     return _REPLACEMENTS[node.op](node, *inputs)
@@ -38,21 +43,30 @@ def _layer_norm(node: Node, x: Term, weight: Term, bias: Term) -> list[Term]:
     )
 
 
-def _layer_norm_gradient(node: Node, dy: Term, x: Term, *others: Term) -> list[Term]:
+def _layer_norm_gradient(node: Node, dy: Term, x: Term, weight: Term, mean: Term, inverse: Term) -> list[Term]:
     """The mean that forward kept is that of the centred rows."""
-    return WRITTEN_OUT[node.op](node, dy, centre(x), *others)
+    return WRITTEN_OUT[node.op](node, dy, x, weight, x.reduce("ReduceMean", [-1]) + mean, inverse)
+
+
+def _is_finite(x: Term) -> Term:
+    return x.reduce("ReduceSum", range(x.rank)).apply("Abs") < math.inf
 
 
 def _keep_where(condition: Term, x: Term) -> Term:
     """Where(condition, x, 0). Multiplying is ten times quicker, and equal while x is finite."""
     g = x.g
-    finite = x.reduce("ReduceSum", range(x.rank)).apply("Abs") < math.inf
     ones = g.op("DequantizeLinear", condition.cast(torch.uint8), g.lift(1, x.dtype), dtype=x.dtype)
-    return branch(finite, lambda: x * ones, lambda: g.op("Where", condition, x, g.lift(0, x.dtype)))
+    return branch(_is_finite(x), lambda: x * ones, lambda: g.op("Where", condition, x, g.lift(0, x.dtype)))
 
 
 def _relu_gradient(node: Node, dy: Term, y: Term) -> Term:
-    return _keep_where(y > 0, dy)
+    """Two steep ramps take even the least positive float to 1, in half the time of a comparison and a cast."""
+
+    def by_ramps() -> Term:
+        return dy * y.apply("HardSigmoid", **_STEEP).apply("HardSigmoid", **_STEEP)
+
+    exactly = partial(WRITTEN_OUT[node.op], node, dy, y)
+    return exactly() if _is_small(y) else branch(_is_finite(dy) & _is_finite(y), by_ramps, exactly)
 
 
 def _where(node: Node, condition: Term, chosen: Term, other: Term) -> Term | None:

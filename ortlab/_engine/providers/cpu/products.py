@@ -61,6 +61,21 @@ class _ProductRewriter:
     def size(self, *dims: Dim) -> int:
         return math.prod(evaluate(dim, self._sizes) for dim in dims)
 
+    def transpose(self, node: Node) -> Term | None:
+        """A matrix that is transposed by itself, such as the weight of a 1x1 convolution."""
+        x = self.g.term(node.inputs[0])
+        if node.attributes["perm"][:2] != [1, 0] or not is_static(x.shape) or math.prod(x.shape[2:]) != 1:
+            return None
+        return self.transposed(x.reshape(*x.shape[:2])).reshape(x.shape[1], x.shape[0], *x.shape[2:])
+
+    def column_sums(self, node: Node) -> Term | None:
+        """ORT shares out the axes before those that it sums, so a batch of one would get one thread."""
+        x, axes = self.g.term(node.inputs[0]), self.g.graph.known.get(node.inputs[-1])
+        if x.rank != 3 or x.shape[0] != 1 or axes != (1,) or not is_static(x.shape[2:]):
+            return None
+        sums = self.reshaped(x, *x.shape[1:]).reduce("ReduceSum", [0])
+        return sums.reshape(*self.g.term(node.outputs[0]).shape)
+
     def rewrite(self, node: Node) -> Term | None:
         a, b, *bias = map(self.g.term, filter(None, node.inputs))
         options, shape = node.attributes, self.g.graph.types[node.outputs[0]].shape
@@ -126,12 +141,14 @@ def with_quick_products(joint: Builder, graph: Graph, sizes: Bindings, live_rows
     """A pass of the joint graph, with the same values under the same names. `live_rows` are at their most."""
     g = joint.continued(graph)
     rewriter = _ProductRewriter(g, sizes, live_rows, threads)
-    chains = Chains(g, graph, rewriter.size, rewriter.reshaped)
+    chains = Chains(g, graph, rewriter.size, rewriter.reshaped, threads)
+    rewrites = {"Gemm": rewriter.rewrite, "Transpose": rewriter.transpose, "ReduceSum": rewriter.column_sums}
     nodes = g.graph.nodes
     for node in graph.nodes:
         g.place = node.place
         start = len(nodes)
-        if (rewriter.rewrite(node) if node.op == "Gemm" else chains.fuse(node, threads)) is None:
+        rewritten = rewrites[node.op](node) if node.op in rewrites else None
+        if (rewritten or chains.fuse(node)) is None:
             nodes.append(node)
             continue
         for at, part in enumerate(nodes[start:], start):
