@@ -24,7 +24,7 @@ def _misfit(device: torch.device, dtype: torch.dtype, share: float, provider: st
     if dtype == torch.float64:
         return Misfit("float64", share, wrong_dtype(dtype), "convert it and its inputs with .float()")
     cure = "use real weights" if dtype.is_complex else "load it unquantized, in bfloat16, float16 or float32"
-    return Misfit(dtype_name(dtype), share, wrong_dtype(dtype), cure)
+    return Misfit(dtype_name(dtype), share, wrong_dtype(dtype), cure, is_quantized=not dtype.is_complex)
 
 
 def _elements_by_kind(model: torch.nn.Module) -> Counter[tuple[torch.device, torch.dtype]]:
@@ -51,6 +51,6 @@ def misfit_of(model: torch.nn.Module, provider: str | None = None) -> Misfit | N
 
 
 def stays_in_pytorch(model: torch.nn.Module, provider: str | None = None) -> bool:
-    """Whether ORT cannot read most of its weights. Recompute is then up to PyTorch's checkpointing."""
+    """Whether ORT cannot read most of its weights."""
     misfit = misfit_of(model, provider)
     return misfit is not None and misfit.is_most

@@ -109,10 +109,16 @@ class Misfit:
     share: float  # of the model's weights
     reason: str  # as its operators give it
     cure: str  # completes "To train it in ORT, ..."
+    is_quantized: bool = False  # on a usable device, so all between such layers runs in ORT
 
     @property
     def is_most(self) -> bool:
         return self.share > 0.5
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether recompute is up to PyTorch, since the model has hardly any regions."""
+        return self.is_most and not self.is_quantized
 
     def __str__(self) -> str:
         subject = "Its weights are" if self.share == 1 else f"{min(max(self.share, 0.01), 0.99):.0%} of its weights are"

@@ -70,7 +70,7 @@ def test_sizes_and_choices_are_forgotten(monkeypatch):
     model = wrapped(network(4, 4, 4), strict=True, recompute="1MB")
     for rows in *range(2, 12), 3:
         assert len(checked_step(model, torch.randn(rows, 4))._sized) <= 3
-        assert len(state_of(model).engine.recompute.choices._rebuilt) <= 4
+        assert len(state_of(model).engine.recompute.choices._solved) <= 4
 
 
 def test_idle_sessions_give_up_their_threads_and_a_loop_reopens_none(monkeypatch, two_threads):

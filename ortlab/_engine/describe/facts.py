@@ -34,7 +34,7 @@ class ModelFacts:
 
     @property
     def stays_in_pytorch(self) -> bool:
-        return self.misfit is not None and self.misfit.is_most
+        return self.misfit is not None and self.misfit.needs_checkpoints
 
     @classmethod
     def of(cls, model: nn.Module, options: Options, name: str = "") -> "ModelFacts":

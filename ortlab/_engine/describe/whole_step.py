@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ortlab._engine.recompute.modules import repeated_blocks
 from ortlab._engine.recompute.uses import Selection
+from ortlab._step.blocks import paths_to
 from ortlab._step.nonfinite import find_nonfinite, finding_in_words
 from ortlab._step.step import Step, StepNode
 from ortlab._step.times import Times
@@ -15,6 +17,10 @@ from .forward import ForwardNodes, UsesByRun
 from .times import with_times
 
 _NO_BACKWARD = "No backward pass ran while this was recorded, so it is drawn as it would run."
+_SPLIT_BLOCKS = (
+    'Custom autograd Functions cut the blocks into pieces, and "layers" keeps the inputs of every piece. A checkpoint '
+    "of your own around each block, as from gradient_checkpointing_enable(), keeps less."
+)
 
 
 def describe_step(
@@ -47,6 +53,9 @@ def describe_step(
         if each.checkpoints and (rebuilt := each.savings.calls_under(each.checkpoints)):
             nodes = with_checkpoints(nodes, forward.groups, each.savings, each.checkpoints)
             notes.append(checkpoints_in_words({each.model.path(call.path): keeps for call, keeps in rebuilt}))
+    recompute = next((spec for each in call_logs if (spec := each.recompute.choices.spec) != "off"), "off")
+    if recompute == "layers" and _has_split_blocks(nodes, calls):
+        notes.append(_SPLIT_BLOCKS)
     if times:
         works = {node.id: (moment, 0) for moment, node in backward.nodes}
         works |= {node.id: (group.moment, group.step) for group in forward.groups for node in group.forward}
@@ -63,9 +72,7 @@ def describe_step(
         ort_operators=forward.ort_operators,
         notes=tuple(dict.fromkeys(notes)),
         misfit=next((part.model.misfit for part in calls if part.model.misfit), None),
-        recompute=next(
-            (each.recompute.choices.spec for each in call_logs if each.recompute.choices.spec != "off"), "off"
-        ),
+        recompute=recompute,
         calls=len(calls),
         is_recorded=is_recorded,
         first_nonfinite=found.first.id if found.first else None,
@@ -75,6 +82,12 @@ def describe_step(
         frozen=_frozen(parts),
         times=times,
     )
+
+
+def _has_split_blocks(nodes: Sequence[StepNode], calls: Sequence[StepPart]) -> bool:
+    around = {path for node in nodes if node.runs_in == "pythonop" for path in paths_to(node.module)}
+    trees = {model.name: (model, model.tree) for _, model in calls if model.tree}.values()
+    return any(model.path(block) in around for model, tree in trees for block in repeated_blocks(tree.classes))
 
 
 def _title(nodes: Sequence[StepNode]) -> str:

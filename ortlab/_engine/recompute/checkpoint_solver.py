@@ -69,7 +69,9 @@ class CheckpointSolver(Solver[str, bool]):
         return _selection_of(sets[at]) if at < len(sets) else None
 
     def _layers(self) -> Checkpoints:
-        return around_each_block(self._classes)
+        """Graph breaks cut a block into pieces, and the inputs of those may outweigh the whole stash."""
+        blocks = around_each_block(self._classes)
+        return blocks if self.stash_bytes(blocks) <= self.stash_bytes_off else self._smallest()
 
     def _listed(self, spec: PlanList) -> Checkpoints:
         chosen = _selection_of(each for plan in spec.plans for each in plan.first(self._places_of(plan.name)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ortlab._step.plans import Checkpoints
 
-from .modules import ModuleTree
+from .modules import ModuleTree, around_each_block
 from .region_solver import guess
 from .spec import OFF, Budget, PlanList, RecomputeSpec, depends_on_sizes
 from .stash import Rebuilt
@@ -33,19 +33,9 @@ class Choices:
 
     spec: RecomputeSpec = OFF
     modules: ModuleTree | None = None  # of a model that stays in PyTorch, whose few regions rebuild nothing
-    _by_name: Checkpoints | None = None  # if the spec needs no solving
-    _checkpoints: Mapping[Hashable, Checkpoints] = field(default_factory=dict)
-    _rebuilt: Mapping[Hashable, Rebuilt] = field(default_factory=dict)
+    _solved: Mapping[Hashable, Any] = field(default_factory=dict)  # what a run rebuilds, or a call's checkpoints
     _shares: Mapping[Hashable, _Share] = field(default_factory=dict)  # by run and place
     _guesses: dict[Hashable, Rebuilt] = field(default_factory=dict, init=False)
-
-    @classmethod
-    def unsolved(cls, spec: RecomputeSpec, modules: ModuleTree | None) -> "Choices":
-        return cls(spec, modules, modules.checkpoints_for(spec) if modules else {})
-
-    @property
-    def needs_solving(self) -> bool:
-        return self._by_name is None if self.modules else self.spec != OFF
 
     def rebuilt(self, run: Hashable, sizes: tuple[int, ...], place: int) -> Rebuilt | None:
         """For a run of a region, or None if that is still to be solved."""
@@ -53,7 +43,7 @@ class Choices:
             return NOTHING
         if share := self._shares.get((run, place)):
             return share.rebuilt if all(map(operator.le, sizes, share.sizes)) else None
-        return self._rebuilt.get(self._key(run, sizes, place))
+        return self._solved.get(self._key(run, sizes, place))
 
     def guess_rebuilt(self, use: Use) -> Rebuilt:
         """Equal blocks get the same guess, unless the spec may name their modules."""
@@ -64,9 +54,12 @@ class Choices:
 
     def checkpoints(self, graph: Hashable, sizes: tuple[int, ...], place: int) -> Checkpoints | None:
         """For a call that starts with this graph, or None if that is still to be solved."""
-        if not (self.modules and self.needs_solving):
-            return self._by_name or {}
-        return self._checkpoints.get(self._key(graph, sizes, place))
+        return self._solved.get(self._key(graph, sizes, place)) if self.modules else {}
+
+    def guess_checkpoints(self) -> Checkpoints:
+        assert self.modules is not None
+        named = self.modules.checkpoints_for(self.spec)
+        return around_each_block(self.modules.classes) if named is None else named
 
     def with_rebuilt(self, selection: Selection, places: Mapping[Use, int]) -> "Choices":
         # A layer that runs twice in a call has one key, and its first run rebuilds the most, so that is entered last.
@@ -75,14 +68,15 @@ class Choices:
             shares: dict[Hashable, _Share] = {
                 (use.key, places[use]): _Share(use.sizes, rebuilt) for use, rebuilt in last_first
             }
-            return replace(self, _rebuilt={}, _shares=shares)
-        solved = {self._key(use.key, use.sizes, 0): rebuilt for use, rebuilt in last_first}
-        return replace(self, _rebuilt=_newest(self._rebuilt, solved))
+            return replace(self, _solved={}, _shares=shares)
+        return self._with({self._key(use.key, use.sizes, 0): rebuilt for use, rebuilt in last_first})
 
-    def with_checkpoints(self, chosen: Checkpoints, calls: Iterable[tuple[Any, ...]]) -> "Choices":
-        """Each call is given as the arguments with which it looks its checkpoints up."""
-        solved = {self._key(*call): chosen for call in calls}
-        return replace(self, _checkpoints=_newest(self._checkpoints, solved))
+    def with_checkpoints(self, chosen: Checkpoints, calls: Iterable["CallChoices"]) -> "Choices":
+        return self._with({self._key(*call.first_graph, call.place): chosen for call in calls if call.first_graph})
+
+    def _with(self, solved: Mapping[Hashable, Any]) -> "Choices":
+        newest = deque([*self._solved.items(), *solved.items()], maxlen=max(MAX_CHOICES, len(solved)))
+        return replace(self, _solved=dict(newest))
 
     def _key(self, run: Hashable, sizes: tuple[int, ...], place: int) -> Hashable:
         return run, sizes if depends_on_sizes(self.spec) else (), place if isinstance(self.spec, Budget) else 0
@@ -95,9 +89,6 @@ class CallChoices:
     choices: Choices = field(default_factory=Choices)
     place: int = 0  # among the calls of its step
     checkpoints: Checkpoints | None = None  # that ortlab puts around modules in PyTorch; chosen at its first graph
+    first_graph: tuple[Hashable, tuple[int, ...]] | None = None  # with its sizes
     is_checkpointing: bool = False  # at this moment
     has_guessed: bool = False  # since no step had shown this call yet
-
-
-def _newest(old: Mapping[Hashable, Any], new: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-    return dict(deque([*old.items(), *new.items()], maxlen=max(MAX_CHOICES, len(new))))

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
 
 import torch
 from cachetools import LRUCache
@@ -11,8 +10,7 @@ from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.torch_internals.modules import has_its_modules
 from ortlab._engine import stopwatch
 from ortlab._engine.call_log import CallLog
-from ortlab._engine.fitness import stays_in_pytorch
-from ortlab._engine.run.program import GraphCall
+from ortlab._engine.fitness import misfit_of
 
 from .checkpoint_solver import CheckpointSolver
 from .choices import Choices
@@ -86,8 +84,9 @@ class RecomputePolicy:
         next_call.recompute.choices = self.choices
 
     def _start(self, spec: RecomputeSpec, is_for_peak: bool) -> "_SpecProgress":
-        is_for_pytorch = spec != OFF and stays_in_pytorch(self._model, self.provider)
-        return _SpecProgress(spec, ModuleTree.of(self._model) if is_for_pytorch else None, is_for_peak)
+        misfit = None if spec == OFF else misfit_of(self._model, self.provider)
+        modules = ModuleTree.of(self._model) if misfit and misfit.needs_checkpoints else None
+        return _SpecProgress(spec, modules, is_for_peak)
 
     def _kind_of_first_weight(self) -> Hashable:
         first = next(torch.nn.Module.parameters(self._model), None)
@@ -102,7 +101,7 @@ class _SpecProgress:
     """How far one spec has been solved. A budget holds for a whole step, so the calls of a step are solved together."""
 
     def __init__(self, spec: RecomputeSpec, modules: ModuleTree | None, is_for_peak: bool) -> None:
-        self.choices = self._unsolved = Choices.unsolved(spec, modules)
+        self.choices = self._unsolved = Choices(spec, modules)
         self.is_for_peak = is_for_peak  # then the peak's own problems have been reported
         self._sharing: dict[int, CallLog] = {}  # the calls among which the budget is shared, by their place in a step
         self._lone_steps = 0  # in a row
@@ -136,9 +135,11 @@ class _SpecProgress:
 
     def _solve(self, calls: Sequence[CallLog]) -> str:
         """Solves the spec for these calls together. Returns what the user should hear of, or ""."""
-        with stopwatch.building() if self.choices.needs_solving else nullcontext():
+        if (spec := self.choices.spec) == OFF:
+            return ""
+        with stopwatch.building():
             self.choices, problem = _solved_for(self.choices, calls)
-        if isinstance(spec := self.choices.spec, Budget) and len(calls) > 1:
+        if isinstance(spec, Budget) and len(calls) > 1:
             self._sharing = {call.recompute.place: call for call in calls}
         if not isinstance(spec, Budget) and calls:
             self._has_found_its_plans |= not problem
@@ -159,25 +160,18 @@ class _SpecProgress:
 def _solved_for(choices: Choices, calls: Sequence[CallLog]) -> tuple[Choices, str]:
     """The choices with the selection for these calls added, and what is wrong with the spec for them."""
     spec = choices.spec
-    if not choices.needs_solving:
-        return choices, ""
     if choices.modules is None:
         places = {use: call.recompute.place for call in calls for use in uses_of(call).values()}
         in_ort = RegionSolver(list(places))
         selection = in_ort.choose(spec)
         return choices.with_rebuilt(selection, places), in_ort.problem(spec, selection)
     savings = CallSavings(calls, choices.modules)
-    if not savings.tape.saves:
+    if not savings.tape.saves and choices.modules.checkpoints_for(spec) is None:
         return choices, ""
     in_pytorch = CheckpointSolver(savings, savings.sizes)
     checkpoints = in_pytorch.choose(spec)
-    firsts = ((next((each for each in call.events if isinstance(each, GraphCall)), None), call) for call in calls)
-    keys = [
-        ((graph.program, graph.scope), tuple(graph.sizes.values()), call.recompute.place)
-        for graph, call in firsts
-        if graph
-    ]
-    return choices.with_checkpoints(checkpoints, keys), in_pytorch.problem(spec, checkpoints)
+    solved = choices.with_checkpoints(checkpoints, [call.recompute for call in calls])
+    return solved, in_pytorch.problem(spec, checkpoints)
 
 
 def _names_plans_of_train_mode(spec: RecomputeSpec) -> bool:

@@ -62,7 +62,7 @@ class RegionSolver(Solver[Use, Rebuilt]):
         stacks = {path: stack_of(path, classes) for path in set(paths)}
         blocks = blocks_of(stacks[path] for path in paths)
         if in_blocks := [use for use in self._uses if all(blocks[stacks[path]] for path in use.modules)]:
-            return {use: _all_but_result(use) for use in in_blocks}
+            return {use: _part_of_block(use) for use in in_blocks}
         return {use: frozenset(use.flow.producer) for use in self._uses}
 
     def _listed(self, spec: PlanList) -> Selection:
@@ -111,13 +111,19 @@ class RegionSolver(Solver[Use, Rebuilt]):
 def guess(spec: RecomputeSpec, use: Use) -> Rebuilt:
     """The choice for a run that no step has shown yet. Under a budget in bytes, that is the smallest stash."""
     if spec == LAYERS:  # one run cannot show whether it is in a block, and most are
-        return _all_but_result(use)
+        return _part_of_block(use)
     return RegionSolver([use]).choose(Budget("0%") if depends_on_sizes(spec) else spec).get(use, NOTHING)
 
 
 def _all_but_result(use: Use) -> Rebuilt:
     """The result is the next block's input. A copy of an input is no larger than what it would be rebuilt from."""
     return frozenset(use.flow.producer) - {use.flow.result, *use.flow.joint.builder.copies.values()}
+
+
+def _part_of_block(use: Use) -> Rebuilt:
+    """Between two PythonOps, a run may have more bytes of inputs than of stash. It then rebuilds nothing."""
+    rebuilt = _all_but_result(use)
+    return rebuilt if stash_bytes([use], {use: rebuilt}) <= stash_bytes([use], {}) else NOTHING
 
 
 def _inside(pattern: str, use: Use) -> Rebuilt:

@@ -21,7 +21,6 @@ from ortlab._engine.call_log import CallLog
 from ortlab._engine.origins import Origin, Scope
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.recompute.modules import around_each_block
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import Use
 from ortlab._step.blocks import common_module, paths_to
@@ -47,13 +46,14 @@ def rebuilt_in(call: CallLog, site: Site, scope: Scope, sizes: tuple[int, ...], 
 
 def checkpoints_in(call: CallLog, graph: Hashable, sizes: Iterable[int]) -> Checkpoints:
     """The modules that the call checkpoints. Its first graph decides, since that tells its mode and sizes."""
-    if call.recompute.checkpoints is None:
-        if (checkpoints := call.recompute.choices.checkpoints(graph, tuple(sizes), call.recompute.place)) is None:
-            assert call.recompute.choices.modules is not None
-            call.recompute.has_guessed = True
-            checkpoints = around_each_block(call.recompute.choices.modules.classes)
-        call.recompute.checkpoints = _as_in_first_run(graph, checkpoints)
-    return call.recompute.checkpoints
+    own = call.recompute
+    if own.checkpoints is None:
+        own.first_graph = graph, tuple(sizes)
+        if (checkpoints := own.choices.checkpoints(*own.first_graph, own.place)) is None:
+            own.has_guessed = True
+            checkpoints = own.choices.guess_checkpoints()
+        own.checkpoints = _as_in_first_run(graph, checkpoints)
+    return own.checkpoints
 
 
 def _as_in_first_run(key: Hashable, chosen: Any) -> Any:
