@@ -75,9 +75,6 @@ def _may_join(earlier: CallLog, call: CallLog) -> bool:
 
 def _waits_with(call: CallLog, anchor: CallLog) -> bool:
     """A result that an earlier cell left in a variable, or one from another mode, will hardly share a backward pass."""
-    is_alike = (call.context.cell, call.context.training, call.recompute.choices.spec) == (
-        anchor.context.cell,
-        anchor.context.training,
-        anchor.recompute.choices.spec,
-    )
-    return is_alike and call.backward.can_come and not call.backward.passes
+    is_alike = (call.context.cell, call.context.training) == (anchor.context.cell, anchor.context.training)
+    has_same_spec = call.recompute.choices.spec == anchor.recompute.choices.spec
+    return is_alike and has_same_spec and call.backward.can_come and not call.backward.passes

@@ -7,12 +7,10 @@ from typing import Any
 from ortlab._base.nested import Inputs, tensors_in
 from ortlab._engine.describe.checkpointing import CheckpointedCalls
 from ortlab._engine.describe.facts import StepPart
-from ortlab._engine.describe.forward import UsesByRun
 from ortlab._engine.describe.whole_step import describe_step
-from ortlab._engine.partition.regions import Site
 from ortlab._engine.recompute.checkpoint_code import nearest_checkpoints, plain_code
 from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
-from ortlab._engine.recompute.past_calls import uses_of
+from ortlab._engine.recompute.past_calls import UsesByRun, uses_of
 from ortlab._engine.recompute.region_solver import RegionSolver
 from ortlab._engine.recompute.solver import Solver
 from ortlab._engine.recompute.spec import OFF, Peak, RecomputeSpec, parse_spec
@@ -102,7 +100,7 @@ class HeldStep:
 
     def _choose(self, spec: RecomputeSpec | None) -> tuple[UsesByRun, Selection]:
         """Each model solves its spec by itself, and for each backward pass that ends a step of its own."""
-        uses: dict[tuple[int, Site], Use] = {}
+        uses: UsesByRun = {}
         groups: dict[tuple[str, RecomputeSpec, tuple[int, ...]], list[Use]] = {}
         for call_log, model in self.parts:
             if model.options:

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
+from ortlab._engine.call_log import CallLog
 from ortlab._engine.op_log import Detail, Visit
 from ortlab._step.step import StepNode
 
-from .groups import NodeGroup
+from .groups import NodeGroup, repeated
 
 _SECOND_RUN = "a checkpoint runs it again in backward"
 
@@ -26,7 +27,7 @@ def backward_nodes(groups: Sequence[NodeGroup], *, assumes_all: bool) -> Backwar
 
     If no pass has run, one is made up: from every group with `assumes_all`, and otherwise from the step's results.
     """
-    call_logs = {group.call_log for group in groups}
+    call_logs = {group.at.call_log for group in groups}
     own_passes = [number for each in call_logs if not each.is_rerun for number in each.backward.passes]
     last_pass = max(own_passes or [each.rerun_in for each in call_logs if each.is_rerun], default=None)
     visits: dict[int, list[tuple[NodeGroup, Visit]]] = defaultdict(list)
@@ -36,19 +37,15 @@ def backward_nodes(groups: Sequence[NodeGroup], *, assumes_all: bool) -> Backwar
     found = BackwardNodes(is_assumed=not visits and last_pass is None)
     last_pass = max(visits, default=0) if last_pass is None else last_pass
     for group in _assumed(groups, found.is_assumed, assumes_all):
-        number = group.call_log.rerun_in if group.is_rerun else last_pass
-        visits[number].append((group, Visit(number, 1, group.moment, is_assumed=True)))
+        number = group.at.call_log.rerun_in if group.is_rerun else last_pass
+        visits[number].append((group, Visit(number, 1, group.at.moment, is_assumed=True)))
 
     position = {group: at for at, group in enumerate(groups)}
     first_runs = _first_runs(groups)
     reruns = [group for group in groups if group.is_rerun]
-    for ordinal, number in enumerate(sorted({*visits, *(group.call_log.rerun_in for group in reruns)}), 1):
-        nodes = [
-            (group.moment, _as_second_run(node))
-            for group in reruns
-            if group.call_log.rerun_in == number
-            for node in group.forward
-        ]
+    for ordinal, number in enumerate(sorted({*visits, *(group.at.call_log.rerun_in for group in reruns)}), 1):
+        again = (group for group in reruns if group.at.call_log.rerun_in == number)
+        nodes = [(group.at.moment, _as_second_run(node)) for group in again for node in group.forward]
         # The gradient of a gradient runs against backward's direction, and before the plain gradient.
         order = sorted(visits[number], key=lambda each: (-each[1].derivative, _direction(each[1]) * position[each[0]]))
         nodes += _one_pass(order, "" if ordinal == 1 else f" {ordinal}")
@@ -66,7 +63,7 @@ def _direction(visit: Visit) -> int:
 
 def _pass_of(group: NodeGroup, visit: Visit, last_pass: int | None) -> int:
     """A reentrant checkpoint starts a pass of its own, and a call that stands for another was in an earlier step."""
-    call_log = group.call_log
+    call_log = group.at.call_log
     if call_log.is_rerun:
         return call_log.rerun_in
     is_stale = call_log.stands_for and visit.backward_pass in call_log.stands_for.backward.passes
@@ -82,16 +79,12 @@ def _assumed(groups: Sequence[NodeGroup], no_pass_ran: bool, assumes_all: bool) 
             if group.log.differentiable and (group in reached or group not in read):
                 reached.update([group], *group.feeders)
         return [group for group in groups if group in reached and group.log.differentiable]
-    return [
-        group
-        for group in groups
-        if group.log.differentiable
-        and not group.log.visits
-        and (no_pass_ran or (group.call_log.detail is Detail.NOTHING and not group.call_log.stands_for))
-        and (
-            not group.is_rerun or group.call_log.backward.passes
-        )  # the usual checkpoint drops the graph of its second run
-    ]
+
+    def was_missed(log: CallLog) -> bool:
+        is_dropped = log.is_rerun and not log.backward.passes  # as the usual checkpoint does with its second graph
+        return not is_dropped and (no_pass_ran or (log.detail is Detail.NOTHING and not log.stands_for))
+
+    return [each for each in groups if each.log.differentiable and not each.log.visits and was_missed(each.at.call_log)]
 
 
 def _one_pass(visits: Sequence[tuple[NodeGroup, Visit]], tag: str) -> list[tuple[int, StepNode]]:
@@ -115,16 +108,9 @@ def _one_pass(visits: Sequence[tuple[NodeGroup, Visit]], tag: str) -> list[tuple
 
 
 def _as_second_run(node: StepNode) -> StepNode:
-    is_in_pytorch = node.runs_in == "torch"
-    return replace(
-        node,
-        phase="backward",
-        recomputed=True,
-        counterpart=node.id,
-        stashed_bytes=0,
-        reason=f"{_SECOND_RUN}, and {node.reason}" if is_in_pytorch else node.reason,
-        is_left_by_backward=is_in_pytorch,
-    )
+    if node.runs_in != "torch":
+        return repeated(node)
+    return repeated(node, reason=f"{_SECOND_RUN}, and {node.reason}", is_left_by_backward=True)
 
 
 def _first_runs(groups: Sequence[NodeGroup]) -> dict[str, str | None]:

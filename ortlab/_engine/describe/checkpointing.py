@@ -7,15 +7,16 @@ from dataclasses import replace
 
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
-from ortlab._engine.recompute.past_calls import CallSavings, StepKey
+from ortlab._engine.recompute.past_calls import CallSavings
 from ortlab._engine.recompute.spec import OFF, RecomputeSpec
 from ortlab._step.blocks import fold_own_numbers
 from ortlab._step.plans import Checkpoints
 from ortlab._step.step import StepNode
+from ortlab._step.times import Work
 from ortlab._step.units import first_few
 
 from .facts import ModelFacts
-from .groups import NodeGroup
+from .groups import NodeGroup, repeated
 
 
 class CheckpointedCalls:
@@ -45,19 +46,18 @@ class CheckpointedCalls:
 def with_checkpoints(
     nodes: Sequence[StepNode], groups: Sequence[NodeGroup], savings: CallSavings, checkpoints: Checkpoints
 ) -> tuple[StepNode, ...]:
-    by_step: dict[StepKey, list[StepNode]] = {}
+    by_step: dict[Work, list[StepNode]] = {}
     for group in groups:
-        by_step.setdefault((group.moment, group.step), []).extend(group.forward)
-    held = Counter[StepKey]()
+        by_step.setdefault((group.at.moment, group.at.step), []).extend(group.forward)
+    held = Counter[Work]()
     for at, size in savings.held_by_operation(checkpoints, savings.sizes).items():
         held[savings.steps[at]] += size
     stashed = {node.id: 0 if at else held[key] for key in savings.steps for at, node in enumerate(by_step.get(key, ()))}
     again: dict[str, list[StepNode]] = {}  # for each forward node, all that its checkpoint repeats
     for call, keeps_products in savings.calls_under(checkpoints):
-        repeated = (
-            at for at in savings.repeated_in(call) if not (keeps_products and savings.tape.operations[at].flops)
-        )
-        own = [node for key in dict.fromkeys(savings.steps[at] for at in repeated) for node in by_step.get(key, ())]
+        operations = savings.tape.operations
+        steps = (savings.steps[at] for at in savings.repeated_in(call) if not (keeps_products and operations[at].flops))
+        own = [node for key in dict.fromkeys(steps) for node in by_step.get(key, ())]
         again |= dict.fromkeys((node.id for at in call.operations for node in by_step.get(savings.steps[at], ())), own)
     result = []
     for node in nodes:
@@ -70,20 +70,11 @@ def with_checkpoints(
 
 def _second_run(nodes: Sequence[StepNode], backward_pass: int) -> list[StepNode]:
     ids = {node.id: f"{node.id}/again" for node in nodes}
-    return [
-        replace(
-            node,
-            id=ids[node.id],
-            phase="backward",
-            recomputed=True,
-            counterpart=node.id,
-            inputs=tuple(ids[each] for each in node.inputs if each in ids),
-            stashed_bytes=0,
-            backward_pass=backward_pass,
-            derivative=0,
-        )
-        for node in nodes
-    ]
+    found = []
+    for node in nodes:
+        inputs = tuple(ids[each] for each in node.inputs if each in ids)
+        found.append(repeated(node, id=ids[node.id], inputs=inputs, backward_pass=backward_pass))
+    return found
 
 
 def checkpoints_in_words(checkpoints: Checkpoints) -> str:

@@ -1,9 +1,11 @@
 """Turns the logs of a step into the `Step` that reports and graphs show."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ortlab._engine.recompute.modules import repeated_blocks
+from ortlab._engine.recompute.past_calls import UsesByRun
 from ortlab._engine.recompute.uses import Selection
 from ortlab._step.blocks import paths_to
 from ortlab._step.nonfinite import find_nonfinite, finding_in_words
@@ -13,8 +15,8 @@ from ortlab._step.times import Times
 from .backward import backward_nodes
 from .checkpointing import CheckpointedCalls, checkpoints_in_words, with_checkpoints
 from .facts import StepPart
-from .forward import ForwardNodes, UsesByRun
-from .times import with_times
+from .forward import ForwardNodes
+from .times import kept_profile, time_nodes, with_times
 
 _NO_BACKWARD = "No backward pass ran while this was recorded, so it is drawn as it would run."
 _SPLIT_BLOCKS = (
@@ -34,9 +36,10 @@ def describe_step(
     times: Times | None = None,
 ) -> Step:
     """Without a selection, the step is described as it ran."""
-    forward = ForwardNodes(parts, uses, selection, timed, is_measured=times is not None)
+    profiler = kept_profile if times else functools.cache(time_nodes)
+    forward = ForwardNodes(parts, uses, selection, profiler if timed else None)
     backward = backward_nodes(forward.groups, assumes_all=not is_recorded)
-    in_time = [(group.moment, node) for group in forward.groups if not group.is_rerun for node in group.forward]
+    in_time = [(group.at.moment, node) for group in forward.groups if not group.is_rerun for node in group.forward]
     in_time = [
         (moment, node if node.id in backward.reached or node.gradient == "stops" else replace(node, gradient="none"))
         for moment, node in in_time
@@ -58,7 +61,7 @@ def describe_step(
         notes.append(_SPLIT_BLOCKS)
     if times:
         works = {node.id: (moment, 0) for moment, node in backward.nodes}
-        works |= {node.id: (group.moment, group.step) for group in forward.groups for node in group.forward}
+        works |= {node.id: (group.at.moment, group.at.step) for group in forward.groups for node in group.forward}
         nodes, times = with_times(nodes, works, parts, times)
     modules = {part.model.path(path): kind for part in parts for path, kind in part.model.modules.items()}
     return Step(

@@ -9,14 +9,12 @@ import numpy as np
 
 from ortlab._base.errors import OrtlabError
 from ortlab._engine.fallback import Fallback
-from ortlab._engine.recompute.checkpoint_savings import Savings
-from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
+from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver, Savings
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.region_solver import RegionSolver
 from ortlab._engine.recompute.spec import CHEAP, LAYERS, OFF, Budget, Peak, RecomputeSpec, depends_on_sizes
 from ortlab._engine.recompute.stash import Dataflow, Rebuilt
 from ortlab._engine.recompute.uses import NOTHING, Use
-from ortlab._engine.run.recompute import use_of
 from ortlab._engine.run.variant import Variant
 from ortlab._engine.tape import Tape, TapeSizes
 from ortlab._step.memory import Footprint
@@ -145,7 +143,7 @@ class Forecast:
                 f"at these sizes {run.module or 'the model'} would stay in PyTorch, because {variant.reason}"
             )
         self._variants[variant.flow] = variant
-        return replace(use_of(run.site, run.scope, symbols, variant), costs=self._costs(variant, symbols))
+        return replace(Use.of(run.site, run.scope, symbols, variant.flow), costs=self._costs(variant, symbols))
 
     def _with_buffers(self, at: int, sizes: TapeSizes) -> Use:
         use = self._use_of(at, sizes.symbols[at])

@@ -31,42 +31,9 @@ def _only_broadcasts(op: Op) -> bool:
     return op.is_view and (op.name in _BROADCASTS or adds_leading_axes)
 
 
-class _Folder:
-    """Collects the elementwise calls on integers and booleans from which one mask is made."""
-
-    def __init__(self, makers: dict[Value, Op]) -> None:
-        self.makers = makers
-        self.parts: dict[Value, None] = {}
-        self.steps: dict[Value, Op] = {}
-
-    def fold(self, value: Value) -> Value:
-        """Returns the part or the step's result that stands for the value."""
-        op = self.makers.get(value)
-        if value in self.steps:
-            return value
-        if op and _is_square(value) and self.can_move(op):
-            if _only_broadcasts(op):
-                return self.fold(op.operands[0])
-            if is_aten(op.target) and torch.Tag.pointwise in op.target.tags and not leaves(op.args, sympy.Expr):
-                self.steps[value] = replace(op, args=substitute(op.args, Value, self.fold))
-                return value
-        self.parts[value] = None
-        return value
-
-    def can_move(self, op: Op) -> bool:
-        return bool(op.operands) and all(
-            not value.dtype.is_floating_point and all(storage.last_write < 0 for storage in value.storages)
-            for value in (*op.operands, op.result)
-        )
-
-    def formula(self) -> pure.MaskFormula:
-        slots = {value: Slot(index) for index, value in enumerate([*self.parts, *self.steps])}
-        return pure.MaskFormula(
-            tuple(
-                Call(op.target, substitute(op.args, Value, slots.__getitem__), Meta(value.dtype, (), value.device))
-                for value, op in self.steps.items()
-            )
-        )
+def _can_move(op: Op) -> bool:
+    values = *op.operands, op.result
+    return bool(op.operands) and all(not each.dtype.is_floating_point and each.is_intact for each in values)
 
 
 def makers_in(trace: Trace) -> dict[Value, Op]:
@@ -74,10 +41,31 @@ def makers_in(trace: Trace) -> dict[Value, Op]:
 
 
 def formula_of(mask: Value, makers: dict[Value, Op]) -> tuple[list[Value], pure.MaskFormula]:
-    """The parts of a mask, and how they combine."""
-    folder = _Folder(makers)
-    folder.fold(mask)
-    return list(folder.parts), folder.formula()
+    """The parts of a mask, and the elementwise calls on integers and booleans that combine them."""
+    parts: dict[Value, None] = {}
+    steps: dict[Value, Op] = {}
+
+    def fold(value: Value) -> Value:
+        """Returns the part or the step's result that stands for the value."""
+        op = makers.get(value)
+        if value in steps:
+            return value
+        if op and _is_square(value) and _can_move(op):
+            if _only_broadcasts(op):
+                return fold(op.operands[0])
+            if is_aten(op.target) and torch.Tag.pointwise in op.target.tags and not leaves(op.args, sympy.Expr):
+                steps[value] = replace(op, args=substitute(op.args, Value, fold))
+                return value
+        parts[value] = None
+        return value
+
+    fold(mask)
+    slots = {value: Slot(index) for index, value in enumerate([*parts, *steps])}
+    calls = [
+        Call(op.target, substitute(op.args, Value, slots.__getitem__), Meta(value.dtype, (), value.device))
+        for value, op in steps.items()
+    ]
+    return list(parts), pure.MaskFormula(tuple(calls))
 
 
 def fold_masks(trace: Trace) -> None:
@@ -87,6 +75,5 @@ def fold_masks(trace: Trace) -> None:
             (mask,) = op.args[_MASKS]
             size = numel(mask.shape[-2:])
             if not isinstance(size, int) or size > _SMALL_MASK:
-                trace.ops[at] = replace(
-                    op, args=(*op.args[:_MASKS], *formula_of(mask, makers), *op.args[_FORMULA + 1 :])
-                )
+                args = *op.args[:_MASKS], *formula_of(mask, makers), *op.args[_FORMULA + 1 :]
+                trace.ops[at] = replace(op, args=args)

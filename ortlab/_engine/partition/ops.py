@@ -41,19 +41,27 @@ class Value:
     obstacle: str = ""  # why ORT cannot read it
 
     @property
-    def shape(self) -> tuple[Dim, ...]:
+    def tensor(self) -> Meta:
+        """For a value that is known to be one."""
         assert self.meta is not None
-        return self.meta.shape
+        return self.meta
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        return self.tensor.shape
 
     @property
     def dtype(self) -> Any:
-        assert self.meta is not None
-        return self.meta.dtype
+        return self.tensor.dtype
 
     @property
     def device(self) -> Any:
-        assert self.meta is not None
-        return self.meta.device
+        return self.tensor.device
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether no operator of the trace overwrites its memory."""
+        return all(storage.last_write < 0 for storage in self.storages)
 
     @property
     def resident(self) -> bool:

@@ -33,7 +33,7 @@ from .nodes import (
     pass_floats_as_tensors,
 )
 from .ops import Kind, Op, SizeSource, Storage, Trace, Value
-from .templates import CHANGING_NUMBER, Template, TemplateStep, own_fault
+from .templates import CHANGING_NUMBER, Template, TemplateStep, has_known_cost, own_fault
 
 # Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
 _PASS_THROUGH = {"contiguous", "float", "long", "bool", "cpu", "flatten", "getitem", "pos"}
@@ -151,7 +151,8 @@ class Reader:
         refusals = [step.refusal for step in template.steps if step.call.target is not draw_mask]
         work = [step for step in template.steps if step.view_of is None and step.call.target is not pure.autocast]
         worthwhile = any(not step.refusal for step in work) or not any(refusals)
-        if not reason and not template.whole and worthwhile and (template.steps or self.passes_through(node)):
+        passes_through = name_of(node) in _PASS_THROUGH | _CONVERSIONS or "dropout" in name_of(node)
+        if not reason and not template.whole and worthwhile and (template.steps or passes_through):
             return template.result_in(self.inline(node, template, operands))
         return self.as_written(node, template, operands, reason or template.whole or next(filter(None, refusals), ""))
 
@@ -161,9 +162,6 @@ class Reader:
             return self.autocast[-1]
         dtype = dtype or self.autocast[-1] or self.autocast_default
         return dtype if enabled and dtype in HALF else None
-
-    def passes_through(self, node: fx.Node) -> bool:
-        return name_of(node) in _PASS_THROUGH | _CONVERSIONS or "dropout" in name_of(node)
 
     def obstacle(self, node: fx.Node) -> str:
         results = [self.describe(tensor, ()) for tensor in leaves(example_of(node), torch.Tensor)]
@@ -202,14 +200,14 @@ class Reader:
 
     def is_private(self, node: fx.Node, operand: fx.Node) -> bool:
         """Whether nothing but the tensor itself can observe that it is overwritten."""
-        value, now = self.values[operand], self.position[node]
+        value = self.values[operand]
         if len(value.storages) != 1 or 0 in map(tracing.example_size, example_of(operand).stride()):
             return False
         (storage,) = value.storages
         if storage.is_input or storage.exposed or storage.epoch != self.epoch:
             return False
         others = [holder for holder in self.holders[storage] if self.values[holder] is not value]
-        return all(self.position[user] < now for holder in others for user in holder.users)
+        return all(self.position[user] < self.position[node] for holder in others for user in holder.users)
 
     def replace_written(self, node: fx.Node, template: Template, operands: list[fx.Node]) -> Any:
         old = self.values[operands[0]]
@@ -240,7 +238,7 @@ class Reader:
             op.writes = writes
             op.is_repeatable = _is_repeatable(step)
             op.flops = step.flops
-            op.is_counted = step.is_counted
+            op.is_counted = has_known_cost(step.call.target)
             op.draws = _draws(step.call.target)
             self.trace.ops.append(op)
             slots.append(result)

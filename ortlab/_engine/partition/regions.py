@@ -11,7 +11,7 @@ import torch
 from ortlab._base.nested import leaves, substitute
 from ortlab._engine.lower.lowering import index_ranges
 from ortlab._engine.lower.table import overload
-from ortlab._engine.origins import Origin
+from ortlab._engine.origins import Origin, Scope
 from ortlab._ir.dims import Dim
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot
 from ortlab._step.blocks import blocks_of
@@ -42,6 +42,10 @@ class Site:
     @property
     def operators(self) -> int:
         return sum(flops != 0 for flops in self.flops)
+
+    def modules(self, scope: Scope) -> tuple[str, ...]:
+        """The path of the module of each call."""
+        return tuple(map(scope.module_of, self.origins))
 
 
 @dataclass(eq=False)
@@ -115,7 +119,7 @@ def partition(trace: Trace) -> list[Op | Site]:
                 for group in groups
             )
         )
-        if op.kind is Kind.ORT and op.is_view and not (joins and _is_never_written(op.result)):
+        if op.kind is Kind.ORT and op.is_view and not (joins and op.result.is_intact):
             op.kind = Kind.GLUE  # a view that others can see must share its base's memory
         if op.kind is not Kind.ORT:
             steps.append(op)
@@ -137,18 +141,19 @@ def _protects_input(op: Op) -> bool:
     return op.target is aten.clone.default and any(storage.is_input for storage in op.operands[0].storages)
 
 
-def _is_never_written(value: Value) -> bool:
-    return all(storage.last_write < 0 for storage in value.storages)
-
-
 def site_of(members: list[Op], position: float = math.inf) -> Site:
     """The operators as one region, which runs at this position of their trace."""
     made = {op.result for op in members}
     operands = list(dict.fromkeys(value for op in members for value in op.operands if value not in made))
     slots = {value: Slot(index) for index, value in enumerate([*operands, *(op.result for op in members)])}
-    calls = [_call(op, slots) for op in members]
+    calls = []
+    for op in members:
+        # An input need not have the strides that made a `view` possible, when PyTorch runs the fragment.
+        target = ANY_STRIDES.get(op.target, op.target)
+        calls.append(Call(target, substitute(op.args, Value, slots.__getitem__), op.result.tensor))
     origins = [op.origin for op in members]
-    result, restore = members[-1].result, None
+    result = members[-1].result
+    restore = None
     if result.order:
         in_memory = Meta(result.dtype, tuple(result.shape[axis] for axis in result.order), result.device)
         calls.append(Call(aten.permute.default, (slots[result], list(result.order)), in_memory))
@@ -161,16 +166,5 @@ def site_of(members: list[Op], position: float = math.inf) -> Site:
         if any(storage.last_write > position and storage not in updated for storage in value.storages)
     )
     flops = (*(op.flops for op in members), 0)[: len(calls)]
-    fragment = Fragment(tuple(map(_meta, operands)), tuple(calls))
+    fragment = Fragment(tuple(value.tensor for value in operands), tuple(calls))
     return Site(fragment, operands, result, tuple(origins), flops, restore, copied)
-
-
-def _call(op: Op, slots: dict[Value, Slot]) -> Call:
-    """An input need not have the strides that made a `view` possible, when PyTorch runs the fragment."""
-    target = ANY_STRIDES.get(op.target, op.target)
-    return Call(target, substitute(op.args, Value, slots.__getitem__), _meta(op.result))
-
-
-def _meta(value: Value) -> Meta:
-    assert value.meta is not None
-    return value.meta

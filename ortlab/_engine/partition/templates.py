@@ -53,7 +53,6 @@ class TemplateStep:
     refusal: str
     flops: Dim
     updates: tuple[int, ...]  # running statistics, which ORT may update
-    is_counted: bool
 
 
 @dataclass
@@ -76,7 +75,8 @@ class TemplateWriter:
     """Writes one template while its node runs on fake tensors."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.inputs, self.tensors = list(tensors), list(tensors)
+        self.inputs = list(tensors)
+        self.tensors = list(tensors)  # by slot
         self.slots = {id(tensor): index for index, tensor in enumerate(tensors)}
         self.template = Template()
 
@@ -97,9 +97,8 @@ class TemplateWriter:
         operands = leaves(args, torch.Tensor)
         shared = [each for each in operands if isinstance(result, torch.Tensor) and same_storage(each, result)]
         flops = 0 if shared else count_flops(name, args, result)
-        is_counted = has_known_cost(target)
         self.template.flops += flops
-        self.template.is_counted &= is_counted
+        self.template.is_counted &= has_known_cost(target)
         tracked = name in _UPDATE_STATISTICS and args[5]
         updates = tuple(self.slot(each).index for each in leaves(args[3:5], torch.Tensor)) if tracked else ()
         if not isinstance(result, torch.Tensor):
@@ -119,8 +118,7 @@ class TemplateWriter:
         except Exception as error:
             raise RuleFault from error
         view_of = self.slot(shared[0]).index if shared else None
-        step = TemplateStep(call, name, order_of(result), view_of, reason, flops, updates, is_counted)
-        self.template.steps.append(step)
+        self.template.steps.append(TemplateStep(call, name, order_of(result), view_of, reason, flops, updates))
         self.slots[id(result)] = len(self.tensors)
         self.tensors.append(result)
         return result
@@ -138,7 +136,8 @@ class TemplateWriter:
             if own_fault(error):
                 raise
             result = None
-        steps, start = self.template.steps, len(template.steps)
+        steps = self.template.steps
+        start = len(template.steps)
         is_followed = all(id(each) in self.slots for each in leaves(result, torch.Tensor))
         is_refused = any(step.refusal and step.call.target is not draw_mask for step in steps[start:])
         if result is None or not is_followed or is_refused or self.template.whole:

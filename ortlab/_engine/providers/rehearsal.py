@@ -13,7 +13,6 @@ from ortlab._engine.fallback import Fallback
 from ortlab._engine.op_log import OpLog
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.run.program import GraphCall
-from ortlab._engine.run.recompute import modules_of
 from ortlab._engine.run.region import Region, RegionRun, wanted_inputs
 from ortlab._engine.run.variant import NO_MEMORY, Variant
 from ortlab._engine.tape import RegionPass, RehearsedRun
@@ -54,9 +53,7 @@ class RehearsalProvider(Provider):
             return region.in_pytorch(inputs, sizes, call_log, NO_MEMORY)
         assert self.step_log.memory is not None
         are_copied = tuple(not each.is_contiguous() for each in inputs)
-        run = RehearsedRun(
-            site, scope, sizes, variant_at, modules_of(site, scope), are_copied, self.step_log.memory.now
-        )
+        run = RehearsedRun(site, scope, sizes, variant_at, site.modules(scope), are_copied, self.step_log.memory.now)
         with torch.set_grad_enabled(bool(variant.joint.receivers)):
             result = _FakeRegion.apply(self.step_log, self._faker, run, variant, *inputs)
         return result, RegionRun(variant, (OpLog(result.requires_grad),))
@@ -69,7 +66,7 @@ def running_module(call_log: CallLog | None) -> str:
         return ""
     step = call.program.steps[len(call.runs)]  # a step is listed once it is done
     if isinstance(step, Site):
-        return common_module(modules_of(step, call.scope))
+        return common_module(step.modules(call.scope))
     return call.scope.module_of(step.origin)
 
 

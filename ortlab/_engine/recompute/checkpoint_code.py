@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from ortlab._step.plans import Checkpoints
 
-from .modules import ModuleTree, holders_of_blocks, modules_around
+from .modules import ModuleTree, holders_of_blocks, modules_around, parents_in
 from .spec import RecomputeSpec
 from .uses import Selection
 
@@ -98,13 +98,13 @@ def nearest_checkpoints(spec: RecomputeSpec, selection: Selection, modules: Modu
     """For a selection in ORT. Each rebuilt value is put under its layer's parent, which also holds what reads it."""
     if (named := modules.checkpoints_for(spec)) is not None:
         return named
-    parents = {each for path in modules.classes for each in modules_around(path)}
+    parents = parents_in(modules.classes) & modules.classes.keys()
     too_large = holders_of_blocks(modules.classes)
     repeats_products: dict[str, bool] = {}
     for use, rebuilt in selection.items():
         for node in use.flow.walk(rebuilt)[1]:
             path = use.modules[node.place.call]
-            owners = [each for each in (*modules_around(path), path) if each in parents and each in modules.classes]
+            owners = [each for each in (*modules_around(path), path) if each in parents]
             if owners and owners[-1] not in too_large:
                 repeats_products[owners[-1]] = repeats_products.get(owners[-1], False) or node.is_heavy
     outermost: dict[str, bool] = {}

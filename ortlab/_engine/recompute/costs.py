@@ -1,9 +1,10 @@
 """The bytes and the estimated time of a graph's values and nodes, at given sizes."""
 
+import functools
 import math
 
 from ortlab._base.flops import convolution_flops, product_flops
-from ortlab._ir.dims import Bindings, Dim, evaluate
+from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.graph import HEAVY, RESHAPES, Graph, Node
 from ortlab._ir.precision import dtype_name
 from ortlab._step.step import TensorInfo
@@ -15,14 +16,10 @@ class Costs:
     def __init__(self, graph: Graph, bindings: Bindings) -> None:
         self.graph = graph
         self.bindings = bindings
-        self._dims: dict[Dim, int] = {}
+        self._size = functools.cache(lambda dim: evaluate(dim, bindings))
 
     def shape(self, name: str) -> tuple[int, ...]:
-        shape = self.graph.types[name].shape
-        for dim in shape:
-            if dim not in self._dims:
-                self._dims[dim] = evaluate(dim, self.bindings)
-        return tuple(self._dims[dim] for dim in shape)
+        return tuple(map(self._size, self.graph.types[name].shape))
 
     def is_known(self, name: str) -> bool:
         """False for a value with a size that the graph only finds as it runs."""

@@ -54,7 +54,7 @@ def callable_modules(model: torch.nn.Module) -> dict[str, str]:
 
 def repeated_blocks(classes: Mapping[str, str]) -> list[str]:
     """In a model without numbered blocks, siblings of any name count."""
-    parents = {name for path in classes for name in modules_around(path)}
+    parents = parents_in(classes)
     layers = [path for path in classes if path and path not in parents]
     stacks = [tuple(pair for pair in stack_of(path, classes) if pair[0] in classes) for path in layers]
     names = set(blocks_of(stacks).values()) - {""} or set(blocks_of(stacks, numbered=False).values()) - {""}
@@ -82,9 +82,14 @@ def modules_around(path: str) -> list[str]:
     return ["", *paths_to(path)[:-1]] if path else []
 
 
+def parents_in(paths: Iterable[str]) -> set[str]:
+    """The modules around any of these."""
+    return {name for path in paths for name in modules_around(path)}
+
+
 def holders_of_blocks(classes: Mapping[str, str]) -> set[str]:
     """A checkpoint around one of these would rebuild many blocks at once, and so lower no peak."""
-    return {name for path in repeated_blocks(classes) for name in modules_around(path)}
+    return parents_in(repeated_blocks(classes))
 
 
 def layer_name(operator: str) -> str:

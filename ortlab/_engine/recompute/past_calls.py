@@ -4,20 +4,20 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from ortlab._engine.call_log import CallLog, EagerOp, PythonOpCall
 from ortlab._engine.memory_log import NEVER, Buffer, ModuleCall, Save
-from ortlab._engine.op_log import OpLog
+from ortlab._engine.op_log import OpLog, Saved
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.run.program import GraphCall
-from ortlab._engine.run.recompute import modules_of, use_of
 from ortlab._engine.run.region import RegionRun
 from ortlab._engine.tape import Operation, Tape
 from ortlab._ir.fragment import Slot
+from ortlab._step.times import Work
 
-from .checkpoint_savings import Savings
+from .checkpoint_solver import Savings
 from .modules import ModuleTree
 from .uses import NOTHING, Use
 
-StepKey = tuple[int, int]  # the moment of an event, and the index of a step in its program
+UsesByRun = dict[tuple[int, Site], Use]  # by the moment of their event
 
 
 def region_runs(*calls: CallLog) -> Iterator[tuple[GraphCall, Site, RegionRun]]:
@@ -28,13 +28,13 @@ def region_runs(*calls: CallLog) -> Iterator[tuple[GraphCall, Site, RegionRun]]:
                     yield event, step, run
 
 
-def uses_of(*calls: CallLog) -> dict[tuple[int, Site], Use]:
-    """The runs that stash, by their event's moment and their site. Each knows which memory it shares with others."""
+def uses_of(*calls: CallLog) -> UsesByRun:
+    """The runs that stash. Each knows which memory it shares with others."""
     uses = {}
     for event, site, run in region_runs(*(each for call in calls for each in call.runs_with_stash)):
         if run.variant and run.differentiable:
             sizes = tuple(event.sizes[symbol] for symbol in site.fragment.symbols)
-            use = uses[event.moment, site] = use_of(site, event.scope, sizes, run.variant)
+            use = uses[event.moment, site] = Use.of(site, event.scope, sizes, run.variant.flow)
             bindings = event.bindings
             visible = zip([*use.flow.inputs, use.flow.result], [*site.operands, site.result], strict=True)
             use.buffers = {
@@ -45,21 +45,29 @@ def uses_of(*calls: CallLog) -> dict[tuple[int, Site], Use]:
     return uses
 
 
+def activations_in(saved: Saved, step: Op | Site, call: GraphCall) -> Iterator[tuple[Hashable, int]]:
+    """Of the buffers in a step's log, which may be that of an equal run. Their names hold for the whole step."""
+    visible = [*step.operands, step.result]
+    for buffer, size in saved:
+        if not isinstance(buffer, Slot):
+            yield (call.moment, step.result, buffer), size
+        elif not visible[buffer.index].resident:
+            yield call.buffer(visible[buffer.index]), size
+
+
 class CallSavings(Savings):
     """Made from the calls of one step. Only what ran in a traced graph can be put under a checkpoint."""
 
     def __init__(self, calls: Sequence[CallLog], modules: ModuleTree) -> None:
         self.modules = modules
         self.tape = Tape(modules.device, modules.dtype, dict(modules.classes))
-        self.steps: list[StepKey] = []  # of each operation
+        self.steps: list[Work] = []  # of each operation
         self._indices: dict[Hashable, int] = {}
         for call_log in calls:
             uses = uses_of(call_log)
             for event in (call_log.stands_for or call_log).events:
                 if isinstance(event, GraphCall):
-                    self._graph_call(
-                        event, {site: use for (moment, site), use in uses.items() if moment == event.moment}
-                    )
+                    self._graph_call(event, uses)
                 elif isinstance(event, EagerOp | PythonOpCall):
                     saved = [self._buffer(*each) for each in event.log.saved]
                     self._add((event.moment, 0), Operation(event.name, event.module, tuple(saved), ()), saved)
@@ -81,20 +89,14 @@ class CallSavings(Savings):
             self._buffer(call.buffer(each), meta.info(call.bindings).nbytes, is_made) for each, meta in metas if meta
         ]
 
-    def _logged(self, saved: Iterable[tuple[Hashable, int]], step: Op | Site, call: GraphCall) -> list[int]:
-        """Buffers have the names that the description of a step gives them."""
-        visible = [*step.operands, step.result]
+    def _logged(self, saved: Saved, step: Op | Site, call: GraphCall) -> list[int]:
         found = []
-        for buffer, size in saved:
-            value = visible[buffer.index] if isinstance(buffer, Slot) else None
-            if value is None or not value.resident:
-                found.append(
-                    self._buffer(call.buffer(value) if value else (call.moment, step.result, buffer), size, True)
-                )
-                self.tape.buffers[found[-1]].shape = (size,)
+        for identity, size in activations_in(saved, step, call):
+            found.append(self._buffer(identity, size, is_made=True))
+            self.tape.buffers[found[-1]].shape = (size,)
         return found
 
-    def _add(self, key: StepKey, operation: Operation, saved: Sequence[int]) -> None:
+    def _add(self, key: Work, operation: Operation, saved: Sequence[int]) -> None:
         """What an operation only reads is saved before it runs, so a second run can stop short of it."""
         now = len(self.tape.operations)
         self.tape.saves += [Save(each, now, saver=now) for each in saved if each not in operation.made]
@@ -102,7 +104,7 @@ class CallSavings(Savings):
         self.tape.operations.append(operation)
         self.steps.append(key)
 
-    def _graph_call(self, call: GraphCall, uses: dict[Site, Use]) -> None:
+    def _graph_call(self, call: GraphCall, uses: UsesByRun) -> None:
         tape = self.tape
         marks = []
         for at, (step, run) in enumerate(zip(call.program.steps, call.runs, strict=False)):
@@ -111,7 +113,7 @@ class CallSavings(Savings):
             key = (call.moment, at)
             if isinstance(step, Site):
                 assert isinstance(run, RegionRun)
-                self._region(key, call, step, reads, run, uses.get(step))
+                self._region(key, call, step, reads, run, uses.get((call.moment, step)))
             else:
                 assert not isinstance(run, RegionRun)
                 self._operator(key, call, step, reads, run or OpLog())
@@ -124,14 +126,14 @@ class CallSavings(Savings):
                 tape.calls.append(ModuleCall(segment.path, around[-1] if around else None, operations, saves))
                 around.append(len(tape.calls) - 1)
 
-    def _operator(self, key: StepKey, call: GraphCall, op: Op, reads: tuple[int, ...], log: OpLog) -> None:
+    def _operator(self, key: Work, call: GraphCall, op: Op, reads: tuple[int, ...], log: OpLog) -> None:
         module = call.scope.module_of(op.origin)
         first_new = len(self.tape.buffers)
         products = self._logged(log.products, op, call)
         results = self._values([op.result], call, is_made=True)
         saved = self._logged(log.saved, op, call)
         for each in set(products) & set(results):
-            self.tape.buffers[each].is_overwritten = any(storage.last_write >= 0 for storage in op.result.storages)
+            self.tape.buffers[each].is_overwritten = not op.result.is_intact
         others = tuple(each for each in range(first_new, len(self.tape.buffers)) if each not in products)
         if products:
             operation = Operation(op.name, module, reads, tuple(products), log.flops)
@@ -142,7 +144,7 @@ class CallSavings(Savings):
             self._add(key, operation, [each for each in saved if each in others or not products])
 
     def _region(
-        self, key: StepKey, call: GraphCall, site: Site, reads: tuple[int, ...], run: RegionRun, use: Use | None
+        self, key: Work, call: GraphCall, site: Site, reads: tuple[int, ...], run: RegionRun, use: Use | None
     ) -> None:
         first_new = len(self.tape.buffers)
         self._values([site.result], call, is_made=True)
@@ -150,5 +152,4 @@ class CallSavings(Savings):
         if use:
             saved += [self._buffer(*use.buffer(name), True) for name in use.stash(NOTHING) if use.buffer(name)[1]]
         made = tuple(range(first_new, len(self.tape.buffers)))
-        module = modules_of(site, call.scope)[-1]
-        self._add(key, Operation("region", module, reads, made), saved)
+        self._add(key, Operation("region", site.modules(call.scope)[-1], reads, made), saved)

@@ -6,8 +6,8 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -55,8 +55,9 @@ class Solver(ABC, Generic[_Where, _What]):
     @abstractmethod
     def _listed(self, spec: PlanList) -> Mapping[_Where, _What]: ...
 
+    @property
     @abstractmethod
-    def _plan_names(self) -> Collection[str]: ...
+    def _plans(self) -> Mapping[str, Any]: ...
 
     @abstractmethod
     def _has_plan(self, name: str) -> bool:
@@ -94,7 +95,7 @@ class Solver(ABC, Generic[_Where, _What]):
             message = f"ortlab skips these names of the plan file, since this model has no such plans: {skipped}"
             warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
             return ""
-        names = self._plan_names()
+        names = self._plans
         containing = [name for name in names if unknown[0].lower() in name.lower()]
         nearest = (containing + difflib.get_close_matches(unknown[0], names, cutoff=0))[:3]
         hint = f"the nearest are {', '.join(dict.fromkeys(nearest))}" if names else "it has no plans"

@@ -1,14 +1,19 @@
-"""Recompute specs: their four kinds, and how one is parsed from what a user gives.
+"""Recompute specs: their four kinds, and how one is parsed from what a user gives, such as a plan file.
 
 Each kind is the text that spells it, with its meaning attached. So a report can show a spec as it is, and it is
 pickled as plain text.
 """
 
+import ast
 import difflib
+import io
+import itertools
+import json
 import math
 import os
 import re
 import reprlib
+import tokenize
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -17,9 +22,8 @@ from typing import Any, TypeVar
 
 from ortlab._step.blocks import fold_numbers
 
-from .plan_files import own_name, read_plan_file
-
 _MAX_NAME_LENGTH = 4096
+_MAX_FILE_BYTES = 1 << 20
 _FORMS = (
     "'off', 'cheap', 'layers', a budget such as '50%', '300MB' or 'peak:4GB', plan names, module patterns, "
     "or a plan file"
@@ -30,6 +34,10 @@ _BYTES_IN_UNIT = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 _BYTES_IN_UNIT |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 BUDGET_UNITS = "%", *_BYTES_IN_UNIT
 _MISSPELT_UNIT = re.compile(r"[kmgt]?|percent|([kmgt][a-z]{3})?bytes?")
+_BLANKS = tokenize.NL, tokenize.COMMENT
+# ORTModule fuses a bias into these operators; here the bias belongs to the Gemm before them.
+_OWN_NAMES = {f"Bias{op}": op for op in ("Gelu", "FastGelu", "Dropout")}
+_OWN_NAMES |= {"BiasSoftmax": "Add+Softmax", "BitmaskDropout": "Dropout", "Reshape": ""}
 _Place = TypeVar("_Place")
 
 
@@ -203,15 +211,51 @@ def _parse_entry(text: str) -> PlanRequest:
         raise ValueError(f"the count in {text!r} must be -1 (all) or more")
     if numbers and not name.endswith("+"):
         raise ValueError(f"{text!r} has a strategy, but a plan's name ends with '+', as in 'Gelu+:1:-1'")
-    return PlanRequest(own_name(name) if name.endswith("+") else name, name, count if strategy else 0)
+    return PlanRequest(_own_name(name) if name.endswith("+") else name, name, count if strategy else 0)
+
+
+def _own_name(plan: str) -> str:
+    """`Gelu+` for `BiasGelu+`."""
+    ops = [_OWN_NAMES.get(op.strip(), op.strip()) for op in plan.split("+")]
+    return "".join(f"{op}+" for op in ops if op) or plan
 
 
 def _parse_file(path: Path) -> RecomputeSpec:
-    with read_plan_file(path) as items:
-        spec = PlanFile(_split(items))
+    """Reads a plan file of ORTModule's."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the plan file {str(path)!r}: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise ValueError(f"{str(path)!r} is over 1 MiB, which no plan file is")
+    try:
+        items = _decode(data.decode(json.detect_encoding(data)))
+        if not isinstance(items, list | str):
+            raise ValueError(f"it holds a {type(items).__name__}")
+        spec = PlanFile(_split([items] if isinstance(items, str) else items))
         if spec.patterns:
             raise ValueError(f"{spec.patterns[0]!r} is not a plan's name, which ends with '+'")
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{str(path)!r} is not a JSON array of 'name:strategy:count' strings: {error}") from None
     return spec or OFF
+
+
+def _decode(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        try:  # typed by a person: comments, single quotes or a last comma
+            bare = re.sub(r"(?s)//[^\n]*|/\*.*?(\*/|$)", "", text).strip()
+            items = ast.literal_eval(bare)
+        except (SyntaxError, ValueError, MemoryError, RecursionError):
+            raise ValueError(str(error)) from None
+    # Python would join two strings that lack a comma into one name.
+    tokens = [each for each in tokenize.generate_tokens(io.StringIO(bare).readline) if each.type not in _BLANKS]
+    for before, after in itertools.pairwise(tokens):
+        if before.type == after.type == tokenize.STRING:
+            raise ValueError(f"a comma is missing after {reprlib.repr(before.string[1:-1])}")
+    return items
 
 
 def check_patterns(spec: PlanList, classes: dict[str, str], also: Collection[str] = ()) -> None:

@@ -1,13 +1,11 @@
 """The runs of regions in one step, and what they hold together."""
 
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.origins import Scope
 from ortlab._engine.partition.regions import Site
-from ortlab._step.blocks import common_module
 
 from .costs import Costs
 from .stash import Dataflow, Rebuilt
@@ -24,20 +22,19 @@ class Use:
     sizes: tuple[int, ...]
     costs: Costs
     modules: tuple[str, ...]  # the module of each of the fragment's calls
+    classes: Mapping[str, str]  # of those modules and the ones around them, by path
+    operators: tuple[str, ...]  # PyTorch's name for each of the fragment's calls
     weights: frozenset[str]  # inputs that are alive anyway
     buffers: Mapping[str, tuple[Hashable, int]] = field(default_factory=dict)  # values that other runs may hold too
-    classes: Mapping[str, str] = field(default_factory=dict)  # of those modules and the ones around them, by path
-    operators: tuple[str, ...] = ()  # PyTorch's name for each of the fragment's calls
 
     @classmethod
-    def of(cls, key: Hashable, site: Site, scope: Scope, sizes: tuple[int, ...], flow: Dataflow) -> "Use":
+    def of(cls, site: Site, scope: Scope, sizes: tuple[int, ...], flow: Dataflow) -> "Use":
         """The run of a site at these sizes, with no buffers yet."""
         weights = frozenset(name for name, value in zip(flow.inputs, site.operands, strict=True) if value.resident)
         costs = Costs(flow.graph, site.fragment.bind(sizes))
-        modules = tuple(map(scope.module_of, site.origins))
         classes = {scope.path(name): kind for origin in set(site.origins) for name, kind in origin.modules}
         operators = tuple(operator_name(call.target) for call in site.fragment.calls)
-        return cls(key, flow, sizes, costs, modules, weights, {}, classes, operators)
+        return cls((site, scope, flow), flow, sizes, costs, site.modules(scope), classes, operators, weights)
 
     def buffer(self, name: str) -> tuple[Hashable, int]:
         """What tells the value's memory from all other, and its bytes."""
@@ -54,10 +51,6 @@ class Use:
         """Where a value is made or, for an input, first read."""
         node = self.flow.producer.get(name) or next((each for each in self.flow.forward if name in each.inputs), None)
         return self.modules[node.place.call if node else 0]
-
-    @property
-    def module(self) -> str:
-        return common_module(self.modules)
 
 
 Selection = Mapping[Use, Rebuilt]
@@ -78,9 +71,3 @@ def holdings(uses: Sequence[Use], selection: Selection) -> dict[tuple[Use, str],
 
 def stash_bytes(uses: Sequence[Use], selection: Selection) -> int:
     return sum(holdings(uses, selection).values())
-
-
-def shared_buffers(uses: Sequence[Use]) -> set[Hashable]:
-    """Memory that several runs may stash, so that no one of them can free it."""
-    counts = Counter(use.buffer(name)[0] for use in uses for name in {*use.stash(NOTHING), *use.flow.inputs})
-    return {identity for identity, count in counts.items() if count > 1}

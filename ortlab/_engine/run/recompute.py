@@ -37,10 +37,11 @@ _AUTOCAST_DEPTH = {tracing.ENTER_AUTOCAST: 1, tracing.EXIT_AUTOCAST: -1}
 
 def rebuilt_in(call: CallLog, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
     """The values that this run of a region leaves out of its stash."""
-    if (rebuilt := call.recompute.choices.rebuilt((site, scope, variant), sizes, call.recompute.place)) is None:
-        call.recompute.has_guessed = True
+    own = call.recompute
+    if (rebuilt := own.choices.rebuilt((site, scope, variant.flow), sizes, own.place)) is None:
+        own.has_guessed = True
         with stopwatch.building():
-            rebuilt = call.recompute.choices.guess_rebuilt(use_of(site, scope, sizes, variant))
+            rebuilt = own.choices.guess_rebuilt(Use.of(site, scope, sizes, variant.flow))
     return _as_in_first_run((site, scope, variant, sizes), rebuilt)
 
 
@@ -62,18 +63,10 @@ def _as_in_first_run(key: Hashable, chosen: Any) -> Any:
     return chosen if checkpoint is None else _first_runs.setdefault(checkpoint, {}).setdefault(key, chosen)
 
 
-def modules_of(site: Site, scope: Scope) -> tuple[str, ...]:
-    return tuple(scope.module_of(origin) for origin in site.origins)
-
-
 def region_name(origins: Sequence[Origin], scope: Scope) -> str:
     """For torch.profiler: the module around all of a region or, if that is the whole model, those within it."""
     paths = list(dict.fromkeys(map(scope.module_of, origins)))
     return f"ortlab: {common_module(paths) or first_few(list(filter(None, paths)), 8) or origins[0].modules[0][1]}"
-
-
-def use_of(site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Use:
-    return Use.of((site, scope, variant), site, scope, sizes, variant.flow)
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,8 +180,7 @@ class SegmentRun:
 
     def _is_kept(self, context: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
         step = self._steps[self._at]
-        is_intact = isinstance(step, Op) and all(storage.last_write < 0 for storage in step.result.storages)
-        return is_intact and dispatch.is_product(operator)
+        return isinstance(step, Op) and step.result.is_intact and dispatch.is_product(operator)
 
 
 def _can_hash(value: Any) -> bool:

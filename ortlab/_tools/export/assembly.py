@@ -228,7 +228,7 @@ class Passes:
 
     def _use(self, site: Site, flow: Dataflow) -> Use:
         sizes = tuple(int(self._example[symbol]) for symbol in site.fragment.symbols)
-        use = Use.of((site, self._scope, flow), site, self._scope, sizes, flow)
+        use = Use.of(site, self._scope, sizes, flow)
         values = dict(zip(flow.inputs, site.operands, strict=True))
         values[flow.result] = site.result
         activations = (name for name in values if name not in use.weights)
