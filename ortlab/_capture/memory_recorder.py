@@ -98,9 +98,8 @@ class MemoryRecorder(Recorder):
 
     def _enter(self, path: str, *_: Any) -> None:
         memory = self.memory
-        parent = self._open_calls[-1] if self._open_calls else None
         self._open_calls.append(len(memory.calls))
-        memory.calls.append(ModuleCall(path, parent, range(memory.now, 0), range(len(memory.saves), 0)))
+        memory.calls.append(ModuleCall(path, range(memory.now, 0), range(len(memory.saves), 0)))
 
     def _leave(self, *_: Any) -> None:
         if self._open_calls:

@@ -98,10 +98,11 @@ class Samples:
 
     def admit(self, call: PythonOpCall) -> bool:
         sizes = [each.info.bytes_in for each in self.calls if each.function is call.function]
-        has_room = len(sizes) < _MOST_SAMPLES and sum(sizes) < _MOST_SAMPLE_BYTES
-        self.calls += [call] * has_room
-        self.left_out += not has_room
-        return has_room
+        if len(sizes) < _MOST_SAMPLES and sum(sizes) < _MOST_SAMPLE_BYTES:
+            self.calls.append(call)
+            return True
+        self.left_out += 1
+        return False
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,9 +202,8 @@ class CallLog:
     def repeat(self) -> "CallLog":
         """For an equal call that is not watched."""
         backward = BackwardLog(graph_passes=self.backward.graph_passes)
-        return replace(
-            self, recompute=replace(self.recompute), events=[], builds=[], backward=backward, stands_for=self
-        )
+        recompute = replace(self.recompute)
+        return replace(self, recompute=recompute, events=[], builds=[], backward=backward, stands_for=self)
 
 
 def port_of(value: object) -> Port | None:

@@ -45,7 +45,6 @@ class ModuleCall:
     """The part of the forward pass that one call of a module took."""
 
     path: str
-    parent: int | None  # an index into the calls
     operations: range
     saves: range
 

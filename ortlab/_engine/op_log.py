@@ -3,8 +3,10 @@
 A region and a custom Function each count as one operator here, as they do for autograd.
 """
 
+import functools
 import itertools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +27,7 @@ from .memory_log import BufferUse
 from .stopwatch import Lap, now, run_counted
 
 Saved = tuple[tuple[Hashable, int], ...]  # what tells each buffer from all others, and its bytes
+BackwardHook = Callable[..., None]  # called from within a backward pass that has reached a call
 next_moment = itertools.count(1).__next__  # orders all events of the process, and tells them apart
 
 MAX_VISITS = 12  # of one operator; a Jacobian may come back through it a thousand times
@@ -50,17 +53,6 @@ class NodeValues(dict[str, Values]):
         self.is_brief = Detail.VALUES not in detail  # then only each `rms` is right
 
 
-class Signal:
-    """A flag that backward can set without keeping its reader alive."""
-
-    def __init__(self) -> None:
-        self.is_set = False
-
-    def take(self) -> bool:
-        was_set, self.is_set = self.is_set, False
-        return was_set
-
-
 @dataclass(slots=True, eq=False)
 class BackwardLog:
     """The backward passes that have reached one call, and whether another can still come."""
@@ -68,8 +60,8 @@ class BackwardLog:
     passes: list[int] = field(default_factory=list)
     graph_passes: list[int] = field(default_factory=list)  # those with create_graph=True
     latest_moment: int = field(default_factory=next_moment)  # of the call, or of such a pass
-    has_run: Signal | None = None  # tells the wrapper that its step is over
-    _hook: "weakref.ref[BackwardHook] | None" = None
+    has_run: threading.Event | None = None  # tells the wrapper that its step is over
+    _hook: weakref.ref[BackwardHook] | None = None
 
     @property
     def can_come(self) -> bool:
@@ -79,33 +71,23 @@ class BackwardLog:
     def has_come(self) -> bool:
         return bool(self.passes or self.graph_passes)
 
-    def hook(self) -> "BackwardHook":
+    def hook(self) -> BackwardHook:
         """To be kept only by the nodes of autograd's graph, so that it lives exactly as long as they do."""
         hook = self._hook() if self._hook else None
         if hook is None:
-            hook = BackwardHook(self)
+            hook = functools.partial(self._note_pass)
             self._hook = weakref.ref(hook)
         return hook
 
-
-class BackwardHook:
-    """Called from within a backward pass that has reached a call."""
-
-    __slots__ = ("__weakref__", "_log")
-
-    def __init__(self, log: BackwardLog) -> None:
-        self._log = log
-
-    def __call__(self, *_: Any) -> None:
-        log = self._log
+    def _note_pass(self, *_: Any) -> None:
         running = autograd.running_pass()
         builds_graph = torch.is_grad_enabled()
-        passes = log.graph_passes if builds_graph else log.passes
+        passes = self.graph_passes if builds_graph else self.passes
         if running not in passes[-1:]:
             passes[_MOST_PASSES - 1 :] = [running]
-            log.latest_moment = next_moment()
-            if log.has_run and not builds_graph:
-                log.has_run.is_set = True
+            self.latest_moment = next_moment()
+            if self.has_run and not builds_graph:
+                self.has_run.set()
 
 
 @dataclass(slots=True)
@@ -212,14 +194,13 @@ class BackwardObserver:
 
     def after(self, gradients: Sequence[torch.Tensor | None], *_: Any) -> None:
         meter, self._meter = self._meter, None
+        visit = self._log.visit(self._derivative)
         if meter:  # not so for the node that `backward(gradient)` starts at, which may be attached as it runs
             self._lap.stop()
-        visit = self._log.visit(self._derivative)
-        self._hook()
-        if meter:
             visit.flops += meter.flops
             if meter.seconds is not None:
                 visit.seconds = (visit.seconds or 0) + meter.seconds
+        self._hook()
         if meter and meter.stop() and torch.is_grad_enabled():
             for node in autograd.nodes_since(self._first_new_node, gradients):
                 BackwardObserver(self._log, self._hook, self._detail, self._derivative + 1).attach(node)

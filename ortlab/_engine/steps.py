@@ -1,7 +1,8 @@
 """Which calls of one wrapper make a step: those that share a backward pass."""
 
+import threading
+
 from .call_log import CallLog
-from .op_log import Signal
 
 _FEW = 16  # calls; past it, those that were dropped are looked for ever more rarely
 
@@ -13,13 +14,14 @@ class Steps:
         self.last: CallLog | None = None  # the call that ended last
         self._open: list[CallLog] = []  # calls with gradients, since the last step ended
         self._waiting: list[CallLog] = []  # from before that, which no backward pass has reached yet
-        self._backward_ran = Signal()
+        self._backward_ran = threading.Event()
         self._next_sweep = _FEW
 
     def close_finished(self) -> list[CallLog]:
         """The calls of a step that a backward pass has ended since the last call, if there is one."""
-        if not self._backward_ran.take():
+        if not self._backward_ran.is_set():
             return []
+        self._backward_ran.clear()
         calls = self._waiting + self._open
         finished = [call for call in calls if call.backward.has_come]
         if finished:
@@ -60,11 +62,8 @@ class Steps:
             return []
         anchor = max(calls, key=lambda call: call.backward.latest_moment)
         if anchor.backward.passes:
-            return [
-                call
-                for call in calls
-                if call.backward.graph_passes or not set(call.backward.passes).isdisjoint(anchor.backward.passes)
-            ]
+            passes = set(anchor.backward.passes)
+            return [call for call in calls if call.backward.graph_passes or passes.intersection(call.backward.passes)]
         return [call for call in calls if call is anchor or call.backward.graph_passes or _waits_with(call, anchor)]
 
 

@@ -116,9 +116,8 @@ class _Search:
         inputs = [self.nodes[name] for name in node.inputs if name in self.nodes]
         passing = [each for each in inputs if not _is_measured(each) and _gives_floats(each)]
         measured = [each.id for each in inputs if _is_measured(each)]
-        self._feeders[node.id] = list(
-            dict.fromkeys([*measured, *(n for each in passing for n in self._feeders[each.id])])
-        )
+        passed_on = [name for each in passing for name in self._feeders[each.id]]
+        self._feeders[node.id] = list(dict.fromkeys(measured + passed_on))
         if given := next((each.given_nonfinite for each in passing if each.given_nonfinite), ""):
             node = replace(node, given_nonfinite=given)
         self.nodes[node.id] = node

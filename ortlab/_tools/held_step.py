@@ -49,7 +49,7 @@ class HeldStep:
     def describe(self, spec: RecomputeSpec | None = None, timed: bool = False) -> Step:
         """As it ran or, with `spec`, as it would under that."""
         spec = _unless_peak(spec)
-        uses, selection = self._choose(spec)
+        uses, selection = self._choose(spec or OFF)  # what it ran under need not be solved again
         step = self._describe(uses, selection if spec else None, self._in_pytorch(spec), timed)
         return replace(step, recompute=spec) if spec else step
 

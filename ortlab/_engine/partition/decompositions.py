@@ -48,13 +48,13 @@ class _CallHandler:
 
     def __init__(self, tensors: Sequence[Tensor], setting: Setting) -> None:
         self.writer = TemplateWriter(tensors)
-        self.owns_first = setting.owns_first
+        self.setting = setting
         self.autocasts = setting.autocast is not None and not setting.is_conversion
-        self.device_type = setting.device_type
         self.grad_enabled = torch.is_grad_enabled()
 
     def handle(self, target: Any, args: list[Any]) -> Any:
-        writer, name = self.writer, tracing.operator_name(target)
+        writer = self.writer
+        name = tracing.operator_name(target)
         if torch.is_grad_enabled() != self.grad_enabled:
             writer.keep_whole("it switches gradients on or off")
         if written := leaves([args[at] for at in tracing.written_arguments(target)], Tensor):
@@ -71,23 +71,23 @@ class _CallHandler:
         return writer.record(target, args, result)
 
     def expand(self, name: str, run: Callable[[], Any]) -> Any:
-        with tracing.Interceptor(self.handle), tracing.autocast_reached(self.device_type, self.autocasts):
+        with tracing.Interceptor(self.handle), tracing.autocast_reached(self.setting.device_type, self.autocasts):
             return self.writer.attempt(name, run)
 
     def overwrite(self, target: Any, args: list[Any], written: list[Tensor]) -> Any:
-        writer, name = self.writer, tracing.operator_name(target)
+        writer = self.writer
+        name = tracing.operator_name(target)
         is_refused = name in providers.for_device(written[0].device).refused_operators
         if len(written) == 1 and written[0] is args[0] and not is_refused:
-            found = self.expand(name, lambda: _without_writing(writer, target, args, self.owns_first))
+            found = self.expand(name, lambda: _without_writing(writer, target, args, self.setting.owns_first))
             if found is not None:
                 return found
         seen = {at for at, own in enumerate(writer.inputs) for each in written if same_storage(own, each)}
         writer.template.written |= seen
         writer.template.flops += count_flops("", args, written[0])
-        is_visible = seen - {0} if self.owns_first else seen
-        writer.keep_whole(
-            "it changes a tensor in place that other code can see" if is_visible else why_unlisted(target)
-        )
+        is_visible = seen - {0} if self.setting.owns_first else seen
+        reason = "it changes a tensor in place that other code can see" if is_visible else why_unlisted(target)
+        writer.keep_whole(reason)
         return tracing.call_in_schema_order(target, args)
 
 
@@ -294,9 +294,9 @@ def _wholes(writer: TemplateWriter, part: Tensor) -> Iterator[tuple[Tensor, Call
 
 
 def _new_value(writer: TemplateWriter, target: Any, args: list[Any]) -> Tensor | None:
-    name, tensor = tracing.operator_name(target), args[0]
+    name = tracing.operator_name(target)
     if name in ("copy_", "fill_", "zero_"):
-        return writer.record(pure.overwritten, [tensor, 0 if name == "zero_" else args[1]], _like(tensor))
+        return writer.record(pure.overwritten, [args[0], 0 if name == "zero_" else args[1]], _like(args[0]))
     functional = tracing.out_of_place(target)
     return functional and tracing.call_in_schema_order(functional, args)
 

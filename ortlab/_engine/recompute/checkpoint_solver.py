@@ -17,7 +17,7 @@ from ortlab._engine.tape import Tape, TapeSizes
 from ortlab._step.blocks import fold_numbers
 from ortlab._step.plans import Checkpoints, Plan
 
-from .modules import around_each_block, holders_of_blocks, layer_name, modules_around, outermost_matches
+from .modules import around_each_block, holders_of_blocks, layer_name, modules_around, outermost_matches, parents_in
 from .rates import pytorch_rates
 from .solver import Solver
 from .spec import PlanList
@@ -49,8 +49,8 @@ class Savings:
         for call in tape.calls:
             if call.saves:
                 self.calls.setdefault(call.path, []).append(call)
-        parents = {tape.calls[call.parent].path for call in tape.calls if call.parent is not None}
-        self.layers = {call.path for call in tape.calls} - parents - {""}  # modules that call no others
+        called = {call.path for call in tape.calls}
+        self.layers = called - parents_in(called) - {""}  # modules that call no others
         self._inputs: dict[int, list[int]] = {}  # by id of a call
         self._moved: dict[int, np.ndarray] = {}  # likewise: the buffers that its light operators read and write
 
@@ -277,7 +277,8 @@ class CheckpointSolver(Solver[str, bool]):
             nothing = _Front(np.zeros(1), np.zeros(1), [()])
             mixed = functools.reduce(_side_by_side, map(front_of, inside.get(path, ())), nothing)
             indices = own.get(path, [])
-            all_saved, all_seconds = np.append(mixed.saved, saved[indices]), np.append(mixed.seconds, seconds[indices])
+            all_saved = np.append(mixed.saved, saved[indices])
+            all_seconds = np.append(mixed.seconds, seconds[indices])
             sets = mixed.sets + [(candidates[at],) for at in indices]
             best = _best(all_saved, all_seconds)
             return _Front(all_saved[best], all_seconds[best], [sets[at] for at in best])

@@ -19,7 +19,8 @@ Labels = tuple[tuple[Factor, ...], ...]  # for each axis, the named sizes that a
 
 
 def _label_input(shape: Sequence[int], named: dict[str, int], is_features: bool) -> Labels:
-    batch, length = named.get("batch"), named.get("length")
+    batch = named.get("batch")
+    length = named.get("length")
     labels: list[tuple[Factor, ...]] = [()] * len(shape)
     if batch == 1:  # it cannot be followed, and `formula` puts it on every term
         batch = None
@@ -51,12 +52,11 @@ def _regroup(old: Sequence[int], labels: Labels, new: Sequence[int]) -> Labels:
 
 def _broadcast(shapes: list[Sequence[int]], labels: list[Labels], new: Sequence[int]) -> Labels:
     """Beside an operand that has the result's whole shape, no other adds a second factor of a size that it has."""
-    whole = next(
-        (own for shape, own in zip(shapes, labels, strict=True) if tuple(shape) == tuple(new) and any(own)), ()
-    )
+    operands = list(zip(shapes, labels, strict=True))
+    whole = next((own for shape, own in operands if tuple(shape) == tuple(new) and any(own)), ())
     result = list(whole or [()] * len(new))
     present = {name for axis in whole for name, _ in axis}
-    for shape, own in zip(shapes, labels, strict=True):
+    for shape, own in operands:
         for axis in range(-min(len(shape), len(new)), 0):
             if shape[axis] == new[axis] and not result[axis]:
                 result[axis] = tuple(factor for factor in own[axis] if factor[0] not in present)

@@ -82,12 +82,12 @@ class CallSavings(Savings):
             self.tape.buffers.append(Buffer((nbytes,), 1, "activations", born, NEVER, last_read=born))
         return self._indices[identity]
 
-    def _values(self, values: Iterable[Value], call: GraphCall, is_made: bool = False) -> list[int]:
-        activations = (each for each in values if each.storages and not each.resident)
-        metas = ((each, each.storages[0].meta or each.meta) for each in activations)
-        return [
-            self._buffer(call.buffer(each), meta.info(call.bindings).nbytes, is_made) for each, meta in metas if meta
-        ]
+    def _values(self, values: Iterable[Value], call: GraphCall, is_made: bool = False) -> tuple[int, ...]:
+        found = []
+        for value in values:
+            if value.storages and not value.resident and (meta := value.storages[0].meta or value.meta):
+                found.append(self._buffer(call.buffer(value), meta.info(call.bindings).nbytes, is_made))
+        return tuple(found)
 
     def _logged(self, saved: Saved, step: Op | Site, call: GraphCall) -> list[int]:
         found = []
@@ -109,25 +109,21 @@ class CallSavings(Savings):
         marks = []
         for at, (step, run) in enumerate(zip(call.program.steps, call.runs, strict=False)):
             marks.append((len(tape.operations), len(tape.saves)))
-            reads = tuple(self._values(step.operands, call))
-            key = (call.moment, at)
             if isinstance(step, Site):
                 assert isinstance(run, RegionRun)
-                self._region(key, call, step, reads, run, uses.get((call.moment, step)))
+                self._region((call.moment, at), call, step, run, uses.get((call.moment, step)))
             else:
                 assert not isinstance(run, RegionRun)
-                self._operator(key, call, step, reads, run or OpLog())
+                self._operator((call.moment, at), call, step, run or OpLog())
         marks.append((len(tape.operations), len(tape.saves)))
-        around: list[int] = []
         for segment in call.program.segments(call.scope):
             if segment.can_repeat and segment.steps.stop < len(marks):
                 operations, saves = map(range, marks[segment.steps.start], marks[segment.steps.stop])
-                around = [each for each in around if operations.start < tape.calls[each].operations.stop]
-                tape.calls.append(ModuleCall(segment.path, around[-1] if around else None, operations, saves))
-                around.append(len(tape.calls) - 1)
+                tape.calls.append(ModuleCall(segment.path, operations, saves))
 
-    def _operator(self, key: Work, call: GraphCall, op: Op, reads: tuple[int, ...], log: OpLog) -> None:
+    def _operator(self, key: Work, call: GraphCall, op: Op, log: OpLog) -> None:
         module = call.scope.module_of(op.origin)
+        reads = self._values(op.operands, call)
         first_new = len(self.tape.buffers)
         products = self._logged(log.products, op, call)
         results = self._values([op.result], call, is_made=True)
@@ -143,9 +139,8 @@ class CallSavings(Savings):
             operation = Operation(op.name, module, reads, others, is_view=is_view)
             self._add(key, operation, [each for each in saved if each in others or not products])
 
-    def _region(
-        self, key: Work, call: GraphCall, site: Site, reads: tuple[int, ...], run: RegionRun, use: Use | None
-    ) -> None:
+    def _region(self, key: Work, call: GraphCall, site: Site, run: RegionRun, use: Use | None) -> None:
+        reads = self._values(site.operands, call)
         first_new = len(self.tape.buffers)
         self._values([site.result], call, is_made=True)
         saved = [each for log in run.logs for each in self._logged(log.saved, site, call)]

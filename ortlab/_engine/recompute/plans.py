@@ -129,9 +129,8 @@ def places_of(name: str, plans: Plans) -> list[list[Occurrence]]:
 
 def is_moot(name: str, uses: Sequence[Use]) -> bool:
     """Long attention and large losses never stash their probabilities, so a plan for those has nothing left to do."""
-    in_parts = {
-        node.place.stands_for or node.op for use in uses for node in use.flow.forward if node.bodies or node.handover
-    }
+    nodes = (node for use in uses for node in use.flow.forward)
+    in_parts = {node.place.stands_for or node.op for node in nodes if node.bodies or node.handover}
     return ("Attention" in in_parts and "Softmax+" in name) or any(f"{op}+" in name for op in in_parts - {"If"})
 
 

@@ -63,9 +63,9 @@ class _IntegerProgram:
         for name in (*flow.inputs, *(name for node in nodes for name in node.outputs)):
             identity, size = use.buffer(name)
             prices[name] = 0 if identity in shared else size
-        needed = {
-            name: self._variable(count if name in flow.needed else 0, count, size) for name, size in prices.items()
-        }
+        needed = {}
+        for name, size in prices.items():
+            needed[name] = self._variable(count if name in flow.needed else 0, count, size)
         rebuilt = {}
         for node in nodes:
             if repeat_products or not node.is_heavy:
@@ -79,12 +79,9 @@ class _IntegerProgram:
     def _solve(self, objective: np.ndarray, most_bytes: float | None) -> dict[Use, Rebuilt] | None:
         from scipy import optimize, sparse
 
-        pairs = np.array(self._at_least, dtype=int).reshape(-1, 2)
-        rows = np.repeat(np.arange(len(pairs)), 2)
-        order = sparse.csr_array(
-            (np.tile([1, -1], len(pairs)), (rows, pairs.ravel())), shape=(len(pairs), len(self._low))
-        )
-        constraints = [optimize.LinearConstraint(order, lb=0)]
+        larger, smaller = np.array(self._at_least, dtype=int).reshape(-1, 2).T
+        variables = sparse.csr_array(sparse.identity(len(self._variables)))
+        constraints = [optimize.LinearConstraint(variables[larger] - variables[smaller], lb=0)]
         if most_bytes is not None:
             constraints.append(optimize.LinearConstraint(self._bytes / 1e3, ub=(most_bytes - self._shared_bytes) / 1e3))
         bounds = optimize.Bounds(self._low, self._high)

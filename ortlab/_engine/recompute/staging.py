@@ -62,9 +62,8 @@ def stages(graph: Graph, costs: Costs, releasable: Collection[str] = ()) -> list
     for start, end in reversed(list(pairwise(sorted({0, *cuts, len(nodes)})))):
         given = [name for node in nodes[start:end] for name in node.outputs if name in wanted]
         if given:
-            found.append(
-                nodes[start] if nodes[start].handover else _stage(graph, nodes[:start], nodes[start:end], given)
-            )
+            first = nodes[start]
+            found.append(first if first.handover else _stage(graph, nodes[:start], nodes[start:end], given))
             wanted.update(found[-1].inputs)
     return found[::-1]
 

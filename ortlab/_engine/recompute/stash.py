@@ -68,9 +68,8 @@ class Dataflow:
         """The node that gives a value in half. The result has one already."""
         attributes = {"to": ONNX_TYPES[dtype]}
         place = self.producer[name].place
-        own = (
-            node for node in self.forward if (node.op, node.inputs, node.attributes) == ("Cast", (name,), attributes)
-        )
+        cast = "Cast", (name,), attributes
+        own = (node for node in self.forward if (node.op, node.inputs, node.attributes) == cast)
         self.graph.types[f"{name}_half"] = Type(dtype, self.graph.types[name].shape)
         return next(own, None) or Node(f"Cast_{name}", "Cast", (name,), (f"{name}_half",), attributes, "", place)
 
@@ -171,9 +170,8 @@ class Dataflow:
             if root in taken or (backward and root in self.producer):
                 copied = f"{'gradient' if backward else 'result'}_{at}"
                 place = self._any_producer[name].place if name in self._any_producer else Place()
-                copy = Node(
-                    f"Identity_{copied}", "Identity", (name,), (copied,), {}, "", replace(place, backward=backward)
-                )
+                place = replace(place, backward=backward)
+                copy = Node(f"Identity_{copied}", "Identity", (name,), (copied,), {}, "", place)
                 self.graph.types[copied] = self.graph.types[name]
                 root = copied
             taken.add(root)
@@ -206,13 +204,8 @@ def _derivatives_first(order: list[Node]) -> list[Node]:
 
 
 def _widening(narrowing: Node) -> Node:
-    return replace(
-        narrowing,
-        name=f"{narrowing.name}_back",
-        inputs=narrowing.outputs,
-        outputs=narrowing.inputs,
-        attributes={"to": ONNX_TYPES[COMPUTE]},
-    )
+    attributes = {"to": ONNX_TYPES[COMPUTE]}
+    return Node(f"{narrowing.name}_back", "Cast", narrowing.outputs, narrowing.inputs, attributes, "", narrowing.place)
 
 
 class _Rebuilder:
