@@ -1,5 +1,6 @@
 """Which module an operator belongs to, when one trace serves many modules."""
 
+import functools
 import sys
 from collections.abc import Mapping
 from types import CodeType, FrameType
@@ -31,9 +32,10 @@ class Anchors:
 
     def annotate(self, graph: torch.fx.GraphModule) -> None:
         own = ("0:", type(self._owner).__name__)
+        local_name = functools.cache(self._local_name)  # so that the nodes of a module share its name
         for node in graph.graph.nodes:
             if node.op != "placeholder":
-                called = (self._local_name(*module) for module in conversion.called_modules(node))
+                called = (local_name(*module) for module in conversion.called_modules(node))
                 stack = dict.fromkeys([own, *filter(None, called)])
                 source = source_line(*node.meta["source"]) if "source" in node.meta else ""
                 node.meta["origin"] = Origin(tuple(stack), source)

@@ -213,7 +213,7 @@ class Tracer:
             return frames.TRACE_NO_MORE if function.traces else frames.SKIP
         if any(code is obstacle for obstacle in call.obstacles):
             return frames.SKIP_ONCE
-        with stopwatch.building(), conversion.collecting_afterwards():
+        with stopwatch.building(), conversion.collecting_young_objects():
             return call.unwatched(self._trace, call, function, frame)
 
     def settle(self, call: TracedCall, *, succeeded: bool) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import ortlab
-from tests.parity.harness import WIDTH, assert_close, rows
+from tests.parity.harness import WIDTH, Sandwich, Twins, assert_close, rows
 from tests.support import count_ort_runs
 
 
@@ -24,3 +24,15 @@ def test_many_wrappers_leave_torch_compile_its_own_traces():
         with torch.compiler.set_stance("eager_on_recompile"):  # which takes the trace of any backend
             assert_close(compiled(x), model(x))
     assert len(graphs) == 1 and not runs
+
+
+def test_each_rounds_a_size_in_its_own_way():
+    """Dynamo caches its handler of each builtin for the whole process, whoever traced first."""
+
+    def filling(self, h):
+        return h * round(h.shape[0], -1) / 10
+
+    torch.compile(Sandwich(filling), backend="eager", dynamic=True, fullgraph=True)(rows(20))
+    twins = Twins(Sandwich(filling))
+    for count in 14, 16, 27:
+        twins.step(rows(count))

@@ -23,24 +23,23 @@ FILES = {
 WITHOUT = """
 import sys, pytest
 from ortlab._capture.dynamo.patches import table
-table.PATCHES = [each for each in table.PATCHES if each.replacement.__name__ != sys.argv[1]]
+table.PATCHES = [each for each in table.PATCHES if each.function.__name__ != sys.argv[1]]
 sys.exit(pytest.main(["-xq", "--tb=line", sys.argv[2]]))
 """
 
 
-def test_each_patch_names_a_test():
+def test_each_patch_gives_a_reason_and_names_a_test():
+    assert [patch for patch in table.PATCHES if not patch.function.__doc__] == []
     assert [patch.test for patch in table.PATCHES if patch.test not in FILES] == []
 
 
 if os.environ.get("ORTLAB_LONG_HUNTS") == "1":
-    APPLIED = {replacement for _, _, replacement in table.in_this_release()}
-    NEEDED = [
-        each for each in table.PATCHES if each.replacement in APPLIED - set(filter(callable, vars(savings).values()))
-    ]
+    APPLIED = {patch for _, _, patch in table.in_this_release()}
+    NEEDED = [each for each in table.PATCHES if each in APPLIED and each.function.__module__ != savings.__name__]
 
-    @pytest.mark.parametrize("patch", NEEDED, ids=lambda patch: patch.replacement.__name__)
+    @pytest.mark.parametrize("patch", NEEDED, ids=lambda patch: patch.function.__name__)
     def test_its_test_fails_without_it(patch):
-        command = [sys.executable, "-c", WITHOUT, patch.replacement.__name__, f"{FILES[patch.test]}::{patch.test}"]
+        command = [sys.executable, "-c", WITHOUT, patch.function.__name__, f"{FILES[patch.test]}::{patch.test}"]
         assert subprocess.run(command, cwd=ROOT, check=False).returncode in (pytest.ExitCode.TESTS_FAILED, -6, -11)
 
 

@@ -1,9 +1,12 @@
 """Cells that change what a traced model reads. Dynamo by itself misses each on some release of torch."""
 
+import abc
 import sys
 from unittest import mock
 
 import pytest
+
+import ortlab
 
 from .harness import Sandwich, Twins, rows
 
@@ -11,6 +14,7 @@ ORDERED = "table = {'a': 2, 'bb': 3}"
 REORDER = "table['a'] = table.pop('a')"
 LOOKUP = f"{ORDERED}\ndef look_up(key):\n  try: return table[key]\n  except KeyError: return 1"
 CONFIG = "@dataclasses.dataclass\nclass Config: scale: int = 2\nconfig = Config()"
+ABSTRACT = "class Scaled(abc.ABC): pass\nclass Thing: pass\nthing = Thing()"
 INHERITED = """
 class Base:
     size, steps = 2, [2]
@@ -44,6 +48,9 @@ CASES = [
         "1 + Both().inherited_size()",
         "Empty.size = 1",
     ),
+    (ABSTRACT, "1 + isinstance(thing, Scaled)", "Scaled.register(Thing)"),
+    (ABSTRACT, "1 + isinstance(2, (str, Scaled))", "Scaled.register(int)"),
+    (ABSTRACT, "1 + issubclass(Thing, collections.abc.Set)", "collections.abc.Set.register(Thing)"),
     ("class Meta(type): scale = 2\nclass Settings(metaclass=Meta): pass", "Settings.scale", "Meta.scale = 3"),
     ("scale = 2\nfirst_scale = functools.cache(lambda: scale)", "first_scale() + scale", "scale = 3"),
     ("make = lambda k: lambda: k\nfirst, second = make(1), make(1)", "1 + (first is second)", "second = first"),
@@ -77,13 +84,47 @@ def notebook(monkeypatch):
 
 @pytest.mark.parametrize(("first", "factor", "later"), CASES, ids=[factor for _, factor, _ in CASES])
 def test_a_later_cell_changes_what_the_model_reads(first, factor, later, notebook):
-    exec("import collections, dataclasses, enum, functools, math, threading, torch, types", vars(notebook))
+    exec("import abc, collections, dataclasses, enum, functools, math, threading, torch, types", vars(notebook))
     exec(f"{first}\ndef filling(self, h): return h * ({factor})", vars(notebook))
     twins, before = Twins(Sandwich(notebook.filling)), None
     for cell in "pass", later:
         exec(cell, vars(notebook))
         twins.step(rows())
         assert before != (before := notebook.filling(None, 1))
+
+
+def test_registering_another_class_causes_no_trace():
+    class Scaled(abc.ABC):  # noqa: B024
+        pass
+
+    twins = Twins(Sandwich(lambda self, h: h * (1 + isinstance(self, Scaled))))
+    twins.step(rows())
+    Scaled.register(int)
+    twins.step(rows())
+    assert len(ortlab.transitions(twins.wrapped)) == 1
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "import edited.part; part = edited.part",
+        "from edited import part",
+        "import edited.part as part",
+        "from . import part",
+    ],
+)
+def test_a_module_that_forward_imports(statements, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "edited").mkdir()
+    script = {"__name__": "edited.model", "__package__": "edited"}
+    exec(f"def filling(self, h):\n  {statements}\n  return part.scaled(h) + part.shift", script)
+    twins = Twins(Sandwich(script["filling"]), strict=True)
+    for number in 2, 3:
+        source = f"import torch\nshift, factor = torch.full([1], {number}), {number}\nscaled = lambda h: h * factor"
+        (tmp_path / "edited/part.py").write_text(source)
+        twins.step(rows())
+        del sys.modules["edited"], sys.modules["edited.part"]
 
 
 SCRIPT = """

@@ -7,6 +7,7 @@ import gc
 import importlib
 import itertools
 import re
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -29,12 +30,13 @@ from ortlab._base.torch_internals.silence import silence
 
 from .patches.members import ClassMembers
 from .patches.shared import Assumption, CallSite, PatchState, Refused
-from .patches.table import check_targets, patched
+from .patches.table import in_this_release, patched
 from .patches.value_guards import is_written
 
 Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 _UNBOUNDED = 2**30  # the tracer keeps its own bounds
+_THRESHOLDS = 20_000 if sys.version_info < (3, 14) else 0, _UNBOUNDED  # 3.14 may have no middle generation
 _SETTINGS = {
     "recompile_limit": _UNBOUNDED,
     "accumulated_recompile_limit": _UNBOUNDED,
@@ -118,7 +120,8 @@ def warm_up() -> None:
 def check_dynamo() -> str | None:
     """Why nothing can be traced, if this version of torch lacks a name that ortlab patches or sets."""
     try:
-        check_targets()
+        for owner, name, _ in in_this_release():
+            getattr(owner, name)
         for name in _SETTINGS:
             getattr(config, name)
     except (AttributeError, ImportError) as error:
@@ -229,16 +232,22 @@ def using_fake_tensors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def collecting_afterwards() -> Iterator[None]:
-    """A trace makes millions of objects that live until its end, and then hold the frame's tensors in cycles."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def collecting_young_objects() -> Iterator[None]:
+    """A trace makes millions of objects in cycles, some of which hold the frame's tensors.
+
+    Left until its end, they would spread the few that stay over a heap that cannot shrink. A full collection is slow,
+    so none of them may reach the oldest generation.
+    """
+    thresholds = gc.get_threshold()
+    is_ours = gc.isenabled() and thresholds[:2] != _THRESHOLDS  # another thread may be tracing
     try:
+        if is_ours:
+            gc.set_threshold(*_THRESHOLDS)
         yield
     finally:
-        if was_enabled:
-            gc.collect(0)  # all of them are still in the youngest generation
-            gc.enable()
+        if is_ours:
+            gc.collect(1)
+            gc.set_threshold(*thresholds)
 
 
 def failed_guard(entry: Any, frame: Frame) -> str:

@@ -1,4 +1,4 @@
-"""Where ortlab's tracing differs from torch.compile's. `table.py` lists the patches, each with its reason.
+"""Where ortlab's tracing differs from torch.compile's. `table.py` puts the patches in order, and applies them.
 
-A patch runs in place of a function of Dynamo, and is given that function first, as `plain`.
+Each patch names its targets in Dynamo and its test. Its docstring says why it is needed.
 """

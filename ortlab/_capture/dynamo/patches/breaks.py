@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import check_constant_args
 from torch._dynamo.variables import TensorVariable, UserDefinedClassVariable
 from torch._dynamo.variables.lists import ListIteratorVariable, RangeIteratorVariable, TupleIteratorVariable
 
@@ -14,9 +15,11 @@ from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.torch_internals.modules import is_opaque
 from ortlab._base.torch_internals.tracing import storage_id
 
+from .patch import CALL_BUILTIN, DICT, FINISH_GRAPH, MODULE, OBJECT, TRANSLATOR, WRAP, before, instead_of
 from .shared import OWN_BREAK, Refused, break_at, is_library, patch_state, translators
 
 MAX_UNROLLED = 128  # turns of a loop that uses the same weights again and again
+_TRANSFORM = "a transform or higher-order operator"
 _CHECKPOINTING_HOOK = "make_inputs_require_grads"  # transformers adds one whenever checkpointing is switched on
 
 # No tensor operator fails with one of these once its trace has succeeded.
@@ -27,54 +30,77 @@ _PYTHON_ERRORS = {
 }
 
 
-def report_break(plain: Any, self: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
+@before(FINISH_GRAPH, test="test_an_operator_has_its_line_and_reason")
+def report_break(self: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> None:
+    """The report names each graph break, and a loop that holds one is split."""
     if reason.graph_break:
         patch_state().on_break(reason)
-    return plain(self, tx, reason, *args, **kwargs)
 
 
+@instead_of("symbolic_convert.InliningInstructionTranslator.check_inlineable", test="test_a_break_is_named")
 def at_opaque_or_breaking_call(plain: Any, function: Any) -> Any:
+    """A transform must see PyTorch's own operators, and a known break need not be found again by each caller."""
     code, caller = function.get_code(), InstructionTranslator.current_tx().output.current_tx
     if is_opaque(code):
-        at_higher_order(plain)
+        break_at(_TRANSFORM)
     site = caller.f_code.co_filename, caller.lineno, code.co_filename, code.co_name
     if caller is caller.output.root_tx and patch_state().would_break(site):
         break_at("a call that holds a graph break")
     return plain(function)
 
 
-def at_apply(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    return break_at("a custom autograd Function") if name == "apply" else plain(self, tx, name, *args, **kwargs)
+@before("variables.misc.AutogradFunctionVariable.call_method", test="test_a_function_that_is_allowed_in_graphs")
+def at_apply(self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    """A custom Function runs its own Python, as a PythonOp, also if it is marked allow_in_graph."""
+    if name == "apply":
+        break_at("a custom autograd Function")
 
 
+@instead_of("variables.builder.is_utils_checkpoint", test="test_a_refusal_names_the_module_the_line_and_a_way_out")
 def at_checkpoint(plain: Any, value: Any) -> bool:
+    """PyTorch's own checkpoint runs, and the layers within it are captured."""
     return False  # then Dynamo meets a function that it must not trace
 
 
-def at_hook(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
+@before("variables.tensor.TensorVariable._method_register_hook", test="test_a_break_is_named")
+def at_hook(*args: Any, **kwargs: Any) -> NoReturn:
+    """A tensor's hook is Python that backward must run."""
     break_at("a tensor hook")
 
 
-def at_piled_up_hooks(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+@before(f"{MODULE}.call_function", test="test_hooks_that_pile_up_cause_one_trace")
+def at_piled_up_hooks(self: Any, *args: Any, **kwargs: Any) -> None:
+    """Each gradient_checkpointing_enable() adds a hook, and DPOTrainer calls that in every step."""
     codes = [hook.__code__ for hook in getattr(self.value, "_forward_hooks", {}).values() if inspect.isfunction(hook)]
     if len(set(codes)) < len(codes) or any(code.co_name == _CHECKPOINTING_HOOK for code in codes):
         break_at("a module that is given the same hook again and again")
-    return plain(self, *args, **kwargs)
 
 
-def at_lazy_module(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
+@before("variables.nn_module.initialize_lazy_module", test="test_lazy_layers_draw_the_same_weights")
+def at_lazy_module(*args: Any, **kwargs: Any) -> NoReturn:
+    """Dynamo would create the weights while tracing, and then turn the random generator back."""
     break_at("a lazy module")
 
 
-def at_higher_order(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    break_at("a transform or higher-order operator")
+@before(
+    "variables.higher_order_ops.TorchHigherOrderOperatorVariable.make",
+    "variables.ctx_manager.DualLevelContextManager.enter",
+    test="test_filling",
+)
+def at_higher_order(*args: Any, **kwargs: Any) -> NoReturn:
+    """The engine reads no graph within a graph, and no dual tensor."""
+    break_at(_TRANSFORM)
 
 
-def at_inference_mode(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
+@before("variables.ctx_manager.InferenceModeVariable.enter", test="test_an_error_within_a_mode_leaves_none_on")
+def at_inference_mode(*args: Any, **kwargs: Any) -> NoReturn:
+    """A graph that fails would leave the mode on, and only the object that entered it can leave it."""
     break_at("inference mode")
 
 
+@instead_of("variables.functions.WrapperUserFunctionVariable.call_function", test="test_a_cached_tensor_is_drawn_once")
 def at_cached_function(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo ignores lru_cache, and would compute a cached value, such as a random tensor, again in every call."""
     if not hasattr(self.wrapper_obj, "cache_info"):
         return plain(self, tx, *args, **kwargs)
     # These libraries cache only what they would compute again, and call such functions in every block.
@@ -86,49 +112,69 @@ def at_cached_function(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any
     return break_at("a cached function")
 
 
-def at_random_generator(plain: Any, *args: Any, **kwargs: Any) -> NoReturn:
+@before(
+    "variables.misc.RandomVariable.call_method",
+    "variables.misc.RandomClassVariable.call_function",
+    test="test_state_that_forward_changes",
+)
+def at_random_generator(*args: Any, **kwargs: Any) -> NoReturn:
+    """Dynamo would repeat the draws of a random.Random for ever."""
     break_at("a random.Random")
 
 
-def at_rounded_size(plain: Any, self: Any, tx: Any, number: Any, *args: Any, **kwargs: Any) -> Any:
-    if (args or kwargs) and not number.is_python_constant() and not number.is_tensor():
+@before(CALL_BUILTIN, test="test_python_on_a_changing_size")
+def at_rounded_size(self: Any, tx: Any, args: Any, kwargs: Any) -> None:
+    """Rounding a symbolic size ignores the digits."""
+    operands = [*args, *kwargs.values()] if self.fn is round else []
+    if len(operands) > 1 and not any(each.is_tensor() for each in operands) and not check_constant_args(args, kwargs):
         break_at("the rounding of a changing number to some digits")
-    return plain(self, tx, number, *args, **kwargs)
 
 
-def at_reordering(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+@before(
+    "variables.user_defined.OrderedDictVariable.call_method >=2.13",
+    f"{DICT}.call_method <2.13",
+    test="test_state_that_forward_changes",
+)
+def at_reordering(self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    """Dynamo loses an OrderedDict's move_to_end."""
     if name == "move_to_end" and self.source:
         break_at("a change to the order of an OrderedDict")
-    return plain(self, tx, name, *args, **kwargs)
 
 
-def at_changed_class(plain: Any, self: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+@before("side_effects.SideEffects.store_attr", test="test_a_class_that_forward_changes")
+def at_changed_class(self: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
+    """After a change to a class, its instances and subclasses would still see the old value."""
     if isinstance(variable, UserDefinedClassVariable):
         break_at("a change to a class")
-    return plain(self, variable, *args, **kwargs)
 
 
+@instead_of(f"{WRAP} >=2.15", test="test_a_generator_that_has_not_started")
 def leave_generator_to_python(plain: Any, self: Any, value: Any) -> Any:
+    """Dynamo would run a copy of a generator that has not started, and never advance the real one."""
     return self.wrap_user_defined(value) if type(value) is GeneratorType else plain(self, value)
 
 
-def refuse_unfinished_generator(plain: Any, self: Any, codegen: Any) -> Any:
+@before("variables.functions.LocalGeneratorObjectVariable.reconstruct", test="test_a_generator_that_outlives_a_graph")
+def refuse_unfinished_generator(self: Any, codegen: Any) -> None:
+    """To hand a generator over to Python, Dynamo would run it to its end."""
     is_finished = getattr(self, "_frame_state_finished", None) or self._is_generator_exhausted  # torch 2.14, and 2.13
     if not is_finished():
         raise Refused(OWN_BREAK + "a generator that outlives the graph")
-    return plain(self, codegen)
 
 
-def at_operator(plain: Any, self: Any, kind: str, target: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
+@before("output_graph.SubgraphTracer.create_proxy", test="test_errors_of_operators_reach_the_users_handlers")
+def at_operator(self: Any, kind: str, target: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
+    """A graph runs outside the user's `try`, and cannot assign to `.data`."""
     if kind != "placeholder":
         if any(map(_may_catch, translators(self.output_graph.current_tx))):
-            break_at("an operator whose failure may be caught")  # a graph runs outside the user's `try`
+            break_at("an operator whose failure may be caught")
         if target is torch.Tensor.set_ or "shallow_copy_data_" in getattr(target, "__name__", ""):  # `.data = ...`
             break_at("a write through .data")
-    return plain(self, kind, target, args, *rest, **kwargs)
 
 
+@instead_of("utils.run_node", test="test_state_that_forward_changes")
 def at_write_through_data(plain: Any, output: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
+    """Autograd must not count a write through `.data`, and backward must see its result."""
     operands = [each for each in node.all_input_nodes if each.meta.get("is_data")]
     versions = [each.meta["example_value"]._version for each in operands]
     result = plain(output, node, args, kwargs, *rest)
@@ -140,13 +186,16 @@ def at_write_through_data(plain: Any, output: Any, node: Any, args: Any, kwargs:
     return result
 
 
-def at_subclass_of_constant(plain: Any, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+@before(f"{OBJECT}.call_method <2.13", test="test_a_later_cell_changes_what_the_model_reads")
+def at_subclass_of_constant(self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    """Dynamo would compare a subclass of a string or a number by its identity."""
     if isinstance(self.value, str | bytes | int | float) and name in ("__eq__", "__ne__"):
         break_at("a comparison with a subclass of a string or a number")
-    return plain(self, tx, name, *args, **kwargs)
 
 
-def at_long_loop(plain: Any, self: Any, instruction: Any) -> Any:
+@before(f"{TRANSLATOR}.update_block_stack", test="test_only_a_short_loop_is_unrolled")
+def at_long_loop(self: Any, instruction: Any) -> None:
+    """Unrolled, a long loop over the same weights would take minutes to trace."""
     if "BACKWARD" in instruction.opname and _can_be_split(self.f_code):
         nodes, inputs = len(self.output.graph.nodes), len(self.output.input_source_to_var)
         loops = vars(self).setdefault("ortlab_loops", {})
@@ -158,7 +207,6 @@ def at_long_loop(plain: Any, self: Any, instruction: Any) -> Any:
         loops[instruction.target] = turns, nodes, inputs
         if turns >= MAX_UNROLLED or (turns >= 2 and self.stack and _turns_left(self.stack[-1]) > MAX_UNROLLED):
             break_at("a long loop")
-    return plain(self, instruction)
 
 
 def _can_be_split(code: CodeType) -> bool:

@@ -88,7 +88,7 @@ def _bound(check: Any, **options: Any) -> Any:
     return functools.partial(check, **options)
 
 
-def add_python_guard(builder: Any, guard: Any, code: str, shown: str, **functions: Any) -> None:
+def add_python_guard(builder: Any, code: str, shown: str, **functions: Any) -> None:
     """Adds a guard that is written in Python, and runs after all others. Its code may call the `functions`."""
-    names = _get_closure_vars() | functions
-    builder.add_python_lambda_leaf_guard_to_root([code], [shown], closure_vars=names)
+    check = eval(f"lambda L: {code}", {"G": builder.scope["G"], **_get_closure_vars(), **functions})
+    builder.guard_manager.root.add_epilogue_lambda_guard(check, [shown], None)

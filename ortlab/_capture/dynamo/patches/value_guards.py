@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch._dynamo.guards import (
     GuardBuilder,
-    install_guard,
     install_no_tensor_aliasing_guard,
     install_object_aliasing_guard,
 )
@@ -20,6 +19,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from ortlab._base.torch_internals.older_torch import BEFORE_2_12
 from ortlab._base.torch_internals.tracing import storage_id, version
 
+from .patch import DICT, FINISH_GUARDS, WRAP, before, instead_of
 from .shared import add_guard, add_python_guard
 
 SHARED_MEMORY = "the same inputs share memory"
@@ -28,7 +28,9 @@ SEPARATE_OBJECTS = "Duplicate tensors found"  # as Dynamo spells the failure of 
 _MODULE_INTERNALS = re.compile(r"(__dict__\)?|\._(modules|parameters|buffers|\w*hooks\w*))$")
 
 
+@instead_of("guards.Guard.create", test="test_a_later_cell_changes_what_the_model_reads")
 def guard_exact_constant(plain: Any, self: Any, builder: Any) -> Any:
+    """Dynamo compares constants with ==, for which (2,) is (2.0,) and 0.0 is -0.0."""
     result = plain(self, builder)
     if self.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH"):
         value = builder.get(self)
@@ -40,14 +42,18 @@ def guard_exact_constant(plain: Any, self: Any, builder: Any) -> Any:
     return result
 
 
+@instead_of("variables.builder.make_dupe_guard", test="test_an_argument_that_once_was_a_global")
 def guard_same_objects(plain: Any, source: Any, other: Any) -> Any:
+    """An argument that once was a global would take that global's place for ever."""
     guard = plain(source, other)
     if guard is None and other and other != source:
         return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=other)
     return guard
 
 
-def guard_separate_objects(plain: Any, self: Any, builder: Any, *args: Any) -> Any:
+@before(FINISH_GUARDS, test="test_a_later_cell_changes_what_the_model_reads")
+def guard_separate_objects(self: Any, builder: Any, *args: Any) -> None:
+    """Two layers or lists may be tied later, which `is` and every change to either would show."""
     managers = builder._cached_guard_managers
     first_names: dict[int, str] = {}
     dicts: list[str] = []
@@ -64,8 +70,7 @@ def guard_separate_objects(plain: Any, self: Any, builder: Any, *args: Any) -> A
         install_no_tensor_aliasing_guard([managers[name] for name in others], others, [SEPARATE_OBJECTS], None)
     if len(dicts) > 1:
         code = f"len(set(map(id, [{', '.join(dicts)}]))) == {len(dicts)}"
-        builder.add_python_lambda_leaf_guard_to_root([code], [SEPARATE_OBJECTS])
-    return plain(self, builder, *args)
+        add_python_guard(builder, code, SEPARATE_OBJECTS)
 
 
 def _has_identity(value: Any) -> bool:
@@ -78,13 +83,16 @@ def _has_identity(value: Any) -> bool:
     return kind.__module__ != "builtins" or kind in (list, dict, set)
 
 
-def guard_missing_key(plain: Any, self: Any, tx: Any, key: Any) -> Any:
+@before(f"{DICT}.getitem_const_raise_exception_if_absent", test="test_a_later_cell_changes_what_the_model_reads")
+def guard_missing_key(self: Any, tx: Any, key: Any) -> None:
+    """A key whose KeyError was caught may be there later."""
     if key not in self:
         self.install_dict_contains_guard(tx, [key])
-    return plain(self, tx, key)
 
 
+@instead_of(WRAP, test="test_the_factory_of_a_defaultdict")
 def guard_default_factory(plain: Any, self: Any, value: Any) -> Any:
+    """Dynamo never runs its guards on the attributes of a dict, such as a defaultdict's factory."""
     variable = plain(self, value)
     if type(value) is defaultdict:
         factory = value.default_factory
@@ -96,10 +104,12 @@ def guard_default_factory(plain: Any, self: Any, value: Any) -> Any:
 
 def _check_factory(builder: Any, guard: Any) -> None:
     name, identity = f"{guard.name}.default_factory", id(builder.get(guard).default_factory)
-    add_python_guard(builder, guard, f"id({name}) == {identity}", f"___check_obj_id({name}, {identity})")
+    add_python_guard(builder, f"id({name}) == {identity}", f"___check_obj_id({name}, {identity})")
 
 
+@instead_of(f"{DICT}.install_dict_contains_guard", test="test_a_later_cell_changes_what_the_model_reads")
 def guard_key(plain: Any, self: Any, tx: Any, args: Any) -> Any:
+    """Dynamo checks a key's presence only if the key is a literal."""
     key = args[0]
     if self.source and key.is_python_constant() and type(key.as_python_constant()) in (str, bytes, int):
         if not tx.output.side_effects.is_modified(self):
@@ -116,11 +126,18 @@ def _guard_presence(source: Any, key: Any, *, is_present: bool) -> None:
         add_guard(source, GuardBuilder.DICT_CONTAINS if is_present else GuardBuilder.DICT_NOT_CONTAINS, key=key)
 
 
+@instead_of(
+    "variables.dicts.SetVariable.install_dict_contains_guard <2.12",
+    test="test_a_later_cell_changes_what_the_model_reads",
+)
 def skip_key_of_set(plain: Any, *args: Any) -> None:
-    return None
+    """A set is guarded as a whole. It is a kind of dict here, and the patch before would fail on it."""
+    return
 
 
+@instead_of("variables.lists.iter_contains", "utils.iter_contains", test="test_python_on_a_changing_size")
 def guard_membership(plain: Any, items: Any, wanted: Any, *args: Any, **kwargs: Any) -> Any:
+    """In `8 in x.shape`, Dynamo would pass over the sizes that are symbolic."""
     items = list(items)
     if wanted.is_python_constant() and isinstance(number := wanted.as_python_constant(), int | float):
         for each in items:
@@ -129,24 +146,29 @@ def guard_membership(plain: Any, items: Any, wanted: Any, *args: Any, **kwargs: 
     return plain(items, wanted, *args, **kwargs)
 
 
-def guard_keys(plain: Any, self: Any, variable: Any) -> Any:
+@before("side_effects.SideEffects.mutation", test="test_a_dict_keeps_the_keys_that_were_not_popped")
+def guard_keys(self: Any, variable: Any) -> None:
+    """Dynamo repeats a `pop` by refilling the dict with the keys that it saw, in the order that it saw."""
     if isinstance(variable, ConstDictVariable):
         variable.install_dict_keys_match_guard()
         if variable.source:
             self.output_graph_weakref().guard_on_key_order.add(variable.source)
-    return plain(self, variable)
 
 
-def guard_order_of_keys(plain: Any, self: Any, tx: Any) -> Any:
+@before(f"{DICT}.unpack_var_sequence", test="test_a_later_cell_changes_what_the_model_reads")
+def guard_order_of_keys(self: Any, tx: Any) -> None:
+    """Listing a dict shows the order of its keys."""
     _guard_order(self, tx)
-    return plain(self, tx)
 
 
-def guard_copied_dicts(plain: Any, self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+@before(
+    f"{DICT}.call_method", "variables.lists.ListVariable.call_method", test="test_keyword_arguments_in_another_order"
+)
+def guard_copied_dicts(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> None:
+    """A copy has no source, so the dict that it is made from must be guarded at once."""
     if name in ("copy", "update", "extend", "__or__"):
         for each in self, *args:
             _guard_order(each, tx)
-    return plain(self, tx, name, args, kwargs)
 
 
 def _guard_order(variable: Any, tx: Any) -> None:
@@ -157,11 +179,16 @@ def _guard_order(variable: Any, tx: Any) -> None:
         tx.output.guard_on_key_order.add(variable.source)
 
 
-def guard_ordered_dict(plain: Any, self: Any, value: Any, guard: Any) -> Any:
+@before(
+    "guards.GuardBuilder.guard_on_dict_keys_and_order",
+    "guards.GuardBuilder.guard_on_dict_keys_and_ignore_order",
+    test="test_a_later_cell_changes_what_the_model_reads",
+)
+def guard_ordered_dict(self: Any, value: Any, guard: Any) -> None:
+    """Dynamo checks the order in which an OrderedDict was filled, which move_to_end does not change."""
     if isinstance(value, OrderedDict) and len(value) > 1:
         code, shown = f"order({guard.name}) == {_order(value)}", f"len({guard.name}) == {len(value)}"
-        add_python_guard(self, guard, code, shown, order=_order)
-    return plain(self, value, guard)
+        add_python_guard(self, code, shown, order=_order)
 
 
 def _order(mapping: OrderedDict[Any, Any]) -> list[int]:
@@ -169,17 +196,22 @@ def _order(mapping: OrderedDict[Any, Any]) -> list[int]:
     return [places[key] for key in OrderedDict.keys(mapping)]
 
 
-def guard_against_nested(plain: Any, self: Any, builder: Any) -> Any:
+@before("guards.Guard.create", test="test_a_nested_tensor_within_an_argument")
+def guard_against_nested(self: Any, builder: Any) -> None:
+    """Dynamo's check of a tensor aborts the process when it meets a nested one, so ours goes first."""
     if self.create_fn_name() == "TENSOR_MATCH" and not isinstance(builder.get(self), torch.nn.Parameter):
         builder.get_guard_manager(self).add_lambda_guard(_is_not_nested, [f"not {self.name}.is_nested"], None)
-    return plain(self, builder)
 
 
 def _is_not_nested(value: Any) -> bool:
     return not (type(value) is torch.Tensor and value.is_nested)
 
 
+@instead_of(
+    "output_graph.SubgraphTracer.create_graph_input", test="test_an_input_becomes_a_view_of_a_buffer_that_is_written"
+)
 def note_version(plain: Any, self: Any, name: str, kind: Any, example: Any, *args: Any, **kwargs: Any) -> Any:
+    """Finds the inputs that a graph writes to."""
     proxy = plain(self, name, kind, example, *args, **kwargs)
     proxy.node.meta["first_version"] = version(example) if isinstance(example, torch.Tensor) else None
     return proxy
@@ -191,18 +223,20 @@ def is_written(placeholder: torch.fx.Node) -> bool:
     return before is not None and version(placeholder.meta["example_value"]) != before
 
 
-def guard_shared_memory(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+@before("output_graph.OutputGraph.call_user_compiler", test="test_an_input_becomes_a_view_of_a_buffer_that_is_written")
+def guard_shared_memory(self: Any, *args: Any, **kwargs: Any) -> None:
+    """A graph that writes to an input holds only while the same inputs share their memory."""
     inputs = [each for each in self.graphargs if isinstance(each.example, torch.Tensor) and not each.pass_arg_as_tensor]
     written = [node.meta["grapharg"].example for node in self.placeholders if is_written(node)]
     if all(each.dim() == 0 and not each.is_floating_point() for each in written):  # such as BatchNorm's counter
         inputs = [each for each in inputs if not isinstance(each.example, torch.nn.Parameter)]
     if written and len(inputs) > 1:
         names, pattern = ", ".join(each.source.name for each in inputs), _sharing(*(each.example for each in inputs))
-        check = functools.partial(
-            add_python_guard, code=f"sharing({names}) == {pattern}", shown=SHARED_MEMORY, sharing=_sharing
-        )
-        install_guard(inputs[0].source.make_guard(check))
-    return plain(self, *args, **kwargs)
+        add_guard(inputs[0].source, functools.partial(_check_sharing, code=f"sharing({names}) == {pattern}"))
+
+
+def _check_sharing(builder: Any, guard: Any, code: str) -> None:
+    add_python_guard(builder, code, SHARED_MEMORY, sharing=_sharing)
 
 
 def _sharing(*tensors: torch.Tensor) -> dict[int, int]:
