@@ -9,7 +9,7 @@ import pytest
 
 import ortlab
 from ortlab._tools.notebook import netron
-from ortlab._tools.notebook.graph import GraphOutput, StepGraph
+from ortlab._tools.notebook.graph import StepGraph
 
 from .steps import transformer
 
@@ -23,13 +23,13 @@ def with_times(step):
 
 
 def test_times_are_taken_once_and_those_of_another_step_are_refused():
-    output = GraphOutput(transformer(), timed=iter([with_times(transformer())]).__next__)
-    assert "ms]" not in output.still().text
+    graph = StepGraph(transformer(), timed=iter([with_times(transformer())]).__next__)
+    assert "ms]" not in str(graph)
     for _ in range(2):
-        assert set(unpacked(output.scene_with_times())["columns"]["seconds"]) == {0.002}
-    assert "ms]" in output.still().text
+        assert set(unpacked(graph._scene_with_times())["columns"]["seconds"]) == {0.002}
+    assert "ms]" in str(graph)
     with pytest.raises(ortlab.OrtlabError, match="no longer this one"):
-        GraphOutput(transformer(), timed=lambda: with_times(transformer(2))).scene_with_times()
+        StepGraph(transformer(), timed=lambda: with_times(transformer(2)))._scene_with_times()
 
 
 def test_netron_gets_the_region_and_only_the_manual_that_it_needs():

@@ -167,4 +167,4 @@ def test_a_narrow_card_keeps_its_facts():
     nodes = [replace(node, skipped_flops=node.flops) if node.phase == "backward" else node for node in step.nodes]
     outline = Outline(replace(step, nodes=tuple(nodes)), depth=1)
     in_a_panel = outline("String(new Picture(outline, 600).body())")
-    assert in_a_panel.count(">50% skipped<") == outline("JSON.stringify(textTree(outline).rows)").count("50% skip") == 2
+    assert in_a_panel.count(">50% skipped<") == outline("textTree(outline)").count("50% skip") == 2

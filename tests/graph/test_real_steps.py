@@ -93,7 +93,7 @@ def test_an_old_graph_times_its_own_step_whatever_the_model_has_done_since():
     ortlab.set_recompute(model, "layers")
     model(torch.randn(5, 16)).backward()
     del model
-    graph._output.scene_with_times()
+    graph._scene_with_times()
     assert tuple(replace(node, seconds=None) for node in graph.nodes) == before
     assert min(node.seconds for node in graph.nodes if node.op == "Gemm") > 0
 

@@ -1,4 +1,5 @@
 import json
+import traceback
 
 import pytest
 import torch
@@ -214,6 +215,12 @@ def test_an_error_within_a_trace_names_its_line(notebook):
     cell = notebook.attempt("%ort_report model(torch.tensor([1, 20]))")
     assert isinstance(cell.error, IndexError) and cell.error.__notes__ == ["It was raised at In[2]:3."]
     assert "It was raised" in cell.stdout
+
+
+@pytest.mark.parametrize("magic", ["record -q", "watch model", "compare model"])
+def test_lines_under_a_cell_magic_count_as_in_the_cell(notebook, magic):
+    error = notebook.attempt(f"%%ort_{magic}\nmodel(x)\n1 / 0").error
+    assert traceback.extract_tb(error.__traceback__)[-1].lineno == 3
 
 
 def test_errors_of_the_users_own_keep_their_type_and_their_cause(notebook):

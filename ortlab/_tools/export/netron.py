@@ -1,6 +1,5 @@
 """An exported file in Netron, inside the output of a cell. It needs no port, no outside host and no kernel."""
 
-import json
 import re
 from base64 import b64encode
 from collections import Counter
@@ -48,9 +47,9 @@ class NetronView:
 
     def _repr_html_(self) -> str:
         model = self.model.SerializeToString()
-        pack = packed({"files": json.loads(netron_files(model)), "model": b64encode(model).decode(), "name": self.name})
+        pack = packed({"files": netron_files(model), "model": b64encode(model).decode(), "name": self.name})
         start = f'showExported(document.currentScript.previousElementSibling, "{pack}");'
-        script = "\n".join([static("netron.js", "exported.js"), start])
+        script = "\n".join([static("netron.js"), start])
         waiting = muted("Netron shows here once the notebook is trusted.").html()
         caption = Paragraph(self.caption).html()
         return f'{caption}<div class="ortlab-netron">{waiting}</div><script>{{\n{script}\n}}</script>'

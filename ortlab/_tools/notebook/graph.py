@@ -1,24 +1,23 @@
 """`ortlab.graph`: a step as an interactive picture, a still one, a text tree or files."""
 
 import copy
-import dataclasses
 from base64 import b64encode
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property, partial
 from html import escape
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from ortlab._base.errors import OrtlabError
+from ortlab._base.errors import OrtlabError, first_line
 from ortlab._base.files import Destination, starts_with
 from ortlab._step.plans import Spec
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
 from ortlab._step.units import printable
-from ortlab._tools.views.graph.regions import checked_stage, find_region, is_saved_region, model_of, regions_of
-from ortlab._tools.views.graph.rendering import Still, View, stacked, still_of, text_of, to_png, with_software
-from ortlab._tools.views.graph.scene import Scene, checked_depth, checked_module, nodes_within, scene_of
+from ortlab._tools.views.graph.regions import find_region, is_saved_region, model_of, regions_of
+from ortlab._tools.views.graph.rendering import View, stacked, still_of, text_of, to_png, with_software
+from ortlab._tools.views.graph.scene import Scene, checked_module, nodes_within, scene_of
 from ortlab._tools.views.graph.style import Color, Theme
 
 from .cells import kernel_shell
@@ -83,18 +82,21 @@ class StepGraph:
         timed: Callable[[], Step] | None = None,
         remark: str = "",
     ) -> None:
-        depth = checked_depth(depth)
-        module = checked_module(step, module)
-        self._output = GraphOutput(step, {"color": _checked_color(step, color)}, module, depth, remark, timed)
-
-    @property
-    def step(self) -> Step:
-        return self._output.step
+        """`timed` gives the step again with the times of its nodes. `remark` is a sentence to show above it."""
+        if depth is not None and (isinstance(depth, bool) or not isinstance(depth, int) or depth < 1):
+            raise ValueError(f"depth must be a whole number from 1 up, not {depth!r}")
+        self.step = step
+        self._depth = depth
+        self._module = checked_module(step, module)
+        self._view: View = {"color": _checked_color(step, color)}  # in a notebook, it follows the reader's clicks
+        self._timed = timed
+        self._remark = remark
+        self._netron: dict[str, Any] | None = None  # what the output holds of Netron
 
     @property
     def nodes(self) -> tuple[StepNode, ...]:
         """Every node, visible or not: forward in the order they ran, then backward."""
-        return nodes_within(self.step, self._output.module)
+        return nodes_within(self.step, self._module)
 
     @property
     def regions(self) -> Mapping[str, RegionInfo]:
@@ -102,12 +104,12 @@ class StepGraph:
 
     def svg(self, theme: Theme = "light") -> str:
         """The picture as it is expanded and coloured now. The theme "auto" follows the reader's system."""
-        return self._output.still(theme).svg
+        return still_of(self._scene, self._view, theme).svg
 
     def png(self, theme: Theme = "light") -> bytes:
         if theme == "auto":
             raise ValueError("a PNG cannot follow the reader's theme; choose 'light' or 'dark'")
-        return with_software(to_png(self._output.still(theme), scale=2), "ortlab.graph")
+        return with_software(to_png(still_of(self._scene, self._view, theme), scale=2), "ortlab.graph")
 
     def save(
         self,
@@ -133,15 +135,15 @@ class StepGraph:
         match Path(path).suffix.lower():
             case ".html":
                 graph_destination(path, force)  # a page with Netron takes seconds
-                content = self._output.page(netron)
+                content = _PAGE.format(title=escape(self.step.model), output=self._html_without_kernel(netron))
             case ".onnx":
-                content = model_of(*self._region_at(region, stage))
+                content = model_of(*find_region(self.step, self.nodes, region, stage))
             case ".svg":
                 content = self.svg(theme)
             case ".png":
                 content = self.png(theme)
             case _:
-                content = text_of(self._output.scene, self._output.view) + "\n"
+                content = text_of(self._scene, self._view) + "\n"
         return graph_destination(path, force).write(content)
 
     def netron(self, stage: Stage | None = None, region: str | None = None) -> "StepGraph":
@@ -149,24 +151,66 @@ class StepGraph:
 
         >>> ortlab.graph(model).netron("backward", "blocks.0")
         """
-        found, stage = self._region_at(region, stage)
+        found, stage = find_region(self.step, self.nodes, region, stage)
         opened = copy.copy(self)
-        netron = stored_netron(self.step, self.nodes) | {"opening": [found.id, stage]}
-        opened._output = dataclasses.replace(self._output, netron=netron)
+        opened._netron = stored_netron(self.step, self.nodes) | {"opening": [found.id, stage]}
         return opened
 
     def __repr__(self) -> str:
-        return printable(text_of(self._output.scene, self._output.view))
+        return printable(text_of(self._scene, self._view))
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        return self._output.bundle(), {}
+        return self._bundle(), {}
 
     def _ipython_display_(self) -> None:
-        self._output.display()
+        from IPython.display import display
 
-    def _region_at(self, name: str | None, stage: Stage | None) -> tuple[RegionInfo, Stage]:
-        region = find_region(self.step, self.nodes, name)
-        return region, checked_stage(region, stage)
+        if kernel_shell() is None:
+            display(self._bundle(), raw=True)
+            return
+        from .link import KernelLink
+
+        answers: dict[str, Callable[..., Any]] = {
+            "view": lambda view: setattr(self, "_view", view),
+            "time": self._scene_with_times,
+            "netron": lambda key, stage: pack_of_region(self.step, key, stage),
+        }
+        display(KernelLink(answers, self._bundle))
+
+    @cached_property
+    def _scene(self) -> Scene:
+        return scene_of(self.step, module=self._module, depth=self._depth, remark=self._remark)
+
+    @property
+    def _has_times(self) -> bool:
+        return any(node.seconds is not None for node in self.step.nodes)
+
+    def _scene_with_times(self) -> str:
+        if self._timed and not self._has_times:
+            timed = self._timed()
+            if _fingerprint(timed) != _fingerprint(self.step):  # a later backward pass may skip rows, or run twice
+                raise OrtlabError("This step went on after it was drawn, so it is no longer this one. Draw it again.")
+            pairs = zip(self.step.nodes, timed.nodes, strict=True)
+            self.step = replace(self.step, nodes=tuple(replace(node, seconds=twin.seconds) for node, twin in pairs))
+            vars(self).pop("_scene", None)
+        return packed(self._scene)
+
+    def _bundle(self, link: str = "") -> dict[str, Any]:
+        """The output as it stands. `link` is the id of its `KernelLink`."""
+        still = still_of(self._scene, self._view)
+        png = stacked(to_png(still, scale=1, tallest=4000))
+        content = {"kind": "graph", "scene": packed(self._scene), "view": self._view, "netron": self._netron}
+        content["canTime"] = self._has_times or self._timed is not None
+        pictures = {"image/svg+xml": still.svg, "image/png": b64encode(png).decode()}
+        markup = output_html(content, png, first_line(still.text), link)
+        return {"text/plain": still.text, "text/html": markup, **pictures}
+
+    def _html_without_kernel(self, with_netron: bool) -> str:
+        alone = copy.copy(self)
+        alone._timed = None
+        if with_netron and not self._netron:
+            alone._netron = stored_netron(self.step, self.nodes)
+        return alone._bundle()["text/html"]
 
 
 def graph_destination(path: str | PathLike[str], force: bool) -> Destination:
@@ -191,81 +235,6 @@ def _checked_color(step: Step, color: Color) -> Color:
     if color == "gradient" and not any(node.values for node in step.nodes if node.phase == "backward"):
         raise ValueError("color='gradient' needs a backward pass, and none ran while this step was recorded")
     return color
-
-
-@dataclass
-class GraphOutput:
-    """A step with what is expanded in it. While a notebook shows it, it follows the reader's clicks."""
-
-    step: Step
-    view: View = field(default_factory=lambda: {"color": "engine"})
-    module: str = ""
-    depth: int | None = None
-    remark: str = ""
-    timed: Callable[[], Step] | None = None  # gives the step again, with the times of its nodes
-    netron: dict[str, Any] | None = None  # what the output holds of Netron
-
-    @cached_property
-    def scene(self) -> Scene:
-        return scene_of(self.step, module=self.module, depth=self.depth, remark=self.remark)
-
-    @property
-    def has_times(self) -> bool:
-        return any(node.seconds is not None for node in self.step.nodes)
-
-    def still(self, theme: Theme = "light") -> Still:
-        return still_of(self.scene, self.view, theme)
-
-    def display(self) -> None:
-        from IPython.display import display
-
-        if kernel_shell() is None:
-            display(self.bundle(), raw=True)
-            return
-        from .link import KernelLink
-
-        answers: dict[str, Callable[..., Any]] = {
-            "view": lambda view: setattr(self, "view", view),
-            "time": self.scene_with_times,
-            "netron": lambda key, stage: pack_of_region(self.step, key, stage),
-        }
-        display(KernelLink(answers, self.bundle))
-
-    def bundle(self, link: str = "") -> dict[str, Any]:
-        still = self.still()
-        png = _small_png(still)
-        content = self._content(self.netron, can_time=self.timed is not None)
-        pictures = {"image/svg+xml": still.svg, "image/png": b64encode(png).decode()}
-        return {"text/plain": still.text, "text/html": output_html(content, png, still.heading, link), **pictures}
-
-    def html_without_kernel(self, with_netron: bool) -> str:
-        still = self.still()
-        netron = self.netron
-        if with_netron and not netron:
-            netron = stored_netron(self.step, nodes_within(self.step, self.module))
-        return output_html(self._content(netron, can_time=False), _small_png(still), still.heading)
-
-    def page(self, with_netron: bool) -> str:
-        return _PAGE.format(title=escape(self.step.model), output=self.html_without_kernel(with_netron))
-
-    def scene_with_times(self) -> str:
-        if self.timed and not self.has_times:
-            timed = self.timed()
-            if _fingerprint(timed) != _fingerprint(self.step):  # a later backward pass may skip rows, or run twice
-                raise OrtlabError("This step went on after it was drawn, so it is no longer this one. Draw it again.")
-            pairs = zip(self.step.nodes, timed.nodes, strict=True)
-            nodes = tuple(dataclasses.replace(node, seconds=twin.seconds) for node, twin in pairs)
-            self.step = dataclasses.replace(self.step, nodes=nodes)
-            vars(self).pop("scene", None)
-        return packed(self.scene)
-
-    def _content(self, netron: dict[str, Any] | None, *, can_time: bool) -> dict[str, Any]:
-        content = {"kind": "graph", "scene": packed(self.scene), "view": self.view, "netron": netron}
-        return content | {"canTime": can_time or self.has_times}
-
-
-def _small_png(still: Still) -> bytes:
-    return stacked(to_png(still, scale=1, tallest=4000))
 
 
 def _fingerprint(step: Step) -> list[tuple[object, ...]]:

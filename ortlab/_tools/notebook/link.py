@@ -4,8 +4,10 @@ import os
 import sys
 import threading
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import anywidget
 import traitlets
@@ -14,10 +16,11 @@ from IPython.display import display
 
 from ortlab._base.errors import OrtlabError
 
-from .cells import close_with_cell
+from .cells import running_cell
 from .outputs import WIDGET_VIEW, static
 
 Bundle = dict[str, Any]
+_links_by_cell: dict[str, WeakSet["KernelLink"]] = defaultdict(WeakSet)
 
 
 class KernelLink(anywidget.AnyWidget):
@@ -26,7 +29,7 @@ class KernelLink(anywidget.AnyWidget):
     `bundle_for` gives the output as it stands, from the link's id. The link closes when its cell runs again.
     """
 
-    _esm = static("link.js")
+    _esm = static("link.mjs")
     identity = traitlets.Unicode().tag(sync=True)
     markup = traitlets.Unicode().tag(sync=True)  # the output's HTML, only where the link itself is displayed
 
@@ -38,7 +41,9 @@ class KernelLink(anywidget.AnyWidget):
         self._publisher: Any = None  # that which displayed the output
         self._storing = threading.Lock()  # questions may arrive on a thread of their own
         self.on_msg(self._answer)
-        close_with_cell(self)
+        if cell := running_cell():
+            _links_by_cell[cell].add(self)
+            get_ipython().events.register("pre_run_cell", _close_earlier_links)  # which takes a function only once
 
     def _ipython_display_(self) -> None:
         bundle = self._bundle_for(self.identity)
@@ -73,6 +78,11 @@ class KernelLink(anywidget.AnyWidget):
             is_expected = isinstance(error, OrtlabError | ValueError)
             reply = {"error": str(error) if is_expected else f"{type(error).__name__}: {error}"}
         self.send({"number": question["number"], **reply})
+
+
+def _close_earlier_links(_info: object = None) -> None:
+    for link in _links_by_cell.pop(running_cell(), ()):
+        link.close()
 
 
 def _hides_undisplayed_widgets() -> bool:

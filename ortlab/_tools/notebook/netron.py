@@ -26,7 +26,7 @@ def _pack(wanted: Iterable[tuple[RegionInfo, Stage]]) -> str:
     places: dict[str, dict[Stage, int]] = {}
     for region, stage in wanted:
         places.setdefault(region.id, {})[stage] = models.setdefault(model_of(region, stage), len(models))
-    files = json.loads(netron_files(b"".join(models)))
+    files = netron_files(b"".join(models))
     return packed({"files": files, "models": [b64encode(model).decode() for model in models], "places": places})
 
 
@@ -48,13 +48,13 @@ def pack_of_region(step: Step, key: str, stage: Stage) -> str:
     return _pack([(step.regions[key], stage)])
 
 
-def netron_files(model: bytes) -> bytes:
-    """JSON of the files that Netron needs to show this ONNX model, by name."""
+def netron_files(model: bytes) -> dict[str, str]:
+    """The files that Netron needs to show this ONNX model, by name."""
     names = ["index.html", "grapher.css", *(f"{script}.js" for script in _SCRIPTS)]
     files = {name: _read(name) for name in names}
     # The manual of all operators is 6 MB. An operator's name occurs as plain bytes in a model that uses it.
     files["onnx-metadata.json"] = json.dumps([entry for entry in _manual() if entry["name"].encode() in model])
-    return json.dumps(files).encode()
+    return files
 
 
 @cache

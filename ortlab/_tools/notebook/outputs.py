@@ -21,10 +21,6 @@ from ortlab._tools.views.graph.style import palette, stylesheet
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
-_PAGE_SCRIPTS = (
-    "viewport.js", "netron.js", "graph_markup.js", "graph_keys.js", "graph_search.js", "graph_netron.js", "graph.js",
-    "timeline.js", "panel.js", "output.js",
-)  # fmt: skip
 _SCRIPT = re.compile(r'<script class="ortlab-script".*?</script>', re.DOTALL)
 _LINK = re.compile(r'(<div class="ortlab-output [^"]*") data-link="\w+"')
 _LOADER = """(async (output) => {{
@@ -37,8 +33,9 @@ window.{name} ??= new Response(new Blob([Uint8Array.from(atob("{code}"), (char) 
 }})(document.currentScript?.previousElementSibling);"""
 
 
-def static(*names: str) -> str:
-    return "\n".join((Path(__file__).with_name("static") / name).read_text(encoding="utf-8") for name in names)
+def static(pattern: str) -> str:
+    paths = sorted(Path(__file__).with_name("static").glob(pattern))
+    return "\n".join(path.read_text(encoding="utf-8") for path in paths)
 
 
 def packed(value: Any) -> str:
@@ -75,8 +72,8 @@ def with_one_script(page: str) -> str:
 @functools.cache
 def _script() -> str:
     """It is compressed, since every output of a notebook needs a copy of its own."""
-    css = json.dumps(_themes() + static("graph.css", "timeline.css", "panel.css"))
-    source = f"{drawing_script()}\n{static(*_PAGE_SCRIPTS)}"
+    css = json.dumps(_themes() + static("*.css"))
+    source = f"{drawing_script()}\n{static('*.js')}"
     # Outputs of two versions of ortlab may meet in one notebook, and each runs its own.
     name = f"ortlab_{hashlib.sha256((css + source).encode()).hexdigest()[:12]}"
     code = _compressed(f"window.{name}_start = (() => {{\n{source}\nreturn setUp({css});\n}})();")

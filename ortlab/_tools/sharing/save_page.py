@@ -19,7 +19,7 @@ from ortlab._step.step import Step
 from ortlab._tools.comparison.headlines import wrap_line
 from ortlab._tools.doctor.checkup import versions
 from ortlab._tools.inspection import Subject, describe, last_step
-from ortlab._tools.notebook.graph import GraphOutput, pending_recompute
+from ortlab._tools.notebook.graph import StepGraph, pending_recompute
 
 if TYPE_CHECKING:
     from ortlab._tools.comparison.result import Comparison
@@ -54,7 +54,7 @@ def save_page(
         step = describe(held, timed=True)
     sections = {
         "Where the step ran": ortlab.report(held)._repr_html_(),
-        "Forward and backward": GraphOutput(step).html_without_kernel(netron),
+        "Forward and backward": StepGraph(step)._html_without_kernel(netron),
         "What recompute can save": ortlab.plans(held)._repr_html_(),
     }
     wrapping = remark = ""

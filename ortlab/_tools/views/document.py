@@ -40,7 +40,8 @@ class Element:
     """A part of a document. In its place, a list stands for its items, and any other value for its `str`."""
 
     def text(self) -> str:
-        raise NotImplementedError
+        """A picture or a folded section has none."""
+        return ""
 
     def html(self) -> str:
         raise NotImplementedError
@@ -143,7 +144,12 @@ class Table(Element):
         lines = [
             line for row in rows for line in zip_longest(*(to_text(cell).split("\n") for cell in row), fillvalue="")
         ]
-        body = "\n".join(aligned(lines, self.right))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+
+        def padded(column: int, cell: str) -> str:
+            return cell.rjust(widths[column]) if column in self.right else cell.ljust(widths[column])
+
+        body = "\n".join("  ".join(padded(*each) for each in enumerate(line)).rstrip() for line in lines)
         return f"\n{self.caption}\n{textwrap.indent(body, '  ')}\n\n" if self.caption else f"\n{body}\n\n"
 
     def html(self) -> str:
@@ -185,7 +191,7 @@ class SortableTable(Element):
 
     def html(self) -> str:
         def cell(words: str, number: float | None) -> str:
-            return f"<td>{escape(words)}</td>" if number is None else f'<td data-n="{number:.6g}">{words}</td>'
+            return ("<td>" if number is None else f'<td data-n="{number:.6g}">') + f"{escape(words)}</td>"
 
         head = "".join(
             f'<th{" data-n" * (at in self._numeric)}><button onclick="{_SORT}">{escape(name)}</button></th>'
@@ -194,16 +200,6 @@ class SortableTable(Element):
         body = "".join(f"<tr>{''.join(cell(*each) for each in row)}</tr>" for row in self.rows)
         table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
         return f'{_SORTABLE_STYLE}<div class="ortlab-sortable" style="max-height:330px;overflow:auto">{table}</div>'
-
-
-def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """The lines of a table in plain text."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-    def padded(column: int, cell: str) -> str:
-        return cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
-
-    return ["  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in rows]
 
 
 @dataclass(frozen=True)
@@ -251,9 +247,6 @@ class Figures(Element):
 
     draw: Callable[[], Iterable[Any]]
 
-    def text(self) -> str:
-        return ""
-
     def html(self) -> str:
         from .plotting import png, width
 
@@ -272,9 +265,6 @@ class Folded(Element):
 
     title: str
     elements: list[Any]
-
-    def text(self) -> str:
-        return ""
 
     def html(self) -> str:
         title = f'<summary style="cursor:pointer">{escape(self.title)}</summary>'

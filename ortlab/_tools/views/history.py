@@ -32,9 +32,6 @@ class HistoryPlot(Element):
     history: RunHistory
     fault_at: int | None
 
-    def text(self) -> str:
-        return ""
-
     def html(self) -> str:
         history = self.history
         steps = np.array(list(history.figures))

@@ -85,13 +85,12 @@ class PlanTable(Displayable, list[Plan]):
         elif stray := next((plan.name for plan in enabled if not plan.name.endswith("+")), None):
             raise ValueError(f"a plan file cannot hold a checkpoint such as {stray!r}; save this choice as a .py file")
         else:
-            counts = (-1 if self._chosen[plan.name] == plan.count else self._chosen[plan.name] for plan in enabled)
-            entries = [
-                f"{plan.name}:{2 if plan.compromise else 1}:{count}"
-                for plan, count in zip(enabled, counts, strict=True)
-            ]
-            text = json.dumps(entries, indent=2)
+            text = json.dumps([self._file_entry(plan) for plan in enabled], indent=2)
         return destination.write(text + "\n")
+
+    def _file_entry(self, plan: Plan) -> str:
+        chosen = self._chosen[plan.name]
+        return f"{plan.name}:{2 if plan.compromise else 1}:{-1 if chosen == plan.count else chosen}"
 
     def _headline(self) -> str:
         summary = self.summary
@@ -145,9 +144,8 @@ class PlanTable(Displayable, list[Plan]):
             choice = "This choice" if summary.in_pytorch else "The nearest choice"
             elements.append(Folded(f"{choice} in plain PyTorch, without ortlab", [CodeBlock(self.code)]))
         elements += [Paragraph(muted(note)) for note in self._notes()]
-        return Document(
-            "Recompute", summary.spec if isinstance(summary.spec, str) else ", ".join(summary.spec), elements
-        )
+        spec = summary.spec if isinstance(summary.spec, str) else ", ".join(summary.spec)
+        return Document("Recompute", spec, elements)
 
 
 def _largest_holders(summary: StashSummary) -> list[tuple[str, int]]:

@@ -58,19 +58,19 @@ class Report(Displayable):
     """What `ortlab.report` returns: a snapshot of one step that displays itself."""
 
     def __init__(self, model: str, step: Step | None, transitions: Sequence[str], fast: bool) -> None:
-        self._model = model
-        self._step = step
+        """`step` is None if the model was never called."""
+        self._was_called = step is not None
+        self._step = step = step or Step(model, (), {}, {}, False, False, "", ort_operators=0)
         self._transitions = transitions
         self._fast = fast
-        self.provider = step.provider if step else None
-        nodes = [node for node in step.nodes if node.gradient != "stops" and not node.is_update] if step else []
+        self.provider = step.provider
+        nodes = [node for node in step.nodes if node.gradient != "stops" and not node.is_update]
         forward = [node for node in nodes if node.phase == "forward"]
         self._left_by_backward = [node for node in nodes if node.is_left_by_backward]
         self.left_out = _grouped([node for node in forward if node.runs_in == "torch"] + self._left_by_backward)
         self._python_ops = _grouped([node for node in forward if node.runs_in == "pythonop"])
-        self._in_ort = step.ort_operators if step else 0
-        self._operators = self._in_ort + sum(entry.count for entry in self.left_out + self._python_ops)
-        self.operators_share = self._in_ort / max(self._operators, 1)
+        self._operators = step.ort_operators + sum(entry.count for entry in self.left_out + self._python_ops)
+        self.operators_share = step.ort_operators / max(self._operators, 1)
         # Backward is split between ORT and PyTorch as forward is, unless it leaves extra work to PyTorch.
         shared_out = nodes if self._left_by_backward else forward
         self._flops = max(sum(node.flops for node in shared_out), 1)
@@ -81,12 +81,10 @@ class Report(Displayable):
             if node.runs_in == "pythonop":
                 self._in_python_ops[node.op] += node.flops
         rows = Counter(row[-1] for row in _rows(self.left_out))
-        misfit = step.misfit.reason if step and step.misfit else None
+        misfit = step.misfit.reason if step.misfit else None
         self._common_reasons = [reason for reason in rows if rows[reason] > _MOST_ROWS_A_REASON or reason == misfit]
 
     def _subtitle(self) -> str:
-        if not self._step:
-            return "never called"
         step = self._step
         passes = max((node.backward_pass for node in step.nodes), default=0)
         counts = [f"{step.calls} calls"] if step.calls > 1 else []
@@ -96,19 +94,17 @@ class Report(Displayable):
         modes = "train" if step.training else "eval", f"gradients {'on' if step.grad_enabled else 'off'}"
         return f"last step: {', '.join([*counts, *modes])}"
 
-    def _shares(self) -> list[tuple[float, str]]:
-        counts = f" ({self._in_ort} of {self._operators})" if self._operators else ""
+    def _shares(self) -> list[object]:
+        counts = f" ({self._step.ort_operators} of {self._operators})" if self._operators else ""
         operators = f"{_percent(self.operators_share)} of operators in ORT{counts}"
         bound = "at most " if self._uncounted and self.flops_share else ""
-        return [
-            (self.flops_share, f"{bound}{_percent(self.flops_share)} of FLOPs in ORT"),
-            (self.operators_share, operators),
-        ]
+        flops = f"{bound}{_percent(self.flops_share)} of FLOPs in ORT"
+        return [bar(self.flops_share, flops), bar(self.operators_share, operators)]
 
     def _causes(self) -> list[str]:
         """What keeps much of the work out of ORT, each said once."""
         causes = []
-        misfit = self._step.misfit if self._step else None
+        misfit = self._step.misfit
         for reason in self._common_reasons:
             entries = [entry for entry in self.left_out if entry.reason == reason]
             count = sum(entry.count for entry in entries)
@@ -132,22 +128,22 @@ class Report(Displayable):
 
     def _methods(self) -> list[str]:
         """How ORT ran the step, where that differs from what the program says."""
-        nodes = [node for node in self._step.nodes if node.runs_in == "ort"] if self._step else []
+        nodes = [node for node in self._step.nodes if node.runs_in == "ort"]
         dtypes = {each.dtype for node in nodes for each in (*node.input_shapes, *node.shapes)}
         part = ", apart from products, sums and copies" if self.provider == "cuda" else ""
         methods = [f"Values are stored in {name} and computed in float32{part}." for name in _HALVES if name in dtypes]
         if any(node.op == "Scan" and node.torch_op == "attention" for node in nodes):
             methods.append("Long attention runs in tiles, which skip the keys that its mask hides.")
-        if self._step and (skipped := skipping_in_words(self._step)):
+        if skipped := skipping_in_words(self._step):
             methods.append(skipped)
         return methods
 
     def _providers(self) -> list[Paragraph | Table]:
         """On which provider each region ran, and why."""
         groups: dict[tuple[str, str], list[RegionInfo]] = {}
-        for region in self._step.regions.values() if self._step else ():
+        for region in self._step.regions.values():
             groups.setdefault((region.provider, region.provider_reason), []).append(region)
-        if not self._step or len(groups) < 2:
+        if len(groups) < 2:
             return [Paragraph(f"ORT used its {name} provider, because {reason}.") for name, reason in groups]
         flops = Counter[str | None]()
         for node in self._step.nodes:
@@ -161,7 +157,7 @@ class Report(Displayable):
 
     def _models(self) -> list[str]:
         """For a record: where gradients went."""
-        if not (self._step and self._step.is_recorded):
+        if not self._step.is_recorded:
             return []
         forward = [node for node in self._step.nodes if node.phase == "forward"]
         names = list(dict.fromkeys(node.module.partition(".")[0] for node in forward if node.module))
@@ -184,8 +180,6 @@ class Report(Displayable):
 
     def _facts(self) -> list[str]:
         step = self._step
-        if not step:
-            return [_NEVER_CALLED]
         findings = [f"The step raised {step.error}"] if step.error else []
         findings += filter(None, [step.finding])
         if not step.nodes and (step.notes or step.is_recorded or findings):
@@ -205,7 +199,7 @@ class Report(Displayable):
 
     def _tables(self) -> list[Table]:
         tables = []
-        root = "(none)" if self._step and self._step.is_recorded else "(model)"
+        root = "(none)" if self._step.is_recorded else "(model)"
         singly = [entry for entry in self.left_out if entry.reason not in self._common_reasons]
         for caption, entries, columns in ("Left in PyTorch", singly, 5), ("PythonOps", self._python_ops, 4):
             rows = [
@@ -216,7 +210,7 @@ class Report(Displayable):
                 more = f" (the first {_MOST_ROWS} of {len(rows)}; .left_out has all)" if len(rows) > _MOST_ROWS else ""
                 header = ("operator", "calls", "module", "source", "reason")[:columns]
                 tables.append(Table(header, rows[:_MOST_ROWS], caption + more))
-        measured = [region for region in self._step.regions.values() if region.measured] if self._step else []
+        measured = [region for region in self._step.regions.values() if region.measured]
         if chosen := _rows([LeftOut("", region.module, "", region.measured, 1) for region in measured]):
             regions = [(code(module), calls, reason) for _, calls, module, _, reason in chosen]
             tables.append(Table(("module", "calls", "reason"), regions, "Chosen for ORT"))
@@ -227,6 +221,7 @@ class Report(Displayable):
         return tables
 
     def _document(self) -> Document:
-        lines = [bar(*share) for share in self._shares() if self._step] + self._facts()
+        subtitle = self._subtitle() if self._was_called else "never called"
+        lines = [*self._shares(), *self._facts()] if self._was_called else [_NEVER_CALLED]
         elements = [*map(Paragraph, lines), *self._providers(), *self._tables()]
-        return Document(self._model, self._subtitle(), elements, heading="{} ({})")
+        return Document(self._step.model, subtitle, elements, heading="{} ({})")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from ortlab._step.blocks import stack_of
+from ortlab._step.blocks import paths_to
 from ortlab._step.step import Step
 from ortlab._step.times import BUILDING, Activity, Stretch, Times
 
@@ -46,7 +46,7 @@ def _bars(times: Times, modules_of: Callable[[Activity], Sequence[str]], sliver:
 
 
 def _around(module: str) -> list[str]:
-    return [path for path, _ in stack_of(module, {}) if path]
+    return paths_to(module) if module else []
 
 
 def _kind(own: Sequence[Stretch]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ortlab._step.blocks import stack_of
+from ortlab._step.blocks import paths_to
 from ortlab._step.step import Step, StepNode
 from ortlab._step.times import Stretch, Times
 from ortlab._step.units import format_bytes, format_seconds
@@ -60,7 +60,7 @@ def costs_by_module(step: Step, parameters: Mapping[str, int]) -> list[ModuleCos
     for node in step.nodes:
         if not node.is_update:
             found.setdefault(node.module, ModuleCosts(node.module, "", 0)).nodes.append(node)
-            for path, _ in stack_of(node.module, {}):
+            for path in paths_to(node.module):
                 places[path][node.runs_in] += node.flops + 1
     for stretch in step.times.stretches if step.times else ():
         path = stretch.activity.module

@@ -1,7 +1,8 @@
 /** The live graph. All markup comes from `tag`, which escapes users' text. */
 const SLOW_KERNEL_MS = 2500;
 const [PHONE_WIDTH, DETAILS_BESIDE_FROM] = [560, 860];
-const [LEAST_HEIGHT, FRONT_END_HEIGHT] = [260, 130]; // the second is what JupyterLab's bars take of the window
+const LEAST_HEIGHT = 260;
+const FRONT_END_HEIGHT = 130; // what JupyterLab's bars take of the window
 
 class GraphView {
   /** `content` has the `view`, and may have a fixed `height` and what `netron` needs. */
@@ -155,7 +156,8 @@ class GraphView {
   }
 
   showSelection() {
-    const [id, cards] = [this.outline.selected, this.cards];
+    const { cards } = this;
+    const id = this.outline.selected;
     const chosen = cards.find((card) => card.dataset.id === id);
     const side = (card) => card.classList.contains("og-forward");
     for (const card of cards) {

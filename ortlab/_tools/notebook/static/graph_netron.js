@@ -22,9 +22,8 @@ class NetronPane {
   openSelection() {
     const { tree, selection: { item, node } } = this.graph.outline;
     const inOrt = (node ? [node] : (item ?? tree.root).nodes).filter((each) => each.region);
-    const chosen = best([...grouped(inOrt, (each) => each.region)], ([, own]) => [flopsOf(own), own.length]);
-    if (!chosen) throw new Error("The selection did not run in ORT, so it has no ONNX model. Select a blue card, or nothing.");
-    return this.open(chosen[0], "optimized");
+    if (!inOrt.length) throw new Error("The selection did not run in ORT, so it has no ONNX model. Select a blue card, or nothing.");
+    return this.open(busiest(inOrt, (each) => each.region), "optimized");
   }
 
   async open(region, wantedStage) {

@@ -1,6 +1,10 @@
 /** Netron in a sandboxed frame that can reach no host: its files come from the kernel, or from the output if they were asked for. */
 const NETRON_POLICY = "default-src 'none'; script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'; img-src data: blob:";
 
+/** Undoes `packed` of outputs.py. It stands here since an exported file's output has only this script. */
+const unpacked = (packed) => new Response(new Blob([bytesOf(packed)]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+const bytesOf = (base64) => Uint8Array.from(atob(base64), (char) => char.charCodeAt(0));
+
 /** Runs inside the frame, so it can use nothing else of this module. */
 function startNetron() {
   const closeOnEscape = ({ key, target }) => key === "Escape" && target.tagName !== "INPUT" && parent.postMessage({ closed: true }, "*");
@@ -72,4 +76,15 @@ function netronFrame(content, isDark) {
   frame.srcdoc = netronPage(content.files, isDark);
   frame.addEventListener("load", () => frame.contentWindow.postMessage(content, "*"));
   return frame;
+}
+
+/** Puts Netron, with an exported file, into `holder`. */
+async function showExported(holder, pack) {
+  const { files, model, name } = await unpacked(pack);
+  const frame = netronFrame({ files, model: bytesOf(model), name }, document.body.dataset.jpThemeLight === "false");
+  frame.style.cssText = "width:100%;height:480px;box-sizing:border-box;border:1px solid #8884;border-radius:8px";
+  window.addEventListener("message", ({ source, data }) => {
+    if (source && source === frame.contentWindow && data.failure) holder.textContent = `Netron could not start: ${data.failure}`;
+  });
+  holder.replaceChildren(frame);
 }

@@ -1,8 +1,6 @@
 /** Starts the outputs that outputs.py wrote, and joins them to their kernel if it is there. */
-const [LINK_PATIENCE_MS, STORE_AFTER_MS] = [2000, 350];
-
-const bytesOf = (base64) => Uint8Array.from(atob(base64), (char) => char.charCodeAt(0));
-const unpacked = (packed) => new Response(new Blob([bytesOf(packed)]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+const LINK_PATIENCE_MS = 2000;
+const STORE_AFTER_MS = 350;
 
 /** An output's way to the kernel that made it. `identity` is undefined in a published copy. */
 class Connection {

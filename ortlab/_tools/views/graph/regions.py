@@ -1,5 +1,6 @@
 """Finds the ONNX model of a region that the user named."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -10,34 +11,36 @@ from ortlab._step.units import first_few
 
 from .tree import is_within
 
-STAGES: tuple[Stage, ...] = get_args(Stage)
-
 
 def regions_of(step: Step, nodes: Sequence[StepNode]) -> dict[str, RegionInfo]:
     return {node.region: step.regions[node.region] for node in nodes if node.region}
 
 
-def largest_region(step: Step, nodes: Sequence[StepNode]) -> RegionInfo | None:
-    """The first of the regions that do most of these nodes' work."""
-    work: dict[str, tuple[int, int]] = {}
+def find_region(
+    step: Step, nodes: Sequence[StepNode], name: str | None, stage: Stage | None
+) -> tuple[RegionInfo, Stage]:
+    """`name` is a region's key or a module's path. The stage is checked, or else the default."""
+    region = step.regions[name if name and name in step.regions else _largest_region(step, nodes, name)]
+    if stage is None:
+        stage = "optimized" if "optimized" in region.stages else region.stages[-1]
+    if stage not in region.stages:
+        why = "this region ran without gradients" if stage in get_args(Stage) else f"there is no stage {stage!r}"
+        raise ValueError(f"{why}; choose from {', '.join(region.stages)}")
+    return region, stage
+
+
+def _largest_region(step: Step, nodes: Sequence[StepNode], module: str | None) -> str:
+    """The key of the first of the regions that do most of this module's work in forward."""
+    flops = Counter[str]()
+    counts = Counter[str]()
     for node in nodes:
-        if node.region and node.phase == "forward":
-            flops, count = work.get(node.region, (0, 0))
-            work[node.region] = flops + node.flops, count + 1
-    if not work:
-        return next(iter(regions_of(step, nodes).values()), None)
-    return step.regions[max(work, key=work.__getitem__)]
-
-
-def find_region(step: Step, nodes: Sequence[StepNode], name: str | None) -> RegionInfo:
-    """By key, or else the largest region in the module of that path."""
-    if name and name in step.regions:
-        return step.regions[name]
-    if region := largest_region(step, [node for node in nodes if is_within(node.module, str(name or ""))]):
-        return region
-    if keys := list(regions_of(step, nodes)):
-        known = first_few([repr(key) for key in keys], 5)
-        raise ValueError(f"{name!r} is neither a region ({known}) nor a module that ran in ORT")
+        if node.region and is_within(node.module, str(module or "")):
+            flops[node.region] += node.flops if node.phase == "forward" else 0
+            counts[node.region] += node.phase == "forward"
+    if flops:
+        return max(flops, key=lambda key: (flops[key], counts[key]))
+    if keys := list(map(repr, regions_of(step, nodes))):
+        raise ValueError(f"{module!r} is neither a region ({first_few(keys, 5)}) nor a module that ran in ORT")
     raise ValueError("nothing here ran in ORT, so there is no ONNX model")
 
 
@@ -73,19 +76,10 @@ def _rename(graph: Any, names: Mapping[str, str]) -> None:
 
 def about_saved_region(step: Step, nodes: Sequence[StepNode], stage: Stage | None) -> str:
     """What a graph's .onnx file holds, since one might expect the whole model."""
-    region = find_region(step, nodes, None)
+    region, stage = find_region(step, nodes, None, stage)
     keys = list(regions_of(step, nodes))
     place = f"{keys.index(region.id) + 1} of {len(keys)}, in {region.module or 'the model'}"
     return (
-        f"the {checked_stage(region, stage)} graph of one ORT region ({place}). Its weights are inputs, and are not in "
+        f"the {stage} graph of one ORT region ({place}). Its weights are inputs, and are not in "
         "the file. For the whole model with its weights, use %ort_export."
     )
-
-
-def checked_stage(region: RegionInfo, stage: Stage | None) -> Stage:
-    if stage is None:
-        return "optimized" if "optimized" in region.stages else region.stages[-1]
-    if stage not in region.stages:
-        why = "this region ran without gradients" if stage in STAGES else f"there is no stage {stage!r}"
-        raise ValueError(f"{why}; choose from {', '.join(region.stages)}")
-    return stage

@@ -14,26 +14,18 @@ import quickjs
 import resvg_py
 from PIL import Image, PngImagePlugin
 
-from ortlab._base.errors import first_line
-from ortlab._tools.views.document import aligned
-
 from .scene import Scene
 from .style import Theme, stylesheet
 
 View = Mapping[str, Any]  # a colour and, once someone has clicked, what is expanded and selected
-
-# They share one scope, and none touches a page. Constants must stand before those that use them.
-_NAMES = (
-    "lists", "units", "items", "values", "captions", "shapes", "rows", "heat", "outline", "search", "layout", "cards",
-    "picture", "details", "text",
-)  # fmt: skip
 _HEADER_BYTES = 33  # the signature and the chunk that must come first
 
 
 @functools.cache
 def drawing_script() -> str:
+    """The scripts share one scope, and none touches a page. None may need another's constants as it loads."""
     widths = {"plain": _helvetica_widths("Helvetica"), "bold": _helvetica_widths("Helvetica-Bold")}
-    sources = ((Path(__file__).with_name("script") / f"{name}.js").read_text(encoding="utf-8") for name in _NAMES)
+    sources = (path.read_text(encoding="utf-8") for path in sorted(Path(__file__).with_name("script").glob("*.js")))
     return "\n".join([f"const EMS = {json.dumps(widths, separators=(',', ':'))};", *sources])
 
 
@@ -54,26 +46,13 @@ class Still:
     height: float
     text: str
 
-    @property
-    def heading(self) -> str:
-        return first_line(self.text)
-
 
 def still_of(scene: Scene, view: View, theme: Theme = "light") -> Still:
-    parts = "[String(picture.document(theme, css)), picture.height, textTree(outline)]"
-    expression = f"((picture) => {parts})(new Picture(outline))"
-    svg, height, words = evaluate(expression, scene, view, theme=theme, css=stylesheet(theme))
-    return Still(svg, height, _as_text(words))
+    return Still(*evaluate("stillOf(outline, theme, css)", scene, view, theme=theme, css=stylesheet(theme)))
 
 
 def text_of(scene: Scene, view: View) -> str:
-    return _as_text(evaluate("textTree(outline)", scene, view))
-
-
-def _as_text(words: Mapping[str, Any]) -> str:
-    header, *lines = aligned([words["header"], *(row["cells"] for row in words["rows"])], right=[1])
-    body = [text for line, row in zip(lines, words["rows"], strict=True) for text in (line, row["secondLine"]) if text]
-    return "\n".join([words["heading"], header, *body, *words["notices"]])
+    return evaluate("textTree(outline)", scene, view)
 
 
 def to_png(still: Still, scale: float, tallest: int = 32_000) -> bytes:

@@ -73,12 +73,6 @@ def _plain_item(item: Item, numbers: Mapping[str, int]) -> dict[str, Any]:
     return plain
 
 
-def checked_depth(depth: int | None) -> int | None:
-    if depth is not None and (isinstance(depth, bool) or not isinstance(depth, int) or depth < 1):
-        raise ValueError(f"depth must be a whole number from 1 up, not {depth!r}")
-    return depth
-
-
 def checked_module(step: Step, module: str | None) -> str:
     if module is None or module == "":
         return ""

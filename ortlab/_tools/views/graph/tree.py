@@ -22,30 +22,24 @@ class Item:
     key: str  # the same in any step of the same model, so that what is expanded outlives a new step
     kind: Kind
     module: str
-    forward: tuple[StepNode, ...]
-    backward: tuple[StepNode, ...]
     signature: int  # equal for items that do the same work
     children: tuple["Item", ...] = ()
     call: int = 0  # on a module that is one of several calls of the whole model
+    forward: tuple[StepNode, ...] = ()  # only an operator has nodes of its own
+    backward: tuple[StepNode, ...] = ()
 
     @classmethod
     def around(cls, key: str, kind: Kind, module: str, children: Sequence["Item"], identity: object = None) -> "Item":
-        forward = tuple(node for child in children for node in child.forward)
-        backward = tuple(node for child in children for node in child.backward)
         signature = hash((kind, identity, *(child.signature for child in children)))
-        return cls(key, kind, module, forward, backward, signature, tuple(children))
+        return cls(key, kind, module, signature, tuple(children))
 
     @property
-    def nodes(self) -> tuple[StepNode, ...]:
-        return self.forward + self.backward
+    def first_node(self) -> StepNode:
+        return (self.forward or self.backward)[0]
 
 
 def is_within(path: str, module: str) -> bool:
     return not module or path == module or path.startswith(module + ".")
-
-
-def _relative(path: str, module: str) -> str:
-    return path[len(module) :].removeprefix(".")
 
 
 def build_tree(step: Step, nodes: Sequence[StepNode], module: str = "") -> Item:
@@ -56,9 +50,10 @@ def build_tree(step: Step, nodes: Sequence[StepNode], module: str = "") -> Item:
     if not has_several_calls or (step.is_recorded and not module):  # there each call has its model's row
         return _module_item(module, operators, step.modules, calls)
     children: list[Item] = []
-    for call, own in groupby(operators, lambda operator: operator.nodes[0].call):
-        inside = _children(module, list(own), step.modules, calls)
-        if call and any(item.forward for item in inside):
+    for call, group in groupby(operators, lambda operator: operator.first_node.call):
+        own = list(group)
+        inside = _children(module, own, step.modules, calls)
+        if call and any(operator.forward for operator in own):
             key = f"call:{call}:{len(children)}"
             inside = [replace(Item.around(key, "module", module, _fold(inside, key, module)), call=call)]
         children += inside
@@ -85,7 +80,7 @@ def _operators(nodes: Sequence[StepNode]) -> list[Item]:
 def _operator(forward: tuple[StepNode, ...], backward: tuple[StepNode, ...]) -> Item:
     first = (forward or backward)[0]
     signature = hash((_operands(first), *map(_role, forward + backward)))
-    return Item(f"node:{first.id}", "operator", first.module, forward, backward, signature)
+    return Item(f"node:{first.id}", "operator", first.module, signature, forward=forward, backward=backward)
 
 
 def _operands(node: StepNode) -> tuple[object, ...]:
@@ -98,9 +93,7 @@ def _operands(node: StepNode) -> tuple[object, ...]:
         return operand.dtype, operand.shape[1:] if operand.shape[:1] == rows else operand.shape
 
     inputs = node.python_op.arguments if node.python_op else node.input_shapes
-    rates = (
-        repr(each) for each in node.constants if isinstance(each, float)
-    )  # a whole number may count a loop's turns
+    rates = [repr(each) for each in node.constants if isinstance(each, float)]  # a whole number may count loop turns
     return *map(without_rows, (*inputs, *node.shapes)), *node.attributes.items(), *rates, node.provider
 
 
@@ -153,10 +146,10 @@ def _visits(parent: str, operators: Sequence[Item]) -> list[_Sibling]:
     latest: dict[str, _Sibling] = {}
     home: dict[str, _Sibling] = {}
     for position, operator in enumerate(operators):
-        child = _relative(operator.module, parent).partition(".")[0]
+        child = operator.module[len(parent) :].removeprefix(".").partition(".")[0]
         feeders = {home[source] for node in operator.forward for source in node.inputs if source in home}
         visit = latest.get(child) if child else None
-        is_same_call = visit is not None and visit.operators[-1].nodes[0].call == operator.nodes[0].call
+        is_same_call = visit is not None and visit.operators[-1].first_node.call == operator.first_node.call
         if visit is None or not is_same_call or any(feeder.upstream >> visit.number & 1 for feeder in feeders):
             visit = latest[child] = _Sibling(".".join(filter(None, (parent, child))), len(visits))
             visits.append(visit)
@@ -243,5 +236,7 @@ def _group_operators(items: Sequence[Item], key: str, module: str) -> list[Item]
 
 
 def _is_plain_operator(item: Item) -> bool:
-    node = item.nodes[0]
-    return item.kind == "operator" and node.runs_in != "pythonop" and node.gradient != "stops" and not node.is_update
+    if item.kind != "operator":
+        return False
+    node = item.first_node
+    return node.runs_in != "pythonop" and node.gradient != "stops" and not node.is_update

@@ -9,6 +9,8 @@ const kindOf = (node) => (isPythonOp(node) && node.phase === "backward" ? "Pytho
 /** The engine writes some slow operators out as several fast ones. */
 const wholeOperator = (node) => node.attributes["part of"] ?? node.op;
 const flopsOf = (nodes) => sum(nodes, (node) => node.flops);
+/** The key, such as an engine or a region, under which most of these nodes' work falls. */
+const busiest = (nodes, keyOf) => best([...Map.groupBy(nodes, keyOf)], ([, own]) => [flopsOf(own), own.length])[0];
 const firstShape = (node) => (node?.shapes.length ? shapeOf(node.shapes[0]) : "");
 /** Control characters would break XML, and steer a terminal. */
 const printable = (text) => (/^[ -~]*$/.test(text) ? text : text.replace(/[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}\uFFFE\uFFFF]/gu, " "));
@@ -42,7 +44,7 @@ function factsOf(tree, phase, nodes) {
 }
 
 function nodeCaption(node) {
-  const [title, info] = [node.op, node.python_op];
+  const { op: title, python_op: info } = node;
   if (!isPythonOp(node)) return { title, note: present(roleOf(node), nodeNote(node)).join(", "), figure: firstShape(node) };
   const caption = { title, note: kindOf(node), figure: "" };
   if (!info) return caption;
@@ -97,14 +99,9 @@ function span(first, last) {
 /** Their operators by name, the most telling first. */
 function mainOperators(nodes) {
   const dullness = (op) => (PLUMBING.test(op) ? 2 : Number(ARITHMETIC.test(op)));
-  const ranked = [...grouped(nodes, wholeOperator)].map(([op, own]) => ({ op, dullness: dullness(op), flops: flopsOf(own) }));
+  const ranked = [...Map.groupBy(nodes, wholeOperator)].map(([op, own]) => ({ op, dullness: dullness(op), flops: flopsOf(own) }));
   const names = ranked.sort((first, second) => first.dullness - second.dullness || second.flops - first.flops).map(({ op }) => op);
   return present(...names.slice(0, MOST_OPERATORS), names.length > MOST_OPERATORS && "…").join(", ");
-}
-
-/** Where most of their work ran. */
-function mainEngine(nodes) {
-  return best([...grouped(nodes, (node) => node.runs_in)], ([, own]) => [flopsOf(own), own.length])[0];
 }
 
 const headingOf = (tree) => (tree.step.is_recorded && tree.module) || present(tree.step.model, tree.module).join(".");

@@ -1,11 +1,10 @@
 /** Draws cards, and the headings of frames. */
-const TITLE = { size: LARGE, isBold: true };
 const LEAST_TITLE_WIDTH = 44;
 const ROOMY_CARD = 190; // a narrower card leaves out the counts of what is inside
 
 function drawCard(tree, card, heat) {
   const { row: { item }, nodes, phase } = card;
-  const engine = mainEngine(nodes);
+  const engine = busiest(nodes, (node) => node.runs_in);
   const caption = cardCaption(tree, card.row, phase, nodes);
   const isRecomputed = nodes.some((node) => node.recomputed);
   const isRebuilt = isRecomputed && item.isLeaf;

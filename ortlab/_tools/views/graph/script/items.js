@@ -31,9 +31,9 @@ class Item {
     return this.parent ? [...this.parent.way, this] : [this];
   }
 
-  visit(action) {
-    action(this);
-    for (const child of this.children) child.visit(action);
+  /** This item and all inside it. */
+  get all() {
+    return [this, ...this.children.flatMap((child) => child.all)];
   }
 }
 
@@ -56,19 +56,14 @@ class Tree {
     });
     this.root = new Item(scene.root, this.nodes);
     this.hasSeveralPasses = this.nodes.some((node) => node.backward_pass > 1);
-    this.items = new Map();
+    this.items = new Map(this.root.all.map((item) => [item.key, item]));
     this.homes = new Map(); // a node's id -> the node, and the operator item that holds it
-    this.root.visit((item) => {
-      this.items.set(item.key, item);
+    for (const item of this.items.values()) {
       if (item.isLeaf) for (const node of item.nodes) this.homes.set(node.id, { item, node });
-    });
-    this.readers = new Map(scene.read_outside.map((id) => [id, [null]]));
-    for (const node of this.nodes) {
-      for (const source of node.inputs) {
-        if (!this.readers.has(source)) this.readers.set(source, []);
-        this.readers.get(source).push(node.id);
-      }
     }
+    // An edge is the id of a node, and that of its reader, or null for one outside the module that is drawn.
+    this.edges = this.nodes.flatMap((node) => node.inputs.map((source) => [source, node.id]));
+    this.readers = Map.groupBy(this.edges.concat(scene.read_outside.map((id) => [id, null])), ([source]) => source);
   }
 
   classOf(item) {
@@ -79,7 +74,7 @@ class Tree {
   /** A test of whether something other than these nodes reads a node. */
   readerTest(nodes) {
     const inside = new Set(nodes.map((node) => node.id));
-    return (node) => this.readers.get(node.id)?.some((id) => !inside.has(id)) ?? false;
+    return (node) => this.readers.get(node.id)?.some(([, reader]) => !inside.has(reader)) ?? false;
   }
 
   /** Which of the `candidates` gives the result that these forward nodes hand on. The last may only update a buffer. */

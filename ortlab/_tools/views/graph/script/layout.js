@@ -15,7 +15,7 @@ class Layout {
     this.cardWidth = (this.width - 2 * this.margin - this.gutter) / (this.isTwoSided ? 2 : 1);
     Object.assign(this, { height: TOP, cards: [], bands: [] }); // a band is the vertical extent of a row
     for (const row of outline.rows()) this.place(row, 0);
-    const links = this.links(outline.tree.nodes);
+    const links = this.links(outline.tree.edges);
     this.wires = ["forward", "backward"].flatMap((phase) => this.route(this.cards.filter((card) => card.phase === phase), links));
   }
 
@@ -24,7 +24,8 @@ class Layout {
   }
 
   place(row, level) {
-    const [top, { item }] = [this.height, row];
+    const { item } = row;
+    const top = this.height;
     if (isFrame(row)) {
       this.height += FRAME_HEAD;
       for (const inner of row.rows) this.place(inner, level + 1);
@@ -46,8 +47,7 @@ class Layout {
   }
 
   /** The cards that each card feeds. */
-  links(nodes) {
-    let edges = nodes.flatMap((node) => node.inputs.map((source) => [source, node.id]));
+  links(edges) {
     for (const { row } of [...this.bands].sort((first, second) => first.level - second.level)) {
       if (standsForOthers(row)) edges = ontoFirstMember(edges, row.repeat.children);
     }
@@ -65,7 +65,8 @@ class Layout {
   /** A wire's `lane` is the x at which it passes other cards. Wires from one card share a lane, and short ones take the inner lanes. */
   route(column, links) {
     const position = new Map(column.map((card, index) => [card, index]));
-    const [wires, detours, lanes] = [[], [], []];
+    const wires = [];
+    const detours = [];
     for (const source of column) {
       const goesDown = source.phase === "forward";
       const isNext = (target) => position.get(target) === position.get(source) + (goesDown ? 1 : -1);
@@ -76,6 +77,7 @@ class Layout {
       const slots = [2 * position.get(source) + Number(goesDown), ...far.map((card) => 2 * position.get(card) + Number(!goesDown))];
       if (far.length) detours.push({ source, far, low: Math.min(...slots), high: Math.max(...slots) });
     }
+    const lanes = [];
     for (const detour of detours.sort((first, second) => first.high - first.low - (second.high - second.low))) {
       const free = lanes.find((lane) => lane.every((other) => other.high < detour.low || other.low > detour.high));
       if (free) free.push(detour);

@@ -1,13 +1,6 @@
 const MOST_CARDS = 2000;
 const MOST_LISTED = 48;
 
-class TooManyCards extends Error {
-  constructor(count) {
-    const limit = withCommas(MOST_CARDS);
-    super(`That would show ${withCommas(count)} nodes, and the limit is ${limit}. Collapse something first, or draw one module.`);
-  }
-}
-
 /** A step's tree with what is expanded, selected and coloured in it. It never shows more than MOST_CARDS nodes. */
 class Outline {
   /** `view` is what an earlier outline's `view` gave, or only a colour. */
@@ -130,7 +123,8 @@ class Outline {
     const count = this.countCards();
     if (count <= MOST_CARDS) return null;
     this.opened = before;
-    return new TooManyCards(count);
+    const limit = withCommas(MOST_CARDS);
+    return new Error(`That would show ${withCommas(count)} nodes, and the limit is ${limit}. Collapse something first, or draw one module.`);
   }
 
   change(keys) {
@@ -138,4 +132,24 @@ class Outline {
     if (refusal) throw refusal;
     this.depthNotice = "";
   }
+}
+
+/** Finds modules and nodes by name, visible or not, from top to bottom. A module that matches hides the matches inside it. */
+function search(tree, query) {
+  const text = query.trim().toLowerCase();
+  const has = (...names) => names.join(" ").toLowerCase().includes(text);
+  const matchesIn = (parent) =>
+    parent.children.flatMap((item) => {
+      if (item.isLeaf) {
+        const node = item.nodes.find((each) => has(...searchWords(each)));
+        return node ? [{ item, node }] : [];
+      }
+      return item.kind === "module" && has(item.module, tree.classOf(item)) ? [{ item: item.shown }] : matchesIn(item);
+    });
+  return text ? matchesIn(tree.root) : [];
+}
+
+function searchWords(node) {
+  const kinds = [node.runs_in !== "ort" && kindOf(node), node.recomputed && "recomputed", node.is_frozen && "frozen"];
+  return present(node.op, wholeOperator(node), node.torch_op, node.provider, ...kinds, isDamaged(node) && nonfiniteName([node]));
 }

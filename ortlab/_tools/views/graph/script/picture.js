@@ -66,7 +66,8 @@ class Picture {
   /** What joins the two passes of a row: a ribbon as thick as its stash, or else a line. */
   bridge({ row: { item }, top, bottom }, mostStashed) {
     const { margin, cardWidth, gutter } = this.layout;
-    const [left, middle, stashed] = [margin + cardWidth, (top + bottom) / 2, stashOf(item.nodes)];
+    const [left, middle] = [margin + cardWidth, (top + bottom) / 2];
+    const stashed = stashOf(item.nodes);
     const parts = [];
     if (item.isLeaf && item.backward.length > 1) {
       const [centre, right] = [left + gutter / 2, left + gutter];
@@ -87,7 +88,8 @@ class Picture {
   }
 
   flow({ row: { item }, top, bottom }) {
-    const [x, middle, words] = [this.layout.left("backward"), (top + bottom) / 2, flowInWords(this.tree, item)];
+    const [x, middle] = [this.layout.left("backward"), (top + bottom) / 2];
+    const words = flowInWords(this.tree, item);
     if (!words || !item.forward.some(isDetach)) return text("og-muted og-flow", x + 26, middle, words);
     return [mark("detach", x + 14, middle), text("og-count og-mark-detach og-flow", x + 26, middle, words, { isBold: true })];
   }
@@ -137,6 +139,12 @@ class Picture {
     }
     return legend;
   }
+}
+
+/** The fields of a `Still`, in rendering.py. */
+function stillOf(outline, theme, stylesheet) {
+  const picture = new Picture(outline);
+  return [String(picture.document(theme, stylesheet)), picture.height, textTree(outline)];
 }
 
 const moved = (x, y, ...parts) => tag("g", { transform: d`translate(${x} ${y})` }, parts);

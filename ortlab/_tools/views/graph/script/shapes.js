@@ -1,18 +1,11 @@
 /** Small pieces of SVG and HTML. All text passes through `tag`, and is escaped there. */
 const [SMALL, LARGE] = [11, 12]; // sizes of text
+const TITLE = { size: LARGE, isBold: true };
 const ESCAPES = { "&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;" };
 const LIKE_IN_WIDTH = { "×": "+", "·": ".", "–": "0", "µ": "u" };
 
 /** Text that is already SVG or HTML. */
-class Markup {
-  constructor(written) {
-    this.written = written;
-  }
-
-  toString() {
-    return this.written;
-  }
-}
+class Markup extends String {}
 
 const escaped = (words) => printable(words).replace(/[&<>"]/g, (char) => ESCAPES[char]);
 const rounded = (number) => Math.round(100 * number) / 100;
@@ -25,11 +18,11 @@ function tag(name, attributes, ...children) {
     if (typeof value === "number") written += ` ${key}="${rounded(value)}"`;
     else if (value) written += ` ${key}="${escaped(value)}"`;
   }
-  const inside = children.flat(Infinity).map((child) => (child instanceof Markup ? child.written : child ? escaped(child) : ""));
+  const inside = children.flat(Infinity).map((child) => (child instanceof Markup ? String(child) : child ? escaped(child) : ""));
   return new Markup(`${written}>${inside.join("")}</${name}>`);
 }
 
-/** In Helvetica, whose widths Arial and Liberation Sans share. scripting.py supplies EMS. */
+/** In Helvetica, whose widths Arial and Liberation Sans share. rendering.py supplies EMS. */
 function textWidth(words, size = SMALL, isBold = false) {
   const ems = isBold ? EMS.bold : EMS.plain;
   let total = 0;

@@ -1,18 +1,20 @@
-/** The words of the picture, for the text tree that rendering.py sets. */
+/** The words of the picture, as a tree in plain text. */
 const spaced = (...words) => present(...words).join(" ");
 
-/** Each of the `rows` has its `cells`, and may have a `secondLine` that runs across the columns. */
 function textTree(outline) {
-  const { tree } = outline;
-  const printed = ({ cells, secondLine }) => ({ cells: cells.map(printable), secondLine: printable(secondLine ?? "") });
-  return {
-    heading: printable(`${headingOf(tree)}: ${summaryOf(tree)}`),
-    header: tree.root.backward.length ? ["forward", "stash", "backward"] : ["forward", "", ""],
-    rows: textRows(outline, outline.rows(), "").map(printed),
-    notices: outline.notices.map(({ words }) => printable(words)),
-  };
+  const { tree, notices } = outline;
+  const header = { cells: tree.root.backward.length ? ["forward", "stash", "backward"] : ["forward", "", ""] };
+  const rows = [header, ...textRows(outline, outline.rows(), "")];
+  const length = (cell) => [...cell].length;
+  const widths = [0, 1].map((column) => largest(rows, ({ cells }) => length(cells[column])));
+  const lines = rows.flatMap(({ cells: [forward, stash, backward], secondLine }) => {
+    const gap = " ".repeat(widths[0] - length(forward) + 2 + widths[1] - length(stash));
+    return present(`${forward}${gap}${stash}  ${backward}`.trimEnd(), secondLine);
+  });
+  return [`${headingOf(tree)}: ${summaryOf(tree)}`, ...lines, ...notices.map(({ words }) => words)].map(printable).join("\n");
 }
 
+/** Each has three `cells`, and may have a `secondLine` that runs across the columns. */
 function textRows(outline, rows, indent) {
   const { tree } = outline;
   return rows.flatMap((row) => {

@@ -1,7 +1,8 @@
 /** The page's half of link.py. It leaves itself where output.js looks for it. */
 export default {
   initialize({ model }) {
-    const [identity, manager] = [model.get("identity"), model.widget_manager];
+    const identity = model.get("identity");
+    const manager = model.widget_manager;
     const links = (window.ortlabLinks ??= new Map());
     const waiting = new Map();
     const kernel = manager?.kernel; // JupyterLab's manager has it
