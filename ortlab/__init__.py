@@ -10,28 +10,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
-__all__ = [
-    "Comparison",
-    "OrtlabError",
-    "OrtlabWarning",
-    "StrictError",
-    "compare",
-    "diff",
-    "doctor",
-    "estimate",
-    "export",
-    "graph",
-    "panel",
-    "plans",
-    "record",
-    "report",
-    "save_page",
-    "set_recompute",
-    "transitions",
-    "unwrap",
-    "watch",
-    "wrap",
-]
 
 # Names resolve on first use, so that `%load_ext ortlab` imports neither torch nor ORT.
 _HOMES = {
@@ -60,21 +38,28 @@ _HOMES = {
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from ._base.errors import OrtlabError, OrtlabWarning, StrictError
-    from ._capture.wrapping import transitions, unwrap, wrap
-    from ._tools.comparison.compare import compare
-    from ._tools.comparison.result import Comparison
-    from ._tools.doctor.checkup import doctor
-    from ._tools.estimate.estimate import estimate
-    from ._tools.export.export import export
-    from ._tools.inspection import plans, report, set_recompute
-    from ._tools.notebook.graph import graph
-    from ._tools.notebook.panel import panel
-    from ._tools.record.diff import diff
-    from ._tools.record.record import record
-    from ._tools.sharing.save_page import save_page
-    from ._tools.watch.watch import watch
+    from ._base.errors import OrtlabError as OrtlabError
+    from ._base.errors import OrtlabWarning as OrtlabWarning
+    from ._base.errors import StrictError as StrictError
+    from ._capture.wrapping import transitions as transitions
+    from ._capture.wrapping import unwrap as unwrap
+    from ._capture.wrapping import wrap as wrap
+    from ._tools.comparison.compare import compare as compare
+    from ._tools.comparison.result import Comparison as Comparison
+    from ._tools.doctor.checkup import doctor as doctor
+    from ._tools.estimate.estimate import estimate as estimate
+    from ._tools.export.export import export as export
+    from ._tools.inspection import plans as plans
+    from ._tools.inspection import report as report
+    from ._tools.inspection import set_recompute as set_recompute
+    from ._tools.notebook.graph import graph as graph
+    from ._tools.notebook.panel import panel as panel
+    from ._tools.record.diff import diff as diff
+    from ._tools.record.record import record as record
+    from ._tools.sharing.save_page import save_page as save_page
+    from ._tools.watch.watch import watch as watch
 else:
+    __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
@@ -89,7 +74,7 @@ else:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_HOMES, "__version__"]
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:

@@ -200,9 +200,9 @@ class StepGraph:
         still = still_of(self._scene, self._view)
         png = stacked(to_png(still, scale=1, tallest=4000))
         content = {"kind": "graph", "scene": packed(self._scene), "view": self._view, "netron": self._netron}
-        content["canTime"] = self._has_times or self._timed is not None
+        can_time = self._has_times or self._timed is not None
         pictures = {"image/svg+xml": still.svg, "image/png": b64encode(png).decode()}
-        markup = output_html(content, png, first_line(still.text), link)
+        markup = output_html(content | {"canTime": can_time}, png, first_line(still.text), link)
         return {"text/plain": still.text, "text/html": markup, **pictures}
 
     def _html_without_kernel(self, with_netron: bool) -> str:
