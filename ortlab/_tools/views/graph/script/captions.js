@@ -10,7 +10,7 @@ const kindOf = (node) => (isPythonOp(node) && node.phase === "backward" ? "Pytho
 const wholeOperator = (node) => node.attributes["part of"] ?? node.op;
 const flopsOf = (nodes) => sum(nodes, (node) => node.flops);
 /** The key, such as an engine or a region, under which most of these nodes' work falls. */
-const busiest = (nodes, keyOf) => best([...Map.groupBy(nodes, keyOf)], ([, own]) => [flopsOf(own), own.length])[0];
+const busiest = (nodes, keyOf) => best([...grouped(nodes, keyOf)], ([, own]) => [flopsOf(own), own.length])[0];
 const firstShape = (node) => (node?.shapes.length ? shapeOf(node.shapes[0]) : "");
 /** Control characters would break XML, and steer a terminal. */
 const printable = (text) => (/^[ -~]*$/.test(text) ? text : text.replace(/[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}\uFFFE\uFFFF]/gu, " "));
@@ -99,7 +99,7 @@ function span(first, last) {
 /** Their operators by name, the most telling first. */
 function mainOperators(nodes) {
   const dullness = (op) => (PLUMBING.test(op) ? 2 : Number(ARITHMETIC.test(op)));
-  const ranked = [...Map.groupBy(nodes, wholeOperator)].map(([op, own]) => ({ op, dullness: dullness(op), flops: flopsOf(own) }));
+  const ranked = [...grouped(nodes, wholeOperator)].map(([op, own]) => ({ op, dullness: dullness(op), flops: flopsOf(own) }));
   const names = ranked.sort((first, second) => first.dullness - second.dullness || second.flops - first.flops).map(({ op }) => op);
   return present(...names.slice(0, MOST_OPERATORS), names.length > MOST_OPERATORS && "…").join(", ");
 }

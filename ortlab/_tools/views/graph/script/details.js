@@ -104,7 +104,7 @@ function pythonOpFacts(info) {
 
 function totals({ nodes, forward, backward }) {
   const recomputed = backward.filter((node) => node.recomputed).length;
-  const leftOut = Map.groupBy(nodes.filter((node) => node.runs_in === "torch" && !isDetach(node) && !node.is_update && (node.phase === "forward" || node.derivative > 1)), (node) => node.reason);
+  const leftOut = grouped(nodes.filter((node) => node.runs_in === "torch" && !isDetach(node) && !node.is_update && (node.phase === "forward" || node.derivative > 1)), (node) => node.reason);
   const reasons = [...leftOut].map(([reason, own]) => present(tally(own.map((node) => node.op)).join(", "), reason).join(": "));
   const skipped = Object.entries({ forward, backward }).map(([phase, own]) => [phase, skippedShare(own)]);
   const skippedWords = skipped.filter(([, share]) => share >= LEAST_SKIPPED).map(([phase, share]) => `${percent(share)} of ${phase}`);
@@ -131,7 +131,7 @@ function tally(names) {
 
 function pane(title, subtitle, nested) {
   // Facts are one line each, and read best together above the lists.
-  const parts = Map.groupBy(present(...nested.flat(Infinity)), (part) => part.startsWith("<section"));
+  const parts = grouped(present(...nested.flat(Infinity)), (part) => part.startsWith("<section"));
   const head = [tag("div", { class: "og-panel-title" }, breakable(title)), tag("div", { class: "og-panel-subtitle" }, subtitle)];
   return tag("div", {}, head, tag("div", {}, parts.get(false)), parts.get(true));
 }

@@ -63,7 +63,7 @@ class Tree {
     }
     // An edge is the id of a node, and that of its reader, or null for one outside the module that is drawn.
     this.edges = this.nodes.flatMap((node) => node.inputs.map((source) => [source, node.id]));
-    this.readers = Map.groupBy(this.edges.concat(scene.read_outside.map((id) => [id, null])), ([source]) => source);
+    this.readers = grouped(this.edges.concat(scene.read_outside.map((id) => [id, null])), ([source]) => source);
   }
 
   classOf(item) {

@@ -4,9 +4,20 @@ const largest = (values, measure) => values.reduce((most, value) => Math.max(mos
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const present = (...values) => values.filter(Boolean);
 
+/** A Map from each key to the values that have it, in the order that they came. */
+function grouped(values, keyOf) {
+  const groups = new Map();
+  for (const value of values) {
+    const key = keyOf(value);
+    if (groups.has(key)) groups.get(key).push(value);
+    else groups.set(key, [value]);
+  }
+  return groups;
+}
+
 /** Pairs of a value and its count, the most common first. */
 function counts(values) {
-  const pairs = [...Map.groupBy(values, (value) => value)].map(([value, equals]) => [value, equals.length]);
+  const pairs = [...grouped(values, (value) => value)].map(([value, equals]) => [value, equals.length]);
   return pairs.sort((first, second) => second[1] - first[1]);
 }
 
