@@ -1,7 +1,7 @@
 """The public functions that look at a wrapped model's last step, and the one that changes its stash."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeGuard
 
@@ -61,21 +61,12 @@ def recompute_of(wrapped: torch.nn.Module) -> Spec:
     return state_of(wrapped).engine.options.recompute
 
 
-def on_recompute(wrapped: torch.nn.Module) -> list[Callable[[], None]]:
-    """The functions that are called when the spec changes."""
-    return state_of(wrapped).engine.listeners
-
-
 def describe(subject: Subject, *, recompute: Any = None, timed: bool = False) -> Step:
     """The step as it ran or, with `recompute`, as it would under that spec."""
     step = last_step(subject)
     if not step.parts and not step.is_recorded:
         raise OrtlabError("this wrapped model has not been called yet, so there is no step to show")
     return step.describe(None if recompute is None else parse_spec(recompute), timed)
-
-
-def plans_under(subject: Subject, spec: Any) -> PlanTable:
-    return last_step(subject).plans(parse_spec(spec))
 
 
 def report(wrapped: Subject) -> Report:

@@ -15,7 +15,7 @@ from ortlab._tools.comparison.measure.agreement import largest_difference
 from ortlab._tools.comparison.measure.bench import Bench, Task, copy_inputs, resize
 from ortlab._tools.comparison.measure.memory import gradient_bytes
 from ortlab._tools.comparison.measure.profiles import by_module, profile
-from ortlab._tools.comparison.timing import speedup
+from ortlab._tools.comparison.timing import Speedup
 from ortlab._tools.snapshot import Snapshot
 
 from .models import QUICK, stack
@@ -43,11 +43,11 @@ def turns(*seconds):
     ],
 )
 def test_a_speedup_is_claimed_only_when_the_rounds_agree(seconds, words):
-    assert str(speedup(turns(*[1] * len(seconds)), turns(*seconds))) == words
+    assert str(Speedup(turns(*[1] * len(seconds)), turns(*seconds))) == words
 
 
 def test_drift_in_the_machine_cancels():
-    assert str(speedup(turns(1, 2, 4, 8, 16, 32), turns(0.8, 1.6, 3.2, 6.4, 12.8, 25.6))) == "1.25× faster"
+    assert str(Speedup(turns(1, 2, 4, 8, 16, 32), turns(0.8, 1.6, 3.2, 6.4, 12.8, 25.6))) == "1.25× faster"
 
 
 def test_the_largest_error_is_placed():

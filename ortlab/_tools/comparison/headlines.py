@@ -1,10 +1,12 @@
 """The four answers that open a comparison."""
 
+from collections import Counter
+
 from ortlab._step.units import first_few, format_bytes, format_seconds
 from ortlab._tools.views.document import Headline
 
 from .findings import Difference, Entry, Findings
-from .timing import Speedup, speedup, typical
+from .timing import Speedup, typical
 
 _WORTHWHILE_SAVING = 0.9  # of PyTorch's peak
 _LEAST_SAVING = 1_000_000  # bytes
@@ -31,10 +33,6 @@ def summarize(findings: Findings) -> list[Headline]:
 def wrap_line(options: dict, name: str) -> str:
     values = {key: list(value) if isinstance(value, tuple) else value for key, value in options.items()}
     return f"{name} = ortlab.wrap({', '.join([name, *(f'{key}={value!r}' for key, value in values.items())])})"
-
-
-def largest(times: dict[str, float], count: int) -> list[tuple[str, float]]:
-    return sorted(times.items(), key=lambda item: -item[1])[:count]
 
 
 def _sameness(findings: Findings, wrapped: list[Entry]) -> Headline:
@@ -74,7 +72,7 @@ def _difference_in_words(difference: Difference, findings: Findings) -> str:
 
 
 def _speed(plain: Entry, entry: Entry, skipped: str) -> Headline:
-    gain = speedup(plain.samples, entry.samples)
+    gain = Speedup(plain.samples, entry.samples)
     base = typical(plain.samples)
     detail = f"{entry.name} takes {format_seconds(typical(entry.samples))} a step, PyTorch {format_seconds(base)}."
     if gain.is_range:
@@ -101,7 +99,7 @@ def _cause(plain: Entry, entry: Entry, sign: int) -> str:
     if sign * outside_operators(plain, entry) > sum(max(0, sign * each.change) for each in entry.modules):
         words = " Most of that lies outside the operators, in Python, guards or allocation."
     if sign * row.change >= _NOTABLE_CHANGE * typical(plain.samples):
-        ((op, _),) = largest(row.ortlab if sign > 0 else row.pytorch, 1)
+        ((op, _),) = Counter(row.ortlab if sign > 0 else row.pytorch).most_common(1)
         words += f" By module, it {verb} most in {row.module} ({format_seconds(abs(row.change))}), mainly {op}."
     return words
 
@@ -122,11 +120,11 @@ def _memory(plain: Entry, entry: Entry) -> Headline | None:
 
 def _advice(plain: Entry, others: list[Entry], variable: str) -> Headline:
     trusted = [entry for entry in others if entry.agreement and entry.agreement.verdict != "differs"]
-    gains: dict[str, Speedup] = {entry.name: speedup(plain.samples, entry.samples) for entry in trusted}
+    gains = {entry.name: Speedup(plain.samples, entry.samples) for entry in trusted}
     advice = []
     if faster := [entry for entry in trusted if gains[entry.name].verdict == "faster"]:
         fastest = max(faster, key=lambda entry: gains[entry.name].ratio)
-        best = next(entry for entry in faster if speedup(entry.samples, fastest.samples).verdict != "faster")
+        best = next(entry for entry in faster if Speedup(entry.samples, fastest.samples).verdict != "faster")
         advice.append((best, "speed", f"{_how(best, variable)} is {gains[best.name]}."))
     weighed = [(entry.memory, entry) for entry in trusted if entry.memory]
     if plain.memory and plain.memory.activations and weighed:

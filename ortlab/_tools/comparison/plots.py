@@ -1,5 +1,6 @@
 """The figures of a comparison: time, memory, modules, sweeps and training."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
@@ -7,9 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.markers import CARETRIGHT
-from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from ortlab._step.plans import CurvePoint
@@ -17,7 +16,6 @@ from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, in_units, legend_below, short
 
 from .findings import Entry, Findings, Memory
-from .headlines import largest
 from .timing import typical
 
 _SHADES: tuple[dict[str, Any], ...] = (
@@ -54,52 +52,44 @@ def _bar_size(count: int) -> tuple[float, float]:
     return 4.9, max(1.9, 1.0 + 0.4 * count)
 
 
-def _stacked_bars(
-    axes: Axes, findings: Findings, entries: list[Entry], parts: dict[str, list[float]]
-) -> list[Patch | Line2D]:
-    """One bar a contender, in shades of its colour. Returns the handles for a legend."""
-    colors = [looks(findings.entries)[entry.name][0] for entry in entries]
-    left = np.zeros(len(entries))
-    handles: list[Patch | Line2D] = []
+def _stacked_bars(axes: Axes, findings: Findings, totals: dict[str, str], parts: dict[str, list[float]]) -> None:
+    """A bar for each contender that has a total, in shades of its colour."""
+    rows = range(len(totals))
+    colors = [looks(findings.entries)[name][0] for name in totals]
+    left = np.zeros(len(totals))
     for (name, sizes), shade in zip(parts.items(), _SHADES, strict=False):
         if sum(sizes) > 0.005 * sum(map(sum, parts.values())):
-            axes.barh(range(len(entries)), sizes, 0.58, left, color=colors, edgecolor=colors, linewidth=0, **shade)
-            handles.append(Patch(color=INK, linewidth=0, label=name, **shade))
+            axes.barh(rows, sizes, 0.58, left, color=colors, edgecolor=colors, linewidth=0, **shade)
+            axes.fill([], [], color=INK, linewidth=0, label=name, **shade)  # in the legend it has no one's colour
         left += sizes
-    axes.set_yticks(range(len(entries)), [_two_lines(entry.name) for entry in entries])
+    for row, total in enumerate(totals.values()):
+        axes.annotate(total, (1, row), (6, 0), axes.get_yaxis_transform(), "offset points", va="center", weight="bold")
+    axes.set_yticks(rows, [_two_lines(name) for name in totals])
     axes.invert_yaxis()
     axes.grid(False, axis="y")
-    return handles
 
 
 def _two_lines(name: str) -> str:
     return "\n".join(short(line, 22) for line in name.split(" ", 1)) if len(name) > 14 else name
 
 
-def _label_ends(axes: Axes, labels: list[str]) -> None:
-    for row, label in enumerate(labels):
-        axes.annotate(label, (1, row), (6, 0), axes.get_yaxis_transform(), "offset points", va="center", weight="bold")
-
-
 def _draw_time(findings: Findings) -> Figure:
     entries = findings.finished
+    parts = {part: [typical(entry.samples, part) for entry in entries] for part in ("forward", "backward", "rest")}
+    samples = [[sample.total for sample in entry.samples] for entry in entries]
+    # One stall would squeeze the bars into a corner, so what lies far out is marked at the edge.
+    edge = min(1.04 * max(map(max, samples)), 2 * max(typical(entry.samples) for entry in entries))
     with drawing("Time of a step", _bar_size(len(entries))) as figure:
         axes = figure.subplots()
-        parts = {part: [typical(entry.samples, part) for entry in entries] for part in ("forward", "backward", "rest")}
-        handles = _stacked_bars(axes, findings, entries, parts)
-        totals = [[sample.total for sample in entry.samples] for entry in entries]
-        for row, values in enumerate(totals):
+        _stacked_bars(axes, findings, {entry.name: format_seconds(typical(entry.samples)) for entry in entries}, parts)
+        for row, values in enumerate(samples):
             heights = row + np.linspace(-0.2, 0.2, len(values))
-            (dots,) = axes.plot(values, heights, ".", color=INK, markersize=5, mew=0, label="each sample")
-        # One stall would squeeze the bars into a corner, so what lies far out is marked at the edge.
-        edge = min(1.04 * max(map(max, totals)), 2 * max(typical(entry.samples) for entry in entries))
-        for row, values in enumerate(totals):
+            axes.plot(values, heights, ".", color=INK, markersize=5, mew=0, label=None if row else "each sample")
             if max(values) > edge:
                 axes.plot(edge, row, marker=CARETRIGHT, color=INK, markersize=4, clip_on=False)
         axes.set_xlim(0, edge)
-        _label_ends(axes, [format_seconds(typical(entry.samples)) for entry in entries])
         in_units(axes.xaxis, "s")
-        figure.legend(handles=[*handles, dots], loc="outside lower center", ncols=4)
+        legend_below(figure, axes)
     return figure
 
 
@@ -117,7 +107,8 @@ def _draw_modules(findings: Findings) -> Figure | None:
         for name, color, offset, times in sides:
             totals = [sum(each.values()) for each in times]
             bars = axes.barh(np.arange(len(rows)) + offset, totals, 0.34, color=color, label=name)
-            labels = [", ".join(f"{short(op)} {format_seconds(t)}" for op, t in largest(each, 2)) for each in times]
+            longest = [Counter(each).most_common(2) for each in times]
+            labels = [", ".join(f"{short(op)} {format_seconds(seconds)}" for op, seconds in each) for each in longest]
             for label in axes.bar_label(bars, labels, padding=4, fontsize=8.5):
                 label.set_in_layout(False)
         axes.set_yticks(range(len(rows)), [short(row.module, 42) for row in rows])
@@ -125,26 +116,24 @@ def _draw_modules(findings: Findings) -> Figure | None:
         axes.invert_yaxis()
         axes.grid(False, axis="y")
         in_units(axes.xaxis, "s")
-        figure.legend(loc="outside lower center", ncols=2)
+        legend_below(figure, axes)
     return figure
 
 
 def _draw_memory(findings: Findings) -> Figure | None:
-    entries = [entry for entry in findings.finished if entry.memory]
-    if not (memories := [entry.memory for entry in entries if entry.memory]):
+    if not (memories := {entry.name: entry.memory for entry in findings.finished if entry.memory}):
         return None
-    with drawing("Memory at the peak", _bar_size(len(entries))) as figure:
+    parts: dict[str, list[float]] = {
+        "activations": [memory.at_peak.activations for memory in memories.values()],
+        "gradients": [memory.at_peak.gradients for memory in memories.values()],
+        "weights": [memory.weights for memory in memories.values()],
+        "ORT's arena": [memory.pool or 0 for memory in memories.values()],
+    }
+    with drawing("Memory at the peak", _bar_size(len(memories))) as figure:
         axes = figure.subplots()
-        parts: dict[str, list[float]] = {
-            "activations": [memory.at_peak.activations for memory in memories],
-            "gradients": [memory.at_peak.gradients for memory in memories],
-            "weights": [memory.weights for memory in memories],
-            "ORT's arena": [memory.pool or 0 for memory in memories],
-        }
-        handles = _stacked_bars(axes, findings, entries, parts)
-        _label_ends(axes, [format_bytes(memory.peak) for memory in memories])
+        _stacked_bars(axes, findings, {name: format_bytes(memory.peak) for name, memory in memories.items()}, parts)
         in_units(axes.xaxis, "B")
-        figure.legend(handles=handles, loc="outside lower center", ncols=4)
+        legend_below(figure, axes)
     return figure
 
 
@@ -197,7 +186,8 @@ def plot_point(axes: Axes, seconds: float, memory: Memory, color: str, marker: s
 def frame_trade_off(axes: Axes) -> None:
     """The time axis spans at least a fifth of the step, so that noise does not look like a difference."""
     box = axes.dataLim
-    middle, reach = (box.x0 + box.x1) / 2, max(0.6 * box.width, 0.1 * box.x1)
+    middle = (box.x0 + box.x1) / 2
+    reach = max(0.6 * box.width, 0.1 * box.x1)
     axes.set(xlim=(max(0, middle - reach), middle + reach), ylim=(0, 1.1 * box.y1 or 1))
     axes.set(xlabel="time of a step; a whisker reaches the peak of activations", ylabel="kept after forward")
     in_units(axes.xaxis, "s")

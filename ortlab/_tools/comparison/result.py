@@ -16,7 +16,7 @@ from .findings import Entry, Findings
 from .headlines import summarize
 from .plots import draw_all
 from .summary import document_of
-from .timing import speedup, typical
+from .timing import Speedup, typical
 
 _FORMAT = "ortlab comparison"
 _VERSION = 1
@@ -78,7 +78,7 @@ class Comparison(Displayable):
 
 
 def _measured(plain: Entry, entry: Entry) -> dict[str, Any]:
-    gain = speedup(plain.samples, entry.samples)
+    gain = Speedup(plain.samples, entry.samples)
     memory = entry.memory
     row: dict[str, Any] = {
         "step_seconds": typical(entry.samples),

@@ -18,9 +18,9 @@ from ortlab._tools.views.document import (
 )
 
 from .findings import Difference, Entry, Findings, ModuleTime, furthest
-from .headlines import largest, outside_operators, summarize
+from .headlines import outside_operators, summarize
 from .plots import draw_all, looks
-from .timing import speedup, typical
+from .timing import Speedup, typical
 
 _BLANK = "–"
 _RUNS_TWICE = (
@@ -72,7 +72,8 @@ def _contenders(findings: Findings) -> Table:
 
 
 def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
-    memory, agreement = entry.memory, entry.agreement
+    memory = entry.memory
+    agreement = entry.agreement
     backward = typical(entry.samples, "backward")
     numbers = agreement.verdict if agreement else _BLANK
     if agreement and numbers == "differs":
@@ -83,7 +84,7 @@ def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
         numbers += f" ({worst:.0e})" if worst else " exactly"
     return {
         "step": format_seconds(typical(entry.samples)),
-        "against PyTorch": _BLANK if entry is plain else str(speedup(plain.samples, entry.samples)),
+        "against PyTorch": _BLANK if entry is plain else str(Speedup(plain.samples, entry.samples)),
         "forward": format_seconds(typical(entry.samples, "forward")),
         "backward": format_seconds(backward) if backward else _BLANK,
         "first call": format_seconds(entry.first_seconds or 0) + ("*" if entry.reused_trace else ""),
@@ -103,24 +104,20 @@ def _subtitle(findings: Findings) -> str:
 
 
 def _problems(findings: Findings) -> list[str]:
-    failures = [f"{entry.name} failed: {entry.error}" for entry in findings.entries if entry.error]
+    problems = [f"{entry.name} failed: {entry.error}" for entry in findings.entries if entry.error]
     failed_points = defaultdict(list)
     for entry in findings.entries:
         for point in entry.sweep:
             if point.error:
                 failed_points[point.axis, point.size, point.error].append(entry.name)
     for (axis, size, error), names in failed_points.items():
-        failures.append(f"At {axis} {size}, {', '.join(names)} failed: {error}")
-    return failures + [line for entry in findings.finished for line in _peer_difference(entry)] + findings.notes
-
-
-def _peer_difference(entry: Entry) -> list[str]:
-    """The first answer covers ortlab's own contenders."""
-    if entry.kind == "ortlab" or not entry.agreement or entry.agreement.verdict != "differs":
-        return []
-    worst = furthest(entry.agreement.differences.values())
-    cause = _RUNS_TWICE if entry.kind == "checkpoint" else ""
-    return [f"{entry.name} differs from PyTorch at {worst.where}.{cause}"]
+        problems.append(f"At {axis} {size}, {', '.join(names)} failed: {error}")
+    for entry in findings.finished:  # the first answer covers ortlab's own contenders
+        if entry.kind != "ortlab" and entry.agreement and entry.agreement.verdict == "differs":
+            worst = furthest(entry.agreement.differences.values())
+            cause = _RUNS_TWICE if entry.kind == "checkpoint" else ""
+            problems.append(f"{entry.name} differs from PyTorch at {worst.where}.{cause}")
+    return problems + findings.notes
 
 
 def _footnote(findings: Findings) -> str:
@@ -159,7 +156,7 @@ def _training(findings: Findings) -> Table:
 def _spread(plain: Entry, others: list[Entry]) -> Folded:
     rows = []
     for entry in others:
-        gain = speedup(plain.samples, entry.samples)
+        gain = Speedup(plain.samples, entry.samples)
         interval = f"{gain.low:.2f} to {gain.high:.2f}" if gain.sure else _BLANK
         differences = entry.agreement.differences if entry.agreement else {}
         errors = "\n".join(f"{group}: {_error(each)}" for group, each in differences.items())
@@ -199,7 +196,7 @@ def _signed(seconds: float) -> str:
 def _longest(times: dict[str, float], count: int) -> list[object]:
     return [
         [", " if index else "", Span([op, " ", muted(format_seconds(seconds))], "white-space:nowrap")]
-        for index, (op, seconds) in enumerate(largest(times, count))
+        for index, (op, seconds) in enumerate(Counter(times).most_common(count))
     ]
 
 

@@ -1,9 +1,8 @@
 """How long to time for, and from the timed samples a speed-up that says how sure it is."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import groupby
 from statistics import median
 from typing import Literal
 
@@ -17,15 +16,19 @@ _MOST_ROUNDS = 15
 _MOST_REPEATS = 20
 
 
-@dataclass(frozen=True, slots=True)
 class Speedup:
     """The median over the rounds of PyTorch's time divided by the contender's, with its 95% interval."""
 
-    ratio: float
-    low: float
-    high: float
-    rounds: int
-    of_medians: float  # the ratio of the two typical times, which are shown beside it
+    def __init__(self, baseline: Sequence[Sample], samples: Sequence[Sample]) -> None:
+        """Pairs the turns of each round, so that drift in the machine cancels."""
+        plain, other = _turns(baseline), _turns(samples)
+        ratios = sorted(plain[index] / other[index] for index in plain.keys() & other.keys())
+        outside = _beyond_interval(len(ratios))
+        self.ratio = median(ratios)
+        self.low = ratios[outside]
+        self.high = ratios[-1 - outside]
+        self.rounds = len(ratios)
+        self.of_medians = typical(baseline) / typical(samples)  # the two times that are shown beside it
 
     @property
     def sure(self) -> bool:
@@ -63,21 +66,8 @@ def typical(samples: Sequence[Sample], part: str = "total") -> float:
     return median(getattr(sample, part) for sample in samples)
 
 
-def speedup(baseline: Sequence[Sample], samples: Sequence[Sample]) -> Speedup:
-    """Pairs the turns of each round, so that drift in the machine cancels."""
-    plain, other = _turns(baseline), _turns(samples)
-    ratios = sorted(plain[index] / other[index] for index in plain.keys() & other.keys())
-    outside = _beyond_interval(len(ratios))
-    return Speedup(
-        median(ratios), ratios[outside], ratios[-1 - outside], len(ratios), typical(baseline) / typical(samples)
-    )
-
-
 def _turns(samples: Sequence[Sample]) -> dict[int, float]:
-    rounds = defaultdict(list)
-    for sample in samples:
-        rounds[sample.round].append(sample)
-    return {index: typical(turn) for index, turn in rounds.items()}
+    return {index: typical(list(turn)) for index, turn in groupby(samples, lambda sample: sample.round)}
 
 
 def _beyond_interval(count: int) -> int:

@@ -104,7 +104,8 @@ class Monitor(LoopRecorder):
         weight = next((each for each in self._model.parameters() if each.grad is not None), None)
         self._witness = None if weight is None or weight.grad is None else (weight, version(weight.grad))
         if self.is_checking and not math.isfinite(loss):
-            self._on_fault(self._coming_step, f"the loss is {_in_words(loss)}", [batch] if batch else [])
+            fault = "the loss is NaN" if math.isnan(loss) else f"the loss is {loss}"
+            self._on_fault(self._coming_step, fault, [batch] if batch else [])
         has_collapsed = self._scale is not None and self._scale < _COLLAPSED_SCALE
         if has_collapsed or len(self._batches) >= _MOST_BATCHES or not self._ever_updated:
             self._check(self._model.parameters(), self._coming_step)
@@ -227,7 +228,3 @@ def _weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 def _entries(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
-
-
-def _in_words(loss: float) -> str:
-    return "NaN" if math.isnan(loss) else str(loss)

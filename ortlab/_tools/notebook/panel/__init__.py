@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ortlab._tools.arguments import check_function
+
 from .trials import Trials
 from .widget import Panel
 
@@ -18,6 +20,5 @@ def panel(wrapped: torch.nn.Module, *, loss: Callable[[Any], torch.Tensor] | Non
     The experiments use the inputs of the last call, and leave the model's weights, gradients and mode alone.
     The recompute choice does apply to the model. `loss` is as in `compare`. `.close()` lets go of the model.
     """
-    if loss is not None and not callable(loss):
-        raise TypeError(f"loss must be a function, not {type(loss).__name__}")
+    check_function("loss", loss)
     return Panel(Trials(wrapped, loss))

@@ -1,4 +1,4 @@
-"""What the panel says, as plain data for panel.js and as text."""
+"""What the panel shows: plain data for panel.js, the plot of measured memory against time, and both as text."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,19 +6,27 @@ from dataclasses import asdict
 from typing import Any
 
 from IPython import get_ipython
+from matplotlib.axes import Axes
 
-from ortlab._step.plans import Plan, Spec
+from ortlab._capture.transitions import Transition
+from ortlab._engine import providers
+from ortlab._step.plans import CurvePoint, Plan, Spec
 from ortlab._step.units import first_few, format_bytes, format_seconds
 from ortlab._tools.comparison.headlines import wrap_line
 from ortlab._tools.comparison.measure.contenders import without_defaults
+from ortlab._tools.comparison.plots import frame_trade_off, plot_curve, plot_point
 from ortlab._tools.variables import name_of
+from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, png
 
-from .plot import MOST_POINTS, color_of, key_of
 from .trials import Mode, Point, Prediction, Trials
 
 PRESETS = "off", "cheap", "layers"
 _MOST_MODULES = 4
 _VISIBLE = 20  # characters of a plan's title, in the list
+_MOST_POINTS = 30
+_MARKERS = {(True, True): "o", (False, True): "s", (True, False): "D", (False, False): "^"}
+_SIGNS = {"o": "●", "s": "■", "D": "◆", "^": "▲"}
+_SIZE = 2.96, 2.1  # inches, which panel.css shows at 96 pixels each
 
 
 def facts_of(trials: Trials, mode: Mode, prediction: Prediction) -> dict[str, Any]:
@@ -41,7 +49,7 @@ def facts_of(trials: Trials, mode: Mode, prediction: Prediction) -> dict[str, An
             "size": format_bytes(kept),
             "words": _stash_words(mode, prediction),
             "share": kept / (whole or 1),
-            "color": color_of(mode),
+            "color": _color_of(mode),
         },
         "code": code_line(trials, mode, spec),
         "remark": f"It keeps the inputs that it opened with: {inputs}. Another batch needs a new panel.",
@@ -95,11 +103,11 @@ def point_words(number: int, point: Point) -> str:
     return f"point {number}: {seconds} a step, {peak} of activations at the peak"
 
 
-def tables_of(trail: Sequence[Point], transitions: Sequence[tuple[str, str, float]]) -> dict[str, Any]:
+def tables_of(trail: Sequence[Point], transitions: Sequence[Transition]) -> dict[str, Any]:
     points = [("", "setting", "step", "kept after forward", "peak of activations"), *_trail_rows(trail)]
-    log = [(reason, built, format_seconds(seconds)) for reason, built, seconds in transitions]
+    log = [(each.reason, ", ".join(each.needed), format_seconds(each.seconds)) for each in transitions]
     return {
-        "key": key_of(trail),
+        "key": _key_of(trail),
         "points": {"title": f"Measured points ({len(trail)})", "rows": points},
         "log": {"title": f"Transitions ({len(log)})", "rows": [("what changed", "what was built", "cost"), *log]},
     }
@@ -115,4 +123,47 @@ def _trail_rows(trail: Sequence[Point]) -> list[tuple[str, ...]]:
         sizes = map(format_bytes, (point.memory.kept, point.memory.most_activations))
         return str(number), point.label, format_seconds(point.seconds), *sizes
 
-    return [row(number, point) for number, point in enumerate(trail, 1)][-MOST_POINTS:]
+    return [row(number, point) for number, point in enumerate(trail, 1)][-_MOST_POINTS:]
+
+
+def trail_png(trail: Sequence[Point], mode: Mode, curve: Sequence[CurvePoint], predicted: int | None) -> bytes:
+    """`predicted` is the stash of a setting that has yet to be measured."""
+    shown = list(enumerate(trail, 1))[-_MOST_POINTS:]
+    with drawing("Kept after forward, measured", _SIZE) as figure:
+        axes = figure.subplots()
+        if origins := [point.seconds - point.recompute_seconds for point in trail if point.mode == mode]:
+            plot_curve(axes, curve, sum(origins) / len(origins))
+        path = [point.seconds for _, point in shown], [point.memory.kept for _, point in shown]
+        axes.plot(*path, color=INK, linewidth=0.8, alpha=0.45)
+        for number, point in shown:
+            marker = _MARKERS[point.mode.training, point.mode.gradients]
+            plot_point(axes, point.seconds, point.memory, _color_of(point.mode), marker, None)
+            _number(axes, point, number, marker, is_current=number == len(trail) and predicted is None)
+        if predicted is not None:
+            axes.axhline(predicted, color=_color_of(mode), linestyle=":", linewidth=1.2)
+        frame_trade_off(axes)
+        axes.set(xlabel="time of a step", ylabel="")
+        axes.set_ylim(bottom=-0.08 * axes.get_ylim()[1])
+        axes.locator_params(axis="x", nbins=3)
+    return png(figure)
+
+
+def _key_of(trail: Sequence[Point]) -> list[tuple[str, str, str]]:
+    """The legend, as a sign, its colour and its meaning. The page sets it, since it wraps better than matplotlib."""
+    kinds = {point.kind: point.mode for point in trail[-_MOST_POINTS:]}
+    key = [(_SIGNS[_MARKERS[mode.training, mode.gradients]], _color_of(mode), kind) for kind, mode in kinds.items()]
+    return [*key, ("⊤", INK, "peak of activations"), ("--", INK, "recompute, estimated")] if key else []
+
+
+def _number(axes: Axes, point: Point, number: int, marker: str, is_current: bool) -> None:
+    """Drawn over the earlier points, so that the latest can always be read."""
+    place = point.seconds, point.memory.kept
+    layer: dict[str, Any] = {"clip_on": False, "zorder": 4 + number}
+    if is_current:
+        axes.plot(*place, "o", markersize=21, color=_color_of(point.mode), alpha=0.3, mew=0, **layer)
+    axes.plot(*place, marker, markersize=14, color=_color_of(point.mode), mec="white", mew=0.5, **layer)
+    axes.text(*place, str(number), color="white", size=8.5, weight="bold", ha="center", va="center_baseline", **layer)
+
+
+def _color_of(mode: Mode) -> str:
+    return ORTLAB[[None, *(each.name for each in providers.PROVIDERS)].index(mode.provider)] if mode.ort else PYTORCH

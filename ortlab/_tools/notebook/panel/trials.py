@@ -14,7 +14,7 @@ from ortlab._base.errors import OrtlabError, OrtlabWarning
 from ortlab._base.nested import named_tensors
 from ortlab._capture.state import state_of
 from ortlab._engine import providers
-from ortlab._engine.recompute.spec import Peak
+from ortlab._engine.recompute.spec import OFF, Peak, RecomputeSpec, parse_spec
 from ortlab._step.plans import CurvePoint, Plan, Spec, StashSummary
 from ortlab._step.step import Step
 from ortlab._tools import inspection
@@ -89,19 +89,20 @@ class Trials:
     """
 
     def __init__(self, wrapped: torch.nn.Module, loss: Callable[[Any], torch.Tensor] | None) -> None:
-        if inspection.is_step(wrapped):
+        if isinstance(wrapped, HeldStep):
             raise TypeError("the panel runs its step again, so it needs a wrapped model, not a recorded step")
         last = inspection.last_step(wrapped)
         if not last.inputs:
             failure = last.describe().error
             raise OrtlabError(f"no call has worked yet; the last raised {failure}" if failure else NEVER_CALLED)
         self.wrapped = wrapped
+        self.engine = state_of(wrapped).engine
         self._plain = ortlab.unwrap(wrapped)
-        calls = tuple(copy_inputs((tuple(args), dict(kwargs))) for args, kwargs in last.inputs)
+        calls = tuple(map(copy_inputs, last.inputs))
         self._task = Task(calls[0], loss) if len(calls) == 1 else _SeveralCalls((calls, {}), loss)
         shapes = ", ".join(str(list(tensor.shape)) for tensor in named_tensors(calls).values())
         self.inputs_in_words = shapes if len(calls) == 1 else f"{shapes}, in {len(calls)} calls"
-        step = inspection.describe(last)
+        step = last.describe()
         self.first_mode = Mode(step.training, step.grad_enabled, ort=True, provider=self.options["provider"])
         self.providers = providers.names_for(wrapped.parameters())
         device = providers.device_among(wrapped.parameters()).type
@@ -118,7 +119,7 @@ class Trials:
 
     @property
     def options(self) -> dict[str, Any]:
-        return asdict(state_of(self.wrapped).engine.options)
+        return asdict(self.engine.options)
 
     @property
     def has_changed(self) -> bool:
@@ -143,20 +144,11 @@ class Trials:
 
     def _history(self) -> tuple[int, object]:
         """Any other change shows as a new trace in the user's own calls. A peak is met only by a step."""
-        return state_of(self.wrapped).engine.graphs_traced - self._own_graphs, isinstance(self.spec, Peak) and self.spec
+        return self.engine.graphs_traced - self._own_graphs, isinstance(self.spec, Peak) and self.spec
 
     @property
-    def spec(self) -> Spec:
-        return inspection.recompute_of(self.wrapped)
-
-    @property
-    def listeners(self) -> list[Callable[[], None]]:
-        """They are called after the model's recompute spec has changed."""
-        return inspection.on_recompute(self.wrapped)
-
-    @property
-    def transitions(self) -> list[tuple[str, str, float]]:
-        return [(each.reason, ", ".join(each.needed), each.seconds) for each in ortlab.transitions(self.wrapped)]
+    def spec(self) -> RecomputeSpec:
+        return self.engine.options.recompute
 
     def choose(self, spec: Spec, mode: Mode) -> None:
         """A budget is judged by the step that is shown."""
@@ -173,9 +165,9 @@ class Trials:
             return f"{self.kind(mode)} · {spell({'recompute': self.spec})}"
         return self.kind(mode)
 
-    def predict(self, mode: Mode, spec: Spec | None = None) -> Prediction:
+    def predict(self, mode: Mode, preset: str | None = None) -> Prediction:
         """Runs a step only in a mode that has not been seen."""
-        spec = spec or self.spec
+        spec = parse_spec(preset or self.spec)
         if not mode.ort:
             if mode not in self._plain_steps:
                 with self._bench(mode) as bench:
@@ -183,20 +175,20 @@ class Trials:
             step = self._plain_steps[mode]
             return Prediction(spec, step, lambda: step)
         held = self._step_in(mode)
-        step = inspection.describe(held, recompute=spec)
-        timed = partial(inspection.describe, held, recompute=spec, timed=True)
+        step = held.describe(spec)
+        timed = partial(held.describe, spec, timed=True)
         if not mode.recomputes:
             return Prediction(spec, step, timed)
-        table = inspection.plans_under(held, spec)
+        table = held.plans(spec)
         plans = tuple(table)
         if mode != self.first_mode and self.first_mode.recomputes:
             # A choice applies to the model in its own mode, which would refuse a plan that only this mode has.
-            known = {plan.name for plan in inspection.plans_under(self._step_in(self.first_mode), "off")}
+            known = {plan.name for plan in self._step_in(self.first_mode).plans(OFF)}
             plans = tuple(plan for plan in plans if plan.name in known)
         return Prediction(spec, step, timed, plans, table.summary)
 
     def curve(self, mode: Mode) -> tuple[CurvePoint, ...]:
-        return tuple(inspection.plans_under(self._step_in(mode), self.spec).curve)
+        return self._step_in(mode).plans(self.spec).curve
 
     def measure(self, mode: Mode) -> Generator[None, None, Point]:
         """Yields between experiments."""
@@ -236,8 +228,7 @@ class Trials:
 
     @contextmanager
     def _bench(self, mode: Mode) -> Iterator[Bench]:
-        engine = state_of(self.wrapped).engine
-        graphs = engine.graphs_traced
+        graphs = self.engine.graphs_traced
         with (
             inspection.keeping_last_step(self._wrapper(mode)),
             Snapshot(self._plain, self._outside or ()) as snapshot,
@@ -250,4 +241,4 @@ class Trials:
                 bench.scouting_step()
                 self._outside = snapshot.outside if mode.gradients else None
             yield bench
-        self._own_graphs += engine.graphs_traced - graphs
+        self._own_graphs += self.engine.graphs_traced - graphs

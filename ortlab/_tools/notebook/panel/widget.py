@@ -12,6 +12,7 @@ from typing import Any
 import traitlets
 
 from ortlab._base.errors import first_line
+from ortlab._capture.wrapping import transitions
 from ortlab._step.plans import CurvePoint, Spec
 from ortlab._tools.comparison.experiment import one_line
 from ortlab._tools.notebook.cells import is_unattended, kernel_shell
@@ -24,7 +25,6 @@ from ortlab._tools.views.graph.rendering import View, stacked, still_of, to_png
 from ortlab._tools.views.graph.scene import scene_of
 
 from . import readouts
-from .plot import trail_png
 from .trials import Mode, Point, Trials
 
 Job = Iterator[float | None]  # yields wherever it may be abandoned, optionally with the seconds to wait
@@ -108,7 +108,7 @@ class Panel(KernelLink):
         }
         super().__init__(answers, self._bundle)
         self._open_panels.append(self)
-        trials.listeners.append(self._follow)
+        trials.engine.listeners.append(self._follow)
         if shell := kernel_shell():
             shell.events.register("post_run_cell", self._check_model)
         try:
@@ -251,11 +251,11 @@ class Panel(KernelLink):
 
     def _show_plot(self, predicted: int | None = None) -> None:
         if self._points:
-            self._plot = trail_png(self._points, self._mode, self._curves.get(self._mode, ()), predicted)
+            self._plot = readouts.trail_png(self._points, self._mode, self._curves.get(self._mode, ()), predicted)
         self._show_trail()
 
     def _show_trail(self) -> None:
-        tables = readouts.tables_of(self._points, self._trials.transitions)
+        tables = readouts.tables_of(self._points, transitions(self._trials.wrapped))
         self.trail = {"plot": png_url(self._plot) if self._plot else "", **tables}
 
     def _say(self, activity: str) -> None:
@@ -277,7 +277,7 @@ class Panel(KernelLink):
         if self in self._open_panels:
             self._open_panels.remove(self)
             self._worker.stop()
-            self._trials.listeners.remove(self._follow)
+            self._trials.engine.listeners.remove(self._follow)
             if shell := kernel_shell():
                 shell.events.unregister("post_run_cell", self._check_model)
             del self._trials

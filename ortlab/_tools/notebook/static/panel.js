@@ -5,7 +5,9 @@ const PRESETS = {
   cheap: "Rebuild what needs no matrix product or convolution",
   layers: "Keep only the inputs of each block",
 };
-const [PANEL_GRAPH_HEIGHT, WAITING_AFTER_MS, LINK_CHECK_MS] = [400, 600, 1000];
+const PANEL_GRAPH_HEIGHT = 400;
+const WAITING_AFTER_MS = 600;
+const LINK_CHECK_MS = 1000;
 const buttonGroup = (attributes, buttons) => tag("div", { class: "og-group", role: "group", ...attributes }, buttons);
 const PANEL_SKELETON = `
   <div class="og-tools op-modes">
@@ -166,7 +168,10 @@ class PanelView {
     for (const row of list.children) {
       const [box, , saved, extra] = row.children;
       const plan = plans.find(({ name }) => name === box.value);
-      [box.checked, saved.textContent, extra.textContent, row.title] = [plan.enabled, plan.saved, plan.extra, plan.hint];
+      box.checked = plan.enabled;
+      saved.textContent = plan.saved;
+      extra.textContent = plan.extra;
+      row.title = plan.hint;
     }
   }
 
