@@ -44,6 +44,7 @@ def test_norms_at_fixed_and_changing_sizes(norm, shape, has_channels, monkeypatc
         (nn.Conv2d(8, 16, 7, 2, 3), (9, 10)),
         (nn.Conv2d(8, 16, 3, 2, groups=2), (9, 10)),
         (nn.Conv2d(8, 16, 1, 1, 2), (9, 10)),
+        (nn.Conv2d(8, 16, 1, (2, 3)), (9, 10)),
         (nn.Conv1d(8, 16, 3, 2, 1), (11,)),
         (nn.Conv3d(8, 4, 2, 2), (4, 5, 6)),
         (nn.ConvTranspose2d(8, 4, 4, 2, 1), (5, 6)),

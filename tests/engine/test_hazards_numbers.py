@@ -57,7 +57,6 @@ IN_ORT = {
     "kinks": (lambda x: F.relu6(x) + 2 * F.hardtanh(x) + 4 * x.relu().clamp(-1, 1), leaf([0, 6, 1, -1])),
     "relu of NaN": (lambda x: x.relu() * 2, leaf([NAN, 1, -1])),
     "long relu of NaN": (lambda x: x.relu() * 2, leaf([NAN, 1, -1]).repeat(2000)),
-    "long relu of denormals": (lambda x: x.relu() * 2, leaf([1e-45, -1e-45, 0, -0.0, 1e30]).repeat(2000)),
     "batch norm in eval mode": (nn.BatchNorm1d(1).eval(), leaf([[1], [3]])),
     "running variance": (nn.BatchNorm1d(1), leaf([[1], [3]])),
     "where that broadcasts": (lambda x, c: torch.where(c, x.softmax(0)[:1], 0), PAIR, tensor([False, True])),

@@ -144,10 +144,10 @@ def without_last_reshapes(graph: Graph) -> tuple[Graph, list[tuple[int, list[int
     views = []
     for at, name in enumerate(outputs):
         shape = [dim if isinstance(dim, int) else -1 for dim in graph.types[name].shape]
-        node = producers.get(name)
-        source = producers.get(node.inputs[0]) if node and node.op == "Reshape" and shape.count(-1) <= 1 else None
-        if node and source and source.op not in RESHAPES and node.inputs[0] not in outputs:
-            outputs[at] = node.inputs[0]
+        while (node := producers.get(name)) and node.op == "Reshape":
+            name = node.inputs[0]
+        if node and node.op not in RESHAPES and name not in outputs and shape.count(-1) <= 1:
+            outputs[at] = name
             views.append((at, shape))
     return replace(graph, nodes=ancestors(graph.nodes, outputs), outputs=outputs), views
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -88,7 +88,11 @@ def weight_gradient(dy: Term, x: Term, window: Window, shape: Shape) -> Term:
     rank = x.rank - 2
     batch = x.shape[0]
     area = numel(dy.shape[2:])
-    is_pointwise = groups == 1 and numel(shape[2:]) == 1 and x.shape[2:] == dy.shape[2:] and set(window.strides) == {1}
+    is_pointwise = groups == 1 and numel(shape[2:]) == 1 and not any(window.before + window.after)
+    if is_pointwise:
+        for axis, stride in enumerate(window.strides, 2):
+            x = x.narrow(axis, 0, dy.shape[axis], stride)
+        window = replace(window, strides=[1] * rank)
     if is_pointwise and is_static([area, *shape]) and area >= min(shape[:2]):  # one product an image is then small
         rows, columns = (each.reshape(*each.shape[:2], area) for each in (dy, x))
         return x.g.op("FusedMatMul", rows, columns, domain=MICROSOFT, transB=1).sum([0]).reshape(*shape)

@@ -55,8 +55,8 @@ class Chains:
         if axes != [x.rank - 1] or a.shape != b.shape or not is_static([width]) or width < _SHORTEST_DOT:
             return None
         rows = (self._reshaped(each, numel(x.shape[:-1]), 1, width) for each in (a, b))
-        alpha = 1 / width if node.op == "ReduceMean" else 1.0
-        return self._reshaped(self.g.op("FusedMatMul", *rows, domain=MICROSOFT, transB=1, alpha=alpha), *shape)
+        sums = self._reshaped(self.g.op("FusedMatMul", *rows, domain=MICROSOFT, transB=1), *shape)
+        return sums / width if node.op == "ReduceMean" else sums  # the quick kernel takes no factor
 
     def _affine(self, shift: Term, x: Term, scale: Term) -> Term | None:
         if x.rank < 3 or not is_static(x.shape[1:2]) or self._size(*x.shape[2:]) < _SHORTEST_PLANE:

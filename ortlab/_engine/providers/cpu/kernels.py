@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from ortlab._ir.graph import Node
 
 _SMALL = 4096  # below this many elements, one slow node beats several quick ones
 _AT_ANY_SIZE = {"Sigmoid", "LayerNormalization", "LayerNormalizationGrad", "FastGeluGrad", "ConvGrad", "ReluGrad"}
-_STEEP = {"alpha": 1e30, "beta": 0.0}
 _QUICK_GRADIENTS = {"TanhGrad", "SigmoidGrad", "QuickGeluGrad", "SliceGrad"}
 
 
@@ -48,37 +46,33 @@ def _layer_norm_gradient(node: Node, dy: Term, x: Term, weight: Term, mean: Term
     return WRITTEN_OUT[node.op](node, dy, x, weight, x.reduce("ReduceMean", [-1]) + mean, inverse)
 
 
-def _is_finite(x: Term) -> Term:
-    return x.reduce("ReduceSum", range(x.rank)).apply("Abs") < math.inf
-
-
-def _keep_where(condition: Term, x: Term) -> Term:
-    """Where(condition, x, 0). Multiplying is ten times quicker, and equal while x is finite."""
+def _zero_where(condition: Term, holds: bool, x: Term) -> Term:
+    """x, with zeros where the condition is `holds`. A product is ten times as quick as Where, and equal if finite."""
     g = x.g
-    ones = g.op("DequantizeLinear", condition.cast(torch.uint8), g.lift(1, x.dtype), dtype=x.dtype)
-    return branch(_is_finite(x), lambda: x * ones, lambda: g.op("Where", condition, x, g.lift(0, x.dtype)))
+    rows = x.reduce("ReduceSum", range(x.rank // 2, x.rank))  # a sum of everything would run on one thread
+    finite = rows.reduce("ReduceSum", range(x.rank)).apply("Abs") < math.inf
+    ramp = g.lift(-1 if holds else 1, x.dtype), g.lift(int(holds), torch.uint8)  # Not is slower than all the rest
+    ones = g.op("DequantizeLinear", condition.cast(torch.uint8), *ramp, dtype=x.dtype)
+    sides = (g.lift(0, x.dtype), x) if holds else (x, g.lift(0, x.dtype))
+    return branch(finite, lambda: x * ones, lambda: g.op("Where", condition, *sides))
 
 
 def _relu_gradient(node: Node, dy: Term, y: Term) -> Term:
-    """Two steep ramps take even the least positive float to 1, in half the time of a comparison and a cast."""
-
-    def by_ramps() -> Term:
-        return dy * y.apply("HardSigmoid", **_STEEP).apply("HardSigmoid", **_STEEP)
-
-    exactly = partial(WRITTEN_OUT[node.op], node, dy, y)
-    return exactly() if _is_small(y) else branch(_is_finite(dy) & _is_finite(y), by_ramps, exactly)
+    """ORT's kernel stops the gradient at a NaN."""
+    return WRITTEN_OUT[node.op](node, dy, y) if _is_small(y) else _zero_where(y <= 0, True, dy)
 
 
 def _where(node: Node, condition: Term, chosen: Term, other: Term) -> Term | None:
     g = condition.g
     shape = g.graph.types[node.outputs[0]].shape
-    for x, fill, keep in (chosen, other, condition), (other, chosen, ~condition):
+    for x, fill, holds in (chosen, other, False), (other, chosen, True):
         constant = g.graph.constants.get(fill.name)
         if x.dtype == torch.float32 and x.shape == shape and constant is not None and constant.size == 1:
             if constant.item() == 0:
-                return _keep_where(keep, x)
+                return _zero_where(condition, holds, x)
             if condition.shape != shape:
-                return _keep_where(keep, x) + g.op("Where", keep, g.lift(0, x.dtype), fill)
+                sides = (fill, g.lift(0, x.dtype)) if holds else (g.lift(0, x.dtype), fill)
+                return _zero_where(condition, holds, x) + g.op("Where", condition, *sides)
     return None
 
 

@@ -3,8 +3,8 @@
 The kernel copies a transposed left operand one number at a time, again for every 128 columns of the result. And it
 walks down all rows for each small tile of the right operand, so a tall product falls out of the cache.
 
-These are details of how one Gemm runs. They are applied to a pass just before its sessions open, after rows have been
-skipped and the stash is chosen, and the views show the Gemm as one node.
+These are details of how one node runs. They are applied to a pass just before its sessions open, after rows have been
+skipped and the stash is chosen, and the views show that node.
 """
 
 import math
@@ -50,7 +50,7 @@ def _busy_share(blocks: int, threads: int) -> float:
 
 
 class _ProductRewriter:
-    """Rewrites the products of one pass. Today's sizes choose the form, and each form is right at any sizes."""
+    """Rewrites the products, transposes and sums of one pass. Today's sizes choose a form that is right at any."""
 
     def __init__(self, g: Builder, bindings: Bindings, live_rows: Bindings, threads: int) -> None:
         self.g = g
@@ -76,7 +76,7 @@ class _ProductRewriter:
         sums = self.reshaped(x, *x.shape[1:]).reduce("ReduceSum", [0])
         return sums.reshape(*self.g.term(node.outputs[0]).shape)
 
-    def rewrite(self, node: Node) -> Term | None:
+    def gemm(self, node: Node) -> Term | None:
         a, b, *bias = map(self.g.term, filter(None, node.inputs))
         options, shape = node.attributes, self.g.graph.types[node.outputs[0]].shape
         alpha, flips_b = options.get("alpha", 1.0), options.get("transB", 0)
@@ -142,7 +142,7 @@ def with_quick_products(joint: Builder, graph: Graph, sizes: Bindings, live_rows
     g = joint.continued(graph)
     rewriter = _ProductRewriter(g, sizes, live_rows, threads)
     chains = Chains(g, graph, rewriter.size, rewriter.reshaped, threads)
-    rewrites = {"Gemm": rewriter.rewrite, "Transpose": rewriter.transpose, "ReduceSum": rewriter.column_sums}
+    rewrites = {"Gemm": rewriter.gemm, "Transpose": rewriter.transpose, "ReduceSum": rewriter.column_sums}
     nodes = g.graph.nodes
     for node in graph.nodes:
         g.place = node.place
