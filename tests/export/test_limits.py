@@ -4,7 +4,7 @@ import pytest
 import sympy
 from sympy import Eq, Mod, Ne, floor
 
-from ortlab._tools.export.limits import Limits
+from ortlab._tools.export.conditions import Limits
 
 batch, length = sympy.symbols("batch length", integer=True)
 padded = length + Mod(8 - Mod(length, 8), 8)

@@ -3,19 +3,22 @@
 import functools
 import math
 import operator
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import sympy
 import torch
+from torch import Tensor, nn
 
-from ortlab._base.nested import leaves
+from ortlab._base.errors import OrtlabError
+from ortlab._base.nested import tensors_in
+from ortlab._base.torch_internals import modules
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.joint import SEED, derive
 from ortlab._engine.lower.lowering import index_checks
 from ortlab._engine.lower.table import Unsupported
-from ortlab._engine.origins import Origin, Scope
+from ortlab._engine.origins import Origin
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.providers.file import FILE
@@ -24,122 +27,137 @@ from ortlab._engine.recompute.spec import RecomputeSpec
 from ortlab._engine.recompute.stash import Dataflow, Halves
 from ortlab._engine.recompute.uses import NOTHING, Use
 from ortlab._ir.builder import Term
-from ortlab._ir.dims import Bindings, Shape
+from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import RESHAPES, Graph, ancestors
-from ortlab._ir.precision import HALF, computed_in
+from ortlab._ir.precision import INPUT_TYPES, computed_in, dtype_name
 from ortlab._ir.regime import Regime
 
-from .builder import FileBuilder, FileGraph, NodeSource, splice
+from .builder import FileBuilder, NodeSource, splice
+from .example import Job, tensors_of
 from .files import GRAD_NORM, GRADIENT, LOSS, NEXT, SEED_KEY
-from .functionalize import NotExportable, functionalize, plan_regions
+from .functionalize import PureCall
 from .optimizers import Updates, total_norm
 from .randomness import Draw
-from .tracing import WholeCall
 
 
 class Assembly:
-    """The regions of a whole call. Each draft of an export makes one, calls `derive` once, and then `write`."""
+    """What a file takes and gives. Making it derives the regions' gradients, or refuses; `write` joins them."""
 
-    def __init__(self, call: WholeCall) -> None:
+    def __init__(self, job: Job, call: PureCall, example: Bindings) -> None:
+        self.job = job
         self.call = call
-        self._trace, overwritten = functionalize(call.graph, call.operands)
-        values: list[Any] = [*self._trace.inputs, *self._trace.outputs]
-        self._results = {name: values[at] for name, at in call.results.items()}
-        # What each tensor of the model holds once the call has ended.
-        self._final = {key: overwritten.get(values[at], values[at]) for key, at in call.state.items()}
-        self._final |= {key: values[at] for key, at in call.replaced.items()}
-        self._steps = plan_regions(self._trace, leaves([self._results, self._final], Value))
-        written = {storage for op in self._trace.ops for storage in op.writes}
-        # The positions of the inputs that the call writes to.
-        self._written = {at for at, each in enumerate(self._trace.inputs) if written.intersection(each.storages)}
-        self._written |= {values.index(each) for each in overwritten}
-        self.shapes: dict[str, Shape] = {name: values[at].shape for name, at in call.batch.items()}
-        self.draws_numbers = any(isinstance(each, Op) and isinstance(each.target, Draw) for each in self._steps)
-        metas = [meta for each in self._steps if isinstance(each, Site) for meta in each.fragment.metas]
-        self.dims = {dim for meta in metas for dim in meta.shape}  # the length of every axis that is computed
-        self.has_half = any(meta.dtype in HALF for meta in metas)  # as under autocast
+        weights = tensors_of(job.model)
+        groups = job.optimizer.param_groups if job.optimizer else [{"params": weights.values()}]
+        listed = {id(each) for group in groups for each in group["params"] if each.requires_grad}
+        if any(id(each) in listed for each in call.constants.values()):
+            raise OrtlabError("the optimizer trains a tensor that is no weight of the model; move it into the model")
+        if call.writes_elsewhere:
+            raise OrtlabError("the call changes a tensor that is not the model's; keep it there with register_buffer")
+        if call.final and not job.is_step:
+            key, *_ = call.final
+            raise OrtlabError(f"an inference model cannot change {key}; do that only `if self.training`")
+        self.outside_constants = _outside_constants(job, call)
+        trainable = {key: call.state[key] for key in call.state if job.is_step and id(weights.get(key)) in listed}
+        self.passes = Passes(call, set(trainable.values()), example, job.recompute)
+        reached = self.passes.reached_from(call.results[LOSS]) if trainable else set()
+        self._first_keys = {value: key for key, value in reversed(call.state.items())}
+        # Each key that gets a gradient, with the first key of that weight, under which tied weights count once.
+        self.trained = {key: self._first_keys[value] for key, value in trainable.items() if value in reached}
+        if job.is_step and not self.trained:
+            whose = "weight of the optimizer" if job.optimizer else "weight"
+            raise OrtlabError(f"there is nothing to train: the loss depends on no {whose} that requires a gradient")
+        for key in self.trained:
+            if modules.has_gradient_hooks(weights[key]):
+                raise OrtlabError(f"cannot export the gradient hook of {key}; remove it for the export")
+            if key in call.final:
+                raise OrtlabError(f"cannot export a call that changes {key}, which is also trained")
+        distinct = {key: weights[key] for key in self.trained.values()}
+        self.updates = Updates(job.optimizer, distinct) if job.optimizer else None
+        self._seed = torch.randint(2**31 - 1, (1,))
 
-    @property
-    def changed_keys(self) -> list[str]:
-        """The model's tensors that the call itself changes, such as running statistics."""
-        return [key for key in self._final if key in self.call.replaced or self.call.state[key] in self._written]
+    def state(self) -> dict[str, Tensor]:
+        """What a step takes beside the batch, or what an inference model stores."""
+        self.job.rewind()
+        keys = {*self.call.state, *self.call.final}
+        tensors = tensors_of(self.job.model)
+        more = self.updates.state() if self.updates else {}
+        if self.job.is_step:  # and all that it does not use, but for dtypes that a browser lacks, such as float64
+            listed = self.job.model.state_dict(keep_vars=True)
+            keys.update(key for key, each in tensors.items() if key in listed and each.dtype in INPUT_TYPES)
+            more[SEED_KEY] = self._seed
+        state = {key: each for key, each in tensors.items() if key in keys}
+        for key, each in state.items():
+            if each.dtype not in INPUT_TYPES:
+                dtype = dtype_name(each.dtype)
+                raise OrtlabError(f"cannot export {key}, which is {dtype}; convert it to float32 or int64")
+        for name, count in Counter([*self.call.batch, *state, *more]).items():
+            if count > 1:
+                cure = "rename the argument or the model's tensor"
+                raise OrtlabError(f"two inputs of the file would be called {name!r}; {cure}")
+        return state | more
 
-    @property
-    def constants(self) -> list[int]:
-        """The positions of the tensors that are read, and are neither the batch nor the model's state."""
-        named = {*self.call.batch.values(), *self.call.state.values()}
-        read = {value for each in self._steps for value in each.operands}.union(self._results.values())
-        return [at for at, value in enumerate(self._trace.inputs) if value in read and at not in named]
-
-    @property
-    def writes_elsewhere(self) -> bool:
-        """Whether the call changes a tensor that is neither in the batch nor the model's."""
-        return not self._written <= {*self.call.batch.values(), *self.call.state.values()}
-
-    def derive(self, trainable: Sequence[str], example: Bindings, recompute: RecomputeSpec) -> None:
-        """Builds the regions' graphs. `trained` is then those of the `trainable` keys that get a gradient."""
-        self._trainable = {key: self._trace.inputs[self.call.state[key]] for key in trainable if key in self.call.state}
-        self.passes = Passes(self._steps, self._trainable.values(), self.call.scope, example, recompute)
-        reached = self.passes.reached_from(self._results[LOSS]) if trainable else set()
-        self.trained = [key for key, value in self._trainable.items() if value in reached]
-
-    def write(
-        self,
-        state: Mapping[str, torch.Tensor],
-        conditions: Mapping[sympy.Basic, str],
-        updates: Updates | None,
-        is_step: bool,
-        gives_norm: bool,
-    ) -> FileGraph:
-        """A step takes `state` as inputs, and an inference model stores it. Each condition comes with its message."""
+    def write(self, conditions: Mapping[sympy.Basic, str]) -> FileBuilder:
+        """A step takes its state as inputs, and an inference model stores it. Each condition comes with its message."""
         g = FileBuilder()
-        call, values = self.call, self._trace.inputs
+        call = self.call
+        state = self.state()
+        batch = {name: g.input(name, value.dtype, value.shape) for name, value in call.batch.items()}
+        held = {key: g.input(key, tensor.dtype, tensor.shape) for key, tensor in state.items()}
+        terms = {value: held[key] for value, key in self._first_keys.items()}
+        for at, (value, tensor) in enumerate(call.constants.items()):
+            name = f"/constant.{at}"  # no argument or key begins with a slash
+            g.stored[name] = tensor.to(computed_in(value.dtype))
+            terms[value] = g.input(name, g.stored[name].dtype, tensor.shape).cast(value.dtype)
+        terms |= {call.batch[name]: term for name, term in _checked(g, batch, conditions).items()}
 
-        def given(dtype: torch.dtype, shape: Sequence[Any]) -> Term:
-            return g.input(f"input_{len(g.graph.inputs)}", dtype, tuple(shape))
-
-        batch = {name: given(values[at].dtype, values[at].shape) for name, at in call.batch.items()}
-        held = {key: given(tensor.dtype, tensor.shape) for key, tensor in state.items()}
-        stored = {f"constant.{at}": call.operands[at].to(computed_in(values[at].dtype)) for at in self.constants}
-        held |= {name: given(tensor.dtype, tensor.shape) for name, tensor in stored.items()}
-        terms = {values[at]: held[key] for key, at in reversed(list(call.state.items()))}  # a tied weight's first key
-        terms |= {values[at]: held[f"constant.{at}"].cast(values[at].dtype) for at in self.constants}
-        terms |= {values[call.batch[name]]: term for name, term in _checked(g, batch, conditions).items()}
-
-        self.passes.forward(g, terms, held.get(SEED_KEY) if is_step else None)
-        outputs = {name: terms[value].cast(computed_in(value.dtype)) for name, value in self._results.items()}
-        if is_step:
-            loss = outputs.pop(LOSS).reshape()
-            rest, norm = self._rest_of_step(g, terms, held, updates)
-            outputs = {LOSS: loss} | rest | ({GRAD_NORM: norm} if gives_norm else {}) | outputs
+        self.passes.forward(g, terms, held[SEED_KEY] if self.job.is_step else None)
+        results = {name: terms[value].cast(computed_in(value.dtype)) for name, value in call.results.items()}
+        if self.job.is_step:
+            g.outputs = {LOSS: results.pop(LOSS).reshape()} | self._rest_of_step(g, terms, held)
         else:
-            stored |= state
-        inputs = batch | {key: term for key, term in held.items() if key not in stored}
-        return FileGraph(g, inputs, {name: (held[name], tensor) for name, tensor in stored.items()}, outputs)
+            g.stored |= state
+        g.outputs |= results
+        if twice := g.outputs.keys() & g.inputs:
+            raise OrtlabError(f"an input and an output would both be called {twice.pop()!r}; rename one of them")
+        return g
 
-    def _rest_of_step(
-        self, g: FileBuilder, terms: dict[Value, Term], state: dict[str, Term], updates: Updates | None
-    ) -> tuple[dict[str, Term], Term]:
-        """The outputs after the loss, by backward and the optimizer if there is one, and the gradients' norm."""
-        changed = {key: terms[self._final[key]].cast(state[key].dtype) for key in self.changed_keys}
-        if self.draws_numbers:
+    def _rest_of_step(self, g: FileBuilder, terms: dict[Value, Term], state: dict[str, Term]) -> dict[str, Term]:
+        """The outputs after the loss, by backward and the optimizer if there is one."""
+        call = self.call
+        changed = {key: terms[value].cast(state[key].dtype) for key, value in call.final.items()}
+        if any(isinstance(each, Op) and isinstance(each.target, Draw) for each in call.steps):
             g.write_as(NodeSource("seed"))
             changed[SEED_KEY] = state[SEED_KEY] + 1
-        by_value = self.passes.backward(g, self._results[LOSS], terms[self._results[LOSS]])
-        gradients = {key: by_value[self._trainable[key]] for key in self.trained}
-        # Tied weights count once, under their first key, and the other keys repeat its update.
-        first = {self._trainable[key]: key for key in reversed(self.trained)}
+        by_value = self.passes.backward(g, call.results[LOSS], terms[call.results[LOSS]])
+        gradients = {key: by_value[call.state[key]] for key in self.trained}
         # ORT works back from the last node of a file. So the gradient that is ready first is used last, and its
         # layer's activations are freed before the next layer's gradient is made.
         position = {node.outputs[0]: at for at, node in enumerate(g.graph.nodes)}
-        keys = sorted(first.values(), key=lambda key: position.get(gradients[key].name, 0))[::-1]
+        keys = sorted(self.trained.values(), key=lambda key: position.get(gradients[key].name, 0), reverse=True)
+        in_order = {key: gradients[key] for key in keys}
         g.write_as(NodeSource("optimizer"))
-        norm = total_norm([gradients[key] for key in keys])
-        if updates:
-            changed |= updates.write(g, state, {key: gradients[key] for key in keys}, norm)
-            changed |= {key: changed[first[self._trainable[key]]] for key in self.trained}
-        outputs = {} if updates else {GRADIENT + key: term for key, term in gradients.items()}
-        return outputs | {NEXT + key: changed[key] for key in state if key in changed}, norm
+        norm = total_norm(list(in_order.values()))
+        if self.updates:
+            changed |= self.updates.write(g, state, in_order, norm)
+            changed |= {key: changed[first] for key, first in self.trained.items()}
+        outputs = {} if self.updates else {GRADIENT + key: term for key, term in gradients.items()}
+        outputs |= {NEXT + key: changed[key] for key in state if key in changed}
+        return outputs | ({GRAD_NORM: norm} if self.job.gives_norm else {})
+
+
+def _outside_constants(job: Job, call: PureCall) -> list[Tensor]:
+    """Tensors that the file stores and the model does not hold. Refuses one that looks like a part of the batch."""
+    held = set(map(id, tensors_in([vars(each) for each in nn.Module.modules(job.model)], enters_objects=True)))
+    constants = [each for each in call.constants.values() if id(each) not in held]
+    batch = next((value.shape[0] for value in call.batch.values() if value.shape), None)
+    for each in constants:  # one that is as long as the batch has fixed the batch's size, or it would be symbolic
+        if job.is_step and each.shape[:1] == (batch,):
+            raise OrtlabError(
+                f"the step reads a tensor of shape {list(each.shape)} from outside its arguments, so every batch would "
+                "meet the same one. Pass it in the call, and name it in the loss: kwargs={'target': y}, "
+                "loss=lambda output, target: ..."
+            )
+    return constants
 
 
 def _checked(g: FileBuilder, batch: dict[str, Term], conditions: Mapping[sympy.Basic, str]) -> dict[str, Term]:
@@ -155,9 +173,8 @@ def _checked(g: FileBuilder, batch: dict[str, Term], conditions: Mapping[sympy.B
     zeros = [g.assert_true(g.value_of(formula), message) for formula, message in conditions.items()]
     for name, axis, dim, size in axes:
         if symbols.get(dim) is not size:
-            zeros.append(
-                g.assert_true(size.equals(g.sizes([dim])), f"axis {axis} of {name} does not fit the other inputs")
-            )
+            fits = size.equals(g.sizes([dim]))
+            zeros.append(g.assert_true(fits, f"axis {axis} of {name} does not fit the other inputs"))
     if not zeros:
         return batch
     zero = functools.reduce(operator.add, zeros)
@@ -181,54 +198,43 @@ class Passes:
     Where a rule has several forms, and where recompute has a choice, the example's sizes decide.
     """
 
-    def __init__(
-        self,
-        steps: list[Site | Op],
-        trainable: Collection[Value],
-        scope: Scope,
-        example: Bindings,
-        recompute: RecomputeSpec,
-    ) -> None:
-        self._steps = steps
-        self._scope = scope
-        self._example = example
+    def __init__(self, call: PureCall, trainable: set[Value], example: Bindings, recompute: RecomputeSpec) -> None:
+        self._steps = call.steps
+        self._traced = call.traced
         self.regime = Regime(FILE, example, is_strict=True)
-        flows = self._derive(set(trainable))
-        uses = {site: self._use(site, flow) for site, flow in flows.items() if flow.joint.receivers}
+        flows = self._derive(trainable)
+        uses = {site: self._use(site, flow, example) for site, flow in flows.items() if flow.joint.receivers}
         solver = RegionSolver(list(uses.values()))
         selection = solver.choose(recompute)
         self.recompute_problem = solver.problem(recompute, selection)
-        cuts: dict[Hashable, Halves] = {}
+        cut = functools.cache(Dataflow.cut)
         self._regions: dict[Site, _SplicedRegion] = {}
         for site, flow in flows.items():
             rebuilt = selection.get(uses[site], NOTHING) if site in uses else NOTHING
-            if (flow, rebuilt) not in cuts:
-                cuts[flow, rebuilt] = flow.cut(rebuilt)
-            self._regions[site] = _SplicedRegion(cuts[flow, rebuilt], flow, list(map(self._source_of, site.origins)))
+            self._regions[site] = _SplicedRegion(cut(flow, rebuilt), flow, list(map(self._source_of, site.origins)))
 
     def _derive(self, with_gradient: set[Value]) -> dict[Site, Dataflow]:
         """PyTorch's formulas are the source of gradients on every runtime, so that each writes the same file."""
         derived: dict[Hashable, Dataflow] = {}
         flows = {}
-        for site in self._steps:
-            if isinstance(site, Site):
-                wanted = tuple(at for at, value in enumerate(site.operands) if value in with_gradient)
-                if (key := (site.fragment.key, wanted)) not in derived:
-                    try:
-                        derived[key] = Dataflow(derive(site.fragment, wanted, "torch", self.regime))
-                    except Unsupported as reason:
-                        raise NotExportable("a region", site.origins[-1], str(reason)) from None
-                flows[site] = derived[key]
-                if flows[site].joint.receivers:
-                    with_gradient.add(site.result)
+        for site in (each for each in self._steps if isinstance(each, Site)):
+            wanted = tuple(at for at, value in enumerate(site.operands) if value in with_gradient)
+            if (key := (site.fragment.key, wanted)) not in derived:
+                try:
+                    derived[key] = Dataflow(derive(site.fragment, wanted, "torch", self.regime))
+                except Unsupported as reason:
+                    raise self._traced.refusal("a region", site.origins[-1], reason) from None
+            flows[site] = derived[key]
+            if flows[site].joint.receivers:
+                with_gradient.add(site.result)
         return flows
 
     def _source_of(self, origin: Origin) -> NodeSource:
-        return NodeSource(self._scope.module_of(origin), origin.source)
+        return NodeSource(self._traced.scope.module_of(origin), origin.source)
 
-    def _use(self, site: Site, flow: Dataflow) -> Use:
-        sizes = tuple(int(self._example[symbol]) for symbol in site.fragment.symbols)
-        use = Use.of(site, self._scope, sizes, flow)
+    def _use(self, site: Site, flow: Dataflow, example: Bindings) -> Use:
+        sizes = tuple(int(example[symbol]) for symbol in site.fragment.symbols)
+        use = Use.of(site, self._traced.scope, sizes, flow)
         values = dict(zip(flow.inputs, site.operands, strict=True))
         values[flow.result] = site.result
         activations = (name for name in values if name not in use.weights)
@@ -253,14 +259,14 @@ class Passes:
                     terms[each.result] = self._number_or_draw(g, each, seed)
             except Unsupported as reason:
                 origin = each.origins[-1] if isinstance(each, Site) else each.origin
-                raise NotExportable("a size", origin, str(reason), may_be_sizes=True) from None
+                raise self._traced.refusal("a size", origin, reason, may_be_sizes=True) from None
 
     def _number_or_draw(self, g: FileBuilder, op: Op, seed: Term | None) -> Term:
         g.write_as(self._source_of(op.origin))
         if not isinstance(op.target, Draw):
             return g.value_of(op.args[0]).cast(op.result.dtype).reshape()
         if seed is None:
-            raise NotExportable(op.name, op.origin, "it draws random numbers in eval mode")
+            raise self._traced.refusal(op.name, op.origin, "it draws random numbers in eval mode")
         return op.target.in_onnx(seed, op.result.shape).cast(op.result.dtype)
 
     def _forward_of(self, g: FileBuilder, site: Site, terms: dict[Value, Term]) -> None:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy
@@ -14,7 +14,7 @@ from ortlab._engine.lower.table import require
 from ortlab._engine.providers.file import FILE
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.control import body_of, node_with_bodies
-from ortlab._ir.dims import Dim, is_static, numel, tidy
+from ortlab._ir.dims import Dim, Shape, is_static, numel, tidy
 from ortlab._ir.graph import SIZES, Body, Graph, Node, Place, Type
 from ortlab._ir.precision import COMPUTE
 from ortlab._ir.regime import Regime
@@ -24,8 +24,7 @@ from .size_formulas import floor_div, function_of, joined_by, tabulate
 _LONGEST_TABLE = 1 << 15
 
 
-@dataclass(frozen=True, slots=True)
-class NodeSource:
+class NodeSource(NamedTuple):
     """The module that a node of the file is named after, and the line that made it."""
 
     module: str
@@ -40,11 +39,19 @@ class FileBuilder(Builder):
 
     def __init__(self) -> None:
         super().__init__(Regime(FILE))
+        self.inputs: dict[str, Term] = {}  # by their names in the file, as are the next two
+        self.stored: dict[str, torch.Tensor] = {}  # the values of those inputs that the file holds itself
+        self.outputs: dict[str, Term] = {}
         self.sources: dict[NodeSource, int] = {}
         self.messages: dict[str, str] = {}  # a node that fails on bad input -> what ORT's error is to say
         self.symbols: dict[sympy.Symbol, Term] = {}
         self._computed_sizes: dict[object, Term] = {}
         self.write_as(NodeSource("sizes"))
+
+    def input(self, name: str, dtype: torch.dtype, shape: Shape) -> Term:
+        """Inside the graph it goes by a number, since the user's name might be that of any other value."""
+        self.inputs[name] = super().input(f"input_{len(self.inputs)}", dtype, tuple(shape))
+        return self.inputs[name]
 
     def write_as(self, source: NodeSource, place: Place | None = None) -> None:
         self.place = replace(place or Place(), call=self.sources.setdefault(source, len(self.sources)))
@@ -104,7 +111,8 @@ class FileBuilder(Builder):
             for value, condition in reversed(pieces):
                 result = self.op("Where", condition, *_alike(value, result))
             return result
-        if (write := function_of(formula).in_onnx) is None:
+        _, write = function_of(formula)
+        if write is None:
             return self._rounded(formula)
         if formula.is_Pow and formula.exp.is_Integer and formula.exp > 0:
             return joined_by("Mul")(*[self.value_of(formula.base)] * int(formula.exp))
@@ -142,12 +150,9 @@ class FileBuilder(Builder):
 
     def _as_divisor(self, x: Term) -> Term:
         """Dividing a whole number by 0 would end the process."""
-        is_constant = x.name in self.graph.constants
-        return (
-            x
-            if is_constant
-            else x + self.assert_true(~x.equals(0), "this file needs larger sizes: it would divide by 0")
-        )
+        if x.name in self.graph.constants:
+            return x
+        return x + self.assert_true(~x.equals(0), "this file needs larger sizes: it would divide by 0")
 
     def _compared(self, formula: sympy.Rel, compare: Callable[..., Term]) -> Term:
         if not ((left := self._fraction(formula.lhs)) and (right := self._fraction(formula.rhs))):
@@ -200,16 +205,6 @@ def _as_bfloat16(x: Term) -> Term:
 def _alike(*terms: Term) -> list[Term]:
     has_float = any(each.dtype == COMPUTE for each in terms)
     return [each.cast(COMPUTE) if has_float else each for each in terms]
-
-
-@dataclass(frozen=True)
-class FileGraph:
-    """A finished graph, with the names that the file gives to its edges."""
-
-    builder: FileBuilder
-    inputs: dict[str, Term]
-    stored: dict[str, tuple[Term, torch.Tensor]]  # inputs of the graph whose values go into the file
-    outputs: dict[str, Term]
 
 
 def splice(g: FileBuilder, graph: Graph, inputs: dict[str, Term], sources: Sequence[NodeSource]) -> dict[str, Term]:

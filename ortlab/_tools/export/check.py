@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ from ortlab._base import ort_internals as runtime
 from ortlab._engine.agreement import Judge, distance, size_of, sketch
 from ortlab._engine.providers.file import FILE
 from ortlab._ir.graph import Graph
+from ortlab._ir.precision import HALF
 from ortlab._tools.float64 import in_float64
 
 from .assembly import Assembly
-from .example import Example, Job, PyTorchFails, pytorchs_errors
+from .example import Example, PyTorchFails, pytorchs_errors, tensors_of
 from .files import GRAD_NORM, GRADIENT, LOSS, NEXT, SEED_KEY
 from .optimizers import COUNT, MAX_NORM, MOMENTS, RATES, Updates, moment_key
-from .tracing import tensors_of
 
 _ROUNDING = 8 * torch.finfo(torch.float32).eps
 _SEED = 7
@@ -30,42 +30,32 @@ Results = dict[str, Tensor]
 class Check:
     """A session of one draft, and what PyTorch needs to do the same. It lives while that draft is made."""
 
-    def __init__(self, job: Job, draft: Path, graph: Graph, assembly: Assembly, updates: Updates | None) -> None:
+    def __init__(self, assembly: Assembly, draft: Path, graph: Graph) -> None:
         self._session = FILE.open_file(draft)
-        self._job = job
-        self._model = job.model
+        self._job = assembly.job
         self._trained = assembly.trained
-        self._updates = updates
+        self._updates = assembly.updates
         self._outputs = [each.name for each in self._session.get_outputs()]
-        self._judge = Judge.of_file(graph, assembly.has_half)
+        self._judge = Judge.of_file(graph, has_half=any(meta.dtype in HALF for meta in assembly.call.metas))
 
-    def disagreement(self, example: Example, clips: bool = False) -> str:
-        """What the draft gets wrong on this example, or ""."""
-        results, gradients = self._in_pytorch(example)
-        if example.loss and not results[LOSS].isfinite():
+    def disagreement(
+        self, example: Example, *, only_forward: bool = False, clips: bool = False, needs_finite_loss: bool = True
+    ) -> str:
+        """What the draft gets wrong on this example, or "". To compare only forward is several times cheaper."""
+        wanted = [] if only_forward else list(self._trained)
+        results, gradients = self._in_pytorch(example, wanted, nullcontext())
+        if self._job.is_step and needs_finite_loss and not results[LOSS].isfinite():
             raise PyTorchFails(f"the loss is {float(results[LOSS])}")
-        state = self._state() | (_revealing_state(self._updates, gradients, clips) if self._updates else {})
+        state = self._reset_model() | {SEED_KEY: torch.tensor([_SEED])}
+        if self._updates:
+            state |= _revealing_state(self._updates, gradients, clips) if gradients else self._updates.state()
+        expected = self._completed(results, gradients, state)
+        del gradients  # before ORT needs the memory
 
         @functools.cache
-        def exact() -> dict[str, Tensor]:
-            return self._completed(*self._in_pytorch(example, in_float64(self._model)), state)
+        def exact() -> Results:
+            return self._completed(*self._in_pytorch(example, wanted, in_float64(self._job.model)), state)
 
-        return self._fault(example, state, self._completed(results, gradients, state), exact)
-
-    def forward_disagreement(self, example: Example, needs_finite_loss: bool) -> str:
-        """The whole draft runs, but only what forward gives is compared, which is several times cheaper."""
-        results, _ = self._in_pytorch(example, differentiates=False)
-        if example.loss and needs_finite_loss and not results[LOSS].isfinite():
-            raise PyTorchFails("the loss is not finite")
-        state = self._state() | (self._updates.state() if self._updates else {})
-        exact = functools.cache(lambda: self._in_pytorch(example, in_float64(self._model), differentiates=False)[0])
-        return self._fault(example, state, results, exact)
-
-    def _state(self) -> dict[str, Tensor]:
-        self._reset_model()
-        return tensors_of(self._model) | {SEED_KEY: torch.tensor([_SEED])}
-
-    def _fault(self, example: Example, state: Results, expected: Results, exact: Callable[[], Results]) -> str:
         given = state | example.tensors
         names = [name for name in self._outputs if name in expected]
         feeds = {each.name: given[each.name].detach().contiguous().numpy() for each in self._session.get_inputs()}
@@ -77,45 +67,41 @@ class Check:
         before = {NEXT + key: _sketch_of(each) for key, each in state.items() if NEXT + key in actual}
         return self._first_difference(actual, expected, before, exact)
 
-    def _reset_model(self) -> None:
+    def _reset_model(self) -> Results:
         """Weights of zeros, as in a new LoRA adapter, get small values. Behind zeros, any gradient would pass."""
         self._job.rewind()
-        weights = tensors_of(self._model)
+        tensors = tensors_of(self._job.model)
         generator = torch.Generator().manual_seed(_SEED)
         for key in self._trained:
-            if not weights[key].any():
-                weights[key].data.normal_(0, 0.01, generator=generator)
+            if not tensors[key].any():
+                tensors[key].data.normal_(0, 0.01, generator=generator)
+        return tensors
 
-    def _in_pytorch(
-        self, example: Example, precision: Any = None, differentiates: bool = True
-    ) -> tuple[Results, Results]:
-        """The results with the buffers' next values, and the gradients."""
-        self._reset_model()
-        with precision or nullcontext():
-            weights = tensors_of(self._model)
+    def _in_pytorch(self, example: Example, wanted: list[str], precision: Any) -> tuple[Results, Results]:
+        """The results with the buffers' next values, and the gradients of the wanted keys."""
+        weights = self._reset_model()
+        found: Sequence[Tensor] = ()
+        with precision:
             results = self._job.call(example, _SEED)
-            if example.loss is None:
-                return {name: _sketch_of(each) for name, each in results.items()}, {}
-            wanted = self._trained if differentiates else []
-            loss = results[LOSS]
-            sources = [weights[key] for key in wanted]
-            with pytorchs_errors():
-                found = torch.autograd.grad(loss, sources) if wanted else ()
-            after = {NEXT + key: each for key, each in tensors_of(self._model).items() if key not in self._trained}
-            results |= {LOSS: loss.reshape(()), NEXT + SEED_KEY: torch.tensor([_SEED + 1])} | after
-            if found:  # a tied weight counts once
-                results[GRAD_NORM] = torch.nn.utils.get_total_norm(dict(zip(sources, found, strict=True)).values())
+            if self._job.is_step:
+                after = tensors_of(self._job.model) | {SEED_KEY: torch.tensor([_SEED + 1])}
+                results |= {NEXT + key: each for key, each in after.items() if key not in self._trained}
+                results[LOSS] = results[LOSS].reshape(())
+            if wanted:
+                sources = [weights[key] for key in wanted]
+                with pytorchs_errors():
+                    found = torch.autograd.grad(results[LOSS], sources)
+                distinct = dict(zip(sources, found, strict=True))  # a tied weight counts once
+                results[GRAD_NORM] = torch.nn.utils.get_total_norm(distinct.values())
             results = {name: _sketch_of(each) for name, each in results.items() if name in self._outputs}
         return results, {key: each.float() for key, each in zip(wanted, found, strict=True)}
 
     def _completed(self, results: Results, gradients: Results, state: Results) -> Results:
         """With the outputs that follow from the gradients: those themselves, or the optimizer's step."""
-        if not self._updates:
+        if not (self._updates and gradients):
             return results | {GRADIENT + key: _sketch_of(each) for key, each in gradients.items()}
-        stepped = {key: _sketch_of(each) for key, each in _stepped(self._updates, state, gradients)}
-        by_weight = {id(weight): stepped[key] for key, weight in self._updates.weights.items()}
-        stepped |= {key: by_weight[id(state[key])] for key in self._trained}  # tied weights
-        return results | {NEXT + key: each for key, each in stepped.items()}
+        stepped = {NEXT + key: _sketch_of(each) for key, each in _stepped(self._updates, state, gradients)}
+        return results | stepped | {NEXT + key: stepped[NEXT + first] for key, first in self._trained.items()}
 
     def _first_difference(
         self, actual: Results, expected: Results, before: Results, exact: Callable[[], Results]

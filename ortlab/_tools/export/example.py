@@ -7,8 +7,9 @@ import re
 import traceback
 import types
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ortlab._base.nested import is_scalar, map_tensors, named_tensors, own_loss,
 from ortlab._capture.sources import user_line
 from ortlab._engine.providers.file import FILE
 from ortlab._engine.recompute.spec import RecomputeSpec
-from ortlab._ir.precision import HALF
+from ortlab._ir.precision import HALF, computed_in
 from ortlab._tools.snapshot import Snapshot
 
 from .files import LOSS
@@ -27,9 +28,15 @@ from .randomness import seeded_draws
 
 Axis = tuple[str, int]  # a tensor of the batch, and one of its axes
 GIVE_A_LOSS = "give a loss: --loss F.cross_entropy (in Python, loss=F.cross_entropy)"
-_Parameter = inspect.Parameter
-_POSITIONAL = _Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD
-_VARIADIC = _Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD
+_POSITIONAL = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Every tensor of the model by its key: the `state_dict`, and the weights and buffers that this leaves out."""
+    listed = {key: each for key, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
+    seen = set(map(id, listed.values()))
+    others = *model.named_parameters(), *model.named_buffers()
+    return listed | {key: each for key, each in others if id(each) not in seen}
 
 
 def tensors_by_name(value: Any, name: str) -> dict[str, Tensor]:
@@ -39,24 +46,18 @@ def tensors_by_name(value: Any, name: str) -> dict[str, Tensor]:
     return {re.sub(r"""\[['"]?(.*?)['"]?\]""", r".\1", path).lstrip("."): each for path, each in found.items()}
 
 
-def results_by_name(output: Any) -> dict[str, Tensor]:
-    """Names a model's outputs after their keys or fields; without those, `output`, or `output.0` and so on."""
-    has_keys = hasattr(output, "_asdict") or not isinstance(output, Tensor | tuple | list)
-    return tensors_by_name(output, "" if has_keys else "output")
-
-
 @dataclass(frozen=True)
 class Example:
     """A call of the model and then of the loss, with every argument by name. `export` makes it from its own."""
 
     values: Mapping[str, Any]
-    positional: tuple[str, ...]  # for the model
-    keywords: tuple[str, ...]
-    loss: Callable[..., Any] | None = None
-    loss_positional: tuple[str, ...] = ()  # after the model's output
-    loss_keywords: tuple[str, ...] = ()
-    loss_variables: tuple[tuple[str, str], ...] = ()  # a variable around the loss, and the value that takes its place
-    borrowed: tuple[str, ...] = ()  # values that were not in the call, but among the loss's variables or defaults
+    positional: Sequence[str]
+    keywords: Sequence[str]
+    loss: Callable[..., Any] | None
+    loss_positional: Sequence[str]  # after the model's output
+    loss_keywords: Sequence[str]
+    loss_variables: Mapping[str, str]  # for a variable around the loss, the value that takes its place
+    borrowed: Sequence[str]  # values that were not in the call, but among the loss's variables or defaults
     gives_outputs: bool = False  # a step's results then hold the model's output too
 
     @classmethod
@@ -75,35 +76,17 @@ class Example:
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise TypeError(f"two arguments are called {twice!r}")
         values = dict(zip(names, (*args, *kwargs.values()), strict=True))
-        loss_keywords, defaults = _keywords_of_loss(of_loss[len(loss_positional) :], values)
-        values |= defaults
-        loss_variables, outside = _variables_of_loss(loss, values)
-        values |= outside
+        loss_keywords = _keywords_of_loss(of_loss[len(loss_positional) :], values)
+        loss_variables = _variables_of_loss(loss, values)
         forward_names = {each.name for each in of_forward}
-        takes_any = any(each.kind is _Parameter.VAR_KEYWORD for each in of_forward)
+        takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in of_forward)
         if of_forward and not takes_any and (unknown := sorted(kwargs.keys() - {*forward_names, *loss_keywords})):
             cure = ", and neither has the loss" if loss else f". If it is a label, {GIVE_A_LOSS}"
             raise TypeError(f"forward has no argument {unknown[0]!r}{cure}")
-        return cls(
-            values={name: _without_shared_tensors(value, name) for name, value in values.items()},
-            positional=tuple(positional),
-            keywords=tuple(name for name in kwargs if name in forward_names or name not in loss_keywords),
-            loss=loss,
-            loss_positional=tuple(loss_positional),
-            loss_keywords=tuple(loss_keywords),
-            loss_variables=tuple(loss_variables.items()),
-            borrowed=(*defaults, *outside),
-        )
-
-    def without(self, borrowed: Collection[str]) -> "Example":
-        """The loss finds these values where it did before, so they are constants of the file."""
-        return replace(
-            self,
-            values={name: value for name, value in self.values.items() if name not in borrowed},
-            loss_keywords=tuple(name for name in self.loss_keywords if name not in borrowed),
-            loss_variables=tuple((variable, name) for variable, name in self.loss_variables if name not in borrowed),
-            borrowed=tuple(name for name in self.borrowed if name not in borrowed),
-        )
+        values = {name: _without_shared_tensors(value, name) for name, value in values.items()}
+        keywords = [name for name in kwargs if name in forward_names or name not in loss_keywords]
+        borrowed = [name for name in values if name not in names]
+        return cls(values, positional, keywords, loss, loss_positional, loss_keywords, loss_variables, borrowed)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -111,46 +94,41 @@ class Example:
             path: each for name, value in self.values.items() for path, each in tensors_by_name(value, name).items()
         }
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The plain arguments, whose values a file cannot change."""
-        return {name: value for name, value in self.values.items() if isinstance(value, bool | int | float | str)}
-
-    def changed(self, change: Callable[[str, Tensor], Tensor]) -> "Example":
-        """With `change(name, tensor)` for each tensor. One that is given as two arguments becomes two."""
-        values = {}
-        for name, value in self.values.items():
-            new = {id(each): change(path, each.detach()) for path, each in tensors_by_name(value, name).items()}
-            values[name] = copy.deepcopy(value, new) if new else value
-        return replace(self, values=values)
-
     def resized(self, shapes: Mapping[str, tuple[int, ...]]) -> "Example":
-        """Each tensor is repeated or cut to its shape, and is a copy that a call may write to."""
+        """Each tensor is repeated or cut to its shape. It is a copy that a call may write to, and is never half."""
 
         def resize(name: str, tensor: Tensor) -> Tensor:
             for axis, size in enumerate(shapes.get(name, ())):
                 if size != tensor.shape[axis]:
                     tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
-            return tensor.clone(memory_format=torch.contiguous_format)
+            return tensor.to(computed_in(tensor.dtype)).clone(memory_format=torch.contiguous_format)
 
-        return self.changed(resize)
+        values = {}
+        for name, value in self.values.items():  # so a tensor that is given as two arguments becomes two
+            new = {id(each): resize(path, each.detach()) for path, each in tensors_by_name(value, name).items()}
+            values[name] = copy.deepcopy(value, new) if new else value
+        return replace(self, values=values)
 
     def arguments(self, loss_globals: dict[str, Any]) -> tuple[Any, ...]:
-        """What `run_step` takes after the model. A loss that reads the batch from outside gets these globals."""
+        """What `run_step` takes after the model. A loss that reads the batch from outside gets these globals.
 
-        def pick(positional: tuple[str, ...], keywords: tuple[str, ...]) -> tuple[list[Any], dict[str, Any]]:
-            return [self.values[name] for name in positional], {name: self.values[name] for name in keywords}
+        If a borrowed value is taken out of `values`, the loss finds it where it did before: a constant of the file.
+        """
+        values = self.values
 
-        loss = _rebound(
-            self.loss, {variable: self.values[name] for variable, name in self.loss_variables}, loss_globals
-        )
+        def pick(positional: Sequence[str], keywords: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+            return [values[name] for name in positional], {name: values[name] for name in keywords if name in values}
+
+        variables = {variable: values[name] for variable, name in self.loss_variables.items() if name in values}
+        loss = _rebound(self.loss, variables, loss_globals) if variables else self.loss
         return *pick(self.positional, self.keywords), loss, *pick(self.loss_positional, self.loss_keywords)
 
     def results(self, output: Any, loss: Any) -> dict[str, Tensor]:
-        """What `run_step` returned, by the names of the file's outputs."""
-        if self.loss is None:
-            return results_by_name(output)
-        return {LOSS: loss} | (tensors_by_name(output, "output") if self.gives_outputs else {})
+        """What `run_step` returned, by the names of the file's outputs. An inference model's keys stand alone."""
+        if self.loss is not None:
+            return {LOSS: loss} | (tensors_by_name(output, "output") if self.gives_outputs else {})
+        has_keys = hasattr(output, "_asdict") or not isinstance(output, Tensor | tuple | list)
+        return tensors_by_name(output, "" if has_keys else "output")
 
 
 def run_step(model: nn.Module, args: Any, kwargs: Any, loss: Any, loss_args: Any, loss_kwargs: Any) -> tuple[Any, Any]:
@@ -159,7 +137,7 @@ def run_step(model: nn.Module, args: Any, kwargs: Any, loss: Any, loss_args: Any
     return output, None if loss is None else loss(output, *loss_args, **loss_kwargs)
 
 
-def _parameters(function: Any) -> list[inspect.Parameter]:
+def _parameters(function: Any) -> list[Parameter]:
     function = function.forward if isinstance(function, nn.Module) else function
     try:
         return list(inspect.signature(function).parameters.values())
@@ -167,48 +145,39 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
         return []
 
 
-def _positional_names(parameters: list[inspect.Parameter], most: int) -> list[str]:
+def _positional_names(parameters: list[Parameter], most: int) -> list[str]:
     """Of up to `most` positional arguments. Those that go to `*rest` are called `rest.0`, `rest.1` and so on."""
     names = [each.name for each in parameters if each.kind in _POSITIONAL]
-    if rest := next((each.name for each in parameters if each.kind is _Parameter.VAR_POSITIONAL), None):
+    if rest := next((each.name for each in parameters if each.kind is Parameter.VAR_POSITIONAL), None):
         names += [f"{rest}.{at}" for at in range(most - len(names))]
     return names[:most]
 
 
-def _keywords_of_loss(
-    parameters: list[inspect.Parameter], values: Mapping[str, Any]
-) -> tuple[list[str], dict[str, Tensor]]:
-    """The names that the loss is given, and those of its defaults that join the batch, as in `lambda out, y=y: ...`."""
-    keywords, defaults = [], {}
-    for each in parameters:
-        if each.kind in _VARIADIC:
-            continue
-        if each.name in values:
-            keywords.append(each.name)
-        elif _is_as_long_as_batch(each.default, values):
-            keywords.append(each.name)
-            defaults[each.name] = each.default
-        elif each.default is each.empty:
+def _keywords_of_loss(parameters: list[Parameter], values: dict[str, Any]) -> list[str]:
+    """The names that the loss is given. A default that belongs to the batch, as in `y=y`, joins `values`."""
+    named = [each for each in parameters if each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
+    for each in named:
+        if _is_as_long_as_batch(each.default, values):
+            values.setdefault(each.name, each.default)
+        elif each.default is each.empty and each.name not in values:
             raise TypeError(f"the loss needs {each.name!r}: add it to the call, as in kwargs={{{each.name!r}: ...}}")
-    return keywords, defaults
+    return [each.name for each in named if each.name in values]
 
 
-def _variables_of_loss(loss: Any, values: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Tensor]]:
-    """In `lambda logits: F.cross_entropy(logits, y)`, y is a part of the batch.
+def _variables_of_loss(loss: Any, values: dict[str, Any]) -> dict[str, str]:
+    """In `lambda logits: F.cross_entropy(logits, y)`, y is a part of the batch, and joins `values` if it is not there.
 
-    Returns the name of the value that takes each such variable's place, and the values that the call does not have.
+    Returns the name of the value that takes each such variable's place.
     """
-    names, outside = {}, {}
+    names = {}
+    given = {id(value): name for name, value in reversed(values.items())}
     if isinstance(loss, types.FunctionType):
         around = inspect.getclosurevars(loss)
         for variable, value in {**around.globals, **around.nonlocals}.items():
             if _is_as_long_as_batch(value, values):
-                name = next((name for name, given in values.items() if given is value), None)
-                if name is None:
-                    name = f"loss.{variable}" if variable in values else variable
-                    outside[name] = value
-                names[variable] = name
-    return names, outside
+                names[variable] = given.get(id(value), f"loss.{variable}" if variable in values else variable)
+                values[names[variable]] = value
+    return names
 
 
 def _is_as_long_as_batch(value: Any, values: Mapping[str, Any]) -> bool:
@@ -219,26 +188,18 @@ def _is_as_long_as_batch(value: Any, values: Mapping[str, Any]) -> bool:
 
 def _without_shared_tensors(value: Any, name: str) -> Any:
     """In `{"inputs": tokens, "labels": tokens}` one tensor is two inputs of the file, which may be fed differently."""
-    if not _names_of_shared_tensor(value, name):
-        return value
-    value = map_tensors(value, Tensor.detach)  # which gives a new object at each place
-    if names := _names_of_shared_tensor(value, name):
-        raise OrtlabError(f"{' and '.join(names)} are one tensor, but two inputs of the file; .clone() one of them")
-    return value
-
-
-def _names_of_shared_tensor(value: Any, name: str) -> tuple[str, ...]:
+    tensors = tensors_by_name(value, name)
+    if len(set(map(id, tensors.values()))) < len(tensors):
+        value = map_tensors(value, Tensor.detach)  # which gives a new object at each place that it can reach
     first_names: dict[int, str] = {}
     for path, tensor in tensors_by_name(value, name).items():
-        if first_names.setdefault(id(tensor), path) != path:
-            return first_names[id(tensor)], path
-    return ()
+        if (first := first_names.setdefault(id(tensor), path)) != path:
+            raise OrtlabError(f"{first} and {path} are one tensor, but two inputs of the file; .clone() one of them")
+    return value
 
 
 def _rebound(function: Any, variables: dict[str, Any], module_globals: dict[str, Any]) -> Any:
     """A twin of the function that finds these values under the names of its free variables."""
-    if not variables:
-        return function
     code, cells = function.__code__, function.__closure__ or ()
     closure = [
         types.CellType(variables[name]) if name in variables else cell
@@ -296,14 +257,15 @@ class Job:
         arguments = example.resized({}).arguments({})
         with seeded_draws(seed), pytorchs_errors():
             output, loss = run_step(self.model, *arguments)
-        if not self.is_step and not results_by_name(output):
+        results = example.results(output, loss)
+        if not results:
             raise OrtlabError(f"the model returns a {type(output).__name__} with no tensor in it")
         if self.is_step and not is_scalar(loss):
             if example.loss is own_loss:
                 raise OrtlabError(f"the model returns no loss to train on. Pass it labels, or {GIVE_A_LOSS}")
             found = f"has shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"is {loss!r:.40}"
             raise OrtlabError(f"a training step needs a loss with one element, and this one {found}")
-        return example.results(output, loss)
+        return results
 
     def warm_up(self, example: Example) -> None:
         """A first call fills caches, after which the trace is that of every later call."""
@@ -347,8 +309,7 @@ def prepared(job: Job) -> Iterator[Job]:
             if not job.is_step:
                 model.eval()
 
-        example = job.example.changed(lambda _, tensor: tensor.float() if tensor.dtype in HALF else tensor)
-        job = replace(job, example=example, rewind=rewind)
+        job = replace(job, rewind=rewind)
         with snapshot.taking_in_others():  # the loss may call other modules
-            job.warm_up(example)
+            job.warm_up(job.example)
         yield job

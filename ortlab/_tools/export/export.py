@@ -1,10 +1,9 @@
-"""`ortlab.export`: checks its arguments, and makes drafts with ever fewer changing axes until one is sound."""
+"""`ortlab.export`: checks its arguments, and puts the first sound draft in the place of any old files."""
 
 import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,12 +23,10 @@ from ortlab._ir.precision import HALF, INPUT_TYPES, dtype_name
 from ortlab._tools.arguments import check_function, given_inputs, last_inputs, plain_model
 
 from . import files
-from .draft import Draft, NeedsFixedSizes, notes_about, warnings_about
-from .dynamic_shapes import changing_axes, without_constants_of_loss
-from .example import GIVE_A_LOSS, Axis, Example, Job, PyTorchFails, prepared
+from .draft import changing_axes, first_sound_draft, without_constants_of_loss
+from .example import GIVE_A_LOSS, Example, Job, PyTorchFails, prepared, tensors_of
 from .optimizers import KINDS
-from .result import Exported
-from .tracing import tensors_of
+from .result import Exported, notes_about, warnings_about
 
 
 def export(
@@ -97,7 +94,7 @@ def _write(job: Job, destinations: list[Destination]) -> Exported:
     with replacing(*destinations) as hidden, prepared(job) as job:
         job = without_constants_of_loss(job)
         axes = changing_axes(job)
-        draft, cause = _first_sound_draft(job, axes, hidden)
+        draft, cause = first_sound_draft(job, axes, hidden)
         notes = list(notes_about(draft))
         if is_half:
             notes.append("Half-precision weights are stored as float32, in which ONNX Runtime computes.")
@@ -108,23 +105,6 @@ def _write(job: Job, destinations: list[Destination]) -> Exported:
             raise OrtlabError(f"cannot write {path.with_name(unforeseen.pop().name)}: it exists. Choose another name.")
         sizes = {path: each.stat().st_size for path, each in drafts.items() if each.exists()}
     return Exported(job.kind, sizes, tuple(notes), draft.outline, tuple(job.example.tensors))
-
-
-def _first_sound_draft(job: Job, axes: list[list[Axis]], path: Path) -> tuple[Draft, str]:
-    """A draft in which as many of the axes as possible may change, and why an attempt with more of them failed."""
-    batches = [group for group in axes if all(axis == 0 for _, axis in group)]
-    lengths = [group for group in axes if group not in batches]
-    attempts = [axes, batches, lengths] if batches and lengths else [axes]
-    cause = ""
-    for changing in filter(None, attempts):
-        try:
-            return Draft(job, changing, path), cause
-        except NeedsFixedSizes as error:
-            cause = cause or str(error).partition(". ")[0]  # without the way out
-    try:
-        return Draft(job, [], path), cause
-    except NeedsFixedSizes as error:
-        raise OrtlabError(error) from None
 
 
 def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any, grad_norm: bool, outputs: bool) -> Job:

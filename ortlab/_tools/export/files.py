@@ -17,13 +17,12 @@ from onnx import helper
 
 import ortlab
 from ortlab._base.files import Destination
-from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import Node, ancestors
 from ortlab._ir.inference import ONNX_TYPES
 from ortlab._ir.serialize import to_model
 
-from .builder import FileGraph
+from .builder import FileBuilder
 
 FORMAT_KEY, FORMAT_VERSION = "ortlab.format", "2"
 LOSS = "loss"
@@ -35,50 +34,41 @@ _LEAST_BYTES_OUTSIDE = 1024  # shape inference must be able to read small tensor
 _ALIGNMENT = 1 << 16  # at which every system can map a part of a file
 
 
-def to_proto(graph: FileGraph, size_names: Bindings, metadata: Mapping[str, str]) -> onnx.ModelProto:
+def to_proto(g: FileBuilder, size_names: Bindings, metadata: Mapping[str, str]) -> onnx.ModelProto:
     """The ONNX model of a finished graph, with the file's names. The stored tensors are declared, but empty."""
-    g = graph.builder
-    names = {term.name: name for name, term in graph.inputs.items()}
-    made, outputs = g.graph.producers(), []
-    for name, term in graph.outputs.items():
+    names = {term.name: name for name, term in g.inputs.items()}
+    made = g.graph.producers()
+    outputs = []
+    for name, term in g.outputs.items():
         if term.name in names or term.name not in made:  # a value has one name, and an output needs a node
             g.place = made[term.name].place if term.name in made else g.place
             term = term.apply("Identity")
         names[term.name] = name
         outputs.append(term.name)
     nodes = ancestors(g.graph.nodes, outputs)
-    read = {name for node in nodes for name in node.inputs}
-    stored = {name: term for name, (term, _) in graph.stored.items() if term.name in read}
-    names |= {term.name: name for name, term in stored.items()}
-    inputs = [term.name for term in graph.inputs.values()]
+    inputs = [term.name for name, term in g.inputs.items() if name not in g.stored]
     model = to_model(replace(g.graph, nodes=nodes, inputs=inputs, outputs=outputs), size_names)
-    sources = list(g.sources)
-    for proto, node in zip(model.graph.node, nodes, strict=True):
-        source = sources[node.place.call]
-        # ORT's errors quote the name of the node that failed, so a check is named after its message.
-        proto.name = g.messages.get(node.name) or _node_name(node, source.module)
-        proto.doc_string = source.line
-    _make_distinct(model.graph.node)
+    _name_nodes(g, nodes, model.graph)
     _rename_values(model.graph, names)
-    model.graph.initializer.extend(_described(name, term) for name, term in stored.items())
+    read = {names.get(name) for node in nodes for name in node.inputs}
+    for name, tensor in g.stored.items():
+        if name in read:
+            model.graph.initializer.add(name=name, data_type=ONNX_TYPES[tensor.dtype], dims=tensor.shape)
     model.producer_version = ortlab.__version__
     helper.set_model_props(model, {FORMAT_KEY: FORMAT_VERSION, **metadata})
     return model
 
 
-def _node_name(node: Node, module: str) -> str:
-    phase = "backward" if node.place.backward else ""
-    if node.place.recomputed:
-        phase = "recompute"
-    return "/".join(filter(None, (module, phase, node.name)))
-
-
-def _make_distinct(nodes: list[onnx.NodeProto]) -> None:
+def _name_nodes(g: FileBuilder, nodes: list[Node], graph: onnx.GraphProto) -> None:
+    """ORT's errors quote the name of the node that failed, so a check is named after its message."""
+    sources = list(g.sources)
     counts = Counter[str]()
-    for node in nodes:
-        counts[node.name] += 1
-        if counts[node.name] > 1:
-            node.name += f" ({counts[node.name]})"
+    for proto, node in zip(graph.node, nodes, strict=True):
+        module, proto.doc_string = sources[node.place.call]
+        phase = "recompute" if node.place.recomputed else "backward" if node.place.backward else ""
+        name = g.messages.get(node.name) or "/".join(filter(None, (module, phase, node.name)))
+        counts[name] += 1
+        proto.name = name if counts[name] == 1 else f"{name} ({counts[name]})"
 
 
 def _rename_values(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
@@ -90,14 +80,11 @@ def _rename_values(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
     for described in *graph.input, *graph.output, *graph.value_info, *graph.initializer:
         described.name = new(described.name)
     for node in graph.node:
-        node.input[:], node.output[:] = list(map(new, node.input)), list(map(new, node.output))
+        node.input[:] = list(map(new, node.input))
+        node.output[:] = list(map(new, node.output))
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _rename_values(attribute.g, names)
-
-
-def _described(name: str, term: Term) -> onnx.TensorProto:
-    return onnx.TensorProto(name=name, data_type=ONNX_TYPES[term.dtype], dims=term.shape)
 
 
 def write_model(outline: onnx.ModelProto, tensors: Mapping[str, torch.Tensor], path: Path) -> None:

@@ -5,7 +5,7 @@ A write makes a new value, and `no_grad` detaches. Training leaves both to PyTor
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals import tracing
 from ortlab._engine.lower.lowering import refusal
 from ortlab._engine.lower.table import RULES
-from ortlab._engine.origins import Origin
 from ortlab._engine.partition.decompositions import SCATTERS
 from ortlab._engine.partition.mask_formulas import fold_masks
 from ortlab._engine.partition.nodes import (
@@ -35,6 +34,7 @@ from ortlab._ir.dims import is_static, numel
 from ortlab._ir.fragment import ALLOCATIONS
 
 from .randomness import Draw
+from .tracing import WholeCall
 
 aten = torch.ops.aten
 _WITHOUT_EFFECT = {"_assert_async", "_assert", "_check", "_check_with", "retain_grad"}
@@ -42,21 +42,12 @@ _ASSIGNMENTS = {operator.setitem, operator.iadd, operator.isub, operator.imul, o
 _OWN_INVERSES = {"transpose", "t", "mT", "numpy_T"}
 
 
-@dataclass(eq=False)
-class NotExportable(Exception):
-    """An operator that cannot be a part of a file."""
-
-    name: str
-    origin: Origin
-    reason: str  # worded like the reasons for which an operator stays in PyTorch
-    may_be_sizes: bool = False  # it might be written if its sizes were fixed
-
-
 class _FunctionalReader(Reader):
     """A reader that follows views, so that it can turn any write into new values."""
 
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
-        super().__init__(module, examples)
+    def __init__(self, call: WholeCall) -> None:
+        super().__init__(call.graph, call.operands)
+        self.refusal = call.refusal
         self.tracks_gradients = True
         self.views: dict[Value, Op] = {}
 
@@ -126,9 +117,9 @@ class _FunctionalReader(Reader):
         slots = self.inline(node, template, operands)
         holders = [each for storage in old.storages for each in self.holders.get(storage, ())]
         is_unseen = not self.tracks_gradients or any(op.name == "detach" for op in self.views_to_owner(old))
-        if is_unseen and any(each.requires_grad for holder in holders for each in _tensors_of(holder)):
+        if is_unseen and any(each.requires_grad for each in leaves(list(map(example_of, holders)), torch.Tensor)):
             reason = "it changes a tensor that needs gradients in place, out of autograd's sight"
-            raise NotExportable(name_of(node), origin_of(node), reason)
+            raise self.refusal(name_of(node), origin_of(node), reason)
         new = slots[template.first]
         for view in self.views_to_owner(old):
             old, new = view.operands[0], self.put_back(node, view, new)
@@ -171,12 +162,8 @@ class _FunctionalReader(Reader):
             order = [axis % len(base.shape) for axis in view.args[1]]
             return self.add(node, view.target, (part, list(map(order.index, range(len(order))))), base)
         if view.reason or numel(base.shape) != numel(view.result.shape):
-            raise NotExportable(name_of(node), origin_of(node), f"it changes a tensor in place through {name}")
+            raise self.refusal(name_of(node), origin_of(node), f"it changes a tensor in place through {name}")
         return self.add(node, aten.reshape.default, (part, list(base.shape)), base)
-
-
-def _tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    return leaves(example_of(node), torch.Tensor)
 
 
 def _copy_overlapping_sources(graph: fx.Graph) -> None:
@@ -191,21 +178,39 @@ def _copy_overlapping_sources(graph: fx.Graph) -> None:
                 node.replace_input_with(source, copy)
 
 
-def functionalize(module: fx.GraphModule, examples: Sequence[Any]) -> tuple[Trace, dict[Value, Value]]:
-    """Reads the graph into a trace without writes. Also gives the last value of each input that it overwrites."""
-    pass_floats_as_tensors(module.graph)
-    _copy_overlapping_sources(module.graph)
-    reader = _FunctionalReader(module, examples)
-    trace = reader.read()
-    if trace.faults:  # in training PyTorch would cover for a fault of ours
-        raise next(iter(trace.faults.values()))
-    fold_masks(trace)
-    last = (reader.values[node] for node in module.graph.nodes if node.op == "placeholder")
-    pairs = zip(trace.inputs, last, strict=True)
-    return trace, {old: new for old, new in pairs if isinstance(new, Value) and new is not old}
+class PureCall:
+    """A traced call without writes, as steps, and the value in them of each tensor that has a name."""
+
+    def __init__(self, call: WholeCall) -> None:
+        pass_floats_as_tensors(call.graph.graph)
+        _copy_overlapping_sources(call.graph.graph)
+        reader = _FunctionalReader(call)
+        trace = reader.read()
+        if trace.faults:  # in training PyTorch would cover for a fault of ours
+            raise next(iter(trace.faults.values()))
+        fold_masks(trace)
+        values: list[Any] = [*trace.inputs, *trace.outputs]
+        self.traced = call
+        self.batch: dict[str, Value] = {name: values[at] for name, at in call.batch.items()}
+        self.state: dict[str, Value] = {key: values[at] for key, at in call.state.items()}
+        self.results: dict[str, Value] = {name: values[at] for name, at in call.results.items()}
+
+        placeholders = call.graph.graph.find_nodes(op="placeholder")
+        last = {values[at]: reader.values[node] for at, node in enumerate(placeholders)}
+        written = {storage for op in trace.ops for storage in op.writes}  # running statistics keep their values
+        changed = {old for old, new in last.items() if old.storages and (new is not old or written & set(old.storages))}
+        self.writes_elsewhere = any(values[at] in changed for at in call.unnamed)
+        # What the model's tensors hold once the call has ended, for those that it changes.
+        self.final: dict[str, Value] = {key: last[value] for key, value in self.state.items() if value in changed}
+        self.final |= {key: values[at] for key, at in call.replaced.items()}
+
+        self.steps = _steps(call, trace, [*self.results.values(), *self.final.values()])
+        self.metas = {meta for each in self.steps if isinstance(each, Site) for meta in each.fragment.metas}
+        read = {value for each in self.steps for value in each.operands}.union(self.results.values())
+        self.constants = {values[at]: call.operands[at] for at in call.unnamed if values[at] in read}
 
 
-def plan_regions(trace: Trace, results: Sequence[Value]) -> list[Site | Op]:
+def _steps(call: WholeCall, trace: Trace, results: list[Value]) -> list[Site | Op]:
     """What a file computes, in order. An Op among them is a random draw, or a number that follows from sizes.
 
     Only what the results need is judged, so a metric that the model computes on the side does no harm.
@@ -225,8 +230,8 @@ def plan_regions(trace: Trace, results: Sequence[Value]) -> list[Site | Op]:
     for op in ops:
         op.kind = Kind.ORT if _needs_rule(op) else Kind.GLUE
         if op.kind is Kind.ORT:
-            _require_rule(op)
-    steps = partition(replace(trace, ops=ops, outputs=list(results)))
+            _require_rule(call, op)
+    steps = partition(replace(trace, ops=ops, outputs=results))
     # A view that training would leave to PyTorch becomes a region of one call.
     return [site_of([each]) if isinstance(each, Op) and _needs_rule(each) else each for each in steps]
 
@@ -247,7 +252,7 @@ def _needed(ops: Sequence[Op], results: Sequence[Value]) -> list[Op]:
     return kept[::-1]
 
 
-def _require_rule(op: Op) -> None:
+def _require_rule(call: WholeCall, op: Op) -> None:
     reason = op.reason
     if op.kwargs is not None:  # it is a call as the user wrote it, not one of ATen
         reason = reason or "ortlab cannot see which operators it runs"
@@ -257,4 +262,4 @@ def _require_rule(op: Op) -> None:
     if reason:
         takes_number = any(value.meta is None for value in op.operands)
         is_about_sizes = takes_number or (op.target in RULES and not all(is_static(x.shape) for x in op.operands))
-        raise NotExportable(op.name, op.origin, reason, is_about_sizes)
+        raise call.refusal(op.name, op.origin, reason, is_about_sizes)

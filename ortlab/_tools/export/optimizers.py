@@ -28,12 +28,10 @@ def moment_key(weight: str, moment: str) -> str:
 
 
 class Updates:
-    """A user's optimizer with its present state, for the weights that get a gradient. A draft makes one."""
+    """A user's optimizer with its present state, for the weights that get a gradient, each under one key."""
 
     def __init__(self, optimizer: Optimizer, weights: Mapping[str, torch.Tensor]) -> None:
         groups = {id(each): at for at, group in enumerate(optimizer.param_groups) for each in group["params"]}
-        first_keys = {id(weight): key for key, weight in reversed(list(weights.items()))}  # of tied weights
-        weights = {key: weight for key, weight in weights.items() if first_keys[id(weight)] == key}
         self.optimizer = optimizer
         self.weights = weights
         self.groups = {key: groups[id(weight)] for key, weight in weights.items()}
@@ -79,7 +77,6 @@ class Updates:
         self, g: FileBuilder, state: Mapping[str, Term], gradients: Mapping[str, Term], norm: Term
     ) -> dict[str, Term]:
         """The next value of each key that changes. The weights are updated in the order of `gradients`."""
-        g.write_as(NodeSource("optimizer"))
         clipping = _clipping(norm, state[MAX_NORM].reshape())
         changed = {COUNT: state[COUNT] + 1}
         latest = max(self._counts.values())

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import sympy
@@ -13,6 +13,8 @@ from ortlab._engine.lower.table import require
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import LargestDivisor
 from ortlab._ir.precision import COMPUTE
+
+_Forms = tuple[Callable[..., Any], Callable[..., Term] | None]
 
 
 def tabulate(formula: sympy.Basic, known: dict[sympy.Basic, Any]) -> Any:
@@ -27,7 +29,7 @@ def tabulate(formula: sympy.Basic, known: dict[sympy.Basic, Any]) -> Any:
     if isinstance(formula, sympy.Piecewise):
         values, conditions = zip(*([tabulate(part, known) for part in piece] for piece in formula.args), strict=True)
         return np.select(np.broadcast_arrays(*conditions), values)
-    function = function_of(formula).in_numpy
+    function, _ = function_of(formula)
     operands = [tabulate(each, known) for each in formula.args]
     with np.errstate(all="ignore"):  # another condition keeps out the sizes at which it divides by zero
         known[formula] = function(*operands) if len(operands) == 1 else functools.reduce(function, operands)
@@ -54,15 +56,9 @@ def _in_floats(op: str) -> Callable[..., Term]:
     return lambda *terms: terms[0].g.op(op, *(each.cast(COMPUTE) for each in terms))
 
 
-class SizeFunction(NamedTuple):
-    """One function of sizes. Those that round a float have no plain form in ONNX, where a file lacks float64."""
-
-    in_numpy: Callable[..., Any]
-    in_onnx: Callable[..., Term] | None = None
-
-
-# By the names of their classes, in SymPy and among PyTorch's own.
-_BY_NAMES: dict[str, tuple[Any, ...]] = {
+# By the names of their classes, in SymPy and among PyTorch's own. Those that round a float have no plain form in ONNX,
+# where a file lacks float64.
+_BY_NAMES: dict[str, _Forms] = {
     "Add": (np.add, joined_by("Add")),
     "Mul": (np.multiply, joined_by("Mul")),
     "Max": (np.maximum, joined_by("Max")),
@@ -72,10 +68,10 @@ _BY_NAMES: dict[str, tuple[Any, ...]] = {
     "IntTrueDiv FloatTrueDiv": (np.divide, _in_floats("Div")),
     "FloorDiv CleanDiv": (np.floor_divide, floor_div),
     "Mod PythonMod": (np.mod, joined_by("Mod")),
-    "floor FloorToInt": (np.floor,),
-    "ceiling CeilToInt": (np.ceil,),
-    "TruncToInt TruncToFloat": (np.trunc,),
-    "RoundToInt": (np.rint,),
+    "floor FloorToInt": (np.floor, None),
+    "ceiling CeilToInt": (np.ceil, None),
+    "TruncToInt TruncToFloat": (np.trunc, None),
+    "RoundToInt": (np.rint, None),
     "ToFloat": (np.positive, lambda x: x.cast(COMPUTE)),
     "Identity": (np.positive, lambda x: x),
     "Abs": (np.abs, lambda x: x.apply("Abs")),
@@ -93,10 +89,11 @@ _BY_NAMES: dict[str, tuple[Any, ...]] = {
     "Or": (np.logical_or, joined_by("Or")),
     "Not": (np.logical_not, lambda x: ~x),
 }
-_FUNCTIONS = {name: SizeFunction(*forms) for names, forms in _BY_NAMES.items() for name in names.split()}
+_FUNCTIONS = {name: forms for names, forms in _BY_NAMES.items() for name in names.split()}
 
 
-def function_of(formula: sympy.Basic) -> SizeFunction:
+def function_of(formula: sympy.Basic) -> _Forms:
+    """The formula's outermost function, in NumPy and in ONNX."""
     name = type(formula).__name__
     require(name in _FUNCTIONS, f"it computes {formula} from sizes, which ortlab cannot write in ONNX")
     return _FUNCTIONS[name]

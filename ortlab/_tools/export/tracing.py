@@ -21,7 +21,7 @@ from ortlab._capture.scopes import Anchors
 from ortlab._capture.sources import file_name, source_line
 from ortlab._engine.origins import ModulePaths, Origin, Scope
 
-from .example import Axis, Example, run_step
+from .example import Axis, Example, run_step, tensors_of
 
 _NO_PYTHON = "An exported file runs no Python"
 _OTHERWISE = "Move it out of forward, or switch it off for the export if the result is the same without it"
@@ -41,12 +41,8 @@ _WAYS_OUT: dict[str, str] = {
 _CALLERS_OF_MODEL = [str(Path(__file__).with_name(name)) for name in ("example.py", "tracing.py")]
 
 
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Every tensor of the model by its key: the `state_dict`, and the weights and buffers that this leaves out."""
-    listed = {key: each for key, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
-    seen = set(map(id, listed.values()))
-    others = *model.named_parameters(), *model.named_buffers()
-    return listed | {key: each for key, each in others if id(each) not in seen}
+class NeedsFixedSizes(OrtlabError):
+    """A refusal that might not hold if fewer axes could change."""
 
 
 def _whole_call(
@@ -72,9 +68,26 @@ class WholeCall:
     results: Mapping[str, int]
     replaced: Mapping[str, int]  # buffers that the call assigns another tensor to
 
+    @property
+    def unnamed(self) -> list[int]:
+        """The positions of the inputs that are neither batch nor state."""
+        return sorted(set(range(len(self.operands))) - {*self.batch.values(), *self.state.values()})
+
+    def place_of(self, origin: Origin) -> str:
+        return _place(self.scope.module_of(origin), origin.source)
+
+    def refusal(self, name: str, origin: Origin, reason: object, may_be_sizes: bool = False) -> OrtlabError:
+        """Of an operator. The reason is worded like those for which an operator stays in PyTorch."""
+        return (NeedsFixedSizes if may_be_sizes else OrtlabError)(
+            f"cannot export {name} in {self.place_of(origin)}: {reason}. Write it with the operators that ortlab runs "
+            "in ONNX Runtime (docs/operators.md), or compute it beforehand and pass it as an argument."
+        )
+
 
 class WholeTracer:
     """One trace of one example. It is run twice, which shows whatever changes from step to step outside the graph."""
+
+    _graph: torch.fx.GraphModule
 
     def __init__(self, model: nn.Module, example: Example, groups: Sequence[Sequence[Axis]]) -> None:
         """The axes of each group share one symbol."""
@@ -89,9 +102,9 @@ class WholeTracer:
         self._history = History()
         self._callback = frames.FrameCallback(self._on_frame)
         self._loss_globals: dict[str, Any] = {}  # the same in both runs, since the trace's guards read this very dict
-        self._graph: torch.fx.GraphModule | None = None
         self._ports: list[Any] = []  # the graph's inputs and outputs in its last run
-        self._refusal: Callable[[], Exception] | None = None  # made only once Dynamo's callback is off again
+        self._obstacle: Obstacle | None = None
+        self._change: str | None = None  # why the second run does not fit the trace of the first
 
     def trace(self) -> WholeCall:
         try:
@@ -99,67 +112,57 @@ class WholeTracer:
         finally:
             frames.release_cache(self._cache, [self._function.__code__])
             self._history.release()
-        # An input of the graph that is neither batch nor state becomes a constant, so it must be the same both times.
-        named = {*first.batch.values(), *first.state.values()}
-        for at, (before, now) in enumerate(zip(first.operands, second.operands, strict=True)):
-            if at not in named and before is not now and (isinstance(now, Tensor) or before != now):
+        for at in first.unnamed:  # such an input becomes a constant, so it must be the same both times
+            before, now = first.operands[at], second.operands[at]
+            if before is not now and (isinstance(now, Tensor) or before != now):
                 user, *_ = list(first.graph.graph.nodes)[at].users
                 raise OrtlabError(
-                    f"cannot export a value in {place_of(user.meta['origin'], first.scope)} that differs from call to "
-                    "call, and is neither an argument nor a buffer. Pass it as a tensor, keep it with register_buffer, "
-                    "or draw it with torch.rand."
+                    f"cannot export a value in {first.place_of(user.meta['origin'])} that differs from call to call, "
+                    "and is neither an argument nor a buffer. Pass it as a tensor, keep it with register_buffer, or "
+                    "draw it with torch.rand."
                 )
         return first
 
     def _run(self) -> WholeCall:
         example = self._example.resized({})
         before = tensors_of(self._model)
-        batch, names = example.tensors, list(example.tensors)
+        batch = example.tensors
         for name, tensor in batch.items():
             symbolic_sizes.make_symbolic(tensor, [axis for group in self._groups for own, axis in group if own == name])
-        equal_axes = [
-            (names.index(group[0][0]), names.index(name), axis) for group in self._groups for name, axis in group[1:]
-        ]
+        index = list(batch).index
+        equal_axes = [(index(group[0][0]), index(name), axis) for group in self._groups for name, axis in group[1:]]
         needs_output = example.gives_outputs or example.loss is None
         _, *results = interrupts.deferring(
             self._call, example.arguments(self._loss_globals), list(batch.values()), equal_axes, needs_output
         )
-        if self._refusal:
-            raise self._refusal()
+        if self._obstacle:
+            raise self._obstacle.fault or self._refusal_of(self._obstacle)
+        if self._change is not None:
+            raise OrtlabError(
+                f"cannot export a call that changes the Python values that it reads: {self._change}. {_NO_PYTHON}. "
+                "Keep that state in a buffer, with register_buffer."
+            )
         return self._described(batch, before, example.results(*results))
 
     def _described(self, batch: dict[str, Tensor], before: dict[str, Tensor], results: dict[str, Tensor]) -> WholeCall:
         """Finds each tensor among the inputs and outputs of the run that has just ended."""
-        assert self._graph is not None
-        positions: dict[int, int] = {}
-        for at, each in enumerate(self._ports):
-            positions.setdefault(id(each), at)
+        positions = {id(each): at for at, each in reversed(list(enumerate(self._ports)))}  # the first of each
 
         def found(tensors: Mapping[str, Tensor]) -> dict[str, int]:
             return {name: positions[id(each)] for name, each in tensors.items() if id(each) in positions}
 
         # A module's extra state is a new tensor in every state_dict, and so is left out.
         held = set(map(id, (*self._model.parameters(), *self._model.buffers())))
-        replaced = {
-            key: each
-            for key, each in tensors_of(self._model).items()
-            if id(each) in held and each is not before.get(key)
-        }
+        after = tensors_of(self._model)
+        replaced = {key: each for key, each in after.items() if id(each) in held and each is not before.get(key)}
         if odd := [key for key, each in replaced.items() if key not in before or each.shape != before[key].shape]:
             raise OrtlabError(f"cannot export {odd[0]}: the call changes its shape; give the buffer one size for good")
         for name, each in *results.items(), *replaced.items():
             if id(each) not in positions:
                 raise OrtlabError(f"cannot export {name}: it is a tensor that the call neither computes nor reads")
-        count = sum(node.op == "placeholder" for node in self._graph.graph.nodes)
-        return WholeCall(
-            graph=self._graph,
-            scope=self.paths.scope(("",)),
-            operands=self._ports[:count],
-            batch=found(batch),
-            state=found(before),
-            results=found(results),
-            replaced=found(replaced),
-        )
+        operands = self._ports[: len(self._graph.graph.find_nodes(op="placeholder"))]
+        scope = self.paths.scope(("",))
+        return WholeCall(self._graph, scope, operands, found(batch), found(before), found(results), found(replaced))
 
     @frames.untraced
     def _call(self, *args: Any) -> Any:
@@ -176,41 +179,37 @@ class WholeTracer:
         if frame.f_code is not self._function.__code__:
             return frames.SKIP_ONCE_WITH_CALLEES
         if entries := frames.cache_entries(frame.f_code, self._cache):
-            guard = conversion.failed_guard(entries[0], frame)  # the second run does not fit the trace of the first
+            guard = conversion.failed_guard(entries[0], frame)
             change = transitions.describe_change(guard, frame, "", model_changed_mode=False)
-            self._refusal = lambda: _refusal_of_python_state(change)
+            self._change = change.replace("model.", "", 1)
             return frames.SKIP_ONCE_WITH_CALLEES
         self.paths.refresh()
-        anchors = Anchors(self.paths, {}, None)
-
-        def backend(graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
-            anchors.annotate(graph)
-            self._graph = graph
-            return self._run_graph
-
         try:
-            converted = conversion.convert(
+            return conversion.convert(
                 frame,
-                backend,
+                self._backend,
                 self._history,
                 symbolic_numbers=False,
                 may_break=lambda: False,
                 on_branch=self.branches.append,
-            )
-            return converted.verdict
+            ).verdict
         except conversion.Untraceable as error:
-            obstacle = error.obstacle
-            self._refusal = lambda: obstacle.fault or _refusal_of_obstacle(obstacle, self._module_at(obstacle.source))
+            self._obstacle = error.obstacle
             return frames.SKIP_ONCE_WITH_CALLEES
 
+    def _backend(self, graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
+        Anchors(self.paths, {}, None).annotate(graph)
+        self._graph = graph
+        return self._run_graph
+
     def _run_graph(self, *operands: Any) -> Any:
-        assert self._graph is not None
         outputs = self._graph.forward(*operands)
         self._ports = [*operands, *outputs]
         return outputs
 
-    def _module_at(self, line: tuple[str, int] | None) -> str:
-        """Runs the step once more, to see in which module it first comes to the line."""
+    def _refusal_of(self, obstacle: Obstacle) -> OrtlabError:
+        """Runs the step once more, to see in which module it first comes to the obstacle's line."""
+        line = obstacle.source
         found: list[str] = []
 
         def watch(frame: types.FrameType, *_: Any) -> Any:
@@ -224,7 +223,9 @@ class WholeTracer:
             run_step(self._model, *self._example.resized({}).arguments({}))
         finally:
             sys.settrace(outer)
-        return next(iter(found), "")
+        what = obstacle_in_words(obstacle)
+        where = _place(found[0] if found else "", source_line(*line) if line else "")
+        return OrtlabError(f"cannot export {what} in {where}. {_NO_PYTHON}. {_WAYS_OUT.get(what, _OTHERWISE)}.")
 
 
 def is_own_line(source: str) -> bool:
@@ -233,22 +234,5 @@ def is_own_line(source: str) -> bool:
 
 
 def _place(module: str, source: str) -> str:
-    return (module or "the model") + (f" ({source})" if source and not is_own_line(source) else "")
-
-
-def place_of(origin: Origin, scope: Scope) -> str:
     """The module and the line, as a refusal names them."""
-    return _place(scope.module_of(origin), origin.source)
-
-
-def _refusal_of_obstacle(obstacle: Obstacle, module: str) -> OrtlabError:
-    what = obstacle_in_words(obstacle)
-    where = _place(module, source_line(*obstacle.source) if obstacle.source else "")
-    return OrtlabError(f"cannot export {what} in {where}. {_NO_PYTHON}. {_WAYS_OUT.get(what, _OTHERWISE)}.")
-
-
-def _refusal_of_python_state(change: str) -> OrtlabError:
-    return OrtlabError(
-        f"cannot export a call that changes the Python values that it reads: {change.replace('model.', '', 1)}. "
-        f"{_NO_PYTHON}. Keep that state in a buffer, with register_buffer."
-    )
+    return (module or "the model") + (f" ({source})" if source and not is_own_line(source) else "")
