@@ -19,6 +19,13 @@ def test_the_magic_exports_a_call_with_its_labels_and_shows_a_summary(notebook):
     assert File(notebook.variables["step"]).inputs["target"] == ["batch"]
 
 
+def test_netron_opens_a_module_or_the_update_of_a_weight(notebook):
+    notebook.run("net = nn.Sequential(nn.Linear(8, 2)); opt = torch.optim.SGD(net.parameters())")
+    for module in "0", "optimizer.0.weight":
+        cell = notebook.run(f"%ort_export net(x) a.onnx --loss torch.sum --optimizer opt --netron {module}")
+        assert f"Netron on {module} in a.onnx" in cell.shown[1]["text/plain"]
+
+
 def test_a_mistake_gets_one_line_that_names_it(notebook):
     notebook.run("y, opt, missing = torch.tensor([0, 1, 1, 0]), torch.optim.AdamW(model.parameters()), None")
     for command, said in {
@@ -31,6 +38,8 @@ def test_a_mistake_gets_one_line_that_names_it(notebook):
         "model(x) a.onnx --outputs": "--loss",
         "model(x) a.onnx --optimizer torch.optim.AdamW": "as in AdamW(model.parameters())",
         "model(x) a.onnx --optimizer missing": "missing is None",
+        "model(x) a.onnx --netron blocks": "model has no module 'blocks'",
+        "model(x) a.onnx --netron optimizer": "model has no module 'optimizer'",
         "model(x) {undefined}.onnx": "cannot fill in {undefined}",
         "model(x) $undefined.onnx": "cannot fill in $undefined",
     }.items():

@@ -227,6 +227,17 @@ def test_class_weights_that_are_as_long_as_the_batch_stay_a_constant(path):
     torch.testing.assert_close(actual, F.cross_entropy(model(given["input"]), given["target"], weight))
 
 
+def test_a_constant_never_takes_the_place_of_a_weight_and_no_line_of_ortlabs_is_in_the_file(path):
+    model, scale = nn.Sequential(), torch.rand(4)
+    model.constant = nn.ParameterList(torch.rand(4) for _ in range(8))  # whose keys are constant.0 and so on
+    model.forward = lambda x: scale * x * sum(model.constant)
+    exported = ortlab.export(model, path, torch.randn(3, 4), loss=torch.sum)
+    x = torch.randn(5, 4)
+    torch.testing.assert_close(File(exported)(x=x)["grad.constant.0"], x.sum(0) * scale)
+    lines = {node.doc_string.partition(":")[0].rpartition("/")[2] for node in exported.outline.graph.node}
+    assert lines == {"", "test_steps.py"}
+
+
 def test_extra_state_is_stored_and_is_not_taken_for_a_new_buffer(path):
     class Versioned(nn.Linear):
         def get_extra_state(self):

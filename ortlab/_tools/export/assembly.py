@@ -38,6 +38,7 @@ from .files import GRAD_NORM, GRADIENT, LOSS, NEXT, SEED_KEY
 from .functionalize import PureCall
 from .optimizers import Updates, total_norm
 from .randomness import Draw
+from .tracing import unless_own
 
 
 class Assembly:
@@ -230,7 +231,7 @@ class Passes:
         return flows
 
     def _source_of(self, origin: Origin) -> NodeSource:
-        return NodeSource(self._traced.scope.module_of(origin), origin.source)
+        return NodeSource(self._traced.scope.module_of(origin), unless_own(origin.source))
 
     def _use(self, site: Site, flow: Dataflow, example: Bindings) -> Use:
         sizes = tuple(int(example[symbol]) for symbol in site.fragment.symbols)

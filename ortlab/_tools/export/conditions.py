@@ -18,7 +18,7 @@ from ortlab._step.units import first_few
 
 from .functionalize import PureCall
 from .size_formulas import tabulate
-from .tracing import is_own_line
+from .tracing import unless_own
 
 _FURTHEST_SEARCH = 64  # from the example's size
 _SMALL_SIZES = [sympy.Integer(size) for size in range(1, 9)]
@@ -158,8 +158,7 @@ def _not_empty(dim: sympy.Expr) -> Condition:
 
 
 def _source(assumption: Assumption) -> str:
-    source = source_line(*assumption.line) if assumption.line else ""
-    return "" if is_own_line(source) else source
+    return unless_own(source_line(*assumption.line)) if assumption.line else ""
 
 
 class Limits:

@@ -228,11 +228,11 @@ class WholeTracer:
         return OrtlabError(f"cannot export {what} in {where}. {_NO_PYTHON}. {_WAYS_OUT.get(what, _OTHERWISE)}.")
 
 
-def is_own_line(source: str) -> bool:
-    """The innermost line outside torch is ortlab's own if the model is all torch.nn."""
-    return source.rpartition(":")[0] in map(file_name, _CALLERS_OF_MODEL)
+def unless_own(source: str) -> str:
+    """The innermost line outside torch is ortlab's own if the model is all torch.nn, and tells the user nothing."""
+    return "" if source.rpartition(":")[0] in map(file_name, _CALLERS_OF_MODEL) else source
 
 
 def _place(module: str, source: str) -> str:
     """The module and the line, as a refusal names them."""
-    return (module or "the model") + (f" ({source})" if source and not is_own_line(source) else "")
+    return (module or "the model") + (f" ({source})" if unless_own(source) else "")

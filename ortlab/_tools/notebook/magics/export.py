@@ -8,7 +8,9 @@ from IPython.core.magic_arguments import argument
 from IPython.display import display
 
 import ortlab
+from ortlab._step.blocks import paths_to
 from ortlab._tools.notebook import parsing
+from ortlab._tools.views.graph.scene import no_such_module
 
 from .base import MODEL_OR_CALL, Shell, magic
 
@@ -43,9 +45,20 @@ def ort_export(shell: Shell, flags: Namespace) -> None:
             options[name] = parsing.evaluate(source, namespace)
             if options[name] is None:  # as a Trainer's optimizer is before it trains
                 raise UsageError(f"--{name} {source} is None")
+    if flags.netron:
+        _check_module(target, flags.netron, has_optimizer="optimizer" in options)
     exported = ortlab.export(target.model, flags.path, target.args, target.kwargs, **options)
     if flags.v:
         namespace[flags.v] = exported
     display(exported)
     if flags.netron is not None:
         display(exported.netron(flags.netron or None))
+
+
+def _check_module(target: parsing.Target, module: str, has_optimizer: bool) -> None:
+    """A file's nodes are named after modules, the seed, and each weight that the optimizer updates."""
+    paths = ["seed", *(path for path, _ in target.model.named_modules())]
+    if has_optimizer:
+        paths += [path for key, _ in target.model.named_parameters() for path in paths_to(f"optimizer.{key}")]
+    if module not in paths:
+        raise no_such_module(target.name, module, dict.fromkeys(paths))
