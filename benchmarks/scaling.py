@@ -16,7 +16,8 @@ import ortlab
 from benchmarks import jobs, workloads
 from benchmarks.memory import status_mib
 from benchmarks.speed import step, turn
-from ortlab._engine.run.rows import RowPacker, RowSkipper
+from ortlab._engine.run.lookahead import Lookahead
+from ortlab._engine.run.rows import RowSkipper
 
 
 def loading() -> None:
@@ -79,7 +80,7 @@ def dense_batches() -> None:
         plain, args = workloads.build(name)
         model, looks = ortlab.wrap(plain), list[float]()
         turn(model, args)
-        with timed(RowPacker, "rows_to_pack", looks), timed(RowSkipper, "is_worthwhile", looks):
+        with timed(Lookahead, "look", looks), timed(RowSkipper, "is_worthwhile", looks):
             seconds = sum(step(model, args) for _ in range(10))
         print(f"{name}: looking for rows to skip takes {sum(looks) / seconds:.1%} of a step")
 

@@ -24,6 +24,7 @@ class GraphTarget:
     has_float64 = True
     is_asynchronous = False  # runs are only queued, so to read a value is to wait for the device
     scales_products = True  # a factor may move into a product
+    rounds_factors = False  # its products take half operands, so it keeps the copies that autocast makes
     longest_sum = 1 << 12  # ORT adds in sequence, so a longer sum loses digits that PyTorch keeps
     has_pytorch = True  # to run a region whose values turn out to be unfit for ORT
     long_attention: Callable[..., Any] | None = None  # hands it to PyTorch's kernel; otherwise it runs in tiles

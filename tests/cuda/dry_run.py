@@ -62,9 +62,13 @@ def counts_of(run):
     return Counts(*(now - earlier for now, earlier in zip(load(), before, strict=True)))
 
 
+_POINTER_OF = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
 def _relabelled(capsule, device_type):
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    tensor = _POINTER_OF(capsule, b"dltensor")
     ctypes.c_int.from_address(tensor + ctypes.sizeof(ctypes.c_void_p)).value = device_type
     return capsule
 

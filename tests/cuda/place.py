@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from ortlab._engine import engine
+from ortlab._engine.providers import cuda
+from ortlab._engine.providers.base import Provider
 
 from . import stand_ins
 
@@ -57,10 +59,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def on_cuda(monkeypatch):
+def on_cuda(monkeypatch, request):
     """New tensors are on the device, and every wrapper takes the provider."""
     check_options = engine.check_options
     monkeypatch.setattr(engine, "check_options", lambda **given: check_options(**given | {"provider": "cuda"}))
+    if not request.path.match("cuda/test_steps.py"):  # so that every rule is tried in ORT, also without a product
+        monkeypatch.setattr(cuda.CudaProvider, "handicap", Provider.handicap)
     if PLACE != "gpu":
         stand_ins.install(monkeypatch, is_dry=PLACE == "dry")
     with torch.device(DEVICE) if PLACE == "gpu" else contextlib.nullcontext():

@@ -93,7 +93,7 @@ class Cuda:
         self.log = []
         self.default = self.current = Stream("default", self.log)
         self.is_capturing = False
-        self.is_available = lambda: True
+        self.is_available = self.is_initialized = lambda: True
         self.current_device = lambda: 0
         self.device = self.synchronize = contextlib.nullcontext
         self.default_stream = lambda device: self.default

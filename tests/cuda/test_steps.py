@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab._engine import providers
+from ortlab._engine import engine, options, providers
+from ortlab._engine.lower.pure import MaskFormula
 from ortlab._engine.providers import cuda
-from ortlab._engine.run.rows import RowPacker
+from ortlab._engine.rows.liveness import seen_on_a_gpu
+from ortlab._engine.run.lookahead import Lookahead
 from ortlab._ir.graph import HEAVY
 from ortlab._step.step import skipped_share
 from ortlab._tools.inspection import describe
@@ -18,7 +20,7 @@ from tests.support import count_ort_runs
 
 from . import dry_run
 from .models import MODELS, build, step
-from .place import needs_dry_run, needs_numbers
+from .place import PLACE, needs_dry_run, needs_numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
 ALL = "ORTLAB_CUDA" in os.environ
@@ -40,6 +42,14 @@ def opened(monkeypatch):
     graphs, narrowed = [], cuda.narrowed
     monkeypatch.setattr(cuda, "narrowed", lambda *args: graphs.append(narrowed(*args)) or graphs[-1])
     return graphs
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """An entry for each time that a call fetches flags from the device."""
+    entries, fetch = [], Lookahead._fetch
+    monkeypatch.setattr(Lookahead, "_fetch", lambda *args: entries.append(1) or fetch(*args))
+    return entries
 
 
 @needs_numbers
@@ -83,13 +93,131 @@ def test_padding_is_packed_for_whole_blocks_around_pytorchs_attention(opened):
     assert {node.op for node in nodes if node.runs_in == "torch"} == {"scaled_dot_product_attention", "gelu", "dropout"}
 
 
-def test_a_dense_batch_is_looked_at_once(monkeypatch):
+def test_a_dense_batch_is_looked_at_once(waits):
     model, batch = build("dense")
-    wrapped, looks, look = wrapped_copy(model), [], RowPacker._live_flags
-    monkeypatch.setattr(RowPacker, "_live_flags", lambda *args: looks.append(1) or look(*args))
+    wrapped = wrapped_copy(model)
     for _ in range(3):
         step(wrapped, batch)
-    assert len(looks) == 1 and skipped_share(describe(wrapped).nodes) > 0.2
+    assert len(waits) == 1 and skipped_share(describe(wrapped).nodes) > 0.2
+
+
+def test_labels_of_which_none_is_ignored_are_looked_at_ever_more_rarely(waits):
+    class Head(nn.Linear):
+        def forward(self, x, labels):
+            return nn.functional.cross_entropy(super().forward(x), labels)
+
+    wrapped, batch = ortlab.wrap(Head(256, 256)), {"x": torch.randn(256, 256), "labels": torch.randint(256, (256,))}
+    for _ in range(63):
+        step(wrapped, batch)
+    assert len(waits) == 3
+    batch["labels"][::2] = -100
+    for _ in range(2):
+        step(wrapped, batch)
+    assert len(waits) == 5 and skipped_share(describe(wrapped).nodes) > 0.4
+
+
+@pytest.mark.parametrize("name", ["chat", "padded gpt"] if ALL else ["chat"])
+def test_backward_skips_the_padding_of_a_model_that_returns_its_logits(name, waits):
+    model, batch = build(name)
+    wrapped = wrapped_copy(model)
+    for spec in "off", "layers", "off":
+        ortlab.set_recompute(wrapped, spec)
+        waits.clear()
+        results = step(wrapped, batch)
+        assert len(waits) == 1 and skipped_share(describe(wrapped).nodes, "backward") > 0.3
+        if PLACE == "dry":
+            assert dry_run.counts_of(lambda: step(wrapped, batch))[1:] == (0, 0)
+        else:
+            torch.testing.assert_close(results, step(model, batch), rtol=2e-4, atol=2e-5)
+
+
+@needs_numbers
+def test_a_gradient_through_the_logits_reaches_every_row():
+    def hooked(output):
+        output.logits.register_hook(lambda gradient: gradient + 1e-3)
+        return output.loss
+
+    def hooked_in_place(output):
+        output.logits.register_hook(lambda gradient: gradient.add_(1e-3))
+        return output.loss
+
+    def with_its_gradient(output):
+        return (
+            output.loss + (torch.autograd.grad(output.loss, output.logits, retain_graph=True)[0] * output.logits).sum()
+        )
+
+    def after_the_loss(output):
+        output.loss.backward(retain_graph=True)
+        return output.logits.square().mean()
+
+    model, batch = build("chat")
+    wrapped = wrapped_copy(model)
+    for loss_of in (
+        lambda output: output.loss + output.logits.square().mean(),
+        lambda output: output.logits.square().mean(),
+        *(hooked, hooked_in_place, with_its_gradient, after_the_loss),
+    ):
+        torch.testing.assert_close(
+            step(wrapped, batch, loss_of=loss_of), step(model, batch, loss_of=loss_of), rtol=2e-4, atol=2e-5
+        )
+
+
+@needs_numbers
+def test_a_query_that_may_see_no_key_keeps_all_keys():
+    """cuDNN's kernel lets it see them all."""
+    live, mask = torch.zeros(2, 3, dtype=torch.bool), torch.ones(2, 1, 3, 3, dtype=torch.bool).tril()
+    mask[0, ..., 0] = mask[1, ..., 2] = False
+    seen_on_a_gpu(live, MaskFormula(), mask)
+    assert live.tolist() == [[True, True, True], [True, True, False]]
+
+
+def attention_calls(model, batch):
+    """The shapes of the tensors, and the options, of each call of PyTorch's attention in a steady step."""
+    step(model, batch)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        step(model, batch)
+    events = (each for each in profile.events() if each.name == "aten::scaled_dot_product_attention")
+    calls = [(each.input_shapes, each.concrete_inputs) for each in events]
+    assert calls
+    return calls
+
+
+@needs_numbers
+@pytest.mark.parametrize("is_named", [True, False])
+@pytest.mark.parametrize("name", ["llama", "padded"] if ALL else ["llama"])
+def test_attention_gets_a_mask_only_where_it_does_in_pytorch(name, is_named, monkeypatch):
+    """On a GPU the mask decides which kernel runs, and so which dropout masks are drawn."""
+    if not is_named:
+        monkeypatch.setattr(engine, "check_options", options.check_options)
+    model, batch = build(name)
+    wrapped, ones = wrapped_copy(model), torch.ones_like(batch["input_ids"])
+    one_padded = ones.clone()
+    one_padded[0, -1] = 0
+    batch.pop("attention_mask", None)
+    for given in {}, {"attention_mask": ones}, {"attention_mask": one_padded}:
+        assert attention_calls(wrapped, batch | given) == attention_calls(model, batch | given)
+
+
+@needs_numbers
+@pytest.mark.skipif(not ALL, reason="needs ORTLAB_CUDA")
+def test_checkpointed_blocks_get_a_mask_only_where_they_do_in_pytorch():
+    model, batch = build("llama")
+    model.gradient_checkpointing_enable()
+    assert attention_calls(wrapped_copy(model), batch) == attention_calls(model, batch)
+
+
+def test_strict_accepts_what_the_provider_hands_over_by_choice():
+    model, batch = build("dense")
+    wrapped = wrapped_copy(model, strict=True)
+    step(wrapped, batch)
+    assert "scaled_dot_product_attention" in {each.op for each in ortlab.report(wrapped).left_out}
+
+
+def test_a_region_without_a_product_stays_in_pytorch():
+    model, batch = build("image")
+    wrapped = wrapped_copy(model)
+    step(wrapped, batch)
+    assert any(each.op == "silu" and "no matrix product" in each.reason for each in ortlab.report(wrapped).left_out)
 
 
 @needs_dry_run
@@ -112,18 +240,37 @@ def test_no_run_waits_and_a_node_is_about_one_launch(name, dtype, autocast):
 
 
 @needs_numbers
-def test_a_write_behind_autograds_back_is_raised_by_a_later_call():
+def test_a_write_behind_autograds_back_is_raised_at_once_in_a_first_step_and_later_gives_nan():
     wrapped, x = ortlab.wrap(nn.Sequential(nn.Linear(300, 300), nn.GELU(), nn.Linear(300, 3))), torch.randn(40, 300)
     ortlab.set_recompute(wrapped, "layers")
-    for _ in range(2):
+
+    def step_with_write():
+        loss = wrapped(x).sum()
+        wrapped[0].weight.data.neg_()
+        loss.backward()
+
+    with pytest.raises(RuntimeError, match=r"has been changed since, through \.data"):
+        step_with_write()
+    for _ in range(3):
         wrapped(x).sum().backward()
-    loss = wrapped(x).sum()
-    wrapped[0].weight.data.neg_()
-    loss.backward()
+    step_with_write()
+    assert all(each.grad.isnan().all() for each in wrapped.parameters())
     providers.for_device(x.device).wait(x.device)
-    with pytest.raises(RuntimeError, match=r"an earlier backward pass on the GPU were wrong.*through .data"):
+    with pytest.raises(RuntimeError, match=r"an earlier backward pass on the GPU are NaN.*through .data"):
         wrapped(x)
     wrapped(x).sum().backward()
+
+
+@needs_numbers
+def test_under_autocast_a_write_to_a_weight_is_as_harmless_as_in_pytorch():
+    def gradient(model):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            loss = model(x).float().square().sum()
+        model[1].weight.data.neg_()
+        return torch.autograd.grad(loss, model[0].weight)
+
+    model, x = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 300)), torch.randn(40, 300)
+    torch.testing.assert_close(gradient(wrapped_copy(model)), gradient(model), rtol=0.02, atol=0.1)
 
 
 @needs_numbers

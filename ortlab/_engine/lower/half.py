@@ -36,7 +36,7 @@ class Rounding(NamedTuple):
     exact: set[int]  # inputs, and what only moves values that are rounded already
 
 
-def rounding_of(fragment: Fragment) -> Rounding:
+def rounding_of(fragment: Fragment, rounds_factors: bool = False) -> Rounding:
     """Decides which results of a fragment are rounded to their half dtype."""
     count, metas = len(fragment.inputs), fragment.metas
     numbered = list(enumerate(fragment.calls, count))
@@ -62,7 +62,7 @@ def rounding_of(fragment: Fragment) -> Rounding:
             continue
         is_factor = call.target is pure.autocast and source in given and _PRODUCTS.issuperset(readers[index])
         is_addend = name in _PRODUCTS | {"dropout"} and readers[index] in (["add"], ["dropout"])
-        if not (is_factor or is_addend):
+        if not ((is_factor and not rounds_factors) or is_addend):
             rounded.add(index)
     return Rounding(rounded, exact)
 

@@ -21,6 +21,7 @@ from .gelu_pattern import written_gelus
 from .table import RULES, IndexRange, Unsupported, overload, require, why_unlisted, wrong_dtype
 
 MAX_RANK = 8
+WOULD_WAIT = "to check its values for ORT would wait for the device"
 
 
 @dataclass
@@ -51,7 +52,7 @@ def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowere
         g.place = Place(next(at for at, call in enumerate(fragment.calls) if Slot(index) in call.slots))
         terms.append(half.widened_input(g, f"input_{index}", meta))
     g.trainable.update(terms[index].name for index in wanted)
-    rounded = half.rounding_of(fragment).rounded
+    rounded = half.rounding_of(fragment, regime.provider.rounds_factors).rounded
     gelus = written_gelus(fragment)
     slots = [term.name for term in terms]
     for index, call in enumerate(fragment.calls):
@@ -102,7 +103,7 @@ def refusal(call: Call, metas: Sequence[Meta], provider: GraphTarget) -> str:
         terms = {index: half.widened_input(g, f"input_{index}", meta) for index, meta in inputs.items()}
         lower_call(g, call.target, half.operands_of(call, terms, metas), call.meta)
         is_checked = RULES[call.target].ranges or g.runtime_checks
-        require(not (is_checked and provider.is_asynchronous), "to check its values for ORT would wait for the device")
+        require(not (is_checked and provider.is_asynchronous), WOULD_WAIT)
     except Unsupported as reason:
         return str(reason)
     return next(filter(None, (provider.node_refusal(g.graph, node) for node in g.graph.nodes)), "")

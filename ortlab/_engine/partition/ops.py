@@ -112,4 +112,5 @@ class Trace:
     outputs: Any  # nested, with Values and sizes as leaves
     symbols: dict[Any, SizeSource]
     row_totals: dict[Any, Dim] = field(default_factory=dict)  # each count of needed rows -> all the rows
+    optional_masks: dict[Value, bool] = field(default_factory=dict)  # of transformers, and whether each is causal
     faults: dict[str, Exception] = field(default_factory=dict)  # ortlab's own errors, by the operator it was reading

@@ -76,6 +76,8 @@ class Reader:
                 self.trace.outputs = self.resolve(node.args[0])
                 continue
             self.values[node] = self.placeholder(node) if node.op == "placeholder" else self.call(node)
+            if "is_causal_mask" in node.meta:
+                self.trace.optional_masks[self.values[node]] = node.meta["is_causal_mask"]
             for value in leaves(self.values[node], Value):
                 for storage in value.storages:
                     self.holders.setdefault(storage, []).append(node)
@@ -271,6 +273,8 @@ class Reader:
             if template.flops != 0 and not is_counter and op.name not in ALLOCATIONS:
                 op.kind = Kind.TORCH
                 op.flops = template.flops if self.is_known(template.flops) else 0
+        elif template and op.name == "to":  # it changes nothing
+            op.is_repeatable = True
         elif not reads_only:
             op.kind = Kind.TORCH if template is None and tensors and node.op != "get_attr" else Kind.GLUE
             op.writes = seen

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from ortlab._base.errors import OrtlabError
-from ortlab._ir.fragment import Fragment
+from ortlab._ir.fragment import Fragment, Meta
 
 from .base import Placement, Provider
 from .cpu import CpuProvider, bfloat16
 from .cuda import CudaProvider
+from .cuda import is_capturing as is_capturing
 from .cuda.session import IS_INSTALLED as HAS_CUDA
 from .openvino import IS_INSTALLED as HAS_OPENVINO
 from .openvino import OpenVinoProvider
@@ -33,6 +34,10 @@ def default() -> Provider:
 
 def for_device(device: torch.device) -> Provider:
     return next((each for each in reversed(PROVIDERS) if each.device_type == device.type), _NONE)
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return for_device(device) is _NONE or for_device(device).is_asynchronous
 
 
 def check_name(name: object) -> None:
@@ -77,9 +82,9 @@ def instead_of(provider: Provider, fragment: Fragment, fault: str) -> Placement 
     return Placement(general, f"on {provider.name}, {fault}") if is_optional else None
 
 
-def recommend_for_handicap() -> None:
+def recommend_for_handicap(provider: Provider) -> None:
     """Says what to install, if that would take over what a provider's handicap leaves to PyTorch."""
-    if not is_installed("openvino"):
+    if not (provider.is_asynchronous or is_installed("openvino")):
         bfloat16.recommend_openvino()
 
 
@@ -103,7 +108,7 @@ def computing_device(device: torch.device) -> torch.device:
     return default().device if device.type == "meta" else device
 
 
-def device_among(tensors: Iterable[torch.Tensor]) -> torch.device:
+def device_among(tensors: Iterable[torch.Tensor | Meta]) -> torch.device:
     """The first of their devices that has a provider other than the default one, or else that one's."""
     others = (each.device for each in tensors if for_device(each.device) not in (_NONE, default()))
     return next(others, default().device)

@@ -28,6 +28,7 @@ class Provider(GraphTarget):
     device_name = ""  # in a sentence, such as "the GPU"
     must_be_named = False  # by the user, or its device's tensors stay in PyTorch
     fuses_dropout = False  # PyTorch draws the mask inside dropout's kernel there, by the dtype and the layout
+    by_choice: frozenset[str] = frozenset()  # its reasons to leave an operator to PyTorch that strict accepts
     computes = True  # False if its results are only shapes, from which no step can learn
     fuses_nodes = False  # by itself, so that a graph rounds differently once more of its values are read
     most_elements = 2**31 - 1  # that its kernels can index
@@ -88,10 +89,11 @@ class Provider(GraphTarget):
         plain = torch.view_as_real(plain) if plain.is_complex() else plain
         return xxhash.xxh3_128_intdigest(np.from_dlpack(plain.view(_WORDS[plain.itemsize])).ravel("K").data)
 
-    def expect_equal(self, digest: Any, earlier: Any, complaint: str) -> None:
-        """Raises if they differ: at once, or from `before_program` if it would have to wait."""
+    def expect_equal(self, digest: Any, earlier: Any, complaint: str, may_wait: bool) -> torch.Tensor | None:
+        """Raises if they differ. Where that needs a wait, `before_program` raises, and this gives a flag for now."""
         if digest != earlier:
             raise RuntimeError(complaint)
+        return None
 
     def before_program(self) -> None:
         """Called before each run of a traced graph."""

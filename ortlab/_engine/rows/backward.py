@@ -2,7 +2,7 @@
 
 A backward pass is linear in its seed, so a row of zeros stays zero through every node that works row by row, and adds
 nothing to a sum over rows. The graph finds the live rows as it runs: at the seed, and again before each product that
-follows a node which mixes rows, such as attention.
+follows a node which mixes rows, such as attention. On a GPU that would mean a wait, so there it is given the seed's.
 """
 
 from collections import defaultdict
@@ -27,6 +27,7 @@ _ELEMENTWISE = {
     *("TanhGrad", "SigmoidGrad", "ReluGrad", "GeluGrad", "QuickGeluGrad"),
 }
 _ALONG_LAST_AXIS = {"Softmax", "LogSoftmax", "SoftmaxGrad_13", "LayerNormalization"}
+_SUMS_FROM = {"LayerNormalizationBackward": 1, "SumBackward": 0}  # among the light nodes that PyTorch runs
 REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceMax"}
 
 
@@ -41,12 +42,16 @@ class LiveRows:
 
 @dataclass(frozen=True, slots=True)
 class Skipping:
-    """A backward graph that skips rows. After the gradients it gives the count of each of `sets`."""
+    """A backward graph that skips rows. It gives the counts of `sets` last, or takes its seed's `Rows` first."""
 
     graph: Graph
     sets: tuple[LiveRows, ...]
     seed_rows: Dim | None  # if the seed has the rows of one of the products
     shows_in_seed: bool  # it has those of every product, so a seed without dead rows settles the matter
+
+    @property
+    def is_given_rows(self) -> bool:
+        return self.graph.provider.is_asynchronous
 
     def totals(self, bindings: Bindings) -> Bindings:
         """The counts when no row is dead."""
@@ -94,7 +99,7 @@ class _RowPlan:
             seed = next((node.outputs[0] for node in widened), SEED)
             known[seed] = self._set_in(seed, self.seed_rows)
         for node in self.graph.nodes:
-            if gradient := self._gradient_of_product(node):
+            if not self.graph.provider.is_asynchronous and (gradient := self._gradient_of_product(node)):
                 total = self.graph.types[gradient].shape[0]
                 if gradient not in known or known[gradient].total != total:
                     known[gradient] = self._set_in(gradient, total)
@@ -103,7 +108,7 @@ class _RowPlan:
             use = row_use(self.graph, node, live.total) if live and not others else None
             if live and use and all(use.has_rows[at] for at in places):
                 self.rows[node] = live, use
-                known.update({} if use.adds_rows_up else dict.fromkeys(node.outputs, live))
+                known.update(dict.fromkeys(node.outputs[: use.sums_from], live))
 
     def _follow_readers(self) -> None:
         """What is rebuilt or derived from the stash is computed only for the rows that its readers take."""
@@ -112,7 +117,7 @@ class _RowPlan:
             live, *others = set().union(*(wanted[name] for name in node.outputs if name)) or {None}
             if live and not others and not self.seeded.intersection(node.outputs):
                 use = row_use(self.graph, node, live.total)
-                if use and not use.adds_rows_up:
+                if use and use.sums_from is None:
                     self.rows[node] = live, use
             for at, name in enumerate(node.inputs):
                 wanted[name].add(self.rows[node][0] if node in self.rows and self.rows[node][1].has_rows[at] else None)
@@ -184,6 +189,7 @@ class _Writer:
         self.written.add(node)
         g.place = node.place
         types = [g.graph.types[name] for name in node.outputs]
+        with_rows = node.outputs[: use.sums_from]
         inputs = [
             self.live_rows(name, live) if has_rows else self.all_rows(name) if name else None
             for name, has_rows in zip(node.inputs, use.has_rows, strict=True)
@@ -192,19 +198,20 @@ class _Writer:
         if node.op in REDUCTIONS:
             leading = len(g.graph.types[node.inputs[0]].shape) - first.rank
             axes = {max(axis - leading, 0) for axis in reduced_axes(g.graph, node)}
-            reduced = first.reduce(node.op, sorted(axes if use.adds_rows_up else axes - {0}))
-            results = [reduced.reshape(*types[0].shape) if use.adds_rows_up else reduced]
-        elif use.adds_rows_up:
-            results = g.multi(node.op, inputs, types, **node.attributes)
+            reduced = first.reduce(node.op, sorted(axes - {0} if with_rows else axes))
+            results = [reduced if with_rows else reduced.reshape(*types[0].shape)]
+        elif not with_rows:
+            results = g.multi(node.op, inputs, types, node.domain, **node.attributes)
         elif node.op in RESHAPES:
             results = [first]
         else:
-            types = [Type(each.dtype, (live.count, *(tail_of(each.shape, live.total) or ()))) for each in types]
+            for at, each in enumerate(types[: use.sums_from]):
+                types[at] = Type(each.dtype, (live.count, *(tail_of(each.shape, live.total) or ())))
             rank = len(types[0].shape)
             inputs = [each.reshape(*each.shape[-rank:]) if each and each.rank > rank else each for each in inputs]
             results = g.multi(node.op, inputs, types, node.domain, **node.attributes)
         for name, result in zip(node.outputs, results, strict=True):
-            if use.adds_rows_up:
+            if name not in with_rows:
                 self.whole[name] = result
             else:
                 self.parts[name, live] = _shaped(result, live, tail_of(g.graph.types[name].shape, live.total) or ())
@@ -218,16 +225,21 @@ def _shaped(part: Term, live: LiveRows, tail: Shape) -> Term:
 def skipping_rows(g: Builder, graph: Graph) -> Skipping | None:
     """Rewrites a backward graph to skip rows, if it has a product that could. `g` builds the joint graph."""
     plan = _RowPlan(graph)
-    if not plan.rows:
+    if not any(node.op == "Gemm" for node in plan.rows):
         return None
     joint = g.graph
-    g.graph = replace(graph, nodes=[])
+    g.graph = replace(graph, nodes=[], inputs=[])
+    is_given_rows = graph.provider.is_asynchronous
     try:
         writer = _Writer(g, plan)
+        for live in plan.sets.values() if is_given_rows else ():
+            indices = g.input("live_rows", torch.int64, (live.count,))
+            writer.places[live] = indices, g.input("live_places", torch.int64, (live.total,))
+        g.graph.inputs += graph.inputs
         writer.write()
         gradients = [writer.all_rows(name).before_reshapes()[0] for name in graph.outputs]
         counts = []
-        for kept, _ in writer.places.values():
+        for kept, _ in () if is_given_rows else writer.places.values():
             g.place = g.graph.producers()[kept.name].place
             counts.append(kept.apply("Shape", shape=(1,)))
         g.graph.outputs = [each.name for each in (*gradients, *counts)]
@@ -242,7 +254,7 @@ class RowUse:
     """How a node can run on some rows alone."""
 
     has_rows: tuple[bool, ...]  # for each input
-    adds_rows_up: bool = False  # then its result has no rows, and those that are left out must be zero
+    sums_from: int | None = None  # its results from this one on add the rows up, so those left out must be zero
 
 
 def tail_of(shape: Shape, rows: Dim) -> Shape | None:
@@ -263,18 +275,22 @@ def row_use(graph: Graph, node: Node, rows: Dim) -> RowUse | None:
     if node.op == "Gemm" and shapes[0][0] == rows:
         if not node.attributes.get("transA"):
             return RowUse(only_first) if all(len(shape) < 2 for shape in shapes[2:]) else None
-        return RowUse((True, True), True) if len(shapes) == 2 and not node.attributes.get("transB") else None
+        return RowUse((True, True), 0) if len(shapes) == 2 and not node.attributes.get("transB") else None
     if node.op in REDUCTIONS and tail is not None and len(shapes) == 2 and node.inputs[1] in graph.known:
         leading = {axis for axis, size in enumerate(shapes[0][: len(shapes[0]) - len(tail)]) if size != 1}
         reduced = leading.intersection(reduced_axes(graph, node))
         is_total = node.op == "ReduceSum" and reduced == leading
-        return RowUse(only_first, is_total) if is_total or not reduced else None
+        return RowUse(only_first, 0 if is_total else None) if is_total or not reduced else None
+    if _SUMS_FROM.get(node.op) == 0:
+        return RowUse(only_first, 0) if tail == shapes[0][-1:] else None
     result = tail_of(graph.types[node.outputs[0]].shape, rows) if node.outputs[0] else None
     if result is None:
         return None
     if node.op in RESHAPES:
         return None if tail is None else RowUse(only_first)
-    if node.op in _ELEMENTWISE or (node.op in _ALONG_LAST_AXIS and result and node.attributes.get("axis", -1) == -1):
+    is_along_last = node.op in _ALONG_LAST_AXIS or (node.handover and not node.is_heavy)
+    if node.op in _ELEMENTWISE or (is_along_last and result and node.attributes.get("axis", -1) == -1):
         counts = [numel(shape[: max(len(shape) - len(result), 0)]) for shape in shapes]
-        return RowUse(tuple(count == rows for count in counts)) if set(counts) <= {1, rows} else None
+        has_rows = tuple(count == rows for count in counts)
+        return RowUse(has_rows, _SUMS_FROM.get(node.op)) if set(counts) <= {1, rows} else None
     return None

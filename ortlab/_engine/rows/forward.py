@@ -4,7 +4,6 @@ Those rows are packed into a matrix, whose height is one more symbolic size. Ope
 give packed values. Any other gets all rows again, with a copy of some live row in each place that does not matter.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,22 +13,31 @@ import torch
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.lower import pure
-from ortlab._engine.partition.ops import Kind, Op, SizeSource, Storage, Trace, Value
+from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._ir.dims import Dim, is_static, numel, tidy
 from ortlab._ir.fragment import MATRIX_PRODUCTS, Meta
 
-from .liveness import Liveness, LivenessAnalysis, is_pointwise, is_reshape, is_untouched, rows_argument
+from .liveness import (
+    Flags,
+    Liveness,
+    LivenessAnalysis,
+    at_indices,
+    at_position,
+    is_pointwise,
+    is_reshape,
+    is_untouched,
+    rows_argument,
+)
 
-FEW_FLOPS = 2e7  # below these, finding the live rows costs more than it could save
 _LEAST_WORK = 1 << 11  # multiply-adds of the largest product for one row, below which packing costs more
 _FEWEST_ROWS = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class PackedRows:
     """One set of live rows. `indices` and `places` are further inputs of the packed trace."""
 
-    live: Liveness
+    flags: Flags
     count: sympy.Symbol
     total: Dim
     indices: Value
@@ -41,9 +49,7 @@ class Packing:
     """The second form of a trace, for calls on which it saves work."""
 
     trace: Trace
-    rows: tuple[Rows, ...]
-    prelude: tuple[Op, ...]  # computes the values that the markers read
-    flops: Dim  # of the first form
+    rows: tuple[PackedRows, ...]
     spared_flops: Dim  # in terms of the counts
 
 
@@ -74,10 +80,11 @@ class _PackedWriter:
     def __init__(self, trace: Trace, analysis: LivenessAnalysis) -> None:
         self.trace = trace
         self.analysis = analysis
+        self.all_flags = {live.flags for live in analysis.of.values()}
         self.ops: list[Op] = []
-        self.rows: dict[tuple[Any, ...], Rows] = {}
-        self.packed: dict[tuple[Value, Rows], Value] = {}
-        self.only_packed: dict[Value, Rows] = {}
+        self.rows: dict[Flags, PackedRows] = {}
+        self.packed: dict[tuple[Value, PackedRows], Value] = {}
+        self.only_packed: dict[Value, PackedRows] = {}
 
     def rewrite(self) -> list[Op]:
         for op in self.trace.ops:
@@ -97,15 +104,18 @@ class _PackedWriter:
         self.ops.append(Op(Kind.ORT, operator_name(target), target, args, None, value, user.origin, user.epoch))
         return value
 
-    def rows_of(self, live: Liveness, device: torch.device) -> Rows:
-        key = live.batch or 1, live.length, live.markers
+    def rows_of(self, live: Liveness, device: torch.device) -> PackedRows:
+        """Each set also takes the few positions that a head reads, so that a whole block works on one set."""
+        alike = (each for each in self.all_flags if each[:2] == live.flags[:2])
+        few = {marker for each in alike for marker in each.markers if marker.mark in (at_position, at_indices)}
+        key = live.flags._replace(markers=live.markers | few)
         if key not in self.rows:
             count = sympy.Symbol(f"rows_{len(self.rows)}", integer=True, positive=True)
-            total = numel(key[:2])
+            total = numel([key.batch, key.length])
             indices, places = (
                 Value(Meta(torch.int64, (size,), device), (Storage(is_input=True),)) for size in (count, total)
             )
-            self.rows[key] = Rows(live, count, total, indices, places)
+            self.rows[key] = PackedRows(key, count, total, indices, places)
         return self.rows[key]
 
     def unpack(self, value: Value, user: Op) -> None:
@@ -113,14 +123,14 @@ class _PackedWriter:
             args = self.packed[value, rows], rows.indices, rows.places, list(value.shape)
             self.add(user, pure.unpack_rows, args, value)
 
-    def pack(self, value: Value, rows: Rows, user: Op) -> Value:
+    def pack(self, value: Value, rows: PackedRows, user: Op) -> Value:
         if (value, rows) not in self.packed:
             self.unpack(value, user)
             meta = Meta(value.dtype, (rows.count, value.shape[-1]), value.device)
             self.packed[value, rows] = self.add(user, pure.pack_rows, (value, rows.indices, rows.places), meta)
         return self.packed[value, rows]
 
-    def on_packed_rows(self, op: Op, rows: Rows, with_rows: list[Value]) -> None:
+    def on_packed_rows(self, op: Op, rows: PackedRows, with_rows: list[Value]) -> None:
         packed = {value: self.pack(value, rows, op) for value in with_rows}
         for value in op.operands:
             if value not in packed:
@@ -150,31 +160,15 @@ def _is_worth_packing(op: Op, live: Liveness | None) -> bool:
     return not (is_static([work]) and work < _LEAST_WORK) and not (is_static([rows]) and rows < _FEWEST_ROWS)
 
 
-def _prelude(trace: Trace, rows: Sequence[Rows]) -> tuple[Op, ...]:
-    wanted = set(leaves([marker.operands for each in rows for marker in each.live.markers], Value))
-    ops = []
-    for op in reversed(trace.ops):
-        if op.result in wanted:
-            ops.append(op)
-            wanted.update(op.operands)
-    return tuple(ops[::-1])
-
-
 def packing_of(trace: Trace) -> Packing | None:
     """The packed form of a trace, or None if every row of every product is always live."""
-    before = tidy(sympy.Add(*(op.flops for op in trace.ops)))
-    if is_static([before]) and before < FEW_FLOPS:
-        return None
     analysis = LivenessAnalysis(trace)
     if not any(_is_worth_packing(op, analysis.of.get(op.result)) for op in trace.ops):
         return None
     writer = _PackedWriter(trace, analysis)
     ops = writer.rewrite()
     rows = tuple(writer.rows.values())
-    packed = Trace(list(trace.inputs), ops, trace.outputs, dict(trace.symbols))
-    for each in rows:
-        packed.symbols[each.count] = SizeSource(len(packed.inputs), 0)
-        packed.row_totals[each.count] = each.total
-        packed.inputs += [each.indices, each.places]
-    after = sympy.Add(*(op.flops for op in ops))
-    return Packing(packed, rows, _prelude(trace, rows), before, tidy(before - after))
+    inputs = [*trace.inputs, *(value for each in rows for value in (each.indices, each.places))]
+    packed = Trace(inputs, ops, trace.outputs, trace.symbols, {each.count: each.total for each in rows})
+    spared = sympy.Add(*(op.flops for op in trace.ops), *(-op.flops for op in ops))
+    return Packing(packed, rows, tidy(spared))

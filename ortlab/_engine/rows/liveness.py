@@ -6,9 +6,9 @@ apart. The analysis gives markers, which find the live positions on each call fr
 """
 
 import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.torch_internals.tracing import is_aten, operator_name
+from ortlab._engine import providers
 from ortlab._engine.lower import pure
 from ortlab._engine.lower.pure import MaskFormula
 from ortlab._engine.partition.mask_formulas import formula_of, makers_in
@@ -26,7 +27,6 @@ from ortlab._ir.fragment import RESHAPING, exact_key
 _LIKE_POINTWISE = {"to", "_to_copy", "autocast", "clone", "contiguous", "alias", "dropout", "expand", "silu", "gelu"}
 _ALONG_ONE_AXIS = {"slice", "narrow", "softmax", "log_softmax"}  # their second argument
 _QUERIES_AT_ONCE = 128
-_DISTINCT_COUNTS = 64  # counts are rounded up, so that few sets of sizes occur
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +37,14 @@ class Marker:
     operands: tuple[Any, ...]  # with Values in the place of tensors, until a call
 
 
+class Flags(NamedTuple):
+    """A boolean [batch, length] that each call fills in, by its markers."""
+
+    batch: Dim
+    length: Dim
+    markers: frozenset[Marker]
+
+
 @dataclass(frozen=True, slots=True)
 class Liveness:
     """The positions of a value that matter. Axis 0 is the batch, and `axis` the length, or 0 if it is both."""
@@ -45,6 +53,10 @@ class Liveness:
     length: Dim
     axis: int
     markers: frozenset[Marker]
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(self.batch or 1, self.length, self.markers)
 
     def fits(self, shape: Shape) -> bool:
         if self.axis == 0:
@@ -83,11 +95,12 @@ def is_reshape(op: Op) -> bool:
 class LivenessAnalysis:
     """Finds the liveness of a trace's values. One that is missing from `of` is live at every position."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, unread: Collection[Value] = ()) -> None:
+        """`unread` are results of the trace on which nothing is taken to depend."""
         self.of: dict[Value, Liveness] = {}
-        self.known_ahead = _known_ahead(trace)
+        self.known_ahead = known_ahead(trace)
         self._makers = makers_in(trace)
-        whole = set(leaves(trace.outputs, Value))
+        whole = set(leaves(trace.outputs, Value)).difference(unread)
         for op in reversed(trace.ops):
             if op.result in whole or not is_untouched(op.result):
                 self.of.pop(op.result, None)
@@ -118,7 +131,7 @@ class LivenessAnalysis:
         name = operator_name(op.target)
         shape = op.result.shape
         args = op.args
-        if is_pointwise(op):
+        if is_pointwise(op) or (name == "cat" and len(args[0]) == 1):  # as into an empty cache
             yield from ((value, live) for value in op.operands if len(value.shape) == len(shape))
         elif (rows := rows_argument(op)) and live.axis < len(shape) - 1:
             yield rows, live
@@ -141,7 +154,8 @@ class LivenessAnalysis:
             if is_boolean and not formula.calls:  # the formula can be tried on a few queries first
                 parts, formula = formula_of(parts[0], self._makers)
             if is_boolean and len(op.result.shape) == 4 and all(each in self.known_ahead for each in parts):
-                marker = self._marker(seen_by_attention, (formula, *parts))
+                mark = seen_on_a_gpu if providers.is_accelerator(key.device) else seen_by_attention
+                marker = self._marker(mark, (formula, *parts))
                 seen = Liveness(op.result.shape[0], key.shape[-2], 2, frozenset([marker]))
                 yield from ((each, seen) for each in (key, value) if len(each.shape) == 4)
         elif name == "cross_entropy_loss" and len(args[0].shape) == 2 and args[1] in self.known_ahead:
@@ -217,13 +231,27 @@ def is_untouched(value: Value) -> bool:
     return value.meta is not None and all(each.last_write < 0 and not each.exposed for each in value.storages)
 
 
-def _known_ahead(trace: Trace) -> dict[Value, Value]:
+def gradient_flags(trace: Trace) -> tuple[dict[Value, Flags], list[Value]]:
+    """The rows at which the gradient of a loss can reach each value, and the results that must get no other."""
+    results = [each for each in leaves(trace.outputs, Value) if each.meta and each.dtype.is_floating_point]
+    fresh = {op.result for op in trace.ops if op.kind is Kind.ORT and not op.is_view and op.result.order is None}
+    watched = [each for each in results if each.shape and each in fresh]
+    found = LivenessAnalysis(trace, watched).of if any(not each.shape for each in results) else {}
+    flags = {}
+    for value, live in found.items():
+        in_memory = value.order or range(len(value.shape))
+        if list(in_memory[: 2 if live.axis else 1]) == sorted({0, live.axis}):
+            flags[value] = live.flags
+    return flags, watched
+
+
+def known_ahead(trace: Trace) -> dict[Value, Value]:
     """Values that follow from integer and boolean inputs alone. They take no gradient, and can be computed first.
 
     Each maps to the first that equals it, so that layers which derive one mask each still share their markers.
     """
-    inputs = (value for value in trace.inputs if is_untouched(value) and not value.obstacle)
-    known = {value: value for value in inputs if not value.dtype.is_floating_point}
+    inputs = (value for value in trace.inputs if is_untouched(value) and not value.dtype.is_floating_point)
+    known = {value: value for value in inputs if not value.obstacle or providers.is_accelerator(value.device)}
     firsts: dict[Hashable, Value] = {}
     for op in trace.ops:
         is_pure = (op.kind is Kind.ORT or op.is_view or op.is_repeatable) and not op.writes
@@ -243,8 +271,15 @@ def seen_by_attention(live: Tensor, formula: MaskFormula, *parts: Tensor) -> Non
     for end in range(queries, 0, -_QUERIES_AT_ONCE):  # under a causal mask, the last see most
         rows = slice(max(end - _QUERIES_AT_ONCE, 0), end)
         live |= formula.for_queries(parts, rows).view(torch.uint8).amax((1, 2)).bool()
-        if not live.is_cuda and live.all():  # a GPU would be waited for
+        if live.all():
             return
+
+
+def seen_on_a_gpu(live: Tensor, formula: MaskFormula, *parts: Tensor) -> None:
+    """cuDNN's attention lets a query that may see no key see them all."""
+    mask = formula(parts)
+    mask = mask.reshape((1,) * (4 - mask.dim()) + mask.shape)
+    live |= (mask | ~mask.any(3, keepdim=True)).any((1, 2))
 
 
 def where_other_than(live: Tensor, value: int, flags: Tensor) -> None:
@@ -255,27 +290,3 @@ def where_other_than(live: Tensor, value: int, flags: Tensor) -> None:
 def at_indices(live: Tensor, samples: Tensor, positions: Tensor) -> None:
     """An index that is out of range is left for its own operator to refuse."""
     live[samples % live.shape[0], positions % live.shape[1]] = live.new_ones(())
-
-
-def live_flags(batch: int, length: int, markers: Iterable[Marker], device: torch.device) -> Tensor:
-    """For each row of one call, whether it is live."""
-    live = torch.zeros(batch, length, dtype=torch.bool, device=device)
-    for marker in markers:
-        marker.mark(live, *marker.operands)
-    return live.view(-1)
-
-
-def live_indices(flags: Tensor) -> Tensor:
-    """The indices of the live rows, in order, with a few others to make up a round count."""
-    flat = flags.clone()
-    step = max(len(flat) // _DISTINCT_COUNTS, 2)
-    count = int(flat.count_nonzero())
-    if count < len(flat):
-        flat[(~flat).nonzero()[: -count % step if count else step]] = True
-    return flat.nonzero()[:, 0]
-
-
-def places_among(rows: Tensor, total: int) -> Tensor:
-    """For each of all rows its place among these, or their count if it is not one."""
-    places = rows.new_full((total,), len(rows))
-    return places.index_copy_(0, rows, torch.arange(len(rows), device=rows.device))

@@ -48,6 +48,7 @@ class OrtRegion(torch.autograd.Function):
         ctx.runner, ctx.sized, ctx.context = runner, sized, context
         ctx.weights = [(inputs[at], version(inputs[at])) for at in replay.weights]
         ctx.checksums = runner.guard.protect(stash, sized.input_shapes)
+        ctx.foreseen = None  # a `Foresight` may set it
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*stash, *(_savable(inputs[at]) for at in replay.kept), *handles)
         return result, *handles
@@ -79,7 +80,7 @@ def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[
     log, hook, detail, strict, counts, _ = ctx.context
     counts.clear()
     fallback = _fallback_for(saved, grad)
-    runner.guard.verify(saved, ctx.checksums, is_replay=bool(fallback))
+    grad = runner.guard.verify(saved, ctx.checksums, bool(fallback), grad)
     if fallback:
         complaint = "strict=True, but the backward pass of a region would run in PyTorch"
         fallback.permit(strict and not torch.is_anomaly_enabled(), complaint)
@@ -94,9 +95,10 @@ def _gradients(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[
     visit.node_values = NodeValues(detail) if Detail.VALUES in detail else None
     ctx.maybe_clear_saved_tensors()  # unless the graph is retained
     grad = grad.resolve_neg().contiguous()
-    if not (runner.skipper and runner.skipper.is_worthwhile(grad, ctx.sized)):
+    foreseen = ctx.foreseen and ctx.foreseen()
+    if not (runner.skipper and runner.skipper.is_worthwhile(grad, ctx.sized, foreseen)):
         return runner.backward(saved, grad, ctx.sized, None, visit.node_values)
-    results = runner.backward(saved, grad, ctx.sized, counts, visit.node_values)
+    results = runner.backward(saved, grad, ctx.sized, counts, visit.node_values, foreseen)
     runner.skipper.learn_from(counts, ctx.sized)
     return results
 

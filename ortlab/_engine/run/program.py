@@ -23,7 +23,6 @@ from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._engine.partition.regions import Site, partition
 from ortlab._engine.providers import draw_mask
 from ortlab._engine.recompute.choices import CallChoices
-from ortlab._engine.rows.forward import packing_of
 from ortlab._engine.stopwatch import Lap, count_memory
 from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.fragment import Fragment, failed_call
@@ -31,9 +30,9 @@ from ortlab._step.plans import Checkpoints
 from ortlab._step.times import Activity
 
 from .eager import EagerRunner
+from .lookahead import Lookahead, Outlook
 from .recompute import Segment, SegmentRun, checkpoints_in, chosen_segments, segments_of
 from .region import Region, RegionRun
-from .rows import RowPacker
 
 _UNDER_HOOKS = "Some regions ran under saved-tensor hooks, which may free the stash counted here."
 _UNDER_CHECKPOINT = "Some regions ran under a checkpoint, which keeps only its inputs. Plans are about its second run."
@@ -87,13 +86,13 @@ class Program:
         region_for: Callable[[Fragment, tuple[bool, ...]], Region],
         options: Callable[[], Options],
     ) -> None:
-        packing = None
+        self._lookahead = None
         try:
-            packing = None if trace.row_totals else packing_of(trace)
+            self._lookahead = None if trace.row_totals else Lookahead(trace, partial(_run_op, fast=False))
         except Exception as error:  # the form with all rows gives the same results
             trace.faults["which rows are needed"] = error
+        packing = self._lookahead and self._lookahead.packing
         self._packed = packing and Program(packing.trace, region_for, options)
-        self._packer = packing and RowPacker(trace.inputs, packing, partial(_run_op, fast=False))
         self.inputs, self.outputs = trace.inputs, trace.outputs
         self.steps = partition(trace)
         self.row_totals = trace.row_totals
@@ -124,14 +123,19 @@ class Program:
         while self._faults:  # a warning given while tracing would be silenced with the tracer's own
             name, error = self._faults.popitem()
             report_own_fault(error, f"reading {name}")
-        if options.strict and self.left_out:
-            op = self.left_out[0]
+        for op in self.left_out if options.strict else ():
+            if any(op.reason in each.by_choice for each in providers.PROVIDERS):
+                continue
             where = f"{scope.module_of(op.origin) or 'the model'} ({op.origin.source})"
             complaint = f"strict=True, but {op.name} in {where} would stay in PyTorch"
             Fallback(Cause.UNSUPPORTED, op.reason).permit(options.strict, complaint)
         sizes = {symbol: source.read(args) for symbol, source in self._symbols.items()}
-        if self._packer and self._packed and (rows := self._packer.rows_to_pack(args, sizes)):
-            return self._packed(call_log, scope, *args, *rows)
+        outlook = self._lookahead.look(args, sizes) if self._lookahead else Outlook(sizes)
+        form = self._packed if self._packed and outlook.packed else self
+        return form._run(call_log, scope, (*args, *outlook.packed), outlook, options)
+
+    def _run(self, call_log: CallLog, scope: Scope, args: Sequence[Any], outlook: Outlook, options: Options) -> Any:
+        sizes, _, foresight = outlook
         sources = {value: port_of(args[at]) for at, value in self._activations}
         buffers = {value.storages[0]: memory_of(args[at])[0] for at, value in self._activations}
         call = GraphCall(self, scope, sizes, sources, buffers, tuple(map(id, args)), options.fast)
@@ -149,8 +153,12 @@ class Program:
             if call_log.grad_enabled and (checkpoints := checkpoints_in(call_log, (self, scope), sizes.values())):
                 self._run_with_checkpoints(checkpoints, call, call_log, values)
             else:
-                for at in range(len(self.steps)):
+                watched: dict[Value, torch.Tensor] = {}
+                for at, step in enumerate(self.steps):
                     self._run_step(call, call_log, at, values)
+                    if foresight and isinstance(run := call.runs[-1], RegionRun):
+                        foresight.attend(step.result, values, bool(run.skipping), watched)
+                values.update(watched)
         except Exception as error:
             call.failure = failed_call(error), type(error).__name__
             for step in self.steps[len(call.runs) :][:1]:  # a traceback can show only where the trace began

@@ -139,8 +139,9 @@ class Region:
         site: Site,
         scope: Scope,
     ) -> tuple[torch.Tensor, RegionRun] | Fallback:
-        if self._handicap and not (options.provider or options.strict or options.fast or options.recompute != OFF):
-            providers.recommend_for_handicap()
+        is_asked_for = options.provider and not self.provider.must_be_named
+        if self._handicap and not (is_asked_for or options.strict or options.fast or options.recompute != OFF):
+            providers.recommend_for_handicap(self.provider)
             return Fallback(Cause.SPEED, self._handicap)
         built = self._find(wanted_inputs(inputs), sizes, options, call_log)
         if isinstance(built, Fallback):

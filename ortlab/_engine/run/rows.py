@@ -1,90 +1,102 @@
-"""Decides, call by call, whether to leave out rows that change nothing: padding in forward, and zeros in backward."""
+"""The live rows of a call, and whether a backward pass leaves out the others."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy
 import torch
-from cachetools import FIFOCache
+from torch import Tensor
 
-from ortlab._base.nested import leaves, substitute
-from ortlab._base.ort_internals import is_readable
-from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
+from ortlab._base.torch_internals.autograd import base_of
+from ortlab._base.torch_internals.fakes import is_view
+from ortlab._base.torch_internals.tracing import version
 from ortlab._engine import providers
-from ortlab._engine.partition.ops import Op, Value
+from ortlab._engine.partition.ops import Value
 from ortlab._engine.rows.backward import Skipping
-from ortlab._engine.rows.forward import FEW_FLOPS, Packing
-from ortlab._engine.rows.liveness import Marker, live_flags, live_indices, places_among
-from ortlab._ir.dims import Bindings, evaluate
 
-from .variant import MAX_SIZES, Sized
+from .variant import Sized
 
-RunOperator = Callable[[Op, Callable[[Any], Any]], Any]  # given the operator, and what resolves its values and sizes
-_WORTH_PACKING = 0.03  # share of the FLOPs that packing must spare
 RowCounts = dict[sympy.Symbol, int]
-_WORTH_SKIPPING = 0.1  # share of dead rows
+WORTH_SKIPPING = 0.1  # share of dead rows
 _PROBED_COLUMNS = 5
 _RUNS_BETWEEN_TRIES = 32
+_DISTINCT_COUNTS = 64  # counts are rounded up, so that few sets of sizes occur
 
 
-class RowPacker:
-    """One for each program that has a packed form. Both forms give the same results."""
+class Rows(NamedTuple):
+    """The live ones among the rows of a call, with a few others to make up a round count."""
 
-    def __init__(self, inputs: Sequence[Value], packing: Packing, run_operator: RunOperator) -> None:
-        self._inputs = inputs
-        self._packing = packing
-        self._run_operator = run_operator
-        self._activations = [value for value in inputs if value.meta and not value.resident]
-        self._has_packed = False
-        read = leaves([marker.operands for rows in packing.rows for marker in rows.live.markers], Value)
-        self._follows_from_sizes = set(inputs).isdisjoint([*read, *(x for op in packing.prelude for x in op.operands)])
-        self._flags_by_sizes = FIFOCache[tuple[int, ...], Sequence[torch.Tensor]](MAX_SIZES)
+    indices: Tensor
+    places: Tensor  # of each of all rows among them
 
-    def rows_to_pack(self, args: Sequence[Any], sizes: dict[Any, int]) -> list[torch.Tensor]:
-        """The further inputs of the packed form, or none if this call is to run on all rows."""
-        packing = self._packing
-        bindings = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
-        values = dict(zip(self._inputs, args, strict=True))
-        flops = evaluate(packing.flops, bindings)
-        if flops < FEW_FLOPS or not all(is_readable(values[value]) for value in self._activations):
-            return []
+    @classmethod
+    def of(cls, flags: Tensor, keeps_dead_row: bool = False) -> "Rows":
+        """A row that is left out has the place after the last or, with `keeps_dead_row`, that of a dead one."""
+        is_kept = flags.numpy().copy()
+        dead = np.flatnonzero(~is_kept)
+        step = max(len(flags) // _DISTINCT_COUNTS, 2)
+        count = len(flags) - len(dead)
+        least = max(count + keeps_dead_row, 1)
+        is_kept[dead[: least + -least % step - count]] = True
+        indices = np.flatnonzero(is_kept)
+        places = np.full(len(flags), dead[0] if keeps_dead_row and len(dead) else len(indices))
+        places[indices] = np.arange(len(indices))
+        return cls(torch.from_numpy(indices), torch.from_numpy(places))
 
-        try:
-            flags = self._flags_by_sizes.get(key := tuple(sizes.values())) or self._live_flags(values, bindings)
-        except (IndexError, RuntimeError):  # the form with all rows raises it in its turn
-            return []
-        if self._follows_from_sizes:
-            self._flags_by_sizes[key] = flags
-        found = [(live_indices(each), len(each)) for each in flags]
-        for rows, (indices, _) in zip(packing.rows, found, strict=True):
-            bindings[rows.count] = sympy.Integer(len(indices))
-        is_dense = all(len(indices) == total for indices, total in found)
-        pays = not is_dense and evaluate(packing.spared_flops, bindings) >= _WORTH_PACKING * flops
-        self._has_packed |= pays
-        # A dense batch among padded ones then builds nothing. Both runs of a checkpoint must decide alike, though.
-        if not (pays or (self._has_packed and not has_saved_tensor_hooks())):
-            return []
-        return [
-            each.to(rows.indices.device, non_blocking=True)
-            for rows, (indices, total) in zip(packing.rows, found, strict=True)
-            for each in (indices, places_among(indices, total))
-        ]
+    def to(self, device: torch.device) -> "Rows":
+        """A copy from memory that is not pinned may wait for the device."""
+        if self.indices.device == device:
+            return self
+        sources = self if self.indices.device != providers.default().device else map(Tensor.pin_memory, self)
+        return Rows(*(each.to(device, non_blocking=True) for each in sources))
 
-    def _live_flags(self, values: dict[Value, Any], bindings: Bindings) -> Sequence[torch.Tensor]:
-        """For each set of rows. They are fetched together, so that a GPU is waited for once."""
 
-        def resolve(leaf: Value | sympy.Expr) -> Any:
-            return values[leaf] if isinstance(leaf, Value) else evaluate(leaf, bindings)
+class Foresight:
+    """The rows at which one call's gradients can be other than zero, as long as they all come from its loss.
 
-        for op in self._packing.prelude:
-            values[op.result] = self._run_operator(op, resolve)
-        flags = []
-        for rows in self._packing.rows:
-            batch, length = (evaluate(size, bindings) for size in (rows.live.batch or 1, rows.live.length))
-            own = (Marker(marker.mark, substitute(marker.operands, Value, resolve)) for marker in rows.live.markers)
-            flags.append(live_flags(batch, length, own, rows.indices.device))
-        return torch.cat(flags).to(providers.default().device).split([len(each) for each in flags])
+    Its other results, such as logits, are watched. The call's own readers get an alias of each, so that autograd's
+    hooks can tell, without reading a number, whether a result gets any gradient but the one from its alias.
+    """
+
+    def __init__(self, rows: dict[Value, Rows], watched: Collection[Value]) -> None:
+        self._rows = rows
+        self._watched = watched
+        self._holds = True
+
+    def rows_of(self, value: Value) -> Rows | None:
+        return self._rows.get(value) if self._holds else None
+
+    def attend(self, value: Value, values: dict[Value, Any], skips: bool, results: dict[Value, Tensor]) -> None:
+        """After a region has given the value. A watched one goes into `results`, and its alias takes its place."""
+        result = values.get(value)
+        if result is None or result.grad_fn is None:
+            return
+        if skips:
+            own: Any = base_of(result) if is_view(result) else result
+            own.grad_fn.foreseen = partial(self.rows_of, value)
+        if value in self._watched:
+            results[value] = result
+            values[value] = self._alias_of(result)
+
+    def _alias_of(self, result: Any) -> Tensor:
+        self._holds &= not is_view(result)  # after a write to a view, gradients pass its node by
+        alias = result.view_as(result)
+        number = result.output_nr
+        sent: list[tuple[Tensor, int]] = []
+
+        def on_leaving(gradients: Sequence[Tensor | None], _: Any) -> None:
+            sent[:] = [(each, version(each)) for each in gradients if each is not None]
+
+        def on_arriving(gradients: Sequence[Tensor | None]) -> None:
+            if (arrived := gradients[number]) is not None:
+                self._holds &= any(each is arrived and version(each) == seen for each, seen in sent)
+            sent.clear()
+
+        alias.grad_fn.register_hook(on_leaving)
+        result.grad_fn.register_prehook(on_arriving)
+        return alias
 
 
 class RowSkipper:
@@ -97,22 +109,29 @@ class RowSkipper:
     def seed_rows(self, sized: Sized) -> int | None:
         return None if self.skipping.seed_rows is None else sized.value_of(self.skipping.seed_rows)
 
-    def is_worthwhile(self, seed: torch.Tensor, sized: Sized) -> bool:
+    def is_worthwhile(self, seed: Tensor, sized: Sized, foreseen: Rows | None) -> bool:
         """Where the seed cannot show it, as that of a loss, the last runs are the guide."""
         rows = self.seed_rows(sized)
-        if rows and _dead_rows(seed, rows) >= _WORTH_SKIPPING * rows:
+        if self.skipping.is_given_rows:
+            return foreseen is not None and len(foreseen.places) == rows
+        if rows and _dead_rows(seed, rows) >= WORTH_SKIPPING * rows:
             return True
         self._runs_until_try -= 1
         return not self.skipping.shows_in_seed and self._runs_until_try < 0
 
+    def rows_in(self, seed: Tensor, sized: Sized) -> Rows:
+        """For a check, which may wait for the device."""
+        flags = seed.view(self.seed_rows(sized) or 1, -1).any(1)
+        return Rows.of(flags.to(providers.default().device), keeps_dead_row=True)
+
     def learn_from(self, counts: RowCounts, sized: Sized) -> None:
         """Only for the user's own gradients: those of a check are made up."""
         sets = self.skipping.sets
-        has_paid = any(counts[live.count] <= (1 - _WORTH_SKIPPING) * sized.value_of(live.total) for live in sets)
+        has_paid = any(counts[live.count] <= (1 - WORTH_SKIPPING) * sized.value_of(live.total) for live in sets)
         self._runs_until_try = 0 if has_paid else _RUNS_BETWEEN_TRIES
 
 
-def _dead_rows(seed: torch.Tensor, rows: int) -> int:
+def _dead_rows(seed: Tensor, rows: int) -> int:
     """An estimate, from a few columns."""
     words = seed.view(torch.int32 if seed.itemsize == 4 else torch.int16).numpy().reshape(rows, -1)
     probed = words[:, :: -(-words.shape[1] // _PROBED_COLUMNS)] << 1  # without the sign, which a zero may have

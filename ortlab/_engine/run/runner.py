@@ -18,7 +18,7 @@ from ortlab._ir.graph import SIZES, Graph, Node
 
 from .double_backward import plan_replay
 from .node_values import MeasuringSession, users_values
-from .rows import RowCounts, RowSkipper
+from .rows import RowCounts, Rows, RowSkipper
 from .saved_tensors import InputGuard, saves_result
 from .variant import Sized, Variant
 
@@ -168,13 +168,18 @@ class Runner:
         sized: Sized,
         counts: RowCounts | None = None,
         values: NodeValues | None = None,
+        foreseen: Rows | None = None,
     ) -> list[torch.Tensor | None]:
         """One entry for each input. Empties `stash`, so that its parts are freed as they are spent.
 
         Given `counts`, it skips the rows that are zero, and puts there how many were left.
         """
         stash[len(self.halves.backward.inputs) - 1 :] = [grad]
-        if self.skipper and counts is not None:
+        if self.skipper and counts is not None and self.skipper.skipping.is_given_rows:
+            stash[:0] = rows = (foreseen or self.skipper.rows_in(grad, sized)).to(grad.device)
+            counts[self.skipper.skipping.sets[0].count] = len(rows.indices)
+            results = self.pipelines["skipping"].run(stash, sized.table, values)
+        elif self.skipper and counts is not None:
             results = self.pipelines["skipping"].run(stash, sized.table, values)
             counts.update({live.count: int(results.pop()) for live in reversed(self.skipper.skipping.sets)})
         else:

@@ -12,7 +12,7 @@ import torch
 
 from ortlab._base.nested import leaves
 from ortlab._base.ort_internals import is_readable
-from ortlab._base.torch_internals.autograd import memory_of
+from ortlab._base.torch_internals.autograd import memory_of, running_pass
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine import providers
@@ -50,6 +50,7 @@ _SAVE_OPERANDS = {
 }
 SMALL_BUFFER = 1 << 16  # elements
 _SMALL_INPUT = 1 << 12  # unlike a buffer, it may be shared with other regions, and each would count it once
+_PASSES_THAT_WAIT = 2  # for a GPU, so that a loop which writes in every step is stopped before its first update
 _CHANGED = (
     "a tensor that this backward pass needs as it was in forward has been changed since, through .data or NumPy: "
     "{dtype} of shape {shape}. Change it after backward(), or {cure}."
@@ -111,13 +112,14 @@ class Checksum(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> "Checksum":
         return cls(memory_of(tensor)[0], providers.for_device(tensor.device).digest(tensor))
 
-    def verify(self, tensor: torch.Tensor, is_recomputed: bool) -> None:
+    def verify(self, tensor: torch.Tensor, is_recomputed: bool, may_wait: bool = True) -> torch.Tensor | None:
         """A saved-tensor hook may hand back a copy, with other bits, which no write can have reached."""
         if is_readable(tensor) and memory_of(tensor)[0] == self.memory:
             cure = 'set recompute="off"' if is_recomputed else "pass a clone"
             complaint = _CHANGED.format(dtype=tensor.dtype, shape=list(tensor.shape), cure=cure)
             provider = providers.for_device(tensor.device)
-            provider.expect_equal(provider.digest(tensor), self.digest, complaint)
+            return provider.expect_equal(provider.digest(tensor), self.digest, complaint, may_wait)
+        return None
 
 
 class InputGuard:
@@ -128,6 +130,7 @@ class InputGuard:
     ) -> None:
         """Autograd needs the `needed` inputs themselves, so they are never copied."""
         self._resident = resident
+        self._first_passes: set[int] = set()
         saved = _saved_inputs(fragment, flow.joint.differentiable)
         repeated = {name for node in flow.walk(halves.rebuilt)[1] for name in flow.sources(node.inputs)}
         self._recomputes = bool(repeated)
@@ -162,7 +165,14 @@ class InputGuard:
                 checksums[place] = Checksum.of(tensor)
         return checksums
 
-    def verify(self, stash: Sequence[torch.Tensor], checksums: dict[int, Checksum], is_replay: bool) -> None:
+    def verify(
+        self, stash: Sequence[torch.Tensor], checksums: dict[int, Checksum], is_replay: bool, grad: torch.Tensor
+    ) -> torch.Tensor:
+        """Gives back the gradient. A device that cannot raise without a wait makes it NaN if something has changed."""
+        if checksums and len(self._first_passes) < _PASSES_THAT_WAIT:
+            self._first_passes.add(running_pass())
         for place, checksum in checksums.items():
             if is_replay or place < self._read_by_ort:
-                checksum.verify(stash[place], self._recomputes)
+                differs = checksum.verify(stash[place], self._recomputes, running_pass() in self._first_passes)
+                grad = grad if differs is None else grad.masked_fill(differs, math.nan)
+        return grad

@@ -102,8 +102,6 @@ class Variant:
 
     def skipping(self, halves: Halves) -> Skipping | None:
         """The backward graph of these halves that skips rows. It is kept, so that a profile has the same nodes."""
-        if self.provider.is_asynchronous:  # each region would wait for its count of rows
-            return None
         with self._building:
             if halves.rebuilt not in self._skippings:
                 self._skippings[halves.rebuilt] = None

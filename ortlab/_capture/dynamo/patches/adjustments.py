@@ -35,6 +35,8 @@ from .shared import (
 
 _SETTERS = ("__setattr__", "__strict_setattr__")
 _CONTEXT_VAR = "CompileableContextVar"  # transformers and its kernels each have such a class
+_MAKES_MASK = re.compile(r"create_\w*(causal|bidirectional)\w*_mask")
+_MASK_OPTION = re.compile(r"\w+_mask_function|block_sequence_ids|allow_is_\w+_skip")  # which forbid leaving it out
 _LOG_METHOD = re.compile(r"(debug|info|warning|error|critical)(_once|_advice)?")
 
 
@@ -65,6 +67,21 @@ def unfuse_attention(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) 
     if self.fn is torch.backends.mha.get_fastpath_enabled and not _is_encoder(tx):
         return ConstantVariable.create(False)
     return plain(self, tx, *args, **kwargs)
+
+
+@instead_of(f"{FUNCTION}.call_function", test="test_attention_gets_a_mask_only_where_it_does_in_pytorch")
+def note_optional_mask(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Untraced, transformers leaves out a mask that is plain. On a GPU that picks another kernel for attention."""
+    code = self.get_code()
+    nodes = len(tx.output.graph.nodes)
+    mask = plain(self, tx, args, kwargs)
+    if code.co_filename.endswith("masking_utils.py") and _MAKES_MASK.fullmatch(code.co_name) and mask.is_tensor():
+        given = dict(zip(code.co_varnames, args, strict=False)) | kwargs
+        options = (each for name, each in given.items() if _MASK_OPTION.fullmatch(name))
+        is_plain = all(each.is_python_constant() and each.as_python_constant() in (None, True) for each in options)
+        if is_plain and len(tx.output.graph.nodes) > nodes and mask.as_proxy().node.target == "expand":
+            mask.as_proxy().node.meta.setdefault("is_causal_mask", "causal" in code.co_name)
+    return mask
 
 
 @before("side_effects.SideEffects.store_attr", test="test_a_classifier_is_traced_once")

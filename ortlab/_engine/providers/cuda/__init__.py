@@ -12,16 +12,18 @@ from typing import Any
 
 import torch
 
+from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.gradient.fusions import delay_expansion, fuse_products, join_sums
+from ortlab._engine.lower.lowering import WOULD_WAIT
 from ortlab._engine.providers.base import Provider
 from ortlab._engine.providers.session import Session
 from ortlab._ir.builder import Builder
-from ortlab._ir.fragment import Fragment
+from ortlab._ir.fragment import MATRIX_PRODUCTS, Fragment
 from ortlab._ir.graph import LIVE_ROWS, RESHAPES, SIZES, Graph, Node
 
 from . import session
-from .kernels import hand_over, replace_inexact_kernel
+from .kernels import hand_over, replace_inexact_kernel, with_sums_early
 from .narrowing import narrowed
 
 _UNTRIED = (
@@ -29,6 +31,7 @@ _UNTRIED = (
 )
 _BEING_CAPTURED = Fallback(Cause.UNSUPPORTED, "a CUDA graph is being captured, and ORT works on another stream")
 _BETTER_IN_PYTORCH = "on a GPU, PyTorch's own kernel for it is the better one"
+_TOO_LIGHT = "it has no matrix product, and on a GPU a run of ORT would only add to the cost of PyTorch's kernels"
 _FUSED_IN_PYTORCH = """
     attention batch_norm group_norm instance_norm dropout_ avg_pool1d avg_pool2d avg_pool3d
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d upsample_nearest1d upsample_nearest2d
@@ -55,9 +58,11 @@ class CudaProvider(Provider):
     is_asynchronous = True
     fuses_dropout = True
     scales_products = False  # a half product would round the factor
+    rounds_factors = True
     longest_sum = 1 << 62  # its sums are trees
     most_elements = 2**31 - 2**16  # the last block of threads counts past the end
     refused_operators = dict.fromkeys(_FUSED_IN_PYTORCH, _BETTER_IN_PYTORCH)
+    by_choice = frozenset({_BETTER_IN_PYTORCH, WOULD_WAIT})
     passes: Sequence[Any] = (hand_over, replace_inexact_kernel, fuse_products, join_sums, delay_expansion)
 
     problem = staticmethod(session.problem)
@@ -74,18 +79,23 @@ class CudaProvider(Provider):
             )
         return "" if is_known else _BETTER_IN_PYTORCH
 
+    def handicap(self, fragment: Fragment) -> str:
+        """Dropout stays, since outside a region its mask would be kept as floats."""
+        names = {operator_name(call.target) for call in fragment.calls}
+        return "" if names & {*MATRIX_PRODUCTS, "dropout"} else _TOO_LIGHT
+
     def has_half_products(self, fragment: Fragment) -> bool:
         return True
 
     def prepare(self, joint: Builder, graph: Graph, *_: Any) -> Graph:
-        return narrowed(graph, joint.half_calls)
+        return with_sums_early(narrowed(graph, joint.half_calls))
 
     def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
         return session.CudaSession(graph, device)
 
     def run_region(self, region: Any, *call: Any) -> Any:
         inputs, sizes, options, call_log, *_ = call
-        if torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             _BEING_CAPTURED.permit(options.strict, "strict=True, but a region would stay in PyTorch")
             return region.in_pytorch(inputs, sizes, call_log, _BEING_CAPTURED)
         call_log.note(_UNTRIED)
@@ -102,16 +112,25 @@ class CudaProvider(Provider):
         sums = x.sum(-1, dtype=dtype).flatten(), x.sum(list(range(x.dim() - 1)), dtype=dtype)
         return torch.cat(sums).view(torch.int32)
 
-    def expect_equal(self, digest: Any, earlier: Any, complaint: str) -> None:
-        differs = (digest != earlier).any().to("cpu", non_blocking=True)
-        self._unread.append((torch.cuda.current_stream(digest.device).record_event(), differs, complaint))
+    def expect_equal(self, digest: Any, earlier: Any, complaint: str, may_wait: bool) -> torch.Tensor | None:
+        differs = (digest != earlier).any()
+        if may_wait:
+            return super().expect_equal(bool(differs), False, complaint, may_wait)
+        on_host = differs.to("cpu", non_blocking=True)
+        self._unread.append((torch.cuda.current_stream(digest.device).record_event(), on_host, complaint))
+        return differs
 
     def before_program(self) -> None:
-        while self._unread and not torch.cuda.is_current_stream_capturing() and self._unread[0][0].query():
+        while self._unread and not is_capturing() and self._unread[0][0].query():
             _, differs, complaint = self._unread.popleft()
             if differs:
                 self._unread.clear()
-                raise RuntimeError(f"the gradients of an earlier backward pass on the GPU were wrong: {complaint}")
+                raise RuntimeError(f"the gradients of an earlier backward pass on the GPU are NaN: {complaint}")
+
+
+def is_capturing() -> bool:
+    """Whether PyTorch is recording a CUDA graph, during which nothing may wait for the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @functools.cache

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.rewriting import Rewriter
 from ortlab._engine.lower.rules import exact
 from ortlab._engine.lower.table import overload
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import numel
-from ortlab._ir.graph import PYTORCH, Handover, Node, Type
+from ortlab._ir.graph import PYTORCH, Graph, Handover, Node, Type
 
 aten = torch.ops.aten
+_SUM = "SumBackward"
 _REASON = "on a GPU, PyTorch does it in one pass over memory, and ORT in several"
 
 
@@ -29,6 +31,12 @@ def _layer_norm_gradient(dy: Tensor, x: Tensor, weight: Tensor, mean: Tensor, in
 
 def _dropout(scale: float, x: Tensor, keep: Tensor) -> Tensor:
     return aten.native_dropout_backward(x, keep.view(torch.bool), scale)  # which is the same product as forward
+
+
+def _is_bias_gradient(r: Rewriter, node: Node, inputs: list[Any]) -> bool:
+    graph = r.g.graph
+    is_of_product = node.place.backward and operator_name(graph.calls[node.place.call].target) in ("linear", "addmm")
+    return is_of_product and node.op == "ReduceSum" and inputs[0].rank == 2 and graph.known[node.inputs[1]] == (0,)
 
 
 _KERNELS: dict[str, tuple[str, Callable[..., Any]]] = {
@@ -55,6 +63,9 @@ def hand_over(r: Rewriter, node: Node, inputs: list[Any]) -> list[Term] | None:
     if mask and inputs[0].shape == inputs[1].shape:
         op, kernel = "Dropout", partial(_dropout, g.graph.constants[mask.inputs[1].name].item())
         inputs = [inputs[0], mask.inputs[0]]
+    elif _is_bias_gradient(r, node, inputs):  # ORT would widen all of the gradient, and add it up in a random order
+        op, kernel = _SUM, partial(torch.sum, dim=0, keepdim=True)
+        inputs = inputs[:1]
     elif node.op in _KERNELS:
         op, kernel = _KERNELS[node.op]  # type: ignore[assignment]
     else:
@@ -64,9 +75,21 @@ def hand_over(r: Rewriter, node: Node, inputs: list[Any]) -> list[Term] | None:
         return None
     first, *others = (g.graph.types[name] for name in node.outputs)
     handover = Handover(partial(_on_matrices, kernel, shape[-1]), numel(shape), _REASON, is_heavy=False)
-    matrix = Type(first.dtype, (numel(shape[:-1]), shape[-1]))
+    matrix = Type(first.dtype, (numel(first.shape[:-1]), shape[-1]))
     result, *rest = g.multi(op, inputs, [matrix, *others], PYTORCH, kernel=handover)
-    return [result.reshape(*shape), *rest]
+    return [result.reshape(*first.shape), *rest]
+
+
+def with_sums_early(graph: Graph) -> Graph:
+    """Moves each of PyTorch's sums up to the node of PyTorch's that gives its operand, so that it cuts no session."""
+    nodes = list(graph.nodes)
+    producers = graph.producers()
+    for node in graph.nodes:
+        source = producers.get(node.inputs[0])
+        if node.op == _SUM and (source is None or source.handover):
+            nodes.remove(node)
+            nodes.insert(nodes.index(source) + 1 if source else 0, node)
+    return replace(graph, nodes=nodes)
 
 
 def replace_inexact_kernel(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:

@@ -135,10 +135,14 @@ class CudaSession(Session):
                 raise runtime.EngineFailure(f"its CUDA provider would leave {node.op} in {dtype} to the CPU")
         return native
 
+    def rest(self) -> None:
+        """Each open session holds handles of cuBLAS and cuDNN, with their memory."""
+        _finish_runs(self.device, os.getpid())
+        self.native = None
+
     def run(self, tensors: Sequence[torch.Tensor], sizes: torch.Tensor) -> list[torch.Tensor]:
         if self._opened_with != _settings():
-            _finish_runs(self.device, os.getpid())
-            self.native = None
+            self.rest()
         tensors = [tensors[at].clone() if tensors[at].data_ptr() % _ALIGNMENT else tensors[at] for at in self._read]
         tensors += [torch.from_numpy(np.asarray(sizes.numpy()[each])) for each in self._positions.values()]
         own, callers = self._stream, torch.cuda.current_stream(self.device.index)
