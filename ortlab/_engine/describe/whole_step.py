@@ -20,8 +20,8 @@ from .times import kept_profile, time_nodes, with_times
 
 _NO_BACKWARD = "No backward pass ran while this was recorded, so it is drawn as it would run."
 _SPLIT_BLOCKS = (
-    'Custom autograd Functions cut the blocks into pieces, and "layers" keeps the inputs of every piece. A checkpoint '
-    "of your own around each block, as from gradient_checkpointing_enable(), keeps less."
+    'Custom autograd Functions cut the blocks into pieces, and "layers" keeps the inputs of every piece, so this may '
+    "need more memory than plain PyTorch. Your own torch.utils.checkpoint around each block keeps less."
 )
 
 
