@@ -70,9 +70,8 @@ class ForwardNodes:
                 later = (group for group in self.groups if group.at.call_log is call_log and group.at.moment > moment)
                 if (group := next(later, None)) and group.forward:
                     first = group.forward[0]
-                    group.forward[0] = replace(
-                        first, stashed_bytes=first.stashed_bytes + self._stashed(saved, group.at)
-                    )
+                    kept = first.stashed_bytes + self._stashed(saved, group.at)
+                    group.forward[0] = replace(first, stashed_bytes=kept)
 
     def _stashed(self, saved: Iterable[tuple[Hashable, int]], at: Position) -> int:
         """The bytes of those saved buffers that no region or earlier group holds."""

@@ -80,7 +80,7 @@ class RegionNodes(NodeGroup):
         """Writes its forward nodes. `held` has the bytes that it adds to the stash, by value."""
         variant = self._variant
         self._name = name
-        self._held = held  # the forward nodes take it all
+        self._held = held
         self.forward = self._nodes(self._halves.forward, "forward", self._made, self.log.node_values)
         self.result = self._made.get(self._halves.forward.outputs[0], ())
         graphs = _stages(variant.joint, self._halves)
