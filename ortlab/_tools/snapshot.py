@@ -17,6 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ortlab._capture.kept_batch import random_state
 
+Container = dict | list | deque | set  # whose contents are put back in place
+
 
 class Snapshot:
     """A copy of a model's weights, buffers, gradients, modes and plain attributes, and of the random generators.
@@ -109,13 +111,13 @@ class Snapshot:
             self._undo.append(partial(value.set_state, value.get_state()))
         elif isinstance(value, torch.nn.Module):
             self._keep(vars(value))
-        elif isinstance(value, dict | list | deque | tuple):
+        elif isinstance(value, Container | tuple):
             if not isinstance(value, tuple):
                 self._keep_container(value)
             for child in value.values() if isinstance(value, dict) else value:
                 self._keep(child)
 
-    def _keep_container(self, container: dict | list | deque) -> None:
+    def _keep_container(self, container: Container) -> None:
         # Prepended, so that where a container is kept twice its older contents win.
         self._undo.insert(0, partial(_refill, container, _flat(container)))
 
@@ -141,17 +143,19 @@ def _put_back(tensor: torch.Tensor, data: torch.Tensor, values: torch.Tensor) ->
         tensor.data = data
 
 
-def _flat(container: dict | list | deque) -> list[Any]:
+def _flat(container: Container) -> list[Any]:
     """A dict gives its keys and values in turn."""
     return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
 
 
-def _refill(container: dict | list | deque, contents: list[Any]) -> None:
+def _refill(container: Container, contents: list[Any]) -> None:
     if list(map(id, _flat(container))) == list(map(id, contents)):
         return
     container.clear()
     if isinstance(container, dict):
         for key, value in zip(contents[::2], contents[1::2], strict=True):
             container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
     else:
         container.extend(contents)

@@ -82,11 +82,13 @@ class Untidy(nn.Linear):
     def __init__(self):
         super().__init__(3, 3)
         self.calls, self.history = 0, []
+        self.sizes = {0}
         self.register_buffer("total", torch.zeros(3))
 
     def forward(self, x, notes):
         self.calls += 1
         self.history.append(self.calls)
+        self.sizes.add(len(x))
         self.total = self.total + 1
         self.last = notes["seen"].append(1)
         return super().forward(x.mul_(2)).sum()
@@ -97,7 +99,7 @@ def test_inputs_and_plain_attributes_are_as_before():
     before = fingerprint(model)
     ortlab.compare(model, (x,), {"notes": notes}, settings=[], **QUICK)
     assert (model.calls, model.history, notes, fingerprint(model)) == (0, [], {"seen": []}, before)
-    assert x.eq(1).all()
+    assert x.eq(1).all() and model.sizes == {0}
 
 
 def test_tensors_outside_the_model_get_no_gradient():
