@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from ortlab._base import interrupts
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
-from ortlab._engine.call_log import CallLog, PythonOpCall
+from ortlab._engine.call_log import PythonOpCall
 from ortlab._engine.op_log import Detail, Meter, run_timed
 from ortlab._engine.stopwatch import Lap
 
@@ -69,8 +69,10 @@ class _PythonOp:
         self, call: TracedCall, function: Any, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """`function` is None if `forward` takes no context, as in a Function with `setup_context`."""
-        arguments, frame = (*(args[1:] if function else args), *kwargs.values()), modules.caller_frame()
-        module, call_log = call.tracer.paths.running(frame), call.call_log
+        arguments = *(args[1:] if function else args), *kwargs.values()
+        frame = modules.caller_frame()
+        module = call.tracer.paths.running(frame)
+        call_log = call.call_log
         event = begin_python_op(function or self._function() or Function, arguments, module, user_line(frame), call_log)
         with Lap(event.activity):
             result = self._run_measured(event, call_log.detail, forward, args, kwargs)
@@ -115,8 +117,8 @@ class _Checkpointed:
     """A checkpoint's function. Its runs in backward go through the same traces, so they save the same tensors."""
 
     def __init__(self, call: TracedCall, function: Callable[..., Any]) -> None:
-        self._tracer, self._transitions = call.tracer, call.transitions
-        self._call_log: CallLog = call.call_log
+        self._tracer = call.tracer
+        self._call_log = call.call_log
         self._first_call: TracedCall | None = call
         self._function = function
 
@@ -128,7 +130,7 @@ class _Checkpointed:
         return interrupts.deferring(self._run_again, args, kwargs)
 
     def _run_again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = TracedCall(self._tracer, self._transitions, self._call_log.rerun())
+        call = TracedCall(self._tracer, self._call_log.rerun())
         paused = dispatch.pause_watchers()
         try:
             return call.run(self._function, args, kwargs)
@@ -142,13 +144,12 @@ def _run_recurrent(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     """The whole layer is listed as one operator in PyTorch."""
     call, recorder = _watched_call()
     layer, sequence = args[:2]
-    frame, name = modules.caller_frame(), layer.mode.lower()
+    frame = modules.caller_frame()
+    name = layer.mode.lower()
     recorder.refuse_if_strict(name, _RECURRENT_REASON, frame)
     weights = [weight for group in layer.all_weights for weight in group]
-    event, first_node = (
-        recorder.describe(name, _RECURRENT_REASON, frame, (args[1:], weights)),
-        autograd.next_node_number(),
-    )
+    event = recorder.describe(name, _RECURRENT_REASON, frame, (args[1:], weights))
+    first_node = autograd.next_node_number()
     with Lap(event.activity):
         result, event.log.seconds = recorder.unwatched(run_timed, call.call_log.detail, forward, args, kwargs)
     rows = tensors_in(sequence)[0].shape[:-1].numel()

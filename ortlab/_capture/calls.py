@@ -103,14 +103,15 @@ def _is_quicker_plain(state: State, args: tuple[Any, ...], kwargs: dict[str, Any
 @frames.untraced_with_callees
 def _call_outermost(state: State, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A call from outside every wrapped model. Afterwards its inputs are kept, for the tools that repeat it."""
-    method, call_log = current.method, None
-    if method is not None and method.state is state:
-        result = method.run(state.model, function, args, kwargs)
+    call_log = None
+    if current.method and current.method.state is state:
+        result = current.method.run(state.model, function, args, kwargs)
     else:
         notes = state.peaks.before_call((args, kwargs)) if state.peaks and torch.is_grad_enabled() else []
         call = WrapperCall(state, caller_of((*args, *kwargs.values())) if torch.is_grad_enabled() else None)
-        call.call_log.notes += notes
-        result, call_log = call.run_to_end(function, args, kwargs), call.call_log
+        call_log = call.call_log
+        call_log.notes += notes
+        result = call.run_to_end(function, args, kwargs)
     with dispatch.out_of_sight() if dispatch.is_watching() else _NO_CONTEXT:
         if not dispatch.foreign_state():
             state.last_inputs = tuple(map(detached, args)), {name: detached(value) for name, value in kwargs.items()}
@@ -125,14 +126,13 @@ class WrapperCall:
     It decides whether the call is traced or runs as plain PyTorch, and hands its log to the engine.
     """
 
-    __slots__ = ("_traced", "call_log", "state")
-
     def __init__(self, state: State, caller: Hashable) -> None:
         is_within_function = functions.is_within_apply() and not torch.is_inference_mode_enabled()
         strict = state.engine.options.strict
         context = CallContext(state.model.training, strict, caller, running_cell(), is_within_function)
-        call_log = state.engine.begin_call(context)
-        self.state, self.call_log, self._traced = state, call_log, TracedCall(state.tracer, state.log, call_log)
+        self.state = state
+        self.call_log = state.engine.begin_call(context)
+        self._traced = TracedCall(state.tracer, self.call_log)
 
     def run_to_end(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -160,7 +160,8 @@ class WrapperCall:
         return result
 
     def _run_traced_or_plain(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        state, call_log, arguments = self.state, self.call_log, (*args, *kwargs.values())
+        state, call_log = self.state, self.call_log
+        arguments = *args, *kwargs.values()
         if has_saved_tensor_hooks() and running_checkpoint():
             call_log.note_checkpoint(tensors_in(args))
         if fallback := self._fallback_for(arguments):
@@ -175,10 +176,7 @@ class WrapperCall:
             if is_plain:
                 state.second_derivatives.note_watched_call(call_log, arguments)
                 return self._run_watched(_SECOND_DERIVATIVES, function, args, kwargs)
-        return self._traced.run(function, args, kwargs, self._run_without_turn)
-
-    def _run_without_turn(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self._run_plain(_OTHER_THREAD, function, args, kwargs)
+        return self._traced.run(function, args, kwargs, functools.partial(self._run_plain, _OTHER_THREAD))
 
     def end(self, error: BaseException | None = None) -> None:
         self._traced.settle(succeeded=error is None)
@@ -272,7 +270,8 @@ class MethodCall:
     """
 
     def __init__(self, state: State, caller: Hashable) -> None:
-        self.state, self._caller = state, caller
+        self.state = state
+        self._caller = caller
         self._thread = threading.get_ident()
         self._call: WrapperCall | None = None
         self._called: set[int] = set()

@@ -6,7 +6,7 @@ The log's `detail` says whether values and times are measured too. Recording cos
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -33,8 +33,8 @@ _ONE_HOT_PARTS = {"aminmax", "min", "max", "item", "zeros", "unsqueeze"}
 _UNTRACED = "it runs in Python code that cannot be traced"
 
 
-class _Unfinished(NamedTuple):
-    """The latest operator. A dispatch mode sees it run before autograd has attached a node to its results."""
+class _LatestOperator(NamedTuple):
+    """A dispatch mode sees an operator run before autograd has attached a node to its results."""
 
     event: EagerOp
     results: list[torch.Tensor]
@@ -42,15 +42,42 @@ class _Unfinished(NamedTuple):
     call_log: CallLog
     module: nn.Module | None
 
+    def finish(self) -> None:
+        log = self.event.log
+        nodes = autograd.nodes_since(self.first_node, self.results)
+        buffers = {autograd.memory_of(each)[0] for each in self.module.buffers(False)} if self.module and nodes else ()
+        log.differentiable = bool(nodes)
+        log.saved = tuple(each for each in saved_in(nodes) if each[0] not in buffers)
+        has_values = "empty" not in self.event.name  # what `empty_like` and its kin give is not worth measuring
+        self.call_log.follow(log, nodes, self.results if has_values else [])
 
-@dataclass
-class _RunningFunction:
+
+class _RunningFunction(NamedTuple):
     """A custom Function whose forward is running. In plain code, only the operators that run within it reveal it."""
 
     frame: FrameType
     event: PythonOpCall
     call_log: CallLog
-    made: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+    made: list[weakref.ref[torch.Tensor]]
+
+    def observe(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
+        event = self.event
+        with Lap(event.activity):
+            result, seconds = run_timed(self.call_log.detail, operator, args, kwargs)
+        if seconds is not None:
+            event.log.seconds = (event.log.seconds or 0) + seconds
+        event.flops += dispatch.operator_flops(operator, args, result)
+        self.made.extend(map(weakref.ref, tensors_in(result)))
+        return result
+
+    def finish(self) -> None:
+        """Its results are what it made and gave its own node to or, without gradients, what it made last."""
+        alive = {id(tensor): tensor for each in self.made if (tensor := each()) is not None}
+        results = [each for each in alive.values() if functions.function_of(each.grad_fn)]
+        end_python_op(self.event, results or list(alive.values())[-1:], self.call_log)
+        if results:
+            context = results[0].grad_fn
+            read_context(self.event, context, autograd.saved_by(context), self.call_log)
 
 
 class Recorder(dispatch.Watcher):
@@ -64,8 +91,7 @@ class Recorder(dispatch.Watcher):
     def __init__(self) -> None:
         super().__init__()
         self._outer_pass = autograd.running_pass()
-        self._unfinished: _Unfinished | None = None
-        self._function: _RunningFunction | None = None
+        self._unfinished: _LatestOperator | _RunningFunction | None = None
         self._rerun: tuple[object, CallLog] | None = None
 
     def current_log(self) -> CallLog | None:
@@ -123,7 +149,7 @@ class Recorder(dispatch.Watcher):
         interrupts.raise_if_pending()
         frame = dispatch.operator_frame()
         if function := self._function_around(frame):
-            return self._observe_in_function(function, operator, args, kwargs)
+            return function.observe(operator, args, kwargs)
         name = dispatch.operator_name(operator)
         if name == DETACH:
             return self._observe_detach(operator, args[0], frame)
@@ -173,16 +199,13 @@ class Recorder(dispatch.Watcher):
             _join_one_hot(event, call_log.events)
         call_log.add(event, results)
         if event.reason:
-            self._unfinished = _Unfinished(event, results, first_node, call_log, modules.running_module(frame))
+            self._unfinished = _LatestOperator(event, results, first_node, call_log, modules.running_module(frame))
 
     def finish_latest(self) -> None:
         """Reads what autograd saved for the latest operator or Function, and follows its nodes into backward."""
         if unfinished := self._unfinished:
             self._unfinished = None
-            _finish_operator(unfinished)
-        if function := self._function:
-            self._function = None
-            _finish_function(function)
+            unfinished.finish()
 
     def _observe_detach(self, operator: dispatch.Operator, tensor: torch.Tensor, frame: FrameType) -> torch.Tensor:
         """Autograd also detaches each result that it saves. Nothing reads those, and so they are never drawn."""
@@ -198,23 +221,11 @@ class Recorder(dispatch.Watcher):
         if found is None or (call_log := self.current_log()) is None:
             return None
         frame, function, arguments = found
-        if self._function is None or self._function.frame is not frame:
+        if not isinstance(self._unfinished, _RunningFunction) or self._unfinished.frame is not frame:
             self.finish_latest()
             event = begin_python_op(function, arguments, self.module_at(frame), user_line(frame.f_back), call_log)
-            self._function = _RunningFunction(frame, event, call_log)
-        return self._function
-
-    def _observe_in_function(
-        self, function: _RunningFunction, operator: dispatch.Operator, args: Any, kwargs: Any
-    ) -> Any:
-        event = function.event
-        with Lap(event.activity):
-            result, seconds = run_timed(function.call_log.detail, operator, args, kwargs)
-        if seconds is not None:
-            event.log.seconds = (event.log.seconds or 0) + seconds
-        event.flops += dispatch.operator_flops(operator, args, result)
-        function.made += map(weakref.ref, tensors_in(result))
-        return result
+            self._unfinished = _RunningFunction(frame, event, call_log, [])
+        return self._unfinished
 
 
 class CallRecorder(Recorder):
@@ -245,14 +256,6 @@ class GapRecorder(CallRecorder):
         super().__init__(call_log, paths, _UNTRACED)
         self._gaps = gaps
 
-    def open(self) -> None:
-        frames.oldest_first.hold(self, True)
-        super().open()
-
-    def close(self) -> None:
-        super().close()
-        frames.oldest_first.hold(self, False)
-
     def log_for(self, frame: FrameType) -> CallLog | None:
         """A backward pass within the call is listed operator by operator, unless its nodes are followed."""
         return None if self._call_log.detail and self.is_in_backward else self._call_log
@@ -274,15 +277,14 @@ class GapRecorder(CallRecorder):
         if holds_nested_tensor(result):
             frames.set_cache(frames.EMPTY_CACHE)  # for the rest of this call
 
-    def _why_untraced(self, frame: FrameType | None) -> str:
+    def _why_untraced(self, frame: FrameType) -> str:
         if frames.get_cache() == frames.EMPTY_CACHE:
             return "nothing is traced once a call has made a nested tensor"
-        while frame is not None:
-            if frame.f_code is modules.RUN_BACKWARD:
+        for each in modules.outwards(frame):
+            if each.f_code is modules.RUN_BACKWARD:
                 return "it is part of a backward pass that the forward pass starts"
-            if reason := self._gaps.reasons.get(id(frame.f_code)):
+            if reason := self._gaps.reasons.get(id(each.f_code)):
                 return reason
-            frame = frame.f_back
         return self._reason
 
 
@@ -297,26 +299,6 @@ def _join_one_hot(scatter: EagerOp, events: list[Event]) -> None:
         events[-len(parts) :] = [each for each in parts if not each.reason]  # a view links it to its operand
         scatter.name = "one_hot"
         scatter.input_shapes = (replace(scatter.outputs[0], shape=scatter.outputs[0].shape[:-1]),)
-
-
-def _finish_operator(unfinished: _Unfinished) -> None:
-    event, results, first_node, call_log, module = unfinished
-    nodes = autograd.nodes_since(first_node, results)
-    buffers = {autograd.memory_of(each)[0] for each in module.buffers(False)} if module and nodes else ()
-    event.log.differentiable = bool(nodes)
-    event.log.saved = tuple(each for each in saved_in(nodes) if each[0] not in buffers)
-    has_values = "empty" not in event.name  # what `empty_like` and its kin give is not worth measuring
-    call_log.follow(event.log, nodes, results if has_values else [])
-
-
-def _finish_function(function: _RunningFunction) -> None:
-    """Its results are what it made and gave its own node to or, without gradients, what it made last."""
-    alive = {id(tensor): tensor for each in function.made if (tensor := each()) is not None}
-    results = [each for each in alive.values() if functions.function_of(each.grad_fn)]
-    end_python_op(function.event, results or list(alive.values())[-1:], function.call_log)
-    if results:
-        context = results[0].grad_fn
-        read_context(function.event, context, autograd.saved_by(context), function.call_log)
 
 
 def has_made_node(args: Any, kwargs: Any) -> bool:

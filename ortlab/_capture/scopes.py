@@ -50,8 +50,7 @@ class Anchors:
         frame: FrameType | None = modules.caller_frame()
         if not (self._has_self or self._variables):
             return paths.scope((paths.running(frame),))
-        while frame is not None and frame.f_code is not code:
-            frame = frame.f_back
+        frame = next((each for each in modules.outwards(frame) if each.f_code is code), None)
         variables = frame.f_locals if frame else {}
         owner = paths.find(variables.get("self")) if self._has_self else None
         anchors = [paths.running(frame) if owner is None else owner]

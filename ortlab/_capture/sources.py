@@ -22,9 +22,9 @@ def source_line(filename: str, line: int) -> str:
     return f"{_cell_name(filename) or file_name(filename)}:{line}"
 
 
-def user_line(frame: FrameType | None) -> str:
-    """The innermost line outside torch and ortlab."""
-    frame = user_frame(frame)
+def user_line(frame: FrameType | None, libraries: tuple[str, ...] = _LIBRARIES) -> str:
+    """The innermost line outside the folders of the libraries, which are torch and ortlab unless given."""
+    frame = user_frame(frame, libraries)
     return source_line(frame.f_code.co_filename, frame.f_lineno) if frame else ""
 
 
@@ -55,8 +55,8 @@ def running_cell() -> int:
     return shell.execution_count if shell else 0
 
 
-def user_frame(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+def user_frame(frame: FrameType | None, libraries: tuple[str, ...] = _LIBRARIES) -> FrameType | None:
+    while frame is not None and frame.f_code.co_filename.startswith(libraries):
         frame = frame.f_back
     return frame
 

@@ -22,16 +22,15 @@ class State:
     def __init__(self, model: nn.Module, engine: Engine) -> None:
         self.model = model
         self.engine = engine
-        self.tracer = Tracer(model, engine, handler_for, "first call")
-        self.log = TransitionLog()
-        self.transitions = self.log.entries
+        self.transitions = TransitionLog()
+        self.tracer = Tracer(model, engine, handler_for, self.transitions, "first call")
         self.second_derivatives = SecondDerivatives()
         self.peaks: PeakPlanner | None = None  # the private wrapper of a rehearsal has none
         self.last_inputs: Inputs | None = None  # detached
         self.inputs = WeakTable[Inputs]()  # of a step's calls, by their logs
 
     def drop_traces(self) -> None:
-        self.tracer = Tracer(self.model, self.engine, handler_for, "the model was wrapped again")
+        self.tracer = Tracer(self.model, self.engine, handler_for, self.transitions, "the model was wrapped again")
 
 
 def is_wrapped(value: object) -> bool:

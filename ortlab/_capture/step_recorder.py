@@ -206,10 +206,7 @@ class StepRecorder(Recorder):
 
     def _is_updating(self) -> bool:
         """Whether an optimizer's `step` is running. The stack tells, since no hook follows a step that raises."""
-        frame: FrameType | None = sys._getframe() if self._update else None
-        while frame is not None and frame is not self._update:
-            frame = frame.f_back
-        return frame is not None
+        return self._update is not None and self._update in modules.outwards(sys._getframe())
 
     def _before_update(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != self._thread:

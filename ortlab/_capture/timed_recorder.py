@@ -19,7 +19,7 @@ from .recorder import has_made_node
 from .sources import user_line
 from .step_recorder import StepRecorder
 
-_LIBRARIES = (OWN_FOLDER, TORCH_FOLDER, *map(sysconfig.get_path, ("stdlib", "purelib")), "<frozen")
+_LIBRARIES = (OWN_FOLDER, TORCH_FOLDER, *map(sysconfig.get_path, ("stdlib", "purelib")), "<frozen", "<ortlab>")
 _FORWARD = Activity("forward")
 _OPTIMIZER = Activity("optimizer")
 
@@ -74,8 +74,7 @@ class TimedRecorder(StepRecorder):
 
     def _look(self, innermost: FrameType) -> Sighting:
         running: list[nn.Module] = []
-        frame: FrameType | None = innermost
-        while frame is not None:
+        for frame in modules.outwards(innermost):
             code = frame.f_code
             if code is modules.MODULE_CALL:
                 running.append(frame.f_locals["self"])
@@ -84,17 +83,9 @@ class TimedRecorder(StepRecorder):
             elif frame is self._update:
                 return _OPTIMIZER, []
             elif code.co_filename == dataloader.__file__:
-                return Activity("other", name="data loader", source=_own_line(innermost)), []
-            frame = frame.f_back
-        return (_FORWARD if running else Activity("other", source=_own_line(innermost))), running
+                return Activity("other", name="data loader", source=user_line(innermost, _LIBRARIES)), []
+        return (_FORWARD if running else Activity("other", source=user_line(innermost, _LIBRARIES))), running
 
     def _named(self, sighting: Sighting) -> Activity:
         activity, running = sighting
         return activity._replace(module=self.path_of(running)) if running else activity
-
-
-def _own_line(frame: FrameType | None) -> str:
-    """The innermost line outside every library."""
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return user_line(frame)

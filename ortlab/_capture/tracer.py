@@ -15,7 +15,7 @@ from torch import nn
 
 from ortlab._base import interrupts
 from ortlab._base.errors import report_own_fault
-from ortlab._base.torch_internals import dispatch, frames, modules
+from ortlab._base.torch_internals import autograd, dispatch, frames, modules
 from ortlab._engine import stopwatch
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.engine import Engine
@@ -29,7 +29,7 @@ from .scopes import Anchors
 from .sources import is_under_trainer
 from .splitting import split_at_loops
 from .transitions import CallSummary, KnownFunction, TransitionLog, announce
-from .undo import Modes, Undone, undoable
+from .undo import Undone, saved_modes, undoable
 
 # Bounds for each Python function of one wrapper. Past them it runs as plain Python, and what it calls is still traced.
 MAX_TRACING_CALLS = 32  # calls of the model that traced it
@@ -63,9 +63,8 @@ def run_plain(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 class TracedCall:
     """The tracing side of one call of a wrapper, or of one second run of a checkpoint. It lives until that returns."""
 
-    def __init__(self, tracer: "Tracer", transitions: TransitionLog, call_log: CallLog) -> None:
+    def __init__(self, tracer: "Tracer", call_log: CallLog) -> None:
         self.tracer = tracer
-        self.transitions = transitions
         self.call_log = call_log
         self.recorder: GapRecorder | None = None  # set while operators outside the graphs are watched
         self.causes: list[str] = []  # of new traces
@@ -81,11 +80,10 @@ class TracedCall:
     ) -> Any:
         """A checkpoint within the function comes here again. `without_turn` runs it if another thread holds Dynamo."""
         tracer = self.tracer
-        outer, outer_recorder = running.call, self.recorder
-        outer_callback, outer_cache = frames.get_callback(), frames.get_cache()
-        modes = Modes.current()
+        outside = running.call, self.recorder, frames.get_callback(), frames.get_cache()
+        restore_modes = saved_modes()
         try:
-            if outer is not None:
+            if running.call is not None:
                 frames.set_cache(tracer.cache)
             elif not turns.take(self, tracer.cache):
                 return without_turn(function, args, kwargs)
@@ -95,13 +93,11 @@ class TracedCall:
             frames.set_callback(tracer.callback)
             result = function(*args, **kwargs)
             frames.set_callback(None)
-            self._leave(
-                outer, outer_recorder, outer_callback, outer_cache
-            )  # not in `finally`, which an interrupt can cut
+            self._leave(*outside)  # not in `finally`, which an interrupt can cut
         except BaseException:
             frames.set_callback(None)
-            modes.restore()  # a `with` block within a graph has no exit on the way out
-            self._leave(outer, outer_recorder, outer_callback, outer_cache)
+            restore_modes()  # a `with` block within a graph has no exit on the way out
+            self._leave(*outside)
             raise
         return result
 
@@ -134,7 +130,7 @@ class TracedCall:
         """Ends the call: what was traced and built goes into the log of transitions."""
         self.tracer.settle(self, succeeded=succeeded)
         if self.causes or self.call_log.builds:
-            self.transitions.add(self.causes, self.trace_seconds, self.call_log.builds)
+            self.tracer.transitions.add(self.causes, self.trace_seconds, self.call_log.builds)
         if self._has_announced:
             announce(None)
 
@@ -159,6 +155,7 @@ class Tracer:
         model: nn.Module,
         engine: Engine,
         handler_for: Callable[[CodeType], frames.Handler | None],
+        transitions: TransitionLog,
         first_cause: str,
     ) -> None:
         """`handler_for` finds the code at which tracing stops and capture steps in."""
@@ -167,6 +164,7 @@ class Tracer:
         self.cache = frames.new_cache()
         self.callback = frames.FrameCallback(on_new_frame)
         self.paths = ModulePaths(model)
+        self.transitions = transitions
         self.has_run = False
         self.gaps = graph_breaks.Gaps()
         self._engine = engine
@@ -192,8 +190,8 @@ class Tracer:
         if handler := self._handler_for(code):
             self._open_gap(call)
             self._cached.append(code)
-            return frames.redirect(frame, handler)
-        if modules.is_opaque(code) or modules.is_pack_hook(code):
+            return frames.run_instead(frames.stub_for(frame, handler))
+        if modules.is_opaque(code) or autograd.is_pack_hook(code):
             self._note_untraced(call)
             return frames.SKIP_WITH_CALLEES
         if modules.is_module_plumbing(code):
@@ -260,12 +258,9 @@ class Tracer:
 
     def _note_untraced(self, call: TracedCall) -> None:
         """What a trace's own code calls, such as the constructor of its result, is no gap."""
-        frame = None if self.gaps.exist else modules.caller_frame()
-        while frame is not None:
-            if id(frame.f_code) in self._generated:
-                return
-            frame = frame.f_back
-        self._open_gap(call)
+        callers = () if self.gaps.exist else modules.outwards(modules.caller_frame())
+        if not any(id(frame.f_code) in self._generated for frame in callers):
+            self._open_gap(call)
 
     def _trace(self, call: TracedCall, function: KnownFunction, frame: frames.Frame) -> frames.Verdict:
         start = time.perf_counter()

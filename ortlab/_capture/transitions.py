@@ -12,12 +12,10 @@ import torch
 
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.torch_internals import frames
-from ortlab._base.torch_internals.frames import Frame
 from ortlab._engine.call_log import Build
 from ortlab._step.units import format_seconds
 
-from .dynamo import conversion
-from .dynamo.conversion import guarded_value
+from .dynamo.conversion import changed_number, failed_guard, guarded_value
 from .dynamo.patches.members import REDEFINED
 from .dynamo.patches.value_guards import SEPARATE_OBJECTS, SHARED_MEMORY
 from .sources import running_cell
@@ -50,13 +48,11 @@ class Transition:
         return f"{self.reason}: new {', '.join(self.needed)} in {format_seconds(self.seconds)}"
 
 
-class TransitionLog:
+class TransitionLog(list[Transition]):
     """The transitions of one wrapper, oldest first. It lives as long as the wrapper."""
 
     def __init__(self) -> None:
-        self.entries: list[Transition] = []
         self._traces = Counter[tuple[int, str]]()  # by cell and cause, until the user has been told
-        self._has_told = False
 
     def add(self, trace_causes: Sequence[str], trace_seconds: float, builds: Sequence[Build]) -> None:
         """The first cause explains the traces and builds after it. An empty one is code met for the first time."""
@@ -64,10 +60,10 @@ class TransitionLog:
         reason = next(causes, "the model took a path that it had not taken before")
         kinds = [build.kind for build in builds]
         needed = dict.fromkeys(["trace", *kinds] if trace_causes else kinds)
-        self.entries.append(Transition(reason, trace_seconds + sum(build.seconds for build in builds), tuple(needed)))
-        del self.entries[:-MAX_ENTRIES]
-        if any(trace_causes) and not self._has_told:
-            self._tell_if_repeated(self.entries[-1])
+        self.append(Transition(reason, trace_seconds + sum(build.seconds for build in builds), tuple(needed)))
+        del self[:-MAX_ENTRIES]
+        if any(trace_causes) and _REPEATS not in self._traces.values():
+            self._tell_if_repeated(self[-1])
 
     def _tell_if_repeated(self, transition: Transition) -> None:
         if transition.reason == CHECKPOINT_RERUN:  # each of a step's checkpoints may need that once
@@ -75,7 +71,6 @@ class TransitionLog:
         key = running_cell(), transition.reason.partition(" from ")[0]
         self._traces[key] += 1
         if self._traces[key] == _REPEATS:
-            self._has_told = True
             cure = next(cure for pattern, cure in _CURES.items() if re.search(pattern, transition.reason))
             message = (
                 f"This model keeps being traced, for {format_seconds(transition.seconds)} a time, now because "
@@ -157,8 +152,8 @@ class KnownFunction:
         nearest_first = sorted(entries, key=nearness)[::-1]
         for entry in nearest_first[:_TRACES_COMPARED]:
             changed_mode = self.summaries.get(id(entry.code), summary).training != summary.training
-            guard = conversion.failed_guard(entry, frame)
-            if number := conversion.changed_number(guard, frame):
+            guard = failed_guard(entry, frame)
+            if number := changed_number(guard, frame):
                 self.numbers.add((number.expression, number.before))
                 if (number.expression, number.after) in self.numbers:  # one layer differs from the next, as before
                     continue
@@ -169,7 +164,7 @@ class KnownFunction:
         return ""
 
 
-def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode: bool) -> str:
+def describe_change(guard: str, frame: frames.Frame, owner: str, *, model_changed_mode: bool) -> str:
     """A failed guard, as Dynamo spells it, in the user's words. `owner` is the path of the frame's `self`."""
     if match := re.match(
         r"tensor '(.+?)' (.+?) mismatch(?: at index (\d+))?\. expected (.+?)(?:, actual (.+))?$", guard
@@ -186,7 +181,7 @@ def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode:
     if guard == SHARED_MEMORY:
         return "other inputs share their memory, and the model writes to one"
     if match := _CHANGED_METHOD.search(guard):
-        return _redefinition(match, frame)
+        return f"{getattr(guarded_value(match[1], frame), '__name__', 'a class')}.{match[2]} was redefined"
     if guard.startswith("GLOBAL_STATE"):
         return _global_change(guard)
     if "_hooks" in guard:
@@ -216,10 +211,6 @@ def describe_change(guard: str, frame: Frame, owner: str, *, model_changed_mode:
     if match := re.match(r"___check_(?:type|obj)_id\(([^,]+),|expected type of '(.+?)' to be", guard):
         return f"{_spell(match[1] or match[2], owner)} was replaced"
     return f"an assumption of the last trace no longer holds ({_spell(guard, owner)[:120] or 'unknown'})"
-
-
-def _redefinition(match: re.Match[str], frame: Frame) -> str:
-    return f"{getattr(guarded_value(match[1], frame), '__name__', 'a class')}.{match[2]} was redefined"
 
 
 def _tensor_change(name: str, aspect: str, index: str | None, before: str, after: str | None) -> str:

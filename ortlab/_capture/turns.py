@@ -24,7 +24,8 @@ def take(holder: object, cache: int) -> bool:
                 _outer_cache = frames.get_cache()
                 _holders.add(holder)
                 frames.set_cache(cache)
-                frames.oldest_first.hold(take, True)  # a checkpoint may lie around any call
+                # Or a checkpoint's second run could pick another trace than its first, and save other tensors.
+                frames.prefer_latest_trace(False)
                 return True
             if frames.get_cache() == cache:
                 _holders.add(holder)
@@ -41,7 +42,7 @@ def end(holder: object) -> None:
     with _lock:
         if holder in _holders and len(_holders) == 1:
             frames.set_cache(_outer_cache)
-            frames.oldest_first.hold(take, False)
+            frames.prefer_latest_trace(True)
         _holders.discard(holder)
 
 

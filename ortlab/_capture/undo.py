@@ -5,7 +5,7 @@ therefore undone, and its function runs again as plain Python, up to the same er
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import get_device_states, set_device_states
@@ -15,30 +15,24 @@ from ortlab._base.errors import OrtlabError
 _AUTOCAST_DEVICES = "cpu", "cuda", "mps", "xpu"
 
 
-class Modes(NamedTuple):
-    """The grad mode and the state of autocast. They are taken at the start of a call, and put back if it raises."""
+def saved_modes() -> Callable[[], None]:
+    """The result puts the grad mode and the state of autocast back as they are now."""
+    grad_enabled = torch.is_grad_enabled()
+    autocast = [(each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in _AUTOCAST_DEVICES]
+    autocast_caches = torch.is_autocast_cache_enabled()
+    depth = _autocast_depth()
 
-    grad_enabled: bool
-    autocast: list[tuple[str, bool, torch.dtype]]  # each kind of device, whether it is on there, and its dtype
-    autocast_caches: bool
-    autocast_depth: int  # autocast keeps its copies of the weights until this is 0
-
-    @classmethod
-    def current(cls) -> "Modes":
-        autocast = [
-            (each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in _AUTOCAST_DEVICES
-        ]
-        return cls(torch.is_grad_enabled(), autocast, torch.is_autocast_cache_enabled(), _autocast_depth())
-
-    def restore(self) -> None:
-        torch.set_grad_enabled(self.grad_enabled)
-        for device, is_enabled, dtype in self.autocast:
+    def restore() -> None:
+        torch.set_grad_enabled(grad_enabled)
+        for device, is_enabled, dtype in autocast:
             torch.set_autocast_enabled(device, is_enabled)
             torch.set_autocast_dtype(device, dtype)
-        torch.set_autocast_cache_enabled(self.autocast_caches)
-        for _ in range(_autocast_depth() - self.autocast_depth):
-            if torch.autocast_decrement_nesting() == 0:
+        torch.set_autocast_cache_enabled(autocast_caches)
+        for _ in range(_autocast_depth() - depth):
+            if torch.autocast_decrement_nesting() == 0:  # until then, autocast keeps its copies of the weights
                 torch.clear_autocast_cache()
+
+    return restore
 
 
 def _autocast_depth() -> int:
@@ -56,7 +50,7 @@ def undoable(program: Callable[..., Any], written: Sequence[int]) -> Callable[..
 
     def run(call_log: Any, scope: Any, *inputs: Any) -> Any:
         copies = [inputs[at].detach().clone() for at in written]
-        modes = Modes.current()
+        restore_modes = saved_modes()
         generator = torch.get_rng_state()
         device_generators = get_device_states(*inputs[:1])
         try:
@@ -66,7 +60,7 @@ def undoable(program: Callable[..., Any], written: Sequence[int]) -> Callable[..
         except (RuntimeError, IndexError, ValueError, AssertionError) as error:
             for at, copy in zip(written, copies, strict=True):
                 inputs[at].data.copy_(copy)
-            modes.restore()
+            restore_modes()
             torch.set_rng_state(generator)
             set_device_states(*device_generators)
             raise Undone from error

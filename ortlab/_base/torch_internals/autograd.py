@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Hashable, Iterable
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ NO_PASS = -1
 RUN_BACKWARD = "_engine_run_backward"  # in torch.autograd: what `backward` and `grad` both call
 running_pass = torch._C._current_graph_task_id  # rises with each backward pass of the process
 next_node_number = torch._C._autograd._get_sequence_nr  # rises with each node that this thread makes
+# The innermost pair of pack and unpack hooks, or None.
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
 _ENTRY_POINTS = str(Path(torch.autograd.__file__))
 _VIEW_NODES = re.compile(
@@ -81,6 +83,12 @@ def memory_of(tensor: torch.Tensor) -> tuple[int, int]:
     if number is None:
         number = _storage_numbers[storage] = next(_count)
     return number, storage.nbytes()
+
+
+def is_pack_hook(code: CodeType) -> bool:
+    """Whether autograd hands saved tensors to this code at present."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__code__", None) is code
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
+from .autograd import saved_tensor_hooks
 from .functions import is_within_apply
 
 
@@ -19,7 +20,7 @@ def running_checkpoint() -> object | None:
 
     A reentrant checkpoint has none, and needs none: its first run saves nothing.
     """
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = saved_tensor_hooks()
     pack = hooks and inspect.unwrap(hooks[0])
     if not isinstance(pack, FunctionType) or pack.__module__ != _CheckpointFrame.__module__:
         return None
@@ -40,7 +41,7 @@ def second_runs() -> list[tuple[Any, str]]:
 @contextlib.contextmanager
 def noting_saves(saved: list[torch.Tensor]) -> Iterator[None]:
     """Within a checkpoint: adds to `saved` each tensor that the checkpoint drops."""
-    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    pack, unpack = saved_tensor_hooks()
 
     @functools.wraps(pack)
     def note(tensor: torch.Tensor) -> object:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
@@ -24,17 +23,18 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The callback is set for a thread, and the cache for the process. A cache holds one wrapper's traces.
 set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
 get_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
+prefer_latest_trace: Callable[[bool], object] = eval_frame._set_lru_cache  # type: ignore[attr-defined]
 if not older_torch.BEFORE_2_13:
     FrameCallback: Callable[..., Any] = functools.partial  # a trace serves only the callback that made it
     get_cache: Callable[[], int] = eval_frame.get_eval_frame_isolate_recompiles_id
     set_cache: Callable[[int], object] = eval_frame.set_eval_frame_isolate_recompiles_id
     cache_numbers = contexts._next_isolate_recompiles_id
     entries_in_cache: Callable[[CodeType, int], list[Any]] = eval_frame._get_cache_entries_for_region
-    count_entries: Callable[[CodeType], int] = eval_frame._get_total_cache_entry_count
 else:
-    FrameCallback, get_cache, set_cache = older_torch.FrameCallback, older_torch.get_cache, older_torch.set_cache
+    FrameCallback = older_torch.FrameCallback
+    get_cache, set_cache = older_torch.get_cache, older_torch.set_cache
     cache_numbers = older_torch.cache_numbers
-    entries_in_cache, count_entries = older_torch.entries_in_cache, older_torch.count_entries
+    entries_in_cache = older_torch.entries_in_cache
 
 _DEFAULT, _SKIP, _RUN_ONLY = FrameAction.DEFAULT, FrameAction.SKIP, FrameAction.RUN_ONLY
 SKIP_ONCE = Verdict(FrameExecStrategy(_SKIP, _DEFAULT), apply_to_code=False)
@@ -65,14 +65,10 @@ def reopen(code: CodeType) -> None:
     eval_frame.set_code_exec_strategy(code, FrameExecStrategy(_DEFAULT, _DEFAULT))
 
 
-def redirect(frame: Frame, handler: Handler) -> Verdict:
-    """From now on, in the current cache, `handler(function, args, kwargs)` runs for the frame, with nothing traced."""
-    return run_instead(stub_for(frame, handler))
-
-
 def stub_for(frame: Frame, handler: Handler) -> CodeType:
-    """Code that can take the frame's place, and hands its function and arguments to the handler."""
-    code, module_globals = frame.f_code, frame.f_globals
+    """Code that can take the frame's place, and calls `handler(function, args, kwargs)` with nothing traced."""
+    code = frame.f_code
+    module_globals = frame.f_globals
     twin = code.replace()  # calling the original would come back here
 
     @untraced_with_callees
@@ -144,26 +140,6 @@ def _sweep() -> None:
     with compile_lock:
         while _with_dead_entries:
             code = _with_dead_entries.pop()
-            crowded = count_entries(code) >= _DEAD_ENTRIES_TOLERATED
-            if crowded and not any(map(_is_live, eval_frame._debug_get_cache_entry_list(code))):
+            entries = eval_frame._debug_get_cache_entry_list(code)
+            if len(entries) >= _DEAD_ENTRIES_TOLERATED and not any(map(_is_live, entries)):
                 eval_frame.reset_code(code)
-
-
-class _OldestFirst:
-    """While held, the oldest trace that fits is the one that runs.
-
-    Dynamo prefers the most recently used, so a checkpoint's second run could pick another trace than its first,
-    and save other tensors.
-    """
-
-    def __init__(self) -> None:
-        self._holders: set[object] = set()
-        self._lock = threading.Lock()
-
-    def hold(self, holder: object, held: bool) -> None:
-        with self._lock:
-            (self._holders.add if held else self._holders.discard)(holder)
-            eval_frame._set_lru_cache(not self._holders)  # type: ignore[attr-defined]
-
-
-oldest_first = _OldestFirst()

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -61,12 +61,6 @@ def is_opaque(code: CodeType) -> bool:
     return code is RUN_BACKWARD or code.co_filename.startswith(_OPAQUE_PATHS)
 
 
-def is_pack_hook(code: CodeType) -> bool:
-    """Whether autograd hands saved tensors to this code at present."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is not None and getattr(hooks[0], "__code__", None) is code
-
-
 def is_layer_code(code: CodeType) -> bool:
     """A forward of torch.nn, or a function of torch.nn.functional."""
     if code.co_filename == nn.functional.__file__:
@@ -96,23 +90,21 @@ def layer_forwards(model: nn.Module) -> set[CodeType]:
     return {each.__code__ for each in forwards if inspect.isfunction(each) and is_layer_code(each.__code__)}
 
 
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frame and its callers. `traceback.walk_stack` would also work out the line of each."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def running_module(frame: FrameType | None) -> nn.Module | None:
     """The innermost module that is being called, as seen from `frame`."""
-    while frame is not None:
-        if frame.f_code is MODULE_CALL:
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
+    return next((each.f_locals["self"] for each in outwards(frame) if each.f_code is MODULE_CALL), None)
 
 
 def running_modules(frame: FrameType | None) -> list[nn.Module]:
     """All that are being called, innermost first."""
-    found = []
-    while frame is not None:
-        if frame.f_code is MODULE_CALL:
-            found.append(frame.f_locals["self"])
-        frame = frame.f_back
-    return found
+    return [each.f_locals["self"] for each in outwards(frame) if each.f_code is MODULE_CALL]
 
 
 def is_guard(frame: FrameType | None) -> bool:

@@ -63,10 +63,6 @@ def entries_in_cache(code: CodeType, cache: int) -> list[Any]:
     return [entry for entry in eval_frame._debug_get_cache_entry_list(code) if entry.backend == cache]
 
 
-def count_entries(code: CodeType) -> int:
-    return len(eval_frame._debug_get_cache_entry_list(code))
-
-
 def _hide_from_torch_compile(guards: Any) -> None:
     """It would count the trace against its limit on recompiling, and past that limit run the trace of any backend."""
     mark = "<ortlab>"  # it counts a trace only if the frame's variable of this name holds that object

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ortlab._base.nested import tensors_in
 
+from .autograd import saved_tensor_hooks
 from .dispatch import is_composite
 
 NATIVE_LIBRARY: str = torch._C.__file__
@@ -44,10 +45,11 @@ def _keywords(target: Any) -> tuple[str, ...]:
     return tuple(each.name for each in target._schema.arguments if each.kwarg_only) if is_aten(target) else ()
 
 
-def call_in_schema_order(target: Any, args: Sequence[Any]) -> Any:
+def call_in_schema_order(target: Any, args: Sequence[Any], kernel: Callable[..., Any] | None = None) -> Any:
+    """`kernel` is called in the operator's place."""
     keywords = _keywords(target)
     split = len(args) - len(keywords)
-    return target(*args[:split], **dict(zip(keywords, args[split:], strict=True)))
+    return (kernel or target)(*args[:split], **dict(zip(keywords, args[split:], strict=True)))
 
 
 def in_schema_order(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -87,15 +89,10 @@ def out_of_place(target: Any) -> Any:
 
 def definition_of(target: Any) -> Callable[..., Any] | None:
     """The code of an operator that merely calls others, which are then what autograd differentiates."""
-    composite = torch.DispatchKey.CompositeImplicitAutograd
     if target.namespace != "aten" or not is_composite(target):
         return None
-
-    def run(*args: Any) -> Any:
-        split = len(args) - len(_keywords(target))
-        return target._op_dk(composite, *args[:split], **dict(zip(_keywords(target), args[split:], strict=True)))
-
-    return run
+    definition = functools.partial(target._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
+    return lambda *args: call_in_schema_order(target, args, definition)
 
 
 def is_random(target: Any) -> bool:
@@ -182,7 +179,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return saved_tensor_hooks() is not None
 
 
 @contextlib.contextmanager

@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._dynamo import config, convert_frame, exc, guards, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch.fx.experimental import _config as size_config
 
-from ortlab._base.attributes import replaced
 from ortlab._base.errors import OrtlabWarning, describe_own_fault, report_own_fault
 from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.torch_internals.frames import Frame, Verdict
@@ -190,8 +190,8 @@ def convert(
             config.patch(settings),
             # Sizes that are equal by chance stay apart.
             size_config.patch(use_duck_shape=not symbolic_sizes),  # type: ignore[attr-defined]
-            replaced(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
-            replaced(pgo, "_CODE_STATE", history.sizes),
+            mock.patch.object(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
+            mock.patch.object(pgo, "_CODE_STATE", history.sizes),
             patched(shared),
         ):
             has_begun = True
