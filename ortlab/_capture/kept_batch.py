@@ -183,14 +183,22 @@ def random_state(held: Iterable[Any]) -> Undo:
     undo: Undo = [partial(random.setstate, random.getstate()), partial(np.random.set_state, np.random.get_state())]
     devices = set()
     for each in torch.default_generator, *held:
-        if type(each) is torch.Generator:
-            undo.append(partial(each.set_state, each.get_state()))
-        elif isinstance(each, torch.Tensor) and each.device.index is not None:
+        undo += generator_state(each)
+        if isinstance(each, torch.Tensor) and each.device.index is not None:
             devices.add(each.device)
     for device in devices:
         backend = torch.get_device_module(device)
         undo.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
     return undo
+
+
+def generator_state(value: Any) -> Undo:
+    """Empty unless the value is a generator of PyTorch, NumPy or Python."""
+    if type(value) in (torch.Generator, np.random.RandomState):
+        return [partial(value.set_state, value.get_state())]
+    if type(value) is np.random.Generator:
+        return [partial(setattr, value.bit_generator, "state", value.bit_generator.state)]
+    return [partial(value.setstate, value.getstate())] if type(value) is random.Random else []
 
 
 def _filled(arguments: Inputs, tensor_of: Callable[[Link], Any]) -> Inputs:

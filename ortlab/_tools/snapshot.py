@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ortlab._capture.kept_batch import random_state
+from ortlab._capture.kept_batch import generator_state, random_state
 
 Container = dict | list | deque | set  # whose contents are put back in place
 
@@ -107,8 +107,8 @@ class Snapshot:
             self._keep_gradient(value)
             if value.layout == torch.strided and not value.is_meta:
                 self._undo.append(partial(_put_back, value, value.data, value.detach().clone()))
-        elif isinstance(value, torch.Generator):
-            self._undo.append(partial(value.set_state, value.get_state()))
+        elif isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
+            self._undo.append(partial(np.copyto, value, value.copy()))  # a mapped file may not fit into memory
         elif isinstance(value, torch.nn.Module):
             self._keep(vars(value))
         elif isinstance(value, Container | tuple):
@@ -116,6 +116,8 @@ class Snapshot:
                 self._keep_container(value)
             for child in value.values() if isinstance(value, dict) else value:
                 self._keep(child)
+        else:
+            self._undo += generator_state(value)
 
     def _keep_container(self, container: Container) -> None:
         # Prepended, so that where a container is kept twice its older contents win.

@@ -139,3 +139,28 @@ def test_the_generator_of_any_accelerator_is_rewound(monkeypatch):
     with Snapshot(nn.ParameterList([OnAnAccelerator(torch.ones(2))])):
         states.append(torch.tensor([2]))
     assert states[-1] == 1
+
+
+class Noisy(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.counts = np.zeros(3)
+        self.constant = np.broadcast_to(1.0, 3)
+        self.generators = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+        self.stateless = random.SystemRandom()
+
+    def forward(self, x):
+        self.counts += self.constant
+        return super().forward(x) * float(self.counts.sum() + sum(each.random() for each in self.generators))
+
+
+def test_arrays_and_generators_that_a_module_holds_are_put_back():
+    model = Noisy()
+    twin = Noisy()
+    twin.load_state_dict(model.state_dict())
+    x = torch.randn(2, 3)
+    with Snapshot(model) as snapshot:
+        first = model(x)
+        snapshot.rewind()
+        assert torch.equal(model(x), first)
+    assert not model.counts.any() and torch.equal(model(x), twin(x))
