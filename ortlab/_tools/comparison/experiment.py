@@ -15,13 +15,13 @@ import torch
 from ortlab import __version__
 from ortlab._base.errors import OrtlabError, OrtlabWarning
 from ortlab._base.nested import named_inputs
+from ortlab._base.processor import processor
 from ortlab._capture.state import state_of
 from ortlab._engine.recompute.spec import parse_spec
 from ortlab._ir.precision import dtype_name
 from ortlab._step.step import skipping_in_words
 from ortlab._step.units import first_few, format_bytes
 from ortlab._tools.doctor.packages import runtime_versions
-from ortlab._tools.doctor.probe import processor
 from ortlab._tools.inspection import describe, plans
 from ortlab._tools.progress import Progress
 

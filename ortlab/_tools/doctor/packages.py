@@ -109,7 +109,8 @@ def runtime_problem(import_error: str | None) -> Problem | None:
 
 def requirement_problems() -> list[Problem]:
     """Any runtime will do, so this leaves that requirement to `runtime_problem`."""
-    problems, missing = [], {}
+    problems = []
+    missing = {}
     for name, need in requirements().items():
         if name.startswith("onnxruntime"):
             continue

@@ -247,7 +247,8 @@ def _copy(g: FileBuilder, graph: Graph, terms: dict[str, Term], node: Node) -> N
 
 def _with_nan_and_infinity(x: Term, pooled: list[Term], attributes: dict[str, Any]) -> list[Term]:
     """ORT's MaxPool skips NaN and -inf. If x holds any, a slower branch ranks its values and pools the ranks."""
-    g, shape = x.g, pooled[0].shape
+    g = x.g
+    shape = pooled[0].shape
     types = [Type(x.dtype, shape), Type(torch.int64, shape)]
     is_finite = x.apply("ReduceSumSquare", keepdims=0, shape=()) < math.inf
 

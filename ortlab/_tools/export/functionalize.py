@@ -242,7 +242,8 @@ def _needs_rule(op: Op) -> bool:
 
 def _needed(ops: Sequence[Op], results: Sequence[Value]) -> list[Op]:
     """The operators that the results follow from, and those that write to an input or to memory that is needed."""
-    values, kept = set(results), []
+    kept = []
+    values = set(results)
     storages = {storage for value in results for storage in value.storages}
     for op in reversed(ops):
         if op.result in values or any(storage.is_input or storage in storages for storage in op.writes):

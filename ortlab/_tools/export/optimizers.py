@@ -155,7 +155,8 @@ def _sgd(group: _Group, scale: Term, fed: Mapping[str, Term], count: Term) -> _U
 
 def _adam(group: _Group, scale: Term, fed: Mapping[str, Term], count: Term) -> _Update:
     """AdamW too, which is Adam with `decoupled_weight_decay`."""
-    g, rate = count.g, fed[RATES]
+    g = count.g
+    rate = fed[RATES]
     # In float32, 1 - 0.9999 keeps only four digits. So what storing the betas has lost is given back.
     lost = g.constant([float(each) - float(np.float32(float(each))) for each in group["betas"]], COMPUTE)
     betas = _pair(fed[BETAS])

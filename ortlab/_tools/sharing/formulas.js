@@ -1,4 +1,4 @@
-/** Runs MathJax in QuickJS, set up as in JupyterLab. formulas.py provides `read`, which gives the text of its files. */
+/** Runs MathJax in QuickJS, set up as in JupyterLab. Python provides `read`, which gives the text of its files. */
 const load = (path) => void (0, eval)(read(path));
 
 globalThis.MathJax = {

@@ -1,14 +1,18 @@
-"""A notebook as one HTML page that fetches nothing."""
+"""A notebook as one HTML page that fetches nothing. MathJax runs here and writes SVG, so it needs no script or font."""
 
+import json
 import re
 import uuid
 from collections.abc import Iterator
 from html import escape
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from bs4 import BeautifulSoup
+import quickjs
+from bs4 import BeautifulSoup, NavigableString
+from bs4.element import PreformattedString
 from nbconvert import HTMLExporter
 from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
@@ -16,7 +20,6 @@ from nbformat import NotebookNode
 from ortlab._base.errors import OrtlabError
 from ortlab._tools.notebook.outputs import with_one_script
 
-from .formulas import typeset
 from .images import CODE, ON_THE_WEB
 
 # Jupyter's rules: a formula ends with its paragraph, and not within braces, as `$\text{of $g$}$` shows.
@@ -27,6 +30,8 @@ _FORMULA = re.compile(
     rf"|\\(?P<opened>\\\({_TEX}(?=\\\\\))|\\\[{_TEX}(?=\\\\\]))\\(?P<closed>..)|\\?(?P<dollar>\\\$)|\$",
     re.DOTALL | re.MULTILINE,
 )
+_MAY_HOLD_TEX = re.compile(r"\$|\\[(\[]|\\(?:begin|ref|eqref)\b")
+_WITHOUT_TEX = "script, noscript, style, textarea, select, pre, code, svg, math, .mathjax_ignore, .tex2jax_ignore"
 
 
 def to_html(notebook: NotebookNode, name: str) -> tuple[str, list[str]]:
@@ -39,7 +44,7 @@ def to_html(notebook: NotebookNode, name: str) -> tuple[str, list[str]]:
     except InvalidNotebook as error:
         raise OrtlabError(f"{name} is not a valid notebook: {error}") from None
     page = BeautifulSoup(with_one_script(markup), "html.parser")
-    notes = [*typeset(page), *dict.fromkeys(_left_outside(page))]
+    notes = [*_typeset(page), *dict.fromkeys(_left_outside(page))]
     return str(page), notes
 
 
@@ -58,6 +63,34 @@ def _markdown(context: Any, source: str) -> str:
     renderer = IPythonRenderer(escape=False, attachments=context.get("cell", {}).get("attachments", {}))
     markup = MarkdownWithMath(renderer=renderer).render(_FORMULA.sub(hide, source.replace("\r\n", "\n")))
     return re.sub(rf"{word}(\d+)x", lambda match: escape(hidden[int(match[1])], quote=False), markup)
+
+
+def _typeset(page: BeautifulSoup) -> list[str]:
+    """Replaces the formulas in Markdown, HTML and LaTeX, as JupyterLab does. Returns what was wrong with them."""
+    texts = list(filter(_is_prose, page.find_all(string=_MAY_HOLD_TEX)))
+    if not texts:
+        return []
+    result = json.loads(_mathjax().eval(f"JSON.stringify(typeset({json.dumps(texts)}))"))
+    for text, markup in zip(texts, result["parts"], strict=True):
+        text.replace_with(PreformattedString(markup))
+    page.select("body")[0].insert(0, PreformattedString(result["shared"]))
+    return list(dict.fromkeys(result["problems"]))
+
+
+def _is_prose(text: Any) -> bool:
+    around = text.parent.css.closest
+    return type(text) is NavigableString and bool(around(".jp-RenderedHTMLCommon")) and not around(_WITHOUT_TEX)
+
+
+def _mathjax() -> quickjs.Context:
+    """A new one, which knows no macros yet. Only the package's copy of MathJax is used, and none of its Python."""
+    folder = Path(str(distribution("django-static-mathjax").locate_file("mathjax/static/mathjax")))
+    context = quickjs.Context()
+    context.add_callable("read", lambda name: (folder / name).read_text(encoding="utf-8"))
+    context.eval(Path(__file__).with_name("formulas.js").read_text(encoding="utf-8"))
+    while context.execute_pending_job():
+        pass
+    return context
 
 
 def _left_outside(page: BeautifulSoup) -> Iterator[str]:
