@@ -218,6 +218,11 @@ def convert(
     return Conversion(verdict, code, breaks[-1] if breaks else None, shared.has_side_effects)
 
 
+# CPython maps a new piece of stack for a call that does not fit, and unmaps it on return, which Dynamo's deep recursion
+# would do thousands of times. A frame of this size brings a piece with room for all of it.
+convert.__code__ = convert.__code__.replace(co_stacksize=1 << 16)
+
+
 def _is_crash(error: Exception) -> bool:
     """Dynamo also calls it an internal error when one of our patches gives a frame up."""
     is_internal = isinstance(error, exc.InternalTorchDynamoError | AssertionError)
