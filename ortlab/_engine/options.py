@@ -7,7 +7,8 @@ from ortlab._base.errors import OrtlabError
 from ortlab._base.ort_internals import HAS_TRAINING
 
 from . import providers
-from .recompute.spec import RecomputeSpec, parse_spec
+from .providers.base import Provider
+from .recompute.spec import OFF, RecomputeSpec, parse_spec
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,11 @@ class Options:
     @property
     def source(self) -> str:
         return self.gradients or ("ort" if HAS_TRAINING else "torch")
+
+    def heeds_handicap_of(self, provider: Provider) -> bool:
+        """Whether work on which PyTorch is known to be far quicker is left to it."""
+        is_asked_for = self.provider and not provider.must_be_named
+        return self.recompute == OFF and not (is_asked_for or self.strict or self.fast)
 
 
 def check_options(

@@ -38,3 +38,4 @@ class SettingRow:
     fits: bool | None = None  # None without a limit
     largest_batch: int | None = None  # within the limit, at the call's length; None without a limit or such an axis
     largest_length: int | None = None  # likewise, at the call's batch
+    gaps: int = 0  # bytes that malloc is taken to hold besides the peak; counted only with a limit

@@ -10,7 +10,6 @@ import torch
 
 import ortlab
 from benchmarks.memory import status_mib
-from ortlab._engine import providers
 
 from .models import Transformer, tokens
 
@@ -27,15 +26,17 @@ def peak_of(model, batch):
 
 def main(limit):
     model = Transformer(2, 16)
+    peak_of(model, tokens(100, 256))  # earlier steps leave gaps in the heap
     estimate = ortlab.estimate(model, tokens(2, 256), optimizer="AdamW", within=limit)
     estimate._repr_html_()
+    print(estimate, file=sys.stderr)  # shown if the test fails
     peaks = {}
     for row in estimate.rows:
         variables = {"model": copy.deepcopy(model)}
+        assert "mallopt" not in row.code
         exec(row.code, variables)
         peaks[row.setting] = peak_of(variables.pop("model"), tokens(row.largest_batch, 256))
         gc.collect()
-        providers.release_memory()
     print(json.dumps(peaks))
 
 

@@ -108,3 +108,29 @@ def test_cudas_autocast_around_a_meta_model_asks_for_a_gpu():
         estimate = ortlab.estimate(model, x, within="24GB")
     assert estimate.device == "cuda" and "autocast to bfloat16" in str(estimate) and estimate.room == 0.9 * 23e9
     assert estimate.peak() == pytest.approx(ortlab.estimate(model, x, device="cuda").peak() / 2, rel=0.03)
+
+
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
+def test_the_models_own_blocks_of_autocast_switch_it_off_and_on():
+    @torch.autocast("cuda", enabled=False)
+    def decorated(layer, x):
+        return layer(x)
+
+    def body(net, x):
+        results = [net.layer(x), decorated(net.layer, x)]
+        with torch.autocast("cuda", enabled=False):
+            results.append(net.layer(x))
+            with torch.autocast("cuda", torch.bfloat16):
+                results.append(net.layer(x))
+        results.append(net.layer(x))
+        seen.add(tuple(each.itemsize for each in results))
+        return sum(each.mean() for each in results)
+
+    seen = set()
+    model = Net(body, layer=nn.Linear(8, 8))
+    with torch.autocast("cuda", torch.bfloat16):
+        ortlab.estimate(model, torch.ones(2, 8), device="cuda")
+    assert seen == {(2, 4, 4, 2, 2)}
+    seen.clear()
+    ortlab.estimate(model, torch.ones(2, 8), device="cuda")
+    assert seen == {(4, 4, 4, 2, 4)} and torch.autocast("cuda", enabled=False).device == "cuda"

@@ -28,8 +28,7 @@ def test_the_largest_batch_of_each_row_fits_in_the_process_that_asked():
     assert all(0.75 * 900e6 < each < 900e6 for each in peaks.values()), peaks
 
 
-def test_a_model_whose_own_checkpointing_is_on(monkeypatch):
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1048576")
+def test_a_model_whose_own_checkpointing_is_on():
     model, batch = hub.llama()
     model = model.double().train()
     model.config.use_cache = False

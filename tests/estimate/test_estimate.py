@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
+from ortlab._engine import providers
 from ortlab._step.units import format_bytes
 from ortlab._tools.estimate import allowance
 from tests.real import models as hub
@@ -21,14 +22,6 @@ from tests.support import count_ort_runs
 from .models import ConvNet, Transformer, allocated_peak, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def malloc_is_left_alone():
-    """The lines for checkpointed blocks are run here, and would otherwise change this whole process."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MALLOC_MMAP_THRESHOLD_", "1048576")
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +102,18 @@ def test_the_optimizers_kernels_for_a_gpu(model, kind):
     assert predicted == pytest.approx(allocated_peak(real, tokens(2, 2), optimizer=optimizer), rel=0.02)
 
 
+def test_bfloat16_that_is_left_to_pytorch_is_counted_as_pytorch_runs_it(monkeypatch):
+    monkeypatch.setattr("ortlab._engine.providers.cpu.bfloat16.has_instructions", lambda: True)
+    monkeypatch.setattr("ortlab._engine.providers.recommend_for_handicap", lambda provider: None)
+    monkeypatch.setattr(providers, "PROVIDERS", [providers.default()])
+    model, batch = Transformer(1, 32).bfloat16(), tokens(16, 64)
+    estimate = ortlab.estimate(model, batch[:2])
+    wrapped = ortlab.wrap(model)
+    wrapped(batch).backward()
+    assert estimate.peak("off", batch=16) == pytest.approx(allocated_peak(wrapped, batch), rel=0.1)
+    assert "layers stay in PyTorch, because this processor multiplies bfloat16" in str(estimate)
+
+
 def test_eval_mode_is_named_and_a_compiled_model_refused(model):
     assert "eval mode" in str(ortlab.estimate(copy.deepcopy(model).eval(), tokens(2, 4)))
     with pytest.raises(ortlab.OrtlabError, match=r"0 went through torch\.compile"):
@@ -186,11 +191,15 @@ def test_the_largest_sizes_fit_and_the_next_do_not(model, no_interpreter):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="is about glibc's malloc")
-def test_checkpoints_on_the_cpu_come_with_the_line_that_returns_what_they_free(model, estimate, monkeypatch):
-    monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_")
-    by_default = ortlab.estimate(model, (tokens(2, 4),))
-    assert "mallopt" in by_default.rows[1].code and "malloc may hold" in str(by_default)
-    assert "mallopt" not in estimate.rows[1].code and "malloc may hold" not in str(estimate)
+def test_the_gaps_of_malloc_are_allowed_for_unless_it_is_told_to_keep_none(model, monkeypatch):
+    monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_", raising=False)
+    by_default = ortlab.estimate(model, (tokens(64, 64),), within="1TB")
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1048576")
+    told = ortlab.estimate(model, (tokens(64, 64),), within="1TB")
+    plain, checkpointed = by_default.rows[:2]
+    assert checkpointed.gaps / checkpointed.peak > plain.gaps / plain.peak > 0
+    assert "MALLOC_MMAP_THRESHOLD_" in by_default.advice[-1].text and "gaps" in str(by_default)
+    assert not any(row.gaps for row in told.rows) and "gaps" not in str(told)
 
 
 def test_a_table_of_positions_limits_the_length(model):

@@ -69,12 +69,25 @@ def test_recurrent_layers_far_from_the_call(kind):
     assert estimate.peak(batch=64, length=40) == pytest.approx(measured, rel=0.1)
 
 
-def test_narrow_convolutions():
-    model = Net(
-        lambda net, x: net.all(x).mean(), all=nn.Sequential(*(nn.Conv1d(2, 2, 5, dilation=2) for _ in range(3)))
-    )
-    x = torch.randn(16, 2, 4000)
-    assert ortlab.estimate(model, x[:2]).peak(batch=16) == pytest.approx(allocated_peak(model, x), rel=0.1)
+NARROW = {
+    "dilated": lambda: [nn.Conv1d(2, 2, 5, dilation=2) for _ in range(3)],
+    "one layer": lambda: [nn.Conv2d(1, 4, 3)],
+    "eight channels": lambda: [nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 12, 3), nn.ReLU(), nn.Conv2d(12, 2, 3)],
+    "strided": lambda: [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, stride=2)],
+    "pointwise": lambda: [nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1)],
+    "grouped": lambda: [nn.Conv2d(8, 8, 3, groups=8), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=2)],
+    "transposed": lambda: [nn.Conv2d(3, 8, 2, 2), nn.ReLU(), nn.ConvTranspose2d(8, 4, 2, 2)],
+    "volumes": lambda: [nn.Conv3d(1, 4, 3), nn.ReLU(), nn.Conv3d(4, 4, 3)],
+    "channels last": lambda: [nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last) for _ in range(2)],
+}
+
+
+@pytest.mark.parametrize("kind", NARROW)
+def test_narrow_convolutions(kind):
+    model = Net(lambda net, x: net.all(x).mean(), all=nn.Sequential(*NARROW[kind]()))
+    first = model.all[0]
+    x = torch.randn(32, first.in_channels, *{3: [4000], 4: [64, 64], 5: [16, 16, 16]}[first.weight.dim()])
+    assert ortlab.estimate(model, x[:2]).peak(batch=32) == pytest.approx(allocated_peak(model, x), rel=0.1)
 
 
 def test_a_branch_that_only_larger_batches_take_is_found():
@@ -101,6 +114,12 @@ def test_tokens_that_are_split_by_their_counts(device):
     estimate = ortlab.estimate(model.to(device), x[:512])
     assert estimate.peak(batch=1024) == pytest.approx(measured, rel=0.1)
     assert "forward pass was computed" in str(estimate) and ("random" in str(estimate)) == (device == "meta")
+
+
+def test_a_model_that_casts_a_layer_in_forward():
+    model = Net(lambda net, x: net.layer.float()(net.layer.float()(x)).mean(), layer=nn.Linear(64, 64))
+    x = torch.randn(256, 64)
+    assert ortlab.estimate(model, x).peak() == pytest.approx(allocated_peak(model, x), rel=0.1)
 
 
 def test_a_list_of_images_is_a_batch():

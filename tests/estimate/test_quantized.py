@@ -44,8 +44,7 @@ def measured(model, batch, optimizer=None):
 
 
 @pytest.mark.parametrize("weights", CONFIGS)
-def test_a_model_that_is_or_would_be_quantized(load, weights, monkeypatch):
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1048576")
+def test_a_model_that_is_or_would_be_quantized(load, weights):
     model = load(weights)
     optimizer = bitsandbytes.optim.AdamW8bit([each for each in model.parameters() if each.requires_grad])
     as_it_is = ortlab.estimate(model, kwargs=call(2, 8), optimizer=optimizer)

@@ -9,6 +9,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._C import DispatchKeySet
@@ -27,10 +28,17 @@ _PROMOTED = re.compile("addc.*|atan2|bilinear|cross|v?dot|grid_sampler|index_put
 
 @contextlib.contextmanager
 def as_on_cuda(host: str) -> Iterator[None]:
-    """Within it, the host's autocast follows CUDA's rules."""
+    """Within it, the host's autocast follows CUDA's rules, and a block of `torch.autocast("cuda")` switches it."""
     _library(host)
     key = _parse_dispatch_key(_KEY)
-    with torch._C._IncludeDispatchKeyGuard(key), torch._C._SetExcludeDispatchKeyGuard(key, False):
+
+    def device_of(block: torch.autocast) -> str:
+        given = vars(block)["device"]
+        return host if given == "cuda" and torch._C._dispatch_tls_is_dispatch_key_included(key) else given
+
+    device = property(device_of, lambda block, given: vars(block).update(device=given))
+    redirecting = mock.patch.object(torch.autocast, "device", device, create=True)
+    with torch._C._IncludeDispatchKeyGuard(key), torch._C._SetExcludeDispatchKeyGuard(key, False), redirecting:
         yield
 
 

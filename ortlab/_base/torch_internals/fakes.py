@@ -1,9 +1,9 @@
 """Fake tensors, which have a shape, a dtype and a device but no memory, and operators on them."""
 
 import contextlib
-import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._subclasses import fake_tensor
@@ -129,13 +129,21 @@ def device_of(tensor: torch.Tensor) -> torch.device:
     return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
 
 
-@functools.cache
-def convolves_with_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    """At any but the smallest sizes. PyTorch has slower kernels of its own for the rest."""
+def convolves_with_onednn(image: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]) -> bool:
     with out_of_rehearsal():
-        image, weight = torch.empty(2, 2, 2, 5, 5, dtype=dtype, device=device)
-        backend = torch._C._select_conv_backend(image, weight, None, [1], [0], [1], False, [0], 1)
-    return backend == torch._C._ConvBackend.Mkldnn  # type: ignore[attr-defined]
+        backend = torch._C._select_conv_backend(image, weight, None, *options)
+    return backend.name in ("Mkldnn", "???")  # type: ignore[attr-defined]  # the transposed one has no name
+
+
+def without_idle_swaps() -> contextlib.AbstractContextManager[Any]:
+    """`module.to()` swaps a fake weight even if nothing changes, which fails while a graph holds the weight."""
+    swap = torch.utils.swap_tensors
+
+    def swap_if_changed(old: torch.Tensor, new: torch.Tensor) -> None:
+        if not is_fake(old) or old.untyped_storage() is not new.untyped_storage():
+            swap(old, new)
+
+    return mock.patch.object(torch.utils, "swap_tensors", swap_if_changed)
 
 
 def is_tracing() -> bool:

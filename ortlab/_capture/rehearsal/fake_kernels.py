@@ -15,13 +15,13 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, describe_own_fault
 from ortlab._base.folders import TORCH_FOLDER
-from ortlab._base.nested import leaves, substitute
+from ortlab._base.nested import substitute, tensors_in
 from ortlab._base.torch_internals import autograd, fakes, tracing
 from ortlab._base.torch_internals.dispatch import Operator, Watcher, makes_view, operator_name
 from ortlab._base.torch_internals.tracing import written_by
@@ -38,6 +38,7 @@ _MOST_GUESSES = 100_000
 _CHOICES = {"topk", "sort", "argmax", "argmin", "max", "min"}  # their integer results pick along an axis
 _INDEXING = re.compile("index|gather|scatter|take|put|embedding")
 _META = torch.device("meta")
+_Value = TypeVar("_Value")
 
 
 class Trust(IntEnum):
@@ -86,10 +87,11 @@ class FakeKernels(Watcher):
         self._asked: Counter[Line] = Counter()
         self._previous = ""  # the name of the last operator that was no view
 
-    def adopt(self, tensor: torch.Tensor, trust: Trust = Trust.FULL) -> torch.Tensor:
-        if _is_real(tensor):
+    def adopt(self, value: _Value, trust: Trust = Trust.FULL) -> _Value:
+        """Takes the real tensors in the value for the rehearsal's own."""
+        for tensor in filter(_is_real, tensors_in(value)):
             self._trust[tensor.untyped_storage()] = trust
-        return tensor
+        return value
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """An equal tensor with memory of its own."""
@@ -106,7 +108,7 @@ class FakeKernels(Watcher):
     def observe(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator.namespace in ("prim", "profiler") or fakes.is_tracing():  # Dynamo has fake tensors of its own
             return operator(*args, **kwargs)
-        operands = [args[0]] if operator.is_view else leaves((args, kwargs), torch.Tensor)
+        operands = [args[0]] if operator.is_view else tensors_in((args, kwargs))
         self.has_met_external |= any(each.requires_grad and self._is_external(each) for each in operands)
         trust = min(map(self._trust_in, operands), default=Trust.FULL)
         if operator is fakes.READ_SCALAR or operator_name(operator) in ("equal", "allclose"):
@@ -133,13 +135,11 @@ class FakeKernels(Watcher):
 
     def _computed(self, operator: Operator, arguments: Any, fake: Any) -> Any:
         """What cannot be computed, such as the result of a weight on the meta device, gets random values."""
-        if trust := min(map(self._trust_in, leaves(arguments, torch.Tensor)), default=Trust.FULL):
+        if trust := min(map(self._trust_in, tensors_in(arguments)), default=Trust.FULL):
             with contextlib.suppress(NotImplementedError):  # a kernel that only a GPU has
-                return substitute(
-                    _run_for_real(operator, *arguments), torch.Tensor, lambda each: self.adopt(each, trust)
-                )
+                return self.adopt(_run_for_real(operator, *arguments), trust)
         self._assume("values that cannot be computed here are taken to be random")
-        return substitute(fake, torch.Tensor, lambda each: self.adopt(_random_like(each), Trust.ASSUMED))
+        return self.adopt(substitute(fake, torch.Tensor, _random_like), Trust.ASSUMED)
 
     def _on_fakes(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator is fakes.ONEDNN_RECURRENT_LAYER:  # its last result has all that it saves, but is empty on fakes
@@ -150,9 +150,8 @@ class FakeKernels(Watcher):
             return *results, self._faker.empty((*x.shape[:2], nbytes), torch.uint8, fakes.device_of(x))
         if operator_name(operator) == "_grouped_mm" and args[0].dim() == 2:  # on fakes, PyTorch takes only bfloat16
             groups = [len(args[2])] if args[1].dim() == 2 else []
-            return self._faker.empty(
-                (*groups, len(args[0]), args[1].shape[-1]), args[0].dtype, fakes.device_of(args[0])
-            )
+            shape = *groups, len(args[0]), args[1].shape[-1]
+            return self._faker.empty(shape, args[0].dtype, fakes.device_of(args[0]))
         return self._faker.run(operator, args, kwargs)
 
     def _computed_if_small(self, operator: Operator, args: Any, kwargs: Any, result: Any, trust: Trust) -> Any:
@@ -160,13 +159,11 @@ class FakeKernels(Watcher):
         name = operator_name(operator)
         written = written_by(operator, args, kwargs)
         is_known = not tracing.is_random(operator) and "empty" not in name
-        is_wanted = (is_known and all(map(_is_small, leaves(result, torch.Tensor)))) or (self._real_weight and written)
+        is_wanted = (is_known and all(map(_is_small, tensors_in(result)))) or (self._real_weight and written)
         if trust and is_wanted and not any(map(self._is_external, written)):
-            return substitute(_run_for_real(operator, args, kwargs), torch.Tensor, lambda each: self.adopt(each, trust))
+            return self.adopt(_run_for_real(operator, args, kwargs), trust)
         if written:
-            for each in written:
-                if not self._is_external(each):
-                    self.adopt(each, Trust.NONE)
+            self.adopt([each for each in written if not self._is_external(each)], Trust.NONE)
             if isinstance(result, torch.Tensor):
                 return written[0]
             return type(result)(written) if result else result
@@ -193,7 +190,7 @@ class FakeKernels(Watcher):
 
     def _shaped_by_values(self, operator: Operator, args: Any, kwargs: Any, trust: Trust) -> Any:
         name = operator_name(operator)
-        masks = [each for each in leaves(args[1:], torch.Tensor) if each.dtype == torch.bool]
+        masks = [each for each in tensors_in(args[1:]) if each.dtype == torch.bool]
         if name in ("index", "masked_select"):
             trust = min(map(self._trust_in, masks), default=trust)
         self._assume(f"the size of `{name}` depends on data, and is taken {_SIZE_TAKEN[trust]}")
@@ -206,8 +203,7 @@ class FakeKernels(Watcher):
             return self._faker.empty((count,), args[0].dtype, fakes.device_of(args[0]))
         made_up = functools.partial(self._with_values, is_distinct="unique" in name)
         args, kwargs = substitute((args, kwargs), torch.Tensor, made_up)
-        trust = max(trust, Trust.ASSUMED)
-        return substitute(operator(*args, **kwargs), torch.Tensor, lambda each: self.adopt(each, trust))
+        return self.adopt(operator(*args, **kwargs), max(trust, Trust.ASSUMED))
 
     def _positions(self, index: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
         if index is None or index.dtype != torch.bool:
@@ -227,7 +223,7 @@ class FakeKernels(Watcher):
 
     def _on_made_up_values(self, operator: Operator, args: Any, kwargs: Any, error: Exception) -> Any:
         """There is no kernel for fakes, or it is stricter than the real one. If the input is bad, that raises too."""
-        operands = leaves((args, kwargs), torch.Tensor)
+        operands = tensors_in((args, kwargs))
         size = sum(each.numel() * each.itemsize for each in operands)
         has_no_kernel = isinstance(error, fakes.NoKernel) or operator.namespace != "aten"
         if tracing.is_random(operator) or not (has_no_kernel or size < _SMALL_BYTES):
@@ -250,7 +246,7 @@ class FakeKernels(Watcher):
     def _answer(self, operator: Operator, tensor: torch.Tensor) -> Any:
         if self._answers is None:
             raise NeedsAnswers
-        line = users_line()
+        line = _users_line()
         self._asked[line] += 1
         if operator is fakes.READ_SCALAR and (known := self._answers.get(line)):
             self._assume("a number is read from an activation, and is taken to be that of a real call")
@@ -272,7 +268,22 @@ _SIZE_TAKEN = {
 }
 
 
-def users_line() -> Line:
+def answers_of(call: Callable[[], Any]) -> Answers:
+    """Runs it for real, without gradients."""
+    answers: dict[Line, list[Any]] = {}
+
+    def observe(operator: Operator, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        if operator is fakes.READ_SCALAR:
+            answers.setdefault(_users_line(), []).append(result)
+        return result
+
+    with torch.no_grad():
+        Watcher(observe).run(call)
+    return answers
+
+
+def _users_line() -> Line:
     """The innermost line outside torch and ortlab."""
     for frame, line in traceback.walk_stack(sys._getframe(1)):
         is_ours = frame.f_globals.get("__name__", "").startswith("ortlab.")
@@ -305,7 +316,7 @@ def own_fault(error: Exception) -> str:
 def _run_for_real(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """An estimate tries lengths that a model may refuse. On a GPU, a bad index would spoil the whole process."""
     home = providers.default().device
-    is_elsewhere = any(each.device != home for each in leaves(args, torch.Tensor))
+    is_elsewhere = any(each.device != home for each in tensors_in(args))
     if is_elsewhere and _INDEXING.search(operator_name(operator)):
         copied_args, copied_kwargs = substitute((args, kwargs), torch.Tensor, lambda each: each.to(home, copy=True))
         operator(*copied_args, **copied_kwargs)
@@ -314,7 +325,7 @@ def _run_for_real(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _can_be_computed(operator: Operator, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
     is_forward = torch.is_grad_enabled() or autograd.running_node_number() is None  # or a checkpoint's second run
-    is_small = all(each.numel() <= MOST_VALUES for each in leaves(result, torch.Tensor))
+    is_small = all(each.numel() <= MOST_VALUES for each in tensors_in(result))
     return is_forward and is_small and not written_by(operator, args, kwargs)
 
 

@@ -17,7 +17,15 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ortlab._base import interrupts
 from ortlab._base.errors import OrtlabError
-from ortlab._base.nested import Inputs, map_tensors, named_inputs, own_loss, tensors_in, with_tensors
+from ortlab._base.nested import (
+    Inputs,
+    copied_if_possible,
+    map_tensors,
+    named_inputs,
+    own_loss,
+    tensors_in,
+    with_tensors,
+)
 from ortlab._base.torch_internals import dispatch, fakes, frames, modules
 from ortlab._base.torch_internals.as_on_cuda import as_on_cuda, cuda_autocast_dtype
 from ortlab._capture.memory_recorder import MemoryRecorder
@@ -26,17 +34,7 @@ from ortlab._engine.memory_log import NEVER, SavedCopy
 from ortlab._engine.recompute.modules import ModuleTree
 from ortlab._engine.tape import Tape, tape_of
 
-from .fake_kernels import (
-    MOST_INTEGERS,
-    MOST_VALUES,
-    Answers,
-    FakeKernels,
-    Line,
-    NeedsAnswers,
-    TooLarge,
-    Trust,
-    users_line,
-)
+from .fake_kernels import MOST_INTEGERS, MOST_VALUES, Answers, FakeKernels, NeedsAnswers, TooLarge, Trust, answers_of
 from .quantized import PackedLinear, quantized_layers
 
 Forward = Callable[[MemoryRecorder, Any, Any], Any]  # calls one of the new models with args and kwargs
@@ -61,14 +59,15 @@ class FakeModel:
         self.host = providers.default().device if self.device == providers.ABSENT_GPU else self.device  # of the fakes
         self._is_moved = device is not None
         self.is_meta = any(each.is_meta for each in model.parameters())
-        self.autocast = _autocast_on(self.host) or (cuda_autocast_dtype() if self.device != self.host else None)
+        self.autocast = cuda_autocast_dtype() if self.device != self.host else None
+        if torch.is_autocast_enabled(self.host.type):
+            self.autocast = torch.get_autocast_dtype(self.host.type)
         self.computes_forward = False  # for a model that cannot run without the values of its activations
         self.trained: set[int] = set()  # the id of each fake weight that has got a gradient
         self._answers: Answers | None = {} if self.is_meta else None
         self.copies = {id(each): self._copy_of(each) for each in tensors}
-        self._originals = weakref.WeakValueDictionary(
-            {self.copies[id(each)].untyped_storage(): each for each in tensors}
-        )
+        by_storage = {self.copies[id(each)].untyped_storage(): each for each in tensors}
+        self._originals = weakref.WeakValueDictionary(by_storage)
         on_gpu = self.device.type == "cuda"
         stand_ins = {
             id(layer): PackedLinear(layer, kind, self.copies.get(id(layer.bias)), self.faker, self.host, on_gpu)
@@ -103,16 +102,11 @@ class FakeModel:
         return _copy_model(self.template, {id(each): each for each in self._weights})
 
     def rehearse(
-        self,
-        inputs: Inputs,
-        resizing: Resizing | None = None,
-        *,
-        forward: Forward | None = None,
-        with_backward: bool = True,
+        self, inputs: Inputs, resizing: Resizing, forward: Forward | None = None, with_backward: bool = True
     ) -> Tape:
         """A step. Without `forward`, it is one of plain PyTorch."""
-        step = functools.partial(self._rehearse, forward or self._in_pytorch, inputs, resizing or {}, with_backward)
-        with _leaving_no_trace(self.host):
+        step = functools.partial(self._rehearse, forward or self._in_pytorch, inputs, resizing, with_backward)
+        with _leaving_no_trace(self.host), fakes.without_idle_swaps():
             try:
                 return interrupts.deferring(step)
             except NeedsAnswers:
@@ -139,7 +133,10 @@ class FakeModel:
             torch.clear_autocast_cache()  # as at the end of the outermost block
             memory.forward_end = memory.now
             if with_backward and roots:
-                self._run_backward(roots, given, kernels.has_met_external)
+                # The user's own tensors must get no fake gradient, nor lose their graph.
+                own = [each for each in (*self.copies.values(), *named_inputs(given).values()) if each.requires_grad]
+                seeds = [torch.empty_like(each) for each in roots]
+                torch.autograd.backward(roots, seeds, inputs=own if kernels.has_met_external else None)
             return has_loss
 
         kernels = FakeKernels(self.faker, self._answers, assume, self._real_weight if self.computes_forward else None)
@@ -164,12 +161,6 @@ class FakeModel:
                 weight.grad = None
         tape = tape_of(recorder.call_log, self.modules.classes, self.modules.dtype)
         return replace(tape, device=self.device, has_loss=has_loss, assumptions=list(assumptions))
-
-    def _run_backward(self, roots: list[torch.Tensor], given: Inputs, has_met_external: bool) -> None:
-        """The user's own tensors must get no fake gradient, nor lose their graph."""
-        own = [each for each in (*self.copies.values(), *named_inputs(given).values()) if each.requires_grad]
-        seeds = [torch.empty_like(each) for each in roots]
-        torch.autograd.backward(roots, seeds, inputs=own if has_met_external else None)
 
     def _input(self, tensor: torch.Tensor, new_sizes: Mapping[int, int], kernels: FakeKernels) -> torch.Tensor:
         if id(tensor) in self.copies:
@@ -228,14 +219,13 @@ def _with_resized_lists(inputs: Inputs, resizing: Resizing) -> Inputs:
     return tuple(map(resized, inputs[0])), {name: resized(value) for name, value in inputs[1].items()}
 
 
-def _autocast_on(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+def _attributes_of(model: nn.Module) -> list[Any]:
+    return [each for module in modules.all_modules(model) for each in vars(module).values()]
 
 
 def _weights_of(model: nn.Module) -> list[torch.Tensor]:
     """Parameters, buffers, and tensors in plain attributes."""
-    attributes = [each for module in modules.all_modules(model) for each in vars(module).values()]
-    own = [each for each in attributes if isinstance(each, torch.Tensor | dict | list | tuple)]
+    own = [each for each in _attributes_of(model) if isinstance(each, torch.Tensor | dict | list | tuple)]
     return list({id(each): each for each in tensors_in(own)}.values())
 
 
@@ -262,37 +252,18 @@ def _copy_model(model: nn.Module, tensors: Mapping[int, Any]) -> nn.Module:
         try:
             return copy.deepcopy(model, dict(tensors))
         except (TypeError, RuntimeError, copy.Error):  # it holds a lock, a file or the like, which the copy must share
-            attributes = (each for module in modules.all_modules(model) for each in vars(module).values())
-            shared = {id(each): each for each in attributes if not _can_be_copied(each, model, tensors)}
+            memo = {**tensors, **{id(each): each for each in modules.all_modules(model)}}
+            own = [each for each in _attributes_of(model) if id(each) not in memo]
+            shared = {id(each): each for each in own if copied_if_possible(each, dict(memo)) is each}
             return copy.deepcopy(model, {**shared, **tensors})
 
 
-def _can_be_copied(value: Any, model: nn.Module, tensors: Mapping[int, torch.Tensor]) -> bool:
-    try:
-        copy.deepcopy(value, {**tensors, **{id(each): each for each in modules.all_modules(model)}})
-    except (TypeError, RuntimeError, copy.Error):
-        return False
-    return True
-
-
 def _answers_of_real_call(model: nn.Module, inputs: Inputs) -> Answers:
-    """Runs the forward pass once without gradients, on a copy that shares the parameters."""
-    answers: dict[Line, list[Any]] = {}
-
-    def observe(operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
-        result = operator(*args, **kwargs)
-        if operator is fakes.READ_SCALAR:
-            answers.setdefault(users_line(), []).append(result)
-        return result
-
-    tensors = {
-        id(each): each if isinstance(each, nn.Parameter) else each.detach().clone() for each in _weights_of(model)
-    }
-    copied = _copy_model(model, tensors)
+    """On a copy that shares the parameters."""
+    buffers = {id(each): each.detach().clone() for each in _weights_of(model) if not isinstance(each, nn.Parameter)}
+    copied = _copy_model(model, {id(each): each for each in _weights_of(model)} | buffers)
     args, kwargs = with_tensors(inputs, lambda each: each.detach().clone().requires_grad_(each.requires_grad))
-    with torch.no_grad():
-        dispatch.Watcher(observe).run(lambda: copied(*args, **kwargs))
-    return answers
+    return answers_of(lambda: copied(*args, **kwargs))
 
 
 @contextlib.contextmanager

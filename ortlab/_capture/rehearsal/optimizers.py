@@ -13,17 +13,17 @@ from torch.optim import Optimizer
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import copied_if_possible, leaves
 from ortlab._capture.memory_recorder import MemoryRecorder
-from ortlab._engine.forecast.timeline import OptimizerCost
+from ortlab._engine.forecast.timeline import UpdateCost
 from ortlab._engine.memory_log import NEVER, MemoryLog
 
 from .fake_kernels import FakeKernels, is_models_error
 from .fake_model import FakeModel
 
 
-def optimizer_cost(optimizers: Iterable[Optimizer], fake_model: FakeModel) -> OptimizerCost:
+def optimizer_cost(optimizers: Iterable[Optimizer], fake_model: FakeModel) -> UpdateCost:
     """Of these optimizers, which step one after another. Weights of other models that they train are left out."""
     costs = [_cost_on(_rehearse_step(each, fake_model)) for each in optimizers]
-    return OptimizerCost(sum(each.state for each in costs), max((each.scratch for each in costs), default=0))
+    return UpdateCost(sum(each.state for each in costs), max((each.scratch for each in costs), default=0))
 
 
 class AdamW8bit(Optimizer):
@@ -86,7 +86,7 @@ def _step(optimizer: Optimizer) -> None:
     optimizer.step()
 
 
-def _cost_on(memory: MemoryLog) -> OptimizerCost:
+def _cost_on(memory: MemoryLog) -> UpdateCost:
     state = 0
     changes = np.zeros(memory.now + 1)
     for buffer in memory.buffers:
@@ -96,7 +96,7 @@ def _cost_on(memory: MemoryLog) -> OptimizerCost:
         elif buffer.born >= 0:
             changes[buffer.born] += size
             changes[buffer.died] -= size
-    return OptimizerCost(round(state), round(changes.cumsum().max()))
+    return UpdateCost(round(state), round(changes.cumsum().max()))
 
 
 def optimizers_of(model: torch.nn.Module) -> list[Optimizer]:

@@ -15,7 +15,7 @@ from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
 from ortlab._engine import stopwatch
 from ortlab._engine.engine import Engine
 from ortlab._engine.forecast.forecast import Forecast
-from ortlab._engine.forecast.timeline import OptimizerCost
+from ortlab._engine.forecast.timeline import UpdateCost
 from ortlab._engine.recompute.solver import peak_problem
 from ortlab._engine.recompute.spec import LAYERS, OFF, Budget, Peak, RecomputeSpec
 from ortlab._step.units import format_bytes
@@ -50,7 +50,7 @@ class PeakPlanner:
         self._kind: object = None  # of the calls that the answers are for
         self._answers = LRUCache[Shapes, PeakAnswer](_MOST_KNOWN)
         self._rehearsal: WrapperRehearsal | None = None
-        self._optimizer: OptimizerCost | None = None
+        self._optimizer: UpdateCost | None = None
         self._has_shared_steps = False
         self._warned_of: Peak | None = None
 
@@ -145,7 +145,7 @@ class PeakPlanner:
     def _models_error(self, inputs: Inputs) -> str:
         """Why the plain model cannot be rehearsed either, or "". If the call itself is bad, it is about to say so."""
         try:
-            FakeModel(self._model).rehearse(inputs)
+            FakeModel(self._model).rehearse(inputs, resizing={})
         except Exception as error:
             return f"{type(error).__name__}: {first_line(error)}" if is_models_error(error) else ""
         return ""

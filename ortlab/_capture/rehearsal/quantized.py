@@ -22,9 +22,8 @@ def quantized_layers(model: nn.Module, weights: str | None) -> dict[nn.Module, s
     modules: list[Any] = list(model.modules())
     plain = [each for each in modules if weights and (type(each) is nn.Linear or type(each).__name__ == "Conv1D")]
     owners = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
-    head = (
-        (modules[0].get_output_embeddings() or plain[-1]) if plain and hasattr(model, "get_output_embeddings") else None
-    )
+    has_head = plain and hasattr(model, "get_output_embeddings")
+    head = (modules[0].get_output_embeddings() or plain[-1]) if has_head else None
     layers = [each for each in plain if owners[id(each.weight)] == 1 and each is not head]
     found = dict.fromkeys([each for each in layers if not each.weight.requires_grad] or layers, weights or "")
     for layer in (each for each in modules if isinstance(each, nn.Linear)):

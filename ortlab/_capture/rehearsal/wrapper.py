@@ -40,10 +40,11 @@ class WrapperRehearsal:
         if self.runs_in_ort:
             self._in_wrapper(inputs, resizing)
 
-    def rehearse(self, inputs: Inputs, resizing: Resizing) -> Tape:
+    def rehearse(self, inputs: Inputs, resizing: Resizing, heeds_handicaps: bool = False) -> Tape:
         if not self.runs_in_ort:  # its operators are PyTorch's, so there is no need to trace it
             with fakes.as_if_traced():
                 return self.fake_model.rehearse(inputs, resizing)
+        self._provider.heeds_handicaps = heeds_handicaps
         before = self._engine.graphs_traced
         tape = self._in_wrapper(inputs, resizing)
         # The tracer holds on to tensors that a later step frees at once.

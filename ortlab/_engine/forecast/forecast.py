@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver, Savings
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.region_solver import RegionSolver
 from ortlab._engine.recompute.spec import CHEAP, LAYERS, OFF, Budget, Peak, RecomputeSpec, depends_on_sizes
-from ortlab._engine.recompute.stash import Dataflow, Rebuilt
+from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import NOTHING, Use
 from ortlab._engine.run.variant import Variant
 from ortlab._engine.tape import Tape, TapeSizes
@@ -21,7 +22,7 @@ from ortlab._step.memory import Footprint
 from ortlab._step.plans import Checkpoints
 
 from .passes import RegionPasses
-from .timeline import NO_BUCKETS, Buckets, Lifetimes, OptimizerCost, Timeline, Way
+from .timeline import Lifetimes, Timeline, UpdateCost, Way
 
 _CHECK_SHARE = 0.25  # of the memory that backward takes besides the stash; an allowance
 _LEAST_STEP = 0.004  # of the stash, by which a budget is lowered on the way to a peak
@@ -58,18 +59,15 @@ class Outcome:
 class Forecast:
     """Made for one tape. If that has runs of regions, specs are for ORT; otherwise for PyTorch's checkpointing."""
 
-    def __init__(self, tape: Tape, way: Way, optimizer: OptimizerCost, buckets: Buckets = NO_BUCKETS) -> None:
+    def __init__(self, tape: Tape, way: Way, update: UpdateCost) -> None:
         self._tape = tape
         self._savings = Savings(tape)
         self._way = way
-        self._optimizer = optimizer
-        self._buckets = buckets
-        self._in_ort = any(each.region for each in tape.operations)
+        self._update = update
+        self._runs = {each.region.at: each.region for each in tape.operations if each.region}
         self._timelines: dict[Hashable, Timeline] = {}
-        self._variants: dict[Dataflow, Variant] = {}
         self._passes: dict[Hashable, RegionPasses] = {}
-        self._checkpoints: dict[Hashable, tuple[Checkpoints, str]] = {}  # what was chosen, and what is wrong with it
-        self._selections: dict[Hashable, tuple[list[Rebuilt], str]] = {}  # likewise
+        self._chosen: dict[Hashable, tuple[Any, str]] = {}  # a selection, and what is wrong with it
         self._use_of = functools.lru_cache(4096)(self._new_use)
         self._costs = functools.lru_cache(4096)(
             lambda variant, sizes: Costs(variant.flow.graph, variant.fragment.bind(sizes))
@@ -82,7 +80,7 @@ class Forecast:
             return self.outcome(self.spec_within(spec.limit, sizes), sizes)
         if size_class is None or depends_on_sizes(spec):
             size_class = sizes.nbytes.sum()
-        if self._in_ort:
+        if self._runs:
             return self._with_regions(spec, sizes, size_class)
         return self._with_checkpoints(spec, sizes, size_class)
 
@@ -106,56 +104,48 @@ class Forecast:
     def _with_checkpoints(self, spec: RecomputeSpec, sizes: TapeSizes, size_class: Hashable) -> Outcome:
         solver = CheckpointSolver(self._savings, sizes)
         key = spec, size_class
-        if key not in self._checkpoints:
+        if key not in self._chosen:
             chosen = solver.choose(spec)
-            self._checkpoints[key] = chosen, solver.problem(spec, chosen)
-        checkpoints, problem = self._checkpoints[key]
-        timeline = self._timeline(checkpoints, {})
+            self._chosen[key] = chosen, solver.problem(spec, chosen)
+        checkpoints, problem = self._chosen[key]
         stash = solver.stash_bytes(checkpoints)
         seconds = solver.extra_seconds(checkpoints)
-        return Outcome(timeline, sizes.nbytes, stash, seconds, problem, checkpoints)
+        return Outcome(self._timeline(checkpoints, {}), sizes.nbytes, stash, seconds, problem, checkpoints)
 
     def _with_regions(self, spec: RecomputeSpec, sizes: TapeSizes, size_class: Hashable) -> Outcome:
         runs = {at: self._with_buffers(at, sizes) for at in sizes.symbols}
-        uses = [use for at, use in runs.items() if self._is_differentiated(at)]
+        uses = [use for at, use in runs.items() if self._runs[at].backward_at is not None]
         solver = RegionSolver(uses)
         key = spec, size_class, tuple(use.flow for use in uses)
-        if key not in self._selections:
+        if key not in self._chosen:
             chosen = solver.choose(spec)
-            self._selections[key] = [chosen.get(use, NOTHING) for use in uses], solver.problem(spec, chosen)
-        choices, problem = self._selections[key]
+            self._chosen[key] = [chosen.get(use, NOTHING) for use in uses], solver.problem(spec, chosen)
+        choices, problem = self._chosen[key]
         selection = dict(zip(uses, choices, strict=True))
-        passes = {at: self._passes_of(use, selection.get(use, NOTHING)) for at, use in runs.items()}
+        passes = {at: self._passes_of(at, use, selection.get(use, NOTHING)) for at, use in runs.items()}
         nbytes = np.concatenate([sizes.nbytes, *(self._value_bytes(passes[at], runs[at].costs) for at in runs)])
         stash = solver.stash_bytes(selection)
         seconds = solver.extra_seconds(selection)
         return Outcome(self._timeline({}, passes), nbytes, stash, seconds, problem)
 
-    def _is_differentiated(self, at: int) -> bool:
-        run = self._tape.operations[at].region
-        return run is not None and run.backward_at is not None
-
-    def _new_use(self, at: int, symbols: tuple[int, ...]) -> Use:
-        run = self._tape.operations[at].region
-        assert run is not None
+    def _new_use(self, at: int, symbols: tuple[int, ...]) -> tuple[Use, Variant]:
+        run = self._runs[at]
         if isinstance(variant := run.variant_at(symbols), Fallback):
-            raise OrtlabError(
-                f"at these sizes {run.module or 'the model'} would stay in PyTorch, because {variant.reason}"
-            )
-        self._variants[variant.flow] = variant
-        return replace(Use.of(run.site, run.scope, symbols, variant.flow), costs=self._costs(variant, symbols))
+            module = run.module or "the model"
+            raise OrtlabError(f"at these sizes {module} would stay in PyTorch, because {variant.reason}")
+        return replace(Use.of(run.site, run.scope, symbols, variant.flow), costs=self._costs(variant, symbols)), variant
 
     def _with_buffers(self, at: int, sizes: TapeSizes) -> Use:
-        use = self._use_of(at, sizes.symbols[at])
+        use, _ = self._use_of(at, sizes.symbols[at])
         operation = self._tape.operations[at]
-        names = [*use.flow.inputs, use.flow.root(use.flow.joint.forward_outputs[0])]
+        names = [*use.flow.inputs, use.flow.result]
         visible = zip(names, [*operation.reads, operation.made[0]], strict=True)
         buffers = {name: (index, round(sizes.nbytes[index])) for name, index in visible if name not in use.weights}
         return replace(use, buffers=buffers)
 
-    def _passes_of(self, use: Use, rebuilt: Rebuilt) -> RegionPasses:
+    def _passes_of(self, at: int, use: Use, rebuilt: Rebuilt) -> RegionPasses:
         """The form of the products, and where backward is split, change only slowly with the sizes."""
-        variant = self._variants[use.flow]
+        _, variant = self._use_of(at, use.sizes)
         key = variant, rebuilt, round(math.log(math.prod(use.sizes), 4))
         if key not in self._passes:
             self._passes[key] = RegionPasses(variant, rebuilt, use.costs)
@@ -164,6 +154,6 @@ class Forecast:
     def _timeline(self, checkpoints: Checkpoints, passes: dict[int, RegionPasses]) -> Timeline:
         key = frozenset(checkpoints.items()), tuple(passes.values())
         if key not in self._timelines:
-            lifetimes = Lifetimes(self._savings, checkpoints, passes, self._way).all()
-            self._timelines[key] = Timeline(self._tape, lifetimes, self._optimizer, self._buckets)
+            lifetimes = Lifetimes(self._savings, checkpoints, passes, self._way).all
+            self._timelines[key] = Timeline(self._tape, lifetimes, self._update)
         return self._timelines[key]

@@ -6,6 +6,7 @@ Operation `i` runs from `i + 0.5` to `i + 1`. What a checkpoint repeats just bef
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -19,31 +20,23 @@ from ortlab._step.plans import Checkpoints
 
 from .passes import RegionPasses, Stay
 
-_KINDS: tuple[MemoryPart, ...] = get_args(MemoryPart)
 _CUDA_GRANULE = 512  # bytes, of which PyTorch's allocator hands out whole multiples
 _NEAR_TIE = 0.97  # of the peak
 # How a step is run: as it is written, with plain checkpoints around its blocks, or by a wrapper.
 Way = Literal["pytorch", "checkpoint", "traced"]
 
 
-class OptimizerCost(NamedTuple):
-    """In bytes. Neither depends on the batch."""
+class UpdateCost(NamedTuple):
+    """The bytes that the optimizer and DDP need. None depends on the batch."""
 
     state: int = 0
-    scratch: int = 0  # the most that a step needs besides
+    scratch: int = 0  # the most that the optimizer's step needs besides
+    buckets: int = 0  # DDP's own copy of the gradients
+    are_gradients_in_buckets: bool = False  # each is moved there as soon as it is made
 
 
-class Buckets(NamedTuple):
-    """DDP's own copy of the gradients."""
-
-    nbytes: int = 0
-    hold_gradients: bool = False  # each gradient is moved into its bucket as soon as it is made
-
-
-NO_BUCKETS = Buckets()
-
-
-class Lifetime(NamedTuple):
+@dataclass(slots=True)
+class Lifetime:
     """One allocation."""
 
     start: float
@@ -62,15 +55,15 @@ class Lifetimes:
     ) -> None:
         tape = self._tape = savings.tape
         self._savings = savings
-        self._others = list[Lifetime]()
-        self._starts = [each.born + 0.5 for each in tape.buffers]
-        self._python_ends = [float(min(each.died, len(tape.operations) + 1)) for each in tape.buffers]
-        if way == "traced":
-            self._free_after_last_use()
-        self._ends = list(self._python_ends)
-        self._kinds = [each.kind for each in tape.buffers]
-        self._modules = [tape.operations[each.born].module if each.born >= 0 else "" for each in tape.buffers]
-        self._in_arena: set[int] = set()
+        self.all: list[Lifetime] = []  # those of the tape's buffers come first
+        for at, buffer in enumerate(tape.buffers):
+            end = min(buffer.died, len(tape.operations) + 1)
+            # Python keeps a local variable until its function returns, and a traced graph does not.
+            if way == "traced" and buffer.born >= 0 and buffer.died < tape.forward_end:
+                end = min(buffer.died, max(buffer.born, buffer.last_read) + 1)
+            module = tape.operations[buffer.born].module if buffer.born >= 0 else ""
+            self.all.append(Lifetime(buffer.born + 0.5, end, at, buffer.kind, module))
+        self._python_ends = [each.end for each in self.all]
         rebuilt = savings.calls_under(checkpoints)
         dropped = {at for call, _ in rebuilt for at in call.saves}
         if way == "checkpoint":
@@ -86,24 +79,11 @@ class Lifetimes:
             self._run_region(at, each, first_source)
             first_source += len(each.forward) + len(each.backward)
 
-    def all(self) -> list[Lifetime]:
-        columns = zip(self._starts, self._ends, self._kinds, self._modules, strict=True)
-        own = (
-            Lifetime(start, end, at, kind, module, at in self._in_arena)
-            for at, (start, end, kind, module) in enumerate(columns)
-        )
-        return [*own, *self._others]
-
     def _hold(self, buffer: int, until: float) -> None:
-        self._ends[buffer] = max(self._ends[buffer], until)
-        if self._kinds[buffer] == "scratch":
-            self._kinds[buffer] = "activations"
-
-    def _free_after_last_use(self) -> None:
-        """Python keeps a local variable until its function returns, and a traced graph does not."""
-        for at, buffer in enumerate(self._tape.buffers):
-            if buffer.born >= 0 and buffer.died < self._tape.forward_end:
-                self._python_ends[at] = min(buffer.died, max(buffer.born, buffer.last_read) + 1)
+        lifetime = self.all[buffer]
+        lifetime.end = max(lifetime.end, until)
+        if lifetime.kind == "scratch":
+            lifetime.kind = "activations"
 
     def _drop_cache(self, call: ModuleCall) -> None:
         """A checkpointed block must not fill a key-value cache, so what nothing outside it reads goes at its end."""
@@ -111,7 +91,7 @@ class Lifetimes:
             for index in self._tape.operations[at].made:
                 buffer = self._tape.buffers[index]
                 if at < buffer.last_read < call.operations.stop and buffer.died <= self._tape.forward_end:
-                    self._ends[index] = min(self._ends[index], call.operations.stop)
+                    self.all[index].end = min(self.all[index].end, call.operations.stop)
 
     def _rebuild(self, call: ModuleCall, keeps_products: bool) -> None:
         tape = self._tape
@@ -142,7 +122,7 @@ class Lifetimes:
                     self._hold(buffer, end if at in repeated else last_release)
                 elif at in repeated and not (keeps_products and operation.flops):
                     kind: MemoryPart = "activations" if buffer in released else "scratch"
-                    self._others.append(Lifetime(time_of(at), end, buffer, kind, operation.module))
+                    self.all.append(Lifetime(time_of(at), end, buffer, kind, operation.module))
 
     def _run_region(self, at: int, passes: RegionPasses, first_source: int) -> None:
         tape = self._tape
@@ -154,28 +134,24 @@ class Lifetimes:
         inputs = dict(zip(passes.flow.inputs, operation.reads, strict=True))
         visible = inputs | {halves.forward.outputs[0]: result}
         back = run.backward_at
-        end_of_stash = self._ends[token] if back is None else back + 1
+        end_of_stash = self.all[token].end if back is None else back + 1
 
         def add(stay: Stay, now: int, buffer: int | None, end: float | None = None) -> None:
             assert stay.node is not None
             start = now + 0.5 + stay.start / 2
             module = run.modules[stay.node.place.call]
+            in_arena = not stay.node.handover
             if buffer is not None:
-                self._starts[buffer] = start
-                self._modules[buffer] = module
-                if not stay.node.handover:
-                    self._in_arena.add(buffer)
+                self.all[buffer] = replace(self.all[buffer], start=start, module=module, in_arena=in_arena)
                 return
             kind: MemoryPart = "activations" if end or stay.node.place.recomputed else "scratch"
             end = end or now + 0.5 + stay.end / 2
-            self._others.append(Lifetime(start, end, first_source + stay.place, kind, module, not stay.node.handover))
+            self.all.append(Lifetime(start, end, first_source + stay.place, kind, module, in_arena))
 
         for name in itertools.compress(inputs, run.are_copied):
-            reading = [at, back] if name in halves.backward.inputs and back else [at]
-            self._others += [
-                Lifetime(now + 0.5, now + 1, first_source + passes.forward[name].place, "scratch", run.module)
-                for now in reading
-            ]
+            source = first_source + passes.forward[name].place
+            for now in [at, back] if name in halves.backward.inputs and back else [at]:
+                self.all.append(Lifetime(now + 0.5, now + 1, source, "scratch", run.module))
         stash = halves.stash if passes.backward else ()
         for name in visible.keys() & stash:
             self._hold(visible[name], end_of_stash)
@@ -194,25 +170,30 @@ class Lifetimes:
 class Timeline:
     """The order of allocations under one recompute choice. Any sizes can be put in."""
 
-    def __init__(self, tape: Tape, lifetimes: Sequence[Lifetime], optimizer: OptimizerCost, buckets: Buckets) -> None:
-        if buckets.hold_gradients:
-            lifetimes = [each._replace(end=each.start + 1) if each.kind == "gradients" else each for each in lifetimes]
-        self._buckets = buckets.nbytes
-        self._optimizer = optimizer
-        self._forward_end = tape.forward_end
+    def __init__(self, tape: Tape, lifetimes: Sequence[Lifetime], update: UpdateCost) -> None:
+        for each in lifetimes:
+            if update.are_gradients_in_buckets and each.kind == "gradients":
+                each.end = each.start + 1
+        self._update = update
         self._granule = _CUDA_GRANULE if tape.device.type == "cuda" else 1
         self._provider = providers.for_device(tape.device)
-        starts, ends, sources, kinds, self._modules, in_arena = zip(*lifetimes, strict=True)
+        starts = [each.start for each in lifetimes]
         self._times = np.unique([*starts, len(tape.operations) + 0.5])  # the last is the optimizer's
+        self._forward_end = int(np.searchsorted(self._times, tape.forward_end))
         # For each allocation: the first moment at which it is there, and the first at which it is gone.
         self._first = np.searchsorted(self._times, starts)
-        self._past = np.maximum(self._first, np.searchsorted(self._times, ends))
-        self._sources = np.array(sources)
-        self._in_arena = np.array(in_arena)
-        self._kinds = np.array([_KINDS.index(kind) for kind in kinds])
-        self._arena_buffers = np.flatnonzero(self._in_arena & (self._first < self._past))
-        self._arena_events = _events(self._first[self._arena_buffers], self._past[self._arena_buffers])
+        self._past = np.maximum(self._first, np.searchsorted(self._times, [each.end for each in lifetimes]))
+        self._sources = np.array([each.source for each in lifetimes])
+        self._in_arena = np.array([each.in_arena for each in lifetimes])
+        self._kinds = np.array([each.kind for each in lifetimes])
+        self._modules = [each.module for each in lifetimes]
         self._running = dict(zip(self._first.tolist(), self._modules, strict=True))
+
+    def _events(self, chosen: np.ndarray) -> list[int]:
+        """Of these allocations, as a provider takes them. At one moment, what is freed comes before what is made."""
+        indices = np.flatnonzero(chosen & (self._first < self._past))
+        order = np.argsort(np.concatenate([self._past[indices], self._first[indices]]), kind="stable")
+        return np.concatenate([~indices, indices])[order].tolist()
 
     def _allocated(self, nbytes: np.ndarray) -> np.ndarray:
         return np.ceil(nbytes[self._sources] / self._granule) * self._granule
@@ -225,13 +206,19 @@ class Timeline:
     def _in_use(self, nbytes: np.ndarray) -> np.ndarray:
         """ORT's arena keeps what it has freed, so in a running loop it always holds the most that it ever does."""
         sizes = self._allocated(nbytes)
-        arena = self._provider.arena_bytes(self._arena_events, sizes[self._arena_buffers].tolist())
-        used = self._alive(sizes * ~self._in_arena) + arena + self._optimizer.state + self._buckets
-        used[-1] += self._optimizer.scratch
+        arena = self._provider.arena_bytes(self._events(self._in_arena), sizes.tolist())
+        used = self._alive(sizes * ~self._in_arena) + arena + self._update.state + self._update.buckets
+        used[-1] += self._update.scratch
         return used
 
+    def malloc_gaps(self, nbytes: np.ndarray, unused_heap: int) -> int:
+        sizes = self._allocated(nbytes).astype(int)
+        events = self._events(~self._in_arena & (self._kinds != "weights") & (sizes > 0))
+        in_forward = self._first < self._forward_end
+        return self._provider.malloc_gaps(events, sizes.tolist(), in_forward.tolist(), unused_heap)
+
     def between_steps(self, nbytes: np.ndarray) -> float:
-        return self._allocated(nbytes)[self._kinds == _KINDS.index("weights")].sum() + self._optimizer.state
+        return self._allocated(nbytes)[self._kinds == "weights"].sum() + self._update.state
 
     def peak(self, nbytes: np.ndarray) -> int:
         return round(self._in_use(nbytes).max())
@@ -239,21 +226,20 @@ class Timeline:
     def footprint(self, nbytes: np.ndarray) -> Footprint:
         sizes = self._allocated(nbytes)
         used = self._in_use(nbytes)
-        parts = {kind: self._alive(sizes * (self._kinds == at)) for at, kind in enumerate(_KINDS)}
+        parts = {kind: self._alive(sizes * (self._kinds == kind)) for kind in get_args(MemoryPart)}
         gradients = parts["gradients"].copy()
-        parts["gradients"] += self._buckets
-        parts["optimizer"] += self._optimizer.state
-        parts["scratch"][-1] += self._optimizer.scratch
+        parts["gradients"] += self._update.buckets
+        parts["optimizer"] += self._update.state
+        parts["scratch"][-1] += self._update.scratch
         # Where the arena's own peak sets the total, many moments tie. The fullest is the one to name.
         at = int(np.where(used >= _NEAR_TIE * used.max(), sum(parts.values()), 0).argmax())
         at_peak = {kind: round(part[at]) for kind, part in parts.items()}
         at_peak["scratch"] += round(used.max()) - sum(at_peak.values())
         holders: Counter[str] = Counter()
-        is_passing = np.isin(self._kinds, [_KINDS.index("activations"), _KINDS.index("scratch")])
+        is_passing = np.isin(self._kinds, ["activations", "scratch"])
         for index in np.flatnonzero((self._first <= at) & (at < self._past) & is_passing):
             holders[self._modules[index]] += round(sizes[index])
-        forward_end = int(np.searchsorted(self._times, self._forward_end))
-        moment: PeakMoment = "forward" if at < forward_end else "backward"
+        moment: PeakMoment = "forward" if at < self._forward_end else "backward"
         if at == len(used) - 1:
             moment = "update"
         return Footprint(
@@ -263,13 +249,6 @@ class Timeline:
             holders=dict(holders.most_common()),
             course={kind: part.tolist() for kind, part in parts.items()},
             peak_at=at,
-            forward_end=forward_end,
+            forward_end=self._forward_end,
             accumulating=round((used - gradients).max() + gradients[-1]),
         )
-
-
-def _events(first: np.ndarray, past: np.ndarray) -> list[int]:
-    """In the form that `arena_bytes` takes. At one moment, what is freed comes before what is allocated."""
-    indices = np.arange(len(first))
-    order = np.argsort(np.concatenate([past, first]), kind="stable")
-    return np.concatenate([~indices, indices])[order].tolist()

@@ -112,6 +112,10 @@ class Provider(GraphTarget):
         """What its sessions hold in a running loop. An event is the index of a size to allocate, or its complement."""
         return max(itertools.accumulate(sizes[at] if at >= 0 else -sizes[~at] for at in events), default=0)
 
+    def malloc_gaps(self, events: Sequence[int], sizes: list[int], in_forward: list[bool], unused_heap: int) -> int:
+        """Likewise, what glibc holds beyond PyTorch's live tensors."""
+        return 0
+
     def workspaces(self, name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
         """What one of PyTorch's kernels allocates for itself on this device, in the dtype of its first argument."""
         if not name.endswith(("flash_attention_backward", "efficient_attention_backward")):

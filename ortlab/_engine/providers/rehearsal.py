@@ -9,7 +9,7 @@ import torch
 from ortlab._base.torch_internals import fakes
 from ortlab._engine import providers
 from ortlab._engine.call_log import CallLog
-from ortlab._engine.fallback import Fallback
+from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import OpLog
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.run.program import GraphCall
@@ -32,6 +32,7 @@ class RehearsalProvider(Provider):
         self._chosen = chosen
         self._faker = faker
         self.step_log = CallLog()  # of the step that is being rehearsed
+        self.heeds_handicaps = False
 
     def builds_for(self, fragment: Fragment) -> Provider:
         return providers.place(fragment, self._chosen).provider
@@ -47,6 +48,8 @@ class RehearsalProvider(Provider):
         variant = variant_at(sizes)
         if isinstance(variant, Fallback):
             return region.in_pytorch(inputs, sizes, call_log, variant)
+        if self.heeds_handicaps and (handicap := variant.provider.handicap(variant.fragment)):
+            return region.in_pytorch(inputs, sizes, call_log, Fallback(Cause.SPEED, handicap))
         # Python may read what is computed from ids and masks alone, so that keeps its values.
         is_known = not (any(map(fakes.is_fake, inputs)) or variant.fragment.metas[-1].dtype.is_floating_point)
         if is_known or 0 in variant.sized(sizes).result_shape:

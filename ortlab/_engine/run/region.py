@@ -21,7 +21,6 @@ from ortlab._engine.options import Options
 from ortlab._engine.origins import Scope
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.providers.base import Placement
-from ortlab._engine.recompute.spec import OFF
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.rows.backward import Skipping
@@ -139,8 +138,7 @@ class Region:
         site: Site,
         scope: Scope,
     ) -> tuple[torch.Tensor, RegionRun] | Fallback:
-        is_asked_for = options.provider and not self.provider.must_be_named
-        if self._handicap and not (is_asked_for or options.strict or options.fast or options.recompute != OFF):
+        if self._handicap and options.heeds_handicap_of(self.provider):
             providers.recommend_for_handicap(self.provider)
             return Fallback(Cause.SPEED, self._handicap)
         built = self._find(wanted_inputs(inputs), sizes, options, call_log)

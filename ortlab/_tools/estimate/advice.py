@@ -1,18 +1,16 @@
 """Says in words what to choose, and what would help if nothing fits."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from ortlab._step.memory import Footprint, SettingRow
 from ortlab._step.units import format_bytes, format_seconds
 
-from .peaks import PredictedPeaks
-from .prediction import largest_within
+from .peaks import PredictedPeaks, largest_within
+from .prediction import Predictor
 
 _MOSTLY_FROZEN = 0.1  # of the weights are trainable
 _LORA_SHARE = 0.01  # of the gradients and optimizer state remains
@@ -27,42 +25,32 @@ class Advice(NamedTuple):
     code: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class WeightSizes:
-    """What the advice needs to know of a model's parameters."""
-
-    trainable_share: float
-    itemsize: float  # on average
-    gathered: int  # the bytes that FSDP2 holds whole: what is in no block, and two blocks
-
-    @classmethod
-    def of(cls, model: torch.nn.Module, blocks: Sequence[str]) -> "WeightSizes":
-        weights = list(model.parameters())
-        total = sum(each.nbytes for each in weights)
-        count = sum(each.numel() for each in weights)
-        in_blocks = [sum(each.nbytes for each in model.get_submodule(path).parameters()) for path in blocks]
-        trainable = sum(each.nbytes for each in weights if each.requires_grad)
-        gathered = max(0, total - sum(in_blocks)) + 2 * max(in_blocks, default=0)
-        return cls(trainable / max(total, 1), total / max(count, 1), gathered)
-
-
-def advise(estimate: PredictedPeaks, weights: WeightSizes, longest: int | None) -> list[Advice]:
-    assert estimate.room is not None and estimate.within is not None
+def advise(estimate: PredictedPeaks, predictor: Predictor) -> list[Advice]:
+    if estimate.room is None or estimate.within is None:
+        return []
     if not estimate.room:
         return [Advice(f"Nothing fits: what is outside the count takes all of {format_bytes(estimate.within)}.")]
-    if (choice := estimate.choice) is None:
-        return _ways_out(estimate, weights, estimate.room)
+    if estimate.choice:
+        advice = list(_what_to_choose(estimate, estimate.choice, predictor.call.longest))
+    else:
+        advice = list(_ways_out(estimate, predictor, estimate.room))
+    if any(row.gaps for row in estimate.rows):
+        text = "The gaps are memory that glibc's malloc keeps. To fit more, start Python or Jupyter with"
+        advice.append(Advice(f"{text} MALLOC_MMAP_THRESHOLD_=1048576, which prevents them, and estimate again."))
+    return advice
+
+
+def _what_to_choose(estimate: PredictedPeaks, choice: SettingRow, longest: int | None) -> Iterator[Advice]:
     cost = "with nothing rebuilt"
     if choice.extra_seconds:
         cost = f"for about {format_seconds(choice.extra_seconds)} more a step"
     text = f"Choose {estimate.label(choice.setting)}: this call fits {cost}{_reach(choice, longest, ', up to')}."
-    advice = [Advice(text, choice.code)]
+    yield Advice(text, choice.code)
     furthest = max(estimate.rows, key=lambda row: (row.largest_batch or 0, row.largest_length or 0, -row.extra_seconds))
     reaches = (furthest.largest_batch, choice.largest_batch), (furthest.largest_length, choice.largest_length)
     if any(more and more >= _WORTH_A_WORD * (less or 0) for more, less in reaches):
         text = f"For more, choose {estimate.label(furthest.setting)}{_reach(furthest, longest, ': up to')}."
-        advice.append(Advice(text, furthest.code))
-    return advice
+        yield Advice(text, furthest.code)
 
 
 def _reach(row: SettingRow, longest: int | None, opening: str) -> str:
@@ -74,18 +62,20 @@ def _reach(row: SettingRow, longest: int | None, opening: str) -> str:
     return f"{opening} {' or '.join(sizes)}" if sizes else ""
 
 
-def _ways_out(estimate: PredictedPeaks, weights: WeightSizes, room: int) -> list[Advice]:
-    best = min(estimate.rows, key=lambda row: row.peak)
+def _ways_out(estimate: PredictedPeaks, predictor: Predictor, room: int) -> Iterator[Advice]:
+    best = min(estimate.rows, key=lambda row: row.peak + row.gaps)
     part, size = max(best.parts.items(), key=lambda pair: pair[1])
-    opening = (
-        f"Nothing fits this call. The lowest peak is {format_bytes(best.peak)}, with {estimate.label(best.setting)}, "
-        f"and its largest part is {_PART_NAMES.get(part, f'the {part}')}: {format_bytes(size)}."
+    gaps = f" and {format_bytes(best.gaps)} of gaps" if best.gaps else ""
+    yield Advice(
+        f"Nothing fits this call. The lowest peak is {format_bytes(best.peak)}{gaps}, with "
+        f"{estimate.label(best.setting)}, and its largest part is {_PART_NAMES.get(part, f'the {part}')}: "
+        f"{format_bytes(size)}."
     )
+    yield from _smaller_steps(estimate, predictor, best, room)
     # Where the optimizer's step sets the peak, all settings tie. With less to train, their activations decide.
-    footprints = {row.setting: estimate.footprint(row.setting) for row in estimate.rows}
+    footprints = {setting: estimate.footprint(setting) for setting in predictor.settings}
     leanest = min(footprints, key=lambda setting: _most_passing(footprints[setting]))
-    smaller_model = _smaller_model(estimate.label(leanest), footprints[leanest], weights, room)
-    return [Advice(opening), *_smaller_steps(estimate, best, room), *smaller_model]
+    yield from _smaller_model(predictor, estimate.label(leanest), footprints[leanest], room)
 
 
 def _most_passing(footprint: Footprint) -> float:
@@ -93,53 +83,48 @@ def _most_passing(footprint: Footprint) -> float:
     return np.add(footprint.course["activations"], footprint.course["scratch"])[:-1].max()
 
 
-def _smaller_steps(estimate: PredictedPeaks, best: SettingRow, room: int) -> list[Advice]:
-    advice = []
+def _smaller_steps(estimate: PredictedPeaks, predictor: Predictor, best: SettingRow, room: int) -> Iterator[Advice]:
+    def accumulating(batch: int) -> int:
+        outcome = predictor.outcome(best.setting, batch)
+        return outcome.footprint.accumulating + estimate.gaps_of(outcome)
+
+    label = estimate.label(best.setting)
     if (batch := estimate.batch) and batch > 1:
-        part = largest_within(lambda each: estimate.footprint(best.setting, batch=each).accumulating, room, 1, batch)
-        if part:
+        if part := largest_within(accumulating, room, 1, batch):
             turns = math.ceil(batch / part)
             split = f"{turns} batches of {math.ceil(batch / turns)}"
-            text = f"Accumulation fits: sum the gradients of {split}, with {estimate.label(best.setting)}."
-            advice.append(Advice(text, best.code))
+            yield Advice(f"Accumulation fits: sum the gradients of {split}, with {label}.", best.code)
         elif best.largest_batch:
-            advice.append(
-                Advice(
-                    f"Batch {best.largest_batch} fits with {estimate.label(best.setting)}, without accumulation.",
-                    best.code,
-                )
-            )
+            yield Advice(f"Batch {best.largest_batch} fits with {label}, without accumulation.", best.code)
         else:
-            advice.append(Advice("Accumulation does not help: batch 1 does not fit either."))
+            yield Advice("Accumulation does not help: batch 1 does not fit either.")
     if best.largest_length:
-        advice.append(
-            Advice(
-                f"At this batch, a length of up to {best.largest_length:,} fits with {estimate.label(best.setting)}."
-            )
-        )
-    return advice
+        yield Advice(f"At this batch, a length of up to {best.largest_length:,} fits with {label}.")
 
 
-def _smaller_model(setting: str, footprint: Footprint, weights: WeightSizes, room: int) -> list[Advice]:
+def _smaller_model(predictor: Predictor, setting: str, footprint: Footprint, room: int) -> Iterator[Advice]:
     """Rough figures: each scales the parts of this step, and none is rehearsed."""
-    course = footprint.course
+    model = predictor.fake_model.template
+    total = max(1, sum(each.nbytes for each in model.parameters()))
+    trainable_share = sum(each.nbytes for each in model.parameters() if each.requires_grad) / total
+    halving = 2 * sum(each.numel() for each in model.parameters()) / total
     passing = _most_passing(footprint)
-    held = max(course["weights"])
-    trained = max(course["gradients"]) + max(course["optimizer"])
+    held = max(footprint.course["weights"])
+    trained = max(footprint.course["gradients"]) + max(footprint.course["optimizer"])
     with_lora = held + passing + _LORA_SHARE * trained
-    halving = 2 / weights.itemsize
-    ways = {"LoRA": with_lora} if weights.trainable_share > _MOSTLY_FROZEN else {}
-    if halving < 0.75:
+    ways = {"LoRA": with_lora} if trainable_share > _MOSTLY_FROZEN else {}
+    if 0 < halving < 0.75:
         ways["Half precision (bfloat16 weights)"] = halving * footprint.peak
         if "LoRA" in ways and min(ways.values()) > room:
             ways["LoRA in half precision"] = halving * with_lora
-    advice = []
     for way, peak in ways.items():
         verdict = "fits" if peak <= room else "is still too much"
-        advice.append(Advice(f"{way} would need about {format_bytes(peak)} with {setting}, which {verdict}."))
-    unsharded = passing + weights.gathered * (1 + weights.trainable_share)
-    if unsharded >= room:
-        return [*advice, Advice(f"Sharding alone does not help: each rank would still need {format_bytes(unsharded)}.")]
-    ranks = max(2, math.ceil((held + trained) / (room - unsharded)))
-    text = f"Sharding with FSDP2 would fit over about {ranks} ranks, each with this batch, limit and {setting}."
-    return [*advice, Advice(text)]
+        yield Advice(f"{way} would need about {format_bytes(peak)} with {setting}, which {verdict}.")
+    # FSDP2 holds whole what is in no block, and two blocks.
+    blocks = [sum(each.nbytes for each in model.get_submodule(path).parameters()) for path in predictor.blocks]
+    gathered = max(0, total - sum(blocks)) + 2 * max(blocks, default=0)
+    if (unsharded := passing + gathered * (1 + trainable_share)) >= room:
+        yield Advice(f"Sharding alone does not help: each rank would still need {format_bytes(unsharded)}.")
+    else:
+        ranks = max(2, math.ceil((held + trained) / (room - unsharded)))
+        yield Advice(f"Sharding with FSDP2 would fit over about {ranks} ranks, each with this batch and {setting}.")

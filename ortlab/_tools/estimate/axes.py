@@ -24,7 +24,10 @@ class InputAxis:
         return f"axis {self.places[0][2]} of {', '.join(names)}"
 
 
-def resizing(*changes: tuple[InputAxis | None, int]) -> Resizing:
+Change = tuple[InputAxis | None, int]  # an axis and its new size
+
+
+def resizing(*changes: Change) -> Resizing:
     found: dict[int, dict[int, int]] = {}
     for axis, size in changes:
         for _, identity, at in axis.places if axis else ():

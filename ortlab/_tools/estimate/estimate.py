@@ -22,9 +22,9 @@ from ortlab._engine.recompute.spec import parse_size
 from ortlab._tools.arguments import given_inputs, plain_model
 from ortlab._tools.views.document import Displayable, Document, Figures
 
-from .advice import WeightSizes, advise
-from .allowance import Allowance, allowance_for
-from .peaks import PredictedPeaks, settings_of
+from .advice import Advice, advise
+from .allowance import allowance_for
+from .peaks import PredictedPeaks
 from .prediction import Predictor
 from .summary import assumptions_in_words, document_of
 
@@ -62,14 +62,7 @@ def estimate(
 
 
 def estimate_for_variable(
-    variable: str,
-    model: torch.nn.Module,
-    args: Any,
-    kwargs: Any,
-    optimizer: Any,
-    within: Any,
-    device: Any,
-    weights: Any,
+    variable: str, model: Any, args: Any, kwargs: Any, optimizer: Any, within: Any, device: Any, weights: Any
 ) -> "Estimate":
     """The lines of code in the result call the model by this name."""
     if ddp := model if isinstance(model, DistributedDataParallel) else None:
@@ -86,7 +79,6 @@ def estimate_for_variable(
     if weights and not fake_model.quantized:
         raise ValueError(f"{type(plain).__name__} has no linear layer that weights={weights!r} would quantize")
     predictor = Predictor(fake_model, inputs, options, optimizers, ddp)
-    settings_of(predictor)  # loads the solvers, whose memory is part of the allowance
     allowance = None if limit is None else allowance_for(plain, optimizers, fake_model.device, limit)
     return Estimate(plain, predictor, allowance, variable, is_wrapped(model))
 
@@ -110,29 +102,20 @@ class Estimate(Displayable, PredictedPeaks):
     are the call's, or None if it has no such axis. `assumptions` names what the figures take for granted.
     """
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        predictor: Predictor,
-        allowance: Allowance | None,
-        variable: str,
-        is_wrapped: bool,
-    ) -> None:
-        super().__init__(model, predictor, allowance, variable, is_wrapped)
-        self.advice = []
-        self.assumptions = assumptions_in_words(predictor)
-        if allowance:
-            self.advice = advise(
-                self, WeightSizes.of(predictor.fake_model.template, predictor.blocks), predictor.longest
-            )
-            self.assumptions.append(str(allowance))
+    @functools.cached_property
+    def advice(self) -> list[Advice]:
+        return advise(self, self._predictor)
+
+    @functools.cached_property
+    def assumptions(self) -> list[str]:
+        return assumptions_in_words(self._predictor, self._allowance)
 
     @functools.cached_property
     def figures(self) -> dict[str, "Figure"]:
         """Matplotlib figures: the peak against "batch" and "length", and the "timeline" of a step."""
         from .plots import draw_all
 
-        return draw_all(self, lambda setting, **sizes: self._at(setting, **sizes).peak, self._predictor.longest)
+        return draw_all(self, self._predictor)
 
     def _document(self) -> Document:
         return document_of(self, self.advice, self.assumptions, Figures(lambda: self.figures.values()))
@@ -143,9 +126,7 @@ def _inputs(model: torch.nn.Module, args: Any, kwargs: Any) -> Inputs:
         return inputs
     if is_wrapped(model) and (last := state_of(model).last_inputs):
         return last
-    raise ValueError(
-        "an estimate needs a call of the model, such as estimate(model, (x, y)) or %ort_estimate model(x, y)"
-    )
+    raise ValueError("an estimate needs a call of the model, as in estimate(model, (x, y)) or %ort_estimate model(x)")
 
 
 def _optimizers(given: Any, model: torch.nn.Module) -> list[Optimizer]:

@@ -1,8 +1,10 @@
 """The figures of an estimate: each setting's peak, its largest sizes within the limit, and the code that sets it."""
 
 import itertools
+import math
 import operator
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,14 +18,12 @@ from ortlab._engine.recompute.spec import Budget, Peak, PlanList, check_patterns
 from ortlab._step.memory import Footprint, SettingRow
 from ortlab._step.plans import Checkpoints
 
-from .allowance import Allowance, malloc_keeps_gaps
-from .prediction import LONGEST, PLAIN_SETTINGS, Predictor, checkpointed_by_transformers, largest_within, parse_setting
+from .allowance import Allowance
+from .prediction import LONGEST, PLAIN_SETTINGS, Predictor, checkpointed_by_transformers, parse_setting
 
 _NEARLY_FULL = 0.94  # of the room
 _LARGEST_SIZE = 1 << 30
-_RETURNING_FREED_MEMORY = """\
-import ctypes
-ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD, or glibc would keep what a step frees"""
+_SECANTS = 8  # after which a search halves its range
 
 
 class PredictedPeaks:
@@ -33,24 +33,24 @@ class PredictedPeaks:
         self, model: torch.nn.Module, predictor: Predictor, allowance: Allowance | None, variable: str, is_wrapped: bool
     ) -> None:
         self.model = type(model).__name__
-        self.batch = predictor.batch.size if predictor.batch else None
-        self.length = predictor.length.size if predictor.length else None
+        self.batch = predictor.call.batch.size if predictor.call.batch else None
+        self.length = predictor.call.length.size if predictor.call.length else None
         self.within = allowance.limit if allowance else None
         self.room = allowance.room if allowance else None  # the largest peak that fits
-        self._predictor = predictor
-        self._classes = module_classes(model)
         self.device = predictor.fake_model.device.type
-        settings = settings_of(predictor)
-        reach = {axis: self._reach(settings, axis) for axis in ("batch", "length")}
-
-        def code(setting: str) -> str:
-            for_malloc = malloc_keeps_gaps(predictor.fake_model.device) and (setting == "checkpoint" or bool(allowance))
-            checkpoints = None if predictor.uses_wrapper or setting in PLAIN_SETTINGS else self._at(setting).checkpoints
-            return code_for(setting, model, variable, is_wrapped, for_malloc, checkpoints)
-
-        self.rows = [
-            self._row(each, code(each), reach["batch"].get(each), reach["length"].get(each)) for each in settings
-        ]
+        self._predictor = predictor
+        self._allowance = allowance
+        self._classes = module_classes(model)
+        batches, lengths = self._largest_sizes("batch"), self._largest_sizes("length")
+        self.rows = []
+        for setting in predictor.settings:
+            outcome = predictor.outcome(setting)
+            checkpoints = None if predictor.uses_wrapper or setting in PLAIN_SETTINGS else outcome.checkpoints
+            code = code_for(setting, model, variable, is_wrapped, checkpoints)
+            fits = None if self.room is None else self._needed(outcome) <= self.room
+            limited = fits, batches.get(setting), lengths.get(setting), self.gaps_of(outcome)
+            parts = outcome.footprint.parts
+            self.rows.append(SettingRow(setting, outcome.peak, outcome.extra_seconds, parts, code, *limited))
         as_it_is = "off" if is_wrapped else "pytorch"
         fitting = [row for row in self.rows if row.fits]
         self.choice = min(fitting, key=lambda row: (row.extra_seconds, row.setting != as_it_is), default=None)
@@ -70,69 +70,83 @@ class PredictedPeaks:
         """The same peak in detail: its `parts`, the `moment` and `module` at which it falls, and its `holders`."""
         return self._checked(setting, batch, length).footprint
 
-    def _at(self, setting: Any, batch: int | None = None, length: int | None = None) -> Outcome:
-        return self._predictor.outcome(parse_setting(setting), batch or self.batch or 1, length or self.length or 1)
-
-    def _verified(self, setting: Any, batch: int | None = None, length: int | None = None) -> Outcome:
-        return self._predictor.verified(parse_setting(setting), batch or self.batch or 1, length or self.length or 1)
-
     def _checked(self, setting: Any, batch: int | None, length: int | None) -> Outcome:
         spec = parse_setting(setting)
         if isinstance(spec, PlanList):
             check_patterns(spec, self._classes, also=PLAIN_SETTINGS)
         if spec == "checkpoint" and not self._predictor.blocks:
             raise ValueError(f"{self.model} has no repeated blocks to checkpoint")
-        outcome = self._verified(spec, _size("batch", batch, self.batch), _size("length", length, self.length))
+        outcome = self._predictor.verified(
+            spec, _size("batch", batch, self.batch), _size("length", length, self.length)
+        )
         problem = peak_problem(spec, outcome.peak) if isinstance(spec, Peak) else outcome.problem
         if problem and not isinstance(spec, Budget | Peak):
             raise ValueError(problem)
-        longest = self._predictor.longest
+        longest = self._predictor.call.longest
         if longest and length and length > longest:
             problem = f"this model takes a length of at most {longest}, so the figure for {length} is only notional"
         if problem:
             warnings.warn(problem, OrtlabWarning, stacklevel=user_stacklevel())
         return outcome
 
-    def _row(self, setting: str, code: str, batch: int | None, length: int | None) -> SettingRow:
-        outcome = self._at(setting)
-        fits = None if self.room is None else outcome.first_peak <= self.room
-        parts = {**outcome.footprint.parts}
-        return SettingRow(setting, outcome.peak, outcome.extra_seconds, parts, code, fits, batch, length)
+    def gaps_of(self, outcome: Outcome) -> int:
+        return self._allowance.gaps(outcome) if self._allowance else 0
 
-    def _reach(self, settings: list[str], axis: str) -> dict[str, int]:
-        """The largest size of each setting. The largest of all is verified first, since that may serve for the rest."""
+    def _needed(self, outcome: Outcome) -> int:
+        """What must be within the room."""
+        return outcome.first_peak + self.gaps_of(outcome)
+
+    def _largest_sizes(self, axis: str) -> dict[str, int]:
+        """Of each setting. The largest of all is verified first, since that may serve for the rest."""
         if self.room is None or getattr(self, axis) is None:
             return {}
-        sizes = {each: self._predicted_largest(each, axis, self.room) for each in settings}
+        most = _LARGEST_SIZE if axis == "batch" else self._predictor.call.longest or LONGEST
+        sizes = {each: self._predicted_largest(each, axis, self.room, most) for each in self._predictor.settings}
         order = sorted(sizes, key=sizes.__getitem__, reverse=True)
-        return {each: self._verified_largest(each, axis, sizes[each], self.room) for each in order}
+        return {each: self._verified_largest(each, axis, sizes[each], self.room, most) for each in order}
 
-    def _predicted_largest(self, setting: str, axis: str, room: float) -> int:
-        most = _LARGEST_SIZE if axis == "batch" else self._predictor.longest or LONGEST
-        return largest_within(
-            lambda each: self._at(setting, **{axis: each}).first_peak, room, getattr(self, axis), most
-        )
+    def _predicted_largest(self, setting: str, axis: str, room: float, most: int) -> int:
+        def needed(size: int) -> int:
+            return self._needed(self._predictor.outcome(setting, **{axis: size}))
 
-    def _verified_largest(self, setting: str, axis: str, size: int, room: int) -> int:
+        return largest_within(needed, room, getattr(self, axis), most)
+
+    def _verified_largest(self, setting: str, axis: str, size: int, room: int, most: int) -> int:
         """Where a rehearsal shows the prediction to be off, the search goes on with that error taken out."""
         fitting = 0
         attempts = itertools.count()
         while size > fitting:
-            peak = self._verified(setting, **{axis: size}).first_peak
-            predicted = self._at(setting, **{axis: size}).first_peak
-            if peak <= room and (peak == predicted or peak > _NEARLY_FULL * room or next(attempts) == 2):
+            found = self._needed(self._predictor.verified(setting, **{axis: size}))
+            predicted = self._needed(self._predictor.outcome(setting, **{axis: size}))
+            if found > room:
+                most = size - 1
+            elif found == predicted or found > _NEARLY_FULL * room or next(attempts) == 2:
                 return size
-            fitting = size if peak <= room else fitting
-            size = self._predicted_largest(setting, axis, (1 + _NEARLY_FULL) / 2 * room * predicted / peak)
+            else:
+                fitting = size
+            size = self._predicted_largest(setting, axis, (1 + _NEARLY_FULL) / 2 * room * predicted / found, most)
         return fitting
 
 
-def settings_of(predictor: Predictor) -> list[str]:
-    """Those that have a row. As plain code, a percentage would fill a page."""
-    batch, length = (axis.size if axis else 1 for axis in (predictor.batch, predictor.length))
-    settings = ["pytorch", "checkpoint"] if predictor.blocks else ["pytorch"]
-    settings += ["off", "cheap", "50%", "layers"] if predictor.uses_wrapper else ["cheap", "layers"]
-    return [each for each in settings if not predictor.outcome(parse_setting(each), batch, length).problem]
+def largest_within(peak_at: Callable[[int], float], limit: float, size: int, most: int) -> int:
+    """From 1 to `most`, or 0. It is within the limit, and the next is not. The search starts at `size`.
+
+    A peak is nearly a straight line in a size, so secants come close in a few steps.
+    """
+    low, high = 0, most + 1
+    before, peak_before = 0, 0.0
+    size = min(size, most)
+    turns = itertools.count()
+    while high - low > 1:
+        peak = peak_at(size)
+        low, high = (size, high) if peak <= limit else (low, size)
+        slope = (peak - peak_before) / (size - before)
+        before, peak_before = size, peak
+        aim = size + (limit - peak) / slope if slope > 0 else math.inf
+        if not low <= aim <= high or next(turns) > _SECANTS:
+            aim = (low + high) / 2
+        size = int(min(max(aim, low + 1), high - 1, 16 * size))
+    return low
 
 
 def _size(axis: str, given: Any, own: int | None) -> int | None:
@@ -148,19 +162,12 @@ def _size(axis: str, given: Any, own: int | None) -> int | None:
 
 
 def code_for(
-    setting: str,
-    model: torch.nn.Module,
-    variable: str,
-    is_wrapped: bool,
-    for_malloc: bool = False,
-    checkpoints: Checkpoints | None = None,
+    setting: str, model: torch.nn.Module, variable: str, is_wrapped: bool, checkpoints: Checkpoints | None = None
 ) -> str:
     """The user's `variable` holds the plain `model` or its wrapper. `checkpoints` carry out a recompute setting."""
     modules = ModuleTree.of(model)
     is_plain = setting in PLAIN_SETTINGS or checkpoints is not None
-    lines = [_RETURNING_FREED_MEMORY] if for_malloc else []
-    if is_wrapped or not is_plain:
-        lines.append("import ortlab")
+    lines = ["import ortlab"] if is_wrapped or not is_plain else []
     if is_wrapped and is_plain:
         lines.append(f"{variable} = ortlab.unwrap({variable})")
     name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # transformers renamed it

@@ -1,7 +1,5 @@
 """The peak against batch and length, and the memory through one step."""
 
-from collections.abc import Callable
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -11,14 +9,13 @@ from ortlab._step.units import format_bytes
 from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, in_units, legend_below, short
 
 from .peaks import PredictedPeaks
-from .prediction import PLAIN_SETTINGS
+from .prediction import PLAIN_SETTINGS, Predictor
 from .summary import holders_of, moment_of_peak, shown_setting
 
 _POINTS = 7
 _REACH = 8  # times the call's size, where there is no limit to reach for
-_SETTING_COLORS = {"pytorch": PYTORCH, "checkpoint": "#c4920e"} | dict(
-    zip(("off", "cheap", "50%", "layers"), ORTLAB, strict=False)
-)
+_SETTINGS = "pytorch", "checkpoint", "off", "cheap", "50%", "layers"
+_SETTING_COLORS = dict(zip(_SETTINGS, (PYTORCH, "#c4920e", *ORTLAB), strict=False))
 _KIND_COLORS = {
     "weights": "#8b949e",
     "optimizer": "#c4920e",
@@ -28,38 +25,31 @@ _KIND_COLORS = {
 }
 
 
-def draw_all(estimate: PredictedPeaks, peak_at: Callable[..., int], longest: int | None) -> dict[str, Figure]:
-    axes = {"batch": None, "length": longest}
-    figures = {
-        axis: _draw_growth(estimate, peak_at, axis, most) for axis, most in axes.items() if getattr(estimate, axis)
-    }
+def draw_all(estimate: PredictedPeaks, predictor: Predictor) -> dict[str, Figure]:
+    figures = {axis: _draw_growth(estimate, predictor, axis) for axis in ("batch", "length") if getattr(estimate, axis)}
     return figures | {"timeline": _draw_timeline(estimate)}
 
 
-def _draw_growth(estimate: PredictedPeaks, peak_at: Callable[..., int], axis: str, most: int | None) -> Figure:
+def _draw_growth(estimate: PredictedPeaks, predictor: Predictor, axis: str) -> Figure:
+    most = predictor.call.longest if axis == "length" else None
     size = getattr(estimate, axis)
     largest = {row.setting: getattr(row, f"largest_{axis}") for row in estimate.rows}
     end = max(1.1 * max(size, *largest.values()), 2) if any(largest.values()) else _REACH * size
     sizes = np.unique(np.linspace(1, min(end, most or end), _POINTS).round().astype(int)).tolist()
     other = "length" if axis == "batch" else "batch"
-    title = f"Peak against {axis}" + (f", at {other} {fixed:,}" if (fixed := getattr(estimate, other)) else "")
+    shown = "Peak and gaps" if estimate.rows[0].gaps else "Peak"
+    title = f"{shown} against {axis}" + (f", at {other} {fixed:,}" if (fixed := getattr(estimate, other)) else "")
     with drawing(title, (4.4, 3.0)) as figure:
         axes = figure.subplots()
         for setting, reach in largest.items():
             points = sorted({*sizes, size, reach or size})
-            peaks = [peak_at(setting, **{axis: each}) for each in points]
-            is_plain = setting in PLAIN_SETTINGS  # dashed and on top, since it may lie on another line
-            axes.plot(
-                points,
-                peaks,
-                marker="o",
-                markersize=4,
-                markevery=[points.index(reach)] if reach else [],
-                label=setting,
-                color=_SETTING_COLORS[setting],
-                linestyle="--" if is_plain else "-",
-                zorder=3 if is_plain else 2,
-            )
+            outcomes = [predictor.outcome(setting, **{axis: each}) for each in points]
+            peaks = [each.peak + estimate.gaps_of(each) for each in outcomes]
+            marked = [points.index(reach)] if reach else []
+            (line,) = axes.plot(points, peaks, "o-", markersize=4, markevery=marked, color=_SETTING_COLORS[setting])
+            line.set_label(setting)
+            if setting in PLAIN_SETTINGS:  # dashed and on top, since it may lie on another line
+                line.set(linestyle="--", zorder=3)
         axes.axvline(size, color=INK, linewidth=0.8, linestyle=":")
         axes.set(xlim=0, ylim=0, xlabel=f"{axis}; the dotted line is this call")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -79,24 +69,13 @@ def _draw_limit(axes: Axes, estimate: PredictedPeaks, top: float | None) -> None
 
 def _draw_timeline(estimate: PredictedPeaks) -> Figure:
     footprint = estimate.footprint(setting := shown_setting(estimate))
-    parts = {
-        kind: np.append(sizes, [sizes[-1]] * (len(sizes) // 40 + 1))
-        for kind, sizes in footprint.course.items()
-        if any(sizes)
-    }
-    total = np.sum(list(parts.values()), axis=0)
+    shown = {kind: sizes for kind, sizes in footprint.course.items() if any(sizes)}
+    parts = [np.pad(sizes, (0, len(sizes) // 40 + 1), "edge") for sizes in shown.values()]  # so that the update shows
+    total = np.sum(parts, axis=0)
     with drawing(f"Memory through a step, with {estimate.label(setting)}", (8.8, 2.7)) as figure:
         axes = figure.subplots()
-        colors = [_KIND_COLORS[kind] for kind in parts]
-        axes.stackplot(
-            np.arange(len(total)),
-            *parts.values(),
-            labels=list(parts),
-            colors=colors,
-            alpha=0.75,
-            step="post",
-            linewidth=0,
-        )
+        colors = [_KIND_COLORS[kind] for kind in shown]
+        axes.stackplot(range(len(total)), parts, labels=shown, colors=colors, alpha=0.75, step="post", linewidth=0)
         axes.axvline(footprint.forward_end, color=INK, linewidth=0.8, linestyle=":")
         middles = footprint.forward_end / 2, (footprint.forward_end + len(total)) / 2
         axes.set_xticks(middles, ["forward", "backward"])

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ortlab._capture.rehearsal.fake_model import FakeModel
+from ortlab._engine import providers
 from ortlab._ir.precision import dtype_name
 from ortlab._step.blocks import fold_numbers, fold_own_numbers
 from ortlab._step.memory import Footprint, MemoryPart
@@ -11,7 +12,7 @@ from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.views.document import CodeBlock, Document, Element, Figures, Paragraph, Table, bar, bold, muted
 
 from .advice import Advice
-from .allowance import malloc_keeps_gaps
+from .allowance import Allowance, malloc_keeps_gaps
 from .peaks import PredictedPeaks
 from .prediction import Predictor
 
@@ -23,7 +24,7 @@ def shown_setting(estimate: PredictedPeaks) -> str:
     """The one whose step is drawn: the choice or, if nothing fits, the one that comes closest."""
     if estimate.within is None:
         return "pytorch"
-    return (estimate.choice or min(estimate.rows, key=lambda row: row.peak)).setting
+    return (estimate.choice or min(estimate.rows, key=lambda row: row.peak + row.gaps)).setting
 
 
 def moment_of_peak(footprint: Footprint) -> str:
@@ -55,6 +56,7 @@ def _table(estimate: PredictedPeaks) -> Table:
     parts: tuple[MemoryPart, ...] = "gradients", "activations", "scratch"
     lasting = {name: format_bytes(size) for name, size in estimate.rows[0].parts.items()}
     caption = f"Each peak includes {lasting['weights']} of weights and {lasting['optimizer']} of optimizer state"
+    has_gaps = any(row.gaps for row in estimate.rows)
     rows = []
     for row in estimate.rows:
         fits = [] if row.fits is None else ["✓ choose" if row is estimate.choice else "✓" if row.fits else "no"]
@@ -62,8 +64,9 @@ def _table(estimate: PredictedPeaks) -> Table:
         extra = f"+{format_seconds(row.extra_seconds)}" if row.extra_seconds else ""
         peak = bar(row.peak / most, format_bytes(row.peak), 50)
         held = [format_bytes(row.parts[each]) for each in parts]
-        rows.append([estimate.label(row.setting), peak, *held, extra, *largest, *fits])
-    header = ["setting", "peak", *parts, "extra time", *(f"largest {axis}" for axis in axes)]
+        gaps = [f"+{format_bytes(row.gaps)}"] if has_gaps else []
+        rows.append([estimate.label(row.setting), peak, *held, *gaps, extra, *largest, *fits])
+    header = ["setting", "peak", *parts, *["gaps"] * has_gaps, "extra time", *(f"largest {axis}" for axis in axes)]
     return Table([*header, "fits"] if estimate.within else header, rows, caption, right=range(2, len(header)))
 
 
@@ -86,9 +89,10 @@ def document_of(
     return Document("Estimate", _subtitle(estimate), [*elements, Paragraph(muted("\n".join(assumptions)))])
 
 
-def assumptions_in_words(predictor: Predictor) -> list[str]:
-    of_data = _of_data(predictor.plain.tape.assumptions)
-    return [*_of_the_device(predictor.fake_model), *_of_the_step(predictor), *_of_the_model(predictor), *of_data]
+def assumptions_in_words(predictor: Predictor, allowance: Allowance | None) -> list[str]:
+    words = [*_of_the_device(predictor.fake_model), *_of_the_step(predictor), *_of_the_model(predictor)]
+    words += _of_data(predictor.plain.tape.assumptions)
+    return [*words, str(allowance)] if allowance else words
 
 
 def _of_the_device(model: FakeModel) -> Iterator[str]:
@@ -101,7 +105,7 @@ def _of_the_device(model: FakeModel) -> Iterator[str]:
         device = model.device.type.upper()
         yield f'The kernels and times are those of this machine\'s {device}. For a GPU, pass device="cuda".'
     elif malloc_keeps_gaps(model.device):
-        yield "PyTorch's peaks are of live tensors; malloc may hold far more, unless MALLOC_MMAP_THRESHOLD_ is set."
+        yield "A peak counts live tensors. malloc may hold far more in gaps, which an estimate with a limit allows for."
     if model.autocast:
         yield f"The forward pass runs under autocast to {dtype_name(model.autocast)}, as this estimate did."
     if model.quantized:
@@ -109,7 +113,8 @@ def _of_the_device(model: FakeModel) -> Iterator[str]:
 
 
 def _of_the_step(predictor: Predictor) -> Iterator[str]:
-    axes = [f"{name} is {axis}" for name, axis in (("batch", predictor.batch), ("length", predictor.length)) if axis]
+    call = predictor.call
+    axes = [f"{name} is {axis}" for name, axis in (("batch", call.batch), ("length", call.length)) if axis]
     yield f"The {' and the '.join(axes)}." if axes else "The model takes no other batch or length than this call's."
     if predictor.plain.tape.has_loss:
         yield "Of the output only the loss is kept, as in model(...).loss.backward()."
@@ -119,7 +124,7 @@ def _of_the_step(predictor: Predictor) -> Iterator[str]:
         yield f"It includes {' and '.join(predictor.optimizer_names)}."
     else:
         yield "No optimizer was given, so no optimizer state is counted."
-    if predictor.has_buckets:
+    if predictor.update.buckets:
         yield "The gradients include DDP's buckets."
 
 
@@ -138,6 +143,10 @@ def _of_the_model(predictor: Predictor) -> Iterator[str]:
         yield "Each recompute setting is taken to run in PyTorch, and to use its checkpoints."
     else:
         yield "A setting that rebuilds must leave some room for its first step, which checks ORT against PyTorch."
+    if predictor.handicap:
+        yield f'With "off", layers stay in PyTorch, because {predictor.handicap}.'
+    for provider in predictor.providers - {providers.for_device(predictor.fake_model.device)}:
+        yield f"The buffers of {provider.name} are not counted, so a wrapper needs more than shown, and may not fit."
     if predictor.wrapped.tape.skips_rows:
         yield "ortlab skips padding, which is taken to keep the share that it has in this call."
     if predictor.plain.has_loop:

@@ -11,7 +11,7 @@ from ortlab._engine.providers.session import Session
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.graph import Graph
 
-from . import arena, attention, bfloat16, costs, masks, openmp
+from . import allocators, arena, attention, bfloat16, costs, masks, openmp
 from .convolutions import speed_up_convolution
 from .kernels import replace_slow_kernel
 from .products import with_quick_products
@@ -60,7 +60,8 @@ class CpuProvider(Provider):
     release_memory = staticmethod(arena.release)
     empty_arena = staticmethod(arena.empty)
     trim_heap = staticmethod(arena.trim_heap)
-    arena_bytes = staticmethod(arena.touched_bytes)
+    arena_bytes = staticmethod(allocators.arena_bytes)
+    malloc_gaps = staticmethod(allocators.malloc_gaps)
 
     def handicap(self, fragment: Fragment) -> str:
         if bfloat16.is_multiplied_in_hardware(fragment):

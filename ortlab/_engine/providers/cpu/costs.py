@@ -82,18 +82,49 @@ def workspaces(name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) 
     if name not in ("convolution", "convolution_backward"):
         return []
     if name == "convolution":
-        (image, weight, _, stride, padding, dilation, is_transposed, *_), result = args, results[0]
+        (image, weight, _, *options), result = args, results[0]
+        wanted = True, False
     else:
-        result, image, weight, _, stride, padding, dilation, is_transposed, *_ = args
-    if fakes.convolves_with_onednn(torch.device("cpu"), image.dtype):  # on copies of the activations, in its own layout
-        block = 16 if "512" in torch.backends.cpu.get_cpu_capability() else 8  # channels
-        reads_in_place = image.shape[1] < (block if name == "convolution" else 0 if args[-1][0] else 4)  # a first layer
-        copied = [result] if reads_in_place else [result, image]
-        return [(len(each), block * math.ceil(each.shape[1] / block), *each.shape[2:]) for each in copied]
+        result, image, weight, _, *options, wanted = args
+    stride, padding, dilation, is_transposed, _, groups = options
+    if fakes.convolves_with_onednn(image, weight, options):
+        is_last = any(each.dim() > 3 and each.stride(1) == 1 and not each.is_contiguous() for each in (image, weight))
+        strays = [each for each in (image, result) if not (each.stride(1) == 1 if is_last else each.is_contiguous())]
+        copies = [tuple(each.shape) for each in (weight, *strays)]
+        if is_last:  # oneDNN reads channels last in place
+            return copies
+        # A transposed convolution runs the kernels of an ordinary one, in the other direction.
+        source, target = (result, image) if is_transposed else (image, result)
+        to_target, to_source, to_weight = _reordered(source, target, groups, max(stride) > 1)
+        to_activation = to_target if (name == "convolution") != is_transposed else to_source
+        return [(max(to_activation * wanted[0], to_weight * wanted[1]),), *copies]
     # PyTorch's own kernels unfold the image: a column for each place of the window.
     window = math.prod(weight.shape[1:])
     if is_transposed or max(dilation) > 1:  # one sample at a time
         return [(window, *(image if is_transposed else result).shape[2:])]
     is_pointwise = max(*weight.shape[2:], *stride) == 1 and not any(padding)
-    has_weight_gradient = name == "convolution" or args[-1][1]
-    return [(len(image), window, *result.shape[2:])] if has_weight_gradient and not is_pointwise else []
+    unfolds = name == "convolution" or wanted[1]
+    return [(len(image), window, *result.shape[2:])] if unfolds and not is_pointwise else []
+
+
+def _reordered(source: torch.Tensor, target: torch.Tensor, groups: int, is_strided: bool) -> tuple[int, int, int]:
+    """The elements that oneDNN holds besides its result: in forward, for the source's gradient, and for the weight's.
+
+    It works on copies whose channels are padded to blocks. It frees that of its operand before it copies its result.
+    """
+    channels = source.shape[1]
+    block = 16 if "512" in torch.backends.cpu.get_cpu_capability() else 8
+    if 1 < groups < channels:
+        block = 1
+
+    def padded(tensor: torch.Tensor, block: int) -> int:
+        return len(tensor) * block * math.ceil(tensor.shape[1] / block) * math.prod(tensor.shape[2:])
+
+    is_narrow = groups == 1 and channels < block  # then forward reads the source in place
+    to_target = padded(target, block) + max(0, 0 if is_narrow else padded(source, block) - target.numel())
+    to_source = padded(source, block) + max(0, padded(target, block) - source.numel())
+    if is_strided and groups == 1:  # this kernel needs channels last, and its result is copied twice
+        to_source = max(2 * source.numel(), target.numel())
+    if is_narrow and channels < 4:
+        return to_target, to_source, padded(target, block)
+    return to_target, to_source, sum(padded(each, 8 if is_narrow else block) for each in (source, target))
