@@ -115,6 +115,8 @@ class Engine:
         if not self._computes:  # such a call is no part of a step
             self.steps.last = CallLog(context, torch.is_grad_enabled())
             return self.steps.last
+        if self.last is None:  # an earlier wrapper's gradients may have outlived it, and kept the arena full
+            providers.release_memory()
         self.recompute.follow_weights()
         call_log = self.new_call_log(context)
         if running_pass() != NO_PASS and (host := self.steps.host_for_rerun()):

@@ -1,6 +1,8 @@
 """Small models for estimates and for recompute in PyTorch, and outside measures of their memory."""
 
+import contextlib
 import copy
+import gc
 
 import torch
 from torch import nn
@@ -85,7 +87,10 @@ def allocated_peak(model, *args, optimizer=None, run=None, **kwargs):
     if optimizer:
         step()
     model.zero_grad()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with contextlib.ExitStack() as stack:
+        stack.callback(gc.enable)
+        gc.disable()  # the garbage of earlier steps would count against this one
+        profiler = stack.enter_context(profile(activities=[ProfilerActivity.CPU], profile_memory=True))
         step()
     model.zero_grad()
     events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]

@@ -171,7 +171,6 @@ class RegionCheck:
 
     def expected(self) -> Results:
         """Without instructions for them, PyTorch's half products are very slow, so float32 is asked first."""
-        self.variant.provider.release_memory()  # PyTorch cannot reuse what an earlier wrapper has left in the arena
         is_quick = self.variant.provider.has_half_products(self.variant.fragment)
         return self.in_pytorch(COMPUTE if self.half and not is_quick else None)
 
