@@ -124,6 +124,11 @@ def detached(value: Any) -> Any:
     return map_tensors(value, detached)
 
 
+def leaf_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Likewise, in memory of its own."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def own_loss(output: Any) -> torch.Tensor | None:
     """The output itself if it is a scalar, or else the scalar that it calls `loss`."""
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)

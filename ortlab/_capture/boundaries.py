@@ -75,24 +75,16 @@ class _PythonOp:
         call_log = call.call_log
         event = begin_python_op(function or self._function() or Function, arguments, module, user_line(frame), call_log)
         with Lap(event.activity):
-            result = self._run_measured(event, call_log.detail, forward, args, kwargs)
+            # FLOPs are counted in the first call with these shapes. Later calls run at full speed, unless timed.
+            if event.input_shapes in self._flops and Detail.TIMES not in call_log.detail:
+                event.log.flops = self._flops[event.input_shapes]
+                result = run_plain(forward, args, kwargs)
+            else:
+                result = Meter(event.log, call_log.detail).run(run_plain, forward, args, kwargs)
+                self._flops[event.input_shapes] = event.log.flops
         end_python_op(event, tensors_in(result), call_log)
         if function:
             read_context(event, args[0], functions.saved_so_far(args[0]), call_log)
-        return result
-
-    def _run_measured(
-        self, event: PythonOpCall, detail: Detail, forward: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        """FLOPs are counted in the first call with these shapes. Later calls run at full speed, unless timed."""
-        shapes = tuple(each for each in event.info.arguments if not isinstance(each, str))
-        if shapes in self._flops and Detail.TIMES not in detail:
-            event.flops = self._flops[shapes]
-            return run_plain(forward, args, kwargs)
-        meter = Meter(detail)
-        result = meter.run(run_plain, forward, args, kwargs)
-        event.flops = self._flops[shapes] = meter.flops
-        event.log.seconds = meter.seconds
         return result
 
 
@@ -151,8 +143,8 @@ def _run_recurrent(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     event = recorder.describe(name, _RECURRENT_REASON, frame, (args[1:], weights))
     first_node = autograd.next_node_number()
     with Lap(event.activity):
-        result, event.log.seconds = recorder.unwatched(run_timed, call.call_log.detail, forward, args, kwargs)
+        result = recorder.unwatched(run_timed, event.log, call.call_log.detail, forward, args, kwargs)
     rows = tensors_in(sequence)[0].shape[:-1].numel()
-    event.flops = 2 * rows * sum(each.numel() for each in weights if each.dim() == 2)
+    event.log.flops = 2 * rows * sum(each.numel() for each in weights if each.dim() == 2)
     recorder.add(event, call.call_log, frame, result, first_node)
     return result

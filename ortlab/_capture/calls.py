@@ -14,7 +14,7 @@ from ortlab._base.nested import detached, holds_nested_tensor, tensors_in
 from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
 from ortlab._base.torch_internals.checkpoints import running_checkpoint, second_runs
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
-from ortlab._engine.call_log import CallContext, CallLog
+from ortlab._engine.call_log import CallContext
 from ortlab._engine.engine import Engine
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import Detail, next_moment
@@ -156,7 +156,7 @@ class WrapperCall:
             dispatch.resume_watchers(paused)
         call_log = self.call_log
         if call_log.context.caller and not (call_log.backward.can_come or dispatch.foreign_state()):
-            _tie_to_backward(call_log, result)
+            call_log.backward.expect_through(tensors_in(result, enters_objects=True))  # it has no region to tell it
         return result
 
     def _run_traced_or_plain(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -222,12 +222,6 @@ def expects_second_derivatives(state: State, caller: Hashable) -> bool:
 def _may_run_plain(state: State) -> bool:
     """Not under a checkpoint, whose two runs must go the same way."""
     return not state.engine.options.strict and not has_saved_tensor_hooks()
-
-
-def _tie_to_backward(call_log: CallLog, result: Any) -> None:
-    """A call without a region learns of its backward pass from the nodes of its results."""
-    for node in {each.grad_fn for each in tensors_in(result, enters_objects=True) if each.grad_fn is not None}:
-        node.register_prehook(call_log.backward.hook())
 
 
 @frames.untraced

@@ -7,7 +7,6 @@ copied. Those that the calls make are known by number, so no activation is kept 
 import contextlib
 import random
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,10 +16,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from ortlab._base.nested import Inputs, map_tensors, tensors_in
+from ortlab._base.nested import Inputs, leaf_copy, map_tensors, tensors_in
 from ortlab._base.torch_internals import autograd, modules
 from ortlab._base.torch_internals.tracing import version
 from ortlab._base.weak_table import WeakTable
+from ortlab._engine.op_log import BackwardLog
 
 from .sources import user_frame
 
@@ -57,7 +57,7 @@ class KeptBatch:
         self.calls: list[KeptCall] = []
         self.copies: dict[Link, torch.Tensor] = {}  # of the tensors from outside
         self.copied_bytes = 0
-        self.unreached = weakref.WeakSet[Callable[..., None]]()  # a hook for each call that backward may yet reach
+        self._awaited: list[BackwardLog] = []  # of the calls of models
         self.functions: dict[int, KeptCall] = {}  # custom Functions, by the number of their autograd node
         self._links = WeakTable[tuple[Link, int]]()
         self._count = 0
@@ -100,11 +100,13 @@ class KeptBatch:
             self.note_results(self.keep(torch.as_strided, ((base, *place), {})), [target])
 
     def expect_backward(self, results: Sequence[torch.Tensor]) -> None:
-        """Only autograd's nodes hold the hook, so a call whose results are dropped is no longer waited for."""
-        hook = _Arrival(self.unreached)
-        self.unreached.add(hook)
-        for node in {each.grad_fn for each in results if each.grad_fn is not None}:
-            node.register_prehook(hook)
+        self._awaited.append(BackwardLog())
+        self._awaited[-1].expect_through(results)
+
+    def awaits_backward(self) -> bool:
+        """A call whose results have been dropped is no longer waited for."""
+        self._awaited = [each for each in self._awaited if each.can_come and not each.has_come]
+        return bool(self._awaited)
 
     def given(self) -> tuple[Inputs, list[torch.Tensor]]:
         """The arguments of a call of a model, and what else the loss read. A call that was given NaN comes first."""
@@ -163,19 +165,9 @@ class KeptBatch:
         if known and (known[0] not in self.copies or known[1] == version(tensor)):
             return known[0]
         link = self._new_link(tensor)
-        self.copies[link] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        self.copies[link] = leaf_copy(tensor)
         self.copied_bytes += tensor.numel() * tensor.itemsize
         return link
-
-
-class _Arrival:
-    """Leaves its set when backward calls it."""
-
-    def __init__(self, waiting: "weakref.WeakSet[Callable[..., None]]") -> None:
-        self._waiting = waiting
-
-    def __call__(self, *_: Any) -> None:
-        self._waiting.discard(self)
 
 
 def random_state(held: Iterable[Any]) -> Undo:

@@ -169,7 +169,7 @@ class LoopRecorder(dispatch.Watcher):
                     batch.note_results(call, tensors_in(result))
                 return result
             result = self.run_backward(partial(plain, *args, **kwargs), tensors_in(roots), batch)
-            if batch and not (batch.unreached or retains_graph):
+            if batch and not (batch.awaits_backward() or retains_graph):
                 self.batch = None
             return result
 

@@ -55,7 +55,7 @@ class MemoryRecorder(Recorder):
     def add(self, event: EagerOp, call_log: CallLog, frame: FrameType, result: Any, first_node: int) -> None:
         """It holds no result until the next operator, since that would make the buffer live longer."""
         if event.reason and tensors_in(result):
-            event.outputs = tuple(map(tensor_info, tensors_in(result)))
+            event.log.shapes = tuple(map(tensor_info, tensors_in(result)))
             self._latest = event
 
     def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -26,6 +26,7 @@ def begin_python_op(
     bytes_in = sum(tensor_info(each).nbytes for each in operands)
     info = PythonOpInfo("", tuple(map(_describe, arguments)), (), bytes_in, 0)
     event = PythonOpCall(function.__name__, module, source, info, function, ports=tuple(map(port_of, operands)))
+    event.input_shapes = tuple(each for each in info.arguments if not isinstance(each, str))
     _name_after(event, function)
     samples = call_log.samples
     is_checked = Detail.VALUES in call_log.detail and not function.__module__.startswith("torch.")
@@ -35,8 +36,8 @@ def begin_python_op(
 
 
 def end_python_op(event: PythonOpCall, results: Sequence[torch.Tensor], call_log: CallLog) -> None:
-    event.outputs = tuple(map(tensor_info, results))
-    event.info = dataclasses.replace(event.info, bytes_out=sum(each.nbytes for each in event.outputs))
+    event.log.shapes = tuple(map(tensor_info, results))
+    event.info = dataclasses.replace(event.info, bytes_out=sum(each.nbytes for each in event.log.shapes))
     call_log.follow(event.log, [], results)
     call_log.add(event, results)
 
@@ -45,8 +46,7 @@ def read_context(event: PythonOpCall, context: Any, saved: Sequence[Any], call_l
     """The context is also the Function's node in autograd's graph."""
     if function := functions.function_of(context):
         _name_after(event, function)  # subclasses share a forward
-        event.log.differentiable = functions.has_backward(context)
-        if event.log.differentiable:
+        if functions.has_backward(context):
             tensors = tensors_in(saved)
             event.log.saved = () if running_checkpoint() else buffers_of(tensors)
             event.info = dataclasses.replace(event.info, saved=tuple(map(tensor_info, tensors)))

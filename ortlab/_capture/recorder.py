@@ -19,7 +19,7 @@ from ortlab._base.torch_internals import autograd, dispatch, frames, functions, 
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.call_log import DETACH, CallLog, EagerOp, Event, PythonOpCall, port_of
 from ortlab._engine.fallback import Cause, Fallback
-from ortlab._engine.op_log import Detail, nonfinite_kind, run_timed, saved_in
+from ortlab._engine.op_log import Detail, Meter, nonfinite_kind, run_timed, saved_in
 from ortlab._engine.origins import ModulePaths
 from ortlab._engine.stopwatch import Lap
 from ortlab._ir.fragment import constants_in, tensor_info
@@ -46,7 +46,6 @@ class _LatestOperator(NamedTuple):
         log = self.event.log
         nodes = autograd.nodes_since(self.first_node, self.results)
         buffers = {autograd.memory_of(each)[0] for each in self.module.buffers(False)} if self.module and nodes else ()
-        log.differentiable = bool(nodes)
         log.saved = tuple(each for each in saved_in(nodes) if each[0] not in buffers)
         has_values = "empty" not in self.event.name  # what `empty_like` and its kin give is not worth measuring
         self.call_log.follow(log, nodes, self.results if has_values else [])
@@ -58,15 +57,12 @@ class _RunningFunction(NamedTuple):
     frame: FrameType
     event: PythonOpCall
     call_log: CallLog
+    meter: Meter
     made: list[weakref.ref[torch.Tensor]]
 
     def observe(self, operator: dispatch.Operator, args: Any, kwargs: Any) -> Any:
-        event = self.event
-        with Lap(event.activity):
-            result, seconds = run_timed(self.call_log.detail, operator, args, kwargs)
-        if seconds is not None:
-            event.log.seconds = (event.log.seconds or 0) + seconds
-        event.flops += dispatch.operator_flops(operator, args, result)
+        with Lap(self.event.activity):
+            result = self.meter.observe(operator, args, kwargs)
         self.made.extend(map(weakref.ref, tensors_in(result)))
         return result
 
@@ -171,13 +167,13 @@ class Recorder(dispatch.Watcher):
             first_node -= 1
         try:
             with self.lap(event):
-                result, event.log.seconds = run_timed(call_log.detail, operator, args, kwargs)
+                result = run_timed(event.log, call_log.detail, operator, args, kwargs)
         except Exception as error:
             event.reason = f"it raised {type(error).__name__}"
             call_log.add(event, ())
             raise
         written = 0 if is_view else sum(each.numel() for each in tensors_in(result)[:1])
-        event.flops = dispatch.operator_flops(operator, args, result) or written
+        event.log.flops = dispatch.operator_flops(operator, args, result) or written
         self.add(event, call_log, frame, args[0] if result is None and is_in_place else result, first_node)
         return result
 
@@ -186,15 +182,15 @@ class Recorder(dispatch.Watcher):
 
     def describe(self, name: str, reason: str, frame: FrameType, arguments: Any) -> EagerOp:
         operands = tensors_in(arguments)
-        shapes = tuple(map(tensor_info, operands))
-        ports = tuple(map(port_of, operands))
-        constants = constants_in(name, arguments) if reason else ()
-        return EagerOp(name, self.module_at(frame), user_line(frame), reason, shapes, constants, ports=ports)
+        event = EagerOp(name, self.module_at(frame), user_line(frame), reason, ports=tuple(map(port_of, operands)))
+        event.input_shapes = tuple(map(tensor_info, operands))
+        event.constants = constants_in(name, arguments) if reason else ()
+        return event
 
     def add(self, event: EagerOp, call_log: CallLog, frame: FrameType, result: Any, first_node: int) -> None:
         """`first_node` is the number of the first autograd node that can be this operator's."""
         results = tensors_in(result)
-        event.outputs = tuple(map(tensor_info, results))
+        event.log.shapes = tuple(map(tensor_info, results))
         if event.name == "scatter_" and "one_hot" in frame.f_code.co_names:
             _join_one_hot(event, call_log.events)
         call_log.add(event, results)
@@ -224,7 +220,7 @@ class Recorder(dispatch.Watcher):
         if not isinstance(self._unfinished, _RunningFunction) or self._unfinished.frame is not frame:
             self.finish_latest()
             event = begin_python_op(function, arguments, self.module_at(frame), user_line(frame.f_back), call_log)
-            self._unfinished = _RunningFunction(frame, event, call_log, [])
+            self._unfinished = _RunningFunction(frame, event, call_log, Meter(event.log, call_log.detail), [])
         return self._unfinished
 
 
@@ -295,10 +291,10 @@ def _join_one_hot(scatter: EagerOp, events: list[Event]) -> None:
         if not isinstance(event, EagerOp) or event.source != scatter.source or event.name not in _ONE_HOT_PARTS:
             break
         parts.append(event)
-    if any(each.name == "zeros" for each in parts) and scatter.outputs[0].dtype == "int64":
+    if any(each.name == "zeros" for each in parts) and (result := scatter.log.shapes[0]).dtype == "int64":
         events[-len(parts) :] = [each for each in parts if not each.reason]  # a view links it to its operand
         scatter.name = "one_hot"
-        scatter.input_shapes = (replace(scatter.outputs[0], shape=scatter.outputs[0].shape[:-1]),)
+        scatter.input_shapes = (replace(result, shape=result.shape[:-1]),)
 
 
 def has_made_node(args: Any, kwargs: Any) -> bool:

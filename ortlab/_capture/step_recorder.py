@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -21,6 +22,7 @@ from ortlab._engine.describe.facts import ModelFacts, StepPart
 from ortlab._engine.op_log import Detail, values_of_all
 from ortlab._engine.options import Options
 from ortlab._step.blocks import common_module
+from ortlab._step.step import StepNode
 
 from .recorder import Recorder
 from .sources import user_line
@@ -234,10 +236,15 @@ class StepRecorder(Recorder):
         if call_log := self.current_log():
             held = [each for group in optimizer.param_groups for each in group["params"]]
             weights = [each for each in held if each.grad is not None]
-            names = self._names.variable_of(optimizer), self._names.holders_of(weights or held)
-            update = Update(type(optimizer).__name__, user_line(modules.caller_frame()), len(weights), *names, step)
-            update.log.values = values_of_all(weights) if Detail.VALUES in self._detail else None
-            call_log.add(update, ())
+            attributes = {
+                "weights": str(len(weights)),
+                "optimizer": self._names.variable_of(optimizer),
+                "modules": self._names.holders_of(weights or held),
+            }
+            values = values_of_all(weights) if Detail.VALUES in self._detail else None
+            node = StepNode("", type(optimizer).__name__, "backward", "torch", "", "optimizers run in PyTorch")
+            node = replace(node, source=user_line(modules.caller_frame()), attributes=attributes, is_update=True)
+            call_log.add(Update(replace(node, values=values, step=step)), ())
             self._plain = None
             self._step_starts.append(len(self.parts))
 

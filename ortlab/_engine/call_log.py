@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 
 from ortlab._base.torch_internals import autograd
 from ortlab._base.weak_table import WeakTable
-from ortlab._step.step import PythonOpInfo, TensorInfo
+from ortlab._step.step import PythonOpInfo, StepNode, TensorInfo
 from ortlab._step.times import Activity
 
 from .fallback import Fallback
@@ -48,8 +48,7 @@ class EagerCall(Event):
     name: str
     module: str
     source: str
-    outputs: tuple[TensorInfo, ...] = field(default=(), kw_only=True)
-    flops: int = field(default=0, kw_only=True)
+    input_shapes: tuple[TensorInfo, ...] = field(default=(), kw_only=True)
     log: OpLog = field(default_factory=OpLog, kw_only=True)
 
     @property
@@ -62,7 +61,6 @@ class EagerOp(EagerCall):
     """An ATen operator. A view has no reason, and only links other events."""
 
     reason: str  # why it is not in ORT
-    input_shapes: tuple[TensorInfo, ...]
     constants: tuple[float, ...] = ()
     given_nonfinite: str = ""
 
@@ -80,13 +78,7 @@ class PythonOpCall(EagerCall):
 class Update(Event):
     """One step of an optimizer."""
 
-    name: str
-    source: str
-    weights: int  # how many tensors it changed
-    variable: str  # that holds the optimizer, if one does
-    modules: str  # whose weights it has
-    step: int  # how often it has run before in this record
-    log: OpLog = field(default_factory=OpLog)
+    node: StepNode
 
 
 @dataclass(slots=True)
@@ -165,7 +157,8 @@ class CallLog:
         note_outputs(event.moment, outputs)
 
     def follow(self, log: OpLog, nodes: Sequence[Node], results: Sequence[torch.Tensor]) -> None:
-        """Logs the values of an operator that PyTorch has just run, and what backward does in its autograd nodes."""
+        """For an operator that PyTorch has just run: logs its values, and whatever backward does in its nodes."""
+        log.differentiable = bool(nodes)
         if self.detail & (Detail.VALUES | Detail.LAYERS) and results:
             log.values = next(filter(None, map(values_of, results)), None)
         if self.detail & ~Detail.LAYERS:

@@ -172,7 +172,7 @@ def _flops_by_place(call_log: CallLog) -> tuple[int, int, int]:
         if isinstance(event, GraphCall):
             in_pytorch += sum(evaluate(op.flops, event.bindings) for op in event.program.left_out)
         elif isinstance(event, EagerOp):
-            in_pytorch += event.flops
+            in_pytorch += event.log.flops
     return in_ort, in_pytorch, for_speed
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from ortlab._base.nested import leaves
+from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._step.step import TensorInfo
@@ -79,6 +79,11 @@ class BackwardLog:
             self._hook = weakref.ref(hook)
         return hook
 
+    def expect_through(self, results: Iterable[torch.Tensor]) -> None:
+        """Has the nodes of a call's results tell when a pass reaches them."""
+        for node in {each.grad_fn for each in results if each.grad_fn is not None}:
+            node.register_prehook(self.hook())
+
     def _note_pass(self, *_: Any) -> None:
         running = autograd.running_pass()
         builds_graph = torch.is_grad_enabled()
@@ -90,34 +95,36 @@ class BackwardLog:
                 self.has_run.set()
 
 
+@dataclass(slots=True, kw_only=True)
+class Measures:
+    """What is measured of an operator in one pass."""
+
+    flops: int = 0  # in PyTorch
+    products: Saved = ()  # the results of the matrix products and convolutions within it
+    seconds: float | None = None
+    values: Values | None = None
+    node_values: NodeValues | None = None
+
+
 @dataclass(slots=True)
-class Visit:
+class Visit(Measures):
     """What one backward pass did for an operator."""
 
     backward_pass: int
     derivative: int  # 1 for the operator's gradient, 2 for the gradient of that
     moment: int
     reason: str = ""  # why PyTorch did the work of a region
-    flops: int = 0  # of products in PyTorch
-    seconds: float | None = None
-    values: Values | None = None
     spoils_leaf: bool = False  # it gave a weight, or another leaf, a gradient that is not finite
-    node_values: NodeValues | None = None
     is_assumed: bool = False  # made up for a description, where no pass was seen
 
 
 @dataclass(slots=True)
-class OpLog:
+class OpLog(Measures):
     """Made when the operator runs. The log of its call keeps it, and backward adds to it. It holds no tensor."""
 
     differentiable: bool = False
-    shapes: tuple[TensorInfo, ...] = ()  # of the results of an operator in a program
+    shapes: tuple[TensorInfo, ...] = ()  # of its results, unless it is a region
     saved: Saved = ()  # by PyTorch's autograd; a region's stash follows from its graph
-    products: Saved = ()  # the results of the matrix products and convolutions within it
-    flops: int = 0  # of those
-    seconds: float | None = None
-    values: Values | None = None
-    node_values: NodeValues | None = None
     visits: list[Visit] = field(default_factory=list)
     buffers: BufferUse | None = None  # if its log follows memory
 
@@ -133,33 +140,30 @@ class OpLog:
         return visit
 
 
-def run_timed(detail: Detail, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, float | None]:
-    """The result and, if `detail` asks for it, the seconds that it took. These include no work of another watcher."""
+def run_timed(log: Measures, detail: Detail, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """If `detail` asks for it, adds to the log the seconds that it takes. These include no work of another watcher."""
     if Detail.TIMES not in detail:
-        return function(*args, **kwargs), None
+        return function(*args, **kwargs)
     with dispatch.out_of_sight():
         start = now()
         result = run_counted(function, args, kwargs)
-        return result, now() - start
+        log.seconds = now() - start + (log.seconds or 0)
+    return result
 
 
 class Meter(dispatch.Watcher):
-    """Adds up what the operators cost that together make one entry of a log."""
+    """Adds to a log what the operators cost that together make it."""
 
-    def __init__(self, detail: Detail = Detail.NOTHING) -> None:
+    def __init__(self, log: Measures, detail: Detail = Detail.NOTHING) -> None:
         super().__init__()
+        self._log = log
         self._detail = detail
-        self.flops = 0
-        self.products: Saved = ()
-        self.seconds: float | None = None
 
     def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result, seconds = run_timed(self._detail, operator, args, kwargs)
-        if seconds is not None:
-            self.seconds = (self.seconds or 0) + seconds
+        result = run_timed(self._log, self._detail, operator, args, kwargs)
         if dispatch.is_product(operator):
-            self.flops += dispatch.operator_flops(operator, args, result)
-            self.products += tuple(map(autograd.memory_of, leaves(result, torch.Tensor)))
+            self._log.flops += dispatch.operator_flops(operator, args, result)
+            self._log.products += tuple(map(autograd.memory_of, tensors_in(result)))
         return result
 
 
@@ -187,9 +191,10 @@ class BackwardObserver:
 
     def before(self, *_: Any) -> None:
         self._first_new_node = autograd.next_node_number()
-        self._lap = Lap(Activity("backward", (self._log.visit(self._derivative).moment, 0)))
+        visit = self._log.visit(self._derivative)
+        self._lap = Lap(Activity("backward", (visit.moment, 0)))
         self._lap.start()
-        self._meter = _BackwardMeter(self._detail)
+        self._meter = _BackwardMeter(visit, self._detail)
         self._meter.start()  # if the node raises, autograd restores the stack of modes
 
     def after(self, gradients: Sequence[torch.Tensor | None], *_: Any) -> None:
@@ -197,9 +202,6 @@ class BackwardObserver:
         visit = self._log.visit(self._derivative)
         if meter:  # not so for the node that `backward(gradient)` starts at, which may be attached as it runs
             self._lap.stop()
-            visit.flops += meter.flops
-            if meter.seconds is not None:
-                visit.seconds = (visit.seconds or 0) + meter.seconds
         self._hook()
         if meter and meter.stop() and torch.is_grad_enabled():
             for node in autograd.nodes_since(self._first_new_node, gradients):

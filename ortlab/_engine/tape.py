@@ -101,10 +101,10 @@ def tape_of(call_log: CallLog, classes: Mapping[str, str], dtype: torch.dtype) -
     work = Counter[torch.dtype]()
     for at, (event, use) in enumerate(events):
         run = event.run if isinstance(event, RegionPass) else None
-        flops = event.flops if is_heavy(event.name) else 0
+        flops = event.log.flops if is_heavy(event.name) else 0
         operations.append(Operation(event.name, event.module, use.reads, use.made, flops, run))
         if flops:
-            work[getattr(torch, event.outputs[0].dtype)] += flops
+            work[getattr(torch, event.log.shapes[0].dtype)] += flops
         if at >= memory.forward_end and use.node is not None and not run:
             maker = bisect.bisect_right(forward_nodes, use.node)  # the operation that made the running node
             operations[-1].module = operations[maker].module if maker < len(forward_nodes) else ""

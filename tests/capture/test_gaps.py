@@ -46,7 +46,7 @@ def test_a_frame_that_cannot_be_traced(context):
     with context():
         wrapped(rows())
     [event] = events(wrapped, EagerOp)
-    assert (event.name, event.module, event.flops) == ("mm", "inner", 2 * 4 * WIDTH * WIDTH)
+    assert (event.name, event.module, event.log.flops) == ("mm", "inner", 2 * 4 * WIDTH * WIDTH)
     assert event.log.differentiable == (context is torch.enable_grad)
     assert "Guarded.forward" in event.reason and "custom autograd Function" in event.reason
 

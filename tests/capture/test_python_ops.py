@@ -35,7 +35,7 @@ def test_the_record_of_a_call():
         [call] = events(wrapped, PythonOpCall)
         assert (call.name, call.module, call.log.differentiable) == ("Project", "", True)
         assert list(map(str, call.info.arguments)) == ["'a'", "float32[4, 6]", "float32[6, 6]"]
-        assert (len(call.info.saved), call.log.saved[0][1], call.flops) == (2, 4 * WIDTH * 4, 2 * 4 * WIDTH * WIDTH)
+        assert (len(call.info.saved), call.log.saved[0][1], call.log.flops) == (2, 4 * WIDTH * 4, 2 * 4 * WIDTH * WIDTH)
         assert call.source.startswith("tests/capture/test_python_ops.py:") and call.ports[0] is not None
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ortlab._engine.op_log import Meter
+from ortlab._engine.op_log import Meter, OpLog
 
 
 def step(function, *inputs):
@@ -15,9 +15,9 @@ def step(function, *inputs):
 
 
 def counted_by_ortlab(function, *inputs):
-    meter = Meter()
-    meter.run(step, function, *inputs)
-    return meter.flops
+    log = OpLog()
+    Meter(log).run(step, function, *inputs)
+    return log.flops
 
 
 def counted_by_pytorch(function, *inputs):

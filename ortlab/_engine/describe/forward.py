@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ortlab._base.nested import leaves
 from ortlab._base.torch_internals.tracing import operator_name
@@ -23,6 +24,8 @@ from .facts import StepPart
 from .groups import Feeders, NodeGroup, Position, all_of, result_ids
 from .region_nodes import Profiler, RegionNodes
 
+_Label = tuple[str, str, str, str]  # a node's id, operator, module and source line
+_Held = Iterable[tuple[Hashable, int]]  # buffers, with their bytes
 _PYTHON_OP = "a custom autograd Function runs its own Python"
 
 
@@ -57,7 +60,7 @@ class ForwardNodes:
             if isinstance(event, GraphCall):
                 self._graph_call(str(index), event)
             elif isinstance(event, Update):
-                self._update(str(index), event)
+                self.updates.append((event.moment, replace(event.node, id=str(index))))
             else:
                 assert isinstance(event, PythonOpCall | EagerOp)
                 self._outputs[event.moment] = [self._eager_call(str(index), event)]
@@ -73,7 +76,7 @@ class ForwardNodes:
                     kept = first.stashed_bytes + self._stashed(saved, group.at)
                     group.forward[0] = replace(first, stashed_bytes=kept)
 
-    def _stashed(self, saved: Iterable[tuple[Hashable, int]], at: Position) -> int:
+    def _stashed(self, saved: _Held, at: Position) -> int:
         """The bytes of those saved buffers that no region or earlier group holds."""
         total = 0
         for buffer, size in saved:
@@ -82,51 +85,36 @@ class ForwardNodes:
                 total += size
         return total
 
-    def _single(
-        self, node: StepNode, feeders: Feeders, log: OpLog, saved: Iterable[tuple[Hashable, int]] = ()
-    ) -> list[NodeGroup]:
-        """Adds a group of one node, whose backward runs in PyTorch."""
-        node = replace(node, inputs=result_ids(all_of(feeders)), stashed_bytes=self._stashed(saved, self._at))
-        node = replace(node, values=log.values, seconds=log.seconds)
+    def _single(self, label: _Label, feeders: Feeders, log: OpLog, saved: _Held = (), **facts: Any) -> list[NodeGroup]:
+        """Adds a group of one node, whose backward runs in PyTorch. What `facts` leave open, its log says."""
+        facts = {"runs_in": "torch", "shapes": log.shapes, "flops": log.flops} | facts
+        facts |= {"inputs": result_ids(all_of(feeders)), "stashed_bytes": self._stashed(saved, self._at)}
+        node = self._at.node(*label, phase="forward", values=log.values, seconds=log.seconds, **facts)
         self.groups.append(NodeGroup(self._at, feeders, log, [node], (node.id,), (node.id,)))
         return self.groups[-1:]
-
-    def _traced(self, name: str, op: str, origin: Origin, call: GraphCall, reason: str = "") -> StepNode:
-        """The node of an operator that PyTorch ran within a traced graph."""
-        module = call.scope.module_of(origin)
-        return self._at.node(name, module, origin.source, op=op, phase="forward", runs_in="torch", reason=reason)
 
     def _made_at(self, port: Port | None) -> Sequence[NodeGroup]:
         outputs = self._outputs.get(port[0]) if port else None
         return outputs[min(port[1], len(outputs) - 1)] if port and outputs else ()
 
-    def _detach(self, node: StepNode, feeders: Feeders) -> list[NodeGroup]:
+    def _detach(self, label: _Label, feeders: Feeders, log: OpLog) -> list[NodeGroup]:
         if not any(group.log.differentiable for group in all_of(feeders)):
             return all_of(feeders)
-        node = replace(node, op=DETACH, gradient="stops", reason="no gradient passes a detach")
-        return self._single(node, feeders, OpLog())
+        return self._single(label, feeders, log, gradient="stops", reason="no gradient passes a detach")
 
     def _eager_call(self, name: str, event: PythonOpCall | EagerOp) -> list[NodeGroup]:
         feeders = list(map(self._made_at, event.ports))
-        node = self._at.node(name, event.module, event.source, op=_users_name(event), phase="forward", runs_in="torch")
-        node = replace(node, shapes=event.outputs, flops=event.flops)
+        label = name, _users_name(event), event.module, event.source
+        facts: dict[str, Any]
         if isinstance(event, PythonOpCall):
-            tensors = tuple(each for each in event.info.arguments if not isinstance(each, str))
-            node = replace(node, runs_in="pythonop", reason=_PYTHON_OP, input_shapes=tensors, python_op=event.info)
+            facts = {"runs_in": "pythonop", "reason": _PYTHON_OP, "python_op": event.info}
         elif event.name == DETACH:
-            return self._detach(node, feeders) if event.moment in self._read else []
+            return self._detach(label, feeders, event.log) if event.moment in self._read else []
         elif not event.reason:
             return all_of(feeders)
         else:
-            node = replace(node, reason=event.reason, input_shapes=event.input_shapes)
-            node = replace(node, given_nonfinite=event.given_nonfinite, constants=event.constants)
-        return self._single(node, feeders, event.log, event.log.saved)
-
-    def _update(self, name: str, event: Update) -> None:
-        node = StepNode(name, event.name, "backward", "torch", "", "optimizers run in PyTorch", source=event.source)
-        attributes = {"weights": str(event.weights), "optimizer": event.variable, "modules": event.modules}
-        node = replace(node, is_update=True, attributes=attributes, values=event.log.values, step=event.step)
-        self.updates.append((event.moment, node))
+            facts = {"reason": event.reason, "constants": event.constants, "given_nonfinite": event.given_nonfinite}
+        return self._single(label, feeders, event.log, event.log.saved, input_shapes=event.input_shapes, **facts)
 
     def _graph_call(self, name: str, call: GraphCall) -> None:
         made: dict[Value, Sequence[NodeGroup]] = {value: self._made_at(port) for value, port in call.sources.items()}
@@ -148,7 +136,7 @@ class ForwardNodes:
                 written = [value for value in step.operands if set(value.storages) & set(step.writes)]
                 made.update(dict.fromkeys(written, made[step.result]))
             elif step.name == DETACH and self._at.call_log.detail is not Detail.NOTHING:
-                made[step.result] = self._detach(self._traced(own_name, DETACH, step.origin, call), feeders)
+                made[step.result] = self._detach(_traced(own_name, DETACH, step.origin, call), feeders, OpLog())
             else:
                 made[step.result] = all_of(feeders)
         returned = [leaves(output, Value) for output in call.program.outputs or ()]
@@ -166,17 +154,18 @@ class ForwardNodes:
 
     def _operator(self, name: str, call: GraphCall, op: Op, log: OpLog | None, feeders: Feeders) -> list[NodeGroup]:
         """Without a log, it is the one that raised."""
-        node = replace(
-            self._traced(name, op.name, op.origin, call, op.reason if log else _raised(call)),
+        return self._single(
+            _traced(name, op.name, op.origin, call),
+            feeders,
+            log or OpLog(),
+            activations_in(log.saved, op, call) if log else (),
+            reason=op.reason if log else _raised(call),
             is_counted=op.is_counted,
             constants=constants_in(op.name, (op.args, op.kwargs)),
             input_shapes=tuple(value.meta.info(call.bindings) for value in op.operands if value.meta),
-            shapes=log.shapes if log else (),
             flops=evaluate(op.flops, call.bindings) if log else 0,
             given_nonfinite=call.given_nonfinite(op.operands),
         )
-        log = log or OpLog()
-        return self._single(node, feeders, log, activations_in(log.saved, op, call))
 
     def _region_in_pytorch(
         self, name: str, call: GraphCall, site: Site, run: RegionRun | None, feeders: Feeders
@@ -192,22 +181,17 @@ class ForwardNodes:
             if not flops and not has_raised:
                 made.append(all_of(own))
                 continue
-            if run:
-                reason = run.reason
-            elif has_raised:
-                reason = _raised(call)
-            else:
-                reason = "its region could not run to its end"
+            failure = _raised(call) if has_raised else "its region could not run to its end"
             given = [site.operands[slot.index] for slot in each.slots if slot.index < len(site.operands)]
-            node = replace(
-                self._traced(f"{name}.{at}", operator_name(each.target), origin, call, reason),
-                input_shapes=tuple(fragment.metas[slot.index].info(call.bindings) for slot in each.slots),
-                shapes=(each.meta.info(call.bindings),),
-                constants=constants_in(operator_name(each.target), each.args),
-                flops=flops,
-                given_nonfinite=call.given_nonfinite(given),
-            )
-            made.append(self._single(node, own, log, activations_in(log.saved, site, call)))
+            facts = {
+                "reason": run.reason if run else failure,
+                "input_shapes": tuple(fragment.metas[slot.index].info(call.bindings) for slot in each.slots),
+                "shapes": (each.meta.info(call.bindings),),
+                "constants": constants_in(operator_name(each.target), each.args),
+                "given_nonfinite": call.given_nonfinite(given),
+            }
+            label = _traced(f"{name}.{at}", operator_name(each.target), origin, call)
+            made.append(self._single(label, own, log, activations_in(log.saved, site, call), flops=flops, **facts))
         return made[-1]
 
     def _region(self, call: GraphCall, site: Site, run: RegionRun, feeders: Feeders) -> list[NodeGroup]:
@@ -238,6 +222,10 @@ def _events_of(parts: Sequence[StepPart]) -> list[tuple[Position, Event]]:
         seconds += [(Position(own, model, number, each.moment), each) for own in log.reruns for each in own.events]
     # The body of a wrapper's method runs between the events of one call.
     return sorted(firsts, key=lambda each: max(each[0].call_log.moment, each[0].moment)) + seconds
+
+
+def _traced(name: str, op: str, origin: Origin, call: GraphCall) -> _Label:
+    return name, op, call.scope.module_of(origin), origin.source
 
 
 def _users_name(event: PythonOpCall | EagerOp) -> str:

@@ -24,10 +24,11 @@ class Position(NamedTuple):
     moment: int
     step: int = 0  # of its program
 
-    def node(self, name: str, module: str, source: str, **facts: Any) -> StepNode:
+    def node(self, name: str, op: str, module: str, source: str, **facts: Any) -> StepNode:
         """A model of PyTorch's own layers has no line of the user's, so its nodes get that of the call."""
         return StepNode(
             name,
+            op,
             module=self.model.path(module),
             source=(source.startswith("torch/") and self.call_log.source) or source,
             call=self.call,

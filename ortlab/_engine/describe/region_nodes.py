@@ -117,9 +117,9 @@ class RegionNodes(NodeGroup):
             torch_op = operator_name(call.target)
             described = self.at.node(
                 f"{self._name}/{phase}{tag}/{node.name}",
+                node.op.removesuffix("Backward").lower() if node.handover else node.op,
                 self._modules[node.place.call],
                 self._site.origins[node.place.call].source,
-                op=node.op.removesuffix("Backward").lower() if node.handover else node.op,
                 phase=phase,
                 runs_in="torch" if node.handover else "ort",
                 reason=node.handover.reason if node.handover else "",

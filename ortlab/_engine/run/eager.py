@@ -64,7 +64,8 @@ class EagerRunner:
         tensors = ((at, each) for at, each in enumerate(visible) if isinstance(each, torch.Tensor))
         slots: dict[Hashable, Slot] = {autograd.memory_of(tensor)[0]: Slot(at) for at, tensor in tensors}
         for log in logs:
-            log.saved, log.products = _renamed(log.saved, slots), _renamed(log.products, slots)
+            log.saved = _renamed(log.saved, slots)
+            log.products = _renamed(log.products, slots)
         if key is not None and call_log.detail is Detail.NOTHING:
             self._known[key, _hides_saves(call_log)] = tuple(logs)
         return tuple(logs)
@@ -82,12 +83,12 @@ def _hides_saves(call_log: CallLog) -> bool:
 def _run_logged(run: Callable[[], Any], call_log: CallLog) -> tuple[Any, OpLog]:
     first_node = autograd.next_node_number()
     dropped: list[torch.Tensor] = []
-    meter = Meter(call_log.detail)
+    log = OpLog()
     with noting_saves(dropped) if call_log.recompute.is_checkpointing else contextlib.nullcontext():
-        result = meter.run(run)
+        result = Meter(log, call_log.detail).run(run)
     results = leaves(result, torch.Tensor)
     nodes = autograd.nodes_since(first_node, results)
-    saved = saved_in(nodes) + buffers_of(dropped)
-    log = OpLog(bool(nodes), tuple(map(tensor_info, results)), saved, meter.products, meter.flops, meter.seconds)
+    log.shapes = tuple(map(tensor_info, results))
+    log.saved = saved_in(nodes) + buffers_of(dropped)
     call_log.follow(log, nodes, results)
     return result, log

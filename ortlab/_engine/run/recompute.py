@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from ortlab._base.nested import leaf_copy
 from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals import dispatch, tracing
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
@@ -149,7 +150,7 @@ class SegmentRun:
         """`first(at)` runs one step on `values`."""
         segment = self._segment
         self._copied = {value for value in segment.inputs if self._may_change(value, values[value])}
-        kept = [_copy(values[value]) if value in self._copied else values[value] for value in segment.inputs]
+        kept = [leaf_copy(values[value]) if value in self._copied else values[value] for value in segment.inputs]
         if running_checkpoint() is None:  # an outer one runs all of this afresh
             self._checksums = {at: Checksum.of(each) for at, each in enumerate(kept) if _can_hash(each)}
         options: dict[str, Any] = {"use_reentrant": False, "early_stop": not segment.switches_modes}
@@ -186,7 +187,3 @@ class SegmentRun:
 def _can_hash(value: Any) -> bool:
     is_plain = isinstance(value, torch.Tensor) and not value.is_nested and is_readable(value)
     return is_plain and providers.for_device(value.device).uses_malloc
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
