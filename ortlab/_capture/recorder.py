@@ -44,7 +44,7 @@ class _LatestOperator(NamedTuple):
 
     def finish(self) -> None:
         log = self.event.log
-        nodes = autograd.nodes_since(self.first_node, self.results)
+        nodes = autograd.nodes_behind(self.results, self.first_node)
         buffers = {autograd.memory_of(each)[0] for each in self.module.buffers(False)} if self.module and nodes else ()
         log.saved = tuple(each for each in saved_in(nodes) if each[0] not in buffers)
         has_values = "empty" not in self.event.name  # what `empty_like` and its kin give is not worth measuring

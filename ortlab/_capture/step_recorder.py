@@ -117,7 +117,6 @@ class StepRecorder(Recorder):
         self._names = ModelNames(variables)
         self._may_drop = may_drop
         self._plain: StepPart | None = None  # takes the operators that run outside the wrapped calls
-        self._step_starts = [0]  # in `parts`: a step of a loop starts after each update
         self._counted_parts = 0
         self._operators = 0  # in those
         self._thread = threading.get_ident()
@@ -195,13 +194,12 @@ class StepRecorder(Recorder):
         if self._operators <= MAX_OPERATORS or len(self.parts) < 2:
             return True
         half = len(self.parts) // 2
-        cut = min((at for at in self._step_starts if half <= at < len(self.parts)), default=half)
+        cut = next((at for at in range(half, len(self.parts)) if _ends_step(self.parts[at - 1])), half)
         if not self._may_drop(self.parts[:cut]):
             self.has_dropped_later = True
             return False
         self._operators -= sum(map(_operators_in, self.parts[:cut]))
         del self.parts[:cut]
-        self._step_starts = [at - cut for at in self._step_starts if at >= cut]
         self._counted_parts = len(self.parts)
         self.has_dropped_earlier = True
         return True
@@ -246,7 +244,6 @@ class StepRecorder(Recorder):
             node = replace(node, source=user_line(modules.caller_frame()), attributes=attributes, is_update=True)
             call_log.add(Update(replace(node, values=values, step=step)), ())
             self._plain = None
-            self._step_starts.append(len(self.parts))
 
 
 def around_closure(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
@@ -256,6 +253,10 @@ def around_closure(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         return functools.partial(run, argument) if callable(argument) else argument
 
     return (args[0], *map(watched, args[1:])), {name: watched(value) for name, value in kwargs.items()}
+
+
+def _ends_step(part: StepPart) -> bool:
+    return any(isinstance(event, Update) for event in part.call_log.events[-1:])
 
 
 def _operators_in(part: StepPart) -> int:

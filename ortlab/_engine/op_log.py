@@ -204,7 +204,7 @@ class BackwardObserver:
             self._lap.stop()
         self._hook()
         if meter and meter.stop() and torch.is_grad_enabled():
-            for node in autograd.nodes_since(self._first_new_node, gradients):
+            for node in autograd.nodes_behind(gradients, self._first_new_node):
                 BackwardObserver(self._log, self._hook, self._detail, self._derivative + 1).attach(node)
         if Detail.VALUES in self._detail and not (visit.values and visit.values.nonfinite):
             visit.values = values_of_all(gradients)

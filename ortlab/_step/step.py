@@ -148,6 +148,7 @@ class Step:
     frozen: tuple[str, ...] = ()  # the modules that have weights, of which none is trained
     error: str = ""  # what was raised, and where, if the step did not finish
     times: Times | None = None  # of a timed record
+    is_fast: bool = False  # one of its models was wrapped with fast=True
 
     @property
     def stashed_bytes(self) -> int:

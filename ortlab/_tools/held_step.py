@@ -42,23 +42,23 @@ class HeldStep:
     def parts(self) -> Sequence[StepPart]:
         return self._parts
 
-    @property
-    def is_fast(self) -> bool:
-        return any(part.model.options and part.model.options.fast for part in self.parts)
-
     def describe(self, spec: RecomputeSpec | None = None, timed: bool = False) -> Step:
         """As it ran or, with `spec`, as it would under that."""
         spec = _unless_peak(spec)
         uses, selection = self._choose(spec or OFF)  # what it ran under need not be solved again
-        step = self._describe(uses, selection if spec else None, self._in_pytorch(spec), timed)
-        return replace(step, recompute=spec) if spec else step
+        checkpointed = self._in_pytorch(spec)
+        if spec is None:
+            return describe_step(self.parts, uses, None, checkpointed, self.is_recorded, timed, self._times)
+        return replace(
+            describe_step(self.parts, uses, selection, checkpointed, self.is_recorded, timed), recompute=spec
+        )
 
     def plans(self, spec: RecomputeSpec | None = None, variable: str = "model") -> PlanTable:
         """Without `spec`, each model has the one that it ran under. The table's code calls the model `variable`."""
         ordinary = _unless_peak(spec)
         uses, selection = self._choose(ordinary)
         checkpointed = self._in_pytorch(ordinary)
-        step = self._describe(uses, selection, checkpointed, timed=False)
+        step = describe_step(self.parts, uses, selection, checkpointed, self.is_recorded)
         if checkpointed and all(model.stays_in_pytorch for _, model in self.parts if model.options):
             calls = max(checkpointed, key=lambda each: each.savings.sizes.nbytes.sum())
             code = plain_code(calls.checkpoints, calls.savings.modules, variable)
@@ -82,14 +82,6 @@ class HeldStep:
         )
         rows = sorted(solver.plans(selection), key=lambda row: -row[0].saved_bytes)
         return PlanTable(rows, summary, solver.curve, bool(self.parts), code)
-
-    def _describe(
-        self, uses: UsesByRun, selection: Selection | None, checkpointed: list[CheckpointedCalls], timed: bool
-    ) -> Step:
-        times = self._times if timed and selection is None else None
-        return describe_step(
-            self.parts, uses, selection, checkpointed, timed=timed, is_recorded=self.is_recorded, times=times
-        )
 
     def _in_pytorch(self, spec: RecomputeSpec | None) -> list[CheckpointedCalls]:
         groups: dict[str, list[StepPart]] = {}

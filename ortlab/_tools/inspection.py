@@ -81,8 +81,8 @@ def report(wrapped: Subject) -> Report:
     ran, and `left_out`, whose entries have `op`, `module`, `source`, `reason` and `count`.
     """
     held = last_step(wrapped)
-    step = held.describe() if held.parts or held.is_recorded else None
-    return Report(step.model if step else type(wrapped).__name__, step, held.transitions, held.is_fast)
+    step = held.describe()
+    return Report(replace(step, model=step.model or type(wrapped).__name__), held.transitions)
 
 
 def plans(wrapped: Subject) -> PlanTable:

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ortlab._base.torch_internals import autograd
 from ortlab._capture.kept_batch import generator_state, random_state
 
 Container = dict | list | deque | set  # whose contents are put back in place
@@ -80,13 +81,7 @@ class Snapshot:
 
     def keep_leaves(self, roots: Iterable[torch.Tensor]) -> None:
         """Takes in the gradient of every tensor that a backward from `roots` would reach."""
-        pending = [root.grad_fn for root in roots]
-        seen = set()
-        while pending:
-            if (node := pending.pop()) is None or node in seen:
-                continue
-            seen.add(node)
-            pending += (parent for parent, _ in node.next_functions)
+        for node in autograd.nodes_behind(roots):
             if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
                 self._take_in(leaf)
 

@@ -48,14 +48,14 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-def nodes_since(number: int, tensors: Iterable[torch.Tensor | None]) -> list[Any]:
-    """The nodes behind these tensors that were made since `next_node_number()` gave `number`."""
+def nodes_behind(tensors: Iterable[torch.Tensor | None], since: int | None = None) -> list[Any]:
+    """All that backward would reach from these, or those that were made since `next_node_number()` gave `since`."""
     found: dict[Any, None] = {}
-    numbers = range(number, next_node_number())
+    until = next_node_number()
     waiting = [tensor.grad_fn for tensor in tensors if tensor is not None]
     while waiting:
         node: Any = waiting.pop()
-        if node is not None and node not in found and node._sequence_nr() in numbers:
+        if node is not None and node not in found and (since is None or since <= node._sequence_nr() < until):
             found[node] = None
             waiting += [earlier for earlier, _ in node.next_functions]
     return list(found)

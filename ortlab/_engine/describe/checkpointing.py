@@ -48,7 +48,7 @@ def with_checkpoints(
 ) -> tuple[StepNode, ...]:
     by_step: dict[Work, list[StepNode]] = {}
     for group in groups:
-        by_step.setdefault((group.at.moment, group.at.step), []).extend(group.forward)
+        by_step.setdefault(group.at.work, []).extend(group.forward)
     held = Counter[Work]()
     for at, size in savings.held_by_operation(checkpoints, savings.sizes).items():
         held[savings.steps[at]] += size

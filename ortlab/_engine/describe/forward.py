@@ -19,6 +19,7 @@ from ortlab._engine.run.region import RegionRun
 from ortlab._ir.dims import evaluate
 from ortlab._ir.fragment import constants_in
 from ortlab._step.step import RegionInfo, StepNode
+from ortlab._step.times import Work
 
 from .facts import StepPart
 from .groups import Feeders, NodeGroup, Position, all_of, result_ids
@@ -39,6 +40,7 @@ class ForwardNodes:
         self.updates: list[tuple[int, StepNode]] = []  # each with its moment
         self.regions: dict[str, RegionInfo] = {}
         self.ort_operators = 0
+        self.modules: dict[Work | None, str] = {}  # also of work that has no node, such as a view or a dropout mask
         self._uses = uses
         self._profiler = profiler
         self._cut = functools.cache(lambda variant, rebuilt: variant.flow.cut(rebuilt))
@@ -63,6 +65,7 @@ class ForwardNodes:
                 self.updates.append((event.moment, replace(event.node, id=str(index))))
             else:
                 assert isinstance(event, PythonOpCall | EagerOp)
+                self.modules[at.work] = at.model.path(event.module)
                 self._outputs[event.moment] = [self._eager_call(str(index), event)]
         self._count_checkpoint_inputs(parts)
 
@@ -123,6 +126,8 @@ class ForwardNodes:
             self._at = self._at._replace(step=at)
             feeders = [made.get(value, ()) for value in step.operands]
             own_name = f"{name}.{at}"
+            if isinstance(step, Op):
+                self.modules[self._at.work] = self._at.model.path(call.scope.module_of(step.origin))
             if isinstance(step, Site):
                 assert not isinstance(run, OpLog)
                 self._latest_runs[step] = run

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.op_log import OpLog, Visit
 from ortlab._step.step import StepNode
+from ortlab._step.times import Work
 
 from .facts import ModelFacts
 
@@ -23,6 +24,10 @@ class Position(NamedTuple):
     call: int  # as `StepNode` counts them
     moment: int
     step: int = 0  # of its program
+
+    @property
+    def work(self) -> Work:
+        return self.moment, self.step
 
     def node(self, name: str, op: str, module: str, source: str, **facts: Any) -> StepNode:
         """A model of PyTorch's own layers has no line of the user's, so its nodes get that of the call."""

@@ -14,18 +14,13 @@ import torch
 from cachetools import LRUCache
 from torch.overrides import TorchFunctionMode
 
-from ortlab._engine.call_log import EagerCall
-from ortlab._engine.partition.ops import Op
 from ortlab._engine.providers import draw_mask
 from ortlab._engine.recompute.stash import Rebuilt
-from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.runner import Runner
 from ortlab._engine.run.variant import Variant
 from ortlab._ir.graph import PART_OF
 from ortlab._step.step import StepNode
 from ortlab._step.times import Stretch, Times, Work
-
-from .facts import StepPart
 
 _RUNS = 4
 _MOST_PROFILES = 8  # of one variant
@@ -106,7 +101,7 @@ def _time_mask(mask: torch.Tensor, fast: bool) -> float:
 
 
 def with_times(
-    nodes: Sequence[StepNode], works: Mapping[str, Work], parts: Sequence[StepPart], times: Times
+    nodes: Sequence[StepNode], works: Mapping[str, Work], modules: Mapping[Work | None, str], times: Times
 ) -> tuple[tuple[StepNode, ...], Times]:
     """`works` says for each node's id what it ran in. A region is timed whole, and shared out as its profile says."""
     members: dict[Work | None, list[StepNode]] = defaultdict(list)
@@ -116,7 +111,6 @@ def with_times(
     runs: dict[tuple[Work | None, bool], list[Stretch]] = defaultdict(list)
     for stretch in times.stretches:
         runs[stretch.activity.work, stretch.activity.is_recomputed].append(stretch)
-    modules = _modules_of(parts)
     placed: list[Stretch] = []
     for (work, _), own in runs.items():
         if work in members:
@@ -153,16 +147,3 @@ def _shared_out(stretches: Sequence[Stretch], nodes: Sequence[StepNode]) -> Iter
                 start = stretch.start + low * pace
                 yield Stretch(own, start, stretch.start + high * pace, high - low, waited, stretch.nbytes)
         done += stretch.seconds
-
-
-def _modules_of(parts: Sequence[StepPart]) -> dict[Work | None, str]:
-    """Also of the work that has no node: views, and the drawing of dropout masks."""
-    found: dict[Work | None, str] = {}
-    for call_log, model in parts:
-        for event in (event for each in (call_log, *call_log.reruns) for event in each.events):
-            if isinstance(event, EagerCall):
-                found[event.moment, 0] = model.path(event.module)
-            elif isinstance(event, GraphCall):
-                ops = ((at, step) for at, step in enumerate(event.program.steps) if isinstance(step, Op))
-                found |= {(event.moment, at): model.path(event.scope.module_of(op.origin)) for at, op in ops}
-    return found

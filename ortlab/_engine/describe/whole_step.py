@@ -30,9 +30,8 @@ def describe_step(
     uses: UsesByRun,
     selection: Selection | None,
     checkpointed: Sequence[CheckpointedCalls],
-    *,
-    timed: bool,
     is_recorded: bool,
+    timed: bool = False,
     times: Times | None = None,
 ) -> Step:
     """Without a selection, the step is described as it ran."""
@@ -61,8 +60,8 @@ def describe_step(
         notes.append(_SPLIT_BLOCKS)
     if times:
         works = {node.id: (moment, 0) for moment, node in backward.nodes}
-        works |= {node.id: (group.at.moment, group.at.step) for group in forward.groups for node in group.forward}
-        nodes, times = with_times(nodes, works, parts, times)
+        works |= {node.id: group.at.work for group in forward.groups for node in group.forward}
+        nodes, times = with_times(nodes, works, forward.modules, times)
     modules = {part.model.path(path): kind for part in parts for path, kind in part.model.modules.items()}
     return Step(
         model=_title(nodes) if is_recorded else modules.get("", ""),
@@ -84,6 +83,7 @@ def describe_step(
         error=next((call_log.error for call_log in reversed(call_logs) if call_log.error), ""),
         frozen=_frozen(parts),
         times=times,
+        is_fast=any(part.model.options and part.model.options.fast for part in calls),
     )
 
 

@@ -29,13 +29,13 @@ class EagerRunner:
         self._known = FIFOCache[Hashable, tuple[OpLog, ...]](_MOST_KNOWN)
 
     def run_operator(
-        self, key: Hashable, run: Callable[[], Any], operands: Callable[[], Sequence[Any]], call_log: CallLog
+        self, key: Hashable, run: Callable[[], Any], operands: Sequence[Any], call_log: CallLog
     ) -> tuple[Any, OpLog]:
         """Runs with an equal `key`, other than None, save the same."""
         if known := self._find(key, call_log):
             return run(), known[0]
         result, log = _run_logged(run, call_log)
-        return result, self._keep(key, [log], [*operands(), result], call_log)[0]
+        return result, self._keep(key, [log], [*operands, result], call_log)[0]
 
     def run_fragment(
         self,
@@ -87,7 +87,7 @@ def _run_logged(run: Callable[[], Any], call_log: CallLog) -> tuple[Any, OpLog]:
     with noting_saves(dropped) if call_log.recompute.is_checkpointing else contextlib.nullcontext():
         result = Meter(log, call_log.detail).run(run)
     results = leaves(result, torch.Tensor)
-    nodes = autograd.nodes_since(first_node, results)
+    nodes = autograd.nodes_behind(results, first_node)
     log.shapes = tuple(map(tensor_info, results))
     log.saved = saved_in(nodes) + buffers_of(dropped)
     call_log.follow(log, nodes, results)

@@ -34,6 +34,7 @@ from .lookahead import Lookahead, Outlook
 from .recompute import Segment, SegmentRun, checkpoints_in, chosen_segments, segments_of
 from .region import Region, RegionRun
 
+_Values = dict[Value, Any]  # what a running program has computed and still needs
 _UNDER_HOOKS = "Some regions ran under saved-tensor hooks, which may free the stash counted here."
 _UNDER_CHECKPOINT = "Some regions ran under a checkpoint, which keeps only its inputs. Plans are about its second run."
 
@@ -151,7 +152,7 @@ class Program:
 
         try:
             if call_log.grad_enabled and (checkpoints := checkpoints_in(call_log, (self, scope), sizes.values())):
-                self._run_with_checkpoints(checkpoints, call, call_log, values)
+                self._run_checkpointed(checkpoints, call, call_log, values)
             else:
                 watched: dict[Value, torch.Tensor] = {}
                 for at, step in enumerate(self.steps):
@@ -170,13 +171,17 @@ class Program:
         note_outputs(call.moment, outputs or ())
         return outputs
 
-    def _run_step(self, call: GraphCall, call_log: CallLog, at: int, values: dict[Value, Any]) -> None:
+    def _run_step(self, call: GraphCall, call_log: CallLog, at: int, values: _Values, is_logged: bool = True) -> None:
         step = self.steps[at]
+        run: RegionRun | OpLog | None = None
         with Lap(Activity("forward", (call.moment, at))):
             if isinstance(step, Site):
-                values[step.result] = self._run_site(step, [values[each] for each in step.operands], call, call_log)
+                values[step.result], run = self._run_site(step, values, call, call_log)
+            elif step.kind is Kind.TORCH and is_logged:
+                values[step.result], run = self._run_operator(step, values, call, call_log)
             else:
-                values[step.result] = self._run_operator(step, partial(_resolve, call, values), call, call_log)
+                values[step.result] = _run_op(step, partial(_resolve, call, values), call.fast)
+        call.runs.append(run)
         for value in self._spent[step]:
             del values[value]
 
@@ -185,15 +190,13 @@ class Program:
             self._segments[scope] = segments_of(self.steps, scope)
         return self._segments[scope]
 
-    def _run_with_checkpoints(
-        self, checkpoints: Checkpoints, call: GraphCall, call_log: CallLog, values: dict[Value, Any]
-    ) -> None:
+    def _run_checkpointed(self, checkpoints: Checkpoints, call: GraphCall, call_log: CallLog, values: _Values) -> None:
         chosen = chosen_segments(self.segments(call.scope), checkpoints)
         at = 0
         first = partial(self._run_step, call, call_log, values=values)
         # The second run is no part of the log: a description draws it from the checkpoints.
         unlisted = CallLog(recompute=CallChoices(call_log.recompute.choices))
-        again = partial(self._run_again, replace(call, runs=[]), unlisted)
+        again = partial(self._run_step, replace(call, runs=[]), unlisted, is_logged=False)
         while at < len(self.steps):
             if (segment := chosen.get(at)) and torch.is_grad_enabled():
                 try:
@@ -206,38 +209,24 @@ class Program:
                 first(at)
                 at += 1
 
-    def _run_again(self, call: GraphCall, call_log: CallLog, at: int, values: dict[Value, Any]) -> None:
-        if isinstance(step := self.steps[at], Site):
-            return self._run_step(call, call_log, at, values)
-        with Lap(Activity("forward", (call.moment, at))):
-            values[step.result] = _run_op(step, partial(_resolve, call, values), call.fast)
-        for value in self._spent[step]:
-            del values[value]
-        return None
+    def _run_operator(self, op: Op, values: _Values, call: GraphCall, call_log: CallLog) -> tuple[Any, OpLog]:
+        run = partial(_run_op, op, partial(_resolve, call, values), call.fast)
+        # The logs of an operator whose size depends on the data serve no other run.
+        has_known_sizes = all(value.meta for value in (op.result, *op.operands))
+        key = (op, *call.sizes.values()) if has_known_sizes else None
+        return self._eager.run_operator(key, run, [values[each] for each in op.operands], call_log)
 
-    def _run_operator(self, op: Op, resolve: Callable[[Any], Any], call: GraphCall, call_log: CallLog) -> Any:
-        if op.kind is not Kind.TORCH:
-            result, log = _run_op(op, resolve, call.fast), None
-        else:
-            run = partial(_run_op, op, resolve, call.fast)
-            # The logs of an operator whose size depends on the data serve no other run.
-            has_known_sizes = all(value.meta for value in (op.result, *op.operands))
-            key = (op, *call.sizes.values()) if has_known_sizes else None
-            result, log = self._eager.run_operator(key, run, lambda: list(map(resolve, op.operands)), call_log)
-        call.runs.append(log)
-        return result
-
-    def _run_site(self, site: Site, inputs: list[torch.Tensor], call: GraphCall, call_log: CallLog) -> torch.Tensor:
+    def _run_site(self, site: Site, values: _Values, call: GraphCall, call_log: CallLog) -> tuple[Any, RegionRun]:
+        inputs = [values[each] for each in site.operands]
         if site.copied and torch.is_grad_enabled():
             inputs = [each.clone() if at in site.copied else each for at, each in enumerate(inputs)]
         sizes = tuple([call.sizes[symbol] for symbol in site.fragment.symbols])
         region = self.regions[site]
         result, run = region.provider.run_region(region, inputs, sizes, self._options(), call_log, site, call.scope)
-        call.runs.append(run)
-        return result.permute(site.restore) if site.restore else result
+        return result.permute(site.restore) if site.restore else result, run
 
 
-def _resolve(call: GraphCall, values: dict[Value, Any], leaf: Value | sympy.Expr) -> Any:
+def _resolve(call: GraphCall, values: _Values, leaf: Value | sympy.Expr) -> Any:
     return values[leaf] if isinstance(leaf, Value) else call.sizes.get(leaf) or evaluate(leaf, call.bindings)
 
 

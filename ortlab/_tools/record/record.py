@@ -210,5 +210,4 @@ class RecordedStep(HeldStep):
     def _shown(self) -> list[Displayable]:
         if not self.is_finished:
             return []
-        step = self.describe()
-        return [self.seconds, self.rows] if self._has_times else [Report(step.model, step, (), self.is_fast)]
+        return [self.seconds, self.rows] if self._has_times else [Report(self.describe())]

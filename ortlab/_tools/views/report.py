@@ -57,12 +57,9 @@ def _percent(share: float) -> str:
 class Report(Displayable):
     """What `ortlab.report` returns: a snapshot of one step that displays itself."""
 
-    def __init__(self, model: str, step: Step | None, transitions: Sequence[str], fast: bool) -> None:
-        """`step` is None if the model was never called."""
-        self._was_called = step is not None
-        self._step = step = step or Step(model, (), {}, {}, False, False, "", ort_operators=0)
+    def __init__(self, step: Step, transitions: Sequence[str] = ()) -> None:
+        self._step = step
         self._transitions = transitions
-        self._fast = fast
         self.provider = step.provider
         nodes = [node for node in step.nodes if node.gradient != "stops" and not node.is_update]
         forward = [node for node in nodes if node.phase == "forward"]
@@ -193,7 +190,7 @@ class Report(Displayable):
         else:
             facts = [f"{regions}, forward only; nothing is stashed."]
         if any(map(_applies_dropout_mask, step.nodes)):
-            drawn = "by a quicker generator, seeded by PyTorch's" if self._fast else "by PyTorch, so they are its own"
+            drawn = "by a quicker generator, seeded by PyTorch's" if step.is_fast else "by PyTorch, so they are its own"
             facts.append(f"Dropout masks are drawn {drawn}.")
         return [*findings, *self._causes(), *facts, *self._models(), *self._methods(), *step.notes]
 
@@ -221,7 +218,7 @@ class Report(Displayable):
         return tables
 
     def _document(self) -> Document:
-        subtitle = self._subtitle() if self._was_called else "never called"
-        lines = [*self._shares(), *self._facts()] if self._was_called else [_NEVER_CALLED]
-        elements = [*map(Paragraph, lines), *self._providers(), *self._tables()]
-        return Document(self._step.model, subtitle, elements, heading="{} ({})")
+        if not (self._step.calls or self._step.is_recorded):
+            return Document(self._step.model, "never called", [Paragraph(_NEVER_CALLED)], heading="{} ({})")
+        elements = [*map(Paragraph, [*self._shares(), *self._facts()]), *self._providers(), *self._tables()]
+        return Document(self._step.model, self._subtitle(), elements, heading="{} ({})")
