@@ -24,7 +24,7 @@ _HOMES = {
     "set_recompute": "_tools.inspection",
     "export": "_tools.export.export",
     "graph": "_tools.notebook.graph",
-    "panel": "_tools.notebook.panel",
+    "panel": "_tools.notebook.panel.widget",
     "compare": "_tools.comparison.compare",
     "Comparison": "_tools.comparison.result",
     "save_page": "_tools.sharing.save_page",
@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from ._tools.inspection import report as report
     from ._tools.inspection import set_recompute as set_recompute
     from ._tools.notebook.graph import graph as graph
-    from ._tools.notebook.panel import panel as panel
+    from ._tools.notebook.panel.widget import panel as panel
     from ._tools.record.diff import diff as diff
     from ._tools.record.record import record as record
     from ._tools.sharing.save_page import save_page as save_page

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
@@ -22,10 +22,6 @@ from .views.plans import PlanTable
 from .views.report import Report
 
 Subject = torch.nn.Module | HeldStep  # a wrapper stands for its last step
-
-
-def is_step(subject: object) -> TypeGuard[HeldStep]:
-    return isinstance(subject, HeldStep)
 
 
 def last_step(subject: Subject) -> HeldStep:

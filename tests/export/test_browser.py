@@ -17,8 +17,8 @@ from playwright.sync_api import sync_playwright
 
 import ortlab
 from notebooks.course import DigitTransformer, load_digits
-from ortlab._tools.export import netron
 from ortlab._tools.export.randomness import seeded_draws
+from ortlab._tools.notebook import netron
 from tests.browser.jupyterlab import PATIENCE_MS, QUIET_CHROMIUM
 
 from .files import File

@@ -12,13 +12,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ortlab._ir.precision import dtype_name
 from ortlab._step.units import counted, first_few, format_bytes
+from ortlab._tools.notebook.netron import NetronView
 from ortlab._tools.views.document import Displayable, Document, Paragraph, Table, code
 
 from .conditions import Condition
 from .draft import Draft, can_change
 from .example import Axis
 from .files import GRADIENT, NEXT, SEED_KEY
-from .netron import NetronView
 from .optimizers import BETAS, MAX_NORM, MOMENTS, MOMENTUM, RATES, Updates
 
 _MOST_ROWS = 8
@@ -46,7 +46,7 @@ class Exported(Displayable):
 
     def netron(self, module: str | None = None) -> NetronView:
         """Opens the file in Netron, as the output of a cell: all of it, or the nodes of one module."""
-        return NetronView.of(self.outline, self.path.name, module)
+        return NetronView(self.outline, self.path.name, module)
 
     def _document(self) -> Document:
         """The batch and the results one by one, and the many tensors of the state as counts."""

@@ -1,7 +1,6 @@
 """`ortlab.graph`: a step as an interactive picture, a still one, a text tree or files."""
 
 import copy
-from base64 import b64encode
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -10,22 +9,23 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from ortlab._base.errors import OrtlabError, first_line
+from ortlab._base.errors import OrtlabError
 from ortlab._base.files import Destination, starts_with
 from ortlab._step.plans import Spec
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
 from ortlab._step.units import printable
-from ortlab._tools.views.graph.regions import find_region, is_saved_region, model_of, regions_of
+from ortlab._tools.views.graph.regions import find_region, model_of, regions_of
 from ortlab._tools.views.graph.rendering import View, stacked, still_of, text_of, to_png, with_software
 from ortlab._tools.views.graph.scene import Scene, checked_module, nodes_within, scene_of
 from ortlab._tools.views.graph.style import Color, Theme
 
 from .cells import kernel_shell
 from .netron import pack_of_region, stored_netron
-from .outputs import output_html, packed
+from .outputs import output_of, packed
 
 if TYPE_CHECKING:
     from ortlab._tools.inspection import Subject
+
 _PAGE = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark"><title>{title}</title></head>
@@ -49,14 +49,14 @@ def graph(
     path of `named_modules()`. `color` is "engine", "stash" (bytes kept for backward) or "time" (by ORT's profiler);
     for a step that was recorded with values, it may be "activation" or "gradient" (their size, on a log scale).
     """
-    from ortlab._tools.inspection import describe, is_step, last_step, recompute_of
+    from ortlab._tools.inspection import HeldStep, describe, last_step, recompute_of
 
     held = last_step(wrapped)
     step = describe(held, timed=color == "time")
     remark = ""
-    if not is_step(wrapped):
+    if not isinstance(wrapped, HeldStep):
         held.inputs = ()  # an output that stays on screen must keep no tensor alive
-        remark = pending_recompute(step, recompute_of(wrapped))  # type: ignore[arg-type]
+        remark = pending_recompute(step, recompute_of(wrapped))
     timed = partial(describe, held, timed=True)
     return StepGraph(step, depth=depth, module=module, color=color, timed=timed, remark=remark)
 
@@ -201,9 +201,7 @@ class StepGraph:
         png = stacked(to_png(still, scale=1, tallest=4000))
         content = {"kind": "graph", "scene": packed(self._scene), "view": self._view, "netron": self._netron}
         can_time = self._has_times or self._timed is not None
-        pictures = {"image/svg+xml": still.svg, "image/png": b64encode(png).decode()}
-        markup = output_html(content | {"canTime": can_time}, png, first_line(still.text), link)
-        return {"text/plain": still.text, "text/html": markup, **pictures}
+        return output_of(content | {"canTime": can_time}, png, still.text, link) | {"image/svg+xml": still.svg}
 
     def _html_without_kernel(self, with_netron: bool) -> str:
         alone = copy.copy(self)
@@ -220,7 +218,8 @@ def graph_destination(path: str | PathLike[str], force: bool) -> Destination:
         ".svg": starts_with(r'<svg[^>]* class="og-(light|dark|auto)"'),
         ".png": starts_with(r"\x89PNG.{33}tEXtSoftware\0ortlab\.graph"),
         ".txt": starts_with(r"[^\n]*: (train|eval) · [^\n]*ward node[^\n]*\nforward( +stash +backward)?\n"),
-        ".onnx": is_saved_region,
+        # Its IR version (field 1), its producer's name (2), and not that one's version (3), which an export has.
+        ".onnx": starts_with(r"\x08.\x12\x06ortlab[^\x1a]"),
     }
     if (suffix := Path(path).suffix.lower()) not in signs:
         raise ValueError(f"cannot save {Path(path).name!r}: the name must end in .html, .svg, .png, .txt or .onnx")

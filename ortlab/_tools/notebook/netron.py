@@ -1,6 +1,7 @@
-"""The installed Netron's own files, sent to the page so that it needs no port and no outside host."""
+"""Netron inside the output of a cell. The installed package's files go to the page, so it needs no port and no host."""
 
 import json
+import re
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,10 +9,16 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
+import onnx
+from onnx import helper
+
+from ortlab._step.blocks import paths_to
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
+from ortlab._step.units import printable
+from ortlab._tools.views.document import Paragraph, muted
 from ortlab._tools.views.graph.regions import model_of, regions_of
 
-from .outputs import packed
+from .outputs import packed, static
 
 MOST_NODES = 3000  # Netron lays out in the page's own thread
 _SCRIPTS = (
@@ -26,7 +33,7 @@ def _pack(wanted: Iterable[tuple[RegionInfo, Stage]]) -> str:
     places: dict[str, dict[Stage, int]] = {}
     for region, stage in wanted:
         places.setdefault(region.id, {})[stage] = models.setdefault(model_of(region, stage), len(models))
-    files = netron_files(b"".join(models))
+    files = _files_for(b"".join(models))
     return packed({"files": files, "models": [b64encode(model).decode() for model in models], "places": places})
 
 
@@ -48,7 +55,7 @@ def pack_of_region(step: Step, key: str, stage: Stage) -> str:
     return _pack([(step.regions[key], stage)])
 
 
-def netron_files(model: bytes) -> dict[str, str]:
+def _files_for(model: bytes) -> dict[str, str]:
     """The files that Netron needs to show this ONNX model, by name."""
     names = ["index.html", "grapher.css", *(f"{script}.js" for script in _SCRIPTS)]
     files = {name: _read(name) for name in names}
@@ -65,3 +72,56 @@ def _manual() -> list[dict[str, Any]]:
 
 def _read(name: str) -> str:
     return (resources.files("netron") / name).read_text(encoding="utf-8")
+
+
+class NetronView:
+    """The nodes of an exported file, or of one module in it, without the weights."""
+
+    def __init__(self, outline: onnx.ModelProto, name: str, module: str | None) -> None:
+        """A file with more nodes than Netron lays out in a page opens at its largest module that fits."""
+        total = len(outline.graph.node)
+        self.model = outline
+        self.name = name
+        self.caption = f"{name}: {total:,} nodes"
+        if module is None and total <= MOST_NODES:
+            return
+        counts = Counter(each for node in outline.graph.node for each in _modules_around(node))
+        fitting = [path for path, count in counts.most_common() if count <= MOST_NODES and path != "optimizer"]
+        blocks = [path for path in fitting if path.rpartition(".")[2].isdigit()]
+        shown = module or next(iter(blocks + fitting), "")
+        if shown not in counts or counts[shown] > MOST_NODES:
+            problem = f"has more than {MOST_NODES:,} nodes" if counts[shown] else "is no module with nodes in the file"
+            raise ValueError(f"{shown!r} {problem}; try {', '.join((blocks + fitting)[:3]) or 'the Netron app'}")
+        hint = "" if module else ". The whole is too large for a page; name another module to see that."
+        self.model = _part(outline, shown)
+        self.caption = f"{shown} in {name}: {counts[shown]:,} of {total:,} nodes{hint}"
+
+    def __repr__(self) -> str:
+        return printable(f"Netron on {self.caption}")
+
+    def _repr_html_(self) -> str:
+        model = self.model.SerializeToString()
+        pack = packed({"files": _files_for(model), "model": b64encode(model).decode(), "name": self.name})
+        start = f'showExported(document.currentScript.previousElementSibling, "{pack}");'
+        script = "\n".join([static("netron.js"), start])
+        waiting = muted("Netron shows here once the notebook is trusted.").html()
+        caption = Paragraph(self.caption).html()
+        return f'{caption}<div class="ortlab-netron">{waiting}</div><script>{{\n{script}\n}}</script>'
+
+
+def _modules_around(node: onnx.NodeProto) -> list[str]:
+    """`blocks.0.mlp/backward/Gemm_7` lies in `blocks`, `blocks.0` and `blocks.0.mlp`."""
+    match = re.match(r"(?!backward/|recompute/|sizes/)([^/ ]+)/", node.name)
+    return paths_to(match[1]) if match else []
+
+
+def _part(outline: onnx.ModelProto, module: str) -> onnx.ModelProto:
+    graph = outline.graph
+    nodes = [node for node in graph.node if module in _modules_around(node)]
+    used = {name for node in nodes for name in (*node.input, *node.output)}
+    inputs, outputs, constants, described = (
+        [each for each in listed if each.name in used]
+        for listed in (graph.input, graph.output, graph.initializer, graph.value_info)
+    )
+    part = helper.make_graph(nodes, module, inputs, outputs, constants, value_info=described)
+    return helper.make_model(part, opset_imports=outline.opset_import, ir_version=outline.ir_version)

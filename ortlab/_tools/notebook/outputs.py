@@ -15,9 +15,10 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from ortlab._base.errors import first_line
 from ortlab._tools.views.document import png_url
 from ortlab._tools.views.graph.rendering import drawing_script
-from ortlab._tools.views.graph.style import palette, stylesheet
+from ortlab._tools.views.graph.style import page_stylesheet
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
@@ -47,15 +48,16 @@ def _compressed(text: str) -> str:
     return b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
-def output_html(content: Mapping[str, Any], png: bytes, description: str, link: str = "") -> str:
-    """`content` is what output.js starts a view from, and `link` the id of its `KernelLink`."""
+def output_of(content: Mapping[str, Any], png: bytes, text: str, link: str = "") -> dict[str, str]:
+    """By MIME type. `content` is what output.js starts a view from, and `link` the id of its `KernelLink`."""
     data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
     link_attribute = f' data-link="{link}"' if link else ""
-    return (
+    markup = (
         f'<div class="ortlab-output tex2jax_ignore mathjax_ignore"{link_attribute}>'
-        f'<img src="{png_url(png)}" alt="{escape(description)}" style="max-width:100%">'
+        f'<img src="{png_url(png)}" alt="{escape(first_line(text))}" style="max-width:100%">'
         f'<script type="application/json">{data}</script></div>{_script()}'
     )
+    return {"text/plain": text, "text/html": markup, "image/png": b64encode(png).decode()}
 
 
 def without_links(markup: str) -> str:
@@ -72,17 +74,9 @@ def with_one_script(page: str) -> str:
 @functools.cache
 def _script() -> str:
     """It is compressed, since every output of a notebook needs a copy of its own."""
-    css = json.dumps(_themes() + static("*.css"))
+    css = json.dumps(page_stylesheet("light") + page_stylesheet("dark") + static("*.css"))
     source = f"{drawing_script()}\n{static('*.js')}"
     # Outputs of two versions of ortlab may meet in one notebook, and each runs its own.
     name = f"ortlab_{hashlib.sha256((css + source).encode()).hexdigest()[:12]}"
     code = _compressed(f"window.{name}_start = (() => {{\n{source}\nreturn setUp({css});\n}})();")
     return f'<script class="ortlab-script">{_LOADER.format(name=name, code=code)}</script>'
-
-
-def _themes() -> str:
-    rules = []
-    for theme in "light", "dark":
-        variables = "".join(f"--og-{name}:{value};" for name, value in palette(theme).items())
-        rules.append(f".og-{theme}{{color-scheme:{theme};{variables}}}{stylesheet(theme)}")
-    return "".join(rules)

@@ -1,7 +1,9 @@
-"""Tests the backward of a custom Function against finite differences of its forward."""
+"""Tests the backward of a custom Function against finite differences of its forward, and shows the results."""
 
 import inspect
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from ortlab._engine.call_log import PythonOpCall
 from ortlab._ir.precision import HALF
 from ortlab._tools.float64 import HalfPrecisionSpotter
 from ortlab._tools.snapshot import Snapshot
-from ortlab._tools.views.checks import BackwardCheck
+from ortlab._tools.views.document import Displayable, Document, Paragraph, Table, code
 
 _DIRECTIONS = 3
 # A Function may round to float32 inside, which a short step cannot stand; a long one crosses kinks.
@@ -24,6 +26,50 @@ _STEPS = {
     torch.bfloat16: (3e-2, 1e-1, 2e-1),
 }
 _TOLERANCE = {torch.float64: 2e-3, torch.float32: 3e-2, torch.float16: 3e-2, torch.bfloat16: 6e-2}
+
+
+@dataclass(frozen=True, slots=True)
+class BackwardCheck:
+    """Whether a custom Function's backward is right, for one argument of one call."""
+
+    function: str
+    argument: str
+    module: str
+    source: str
+    ratio: float | None  # of the gradient that backward gives to the true one, if it is a multiple of that
+    problem: str  # "" if they agree
+
+
+class CheckTable(Displayable, list[BackwardCheck]):
+    """What `check_python_ops` returns: a list that displays itself."""
+
+    def __init__(self, checks: Iterable[BackwardCheck], unchecked: int) -> None:
+        super().__init__(checks)
+        self.unchecked = unchecked  # calls whose arguments were not kept
+
+    @property
+    def wrong(self) -> list[BackwardCheck]:
+        return [check for check in self if check.problem]
+
+    def _headline(self) -> str:
+        if not self:
+            return "No custom autograd Function was given an argument that needs a gradient."
+        if not self.wrong:
+            return f"Every backward {'that was checked ' * bool(self.unchecked)}agrees with its forward."
+        first = self.wrong[0]
+        return f"{first.function}, for {first.argument}: {first.problem}."
+
+    def _document(self) -> Document:
+        wrong_first = sorted(self, key=lambda check: not check.problem)
+        counts = Counter((check.function, check.argument, check.source, check.problem) for check in wrong_first)
+        rows = [(*map(code, names), count, problem or "agrees") for (*names, problem), count in counts.items()]
+        table = [Table(("PythonOp", "argument", "source", "calls", "result"), rows, "Arguments")] if rows else []
+        sentences = [Paragraph(self._headline())]
+        if self.unchecked:
+            sentences.append(
+                Paragraph(f"The block made too many calls to keep, so {self.unchecked:,} were not checked.")
+            )
+        return Document("PythonOps", "backward against finite differences", [*sentences, *table])
 
 
 def check_backward(call: PythonOpCall) -> Iterator[BackwardCheck]:

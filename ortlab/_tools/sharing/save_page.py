@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jinja2
 import torch
@@ -15,14 +13,10 @@ import ortlab
 from ortlab._base.files import Destination, starts_with
 from ortlab._capture.state import state_of
 from ortlab._engine.recompute.spec import parse_spec
-from ortlab._step.step import Step
 from ortlab._tools.comparison.headlines import wrap_line
 from ortlab._tools.doctor.checkup import versions
 from ortlab._tools.inspection import Subject, describe, last_step
 from ortlab._tools.notebook.graph import StepGraph, pending_recompute
-
-if TYPE_CHECKING:
-    from ortlab._tools.comparison.result import Comparison
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
 _is_saved_page = starts_with(r"<!DOCTYPE html>.{,200}<title>[^<]* on ONNX Runtime</title>.{,400}body > header h1")
@@ -32,7 +26,7 @@ def save_page(
     wrapped: Subject,
     path: str | PathLike[str],
     *,
-    comparison: "Comparison | bool" = True,
+    comparison: "ortlab.Comparison | bool" = True,
     netron: bool = False,
     force: bool = False,
 ) -> Path:
@@ -65,7 +59,11 @@ def save_page(
         remark = pending_recompute(step, options.recompute)
         if comparison is True:
             settings = None if as_it_ran == options else [dataclasses.asdict(each) for each in (as_it_ran, options)]
-            with _in_mode_of(step, wrapped):
+            with contextlib.ExitStack() as undo, torch.set_grad_enabled(step.grad_enabled):
+                if wrapped.training != step.training:  # it may have gone back to training since a validation call
+                    for module in wrapped.modules():
+                        undo.callback(setattr, module, "training", module.training)
+                    wrapped.train(step.training)
                 comparison = ortlab.compare(wrapped, settings=settings)
             if step.calls > 1:
                 remark += f" The comparison repeats only the last of the step's {step.calls} calls."
@@ -80,17 +78,3 @@ def save_page(
         date=datetime.now(UTC).date().isoformat(),
     )
     return destination.write(page)
-
-
-@contextlib.contextmanager
-def _in_mode_of(step: Step, model: torch.nn.Module) -> Iterator[None]:
-    """The model may have gone back to training since a validation call."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        if model.training != step.training:
-            model.train(step.training)
-        with torch.set_grad_enabled(step.grad_enabled):
-            yield
-    finally:
-        for module, was_training in modes.items():
-            module.training = was_training

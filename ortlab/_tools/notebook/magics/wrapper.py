@@ -17,7 +17,7 @@ from ortlab._step.units import format_bytes, format_seconds, printable
 from ortlab._tools.notebook import parsing
 from ortlab._tools.views.document import Folded
 from ortlab._tools.views.graph.regions import about_saved_region
-from ortlab._tools.views.graph.scene import no_such_module
+from ortlab._tools.views.graph.scene import check_module
 from ortlab._tools.views.graph.style import Color
 from ortlab._tools.views.plans import plans_destination
 
@@ -103,10 +103,8 @@ def ort_graph(shell: Shell, flags: Namespace) -> None:
         graph = ortlab.graph(step, depth=flags.depth, module=module, color=flags.color)
         if flags.save:
             path = graph.save(flags.save, stage=flags.netron, netron=bool(flags.netron), force=flags.force)
-            if path.suffix.lower() == ".onnx":
-                print(f"Wrote {path}: {about_saved_region(graph.step, graph.nodes, flags.netron)}")
-            else:
-                print(f"Wrote {path}")
+            about = path.suffix.lower() == ".onnx" and about_saved_region(graph.step, graph.nodes, flags.netron)
+            print(f"Wrote {path}: {about}" if about else f"Wrote {path}")
         display(graph.netron(flags.netron) if flags.netron else graph)
 
 
@@ -203,9 +201,7 @@ def _check_graph_flags(flags: Namespace, namespace: dict[str, Any]) -> None:
         raise UsageError(f"--color {flags.color} {NEEDS_VALUES}")
     name = flags.model.partition("(")[0]
     if flags.module and flags.model.count("(") == 1 and parsing.is_model(namespace.get(name)):
-        paths = [path for path, _ in namespace[name].named_modules(remove_duplicate=False)]
-        if flags.module not in paths:
-            raise no_such_module(name, flags.module, paths)
+        check_module(name, flags.module, dict(namespace[name].named_modules(remove_duplicate=False)))
 
 
 def _module_within(step: Any, module: str | None, source: str) -> str | None:
@@ -230,10 +226,10 @@ def _folded(table: Any) -> dict[str, str]:
 
 def _named_step(source: str, namespace: dict[str, Any]) -> Any:
     """The record that the source names, or None."""
-    from ortlab._tools.inspection import is_step
+    from ortlab._tools.held_step import HeldStep
 
     value = parsing.evaluate(source, namespace) if parsing.is_assignable(source) else None
-    return value if is_step(value) else None
+    return value if isinstance(value, HeldStep) else None
 
 
 @contextmanager

@@ -2,23 +2,23 @@
 
 import asyncio
 import time
-from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
+import torch
 import traitlets
 
-from ortlab._base.errors import first_line
 from ortlab._capture.wrapping import transitions
 from ortlab._step.plans import CurvePoint, Spec
+from ortlab._tools.arguments import check_function
 from ortlab._tools.comparison.experiment import one_line
 from ortlab._tools.notebook.cells import is_unattended, kernel_shell
 from ortlab._tools.notebook.link import Bundle, KernelLink
 from ortlab._tools.notebook.netron import pack_of_region
-from ortlab._tools.notebook.outputs import output_html, packed
+from ortlab._tools.notebook.outputs import output_of, packed
 from ortlab._tools.progress import Progress, observing_builds
 from ortlab._tools.views.document import png_url
 from ortlab._tools.views.graph.rendering import View, stacked, still_of, to_png
@@ -34,6 +34,19 @@ _BREATH_SECONDS = 0.02
 _OPENING_SECONDS = 4.0  # the cell waits this long for the first points, and the rest are measured after it
 _LINGER_SECONDS = 0.4  # a setting that is left sooner is never measured
 _CHANGED = "The model has changed since these figures were made. Click any control to start again from it."
+
+
+def panel(wrapped: torch.nn.Module, *, loss: Callable[[Any], torch.Tensor] | None = None) -> "Panel":
+    """Live controls for modes and recompute, with the graph and a plot of measured memory against time.
+
+        wrapped(x, y)
+        ortlab.panel(wrapped)
+
+    The experiments use the inputs of the last call, and leave the model's weights, gradients and mode alone.
+    The recompute choice does apply to the model. `loss` is as in `compare`. `.close()` lets go of the model.
+    """
+    check_function("loss", loss)
+    return Panel(Trials(wrapped, loss))
 
 
 class _Worker:
@@ -269,9 +282,7 @@ class Panel(KernelLink):
         graph = to_png(still_of(self._scene, self._view), scale=1.5, tallest=4000)
         png = stacked(self._plot, graph) if self._plot else stacked(graph)
         traits = {name: getattr(self, name) for name in ("facts", "scene", "presets", "trail", "status")}
-        text = repr(self)
-        markup = output_html({"kind": "panel", "view": self._view, **traits}, png, first_line(text), link)
-        return {"text/plain": text, "text/html": markup, "image/png": b64encode(png).decode()}
+        return output_of({"kind": "panel", "view": self._view, **traits}, png, repr(self), link)
 
     def close(self) -> None:
         if self in self._open_panels:

@@ -1,4 +1,4 @@
-/** The timeline of a timed record, above its graph, with memory under it. views/timeline.py gives the data. */
+/** The timeline of a timed record, above its graph, with memory under it. views/times.py gives the data. */
 const TIMELINE_ROW = 17;
 const TIMELINE_LEGEND = { forward: "forward", backward: "backward", recomputed: "of it recomputed", optimizer: "optimizer", other: "other", building: "of it tracing and building" };
 const LEAST_DRAG = 5; // pixels

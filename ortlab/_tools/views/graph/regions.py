@@ -2,10 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, get_args
 
-from ortlab._base.files import starts_with
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
 from ortlab._step.units import first_few
 
@@ -55,12 +53,6 @@ def model_of(region: RegionInfo, stage: Stage) -> bytes:
     # A tied weight may come in twice, and a name can be used only once.
     _rename(model.graph, {own: name for name, own in {name: own for own, name in region.input_names.items()}.items()})
     return model.SerializeToString()
-
-
-def is_saved_region(path: Path) -> bool:
-    """Whether this ONNX file is from `model_of`. An export has the same producer, and also its version."""
-    # A model begins with its IR version (field 1), its producer's name (2) and, if given, that one's version (3).
-    return starts_with(r"\x08.\x12\x06ortlab[^\x1a]")(path)
 
 
 def _rename(graph: Any, names: Mapping[str, str]) -> None:

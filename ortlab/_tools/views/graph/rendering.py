@@ -5,10 +5,9 @@ import io
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from importlib.util import find_spec
+from importlib.metadata import distribution
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import quickjs
 import resvg_py
@@ -18,6 +17,7 @@ from .scene import Scene
 from .style import Theme, stylesheet
 
 View = Mapping[str, Any]  # a colour and, once someone has clicked, what is expanded and selected
+_FONTS = Path(str(distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts")))  # it is slow to import
 _HEADER_BYTES = 33  # the signature and the chunk that must come first
 
 
@@ -38,8 +38,7 @@ def evaluate(expression: str, scene: Scene, view: View, **values: Any) -> Any:
     return json.loads(context.eval(f"const outline = new Outline(scene, view); JSON.stringify({expression})"))
 
 
-@dataclass(frozen=True, slots=True)
-class Still:
+class Still(NamedTuple):
     """A view of a scene for those who run no script."""
 
     svg: str
@@ -58,8 +57,9 @@ def text_of(scene: Scene, view: View) -> str:
 def to_png(still: Still, scale: float, tallest: int = 32_000) -> bytes:
     """A picture shrinks to stay under `tallest` pixels; many viewers refuse more than the default."""
     zoom = min(scale, tallest / (still.height + 400))
-    fonts = {"font_files": _spare_fonts(), "sans_serif_family": "DejaVu Sans"}
-    return resvg_py.svg_to_bytes(svg_string=still.svg, zoom=zoom, **fonts)  # type: ignore[arg-type]
+    # A bare container has no fonts, and text would vanish.
+    fonts = [str(path) for name in ("", "-Bold") for path in _FONTS.glob(f"ttf/DejaVuSans{name}.ttf")]
+    return resvg_py.svg_to_bytes(svg_string=still.svg, zoom=zoom, font_files=fonts, sans_serif_family="DejaVu Sans")
 
 
 def with_software(png: bytes, name: str) -> bytes:
@@ -82,19 +82,8 @@ def stacked(*pictures: bytes) -> bytes:
     return packed.getvalue()
 
 
-def _font_folder() -> Path:
-    """The fonts come with matplotlib, which is slow to import."""
-    spec = find_spec("matplotlib")
-    return Path(spec.origin if spec and spec.origin else "").parent / "mpl-data/fonts"
-
-
-def _spare_fonts() -> list[str]:
-    """A bare container has no fonts, and text would vanish."""
-    return [str(path) for name in ("", "-Bold") for path in _font_folder().glob(f"ttf/DejaVuSans{name}.ttf")]
-
-
 def _helvetica_widths(name: str) -> dict[str, float]:
     """Of each ASCII character, in ems."""
-    metrics = (_font_folder() / f"pdfcorefonts/{name}.afm").read_text(encoding="latin-1")
+    metrics = (_FONTS / f"pdfcorefonts/{name}.afm").read_text(encoding="latin-1")
     widths = re.findall(r"^C (\d+) ; WX (\d+)", metrics, re.MULTILINE)
     return {chr(int(code)): int(width) / 1000 for code, width in widths if int(code) < 128} | {"…": 1.0}

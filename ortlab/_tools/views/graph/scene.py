@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from ortlab._step.step import Step, StepNode, TensorInfo
-from ortlab._tools.views.timeline import timeline_of
+from ortlab._tools.views.times import timeline_of
 
 from .tree import Item, build_tree, is_within
 
@@ -78,14 +78,14 @@ def checked_module(step: Step, module: str | None) -> str:
         return ""
     if not isinstance(module, str):
         raise TypeError(f"module must be a path from named_modules(), not a {type(module).__name__}")
-    if any(is_within(node.module, module) for node in step.nodes):
-        return module
-    if module in step.modules:
+    if not nodes_within(step, module):
+        check_module(step.model, module, step.modules)
         raise ValueError(f"the module {module!r} ran no operator in this step")
-    raise no_such_module(step.model, module, step.modules)
+    return module
 
 
-def no_such_module(model: str, module: str, paths: Collection[str]) -> ValueError:
-    nearest = [path for path in paths if path.endswith(f".{module}")] or get_close_matches(module, paths)
-    hint = f"; did you mean {' or '.join(map(repr, nearest[:3]))}?" if nearest else ""
-    return ValueError(f"{model} has no module {module!r}{hint}")
+def check_module(model: str, module: str, paths: Collection[str]) -> None:
+    if module not in paths:
+        nearest = [path for path in paths if path.endswith(f".{module}")] or get_close_matches(module, paths)
+        hint = f"; did you mean {' or '.join(map(repr, nearest[:3]))}?" if nearest else ""
+        raise ValueError(f"{model} has no module {module!r}{hint}")

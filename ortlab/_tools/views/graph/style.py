@@ -33,11 +33,10 @@ _COLOURS = {  # name: (light, dark)
     "focus": ("#111827", "#ffffff"),
     "match": ("#eab308", "#facc15"),
 }
-FONTS = "'Helvetica Neue', Arial, 'Liberation Sans', sans-serif"
 
 # Plain selectors and literal colours, since resvg and drawing programs know no CSS variables.
 _RULES = """
-text | font-family: {fonts}; font-size: 12px; fill: {ink}
+text | font-family: 'Helvetica Neue', Arial, 'Liberation Sans', sans-serif; font-size: 12px; fill: {ink}
 .og-paper | fill: {paper}
 .og-heading | font-size: 16px; font-weight: 700
 .og-title | font-weight: 700
@@ -91,8 +90,14 @@ text | font-family: {fonts}; font-size: 12px; fill: {ink}
 """
 
 
-def palette(theme: Theme) -> dict[str, str]:
+def _palette(theme: Theme) -> dict[str, str]:
     return {name: dark if theme == "dark" else light for name, (light, dark) in _COLOURS.items()}
+
+
+def page_stylesheet(theme: Theme) -> str:
+    """Those of `stylesheet`, and the colours as variables for what is around the picture."""
+    variables = "".join(f"--og-{name}:{value};" for name, value in _palette(theme).items())
+    return f".og-{theme}{{color-scheme:{theme};{variables}}}{stylesheet(theme)}"
 
 
 def stylesheet(theme: Theme) -> str:
@@ -105,5 +110,5 @@ def stylesheet(theme: Theme) -> str:
 
 
 def _rules(scope: Theme, theme: Theme) -> str:
-    rules = (line.split(" | ") for line in _RULES.format(fonts=FONTS, **palette(theme)).strip().splitlines())
+    rules = (line.split(" | ") for line in _RULES.format(**_palette(theme)).strip().splitlines())
     return "".join(f".og-{scope} {selector}{{{body}}}" for selector, body in rules)
