@@ -7,47 +7,47 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ortlab._base.flops import is_heavy
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import dispatch, fakes, tracing
 from ortlab._engine import providers
 from ortlab._engine.call_log import CallLog, EagerOp
-from ortlab._engine.memory_log import NEVER, Buffer, MemoryLog, ModuleCall
-from ortlab._ir.fragment import tensor_info
+from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Tape
 
 from .recorder import Recorder
 
 
 class MemoryRecorder(Recorder):
-    """Lists every kernel with its buffers: also those of backward, of a custom Function and of a wrapped call."""
+    """Writes every kernel onto a tape: also those of backward, of a custom Function and of a wrapped call."""
 
     finds_functions = False
     stays_on = True
 
-    def __init__(self, device: torch.device, kernels_of: torch.device | None = None) -> None:
-        """The tensors are on `device`, which may stand in for the one whose kernels are meant."""
+    def __init__(self, tape: Tape, kernels_of: torch.device | None = None) -> None:
+        """The tape's device may stand in for the one whose kernels are meant."""
         super().__init__()
-        self._provider = providers.for_device(kernels_of or device)
-        self.memory = MemoryLog(device)
-        self.call_log = CallLog(memory=self.memory)
+        self.tape = tape
         self.running_module: Callable[[], str] = self._innermost_call  # a wrapper's graphs call no hooks
-        self._open_calls: list[int] = []
-        self._latest: EagerOp | None = None
+        self._provider = providers.for_device(kernels_of or tape.device)
+        self._call_log = CallLog()  # its events go onto the tape instead
+        self._open_calls: list[ModuleCall] = []
+        self._latest: Operation | None = None
 
     def open(self) -> None:
         self.__enter__()
 
     def close(self) -> None:
         self.__exit__(None, None, None)
-        self.memory.close()
+        self.tape.close()
 
     def log_for(self, frame: FrameType) -> CallLog:
-        return self.call_log
+        return self._call_log
 
     def module_at(self, frame: FrameType) -> str:
-        """In backward, the running node tells later."""
-        return self.running_module() if self.memory.forward_end == NEVER else ""
+        """In backward, the tape asks the running node."""
+        return self.running_module() if self.tape.forward_end == NEVER else ""
 
     def reason_at(self, name: str, frame: FrameType) -> str:
         return "its memory is being followed"
@@ -55,37 +55,30 @@ class MemoryRecorder(Recorder):
     def add(self, event: EagerOp, call_log: CallLog, frame: FrameType, result: Any, first_node: int) -> None:
         """It holds no result until the next operator, since that would make the buffer live longer."""
         if event.reason and tensors_in(result):
-            event.log.shapes = tuple(map(tensor_info, tensors_in(result)))
-            self._latest = event
+            self._latest = Operation(event.name, event.module, flops=event.log.flops if is_heavy(event.name) else 0)
 
     def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator is fakes.READ_DEVICE:
             return fakes.device_of(args[0])
         if fakes.is_tracing():  # Dynamo has fake tensors of its own
             return operator(*args, **kwargs)
-        try:
-            result = super().observe(operator, args, kwargs)
-        finally:
-            del self.call_log.events[self.memory.now :]  # one that raised took no memory
+        result = super().observe(operator, args, kwargs)
         if dispatch.operator_name(operator) == "lift_fresh":  # how `torch.tensor` shows its result
-            self._latest = self.describe("tensor", "", dispatch.operator_frame(), ())
-            args = ()
-        if event := self._latest:
+            self.tape.add_operation([], [result], Operation("tensor", self.module_at(dispatch.operator_frame())))
+        elif operation := self._latest:
             self._latest = None
-            self._add_buffers(event, args, kwargs, result)
+            self._write(operation, args, tensors_in((args, kwargs)), tensors_in(result))
             for each in tracing.written_by(operator, args, kwargs):
-                self.memory.buffers[self.memory.index_of(each)].is_overwritten = True
+                self.tape.buffers[self.tape.index_of(each)].is_overwritten = True
         return result
 
-    def _add_buffers(self, event: EagerOp, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        memory = self.memory
-        operands, results = tensors_in((args, kwargs)), tensors_in(result)
-        use = event.log.buffers = memory.add_operation(operands, results)
-        if event.name == "add" and len(operands) == 2:
-            use.may_accumulate = operands[0].shape == operands[1].shape and not fakes.is_view(operands[0])
-        for shape in self._provider.workspaces(event.name, args, results):
-            use.made += (memory.add_buffer(Buffer(shape, operands[0].itemsize, "scratch", memory.now - 1, memory.now)),)
-        self.call_log.add(event, ())
+    def _write(self, operation: Operation, args: Any, operands: list[Tensor], results: list[Tensor]) -> None:
+        tape = self.tape
+        tape.add_operation(operands, results, operation)
+        if operation.name == "add" and len(operands) == 2:
+            operation.may_accumulate = operands[0].shape == operands[1].shape and not fakes.is_view(operands[0])
+        for shape in self._provider.workspaces(operation.name, args, results):
+            operation.made += (tape.add_buffer(Buffer(shape, operands[0].itemsize, "scratch", tape.now - 1, tape.now)),)
 
     @contextlib.contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
@@ -97,15 +90,14 @@ class MemoryRecorder(Recorder):
             yield
 
     def _enter(self, path: str, *_: Any) -> None:
-        memory = self.memory
-        self._open_calls.append(len(memory.calls))
-        memory.calls.append(ModuleCall(path, range(memory.now, 0), range(len(memory.saves), 0)))
+        self._open_calls.append(ModuleCall(path, range(self.tape.now, 0), range(len(self.tape.saves), 0)))
+        self.tape.calls.append(self._open_calls[-1])
 
     def _leave(self, *_: Any) -> None:
         if self._open_calls:
-            call = self.memory.calls[self._open_calls.pop()]
-            call.operations = range(call.operations.start, self.memory.now)
-            call.saves = range(call.saves.start, len(self.memory.saves))
+            call = self._open_calls.pop()
+            call.operations = range(call.operations.start, self.tape.now)
+            call.saves = range(call.saves.start, len(self.tape.saves))
 
     def _innermost_call(self) -> str:
-        return self.memory.calls[self._open_calls[-1]].path if self._open_calls else ""
+        return self._open_calls[-1].path if self._open_calls else ""

@@ -1,6 +1,6 @@
 """The log of one call of a wrapped model, or of the plain code between two. Capture and the engine write it.
 
-It lists what ran, in order, and holds no tensor alive. Reports, graphs, plans and estimates are all read from it.
+It lists what ran, in order, and holds no tensor alive. Reports, graphs and plans are all read from it.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -16,7 +16,6 @@ from ortlab._step.step import PythonOpInfo, StepNode, TensorInfo
 from ortlab._step.times import Activity
 
 from .fallback import Fallback
-from .memory_log import MemoryLog
 from .op_log import BackwardLog, BackwardObserver, Detail, OpLog, Saved, buffers_of, next_moment, values_of
 from .recompute.choices import CallChoices
 
@@ -127,7 +126,6 @@ class CallLog:
     detail: Detail = Detail.NOTHING
     samples: Samples | None = None  # of the record that follows it
     source: str = ""  # in a record: the user's line that made the call
-    memory: MemoryLog | None = None  # if each buffer is followed, as for an estimate
     moment: int = field(default_factory=next_moment)
 
     # These only grow.

@@ -23,7 +23,6 @@ from ortlab._step.step import TensorInfo
 from ortlab._step.times import Activity
 from ortlab._step.values import Values, merged
 
-from .memory_log import BufferUse
 from .stopwatch import Lap, now, run_counted
 
 Saved = tuple[tuple[Hashable, int], ...]  # what tells each buffer from all others, and its bytes
@@ -126,7 +125,6 @@ class OpLog(Measures):
     shapes: tuple[TensorInfo, ...] = ()  # of its results, unless it is a region
     saved: Saved = ()  # by PyTorch's autograd; a region's stash follows from its graph
     visits: list[Visit] = field(default_factory=list)
-    buffers: BufferUse | None = None  # if its log follows memory
 
     def visit(self, derivative: int = 1) -> Visit:
         """That of the running pass. An operator may have several autograd nodes, which share it."""

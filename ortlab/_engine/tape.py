@@ -1,23 +1,62 @@
-"""A log as the solvers and the forecast read it: a row of operations, with the buffers that each made and read."""
+"""A step as the solvers and the forecast read it: when each of its buffers is made, read, saved and freed.
+
+Time is counted in operations.
+"""
 
 import bisect
+import functools
 import math
+import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from ortlab._base.flops import is_heavy
+from ortlab._base.torch_internals import autograd, fakes, frames
 from ortlab._step.blocks import common_module
+from ortlab._step.memory import MemoryPart
 
-from .call_log import CallLog, EagerCall
 from .fallback import Fallback
-from .memory_log import NEVER, Buffer, BufferUse, ModuleCall, Save
 from .origins import Scope
 from .partition.regions import Site
 from .run.variant import Variant
+
+NEVER = 1 << 30  # as an index into the operations
+
+
+@dataclass(slots=True)
+class Buffer:
+    """The memory that a tensor shares with its views."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    kind: MemoryPart
+    born: int  # the operation that made it; -1 if it was there before the step
+    died: int = NEVER  # the first operation that ran after Python let go of it. Autograd's holds are the saves.
+    last_read: int = -1  # in the forward pass
+    is_overwritten: bool = False
+
+
+@dataclass(slots=True)
+class Save:
+    """A buffer that autograd kept for backward."""
+
+    buffer: int
+    at: int  # how many operations had run
+    used: int = NEVER
+    released: int = NEVER
+    saver: int = -1  # of a real step: the operation that saved it
+
+
+@dataclass(slots=True)
+class ModuleCall:
+    """The part of the forward pass that one call of a module took."""
+
+    path: str
+    operations: range
+    saves: range
 
 
 @dataclass(eq=False)
@@ -39,23 +78,18 @@ class RehearsedRun:
 
 
 @dataclass(slots=True)
-class RegionPass(EagerCall):
-    """The event of a rehearsal's log that stands for the forward or backward pass of a region."""
-
-    run: RehearsedRun
-
-
-@dataclass(slots=True)
 class Operation:
     """An ATen operator that is no mere view, or one pass of an ORT region."""
 
     name: str
     module: str
-    reads: tuple[int, ...]  # buffers
-    made: tuple[int, ...]
+    reads: tuple[int, ...] = ()  # buffers
+    made: tuple[int, ...] = ()
     flops: int = 0  # 0 unless it is a matrix product, a convolution or attention
     region: RehearsedRun | None = None  # in a rehearsal, the run of a region that it is a pass of
     is_view: bool = False  # of a real step, whose views are listed since a checkpoint keeps what they read
+    node: int | None = None  # the number of autograd's next node or, in backward, of the one that is running
+    may_accumulate: bool = False  # it adds a tensor to another of the same shape, which is no view
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,11 +103,11 @@ class TapeSizes:
 
 @dataclass(eq=False)
 class Tape:
-    """One step. It holds no tensor, and does not change once it is written."""
+    """One step. The recorder and a rehearsal's regions write it, and then it does not change. It holds no tensor."""
 
-    device: torch.device
-    dtype: torch.dtype  # of most of its products
-    classes: dict[str, str]  # path -> class name, of each module that can be called
+    device: torch.device  # tensors elsewhere take none of its memory
+    dtype: torch.dtype = torch.float32  # of most of its products
+    classes: Mapping[str, str] = field(default_factory=dict)  # path -> class name, of each module that can be called
     buffers: list[Buffer] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
@@ -83,6 +117,15 @@ class Tape:
     skips_rows: bool = False  # whether a wrapper left out rows, such as padding, in forward
     assumptions: list[tuple[str, str]] = field(default_factory=list)  # a module, and what in it depends on data
 
+    def __post_init__(self) -> None:
+        self._indices = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
+        self._ends: list[weakref.ref[torch.UntypedStorage]] = []
+        self._work = Counter[torch.dtype]()
+
+    @property
+    def now(self) -> int:
+        return len(self.operations)
+
     def sizes(self) -> TapeSizes:
         return TapeSizes(
             np.array([math.prod(each.shape) * each.itemsize for each in self.buffers], dtype=float),
@@ -90,36 +133,95 @@ class Tape:
             {at: each.region.sizes for at, each in enumerate(self.operations) if each.region and each.region.at == at},
         )
 
+    def index_of(self, tensor: torch.Tensor, kind: MemoryPart = "weights", born: int = -1) -> int:
+        """A tensor that no operation made, and that was not given as an input, is a constant of the model."""
+        if tensor.layout != torch.strided:
+            return self.add_buffer(Buffer((0,), 1, kind, born))
+        storage = tensor.untyped_storage()
+        if (index := self._indices.get(storage)) is None:
+            is_dense = storage.nbytes() == tensor.numel() * tensor.itemsize
+            shape = tuple(tensor.shape) if is_dense else (storage.nbytes() // tensor.itemsize,)
+            itemsize = tensor.itemsize if fakes.device_of(tensor).type == self.device.type else 0
+            index = self._indices[storage] = self.add_buffer(Buffer(shape, itemsize, kind, born))
+            self._ends.append(weakref.ref(storage, functools.partial(self._note_death, index)))
+        return index
 
-def tape_of(call_log: CallLog, classes: Mapping[str, str], dtype: torch.dtype) -> Tape:
-    """Of a log that followed memory. `dtype` serves if it has no product."""
-    memory = call_log.memory
-    assert memory is not None
-    events = [(each, use) for each in call_log.events if isinstance(each, EagerCall) and (use := each.log.buffers)]
-    forward_nodes = [use.node or 0 for _, use in events[: memory.forward_end]]
-    operations: list[Operation] = []
-    work = Counter[torch.dtype]()
-    for at, (event, use) in enumerate(events):
-        run = event.run if isinstance(event, RegionPass) else None
-        flops = event.log.flops if is_heavy(event.name) else 0
-        operations.append(Operation(event.name, event.module, use.reads, use.made, flops, run))
-        if flops:
-            work[getattr(torch, event.log.shapes[0].dtype)] += flops
-        if at >= memory.forward_end and use.node is not None and not run:
-            maker = bisect.bisect_right(forward_nodes, use.node)  # the operation that made the running node
-            operations[-1].module = operations[maker].module if maker < len(forward_nodes) else ""
-    _accumulate_in_place(memory.buffers, [use for _, use in events], memory.forward_end)
-    dtype = max(work, key=work.__getitem__, default=dtype)
-    parts = memory.buffers, operations, memory.saves, memory.calls
-    return Tape(memory.device, dtype, dict(classes), *parts, memory.forward_end)
+    def add_buffer(self, buffer: Buffer) -> int:
+        if not all(buffer.shape):
+            buffer.died = buffer.born + 1
+        self.buffers.append(buffer)
+        return len(self.buffers) - 1
+
+    def _note_death(self, index: int, _: object) -> None:
+        self.buffers[index].died = self.now
+
+    def add_operation(
+        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], operation: Operation
+    ) -> None:
+        """Fills in what it read and made."""
+        operation.reads = tuple(map(self.index_of, operands))
+        first_new = len(self.buffers)
+        operation.made = tuple(at for each in results if (at := self.index_of(each, "scratch", self.now)) >= first_new)
+        if operation.flops:
+            self._work[results[0].dtype] += operation.flops
+            self.dtype = max(self._work, key=self._work.__getitem__)
+        if self.now < self.forward_end:
+            operation.node = autograd.next_node_number()
+            for index in operation.reads:
+                self.buffers[index].last_read = self.now
+        else:
+            operation.node = autograd.running_node_number()
+            operation.module = operation.module if operation.region else self._module_that_made(operation.node)
+        self.operations.append(operation)
+
+    def _module_that_made(self, node: int | None) -> str:
+        if node is None:
+            return ""
+        maker = bisect.bisect_right(self.operations, node, hi=self.forward_end, key=lambda each: each.node or 0)
+        return self.operations[maker].module if maker < self.forward_end else ""
+
+    @frames.untraced_with_callees
+    def save(self, copy_of: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> "SavedCopy":
+        """Autograd gets a copy of what it saves, so that its hold on a buffer can be told from Python's.
+
+        The same log then serves every recompute choice.
+        """
+        save = Save(self.index_of(tensor), self.now)
+        self.saves.append(save)
+        with fakes.out_of_rehearsal():
+            if tensor.layout != torch.strided:
+                return SavedCopy(self, save, tensor.detach())
+            copy = copy_of(tensor)
+        self._indices[copy.untyped_storage()] = save.buffer
+        return SavedCopy(self, save, copy)
+
+    def close(self) -> None:
+        """What is alive now lives to the end of the step."""
+        self._ends.clear()
+
+    def accumulate_in_place(self) -> None:
+        """Autograd adds to an earlier node's gradient in place if nothing else holds it, but not under a recorder."""
+        for at in reversed(range(self.forward_end, self.now)):
+            if (operation := self.operations[at]).may_accumulate:
+                old, new = self.buffers[operation.reads[0]], self.buffers[operation.made[0]]
+                maker = self.operations[old.born].node if old.born >= self.forward_end else None
+                if maker not in (None, operation.node) and old.died == at + 1:
+                    old.died = new.died
+                    old.kind = new.kind
+                    new.itemsize = 0
 
 
-def _accumulate_in_place(buffers: list[Buffer], uses: list[BufferUse], forward_end: int) -> None:
-    """Autograd adds to an earlier node's gradient in place if nothing else holds it, but not under a recorder."""
-    for at in reversed(range(forward_end, len(uses))):
-        if uses[at].may_accumulate:
-            old, new = buffers[uses[at].reads[0]], buffers[uses[at].made[0]]
-            if old.born >= forward_end and uses[old.born].node not in (None, uses[at].node) and old.died == at + 1:
-                old.died = new.died
-                old.kind = new.kind
-                new.itemsize = 0
+class SavedCopy:
+    """What autograd holds in place of a saved tensor."""
+
+    def __init__(self, tape: Tape, save: Save, copy: torch.Tensor) -> None:
+        self._tape = tape
+        self._save = save
+        self._copy = copy
+
+    def unpack(self) -> torch.Tensor:
+        self._save.used = min(self._save.used, self._tape.now)
+        return self._copy
+
+    def __del__(self) -> None:
+        self._save.released = min(self._save.released, self._tape.now)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab._engine.memory_log import MemoryLog
 from ortlab._engine.providers.rehearsal import RehearsalProvider
+from ortlab._engine.tape import Tape
 
 
 def network():
@@ -17,7 +17,7 @@ def broken(*args, **kwargs):
     raise KeyError("oops")
 
 
-@pytest.mark.parametrize(("owner", "name"), [(MemoryLog, "add_operation"), (RehearsalProvider, "run_region")])
+@pytest.mark.parametrize(("owner", "name"), [(Tape, "add_operation"), (RehearsalProvider, "run_region")])
 def test_our_fault_under_a_peak_is_named_as_ours(owner, name, monkeypatch):
     model, x = network(), torch.randn(2, 4)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -44,12 +44,12 @@ def test_the_models_error_under_a_peak_is_not(monkeypatch):
 
 
 def test_our_fault_at_another_size_is_not_taken_for_a_model_that_refuses_it(monkeypatch):
-    add = MemoryLog.add_operation
+    add = Tape.add_operation
 
-    def failing_on_larger_batches(memory, operands, results):
-        return (broken if any(each.shape == (6, 4) for each in operands) else add)(memory, operands, results)
+    def failing_on_larger_batches(tape, operands, *rest):
+        return (broken if any(each.shape == (6, 4) for each in operands) else add)(tape, operands, *rest)
 
-    monkeypatch.setattr(MemoryLog, "add_operation", failing_on_larger_batches)
+    monkeypatch.setattr(Tape, "add_operation", failing_on_larger_batches)
     monkeypatch.setenv("ORTLAB_DEBUG", "1")
     with pytest.raises(KeyError, match="oops"):
         ortlab.estimate(network(), torch.randn(3, 4))

@@ -30,9 +30,8 @@ from ortlab._base.torch_internals import dispatch, fakes, frames, modules
 from ortlab._base.torch_internals.as_on_cuda import as_on_cuda, cuda_autocast_dtype
 from ortlab._capture.memory_recorder import MemoryRecorder
 from ortlab._engine import providers
-from ortlab._engine.memory_log import NEVER, SavedCopy
 from ortlab._engine.recompute.modules import ModuleTree
-from ortlab._engine.tape import Tape, tape_of
+from ortlab._engine.tape import NEVER, SavedCopy, Tape
 
 from .fake_kernels import MOST_INTEGERS, MOST_VALUES, Answers, FakeKernels, NeedsAnswers, TooLarge, Trust, answers_of
 from .quantized import PackedLinear, quantized_layers
@@ -119,19 +118,19 @@ class FakeModel:
             return _call_plainly(model, args, kwargs)
 
     def _rehearse(self, forward: Forward, inputs: Inputs, resizing: Resizing, with_backward: bool) -> Tape:
-        recorder = MemoryRecorder(self.host, self.device)
-        memory = recorder.memory
+        tape = Tape(self.host, self.modules.dtype, self.modules.classes)
+        recorder = MemoryRecorder(tape, self.device)
         assumptions: dict[tuple[str, str], None] = {}
 
         def assume(text: str) -> None:
-            if memory.forward_end == NEVER:
+            if tape.forward_end == NEVER:
                 assumptions[recorder.running_module(), text] = None
 
         def step() -> bool:
             with torch.autocast(self.host.type, self.autocast, enabled=self.autocast is not None):
                 roots, has_loss = _roots_of(forward(recorder, *given))
             torch.clear_autocast_cache()  # as at the end of the outermost block
-            memory.forward_end = memory.now
+            tape.forward_end = tape.now
             if with_backward and roots:
                 # The user's own tensors must get no fake gradient, nor lose their graph.
                 own = [each for each in (*self.copies.values(), *named_inputs(given).values()) if each.requires_grad]
@@ -143,23 +142,23 @@ class FakeModel:
         inputs = _with_resized_lists(inputs, resizing)
         given = with_tensors(inputs, lambda each: self._input(each, resizing.get(id(each), {}), kernels))
         for weight in self._weights:
-            memory.index_of(kernels.adopt(weight))
+            tape.index_of(kernels.adopt(weight))
         for tensor in named_inputs(given).values():
-            memory.index_of(tensor, "activations")
+            tape.index_of(tensor, "activations")
         rules = contextlib.nullcontext() if self.device == self.host else as_on_cuda(self.host.type)
         try:
-            with rules, kernels, saved_tensors_hooks(functools.partial(memory.save, kernels.copy_of), SavedCopy.unpack):
+            with rules, kernels, saved_tensors_hooks(functools.partial(tape.save, kernels.copy_of), SavedCopy.unpack):
                 has_loss = recorder.run(step)
             for weight in self.copies.values():
                 if weight.grad is not None or assumptions:  # other data may reach other weights
                     self.trained.add(id(weight))
                 if weight.grad is not None:
-                    memory.buffers[memory.index_of(weight.grad)].kind = "gradients"
+                    tape.buffers[tape.index_of(weight.grad)].kind = "gradients"
         finally:
             torch.clear_autocast_cache()
             for weight in self.copies.values():
                 weight.grad = None
-        tape = tape_of(recorder.call_log, self.modules.classes, self.modules.dtype)
+        tape.accumulate_in_place()
         return replace(tape, device=self.device, has_loss=has_loss, assumptions=list(assumptions))
 
     def _input(self, tensor: torch.Tensor, new_sizes: Mapping[int, int], kernels: FakeKernels) -> torch.Tensor:

@@ -14,7 +14,7 @@ from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import copied_if_possible, leaves
 from ortlab._capture.memory_recorder import MemoryRecorder
 from ortlab._engine.forecast.timeline import UpdateCost
-from ortlab._engine.memory_log import NEVER, MemoryLog
+from ortlab._engine.tape import NEVER, Tape
 
 from .fake_kernels import FakeKernels, is_models_error
 from .fake_model import FakeModel
@@ -58,18 +58,18 @@ def _fake_copy(optimizer: Optimizer, fake_model: FakeModel) -> Optimizer:
     return fake
 
 
-def _rehearse_step(optimizer: Optimizer, fake_model: FakeModel) -> MemoryLog:
+def _rehearse_step(optimizer: Optimizer, fake_model: FakeModel) -> Tape:
     """A weight that has no state yet, and that no rehearsal has given a gradient, is left out."""
     fake = _fake_copy(optimizer, fake_model)
     trained = fake_model.trained | {id(fake_model.copies.get(id(each))) for each in optimizer.state}
     weights = [each for group in fake.param_groups for each in group["params"]]
     weights = [each for each in weights if each.requires_grad and id(each) in trained]
-    recorder = MemoryRecorder(fake_model.host)
+    tape = Tape(fake_model.host)
     try:
         for weight in weights:
             weight.grad = fake_model.faker.like(weight)
         with FakeKernels(fake_model.faker, {}, assume=lambda text: None):
-            recorder.run(_step, fake)
+            MemoryRecorder(tape).run(_step, fake)
     except Exception as error:
         if not is_models_error(error):
             raise
@@ -77,7 +77,7 @@ def _rehearse_step(optimizer: Optimizer, fake_model: FakeModel) -> MemoryLog:
     finally:
         for weight in weights:
             weight.grad = None
-    return recorder.memory
+    return tape
 
 
 def _step(optimizer: Optimizer) -> None:
@@ -86,10 +86,10 @@ def _step(optimizer: Optimizer) -> None:
     optimizer.step()
 
 
-def _cost_on(memory: MemoryLog) -> UpdateCost:
+def _cost_on(tape: Tape) -> UpdateCost:
     state = 0
-    changes = np.zeros(memory.now + 1)
-    for buffer in memory.buffers:
+    changes = np.zeros(tape.now + 1)
+    for buffer in tape.buffers:
         size = math.prod(buffer.shape) * buffer.itemsize
         if buffer.born >= 0 and buffer.died == NEVER:
             state += size

@@ -56,6 +56,6 @@ class WrapperRehearsal:
         return tape
 
     def _forward(self, recorder: MemoryRecorder, args: Any, kwargs: Any) -> Any:
-        self._provider.step_log = recorder.call_log
+        self._provider.tape = recorder.tape
         recorder.running_module = lambda: running_module(self._engine.last)
         return self._call(args, kwargs)

@@ -90,9 +90,9 @@ class ForwardNodes:
 
     def _single(self, label: _Label, feeders: Feeders, log: OpLog, saved: _Held = (), **facts: Any) -> list[NodeGroup]:
         """Adds a group of one node, whose backward runs in PyTorch. What `facts` leave open, its log says."""
-        facts = {"runs_in": "torch", "shapes": log.shapes, "flops": log.flops} | facts
-        facts |= {"inputs": result_ids(all_of(feeders)), "stashed_bytes": self._stashed(saved, self._at)}
-        node = self._at.node(*label, phase="forward", values=log.values, seconds=log.seconds, **facts)
+        known: dict[str, Any] = {"runs_in": "torch", "shapes": log.shapes, "flops": log.flops, **facts}
+        known |= {"inputs": result_ids(all_of(feeders)), "stashed_bytes": self._stashed(saved, self._at)}
+        node = self._at.node(*label, phase="forward", values=log.values, seconds=log.seconds, **known)
         self.groups.append(NodeGroup(self._at, feeders, log, [node], (node.id,), (node.id,)))
         return self.groups[-1:]
 

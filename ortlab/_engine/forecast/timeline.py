@@ -12,9 +12,8 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from ortlab._engine import providers
-from ortlab._engine.memory_log import NEVER, ModuleCall
 from ortlab._engine.recompute.checkpoint_solver import Savings
-from ortlab._engine.tape import Tape
+from ortlab._engine.tape import NEVER, ModuleCall, Tape
 from ortlab._step.memory import Footprint, MemoryPart, PeakMoment
 from ortlab._step.plans import Checkpoints
 

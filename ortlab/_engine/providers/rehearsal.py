@@ -1,7 +1,6 @@
 """A rehearsal on fake tensors, for an estimate. Its regions open no session, and give fake results."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from ortlab._engine.partition.regions import Site
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import Region, RegionRun, wanted_inputs
 from ortlab._engine.run.variant import NO_MEMORY, Variant
-from ortlab._engine.tape import RegionPass, RehearsedRun
+from ortlab._engine.tape import Operation, RehearsedRun, Tape
 from ortlab._ir.fragment import Fragment
 from ortlab._step.blocks import common_module
 
@@ -27,11 +26,11 @@ class RehearsalProvider(Provider):
 
     name = "rehearsal"
     computes = False
+    tape: Tape  # of the step that is being rehearsed
 
     def __init__(self, faker: fakes.Faker, chosen: str | None) -> None:
         self._chosen = chosen
         self._faker = faker
-        self.step_log = CallLog()  # of the step that is being rehearsed
         self.heeds_handicaps = False
 
     def builds_for(self, fragment: Fragment) -> Provider:
@@ -54,11 +53,10 @@ class RehearsalProvider(Provider):
         is_known = not (any(map(fakes.is_fake, inputs)) or variant.fragment.metas[-1].dtype.is_floating_point)
         if is_known or 0 in variant.sized(sizes).result_shape:
             return region.in_pytorch(inputs, sizes, call_log, NO_MEMORY)
-        assert self.step_log.memory is not None
         are_copied = tuple(not each.is_contiguous() for each in inputs)
-        run = RehearsedRun(site, scope, sizes, variant_at, site.modules(scope), are_copied, self.step_log.memory.now)
+        run = RehearsedRun(site, scope, sizes, variant_at, site.modules(scope), are_copied, self.tape.now)
         with torch.set_grad_enabled(bool(variant.joint.receivers)):
-            result = _FakeRegion.apply(self.step_log, self._faker, run, variant, *inputs)
+            result = _FakeRegion.apply(self.tape, self._faker, run, variant, *inputs)
         return result, RegionRun(variant, (OpLog(result.requires_grad),))
 
 
@@ -78,24 +76,19 @@ def skips_rows(call_log: CallLog | None) -> bool:
     return any(isinstance(each, GraphCall) and each.program.row_totals for each in events)
 
 
-def _log_pass(log: CallLog, run: RehearsedRun, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
-    assert log.memory is not None
-    log.add(RegionPass("region", run.module, "", run, log=OpLog(buffers=log.memory.add_operation(inputs, results))), ())
-
-
 class _FakeRegion(torch.autograd.Function):
     """It saves a token in place of its stash. Under the user's checkpoint, backward gets that of the second run."""
 
     @staticmethod
     def forward(
-        ctx: Any, log: CallLog, faker: fakes.Faker, run: RehearsedRun, variant: Variant, *inputs: torch.Tensor
+        ctx: Any, tape: Tape, faker: fakes.Faker, run: RehearsedRun, variant: Variant, *inputs: torch.Tensor
     ) -> torch.Tensor:
-        ctx.log = log
-        ctx.empty = functools.partial(faker.empty, device=ctx.log.memory.device)
+        ctx.tape = tape
+        ctx.empty = functools.partial(faker.empty, device=tape.device)
         with fakes.out_of_rehearsal():
             result = ctx.empty(variant.sized(run.sizes).result_shape, variant.fragment.metas[-1].dtype)
             token = ctx.empty((1,), torch.uint8)
-        _log_pass(log, run, inputs, [result, token])
+        tape.add_operation(inputs, [result, token], Operation("region", run.module, region=run))
         ctx.receivers = variant.joint.receivers
         ctx.metas = [(each.shape, each.dtype) for each in inputs]
         ctx.save_for_backward(token)
@@ -103,11 +96,11 @@ class _FakeRegion(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        memory = ctx.log.memory
-        run = ctx.log.events[memory.buffers[memory.index_of(*ctx.saved_tensors)].born].run
+        tape = ctx.tape
+        run = tape.operations[tape.buffers[tape.index_of(*ctx.saved_tensors)].born].region
         grad = grad.contiguous()
         with fakes.out_of_rehearsal():
             gradients = {at: ctx.empty(*ctx.metas[at]) for at in ctx.receivers}
-        run.backward_at = memory.now
-        _log_pass(ctx.log, run, [grad], list(gradients.values()))
+        run.backward_at = tape.now
+        tape.add_operation([grad], list(gradients.values()), Operation("region", run.module, region=run))
         return None, None, None, None, *map(gradients.get, range(len(ctx.metas)))

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortlab._engine.memory_log import ModuleCall
-from ortlab._engine.tape import Tape, TapeSizes
+from ortlab._engine.tape import ModuleCall, Tape, TapeSizes
 from ortlab._step.blocks import fold_numbers
 from ortlab._step.plans import Checkpoints, Plan
 

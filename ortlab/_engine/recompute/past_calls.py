@@ -3,13 +3,12 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from ortlab._engine.call_log import CallLog, EagerOp, PythonOpCall
-from ortlab._engine.memory_log import NEVER, Buffer, ModuleCall, Save
 from ortlab._engine.op_log import OpLog, Saved
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.run.program import GraphCall
 from ortlab._engine.run.region import RegionRun
-from ortlab._engine.tape import Operation, Tape
+from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Save, Tape
 from ortlab._ir.fragment import Slot
 from ortlab._step.times import Work
 
@@ -60,7 +59,7 @@ class CallSavings(Savings):
 
     def __init__(self, calls: Sequence[CallLog], modules: ModuleTree) -> None:
         self.modules = modules
-        self.tape = Tape(modules.device, modules.dtype, dict(modules.classes))
+        self.tape = Tape(modules.device, modules.dtype, modules.classes)
         self.steps: list[Work] = []  # of each operation
         self._indices: dict[Hashable, int] = {}
         for call_log in calls:
@@ -70,15 +69,15 @@ class CallSavings(Savings):
                     self._graph_call(event, uses)
                 elif isinstance(event, EagerOp | PythonOpCall):
                     saved = [self._buffer(*each) for each in event.log.saved]
-                    self._add((event.moment, 0), Operation(event.name, event.module, tuple(saved), ()), saved)
-        self.tape.forward_end = len(self.tape.operations)
+                    self._add((event.moment, 0), Operation(event.name, event.module, tuple(saved)), saved)
+        self.tape.forward_end = self.tape.now
         super().__init__(self.tape)
         self.sizes = self.tape.sizes()
 
     def _buffer(self, identity: Hashable, nbytes: int, is_made: bool = False) -> int:
         if identity not in self._indices:
             self._indices[identity] = len(self.tape.buffers)
-            born = len(self.tape.operations) if is_made else -1
+            born = self.tape.now if is_made else -1
             self.tape.buffers.append(Buffer((nbytes,), 1, "activations", born, NEVER, last_read=born))
         return self._indices[identity]
 
@@ -98,7 +97,7 @@ class CallSavings(Savings):
 
     def _add(self, key: Work, operation: Operation, saved: Sequence[int]) -> None:
         """What an operation only reads is saved before it runs, so a second run can stop short of it."""
-        now = len(self.tape.operations)
+        now = self.tape.now
         self.tape.saves += [Save(each, now, saver=now) for each in saved if each not in operation.made]
         self.tape.saves += [Save(each, now + 1, saver=now) for each in saved if each in operation.made]
         self.tape.operations.append(operation)
@@ -108,14 +107,14 @@ class CallSavings(Savings):
         tape = self.tape
         marks = []
         for at, (step, run) in enumerate(zip(call.program.steps, call.runs, strict=False)):
-            marks.append((len(tape.operations), len(tape.saves)))
+            marks.append((tape.now, len(tape.saves)))
             if isinstance(step, Site):
                 assert isinstance(run, RegionRun)
                 self._region((call.moment, at), call, step, run, uses.get((call.moment, step)))
             else:
                 assert not isinstance(run, RegionRun)
                 self._operator((call.moment, at), call, step, run or OpLog())
-        marks.append((len(tape.operations), len(tape.saves)))
+        marks.append((tape.now, len(tape.saves)))
         for segment in call.program.segments(call.scope):
             if segment.can_repeat and segment.steps.stop < len(marks):
                 operations, saves = map(range, marks[segment.steps.start], marks[segment.steps.stop])
