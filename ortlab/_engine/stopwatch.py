@@ -40,8 +40,11 @@ _running: dict[int, "Stopwatch"] = {}  # by thread
 
 
 def now() -> float:
-    """The time, once a GPU has done what it was given."""
-    if _GPU and (_GPU.is_available() if _GPU is torch.mps else _GPU.is_initialized()):
+    """The time, once each GPU has done what it was given."""
+    if _GPU is torch.cuda:
+        for index in dispatch.gpus_in_use():
+            torch.cuda.synchronize(index)
+    elif _GPU and (_GPU.is_available() if _GPU is torch.mps else _GPU.is_initialized()):
         _GPU.synchronize()
     return time.perf_counter()
 

@@ -165,6 +165,18 @@ def test_a_default_device_and_substituted_weights_keep_ort():
     twins.agree(lambda model: torch.func.functional_call(model, {"top.weight": weight}, x))
 
 
+def test_new_tensors_are_on_the_default_device():
+    class Making(torch.nn.Linear):
+        def forward(self, x):
+            made = torch.tensor([1, 2]), torch.as_tensor([1.0]), torch.arange(2), torch.ones(2), torch.as_tensor(x)
+            return super().forward(x), *made, torch.tensor(1, device="cpu")
+
+    twins, x = Twins(Making(WIDTH, WIDTH)), rows()
+    for device in "meta", "cpu":
+        with torch.device(device):
+            assert [each.device for each in twins.wrapped(x)] == [each.device for each in twins.plain(x)]
+
+
 def test_a_line_is_named_after_the_working_directory_has_been_deleted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tmp_path.rmdir()

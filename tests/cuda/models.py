@@ -43,6 +43,7 @@ MODELS = {
     "dense": lambda: _bert(input_ids=torch.randint(1000, (8, 32))),
     "llama": lambda **options: _llama(text(), **options),
     "chat": lambda: _llama(dialogues()),
+    "gpt": lambda: _gpt(text()),
     "padded gpt": lambda: _gpt(dialogues()),
     "own": lambda: (Transformer(2, 32), {"tokens": torch.randint(50, (4, 24))}),
     "image": lambda: (ConvNet(), {"images": torch.randn(4, 3, 8, 8)}),

@@ -14,6 +14,8 @@ import torch
 from ortlab._engine import engine
 from ortlab._engine.providers import cuda
 from ortlab._engine.providers.base import Provider
+from tests.parity.notebooks import Notebook
+from tests.parity.programs import Program
 
 from . import stand_ins
 
@@ -26,35 +28,29 @@ needs_gpu = pytest.mark.skipif(PLACE != "gpu", reason="needs ORTLAB_CUDA=gpu")
 needs_dry_run = pytest.mark.skipif(PLACE != "dry", reason="needs ORTLAB_CUDA=dry")
 needs_numbers = pytest.mark.skipif(PLACE == "dry", reason="a dry run computes nothing")
 
-NOT_FOR_A_GPU = {
-    "an index out of range ends the CUDA context, in plain PyTorch too": [
-        "test_an_index_out_of_range",
-        "test_errors_of_operators_reach_the_users_handlers",
-        "test_an_error_within_a_mode_leaves_none_on",
-        "test_a_failing_graph_leaves_what_python_leaves",
-        "test_a_program_does_what_plain_python_does",
-        "test_every_call_does_what_plain_python_does",
-    ],
-    "strict=True refuses attention, which is PyTorch's on a GPU": ["test_inference_of_an_encoder_layer"],
-    "it is the CPU's autocast; test_steps.py has the GPU's": ["test_autocast"],
-    "a traced torch.tensor() does not follow the default device": ["test_operator[index_add]"],
-    "the model itself needs the CPU": [
-        "test_operator[attention to nothing]",
-        "test_filling[a generator]",
-        "test_filling[numpy]",
-        "test_function[numpy]",
-        "test_function[allow_in_graph]",
-        "test_its_exception_reaches_the_user",
-        "test_recurrent_layers",
-        "test_an_argument_that_once_was_a_global",
-    ],
+OUT_OF_RANGE = {
+    "test_an_index_out_of_range",
+    "test_errors_of_operators_reach_the_users_handlers",
+    "test_an_error_within_a_mode_leaves_none_on",
+    "test_a_failing_graph_leaves_what_python_leaves",
 }
 
 
+def reason_to_skip(item):
+    name = item.originalname
+    if name == "test_autocast":
+        return "it expects the CPU's products, which skip autocast's rounding; test_steps.py has the GPU's"
+    is_out_of_range = name in OUT_OF_RANGE
+    if name == "test_a_program_does_what_plain_python_does":
+        is_out_of_range = "IndexError" in Program(item.callspec.params["seed"]).forward
+    elif name == "test_every_call_does_what_plain_python_does":
+        is_out_of_range = any("IDS + 3" in cell for cell in Notebook(item.callspec.params["seed"]).cells)
+    return "an index out of range ends the CUDA context, in plain PyTorch too" if is_out_of_range else None
+
+
 def pytest_collection_modifyitems(items):
-    reasons = {name: reason for reason, names in NOT_FOR_A_GPU.items() for name in names}
     for item in items:
-        if reason := reasons.get(item.originalname) or reasons.get(item.name):
+        if reason := reason_to_skip(item):
             item.add_marker(pytest.mark.skip(reason))
 
 
@@ -67,5 +63,8 @@ def on_cuda(monkeypatch, request):
         monkeypatch.setattr(cuda.CudaProvider, "handicap", Provider.handicap)
     if PLACE != "gpu":
         stand_ins.install(monkeypatch, is_dry=PLACE == "dry")
+    for name, value in list(vars(request.module).items()):
+        if isinstance(value, torch.Tensor):
+            monkeypatch.setattr(request.module, name, value.to(DEVICE))
     with torch.device(DEVICE) if PLACE == "gpu" else contextlib.nullcontext():
         yield

@@ -96,6 +96,7 @@ class Cuda:
         self.is_available = self.is_initialized = lambda: True
         self.current_device = lambda: 0
         self.device = self.synchronize = contextlib.nullcontext
+        self.mem_get_info = lambda device: (80 << 30, 80 << 30)
         self.default_stream = lambda device: self.default
         self.current_stream = lambda device: self.current
         self.is_current_stream_capturing = lambda: self.is_capturing

@@ -170,8 +170,9 @@ def test_a_side_stream(is_side_slow):
 
 @needs_gpu
 @pytest.mark.parametrize("recompute", ["off", "layers"])
-def test_a_steady_dense_step_is_queued_without_waiting(recompute):
-    model, batch = build("own", torch.bfloat16)
+@pytest.mark.parametrize("name", ["own", "dense", "llama"])
+def test_a_steady_dense_step_is_queued_without_waiting(name, recompute):
+    model, batch = build(name, torch.bfloat16)
     wrapped = ortlab.wrap(model, recompute=recompute)
     for _ in range(8):
         step(wrapped, batch)
@@ -180,6 +181,19 @@ def test_a_steady_dense_step_is_queued_without_waiting(recompute):
     with count_ort_runs() as runs:
         step(wrapped, batch)
     assert runs and not asleep.query()
+
+
+@needs_gpu
+def test_compare_finds_the_allocators_own_peak():
+    model, _, batch = twins(1024, 4096)
+    step(model, batch)
+    model.zero_grad()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model(**batch).backward()
+    added = torch.cuda.max_memory_allocated() - before
+    memory = ortlab.compare(model, kwargs=batch, settings=[{"provider": "cuda"}])._findings.entries[0].memory
+    assert memory.peak - memory.weights == pytest.approx(added, rel=0.05)
 
 
 @needs_gpu

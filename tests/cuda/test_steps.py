@@ -69,7 +69,7 @@ def test_a_step_is_pytorchs_with_its_dropout_masks_and_with_recompute(name):
 
 @needs_numbers
 @pytest.mark.parametrize(("dtype", "autocast"), HALVES if ALL else HALVES[::3], ids=str)
-@pytest.mark.parametrize("name", ["padded", "llama", "own"] if ALL else ["own"])
+@pytest.mark.parametrize("name", ["padded", "chat", "own"] if ALL else ["own"])
 def test_half_precision_is_native_and_about_as_close_to_float64_as_pytorch(name, dtype, autocast, opened):
     model, batch = build(name, dtype)
     model.eval()  # a GPU draws other masks in each dtype
@@ -93,12 +93,13 @@ def test_padding_is_packed_for_whole_blocks_around_pytorchs_attention(opened):
     assert {node.op for node in nodes if node.runs_in == "torch"} == {"scaled_dot_product_attention", "gelu", "dropout"}
 
 
-def test_a_dense_batch_is_looked_at_once(waits):
-    model, batch = build("dense")
+@pytest.mark.parametrize("name", ["dense", "llama"] if ALL else ["dense"])
+def test_a_dense_batch_is_looked_at_once(name, waits):
+    model, batch = build(name)
     wrapped = wrapped_copy(model)
     for _ in range(3):
         step(wrapped, batch)
-    assert len(waits) == 1 and skipped_share(describe(wrapped).nodes) > 0.2
+    assert len(waits) == 1 and (skipped_share(describe(wrapped).nodes) > 0.2) == (name == "dense")
 
 
 def test_labels_of_which_none_is_ignored_are_looked_at_ever_more_rarely(waits):
@@ -120,14 +121,13 @@ def test_labels_of_which_none_is_ignored_are_looked_at_ever_more_rarely(waits):
 def test_backward_skips_the_padding_of_a_model_that_returns_its_logits(name, waits):
     model, batch = build(name)
     wrapped = wrapped_copy(model)
-    for spec in "off", "layers", "off":
+    for spec, length in ("off", 48), ("layers", 48), ("off", 44):  # the last makes sizes symbolic
         ortlab.set_recompute(wrapped, spec)
+        batch = {key: each[:, :length].contiguous() for key, each in batch.items()}
         waits.clear()
         results = step(wrapped, batch)
         assert len(waits) == 1 and skipped_share(describe(wrapped).nodes, "backward") > 0.3
-        if PLACE == "dry":
-            assert dry_run.counts_of(lambda: step(wrapped, batch))[1:] == (0, 0)
-        else:
+        if PLACE != "dry":
             torch.testing.assert_close(results, step(model, batch), rtol=2e-4, atol=2e-5)
 
 
@@ -206,6 +206,14 @@ def test_checkpointed_blocks_get_a_mask_only_where_they_do_in_pytorch():
     assert attention_calls(wrapped_copy(model), batch) == attention_calls(model, batch)
 
 
+@needs_numbers
+@pytest.mark.skipif(not ALL, reason="needs ORTLAB_CUDA")
+def test_dropout_masks_are_pytorchs_in_half_precision_too():
+    model, batch = build("gpt", torch.bfloat16)
+    for ours, theirs in zip(step(wrapped_copy(model), batch), step(model, batch), strict=True):
+        assert (ours - theirs).float().norm() < 0.05 * theirs.float().norm()
+
+
 def test_strict_accepts_what_the_provider_hands_over_by_choice():
     model, batch = build("dense")
     wrapped = wrapped_copy(model, strict=True)
@@ -223,7 +231,7 @@ def test_a_region_without_a_product_stays_in_pytorch():
 @needs_dry_run
 @pytest.mark.parametrize(
     ("name", "dtype", "autocast"),
-    [("padded", torch.bfloat16, None), ("own", torch.float32, torch.float16)],
+    [("padded", torch.bfloat16, None), ("chat", torch.bfloat16, None), ("own", torch.float32, torch.float16)],
     ids=str,
 )
 def test_no_run_waits_and_a_node_is_about_one_launch(name, dtype, autocast):

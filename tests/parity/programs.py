@@ -83,7 +83,7 @@ class Model(Base):
         self.slotted.value = 1
         self.ticks, self.cycle, self.stream = itertools.count(), itertools.cycle([1, 2, 3]), endless()
         self.cursor = iter(list(range(9999)))
-        self.rng, self.generator = random.Random(1), torch.Generator().manual_seed(1)
+        self.rng, self.generator = random.Random(1), torch.Generator(torch.get_default_device()).manual_seed(1)
     def method(self):
         return 1
     def chained(self):

@@ -101,9 +101,9 @@ FILLINGS = {
     "forward-mode": tangent_inside,
     "python's random": lambda self, h: h * random.uniform(1, 2) if random.random() < 0.5 else h,
     "manual_seed": seeded_inside,
-    "a generator": lambda self, h: h + torch.randn(h.shape, generator=torch.Generator().manual_seed(1)),
+    "a generator": lambda self, h: h + torch.randn(h.shape, generator=torch.Generator(h.device).manual_seed(1)),
     "a distribution": lambda self, h: torch.distributions.Normal(h, 1.0).rsample(),
-    "numpy": lambda self, h: h * float(h.detach().numpy().std()),
+    "numpy": lambda self, h: h * float(h.detach().cpu().numpy().std()),
     "a tensor hook": hooked_inside,
     "a caught failure": failure_is_caught,
     "autograd.grad": gradient_inside,
@@ -136,7 +136,7 @@ def test_a_cached_tensor_is_drawn_once():
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
 def test_recurrent_layers(kind):
     def filling(self, h):
-        packed = nn.utils.rnn.pack_sequence([h, h[:2]])
+        packed = nn.utils.rnn.pack_padded_sequence(torch.stack([h, h], 1), torch.tensor([4, 2], device="cpu"))
         return self.recurrent(h[:, None])[0][:, 0] + self.recurrent(packed)[0].data[:4]
 
     Twins(Sandwich(filling, recurrent=kind(WIDTH, WIDTH))).step(rows())

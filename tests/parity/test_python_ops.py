@@ -41,7 +41,7 @@ class Quantize(Function):
 class Foreign(Function):
     @staticmethod
     def forward(ctx, x):
-        return torch.from_numpy(x.detach().numpy() ** 2)
+        return torch.from_numpy(x.detach().cpu().numpy() ** 2).to(x.device)
 
     @staticmethod
     def backward(ctx, grad):

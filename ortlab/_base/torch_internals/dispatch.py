@@ -180,6 +180,12 @@ def operator_flops(operator: Operator, args: tuple[Any, ...], result: Any) -> in
     return int(heavy_flops(operator_name(operator), shapes, result.shape if isinstance(result, torch.Tensor) else ()))
 
 
+def gpus_in_use() -> list[int]:
+    """To wait for any other would start CUDA on it, which takes memory there."""
+    indices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return [index for index in indices if torch._C._cuda_hasPrimaryContext(index)]
+
+
 def foreign_state(watcher: Watcher | None = None) -> str | None:
     """Names what is active that must see PyTorch's own operators, if anything is."""
     if is_transforming():

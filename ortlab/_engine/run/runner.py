@@ -1,5 +1,6 @@
 """The sessions of a variant for one choice of stash, and the nodes that PyTorch runs between them."""
 
+import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -95,8 +96,9 @@ class Pipeline:
     def _in_pytorch(self, node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         assert node.handover is not None
         start = time.perf_counter()
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            results = [each.contiguous() for each in node.handover.run(*(each.contiguous() for each in operands))]
+        device = self._device.type
+        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
+            results = [each.contiguous() for each in node.handover.run(*map(torch.Tensor.contiguous, operands))]
         self.seconds[node.name] = time.perf_counter() - start
         return results
 

@@ -15,6 +15,8 @@ from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GlobalSou
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, SkipFunctionVariable, UserDefinedObjectVariable, VariableTracker
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+from torch._dynamo.variables.torch_function import can_dispatch_torch_function
+from torch.utils._device import _device_constructors
 
 from ortlab._base import interrupts
 from ortlab._base.folders import TORCH_FOLDER
@@ -67,6 +69,16 @@ def unfuse_attention(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) 
     if self.fn is torch.backends.mha.get_fastpath_enabled and not _is_encoder(tx):
         return ConstantVariable.create(False)
     return plain(self, tx, *args, **kwargs)
+
+
+@instead_of(
+    "variables.torch.TorchInGraphFunctionVariable.torch_function_override_enabled",
+    test="test_new_tensors_are_on_the_default_device",
+)
+def follow_default_device(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo hides `torch.tensor`, `arange` and some others from the mode that sets the default device."""
+    is_constructor = self.get_function() in _device_constructors()
+    return can_dispatch_torch_function(tx, args, kwargs) if is_constructor else plain(self, tx, args, kwargs)
 
 
 @instead_of(f"{FUNCTION}.call_function", test="test_attention_gets_a_mask_only_where_it_does_in_pytorch")

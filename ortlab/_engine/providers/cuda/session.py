@@ -27,6 +27,7 @@ from ortlab._ir.precision import dtype_name
 CUDA = "CUDAExecutionProvider"
 IS_INSTALLED: bool = CUDA in runtime.ort.get_available_providers()
 _ALIGNMENT = 16  # bytes, which some of ORT's kernels load at once without looking at the address
+_ROOM_FOR_HANDLES = 1 << 30  # bytes; cuBLAS and cuDNN cannot take what PyTorch has cached
 _NO_MEMORY = re.compile("out of memory|ALLOC_FAILED")
 _UNWAITING = runtime.quiet_run_options()
 _UNWAITING.add_run_config_entry("disable_synchronize_execution_providers", "1")
@@ -122,6 +123,8 @@ class CudaSession(Session):
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
 
     def create(self, model: bytes, options: Any) -> Any:
+        if torch.cuda.mem_get_info(self.device)[0] < _ROOM_FOR_HANDLES:
+            torch.cuda.empty_cache()
         self._opened_with = _settings()
         native = _open(model, options, self.device)
         parts = (part for part in native.get_provider_graph_assignment_info() if part.ep_name != CUDA)

@@ -101,7 +101,8 @@ class Task:
     def _synthetic_gradient(self, index: int, output: torch.Tensor) -> torch.Tensor:
         # Random, since ones would make the gradient of a softmax or a normalization vanish.
         if (key := (index, output.shape)) not in self._synthetic:
-            values = torch.randn(output.shape, generator=torch.Generator().manual_seed(index))
+            generator = torch.Generator().manual_seed(index)
+            values = torch.randn(output.shape, generator=generator, device=generator.device)
             self._synthetic[key] = values.to(output)
         return self._synthetic[key]
 

@@ -37,6 +37,7 @@ class Gauge:
     read: Callable[[], int]
     method: str
     interval: float = 2e-4  # seconds between readings
+    read_peak: Callable[[], int] | None = None  # the most since this was last called, where the allocator knows it
 
 
 class _MallocInfo(ctypes.Structure):
@@ -86,9 +87,17 @@ def gauge_for(model: torch.nn.Module) -> Gauge:
     for parameter in model.parameters():
         if parameter.is_cuda:
             read = partial(torch.cuda.memory_allocated, parameter.device)
-            return Gauge(read, f"bytes allocated on {parameter.device}, sampled through the step")
+            peak = partial(_gpu_peak, parameter.device)
+            return Gauge(read, f"bytes allocated on {parameter.device}, with every peak", read_peak=peak)
     process = psutil.Process()
     return _malloc_gauge() or Gauge(lambda: process.memory_info().rss, _RESIDENT)
+
+
+def _gpu_peak(device: torch.device) -> int:
+    """Kernels are only queued, so a temporary may come and go within microseconds."""
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
 
 
 def _arena_gauge() -> Gauge:
@@ -166,6 +175,8 @@ class _Sampler:
             self._arrivals.setdefault(id(parameter), (reading, entries.nbytes))
 
     def _take(self) -> int:
+        if self._gauge.read_peak and (peak := self._gauge.read_peak()) and self._readings:
+            self._readings.extend((time.perf_counter(), peak))
         self._readings.extend((time.perf_counter(), self._gauge.read()))
         return len(self._readings) // 2 - 1
 
