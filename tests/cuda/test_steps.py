@@ -1,6 +1,7 @@
 """Whole steps on the CUDA provider."""
 
 import copy
+import functools
 import os
 
 import pytest
@@ -117,9 +118,9 @@ def test_labels_of_which_none_is_ignored_are_looked_at_ever_more_rarely(waits):
     assert len(waits) == 5 and skipped_share(describe(wrapped).nodes) > 0.4
 
 
-@pytest.mark.parametrize("name", ["chat", "padded gpt"] if ALL else ["chat"])
+@pytest.mark.parametrize("name", ["chat", "padded gpt"] if ALL and PLACE != "dry" else ["chat"])
 def test_backward_skips_the_padding_of_a_model_that_returns_its_logits(name, waits):
-    model, batch = build(name)
+    model, batch = build(name, torch.bfloat16 if PLACE == "dry" else torch.float32)
     wrapped = wrapped_copy(model)
     for spec, length in ("off", 48), ("layers", 48), ("off", 44):  # the last makes sizes symbolic
         ortlab.set_recompute(wrapped, spec)
@@ -127,7 +128,9 @@ def test_backward_skips_the_padding_of_a_model_that_returns_its_logits(name, wai
         waits.clear()
         results = step(wrapped, batch)
         assert len(waits) == 1 and skipped_share(describe(wrapped).nodes, "backward") > 0.3
-        if PLACE != "dry":
+        if PLACE == "dry":
+            assert dry_run.counts_of(functools.partial(step, wrapped, batch))[1:] == (0, 0)
+        else:
             torch.testing.assert_close(results, step(model, batch), rtol=2e-4, atol=2e-5)
 
 
@@ -231,7 +234,7 @@ def test_a_region_without_a_product_stays_in_pytorch():
 @needs_dry_run
 @pytest.mark.parametrize(
     ("name", "dtype", "autocast"),
-    [("padded", torch.bfloat16, None), ("chat", torch.bfloat16, None), ("own", torch.float32, torch.float16)],
+    [("padded", torch.bfloat16, None), ("own", torch.float32, torch.float16)],
     ids=str,
 )
 def test_no_run_waits_and_a_node_is_about_one_launch(name, dtype, autocast):
