@@ -183,7 +183,7 @@ def operator_flops(operator: Operator, args: tuple[Any, ...], result: Any) -> in
 def gpus_in_use() -> list[int]:
     """To wait for any other would start CUDA on it, which takes memory there."""
     indices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    return [index for index in indices if torch._C._cuda_hasPrimaryContext(index)]
+    return [index for index in indices if torch._C._cuda_hasPrimaryContext(index)]  # type: ignore[attr-defined]
 
 
 def foreign_state(watcher: Watcher | None = None) -> str | None:

@@ -128,7 +128,7 @@ class Reader:
         args = self.resolve(node.args)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
-        if name_of(node) in ("size", "getattr") and isinstance(example, torch.Size):
+        if name_of(node) in ("size", "Size", "getattr") and isinstance(example, torch.Size):
             sizes = tuple(self.as_size(size, size) for size in example)
             if not leaves(sizes, torch.SymInt) and id(example_of(node.all_input_nodes[0])) not in self.reshaped:
                 return sizes

@@ -234,13 +234,13 @@ def is_untouched(value: Value) -> bool:
 def gradient_flags(trace: Trace) -> tuple[dict[Value, Flags], list[Value]]:
     """The rows at which the gradient of a loss can reach each value, and the results that must get no other."""
     results = [each for each in leaves(trace.outputs, Value) if each.meta and each.dtype.is_floating_point]
-    fresh = {op.result for op in trace.ops if op.kind is Kind.ORT and not op.is_view and op.result.order is None}
-    watched = [each for each in results if each.shape and each in fresh]
+    in_ort = {op.result for op in trace.ops if op.kind is Kind.ORT and not op.is_view}
+    watched = [each for each in results if each.shape and each in in_ort and each.order is None]
     found = LivenessAnalysis(trace, watched).of if any(not each.shape for each in results) else {}
     flags = {}
     for value, live in found.items():
         in_memory = value.order or range(len(value.shape))
-        if list(in_memory[: 2 if live.axis else 1]) == sorted({0, live.axis}):
+        if value in in_ort and list(in_memory[: 2 if live.axis else 1]) == sorted({0, live.axis}):
             flags[value] = live.flags
     return flags, watched
 

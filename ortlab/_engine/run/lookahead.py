@@ -3,9 +3,11 @@
 All of it is fetched together, so that a GPU is waited for once at most.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import sympy
 import torch
 from cachetools import FIFOCache
@@ -61,10 +63,11 @@ class Lookahead:
             marker = Marker(plain_masks.mark_if_needed, (trace.optional_masks[mask], mask))
             self._masks[sympy.Symbol(f"mask_{len(self._masks)}")] = Flags(1, 1, frozenset([marker]))
             self._device = mask.device
-        self._varying = set(trace.inputs)
+        varying = set(trace.inputs)
         for op in trace.ops:
-            if not self._varying.isdisjoint(op.operands):
-                self._varying.add(op.result)
+            if not varying.isdisjoint(op.operands):
+                varying.add(op.result)
+        self._varies = functools.cache(functools.partial(_varies, varying))
         self._rows = [rows.flags for rows in self.packing.rows] if self.packing else []
         waits = providers.for_device(self._device).is_asynchronous and any(map(self._varies, self._rows))
         must_wait = any(map(self._varies, self._masks.values()))
@@ -73,15 +76,12 @@ class Lookahead:
         self._gradients, self._watched = gradient_flags(trace) if (waits or must_wait) and not is_small else ({}, [])
         self._rows = list(dict.fromkeys([*self._rows, *self._gradients.values()]))
         self._by_sizes = FIFOCache[tuple[int, ...], Answers](MAX_SIZES)
-        self._has_packed = self._has_paid = False
-        self._calls = self._next_look = 0
+        self._has_packed = False
+        self._calls = 0
+        self._next_look = 0
         for form in [trace, self.packing.trace] if self.packing else [trace]:
             for mask, symbol in zip(masks, self._masks, strict=True):
                 plain_masks.leave_out_unless_needed(form, mask, trace.optional_masks[mask], symbol)
-
-    def _varies(self, flags: Flags) -> bool:
-        """Whether they may differ between two calls of the same sizes."""
-        return not self._varying.isdisjoint(leaves([marker.operands for marker in flags.markers], Value))
 
     def look(self, args: Sequence[Any], sizes: dict[Any, int]) -> Outlook:
         if not (self._masks or self._rows):
@@ -91,10 +91,7 @@ class Lookahead:
             return as_traced
         bindings = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
         flops = evaluate(self._flops, bindings)
-        # Both runs of a checkpoint must decide alike.
-        self._calls += 1
-        is_resting = self._may_rest and self._calls < self._next_look and not has_saved_tensor_hooks()
-        rows = [] if flops < FEW_FLOPS or is_resting else self._rows
+        rows = self._rows if flops >= FEW_FLOPS else []
         try:
             answers = self._answers([*self._masks.values(), *rows], args, bindings)
         except (IndexError, RuntimeError):  # the trace raises it in its turn
@@ -103,18 +100,24 @@ class Lookahead:
         if not rows:
             return Outlook(sizes)
         packed = self._packed_rows(answers, bindings, flops)
-        foresight = self._foresight(answers)
-        self._has_paid |= bool(packed or foresight)
-        self._next_look = 0 if self._has_paid else self._calls * _PATIENCE
         counts = {symbol: len(each.indices) for symbol, each in packed.items()}
-        return Outlook(sizes | counts, [tensor for each in packed.values() for tensor in each], foresight)
+        inputs = [tensor for each in packed.values() for tensor in each]
+        return Outlook(sizes | counts, inputs, self._foresight(answers))
 
     def _answers(self, asked: list[Flags], args: Sequence[Any], bindings: Bindings) -> Answers:
         key = tuple(map(int, bindings.values()))
         answers = dict(self._by_sizes.get(key, {}))
+        varying = list(filter(self._varies, asked))
+        self._calls += 1
+        # Both runs of a checkpoint must decide alike.
+        if self._may_rest and self._calls < self._next_look and not has_saved_tensor_hooks():
+            for flags in varying:
+                answers[flags] = torch.from_numpy(np.ones(evaluate(flags.batch * flags.length, bindings), bool))
         if missing := [flags for flags in asked if flags not in answers]:
             answers.update(zip(missing, self._fetch(missing, args, bindings), strict=True))
-            self._by_sizes[key] = {flags: each for flags, each in answers.items() if not self._varies(flags)}
+            self._by_sizes[key] = {flags: each for flags, each in answers.items() if flags not in varying}
+            self._may_rest &= all(answers[flags].numpy().mean() > 1 - WORTH_SKIPPING for flags in varying)
+            self._next_look = self._calls * _PATIENCE
         return answers
 
     def _fetch(self, asked: list[Flags], args: Sequence[Any], bindings: Bindings) -> Sequence[Tensor]:
@@ -156,3 +159,8 @@ class Lookahead:
                 sparse[flags] = rows.to(self._device)
         by_value = {value: sparse[flags] for value, flags in self._gradients.items() if flags in sparse}
         return Foresight(by_value, self._watched) if by_value else None
+
+
+def _varies(varying: set[Value], flags: Flags) -> bool:
+    """Whether they may differ between two calls of the same sizes."""
+    return not varying.isdisjoint(leaves([marker.operands for marker in flags.markers], Value))
