@@ -72,6 +72,14 @@ def fold_own_numbers(paths: Iterable[str]) -> dict[str, str]:
     return {path.removesuffix(".inside"): pattern.removesuffix(".inside") for path, pattern in folded.items()}
 
 
+def summed(sizes: Mapping[str, int], patterns: Mapping[str, str]) -> Counter[str]:
+    """The sizes of modules, added up under their patterns."""
+    totals = Counter[str]()
+    for module, size in sizes.items():
+        totals[patterns[module] or "(model)"] += size
+    return totals
+
+
 def common_module(paths: Iterable[str]) -> str:
     """The innermost module that holds all of these."""
     columns = zip(*(path.split(".") for path in set(paths)), strict=False)

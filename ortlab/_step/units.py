@@ -2,7 +2,7 @@
 
 import codecs
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _LOOKALIKES = dict(zip("├│└─−–✓×·µ", "||`---yx.u", strict=True))
@@ -34,6 +34,10 @@ def format_seconds(seconds: float) -> str:
     if abs(seconds) >= 1e-3:
         return f"{seconds * 1e3:.1f} ms"
     return f"{seconds * 1e6:.0f} µs"
+
+
+def signed(words: Callable[[float], str], change: float) -> str:
+    return "+" * (change > 0) + words(change)
 
 
 def first_few(names: Sequence[str], most: int) -> str:

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ortlab._step.plans import CurvePoint
 from ortlab._step.units import format_bytes, format_seconds
-from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, in_units, legend_below, short
+from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, in_units, short
 
 from .findings import Entry, Findings, Memory
 from .timing import typical
@@ -79,8 +79,7 @@ def _draw_time(findings: Findings) -> Figure:
     samples = [[sample.total for sample in entry.samples] for entry in entries]
     # One stall would squeeze the bars into a corner, so what lies far out is marked at the edge.
     edge = min(1.04 * max(map(max, samples)), 2 * max(typical(entry.samples) for entry in entries))
-    with drawing("Time of a step", _bar_size(len(entries))) as figure:
-        axes = figure.subplots()
+    with drawing("Time of a step", _bar_size(len(entries)), x="s") as (figure, axes):
         _stacked_bars(axes, findings, {entry.name: format_seconds(typical(entry.samples)) for entry in entries}, parts)
         for row, values in enumerate(samples):
             heights = row + np.linspace(-0.2, 0.2, len(values))
@@ -88,8 +87,6 @@ def _draw_time(findings: Findings) -> Figure:
             if max(values) > edge:
                 axes.plot(edge, row, marker=CARETRIGHT, color=INK, markersize=4, clip_on=False)
         axes.set_xlim(0, edge)
-        in_units(axes.xaxis, "s")
-        legend_below(figure, axes)
     return figure
 
 
@@ -98,8 +95,7 @@ def _draw_modules(findings: Findings) -> Figure | None:
         return None
     rows = entry.modules[:_MOST_MODULES]
     size = 9.8, 1.0 + 0.42 * len(rows)
-    with drawing("Where the time differs most, with the longest operators (profiled)", size) as figure:
-        axes = figure.subplots()
+    with drawing("Where the time differs most, with the longest operators (profiled)", size, x="s") as (figure, axes):
         sides = (
             ("PyTorch", PYTORCH, -0.19, [row.pytorch for row in rows]),
             (short(entry.name), looks(findings.entries)[entry.name][0], 0.19, [row.ortlab for row in rows]),
@@ -115,8 +111,6 @@ def _draw_modules(findings: Findings) -> Figure | None:
         axes.set_xlim(0, 1.7 * axes.dataLim.x1)
         axes.invert_yaxis()
         axes.grid(False, axis="y")
-        in_units(axes.xaxis, "s")
-        legend_below(figure, axes)
     return figure
 
 
@@ -129,19 +123,15 @@ def _draw_memory(findings: Findings) -> Figure | None:
         "weights": [memory.weights for memory in memories.values()],
         "ORT's arena": [memory.pool or 0 for memory in memories.values()],
     }
-    with drawing("Memory at the peak", _bar_size(len(memories))) as figure:
-        axes = figure.subplots()
+    with drawing("Memory at the peak", _bar_size(len(memories)), x="B") as (figure, axes):
         _stacked_bars(axes, findings, {name: format_bytes(memory.peak) for name, memory in memories.items()}, parts)
-        in_units(axes.xaxis, "B")
-        legend_below(figure, axes)
     return figure
 
 
 def _draw_timeline(findings: Findings) -> Figure | None:
     if not (measured := [(entry.name, entry.memory) for entry in findings.finished if entry.memory]):
         return None
-    with drawing("Activations and gradients through the step", (4.9, 3.2)) as figure:
-        axes = figure.subplots()
+    with drawing("Activations and gradients through the step", (4.9, 3.2), x="s", y="B") as (figure, axes):
         for name, memory in measured:
             color, marker = looks(findings.entries)[name]
             seconds = [moment.seconds for moment in memory.timeline]
@@ -150,9 +140,6 @@ def _draw_timeline(findings: Findings) -> Figure | None:
             axes.fill_between(seconds, used, color=color, alpha=0.06, linewidth=0)
             axes.plot(memory.forward_seconds, memory.kept, marker, color=color, zorder=3, label=short(name))
         axes.set(xlim=0, ylim=0, xlabel="time; a marker is the end of forward")
-        in_units(axes.xaxis, "s")
-        in_units(axes.yaxis, "B")
-        legend_below(figure, axes)
     return figure
 
 
@@ -160,14 +147,12 @@ def _draw_recompute(findings: Findings) -> Figure | None:
     measured = [(entry, entry.memory) for entry in findings.finished if entry.memory]
     if not measured and len(findings.curve) < 2:
         return None
-    with drawing("Memory against time", (4.9, 3.2)) as figure:
-        axes = figure.subplots()
+    with drawing("Memory against time", (4.9, 3.2), x="s", y="B") as (figure, axes):
         plot_curve(axes, findings.curve, findings.curve_origin)
         for entry, memory in measured:
             color, marker = looks(findings.entries)[entry.name]
             plot_point(axes, typical(entry.samples), memory, color, marker, short(entry.name))
         frame_trade_off(axes)
-        legend_below(figure, axes)
     return figure
 
 
@@ -190,8 +175,6 @@ def frame_trade_off(axes: Axes) -> None:
     reach = max(0.6 * box.width, 0.1 * box.x1)
     axes.set(xlim=(max(0, middle - reach), middle + reach), ylim=(0, 1.1 * box.y1 or 1))
     axes.set(xlabel="time of a step; a whisker reaches the peak of activations", ylabel="kept after forward")
-    in_units(axes.xaxis, "s")
-    in_units(axes.yaxis, "B")
 
 
 def _draw_sweep(findings: Findings) -> Figure | None:
@@ -199,26 +182,26 @@ def _draw_sweep(findings: Findings) -> Figure | None:
     if not (swept := sorted({point.axis for point in reached})):
         return None
     columns = 2 if any(point.activations is not None for point in reached) else 1
-    with drawing(f"Sweep over {' and '.join(swept)}", (4.9 * columns, 0.7 + 2.4 * len(swept))) as figure:
-        grid = figure.subplots(len(swept), columns, squeeze=False)
-        for axis, (time_axes, *memory_axes) in zip(swept, grid, strict=True):
+    size = 4.9 * columns, 0.7 + 2.4 * len(swept)
+    with drawing(f"Sweep over {' and '.join(swept)}", size, grid=(len(swept), columns)) as (figure, _):
+        for row, axis in enumerate(swept):
+            time_axes, *memory_axes = figure.axes[row * columns : (row + 1) * columns]
             for entry in findings.finished:
                 points = [point for point in entry.sweep if point.axis == axis and point.error is None]
                 color, marker = looks(findings.entries)[entry.name]
                 sizes = [point.size for point in points]
-                line = {"color": color, "marker": marker, "markersize": 5}
+                line: dict[str, Any] = {"color": color, "marker": marker, "markersize": 5}
                 time_axes.plot(sizes, [typical(point.samples) for point in points], label=short(entry.name), **line)
                 spread = [np.percentile([each.total for each in point.samples], [25, 75]) for point in points]
                 low, high = np.reshape(spread, (-1, 2)).T
                 time_axes.fill_between(sizes, low, high, color=color, alpha=0.15, linewidth=0)
                 for axes in memory_axes:
-                    axes.plot(sizes, [point.activations for point in points], **line)
+                    axes.plot(sizes, np.array([point.activations for point in points]), **line)
             kinds = ("time of a step", "s"), ("memory per batch", "B")
             for axes, (label, unit) in zip((time_axes, *memory_axes), kinds, strict=False):
                 axes.set(xlabel=axis, ylabel=label, ylim=0)
                 axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 8, 10]))
-                in_units(axes.yaxis, unit)
-        legend_below(figure, grid[0, 0])
+                in_units(axes, y=unit)
     return figure
 
 
@@ -226,8 +209,8 @@ def _draw_training(findings: Findings) -> Figure | None:
     plain, *others = findings.finished
     if not plain.losses:
         return None
-    with drawing("Training from the same weights and seed", (9.8, 3.1)) as figure:
-        loss_axes, gap_axes = figure.subplots(1, 2)
+    with drawing("Training from the same weights and seed", (9.8, 3.1), grid=(1, 2)) as (figure, _):
+        loss_axes, gap_axes = figure.axes
         steps = np.arange(1, len(plain.losses) + 1)
         style = looks(findings.entries)
         loss_axes.plot(steps, plain.losses, color=style[plain.name][0], linewidth=5, alpha=0.6, label=plain.name)
@@ -236,7 +219,7 @@ def _draw_training(findings: Findings) -> Figure | None:
             # The markers take turns, since the curves should lie on top of each other.
             stride = max(1, len(steps) // (4 * len(others)))
             turns = slice(index * stride, None, len(others) * stride)
-            line = {"color": color, "linewidth": 1, "marker": marker, "markersize": 4.5, "markevery": turns}
+            line: dict[str, Any] = {"color": color, "lw": 1, "marker": marker, "markersize": 4.5, "markevery": turns}
             loss_axes.plot(steps, entry.losses, label=short(entry.name), **line)
             gap_axes.plot(steps, np.subtract(entry.losses, plain.losses), **line)
         loss_axes.set(xlabel="step", ylabel="loss")
@@ -244,5 +227,4 @@ def _draw_training(findings: Findings) -> Figure | None:
         gap_axes.yaxis.set_major_formatter("{x:.2g}")
         for axes in loss_axes, gap_axes:
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        legend_below(figure, loss_axes)
     return figure

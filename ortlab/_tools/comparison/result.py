@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ortlab._base.files import Destination, starts_with
-from ortlab._tools.views.document import Displayable, Document
+from ortlab._tools.views.document import Displayable, Document, side_by_side
 
 from .findings import Entry, Findings
 from .headlines import summarize
@@ -74,7 +74,7 @@ class Comparison(Displayable):
         return cls(_read(Path(path)))
 
     def _document(self) -> Document:
-        return document_of(self._findings)
+        return document_of(self._findings, lambda: side_by_side(self.figures))
 
 
 def _measured(plain: Entry, entry: Entry) -> dict[str, Any]:

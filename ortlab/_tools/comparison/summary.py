@@ -1,25 +1,15 @@
 """What a comparison shows: its answers, the contenders side by side, the figures and the details."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
 
-from ortlab._step.units import format_bytes, format_seconds
-from ortlab._tools.views.document import (
-    Document,
-    Element,
-    Figures,
-    Folded,
-    Headlines,
-    Paragraph,
-    Span,
-    Table,
-    bold,
-    dot,
-    muted,
-)
+from ortlab._step.units import format_bytes, format_seconds, signed
+from ortlab._tools.views.document import Document, Element, bold, cards, dot, folded, muted, paragraph, span, table
 
 from .findings import Difference, Entry, Findings, ModuleTime, furthest
 from .headlines import outside_operators, summarize
-from .plots import draw_all, looks
+from .plots import looks
 from .timing import Speedup, typical
 
 _BLANK = "–"
@@ -44,21 +34,17 @@ _ESTIMATED = (
 )
 
 
-def document_of(findings: Findings) -> Document:
+def document_of(findings: Findings, draw: Callable[[], str]) -> Document:
+    """`draw` gives the figures as HTML."""
     plain, *others = findings.finished
-    elements: list[Element] = [Headlines(summarize(findings)), _contenders(findings)]
-    if footnote := _footnote(findings):
-        elements.append(Paragraph(muted(footnote)))
-    elements += [Paragraph(problem, is_problem=True) for problem in _problems(findings)]
-    elements.append(Figures(lambda: draw_all(findings).values()))
-    elements += [table for table in (_sweep(findings), _training(findings)) if table.rows]
-    elements.append(_spread(plain, others))
+    elements: list[Any] = [cards(summarize(findings)), _contenders(findings), paragraph(muted(_footnote(findings)))]
+    elements += [paragraph(problem, is_problem=True) for problem in _problems(findings)]
+    elements += [draw, _sweep(findings), _training(findings), _spread(plain, others)]
     elements += [_time_by_module(plain, entry) for entry in others if entry.modules]
-    elements.append(_method(findings))
-    return Document(findings.setup.model, _subtitle(findings), elements, has_frame=False)
+    return Document(findings.setup.model, _subtitle(findings), [*elements, _method(findings)], has_frame=False)
 
 
-def _contenders(findings: Findings) -> Table:
+def _contenders(findings: Findings) -> Element:
     """A row for each contender that finished. Columns that say nothing are left out."""
     cells = [_cells(findings.entries[0], entry) for entry in findings.finished]
     columns = [column for column in cells[0] if any(row[column] != _BLANK for row in cells)]
@@ -68,7 +54,7 @@ def _contenders(findings: Findings) -> Table:
         [[dot(looks(findings.entries)[entry.name][0]), entry.name], *(row[column] for column in columns)]
         for entry, row in zip(findings.finished, cells, strict=True)
     ]
-    return Table(["contender", *columns], rows, right=range(1, len(columns) + 1), is_wide=True)
+    return table(["contender", *columns], rows, right=range(1, len(columns) + 1), is_wide=True)
 
 
 def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
@@ -134,7 +120,7 @@ def _footnote(findings: Findings) -> str:
     return " ".join(notes)
 
 
-def _sweep(findings: Findings) -> Table:
+def _sweep(findings: Findings) -> Element:
     """A row for each size, and a column for each contender."""
     names = [entry.name for entry in findings.finished]
     sizes: dict[str, dict[str, str]] = defaultdict(lambda: dict.fromkeys(names, _BLANK))
@@ -144,16 +130,16 @@ def _sweep(findings: Findings) -> Table:
             if point.error is None:
                 memory = "" if point.activations is None else f", {format_bytes(point.activations)}"
                 row[entry.name] = format_seconds(typical(point.samples)) + memory
-    return Table(["sweep", *names], [[size, *row.values()] for size, row in sizes.items()])
+    return table(["sweep", *names], [[size, *row.values()] for size, row in sizes.items()])
 
 
-def _training(findings: Findings) -> Table:
+def _training(findings: Findings) -> Element:
     steps = max(len(entry.losses) for entry in findings.finished)
     rows = [(entry.name, f"{entry.losses[-1]:.6g}") for entry in findings.finished if entry.losses]
-    return Table([f"after {steps} steps", "loss"], rows)
+    return table([f"after {steps} steps", "loss"], rows)
 
 
-def _spread(plain: Entry, others: list[Entry]) -> Folded:
+def _spread(plain: Entry, others: list[Entry]) -> Element:
     rows = []
     for entry in others:
         gain = Speedup(plain.samples, entry.samples)
@@ -164,7 +150,7 @@ def _spread(plain: Entry, others: list[Entry]) -> Folded:
             [entry.name, f"{gain.ratio:.2f}", interval, f"{len(entry.samples)} in {gain.rounds} rounds", errors]
         )
     header = "contender", "speed-up", "95% interval", "samples", "largest error (of the tensor's scale; absolute)"
-    return Folded("Spread of the timings, and the largest errors", [Table(header, rows, right={1, 2, 3}, is_wide=True)])
+    return folded("Spread of the timings, and the largest errors", table(header, rows, right={1, 2, 3}, is_wide=True))
 
 
 def _error(difference: Difference) -> str:
@@ -173,9 +159,10 @@ def _error(difference: Difference) -> str:
     return size if difference.relative else "none"
 
 
-def _time_by_module(plain: Entry, entry: Entry) -> Folded:
+def _time_by_module(plain: Entry, entry: Entry) -> Element:
     def row(name: object, module: ModuleTime, count: int) -> list[object]:
-        return [name, _signed(module.change), _longest(module.pytorch, count), _longest(module.ortlab, count)]
+        change = signed(format_seconds, module.change)
+        return [name, change, _longest(module.pytorch, count), _longest(module.ortlab, count)]
 
     pytorch, ortlab = Counter[str](), Counter[str]()
     for module in entry.modules:
@@ -184,23 +171,19 @@ def _time_by_module(plain: Entry, entry: Entry) -> Folded:
     total = ModuleTime("all modules", dict(pytorch), dict(ortlab))
     rows = [row(bold(total.module), total, 8), *(row(each.module, each, 3) for each in entry.modules[:10])]
     rest = muted("the measured change less the above: Python, guards, allocation and noise")
-    rows.append([muted("not in the profiles"), _signed(outside_operators(plain, entry)), "", rest])
-    table = Table(["module", "change", "PyTorch", entry.name], rows, right={1}, is_wide=True)
-    return Folded(f"Time by module and operator: {entry.name}", [table])
-
-
-def _signed(seconds: float) -> str:
-    return ("+" if seconds > 0 else "") + format_seconds(seconds)
+    rows.append([muted("not in the profiles"), signed(format_seconds, outside_operators(plain, entry)), "", rest])
+    header = "module", "change", "PyTorch", entry.name
+    return folded(f"Time by module and operator: {entry.name}", table(header, rows, right={1}, is_wide=True))
 
 
 def _longest(times: dict[str, float], count: int) -> list[object]:
     return [
-        [", " if index else "", Span([op, " ", muted(format_seconds(seconds))], "white-space:nowrap")]
+        [", " if index else "", span([op, " ", muted(format_seconds(seconds))], "white-space:nowrap")]
         for index, (op, seconds) in enumerate(Counter(times).most_common(count))
     ]
 
 
-def _method(findings: Findings) -> Folded:
+def _method(findings: Findings) -> Element:
     texts = [_TIMING, _MEMORY, _ESTIMATED] if findings.setup.memory_method else [_TIMING, _ESTIMATED]
     machine = " · ".join(f"{name} {value}" for name, value in findings.environment.items())
-    return Folded("How it was measured", [*map(Paragraph, texts), Paragraph(muted(machine))])
+    return folded("How it was measured", *map(paragraph, texts), paragraph(muted(machine)))

@@ -5,12 +5,11 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ortlab import __version__
-from ortlab._tools.views.document import CodeBlock, Displayable, Document, Element, Paragraph, Table, muted
+from ortlab._tools.views.document import Displayable, Document, Element, code_block, muted, paragraph, table
 
 from . import packages, probe
 from .packages import Problem
@@ -31,19 +30,14 @@ class Checkup(Displayable):
         return not self.problems
 
     def _document(self) -> Document:
-        elements: list[Element] = [Table((), [(muted(name), fact) for name, fact in self.facts.items()])]
-        elements += problem_elements(self.problems)
-        if self.ok:
-            elements.append(Paragraph("No problems found."))
-        return Document("Doctor", "this installation", elements)
+        facts = table((), [(muted(name), fact) for name, fact in self.facts.items()])
+        problems = [element for problem in self.problems for element in problem_elements(problem)]
+        return Document("Doctor", "this installation", [facts, *(problems or [paragraph("No problems found.")])])
 
 
-def problem_elements(problems: Iterable[Problem]) -> Iterator[Element]:
-    for problem in problems:
-        yield Paragraph(f"Problem: {problem.cause}", is_problem=True)
-        if problem.command:
-            yield Paragraph("To mend it, run this and restart any kernel:")
-            yield CodeBlock(problem.command)
+def problem_elements(problem: Problem) -> list[Element]:
+    cure = [paragraph("To mend it, run this and restart any kernel:"), code_block(problem.command)]
+    return [paragraph(f"Problem: {problem.cause}", is_problem=True), *(cure if problem.command else ())]
 
 
 def doctor() -> Checkup:

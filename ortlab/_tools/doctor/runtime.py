@@ -14,7 +14,7 @@ from types import ModuleType
 
 from ortlab._base.errors import OrtlabError, first_line
 from ortlab._base.processor import processor
-from ortlab._tools.views.document import CodeBlock, Document, Element, Paragraph, Table
+from ortlab._tools.views.document import Document, Element, code_block, table
 
 from . import packages
 from .checkup import problem_elements, self_check
@@ -51,14 +51,13 @@ def overview() -> Document:
         ("CUDA devices", ", ".join(gpus) or "none that torch sees"),
         ("quickest", verdict),
     ]
-    elements: list[Element] = [Table((), facts), Paragraph(reason)]
-    elements.append(Paragraph("Nothing was timed on this machine; ortlab.compare times your own model."))
-    elements.append(Paragraph(_ON_A_GPU))
+    untimed = "Nothing was timed on this machine; ortlab.compare times your own model."
+    elements: list[Element | str] = [table((), facts), reason, untimed, _ON_A_GPU]
     if problem := packages.runtime_problem(None if packages.builds() else "missing"):
-        elements += problem_elements([problem])
+        elements += problem_elements(problem)
     elif quickest != current:
         command = packages.python_command("ortlab", "runtime", quickest)
-        elements += [Paragraph("To swap, run this and restart any kernel:"), CodeBlock(command)]
+        elements += ["To swap, run this and restart any kernel:", code_block(command)]
     return Document("Runtime", sys.prefix, elements)
 
 

@@ -20,7 +20,7 @@ from ortlab._engine.fitness import main_kind
 from ortlab._engine.options import check_options
 from ortlab._engine.recompute.spec import parse_size
 from ortlab._tools.arguments import given_inputs, plain_model
-from ortlab._tools.views.document import Displayable, Document, Figures
+from ortlab._tools.views.document import Displayable, Document, side_by_side
 
 from .advice import Advice, advise
 from .allowance import allowance_for
@@ -118,7 +118,7 @@ class Estimate(Displayable, PredictedPeaks):
         return draw_all(self, self._predictor)
 
     def _document(self) -> Document:
-        return document_of(self, self.advice, self.assumptions, Figures(lambda: self.figures.values()))
+        return document_of(self, self.advice, self.assumptions, lambda: side_by_side(self.figures))
 
 
 def _inputs(model: torch.nn.Module, args: Any, kwargs: Any) -> Inputs:

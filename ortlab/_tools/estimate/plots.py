@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ortlab._step.units import format_bytes
-from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, in_units, legend_below, short
+from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, short
 
 from .peaks import PredictedPeaks
 from .prediction import PLAIN_SETTINGS, Predictor
@@ -39,8 +39,7 @@ def _draw_growth(estimate: PredictedPeaks, predictor: Predictor, axis: str) -> F
     other = "length" if axis == "batch" else "batch"
     shown = "Peak and gaps" if estimate.rows[0].gaps else "Peak"
     title = f"{shown} against {axis}" + (f", at {other} {fixed:,}" if (fixed := getattr(estimate, other)) else "")
-    with drawing(title, (4.4, 3.0)) as figure:
-        axes = figure.subplots()
+    with drawing(title, (4.4, 3.0), y="B") as (figure, axes):
         for setting, reach in largest.items():
             points = sorted({*sizes, size, reach or size})
             outcomes = [predictor.outcome(setting, **{axis: each}) for each in points]
@@ -55,8 +54,6 @@ def _draw_growth(estimate: PredictedPeaks, predictor: Predictor, axis: str) -> F
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         lowest = min(row.peak for row in estimate.rows)
         _draw_limit(axes, estimate, top=1.3 * max(estimate.within, lowest) if estimate.within else None)
-        in_units(axes.yaxis, "B")
-        legend_below(figure, axes)
     return figure
 
 
@@ -72,8 +69,7 @@ def _draw_timeline(estimate: PredictedPeaks) -> Figure:
     shown = {kind: sizes for kind, sizes in footprint.course.items() if any(sizes)}
     parts = [np.pad(sizes, (0, len(sizes) // 40 + 1), "edge") for sizes in shown.values()]  # so that the update shows
     total = np.sum(parts, axis=0)
-    with drawing(f"Memory through a step, with {estimate.label(setting)}", (8.8, 2.7)) as figure:
-        axes = figure.subplots()
+    with drawing(f"Memory through a step, with {estimate.label(setting)}", (8.8, 2.7), y="B") as (figure, axes):
         colors = [_KIND_COLORS[kind] for kind in shown]
         axes.stackplot(range(len(total)), parts, labels=shown, colors=colors, alpha=0.75, step="post", linewidth=0)
         axes.axvline(footprint.forward_end, color=INK, linewidth=0.8, linestyle=":")
@@ -89,6 +85,4 @@ def _draw_timeline(estimate: PredictedPeaks) -> Figure:
         if estimate.within and highest < estimate.within < 2 * highest:  # a limit further up would flatten the step
             highest = estimate.within
         _draw_limit(axes, estimate, top=1.15 * highest)
-        in_units(axes.yaxis, "B")
-        legend_below(figure, axes)
     return figure

@@ -1,15 +1,15 @@
 """What an estimate shows: its advice, a row for each setting, what the peak is made of, and what it assumes."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ortlab._capture.rehearsal.fake_model import FakeModel
 from ortlab._engine import providers
 from ortlab._ir.precision import dtype_name
-from ortlab._step.blocks import fold_numbers, fold_own_numbers
+from ortlab._step.blocks import fold_numbers, fold_own_numbers, summed
 from ortlab._step.memory import Footprint, MemoryPart
 from ortlab._step.units import format_bytes, format_seconds
-from ortlab._tools.views.document import CodeBlock, Document, Element, Figures, Paragraph, Table, bar, bold, muted
+from ortlab._tools.views.document import Document, Element, bar, bold, code_block, muted, paragraph, table
 
 from .advice import Advice
 from .allowance import Allowance, malloc_keeps_gaps
@@ -35,10 +35,7 @@ def moment_of_peak(footprint: Footprint) -> str:
 
 
 def holders_of(footprint: Footprint) -> list[tuple[str, int]]:
-    patterns = fold_own_numbers(footprint.holders)
-    totals = Counter[str]()
-    for module, size in footprint.holders.items():
-        totals[patterns[module] or "(model)"] += size
+    totals = summed(footprint.holders, fold_own_numbers(footprint.holders))
     return [(module, size) for module, size in totals.most_common(_MOST_HOLDERS) if size > 0.01 * footprint.peak]
 
 
@@ -50,7 +47,7 @@ def _subtitle(estimate: PredictedPeaks) -> str:
     return f"{text}, within {format_bytes(estimate.within)}, which leaves {format_bytes(estimate.room)} for the peak"
 
 
-def _table(estimate: PredictedPeaks) -> Table:
+def _table(estimate: PredictedPeaks) -> Element:
     axes = [axis for axis in ("batch", "length") if estimate.within and getattr(estimate, axis)]
     most = max(row.peak for row in estimate.rows) or 1
     parts: tuple[MemoryPart, ...] = "gradients", "activations", "scratch"
@@ -67,7 +64,7 @@ def _table(estimate: PredictedPeaks) -> Table:
         gaps = [f"+{format_bytes(row.gaps)}"] if has_gaps else []
         rows.append([estimate.label(row.setting), peak, *held, *gaps, extra, *largest, *fits])
     header = ["setting", "peak", *parts, *["gaps"] * has_gaps, "extra time", *(f"largest {axis}" for axis in axes)]
-    return Table([*header, "fits"] if estimate.within else header, rows, caption, right=range(2, len(header)))
+    return table([*header, "fits"] if estimate.within else header, rows, caption, right=range(2, len(header)))
 
 
 def _about_the_peak(estimate: PredictedPeaks) -> str:
@@ -77,16 +74,13 @@ def _about_the_peak(estimate: PredictedPeaks) -> str:
     return f"{text} Most activations and scratch are then held by {holders}." if holders else text
 
 
-def document_of(
-    estimate: PredictedPeaks, advice: Sequence[Advice], assumptions: Sequence[str], figures: Figures
-) -> Document:
-    elements: list[Element] = []
+def document_of(estimate: PredictedPeaks, advice: Sequence[Advice], assumptions: Sequence[str], draw: Any) -> Document:
+    """`draw` gives the figures as HTML."""
+    elements: list[Any] = []
     for text, source in advice:
-        elements.append(Paragraph(text if elements else bold(text)))
-        if source:
-            elements.append(CodeBlock(source))
-    elements += [_table(estimate), figures, Paragraph(_about_the_peak(estimate))]
-    return Document("Estimate", _subtitle(estimate), [*elements, Paragraph(muted("\n".join(assumptions)))])
+        elements += [text if elements else paragraph(bold(text)), code_block(source)]
+    elements += [_table(estimate), draw, _about_the_peak(estimate), paragraph(muted("\n".join(assumptions)))]
+    return Document("Estimate", _subtitle(estimate), elements)
 
 
 def assumptions_in_words(predictor: Predictor, allowance: Allowance | None) -> list[str]:

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ortlab._ir.precision import dtype_name
 from ortlab._step.units import counted, first_few, format_bytes
 from ortlab._tools.notebook.netron import NetronView
-from ortlab._tools.views.document import Displayable, Document, Paragraph, Table, code
+from ortlab._tools.views.document import Displayable, Document, code, table
 
 from .conditions import Condition
 from .draft import Draft, can_change
@@ -62,7 +62,7 @@ class Exported(Displayable):
         rows = []
         for side, cells in ("In", inputs), ("Out", outputs):
             rows += [("" if at else side, code(name), *rest) for at, (name, *rest) in enumerate(cells)]
-        elements = [Table(("", "Name", "Type", "Shape"), rows), *map(Paragraph, self.notes)]
+        elements: list[Any] = [table(("", "Name", "Type", "Shape"), rows), *self.notes]
         files = " and ".join(f"{path.name} ({format_bytes(size)})" for path, size in self.files.items())
         return Document(_KINDS[self.kind], f"{len(graph.node):,} nodes in {files}", elements)
 

@@ -15,7 +15,7 @@ from onnx import helper
 from ortlab._step.blocks import paths_to
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
 from ortlab._step.units import printable
-from ortlab._tools.views.document import Paragraph, muted
+from ortlab._tools.views.document import muted, paragraph
 from ortlab._tools.views.graph.regions import model_of, regions_of
 
 from .outputs import packed, static
@@ -104,8 +104,8 @@ class NetronView:
         pack = packed({"files": _files_for(model), "model": b64encode(model).decode(), "name": self.name})
         start = f'showExported(document.currentScript.previousElementSibling, "{pack}");'
         script = "\n".join([static("netron.js"), start])
-        waiting = muted("Netron shows here once the notebook is trusted.").html()
-        caption = Paragraph(self.caption).html()
+        waiting = muted("Netron shows here once the notebook is trusted.").html
+        caption = paragraph(self.caption).html
         return f'{caption}<div class="ortlab-netron">{waiting}</div><script>{{\n{script}\n}}</script>'
 
 

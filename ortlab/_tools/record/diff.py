@@ -7,9 +7,9 @@ from typing import Any
 
 from ortlab._step.blocks import fold_own_numbers
 from ortlab._step.times import BUILDING, PARTS, Stretch, Times
-from ortlab._step.units import counted, first_few, format_bytes, format_seconds
-from ortlab._tools.views.document import Displayable, Document, Paragraph, Table, muted
-from ortlab._tools.views.times import BUSY_SHARE, ModuleCosts, signed, table_of
+from ortlab._step.units import counted, first_few, format_bytes, format_seconds, signed
+from ortlab._tools.views.document import Displayable, Document, Element, muted, table
+from ortlab._tools.views.times import BUSY_SHARE, ModuleCosts, table_of
 
 from .record import RecordedStep
 
@@ -67,7 +67,7 @@ class StepDiff(Displayable):
         rows = (_row(*pair, *(each.get(pair) for each in changes)) for pair in pairs)
         self.rows = sorted((row for row in rows if row["change"]), key=size, reverse=True)
 
-    def _totals(self) -> Table:
+    def _totals(self) -> Element:
         rows: list[tuple[object, ...]] = []
         for part in (*PARTS, BUILDING) if self._times else ():
             old, new = (_stretches_of(times, part) for times in self._times)
@@ -79,25 +79,25 @@ class StepDiff(Displayable):
         for name, sizes in ("stash", stash), ("peak of tensors", [times.peak.nbytes for times in self._times]):
             if sizes:
                 rows.append((name, *map(format_bytes, sizes), signed(format_bytes, sizes[1] - sizes[0])))
-        return Table(("", "before", "after", "change"), rows, right=[1, 2, 3])
+        return table(("", "before", "after", "change"), rows, right=[1, 2, 3])
 
     def _document(self) -> Document:
         title = " → ".join(step.model for step in self._steps)
         if empty := [name for name, step in zip(("first", "second"), self._steps, strict=True) if not step.nodes]:
             which = "Both records hold" if len(empty) == 2 else f"The {empty[0]} record holds"
-            return Document("Difference", title, [Paragraph(f"{which} no tensor work, so nothing can be compared.")])
+            return Document("Difference", title, [f"{which} no tensor work, so nothing can be compared."])
         elements: list[Any] = [self._totals()]
         if not self._times:
-            elements.append(Paragraph("To compare times too, record both steps with times=True, or --times."))
+            elements.append("To compare times too, record both steps with times=True, or --times.")
         elif any(times.waited_share > BUSY_SHARE for times in self._times):
-            elements.append(Paragraph("The machine was busy. The time that other programs took is left out."))
+            elements.append("The machine was busy. The time that other programs took is left out.")
         if self._are_unrelated:
-            elements.append(Paragraph("These look like unrelated models: they have few modules in common, or none."))
+            elements.append("These look like unrelated models: they have few modules in common, or none.")
         elif self.rows:
-            table = table_of([row | {"type": ""} for row in self.rows], are_changes=True)  # so that it fits a laptop
-            elements += [Paragraph(f"A change in {counted(len(self.rows), 'module')}:"), table]
+            modules = table_of([row | {"type": ""} for row in self.rows], are_changes=True)  # to fit a laptop
+            elements += [f"A change in {counted(len(self.rows), 'module')}:", modules]
         else:
-            elements.append(Paragraph("No module differs."))
+            elements.append("No module differs.")
         return Document("Difference", title, elements)
 
 

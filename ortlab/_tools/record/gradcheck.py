@@ -15,7 +15,7 @@ from ortlab._engine.call_log import PythonOpCall
 from ortlab._ir.precision import HALF
 from ortlab._tools.float64 import HalfPrecisionSpotter
 from ortlab._tools.snapshot import Snapshot
-from ortlab._tools.views.document import Displayable, Document, Paragraph, Table, code
+from ortlab._tools.views.document import Displayable, Document, code, table
 
 _DIRECTIONS = 3
 # A Function may round to float32 inside, which a short step cannot stand; a long one crosses kinks.
@@ -63,13 +63,10 @@ class CheckTable(Displayable, list[BackwardCheck]):
         wrong_first = sorted(self, key=lambda check: not check.problem)
         counts = Counter((check.function, check.argument, check.source, check.problem) for check in wrong_first)
         rows = [(*map(code, names), count, problem or "agrees") for (*names, problem), count in counts.items()]
-        table = [Table(("PythonOp", "argument", "source", "calls", "result"), rows, "Arguments")] if rows else []
-        sentences = [Paragraph(self._headline())]
-        if self.unchecked:
-            sentences.append(
-                Paragraph(f"The block made too many calls to keep, so {self.unchecked:,} were not checked.")
-            )
-        return Document("PythonOps", "backward against finite differences", [*sentences, *table])
+        left_out = f"The block made too many calls to keep, so {self.unchecked:,} were not checked."
+        arguments = table(("PythonOp", "argument", "source", "calls", "result"), rows, "Arguments")
+        elements: list[Any] = [self._headline(), left_out if self.unchecked else "", arguments]
+        return Document("PythonOps", "backward against finite differences", elements)
 
 
 def check_backward(call: PythonOpCall) -> Iterator[BackwardCheck]:

@@ -25,12 +25,11 @@ from ortlab._step.nonfinite import in_words, operator_of
 from ortlab._step.step import Step, StepNode
 from ortlab._step.times import Times
 from ortlab._tools.held_step import HeldStep
-from ortlab._tools.record.gradcheck import CheckTable
 from ortlab._tools.views.document import Displayable
 from ortlab._tools.views.report import Report
 from ortlab._tools.views.times import TRACE_START, ModuleCosts, ModuleRows, PartSeconds, costs_by_module, trace_of
 
-from .gradcheck import check_backward
+from .gradcheck import CheckTable, check_backward
 
 _TOO_LONG = f"The block ran more than {MAX_OPERATORS:,} operators, so "
 

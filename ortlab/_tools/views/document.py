@@ -6,13 +6,16 @@ All strings are escaped. Styles are inline, so that they survive an untrusted no
 
 import textwrap
 from base64 import b64encode
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ortlab._step.units import printable
+
+Row = Sequence[object]
 
 _RULE = "1px solid rgba(128,128,128,0.25)"
 _SHADE = "rgba(128,128,128,0.1)"
@@ -36,174 +39,125 @@ button {{ padding: 0; border: 0; background: none; color: inherit; font: inherit
 }}</style>"""
 
 
-class Element:
-    """A part of a document. In its place, a list stands for its items, and any other value for its `str`."""
+class Element(NamedTuple):
+    """A part of a document, in both forms. One that has nothing to say, such as a table without rows, is empty."""
 
-    def text(self) -> str:
-        """A picture or a folded section has none."""
-        return ""
-
-    def html(self) -> str:
-        raise NotImplementedError
+    text: str = ""
+    html: str = ""
 
 
-def to_text(content: object) -> str:
+def joined(content: object) -> Element:
+    """A list stands for its items, and any value that is no element for its `str`."""
     if isinstance(content, list):
-        return "".join(map(to_text, content))
-    return content.text() if isinstance(content, Element) else str(content)
+        parts = list(map(joined, content))
+        return Element("".join(part.text for part in parts), "".join(part.html for part in parts))
+    if isinstance(content, Element):
+        return content
+    return Element(str(content), escape(str(content)).replace("\n", "<br>"))
 
 
-def to_html(content: object) -> str:
-    if isinstance(content, list):
-        return "".join(map(to_html, content))
-    return content.html() if isinstance(content, Element) else escape(str(content)).replace("\n", "<br>")
-
-
-@dataclass(frozen=True)
-class Span(Element):
+def span(content: object, style: str) -> Element:
     """Words within a line, with a style that only HTML shows."""
-
-    content: object
-    style: str
-
-    def text(self) -> str:
-        return to_text(self.content)
-
-    def html(self) -> str:
-        return f'<span style="{self.style}">{to_html(self.content)}</span>'
+    text, html = joined(content)
+    return Element(text, f'<span style="{style}">{html}</span>')
 
 
-def bold(content: object) -> Span:
-    return Span(content, "font-weight:bold")
+bold = partial(span, style="font-weight:bold")
+muted = partial(span, style="opacity:0.7")
+code = partial(span, style="font-family:monospace")
 
 
-def muted(content: object) -> Span:
-    return Span(content, "opacity:0.7")
-
-
-def code(content: object) -> Span:
-    return Span(content, "font-family:monospace")
-
-
-def bar(share: float, label: str, width: int = 220) -> list[Span]:
+def bar(share: float, label: str, width: int = 220) -> Element:
     """A bar before its label. Borders draw it, since notebooks strip backgrounds less predictably."""
     filled = round(width * min(max(share, 0), 1))
     style = "display:inline-block;vertical-align:middle;width:{0}px;max-width:{1:.1f}vw;border-top:8px solid {2}"
     lengths = {"#2f7de1": filled, "rgba(128,128,128,0.25)": width - filled}
-    parts = [Span("", style.format(length, length / 8, color)) for color, length in lengths.items()]  # less on a phone
-    return [Span(parts, "white-space:nowrap;margin-right:8px"), Span(label, "display:inline-block")]
+    parts = [span("", style.format(length, length / 8, color)) for color, length in lengths.items()]  # less on a phone
+    return joined([span(parts, "white-space:nowrap;margin-right:8px"), span(label, "display:inline-block")])
 
 
-def dot(color: str) -> Span:
+def dot(color: str) -> Element:
     """Ties a table's row to its colour in the pictures."""
-    return Span("", f"display:inline-block;margin-right:5px;border:4px solid {color};border-radius:4px")
+    return span("", f"display:inline-block;margin-right:5px;border:4px solid {color};border-radius:4px")
 
 
-@dataclass(frozen=True)
-class Paragraph(Element):
+def paragraph(content: object, is_problem: bool = False) -> Element:
     """Sentences on lines of their own. A problem is marked in red."""
-
-    content: object
-    is_problem: bool = False
-
-    def text(self) -> str:
-        return f"{to_text(self.content)}\n"
-
-    def html(self) -> str:
-        red = f";padding:5px 10px;border-left:3px solid {_TONES['bad']};background:#e5534b18" if self.is_problem else ""
-        return f'<div style="margin-top:6px;overflow-wrap:anywhere{red}">{to_html(self.content)}</div>'
+    text, html = joined(content)
+    red = f";padding:5px 10px;border-left:3px solid {_TONES['bad']};background:#e5534b18" if is_problem else ""
+    box = f'<div style="margin-top:6px;overflow-wrap:anywhere{red}">{html}</div>'
+    return Element(f"{text}\n", box) if text else Element()
 
 
-@dataclass(frozen=True)
-class CodeBlock(Element):
+def code_block(source: str) -> Element:
     """Code for the reader to copy. One click selects all of it."""
-
-    source: str
-
-    def text(self) -> str:
-        return textwrap.indent(self.source.rstrip(), "    ") + "\n"
-
-    def html(self) -> str:
-        box = f"margin:4px 0;padding:6px 10px;border-radius:6px;background:{_SHADE};overflow-x:auto"
-        letters = "font-family:monospace;font-size:12px;white-space:pre;user-select:all"
-        return f'<pre style="{box};{letters}">{escape(self.source)}</pre>'
+    box = f"margin:4px 0;padding:6px 10px;border-radius:6px;background:{_SHADE};overflow-x:auto"
+    letters = "font-family:monospace;font-size:12px;white-space:pre;user-select:all"
+    html = f'<pre style="{box};{letters}">{escape(source)}</pre>'
+    return Element(textwrap.indent(source.rstrip(), "    ") + "\n", html) if source else Element()
 
 
-@dataclass(frozen=True)
-class Table(Element):
-    """Rows under a header, which may be empty. `right` has the numbers of the columns that are aligned to the right."""
+def table(
+    header: Sequence[str], rows: Sequence[Row], caption: str = "", right: Collection[int] = (), is_wide: bool = False
+) -> Element:
+    """The header may be empty. `right` has the numbers of the columns that are aligned to the right."""
 
-    header: Sequence[str]
-    rows: Sequence[Sequence[object]]
-    caption: str = ""
-    right: Collection[int] = ()
-    is_wide: bool = False  # it fills the width of the document
+    def cell(tag: str, column: int, content: object) -> str:
+        text, html = joined(content)
+        # A long cell wraps, but on a phone the table scrolls before a sentence stands one word to a line.
+        is_long = max(map(len, text.split("\n"))) >= _LONG_CELL
+        wrapping = "white-space:normal;min-width:14em" if is_long else "white-space:nowrap"
+        box = f"padding:3px 14px 3px 0;border:0;border-bottom:{_RULE};vertical-align:top"
+        side = "right" if column in right else "left"
+        name = escape(header[column]) if header else ""
+        return f'<{tag} data-column="{name}" style="{box};{wrapping};text-align:{side}">{html}</{tag}>'
 
-    def text(self) -> str:
-        rows = [self.header, *self.rows] if self.header else self.rows
-        lines = [
-            line for row in rows for line in zip_longest(*(to_text(cell).split("\n") for cell in row), fillvalue="")
-        ]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    def line(tag: str, row: Row) -> str:
+        return f'<tr style="background:transparent">{"".join(cell(tag, *each) for each in enumerate(row))}</tr>'
 
-        def padded(column: int, cell: str) -> str:
-            return cell.rjust(widths[column]) if column in self.right else cell.ljust(widths[column])
-
-        body = "\n".join("  ".join(padded(*each) for each in enumerate(line)).rstrip() for line in lines)
-        return f"\n{self.caption}\n{textwrap.indent(body, '  ')}\n\n" if self.caption else f"\n{body}\n\n"
-
-    def html(self) -> str:
-        rows = self._row(self.header, "th") + "".join(self._row(row, "td") for row in self.rows)
-        caption = f"<b>{escape(self.caption)}</b>" if self.caption else ""
-        style = "border-collapse:collapse;margin:2px 0 0;font-size:12px;table-layout:auto;color:inherit"
-        width = ";width:100%" if self.is_wide else ""
-        table = f'<table class="ortlab-table" style="{style}{width}">{rows}</table>'
-        return f'<div style="margin-top:10px;overflow-x:auto">{caption}{table}</div>'
-
-    def _row(self, cells: Sequence[object], tag: str) -> str:
-        def styled(column: int, cell: object) -> str:
-            # A long cell wraps, but on a phone the table scrolls before a sentence stands one word to a line.
-            is_long = max(map(len, to_text(cell).split("\n"))) >= _LONG_CELL
-            wrapping = "white-space:normal;min-width:14em" if is_long else "white-space:nowrap"
-            box = f"padding:3px 14px 3px 0;border:0;border-bottom:{_RULE};vertical-align:top"
-            side = "right" if column in self.right else "left"
-            name = escape(self.header[column]) if self.header else ""
-            return f'<{tag} data-column="{name}" style="{box};{wrapping};text-align:{side}">{to_html(cell)}</{tag}>'
-
-        return f'<tr style="background:transparent">{"".join(styled(*each) for each in enumerate(cells))}</tr>'
+    if not rows:
+        return Element()
+    text = _aligned([header, *rows] if header else rows, right)
+    title = f"<b>{escape(caption)}</b>" if caption else ""
+    style = "border-collapse:collapse;margin:2px 0 0;font-size:12px;table-layout:auto;color:inherit"
+    lines = line("th", header) + "".join(line("td", row) for row in rows)
+    html = f'<table class="ortlab-table" style="{style}{";width:100%" if is_wide else ""}">{lines}</table>'
+    return Element(
+        f"\n{caption}\n{textwrap.indent(text, '  ')}\n\n" if caption else f"\n{text}\n\n",
+        f'<div style="margin-top:10px;overflow-x:auto">{title}{html}</div>',
+    )
 
 
-@dataclass(frozen=True)
-class SortableTable(Element):
+def _aligned(rows: Sequence[Row], right: Collection[int]) -> str:
+    lines = [line for row in rows for line in zip_longest(*(joined(c).text.split("\n") for c in row), fillvalue="")]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        return cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+
+    return "\n".join("  ".join(padded(*each) for each in enumerate(line)).rstrip() for line in lines)
+
+
+def sortable_table(header: Sequence[str], rows: Sequence[Sequence[tuple[str, float | None]]]) -> Element:
     """A long table that scrolls, and sorts by a click on a heading. Each cell has its words, and may have a number."""
 
-    header: Sequence[str]
-    rows: Sequence[Sequence[tuple[str, float | None]]]
+    def cell(words: str, number: float | None) -> str:
+        return ("<td>" if number is None else f'<td data-n="{number:.6g}">') + f"{escape(words)}</td>"
 
-    @property
-    def _numeric(self) -> list[int]:
-        return [at for at, (_, number) in enumerate(self.rows[0]) if number is not None]
-
-    def text(self) -> str:
-        rows = [[words for words, _ in row] for row in self.rows[:_MOST_TEXT_ROWS]]
-        more = f"and {len(self.rows) - len(rows)} more\n" if len(self.rows) > len(rows) else ""
-        return Table(self.header, rows, right=self._numeric).text() + more
-
-    def html(self) -> str:
-        def cell(words: str, number: float | None) -> str:
-            return ("<td>" if number is None else f'<td data-n="{number:.6g}">') + f"{escape(words)}</td>"
-
-        head = "".join(
-            f'<th{" data-n" * (at in self._numeric)}><button onclick="{_SORT}">{escape(name)}</button></th>'
-            for at, name in enumerate(self.header)
-        )
-        body = "".join(f"<tr>{''.join(cell(*each) for each in row)}</tr>" for row in self.rows)
-        table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-        return f'{_SORTABLE_STYLE}<div class="ortlab-sortable" style="max-height:330px;overflow:auto">{table}</div>'
+    numeric = [at for at, (_, number) in enumerate(rows[0]) if number is not None]
+    first = [[words for words, _ in row] for row in rows[:_MOST_TEXT_ROWS]]
+    more = f"and {len(rows) - len(first)} more\n" if len(rows) > len(first) else ""
+    head = "".join(
+        f'<th{" data-n" * (at in numeric)}><button onclick="{_SORT}">{escape(name)}</button></th>'
+        for at, name in enumerate(header)
+    )
+    body = "".join(f"<tr>{''.join(cell(*each) for each in row)}</tr>" for row in rows)
+    grid = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    html = f'{_SORTABLE_STYLE}<div class="ortlab-sortable" style="max-height:330px;overflow:auto">{grid}</div>'
+    return Element(table(header, first, right=numeric).text + more, html)
 
 
-@dataclass(frozen=True)
-class Headline:
+class Headline(NamedTuple):
     """A question that a result answers at its top."""
 
     question: str
@@ -215,86 +169,72 @@ class Headline:
         return f"{self.question} {self.verdict}. {self.detail}".strip()
 
 
-@dataclass(frozen=True)
-class Headlines(Element):
-    """In HTML they are cards side by side."""
+def cards(headlines: Sequence[Headline]) -> Element:
+    """In HTML they stand side by side."""
+    text = "\n".join(textwrap.fill(str(each), _TEXT_WIDTH, subsequent_indent="  ") for each in headlines)
+    box = f"padding:9px 12px;border-radius:7px;background:{_SHADE};font-size:12px;overflow-wrap:anywhere"
+    html = "".join(
+        f'<div style="{box};border-top:3px solid {_TONES[tone]}">{muted(question).html}'
+        f'<div style="margin:1px 0 4px;font-size:15px;line-height:1.25"><b>{escape(verdict)}</b></div>'
+        f"{escape(detail)}</div>"
+        for question, verdict, detail, tone in headlines
+    )
+    grid = "display:grid;grid-template-columns:repeat(auto-fit,minmax(205px,1fr));gap:8px;margin:10px 0"
+    return Element(f"\n{text}\n\n", f'<div style="{grid}">{html}</div>')
 
-    headlines: Sequence[Headline]
 
-    def text(self) -> str:
-        answers = (textwrap.fill(str(each), _TEXT_WIDTH, subsequent_indent="  ") for each in self.headlines)
-        return "\n" + "\n".join(answers) + "\n\n"
-
-    def html(self) -> str:
-        box = f"padding:9px 12px;border-radius:7px;background:{_SHADE};font-size:12px;overflow-wrap:anywhere"
-        cards = (
-            f'<div style="{box};border-top:3px solid {_TONES[each.tone]}">{muted(each.question).html()}'
-            f'<div style="margin:1px 0 4px;font-size:15px;line-height:1.25"><b>{escape(each.verdict)}</b></div>'
-            f"{escape(each.detail)}</div>"
-            for each in self.headlines
-        )
-        grid = "display:grid;grid-template-columns:repeat(auto-fit,minmax(205px,1fr));gap:8px;margin:10px 0"
-        return f'<div style="{grid}">{"".join(cards)}</div>'
+def folded(title: str, *elements: Element) -> Element:
+    """Detail that few readers need, behind a title that opens it."""
+    summary = f'<summary style="cursor:pointer">{escape(title)}</summary>'
+    return Element(html=f'<details style="margin-top:8px">{summary}{joined(list(elements)).html}</details>')
 
 
 def png_url(png: bytes) -> str:
     return f"data:image/png;base64,{b64encode(png).decode()}"
 
 
-@dataclass(frozen=True)
-class Figures(Element):
-    """Matplotlib figures. They are slow to draw, so `draw` is called only for HTML."""
+def side_by_side(figures: Mapping[str, Any]) -> str:
+    """Matplotlib figures as HTML."""
+    from .plotting import png, width
 
-    draw: Callable[[], Iterable[Any]]
-
-    def html(self) -> str:
-        from .plotting import png, width
-
-        images = (
-            f'<img src="{png_url(png(each))}" width="{width(each)}" alt="{escape(each.get_suptitle())}" '
-            'style="max-width:100%;margin:4px 0 8px;vertical-align:top">'
-            for each in self.draw()
-        )
-        on_dark = '<style>[data-jp-theme-light="false"] .ortlab-figures img { filter: brightness(1.25) }</style>'
-        return f'{on_dark}<div class="ortlab-figures" style="margin-top:8px">{"".join(images)}</div>'
+    images = (
+        f'<img src="{png_url(png(each))}" width="{width(each)}" alt="{escape(each.get_suptitle())}" '
+        'style="max-width:100%;margin:4px 0 8px;vertical-align:top">'
+        for each in figures.values()
+    )
+    on_dark = '<style>[data-jp-theme-light="false"] .ortlab-figures img { filter: brightness(1.25) }</style>'
+    return f'{on_dark}<div class="ortlab-figures" style="margin-top:8px">{"".join(images)}</div>'
 
 
 @dataclass(frozen=True)
-class Folded(Element):
-    """Detail that few readers need, behind a title that opens it."""
-
-    title: str
-    elements: list[Any]
-
-    def html(self) -> str:
-        title = f'<summary style="cursor:pointer">{escape(self.title)}</summary>'
-        return f'<details style="margin-top:8px">{title}{to_html(self.elements)}</details>'
-
-
-@dataclass(frozen=True)
-class Document(Element):
-    """All that one result shows."""
+class Document:
+    """All that one result shows. A string is a paragraph. A function draws a picture as HTML, and only if asked."""
 
     title: str
     subtitle: str
-    elements: list[Any]
+    elements: Sequence[Element | str | Callable[[], str]]
     heading: Literal["{}: {}", "{} ({})"] = "{}: {}"  # how text joins the title and the subtitle
     has_frame: bool = True  # without one, two figures fit side by side on a laptop
 
     def text(self) -> str:
-        parts = [self.heading.format(self.title, self.subtitle) + "\n"]
-        for text in filter(None, map(to_text, self.elements)):
-            parts.append(text.removeprefix("\n") if parts[-1].endswith("\n\n") else text)
-        return "".join(parts).rstrip()
+        text = self.heading.format(self.title, self.subtitle) + "\n"
+        for part in (_block(each).text for each in self.elements if not callable(each)):
+            text += part.removeprefix("\n") if text.endswith("\n\n") else part
+        return text.rstrip()
 
     def html(self) -> str:
-        title = f'<b style="font-size:15px">{escape(self.title)}</b> {muted(self.subtitle).html()}'
+        title = f'<b style="font-size:15px">{escape(self.title)}</b> {muted(self.subtitle).html}'
         frame = f";padding:12px 16px;border:{_RULE};border-radius:8px" if self.has_frame else ""
+        body = "".join(each() if callable(each) else _block(each).html for each in self.elements)
         # The classes say that a dollar sign in a user's name is no formula.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore" style="font-size:13px;line-height:1.5;max-width:980px{frame}">'
-            f'<div style="margin-bottom:8px">{title}</div>{to_html(self.elements)}</div>'
+            f'<div style="margin-bottom:8px">{title}</div>{body}</div>'
         )
+
+
+def _block(element: Element | str) -> Element:
+    return paragraph(element) if isinstance(element, str) else element
 
 
 class Displayable:

@@ -6,7 +6,6 @@ It is written as SVG, since it is redrawn while the user's loop runs, and matplo
 import io
 from base64 import b64encode
 from collections.abc import Iterator
-from dataclasses import dataclass
 from html import escape
 
 import numpy as np
@@ -16,7 +15,7 @@ from PIL import Image
 
 from ortlab._step.history import RunHistory
 
-from .document import Element, dot, png_url, to_html
+from .document import dot, joined, png_url
 from .plotting import INK, ORTLAB, PYTORCH, short
 
 _TITLES = "activations, RMS", "gradients, RMS", "update / weight"
@@ -25,43 +24,36 @@ _GAP = 52
 _MOST_LABELS = 14
 
 
-@dataclass(frozen=True)
-class HistoryPlot(Element):
-    """A line for each layer, or a row of colours if there are many. Layers without any figure are left out."""
-
-    history: RunHistory
-    fault_at: int | None
-
-    def html(self) -> str:
-        history = self.history
-        steps = np.array(list(history.figures))
-        table = np.stack(list(history.figures.values()))
-        shown = np.flatnonzero(np.isfinite(table).any(axis=(0, 2)))
-        names = [history.names[at] for at in shown]
-        has_lines = len(names) <= len(ORTLAB)
-        end = max(history.steps, steps[-1], self.fault_at or 0, 1)
-        draw = _lines if has_lines else _colors
-        panels = [draw(steps / end, table[:, shown, column]) for column in range(len(_TITLES))]
-        losses = np.array([[history.losses.get(step, np.nan)] for step in steps])
-        panels.append(_lines(steps / end, losses, is_loss=True))
-        labels = [] if has_lines else list(enumerate(map(short, names)))[:: -(-len(names) // _MOST_LABELS)]
-        left = max([_GAP, *(10 + 6.3 * len(name) for _, name in labels)])
-        parts = [_label(left - 6, 24 + (at + 0.5) * _HEIGHT / len(names), name, "end") for at, name in labels]
-        ticks = [each for each in MaxNLocator(4, integer=True).tick_values(0, end) if each <= end]
-        steps_axis = "".join(_label(each / end * _WIDTH, _HEIGHT + 14, f"{each:,.0f}", "middle") for each in ticks)
-        if self.fault_at is not None:
-            x = self.fault_at / end * _WIDTH
-            steps_axis += f'<path d="M{x:.1f} 0v{_HEIGHT}" stroke="{PYTORCH}" stroke-width="2" stroke-dasharray="2 3"/>'
-        for at, (title, panel) in enumerate(zip((*_TITLES, "loss"), panels, strict=True)):
-            content = f"{_label(0, -8, title, 'start')}{''.join(panel)}{steps_axis}"
-            parts.append(f'<g transform="translate({left + at * (_WIDTH + _GAP)} 20)">{content}</g>')
-        size = f'width="{left + 4 * _WIDTH + 3 * _GAP + 24:.0f}" height="{_HEIGHT + (40 if has_lines else 68)}"'
-        style = f'font-family="sans-serif" font-size="11.5" fill="{INK}"'
-        svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>{"".join(parts)}</svg>'
-        source = f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"
-        legend = [[dot(color), f"{name}\u2003"] for name, color in zip(names, ORTLAB, strict=False) if has_lines]
-        image = f'<img src="{source}" alt="Each layer over the steps" style="max-width:100%;margin-top:12px">'
-        return f'{image}<div style="text-align:center">{to_html(legend)}</div>'
+def history_plot(history: RunHistory, fault_at: int | None) -> str:
+    """As HTML: a line for each layer, or a row of colours if there are many. Layers without any figure are left out."""
+    steps = np.array(list(history.figures))
+    table = np.stack(list(history.figures.values()))
+    shown = np.flatnonzero(np.isfinite(table).any(axis=(0, 2)))
+    names = [history.names[at] for at in shown]
+    has_lines = len(names) <= len(ORTLAB)
+    end = max(history.steps, steps[-1], fault_at or 0, 1)
+    draw = _lines if has_lines else _colors
+    panels = [draw(steps / end, table[:, shown, column]) for column in range(len(_TITLES))]
+    losses = np.array([[history.losses.get(step, np.nan)] for step in steps])
+    panels.append(_lines(steps / end, losses, is_loss=True))
+    labels = [] if has_lines else list(enumerate(map(short, names)))[:: -(-len(names) // _MOST_LABELS)]
+    left = max([_GAP, *(10 + 6.3 * len(name) for _, name in labels)])
+    parts = [_label(left - 6, 24 + (at + 0.5) * _HEIGHT / len(names), name, "end") for at, name in labels]
+    ticks = [each for each in MaxNLocator(4, integer=True).tick_values(0, end) if each <= end]
+    steps_axis = "".join(_label(each / end * _WIDTH, _HEIGHT + 14, f"{each:,.0f}", "middle") for each in ticks)
+    if fault_at is not None:
+        x = fault_at / end * _WIDTH
+        steps_axis += f'<path d="M{x:.1f} 0v{_HEIGHT}" stroke="{PYTORCH}" stroke-width="2" stroke-dasharray="2 3"/>'
+    for at, (title, panel) in enumerate(zip((*_TITLES, "loss"), panels, strict=True)):
+        content = f"{_label(0, -8, title, 'start')}{''.join(panel)}{steps_axis}"
+        parts.append(f'<g transform="translate({left + at * (_WIDTH + _GAP)} 20)">{content}</g>')
+    size = f'width="{left + 4 * _WIDTH + 3 * _GAP + 24:.0f}" height="{_HEIGHT + (40 if has_lines else 68)}"'
+    style = f'font-family="sans-serif" font-size="11.5" fill="{INK}"'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>{"".join(parts)}</svg>'
+    source = f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"
+    legend = [[dot(color), f"{name}\u2003"] for name, color in zip(names, ORTLAB, strict=False) if has_lines]
+    image = f'<img src="{source}" alt="Each layer over the steps" style="max-width:100%;margin-top:12px">'
+    return f'{image}<div style="text-align:center">{joined(legend).html}</div>'
 
 
 def _label(x: float, y: float, words: str, anchor: str) -> str:

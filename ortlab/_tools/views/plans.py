@@ -4,17 +4,16 @@ import json
 import os
 import re
 import zlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from ortlab._base.files import Destination
-from ortlab._step.blocks import fold_numbers
+from ortlab._step.blocks import fold_numbers, summed
 from ortlab._step.plans import CurvePoint, Plan, StashSummary
 from ortlab._step.units import format_bytes, format_seconds
 
-from .document import CodeBlock, Displayable, Document, Element, Folded, Paragraph, Span, Table, bar, bold, code, muted
+from .document import Displayable, Document, bar, bold, code, code_block, folded, muted, paragraph, span, table
 
 _MOST_HOLDERS = 6
 _NO_PLANS = (
@@ -109,7 +108,7 @@ class PlanTable(Displayable, list[Plan]):
         chosen = self._chosen[plan.name]
         on = "" if not chosen else "✓" if chosen == plan.count else f"{chosen}/{plan.count}"
         saves = format_bytes(plan.saved_bytes) + (" (compromise)" if plan.compromise else "")
-        operators = [Span(each, "display:inline-block") for each in re.split(r"(?<=\+)", plan.name)]  # it wraps here
+        operators = [span(each, "display:inline-block") for each in re.split(r"(?<=\+)", plan.name)]  # it wraps here
         name = [code(operators), "\n", muted(plan.formula)] if plan.formula else code(operators)
         return [on, code(plan.place), bold(plan.what), plan.count, saves, format_seconds(plan.extra_seconds), name]
 
@@ -133,24 +132,15 @@ class PlanTable(Displayable, list[Plan]):
     def _document(self) -> Document:
         summary = self.summary
         share = summary.stash_bytes / summary.stash_bytes_off if summary.stash_bytes_off else None
-        elements: list[Element] = [Paragraph(self._headline() if share is None else bar(share, self._headline()))]
-        if self:
-            header = "on", "modules", "rebuilds", "count", "saves", "extra time", "plan"
-            elements.append(Table(header, [self._row(plan) for plan in self], "Plans", right={3, 4, 5}))
-        if holders := _largest_holders(summary):
-            rows = [(code(module), bar(size / holders[0][1], format_bytes(size), 160)) for module, size in holders]
-            elements.append(Table(("module", "stashed"), rows, "Who holds the stash"))
+        headline = paragraph(self._headline() if share is None else bar(share, self._headline()))
+        header = "on", "modules", "rebuilds", "count", "saves", "extra time", "plan"
+        elements = [headline, table(header, list(map(self._row, self)), "Plans", right={3, 4, 5})]
+        holders = summed(summary.holders, fold_numbers(summary.holders)).most_common(_MOST_HOLDERS)
+        rows = [(code(module), bar(size / holders[0][1], format_bytes(size), 160)) for module, size in holders]
+        elements.append(table(("module", "stashed"), rows, "Who holds the stash"))
         if self.code and summary.stash_bytes < summary.stash_bytes_off:
             choice = "This choice" if summary.in_pytorch else "The nearest choice"
-            elements.append(Folded(f"{choice} in plain PyTorch, without ortlab", [CodeBlock(self.code)]))
-        elements += [Paragraph(muted(note)) for note in self._notes()]
+            elements.append(folded(f"{choice} in plain PyTorch, without ortlab", code_block(self.code)))
+        elements += [paragraph(muted(note)) for note in self._notes()]
         spec = summary.spec if isinstance(summary.spec, str) else ", ".join(summary.spec)
         return Document("Recompute", spec, elements)
-
-
-def _largest_holders(summary: StashSummary) -> list[tuple[str, int]]:
-    patterns = fold_numbers(summary.holders)
-    totals = Counter[str]()
-    for module, size in summary.holders.items():
-        totals[patterns[module] or "(model)"] += size
-    return totals.most_common(_MOST_HOLDERS)

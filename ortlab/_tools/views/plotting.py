@@ -7,7 +7,6 @@ from typing import Any
 
 import matplotlib.style
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -53,13 +52,19 @@ class Picture(Figure):
 
 
 @contextmanager
-def drawing(title: str, size: tuple[float, float]) -> Iterator[Picture]:
+def drawing(
+    title: str, size: tuple[float, float], x: str = "", y: str = "", grid: tuple[int, int] = (1, 1), legend: bool = True
+) -> Iterator[tuple[Figure, Axes]]:
+    """Yields a figure and its first axes, which has the units `x` and `y` and gives the legend."""
     with matplotlib.style.context(["default", _SETTINGS]):
-        figure = Picture(
-            figsize=size, layout=ConstrainedLayoutEngine(rect=(0, 0, 1 - _GUTTER / size[0], 1), wspace=0.06)
-        )
+        layout = ConstrainedLayoutEngine(rect=(0, 0, 1 - _GUTTER / size[0], 1), wspace=0.06)
+        figure = Picture(figsize=size, layout=layout)
         figure.suptitle(title, x=0.01, ha="left", fontsize=10.5, fontweight="bold")
-        yield figure
+        first = figure.subplots(*grid, squeeze=False)[0, 0]
+        in_units(first, x, y)
+        yield figure, first
+        if legend:
+            _legend_below(figure, first)
         for axes in figure.axes:  # ticks are made lazily, and would take the settings of the time they are drawn
             axes.tick_params(colors=INK, labelsize=9, length=0, grid_color=INK, grid_alpha=0.16)
 
@@ -71,7 +76,7 @@ def short(name: str, most: int = 28) -> str:
     return name if len(name) <= most else f"{name[:head]}…{name[-tail:]}"
 
 
-def legend_below(figure: Figure, axes: Axes) -> None:
+def _legend_below(figure: Figure, axes: Axes) -> None:
     """In as many columns as fit."""
     handles, labels = axes.get_legend_handles_labels()
     for columns in range(min(len(labels), int(0.85 * figure.get_figwidth())), 0, -1):
@@ -81,10 +86,12 @@ def legend_below(figure: Figure, axes: Axes) -> None:
         legend.remove()
 
 
-def in_units(axis: Axis, unit: str) -> None:
-    """Labels the axis in "B" or "s", as in "20 MB" or "5 ms"."""
-    axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
-    axis.set_major_formatter(EngFormatter(unit))
+def in_units(axes: Axes, x: str = "", y: str = "") -> None:
+    """Labels an axis in "B" or "s", as in "20 MB" or "5 ms"."""
+    for axis, unit in (axes.xaxis, x), (axes.yaxis, y):
+        if unit:
+            axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+            axis.set_major_formatter(EngFormatter(unit))
 
 
 def width(figure: Figure) -> int:

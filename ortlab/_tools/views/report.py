@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ortlab._step.blocks import fold_numbers, fold_own_numbers
 from ortlab._step.step import RegionInfo, Step, StepNode, skipping_in_words
 from ortlab._step.units import counted, first_few, format_bytes
 
-from .document import Displayable, Document, Paragraph, Table, bar, code
+from .document import Displayable, Document, Element, bar, code, paragraph, table
 
 _MOST_ROWS = 40
 _MOST_ROWS_A_REASON = 8  # past this, the reason is given once
@@ -91,12 +91,12 @@ class Report(Displayable):
         modes = "train" if step.training else "eval", f"gradients {'on' if step.grad_enabled else 'off'}"
         return f"last step: {', '.join([*counts, *modes])}"
 
-    def _shares(self) -> list[object]:
+    def _shares(self) -> list[Element]:
         counts = f" ({self._step.ort_operators} of {self._operators})" if self._operators else ""
         operators = f"{_percent(self.operators_share)} of operators in ORT{counts}"
         bound = "at most " if self._uncounted and self.flops_share else ""
         flops = f"{bound}{_percent(self.flops_share)} of FLOPs in ORT"
-        return [bar(self.flops_share, flops), bar(self.operators_share, operators)]
+        return [paragraph(bar(self.flops_share, flops)), paragraph(bar(self.operators_share, operators))]
 
     def _causes(self) -> list[str]:
         """What keeps much of the work out of ORT, each said once."""
@@ -109,9 +109,8 @@ class Report(Displayable):
             cure = misfit if misfit and misfit.reason == reason else "The report's .left_out lists them."
             causes.append(f"{counted(count, 'operator')} ({first_few(names, 4)}) stayed in PyTorch: {reason}. {cure}")
         if flops := sum(node.flops for node in self._left_by_backward):
-            causes.append(
-                f"{_percent(flops / self._flops)} of both passes' FLOPs are extra work that backward left to PyTorch."
-            )
+            share = _percent(flops / self._flops)
+            causes.append(f"{share} of both passes' FLOPs are extra work that backward left to PyTorch.")
         if self._uncounted and self.flops_share:
             causes.append(
                 f"The cost of {', '.join(self._uncounted)} is unknown, and may be most of the step. "
@@ -135,13 +134,13 @@ class Report(Displayable):
             methods.append(skipped)
         return methods
 
-    def _providers(self) -> list[Paragraph | Table]:
+    def _providers(self) -> list[Element]:
         """On which provider each region ran, and why."""
         groups: dict[tuple[str, str], list[RegionInfo]] = {}
         for region in self._step.regions.values():
             groups.setdefault((region.provider, region.provider_reason), []).append(region)
         if len(groups) < 2:
-            return [Paragraph(f"ORT used its {name} provider, because {reason}.") for name, reason in groups]
+            return [paragraph(f"ORT used its {name} provider, because {reason}.") for name, reason in groups]
         flops = Counter[str | None]()
         for node in self._step.nodes:
             flops[node.region] += node.flops if node.provider else 0
@@ -150,7 +149,7 @@ class Report(Displayable):
             share = sum(flops[region.id] for region in regions) / max(flops.total(), 1)
             modules = dict.fromkeys(fold_own_numbers(region.module for region in regions).values())
             rows.append((name, f"{share:.0%}", code(first_few([each or "(model)" for each in modules], 3)), reason))
-        return [Table(("provider", "of ORT's FLOPs", "modules", "reason"), rows, "Providers")]
+        return [table(("provider", "of ORT's FLOPs", "modules", "reason"), rows, "Providers")]
 
     def _models(self) -> list[str]:
         """For a record: where gradients went."""
@@ -194,8 +193,7 @@ class Report(Displayable):
             facts.append(f"Dropout masks are drawn {drawn}.")
         return [*findings, *self._causes(), *facts, *self._models(), *self._methods(), *step.notes]
 
-    def _tables(self) -> list[Table]:
-        tables = []
+    def _tables(self) -> Iterator[Element]:
         root = "(none)" if self._step.is_recorded else "(model)"
         singly = [entry for entry in self.left_out if entry.reason not in self._common_reasons]
         for caption, entries, columns in ("Left in PyTorch", singly, 5), ("PythonOps", self._python_ops, 4):
@@ -203,22 +201,19 @@ class Report(Displayable):
                 (code(op), count, code(module), code(source), reason)[:columns]
                 for op, count, module, source, reason in _rows(entries, root)
             ]
-            if rows:
-                more = f" (the first {_MOST_ROWS} of {len(rows)}; .left_out has all)" if len(rows) > _MOST_ROWS else ""
-                header = ("operator", "calls", "module", "source", "reason")[:columns]
-                tables.append(Table(header, rows[:_MOST_ROWS], caption + more))
+            more = f" (the first {_MOST_ROWS} of {len(rows)}; .left_out has all)" if len(rows) > _MOST_ROWS else ""
+            header = ("operator", "calls", "module", "source", "reason")[:columns]
+            yield table(header, rows[:_MOST_ROWS], caption + more)
         measured = [region for region in self._step.regions.values() if region.measured]
-        if chosen := _rows([LeftOut("", region.module, "", region.measured, 1) for region in measured]):
-            regions = [(code(module), calls, reason) for _, calls, module, _, reason in chosen]
-            tables.append(Table(("module", "calls", "reason"), regions, "Chosen for ORT"))
-        if numbered := list(enumerate(self._transitions, 1)):
-            more = f" (the last {_MOST_TRANSITIONS} of {len(numbered)})" if len(numbered) > _MOST_TRANSITIONS else ""
-            latest = numbered[-_MOST_TRANSITIONS:]
-            tables.append(Table(("#", "what changed, and what it cost"), latest, "Transitions" + more))
-        return tables
+        chosen = _rows([LeftOut("", region.module, "", region.measured, 1) for region in measured])
+        regions = [(code(module), calls, reason) for _, calls, module, _, reason in chosen]
+        yield table(("module", "calls", "reason"), regions, "Chosen for ORT")
+        numbered = list(enumerate(self._transitions, 1))
+        more = f" (the last {_MOST_TRANSITIONS} of {len(numbered)})" if len(numbered) > _MOST_TRANSITIONS else ""
+        yield table(("#", "what changed, and what it cost"), numbered[-_MOST_TRANSITIONS:], "Transitions" + more)
 
     def _document(self) -> Document:
         if not (self._step.calls or self._step.is_recorded):
-            return Document(self._step.model, "never called", [Paragraph(_NEVER_CALLED)], heading="{} ({})")
-        elements = [*map(Paragraph, [*self._shares(), *self._facts()]), *self._providers(), *self._tables()]
+            return Document(self._step.model, "never called", [_NEVER_CALLED], heading="{} ({})")
+        elements: list[Element | str] = [*self._shares(), *self._facts(), *self._providers(), *self._tables()]
         return Document(self._step.model, self._subtitle(), elements, heading="{} ({})")

@@ -10,9 +10,9 @@ from typing import Any
 from ortlab._step.blocks import paths_to
 from ortlab._step.step import Step, StepNode
 from ortlab._step.times import BUILDING, Activity, Stretch, Times
-from ortlab._step.units import format_bytes, format_seconds
+from ortlab._step.units import format_bytes, format_seconds, signed
 
-from .document import Displayable, Document, Paragraph, SortableTable, Table, bar, muted
+from .document import Displayable, Document, Element, bar, muted, sortable_table, table
 
 OUTSIDE = "(outside the models)"
 BUSY_SHARE = 0.1  # of the time, spent waiting for a processor
@@ -77,11 +77,7 @@ def costs_by_module(step: Step, parameters: Mapping[str, int]) -> list[ModuleCos
     return [each for each in found.values() if each.module or each.nodes]
 
 
-def signed(words: Callable[[Any], str], change: float) -> str:
-    return "+" * (change > 0) + words(change)
-
-
-def table_of(rows: Sequence[Mapping[str, Any]], are_changes: bool = False) -> SortableTable:
+def table_of(rows: Sequence[Mapping[str, Any]], are_changes: bool = False) -> Element:
     """Of the columns that say anything."""
 
     def cell(key: str, value: Any) -> tuple[str, Any]:
@@ -95,17 +91,17 @@ def table_of(rows: Sequence[Mapping[str, Any]], are_changes: bool = False) -> So
     keys.sort(key=["module", "change", "type", *_FORMATS, "runs_in", "detail"].index)
     header = [key.removesuffix("_seconds").removesuffix("_bytes").replace("_", " ") for key in keys]
     header = ["FLOPs" if each == "flops" else each for each in header]
-    return SortableTable(header, [[cell(key, row[key]) for key in keys] for row in rows])
+    return sortable_table(header, [[cell(key, row[key]) for key in keys] for row in rows])
 
 
-def peak_in_words(times: Times) -> str:
+def _peak_in_words(times: Times) -> str:
     peak = times.peak
     place = peak.activity.module and f" of {peak.activity.module}"
     moment = peak.activity.source if peak.activity.part == "other" else peak.activity.part
     return f"Peak {format_bytes(peak.nbytes)}" + (f", in {moment}{place}" if moment and peak.nbytes else "")
 
 
-def parts_table(times: Times) -> Table:
+def _parts_table(times: Times) -> Element:
     """The four parts, each with what is worth knowing within it."""
     total = sum(times.parts.values())
     lines = {key.name: key.source for key in sorted(times.totals, key=times.totals.__getitem__) if key.name}
@@ -114,11 +110,9 @@ def parts_table(times: Times) -> Table:
     rows = []
     for part, seconds in times.parts.items():
         within = [(muted(f"\u2003{name}"), own) for name, own in inner.get(part, ()) if own > total / 200]
-        rows += [
-            (name, format_seconds(own), bar(own / total, f"{own / total:.0%}"))
-            for name, own in [(part, seconds), *within]
-        ]
-    return Table((), rows, right=[1])
+        for name, own in (part, seconds), *within:
+            rows.append((name, format_seconds(own), bar(own / total, f"{own / total:.0%}")))
+    return table((), rows, right=[1])
 
 
 class PartSeconds(Displayable, dict[str, float]):
@@ -130,12 +124,13 @@ class PartSeconds(Displayable, dict[str, float]):
 
     def _document(self) -> Document:
         times = vars(self)["_times"]
-        facts = [f"{peak_in_words(times)}. That counts the tensors which the block made."]
-        if times.waited_share > BUSY_SHARE:
-            facts.append(
-                f"The machine was busy: other programs had the processor for {times.waited_share:.0%} of this."
-            )
-        return Document("Time", format_seconds(sum(self.values())), [parts_table(times), *map(Paragraph, facts)])
+        elements: list[Any] = [
+            _parts_table(times),
+            f"{_peak_in_words(times)}. That counts the tensors which the block made.",
+        ]
+        if (share := times.waited_share) > BUSY_SHARE:
+            elements.append(f"The machine was busy: other programs had the processor for {share:.0%} of this.")
+        return Document("Time", format_seconds(sum(self.values())), elements)
 
 
 class ModuleRows(Displayable, list[dict[str, Any]]):
@@ -148,7 +143,7 @@ class ModuleRows(Displayable, list[dict[str, Any]]):
 
     def _document(self) -> Document:
         rows = [row for row in self if any(row[key] for key in _FORMATS)]
-        content = table_of(rows) if rows else Paragraph("No tensor work was recorded.")
+        content = table_of(rows) if rows else "No tensor work was recorded."
         return Document("Modules", "the own work of each, without the modules inside it", [content])
 
 
@@ -218,7 +213,7 @@ def timeline_of(step: Step, times: Times) -> dict[str, Any]:
         "bars": [plain(*bar) for bar in _bars(times, modules_of, (end - start) / 500)],
         "memory": _memory(times),
         "peak": plain(1, peak.activity.module, [peak]),
-        "peak_words": peak_in_words(times),
+        "peak_words": _peak_in_words(times),
     }
 
 

@@ -25,8 +25,8 @@ from ortlab._step.step import StepNode
 from ortlab._tools.notebook.cells import kernel_shell
 from ortlab._tools.record.record import RecordedStep, variables_of
 from ortlab._tools.snapshot import Snapshot
-from ortlab._tools.views.document import Displayable, Document, Paragraph
-from ortlab._tools.views.history import HistoryPlot
+from ortlab._tools.views.document import Displayable, Document, paragraph
+from ortlab._tools.views.history import history_plot
 
 from .monitor import Monitor
 
@@ -157,12 +157,13 @@ class WatchedRun(Displayable):
     def _document(self) -> Document:
         history = self._history
         progress = f"{history.steps:,} step{'s' * (history.steps != 1)}{' so far' * bool(self._monitor)}"
-        sentences = [Paragraph(each) for each in history.troubles()]
+        elements: list[Any] = history.troubles()
         if self._fault:
-            sentences.insert(0, Paragraph(self._fault, is_problem=True))
+            elements.insert(0, paragraph(self._fault, is_problem=True))
         elif not history.has_gradients:
-            sentences = [] if self._monitor else [Paragraph("No gradient of the model's weights was measured.")]
-        elif not sentences:
-            sentences = [Paragraph("No layer vanishes, explodes or has stopped learning.")]
-        plot = [HistoryPlot(history, self._fault_at)] if history.figures else []
-        return Document(self._name, f"{progress}, measured every {history.every}", [*sentences, *plot])
+            elements = [] if self._monitor else ["No gradient of the model's weights was measured."]
+        elif not elements:
+            elements = ["No layer vanishes, explodes or has stopped learning."]
+        if history.figures:
+            elements.append(lambda: history_plot(history, self._fault_at))
+        return Document(self._name, f"{progress}, measured every {history.every}", elements)

@@ -15,7 +15,7 @@ import ortlab
 from ortlab._step.step import Stage
 from ortlab._step.units import format_bytes, format_seconds, printable
 from ortlab._tools.notebook import parsing
-from ortlab._tools.views.document import Folded
+from ortlab._tools.views.document import Element, folded
 from ortlab._tools.views.graph.regions import about_saved_region
 from ortlab._tools.views.graph.scene import check_module
 from ortlab._tools.views.graph.style import Color
@@ -221,7 +221,8 @@ def _folded(table: Any) -> dict[str, str]:
         line += f": {format_bytes(summary.stash_bytes)} of {format_bytes(summary.stash_bytes_off)} kept for backward"
     if summary.extra_seconds:
         line += f", for about {format_seconds(summary.extra_seconds)} more"
-    return {"text/plain": printable(f"{line}."), "text/html": Folded(f"{line}.", [table._document()]).html()}
+    html = folded(f"{line}.", Element(html=table._repr_html_())).html
+    return {"text/plain": printable(f"{line}."), "text/html": html}
 
 
 def _named_step(source: str, namespace: dict[str, Any]) -> Any:

@@ -129,8 +129,7 @@ def _trail_rows(trail: Sequence[Point]) -> list[tuple[str, ...]]:
 def trail_png(trail: Sequence[Point], mode: Mode, curve: Sequence[CurvePoint], predicted: int | None) -> bytes:
     """`predicted` is the stash of a setting that has yet to be measured."""
     shown = list(enumerate(trail, 1))[-_MOST_POINTS:]
-    with drawing("Kept after forward, measured", _SIZE) as figure:
-        axes = figure.subplots()
+    with drawing("Kept after forward, measured", _SIZE, x="s", y="B", legend=False) as (figure, axes):
         if origins := [point.seconds - point.recompute_seconds for point in trail if point.mode == mode]:
             plot_curve(axes, curve, sum(origins) / len(origins))
         path = [point.seconds for _, point in shown], [point.memory.kept for _, point in shown]
