@@ -21,7 +21,7 @@ from ortlab._engine.tape import Tape, TapeSizes
 from ortlab._step.memory import Footprint
 from ortlab._step.plans import Checkpoints
 
-from .passes import RegionPasses
+from .passes import RegionPasses, idle_pads
 from .timeline import Lifetimes, Timeline, UpdateCost, Way
 
 _CHECK_SHARE = 0.25  # of the memory that backward takes besides the stash; an allowance
@@ -146,7 +146,7 @@ class Forecast:
     def _passes_of(self, at: int, use: Use, rebuilt: Rebuilt) -> RegionPasses:
         """The form of the products, and where backward is split, change only slowly with the sizes."""
         _, variant = self._use_of(at, use.sizes)
-        key = variant, rebuilt, round(math.log(math.prod(use.sizes), 4))
+        key = variant, rebuilt, round(math.log(math.prod(use.sizes), 4)), idle_pads(use.flow.graph, use.costs)
         if key not in self._passes:
             self._passes[key] = RegionPasses(variant, rebuilt, use.costs)
         return self._passes[key]

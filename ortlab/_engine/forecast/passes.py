@@ -47,11 +47,18 @@ class RegionPasses:
         return np.array(sizes, dtype=float)
 
 
+def idle_pads(graph: Graph, costs: Costs) -> frozenset[str]:
+    """Those that add nothing at these sizes. A loop of one size is traced for that size, and so has none of them."""
+    pads = (node for node in graph.nodes if node.op == "Pad" and costs.is_known(node.outputs[0]))
+    return frozenset(node.outputs[0] for node in pads if costs.nbytes(node.outputs[0]) == costs.nbytes(node.inputs[0]))
+
+
 def _stays(graph: Graph, costs: Costs, releasable: Collection[str] = ()) -> dict[str, Stay]:
     """A session frees its own values after their last use, but holds its inputs until it returns."""
     parts = [(part, *_as_run(part)) for part in stages(graph, costs, releasable)]
     tick = 1 / (1 + sum(len(nodes) for _, nodes, _ in parts))
     stays, now = {name: Stay(0, 0, None) for name in graph.inputs}, 0.0
+    idle = idle_pads(graph, costs)
     for part, nodes, fetched in parts:
         owners = dict(zip(fetched, part.outputs, strict=True))  # the value whose memory each view shares
         for node in nodes:
@@ -59,7 +66,7 @@ def _stays(graph: Graph, costs: Costs, releasable: Collection[str] = ()) -> dict
             for name in node.inputs:
                 if stay := stays.get(owners.get(name, name)):
                     stay.end = now
-            if node.op in RESHAPES and node.outputs[0] not in fetched:
+            if (node.op in RESHAPES or node.outputs[0] in idle) and node.outputs[0] not in fetched:
                 owners[node.outputs[0]] = owners.get(node.inputs[0], node.inputs[0])
             else:
                 made = filter(None, (*node.outputs, *_temporaries(node, costs)))
