@@ -19,7 +19,7 @@ from ortlab._tools.estimate import allowance
 from tests.real import models as hub
 from tests.support import count_ort_runs
 
-from .models import ConvNet, Transformer, allocated_peak, tokens
+from .models import ConvNet, Net, Transformer, allocated_peak, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
 
@@ -100,6 +100,14 @@ def test_the_optimizers_kernels_for_a_gpu(model, kind):
     optimizer = torch.optim.AdamW(real.parameters(), **{kind: True})
     predicted = ortlab.estimate(real, tokens(2, 2), optimizer=optimizer).peak()
     assert predicted == pytest.approx(allocated_peak(real, tokens(2, 2), optimizer=optimizer), rel=0.02)
+
+
+def test_in_ort_a_batch_that_fills_its_blocks_of_channels_needs_no_padded_copy():
+    model = Net(lambda net, x: net.conv(x).mean(), conv=nn.Conv2d(16, 16, 3))
+    estimate = ortlab.estimate(model, torch.empty(2, 16, 64, 64))
+    wrapped = ortlab.wrap(model, recompute="peak:1GB")  # which rehearses the graph of this one size
+    wrapped(torch.ones(16, 16, 64, 64))
+    assert f"predicted at {format_bytes(estimate.peak('off', batch=16))}" in str(ortlab.report(wrapped))
 
 
 def test_bfloat16_that_is_left_to_pytorch_is_counted_as_pytorch_runs_it(monkeypatch):

@@ -173,11 +173,14 @@ class Timeline:
         for each in lifetimes:
             if update.are_gradients_in_buckets and each.kind == "gradients":
                 each.end = each.start + 1
-        self._update = update
+        last = len(tape.operations) + 0.5  # the optimizer's moment
+        self._constants = update.state, update.buckets, update.scratch  # their sources count from the end
+        lasting = Lifetime(-0.5, NEVER, -3, "optimizer", ""), Lifetime(-0.5, NEVER, -2, "gradients", "")
+        lifetimes = [*lifetimes, *lasting, Lifetime(last, NEVER, -1, "scratch", "")]
         self._granule = _CUDA_GRANULE if tape.device.type == "cuda" else 1
         self._provider = providers.for_device(tape.device)
         starts = [each.start for each in lifetimes]
-        self._times = np.unique([*starts, len(tape.operations) + 0.5])  # the last is the optimizer's
+        self._times = np.unique(starts)
         self._forward_end = int(np.searchsorted(self._times, tape.forward_end))
         # For each allocation: the first moment at which it is there, and the first at which it is gone.
         self._first = np.searchsorted(self._times, starts)
@@ -195,7 +198,7 @@ class Timeline:
         return np.concatenate([~indices, indices])[order].tolist()
 
     def _allocated(self, nbytes: np.ndarray) -> np.ndarray:
-        return np.ceil(nbytes[self._sources] / self._granule) * self._granule
+        return np.ceil(np.append(nbytes, self._constants)[self._sources] / self._granule) * self._granule
 
     def _alive(self, sizes: np.ndarray) -> np.ndarray:
         """The sum, at each moment, of those that are there."""
@@ -206,18 +209,16 @@ class Timeline:
         """ORT's arena keeps what it has freed, so in a running loop it always holds the most that it ever does."""
         sizes = self._allocated(nbytes)
         arena = self._provider.arena_bytes(self._events(self._in_arena), sizes.tolist())
-        used = self._alive(sizes * ~self._in_arena) + arena + self._update.state + self._update.buckets
-        used[-1] += self._update.scratch
-        return used
+        return self._alive(sizes * ~self._in_arena) + arena
 
     def malloc_gaps(self, nbytes: np.ndarray, unused_heap: int) -> int:
         sizes = self._allocated(nbytes).astype(int)
-        events = self._events(~self._in_arena & (self._kinds != "weights") & (sizes > 0))
+        events = self._events(~self._in_arena & (self._first > 0) & (sizes > 0))
         in_forward = self._first < self._forward_end
         return self._provider.malloc_gaps(events, sizes.tolist(), in_forward.tolist(), unused_heap)
 
     def between_steps(self, nbytes: np.ndarray) -> float:
-        return self._allocated(nbytes)[self._kinds == "weights"].sum() + self._update.state
+        return self._allocated(nbytes)[np.isin(self._kinds, ["weights", "optimizer"])].sum()
 
     def peak(self, nbytes: np.ndarray) -> int:
         return round(self._in_use(nbytes).max())
@@ -226,16 +227,12 @@ class Timeline:
         sizes = self._allocated(nbytes)
         used = self._in_use(nbytes)
         parts = {kind: self._alive(sizes * (self._kinds == kind)) for kind in get_args(MemoryPart)}
-        gradients = parts["gradients"].copy()
-        parts["gradients"] += self._update.buckets
-        parts["optimizer"] += self._update.state
-        parts["scratch"][-1] += self._update.scratch
         # Where the arena's own peak sets the total, many moments tie. The fullest is the one to name.
         at = int(np.where(used >= _NEAR_TIE * used.max(), sum(parts.values()), 0).argmax())
         at_peak = {kind: round(part[at]) for kind, part in parts.items()}
         at_peak["scratch"] += round(used.max()) - sum(at_peak.values())
         holders: Counter[str] = Counter()
-        is_passing = np.isin(self._kinds, ["activations", "scratch"])
+        is_passing = np.isin(self._kinds, ["activations", "scratch"]) & (self._sources >= 0)
         for index in np.flatnonzero((self._first <= at) & (at < self._past) & is_passing):
             holders[self._modules[index]] += round(sizes[index])
         moment: PeakMoment = "forward" if at < self._forward_end else "backward"
@@ -249,5 +246,5 @@ class Timeline:
             course={kind: part.tolist() for kind, part in parts.items()},
             peak_at=at,
             forward_end=self._forward_end,
-            accumulating=round((used - gradients).max() + gradients[-1]),
+            accumulating=round((used - parts["gradients"]).max() + parts["gradients"][-1]),
         )

@@ -44,7 +44,7 @@ def _subtitle(estimate: PredictedPeaks) -> str:
     text = ", ".join([f"{estimate.model} on {estimate.device}", *sizes])
     if estimate.within is None or estimate.room is None:
         return text
-    return f"{text}, within {format_bytes(estimate.within)}, which leaves {format_bytes(estimate.room)} for the peak"
+    return f"{text}, within {format_bytes(estimate.within)}, which leaves {format_bytes(estimate.room)} for a step"
 
 
 def _table(estimate: PredictedPeaks) -> Element:
