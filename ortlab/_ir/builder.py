@@ -1,6 +1,8 @@
 """Writes ONNX nodes as arithmetic, keeping the exact shape of every value."""
 
 import contextlib
+import copy
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
@@ -12,7 +14,7 @@ import torch
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from .dims import Dim, LargestDivisor, Shape, broadcast_axes, ceil_div, is_static, numel, replaced, tidy
-from .graph import RESHAPES, SIZES, Graph, Node, OwnGradient, Place, Type
+from .graph import RESHAPES, SIZES, Graph, Node, Place, Type
 from .inference import ONNX_TYPES, infer
 from .precision import COMPUTE, HALF, computed_in
 from .regime import Regime
@@ -135,10 +137,9 @@ class Term:
 
     def with_gradient(self, *rules: tuple["Term | None", Callable[["Term"], "Term"]]) -> "Term":
         """The same value, whose gradient reaches just the given terms, each through its function."""
-        given = [(term.name, rule) for term, rule in rules if term is not None]
         result = self.apply("Identity")
-        own = OwnGradient(tuple(name for name, _ in given), tuple(rule for _, rule in given))
-        self.g.graph.nodes[-1] = replace(self.g.graph.nodes[-1], gradient=own)
+        gradient = [(term.name, rule) for term, rule in rules if term is not None]
+        self.g.graph.nodes[-1] = replace(self.g.graph.nodes[-1], gradient=gradient)
         return result
 
     def with_gradients(self, operands: Sequence["Term"], write: Callable[["Term"], Sequence["Term"]]) -> "Term":
@@ -186,28 +187,24 @@ class Builder:
         self.copies: dict[str, str] = {}  # an input -> the copy of it that backward reads in its place
         self.runtime_checks: list[str] = []  # see `Term.check_finite`
         self.trainable: set[str] = set()  # the values that may need a gradient
-        self._count = 0
+        self._numbers = itertools.count(1)  # for names
         self._constants: dict[Any, str] = {}
         self._measured: dict[sympy.Symbol, Term] = {}
         self._outermost: list[Node] | None = None  # the graph's own nodes, while a body is being written
 
     @classmethod
     def resuming(cls, graph: Graph) -> "Builder":
-        """One that changes a copy of a finished graph, whose own builder is gone."""
-        g = cls(Regime(graph.provider)).continued(graph)
-        g.graph.nodes = list(graph.nodes)
-        g._count = len(graph.types)  # so new names are past all old ones
-        g._constants = {name: name for name in graph.constants}
+        """One that changes a copy of a finished graph. Only the table of sizes stays shared."""
+        g = cls(Regime(graph.provider))
+        tables = {"types": dict(graph.types), "constants": dict(graph.constants), "known": dict(graph.known)}
+        g.graph = replace(graph.snapshot(), **tables)  # type: ignore[arg-type]
+        g._numbers = itertools.count(len(graph.types) + 1)  # so new names are past all old ones
         return g
 
-    def continued(self, graph: Graph) -> "Builder":
-        """One that writes a part of this graph anew, with no nodes yet. Only the table of sizes stays shared."""
-        g = Builder(self.regime)
-        g._count = self._count
-        g._constants = dict(self._constants)
-        g._measured = dict(self._measured)
-        tables = {"types": dict(graph.types), "constants": dict(graph.constants), "known": dict(graph.known)}
-        g.graph = replace(graph, nodes=[], **tables)  # type: ignore[arg-type]
+    def on(self, graph: Graph) -> "Builder":
+        """One that writes into another graph with the same tables, such as a snapshot or a single pass."""
+        g = copy.copy(self)
+        g.graph = graph
         return g
 
     @contextlib.contextmanager
@@ -236,8 +233,7 @@ class Builder:
         return self.at(replace(self.place, stands_for=operator))
 
     def parameter(self, kind: Type) -> Term:
-        self._count += 1
-        self.graph.types[name := f"parameter_{self._count}"] = kind
+        self.graph.types[name := f"parameter_{next(self._numbers)}"] = kind
         return self.term(name)
 
     def measure(self, count: Term) -> Dim:
@@ -268,7 +264,7 @@ class Builder:
             array = np.asarray(value).astype(NUMPY_TYPES[dtype])
         key = dtype, array.shape, array.tobytes()
         if key not in self._constants:
-            name = self._constants[key] = f"constant_{len(self._constants)}"
+            name = self._constants[key] = f"constant_{len(self.graph.constants)}"
             self.graph.constants[name] = array
             self.graph.types[name] = Type(dtype, array.shape)
             if dtype == torch.int64 and array.ndim <= 1 and array.size <= 32:
@@ -283,18 +279,14 @@ class Builder:
         if any(not isinstance(dim, int) and dim.free_symbols & self._measured.keys() for dim in dims):
             vector = self.concat([self._computed(dim) for dim in dims], 0)
         else:
-            vector = self._from_size_table(dims)
+            table = self.graph.size_table
+            table.extend(dim for dim in dict.fromkeys(dims) if dim not in table)
+            self.graph.types[SIZES] = Type(torch.int64, (len(table),))
+            positions = self.constant([table.index(dim) for dim in dims], torch.int64)
+            vector = self.op("Gather", self.term(SIZES), positions, shape=(len(dims),))
+            if self._outermost is not None:  # once, and not at every turn of a loop
+                self._outermost.append(self.graph.nodes.pop())
         self.graph.known[vector.name] = dims
-        return vector
-
-    def _from_size_table(self, dims: Shape) -> Term:
-        table = self.graph.size_table
-        table.extend(dim for dim in dict.fromkeys(dims) if dim not in table)
-        self.graph.types[SIZES] = Type(torch.int64, (len(table),))
-        positions = self.constant([table.index(dim) for dim in dims], torch.int64)
-        vector = self.op("Gather", self.term(SIZES), positions, shape=(len(dims),))
-        if self._outermost is not None:  # once, and not at every turn of a loop
-            self._outermost.append(self.graph.nodes.pop())
         return vector
 
     def lift(self, value: Any, dtype: torch.dtype) -> Term:
@@ -313,8 +305,7 @@ class Builder:
         self, op: str, inputs: Sequence[Term | None], results: Sequence[Type], domain: str = "", **attributes: Any
     ) -> list[Term]:
         """Appends a node with any number of results, whose types are given and not inferred."""
-        self._count += 1
-        name = f"{op}_{self._count}"
+        name = f"{op}_{next(self._numbers)}"
         outputs = tuple(f"{name}_out{index or ''}" for index in range(len(results)))
         self.graph.types.update(zip(outputs, results, strict=True))
         names = tuple(term.name if term else "" for term in inputs)

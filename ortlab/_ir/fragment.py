@@ -1,7 +1,7 @@
 """A piece of a traced graph with one result: what a region computes, free of where it was found."""
 
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from ortlab._base.nested import leaves, substitute
-from ortlab._base.torch_internals.tracing import call_in_schema_order
+from ortlab._base.torch_internals.tracing import call_in_schema_order, operator_name
 from ortlab._step.step import TensorInfo
 
 from .dims import Bindings, Shape, evaluate
@@ -20,11 +20,9 @@ from .precision import dtype_name
 RESHAPING = {"view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 VIEWS = RESHAPING | {"alias", "detach", "expand", "expand_as", "permute", "transpose", "t", "slice", "narrow", "select"}
 ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided"}
-PLAIN_PRODUCTS = {"linear", "matmul", "mm", "bmm"}  # their factors come first
 PRODUCTS_AFTER_ADDEND = {"addmm", "baddbmm"}
-MATRIX_PRODUCTS = PLAIN_PRODUCTS | PRODUCTS_AFTER_ADDEND
-PLAIN_CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
-CONVOLUTIONS = PLAIN_CONVOLUTIONS | {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+MATRIX_PRODUCTS = {"linear", "matmul", "mm", "bmm"} | PRODUCTS_AFTER_ADDEND
+CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,11 +79,15 @@ class Call:
     def slots(self) -> list[Slot]:
         return leaves(self.args, Slot)
 
-    def run(self, values: Any, size_of: Callable[[sympy.Expr], Any] = int) -> torch.Tensor:
+    @cached_property
+    def name(self) -> str:
+        return operator_name(self.target)
+
+    def run(self, values: Any, bindings: Bindings) -> torch.Tensor:
         """In PyTorch. `values` is indexed by slot."""
 
         def resolve(leaf: Slot | sympy.Expr) -> Any:
-            return values[leaf.index] if isinstance(leaf, Slot) else size_of(leaf)
+            return values[leaf.index] if isinstance(leaf, Slot) else evaluate(leaf, bindings)
 
         return call_in_schema_order(self.target, substitute(self.args, (Slot, sympy.Expr), resolve))
 
@@ -117,12 +119,12 @@ class Fragment:
     def bind(self, sizes: Sequence[int]) -> Bindings:
         return dict(zip(self.symbols, map(sympy.Integer, sizes), strict=True))
 
-    def steps(self, inputs: Sequence[Any], size_of: Callable[[sympy.Expr], Any]) -> Iterator[torch.Tensor]:
+    def steps(self, inputs: Sequence[Any], bindings: Bindings) -> Iterator[torch.Tensor]:
         """Runs in PyTorch, yielding the result of each call."""
         values = list(inputs)
         last_use = {slot.index: at for at, call in enumerate(self.calls) for slot in call.slots}
         for at, call in enumerate(self.calls):
-            values.append(call.run(values, size_of))
+            values.append(call.run(values, bindings))
             for slot in call.slots:
                 if last_use[slot.index] == at:
                     values[slot.index] = None
@@ -130,7 +132,7 @@ class Fragment:
 
     def run(self, inputs: Sequence[Any], bindings: Bindings) -> torch.Tensor:
         with torch.autocast(self.device.type, enabled=False):  # its conversions are among the calls already
-            for result in self.steps(inputs, lambda size: evaluate(size, bindings)):  # noqa: B007
+            for result in self.steps(inputs, bindings):  # noqa: B007
                 pass
         return result.contiguous()
 

@@ -31,14 +31,6 @@ class Type:
 
 
 @dataclass(frozen=True, slots=True)
-class OwnGradient:
-    """Replaces ORT's rule, where that is missing or differs from PyTorch's. No inputs: the gradient stops."""
-
-    inputs: tuple[str, ...]
-    rules: tuple[Callable[[Any], Any], ...]  # one an input: from the result's gradient to the input's
-
-
-@dataclass(frozen=True, slots=True)
 class Handover:
     """The attribute `kernel` of a node that PyTorch runs, between two sessions of its region."""
 
@@ -70,7 +62,8 @@ class Node:
     attributes: dict[str, Any]
     domain: str
     place: Place
-    gradient: OwnGradient | None = None
+    # In place of ORT's rule: each value that the gradient reaches, with the function from the result's to its own.
+    gradient: Sequence[tuple[str, Callable[[Any], Any]]] | None = None
 
     @property
     def bodies(self) -> list["Body"]:
@@ -152,3 +145,12 @@ def ancestors(nodes: Sequence[Node], values: Iterable[str]) -> list[Node]:
             kept.append(node)
             needed.update(node.inputs)
     return kept[::-1]
+
+
+def dependents(nodes: Sequence[Node], values: Iterable[str]) -> set[str]:
+    """The values, and all that the nodes make from them."""
+    found = set(values)
+    for node in nodes:
+        if found.intersection(node.inputs):
+            found.update(node.outputs)
+    return found

@@ -9,7 +9,7 @@ from torch import nn
 import ortlab
 from ortlab._base import errors
 from ortlab._base.errors import OrtlabWarning, StrictError
-from ortlab._engine.lower.table import RULES, Rule
+from ortlab._engine.lower.table import RULES
 from ortlab._engine.providers.session import Session
 from ortlab._engine.run.check import RegionCheck
 
@@ -32,7 +32,7 @@ def network():
 
 @pytest.mark.parametrize("fault", WRONG_RULES)
 def test_a_wrong_rule_is_caught_and_reported(safety_net, monkeypatch, capfd, fault):
-    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, Rule(WRONG_RULES[fault]))
+    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, WRONG_RULES[fault])
     monkeypatch.delenv("ORTLAB_DEBUG")
     monkeypatch.setattr(errors, "_reported_faults", set())
     plain, x = network(), torch.randn(6, 4)
@@ -48,7 +48,7 @@ def test_a_wrong_rule_is_caught_and_reported(safety_net, monkeypatch, capfd, fau
 
 @pytest.mark.filterwarnings("ignore:.*left a region")
 def test_strict_raises_for_a_wrong_rule_and_changes_no_statistic(safety_net, monkeypatch):
-    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, Rule(WRONG_RULES["gradient"]))
+    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, WRONG_RULES["gradient"])
     model = network()
     with pytest.raises(StrictError, match="disagreed"):
         ortlab.wrap(model, strict=True)(torch.randn(6, 4))
@@ -81,7 +81,9 @@ def test_no_false_alarm_on_inputs_of_an_odd_scale(scale):
 
 
 def test_a_wrong_gradient_behind_a_layer_of_zeros_is_found_at_the_next_step(safety_net, monkeypatch):
-    wrong = Rule(lambda g, x: x.apply("Sin").with_gradient((x, lambda dy: dy)))
+    def wrong(g, x):
+        return x.apply("Sin").with_gradient((x, lambda dy: dy))
+
     monkeypatch.setitem(RULES, torch.ops.aten.sin.default, wrong)
     down, up, x = torch.randn(8, 8, requires_grad=True), torch.zeros(8, 8, requires_grad=True), torch.randn(4, 8)
     model = wrapped(lambda down, up: (x @ down).sin() @ up)
@@ -113,13 +115,13 @@ def test_an_equal_model_is_checked_again_only_if_its_graph_differs(safety_net, m
     for _ in range(2):
         wrapped(lambda x: x.tanh() * 1.75)(x)
     assert len(checked) == 1
-    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, Rule(WRONG_RULES["gradient"]))
+    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, WRONG_RULES["gradient"])
     with pytest.warns(OrtlabWarning, match="disagreed"):
         wrapped(lambda x: x.tanh() * 1.75)(x)
 
 
 def test_an_error_in_a_rule_is_reported_as_ortlabs(monkeypatch):
-    monkeypatch.setitem(RULES, torch.ops.aten.sin.default, Rule(lambda g, x: x.aply("Sin")))
+    monkeypatch.setitem(RULES, torch.ops.aten.sin.default, lambda g, x: x.aply("Sin"))
     x = torch.randn(4, 8, requires_grad=True)
     monkeypatch.setenv("ORTLAB_DEBUG", "1")
     with pytest.raises(AttributeError, match="aply"):

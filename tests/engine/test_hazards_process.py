@@ -36,7 +36,7 @@ def test_the_process_survives_in_silence():
 @pytest.mark.parametrize(
     ("owner", "name", "calls_before"),
     [
-        (variant, "derive", 0),
+        (variant, "Joint", 0),
         (ort_internals, "open_session", 1),
         *((ort_internals, "run_session", calls) for calls in (0, 1, 3)),
     ],

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ortlab
-from ortlab._engine.lower.table import RULES, Rule
+from ortlab._engine.lower.table import RULES
 from ortlab._tools.export import files
 from ortlab._tools.export.check import Check
 from ortlab._tools.export.example import Example
@@ -128,7 +128,7 @@ def test_the_file_refuses_what_pytorch_refuses(path):
 
 
 def test_a_graph_that_disagrees_with_pytorch_at_the_second_size_is_not_written(path, monkeypatch):
-    monkeypatch.setitem(RULES, torch.ops.aten.div.Tensor, Rule(lambda g, x, divisor: x / 3))
+    monkeypatch.setitem(RULES, torch.ops.aten.div.Tensor, lambda g, x, divisor: x / 3)
     model = Lambda(lambda y: y / len(y))
     with pytest.raises(ortlab.OrtlabError, match="disagrees with PyTorch at batch 2: output is off"):
         ortlab.export(model, path, torch.randn(3, 4))
@@ -136,7 +136,9 @@ def test_a_graph_that_disagrees_with_pytorch_at_the_second_size_is_not_written(p
 
 
 def test_a_wrong_gradient_behind_a_weight_of_zeros_is_found(path, monkeypatch):
-    wrong = Rule(lambda g, x: x.apply("Tanh").with_gradient((x, lambda dy: dy * 0.5)))
+    def wrong(g, x):
+        return x.apply("Tanh").with_gradient((x, lambda dy: dy * 0.5))
+
     monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, wrong)
     model = nn.Sequential(Lambda(torch.tanh), nn.Linear(4, 4))
     nn.init.zeros_(model[1].weight)

@@ -4,52 +4,28 @@ Where ORT's builder has a gradient operator, the same one is written, so that bo
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ortlab._engine.lower.lowering import lower_call
 from ortlab._engine.lower.rules.resampling import unpooled
 from ortlab._engine.lower.table import overload, require
 from ortlab._ir.builder import Term
-from ortlab._ir.dims import Shape
 from ortlab._ir.graph import MICROSOFT, Node, Place, Type
 
 
-@dataclass(frozen=True, slots=True)
-class Forward:
+class Forward(NamedTuple):
     """The forward node whose gradient is being written."""
 
+    x: Term  # its first input
+    y: Term  # and its first result
     inputs: Sequence[Term]
     outputs: Sequence[Term]
     attributes: dict[str, Any]
 
-    @property
-    def x(self) -> Term:
-        return self.inputs[0]
-
-    @property
-    def y(self) -> Term:
-        return self.outputs[0]
-
-    def integers(self, at: int) -> Shape:
-        """The contents of an input that holds sizes, axes or bounds."""
-        return self.x.g.graph.known[self.inputs[at].name]
-
-
-# From a node and its result's gradient: for each of its leading inputs, a function that writes that one's gradient.
-# Only those that are needed are called, and their broadcasting is undone afterwards.
-Shares = Sequence[Callable[[], Term]]
-Formula = Callable[[Forward, Term], Shares]
-
 
 def _kernel(op: str, *inputs: Term, **attributes: Any) -> Term:
     return inputs[0].g.op(op, *inputs, domain=MICROSOFT, **attributes)
-
-
-def _kernel_for_all(op: str, inputs: list[Term], shapes: list[Shape], **attributes: Any) -> Shares:
-    results = inputs[0].g.multi(op, inputs, [Type(inputs[0].dtype, shape) for shape in shapes], MICROSOFT, **attributes)
-    return [lambda result=result: result for result in results]  # type: ignore[misc]
 
 
 def _silu(node: Forward, dy: Term) -> Term:
@@ -71,7 +47,7 @@ def _transpose(node: Forward, dy: Term) -> Term:
 
 
 def _slice(node: Forward, dy: Term) -> Term:
-    bounds = node.x.shape, *map(node.integers, range(1, 5))
+    bounds = node.x.shape, *(dy.g.graph.known[each.name] for each in node.inputs[1:])
     return _kernel("SliceGrad", dy, *map(dy.g.sizes, bounds), shape=node.x.shape)
 
 
@@ -91,7 +67,7 @@ def _cross_entropy(node: Forward, dy: Term) -> Term:
     return _kernel("SoftmaxCrossEntropyLossGrad", dy, logs, node.inputs[1], shape=logs.shape)
 
 
-def _product(node: Forward, dy: Term) -> Shares:
+def _product(node: Forward, dy: Term) -> Iterator[Term]:
     def times(left: Term, right: Term) -> Term:
         return dy.g.op("Gemm" if left.rank == right.rank == 2 else "MatMul", left, right)
 
@@ -101,31 +77,31 @@ def _product(node: Forward, dy: Term) -> Shares:
     a, b = node.inputs[:2]
     flips_a = bool(node.attributes.get("transA"))
     flips_b = bool(node.attributes.get("transB"))
-    return [
-        lambda: times(flipped(b, flips_b), flipped(dy)) if flips_a else times(dy, flipped(b, not flips_b)),
-        lambda: times(flipped(dy), flipped(a, flips_a)) if flips_b else times(flipped(a, not flips_a), dy),
-        lambda: dy,
-    ]
+    yield times(flipped(b, flips_b), flipped(dy)) if flips_a else times(dy, flipped(b, not flips_b))
+    yield times(flipped(dy), flipped(a, flips_a)) if flips_b else times(flipped(a, not flips_a), dy)
+    yield dy
 
 
-def _layer_norm(node: Forward, dy: Term) -> Shares:
-    (x, weight, bias), (_, mean, inverse) = node.inputs, node.outputs
-    return _kernel_for_all(
-        "LayerNormalizationGrad", [dy, x, weight, mean, inverse], [x.shape, weight.shape, bias.shape]
-    )
+def _layer_norm(node: Forward, dy: Term) -> list[Term]:
+    results = [Type(dy.dtype, each.shape) for each in node.inputs]
+    return dy.g.multi("LayerNormalizationGrad", [dy, *node.inputs[:2], *node.outputs[1:]], results, MICROSOFT)
 
 
-def _convolution(node: Forward, dy: Term) -> Shares:
+def _convolution(node: Forward, dy: Term) -> list[Term]:
     x, weight = node.inputs[:2]
-    return _kernel_for_all("ConvGrad", [dy, x, weight], [x.shape, weight.shape, weight.shape[:1]], **node.attributes)
+    results = [Type(dy.dtype, shape) for shape in (x.shape, weight.shape, weight.shape[:1])]
+    return dy.g.multi("ConvGrad", [dy, x, weight], results, MICROSOFT, **node.attributes)
 
 
-def _division(node: Forward, dy: Term) -> Shares:
+def _division(node: Forward, dy: Term) -> Iterator[Term]:
     a, b = node.inputs
-    return [lambda: dy / b, lambda: -dy * (a / b / b)]
+    yield dy / b
+    yield -dy * (a / b / b)
 
 
-_OF_FIRST_INPUT: dict[str, Callable[[Forward, Term], Term]] = {
+# From a node and its result's gradient: that of its first input, or those of its leading inputs in turn.
+# Their broadcasting is undone afterwards, and those that nothing needs are pruned.
+FORMULAS: dict[str, Callable[[Forward, Term], Term | Iterable[Term]]] = {
     "Identity": lambda node, dy: dy,
     "Neg": lambda node, dy: -dy,
     "Abs": lambda node, dy: dy * node.x.apply("Sign"),
@@ -149,18 +125,9 @@ _OF_FIRST_INPUT: dict[str, Callable[[Forward, Term], Term]] = {
     "Gather": _look_up,
     "GatherElements": _gather_elements,
     "MaxPool": lambda node, dy: unpooled(dy, node.outputs[1], node.x.shape),
-}
-
-
-def _of_first_input(write: Callable[[Forward, Term], Term]) -> Formula:
-    return lambda node, dy: [lambda: write(node, dy)]
-
-
-FORMULAS: dict[str, Formula] = {
-    **{op: _of_first_input(write) for op, write in _OF_FIRST_INPUT.items()},
-    "Add": lambda node, dy: [lambda: dy, lambda: dy],
-    "Sub": lambda node, dy: [lambda: dy, lambda: -dy],
-    "Mul": lambda node, dy: [lambda: dy * node.inputs[1], lambda: dy * node.x],
+    "Add": lambda node, dy: (dy, dy),
+    "Sub": lambda node, dy: (dy, -dy),
+    "Mul": lambda node, dy: (dy * other for other in reversed(node.inputs)),
     "Div": _division,
     "Gemm": _product,
     "MatMul": _product,
@@ -193,8 +160,9 @@ def backward(nodes: list[Node], live: set[str], inputs: list[str], seed: Term) -
 def _gradients(node: Node, dy: Term, live: Collection[str]) -> list[tuple[str, Term]]:
     """The share that the node adds to the gradient of each of its inputs."""
     if node.gradient:
-        return [(name, rule(dy)) for name, rule in zip(node.gradient.inputs, node.gradient.rules, strict=True)]
+        return [(name, rule(dy)) for name, rule in node.gradient]
     require(node.op in FORMULAS, f"ortlab has no formula for the gradient of ONNX's {node.op}")
     inputs, outputs = ([dy.g.term(name) for name in names if name] for names in (node.inputs, node.outputs))
-    shares = FORMULAS[node.op](Forward(inputs, outputs, node.attributes), dy)
-    return [(x.name, share().sum_to(x.shape)) for x, share in zip(inputs, shares, strict=False) if x.name in live]
+    found = FORMULAS[node.op](Forward(inputs[0], outputs[0], inputs, outputs, node.attributes), dy)
+    shares = zip(inputs, [found] if isinstance(found, Term) else found, strict=False)
+    return [(x.name, share.sum_to(x.shape)) for x, share in shares if x.name in live]

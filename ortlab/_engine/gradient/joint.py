@@ -1,43 +1,58 @@
 """Makes the joint graph of a fragment: lowers it, adds backward by ORT's builder or by formulas, and optimizes both."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-
-import torch
+from dataclasses import replace
 
 from ortlab._engine.lower.gelu_pattern import written_gelus
 from ortlab._engine.lower.half import widened_input
 from ortlab._engine.lower.lowering import lower
-from ortlab._ir.builder import Builder, Term
+from ortlab._ir.builder import Builder
 from ortlab._ir.fragment import Fragment
-from ortlab._ir.graph import Graph, Node, OwnGradient, Place, ancestors
+from ortlab._ir.graph import Graph, Node, Place, ancestors
 from ortlab._ir.precision import HALF
 from ortlab._ir.regime import Regime
 
 from . import formulas, ort_builder
 from .fusions import drop_copies, drop_spare_results
-from .kernels import write_out_kernels, written_out_copy
+from .kernels import write_out_kernels
 from .rewriting import Rewriter
 from .storage import convert_just_in_time, move_conversions, narrow_outputs, stashed_in_half
 
 SEED = "output_grad"  # the input that holds the gradient of the result
 
 
-@dataclass(eq=False)
 class Joint:
-    """Forward and backward in one graph, at each stage of its making. A variant keeps it."""
+    """Forward and backward of a fragment in one graph, at each stage of its making. A variant keeps it."""
 
-    builder: Builder  # of `graph`, for passes that add nodes to a part of it later
-    exported: Graph  # the forward pass alone
-    derived: Graph  # before it is optimized
-    graph: Graph  # optimized
-    receivers: list[int]  # the inputs that get a gradient; empty if the result needs none
-    differentiable: set[int]  # the slots whose value has a gradient in PyTorch
-    updated: list[int]  # the inputs that forward overwrites
-    slots: list[str]  # each slot's value in the optimized graph, if it still has one
-    aliases: dict[str, str]  # values that the optimizer replaced
-    half: dict[str, torch.dtype]  # float32 values that are stashed in a half dtype
-    written_gelus: set[str]  # the results of GELUs that the model wrote as arithmetic
+    def __init__(self, fragment: Fragment, wanted: Collection[int], source: str, regime: Regime) -> None:
+        """Backward gives the gradients of the `wanted` inputs."""
+        g, slots = lower(fragment, wanted, regime)
+        self.builder = g  # for passes that add nodes to a part of the graph later
+        self.graph = g.graph  # optimized, in the end
+        self.exported = g.graph.snapshot()  # the forward pass alone
+        self.updated = [slots.index(name) for name in g.updates]  # the inputs that forward overwrites
+        nodes, live = _differentiable_part(g.graph, {slots[index] for index in wanted})
+        self.differentiable = {index for index, name in enumerate(slots) if name in live}  # slots, as in PyTorch
+        read = {name for node in nodes for name in node.inputs}
+        self.receivers = [index for index in sorted(wanted) if slots[index] in read]  # the inputs that get a gradient
+        if self.receivers:
+            result = g.term(g.graph.outputs[0])
+            g.place = Place(len(fragment.calls) - 1, backward=True, counterpart=result.name)
+            seed = widened_input(g, SEED, replace(fragment.metas[-1], shape=result.shape))
+            backward = ort_builder.backward if source == "ort" else formulas.backward
+            g.graph.outputs += [each.name for each in backward(nodes, live, [slots[at] for at in self.receivers], seed)]
+        forward = [fragment.metas[-1].dtype, *[None] * (len(self.exported.outputs) - 1)]
+        narrow_outputs(g.on(self.exported), forward)
+        narrow_outputs(g, forward + [fragment.inputs[at].dtype for at in self.receivers])
+        self.derived = g.graph.snapshot()  # before it is optimized
+        # Formulas give the same graph on every build of ORT, so they use no kernel of the training build.
+        writes_out = bool(wanted) and not (source == "ort" and regime.provider.has_gradient_kernels)
+        if writes_out:
+            write_out_kernels(Rewriter(g.on(self.derived)))
+        self.aliases = _optimize(g, writes_out)
+        self.slots = [self.aliases.get(name, name) for name in slots]  # the value of each, if it still has one
+        self.half = stashed_in_half(g.graph, fragment, self.slots)
+        self.written_gelus = {self.slots[index] for index in written_gelus(fragment)}  # by the model, as arithmetic
 
     @property
     def forward_outputs(self) -> list[str]:
@@ -48,50 +63,6 @@ class Joint:
         return self.graph.outputs[len(self.forward_outputs) :]
 
 
-def derive(fragment: Fragment, wanted: Collection[int], source: str, regime: Regime) -> Joint:
-    """The optimized graph of a fragment, with the gradients of the `wanted` inputs."""
-    lowered = lower(fragment, wanted, regime)
-    g = lowered.builder
-    exported = g.graph.snapshot()
-    nodes, live = _differentiable_part(g.graph, {lowered.slots[index] for index in wanted})
-    read = {name for node in nodes for name in node.inputs}
-    receivers = [index for index in sorted(wanted) if lowered.slots[index] in read]
-    if receivers:
-        backward = ort_builder.backward if source == "ort" else formulas.backward
-        gradients = backward(nodes, live, [lowered.slots[index] for index in receivers], _seed(g, fragment))
-        g.graph.outputs += [each.name for each in gradients]
-    forward = [fragment.metas[-1].dtype, *[None] * (len(exported.outputs) - 1)]
-    narrow_outputs(g, exported, forward)
-    narrow_outputs(g, g.graph, forward + [fragment.inputs[at].dtype for at in receivers])
-    g.graph.prune()
-    exported.prune()
-    # Formulas give the same graph on every build of ORT, so they use no kernel of the training build.
-    writes_out = bool(wanted) and not (source == "ort" and regime.provider.has_gradient_kernels)
-    unoptimized = written_out_copy(g) if writes_out else g.graph.snapshot()
-    aliases = _optimize(g, writes_out)
-    slots = [aliases.get(name, name) for name in lowered.slots]
-    return Joint(
-        builder=g,
-        exported=exported,
-        derived=unoptimized,
-        graph=g.graph,
-        receivers=receivers,
-        differentiable={index for index, name in enumerate(lowered.slots) if name in live},
-        updated=lowered.updated,
-        slots=slots,
-        aliases=aliases,
-        half=stashed_in_half(g.graph, fragment, slots),
-        written_gelus={slots[index] for index in written_gelus(fragment)},
-    )
-
-
-def _seed(g: Builder, fragment: Fragment) -> Term:
-    """The gradient of the result, as a new input."""
-    result = g.term(g.graph.outputs[0])
-    g.place = Place(len(fragment.calls) - 1, backward=True, counterpart=result.name)
-    return widened_input(g, SEED, replace(fragment.metas[-1], shape=result.shape))
-
-
 def _differentiable_part(graph: Graph, inputs: set[str]) -> tuple[list[Node], set[str]]:
     """The nodes between `inputs` and the result, and every value that has a gradient.
 
@@ -99,10 +70,9 @@ def _differentiable_part(graph: Graph, inputs: set[str]) -> tuple[list[Node], se
     """
     live, nodes = set(inputs), []
     for node in graph.nodes:
-        if node.gradient:
-            pairs = [pair for pair in zip(node.gradient.inputs, node.gradient.rules, strict=True) if pair[0] in live]
-            names, rules = tuple(name for name, _ in pairs), tuple(rule for _, rule in pairs)
-            node = replace(node, inputs=names, gradient=OwnGradient(names, rules))
+        if node.gradient is not None:
+            gradient = [(name, rule) for name, rule in node.gradient if name in live]
+            node = replace(node, inputs=tuple(name for name, _ in gradient), gradient=gradient)
         if live.intersection(node.inputs) and graph.types[node.outputs[0]].dtype.is_floating_point:
             live.add(node.outputs[0])
             nodes.append(node)

@@ -5,7 +5,6 @@ between the kernel, this form and one of its own.
 """
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
@@ -15,9 +14,9 @@ import torch
 
 from ortlab._engine.lower.rules.convolution import Window, bias_gradient, input_gradient, weight_gradient
 from ortlab._engine.lower.rules.indexing import index_add
-from ortlab._ir.builder import Builder, Term
+from ortlab._ir.builder import Term
 from ortlab._ir.dims import Shape, numel, replaced, tidy
-from ortlab._ir.graph import MICROSOFT, Graph, Node
+from ortlab._ir.graph import MICROSOFT, Node
 
 from .rewriting import Rewriter
 
@@ -27,29 +26,14 @@ _LARGEST_LOOKUP = 1 << 17  # elements that count; a scatter holds its table twic
 _SHORTEST_ROW = 8  # elements, below which a place for each row takes more memory than the table
 
 
-def is_training_only(node: Node) -> bool:
-    return re.search(r"Grad(_\d+)?$", node.op) is not None
-
-
 def write_out_kernels(rewriter: Rewriter) -> None:
-    while any(map(is_training_only, rewriter.g.graph.nodes)):  # one may be written with another
+    while any(node.op in WRITTEN_OUT for node in rewriter.g.graph.nodes):  # one may be written with another
         rewriter.apply(_write_out)
 
 
-def written_out_copy(g: Builder) -> Graph:
-    """The graph as it is now, in a form that any runtime loads."""
-    original = g.graph
-    copy = g.graph = original.snapshot()
-    write_out_kernels(Rewriter(g))
-    g.graph = original
-    return copy
-
-
 def _write_out(r: Rewriter, node: Node, inputs: list[Any]) -> Any:
-    if not is_training_only(node):
-        return None
     r.g.place = replace(node.place, stands_for=node.place.stands_for or node.op)
-    return WRITTEN_OUT[node.op](node, *inputs)
+    return WRITTEN_OUT[node.op](node, *inputs) if node.op in WRITTEN_OUT else None
 
 
 def centre(x: Term) -> Term:

@@ -60,13 +60,9 @@ class _Importer:
 
     def __init__(self, g: Builder, shown: Graph, copies: dict[str, str]) -> None:
         self.g = g
-        self.copies = copies
         self.forward = {node.name: node for node in shown.nodes}
         self.first_user = {name: node for node in reversed(shown.nodes) for name in node.inputs}
-        self.terms: dict[str, Term] = {}
-
-    def term(self, name: str) -> Term:
-        return self.terms.get(name) or self.g.term(self.copies.get(name, name))
+        self.terms = {copy: g.term(name) for copy, name in copies.items()}  # by the builder's names
 
     def run(self, built: onnx.GraphProto, result: str, seed: Term) -> dict[str, Term]:
         g = self.g
@@ -83,7 +79,7 @@ class _Importer:
         summed = re.fullmatch(r"AccumulateGrad_(.*)_grad", proto.name)
         source = self.first_user[summed[1]] if summed else self.forward[proto.name.partition("_Grad/")[0]]
         self.g.place = Place(source.place.call, backward=True, counterpart=source.outputs[0])
-        inputs = [self.term(name) if name else None for name in proto.input]
+        inputs = [self.terms.get(name) or self.g.term(name) if name else None for name in proto.input]
         for name, term in zip(proto.output, self.convert(proto, source, inputs), strict=False):
             expected = self.differentiated(name)
             if expected and term and surely_differ(term.shape, expected.shape):
@@ -99,8 +95,7 @@ class _Importer:
         g, op = self.g, proto.op_type
         attributes = {each.name: _attribute(each) for each in proto.attribute}
         if op == "ATen":
-            assert source.gradient is not None
-            return [rule(inputs[0]) for rule in source.gradient.rules]
+            return [rule(inputs[0]) for _, rule in source.gradient or ()]
         if op == "Constant":
             return [g.constant(numpy_helper.to_array(attributes["value"]), TORCH_TYPES[attributes["value"].data_type])]
         if op == "ReluGrad":  # ORT may read the input, where PyTorch and the next layer keep only the result

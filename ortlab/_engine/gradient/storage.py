@@ -17,16 +17,14 @@ from .rewriting import Rewriter
 _SAME_VALUES = RESHAPES | {"Transpose", "Slice", "Expand"}
 
 
-def narrow_outputs(g: Builder, graph: Graph, dtypes: Sequence[torch.dtype | None]) -> None:
-    """Gives each output of the graph its dtype in PyTorch, if that is given and half."""
-    own = g.graph
-    g.graph = graph
-    producers = graph.producers()
-    for at, (name, dtype) in enumerate(zip(graph.outputs, dtypes, strict=False)):
+def narrow_outputs(g: Builder, dtypes: Sequence[torch.dtype | None]) -> None:
+    """Gives each output its dtype in PyTorch, if that is given and half, and drops the nodes that none needs."""
+    producers = g.graph.producers()
+    for at, (name, dtype) in enumerate(zip(g.graph.outputs, dtypes, strict=False)):
         if dtype in HALF:
             g.place = producers[name].place if name in producers else g.place  # the seed itself may be a gradient
-            graph.outputs[at] = g.term(name).cast(dtype).name
-    g.graph = own
+            g.graph.outputs[at] = g.term(name).cast(dtype).name
+    g.graph.prune()
 
 
 def move_conversions(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
@@ -99,7 +97,8 @@ def stashed_in_half(graph: Graph, fragment: Fragment, slots: Sequence[str]) -> d
                 read_as[root[name]].update([COMPUTE] if made_as.get(root[name]) == COMPUTE else [])
 
     half = {name: dtypes.pop() for name, dtypes in read_as.items() if len(dtypes) == 1 and dtypes <= HALF}
-    half |= {root[slots[index]]: fragment.metas[index].dtype for index in rounding_of(fragment).exact}
+    _, exact = rounding_of(fragment)
+    half |= {root[slots[index]]: fragment.metas[index].dtype for index in exact}
     half |= {node.outputs[0]: graph.types[node.inputs[0]].dtype for node in forward if graph.is_widening(node)}
     for name in graph.outputs:
         if graph.types[name].dtype == COMPUTE and made_as.get(root[name]) == COMPUTE:

@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._ir.fragment import Call, Fragment, Slot
 
 _ARITHMETIC: dict[str, Callable[..., float]] = {
@@ -28,7 +27,7 @@ _TOLERANCE = 2e-8  # which allows for constants that are written with eight digi
 def _is_arithmetic(call: Call, fragment: Fragment) -> bool:
     are_plain = all(isinstance(each, Slot | int | float) for each in call.args)
     is_alike = all(fragment.metas[slot.index] == call.meta for slot in call.slots)
-    return operator_name(call.target) in _ARITHMETIC and are_plain and is_alike
+    return call.name in _ARITHMETIC and are_plain and is_alike
 
 
 def _operands_behind(fragment: Fragment, index: int) -> Iterator[int]:
@@ -49,7 +48,7 @@ def _values_at(x: float, operand: int, calls: dict[int, Call]) -> dict[int, floa
         if all(slot.index in values for slot in call.slots):
             arguments = [values[each.index] if isinstance(each, Slot) else each for each in call.args]
             try:
-                values[index] = _ARITHMETIC[operator_name(call.target)](*arguments)
+                values[index] = _ARITHMETIC[call.name](*arguments)
             except (ArithmeticError, ValueError):  # which no part of a GELU raises
                 continue
     return values
@@ -59,9 +58,9 @@ def written_gelus(fragment: Fragment) -> dict[int, tuple[int, str]]:
     """For each slot that holds a GELU, the slot of its operand and its `approximate`. Values show it, not spelling."""
     found, numbered = {}, list(enumerate(fragment.calls, len(fragment.inputs)))
     for at, (index, heart) in enumerate(numbered):
-        if operator_name(heart.target) not in _GELUS:
+        if heart.name not in _GELUS:
             continue
-        approximate, gelu = _GELUS[operator_name(heart.target)]
+        approximate, gelu = _GELUS[heart.name]
         around = numbered[max(at - _MOST_CALLS, 0) : at + _MOST_CALLS]
         calls = {slot: call for slot, call in around if _is_arithmetic(call, fragment)}
         for operand in _operands_behind(fragment, index):

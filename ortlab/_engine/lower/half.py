@@ -6,13 +6,12 @@ forward, in the stash and when it is rebuilt. Only a rounding that would sit wit
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ortlab._base.nested import substitute
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, VIEWS, Call, Fragment, Meta, Slot
 from ortlab._ir.precision import HALF, computed_in
@@ -29,42 +28,33 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _SUMS = {"add", "sub", "rsub"}  # PyTorch converts both operands to the result's dtype first
 
 
-class Rounding(NamedTuple):
-    """The half slots of a fragment. Those in neither set hold more digits than their dtype."""
-
-    rounded: set[int]
-    exact: set[int]  # inputs, and what only moves values that are rounded already
-
-
-def rounding_of(fragment: Fragment, rounds_factors: bool = False) -> Rounding:
-    """Decides which results of a fragment are rounded to their half dtype."""
+def rounding_of(fragment: Fragment, rounds_factors: bool = False) -> tuple[set[int], set[int]]:
+    """The half slots that are rounded, and those that are exact: inputs, and what only moves rounded values."""
     count, metas = len(fragment.inputs), fragment.metas
     numbered = list(enumerate(fragment.calls, count))
     readers: dict[int, list[str]] = defaultdict(list, {len(metas) - 1: ["the caller"]})  # behind any views
     for index, call in reversed(numbered):
-        name = operator_name(call.target)
         for slot in call.slots:
-            readers[slot.index] += readers[index] if name in VIEWS else [name]
+            readers[slot.index] += readers[index] if call.name in VIEWS else [call.name]
 
     rounded = set()
     exact = {index for index in range(count) if metas[index].dtype in HALF}
     given = set(range(count))  # inputs and their views
     for index, call in numbered:
-        name = operator_name(call.target)
         floats = [slot.index for slot in call.slots if metas[slot.index].dtype.is_floating_point]
-        if name in VIEWS and call.slots[0].index in given:
+        if call.name in VIEWS and call.slots[0].index in given:
             given.add(index)
         if call.meta.dtype not in HALF:
             continue
         source = call.slots[0].index if call.slots else None
-        if name in _KEEP_VALUES and source in floats and all(metas[each].dtype == call.meta.dtype for each in floats):
+        if call.name in _KEEP_VALUES and source in floats and is_all_half(call, metas):
             exact.update([index] if source in exact or source in rounded else [])
             continue
         is_factor = call.target is pure.autocast and source in given and _PRODUCTS.issuperset(readers[index])
-        is_addend = name in _PRODUCTS | {"dropout"} and readers[index] in (["add"], ["dropout"])
+        is_addend = call.name in _PRODUCTS | {"dropout"} and readers[index] in (["add"], ["dropout"])
         if not ((is_factor and not rounds_factors) or is_addend):
             rounded.add(index)
-    return Rounding(rounded, exact)
+    return rounded, exact
 
 
 def is_all_half(call: Call, metas: Sequence[Meta]) -> bool:
@@ -75,13 +65,12 @@ def is_all_half(call: Call, metas: Sequence[Meta]) -> bool:
 
 def operands_of(call: Call, terms: Any, metas: Sequence[Meta]) -> Sequence[Any]:
     """The arguments for the call's rule. `terms` and `metas` are indexed by slot."""
-    name = operator_name(call.target)
     args = call.args
     dtype = call.meta.dtype
     dtypes = {metas[slot.index].dtype for slot in call.slots}
     if halves := dtypes & HALF:
-        require(name != "nan_to_num", "its defaults depend on the dtype")
-    if halves and name in _COMPARISONS:
+        require(call.name != "nan_to_num", "its defaults depend on the dtype")
+    if halves and call.name in _COMPARISONS:
         require(len(dtypes) == 1, "it compares tensors of two dtypes, one of them half")
         (dtype,) = halves
 
@@ -91,7 +80,7 @@ def operands_of(call: Call, terms: Any, metas: Sequence[Meta]) -> Sequence[Any]:
         term = terms[operand.index]
         return term if metas[operand.index].dtype == dtype else term.cast(computed_in(dtype)).rounded(dtype)
 
-    if dtype in HALF and name in _COMPARISONS | _SUMS:
+    if dtype in HALF and call.name in _COMPARISONS | _SUMS:
         args = *substitute(args[:2], Slot | int | float, converted), *args[2:]
     return substitute(args, Slot, lambda slot: terms[slot.index])
 

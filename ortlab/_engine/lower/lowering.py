@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from ortlab._base.nested import leaves, substitute
-from ortlab._base.torch_internals.tracing import number_arguments, operator_name
+from ortlab._base.torch_internals.tracing import number_arguments
 from ortlab._ir.builder import Builder, Term
-from ortlab._ir.dims import Shape, surely_differ
+from ortlab._ir.dims import surely_differ
 from ortlab._ir.fragment import Call, Fragment, Meta, Slot
 from ortlab._ir.graph import Place, Type
 from ortlab._ir.precision import computed_in
@@ -18,33 +18,27 @@ from ortlab._ir.regime import GraphTarget, Regime
 
 from . import half, pure, rules  # noqa: F401  (`rules` fills the table)
 from .gelu_pattern import written_gelus
-from .table import RULES, IndexRange, Unsupported, overload, require, why_unlisted, wrong_dtype
+from .table import RANGES, RULES, IndexRange, Unsupported, overload, require, why_unlisted, wrong_dtype
 
 MAX_RANK = 8
 WOULD_WAIT = "to check its values for ORT would wait for the device"
-
-
-@dataclass
-class Lowered:
-    """A fragment's forward graph. Its outputs are the result, the new values of `updated`, and the runtime checks."""
-
-    builder: Builder
-    slots: list[str]  # the ONNX value of each slot, in the dtype that it is computed in, before any rounding
-    updated: list[int]  # inputs that the fragment overwrites, such as running statistics
 
 
 def lower_call(g: Builder, target: Any, args: Sequence[Any], result: Meta | Type) -> Term:
     """Applies one operator's rule, and checks that it gives the shape that PyTorch does."""
     g.result = Type(computed_in(result.dtype), result.shape)
     g.precision = result.dtype
-    term = RULES[target].lower(g, *args).cast(computed_in(result.dtype))
+    term = RULES[target](g, *args).cast(computed_in(result.dtype))
     if surely_differ(term.shape, result.shape):
         raise Unsupported(f"ONNX would give shape {list(term.shape)} for {list(result.shape)}")
     return term
 
 
-def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowered:
-    """Writes the forward graph of a fragment. `wanted` are the inputs that need a gradient."""
+def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> tuple[Builder, list[str]]:
+    """Writes the forward graph of a fragment, and names each slot's value in it, before any rounding.
+
+    `wanted` are the inputs that need a gradient. The outputs are the result, the updates and the runtime checks.
+    """
     g = Builder(regime)
     g.graph.calls = fragment.calls
     terms = []
@@ -52,7 +46,7 @@ def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowere
         g.place = Place(next(at for at, call in enumerate(fragment.calls) if Slot(index) in call.slots))
         terms.append(half.widened_input(g, f"input_{index}", meta))
     g.trainable.update(terms[index].name for index in wanted)
-    rounded = half.rounding_of(fragment, regime.provider.rounds_factors).rounded
+    rounded, _ = half.rounding_of(fragment, regime.provider.rounds_factors)
     gelus = written_gelus(fragment)
     slots = [term.name for term in terms]
     for index, call in enumerate(fragment.calls):
@@ -63,18 +57,18 @@ def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> Lowere
         else:
             term = lower_call(g, call.target, half.operands_of(call, terms, fragment.metas), call.meta)
         if half.is_all_half(call, fragment.metas):
-            g.half_calls[index] = operator_name(call.target), call.meta.dtype
+            g.half_calls[index] = call.name, call.meta.dtype
         slots.append(term.name)
         terms.append(term.rounded(call.meta.dtype) if len(terms) in rounded else term)
     # The result gets a node of its own, since it may be an input, a constant, or used by other nodes.
     g.graph.outputs = [terms[-1].apply("Identity").name, *g.updates.values(), *g.runtime_checks]
-    return Lowered(g, slots, [slots.index(name) for name in g.updates])
+    return g, slots
 
 
 def _holds_its_numbers(call: Call) -> bool:
     """PyTorch refuses to fill or bound a tensor with such a number. A factor or an addend it just rounds."""
     dtype = call.meta.dtype
-    if dtype == torch.bool or operator_name(call.target) in ("add", "sub", "rsub", "mul", "div"):
+    if dtype == torch.bool or call.name in ("add", "sub", "rsub", "mul", "div"):
         return True
     numbers = (
         leaves(call.args, int | float) if call.target is pure.overwritten else number_arguments(call.target, call.args)
@@ -89,7 +83,7 @@ def refusal(call: Call, metas: Sequence[Meta], provider: GraphTarget) -> str:
     inputs = {slot.index: metas[slot.index] for slot in call.slots}
     try:
         require(call.target in RULES, why_unlisted(call.target))
-        if refused := provider.refused_operators.get(operator_name(call.target)):
+        if refused := provider.refused_operators.get(call.name):
             return refused
         for meta in *inputs.values(), call.meta:
             allowed = provider.result_types if meta is call.meta else provider.input_types
@@ -102,7 +96,7 @@ def refusal(call: Call, metas: Sequence[Meta], provider: GraphTarget) -> str:
         g = Builder(Regime(provider))
         terms = {index: half.widened_input(g, f"input_{index}", meta) for index, meta in inputs.items()}
         lower_call(g, call.target, half.operands_of(call, terms, metas), call.meta)
-        is_checked = RULES[call.target].ranges or g.runtime_checks
+        is_checked = call.target in RANGES or g.runtime_checks
         require(not (is_checked and provider.is_asynchronous), WOULD_WAIT)
     except Unsupported as reason:
         return str(reason)
@@ -110,22 +104,12 @@ def refusal(call: Call, metas: Sequence[Meta], provider: GraphTarget) -> str:
 
 
 def index_ranges(target: Any, args: Sequence[Any]) -> Sequence[IndexRange]:
-    ranges = RULES[target].ranges
-    return ranges(*args) if ranges else ()
-
-
-@dataclass(frozen=True, slots=True)
-class _TypedSlot:
-    """A slot with its shape and dtype, which is all that the rules for index ranges read of a tensor."""
-
-    slot: int
-    shape: Shape
-    dtype: torch.dtype
+    return RANGES[target](*args) if target in RANGES else ()
 
 
 def index_checks(fragment: Fragment) -> Iterator[tuple[int, IndexRange]]:
     """Each range to check before the fragment runs, after the position of its call. `index.slot` is an input."""
-    slots = [_TypedSlot(at, meta.shape, meta.dtype) for at, meta in enumerate(fragment.metas)]
+    slots = [SimpleNamespace(slot=at, shape=meta.shape, dtype=meta.dtype) for at, meta in enumerate(fragment.metas)]
     for at, call in enumerate(fragment.calls):
         for each in index_ranges(call.target, substitute(call.args, Slot, lambda slot: slots[slot.index])):
             yield at, each

@@ -28,7 +28,7 @@ class MaskFormula:
     def __call__(self, parts: Sequence[Tensor]) -> Tensor:
         values = list(parts)
         for call in self.calls:
-            values.append(call.run(values))
+            values.append(call.run(values, {}))
         return values[-1]
 
     def for_queries(self, parts: Sequence[Tensor], rows: slice) -> Tensor:

@@ -36,15 +36,8 @@ class IndexRange:
     ignored: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
-    """How one operator is written in ONNX, and which indices must be checked before it runs."""
-
-    lower: Callable[..., Any]  # takes a Builder and every argument in the schema's order
-    ranges: Callable[..., Sequence[IndexRange]] | None = None  # takes the arguments, each tensor with a `.shape`
-
-
-RULES: dict[Any, Rule] = {}
+RULES: dict[Any, Callable[..., Any]] = {}  # each takes a Builder and every argument in the schema's order
+RANGES: dict[Any, Callable[..., Sequence[IndexRange]]] = {}  # each takes the arguments, a tensor having a `.shape`
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -57,8 +50,9 @@ def rule(*targets: Any, ranges: Callable[..., Sequence[IndexRange]] | None = Non
     """Registers a rule for ATen operators, named like "add.Tensor", or for functions of `pure`."""
 
     def register(lower: Function) -> Function:
-        for target in targets:
-            RULES[overload(target) if isinstance(target, str) else target] = Rule(lower, ranges)
+        keys = [overload(target) if isinstance(target, str) else target for target in targets]
+        RULES.update(dict.fromkeys(keys, lower))
+        RANGES.update(dict.fromkeys(keys, ranges) if ranges else {})
         return lower
 
     return register

@@ -12,7 +12,7 @@ from graphlib import TopologicalSorter
 import torch
 
 from ortlab._engine.gradient.joint import SEED, Joint
-from ortlab._ir.graph import RESHAPES, SIZES, Graph, Node, Place, Type, ancestors
+from ortlab._ir.graph import RESHAPES, SIZES, Graph, Node, Place, Type, ancestors, dependents
 from ortlab._ir.inference import ONNX_TYPES
 from ortlab._ir.precision import COMPUTE
 
@@ -41,10 +41,7 @@ class Dataflow:
         self.producer = {name: node for node in self.forward for name in node.outputs}
         self.position = {node: at for at, node in enumerate(self.forward)}
         self.inputs = [name for name in self.graph.inputs if name != SEED]
-        self.variable = set(self.inputs)  # all other forward values follow from sizes and constants
-        for node in self.forward:
-            if self.variable.intersection(node.inputs):
-                self.variable.update(node.outputs)
+        self.variable = dependents(self.forward, self.inputs)  # all other values follow from sizes and constants
         backward = [name for node in self.graph.nodes if node.place.backward for name in node.inputs]
         self._for_gradients = self.sources(backward + joint.gradients)
         self.narrowings = {name: self._narrowing(name, dtype) for name, dtype in joint.half.items()}

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.origins import Scope
 from ortlab._engine.partition.regions import Site
 
@@ -33,7 +32,7 @@ class Use:
         weights = frozenset(name for name, value in zip(flow.inputs, site.operands, strict=True) if value.resident)
         costs = Costs(flow.graph, site.fragment.bind(sizes))
         classes = {scope.path(name): kind for origin in set(site.origins) for name, kind in origin.modules}
-        operators = tuple(operator_name(call.target) for call in site.fragment.calls)
+        operators = tuple(call.name for call in site.fragment.calls)
         return cls((site, scope, flow), flow, sizes, costs, site.modules(scope), classes, operators, weights)
 
     def buffer(self, name: str) -> tuple[Hashable, int]:

@@ -15,7 +15,7 @@ from ortlab._engine.gradient.joint import SEED
 from ortlab._engine.lower.rules.indexing import take_rows
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Bindings, Dim, Shape, evaluate, is_static, numel
-from ortlab._ir.graph import LIVE_ROWS, RESHAPES, Graph, Node, Type
+from ortlab._ir.graph import LIVE_ROWS, RESHAPES, Graph, Node, Type, dependents
 from ortlab._ir.precision import COMPUTE
 
 _FEWEST_ROWS = 16
@@ -66,10 +66,7 @@ class _RowPlan:
         self.producers = graph.producers()
         self.sets: dict[str, LiveRows] = {}  # by the gradient that they are found in
         self.rows: dict[Node, tuple[LiveRows, RowUse]] = {}
-        self.seeded = {SEED}
-        for node in graph.nodes:
-            if self.seeded.intersection(node.inputs):
-                self.seeded.update(node.outputs)
+        self.seeded = dependents(graph.nodes, [SEED])
         totals = [self.graph.types[name].shape[0] for name in map(self._gradient_of_product, graph.nodes) if name]
         seed = graph.types[SEED].shape
         self.seed_rows = next((total for total in totals if tail_of(seed, total)), None)
@@ -222,31 +219,27 @@ def _shaped(part: Term, live: LiveRows, tail: Shape) -> Term:
     return part if part.shape == shape else part.g.op("Reshape", part, part.g.sizes([-1, *tail]), shape=shape)
 
 
-def skipping_rows(g: Builder, graph: Graph) -> Skipping | None:
-    """Rewrites a backward graph to skip rows, if it has a product that could. `g` builds the joint graph."""
+def skipping_rows(joint: Builder, graph: Graph) -> Skipping | None:
+    """Rewrites a backward graph to skip rows, if it has a product that could."""
     plan = _RowPlan(graph)
     if not any(node.op == "Gemm" for node in plan.rows):
         return None
-    joint = g.graph
-    g.graph = replace(graph, nodes=[], inputs=[])
+    g = joint.on(replace(graph, nodes=[], inputs=[]))
     is_given_rows = graph.provider.is_asynchronous
-    try:
-        writer = _Writer(g, plan)
-        for live in plan.sets.values() if is_given_rows else ():
-            indices = g.input("live_rows", torch.int64, (live.count,))
-            writer.places[live] = indices, g.input("live_places", torch.int64, (live.total,))
-        g.graph.inputs += graph.inputs
-        writer.write()
-        gradients = [writer.all_rows(name).before_reshapes()[0] for name in graph.outputs]
-        counts = []
-        for kept, _ in () if is_given_rows else writer.places.values():
-            g.place = g.graph.producers()[kept.name].place
-            counts.append(kept.apply("Shape", shape=(1,)))
-        g.graph.outputs = [each.name for each in (*gradients, *counts)]
-        g.graph.prune()
-        return Skipping(g.graph, tuple(writer.places), plan.seed_rows, plan.shows_in_seed)
-    finally:
-        g.graph = joint
+    writer = _Writer(g, plan)
+    for live in plan.sets.values() if is_given_rows else ():
+        indices = g.input("live_rows", torch.int64, (live.count,))
+        writer.places[live] = indices, g.input("live_places", torch.int64, (live.total,))
+    g.graph.inputs += graph.inputs
+    writer.write()
+    gradients = [writer.all_rows(name).before_reshapes()[0] for name in graph.outputs]
+    counts = []
+    for kept, _ in () if is_given_rows else writer.places.values():
+        g.place = g.graph.producers()[kept.name].place
+        counts.append(kept.apply("Shape", shape=(1,)))
+    g.graph.outputs = [each.name for each in (*gradients, *counts)]
+    g.graph.prune()
+    return Skipping(g.graph, tuple(writer.places), plan.seed_rows, plan.shows_in_seed)
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from ortlab._base.nested import substitute
 from ortlab._engine.agreement import Judge, distance, size_of, sketch
 from ortlab._engine.providers.base import Provider
-from ortlab._ir.dims import Bindings, evaluate
+from ortlab._ir.dims import Bindings
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.precision import COMPUTE, FLOATS, HALF
 
@@ -242,7 +242,7 @@ def _in_segments(fragment: Fragment, provider: Provider, inputs: Sequence[Tensor
     def run(start: int, end: int, values: dict[int, Tensor]) -> dict[int, Tensor]:
         values = dict(values)
         for at, call in enumerate(calls[start:end], start):
-            values[count + at] = call.run(values, lambda size: evaluate(size, bindings))
+            values[count + at] = call.run(values, bindings)
             if values[count + at].nbytes > _LARGE:
                 provider.trim_heap()
             values = {slot: value for slot, value in values.items() if last_use.get(slot, at) > at}

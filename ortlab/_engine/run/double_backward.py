@@ -11,9 +11,8 @@ from dataclasses import dataclass
 import torch
 
 from ortlab._base.nested import leaves
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.recompute.stash import Dataflow
-from ortlab._ir.dims import Bindings, evaluate
+from ortlab._ir.dims import Bindings
 from ortlab._ir.fragment import VIEWS, Call, Fragment, Slot
 
 from .saved_tensors import BILINEAR, MOVE_ROWS, SAVE_NOTHING, SAVE_RESULT
@@ -31,7 +30,7 @@ class Replay:
 
 def _tolerates(call: Call, unknown: set[int], result_is_stashed: bool, differentiable: set[int]) -> bool:
     """Whether the call's gradient is right although some of its operands hold zeros in place of their values."""
-    name = operator_name(call.target)
+    name = call.name
     if name in VIEWS or name in SAVE_NOTHING or (name in SAVE_RESULT and result_is_stashed):
         return True
     if name in MOVE_ROWS:
@@ -55,7 +54,7 @@ def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], reside
     from_stash |= copied
     for slot, call in enumerate(fragment.calls, count):
         root = flow.stored(flow.root(flow.joint.slots[slot]))
-        if root in stash and root not in flow.inputs and operator_name(call.target) not in VIEWS:
+        if root in stash and root not in flow.inputs and call.name not in VIEWS:
             from_stash[slot] = stash.index(root)
 
     def reaches_stash(dropped: set[int]) -> bool | None:
@@ -79,7 +78,7 @@ def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], reside
             dropped.add(slot)
     linked = [slot for slot in sorted(dropped) if slot in flow.joint.receivers and reaches_stash({slot})]
     linked += copied
-    if any(operator_name(call.target) == "cross_entropy_loss" for call in fragment.calls):  # small logits are copied
+    if any(call.name == "cross_entropy_loss" for call in fragment.calls):  # small logits are copied
         linked += [slot for slot in flow.joint.receivers if flow.inputs[slot] in flow.pinned]
     weights = [slot for slot in range(count) if slot not in from_stash and resident[slot]]
     return Replay(from_stash, tuple(slot for slot in absent if slot not in dropped), tuple(weights), tuple(linked))
@@ -88,7 +87,7 @@ def plan_replay(fragment: Fragment, flow: Dataflow, stash: Sequence[str], reside
 def run_replay(
     fragment: Fragment, inputs: Sequence[torch.Tensor], known: dict[int, torch.Tensor], bindings: Bindings
 ) -> torch.Tensor:
-    for slot, result in enumerate(fragment.steps(inputs, lambda size: evaluate(size, bindings)), len(inputs)):
+    for slot, result in enumerate(fragment.steps(inputs, bindings), len(inputs)):
         if slot in known:
             result.data.copy_(known[slot].detach().view(result.shape))  # also changes what the operator saved
     return result

@@ -13,7 +13,7 @@ from ortlab._base.torch_internals.checkpoints import noting_saves
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.op_log import Detail, Meter, OpLog, Saved, buffers_of, saved_in
-from ortlab._ir.dims import Bindings, evaluate
+from ortlab._ir.dims import Bindings
 from ortlab._ir.fragment import Fragment, Slot, tensor_info
 
 _MOST_KNOWN = 4096
@@ -49,7 +49,7 @@ class EagerRunner:
         if known := self._find(key, call_log):
             return fragment.run(inputs, bindings), known
         logs = []
-        steps = fragment.steps(inputs, lambda size: evaluate(size, bindings))
+        steps = fragment.steps(inputs, bindings)
         with torch.autocast(fragment.device.type, enabled=False):  # its conversions are among the calls already
             for _ in fragment.calls:
                 result, log = _run_logged(steps.__next__, call_log)

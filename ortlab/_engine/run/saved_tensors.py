@@ -14,26 +14,16 @@ from ortlab._base.nested import leaves
 from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals.autograd import memory_of, running_pass
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine import providers
 from ortlab._engine.recompute.stash import Dataflow, Halves
-from ortlab._ir.fragment import (
-    PLAIN_CONVOLUTIONS,
-    PLAIN_PRODUCTS,
-    PRODUCTS_AFTER_ADDEND,
-    RESHAPING,
-    VIEWS,
-    Call,
-    Fragment,
-    Slot,
-)
+from ortlab._ir.fragment import PRODUCTS_AFTER_ADDEND, RESHAPING, VIEWS, Call, Fragment, Slot
 
 SAVE_NOTHING = {
     *("add", "sub", "rsub", "neg", "sum", "mean", "cat", "stack"),
     *("clone", "contiguous", "to", "autocast", "pad", "repeat"),
 }
 SAVE_RESULT = {"relu", "tanh", "sigmoid", "exp", "softmax", "log_softmax", "sqrt", "rsqrt", "reciprocal"}
-BILINEAR = PLAIN_PRODUCTS | PLAIN_CONVOLUTIONS | {"mul", "dropout"}
+BILINEAR = {"linear", "matmul", "mm", "bmm", "conv1d", "conv2d", "conv3d", "mul", "dropout"}  # in their first two
 MOVE_ROWS = {"pack_rows", "unpack_rows"}  # they save their indices
 # Of these, only indices, labels and masks are saved.
 _SAVE_NO_FLOATS = {
@@ -59,12 +49,12 @@ _CHANGED = (
 
 def saves_result(fragment: Fragment) -> bool:
     """Whether PyTorch's backward needs the fragment's result. A last permute only restores its strides."""
-    names = [operator_name(call.target) for call in fragment.calls]
+    names = [call.name for call in fragment.calls]
     return names[-2 if names[-1] == "permute" else -1].lstrip("_") in SAVE_RESULT
 
 
 def _saved_operands(call: Call, fragment: Fragment, differentiable: Collection[int]) -> list[Slot]:
-    name = operator_name(call.target).lstrip("_")
+    name = call.name.lstrip("_")
     if name in VIEWS | SAVE_NOTHING | SAVE_RESULT:
         return []
     if name in _SAVE_NO_FLOATS:
@@ -89,12 +79,11 @@ def _saved_inputs(fragment: Fragment, differentiable: Collection[int]) -> set[tu
     base = {index: index for index in range(count)}
     strided: set[int] = set()
     for at, call in enumerate(fragment.calls):
-        name = operator_name(call.target)
-        if name in VIEWS and (source := call.slots[0].index) in base:
+        if call.name in VIEWS and (source := call.slots[0].index) in base:
             # A reshape may copy a strided view, and a product one of more than two axes.
-            if source not in strided if name in RESHAPING else len(call.meta.shape) <= 2:
+            if source not in strided if call.name in RESHAPING else len(call.meta.shape) <= 2:
                 base[count + at] = base[source]
-            if name not in RESHAPING:
+            if call.name not in RESHAPING:
                 strided.add(count + at)
         elif count + at in differentiable:
             operands = _saved_operands(call, fragment, differentiable)
@@ -143,7 +132,7 @@ class InputGuard:
         }
         exposed = repeated | {flow.inputs[slot] for _, slot in reads - saved}
         shared = {*needed, *(slot for _, slot in saved)}
-        moves = (call for call in fragment.calls if operator_name(call.target) in MOVE_ROWS)
+        moves = (call for call in fragment.calls if call.name in MOVE_ROWS)
         rows = {slot.index for call in moves for slot in call.slots[1:]}  # no code of the user's sees these indices
         self._read_by_ort = len(halves.backward.inputs) - 1  # the rest of the stash is there only for a replay
         self._places = [

@@ -11,7 +11,7 @@ from cachetools import FIFOCache, LRUCache
 
 from ortlab._base.errors import report_own_fault
 from ortlab._engine.fallback import Cause, Fallback
-from ortlab._engine.gradient.joint import derive
+from ortlab._engine.gradient.joint import Joint
 from ortlab._engine.lower.lowering import index_checks
 from ortlab._engine.providers.base import Provider
 from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
@@ -80,7 +80,7 @@ class Variant:
         self.resident = resident
         self.wanted = wanted
         self._source = source
-        self.joint = derive(fragment, wanted, source, regime)
+        self.joint = Joint(fragment, wanted, source, regime)
         self.flow = Dataflow(self.joint)
         replay = plan_replay(fragment, self.flow, list(map(self.flow.stored, self.flow.walk(NOTHING)[0])), resident)
         self.flow.pinned = [self.flow.inputs[at] for at in replay.kept]

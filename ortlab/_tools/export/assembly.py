@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import modules
-from ortlab._base.torch_internals.tracing import operator_name
-from ortlab._engine.gradient.joint import SEED, derive
+from ortlab._engine.gradient.joint import SEED, Joint
 from ortlab._engine.lower.lowering import index_checks
 from ortlab._engine.lower.table import Unsupported
 from ortlab._engine.origins import Origin
@@ -28,7 +27,7 @@ from ortlab._engine.recompute.stash import Dataflow, Halves
 from ortlab._engine.recompute.uses import NOTHING, Use
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings
-from ortlab._ir.graph import RESHAPES, Graph, ancestors
+from ortlab._ir.graph import RESHAPES, Graph, ancestors, dependents
 from ortlab._ir.precision import INPUT_TYPES, computed_in, dtype_name
 from ortlab._ir.regime import Regime
 
@@ -222,7 +221,7 @@ class Passes:
             wanted = tuple(at for at, value in enumerate(site.operands) if value in with_gradient)
             if (key := (site.fragment.key, wanted)) not in derived:
                 try:
-                    derived[key] = Dataflow(derive(site.fragment, wanted, "torch", self.regime))
+                    derived[key] = Dataflow(Joint(site.fragment, wanted, "torch", self.regime))
                 except Unsupported as reason:
                     raise self._traced.refusal("a region", site.origins[-1], reason) from None
             flows[site] = derived[key]
@@ -279,7 +278,7 @@ class Passes:
             terms[value] = made[name].reshape(*value.shape)
         for name in region.halves.forward.outputs[len(changed) : len(region.flow.joint.forward_outputs)]:
             at = region.flow.producer[name].place.call if name in region.flow.producer else -1
-            zero = _assert_finite(g, made[name], operator_name(site.fragment.calls[at].target), region.sources[at])
+            zero = _assert_finite(g, made[name], site.fragment.calls[at].name, region.sources[at])
             terms[site.result] = g.after(zero, terms[site.result])
         region.stash = {name: made[name] for name in region.halves.stash}
 
@@ -320,13 +319,9 @@ def _sources_of_repeated_work(backward: Graph) -> list[str]:
     These values are made to wait for the gradient. Otherwise a runtime's optimizer would merge each repeated node with
     its original, or run it early, and so keep what recompute is there to drop.
     """
-    after_gradient = {SEED}
-    repeated: list[str] = []
-    for node in backward.nodes:
-        if after_gradient.intersection(node.inputs):
-            after_gradient.update(node.outputs)
-        elif node.op not in RESHAPES:
-            repeated += node.outputs
+    after_gradient = dependents(backward.nodes, [SEED])
+    work = (node for node in backward.nodes if node.op not in RESHAPES)
+    repeated = [name for node in work for name in node.outputs if name not in after_gradient]
     return list(dict.fromkeys(name for node in ancestors(backward.nodes, repeated) for name in node.inputs))
 
 

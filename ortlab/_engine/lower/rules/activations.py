@@ -1,5 +1,6 @@
 """Activation functions, with PyTorch's gradients at their kinks and in their tails."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,15 +55,10 @@ def prelu(g: Builder, x: Term, slope: Term) -> Term:
     return g.where(x > 0, x, x * slope)
 
 
-@rule("hardtanh")
-def hardtanh(g: Builder, x: Term, low: Any, high: Any) -> Term:
+@rule("hardtanh", "relu6")
+def hardtanh(g: Builder, x: Term, low: Any = 0, high: Any = 6) -> Term:
     require_floats(x.dtype)
     return clip(x, low, high).with_gradient((x, lambda dy: g.where((x <= low) | (x >= high), 0, dy)))
-
-
-@rule("relu6")
-def relu6(g: Builder, x: Term) -> Term:
-    return hardtanh(g, x, 0, 6)
 
 
 @rule("hardsigmoid")
@@ -91,9 +87,7 @@ def elu(g: Builder, x: Term, alpha: float, scale: float, input_scale: float) -> 
     )
 
 
-@rule("selu")
-def selu(g: Builder, x: Term) -> Term:
-    return elu(g, x, 1.6732632423543772, 1.0507009873554805, 1)
+rule("selu")(partial(elu, alpha=1.6732632423543772, scale=1.0507009873554805, input_scale=1))
 
 
 @rule("celu")
@@ -130,21 +124,14 @@ def glu(g: Builder, x: Term, dim: int) -> Term:
     return x.narrow(axis, 0, half) * x.narrow(axis, half, half).apply("Sigmoid")
 
 
-def along_last_axis(op: str, x: Term, dim: int) -> Term:
+def _softmax(op: str, g: Builder, x: Term, dim: int, *_: Any) -> Term:
     """The gradient kernels of Softmax and LogSoftmax are only quick along the last axis."""
-    if x.rank == 0:
-        return along_last_axis(op, x.reshape(1), 0).reshape()
-    return x.swap(dim, -1).apply(op, axis=-1).swap(dim, -1)
+    rows = x.cast(torch.float32).reshape(*x.shape or (1,))
+    return rows.swap(dim, -1).apply(op, axis=-1).swap(dim, -1).reshape(*x.shape)
 
 
-@rule("softmax.int", "_softmax")
-def softmax(g: Builder, x: Term, dim: int, _: Any) -> Term:
-    return along_last_axis("Softmax", x.cast(torch.float32), dim)
-
-
-@rule("log_softmax.int", "_log_softmax")
-def log_softmax(g: Builder, x: Term, dim: int, _: Any) -> Term:
-    return along_last_axis("LogSoftmax", x.cast(torch.float32), dim)
+rule("softmax.int", "_softmax")(partial(_softmax, "Softmax"))
+rule("log_softmax.int", "_log_softmax")(partial(_softmax, "LogSoftmax"))
 
 
 @rule(pure.dropout)

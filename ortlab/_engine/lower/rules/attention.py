@@ -57,7 +57,7 @@ def _combined(formula: pure.MaskFormula, parts: Sequence[Term]) -> Term:
     for call in formula.calls:
         g.result = Type(call.meta.dtype, broadcast(*(terms[slot.index].shape for slot in call.slots)))
         arguments = substitute(call.args, Slot, lambda slot: terms[slot.index])
-        terms.append(RULES[call.target].lower(g, *arguments).cast(call.meta.dtype))
+        terms.append(RULES[call.target](g, *arguments).cast(call.meta.dtype))
     g.result = result
     return terms[-1]
 

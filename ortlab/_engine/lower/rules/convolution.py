@@ -1,7 +1,6 @@
 """Convolutions, and their gradients written as forward convolutions."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,12 +43,8 @@ class Window:
         return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, self.dilations, strict=True)]
 
 
-def convolve(x: Term, weight: Term, bias: Term | None, window: Window, sizes: Shape | None = None) -> Term:
-    if sizes is None:
-        parts = zip(
-            x.shape[2:], window.before, window.after, window.spans(weight.shape[2:]), window.strides, strict=True
-        )
-        sizes = tuple((size + before + after - span) // stride + 1 for size, before, after, span, stride in parts)
+def convolve(x: Term, weight: Term, bias: Term | None, window: Window, sizes: Shape) -> Term:
+    """`sizes` are those of the result, after its batch and its channels."""
     inputs = [x, weight, *([bias] if bias else [])]
     return x.g.op("Conv", *inputs, shape=(x.shape[0], weight.shape[0], *sizes), **window.attributes())
 
@@ -119,22 +114,14 @@ def with_batch_axis(x: Term, rank: int) -> tuple[Term, Shape]:
 
 @rule("conv1d", "conv2d", "conv3d", "conv1d.padding", "conv2d.padding", "conv3d.padding")
 def convolution(
-    g: Builder,
-    x: Term,
-    weight: Term,
-    bias: Any,
-    strides: Any,
-    padding: Sequence[int] | str,
-    dilations: Any,
-    groups: int,
+    g: Builder, x: Term, weight: Term, bias: Any, strides: Any, padding: Any, dilations: Any, groups: int
 ) -> Term:
     x, shape = with_batch_axis(x, weight.rank - 2)
     require(is_static(weight.shape[2:]), "the size of its kernel changes between calls")
     window = Window.of(x.rank - 2, strides, [0] if isinstance(padding, str) else padding, dilations, groups)
     if padding == "same":
         spans = window.spans(weight.shape[2:])
-        before, after = [(span - 1) // 2 for span in spans], [span // 2 for span in spans]
-        window = Window(window.strides, before, after, window.dilations, groups)
+        window = replace(window, before=[(span - 1) // 2 for span in spans], after=[span // 2 for span in spans])
     return convolve(x, weight, bias, window, shape[2:]).reshape(*g.result.shape)
 
 

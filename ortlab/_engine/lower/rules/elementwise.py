@@ -28,21 +28,14 @@ def _operands(g: Builder, *values: Any) -> list[Term]:
     return [g.lift(value, g.result.dtype) for value in values]
 
 
-@rule("add.Tensor", "add.Scalar")
-def add(g: Builder, x: Any, y: Any, alpha: Any) -> Term:
+def _sum(op: str, g: Builder, x: Any, y: Any, alpha: Any) -> Term:
     a, b = _operands(g, x, y)
-    return a + (b if alpha == 1 else b * alpha)
+    return g.op(op, a, b if alpha == 1 else b * alpha)
 
 
-@rule("sub.Tensor", "sub.Scalar")
-def sub(g: Builder, x: Any, y: Any, alpha: Any) -> Term:
-    a, b = _operands(g, x, y)
-    return a - (b if alpha == 1 else b * alpha)
-
-
-@rule("rsub.Scalar", "rsub.Tensor")
-def rsub(g: Builder, x: Any, y: Any, alpha: Any) -> Term:
-    return sub(g, y, x, alpha)
+rule("add.Tensor", "add.Scalar")(partial(_sum, "Add"))
+rule("sub.Tensor", "sub.Scalar")(partial(_sum, "Sub"))
+rule("rsub.Tensor", "rsub.Scalar")(lambda g, x, y, alpha: _sum("Sub", g, y, x, alpha))
 
 
 @rule("mul.Tensor", "mul.Scalar")
@@ -65,13 +58,9 @@ def div(g: Builder, x: Any, y: Any) -> Term:
     return divide(*_operands(g, x, y))
 
 
-def _integer_divisor(g: Builder, y: Any) -> None:
-    require(g.result.dtype == torch.int64 and isinstance(y, int) and y > 0, "ORT can crash in this kind of division")
-
-
 @rule("remainder.Scalar")
 def remainder(g: Builder, x: Term, y: Any) -> Term:
-    _integer_divisor(g, y)
+    require(g.result.dtype == torch.int64 and isinstance(y, int) and y > 0, "ORT can crash in this kind of division")
     return g.op("Mod", *_operands(g, x, y))
 
 
@@ -86,8 +75,8 @@ def div_with_mode(g: Builder, x: Term, y: Any, mode: str | None) -> Term:
     return floor_divide(g, x, y) if mode else div(g, x, y)
 
 
-@rule("pow.Tensor_Scalar")
-def power(g: Builder, x: Term, exponent: Any) -> Term:
+@rule("pow.Tensor_Scalar", "square")
+def power(g: Builder, x: Term, exponent: Any = 2) -> Term:
     (x,) = _operands(g, x)
     require(isinstance(exponent, int | float) and exponent != 0, "ORT's gradient for this exponent can be NaN")
     if exponent == 1:
@@ -109,11 +98,6 @@ def exponential(g: Builder, base: Any, x: Term) -> Term:
     )
     y = g.op("Pow", g.lift(base, COMPUTE), x.cast(COMPUTE))
     return y.with_gradient((x, lambda dy: dy * (y * math.log(base))))
-
-
-@rule("square")
-def square(g: Builder, x: Term) -> Term:
-    return power(g, x, 2)
 
 
 @rule("sqrt")
@@ -175,8 +159,7 @@ def where(g: Builder, condition: Term, chosen: Any, other: Any) -> Term:
 
 @rule("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(g: Builder, x: Term, mask: Term, value: Any) -> Term:
-    overflows = isinstance(value, float) and math.isfinite(value) and abs(value) > torch.finfo(COMPUTE).max
-    require(not overflows and (x.dtype == COMPUTE or not isinstance(value, float)), "its value does not fit the dtype")
+    require(x.dtype == COMPUTE or not isinstance(value, float), "its value does not fit the dtype")
     return where(g, mask, value, x)
 
 
@@ -188,8 +171,8 @@ def _gradient_passes_at_bound() -> bool:
         return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
 
 
-@rule("clamp")
-def clamp(g: Builder, x: Term, low: Any, high: Any) -> Term:
+@rule("clamp", "clamp_min")
+def clamp(g: Builder, x: Term, low: Any, high: Any = None) -> Term:
     (x,) = _operands(g, x)
     bounds = [bound for bound in (low, high) if bound is not None]
     if not any(isinstance(bound, sympy.Expr) for bound in bounds):
@@ -201,11 +184,6 @@ def clamp(g: Builder, x: Term, low: Any, high: Any) -> Term:
         return g.where(reduce(operator.and_, (below(g.lift(a, COMPUTE), g.lift(b, COMPUTE)) for a, b in pairs)), dy, 0)
 
     return clip(x, low, high).with_gradient((x, gradient))
-
-
-@rule("clamp_min")
-def clamp_min(g: Builder, x: Term, low: Any) -> Term:
-    return clamp(g, x, low, None)
 
 
 @rule("clamp_max")
@@ -295,19 +273,13 @@ def threshold(g: Builder, x: Term, limit: Any, value: Any) -> Term:
     return g.where(x <= limit, value, x)
 
 
-def _scaled(g: Builder, x: Term, factor: Any) -> Term:
+def _add_scaled(combine: Callable[..., Term], g: Builder, x: Term, a: Term, b: Term, factor: Any) -> Term:
     """PyTorch applies the factor first, and the order shows in the last digit."""
-    return x if factor == 1 else mul(g, x, factor)
+    return _sum("Add", g, x, combine(g, a if factor == 1 else mul(g, a, factor), b), 1)
 
 
-@rule("addcmul")
-def addcmul(g: Builder, x: Term, a: Term, b: Term, factor: Any) -> Term:
-    return add(g, x, mul(g, _scaled(g, a, factor), b), 1)
-
-
-@rule("addcdiv")
-def addcdiv(g: Builder, x: Term, a: Term, b: Term, factor: Any) -> Term:
-    return add(g, x, div(g, _scaled(g, a, factor), b), 1)
+rule("addcmul")(partial(_add_scaled, mul))
+rule("addcdiv")(partial(_add_scaled, div))
 
 
 @rule("lerp.Scalar", "lerp.Tensor")

@@ -4,6 +4,7 @@ A scatter writes into a copy, and brings its own gradient, since ORT's is wrong 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,11 +118,12 @@ def select_scatter(g: Builder, x: Term, part: Term, dim: int, index: Dim) -> Ter
     return _placed(x, part.reshape(*replaced(x.shape, axis, 1)), axis, from_start(index, x.shape[axis]), 1)
 
 
-def _scattered(x: Term, dim: int, index: Term, values: Term, reduction: str) -> Term:
+@rule("scatter.src", "scatter.value", ranges=along)
+def scatter(g: Builder, x: Term, dim: int, index: Term, values: Any, reduction: str = "none") -> Term:
+    values = values if isinstance(values, Term) else g.full(index.shape, values, x.dtype)
     require(x.rank and x.rank == index.rank, "its input or index is a scalar")
     require(values.shape == index.shape, "its index is smaller than its source")
     require(x.dtype in (torch.float32, torch.int64), f"ORT cannot scatter {x.dtype}")
-    g = x.g
     axis = x.axis(dim)
     index = as_indices(index)
 
@@ -133,15 +135,7 @@ def _scattered(x: Term, dim: int, index: Term, values: Term, reduction: str) -> 
     )
 
 
-@rule("scatter.src", "scatter.value", ranges=along)
-def scatter(g: Builder, x: Term, dim: int, index: Term, values: Any) -> Term:
-    values = values if isinstance(values, Term) else g.full(index.shape, values, x.dtype)
-    return _scattered(x, dim, index, values, "none")
-
-
-@rule("scatter_add", ranges=along)
-def scatter_add(g: Builder, x: Term, dim: int, index: Term, values: Term) -> Term:
-    return _scattered(x, dim, index, values, "add")
+rule("scatter_add", ranges=along)(partial(scatter, reduction="add"))
 
 
 @rule("index_add", ranges=along)
@@ -149,7 +143,7 @@ def index_add(g: Builder, x: Term, dim: int, index: Term, values: Term, alpha: A
     require(x.rank and values.rank, "its input or source is a scalar")
     axis = x.axis(dim)
     spread = index.reshape(*replaced((1,) * x.rank, axis, values.shape[axis])).expand(values.shape)
-    return _scattered(x, axis, spread, values if alpha == 1 else values * alpha, "add")
+    return scatter(g, x, axis, spread, values if alpha == 1 else values * alpha, "add")
 
 
 def take_rows(x: Term, indices: Term) -> Term:

@@ -42,19 +42,14 @@ def permute(g: Builder, x: Term, order: Sequence[int]) -> Term:
     return x.permute(*map(x.axis, order))
 
 
-@rule("transpose.int")
-def transpose(g: Builder, x: Term, first: int, second: int) -> Term:
+@rule("transpose.int", "mT")
+def transpose(g: Builder, x: Term, first: int = -1, second: int = -2) -> Term:
     return x.swap(first, second)
 
 
 @rule("t", "numpy_T")
 def reverse_axes(g: Builder, x: Term) -> Term:
     return x.permute(*reversed(range(x.rank)))
-
-
-@rule("mT")
-def transpose_matrices(g: Builder, x: Term) -> Term:
-    return x.swap(-1, -2)
 
 
 def from_start(index: Dim, size: Dim) -> Dim:
@@ -69,16 +64,11 @@ def slice_start(start: Dim | None, size: Dim) -> Dim:
     return tidy(sympy.Max(from_start(start or 0, size), 0))
 
 
-@rule("slice.Tensor")
-def take_slice(g: Builder, x: Term, dim: int, start: Dim, end: Dim, step: Dim) -> Term:
+@rule("slice.Tensor", "narrow")
+def take_slice(g: Builder, x: Term, dim: int, start: Dim, _: Dim, step: Dim = 1) -> Term:
     require(isinstance(step, int), "its step changes between calls")
     axis = x.axis(dim)
     return x.narrow(axis, slice_start(start, x.shape[axis]), g.result.shape[axis], step)
-
-
-@rule("narrow")
-def narrow(g: Builder, x: Term, dim: int, start: Dim, length: Dim) -> Term:
-    return take_slice(g, x, dim, start, None, 1)
 
 
 @rule("select.int")

@@ -12,7 +12,7 @@ from ortlab._ir.graph import Type
 from ortlab._ir.precision import COMPUTE
 
 from . import exact
-from .activations import along_last_axis, log_sigmoid
+from .activations import log_sigmoid
 from .elementwise import divide, finite_log1p
 from .exact import clip
 
@@ -114,7 +114,7 @@ def cross_entropy(
     if target.dtype == COMPUTE:
         wanted = _classes_last(target)
         wanted = wanted * (1 - smoothing) + g.lift(smoothing, COMPUTE) / rows.shape[1] if smoothing else wanted
-        terms = along_last_axis("LogSoftmax", rows, -1) * wanted
+        terms = rows.apply("LogSoftmax", axis=-1) * wanted
         return _reduce(-(terms * weight if weight else terms).sum([1]), reduction).reshape(*g.result.shape)
     labels = _Labels(target, weight, ignored)
     if g.regime.exceeds(rows.shape[1], g.regime.provider.few_classes):
@@ -122,7 +122,7 @@ def cross_entropy(
     results = [Type(COMPUTE, labels.safe.shape), Type(COMPUTE, rows.shape)]
     losses = labels.weigh(g.multi("SoftmaxCrossEntropyLoss", [rows, labels.safe], results, reduction="none")[0])
     if smoothing:
-        logs = along_last_axis("LogSoftmax", rows, -1)
+        logs = rows.apply("LogSoftmax", axis=-1)
         uniform = (logs * weight if weight else logs).mean([1]).reshape(*losses.shape)
         losses = losses * (1 - smoothing) - uniform * smoothing
     return labels.reduce(losses, reduction)

@@ -12,18 +12,16 @@ from ortlab._ir.control import branch, concatenated, scan
 from ortlab._ir.dims import Dim, broadcast, numel, tidy
 from ortlab._ir.precision import COMPUTE
 
+_FOR_FLOATS = "ORT's matrix products are for floats"
+
 
 def _as_matrix(x: Term) -> Term:
     return x.reshape(numel(x.shape[:-1]), x.shape[-1])
 
 
-def _floats_only(g: Builder) -> None:
-    require(g.result.dtype == COMPUTE, "ORT's matrix products are for floats")
-
-
 @rule("linear")
 def linear(g: Builder, x: Term, weight: Term, bias: Term | None) -> Term:
-    _floats_only(g)
+    require(g.result.dtype == COMPUTE, _FOR_FLOATS)
     require(weight.rank == 2, "its weight is not a matrix")
     fused = [bias] if bias and bias.shape == weight.shape[:1] else []
     y = g.op("Gemm", _as_matrix(x), weight, *fused, transB=1).reshape(*x.shape[:-1], weight.shape[0])
@@ -32,7 +30,7 @@ def linear(g: Builder, x: Term, weight: Term, bias: Term | None) -> Term:
 
 @rule("matmul", "mm", "bmm", "mv", "dot")
 def matmul(g: Builder, a: Term, b: Term) -> Term:
-    _floats_only(g)
+    require(g.result.dtype == COMPUTE, _FOR_FLOATS)
     a = a.reshape(1, *a.shape) if a.rank == 1 else a
     b = b.reshape(*b.shape, 1) if b.rank == 1 else b
     if b.rank == 2:
@@ -43,7 +41,7 @@ def matmul(g: Builder, a: Term, b: Term) -> Term:
 
 @rule("addmm", "baddbmm")
 def addmm(g: Builder, bias: Term, a: Term, b: Term, beta: Any, alpha: Any) -> Term:
-    _floats_only(g)
+    require(g.result.dtype == COMPUTE, _FOR_FLOATS)
     require(beta != 0 and alpha != 0, "a zero factor hides NaNs in PyTorch")
     if a.rank == 2 and alpha == beta == 1 and bias.shape == b.shape[1:]:
         return g.op("Gemm", a, b, bias)

@@ -62,18 +62,8 @@ def group_norm(g: Builder, x: Term, groups: Dim, weight: Any, bias: Any, eps: fl
 
 
 @rule("instance_norm")
-def instance_norm(
-    g: Builder,
-    x: Term,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    var: Any,
-    uses_input: bool,
-    momentum: float,
-    eps: float,
-    _: bool,
-) -> Term:
+def instance_norm(g: Builder, x: Term, weight: Any, bias: Any, mean: Any, var: Any, *options: Any) -> Term:
+    uses_input, _, eps, _ = options
     require(uses_input and not mean and not var, "it tracks running statistics")
     return group_norm(g, x, x.shape[1], weight, bias, eps, False)
 
@@ -99,19 +89,9 @@ def _with_statistics(x: Term, weight: Term | None, bias: Term | None, mean: Term
 
 
 @rule("batch_norm")
-def batch_norm(
-    g: Builder,
-    x: Term,
-    weight: Term | None,
-    bias: Term | None,
-    running_mean: Any,
-    running_var: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
-    _: bool,
-) -> Term:
+def batch_norm(g: Builder, x: Term, weight: Any, bias: Any, running_mean: Any, running_var: Any, *options: Any) -> Term:
     """Written as arithmetic: ORT's operator trains in eval mode, and keeps the biased variance."""
+    training, momentum, eps, _ = options
     if not training:
         return _with_statistics(x, weight, bias, running_mean, running_var, eps)
 

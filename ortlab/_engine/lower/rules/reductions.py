@@ -12,7 +12,7 @@ from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import numel, replaced
 from ortlab._ir.precision import COMPUTE
 
-from .elementwise import clamp_min, divide, sqrt
+from .elementwise import clamp, divide, sqrt
 from .exact import clip, integer_sum, running_sum
 
 
@@ -163,7 +163,7 @@ def cosine_similarity(g: Builder, a: Term, b: Term, dim: int, eps: float) -> Ter
 
     def unit(x: Term) -> Term:
         length = _norm(x, 2, _axes(x, dim))
-        return divide(x, clamp_min(g, length, eps).with_gradient((length, lambda dy: dy)))
+        return divide(x, clamp(g, length, eps).with_gradient((length, lambda dy: dy)))
 
     return (unit(a) * unit(b)).sum(_axes(a, dim)).reshape(*g.result.shape)
 

@@ -153,18 +153,9 @@ def _average(x: Term, shape: Shape, kernel: list[int], window: Window, with_padd
     return y.with_gradient((x, gradient))
 
 
-def _average_pool(
-    rank: int,
-    g: Builder,
-    x: Term,
-    kernel: Any,
-    strides: Any,
-    padding: Any,
-    ceil: bool,
-    with_padding: bool,
-    divisor: Any = None,
-) -> Term:
-    require(divisor is None, "ORT has no divisor_override")
+def _average_pool(rank: int, g: Builder, x: Term, kernel: Any, strides: Any, padding: Any, *options: Any) -> Term:
+    ceil, with_padding, *divisor = options
+    require(divisor in ([], [None]), "ORT has no divisor_override")
     x, shape = with_batch_axis(x, rank)
     window = Window.of(rank, strides or kernel, padding, [1], 1)
     require(not ceil or _rounded_up(window, x, shape, kernel) == window, "ORT averages a partial window differently")

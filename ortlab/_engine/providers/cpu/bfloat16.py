@@ -7,7 +7,6 @@ import torch
 
 from ortlab._base.errors import OrtlabWarning, user_stacklevel
 from ortlab._base.processor import processor
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, Fragment
 
 _HEAVY = MATRIX_PRODUCTS | CONVOLUTIONS | {"attention", "grouped_product"}
@@ -20,7 +19,7 @@ def has_instructions() -> bool:
 
 def is_multiplied_in_hardware(fragment: Fragment) -> bool:
     halves = (call for call in fragment.calls if call.meta.dtype == torch.bfloat16)
-    return any(operator_name(call.target) in _HEAVY for call in halves) and has_instructions()
+    return any(call.name in _HEAVY for call in halves) and has_instructions()
 
 
 @functools.cache

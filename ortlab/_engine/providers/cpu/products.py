@@ -139,7 +139,7 @@ class _ProductRewriter:
 
 def with_quick_products(joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
     """A pass of the joint graph, with the same values under the same names. `live_rows` are at their most."""
-    g = joint.continued(graph)
+    g = Builder.resuming(replace(graph, nodes=[]))
     rewriter = _ProductRewriter(g, sizes, live_rows, threads)
     chains = Chains(g, graph, rewriter.size, rewriter.reshaped, threads)
     rewrites = {"Gemm": rewriter.gemm, "Transpose": rewriter.transpose, "ReduceSum": rewriter.column_sums}

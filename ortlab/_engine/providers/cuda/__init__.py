@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.gradient.fusions import delay_expansion, fuse_products, join_sums
 from ortlab._engine.lower.lowering import WOULD_WAIT
@@ -81,7 +80,7 @@ class CudaProvider(Provider):
 
     def handicap(self, fragment: Fragment) -> str:
         """Dropout stays, since outside a region its mask would be kept as floats."""
-        names = {operator_name(call.target) for call in fragment.calls}
+        names = {call.name for call in fragment.calls}
         return "" if names & {*MATRIX_PRODUCTS, "dropout"} else _TOO_LIGHT
 
     def has_half_products(self, fragment: Fragment) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.rewriting import Rewriter
 from ortlab._engine.lower.rules import exact
 from ortlab._engine.lower.table import overload
@@ -35,7 +34,7 @@ def _dropout(scale: float, x: Tensor, keep: Tensor) -> Tensor:
 
 def _is_bias_gradient(r: Rewriter, node: Node, inputs: list[Any]) -> bool:
     graph = r.g.graph
-    is_of_product = node.place.backward and operator_name(graph.calls[node.place.call].target) in ("linear", "addmm")
+    is_of_product = node.place.backward and graph.calls[node.place.call].name in ("linear", "addmm")
     return is_of_product and node.op == "ReduceSum" and inputs[0].rank == 2 and graph.known[node.inputs[1]] == (0,)
 
 
