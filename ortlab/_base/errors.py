@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 import warnings
+from numbers import Integral
 
 DEBUG_SWITCH = "ORTLAB_DEBUG"
 
@@ -29,6 +30,13 @@ class OrtlabWarning(UserWarning):
 
 class OwnFaultWarning(OrtlabWarning):
     """ortlab's own code failed, and PyTorch did the work in its place."""
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """Checks an argument that counts something."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
 
 
 def first_line(message: BaseException | str) -> str:

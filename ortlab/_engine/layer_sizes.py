@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._ir.fragment import VIEWS
-from ortlab._step.values import Values
+from ortlab._step.step import Values
 
 from .call_log import CallLog, EagerCall
 from .op_log import Detail, OpLog

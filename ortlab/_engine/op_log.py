@@ -19,9 +19,8 @@ from torch.autograd.graph import Node
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch
 from ortlab._base.torch_internals.checkpoints import running_checkpoint
-from ortlab._step.step import TensorInfo
+from ortlab._step.step import TensorInfo, Values, merged
 from ortlab._step.times import Activity
-from ortlab._step.values import Values, merged
 
 from .stopwatch import Lap, now, run_counted
 

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from .step import StepNode
+from .step import StepNode, Values
 from .units import first_few
-from .values import Values
 
 # An infinity that one of these puts out was written by the user.
 _FILLING = (

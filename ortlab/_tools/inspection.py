@@ -17,7 +17,7 @@ from ortlab._step.plans import Spec
 from ortlab._step.step import Step
 
 from .held_step import HeldStep
-from .variables import name_of
+from .notebook.kernel import name_of
 from .views.plans import PlanTable
 from .views.report import Report
 

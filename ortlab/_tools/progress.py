@@ -12,7 +12,7 @@ from typing import TypeVar
 from IPython.display import DisplayHandle
 
 from ortlab._capture.transitions import progress_observers
-from ortlab._tools.notebook.cells import kernel_shell
+from ortlab._tools.notebook.kernel import kernel_shell
 
 T = TypeVar("T")
 

@@ -9,13 +9,12 @@ import torch
 from torch import nn
 
 import ortlab
-from ortlab._tools.comparison.findings import Memory, Moment, Sample
+from ortlab._tools.comparison.findings import Memory, Moment, Sample, Speedup
 from ortlab._tools.comparison.measure import memory as memory_module
 from ortlab._tools.comparison.measure.agreement import largest_difference
 from ortlab._tools.comparison.measure.bench import Bench, Task, copy_inputs, resize
 from ortlab._tools.comparison.measure.memory import gradient_bytes
 from ortlab._tools.comparison.measure.profiles import by_module, profile
-from ortlab._tools.comparison.timing import Speedup
 from ortlab._tools.snapshot import Snapshot
 
 from .models import QUICK, stack

@@ -21,8 +21,7 @@ from ortlab._ir.dims import Bindings, evaluate
 from ortlab._ir.fragment import constants_in
 from ortlab._ir.serialize import to_model
 from ortlab._step.blocks import common_module
-from ortlab._step.step import Phase, RegionInfo, Stage, StepNode
-from ortlab._step.values import merged
+from ortlab._step.step import Phase, RegionInfo, Stage, StepNode, merged
 
 from .groups import Feeders, Ids, NodeGroup, Position, gradient_in_pytorch, result_ids
 

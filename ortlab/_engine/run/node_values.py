@@ -12,7 +12,7 @@ from ortlab._engine.providers.session import Session
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import numel
 from ortlab._ir.graph import RESHAPES, Graph
-from ortlab._step.values import Values
+from ortlab._step.step import Values
 
 _SUMS = 7  # for each tensor, as `Values.from_sums` takes them
 _WIDE = torch.float64

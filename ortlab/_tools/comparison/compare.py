@@ -3,19 +3,19 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
-from numbers import Integral
 from typing import Any
 
 import torch
 
+from ortlab._base.errors import whole_number
 from ortlab._capture.state import is_wrapped, state_of
 from ortlab._engine.options import Options, check_options
 from ortlab._engine.recompute.spec import PlanFile
 from ortlab._tools.arguments import check_function, check_recompute, given_inputs, last_inputs, plain_model
 from ortlab._tools.mistakes import shortened
+from ortlab._tools.notebook.kernel import name_of
 from ortlab._tools.progress import Progress
 from ortlab._tools.snapshot import Snapshot
-from ortlab._tools.variables import name_of
 
 from .experiment import Experiment
 from .measure.bench import AXES, Bench, Task, size_along
@@ -65,10 +65,10 @@ def compare(
     """
     plain = plain_model(model, "compare")
     task = _task(model, args, kwargs, loss, step)
-    rounds = None if rounds is None else _count("rounds", rounds, least=1)
-    repeats = None if repeats is None else _count("repeats", repeats, least=1)
+    rounds = None if rounds is None else whole_number("rounds", rounds)
+    repeats = None if repeats is None else whole_number("repeats", repeats)
     sizes = _sweep(sweep or {}, task)
-    train = _count("train", train, least=0)
+    train = whole_number("train", train, least=0)
     if train and not torch.is_grad_enabled():
         raise ValueError("train needs gradients, which are switched off")
     contenders = line_up(plain, _settings(model, settings), _peers(peers))
@@ -141,10 +141,4 @@ def _sweep(sweep: Any, task: Task) -> list[tuple[str, int]]:
         raise ValueError("sweep resizes the inputs of a call, so it cannot be used with step")
     for axis in sweep:
         size_along(task.inputs, axis)
-    return sorted({(axis, _count(f"a {axis} to sweep", size, least=1)) for axis in sweep for size in sweep[axis]})
-
-
-def _count(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(value)
+    return sorted({(axis, whole_number(f"a {axis} to sweep", size)) for axis in sweep for size in sweep[axis]})

@@ -25,13 +25,12 @@ from ortlab._tools.doctor.packages import runtime_versions
 from ortlab._tools.inspection import describe, plans
 from ortlab._tools.progress import Progress
 
-from .findings import Agreement, Entry, Findings, Setup, SweepPoint
+from .findings import Agreement, Entry, Findings, Setup, SweepPoint, plan_repeats, plan_rounds, typical
 from .measure.agreement import differences, float64_run, not_finite, numbers_of
 from .measure.bench import Bench, resize
 from .measure.contenders import Contender
 from .measure.memory import gauge_for, measure_memory
 from .measure.profiles import by_module, profile
-from .timing import plan_repeats, plan_rounds, typical
 
 _SWEEP_ROUNDS = 3
 _MOST_PROFILES = 4

@@ -5,8 +5,7 @@ from collections import Counter
 from ortlab._step.units import first_few, format_bytes, format_seconds
 from ortlab._tools.views.document import Headline
 
-from .findings import Difference, Entry, Findings
-from .timing import Speedup, typical
+from .findings import Difference, Entry, Findings, Speedup, typical
 
 _WORTHWHILE_SAVING = 0.9  # of PyTorch's peak
 _LEAST_SAVING = 1_000_000  # bytes

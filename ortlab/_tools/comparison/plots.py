@@ -15,8 +15,7 @@ from ortlab._step.plans import CurvePoint
 from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, in_units, short
 
-from .findings import Entry, Findings, Memory
-from .timing import typical
+from .findings import Entry, Findings, Memory, typical
 
 _SHADES: tuple[dict[str, Any], ...] = (
     {"alpha": 1.0},

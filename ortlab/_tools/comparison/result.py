@@ -12,11 +12,10 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from ortlab._base.files import Destination, starts_with
 from ortlab._tools.views.document import Displayable, Document, side_by_side
 
-from .findings import Entry, Findings
+from .findings import Entry, Findings, Speedup, typical
 from .headlines import summarize
 from .plots import draw_all
 from .summary import document_of
-from .timing import Speedup, typical
 
 _FORMAT = "ortlab comparison"
 _VERSION = 1

@@ -7,10 +7,9 @@ from typing import Any
 from ortlab._step.units import format_bytes, format_seconds, signed
 from ortlab._tools.views.document import Document, Element, bold, cards, dot, folded, muted, paragraph, span, table
 
-from .findings import Difference, Entry, Findings, ModuleTime, furthest
+from .findings import Difference, Entry, Findings, ModuleTime, Speedup, furthest, typical
 from .headlines import outside_operators, summarize
 from .plots import looks
-from .timing import Speedup, typical
 
 _BLANK = "–"
 _RUNS_TWICE = (

@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from ortlab._base.errors import OrtlabError
+from ortlab._base.errors import OrtlabError, whole_number
 from ortlab._base.files import Destination, starts_with
 from ortlab._step.plans import Spec
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
@@ -19,7 +19,7 @@ from ortlab._tools.views.graph.rendering import View, stacked, still_of, text_of
 from ortlab._tools.views.graph.scene import Scene, checked_module, nodes_within, scene_of
 from ortlab._tools.views.graph.style import Color, Theme
 
-from .cells import kernel_shell
+from .kernel import kernel_shell
 from .netron import pack_of_region, stored_netron
 from .outputs import output_of, packed
 
@@ -83,10 +83,8 @@ class StepGraph:
         remark: str = "",
     ) -> None:
         """`timed` gives the step again with the times of its nodes. `remark` is a sentence to show above it."""
-        if depth is not None and (isinstance(depth, bool) or not isinstance(depth, int) or depth < 1):
-            raise ValueError(f"depth must be a whole number from 1 up, not {depth!r}")
         self.step = step
-        self._depth = depth
+        self._depth = None if depth is None else whole_number("depth", depth)
         self._module = checked_module(step, module)
         self._view: View = {"color": _checked_color(step, color)}  # in a notebook, it follows the reader's clicks
         self._timed = timed

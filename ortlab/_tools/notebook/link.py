@@ -11,12 +11,11 @@ from weakref import WeakSet
 
 import anywidget
 import traitlets
-from IPython import get_ipython
 from IPython.display import display
 
 from ortlab._base.errors import OrtlabError
 
-from .cells import running_cell
+from .kernel import get_ipython, running_cell
 from .outputs import WIDGET_VIEW, static
 
 Bundle = dict[str, Any]

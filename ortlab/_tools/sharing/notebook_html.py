@@ -20,7 +20,7 @@ from nbformat import NotebookNode
 from ortlab._base.errors import OrtlabError
 from ortlab._tools.notebook.outputs import with_one_script
 
-from .images import CODE, ON_THE_WEB
+from .standalone import CODE, ON_THE_WEB
 
 # Jupyter's rules: a formula ends with its paragraph, and not within braces, as `$\text{of $g$}$` shows.
 _BRACED = r"\{(?:\\.|[^\\{}]|\{(?:\\.|[^\\{}]|\{[^{}]*\})*\})*\}"

@@ -17,8 +17,7 @@ from nbformat import NotebookNode
 from ortlab._base.errors import OrtlabError
 from ortlab._base.files import Destination, starts_with
 
-from .images import embed_images
-from .widgets import freeze_widgets
+from .standalone import embed_images, freeze_widgets
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 # nbconvert's own page has the same body, but none of our styles in its head.

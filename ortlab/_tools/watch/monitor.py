@@ -17,7 +17,7 @@ from ortlab._capture.kept_batch import KeptBatch
 from ortlab._capture.loop_recorder import LoopRecorder, layers_of
 from ortlab._capture.step_recorder import around_closure
 from ortlab._engine.op_log import rms_of
-from ortlab._step.history import ACTIVATION, GRADIENT, UPDATE, RunHistory
+from ortlab._tools.views.history import ACTIVATION, GRADIENT, UPDATE, RunHistory
 
 _MOST_BATCHES = 16  # whose gradients are accumulated between two checks
 _MOST_COPIED = 1 << 28  # entries of weights; past it, an update is measured on evenly spaced ones

@@ -12,7 +12,7 @@ from IPython.display import DisplayHandle, display
 from torch import nn
 
 import ortlab
-from ortlab._base.errors import OrtlabError
+from ortlab._base.errors import OrtlabError, whole_number
 from ortlab._base.folders import OWN_FOLDER
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import dispatch
@@ -20,13 +20,12 @@ from ortlab._capture.kept_batch import KeptBatch
 from ortlab._capture.loop_recorder import layers_of, watching
 from ortlab._capture.sources import error_in_words
 from ortlab._capture.tracer import running
-from ortlab._step.history import RunHistory
 from ortlab._step.step import StepNode
-from ortlab._tools.notebook.cells import kernel_shell
+from ortlab._tools.notebook.kernel import kernel_shell
 from ortlab._tools.record.record import RecordedStep, variables_of
 from ortlab._tools.snapshot import Snapshot
 from ortlab._tools.views.document import Displayable, Document, paragraph
-from ortlab._tools.views.history import history_plot
+from ortlab._tools.views.history import RunHistory, history_plot
 
 from .monitor import Monitor
 
@@ -59,8 +58,7 @@ class WatchedRun(Displayable):
         """The model is named after the first of the `variables` that holds it."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-        if isinstance(every, bool) or not isinstance(every, int) or every < 1:
-            raise ValueError(f"every must be a whole number from 1 up, not {every!r}")
+        every = whole_number("every", every)
         if not isinstance(stop, bool):
             raise TypeError(f"stop must be True or False, not {stop!r}")
         names = (name for each in variables for name, value in each.items() if value is model and name[0] != "_")

@@ -14,10 +14,10 @@ from IPython.display import display
 import ortlab
 from ortlab._step.blocks import paths_to
 from ortlab._tools.notebook import parsing
-from ortlab._tools.notebook.cells import kernel_shell
+from ortlab._tools.notebook.kernel import kernel_shell
 from ortlab._tools.views.graph.scene import check_module
 
-from .base import LOSS, MODEL, MODEL_OR_CALL, Shell, compiled, loss_of, magic
+from . import LOSS, MODEL, MODEL_OR_CALL, Shell, compiled, loss_of, magic
 
 
 @magic("line_cell")

@@ -21,7 +21,7 @@ from ortlab._tools.views.graph.scene import check_module
 from ortlab._tools.views.graph.style import Color
 from ortlab._tools.views.plans import plans_destination
 
-from .base import FORCE, LOSS, MODEL, MODEL_OR_CALL, Shell, loss_of, magic
+from . import FORCE, LOSS, MODEL, MODEL_OR_CALL, Shell, loss_of, magic
 
 _LIKE_A_SPEC = re.compile(r"off|cheap|layers|peak:.*|[\d.].*|.*(\+|\.json)|[\w.]*\.\*[\w.*]*")
 

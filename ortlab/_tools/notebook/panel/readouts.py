@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from IPython import get_ipython
 from matplotlib.axes import Axes
 
 from ortlab._capture.transitions import Transition
@@ -15,7 +14,7 @@ from ortlab._step.units import first_few, format_bytes, format_seconds
 from ortlab._tools.comparison.headlines import wrap_line
 from ortlab._tools.comparison.measure.contenders import without_defaults
 from ortlab._tools.comparison.plots import frame_trade_off, plot_curve, plot_point
-from ortlab._tools.variables import name_of
+from ortlab._tools.notebook.kernel import get_ipython, name_of
 from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, png
 
 from .trials import Mode, Point, Prediction, Trials

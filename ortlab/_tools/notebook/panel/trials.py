@@ -19,12 +19,11 @@ from ortlab._step.plans import CurvePoint, Plan, Spec, StashSummary
 from ortlab._step.step import Step
 from ortlab._tools import inspection
 from ortlab._tools.arguments import NEVER_CALLED
-from ortlab._tools.comparison.findings import Memory, Sample
+from ortlab._tools.comparison.findings import Memory, Sample, plan_repeats, typical
 from ortlab._tools.comparison.measure.bench import SYNTHETIC, Bench, Engaged, Run, Task, copy_inputs
 from ortlab._tools.comparison.measure.contenders import recomputing, spell
 from ortlab._tools.comparison.measure.memory import measure_memory
 from ortlab._tools.comparison.measure.profiles import profile
-from ortlab._tools.comparison.timing import plan_repeats, typical
 from ortlab._tools.held_step import HeldStep
 from ortlab._tools.snapshot import Snapshot
 

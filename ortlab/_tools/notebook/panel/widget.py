@@ -15,7 +15,7 @@ from ortlab._capture.wrapping import transitions
 from ortlab._step.plans import CurvePoint, Spec
 from ortlab._tools.arguments import check_function
 from ortlab._tools.comparison.experiment import one_line
-from ortlab._tools.notebook.cells import is_unattended, kernel_shell
+from ortlab._tools.notebook.kernel import is_unattended, kernel_shell
 from ortlab._tools.notebook.link import Bundle, KernelLink
 from ortlab._tools.notebook.netron import pack_of_region
 from ortlab._tools.notebook.outputs import output_of, packed

@@ -1,4 +1,4 @@
-"""Finds the name by which a notebook reaches a model, for the code that a result offers."""
+"""What the kernel knows of the running cell, and of the name by which the notebook reaches a model."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -6,15 +6,38 @@ from itertools import islice
 from types import ModuleType
 from typing import Any
 
-from torch.nn import Module
-
 _MOST_MEMBERS = 200  # of one variable
+
+
+def get_ipython() -> Any:
+    """IPython's shell, or None. A script is spared the import."""
+    return ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
+
+
+def kernel_shell() -> Any:
+    """IPython's shell if this is a Jupyter kernel, and otherwise None."""
+    return shell if hasattr(shell := get_ipython(), "kernel") else None
+
+
+def is_unattended() -> bool:
+    """Whether a program runs the notebook from top to bottom, as `ortlab publish --execute` does."""
+    return _request().get("content", {}).get("allow_stdin") is False
+
+
+def running_cell() -> str:
+    """Its id, or "" where the front end sends none."""
+    metadata = _request().get("metadata", {})
+    return metadata.get("cellId") or metadata.get("colab", {}).get("cell_id") or ""
+
+
+def _request() -> dict[str, Any]:
+    shell = kernel_shell()
+    return (shell.get_parent() if shell else None) or {}
 
 
 def name_of(model: object) -> str | None:
     """Such as `net`, `learner.net` or `models['critic']`. None if there is none; `model` outside a notebook."""
-    ipython = sys.modules.get("IPython")
-    if not (shell := ipython and ipython.get_ipython()):
+    if not (shell := get_ipython()):
         return "model"
     return next((name for name, value in _named_values(shell.user_ns) if value is model), None)
 
@@ -30,6 +53,8 @@ def _named_values(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Runs none of the user's code."""
+    from torch.nn import Module
+
     if type(value) in (list, tuple):
         yield from ((f"{name}[{index}]", each) for index, each in enumerate(value))
     elif type(value) is dict:

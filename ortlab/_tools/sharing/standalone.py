@@ -1,12 +1,18 @@
-"""Replaces the widgets of a notebook by what they showed, which needs neither a kernel nor trust."""
+"""Makes a notebook need no kernel, trust or other file: widgets become what they showed, and images go inside."""
 
 import html
+import mimetypes
+import os
 import re
+from base64 import b64encode
 from collections.abc import Iterator, Mapping
+from html import unescape
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
-import nbformat
-from nbformat import NotebookNode
+from nbformat import NotebookNode, from_dict
+from nbformat.v4 import new_output
 from nbformat.v4.rwbase import rejoin_lines
 
 from ortlab._tools.notebook.outputs import WIDGET_VIEW, without_links
@@ -23,6 +29,14 @@ _UNSAVED = "(a widget, whose state was not saved with the notebook)"
 _UNSAVED_NOTE = (
     "the state of a widget or progress bar is not in the notebook; add --execute, or switch on "
     "Settings > Save Widget State Automatically in JupyterLab and save it again"
+)
+CODE = r"(?P<code>^ *(?P<fence>```+|~~~+).*?^ *(?P=fence)|(?P<ticks>`+)[^`\n]+(?P=ticks))"
+ON_THE_WEB = re.compile(r"[a-zA-Z][\w+.-]+:|//")
+_ADDRESS = r"<[^<>\n]+>|(?:[^\s()]|\([^\s()]*\))+"
+_IMAGE = re.compile(
+    rf"{CODE}|!\[[^\[\]]*\]\(\s*(?P<inline>{_ADDRESS})|^ {{0,3}}\[[^\[\]]+\]:[ \t]*(?P<defined>{_ADDRESS})"
+    r"""|<img\b[^<>]*?\ssrc=(?P<tag>"[^"]+"|'[^']+'|[^\s>]+)""",
+    re.DOTALL | re.MULTILINE,
 )
 
 
@@ -56,7 +70,7 @@ def _frozen(output: NotebookNode, models: Mapping[str, Any], parents: tuple[str,
         yield from _from_saved_state(model_id, models, parents)
     else:
         text = output.data.get(_TEXT, "")
-        yield _display({_TEXT: _UNSAVED if _FIRST_STATE.search(text) else f"{text}\n{_UNSAVED}".lstrip("\n")})
+        yield _display(_UNSAVED if _FIRST_STATE.search(text) else f"{text}\n{_UNSAVED}".lstrip("\n"))
 
 
 def _from_saved_state(model_id: str, models: Mapping[str, Any], parents: tuple[str, ...]) -> Iterator[NotebookNode]:
@@ -72,23 +86,23 @@ def _from_saved_state(model_id: str, models: Mapping[str, Any], parents: tuple[s
         chosen = state.get("selected_index", None if kind != "TabModel" else 0)
         children = [] if chosen is None else children[chosen : chosen + 1]
         if titles := _titles_of(state, chosen):
-            yield _display(titles)
+            yield titles
     inside = [part for child in children for part in _from_saved_state(child, models, parents)]
     yield from _side_by_side(inside) if kind == "HBoxModel" else inside
     for output in _outputs_of(state):
         yield from _frozen(output, models, parents)
 
     if kind == "ImageModel" and state.get("format", "png") in ("png", "jpeg") and model.get("buffers"):
-        yield _display({f"image/{state.get('format', 'png')}": model["buffers"][0]["data"]})
+        yield new_output("display_data", {f"image/{state.get('format', 'png')}": model["buffers"][0]["data"]})
     elif control := _control_of(kind or "", state):
-        yield _display(control)
+        yield control
     elif not {"children", "outputs"} & state.keys() and len(parents) == 1:
-        yield _display({_TEXT: "(a widget that needs a kernel)"})
+        yield _display("(a widget that needs a kernel)")
 
 
 def _outputs_of(state: Mapping[str, Any]) -> list[NotebookNode]:
     """Colab stores their texts as lists of lines, and a stream's name as `stream`."""
-    outputs = [nbformat.from_dict(output) for output in state.get("outputs", ())]
+    outputs = [from_dict(output) for output in state.get("outputs", ())]
     for output in outputs:
         if "stream" in output:
             output.name = output.pop("stream")
@@ -101,14 +115,14 @@ def _side_by_side(parts: list[NotebookNode]) -> list[NotebookNode]:
         return parts
     cells = "".join(f"<div>{part.data[_HTML]}</div>" for part in parts)
     row = f'<div style="display:flex;flex-wrap:wrap;align-items:center;gap:0 10px">{cells}</div>'
-    return [_display({_TEXT: " ".join(part.data[_TEXT] for part in parts), _HTML: row})]
+    return [_display(" ".join(part.data[_TEXT] for part in parts), row)]
 
 
-def _display(data: dict[str, str]) -> NotebookNode:
-    return nbformat.v4.new_output("display_data", data)
+def _display(text: str, markup: str | None = None) -> NotebookNode:
+    return new_output("display_data", {_TEXT: text} if markup is None else {_TEXT: text, _HTML: markup})
 
 
-def _control_of(kind: str, state: Mapping[str, Any]) -> dict[str, str] | None:
+def _control_of(kind: str, state: Mapping[str, Any]) -> NotebookNode | None:
     """None for a widget that shows nothing of its own, or what must not be published."""
     description = state.get("description") or ""
     value = _value_of(state)
@@ -117,31 +131,31 @@ def _control_of(kind: str, state: Mapping[str, Any]) -> dict[str, str] | None:
         return None
     if kind in ("HTMLModel", "HTMLMathModel"):
         markup = state.get("value", "")
-        return _bundle(html.unescape(re.sub("<[^<>]*>", "", markup)), markup)
+        return _display(html.unescape(re.sub("<[^<>]*>", "", markup)), markup)
     if kind in ("IntProgressModel", "FloatProgressModel"):
         share = _share_of(state)
         bar = f'<progress value="{share:.3f}"></progress>'
-        return _bundle(f"{label}|{'#' * round(10 * share):10}|", html.escape(label) + bar)
+        return _display(f"{label}|{'#' * round(10 * share):10}|", html.escape(label) + bar)
     if kind == "ButtonModel":
-        return _bundle(f"[{description}]", f"<button disabled>{html.escape(description)}</button>")
+        return _display(f"[{description}]", f"<button disabled>{html.escape(description)}</button>")
     if value is None:
         return None
     text = f"{label}{value}"
     if kind == "CheckboxModel":
         box = f'<input type="checkbox" disabled{" checked" if value else ""}>'
-        return _bundle(text, f"<div>{box} {html.escape(description)}</div>")
+        return _display(text, f"<div>{box} {html.escape(description)}</div>")
     if kind in ("IntSliderModel", "FloatSliderModel"):
         slider = f'<input type="range" value="{100 * _share_of(state):.0f}" style="vertical-align:middle" disabled>'
-        return _bundle(text, f"<div>{html.escape(label)}{slider} {html.escape(str(value))}</div>")
-    return _bundle(text, f"<div>{html.escape(text)}</div>")
+        return _display(text, f"<div>{html.escape(label)}{slider} {html.escape(str(value))}</div>")
+    return _display(text, f"<div>{html.escape(text)}</div>")
 
 
-def _titles_of(state: Mapping[str, Any], chosen: int | None) -> dict[str, str] | None:
+def _titles_of(state: Mapping[str, Any], chosen: int | None) -> NotebookNode | None:
     """The titles of tabs or an accordion, with the open one in bold."""
     titles = dict(enumerate(state.get("titles", ()))) or state.get("_titles", {})  # the second in ipywidgets 7
     shown = [(title, int(at) == chosen) for at, title in titles.items() if title]
     marked = (f"<b>{html.escape(title)}</b>" if is_open else html.escape(title) for title, is_open in shown)
-    return _bundle(" | ".join(title for title, _ in shown), f"<div>{' | '.join(marked)}</div>") if shown else None
+    return _display(" | ".join(title for title, _ in shown), f"<div>{' | '.join(marked)}</div>") if shown else None
 
 
 def _value_of(state: Mapping[str, Any]) -> object:
@@ -158,5 +172,32 @@ def _share_of(state: Mapping[str, Any]) -> float:
     return (state.get("value", 0) - low) / ((state.get("max", 100) - low) or 1)
 
 
-def _bundle(text: str, markup: str) -> dict[str, str]:
-    return {_TEXT: text, _HTML: markup}
+def embed_images(notebook: NotebookNode, folder: Path) -> None:
+    """A copy may be written anywhere, so a path from the notebook's folder would break."""
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            cell.source = _embedded(cell.source, folder)
+        for data in (output.get("data", {}) for output in cell.get("outputs", ())):
+            for kind in {"text/markdown", "text/html"} & data.keys():
+                data[kind] = _embedded(data[kind], folder)
+
+
+def _embedded(text: str, folder: Path) -> str:
+    def replace(match: re.Match[str]) -> str:
+        kind = next((name for name in ("inline", "defined", "tag") if match[name]), None)
+        url = _data_url(unescape(match[kind].strip("<>\"'")), folder) if kind else None
+        if not kind or not url:
+            return match[0]
+        return text[match.start() : match.start(kind)] + (f'"{url}"' if kind == "tag" else url)
+
+    return _IMAGE.sub(replace, text)
+
+
+def _data_url(address: str, folder: Path) -> str | None:
+    if ON_THE_WEB.match(address):
+        return None
+    for name in unquote(urlsplit(address).path), address:
+        kind = mimetypes.guess_type(name)[0] or ""
+        if kind.startswith("image/") and os.path.isfile(path := folder / name):  # noqa: PTH113 (a bad name must not raise)
+            return f"data:{kind};base64,{b64encode(path.read_bytes()).decode()}"
+    return None
