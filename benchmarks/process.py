@@ -1,6 +1,6 @@
 """Measures what training adds to the peak of a fresh process, first step included (Linux).
 
-    python -m benchmarks.process [--only CONTENDER] [--lengths] [JOB ...]
+    python -m benchmarks.process [--only CONTENDER] [--lengths] [--stand-ins] [JOB ...]
 
 Imports and weights are loaded before the count starts, and the allocator is left as a user has it.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import jobs
+from benchmarks import half, jobs
 from benchmarks.memory import status_mib
 from benchmarks.speed import CONTENDERS, build, machine, step
 
@@ -57,13 +57,14 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=["classify", "chat", "causal_lm", "long", "image"])
     parser.add_argument("--only", action="append", choices=CONTENDERS, help=f"default: {', '.join(COLUMNS)}")
     parser.add_argument("--lengths", action="store_true", help=f"also the peak after {LENGTHS} other lengths")
+    parser.add_argument("--stand-ins", action="store_true", help="as if the processor had bfloat16 products")
     options = parser.parse_args()
     columns, lengths = options.only or COLUMNS, str(LENGTHS * options.lengths)
     header = ["job", "eager, MiB", *columns, f"{columns[0]}'s first step against later ones"]
     print(machine(), "\n\n|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
     for name in options.jobs:
         measured = (each for each in ("eager", *columns) if (name, each) != ("image", "checkpoint"))
-        peaks = {each: in_new_process("--peaks", name, each, lengths) for each in measured}
+        peaks = {each: in_new_process("--peaks", name, each, lengths, str(options.stand_ins)) for each in measured}
         first, *later = peaks[columns[0]][:3]
         for label, steps in [(name, 3), (f"{name}, {lengths} lengths", 4)][: 1 + options.lengths]:
             eager = max(peaks["eager"][:steps])
@@ -76,7 +77,9 @@ def main() -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["--peaks", name, contender, lengths]:
+        case ["--peaks", name, contender, lengths, stand_ins]:
+            if stand_ins == "True":
+                half.use_stand_ins()
             print_peaks(name, contender, int(lengths))
         case ["--creep"]:
             print_creep()
