@@ -171,8 +171,9 @@ class RegionCheck:
 
     def expected(self) -> Results:
         """Without instructions for them, PyTorch's half products are very slow, so float32 is asked first."""
-        is_quick = self.variant.provider.has_half_products(self.variant.fragment)
-        return self.in_pytorch(COMPUTE if self.half and not is_quick else None)
+        has_products = any(node.is_heavy for node in self.variant.joint.graph.nodes)
+        is_slow = self.half and has_products and not self.variant.provider.has_half_products(self.variant.fragment)
+        return self.in_pytorch(COMPUTE if is_slow else None)
 
     def disagreement(self, expected: Results) -> str:
         """What ORT gets wrong, or ""."""
@@ -198,6 +199,8 @@ class RegionCheck:
                 continue
             own = in_precision(None)[name] if self.half else reference
             if distance(actual[name], own) <= allowed:
+                continue
+            if self.half and distance(actual[name], in_precision(COMPUTE)[name]) <= allowed:
                 continue
             if not judge.is_as_close(actual[name], own, in_precision(torch.float64)[name]):
                 return f"its {name} is off by {error:.2g}"
