@@ -90,8 +90,7 @@ class Pipeline:
         assert isinstance(graph, Graph)
         if (key := (at, values.is_brief)) not in self._measuring:
             self._measuring[key] = MeasuringSession(graph, self._measured, values.is_brief, self._open)
-        results = self._measuring[key].run(list(operands), sizes, values)
-        return stage.run(operands, sizes) if self._provider.fuses_nodes else results
+        return self._measuring[key].run(operands, sizes, values)
 
     def _in_pytorch(self, node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         assert node.handover is not None
