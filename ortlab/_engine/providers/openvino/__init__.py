@@ -6,7 +6,6 @@ also quicker on ORT's kernels, since OpenVINO fuses no conversion where sizes ch
 
 import torch
 
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.providers.cpu import CpuProvider, bfloat16
 from ortlab._engine.providers.session import Session
 from ortlab._ir.builder import Builder
@@ -14,7 +13,7 @@ from ortlab._ir.dims import Bindings
 from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, Fragment
 from ortlab._ir.graph import Graph
 
-from .products import ProductWriter
+from .products import with_products_handed_over
 from .session import IS_INSTALLED, obstacle
 
 __all__ = ["IS_INSTALLED", "OpenVinoProvider"]
@@ -29,7 +28,7 @@ class OpenVinoProvider(CpuProvider):
     has_half_products = staticmethod(bfloat16.is_multiplied_in_hardware)
 
     def objection(self, fragment: Fragment, is_chosen: bool) -> str:
-        names = {operator_name(call.target) for call in fragment.calls}
+        names = {call.name for call in fragment.calls}
         if names & CONVOLUTIONS:
             return "OpenVINO is slow on convolutions whose weights change"
         if "grouped_product" in names:
@@ -44,12 +43,8 @@ class OpenVinoProvider(CpuProvider):
         return ""
 
     def prepare(self, joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
-        g = joint.continued(graph)
-        writer = ProductWriter(g, graph, threads, self.uses_arena)
-        for node in graph.nodes:
-            writer.write(node)
-        g.graph.prune()
-        return super().prepare(g, g.graph, sizes, live_rows, min(threads, _MOST_THREADS))
+        handed_over = with_products_handed_over(graph, threads, self.uses_arena)
+        return super().prepare(joint, handed_over, sizes, live_rows, min(threads, _MOST_THREADS))
 
     def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
         return super().open(graph, device, min(threads, _MOST_THREADS), profile_prefix)

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from ortlab._base.flops import product_flops
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.providers.cpu import bfloat16
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import is_static, numel
@@ -26,14 +25,22 @@ _SMOOTH = {  # nothing here compares or subtracts, so no reader can tell that an
 }
 
 
-class ProductWriter:
-    """Writes one pass again, into `g`."""
+def with_products_handed_over(graph: Graph, threads: int, uses_arena: bool) -> Graph:
+    writer = _ProductWriter(graph, threads, uses_arena)
+    for node in graph.nodes:
+        writer.write(node)
+    writer.g.graph.prune()
+    return writer.g.graph
 
-    def __init__(self, g: Builder, graph: Graph, threads: int, uses_arena: bool) -> None:
-        self.g = g
+
+class _ProductWriter:
+    """Writes one pass again, and keeps track of which values exist in bfloat16."""
+
+    def __init__(self, graph: Graph, threads: int, uses_arena: bool) -> None:
+        self.g = Builder.resuming(replace(graph, nodes=[]))
         self._product = functools.partial(Product, threads=threads, uses_arena=uses_arena)
         self._producers = graph.producers()
-        self._operators = [operator_name(call.target) for call in graph.calls]
+        self._operators = [call.name for call in graph.calls]
         products = {at for at, name in enumerate(self._operators) if name in MATRIX_PRODUCTS}
         # Only what PyTorch multiplies in bfloat16 is narrowed. An adapter in float32 beside that is too small to move.
         halves = {at for at in products if graph.calls[at].meta.dtype == torch.bfloat16}
