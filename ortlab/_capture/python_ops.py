@@ -1,6 +1,5 @@
 """The event of one call of a custom autograd Function, wherever it is met."""
 
-import dataclasses
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._engine.call_log import CallLog, PythonOpCall, port_of
 from ortlab._engine.op_log import Detail, buffers_of
 from ortlab._ir.fragment import tensor_info
-from ortlab._step.step import PythonOpInfo, TensorInfo
+from ortlab._step.step import TensorInfo
 
 
 def begin_python_op(
@@ -24,10 +23,9 @@ def begin_python_op(
     """Before its forward runs, which may write to the arguments."""
     operands = tensors_in(arguments)
     bytes_in = sum(tensor_info(each).nbytes for each in operands)
-    info = PythonOpInfo("", tuple(map(_describe, arguments)), (), bytes_in, 0)
-    event = PythonOpCall(function.__name__, module, source, info, function, ports=tuple(map(port_of, operands)))
-    event.input_shapes = tuple(each for each in info.arguments if not isinstance(each, str))
-    _name_after(event, function)
+    event = PythonOpCall(function.__name__, module, source, function, tuple(map(_describe, arguments)), bytes_in)
+    event.ports = tuple(map(port_of, operands))
+    event.input_shapes = tuple(each for each in event.described if not isinstance(each, str))
     samples = call_log.samples
     is_checked = Detail.VALUES in call_log.detail and not function.__module__.startswith("torch.")
     if samples and is_checked and any(each.requires_grad for each in operands) and samples.admit(event):
@@ -37,7 +35,6 @@ def begin_python_op(
 
 def end_python_op(event: PythonOpCall, results: Sequence[torch.Tensor], call_log: CallLog) -> None:
     event.log.shapes = tuple(map(tensor_info, results))
-    event.info = dataclasses.replace(event.info, bytes_out=sum(each.nbytes for each in event.log.shapes))
     call_log.follow(event.log, [], results)
     call_log.add(event, results)
 
@@ -45,18 +42,13 @@ def end_python_op(event: PythonOpCall, results: Sequence[torch.Tensor], call_log
 def read_context(event: PythonOpCall, context: Any, saved: Sequence[Any], call_log: CallLog) -> None:
     """The context is also the Function's node in autograd's graph."""
     if function := functions.function_of(context):
-        _name_after(event, function)  # subclasses share a forward
+        event.function = function  # subclasses share a forward
+        event.name = function.__name__
         if functions.has_backward(context):
             tensors = tensors_in(saved)
             event.log.saved = () if running_checkpoint() else buffers_of(tensors)
-            event.info = dataclasses.replace(event.info, saved=tuple(map(tensor_info, tensors)))
+            event.saved = tuple(map(tensor_info, tensors))
             call_log.follow(event.log, [context], [])
-
-
-def _name_after(event: PythonOpCall, function: type[Function]) -> None:
-    event.name = function.__name__
-    event.function = function
-    event.info = dataclasses.replace(event.info, qualified_name=f"{function.__module__}.{function.__qualname__}")
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -68,9 +68,17 @@ class EagerOp(EagerCall):
 class PythonOpCall(EagerCall):
     """One call of a custom autograd Function."""
 
-    info: PythonOpInfo
     function: type[torch.autograd.Function]
-    arguments: tuple[Any, ...] = ()  # copies of them, if it is one of a record's samples
+    described: tuple[TensorInfo | str, ...]  # its arguments
+    bytes_in: int
+    saved: tuple[TensorInfo, ...] = ()
+    arguments: tuple[Any, ...] = ()  # copies, if it is one of a record's samples
+
+    @property
+    def info(self) -> PythonOpInfo:
+        name = f"{self.function.__module__}.{self.function.__qualname__}"
+        bytes_out = sum(each.nbytes for each in self.log.shapes)
+        return PythonOpInfo(name, self.described, self.saved, self.bytes_in, bytes_out)
 
 
 @dataclass(slots=True)
@@ -88,7 +96,7 @@ class Samples:
     left_out: int = 0
 
     def admit(self, call: PythonOpCall) -> bool:
-        sizes = [each.info.bytes_in for each in self.calls if each.function is call.function]
+        sizes = [each.bytes_in for each in self.calls if each.function is call.function]
         if len(sizes) < _MOST_SAMPLES and sum(sizes) < _MOST_SAMPLE_BYTES:
             self.calls.append(call)
             return True

@@ -46,12 +46,10 @@ class HeldStep:
         """As it ran or, with `spec`, as it would under that."""
         spec = _unless_peak(spec)
         uses, selection = self._choose(spec or OFF)  # what it ran under need not be solved again
-        checkpointed = self._in_pytorch(spec)
-        if spec is None:
-            return describe_step(self.parts, uses, None, checkpointed, self.is_recorded, timed, self._times)
-        return replace(
-            describe_step(self.parts, uses, selection, checkpointed, self.is_recorded, timed), recompute=spec
-        )
+        times = self._times if timed and spec is None else None
+        chosen = selection if spec else None
+        step = describe_step(self.parts, uses, chosen, self._in_pytorch(spec), self.is_recorded, timed, times)
+        return replace(step, recompute=spec or step.recompute)
 
     def plans(self, spec: RecomputeSpec | None = None, variable: str = "model") -> PlanTable:
         """Without `spec`, each model has the one that it ran under. The table's code calls the model `variable`."""
