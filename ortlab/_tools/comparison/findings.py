@@ -194,30 +194,18 @@ class Speedup:
         self.high = ratios[-1 - outside]
         self.rounds = len(ratios)
         self.of_medians = typical(baseline) / typical(samples)  # the two times that are shown beside it
-
-    @property
-    def sure(self) -> bool:
-        return self.rounds >= _FEWEST_ROUNDS
-
-    @property
-    def verdict(self) -> Literal["too few rounds to tell", "faster", "slower", "no measurable difference"]:
+        self.sure = self.rounds >= _FEWEST_ROUNDS
+        least, most = sorted((self.ratio, self.of_medians))
         if not self.sure:
-            return "too few rounds to tell"
-        if self.low > 1 and min(self.ratio, self.of_medians) >= _SMALLEST_EFFECT:
-            return "faster"
-        if self.high < 1 and max(self.ratio, self.of_medians) <= 1 / _SMALLEST_EFFECT:
-            return "slower"
-        return "no measurable difference"
-
-    @property
-    def is_measurable(self) -> bool:
-        return self.verdict in ("faster", "slower")
-
-    @property
-    def is_range(self) -> bool:
-        """Whether the two ratios are too far apart for one of them to stand for both."""
-        low, high = sorted((self.ratio, self.of_medians))
-        return self.is_measurable and high / low >= _SMALLEST_EFFECT
+            self.verdict = "too few rounds to tell"
+        elif self.low > 1 and least >= _SMALLEST_EFFECT:
+            self.verdict = "faster"
+        elif self.high < 1 and most <= 1 / _SMALLEST_EFFECT:
+            self.verdict = "slower"
+        else:
+            self.verdict = "no measurable difference"
+        self.is_measurable = self.verdict in ("faster", "slower")
+        self.is_range = self.is_measurable and most / least >= _SMALLEST_EFFECT  # one cannot stand for both
 
     def __str__(self) -> str:
         if not self.is_measurable:

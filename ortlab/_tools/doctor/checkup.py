@@ -68,11 +68,10 @@ def doctor() -> Checkup:
         facts["runs in ORT"] = ", ".join(case for case, ran in in_ort.items() if ran) or "nothing"
         facts["stays in PyTorch"] = ", ".join(case for case, ran in in_ort.items() if not ran)
 
-    facts["self-check"] = (
-        f"failed: {failure}"
-        if failure
-        else f"passed: a training step ran in ORT, within {found['error']:.0e} of PyTorch"
-    )
+    if failure:
+        facts["self-check"] = f"failed: {failure}"
+    else:
+        facts["self-check"] = f"passed: a training step ran in ORT, within {found['error']:.0e} of PyTorch"
     if failure and not problems:
         problems.append(Problem("The self-check failed, though the right packages are installed."))
     return Checkup(facts, tuple(problems))

@@ -21,6 +21,7 @@ from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import Node, ancestors
 from ortlab._ir.inference import ONNX_TYPES
 from ortlab._ir.serialize import to_model
+from ortlab._tools.views.graph.regions import rename_values
 
 from .builder import FileBuilder
 
@@ -49,7 +50,7 @@ def to_proto(g: FileBuilder, size_names: Bindings, metadata: Mapping[str, str]) 
     inputs = [term.name for name, term in g.inputs.items() if name not in g.stored]
     model = to_model(replace(g.graph, nodes=nodes, inputs=inputs, outputs=outputs), size_names)
     _name_nodes(g, nodes, model.graph)
-    _rename_values(model.graph, names)
+    rename_values(model.graph, lambda name: names.get(name, f"/{name}"))  # no argument or key begins with a slash
     read = {names.get(name) for node in nodes for name in node.inputs}
     for name, tensor in g.stored.items():
         if name in read:
@@ -69,22 +70,6 @@ def _name_nodes(g: FileBuilder, nodes: list[Node], graph: onnx.GraphProto) -> No
         name = g.messages.get(node.name) or "/".join(filter(None, (module, phase, node.name)))
         counts[name] += 1
         proto.name = name if counts[name] == 1 else f"{name} ({counts[name]})"
-
-
-def _rename_values(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    """Inner values begin with a slash, which no argument or key does."""
-
-    def new(name: str) -> str:
-        return names.get(name, f"/{name}") if name else ""  # "" is an optional input that is left out
-
-    for described in *graph.input, *graph.output, *graph.value_info, *graph.initializer:
-        described.name = new(described.name)
-    for node in graph.node:
-        node.input[:] = list(map(new, node.input))
-        node.output[:] = list(map(new, node.output))
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _rename_values(attribute.g, names)
 
 
 def write_model(outline: onnx.ModelProto, tensors: Mapping[str, torch.Tensor], path: Path) -> None:

@@ -1,7 +1,7 @@
 """What the panel shows: plain data for panel.js, the plot of measured memory against time, and both as text."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -117,12 +117,10 @@ def as_text(model: str, facts: Mapping[str, Any], trail: Sequence[Point]) -> str
     return "\n".join(lines + ["{}. {}: {} a step, {} kept, {} at the peak".format(*row) for row in _trail_rows(trail)])
 
 
-def _trail_rows(trail: Sequence[Point]) -> list[tuple[str, ...]]:
-    def row(number: int, point: Point) -> tuple[str, ...]:
+def _trail_rows(trail: Sequence[Point]) -> Iterator[tuple[str, ...]]:
+    for number, point in list(enumerate(trail, 1))[-_MOST_POINTS:]:
         sizes = map(format_bytes, (point.memory.kept, point.memory.most_activations))
-        return str(number), point.label, format_seconds(point.seconds), *sizes
-
-    return [row(number, point) for number, point in enumerate(trail, 1)][-_MOST_POINTS:]
+        yield str(number), point.label, format_seconds(point.seconds), *sizes
 
 
 def trail_png(trail: Sequence[Point], mode: Mode, curve: Sequence[CurvePoint], predicted: int | None) -> bytes:

@@ -57,7 +57,7 @@ class _Worker:
     """
 
     def __init__(self) -> None:
-        self._current: Job | None = None
+        self.job: Job | None = None  # any other is abandoned
         self._loop: asyncio.AbstractEventLoop | None = None
         if not is_unattended():  # a program that runs a notebook leaves no time between cells
             with suppress(RuntimeError):
@@ -65,7 +65,7 @@ class _Worker:
 
     def start(self, job: Job, head_start: float = 0) -> None:
         """Abandons the job in progress. The new one runs here for `head_start` seconds or, with no loop, to its end."""
-        self._current = job
+        self.job = job
         deadline = time.monotonic() + head_start
         while self._loop is None or self._loop.is_closed() or time.monotonic() < deadline:
             try:
@@ -74,11 +74,8 @@ class _Worker:
                 return
         self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._advance, job)
 
-    def stop(self) -> None:
-        self._current = None
-
     def _advance(self, job: Job) -> None:
-        if job is self._current:
+        if job is self.job:
             with suppress(StopIteration):
                 asyncio.get_running_loop().call_later(next(job) or _BREATH_SECONDS, self._advance, job)
 
@@ -109,7 +106,6 @@ class Panel(KernelLink):
         self._error = ""
         self._serials = count()
         self._choosing = False
-        self._measures = True
         self._has_page = False
         self._worker = _Worker()
         answers: dict[str, Callable[..., Any]] = {
@@ -135,23 +131,19 @@ class Panel(KernelLink):
 
     def _want(self, mode: dict[str, Any], click: int = 0) -> None:
         self._wanted_mode = Mode(**mode)
-        self._take_click(click)
+        self._restart(click)
 
     def _request(self, spec: str | list[str], click: int = 0) -> None:
         self._requests.append(spec if isinstance(spec, str) else tuple(spec))
-        self._take_click(click)
-
-    def _take_click(self, click: int) -> None:
-        self._newest_click = max(self._newest_click, click)
-        self._restart()
+        self._restart(click)
 
     def _take_view(self, view: View) -> None:
         self._view = view
         self._has_page = True
 
-    def _restart(self, measures: bool = True) -> None:
-        self._measures = measures
-        self._worker.start(self._reporting_errors(self._respond()))
+    def _restart(self, click: int = 0, measures: bool = True) -> None:
+        self._newest_click = max(self._newest_click, click)
+        self._worker.start(self._reporting_errors(self._respond(measures)))
 
     def _follow(self) -> None:
         """All panels of a model follow a choice made elsewhere, but only the newest spends time measuring it."""
@@ -190,7 +182,7 @@ class Panel(KernelLink):
         self._show_presets()
         yield from self._measure()
 
-    def _respond(self) -> Job:
+    def _respond(self, measures: bool) -> Job:
         self._say("updating")
         self._answered_click = self._newest_click  # first, since another may come at any moment
         mode = self._wanted_mode
@@ -208,7 +200,7 @@ class Panel(KernelLink):
             self._show()
         yield None
         self._show_presets()
-        if self._measures:
+        if measures:
             self._say("measuring")
             self._show_plot(predicted=self._prediction.step.stashed_bytes)
             yield _LINGER_SECONDS
@@ -287,7 +279,7 @@ class Panel(KernelLink):
     def close(self) -> None:
         if self in self._open_panels:
             self._open_panels.remove(self)
-            self._worker.stop()
+            self._worker.job = None
             self._trials.engine.listeners.remove(self._follow)
             if shell := kernel_shell():
                 shell.events.unregister("post_run_cell", self._check_model)

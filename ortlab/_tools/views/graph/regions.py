@@ -1,7 +1,7 @@
 """Finds the ONNX model of a region that the user named."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
@@ -50,20 +50,22 @@ def model_of(region: RegionInfo, stage: Stage) -> bytes:
     import onnx
 
     model = onnx.load_from_string(content)
-    # A tied weight may come in twice, and a name can be used only once.
-    _rename(model.graph, {own: name for name, own in {name: own for own, name in region.input_names.items()}.items()})
+    weights = {name: own for own, name in region.input_names.items()}  # a tied one comes in twice, but has one name
+    names = {own: name for name, own in weights.items()}
+    rename_values(model.graph, lambda own: names.get(own, own))
     return model.SerializeToString()
 
 
-def _rename(graph: Any, names: Mapping[str, str]) -> None:
-    for value in *graph.input, *graph.output, *graph.value_info:
-        value.name = names.get(value.name, value.name)
+def rename_values(graph: Any, new: Callable[[str], str]) -> None:
+    """In an ONNX graph, and in the bodies of its nodes. "" is an optional input that is left out, and stays."""
+    for described in *graph.input, *graph.output, *graph.value_info, *graph.initializer:
+        described.name = new(described.name)
     for node in graph.node:
-        for values in node.input, node.output:
-            values[:] = [names.get(name, name) for name in values]
+        for names in node.input, node.output:
+            names[:] = [name and new(name) for name in names]
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                _rename(attribute.g, names)
+                rename_values(attribute.g, new)
 
 
 def about_saved_region(step: Step, nodes: Sequence[StepNode], stage: Stage | None) -> str:
