@@ -21,14 +21,8 @@ from ortlab._ir.precision import COMPUTE
 _FEWEST_QUERIES, _MOST_QUERIES = 128, 256  # in a tile: more make quicker products, and fewer skip more
 _SCORES_IN_CACHE = 1 << 20
 _HIDING = 1e30  # a key whose mask is this far below the best of its row gets no weight
-
-
-@dataclass(frozen=True, slots=True)
-class Mask:
-    """A mask as a function of tensors with four axes, so that one tile of it can be made alone."""
-
-    parts: Sequence[Term]
-    combine: Callable[[Sequence[Term]], Term]
+# The parts of a mask, if any, each with four axes, and the function that makes it, so that one tile can be made alone.
+Mask = tuple[Sequence[Term], Callable[[Sequence[Term]], Term]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,13 +61,13 @@ class TiledAttention:
     """
 
     def __init__(
-        self, query: Term, key: Term, value: Term, mask: Mask | None, keep: Term | None, boost: float, scale: float
+        self, query: Term, key: Term, value: Term, mask: Mask, keep: Term | None, boost: float, scale: float
     ) -> None:
         self.g: Builder = query.g
         self.query = query
         self.key = key
         self.value = value
-        self.mask = mask
+        self.parts, self.combine = mask
         self.keeps = [keep] if keep else []
         self.boost = boost
         self.scale = scale
@@ -103,11 +97,11 @@ class TiledAttention:
         start = index * self.tile_length
         begin = g.measure(start)
         queries = g.measure(g.op("Min", self.length - start, g.lift(self.tile_length, start.dtype)))
-        if self.mask is None:
+        if not self.parts:
             return _Tile(begin, queries, 0, self.keys)
         own = g.measure(sample)
-        parts = [_piece(_piece(part, 0, own, 1), 2, begin, queries) for part in self.mask.parts]
-        mask = self.mask.combine(parts)
+        parts = [_piece(_piece(part, 0, own, 1), 2, begin, queries) for part in self.parts]
+        mask = self.combine(parts)
         mask = mask.reshape(*mask.shape[1:]).expand(replaced(mask.shape[1:], 2, self.keys))
         best = None if mask.dtype == torch.bool else mask.reduce("ReduceMax", [2])
         is_seen = ~(mask < best - _HIDING) if best else mask

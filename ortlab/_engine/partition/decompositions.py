@@ -3,8 +3,7 @@
 A call is decomposed if it has several results, draws random numbers, writes in place, or has no rule of its own.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from ortlab._engine.lower import pure
 from ortlab._engine.lower.table import RULES, overload, why_unlisted
 from ortlab._engine.providers import draw_mask
 from ortlab._ir.dims import broadcast
-from ortlab._ir.fragment import Call
 from ortlab._ir.precision import FLOATS
 
 from .nodes import meta_of, order_of, same_storage
@@ -32,63 +30,87 @@ _DECOMPOSITIONS: dict[str, Decomposition] = {}
 SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 
 
-@dataclass(frozen=True, slots=True)
-class Setting:
-    """What decides, beside its arguments, which ATen calls a node makes."""
-
-    fake_mode: Any
-    owns_first: bool  # a write to the first tensor is made pure
-    device_type: str  # whose autocast counts
-    autocast: torch.dtype | None
-    is_conversion: bool  # the program itself asks for another dtype
-
-
-class _CallHandler:
+class Decomposer(TemplateWriter):
     """Decides for each ATen call of one node whether it is recorded as it is, or as other calls."""
 
-    def __init__(self, tensors: Sequence[Tensor], setting: Setting) -> None:
-        self.writer = TemplateWriter(tensors)
-        self.setting = setting
-        self.autocasts = setting.autocast is not None and not setting.is_conversion
+    def __init__(self, tensors: Sequence[Tensor], owns_first: bool, device_type: str, autocasts: bool) -> None:
+        super().__init__(tensors)
+        self.owns_first = owns_first  # a write to the first tensor is made pure
+        self.device_type = device_type  # whose autocast counts
+        self.autocasts = autocasts  # it is on, and the program does not itself ask for another dtype
         self.grad_enabled = torch.is_grad_enabled()
 
+    def trace(self, run: Callable[[], Any], fake_mode: Any, expected: Any) -> Template:
+        """Records the ATen calls that `run` makes on fake tensors. `expected` is Dynamo's own example of the result."""
+        with tracing.intercept_aten(fake_mode, self.handle):
+            result = run()
+        if expected is not None and _outline(result) != _outline(expected):
+            self.keep_whole("the shape or dtype of its result is uncertain")
+        self.template.result = substitute(result, Tensor, self.slot)
+        self.template.first = self.slot(self.inputs[0]).index if self.inputs else 0
+        return self.template
+
     def handle(self, target: Any, args: list[Any]) -> Any:
-        writer = self.writer
         name = tracing.operator_name(target)
         if torch.is_grad_enabled() != self.grad_enabled:
-            writer.keep_whole("it switches gradients on or off")
+            self.keep_whole("it switches gradients on or off")
         if written := leaves([args[at] for at in tracing.written_arguments(target)], Tensor):
             return self.overwrite(target, args, written)
         result = fake_result(target, args)
         if self.autocasts and target is aten.to.dtype and _is_between_floats(args[0], result):
-            return writer.record(pure.autocast, [args[0], result.dtype], result)
-        if name in _DECOMPOSITIONS and (found := _DECOMPOSITIONS[name](writer, target, args, result)) is not None:
+            return self.record(pure.autocast, [args[0], result.dtype], result)
+        if name in _DECOMPOSITIONS and (found := _DECOMPOSITIONS[name](self, target, args, result)) is not None:
             return found
         if target not in RULES and name not in _RECURRENT and leaves(result, Tensor):
             definition = _DEFINITIONS.get(target) or tracing.definition_of(target)
             if definition and (found := self.expand(name, lambda: definition(*args))) is not None:
                 return found
-        return writer.record(target, args, result)
+        return self.record(target, args, result)
 
     def expand(self, name: str, run: Callable[[], Any]) -> Any:
-        with tracing.Interceptor(self.handle), tracing.autocast_reached(self.setting.device_type, self.autocasts):
-            return self.writer.attempt(name, run)
+        with tracing.Interceptor(self.handle), tracing.autocast_reached(self.device_type, self.autocasts):
+            return self.attempt(name, run)
 
     def overwrite(self, target: Any, args: list[Any], written: list[Tensor]) -> Any:
-        writer = self.writer
         name = tracing.operator_name(target)
         is_refused = name in providers.for_device(written[0].device).refused_operators
-        if len(written) == 1 and written[0] is args[0] and not is_refused:
-            found = self.expand(name, lambda: _without_writing(writer, target, args, self.setting.owns_first))
-            if found is not None:
-                return found
-        seen = {at for at, own in enumerate(writer.inputs) for each in written if same_storage(own, each)}
-        writer.template.written |= seen
-        writer.template.flops += count_flops("", args, written[0])
-        is_visible = seen - {0} if self.setting.owns_first else seen
-        reason = "it changes a tensor in place that other code can see" if is_visible else why_unlisted(target)
-        writer.keep_whole(reason)
+        is_first = len(written) == 1 and written[0] is args[0]
+        if is_first and not is_refused and self.expand(name, lambda: self.without_writing(target, args)) is not None:
+            return args[0]
+        seen = {at for at, own in enumerate(self.inputs) for each in written if same_storage(own, each)}
+        self.template.written |= seen
+        self.template.flops += count_flops("", args, written[0])
+        is_visible = seen - {0} if self.owns_first else seen
+        self.keep_whole("it changes a tensor in place that other code can see" if is_visible else why_unlisted(target))
         return tracing.call_in_schema_order(target, args)
+
+    def without_writing(self, target: Any, args: list[Any]) -> Tensor | None:
+        """Records a write to the first argument as a new value of it, and of what it is a part of, if it can."""
+        tensor = part = args[0]
+        wholes = []  # each tensor that it was cut from within this node, innermost first, with the call that cut it
+        while (step := self.step_of(part)) and step.call.target in SCATTERS and step.view_of is not None:
+            part = self.tensors[step.view_of]
+            wholes.append((part, step.call))
+        changed = [tensor, *(whole for whole, _ in wholes)]
+        others = [each for each in self.tensors if all(each is not own for own in changed)]
+        if any(same_storage(each, tensor) for each in others + self.inputs[self.owns_first :]):
+            return None
+        if (name := tracing.operator_name(target)) in ("copy_", "fill_", "zero_"):
+            new = self.record(pure.overwritten, [tensor, 0 if name == "zero_" else args[1]], _like(tensor))
+        else:
+            new = (functional := tracing.out_of_place(target)) and tracing.call_in_schema_order(functional, args)
+        if new is None or meta_of(new) != meta_of(tensor):
+            return None
+        self.slots[id(tensor)] = self.slot(new).index
+        for whole, view in wholes:
+            new = self.record(SCATTERS[view.target], [whole, new, *view.args[1:]], _like(whole))
+            self.slots[id(whole)] = self.slot(new).index
+        return tensor
+
+
+def _like(tensor: Tensor) -> Tensor:
+    with tracing.unintercepted():
+        return torch.empty_like(tensor)
 
 
 def _is_between_floats(x: Tensor, result: Tensor) -> bool:
@@ -97,20 +119,6 @@ def _is_between_floats(x: Tensor, result: Tensor) -> bool:
 
 def _outline(result: Any) -> list[tuple[Any, ...]]:
     return [(each.dtype, *map(tracing.example_size, each.shape)) for each in leaves(result, Tensor)]
-
-
-def trace_call(run: Callable[[], Any], tensors: Sequence[Tensor], expected: Any, setting: Setting) -> Template:
-    """Records the ATen calls that `run` makes on fake tensors. `expected` is Dynamo's own example of the result."""
-    handler = _CallHandler(tensors, setting)
-    autocast = torch.autocast(setting.device_type, setting.autocast, bool(setting.autocast), cache_enabled=False)
-    with autocast, tracing.intercept_aten(setting.fake_mode, handler.handle):
-        result = run()
-    writer = handler.writer
-    if expected is not None and _outline(result) != _outline(expected):
-        writer.keep_whole("the shape or dtype of its result is uncertain")
-    writer.template.result = substitute(result, Tensor, writer.slot)
-    writer.template.first = writer.slot(tensors[0]).index if tensors else 0
-    return writer.template
 
 
 def _decomposes(*names: str) -> Callable[[Decomposition], Decomposition]:
@@ -264,43 +272,3 @@ _DEFINITIONS: dict[Any, Callable[..., Any]] = {
     aten.index_put.default: _fill_by_mask,
     overload("_weight_norm"): _weight_norm,
 }
-
-
-def _without_writing(writer: TemplateWriter, target: Any, args: list[Any], owns_first: bool) -> Tensor | None:
-    """Records a write to the first argument as a new value of it, and of what it is a part of. None if it cannot."""
-    tensor = args[0]
-    wholes = list(_wholes(writer, tensor))
-    changed = [tensor, *(whole for whole, _ in wholes)]
-    others = [each for each in writer.tensors if all(each is not own for own in changed)]
-    visible = writer.inputs[owns_first:]
-    if any(same_storage(each, tensor) for each in others + visible):
-        return None
-    new = _new_value(writer, target, args)
-    if new is None or meta_of(new) != meta_of(tensor):
-        return None
-    writer.slots[id(tensor)] = writer.slot(new).index
-    for whole, view in wholes:
-        scatter = [whole, new, *view.args[1:]]
-        new = writer.record(SCATTERS[view.target], scatter, _like(whole))
-        writer.slots[id(whole)] = writer.slot(new).index
-    return tensor
-
-
-def _wholes(writer: TemplateWriter, part: Tensor) -> Iterator[tuple[Tensor, Call]]:
-    """Each tensor that the part was cut from within this node, innermost first, with the call that cut it."""
-    while (step := writer.step_of(part)) and step.call.target in SCATTERS and step.view_of is not None:
-        part = writer.tensors[step.view_of]
-        yield part, step.call
-
-
-def _new_value(writer: TemplateWriter, target: Any, args: list[Any]) -> Tensor | None:
-    name = tracing.operator_name(target)
-    if name in ("copy_", "fill_", "zero_"):
-        return writer.record(pure.overwritten, [args[0], 0 if name == "zero_" else args[1]], _like(args[0]))
-    functional = tracing.out_of_place(target)
-    return functional and tracing.call_in_schema_order(functional, args)
-
-
-def _like(tensor: Tensor) -> Tensor:
-    with tracing.unintercepted():
-        return torch.empty_like(tensor)

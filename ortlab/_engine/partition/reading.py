@@ -1,7 +1,7 @@
 """Reads a Dynamo graph into a Trace, deciding for each node whether ORT can run it."""
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,26 +18,16 @@ from ortlab._ir.dims import tidy
 from ortlab._ir.fragment import ALLOCATIONS, Slot, exact_key
 from ortlab._ir.precision import HALF
 
-from .decompositions import Setting, trace_call
+from .decompositions import Decomposer
 from .mask_formulas import fold_masks
-from .nodes import (
-    as_tensor,
-    callable_of,
-    can_be_intercepted,
-    example_of,
-    meta_of,
-    name_of,
-    obstacle_of,
-    order_of,
-    origin_of,
-    pass_floats_as_tensors,
-)
+from .nodes import as_tensor, example_of, meta_of, name_of, obstacle_of, order_of, origin_of, pass_floats_as_tensors
 from .ops import Kind, Op, SizeSource, Storage, Trace, Value
 from .templates import CHANGING_NUMBER, Template, TemplateStep, has_known_cost, own_fault
 
 # Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
 _PASS_THROUGH = {"contiguous", "float", "long", "bool", "cpu", "flatten", "getitem", "pos"}
 _CONVERSIONS = {"to", "type", "type_as", "half", "bfloat16", "as_tensor", "asarray", "tensor", "new_tensor"}
+_TRACEABLE_PACKAGES = {"torch", "operator", "_operator", "builtins", "einops"}
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 _FAULT = "ortlab failed while reading it, which is a fault in ortlab"
 _OPAQUE = "ortlab cannot see which operators it runs"
@@ -141,7 +131,7 @@ class Reader:
 
         operands = [each for each in node.all_input_nodes if isinstance(example_of(each), torch.Tensor)]
         operands = list({id(example_of(each)): each for each in operands}.values())
-        template = self.template(node, operands, owns_first=False) if can_be_intercepted(node) else None
+        template = self.template(node, operands, owns_first=False) if _can_be_intercepted(node) else None
         if template is None:
             return self.as_written(node, None, operands, _FAULT if name_of(node) in self.trace.faults else _OPAQUE)
         reason = self.obstacle(node)
@@ -190,10 +180,12 @@ class Reader:
             key = node.op, node.target, owns_first, self.autocast[-1], exact_key([arguments, layouts, shared])
             if key not in self.templates:
                 self.templates[key] = None
-                run = partial(callable_of(node, self.module), *args, **kwargs)
-                is_conversion = name_of(node) in _CONVERSIONS
-                setting = Setting(self.fake_mode, owns_first, self.device_type, self.autocast[-1], is_conversion)
-                self.templates[key] = trace_call(run, tensors, example_of(node), setting)
+                run = partial(_callable_of(node, self.module), *args, **kwargs)
+                dtype = self.autocast[-1]
+                autocasts = dtype is not None and name_of(node) not in _CONVERSIONS
+                decomposer = Decomposer(tensors, owns_first, self.device_type, autocasts)
+                with torch.autocast(self.device_type, dtype, bool(dtype), cache_enabled=False):
+                    self.templates[key] = decomposer.trace(run, self.fake_mode, example_of(node))
         except Exception as error:  # whatever fake tensors cannot do is left to PyTorch
             if fault := own_fault(error):
                 self.trace.faults[name_of(node)] = fault
@@ -261,7 +253,7 @@ class Reader:
         ]
         result = self.describe(example, tuple(dict.fromkeys(storages)) or (Storage(epoch=self.epoch),))
         op = Op(
-            Kind.GLUE, name_of(node), callable_of(node, self.module), args, kwargs, result, origin_of(node), self.epoch
+            Kind.GLUE, name_of(node), _callable_of(node, self.module), args, kwargs, result, origin_of(node), self.epoch
         )
         seen = tuple(storage for value in op.operands for storage in value.storages)
         reads_only = node.target in (operator.getitem, as_tensor) or isinstance(example, _NUMBERS)
@@ -288,6 +280,24 @@ class Reader:
             storage.last_write = len(self.trace.ops)
         self.trace.ops.append(op)
         return result
+
+
+def _callable_of(node: fx.Node, root: fx.GraphModule) -> Callable[..., Any]:
+    name: Any = node.target
+    if node.op == "call_method":
+        return lambda owner, *args, **kwargs: getattr(owner, name)(*args, **kwargs)
+    if node.op == "get_attr":
+        return lambda: operator.attrgetter(name)(root)
+    return root.get_submodule(name) if node.op == "call_module" else name
+
+
+def _can_be_intercepted(node: fx.Node) -> bool:
+    gives_or_sets_tensor = leaves(example_of(node), torch.Tensor) or node.target is operator.setitem
+    if not gives_or_sets_tensor or node.kwargs.get("requires_grad"):
+        return False
+    package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
+    from_torch = package in _TRACEABLE_PACKAGES and not tracing.is_higher_order(node.target)
+    return node.op == "call_method" or (node.op == "call_function" and from_torch)
 
 
 def _draws(target: Any) -> bool:

@@ -67,9 +67,9 @@ class Provider(GraphTarget):
     def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
         return Session(graph, device, threads, profile_prefix)
 
-    def run_region(self, region: Any, *call: Any) -> Any:
+    def run_region(self, region: Any, call: Any) -> Any:
         """Takes and gives what `Region.run` does."""
-        return region.run(*call)
+        return region.run(call)
 
     def wait(self, device: torch.device) -> None:
         """Returns once the device has done all that it was given."""

@@ -12,7 +12,7 @@ from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import OpLog
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.run.program import GraphCall
-from ortlab._engine.run.region import Region, RegionRun, wanted_inputs
+from ortlab._engine.run.region import Region, RegionRun, SiteCall, wanted_inputs
 from ortlab._engine.run.variant import NO_MEMORY, Variant
 from ortlab._engine.tape import Operation, RehearsedRun, Tape
 from ortlab._ir.fragment import Fragment
@@ -36,23 +36,24 @@ class RehearsalProvider(Provider):
     def builds_for(self, fragment: Fragment) -> Provider:
         return providers.place(fragment, self._chosen).provider
 
-    def run_region(self, region: Region, *call: Any) -> tuple[torch.Tensor, RegionRun]:
+    def run_region(self, region: Region, call: SiteCall) -> tuple[torch.Tensor, RegionRun]:
         inputs, sizes, options, call_log, site, scope = call
         wanted = wanted_inputs(inputs)
 
         def variant_at(sizes: tuple[int, ...]) -> Variant | Fallback:
             with fakes.out_of_rehearsal():
-                return region.variant_for(wanted, sizes, options, call_log)
+                built = region.built_for(wanted, sizes, options, call_log)
+            return built if isinstance(built, Fallback) else built.variant
 
         variant = variant_at(sizes)
         if isinstance(variant, Fallback):
-            return region.in_pytorch(inputs, sizes, call_log, variant)
+            return region.in_pytorch(call, variant)
         if self.heeds_handicaps and (handicap := variant.provider.handicap(variant.fragment)):
-            return region.in_pytorch(inputs, sizes, call_log, Fallback(Cause.SPEED, handicap))
+            return region.in_pytorch(call, Fallback(Cause.SPEED, handicap))
         # Python may read what is computed from ids and masks alone, so that keeps its values.
         is_known = not (any(map(fakes.is_fake, inputs)) or variant.fragment.metas[-1].dtype.is_floating_point)
         if is_known or 0 in variant.sized(sizes).result_shape:
-            return region.in_pytorch(inputs, sizes, call_log, NO_MEMORY)
+            return region.in_pytorch(call, NO_MEMORY)
         are_copied = tuple(not each.is_contiguous() for each in inputs)
         run = RehearsedRun(site, scope, sizes, variant_at, site.modules(scope), are_copied, self.tape.now)
         with torch.set_grad_enabled(bool(variant.joint.receivers)):

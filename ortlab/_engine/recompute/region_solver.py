@@ -234,4 +234,5 @@ def _inside(pattern: str, use: Use) -> Rebuilt:
 def _name_in_pytorch(use: Use, call: int, parents: set[str]) -> str:
     """The class of a layer, or else the name of the operator."""
     module = use.modules[call]
-    return use.classes[module] if module in use.classes and module not in parents else layer_name(use.operators[call])
+    is_layer = module in use.classes and module not in parents
+    return use.classes[module] if is_layer else layer_name(use.flow.graph.calls[call].name)

@@ -39,6 +39,7 @@ class Dataflow:
         self.graph = joint.graph
         self.forward = [node for node in self.graph.nodes if not node.place.backward]
         self.producer = {name: node for node in self.forward for name in node.outputs}
+        self._any_producer = self.graph.producers()
         self.position = {node: at for at, node in enumerate(self.forward)}
         self.inputs = [name for name in self.graph.inputs if name != SEED]
         self.variable = dependents(self.forward, self.inputs)  # all other values follow from sizes and constants
@@ -100,10 +101,6 @@ class Dataflow:
         while (node := self._any_producer.get(name)) and node.op in RESHAPES:
             name = node.inputs[0]
         return name
-
-    @cached_property
-    def _any_producer(self) -> dict[str, Node]:
-        return self.graph.producers()
 
     @cached_property
     def _backward_order(self) -> list[Node]:

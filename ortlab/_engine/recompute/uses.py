@@ -22,7 +22,6 @@ class Use:
     costs: Costs
     modules: tuple[str, ...]  # the module of each of the fragment's calls
     classes: Mapping[str, str]  # of those modules and the ones around them, by path
-    operators: tuple[str, ...]  # PyTorch's name for each of the fragment's calls
     weights: frozenset[str]  # inputs that are alive anyway
     buffers: Mapping[str, tuple[Hashable, int]] = field(default_factory=dict)  # values that other runs may hold too
 
@@ -32,8 +31,7 @@ class Use:
         weights = frozenset(name for name, value in zip(flow.inputs, site.operands, strict=True) if value.resident)
         costs = Costs(flow.graph, site.fragment.bind(sizes))
         classes = {scope.path(name): kind for origin in set(site.origins) for name, kind in origin.modules}
-        operators = tuple(call.name for call in site.fragment.calls)
-        return cls((site, scope, flow), flow, sizes, costs, site.modules(scope), classes, operators, weights)
+        return cls((site, scope, flow), flow, sizes, costs, site.modules(scope), classes, weights)
 
     def buffer(self, name: str) -> tuple[Hashable, int]:
         """What tells the value's memory from all other, and its bytes."""

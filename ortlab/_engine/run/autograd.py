@@ -14,7 +14,6 @@ from ortlab._engine.op_log import BackwardHook, BackwardObserver, Detail, NodeVa
 from ortlab._engine.stopwatch import Lap
 from ortlab._step.times import Activity
 
-from .double_backward import run_replay
 from .rows import RowCounts
 from .runner import Runner
 from .variant import Sized
@@ -50,7 +49,8 @@ class OrtRegion(torch.autograd.Function):
         ctx.checksums = runner.guard.protect(stash, sized.input_shapes)
         ctx.foreseen = None  # a `Foresight` may set it
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*stash, *(_savable(inputs[at]) for at in replay.kept), *handles)
+        kept = (inputs[at].clone() if inputs[at].is_inference() else inputs[at] for at in replay.kept)
+        ctx.save_for_backward(*stash, *kept, *handles)
         return result, *handles
 
     @staticmethod
@@ -111,10 +111,6 @@ def _fallback_for(saved: list[torch.Tensor], grad: torch.Tensor) -> Fallback | N
     return _ANOMALY if torch.is_anomaly_enabled() else None
 
 
-def _savable(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if tensor.is_inference() else tensor
-
-
 def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list[torch.Tensor | None]:
     """For `create_graph=True`, and for gradients that ORT cannot read."""
     runner, sized = ctx.runner, ctx.sized
@@ -128,7 +124,7 @@ def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list
         known[at] = weight
 
     def input_for_replay(at: int) -> torch.Tensor:
-        if at in known and at not in replay.linked + tuple(runner.updated):
+        if at in known and at not in replay.linked + runner.updated:
             return known[at].view_as(known[at])  # an alias, so that a tensor passed twice gets two gradients
         if at in known:
             own = known[at].clone(memory_format=torch.contiguous_format)
@@ -141,7 +137,9 @@ def _in_pytorch(ctx: Any, saved: list[torch.Tensor], grad: torch.Tensor) -> list
     # Only attention's math backend has a second derivative.
     with torch.enable_grad(), torch.autocast(fragment.device.type, enabled=False), sdpa_kernel(SDPBackend.MATH):
         inputs = [input_for_replay(at) for at in range(len(fragment.inputs))]
-        result = run_replay(fragment, inputs, known, sized.bindings)
+        for slot, result in enumerate(fragment.steps(inputs, sized.bindings), len(inputs)):
+            if slot in known:
+                result.data.copy_(known[slot].detach().view(result.shape))  # also changes what the operator saved
     wanted = [at for at in runner.receivers if inputs[at].requires_grad]
     found = torch.autograd.grad(
         result, [inputs[at] for at in wanted], grad, create_graph=create_graph, allow_unused=True

@@ -44,10 +44,10 @@ _remembering = threading.Lock()
 class CheckSchedule:
     """A check shows nothing about far larger sizes, or about a gradient that was zero, as behind a new LoRA adapter."""
 
-    def __init__(self, variant: Variant, conditions: Hashable) -> None:
+    def __init__(self, variant: Variant) -> None:
         operators = tuple(node.op for node in variant.joint.graph.nodes)
         # An equal model need not be checked again.
-        self._graph = variant.provider, variant.fragment.key, variant.wanted, conditions, operators
+        self._graph = variant.provider, variant.fragment.key, variant.wanted, variant.conditions, operators
         with _remembering:
             self._size = _passed.get(self._graph, 0)
         self._tries = 0  # checks in a row that saw a gradient of zeros

@@ -32,7 +32,7 @@ from ortlab._step.times import Activity
 from .eager import EagerRunner
 from .lookahead import Lookahead, Outlook
 from .recompute import Segment, SegmentRun, checkpoints_in, chosen_segments, segments_of
-from .region import Region, RegionRun
+from .region import Region, RegionRun, SiteCall
 
 _Values = dict[Value, Any]  # what a running program has computed and still needs
 _UNDER_HOOKS = "Some regions ran under saved-tensor hooks, which may free the stash counted here."
@@ -222,7 +222,8 @@ class Program:
             inputs = [each.clone() if at in site.copied else each for at, each in enumerate(inputs)]
         sizes = tuple([call.sizes[symbol] for symbol in site.fragment.symbols])
         region = self.regions[site]
-        result, run = region.provider.run_region(region, inputs, sizes, self._options(), call_log, site, call.scope)
+        given = SiteCall(inputs, sizes, self._options(), call_log, site, call.scope)
+        result, run = region.provider.run_region(region, given)
         return result.permute(site.restore) if site.restore else result, run
 
 

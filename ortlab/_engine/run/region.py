@@ -36,12 +36,24 @@ from .runner import NotFinite, Runner
 from .variant import MAX_RUNNERS, MAX_SIZES, NO_MEMORY, Sized, Variant
 
 MAX_VARIANTS = 16  # for one region: sets of trainable inputs
+_Key = tuple[tuple[int, ...], str, Conditions]  # of a variant: the wanted inputs, the source, and when it is right
 
 _LONGEST_GIST = 160  # characters of an error from ORT
 _OUT_OF_RANGE = Fallback(Cause.VALUES, "an index is out of range")
 _NOT_FINITE = Fallback(
     Cause.VALUES, "its input holds NaN, infinity or a value out of range, on which an ORT kernel differs from PyTorch's"
 )
+
+
+class SiteCall(NamedTuple):
+    """What a region is given each time that a call comes to one of its sites."""
+
+    inputs: list[torch.Tensor]
+    sizes: tuple[int, ...]  # of the fragment's symbols
+    options: Options
+    log: CallLog
+    site: Site
+    scope: Scope
 
 
 class RegionRun(NamedTuple):
@@ -63,18 +75,9 @@ class RegionRun(NamedTuple):
         return any(log.differentiable for log in self.logs)
 
 
-class _Key(NamedTuple):
-    """What tells the variants of a region apart."""
-
-    wanted: tuple[int, ...]  # the inputs that need a gradient
-    source: str
-    conditions: Conditions  # under which the graph is the right one
-
-
 class _Built(NamedTuple):
     """A variant, with what its region has checked and opened for it."""
 
-    key: _Key
     variant: Variant
     checks: CheckSchedule
     runners: FIFOCache[tuple[Rebuilt, int, bool], Runner]
@@ -97,51 +100,26 @@ class Region:
         self._built.clear()
         self._by_kind.clear()
 
-    def run(
-        self,
-        inputs: list[torch.Tensor],
-        sizes: tuple[int, ...],
-        options: Options,
-        call_log: CallLog,
-        site: Site,
-        scope: Scope,
-    ) -> tuple[torch.Tensor, RegionRun]:
+    def run(self, call: SiteCall) -> tuple[torch.Tensor, RegionRun]:
         try:
-            outcome = self._in_ort(inputs, sizes, options, call_log, site, scope)
+            outcome = self._in_ort(call)
         except NotFinite:
             outcome = _NOT_FINITE
-        if not isinstance(outcome, Fallback):
-            return outcome
-        outcome.permit(options.strict, "strict=True, but a region would stay in PyTorch")
-        return self.in_pytorch(inputs, sizes, call_log, outcome)
+        return self.in_pytorch(call, outcome) if isinstance(outcome, Fallback) else outcome
 
-    def variant_for(
-        self, wanted: tuple[int, ...], sizes: tuple[int, ...], options: Options, call_log: CallLog
-    ) -> Variant | Fallback:
-        """Builds it if need be, but opens and checks nothing."""
-        built = self._find(wanted, sizes, options, call_log)
-        return built if isinstance(built, Fallback) else built.variant
-
-    def in_pytorch(
-        self, inputs: list[torch.Tensor], sizes: tuple[int, ...], call_log: CallLog, fallback: Fallback
-    ) -> tuple[torch.Tensor, RegionRun]:
+    def in_pytorch(self, call: SiteCall, fallback: Fallback) -> tuple[torch.Tensor, RegionRun]:
+        inputs, sizes, options, call_log, *_ = call
+        fallback.permit(options.strict and self.provider.computes, "strict=True, but a region would stay in PyTorch")
         key = sizes, torch.is_grad_enabled(), tuple([each.requires_grad for each in inputs])
         result, logs = self._eager.run_fragment(key, self.fragment, inputs, self.fragment.bind(sizes), call_log)
         return result, RegionRun(None, logs, fallback=fallback)
 
-    def _in_ort(
-        self,
-        inputs: list[torch.Tensor],
-        sizes: tuple[int, ...],
-        options: Options,
-        call_log: CallLog,
-        site: Site,
-        scope: Scope,
-    ) -> tuple[torch.Tensor, RegionRun] | Fallback:
+    def _in_ort(self, call: SiteCall) -> tuple[torch.Tensor, RegionRun] | Fallback:
+        inputs, sizes, options, call_log, site, scope = call
         if self._handicap and options.heeds_handicap_of(self.provider):
             providers.recommend_for_handicap(self.provider)
             return Fallback(Cause.SPEED, self._handicap)
-        built = self._find(wanted_inputs(inputs), sizes, options, call_log)
+        built = self.built_for(wanted_inputs(inputs), sizes, options, call_log)
         if isinstance(built, Fallback):
             return built
         variant = built.variant
@@ -155,8 +133,8 @@ class Region:
         if is_due and (fault := self._check(built, rebuilt, inputs, sized, call_log)):
             if placement := providers.instead_of(self.provider, self.fragment, fault):
                 self._place(placement)
-                return self._in_ort(inputs, sizes, options, call_log, site, scope)
-            rejection = self._built[built.key] = _rejected(fault, call_log)
+                return self._in_ort(call)
+            rejection = self._built[variant.wanted, variant.source, variant.conditions] = _rejected(fault, call_log)
             self._by_kind.clear()
             return rejection
         runner = self._runner(built, rebuilt, sized, call_log)
@@ -178,14 +156,15 @@ class Region:
         with torch.no_grad(), profiler.named(name):
             return runner.forward(inputs, sized, values=log.node_values)[0], RegionRun(variant, (log,))
 
-    def _find(
+    def built_for(
         self, wanted: tuple[int, ...], sizes: tuple[int, ...], options: Options, call_log: CallLog
     ) -> _Built | Fallback:
+        """Builds the variant if need be, but opens and checks nothing."""
         source = options.source if wanted else ""
         kind = wanted, source, sizes, options.strict
         if (built := self._by_kind.get(kind)) is None:
             regime = Regime(self.provider.builds_for(self.fragment), self.fragment.bind(sizes), options.strict)
-            fitting = (key for key in self._built if key[:2] == (wanted, source) and regime.meets(key.conditions))
+            fitting = (key for key in self._built if key[:2] == (wanted, source) and regime.meets(key[2]))
             key = next(fitting, None) or self._build(wanted, source, regime, call_log)
             built = self._by_kind[kind] = self._built[key]
         return built
@@ -193,7 +172,7 @@ class Region:
     def _cause_of_build(self, wanted: tuple[int, ...], source: str) -> str:
         if any(key[:2] == (wanted, source) for key in self._built):
             return "a size passed the limit beyond which it is worked on in parts, or strict changed"
-        if wanted and {key.source for key in self._built} - {source, ""}:
+        if wanted and {other for _, other, _ in self._built} - {source, ""}:
             return "the source of gradients changed"
         return "other inputs need gradients"
 
@@ -204,8 +183,7 @@ class Region:
         try:
             with stopwatch.building():
                 variant = Variant(self.fragment, self.resident, wanted, source, regime)
-            key = _Key(wanted, source, regime.conditions)
-            built = _Built(key, variant, CheckSchedule(variant, key.conditions), FIFOCache(MAX_RUNNERS))
+            built = _Built(variant, CheckSchedule(variant), FIFOCache(MAX_RUNNERS))
         except Unsupported as reason:
             built = _rejected(f"its graph could not be built ({reason})", call_log)
         except MemoryError:
@@ -215,7 +193,7 @@ class Region:
         if len(self._built) == MAX_VARIANTS:
             self._by_kind.clear()
             call_log.note(f"A region reached its bound of {MAX_VARIANTS} gradient graphs, and dropped the oldest.")
-        key = _Key(wanted, source, regime.conditions)
+        key = wanted, source, regime.conditions
         self._built[key] = built
         seconds = time.perf_counter() - start
         call_log.builds.append(Build("gradient graph" if wanted else "forward graph", cause, seconds))
@@ -223,7 +201,7 @@ class Region:
 
     @staticmethod
     def _runner(built: _Built, rebuilt: Rebuilt, sized: Sized, call_log: CallLog) -> Runner:
-        variant, runners = built.variant, built.runners
+        variant, _, runners = built
         key = rebuilt, variant.threads, variant.provider.uses_arena
         runner = runners.get(key)
         if runner is None:

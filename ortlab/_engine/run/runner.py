@@ -17,7 +17,7 @@ from ortlab._engine.stopwatch import count_memory
 from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import SIZES, Graph, Node
 
-from .double_backward import plan_replay
+from .double_backward import Replay
 from .node_values import MeasuringSession, users_values
 from .rows import RowCounts, Rows, RowSkipper
 from .saved_tensors import InputGuard, saves_result
@@ -138,7 +138,7 @@ class Runner:
         # The user may overwrite a result unless PyTorch would have saved it too.
         self._copies_result = len(flow.inputs) in self._stash and not saves_result(variant.fragment)
         self._runtime_checks = slice(1 + len(joint.updated), len(joint.forward_outputs))
-        self.replay = plan_replay(variant.fragment, flow, self.halves.stash, variant.resident)
+        self.replay = Replay(variant.fragment, flow, self.halves.stash, variant.resident)
         needed = set(variant.wanted).difference(self.replay.linked)
         self.guard = InputGuard(variant.fragment, flow, self.halves, variant.resident, needed)
 

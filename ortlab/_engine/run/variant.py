@@ -1,9 +1,9 @@
 """A fragment built for one set of trainable inputs, and what follows from the sizes of a call."""
 
+import functools
 import math
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -17,12 +17,12 @@ from ortlab._engine.providers.base import Provider
 from ortlab._engine.recompute.stash import Dataflow, Halves, Rebuilt
 from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.rows.backward import Skipping, skipping_rows
-from ortlab._ir.dims import Bindings, Dim, evaluate, is_static, numel
+from ortlab._ir.dims import Bindings, evaluate, is_static, numel
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.graph import Graph
 from ortlab._ir.regime import Regime
 
-from .double_backward import plan_replay
+from .double_backward import Replay
 from .tuning import Timing
 
 MAX_SIZES = 256
@@ -30,35 +30,40 @@ MAX_RUNNERS = 8  # for one variant: recompute choices and thread counts
 NO_MEMORY = Fallback(Cause.UNSUPPORTED, "one of its tensors has no memory that ORT can read")
 
 
-@dataclass(slots=True)
 class Sized:
-    """What follows from the sizes of one call."""
+    """What follows for a variant from the sizes of one call."""
 
-    bindings: Bindings
-    size_table: list[Dim]
-    result_shape: tuple[int, ...]
-    input_shapes: tuple[tuple[int, ...], ...]
-    ranges: tuple[tuple[int, int, int, int | None], ...]  # input, low, high, ignored
-    elements: int  # of its values whose sizes are symbolic; at least 1
-    fallback: Fallback | None  # if ORT cannot run at these sizes
-    _values: dict[Dim, int] = field(default_factory=dict)
-    _table: tuple[int, torch.Tensor] | None = None
-
-    def value_of(self, dim: Dim) -> int:
-        if dim not in self._values:
-            self._values[dim] = evaluate(dim, self.bindings)
-        return self._values[dim]
+    def __init__(self, variant: "Variant", sizes: tuple[int, ...]) -> None:
+        self.bindings = variant.fragment.bind(sizes)
+        self.value_of = value_of = functools.cache(functools.partial(evaluate, bindings=self.bindings))
+        metas = variant.fragment.metas
+        shapes = [tuple(map(value_of, meta.shape)) for meta in metas]
+        self.input_shapes = shapes[: len(variant.fragment.inputs)]
+        self.result_shape = shapes[-1]
+        changing = (shape for shape, meta in zip(shapes, metas, strict=True) if not is_static(meta.shape))
+        self.elements = max(1, sum(map(math.prod, changing)))  # of its values whose sizes are symbolic
+        self.fallback = None  # if ORT cannot run at these sizes
+        if any(size < 1 for shape in shapes for size in shape):
+            self.fallback = NO_MEMORY
+        elif (largest := max(map(value_of, variant.counts), default=0)) > variant.provider.most_elements:
+            reason = f"one of its tensors has {largest:,} elements, more than ORT's kernels can index"
+            self.fallback = Fallback(Cause.UNSUPPORTED, reason)
+        self._ranges = [
+            (each.index.slot, value_of(each.low), value_of(each.high), each.ignored) for _, each in variant.ranges
+        ]
+        self._size_table = variant.joint.graph.size_table
+        self._table: tuple[int, torch.Tensor] | None = None
 
     @property
     def table(self) -> torch.Tensor:
         """The value of each entry of the graph's size table, to which a new runner may add."""
-        if self._table is None or self._table[0] < len(self.size_table):
-            values = list(map(self.value_of, self.size_table))
+        if self._table is None or self._table[0] < len(self._size_table):
+            values = list(map(self.value_of, self._size_table))
             self._table = len(values), torch.from_numpy(np.array(values, np.int64))
         return self._table[1]
 
     def holds_indices(self, inputs: Sequence[torch.Tensor]) -> bool:
-        for at, low, high, ignored in self.ranges:
+        for at, low, high, ignored in self._ranges:
             indices = inputs[at].numpy().ravel()
             # The extremes are found without NumPy's reductions, which cost more than a small model's layer.
             if indices[indices.argmin()] < low or indices[indices.argmax()] >= high:
@@ -79,22 +84,21 @@ class Variant:
         self.fragment = fragment
         self.resident = resident
         self.wanted = wanted
-        self._source = source
+        self.source = source
         self.joint = Joint(fragment, wanted, source, regime)
+        self.conditions = regime.conditions  # under which it is the right graph
         self.flow = Dataflow(self.joint)
-        replay = plan_replay(fragment, self.flow, list(map(self.flow.stored, self.flow.walk(NOTHING)[0])), resident)
+        replay = Replay(fragment, self.flow, list(map(self.flow.stored, self.flow.walk(NOTHING)[0])), resident)
         self.flow.pinned = [self.flow.inputs[at] for at in replay.kept]
         self._skippings = LRUCache[Rebuilt, Skipping | None](MAX_RUNNERS)
         self._building = threading.Lock()
         self.timing: Timing | None = None  # measured with fast=True
         sizes = [numel(meta.shape) for meta in fragment.metas]
         self._is_small = all(isinstance(size, int) and size < self.provider.one_thread_below for size in sizes)
-        graph = self.joint.graph
-        self._counts = {
-            numel(graph.types[name].shape) for node in graph.nodes for name in (*node.inputs, *node.outputs) if name
-        }
+        names = (name for node in self.joint.graph.nodes for name in (*node.inputs, *node.outputs) if name)
+        self.counts = {numel(self.joint.graph.types[name].shape) for name in names}  # of the elements of its values
         self._sized = FIFOCache[tuple[int, ...], Sized](MAX_SIZES)
-        self._ranges = [each for _, each in index_checks(fragment)]
+        self.ranges = list(index_checks(fragment))
 
     @property
     def threads(self) -> int:
@@ -123,31 +127,10 @@ class Variant:
 
     def all_in_ort(self, bindings: Bindings) -> "Variant":
         regime = Regime(self.provider, bindings, is_strict=True)
-        return Variant(self.fragment, self.resident, self.wanted, self._source, regime)
+        return Variant(self.fragment, self.resident, self.wanted, self.source, regime)
 
     def sized(self, sizes: tuple[int, ...]) -> Sized:
         found = self._sized.get(sizes)
         if found is None:
-            found = self._sized[sizes] = self._evaluate(self.fragment.bind(sizes))
+            found = self._sized[sizes] = Sized(self, sizes)
         return found
-
-    def _evaluate(self, bindings: Bindings) -> Sized:
-        fragment = self.fragment
-        dims = {dim for meta in fragment.metas for dim in meta.shape}
-        values = {dim: evaluate(dim, bindings) for dim in dims}
-        shapes = [tuple(values[dim] for dim in meta.shape) for meta in (*fragment.inputs, fragment.metas[-1])]
-        ranges = [
-            (each.index.slot, evaluate(each.low, bindings), evaluate(each.high, bindings), each.ignored)
-            for each in self._ranges
-        ]
-        largest = max((evaluate(count, bindings) for count in self._counts), default=0)
-        fallback = None
-        if min(values.values(), default=1) < 1:
-            fallback = NO_MEMORY
-        elif largest > self.provider.most_elements:
-            reason = f"one of its tensors has {largest:,} elements, more than ORT's kernels can index"
-            fallback = Fallback(Cause.UNSUPPORTED, reason)
-        changing = (meta.shape for meta in fragment.metas if not is_static(meta.shape))
-        elements = max(1, sum(math.prod(values[dim] for dim in shape) for shape in changing))
-        size_table = self.joint.graph.size_table
-        return Sized(bindings, size_table, shapes[-1], tuple(shapes[:-1]), tuple(ranges), elements, fallback)

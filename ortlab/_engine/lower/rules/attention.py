@@ -94,7 +94,7 @@ def _with_four_axes(x: Term, batch: Shape, may_broadcast: bool = False) -> Term:
 
 def _causal_mask(g: Builder, queries: Dim, keys: Dim) -> Mask:
     places = g.arange(queries).reshape(1, 1, queries, 1), g.arange(keys).reshape(1, 1, 1, keys)
-    return Mask([each.cast(torch.int32) for each in places], lambda parts: parts[0] >= parts[1])
+    return [each.cast(torch.int32) for each in places], lambda parts: parts[0] >= parts[1]
 
 
 @rule(pure.attention)
@@ -132,9 +132,9 @@ def attention(
         parts = [_with_four_axes(each, batch, may_broadcast=True) for each in masks]
         is_additive = bool(masks) and not formula.calls and masks[0].dtype != torch.bool
         if keep or is_additive or value.shape[3] != width or not provider.long_attention or g.regime.is_strict():
-            mask = _causal_mask(g, queries, keys) if causal else Mask(parts, functools.partial(_combined, formula))
+            mask = _causal_mask(g, queries, keys) if causal else (parts, functools.partial(_combined, formula))
             keep = keep and _with_four_axes(keep, batch)
-            rows = TiledAttention(query, key, value, mask if mask.parts else None, keep, 1 / (1 - p), scale).lower()
+            rows = TiledAttention(query, key, value, mask, keep, 1 / (1 - p), scale).lower()
             checked = [rows, key, value]  # in PyTorch, even a hidden NaN spreads
         else:
             rows = provider.long_attention(query, key, value, parts, formula, causal, scale)

@@ -1,4 +1,4 @@
-"""Gives ORT's matrix product its operands in the forms that it is quick on.
+"""Gives ORT's matrix product its operands in the forms that it is quick on, and spares the norms a pass over memory.
 
 The kernel copies a transposed left operand one number at a time, again for every 128 columns of the result. And it
 walks down all rows for each small tile of the right operand, so a tall product falls out of the cache.
@@ -8,6 +8,7 @@ skipped and the stash is chosen, and the views show that node.
 """
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import sympy
@@ -15,10 +16,10 @@ import torch
 
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.control import scan
-from ortlab._ir.dims import Bindings, Dim, LargestDivisor, evaluate, is_static
+from ortlab._ir.dims import Bindings, Dim, LargestDivisor, evaluate, is_static, numel
 from ortlab._ir.graph import MICROSOFT, PART_OF, Graph, Node
+from ortlab._ir.precision import COMPUTE
 
-from .chains import Chains
 from .convolutions import BLOCKED, block_size
 
 _FEWEST_ROWS, _MOST_ROWS = 192, 640  # in one block
@@ -27,6 +28,10 @@ _SMALL_PRODUCT = 1 << 21  # multiply-adds, below which more nodes cost more than
 _SMALL_TRANSPOSE = 1 << 16  # elements, for which one thread is enough
 _LARGEST_COPY = 1 << 21  # elements of a transposed operand at once
 _CLEARLY_FEWER = 1.5
+_SMALL_CHAIN = 1 << 16  # elements
+_SHORTEST_DOT = 192
+_SHORTEST_PLANE = 32
+_MOST_THREADS = 2  # BatchNormalization runs on one, where it is two to three times as quick as Mul and Add
 
 
 class _BlockCount(sympy.Function):
@@ -52,8 +57,10 @@ def _busy_share(blocks: int, threads: int) -> float:
 class _ProductRewriter:
     """Rewrites the products, transposes and sums of one pass. Today's sizes choose a form that is right at any."""
 
-    def __init__(self, g: Builder, bindings: Bindings, live_rows: Bindings, threads: int) -> None:
-        self.g = g
+    def __init__(self, graph: Graph, bindings: Bindings, live_rows: Bindings, threads: int) -> None:
+        self.g = Builder.resuming(replace(graph, nodes=[]))
+        self._producers = graph.producers()
+        self._uses = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
         self.threads = threads
         self._sizes = {**bindings, **live_rows}
         self._live_rows = live_rows
@@ -136,19 +143,56 @@ class _ProductRewriter:
             sizes[at] = -1
         return self.g.op("Reshape", x, self.g.sizes(sizes), shape=shape)
 
+    def fuse(self, node: Node) -> Term | None:
+        """A multiplication and its reader as one kernel. Only within one operator, so that the user's values stay."""
+        if node.op in ("ReduceSum", "ReduceMean") and (factors := self._factors(node, node.inputs[0])):
+            return self._dot(node, *factors) if block_size() else None  # only x86 has a quick kernel for one row
+        if node.op == "Add" and self.threads <= _MOST_THREADS and (factors := self._factors(node, node.inputs[0])):
+            return self._affine(self.g.term(node.inputs[1]), *factors)
+        return None
+
+    def _factors(self, reader: Node, name: str) -> list[Term] | None:
+        node = self._producers.get(name)
+        if node is None or self._uses[name] > 1 or node.place.call != reader.place.call:
+            return None
+        if node.op == "Reshape" and reader.op != "Add":  # as for a long sum in parts
+            return self._factors(reader, node.inputs[0])
+        is_large = node.op == "Mul" and self.size(*self.g.term(name).shape) >= _SMALL_CHAIN
+        return list(map(self.g.term, node.inputs)) if is_large and self.g.term(name).dtype == COMPUTE else None
+
+    def _dot(self, node: Node, a: Term, b: Term) -> Term | None:
+        x, shape = self.g.term(node.inputs[0]), self.g.term(node.outputs[0]).shape
+        axes = [x.axis(axis) for name in node.inputs[1:] for axis in self.g.graph.known.get(name, ())]
+        width = x.shape[-1]
+        if axes != [x.rank - 1] or a.shape != b.shape or not is_static([width]) or width < _SHORTEST_DOT:
+            return None
+        rows = (self.reshaped(each, numel(x.shape[:-1]), 1, width) for each in (a, b))
+        sums = self.reshaped(self.g.op("FusedMatMul", *rows, domain=MICROSOFT, transB=1), *shape)
+        return sums / width if node.op == "ReduceMean" else sums  # the quick kernel takes no factor
+
+    def _affine(self, shift: Term, x: Term, scale: Term) -> Term | None:
+        if x.rank < 3 or not is_static(x.shape[1:2]) or self.size(*x.shape[2:]) < _SHORTEST_PLANE:
+            return None
+        channels = x.shape[1]
+        per_channel = (channels, *[1] * (x.rank - 2))
+        if not {scale.shape, shift.shape} <= {per_channel, (1, *per_channel)}:
+            return None
+        statistics = (self.g.constant([value] * channels, COMPUTE) for value in (0, 1))
+        operands = x, scale.reshape(channels), shift.reshape(channels), *statistics
+        return self.g.op("BatchNormalization", *operands, epsilon=0.0)
+
 
 def with_quick_products(joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
     """A pass of the joint graph, with the same values under the same names. `live_rows` are at their most."""
-    g = Builder.resuming(replace(graph, nodes=[]))
-    rewriter = _ProductRewriter(g, sizes, live_rows, threads)
-    chains = Chains(g, graph, rewriter.size, rewriter.reshaped, threads)
+    rewriter = _ProductRewriter(graph, sizes, live_rows, threads)
+    g = rewriter.g
     rewrites = {"Gemm": rewriter.gemm, "Transpose": rewriter.transpose, "ReduceSum": rewriter.column_sums}
     nodes = g.graph.nodes
     for node in graph.nodes:
         g.place = node.place
         start = len(nodes)
         rewritten = rewrites[node.op](node) if node.op in rewrites else None
-        if (rewritten or chains.fuse(node)) is None:
+        if (rewritten or rewriter.fuse(node)) is None:
             nodes.append(node)
             continue
         for at, part in enumerate(nodes[start:], start):

@@ -92,13 +92,11 @@ class CudaProvider(Provider):
     def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
         return session.CudaSession(graph, device)
 
-    def run_region(self, region: Any, *call: Any) -> Any:
-        inputs, sizes, options, call_log, *_ = call
+    def run_region(self, region: Any, call: Any) -> Any:
         if is_capturing():
-            _BEING_CAPTURED.permit(options.strict, "strict=True, but a region would stay in PyTorch")
-            return region.in_pytorch(inputs, sizes, call_log, _BEING_CAPTURED)
-        call_log.note(_UNTRIED)
-        return region.run(*call)
+            return region.in_pytorch(call, _BEING_CAPTURED)
+        call.log.note(_UNTRIED)
+        return region.run(call)
 
     def seconds(self, op: str, work: int) -> float:
         is_product = op == "MatMul"
