@@ -24,7 +24,7 @@ from ortlab._engine.recompute.spec import RecomputeSpec
 from ortlab._step.nonfinite import in_words, operator_of
 from ortlab._step.step import Step, StepNode
 from ortlab._step.times import Times
-from ortlab._tools.held_step import HeldStep
+from ortlab._tools.inspection import HeldStep
 from ortlab._tools.views.document import Displayable
 from ortlab._tools.views.report import Report
 from ortlab._tools.views.times import TRACE_START, ModuleCosts, ModuleRows, PartSeconds, costs_by_module, trace_of

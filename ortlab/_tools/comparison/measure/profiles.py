@@ -17,7 +17,7 @@ from ortlab._engine.origins import ModulePaths
 from ortlab._step.blocks import patterns_of
 from ortlab._step.step import Step
 from ortlab._tools.comparison.findings import ModuleTime
-from ortlab._tools.held_step import HeldStep
+from ortlab._tools.inspection import HeldStep
 
 from .bench import Bench, Engaged
 

@@ -227,7 +227,7 @@ def _folded(table: Any) -> dict[str, str]:
 
 def _named_step(source: str, namespace: dict[str, Any]) -> Any:
     """The record that the source names, or None."""
-    from ortlab._tools.held_step import HeldStep
+    from ortlab._tools.inspection import HeldStep
 
     value = parsing.evaluate(source, namespace) if parsing.is_assignable(source) else None
     return value if isinstance(value, HeldStep) else None

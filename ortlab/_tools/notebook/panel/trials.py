@@ -24,7 +24,7 @@ from ortlab._tools.comparison.measure.bench import SYNTHETIC, Bench, Engaged, Ru
 from ortlab._tools.comparison.measure.contenders import recomputing, spell
 from ortlab._tools.comparison.measure.memory import measure_memory
 from ortlab._tools.comparison.measure.profiles import profile
-from ortlab._tools.held_step import HeldStep
+from ortlab._tools.inspection import HeldStep
 from ortlab._tools.snapshot import Snapshot
 
 _TURNS = 3
