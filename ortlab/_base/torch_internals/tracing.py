@@ -1,4 +1,4 @@
-"""Private names of PyTorch that the engine needs: ATen schemas, fake tensors, and the state of autograd."""
+"""Private names of PyTorch that the engine needs: ATen schemas, fake tensors, autograd's state and the profiler."""
 
 import contextlib
 import functools
@@ -26,6 +26,7 @@ flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 without_modes = _disable_current_modes
 unintercepted = _pop_mode_temporarily
+_UNNAMED = contextlib.nullcontext()
 
 
 def is_aten(target: Any) -> bool:
@@ -194,3 +195,11 @@ def private_autograd() -> Iterator[None]:
         if has_saved_tensor_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
         yield
+
+
+def profiled_as(name: Callable[[], str], suffix: str = "") -> Any:
+    """Names a stretch of work in the user's own torch.profiler.
+
+    Unlike `record_function` it runs no operator, which a selective checkpoint would see in only one of its runs.
+    """
+    return torch._C._profiler._RecordFunctionFast(name() + suffix) if torch.autograd._profiler_enabled() else _UNNAMED

@@ -7,8 +7,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ortlab._base.ort_internals import is_readable
-from ortlab._base.torch_internals import dispatch, profiler
-from ortlab._base.torch_internals.tracing import direct_apply, version
+from ortlab._base.torch_internals import dispatch
+from ortlab._base.torch_internals.tracing import direct_apply, profiled_as, version
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import BackwardHook, BackwardObserver, Detail, NodeValues, OpLog
 from ortlab._engine.stopwatch import Lap
@@ -62,7 +62,7 @@ class OrtRegion(torch.autograd.Function):
             lap = Lap(Activity("backward", (ctx.context.log.visit().moment, 0)))
             paused = dispatch.pause_watchers()
             try:
-                with lap, profiler.named(ctx.context.name, " backward"):
+                with lap, profiled_as(ctx.context.name, " backward"):
                     gradients = _gradients(ctx, saved, grad)
             finally:
                 dispatch.resume_watchers(paused)

@@ -10,8 +10,7 @@ from cachetools import FIFOCache
 
 from ortlab._base.errors import first_line
 from ortlab._base.ort_internals import EngineFailure, is_readable
-from ortlab._base.torch_internals import profiler
-from ortlab._base.torch_internals.tracing import private_autograd
+from ortlab._base.torch_internals.tracing import private_autograd, profiled_as
 from ortlab._engine import providers, stopwatch
 from ortlab._engine.call_log import Build, CallLog
 from ortlab._engine.fallback import Cause, Fallback
@@ -151,9 +150,9 @@ class Region:
             context = BackwardContext(log, call_log.backward.hook(), call_log.detail, options.strict, {}, name)
             skipping = runner.skipper.skipping if runner.skipper else None
             run = RegionRun(variant, (log,), rebuilt, skipping, context.counts)
-            with profiler.named(name):
+            with profiled_as(name):
                 return run_differentiably(runner, sized, context, *inputs)[0], run
-        with torch.no_grad(), profiler.named(name):
+        with torch.no_grad(), profiled_as(name):
             return runner.forward(inputs, sized, values=log.node_values)[0], RegionRun(variant, (log,))
 
     def built_for(

@@ -27,7 +27,7 @@ from ortlab._engine.recompute.spec import LAYERS, OFF, RecomputeSpec, parse_spec
 from ortlab._engine.run.variant import Variant
 from ortlab._engine.tape import Tape
 
-from .axes import Change, batch_axes, length_axes, resizing, tensors_by_name
+from .axes import Change, InputAxis, batch_axes, length_axes, resizing, tensors_by_name
 from .growth import Growth
 
 PlainSetting = Literal["pytorch", "checkpoint"]
@@ -178,6 +178,7 @@ class ResizableCall:
         axes = length_axes(tensors, self.batch or next(iter(candidates), None))
         lengths = ((axis, size) for axis in axes for size in (2 * axis.size, axis.size // 2) if size > 1)
         taken = (each for each in lengths if _takes(self._plainly, (self.batch, batch), each))
+        self.length: InputAxis | None
         self.length, other_length = next(taken, (None, 1))
         self._base = self.sizes(batch, None)
         self._other = 2 * batch if self.batch else 1, other_length
