@@ -16,6 +16,7 @@ from ortlab._engine.rows.liveness import seen_on_a_gpu
 from ortlab._engine.run.lookahead import Lookahead
 from ortlab._ir.graph import HEAVY
 from ortlab._step.step import skipped_share
+from ortlab._tools.comparison.measure import memory
 from ortlab._tools.inspection import describe
 from tests.support import count_ort_runs
 
@@ -281,7 +282,7 @@ def test_under_autocast_a_write_to_a_weight_is_as_harmless_as_in_pytorch():
         return torch.autograd.grad(loss, model[0].weight)
 
     model, x = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 300)), torch.randn(40, 300)
-    torch.testing.assert_close(gradient(wrapped_copy(model)), gradient(model), rtol=0.02, atol=0.1)
+    torch.testing.assert_close(gradient(wrapped_copy(model, strict=True)), gradient(model), rtol=0.02, atol=0.1)
 
 
 @needs_numbers
@@ -314,6 +315,14 @@ def test_the_tools_work():
     assert any(node.values for node in describe(recorded).nodes if node.runs_in == "ort")
     comparison = ortlab.compare(model, (batch["tokens"],), settings=[{"provider": "cuda", "recompute": "cheap"}])
     assert "provider=cuda" in str(comparison)
+
+
+def test_compare_keeps_a_peak_that_falls_between_two_readings():
+    peaks = iter([900, 700])  # the first is from before the step
+    sampler = memory._Sampler(memory.Gauge(lambda: 100, "", interval=60, read_peak=lambda: next(peaks)))
+    with sampler.running(nn.Identity()):
+        pass
+    assert sampler.memory(weights=0).peak == 600
 
 
 @needs_dry_run

@@ -18,7 +18,7 @@ from ortlab._engine.lower.lowering import WOULD_WAIT
 from ortlab._engine.providers.base import Provider
 from ortlab._engine.providers.session import Session
 from ortlab._ir.builder import Builder
-from ortlab._ir.fragment import MATRIX_PRODUCTS, Fragment
+from ortlab._ir.fragment import MATRIX_PRODUCTS, VIEWS, Fragment
 from ortlab._ir.graph import LIVE_ROWS, RESHAPES, SIZES, Graph, Node
 
 from . import session
@@ -30,7 +30,7 @@ _UNTRIED = (
 )
 _BEING_CAPTURED = Fallback(Cause.UNSUPPORTED, "a CUDA graph is being captured, and ORT works on another stream")
 _BETTER_IN_PYTORCH = "on a GPU, PyTorch's own kernel for it is the better one"
-_TOO_LIGHT = "it has no matrix product, and on a GPU a run of ORT would only add to the cost of PyTorch's kernels"
+_TOO_LIGHT = "it is no matrix product or only one, and on a GPU a run of ORT would cost more than it could save"
 _FUSED_IN_PYTORCH = """
     attention batch_norm group_norm instance_norm dropout_ avg_pool1d avg_pool2d avg_pool3d
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d upsample_nearest1d upsample_nearest2d
@@ -80,8 +80,9 @@ class CudaProvider(Provider):
 
     def handicap(self, fragment: Fragment) -> str:
         """Dropout stays, since outside a region its mask would be kept as floats."""
-        names = {call.name for call in fragment.calls}
-        return "" if names & {*MATRIX_PRODUCTS, "dropout"} else _TOO_LIGHT
+        work = [name for call in fragment.calls if (name := call.name) not in {*VIEWS, "autocast"}]
+        has_product_and_more = len(work) > 1 and not MATRIX_PRODUCTS.isdisjoint(work)
+        return "" if has_product_and_more or "dropout" in work else _TOO_LIGHT
 
     def has_half_products(self, fragment: Fragment) -> bool:
         return True
