@@ -243,7 +243,7 @@ def test_no_run_waits_and_a_node_is_about_one_launch(name, dtype, autocast):
     wrapped = wrapped_copy(model)
     for spec in "off", "layers":
         ortlab.set_recompute(wrapped, spec)
-        for length in 24, 16, 16:  # the second makes sizes symbolic
+        for length in 24, 16, 16, 16:  # the second makes sizes symbolic, and the third has recompute solved for them
             some = {key: each[:, :length].contiguous() if each.dim() > 1 else each for key, each in batch.items()}
             counts = dry_run.counts_of(lambda: step(wrapped, some, autocast))  # noqa: B023
         nodes = [node for node in describe(wrapped).nodes if node.runs_in == "ort"]
