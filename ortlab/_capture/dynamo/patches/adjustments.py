@@ -78,7 +78,7 @@ def unfuse_attention(plain: Any, self: Any, tx: Any, *args: Any, **kwargs: Any) 
 def follow_default_device(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo hides `torch.tensor`, `arange` and some others from the mode that sets the default device."""
     is_constructor = self.get_function() in _device_constructors()
-    return can_dispatch_torch_function(tx, args, kwargs) if is_constructor else plain(self, tx, args, kwargs)
+    return plain(self, tx, args, kwargs) or (is_constructor and can_dispatch_torch_function(tx, (), {}))
 
 
 @instead_of(f"{FUNCTION}.call_function", test="test_attention_gets_a_mask_only_where_it_does_in_pytorch")
