@@ -41,7 +41,7 @@ class Emulated:
 def _first_term(r: Rewriter, node: Node, factors: list[Term]) -> Term | None:
     def first(x: Term, axis: int) -> Term:
         flip = r.made_by(x, "Transpose")
-        return flip.inputs[0].narrow(1 - axis, 0, 1).swap(0, 1) if flip else x.narrow(axis, 0, 1)
+        return flip.inputs[0].narrow(1 - axis, 0, 1).apply("Transpose", perm=[1, 0]) if flip else x.narrow(axis, 0, 1)
 
     is_half_product = node.op == "MatMul" and factors[0].dtype == torch.bfloat16
     return first(factors[0], 1) * first(factors[1], 0) if is_half_product else None

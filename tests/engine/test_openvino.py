@@ -88,6 +88,8 @@ PRODUCTS = {
     "broadcast": (lambda a, b: a.mT @ b, (2, 1, 40, 5), (3, 40, 6)),
     "vector": (torch.matmul, (15, 40), (40,)),
     "large": (F.linear, (20, 1024), (512, 1024)),
+    "one long row": (F.linear, (1, 2), (1 << 19, 2)),
+    "one long column": (F.linear, (1 << 19, 2), (1, 2)),
     "with itself": (lambda x: x @ x.mT, (2, 5, 40)),
 }
 

@@ -42,6 +42,11 @@ class Form(NamedTuple):
     result: Shape | None  # A fixed one is written in place. Any other is copied from a buffer that the session keeps.
 
 
+def _transposed(x: Term) -> Term:
+    """`swap` might write a reshape, for which these sessions have no table of sizes."""
+    return x.apply("Transpose", perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
 def graph_of(form: Form) -> Graph:
     g = Builder()
     result = form.result or sympy.symbols(f"result:{max(form.ranks)}")
@@ -59,7 +64,7 @@ def graph_of(form: Form) -> Graph:
         a = a.pad_axis(int(not form.flips[0]), 0, _TILE, value=1)
         b = g.concat([b, line.pad_axis(axis, 0, _TILE - 1)], axis)
     # Gemm would copy a bfloat16 weight, to multiply it by `alpha`. A Transpose becomes part of the product.
-    factors = [x.swap(-1, -2) if flips else x for x, flips in zip((a, b), form.flips, strict=True)]
+    factors = [_transposed(x) if flips else x for x, flips in zip((a, b), form.flips, strict=True)]
     g.graph.outputs = [g.multi("MatMul", factors, [Type(form.dtype, result)])[0].name]
     return g.graph
 
