@@ -64,8 +64,13 @@ def report_own_fault(error: Exception, doing: str) -> str:
             f"{reason}. This is a fault in ortlab, not in your model. PyTorch runs that part, so the numbers are "
             f"still PyTorch's. Set the environment variable {DEBUG_SWITCH}=1 to raise it with its full traceback."
         )
-        warnings.warn(message, OwnFaultWarning, stacklevel=user_stacklevel())
+        warn(message, OwnFaultWarning)
     return reason
+
+
+def warn(message: str, category: type[OrtlabWarning] = OrtlabWarning) -> None:
+    """The warning points at the user's line."""
+    warnings.warn(message, category, stacklevel=user_stacklevel())
 
 
 def user_stacklevel() -> int:

@@ -1,7 +1,6 @@
 """Calls that had to trace or build: their log, their progress, and what had changed, in plain words."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.errors import warn
 from ortlab._base.torch_internals import frames
 from ortlab._engine.call_log import Build
 from ortlab._step.units import format_seconds
@@ -72,11 +71,10 @@ class TransitionLog(list[Transition]):
         self._traces[key] += 1
         if self._traces[key] == _REPEATS:
             cure = next(cure for pattern, cure in _CURES.items() if re.search(pattern, transition.reason))
-            message = (
+            warn(
                 f"This model keeps being traced, for {format_seconds(transition.seconds)} a time, now because "
                 f"{transition.reason}. {cure}, or train the plain model, ortlab.unwrap(model)."
             )
-            warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
 
 
 def announce(message: str | None) -> None:

@@ -4,13 +4,12 @@ import copy
 import dataclasses
 import inspect
 import types
-import warnings
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.errors import warn
 from ortlab._base.torch_internals import frames, modules
 from ortlab._engine import providers
 from ortlab._engine.engine import Engine
@@ -180,8 +179,7 @@ def _options_of(wrapper: _Wrapper) -> dict[str, Any]:
 def _rewrap(model: nn.Module, options: dict[str, Any]) -> nn.Module:
     """Saved files name this function. They open on a machine that lacks their provider, too."""
     if not providers.is_installed(name := options.get("provider")):
-        message = f"this model was saved with provider={name!r}, which is not installed, so it takes the best that is"
-        warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
+        warn(f"this model was saved with provider={name!r}, which is not installed, so it takes the best that is")
         options = {**options, "provider": None}
     return wrap(model, **options)
 

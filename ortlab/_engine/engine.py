@@ -1,7 +1,6 @@
 """The engine of one wrapper: turns traced graphs into programs and keeps what they share."""
 
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from ortlab._base import interrupts
-from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.errors import warn
 from ortlab._base.torch_internals import fakes
 from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
 from ortlab._ir.dims import evaluate
@@ -153,8 +152,7 @@ class Engine:
         if in_pytorch > in_ort:
             self._has_warned = True
             share = in_pytorch / (in_pytorch + in_ort)
-            message = f"{share:.0%} of this model's work stayed in PyTorch; ortlab.report(model) says why"
-            warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
+            warn(f"{share:.0%} of this model's work stayed in PyTorch; ortlab.report(model) says why")
 
 
 def _flops_by_place(call_log: CallLog) -> tuple[int, int, int]:

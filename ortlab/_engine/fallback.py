@@ -1,10 +1,9 @@
 """The one way out to PyTorch: why some work runs there, and what follows from that for the user."""
 
-import warnings
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ortlab._base.errors import OrtlabWarning, StrictError, report_own_fault, user_stacklevel
+from ortlab._base.errors import OrtlabWarning, StrictError, report_own_fault, warn
 
 
 class Cause(Enum):
@@ -34,7 +33,7 @@ class Fallback:
 
     @classmethod
     def rejected(cls, reason: str) -> "Fallback":
-        warnings.warn(f"ortlab left a region in PyTorch because {reason}", RegionRejected, stacklevel=user_stacklevel())
+        warn(f"ortlab left a region in PyTorch because {reason}", RegionRejected)
         return cls(Cause.REJECTED, reason)
 
     @classmethod

@@ -2,13 +2,12 @@
 
 import math
 import operator
-import warnings
 from typing import NamedTuple
 
 import torch
 from cachetools import LRUCache
 
-from ortlab._base.errors import OrtlabError, OrtlabWarning, first_line, user_stacklevel
+from ortlab._base.errors import OrtlabError, first_line, warn
 from ortlab._base.nested import Inputs, tensors_in
 from ortlab._base.torch_internals import dispatch
 from ortlab._base.torch_internals.autograd import NO_PASS, running_pass
@@ -78,7 +77,7 @@ class PeakPlanner:
                 answer = _unpredictable(spec, "a method calls the model's layers, and not the model itself")
         if answer.warning and spec != self._warned_of:
             self._warned_of = spec
-            warnings.warn(answer.warning, OrtlabWarning, stacklevel=user_stacklevel())
+            warn(answer.warning)
         # A method may go on to call more, so it gets the budget that holds for a sum.
         in_force = self._spec_for_step(answer) if called_by_method is None else answer.shared
         self._engine.recompute.meet_peak_with(in_force)

@@ -1,12 +1,11 @@
 """Keeps one wrapper's recompute spec in force: when it is solved again, and whether the user hears of a problem."""
 
-import warnings
 from collections.abc import Hashable, Sequence
 
 import torch
 from cachetools import LRUCache
 
-from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.errors import warn
 from ortlab._base.torch_internals.modules import has_its_modules
 from ortlab._engine import stopwatch
 from ortlab._engine.call_log import CallLog
@@ -153,8 +152,7 @@ class _SpecProgress:
             noted_in.notes.append(f"Recompute: {problem}.")
             if not self._has_warned:
                 self._has_warned = True
-                message = f"ortlab recomputes what it can, but {problem}"
-                warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
+                warn(f"ortlab recomputes what it can, but {problem}")
 
 
 def _solved_for(choices: Choices, calls: Sequence[CallLog]) -> tuple[Choices, str]:

@@ -3,7 +3,6 @@
 import difflib
 import functools
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.errors import warn
 from ortlab._step.plans import CurvePoint, Plan
 from ortlab._step.units import first_few, format_bytes
 
@@ -92,8 +91,7 @@ class Solver(ABC, Generic[_Where, _What]):
             return ""
         if isinstance(spec, PlanFile) and len(unknown) < len(spec.plans):
             skipped = first_few(unknown, _MOST_NAMED)
-            message = f"ortlab skips these names of the plan file, since this model has no such plans: {skipped}"
-            warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
+            warn(f"ortlab skips these names of the plan file, since this model has no such plans: {skipped}")
             return ""
         names = self._plans
         containing = [name for name in names if unknown[0].lower() in name.lower()]

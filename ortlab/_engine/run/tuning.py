@@ -6,7 +6,6 @@ too, in the user's own loop: each up to the next, so that backward counts.
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.errors import warn
 from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks, private_autograd
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.fallback import Cause, Fallback
@@ -165,4 +164,4 @@ class Tuner:
     def tell_of_loss(self, where: str) -> None:
         if not self._has_told:
             self._has_told = True
-            warnings.warn(f"fast=True now runs {where}. {self._cause}", OrtlabWarning, stacklevel=user_stacklevel())
+            warn(f"fast=True now runs {where}. {self._cause}")

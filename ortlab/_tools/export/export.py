@@ -1,7 +1,6 @@
 """`ortlab.export`: checks its arguments, and puts the first sound draft in the place of any old files."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, OrtlabWarning, describe_own_fault, user_stacklevel
+from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, describe_own_fault, warn
 from ortlab._base.files import Destination, replacing
 from ortlab._base.nested import own_loss
 from ortlab._base.torch_internals import modules
@@ -99,7 +98,7 @@ def _write(job: Job, destinations: list[Destination]) -> Exported:
         if is_half:
             notes.append("Half-precision weights are stored as float32, in which ONNX Runtime computes.")
         for message in warnings_about(draft, axes, cause):
-            warnings.warn(f"{path.name}: {message}", OrtlabWarning, stacklevel=user_stacklevel())
+            warn(f"{path.name}: {message}")
         drafts = {each.path: hidden.with_name(each.path.name) for each in destinations}
         if unforeseen := set(hidden.parent.iterdir()) - set(drafts.values()):  # constants have passed the 2 GB
             raise OrtlabError(f"cannot write {path.with_name(unforeseen.pop().name)}: it exists. Choose another name.")

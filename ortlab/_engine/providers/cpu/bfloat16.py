@@ -1,11 +1,10 @@
 """ORT's own kernels widen bfloat16 to float32, which halves the speed where the processor can multiply it."""
 
 import functools
-import warnings
 
 import torch
 
-from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.errors import warn
 from ortlab._base.processor import processor
 from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, Fragment
 
@@ -25,8 +24,7 @@ def is_multiplied_in_hardware(fragment: Fragment) -> bool:
 @functools.cache
 def recommend_openvino() -> None:
     """Once in a process."""
-    message = (
+    warn(
         "ortlab leaves bfloat16 layers to PyTorch, which multiplies them in hardware here; ORT's own kernels cannot.\n"
         "To run them in ORT at that speed, run `ortlab runtime openvino` in a terminal, and restart."
     )
-    warnings.warn(message, OrtlabWarning, stacklevel=user_stacklevel())
