@@ -362,9 +362,15 @@ def test_a_class_that_forward_changes():
     steps(Twins(Sandwich(filling)))
 
 
-def test_a_generator_that_has_not_started():
+def two_factors():
+    yield 2
+    yield 3
+
+
+@pytest.mark.parametrize("generator", [two_factors, lambda: (each for each in (2, 3))])
+def test_a_generator_that_has_not_started(generator):
     twins, x = Twins(Sandwich(lambda self, h, factors: h * next(factors))), rows()
-    twins.agree(lambda model: (model(x, factors := (each for each in (2, 3))), list(factors)))
+    twins.agree(lambda model: (model(x, factors := generator()), list(factors)))
 
 
 def test_a_failing_graph_leaves_what_python_leaves(caplog):
