@@ -45,14 +45,20 @@ FATAL_ONLY = 4
 _LOG_LINE = re.compile(rb"(\x1b\[[\d;]*m)?\d{4}-[\d\-:. ]+\[[VIWE]:onnxruntime:[^\n]*\n")
 # ORT has no type of error for these.
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad.alloc|Available memory of|Cannot allocate memory")
-SMALLEST_MODEL = onnx.parser.parse_model(
-    '<ir_version: 9, opset_import: ["" : 18]> copy (float x) => (float y) { y = Identity(x) }'
-).SerializeToString()
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 
 
 class EngineFailure(OrtlabError):
     """ORT could not open or run a graph. Its own errors share no base, so they are given this one."""
+
+
+def parse_model(graph: str) -> bytes:
+    """From ONNX's text form, such as `(float x) => (float y) { y = Neg(x) }`."""
+    opsets = '"" : 18, "com.microsoft" : 1, "com.microsoft.nchwc" : 1'
+    return onnx.parser.parse_model(f"<ir_version: 9, opset_import: [{opsets}]> small {graph}").SerializeToString()
+
+
+SMALLEST_MODEL = parse_model("(float x) => (float y) { y = Identity(x) }")
 
 
 def _with_own_pool(threads: int) -> Any:

@@ -14,7 +14,7 @@ import torch
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from .dims import Dim, LargestDivisor, Shape, broadcast_axes, ceil_div, is_static, numel, replaced, tidy
-from .graph import RESHAPES, SIZES, Graph, Node, Place, Type
+from .graph import MICROSOFT, RESHAPES, SIZES, Graph, Node, Place, Type
 from .inference import ONNX_TYPES, infer
 from .precision import COMPUTE, HALF, computed_in
 from .regime import Regime
@@ -105,6 +105,10 @@ class Term:
         none = (0,) * self.rank
         return self.pad(replaced(none, axis, before), replaced(none, axis, after), value)
 
+    def matmul(self, other: "Term", **attributes: Any) -> "Term":
+        """ORT's own product, which also takes `transA`, `transB` and a factor `alpha`."""
+        return self.g.op("FusedMatMul", self, other, domain=MICROSOFT, **attributes)
+
     def reduce(self, op: str, axes: Sequence[int]) -> "Term":
         """Keeps the reduced axes, with size 1."""
         axes = sorted({self.axis(axis) for axis in axes if self.rank and self.shape[axis] != 1})
@@ -182,7 +186,6 @@ class Builder:
         self.place = Place()
         self.result = Type(COMPUTE, ())  # what the call being lowered gives, in the dtype that it is computed in
         self.precision = COMPUTE  # the dtype that PyTorch gives that result
-        self.half_calls: dict[int, tuple[str, torch.dtype]] = {}  # name and dtype of those with no other floats
         self.updates: dict[str, str] = {}  # an input that the call overwrites -> its new value
         self.copies: dict[str, str] = {}  # an input -> the copy of it that backward reads in its place
         self.runtime_checks: list[str] = []  # see `Term.check_finite`

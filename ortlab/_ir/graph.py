@@ -117,6 +117,7 @@ class Graph:
     known: dict[str, Shape] = field(default_factory=dict)  # the contents of small integer tensors
     provider: GraphTarget = ANYWHERE  # for which it is written
     calls: tuple[Call, ...] = ()  # of its fragment, which the places of its nodes count
+    half_calls: set[int] = field(default_factory=set)  # those whose floats are all of one half dtype
 
     def snapshot(self) -> "Graph":
         """Later passes leave the copy alone. The tables only ever grow, so they stay shared."""

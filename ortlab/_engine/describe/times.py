@@ -59,7 +59,7 @@ def time_nodes(
         for name, pipeline in runner.pipelines.items():
             phase = "forward" if name == "forward" else "backward"
             times |= {(phase, node): seconds for node, seconds in pipeline.seconds.items()}
-            for session in pipeline.sessions:
+            for session in pipeline.sessions.values():
                 times |= {(phase, node): seconds for node, seconds in session.node_seconds().items()}
     # A node that ran as several has the time of all of them.
     for phase, part in [key for key in times if PART_OF in key[1]]:

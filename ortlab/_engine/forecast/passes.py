@@ -36,7 +36,7 @@ class RegionPasses:
         self.forward = _stays(forward, Costs(forward, costs.bindings))
         self.backward: dict[str, Stay] = {}
         if flow.joint.receivers:
-            self.backward = _stays(backward, Costs(backward, costs.bindings), variant.releasable(halves))
+            self.backward = _stays(backward, Costs(backward, costs.bindings), halves.releasable)
         for place, stay in enumerate([*self.forward.values(), *self.backward.values()]):
             stay.place = place
 

@@ -28,16 +28,9 @@ def _kernel(op: str, *inputs: Term, **attributes: Any) -> Term:
     return inputs[0].g.op(op, *inputs, domain=MICROSOFT, **attributes)
 
 
-def _silu(node: Forward, dy: Term) -> Term:
-    require(node.attributes["alpha"] == 1, "PyTorch has no QuickGelu but silu")
-    return _kernel("QuickGeluGrad", dy, node.x, alpha=1.0)
-
-
 def _power(node: Forward, dy: Term) -> Term:
     x = node.x
     exponent = dy.g.graph.constants[node.inputs[1].name].item()
-    if exponent == 0:
-        return dy.g.full(x.shape, 0)
     return dy * (lower_call(dy.g, overload("pow.Tensor_Scalar"), [x, exponent - 1], Type(x.dtype, x.shape)) * exponent)
 
 
@@ -113,7 +106,7 @@ FORMULAS: dict[str, Callable[[Forward, Term], Term | Iterable[Term]]] = {
     "Relu": lambda node, dy: _kernel("ReluGrad", dy, node.y),
     "Gelu": lambda node, dy: _kernel("GeluGrad", dy, node.x),
     "FastGelu": lambda node, dy: _kernel("FastGeluGrad", dy, node.x),
-    "QuickGelu": _silu,
+    "QuickGelu": lambda node, dy: _kernel("QuickGeluGrad", dy, node.x, **node.attributes),
     "Softmax": lambda node, dy: _kernel("SoftmaxGrad_13", dy, node.y, axis=node.attributes["axis"]),
     "LogSoftmax": lambda node, dy: _kernel("LogSoftmaxGrad_13", dy, node.y, axis=node.attributes["axis"]),
     "SoftmaxCrossEntropyLoss": _cross_entropy,

@@ -4,7 +4,7 @@ from typing import Any
 
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import numel, tidy
-from ortlab._ir.graph import MICROSOFT, RESHAPES, Node
+from ortlab._ir.graph import RESHAPES, Node
 
 from .rewriting import Rewriter
 
@@ -52,10 +52,6 @@ def _scaling(node: Node, inputs: list[Term]) -> tuple[Term, float] | None:
     return inputs[0], number if node.op == "Mul" else 1 / number
 
 
-def _product(a: Term, b: Term, flip_a: int, flip_b: int, alpha: float) -> Term:
-    return a.g.op("FusedMatMul", a, b, domain=MICROSOFT, transA=flip_a, transB=flip_b, alpha=alpha)
-
-
 def _options(node: Node) -> tuple[int, int, float]:
     return node.attributes.get("transA", 0), node.attributes.get("transB", 0), node.attributes.get("alpha", 1.0)
 
@@ -82,7 +78,7 @@ def fuse_products(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
         if node.op == "Gemm":
             changed = {"transA": flip_a, "transB": flip_b, "alpha": alpha * left * right}
             return r.g.op("Gemm", a, b, *inputs[2:], **node.attributes | changed)
-        return _product(a, b, flip_a, flip_b, alpha * left * right)
+        return a.matmul(b, transA=flip_a, transB=flip_b, alpha=alpha * left * right)
     earlier = inputs and r.made_by(inputs[0], "MatMul", "FusedMatMul")
     if not earlier or r.uses[inputs[0].name] > 1 or earlier.node.place.backward != node.place.backward:
         return None
@@ -90,11 +86,11 @@ def fuse_products(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     flip_a, flip_b, alpha = _options(earlier.node)
     r.g.place = earlier.node.place
     if scaling := _scaling(node, inputs):
-        return _product(a, b, flip_a, flip_b, alpha * scaling[1])
+        return a.matmul(b, transA=flip_a, transB=flip_b, alpha=alpha * scaling[1])
     if node.op == "Transpose" and (order := node.attributes["perm"])[-1] == len(order) - 2:
         last = len(order) - 1
         swapped = [{last: last - 1, last - 1: last}.get(axis, axis) for axis in order]
-        return _product(b, a, 1 - flip_b, 1 - flip_a, alpha).permute(*swapped)
+        return b.matmul(a, transA=1 - flip_b, transB=1 - flip_a, alpha=alpha).permute(*swapped)
     return None
 
 
@@ -106,7 +102,7 @@ def transpose_the_narrow_side(r: Rewriter, node: Node, inputs: list[Any]) -> Ter
     rows, columns = a.shape[-1], b.shape[-1]
     if not isinstance(columns, int) or (isinstance(rows, int) and rows < 2 * columns):
         return None
-    return _product(b.swap(-1, -2), a, 0, 0, _options(node)[2]).swap(-1, -2)
+    return b.swap(-1, -2).matmul(a, transA=0, transB=0, alpha=_options(node)[2]).swap(-1, -2)
 
 
 def delay_expansion(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:

@@ -49,11 +49,6 @@ def _layer_norm_gradient(node: Node, dy: Term, x: Term, weight: Term, mean: Term
     return [dx, d_weight, d_bias]
 
 
-def _halfway_to_one(x: Term) -> Term:
-    """(x + 1) / 2 in one pass, for x between -1 and 1."""
-    return x.apply("HardSigmoid", alpha=0.5, beta=0.5)
-
-
 def _gelu_gradient(node: Node, dy: Term, x: Term) -> Term:
     z = x * math.sqrt(0.5)
     slope = z / (z * z).apply("Exp") * (2 / math.sqrt(math.pi))
@@ -66,15 +61,7 @@ def _fast_gelu_gradient(node: Node, dy: Term, x: Term) -> Term:
     cubic = math.sqrt(2 / math.pi) * 0.044715
     tanh = ((x * x * cubic + linear) * x).apply("Tanh")
     slope = x.g.op("TanhGrad", (x * x * (1.5 * cubic) + 0.5 * linear) * x, tanh, domain=MICROSOFT)
-    return (slope + _halfway_to_one(tanh)) * dy
-
-
-def _softmax_gradient(node: Node, dy: Term, y: Term) -> Term:
-    return (dy - (dy * y).reduce("ReduceSum", [node.attributes["axis"]])) * y
-
-
-def _log_softmax_gradient(node: Node, dy: Term, y: Term) -> Term:
-    return dy - y.apply("Exp") * dy.reduce("ReduceSum", [-1])
+    return (slope + tanh.apply("HardSigmoid", alpha=0.5, beta=0.5)) * dy  # (tanh + 1) / 2, in one pass
 
 
 def _cross_entropy_gradient(node: Node, dy: Term, logs: Term, labels: Term) -> Term:
@@ -87,20 +74,41 @@ def _cross_entropy_gradient(node: Node, dy: Term, logs: Term, labels: Term) -> T
 
 
 def _gather_gradient(node: Node, sizes: Term, index: Term, dy: Term) -> Term:
-    """ORT's kernel takes a lock for each element."""
-    shape = dy.g.graph.types[node.outputs[0]].shape
+    """Of a table whose rows were looked up, as by an embedding. ORT's kernel takes a lock for each element."""
+    g, count = dy.g, numel(index.shape)
+    shape = g.graph.types[node.outputs[0]].shape
     axis = node.attributes.get("axis", 0)
-    count = numel(index.shape)
-    return _table_gradient(shape, axis, index.reshape(count), dy.reshape(*replaced(shape, axis, count)))
+    index = index.reshape(count)
+    dy = dy.reshape(*replaced(shape, axis, count))
+    table, looked_up = numel(shape), numel(dy.shape)
+    counted = min(looked_up, _LARGEST_LOOKUP) if isinstance(looked_up, int) else _LARGEST_LOOKUP
+    if not (isinstance(table, int) and table > _VAST * counted and numel(shape[axis + 1 :]) >= _SHORTEST_ROW):
+        return _added_up(shape, axis, index, dy)
+    # Each index is summed at one of the places where it occurs. A last row stays zero, for those that do not occur.
+    places = g.op("ScatterElements", g.full([shape[axis]], count, torch.int64), index, g.arange(count), axis=0)
+    sums = _added_up(replaced(shape, axis, count + 1), axis, g.op("Gather", places, index, shape=(count,)), dy)
+    return g.op("Gather", sums, places, axis=axis, shape=shape)
+
+
+def _added_up(shape: Shape, axis: int, index: Term, dy: Term) -> Term:
+    """By ScatterElements. ScatterND would move whole rows, but its threads race on a repeated index."""
+    g = dy.g
+    last = len(shape) - 1
+    width = shape[-1]
+    if axis == last or not isinstance(width, int) or width < _STRIPS * 16:
+        return index_add(g, g.full(shape, 0), axis, index, dy, 1)
+    # The scatter keeps eight bytes an element outside the arena, so it is given one strip at a time.
+    edges = [width * at // _STRIPS for at in range(_STRIPS + 1)]
+    strips = (dy.narrow(last, start, end - start) for start, end in pairwise(edges))
+    return g.concat(
+        [index_add(g, g.full(replaced(s.shape, axis, shape[axis]), 0), axis, index, s, 1) for s in strips], last
+    )
 
 
 def _convolution_gradient(node: Node, dy: Term, x: Term, weight: Term) -> list[Term]:
     window = Window.from_attributes(node.attributes)
-    return [
-        input_gradient(dy, weight, window, x.shape),
-        weight_gradient(dy, x, window, weight.shape),
-        bias_gradient(dy),
-    ]
+    dx = input_gradient(dy, weight, window, x.shape)
+    return [dx, weight_gradient(dy, x, window, weight.shape), bias_gradient(dy)]
 
 
 def _silu_gradient(node: Node, dy: Term, x: Term) -> Term:
@@ -110,7 +118,6 @@ def _silu_gradient(node: Node, dy: Term, x: Term) -> Term:
 
 def _slice_gradient(node: Node, dy: Term, *operands: Term) -> Term:
     shape, (start,), _, (axis,), (step,) = (dy.g.graph.known[each.name] for each in operands)
-
     if step > 1:
         count = dy.shape[axis]
         spaced = dy.reshape(*dy.shape[: axis + 1], 1, *dy.shape[axis + 1 :]).pad_axis(axis + 1, 0, step - 1)
@@ -125,45 +132,11 @@ WRITTEN_OUT: dict[str, Callable[..., Any]] = {
     "GeluGrad": _gelu_gradient,
     "FastGeluGrad": _fast_gelu_gradient,
     "QuickGeluGrad": _silu_gradient,
-    "SoftmaxGrad_13": _softmax_gradient,
-    "LogSoftmaxGrad_13": _log_softmax_gradient,
+    "SoftmaxGrad_13": lambda node, dy, y: (dy - (dy * y).reduce("ReduceSum", [node.attributes["axis"]])) * y,
+    "LogSoftmaxGrad_13": lambda node, dy, y: dy - y.apply("Exp") * dy.reduce("ReduceSum", [-1]),
     "SoftmaxCrossEntropyLossGrad": _cross_entropy_gradient,
     "LayerNormalizationGrad": _layer_norm_gradient,
     "SliceGrad": _slice_gradient,
     "GatherGrad": _gather_gradient,
     "ConvGrad": _convolution_gradient,
 }
-
-
-def _table_gradient(shape: Shape, axis: int, index: Term, dy: Term) -> Term:
-    """The gradient of a table whose rows were looked up by a vector of indices, as by an embedding.
-
-    Rows are added with ScatterElements. ScatterND would move whole rows, but its threads race on a repeated index.
-    """
-    if not _is_vast(shape, axis, dy):
-        return _added_up(shape, axis, index, dy)
-    # Each index is summed at one of the places where it occurs. A last row stays zero, for those that do not occur.
-    g, (count,) = dy.g, index.shape
-    places = g.op("ScatterElements", g.full([shape[axis]], count, torch.int64), index, g.arange(count), axis=0)
-    sums = _added_up(replaced(shape, axis, count + 1), axis, g.op("Gather", places, index, shape=(count,)), dy)
-    return g.op("Gather", sums, places, axis=axis, shape=shape)
-
-
-def _is_vast(shape: Shape, axis: int, dy: Term) -> bool:
-    table, looked_up = numel(shape), numel(dy.shape)
-    counted = min(looked_up, _LARGEST_LOOKUP) if isinstance(looked_up, int) else _LARGEST_LOOKUP
-    return isinstance(table, int) and table > _VAST * counted and numel(shape[axis + 1 :]) >= _SHORTEST_ROW
-
-
-def _added_up(shape: Shape, axis: int, index: Term, dy: Term) -> Term:
-    g = dy.g
-    last = len(shape) - 1
-    width = shape[-1]
-    if axis == last or not isinstance(width, int) or width < _STRIPS * 16:
-        return index_add(g, g.full(shape, 0), axis, index, dy, 1)
-    # The scatter keeps eight bytes an element outside the arena, so it is given one strip at a time.
-    edges = [width * at // _STRIPS for at in range(_STRIPS + 1)]
-    strips = (dy.narrow(last, start, end - start) for start, end in pairwise(edges))
-    return g.concat(
-        [index_add(g, g.full(replaced(s.shape, axis, shape[axis]), 0), axis, index, s, 1) for s in strips], last
-    )

@@ -41,6 +41,7 @@ def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> tuple[
     """
     g = Builder(regime)
     g.graph.calls = fragment.calls
+    g.graph.half_calls = {at for at, call in enumerate(fragment.calls) if half.is_all_half(call, fragment.metas)}
     terms = []
     for index, meta in enumerate(fragment.inputs):
         g.place = Place(next(at for at, call in enumerate(fragment.calls) if Slot(index) in call.slots))
@@ -56,8 +57,6 @@ def lower(fragment: Fragment, wanted: Collection[int], regime: Regime) -> tuple[
             term = lower_call(g, overload("gelu"), [terms[operand], approximate], call.meta)
         else:
             term = lower_call(g, call.target, half.operands_of(call, terms, fragment.metas), call.meta)
-        if half.is_all_half(call, fragment.metas):
-            g.half_calls[index] = call.name, call.meta.dtype
         slots.append(term.name)
         terms.append(term.rounded(call.meta.dtype) if len(terms) in rounded else term)
     # The result gets a node of its own, since it may be an input, a constant, or used by other nodes.

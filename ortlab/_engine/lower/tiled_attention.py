@@ -15,7 +15,6 @@ from ortlab._base.flops import attention_backward_flops, attention_flops
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.control import scan
 from ortlab._ir.dims import Dim, LargestDivisor, ceil_div, numel, replaced, tidy
-from ortlab._ir.graph import MICROSOFT
 from ortlab._ir.precision import COMPUTE
 
 _FEWEST_QUERIES, _MOST_QUERIES = 128, 256  # in a tile: more make quicker products, and fewer skip more
@@ -44,10 +43,6 @@ class _Tile:
 
     def silenced(self, x: Term) -> Term:
         return x * self.alive if self.alive else x
-
-
-def _product(a: Term, b: Term, alpha: float = 1.0, **transposed: int) -> Term:
-    return a.g.op("FusedMatMul", a, b, domain=MICROSOFT, alpha=alpha, **transposed)
 
 
 def _piece(x: Term, axis: int, start: Dim, length: Dim) -> Term:
@@ -125,7 +120,7 @@ class TiledAttention:
         own_bias = [tile.bias] if tile.bias and tile.bias.shape[0] != 1 else []
 
         def some_heads(query: Term, key: Term, *rest: Term) -> Sequence[Term]:
-            scores = _product(query, key, self.scale, transB=1)
+            scores = query.matmul(key, alpha=self.scale, transB=1)
             bias = rest[-1] if own_bias else tile.bias
             weights = (scores + bias if bias else scores).apply("Softmax", axis=-1)
             return write(weights, query, key, *rest[: len(others)])
@@ -176,12 +171,13 @@ class TiledAttention:
         ) -> list[Term]:
             dropped = self._dropped(weights, keeps)
             # These two come out as [width, keys], since ORT is slow on a transposed left operand as large as a tile.
-            d_value = _product(dy.swap(1, 2), dropped)
+            d_value = dy.swap(1, 2).matmul(dropped)
             if keeps:
-                d_scores = dropped * _product(dy, value, transB=1) + weights * shift
+                d_scores = dropped * dy.matmul(value, transB=1) + weights * shift
             else:  # the values have a column of ones, through which the product adds the shift itself
-                d_scores = weights * _product(g.concat([dy, shift], 2), value, transB=1)
-            return [_product(d_scores, key, self.scale), _product(query.swap(1, 2), d_scores, self.scale), d_value]
+                d_scores = weights * g.concat([dy, shift], 2).matmul(value, transB=1)
+            d_query = d_scores.matmul(key, alpha=self.scale)
+            return [d_query, query.swap(1, 2).matmul(d_scores, alpha=self.scale), d_value]
 
         def one_sample(sample: Term, query: Term, key: Term, value: Term, *rest: Term) -> list[Term]:
             dy, shift, *keeps = rest

@@ -57,7 +57,8 @@ class Decomposer(TemplateWriter):
         if written := leaves([args[at] for at in tracing.written_arguments(target)], Tensor):
             return self.overwrite(target, args, written)
         result = fake_result(target, args)
-        if self.autocasts and target is aten.to.dtype and _is_between_floats(args[0], result):
+        is_conversion = target is aten.to.dtype and args[0].dtype != result.dtype
+        if self.autocasts and is_conversion and {args[0].dtype, result.dtype} <= FLOATS:
             return self.record(pure.autocast, [args[0], result.dtype], result)
         if name in _DECOMPOSITIONS and (found := _DECOMPOSITIONS[name](self, target, args, result)) is not None:
             return found
@@ -111,10 +112,6 @@ class Decomposer(TemplateWriter):
 def _like(tensor: Tensor) -> Tensor:
     with tracing.unintercepted():
         return torch.empty_like(tensor)
-
-
-def _is_between_floats(x: Tensor, result: Tensor) -> bool:
-    return x.dtype != result.dtype and {x.dtype, result.dtype} <= FLOATS
 
 
 def _outline(result: Any) -> list[tuple[Any, ...]]:

@@ -1,9 +1,8 @@
 """A traced graph as a flat list of operators, with what each may alias or overwrite."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 from ortlab._base.nested import leaves
 from ortlab._engine.origins import Origin
@@ -93,16 +92,6 @@ class Op:
         self.operands = leaves([self.args, self.kwargs], Value)
 
 
-class SizeSource(NamedTuple):
-    """Where a call gives the value of a symbolic size."""
-
-    input: int
-    axis: int | None  # None if the input is the number itself
-
-    def read(self, args: Sequence[Any]) -> int:
-        return args[self.input] if self.axis is None else args[self.input].size(self.axis)
-
-
 @dataclass
 class Trace:
     """One graph of Dynamo's as the engine reads it. It lives only until a program has been made from it."""
@@ -110,7 +99,7 @@ class Trace:
     inputs: list[Value]
     ops: list[Op]
     outputs: Any  # nested, with Values and sizes as leaves
-    symbols: dict[Any, SizeSource]
+    symbols: dict[Any, tuple[int, int | None]]  # the input that gives each, and its axis unless it is the number
     row_totals: dict[Any, Dim] = field(default_factory=dict)  # each count of needed rows -> all the rows
     optional_masks: dict[Value, bool] = field(default_factory=dict)  # of transformers, and whether each is causal
     faults: dict[str, Exception] = field(default_factory=dict)  # ortlab's own errors, by the operator it was reading

@@ -21,7 +21,7 @@ from ortlab._ir.precision import HALF
 from .decompositions import Decomposer
 from .mask_formulas import fold_masks
 from .nodes import as_tensor, example_of, meta_of, name_of, obstacle_of, order_of, origin_of, pass_floats_as_tensors
-from .ops import Kind, Op, SizeSource, Storage, Trace, Value
+from .ops import Kind, Op, Storage, Trace, Value
 from .templates import CHANGING_NUMBER, Template, TemplateStep, has_known_cost, own_fault
 
 # Calls that may return their input without reaching ATen. Other silent calls have effects, such as requires_grad_.
@@ -105,7 +105,7 @@ class Reader:
             storages = (self.input_storages.setdefault(tracing.storage_id(example), Storage(True, resident)),)
         for axis, size in sizes:
             if isinstance(size, torch.SymInt) and isinstance(symbol := tracing.to_dim(size), sympy.Symbol):
-                self.trace.symbols.setdefault(symbol, SizeSource(index, axis))
+                self.trace.symbols.setdefault(symbol, (index, axis))
         self.trace.inputs.append(self.describe(example, storages))
         return self.as_size(example, self.trace.inputs[-1])
 

@@ -149,10 +149,6 @@ class TemplateWriter:
         return result
 
 
-def _shape(tensor: torch.Tensor) -> list[Dim]:
-    return [tracing.to_dim(size) for size in tensor.shape]
-
-
 def has_known_cost(target: Any) -> bool:
     """False for a library's own operator, and for those of PyTorch that hide products which are not counted here."""
     if not tracing.is_aten(target):
@@ -166,6 +162,6 @@ def count_flops(name: str, args: Sequence[Any], result: Any) -> Dim:
     if not isinstance(first, torch.Tensor):
         return 0
     if not is_heavy(name):
-        return numel(_shape(first))
-    shapes = [_shape(each) if isinstance(each, torch.Tensor) else each for each in args]
-    return tidy(heavy_flops(name, shapes, _shape(first)))
+        return numel(meta_of(first).shape)
+    shapes = [meta_of(each).shape if isinstance(each, torch.Tensor) else each for each in args]
+    return tidy(heavy_flops(name, shapes, meta_of(first).shape))

@@ -9,7 +9,6 @@ import torch
 import xxhash
 
 from ortlab._engine.lower.lowering import refusal
-from ortlab._ir.builder import Builder
 from ortlab._ir.dims import Bindings
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.graph import Graph
@@ -60,7 +59,7 @@ class Provider(GraphTarget):
         """The provider whose graphs and sessions a region of this one has."""
         return self
 
-    def prepare(self, joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
+    def prepare(self, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
         """Rewrites a forward or backward graph just before it is opened. The views show the graph as it was."""
         return graph
 

@@ -29,6 +29,7 @@ class Halves:
     backward: Graph  # takes as much of the stash as it reads, which comes first, then the result's gradient
     stash: tuple[str, ...]
     rebuilt: Rebuilt
+    releasable: frozenset[str]  # the part of the stash that nothing outside the region holds
 
 
 class Dataflow:
@@ -151,7 +152,8 @@ class Dataflow:
         stash.sort(key=lambda name: name not in read)  # what backward reads comes first
         inputs = [*(name for name in stash if name in read), SEED]
         backward = replace(self.graph, nodes=nodes, inputs=inputs, outputs=names)
-        return Halves(forward, backward, tuple(stash), rebuilt)
+        releasable = frozenset(inputs) - {SEED, *self.inputs, forward.outputs[0]}
+        return Halves(forward, backward, tuple(stash), rebuilt, releasable)
 
     def _fetch(self, outputs: list[str], inputs: list[str]) -> list[tuple[str, Node | None]]:
         """For each output, the value to fetch: a reshape is left to PyTorch, and nothing may share its memory."""

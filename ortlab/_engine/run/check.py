@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from cachetools import LRUCache
@@ -17,9 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 from ortlab._base.nested import substitute
 from ortlab._engine.agreement import Judge, distance, size_of, sketch
+from ortlab._engine.lower.rules.losses import MEAN, NONE
 from ortlab._engine.providers.base import Provider
 from ortlab._ir.dims import Bindings
-from ortlab._ir.fragment import Fragment
+from ortlab._ir.fragment import Call, Fragment
 from ortlab._ir.precision import COMPUTE, FLOATS, HALF
 
 from .rows import RowCounts
@@ -35,7 +36,7 @@ _CROSS_ENTROPY = torch.ops.aten.cross_entropy_loss.default
 _STRIP = 1 << 19  # elements
 _SEGMENTS = 6
 _LARGE = 1 << 20  # bytes; freed blocks of this size would pile up in the heap
-_NONE, _MEAN = 0, 1
+_GRADIENT = "gradient of input"
 
 _passed = LRUCache[Hashable, int](256)  # for the graphs of all wrappers: the largest size that passed without zeros
 _remembering = threading.Lock()
@@ -74,21 +75,7 @@ class CheckSchedule:
                 _passed[self._graph] = max(size, _passed.get(self._graph, 0))
 
 
-class Quantity(NamedTuple):
-    """One of the things that a check compares."""
-
-    kind: Literal["result", "running statistic", "gradient of input"]
-    input: int | None = None
-
-    @property
-    def is_gradient(self) -> bool:
-        return self.kind == "gradient of input"
-
-    def __str__(self) -> str:
-        return self.kind if self.input is None else f"{self.kind} {self.input}"
-
-
-Results = dict[Quantity, Tensor | None]
+Results = dict[str, Tensor | None]  # by what a message calls each
 Keep = Callable[[Tensor], Tensor]
 
 
@@ -122,10 +109,10 @@ class RegionCheck:
         ]
 
     def _named(self, result: Tensor, inputs: list[Tensor], gradients: dict[int, Tensor | None], keep: Keep) -> Results:
-        named: Results = {Quantity("running statistic", at): inputs[at] for at in self.runner.updated}
-        named |= {Quantity("gradient of input", at): gradients.get(at) for at in self.variant.wanted}
+        named: Results = {f"running statistic {at}": inputs[at] for at in self.runner.updated}
+        named |= {f"{_GRADIENT} {at}": gradients.get(at) for at in self.variant.wanted}
         kept = {name: None if each is None else keep(each) for name, each in named.items()}
-        return {Quantity("result"): result, **kept}
+        return {"result": result, **kept}
 
     def in_ort(self, seed: Callable[[], Tensor], keep: Keep, skips: Sequence[bool]) -> Iterator[Results]:
         """One forward pass, and a backward pass for each of `skips`. The last may free the stash as it goes."""
@@ -152,11 +139,8 @@ class RegionCheck:
         root = torch.autograd.graph.get_gradient_edge(result) if result.requires_grad else None
         dtype = result.dtype
         result = keep(result.detach())
-        gradients: Sequence[Tensor | None] = ()
-        if root:
-            gradients = torch.autograd.grad(
-                [root], [inputs[at] for at in wanted], [seed().to(dtype)], allow_unused=True
-            )
+        sources = [inputs[at] for at in wanted]
+        gradients = torch.autograd.grad([root], sources, [seed().to(dtype)], allow_unused=True) if root else ()
         return self._named(result, inputs, dict(zip(wanted, gradients, strict=False)), keep)
 
     def in_pytorch(self, dtype: torch.dtype | None = None) -> Results:
@@ -184,7 +168,7 @@ class RegionCheck:
         return next(filter(None, (self._fault(results, expected) for results in actual)), "")
 
     def _fault(self, actual: Results, expected: Results) -> str:
-        sizes = [size_of(each) for name, each in expected.items() if each is not None and name.is_gradient]
+        sizes = [size_of(each) for name, each in expected.items() if each is not None and _GRADIENT in name]
         in_precision = functools.cache(self.in_pytorch)
         for name, reference in expected.items():
             error = distance(actual[name], reference)
@@ -194,7 +178,7 @@ class RegionCheck:
                 return f"its {name} differs"
             judge = Judge.of_region(self.variant.joint.exported, self.half, reference.numel())
             scale = size_of(reference) if reference.is_floating_point() else 1
-            allowed = judge.allowed(scale, max(sizes) if name.is_gradient else None)
+            allowed = judge.allowed(scale, max(sizes) if _GRADIENT in name else None)
             if error <= allowed:
                 continue
             own = in_precision(None)[name] if self.half else reference
@@ -221,7 +205,7 @@ class RegionCheck:
 
 
 def has_zero_gradient(results: Results) -> bool:
-    return any(name.is_gradient and each is not None and not each.any() for name, each in results.items())
+    return any(_GRADIENT in name and each is not None and not each.any() for name, each in results.items())
 
 
 def _reference_of(fragment: Fragment, dtype: torch.dtype | None) -> Fragment:
@@ -237,25 +221,22 @@ def _reference_of(fragment: Fragment, dtype: torch.dtype | None) -> Fragment:
 
 def _in_segments(fragment: Fragment, provider: Provider, inputs: Sequence[Tensor], bindings: Bindings) -> Tensor:
     """Runs the fragment as a few checkpoints, for a user who has too little memory for all of its activations."""
-    count = len(inputs)
-    calls = fragment.calls
-    last_use = {slot.index: at for at, call in enumerate(calls) for slot in call.slots}
-    last_use[count + len(calls) - 1] = len(calls)
 
-    def run(start: int, end: int, values: dict[int, Tensor]) -> dict[int, Tensor]:
-        values = dict(values)
-        for at, call in enumerate(calls[start:end], start):
-            values[count + at] = call.run(values, bindings)
-            if values[count + at].nbytes > _LARGE:
+    def run(calls: Sequence[tuple[int, Call]], values: dict[int, Tensor]) -> dict[int, Tensor]:
+        for at, call in calls:
+            values = values | {at: call.run(values, bindings)}
+            if values[at].nbytes > _LARGE:
                 provider.trim_heap()
-            values = {slot: value for slot, value in values.items() if last_use.get(slot, at) > at}
+            values = {slot: value for slot, value in values.items() if slot == at or last_use.get(slot, 0) > at}
         return values
 
+    calls = list(enumerate(fragment.calls, len(inputs)))
+    last_use = {slot.index: at for at, call in calls for slot in call.slots}
     values = dict(enumerate(inputs))
     length = -(-len(calls) // _SEGMENTS)
     for start in range(0, len(calls), length):
-        values = checkpoint(run, start, start + length, values, use_reentrant=False, preserve_rng_state=False)
-    return values[count + len(calls) - 1].contiguous()
+        values = checkpoint(run, calls[start : start + length], values, use_reentrant=False, preserve_rng_state=False)
+    return values[len(fragment.metas) - 1].contiguous()
 
 
 def _cross_entropy(
@@ -266,18 +247,13 @@ def _cross_entropy(
         return _CROSS_ENTROPY(logits, labels, weight, reduction, ignored, smoothing)
 
     def of_strip(strip: Tensor, rows: slice) -> Tensor:
-        return _CROSS_ENTROPY(strip, labels[rows], weight, _NONE, ignored, smoothing)
+        return _CROSS_ENTROPY(strip, labels[rows], weight, NONE, ignored, smoothing)
 
     losses = _ByStrips.apply(logits, of_strip)
-    if reduction != _MEAN:
-        return losses if reduction == _NONE else losses.sum()
+    if reduction != MEAN:
+        return losses if reduction == NONE else losses.sum()
     counted = labels[labels != ignored]
     return losses.sum() / (len(counted) if weight is None else weight[counted].sum())
-
-
-def _strips(x: Tensor) -> list[slice]:
-    rows = max(_STRIP // x.shape[1], 1)
-    return [slice(start, start + rows) for start in range(0, len(x), rows)]
 
 
 class _ByStrips(torch.autograd.Function):
@@ -287,8 +263,10 @@ class _ByStrips(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
         ctx.save_for_backward(x)
         ctx.function = function
+        length = max(_STRIP // x.shape[1], 1)
+        ctx.strips = [slice(start, start + length) for start in range(0, len(x), length)]
         result = x.new_empty(len(x))
-        for rows in _strips(x):
+        for rows in ctx.strips:
             result[rows] = function(x[rows], rows)
         return result
 
@@ -296,7 +274,7 @@ class _ByStrips(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
         result = torch.empty_like(x)
-        for rows in _strips(x):
+        for rows in ctx.strips:
             with torch.enable_grad():
                 strip = x[rows].detach().requires_grad_()
                 result[rows] = torch.autograd.grad(ctx.function(strip, rows), strip, grad[rows])[0]

@@ -53,11 +53,8 @@ class Lookahead:
         self._device = providers.device_among(op.result.meta for op in trace.ops if op.result.meta)
         is_small = is_static([self._flops]) and self._flops < FEW_FLOPS
         self.packing = None if is_small else packing_of(trace)
-        masks = [
-            each
-            for each in trace.optional_masks
-            if providers.is_accelerator(each.device) and each in known_ahead(trace)
-        ]
+        on_accelerator = (each for each in trace.optional_masks if providers.is_accelerator(each.device))
+        masks = [each for each in on_accelerator if each in known_ahead(trace)]
         self._masks: dict[sympy.Symbol, Flags] = {}
         for mask in masks:
             marker = Marker(plain_masks.mark_if_needed, (trace.optional_masks[mask], mask))

@@ -130,7 +130,7 @@ class Program:
             where = f"{scope.module_of(op.origin) or 'the model'} ({op.origin.source})"
             complaint = f"strict=True, but {op.name} in {where} would stay in PyTorch"
             Fallback(Cause.UNSUPPORTED, op.reason).permit(options.strict, complaint)
-        sizes = {symbol: source.read(args) for symbol, source in self._symbols.items()}
+        sizes = {each: args[at] if axis is None else args[at].size(axis) for each, (at, axis) in self._symbols.items()}
         outlook = self._lookahead.look(args, sizes) if self._lookahead else Outlook(sizes)
         form = self._packed if self._packed and outlook.packed else self
         return form._run(call_log, scope, (*args, *outlook.packed), outlook, options)

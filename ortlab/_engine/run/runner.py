@@ -9,7 +9,6 @@ from functools import cached_property, partial
 import torch
 
 from ortlab._engine.op_log import NodeValues, values_of
-from ortlab._engine.providers.session import Session
 from ortlab._engine.recompute.costs import Costs
 from ortlab._engine.recompute.staging import Stage, stages
 from ortlab._engine.recompute.stash import Rebuilt
@@ -36,14 +35,11 @@ class Pipeline:
         self._open = partial(self._provider.open, device=self._device, threads=variant.threads)
         self._trims = is_frugal and any(isinstance(each, Node) for each in stages)
         self._graph = graph
-        self._graphs = stages
-        self._stages = [
-            each if isinstance(each, Node) else self._open(each, profile_prefix=profile and f"{profile}{at}")
-            for at, each in enumerate(stages)
-        ]
+        self._stages = stages
+        graphs = ((at, each) for at, each in enumerate(stages) if isinstance(each, Graph))
+        self.sessions = {at: self._open(each, profile_prefix=profile and f"{profile}{at}") for at, each in graphs}
         self._results = variant.joint.slots[len(variant.fragment.inputs) :]
         self._measuring: dict[tuple[int, bool], MeasuringSession] = {}  # by stage and brevity, once they are needed
-        self.sessions = [each for each in self._stages if isinstance(each, Session)]
         self.seconds: dict[str, float] = {}  # of each node in PyTorch, when it last ran
         self._is_whole = len(stages) == 1 and stages[0] is graph
         last_use = {name: at for at, stage in enumerate(stages) for name in stage.inputs}
@@ -60,7 +56,7 @@ class Pipeline:
             return self._run_stage(0, tensors, sizes, values)
         at_hand = dict(zip(self._graph.inputs, tensors, strict=True))
         tensors.clear()
-        for at, (stage, spent) in enumerate(zip(self._graphs, self._spent, strict=True)):
+        for at, (stage, spent) in enumerate(zip(self._stages, self._spent, strict=True)):
             operands = [at_hand[name] for name in stage.inputs if name != SIZES]
             at_hand.update(zip(stage.outputs, self._run_stage(at, operands, sizes, values), strict=True))
             del operands
@@ -85,11 +81,9 @@ class Pipeline:
                 values.update((name, found) for name, found in measured if found and name in self._measured)
             return results
         if values is None:
-            return stage.run(operands, sizes)
-        graph = self._graphs[at]
-        assert isinstance(graph, Graph)
+            return self.sessions[at].run(operands, sizes)
         if (key := (at, values.is_brief)) not in self._measuring:
-            self._measuring[key] = MeasuringSession(graph, self._measured, values.is_brief, self._open)
+            self._measuring[key] = MeasuringSession(stage, self._measured, values.is_brief, self._open)
         return self._measuring[key].run(operands, sizes, values)
 
     def _in_pytorch(self, node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -117,21 +111,18 @@ class Runner:
         self.updated = joint.updated
         self.halves = flow.cut(rebuilt)
 
-        def pipeline(
-            phase: str, graph: Graph, releasable: Sequence[str] = (), live: Bindings | None = None
-        ) -> Pipeline:
-            graph = variant.as_run(graph, sized.bindings, live or {})
-            costs = Costs(graph, {**sized.bindings, **(live or {})})
-            prefix = profile_folder and f"{profile_folder}/{phase}"
-            return Pipeline(variant, graph, stages(graph, costs, releasable), bool(rebuilt), prefix)
+        def pipeline(phase: str, graph: Graph, live: Bindings) -> Pipeline:
+            graph = variant.as_run(graph, sized.bindings, live)
+            releasable = () if phase == "forward" else self.halves.releasable
+            parts = stages(graph, Costs(graph, {**sized.bindings, **live}), releasable)
+            return Pipeline(variant, graph, parts, bool(rebuilt), profile_folder and f"{profile_folder}/{phase}")
 
         self.skipper: RowSkipper | None = None
-        self.pipelines = {"forward": pipeline("forward", self.halves.forward)}
+        self.pipelines = {"forward": pipeline("forward", self.halves.forward, {})}
         if self.receivers:
-            own = variant.releasable(self.halves)
-            self.pipelines["backward"] = pipeline("backward", self.halves.backward, own)
+            self.pipelines["backward"] = pipeline("backward", self.halves.backward, {})
             if skipping := variant.skipping(self.halves):
-                self.pipelines["skipping"] = pipeline("skipping", skipping.graph, own, skipping.totals(sized.bindings))
+                self.pipelines["skipping"] = pipeline("skipping", skipping.graph, skipping.totals(sized.bindings))
                 self.skipper = RowSkipper(skipping)
         available = [*flow.inputs, *self.halves.forward.outputs]
         self._stash = [available.index(name) for name in self.halves.stash]
@@ -145,7 +136,7 @@ class Runner:
     def rest(self) -> None:
         """After a check, which has run both backward passes. A loop seldom needs both."""
         if self.skipper:
-            for session in *self.pipelines["backward"].sessions, *self.pipelines["skipping"].sessions:
+            for session in *self.pipelines["backward"].sessions.values(), *self.pipelines["skipping"].sessions.values():
                 session.rest()
 
     def forward(

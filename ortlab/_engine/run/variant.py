@@ -115,15 +115,10 @@ class Variant:
                     report_own_fault(error, "looking for rows to skip in backward")
             return self._skippings[halves.rebuilt]
 
-    def releasable(self, halves: Halves) -> list[str]:
-        """The part of the stash that nothing outside the region holds."""
-        shared = {*self.flow.inputs, halves.forward.outputs[0]}
-        return [name for name in halves.backward.inputs[:-1] if name not in shared]
-
     def as_run(self, graph: Graph, bindings: Bindings, live_rows: Bindings) -> Graph:
         """One of its passes as sessions run it. The sizes only guide."""
         with self._building:
-            return self.provider.prepare(self.joint.builder, graph, bindings, live_rows, self.threads)
+            return self.provider.prepare(graph, bindings, live_rows, self.threads)
 
     def all_in_ort(self, bindings: Bindings) -> "Variant":
         regime = Regime(self.provider, bindings, is_strict=True)

@@ -9,7 +9,6 @@ import torch
 from ortlab._engine.lower.table import per_axis, require, rule
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.dims import Shape, is_static, numel, tidy
-from ortlab._ir.graph import MICROSOFT
 
 from .layout import flipped
 
@@ -90,7 +89,7 @@ def weight_gradient(dy: Term, x: Term, window: Window, shape: Shape) -> Term:
         window = replace(window, strides=[1] * rank)
     if is_pointwise and is_static([area, *shape]) and area >= min(shape[:2]):  # one product an image is then small
         rows, columns = (each.reshape(*each.shape[:2], area) for each in (dy, x))
-        return x.g.op("FusedMatMul", rows, columns, domain=MICROSOFT, transB=1).sum([0]).reshape(*shape)
+        return rows.matmul(columns, transB=1).sum([0]).reshape(*shape)
     x = x.pad(window.before, window.after)
     for axis, (span, stride) in enumerate(zip(window.spans(shape[2:]), window.strides, strict=True), 2):
         x = x.narrow(axis, 0, tidy((dy.shape[axis] - 1) * stride + span) if stride > 1 else x.shape[axis])

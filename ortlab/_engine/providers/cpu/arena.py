@@ -5,12 +5,9 @@ import functools
 import sys
 
 import numpy as np
-import torch
 
 from ortlab._base import ort_internals as runtime
 from ortlab._base.ort_internals import ort
-from ortlab._ir.builder import Builder
-from ortlab._ir.serialize import to_model
 
 # ORT takes one allocator for each type of memory, so the default type is left to the user.
 MEMORY = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.CPU_OUTPUT)
@@ -47,13 +44,12 @@ def _set_allocator(options: ort.SessionOptions, use_arena: bool) -> None:
 
 @functools.cache
 def _idle_session(size: int) -> ort.InferenceSession:
-    g = Builder()
     options = runtime.session_options(threads=1)
-    g.graph.outputs = [(-g.input("x", torch.float32, (size,))).name]
+    model = runtime.parse_model(f"(float[{size}] x) => (float[{size}] y) {{ y = Neg(x) }}")
     if not _idle_session.cache_info().currsize:
         _share_one_arena()
     _set_allocator(options, use_arena=True)
-    return ort.InferenceSession(to_model(g.graph).SerializeToString(), options, ["CPUExecutionProvider"])
+    return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def release() -> None:

@@ -8,15 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from ortlab._base import ort_internals as runtime
 from ortlab._engine.gradient.rewriting import Rewriter
 from ortlab._engine.lower.rules.layout import flipped
-from ortlab._ir.builder import Builder, Term
+from ortlab._ir.builder import Term
 from ortlab._ir.dims import Dim, Shape, is_static, numel, tidy
 from ortlab._ir.graph import Node
-from ortlab._ir.serialize import to_model
 
 BLOCKED = "com.microsoft.nchwc"
 _SMALL = 1 << 18  # multiply-adds, below which changing the layout costs more than it saves
@@ -27,15 +25,12 @@ _MOST_OVERLAP = 4  # windows on one element; the columns are this many times as 
 @functools.cache
 def block_size() -> int:
     """How many channels this processor's kernels take together, or 0 if it has no such kernels."""
-    g = Builder()
-    g.graph.outputs = [g.input("x", torch.float32, (1, 4, 1, 1)).apply("ReorderInput", domain=BLOCKED).name]
-    model = to_model(g.graph)
-    model.graph.output[0].type.tensor_type.ClearField("shape")
+    model = runtime.parse_model(f"(float[1, 4, 1, 1] x) => (float[] y) {{ y = {BLOCKED}.ReorderInput(x) }}")
     try:
-        session = runtime.open_session(model.SerializeToString(), runtime.session_options(threads=1))
+        session = runtime.open_session(model, runtime.session_options(threads=1))
     except runtime.EngineFailure:
         return 0
-    size = session.run(g.graph.outputs, {"x": np.zeros((1, 4, 1, 1), np.float32)}, None)[0].shape[1]
+    size = session.run(["y"], {"x": np.zeros((1, 4, 1, 1), np.float32)}, None)[0].shape[1]
     return size if size > 4 else 0
 
 

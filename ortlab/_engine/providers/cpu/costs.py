@@ -6,7 +6,6 @@ import timeit
 from collections.abc import Sequence
 from typing import Any
 
-import onnx.parser
 import torch
 
 from ortlab._base import ort_internals as runtime
@@ -57,12 +56,11 @@ def _seconds_a_node() -> float:
 
 @functools.cache
 def _time_in_ort(nodes: str, rows: int, threads: int) -> float:
-    header = '<ir_version: 9, opset_import: ["" : 18, "com.microsoft" : 1]>'
-    model = onnx.parser.parse_model(f"{header} sample (float[R, W] x, float[W] row) => (float[] y) {{ {nodes} }}")
+    model = runtime.parse_model(f"(float[R, W] x, float[W] row) => (float[] y) {{ {nodes} }}")
     options = runtime.session_options(threads)
     options.graph_optimization_level = runtime.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = True  # as in a step; the page faults of fresh memory take longer than an Add
-    session = runtime.open_session(model.SerializeToString(), options)
+    session = runtime.open_session(model, options)
     run_options = runtime.ort.RunOptions()
     with private_autograd():
         x = torch.linspace(0.5, 1.5, rows * _WIDTH, dtype=torch.float32, device="cpu").view(rows, _WIDTH)

@@ -17,7 +17,7 @@ import torch
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.control import scan
 from ortlab._ir.dims import Bindings, Dim, LargestDivisor, evaluate, is_static, numel
-from ortlab._ir.graph import MICROSOFT, PART_OF, Graph, Node
+from ortlab._ir.graph import PART_OF, Graph, Node
 from ortlab._ir.precision import COMPUTE
 
 from .convolutions import BLOCKED, block_size
@@ -106,9 +106,8 @@ class _ProductRewriter:
         if count == 1:
             return self.g.op("Gemm", a, b, alpha=alpha, transB=flips_b)
         # With fewer axes on the right, ORT would join the blocks again.
-        operands = self.reshaped(a, count, rows // count, a.shape[1]), self.reshaped(b, 1, 1, *b.shape)
-        blocks = self.g.op("FusedMatMul", *operands, domain=MICROSOFT, alpha=alpha, transB=flips_b)
-        return self.reshaped(blocks, rows, columns)
+        left, right = self.reshaped(a, count, rows // count, a.shape[1]), self.reshaped(b, 1, 1, *b.shape)
+        return self.reshaped(left.matmul(right, alpha=alpha, transB=flips_b), rows, columns)
 
     def sum_over_rows(self, a: Term, b: Term, alpha: float) -> Term | None:
         """The transpose of `a` times `b`, as for a weight's gradient, by whichever way transposes fewer elements."""
@@ -166,8 +165,8 @@ class _ProductRewriter:
         width = x.shape[-1]
         if axes != [x.rank - 1] or a.shape != b.shape or not is_static([width]) or width < _SHORTEST_DOT:
             return None
-        rows = (self.reshaped(each, numel(x.shape[:-1]), 1, width) for each in (a, b))
-        sums = self.reshaped(self.g.op("FusedMatMul", *rows, domain=MICROSOFT, transB=1), *shape)
+        left, right = (self.reshaped(each, numel(x.shape[:-1]), 1, width) for each in (a, b))
+        sums = self.reshaped(left.matmul(right, transB=1), *shape)
         return sums / width if node.op == "ReduceMean" else sums  # the quick kernel takes no factor
 
     def _affine(self, shift: Term, x: Term, scale: Term) -> Term | None:
@@ -182,7 +181,7 @@ class _ProductRewriter:
         return self.g.op("BatchNormalization", *operands, epsilon=0.0)
 
 
-def with_quick_products(joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
+def with_quick_products(graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
     """A pass of the joint graph, with the same values under the same names. `live_rows` are at their most."""
     rewriter = _ProductRewriter(graph, sizes, live_rows, threads)
     g = rewriter.g

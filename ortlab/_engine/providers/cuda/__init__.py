@@ -17,7 +17,6 @@ from ortlab._engine.gradient.fusions import delay_expansion, fuse_products, join
 from ortlab._engine.lower.lowering import WOULD_WAIT
 from ortlab._engine.providers.base import Provider
 from ortlab._engine.providers.session import Session
-from ortlab._ir.builder import Builder
 from ortlab._ir.fragment import MATRIX_PRODUCTS, VIEWS, Fragment
 from ortlab._ir.graph import LIVE_ROWS, RESHAPES, SIZES, Graph, Node
 
@@ -87,8 +86,8 @@ class CudaProvider(Provider):
     def has_half_products(self, fragment: Fragment) -> bool:
         return True
 
-    def prepare(self, joint: Builder, graph: Graph, *_: Any) -> Graph:
-        return with_sums_early(narrowed(graph, joint.half_calls))
+    def prepare(self, graph: Graph, *_: Any) -> Graph:
+        return with_sums_early(narrowed(graph))
 
     def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
         return session.CudaSession(graph, device)

@@ -4,7 +4,6 @@ Rules write float32, between conversions. Here a node that only moves half value
 PyTorch's, takes them as they are. The steps inside any other operator stay in float32, as in PyTorch's kernels.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -19,15 +18,12 @@ _ARITHMETIC = {"Add", "Sub", "Mul"}
 _ONE_STEP_CALLS = {"add", "sub", "rsub", "mul", "linear", "addmm"}
 _BEFORE_STATISTICS = 3  # operands; a layer norm's means and deviations are float32 in any case
 
-HalfCalls = Mapping[int, tuple[str, torch.dtype]]
-
 
 class _Narrower:
     """Writes one graph again. Nodes and their results keep their names, and a value is converted when needed."""
 
-    def __init__(self, graph: Graph, half_calls: HalfCalls) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.wide = graph
-        self.half_calls = half_calls
         self.types = dict(graph.types)
         self.nodes: list[Node] = []
         self.holders: dict[str, str] = {}  # a value whose node was dropped -> the tensor that holds it exactly
@@ -49,11 +45,12 @@ class _Narrower:
         return self.append("Cast", source, f"{source}_as_{dtype_name(dtype)}", dtype, place, to=ONNX_TYPES[dtype])
 
     def precision(self, node: Node) -> torch.dtype:
-        call, own = self.half_calls.get(node.place.call, ("", None))
+        call = self.wide.calls[node.place.call]
+        own = call.meta.dtype if node.place.call in self.wide.half_calls else None
         if own and (node.op in _ADD_IN_FLOAT32 or node.handover):
             return own
         adds_gradients = node.op == "Add" and node.place.backward
-        is_whole = node.op in _ARITHMETIC and own and (call in _ONE_STEP_CALLS or adds_gradients)
+        is_whole = node.op in _ARITHMETIC and own and (call.name in _ONE_STEP_CALLS or adds_gradients)
         floats = [name for name in node.inputs if name and self.wide.types[name].dtype == COMPUTE]
         dtypes = {self.types[self.holder(name)].dtype for name in floats if name not in self.wide.constants}
         if not (node.op in _EXACT or is_whole) or len(dtypes) != 1 or not dtypes <= HALF:
@@ -94,9 +91,9 @@ class _Narrower:
         self.nodes.append(replace(node, inputs=tuple(inputs)))
 
 
-def narrowed(graph: Graph, half_calls: HalfCalls) -> Graph:
-    """Its inputs and outputs keep their dtypes. `half_calls` are the calls whose floats are all of one half dtype."""
-    writer = _Narrower(graph, half_calls)
+def narrowed(graph: Graph) -> Graph:
+    """Its inputs and outputs keep their dtypes."""
+    writer = _Narrower(graph)
     for node in graph.nodes:
         writer.add(node)
     outputs: list[str] = []

@@ -8,7 +8,6 @@ import torch
 
 from ortlab._engine.providers.cpu import CpuProvider, bfloat16
 from ortlab._engine.providers.session import Session
-from ortlab._ir.builder import Builder
 from ortlab._ir.dims import Bindings
 from ortlab._ir.fragment import CONVOLUTIONS, MATRIX_PRODUCTS, Fragment
 from ortlab._ir.graph import Graph
@@ -42,9 +41,9 @@ class OpenVinoProvider(CpuProvider):
     def handicap(self, fragment: Fragment) -> str:
         return ""
 
-    def prepare(self, joint: Builder, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
+    def prepare(self, graph: Graph, sizes: Bindings, live_rows: Bindings, threads: int) -> Graph:
         handed_over = with_products_handed_over(graph, threads, self.uses_arena)
-        return super().prepare(joint, handed_over, sizes, live_rows, min(threads, _MOST_THREADS))
+        return super().prepare(handed_over, sizes, live_rows, min(threads, _MOST_THREADS))
 
     def open(self, graph: Graph, device: torch.device, threads: int, profile_prefix: str | None = None) -> Session:
         return super().open(graph, device, min(threads, _MOST_THREADS), profile_prefix)

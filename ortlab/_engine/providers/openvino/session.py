@@ -10,7 +10,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx.parser
 import sympy
 import torch
 
@@ -26,7 +25,7 @@ _PLUGIN = "onnxruntime_ep_openvino"
 # Each new shape compiles a kernel of a third of a megabyte. By default a session keeps 5,000, and the process 1,024.
 _MOST_KERNELS = "32"
 _CAPACITY = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
-_PRODUCT = '<ir_version: 9, opset_import: ["" : 18]> square (float[8, 8] x) => (float[8, 8] y) { y = MatMul(x, x) }'
+_PRODUCT = "(float[8, 8] x) => (float[8, 8] y) { y = MatMul(x, x) }"
 _TILE = 32  # numbers in bfloat16 that AMX reads at once
 IS_INSTALLED = hasattr(runtime.ort, "register_execution_provider_library") and bool(importlib.util.find_spec(_PLUGIN))
 _first_process = functools.cache(os.getpid)  # to use OpenVINO
@@ -87,7 +86,7 @@ def _bound_kernel_cache(device: Any) -> None:
     _add_openvino(options, device, threads=1)
     os.environ[_CAPACITY] = _MOST_KERNELS
     try:
-        runtime.open_session(onnx.parser.parse_model(_PRODUCT).SerializeToString(), options)
+        runtime.open_session(runtime.parse_model(_PRODUCT), options)
     finally:
         del os.environ[_CAPACITY]
 
