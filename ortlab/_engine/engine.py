@@ -114,7 +114,8 @@ class Engine:
         if not self._computes:  # such a call is no part of a step
             self.steps.last = CallLog(context, torch.is_grad_enabled())
             return self.steps.last
-        if self.last is None:  # an earlier wrapper's gradients may have outlived it, and kept the arena full
+        # A check fills more of the arena than a step does. And an earlier wrapper's gradients may have kept it full.
+        if self.last is None or self.last.builds:
             providers.release_memory()
         self.recompute.follow_weights()
         call_log = self.new_call_log(context)

@@ -85,6 +85,13 @@ def test_an_estimate_builds_the_new_providers_graphs_and_opens_none(plain, seen,
     assert seen.costs and not seen.operators
 
 
+def test_an_estimate_says_that_it_does_not_count_the_buffers_of_an_optional_provider(plain, monkeypatch):
+    monkeypatch.setattr(providers, "PROVIDERS", [plain, providers.default()])
+    model, x = network(nn.ReLU()), torch.randn(4, WIDTH)
+    assert "The buffers of plain are not counted" in str(ortlab.estimate(model, x))
+    assert "The buffers of" not in str(ortlab.estimate(ortlab.wrap(model, provider="cpu"), x))
+
+
 @pytest.mark.parametrize(
     ("chosen", "activation", "expected", "reason"),
     [

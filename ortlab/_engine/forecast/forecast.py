@@ -45,8 +45,8 @@ class Outcome:
 
     @property
     def first_peak(self) -> int:
-        """In a wrapper's first step, PyTorch runs each region beside ORT. Where ORT rebuilds, that raises the peak."""
-        if self.checkpoints is not None or not self.extra_seconds:
+        """In a wrapper's first step, PyTorch runs each region beside ORT. That raises the peak."""
+        if self.checkpoints is not None:
             return self.peak
         passing = self.peak - self.timeline.between_steps(self.nbytes) - self.stash_bytes
         return self.peak + round(_CHECK_SHARE * max(passing, 0))

@@ -36,21 +36,21 @@ class PredictedPeaks:
         self.batch = predictor.call.batch.size if predictor.call.batch else None
         self.length = predictor.call.length.size if predictor.call.length else None
         self.within = allowance.limit if allowance else None
-        self.room = allowance.room if allowance else None  # the largest peak that fits
+        self.room = allowance.room if allowance else None  # for a peak and its gaps
         self.device = predictor.fake_model.device.type
         self._predictor = predictor
         self._allowance = allowance
         self._classes = module_classes(model)
-        batches, lengths = self._largest_sizes("batch"), self._largest_sizes("length")
+        batches, lengths = map(self._largest_sizes, ("batch", "length"))
         self.rows = []
         for setting in predictor.settings:
             outcome = predictor.outcome(setting)
             checkpoints = None if predictor.uses_wrapper or setting in PLAIN_SETTINGS else outcome.checkpoints
             code = code_for(setting, model, variable, is_wrapped, checkpoints)
             fits = None if self.room is None else self._needed(outcome) <= self.room
-            limited = fits, batches.get(setting), lengths.get(setting), self.gaps_of(outcome)
-            parts = outcome.footprint.parts
-            self.rows.append(SettingRow(setting, outcome.peak, outcome.extra_seconds, parts, code, *limited))
+            figures = outcome.peak, outcome.extra_seconds, outcome.footprint.parts
+            largest = batches.get(setting), lengths.get(setting)
+            self.rows.append(SettingRow(setting, *figures, code, fits, *largest, self.gaps_of(outcome)))
         as_it_is = "off" if is_wrapped else "pytorch"
         fitting = [row for row in self.rows if row.fits]
         self.choice = min(fitting, key=lambda row: (row.extra_seconds, row.setting != as_it_is), default=None)
@@ -76,9 +76,9 @@ class PredictedPeaks:
             check_patterns(spec, self._classes, also=PLAIN_SETTINGS)
         if spec == "checkpoint" and not self._predictor.blocks:
             raise ValueError(f"{self.model} has no repeated blocks to checkpoint")
-        outcome = self._predictor.verified(
-            spec, _size("batch", batch, self.batch), _size("length", length, self.length)
-        )
+        batch = _size("batch", batch, self.batch)
+        length = _size("length", length, self.length)
+        outcome = self._predictor.verified(spec, batch, length)
         problem = peak_problem(spec, outcome.peak) if isinstance(spec, Peak) else outcome.problem
         if problem and not isinstance(spec, Budget | Peak):
             raise ValueError(problem)

@@ -63,7 +63,8 @@ def _table(estimate: PredictedPeaks) -> Element:
         held = [format_bytes(row.parts[each]) for each in parts]
         gaps = [f"+{format_bytes(row.gaps)}"] if has_gaps else []
         rows.append([estimate.label(row.setting), peak, *held, *gaps, extra, *largest, *fits])
-    header = ["setting", "peak", *parts, *["gaps"] * has_gaps, "extra time", *(f"largest {axis}" for axis in axes)]
+    header = ["setting", "peak", *parts, *["malloc's gaps"] * has_gaps, "extra time"]
+    header += [f"largest {axis}" for axis in axes]
     return table([*header, "fits"] if estimate.within else header, rows, caption, right=range(2, len(header)))
 
 
@@ -136,7 +137,7 @@ def _of_the_model(predictor: Predictor) -> Iterator[str]:
     elif not predictor.runs_in_ort:
         yield "Each recompute setting is taken to run in PyTorch, and to use its checkpoints."
     else:
-        yield "A setting that rebuilds must leave some room for its first step, which checks ORT against PyTorch."
+        yield "A wrapper must leave some room for its first step, which checks ORT against PyTorch."
     if predictor.handicap:
         yield f'With "off", layers stay in PyTorch, because {predictor.handicap}.'
     for provider in predictor.providers - {providers.for_device(predictor.fake_model.device)}:
