@@ -61,6 +61,7 @@ def print_measured(name: str, setting: str) -> None:
         model = ortlab.wrap(model, recompute=setting)
         step(model, large)
     model.zero_grad()
+    arena.release()  # of what the check has filled, as the second call is about to do
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     step(model, large)
     peak = status_mib("VmHWM")

@@ -1,12 +1,14 @@
 """What an estimate advises can be pasted, and fits."""
 
 import copy
+import gc
 import json
 import os
 import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +28,16 @@ def test_the_largest_batch_of_each_row_fits_in_the_process_that_asked():
     peaks = json.loads(output)
     assert list(peaks) == ["pytorch", "checkpoint", "off", "cheap", "50%", "layers"]
     assert all(0.75 * 900e6 < each < 900e6 for each in peaks.values()), peaks
+
+
+def test_the_arena_is_released_at_a_wrappers_first_call_and_after_its_check(monkeypatch):
+    gc.collect()  # a wrapper that goes releases it too
+    wrapped, counts = ortlab.wrap(torch.nn.Linear(4, 4)), []
+    monkeypatch.setattr("ortlab._engine.providers.release_memory", release := mock.Mock())
+    for _ in range(4):
+        wrapped(torch.ones(2, 4)).sum().backward()
+        counts.append(release.call_count)
+    assert counts == [1, 2, 2, 2]
 
 
 def test_a_model_whose_own_checkpointing_is_on():
