@@ -69,13 +69,8 @@ def report_own_fault(error: Exception, doing: str) -> str:
 
 
 def warn(message: str, category: type[OrtlabWarning] = OrtlabWarning) -> None:
-    """The warning points at the user's line."""
-    warnings.warn(message, category, stacklevel=user_stacklevel())
-
-
-def user_stacklevel() -> int:
-    """For `warnings.warn`, called from the same function, to blame the innermost line outside torch and ortlab."""
-    packages = (
-        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe(1))
-    )
-    return next((level for level, package in enumerate(packages, 1) if package not in _NOT_THE_USERS), 1)
+    """The warning points at the innermost line outside torch and ortlab."""
+    stack = traceback.walk_stack(sys._getframe())
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in stack]
+    users = (level for level, package in enumerate(packages, 1) if package not in _NOT_THE_USERS)
+    warnings.warn(message, category, stacklevel=next(users, 1))

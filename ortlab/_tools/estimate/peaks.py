@@ -3,13 +3,12 @@
 import itertools
 import math
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ortlab._base.errors import OrtlabWarning, user_stacklevel
+from ortlab._base.errors import warn
 from ortlab._engine.forecast.forecast import Outcome
 from ortlab._engine.recompute.checkpoint_code import plain_code
 from ortlab._engine.recompute.modules import ModuleTree, module_classes, repeated_blocks
@@ -86,7 +85,7 @@ class PredictedPeaks:
         if longest and length and length > longest:
             problem = f"this model takes a length of at most {longest}, so the figure for {length} is only notional"
         if problem:
-            warnings.warn(problem, OrtlabWarning, stacklevel=user_stacklevel())
+            warn(problem)
         return outcome
 
     def gaps_of(self, outcome: Outcome) -> int:
