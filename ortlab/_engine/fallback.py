@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ortlab._base.errors import OrtlabWarning, StrictError, report_own_fault, warn
+from ortlab._base.errors import OrtlabWarning, StrictError, warn
 
 
 class Cause(Enum):
@@ -35,10 +35,6 @@ class Fallback:
     def rejected(cls, reason: str) -> "Fallback":
         warn(f"ortlab left a region in PyTorch because {reason}", RegionRejected)
         return cls(Cause.REJECTED, reason)
-
-    @classmethod
-    def own_fault(cls, error: Exception, doing: str) -> "Fallback":
-        return cls(Cause.OWN_FAULT, report_own_fault(error, doing))
 
     def permit(self, strict: bool, complaint: str) -> None:
         """Raises if `strict=True` forbids it. The error gives the complaint, and then the reason."""

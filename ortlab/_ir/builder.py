@@ -13,7 +13,7 @@ import sympy
 import torch
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from .dims import Dim, LargestDivisor, Shape, broadcast_axes, ceil_div, is_static, numel, replaced, tidy
+from .dims import Dim, LargestDivisor, Shape, broadcast_axes, ceil_div, is_static, numel, replaced, swapped, tidy
 from .graph import MICROSOFT, RESHAPES, SIZES, Graph, Node, Place, Type
 from .inference import ONNX_TYPES, infer
 from .precision import COMPUTE, HALF, computed_in
@@ -81,10 +81,7 @@ class Term:
         return self.apply("Transpose", perm=list(order))
 
     def swap(self, first: int, second: int) -> "Term":
-        order = list(range(self.rank))
-        if order:
-            order[first], order[second] = order[second], order[first]
-        return self.permute(*order)
+        return self.permute(*swapped(self.rank, first, second))
 
     def narrow(self, axis: int, start: Dim, length: Dim, step: int = 1) -> "Term":
         if length == self.shape[axis] and step == 1:

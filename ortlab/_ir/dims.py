@@ -65,5 +65,13 @@ def broadcast_axes(shape: Sequence[Dim], full: Sequence[Dim]) -> list[int]:
     return [axis for axis, (own, size) in enumerate(zip(padded, full, strict=True)) if own == 1 and size != 1]
 
 
+def swapped(rank: int, first: int, second: int) -> list[int]:
+    """The order of the axes once these two have changed places."""
+    order = list(range(rank))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return order
+
+
 def replaced(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:
     return (*shape[:axis], tidy(size), *shape[axis + 1 :])

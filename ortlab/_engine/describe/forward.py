@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from ortlab._base.nested import leaves
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.call_log import DETACH, EagerOp, Event, Port, PythonOpCall, Update
 from ortlab._engine.op_log import Detail, OpLog
 from ortlab._engine.origins import Origin
@@ -192,10 +191,10 @@ class ForwardNodes:
                 "reason": run.reason if run else failure,
                 "input_shapes": tuple(fragment.metas[slot.index].info(call.bindings) for slot in each.slots),
                 "shapes": (each.meta.info(call.bindings),),
-                "constants": constants_in(operator_name(each.target), each.args),
+                "constants": constants_in(each.name, each.args),
                 "given_nonfinite": call.given_nonfinite(given),
             }
-            label = _traced(f"{name}.{at}", operator_name(each.target), origin, call)
+            label = _traced(f"{name}.{at}", each.name, origin, call)
             made.append(self._single(label, own, log, activations_in(log.saved, site, call), flops=flops, **facts))
         return made[-1]
 

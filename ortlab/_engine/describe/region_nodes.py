@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import sympy
 
-from ortlab._base.torch_internals.tracing import operator_name
 from ortlab._engine.gradient.joint import Joint
 from ortlab._engine.op_log import NodeValues, Visit
 from ortlab._engine.partition.regions import Site
@@ -113,7 +112,6 @@ class RegionNodes(NodeGroup):
             counted = [*node.outputs, *(name for name in node.inputs if name in graph.inputs)]
             roots = map(self._variant.flow.root, node.inputs)
             call = self._site.fragment.calls[node.place.call]
-            torch_op = operator_name(call.target)
             described = self.at.node(
                 f"{self._name}/{phase}{tag}/{node.name}",
                 node.op.removesuffix("Backward").lower() if node.handover else node.op,
@@ -128,12 +126,12 @@ class RegionNodes(NodeGroup):
                 shapes=tuple(self._costs.info(name) for name in node.outputs if name),
                 stashed_bytes=sum(self._held.pop(name, 0) for name in counted) if phase == "forward" else 0,
                 attributes=attributes,
-                constants=constants_in(torch_op, call.args) if phase == "forward" else (),
+                constants=constants_in(call.name, call.args) if phase == "forward" else (),
                 counterpart=self._counterpart(node) if phase == "backward" else None,
                 region=self._name,
                 provider="" if node.handover else self._variant.provider.name,
                 onnx_name=node.name,
-                torch_op=torch_op,
+                torch_op=call.name,
                 flops=self._costs.flops(node),
                 skipped_flops=self._skipped_flops(node),
                 seconds=self._seconds(phase, node),

@@ -34,11 +34,6 @@ def _power(node: Forward, dy: Term) -> Term:
     return dy * (lower_call(dy.g, overload("pow.Tensor_Scalar"), [x, exponent - 1], Type(x.dtype, x.shape)) * exponent)
 
 
-def _transpose(node: Forward, dy: Term) -> Term:
-    order = node.attributes["perm"]
-    return dy.permute(*map(order.index, range(len(order))))
-
-
 def _slice(node: Forward, dy: Term) -> Term:
     bounds = node.x.shape, *(dy.g.graph.known[each.name] for each in node.inputs[1:])
     return _kernel("SliceGrad", dy, *map(dy.g.sizes, bounds), shape=node.x.shape)
@@ -113,7 +108,7 @@ FORMULAS: dict[str, Callable[[Forward, Term], Term | Iterable[Term]]] = {
     "Reshape": lambda node, dy: dy.reshape(*node.x.shape),
     "Expand": lambda node, dy: dy,
     "ReduceSum": lambda node, dy: dy.expand(node.x.shape),
-    "Transpose": _transpose,
+    "Transpose": lambda node, dy: dy.permute(*map(node.attributes["perm"].index, range(dy.rank))),
     "Slice": _slice,
     "Gather": _look_up,
     "GatherElements": _gather_elements,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ortlab._ir.builder import Term
-from ortlab._ir.dims import numel, tidy
+from ortlab._ir.dims import numel, swapped, tidy
 from ortlab._ir.graph import RESHAPES, Node
 
 from .rewriting import Rewriter
@@ -88,9 +88,8 @@ def fuse_products(r: Rewriter, node: Node, inputs: list[Any]) -> Term | None:
     if scaling := _scaling(node, inputs):
         return a.matmul(b, transA=flip_a, transB=flip_b, alpha=alpha * scaling[1])
     if node.op == "Transpose" and (order := node.attributes["perm"])[-1] == len(order) - 2:
-        last = len(order) - 1
-        swapped = [{last: last - 1, last - 1: last}.get(axis, axis) for axis in order]
-        return b.matmul(a, transA=1 - flip_b, transB=1 - flip_a, alpha=alpha).permute(*swapped)
+        mirror = swapped(len(order), -1, -2)
+        return b.matmul(a, transA=1 - flip_b, transB=1 - flip_a, alpha=alpha).permute(*(mirror[axis] for axis in order))
     return None
 
 

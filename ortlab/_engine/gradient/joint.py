@@ -50,17 +50,11 @@ class Joint:
         if writes_out:
             write_out_kernels(Rewriter(g.on(self.derived)))
         self.aliases = _optimize(g, writes_out)
+        self.forward_outputs = g.graph.outputs[: len(forward)]
+        self.gradients = g.graph.outputs[len(forward) :]
         self.slots = [self.aliases.get(name, name) for name in slots]  # the value of each, if it still has one
         self.half = stashed_in_half(g.graph, fragment, self.slots)
         self.written_gelus = {self.slots[index] for index in written_gelus(fragment)}  # by the model, as arithmetic
-
-    @property
-    def forward_outputs(self) -> list[str]:
-        return self.graph.outputs[: len(self.graph.outputs) - len(self.receivers)]
-
-    @property
-    def gradients(self) -> list[str]:
-        return self.graph.outputs[len(self.forward_outputs) :]
 
 
 def _differentiable_part(graph: Graph, inputs: set[str]) -> tuple[list[Node], set[str]]:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ortlab._ir.fragment import Call, Fragment, Slot
 
@@ -30,17 +30,6 @@ def _is_arithmetic(call: Call, fragment: Fragment) -> bool:
     return call.name in _ARITHMETIC and are_plain and is_alike
 
 
-def _operands_behind(fragment: Fragment, index: int) -> Iterator[int]:
-    """The slots from which arithmetic leads to this one."""
-    count = len(fragment.inputs)
-    wanted = {index}
-    for at in reversed(range(max(index - _MOST_CALLS, count), index + 1)):
-        if at in wanted and _is_arithmetic(call := fragment.calls[at - count], fragment):
-            new = {slot.index for slot in call.slots} - wanted
-            wanted |= new
-            yield from sorted(new)
-
-
 def _values_at(x: float, operand: int, calls: dict[int, Call]) -> dict[int, float]:
     """Of the calls that depend on the operand alone."""
     values = {operand: x}
@@ -63,10 +52,13 @@ def written_gelus(fragment: Fragment) -> dict[int, tuple[int, str]]:
         approximate, gelu = _GELUS[heart.name]
         around = numbered[max(at - _MOST_CALLS, 0) : at + _MOST_CALLS]
         calls = {slot: call for slot, call in around if _is_arithmetic(call, fragment)}
-        for operand in _operands_behind(fragment, index):
+        earlier = {slot.index for call in calls.values() for slot in call.slots if slot.index < index}
+        for operand in sorted(earlier, reverse=True):
             matching = set(calls)
             for x in _PROBES:
                 values = _values_at(x, operand, calls).items()
                 matching &= {slot for slot, y in values if abs(y - gelu(x)) <= _TOLERANCE * abs(x)}
+                if not matching:
+                    break
             found.update(dict.fromkeys(matching, (operand, approximate)))
     return found

@@ -34,7 +34,7 @@ class Choices:
     spec: RecomputeSpec = OFF
     modules: ModuleTree | None = None  # of a model that stays in PyTorch, whose few regions rebuild nothing
     _solved: Mapping[Hashable, Any] = field(default_factory=dict)  # what a run rebuilds, or a call's checkpoints
-    _shares: Mapping[Hashable, _Share] = field(default_factory=dict)  # by run and place
+    _shares: Mapping[tuple[Hashable, int], _Share] = field(default_factory=dict)  # by run and place
     _guesses: dict[Hashable, Rebuilt] = field(default_factory=dict, init=False)
 
     def rebuilt(self, run: Hashable, sizes: tuple[int, ...], place: int) -> Rebuilt | None:
@@ -65,9 +65,7 @@ class Choices:
         # A layer that runs twice in a call has one key, and its first run rebuilds the most, so that is entered last.
         last_first = [(use, selection.get(use, NOTHING)) for use in reversed(list(places))]
         if isinstance(self.spec, Budget) and len(set(places.values())) > 1:
-            shares: dict[Hashable, _Share] = {
-                (use.key, places[use]): _Share(use.sizes, rebuilt) for use, rebuilt in last_first
-            }
+            shares = {(use.key, places[use]): _Share(use.sizes, rebuilt) for use, rebuilt in last_first}
             return replace(self, _solved={}, _shares=shares)
         return self._with({self._key(use.key, use.sizes, 0): rebuilt for use, rebuilt in last_first})
 

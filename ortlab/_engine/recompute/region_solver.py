@@ -59,13 +59,11 @@ class _IntegerProgram:
         count = len(group)
         flow = use.flow
         nodes = [node for node in flow.forward if not flow.is_free(node)]
-        prices = {}
+        prices, needed = {}, {}
         for name in (*flow.inputs, *(name for node in nodes for name in node.outputs)):
             identity, size = use.buffer(name)
             prices[name] = 0 if identity in shared else size
-        needed = {}
-        for name, size in prices.items():
-            needed[name] = self._variable(count if name in flow.needed else 0, count, size)
+            needed[name] = self._variable(count if name in flow.needed else 0, count, prices[name])
         rebuilt = {}
         for node in nodes:
             if repeat_products or not node.is_heavy:

@@ -46,17 +46,13 @@ class Dataflow:
         self.variable = dependents(self.forward, self.inputs)  # all other values follow from sizes and constants
         backward = [name for node in self.graph.nodes if node.place.backward for name in node.inputs]
         self._for_gradients = self.sources(backward + joint.gradients)
+        self.result = self.root(joint.forward_outputs[0])  # the value that holds the region's result
         self.narrowings = {name: self._narrowing(name, dtype) for name, dtype in joint.half.items()}
         self.pinned: list[str] = []  # inputs that are stashed only so that PyTorch can replay the region
 
     @property
     def needed(self) -> list[str]:
         return self._for_gradients + self.pinned
-
-    @property
-    def result(self) -> str:
-        """The value that holds the region's result."""
-        return self.root(self.joint.forward_outputs[0])
 
     def is_free(self, node: Node) -> bool:
         if node.op == "Cast" and self.joint.half.get(node.inputs[0]) == self.graph.types[node.outputs[0]].dtype:
@@ -132,21 +128,18 @@ class Dataflow:
     def cut(self, rebuilt: Rebuilt) -> Halves:
         kept = self.walk(rebuilt)[0]
         stash = list(dict.fromkeys(map(self.stored, kept)))
-        outputs = self._fetch(self.joint.forward_outputs, self.inputs)
-        names = [name for name, _ in outputs]
+        names, copies = self._fetch(self.joint.forward_outputs, self.inputs)
         names += [name for name in stash if name not in names and name not in self.inputs]
         nodes = []
         for node in self.forward:  # narrowed at once, so that the wide value goes after its last use
             narrowings = (self.narrowings[name] for name in node.outputs if name in self.narrowings)
             nodes += [node, *(each for each in narrowings if each not in self.position)]
-        nodes += [copy for _, copy in outputs if copy]
-        forward = replace(self.graph, nodes=ancestors(nodes, names), inputs=self.inputs, outputs=names)
+        forward = replace(self.graph, nodes=ancestors(nodes + copies, names), inputs=self.inputs, outputs=names)
 
         rebuilder = _Rebuilder(self, stash, [name for name in kept if name in self.narrowings])
-        gradients = self._fetch(self.joint.gradients, [*stash, SEED])
-        for node in *self._backward_order, *(copy for _, copy in gradients if copy):
+        names, copies = self._fetch(self.joint.gradients, [*stash, SEED])
+        for node in *self._backward_order, *copies:
             rebuilder.add(node)
-        names = [name for name, _ in gradients]
         nodes = ancestors(rebuilder.nodes, names)
         read = {name for node in nodes for name in node.inputs}
         stash.sort(key=lambda name: name not in read)  # what backward reads comes first
@@ -155,24 +148,20 @@ class Dataflow:
         releasable = frozenset(inputs) - {SEED, *self.inputs, forward.outputs[0]}
         return Halves(forward, backward, tuple(stash), rebuilt, releasable)
 
-    def _fetch(self, outputs: list[str], inputs: list[str]) -> list[tuple[str, Node | None]]:
-        """For each output, the value to fetch: a reshape is left to PyTorch, and nothing may share its memory."""
-        taken = {*inputs, *self.graph.constants}
-        fetched = []
+    def _fetch(self, outputs: list[str], inputs: list[str]) -> tuple[list[str], list[Node]]:
+        """The value to fetch for each output, a reshape being left to PyTorch. One that shares memory is copied."""
+        backward = SEED in inputs
+        taken = {*inputs, *self.graph.constants, *(self.producer if backward else ())}
+        fetched, copies = [], []
         for at, name in enumerate(outputs):
-            root = self.root(name)
-            copy = None
-            backward = SEED in inputs
-            if root in taken or (backward and root in self.producer):
-                copied = f"{'gradient' if backward else 'result'}_{at}"
+            if (root := self.root(name)) in taken or root in fetched:
+                root = f"{'gradient' if backward else 'result'}_{at}"
                 place = self._any_producer[name].place if name in self._any_producer else Place()
                 place = replace(place, backward=backward)
-                copy = Node(f"Identity_{copied}", "Identity", (name,), (copied,), {}, "", place)
-                self.graph.types[copied] = self.graph.types[name]
-                root = copied
-            taken.add(root)
-            fetched.append((root, copy))
-        return fetched
+                copies.append(Node(f"Identity_{root}", "Identity", (name,), (root,), {}, "", place))
+                self.graph.types[root] = self.graph.types[name]
+            fetched.append(root)
+        return fetched, copies
 
 
 def _derivatives_first(order: list[Node]) -> list[Node]:

@@ -21,7 +21,7 @@ from ortlab._engine.lower import pure
 from ortlab._engine.lower.pure import MaskFormula
 from ortlab._engine.partition.mask_formulas import formula_of, makers_in
 from ortlab._engine.partition.ops import Kind, Op, Trace, Value
-from ortlab._ir.dims import Dim, Shape, numel
+from ortlab._ir.dims import Dim, Shape, numel, swapped
 from ortlab._ir.fragment import RESHAPING, exact_key
 
 _LIKE_POINTWISE = {"to", "_to_copy", "autocast", "clone", "contiguous", "alias", "dropout", "expand", "silu", "gelu"}
@@ -138,7 +138,7 @@ class LivenessAnalysis:
         elif is_reshape(op):
             yield from ((args[0], each) for each in _reshaped(live, shape, args[0].shape))
         elif name in ("transpose", "permute"):
-            order = _order(op)
+            order = [axis % len(shape) for axis in args[1]] if name == "permute" else swapped(len(shape), *args[1:])
             if order[0] == 0:
                 yield args[0], replace(live, axis=order[live.axis])
         elif name in _ALONG_ONE_AXIS | {"cat"} and args[1] % len(shape) not in (0, live.axis):
@@ -204,15 +204,6 @@ def _as_if_in_ort(op: Op) -> Op | None:
     indices = op.args[1] if op.target is operator.getitem and isinstance(op.args[1], tuple) else [None]
     is_lookup = all(isinstance(each, Value) and each.dtype == torch.int64 for each in indices)
     return replace(op, target=torch.ops.aten.index.Tensor) if is_lookup else None
-
-
-def _order(op: Op) -> list[int]:
-    rank = len(op.result.shape)
-    if operator_name(op.target) == "permute":
-        return [axis % rank for axis in op.args[1]]
-    order = list(range(rank))
-    order[op.args[1]], order[op.args[2]] = order[op.args[2]], order[op.args[1]]
-    return order
 
 
 def _reshaped(live: Liveness, result: Shape, source: Shape) -> list[Liveness]:

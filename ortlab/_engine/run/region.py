@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from cachetools import FIFOCache
 
-from ortlab._base.errors import first_line
+from ortlab._base.errors import first_line, report_own_fault
 from ortlab._base.ort_internals import EngineFailure, is_readable
 from ortlab._base.torch_internals.tracing import private_autograd, profiled_as
 from ortlab._engine import providers, stopwatch
@@ -188,7 +188,7 @@ class Region:
         except MemoryError:
             raise
         except Exception as error:
-            built = Fallback.own_fault(error, "building a graph")
+            built = Fallback(Cause.OWN_FAULT, report_own_fault(error, "building a graph"))
         if len(self._built) == MAX_VARIANTS:
             self._by_kind.clear()
             call_log.note(f"A region reached its bound of {MAX_VARIANTS} gradient graphs, and dropped the oldest.")

@@ -93,9 +93,8 @@ def power(g: Builder, x: Term, exponent: Any = 2) -> Term:
 
 @rule("pow.Scalar")
 def exponential(g: Builder, base: Any, x: Term) -> Term:
-    require(
-        g.result.dtype == COMPUTE and isinstance(base, int | float) and base > 0, "its base is not a positive number"
-    )
+    is_positive = isinstance(base, int | float) and base > 0
+    require(g.result.dtype == COMPUTE and is_positive, "its base is not a positive number")
     y = g.op("Pow", g.lift(base, COMPUTE), x.cast(COMPUTE))
     return y.with_gradient((x, lambda dy: dy * (y * math.log(base))))
 

@@ -8,7 +8,7 @@ from ortlab._engine.lower.table import IndexRange, require, rule
 from ortlab._ir.builder import Builder, Term
 from ortlab._ir.control import branch, scan
 from ortlab._ir.dims import Dim, LargestDivisor, numel, replaced, tidy
-from ortlab._ir.graph import Type
+from ortlab._ir.graph import RESHAPES, Type
 from ortlab._ir.precision import COMPUTE
 
 from . import exact
@@ -196,14 +196,6 @@ def _as_strips(x: Term, classes: Dim) -> Term:
     return x.reshape(x.shape[0] // rows, rows, x.shape[1])
 
 
-def _input_behind(x: Term) -> str | None:
-    """The input of the region of which this is only a reshape or a conversion."""
-    source, node = x.before_reshapes()
-    if node and node.op == "Cast":
-        return _input_behind(x.g.term(node.inputs[0]))
-    return source.name if source.name in x.g.graph.inputs else None
-
-
 def cross_entropy_in_strips(logits: Term, labels: Term, own: Term, spread: Term | None, is_cut: Term | None) -> Term:
     """For each row, minus the log-probability of its label times `own`, and those of all classes times `spread`.
 
@@ -213,10 +205,11 @@ def cross_entropy_in_strips(logits: Term, labels: Term, own: Term, spread: Term 
     The rows that `is_cut` marks are no part of the loss, so they get a gradient of zeros whatever they hold.
     """
     g, (rows, classes) = logits.g, logits.shape
+    flops = numel(logits.shape)
     stored = logits.as_stored()
     operands = [_as_strips(each, classes) for each in (stored, labels.reshape(rows, 1), own.reshape(rows, 1))]
-    source = _input_behind(stored) if logits.name in g.trainable else None
-    is_copied = source is not None and g.term(source).dtype == stored.dtype
+    source, _ = stored.before_reshapes(RESHAPES | {"Cast"})
+    is_copied = logits.name in g.trainable and source.name in g.graph.inputs and source.dtype == stored.dtype
 
     def losses(strip: Term, labels: Term, own: Term) -> list[Term]:
         logs = strip.cast(COMPUTE).apply("LogSoftmax", axis=-1)
@@ -224,9 +217,9 @@ def cross_entropy_in_strips(logits: Term, labels: Term, own: Term, spread: Term 
         return [-(picked + (logs * spread).reduce("ReduceSum", [1]) if spread else picked), *[strip] * is_copied]
 
     with g.standing_for("SoftmaxCrossEntropyLoss"):
-        result, *copy = scan(losses, operands, flops=numel(logits.shape))
-    if source and copy:
-        g.copies[source] = copy[0].name
+        result, *copy = scan(losses, operands, flops=flops)
+    if copy:
+        g.copies[source.name] = copy[0].name
 
     def gradient(dy: Term) -> Term:
         total = spread and spread.reduce("ReduceSum", [0])
@@ -239,9 +232,7 @@ def cross_entropy_in_strips(logits: Term, labels: Term, own: Term, spread: Term 
 
         columns = [_as_strips(each.reshape(rows, 1), classes) for each in (dy, is_cut) if each]
         with g.standing_for("SoftmaxCrossEntropyLossGrad"):
-            (strips,) = scan(
-                of_strip, [*(copy or operands[:1]), *operands[1:], *columns], flops=2 * numel(logits.shape)
-            )
+            (strips,) = scan(of_strip, [*(copy or operands[:1]), *operands[1:], *columns], flops=2 * flops)
         return strips.reshape(rows, classes).cast(COMPUTE)
 
     return result.reshape(rows).with_gradient((logits, gradient))

@@ -35,10 +35,8 @@ def replace_slow_kernel(r: Rewriter, node: Node, inputs: list[Any]) -> Any:
 
 def _layer_norm(node: Node, x: Term, weight: Term, bias: Term) -> list[Term]:
     """ORT's one-pass variance fails on rows with a large mean, so the mean is taken out first."""
-    g = x.g
-    return g.multi(
-        node.op, [centre(x), weight, bias], [g.graph.types[name] for name in node.outputs], **node.attributes
-    )
+    results = [x.g.graph.types[name] for name in node.outputs]
+    return x.g.multi(node.op, [centre(x), weight, bias], results, **node.attributes)
 
 
 def _layer_norm_gradient(node: Node, dy: Term, x: Term, weight: Term, mean: Term, inverse: Term) -> list[Term]:
