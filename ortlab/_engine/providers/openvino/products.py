@@ -120,7 +120,7 @@ class _ProductWriter:
             self._rename_last(self._name_half(result))
             y = g.term(self._halves[result])
         y = y.cast(COMPUTE)
-        sum(addends, y if alpha == 1 else y * alpha)
+        sum(addends, y if alpha == 1 else y * alpha)  # written for its nodes, of which the last gives the result
         self._rename_last(result)
         for at, part in enumerate(g.graph.nodes[start:], start):
             g.graph.nodes[at] = replace(part, name=node.name if part.handover else f"{node.name}{PART_OF}{at}")
