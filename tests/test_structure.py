@@ -43,6 +43,11 @@ def test_no_files_import_each_other_in_a_circle():
     assert len(list(TopologicalSorter(imports).static_order())) == len(imports)
 
 
+def test_the_package_imports_no_test_library():
+    graph = grimp.build_graph("ortlab", include_external_packages=True, cache_dir=None)
+    assert "torch" in graph.modules and not graph.modules & {"unittest", "pytest"}
+
+
 def test_each_class_has_a_name_of_its_own():
     files = defaultdict(list)
     for file, node in CLASSES:

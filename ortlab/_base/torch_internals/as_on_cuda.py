@@ -9,12 +9,12 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._C import DispatchKeySet
 from torch.nn import functional
 
+from ortlab._base.attributes import replaced
 from ortlab._base.nested import substitute
 
 aten = torch.ops.aten
@@ -37,7 +37,7 @@ def as_on_cuda(host: str) -> Iterator[None]:
         return host if given == "cuda" and torch._C._dispatch_tls_is_dispatch_key_included(key) else given
 
     device = property(device_of, lambda block, given: vars(block).update(device=given))
-    redirecting = mock.patch.object(torch.autocast, "device", device, create=True)
+    redirecting = replaced(torch.autocast, "device", device)
     with torch._C._IncludeDispatchKeyGuard(key), torch._C._SetExcludeDispatchKeyGuard(key, False), redirecting:
         yield
 

@@ -1,15 +1,15 @@
 """Fake tensors, which have a shape, a dtype and a device but no memory, and operators on them."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ortlab._base.attributes import replaced
 from ortlab._base.nested import substitute
 
 from .dispatch import Operator
@@ -135,7 +135,7 @@ def convolves_with_onednn(image: torch.Tensor, weight: torch.Tensor, options: Se
     return backend.name in ("Mkldnn", "???")  # type: ignore[attr-defined]  # the transposed one has no name
 
 
-def without_idle_swaps() -> contextlib.AbstractContextManager[Any]:
+def without_idle_swaps() -> contextlib.AbstractContextManager[None]:
     """`module.to()` swaps a fake weight even if nothing changes, which fails while a graph holds the weight."""
     swap = torch.utils.swap_tensors
 
@@ -143,7 +143,7 @@ def without_idle_swaps() -> contextlib.AbstractContextManager[Any]:
         if not is_fake(old) or old.untyped_storage() is not new.untyped_storage():
             swap(old, new)
 
-    return mock.patch.object(torch.utils, "swap_tensors", swap_if_changed)
+    return replaced(torch.utils, "swap_tensors", swap_if_changed)
 
 
 def is_tracing() -> bool:
@@ -155,12 +155,6 @@ def mark_as_changing(tensor: torch.Tensor, axis: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
-@contextlib.contextmanager
-def as_if_traced() -> Iterator[None]:
+def as_if_traced() -> contextlib.AbstractContextManager[None]:
     """Libraries take the paths that they take in a wrapper, where `torch.compiler.is_compiling()` is true."""
-    before = torch.compiler._is_compiling_flag
-    torch.compiler._is_compiling_flag = True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
+    return replaced(torch.compiler, "_is_compiling_flag", True)

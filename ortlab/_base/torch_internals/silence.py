@@ -6,10 +6,10 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from unittest import mock
 
 from torch._logging._internal import trace_log
 
+from ortlab._base.attributes import replaced
 from ortlab._base.errors import OrtlabWarning
 
 _silenced = threading.local()
@@ -39,9 +39,9 @@ def silence() -> Iterator[None]:
             handle(logger, record)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(_silenced, "is_on", True, create=True))
+        stack.enter_context(replaced(_silenced, "is_on", True))
         stack.enter_context(warnings.catch_warnings(action="ignore", category=_SilencedWarning))
         if not os.environ.keys() & {"TORCH_LOGS", "TORCH_TRACE"}:
-            stack.enter_context(mock.patch.object(logging.Logger, "handle", handle_unless_silenced))
-            stack.enter_context(mock.patch.object(trace_log, "handlers", []))  # or its records are made, at some cost
+            stack.enter_context(replaced(logging.Logger, "handle", handle_unless_silenced))
+            stack.enter_context(replaced(trace_log, "handlers", []))  # or its records are made, at some cost
         yield

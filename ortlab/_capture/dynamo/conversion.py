@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch._dynamo import config, convert_frame, exc, guards, pgo, trace_rules
 from torch._dynamo.hooks import Hooks
 from torch.fx.experimental import _config as size_config
 
+from ortlab._base.attributes import replaced
 from ortlab._base.errors import OrtlabWarning, describe_own_fault, report_own_fault
 from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.torch_internals.frames import Frame, Verdict
@@ -36,7 +36,7 @@ from .patches.value_guards import is_written
 Backend = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 _UNBOUNDED = 2**30  # the tracer keeps its own bounds
-_THRESHOLDS = 20_000 if sys.version_info < (3, 14) else 0, _UNBOUNDED  # 3.14 may have no middle generation
+_YOUNG_OBJECTS = 20_000 if sys.version_info < (3, 14) else 0  # 3.14 may have no middle generation
 _SETTINGS = {
     "recompile_limit": _UNBOUNDED,
     "accumulated_recompile_limit": _UNBOUNDED,
@@ -190,8 +190,8 @@ def convert(
             config.patch(settings),
             # Sizes that are equal by chance stay apart.
             size_config.patch(use_duck_shape=not symbolic_sizes),  # type: ignore[attr-defined]
-            mock.patch.object(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
-            mock.patch.object(pgo, "_CODE_STATE", history.sizes),
+            replaced(guards, "weakref", SimpleNamespace(**vars(weakref) | {"finalize": history.finalize})),
+            replaced(pgo, "_CODE_STATE", history.sizes),
             patched(shared),
         ):
             has_begun = True
@@ -244,15 +244,13 @@ def collecting_young_objects() -> Iterator[None]:
     so none of them may reach the oldest generation.
     """
     thresholds = gc.get_threshold()
-    is_ours = gc.isenabled() and thresholds[:2] != _THRESHOLDS  # another thread may be tracing
-    try:
-        if is_ours:
-            gc.set_threshold(*_THRESHOLDS)
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled() and thresholds[:2] != (_YOUNG_OBJECTS, _UNBOUNDED):  # another thread may be tracing
+            gc.collect(0)  # or the user's finalizers would run within the trace, where tensors turn fake
+            stack.callback(gc.set_threshold, *thresholds)
+            stack.callback(gc.collect, 1)
+            gc.set_threshold(_YOUNG_OBJECTS, _UNBOUNDED, _UNBOUNDED)
         yield
-    finally:
-        if is_ours:
-            gc.collect(1)
-            gc.set_threshold(*thresholds)
 
 
 def failed_guard(entry: Any, frame: Frame) -> str:

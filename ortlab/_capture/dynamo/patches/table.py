@@ -6,12 +6,12 @@ import pkgutil
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from packaging.specifiers import SpecifierSet
 from torch._dynamo import exc
 
+from ortlab._base.attributes import replaced
 from ortlab._base.folders import OWN_FOLDER
 
 from . import adjustments, breaks, definition_guards, savings, value_guards
@@ -33,7 +33,7 @@ def patched(state: PatchState) -> Iterator[None]:
         running_conversions.append(state)
         stack.callback(running_conversions.pop)
         for owner, name, patch in in_this_release():
-            stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), patch, state)))
+            stack.enter_context(replaced(owner, name, _around(getattr(owner, name), patch, state)))
         yield
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 
+from ortlab._base.attributes import replaced
 from ortlab._base.nested import Inputs, is_scalar, named_inputs, own_loss, tensors_in, with_tensors
 from ortlab._engine.stopwatch import now
 from ortlab._tools.comparison.findings import Sample
@@ -173,7 +173,7 @@ def _noticing_backward(run: Run) -> Iterator[None]:
         with outermost, run.backward(roots):
             return real(tensors, *args, **kwargs)
 
-    with mock.patch.object(torch.autograd, "backward", backward):
+    with replaced(torch.autograd, "backward", backward):
         yield
 
 

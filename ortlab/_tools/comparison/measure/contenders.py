@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from ortlab._base.attributes import replaced
 from ortlab._capture.state import state_of
 from ortlab._capture.wrapping import wrap
 from ortlab._engine.options import check_options
@@ -77,7 +77,7 @@ def _checkpointed(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     with ExitStack() as stack:
         for block in map(model.get_submodule, blocks):
             forward = partial(checkpoint, block.forward, use_reentrant=False)
-            stack.enter_context(mock.patch.object(block, "forward", forward))
+            stack.enter_context(replaced(block, "forward", forward))
         try:
             yield model
         except torch.OutOfMemoryError:
