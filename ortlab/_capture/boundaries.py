@@ -15,13 +15,12 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ortlab._base import interrupts
 from ortlab._base.nested import tensors_in
-from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
+from ortlab._base.torch_internals import autograd, dispatch, frames, modules
 from ortlab._engine.call_log import PythonOpCall
 from ortlab._engine.op_log import Detail, Meter, run_timed
 from ortlab._engine.stopwatch import Lap
 
-from .python_ops import begin_python_op, end_python_op, read_context
-from .recorder import GapRecorder
+from .recorder import GapRecorder, begin_python_op, end_python_op, read_context
 from .sources import user_line
 from .tracer import TracedCall, run_plain, running
 from .transitions import CHECKPOINT_RERUN
@@ -35,7 +34,7 @@ def handler_for(code: CodeType) -> frames.Handler | None:
         return _call_hidden_function
     if any(code is recurrent for recurrent in modules.RECURRENT_CODES):
         return _run_recurrent
-    found = functions.find_function(code) if functions.is_within_apply() else None
+    found = autograd.find_function(code) if autograd.is_within_apply() else None
     if found is None:
         return None
     function, method = found
@@ -58,9 +57,9 @@ class _PythonOp:
 
     def __call__(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, recorder = _watched_call()
-        if not functions.is_within_apply():  # a decorator's code also serves functions of other kinds
+        if not autograd.is_within_apply():  # a decorator's code also serves functions of other kinds
             return recorder.unwatched(call.run, forward, args, kwargs)
-        function = functions.function_of(args[0]) if args else None
+        function = autograd.function_of(args[0]) if args else None
         if function is CheckpointFunction:
             return recorder.unwatched(forward, args[0], _Checkpointed(call, args[1]), *args[2:])
         return recorder.unwatched(self._run_recorded, call, function, forward, args, kwargs)
@@ -84,7 +83,7 @@ class _PythonOp:
                 self._flops[event.input_shapes] = event.log.flops
         end_python_op(event, tensors_in(result), call_log)
         if function:
-            read_context(event, args[0], functions.saved_so_far(args[0]), call_log)
+            read_context(event, args[0], args[0].to_save, call_log)
         return result
 
 
@@ -92,8 +91,8 @@ def _set_up_context(setup_context: Callable[..., Any], args: tuple[Any, ...], kw
     call, recorder = _watched_call()
     result = recorder.unwatched(functools.partial(setup_context, *args, **kwargs))
     event = call.call_log.events[-1] if call.call_log.events else None
-    if isinstance(event, PythonOpCall) and args and functions.function_of(args[0]):
-        read_context(event, args[0], functions.saved_so_far(args[0]), call.call_log)
+    if isinstance(event, PythonOpCall) and args and autograd.function_of(args[0]):
+        read_context(event, args[0], args[0].to_save, call.call_log)
     return result
 
 

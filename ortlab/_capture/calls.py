@@ -11,9 +11,7 @@ from torch import nn
 
 from ortlab._base import interrupts
 from ortlab._base.nested import detached, holds_nested_tensor, tensors_in
-from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
-from ortlab._base.torch_internals.checkpoints import running_checkpoint, second_runs
-from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
+from ortlab._base.torch_internals import autograd, dispatch, frames, modules
 from ortlab._engine.call_log import CallContext
 from ortlab._engine.engine import Engine
 from ortlab._engine.fallback import Cause, Fallback
@@ -127,7 +125,7 @@ class WrapperCall:
     """
 
     def __init__(self, state: State, caller: Hashable) -> None:
-        is_within_function = functions.is_within_apply() and not torch.is_inference_mode_enabled()
+        is_within_function = autograd.is_within_apply() and not torch.is_inference_mode_enabled()
         strict = state.engine.options.strict
         context = CallContext(state.model.training, strict, caller, running_cell(), is_within_function)
         self.state = state
@@ -162,7 +160,7 @@ class WrapperCall:
     def _run_traced_or_plain(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         state, call_log = self.state, self.call_log
         arguments = *args, *kwargs.values()
-        if has_saved_tensor_hooks() and running_checkpoint():
+        if autograd.running_checkpoint():
             call_log.note_checkpoint(tensors_in(args))
         if fallback := self._fallback_for(arguments):
             return self._run_plain(fallback, function, args, kwargs)
@@ -221,7 +219,7 @@ def expects_second_derivatives(state: State, caller: Hashable) -> bool:
 
 def _may_run_plain(state: State) -> bool:
     """Not under a checkpoint, whose two runs must go the same way."""
-    return not state.engine.options.strict and not has_saved_tensor_hooks()
+    return not state.engine.options.strict and not autograd.saved_tensor_hooks()
 
 
 @frames.untraced
@@ -270,7 +268,7 @@ class MethodCall:
         self._call: WrapperCall | None = None
         self._called: set[int] = set()
         # Checkpoints to leave alone: at first those around the method, then also those that are redirected already.
-        self._checkpoints = [owner for owner, _ in second_runs()]
+        self._checkpoints = [owner for owner, _ in autograd.second_runs()]
         self._overrides = [
             (vars(child), functools.partial(self._call_child, child))
             for child in modules.all_modules(state.model)
@@ -326,7 +324,7 @@ class MethodCall:
 
     def _capture_second_runs(self) -> None:
         """A checkpoint in the method's body calls the child again after the method, and needs the same stash."""
-        for owner, name in second_runs():
+        for owner, name in autograd.second_runs():
             if not any(owner is known for known in self._checkpoints):
                 self._checkpoints.append(owner)
                 setattr(owner, name, functools.partial(_run_again, self.state, getattr(owner, name)))

@@ -72,10 +72,6 @@ def bound_note(code: CodeType, traces: int) -> str:
     )
 
 
-def break_reason(obstacle: Obstacle) -> str:
-    return f"tracing stops at {obstacle_in_words(obstacle)}"
-
-
 def untraced_reason(code: CodeType, obstacle: Obstacle, *, is_split: bool) -> str:
     if obstacle.fault:
         return obstacle.message

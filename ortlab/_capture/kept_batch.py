@@ -1,7 +1,7 @@
 """A batch, and the calls that led from it to its gradients, in a form that can run again.
 
 A call of a model is kept whole, and the code between such calls operator by operator. Only tensors from outside are
-copied. Those that the calls make are known by number, so no activation is kept alive.
+copied. Those that the calls make are known by a link, so no activation is kept alive.
 """
 
 import contextlib
@@ -27,11 +27,8 @@ from .sources import user_frame
 Undo = list[Callable[[], object]]
 
 
-@dataclass(frozen=True, slots=True)
 class Link:
     """Stands for a tensor among the arguments of a kept call."""
-
-    number: int
 
 
 @dataclass(slots=True)
@@ -60,7 +57,6 @@ class KeptBatch:
         self._awaited: list[BackwardLog] = []  # of the calls of models
         self.functions: dict[int, KeptCall] = {}  # custom Functions, by the number of their autograd node
         self._links = WeakTable[tuple[Link, int]]()
-        self._count = 0
 
     def follows(self, arguments: Any) -> bool:
         """Whether they need a gradient, or come from a kept call."""
@@ -69,10 +65,10 @@ class KeptBatch:
     def has_made(self, value: Any) -> bool:
         return any(map(self._is_made, tensors_in(value)))
 
-    def keep(
+    def prepare(
         self, function: Callable[..., Any], arguments: Inputs, module: nn.Module | None = None, draws: bool = False
     ) -> KeptCall:
-        """Before the call runs."""
+        """Before the call runs. It is kept only if it succeeds."""
         frame = user_frame(sys._getframe())
         line = (frame.f_code.co_filename, frame.f_lineno) if frame else (__file__, 1)
         call = KeptCall(function, map_tensors(arguments, self._link_to), module, line)
@@ -86,18 +82,18 @@ class KeptBatch:
             call.state += random_state(held)
         kinds = filter(torch.amp.is_autocast_available, {each.device.type for each in held if torch.is_tensor(each)})
         call.autocast = [(each, torch.get_autocast_dtype(each), torch.is_autocast_enabled(each)) for each in kinds]
-        self.calls.append(call)
         return call
 
-    def note_results(self, call: KeptCall, results: Sequence[torch.Tensor]) -> None:
+    def keep(self, call: KeptCall, results: Sequence[torch.Tensor] = ()) -> None:
+        self.calls.append(call)
         call.results = {at: self._new_link(each) for at, each in enumerate(results)}
 
     def expect_write(self, target: Any) -> None:
         """A write to a view, as in `results[at] = output`, must reach the tensor behind it in a replay too."""
         if torch.is_tensor(target) and not self.follows(target) and (base := autograd.base_of(target)) is not None:
-            self.note_results(self.keep(torch.as_tensor, ((base,), {})), [base])
+            self.keep(self.prepare(torch.as_tensor, ((base,), {})), [base])
             place = target.shape, target.stride(), target.storage_offset() - base.storage_offset()
-            self.note_results(self.keep(torch.as_strided, ((base, *place), {})), [target])
+            self.keep(self.prepare(torch.as_strided, ((base, *place), {})), [target])
 
     def expect_backward(self, results: Sequence[torch.Tensor]) -> None:
         self._awaited.append(BackwardLog())
@@ -149,8 +145,7 @@ class KeptBatch:
         return self.functions.get(autograd.number_of(tensor.grad_fn)) if self.functions and tensor.grad_fn else None
 
     def _new_link(self, tensor: torch.Tensor) -> Link:
-        self._count += 1
-        link = Link(self._count)
+        link = Link()
         self._links[tensor] = link, version(tensor)
         return link
 

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ortlab._base.attributes import replaced
 from ortlab._base.errors import OrtlabError
 from ortlab._base.nested import Inputs, tensors_in
-from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
+from ortlab._base.torch_internals import autograd, dispatch, frames, modules
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.layer_sizes import take_layer_sizes
 from ortlab._engine.op_log import Detail, rms_of
@@ -66,9 +67,8 @@ class LoopRecorder(dispatch.Watcher):
         closing.callback(self._close)
         _open.append(self)
         self._intercept(only_if_copied_without=True)
-        plain = getattr(torch.autograd, autograd.RUN_BACKWARD)
-        closing.callback(setattr, torch.autograd, autograd.RUN_BACKWARD, plain)
-        setattr(torch.autograd, autograd.RUN_BACKWARD, partial(_backward, plain))
+        backward = partial(_backward, getattr(torch.autograd, autograd.RUN_BACKWARD))
+        closing.enter_context(replaced(torch.autograd, autograd.RUN_BACKWARD, backward))
 
     def _close(self) -> None:
         _open.clear()
@@ -102,15 +102,11 @@ class LoopRecorder(dispatch.Watcher):
             batch = self.batch
             if not batch or step > batch.step + 1 or len(batch.calls) > _MOST_CALLS or batch.copied_bytes > _MOST_BYTES:
                 batch = self.batch = KeptBatch(step)
-            call = batch.keep(again, arguments, module)
-            try:
-                with self._measuring() if is_measured else contextlib.nullcontext():
-                    result = run(*args, **kwargs)
-            except BaseException:
-                batch.calls.pop()
-                raise
+            call = batch.prepare(again, arguments, module)
+            with self._measuring() if is_measured else contextlib.nullcontext():
+                result = run(*args, **kwargs)
             results = tensors_in(result, enters_objects=True)
-            batch.note_results(call, results)
+            batch.keep(call, results)
             batch.expect_backward(results)
             return result
 
@@ -140,34 +136,33 @@ class LoopRecorder(dispatch.Watcher):
         if not torch.is_grad_enabled():
             # Autograd makes a Function's node before its forward runs.
             node = autograd.next_node_number() - 1
-            found = node not in batch.functions and functions.running_forward(frame)
+            found = node not in batch.functions and autograd.running_forward(frame)
             if found and any(each.requires_grad for each in tensors_in(found[2])):
                 with torch.enable_grad():
-                    batch.functions[node] = batch.keep(found[1].apply, (found[2], {}), draws=True)
+                    batch.functions[node] = batch.prepare(found[1].apply, (found[2], {}), draws=True)
+                batch.keep(batch.functions[node])
             return operator(*args, **kwargs)
         if autograd.is_seeding_backward(frame) or not batch.follows((args, kwargs)):
             return operator(*args, **kwargs)
         if dispatch.operator_name(operator).endswith("_"):
             batch.expect_write(args[0])
-        call = batch.keep(operator, (args, kwargs), draws=torch.Tag.nondeterministic_seeded in operator.tags)
-        try:
-            result = operator(*args, **kwargs)
-        except BaseException:
-            batch.calls.pop()
-            raise
-        batch.note_results(call, tensors_in(result))
+        call = batch.prepare(operator, (args, kwargs), draws=torch.Tag.nondeterministic_seeded in operator.tags)
+        result = operator(*args, **kwargs)
+        batch.keep(call, tensors_in(result))
         return result
 
     def backward(self, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         roots, _, retains_graph, creates_graph, *_ = args
         with self.aside():
             batch = self.batch if self.batch and self.batch.has_made(roots) else None
-            call = batch and batch.keep(plain, (args, kwargs))
+            call = batch and batch.prepare(plain, (args, kwargs))
             if not kwargs["accumulate_grad"] or creates_graph:
                 result = plain(*args, **kwargs)
                 if batch and call:
-                    batch.note_results(call, tensors_in(result))
+                    batch.keep(call, tensors_in(result))
                 return result
+            if batch and call:
+                batch.keep(call)
             result = self.run_backward(partial(plain, *args, **kwargs), tensors_in(roots), batch)
             if batch and not (batch.awaits_backward() or retains_graph):
                 self.batch = None

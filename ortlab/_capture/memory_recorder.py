@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ortlab._base.flops import is_heavy
 from ortlab._base.nested import tensors_in
-from ortlab._base.torch_internals import dispatch, fakes, tracing
+from ortlab._base.torch_internals import autograd, dispatch, fakes, tracing
 from ortlab._engine import providers
 from ortlab._engine.call_log import CallLog, EagerOp
 from ortlab._engine.tape import NEVER, Buffer, ModuleCall, Operation, Tape
@@ -76,7 +76,7 @@ class MemoryRecorder(Recorder):
         tape = self.tape
         tape.add_operation(operands, results, operation)
         if operation.name == "add" and len(operands) == 2:
-            operation.may_accumulate = operands[0].shape == operands[1].shape and not fakes.is_view(operands[0])
+            operation.may_accumulate = operands[0].shape == operands[1].shape and autograd.base_of(operands[0]) is None
         for shape in self._provider.workspaces(operation.name, args, results):
             operation.made += (tape.add_buffer(Buffer(shape, operands[0].itemsize, "scratch", tape.now - 1, tape.now)),)
 

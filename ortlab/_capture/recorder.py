@@ -4,28 +4,29 @@ It notes the operator's module, line, shapes, FLOPs and what it saves, and follo
 The log's `detail` says whether values and times are measured too. Recording costs tens of microseconds an operator.
 """
 
+import reprlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd import Function
 
 from ortlab._base import interrupts
-from ortlab._base.nested import holds_nested_tensor, tensors_in
-from ortlab._base.torch_internals import autograd, dispatch, frames, functions, modules
-from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._base.nested import holds_nested_tensor, map_tensors, tensors_in
+from ortlab._base.torch_internals import autograd, dispatch, frames, modules
 from ortlab._engine.call_log import DETACH, CallLog, EagerOp, Event, PythonOpCall, port_of
 from ortlab._engine.fallback import Cause, Fallback
-from ortlab._engine.op_log import Detail, Meter, nonfinite_kind, run_timed, saved_in
+from ortlab._engine.op_log import Detail, Meter, buffers_of, nonfinite_kind, run_timed, saved_in
 from ortlab._engine.origins import ModulePaths
 from ortlab._engine.stopwatch import Lap
 from ortlab._ir.fragment import constants_in, tensor_info
+from ortlab._step.step import TensorInfo
 
 from .graph_breaks import Gaps
-from .python_ops import begin_python_op, end_python_op, read_context
 from .sources import user_line
 
 _BOOKKEEPING = {"detach", "detach_", "alias", "lift_fresh", "is_same_size", "dim", "numel", "size", "stride"}
@@ -69,7 +70,7 @@ class _RunningFunction(NamedTuple):
     def finish(self) -> None:
         """Its results are what it made and gave its own node to or, without gradients, what it made last."""
         alive = {id(tensor): tensor for each in self.made if (tensor := each()) is not None}
-        results = [each for each in alive.values() if functions.function_of(each.grad_fn)]
+        results = [each for each in alive.values() if autograd.function_of(each.grad_fn)]
         end_python_op(self.event, results or list(alive.values())[-1:], self.call_log)
         if results:
             context = results[0].grad_fn
@@ -134,7 +135,7 @@ class Recorder(dispatch.Watcher):
             return None
         if not self.is_in_backward:
             return call_log
-        if (checkpoint := running_checkpoint()) is None:
+        if (checkpoint := autograd.running_checkpoint()) is None:
             return None
         key = id(checkpoint), autograd.running_pass()
         if self._rerun is None or self._rerun[0] != key:
@@ -213,7 +214,7 @@ class Recorder(dispatch.Watcher):
 
     def _function_around(self, frame: FrameType) -> _RunningFunction | None:
         """The custom Function in whose forward this frame is. It is listed as one, in place of its operators."""
-        found = functions.running_forward(frame) if self.finds_functions and not self.is_in_backward else None
+        found = autograd.running_forward(frame) if self.finds_functions and not self.is_in_backward else None
         if found is None or (call_log := self.current_log()) is None:
             return None
         frame, function, arguments = found
@@ -300,3 +301,49 @@ def _join_one_hot(scatter: EagerOp, events: list[Event]) -> None:
 def has_made_node(args: Any, kwargs: Any) -> bool:
     """Autograd makes an operator's node just before it runs the operator."""
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in((args, kwargs)))
+
+
+def begin_python_op(
+    function: type[Function], arguments: tuple[Any, ...], module: str, source: str, call_log: CallLog
+) -> PythonOpCall:
+    """Before its forward runs, which may write to the arguments."""
+    operands = tensors_in(arguments)
+    bytes_in = sum(tensor_info(each).nbytes for each in operands)
+    event = PythonOpCall(function.__name__, module, source, function, tuple(map(_describe, arguments)), bytes_in)
+    event.ports = tuple(map(port_of, operands))
+    event.input_shapes = tuple(each for each in event.described if not isinstance(each, str))
+    samples = call_log.samples
+    is_checked = Detail.VALUES in call_log.detail and not function.__module__.startswith("torch.")
+    if samples and is_checked and any(each.requires_grad for each in operands) and samples.admit(event):
+        event.arguments = map_tensors(arguments, _copy)
+    return event
+
+
+def end_python_op(event: PythonOpCall, results: Sequence[torch.Tensor], call_log: CallLog) -> None:
+    event.log.shapes = tuple(map(tensor_info, results))
+    call_log.follow(event.log, [], results)
+    call_log.add(event, results)
+
+
+def read_context(event: PythonOpCall, context: Any, saved: Any, call_log: CallLog) -> None:
+    """The context is also the Function's node in autograd's graph."""
+    if function := autograd.function_of(context):
+        event.function = function  # subclasses share a forward
+        event.name = function.__name__
+        if context.next_functions and any(context.needs_input_grad):
+            tensors = tensors_in(saved)
+            event.log.saved = () if autograd.running_checkpoint() else buffers_of(tensors)
+            event.saved = tuple(map(tensor_info, tensors))
+            call_log.follow(event.log, [context], [])
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad and not torch.is_inference_mode_enabled())
+
+
+def _describe(argument: Any) -> TensorInfo | str:
+    if isinstance(argument, torch.Tensor):
+        return tensor_info(argument)
+    if isinstance(argument, nn.Module) or tensors_in(argument):  # printing these is slow, and reads their values
+        return f"<{type(argument).__name__}>"
+    return reprlib.repr(argument)

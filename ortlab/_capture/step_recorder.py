@@ -1,5 +1,6 @@
 """Follows all that a block of code does: wrapped calls, plain models, the loss, backward passes and optimizers."""
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -13,7 +14,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from ortlab._base.nested import Inputs
 from ortlab._base.torch_internals import modules
@@ -122,18 +122,15 @@ class StepRecorder(Recorder):
         self._thread = threading.get_ident()
         self._update: FrameType | None = None  # of the outermost `step` of an optimizer; see `_is_updating`
         self._updates = Counter[int]()  # by the id of the optimizer
-        self._hooks: list[RemovableHandle] = []
+        self._hooks = contextlib.ExitStack()
 
     def open(self) -> None:
-        self._hooks = [
-            register_optimizer_step_pre_hook(self._before_update),
-            register_optimizer_step_post_hook(self._after_update),
-        ]
+        self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_update))
+        self._hooks.enter_context(register_optimizer_step_post_hook(self._after_update))
         super().open()
 
     def close(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._hooks.close()
         super().close()
         self._update = None
 

@@ -8,8 +8,7 @@ from torch import nn
 from torch.utils.data import dataloader
 
 from ortlab._base.folders import OWN_FOLDER, TORCH_FOLDER
-from ortlab._base.torch_internals import dispatch, modules
-from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._base.torch_internals import autograd, dispatch, modules
 from ortlab._engine.call_log import CallLog, EagerOp
 from ortlab._engine.options import Options
 from ortlab._engine.stopwatch import Lap, Sighting, Stopwatch, run_counted
@@ -53,7 +52,7 @@ class TimedRecorder(StepRecorder):
         activity = stopwatch.latest if dispatch.makes_view(operator) else self._look(dispatch.operator_frame())[0]
         if activity.part == "other" and not activity.name and has_made_node(args, kwargs):
             activity = _FORWARD  # such as the loss
-        if self.is_in_backward and running_checkpoint() is None:
+        if self.is_in_backward and autograd.running_checkpoint() is None:
             # With no operator to seed it, backward has entered its first node before that could be followed.
             missed = self._unfinished and self._unfinished.event.module
             self.finish_latest()

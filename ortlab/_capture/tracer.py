@@ -21,9 +21,9 @@ from ortlab._engine.call_log import CallLog
 from ortlab._engine.engine import Engine
 from ortlab._engine.origins import ModulePaths
 
-from . import graph_breaks, turns
+from . import turns
 from .dynamo import conversion
-from .dynamo.conversion import History
+from .graph_breaks import Gaps, bound_note, obstacle_in_words, place, untraced_reason
 from .recorder import GapRecorder
 from .scopes import Anchors
 from .sources import is_under_trainer
@@ -72,7 +72,6 @@ class TracedCall:
         self.traced: set[int] = set()  # ids of the code objects traced in this call
         self.obstacles: list[CodeType] = []  # code that could not be traced, perhaps only because of a bad input
         self.faults: list[Exception] = []  # of the tracer itself; a bad input may be behind these too
-        self._has_announced = False
 
     @interrupts.calls_traced_code
     def run(
@@ -122,16 +121,12 @@ class TracedCall:
     def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args) if self.recorder is None else self.recorder.unwatched(function, *args)
 
-    def announce(self, message: str) -> None:
-        self._has_announced = True
-        announce(message)
-
     def settle(self, *, succeeded: bool) -> None:
         """Ends the call: what was traced and built goes into the log of transitions."""
         self.tracer.settle(self, succeeded=succeeded)
         if self.causes or self.call_log.builds:
             self.tracer.transitions.add(self.causes, self.trace_seconds, self.call_log.builds)
-        if self._has_announced:
+        if self.trace_seconds:
             announce(None)
 
 
@@ -166,12 +161,12 @@ class Tracer:
         self.paths = ModulePaths(model)
         self.transitions = transitions
         self.has_run = False
-        self.gaps = graph_breaks.Gaps()
+        self.gaps = Gaps()
         self._engine = engine
         self._handler_for = handler_for
         self._first_cause = first_cause  # of the traces before a call has succeeded
         self._has_traced = False  # in a call that succeeded
-        self._history = History()
+        self._history = conversion.History()
         self._functions: dict[int, KnownFunction] = {}
         self._traces: dict[object, _TracedGraph] = {}
         self._generated: dict[int, CodeType] = {}
@@ -204,8 +199,8 @@ class Tracer:
         function = self._functions.setdefault(id(code), KnownFunction(code))
         if not function.given_up and self._is_at_bound(call, function):
             function.given_up = True
-            self.gaps.reasons[id(code)] = f"{graph_breaks.place(code)} reached its bound on traces"
-            self._notes.append(graph_breaks.bound_note(code, function.traces))
+            self.gaps.reasons[id(code)] = f"{place(code)} reached its bound on traces"
+            self._notes.append(bound_note(code, function.traces))
         if function.given_up:
             self._note_untraced(call)
             return frames.TRACE_NO_MORE if function.traces else frames.SKIP
@@ -241,10 +236,9 @@ class Tracer:
             frames.reopen(code)
 
     def _is_at_bound(self, call: TracedCall, function: KnownFunction) -> bool:
-        is_new_call = id(function.code) not in call.traced
         if function.traces >= MAX_TRACES:
             return True
-        if not is_new_call:  # a call that has begun to trace the function may finish
+        if id(function.code) in call.traced:  # a call that has begun to trace the function may finish
             return False
         if function.tracing_calls >= MAX_TRACING_CALLS:
             return True
@@ -270,36 +264,8 @@ class Tracer:
         summary = CallSummary.of(frame.f_locals, self.paths.model.training)
         is_new_call = id(code) not in call.traced
         cause = function.what_changed(frame, self.cache, anchors.owner_path, summary, is_new_call=is_new_call)
-        call.announce(f"Tracing {anchors.title}")
+        announce(f"Tracing {anchors.title}")
         split = functools.cache(lambda: split_at_loops(code, frame.f_globals))
-        try:
-            result, made = self._convert(function, frame, anchors, may_break=lambda: split() is None)
-        except conversion.Untraceable as error:
-            return self._leave_to_python(call, function, error.obstacle, None if error.obstacle.fault else split())
-        finally:
-            anchors.forget_modules()
-            call.trace_seconds += time.perf_counter() - start
-        if result.code is None:
-            call.obstacles.append(code)
-            self._note_untraced(call)
-            return frames.SKIP_ONCE
-        guarded = result.verdict.guarded_code
-        assert guarded is not None
-        if result.has_side_effects:
-            guarded.code = frames.stub_for(frame, _replaying(result.code))
-        for trace in made.values():
-            trace.code, trace.entry = result.code, guarded.code
-            if result.has_side_effects:
-                trace.program = undoable(trace.program, trace.written)
-        self._keep(call, function, result, made)
-        function.summaries[id(guarded.code)] = summary
-        call.causes.append(cause if self._has_traced else self._first_cause)
-        call.announce("Building ONNX Runtime sessions")
-        return result.verdict
-
-    def _convert(
-        self, function: KnownFunction, frame: frames.Frame, anchors: Anchors, may_break: Callable[[], bool]
-    ) -> tuple[conversion.Conversion, dict[object, _TracedGraph]]:
         made: dict[object, _TracedGraph] = {}
 
         def backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -309,21 +275,51 @@ class Tracer:
             made[key] = _TracedGraph(function, anchors, self._engine.compile(graph, example_inputs), written)
             return _runner(key)
 
-        symbolic_numbers = function.number_changes >= _CONSTANT_NUMBER_CHANGES
-        result = conversion.convert(
-            frame,
-            backend,
-            self._history,
-            symbolic_numbers=symbolic_numbers,
-            symbolic_sizes=is_under_trainer(),
-            may_break=may_break,
-        )
-        return result, made
+        try:
+            result = conversion.convert(
+                frame,
+                backend,
+                self._history,
+                symbolic_numbers=function.number_changes >= _CONSTANT_NUMBER_CHANGES,
+                symbolic_sizes=is_under_trainer(),
+                may_break=lambda: split() is None,
+            )
+        except conversion.Untraceable as error:
+            return self._leave_to_python(call, function, error.obstacle, None if error.obstacle.fault else split())
+        finally:
+            anchors.forget_modules()
+            call.trace_seconds += time.perf_counter() - start
+        if result.code is None:
+            call.obstacles.append(code)
+            self._note_untraced(call)
+            return frames.SKIP_ONCE
+        entry = self._keep(frame, result, made)
+        function.summaries[id(entry)] = summary
+        function.traces += 1
+        if is_new_call:
+            function.tracing_calls += 1
+            call.traced.add(id(code))
+        if result.graph_break:
+            self.gaps.reasons[id(result.code)] = f"tracing stops at {obstacle_in_words(result.graph_break)}"
+            self._open_gap(call)
+        call.causes.append(cause if self._has_traced else self._first_cause)
+        announce("Building ONNX Runtime sessions")
+        return result.verdict
 
-    def run_graph(self, call: TracedCall, key: object, args: tuple[Any, ...]) -> Any:
-        trace = self._traces[key]
-        trace.function.last_run = trace.entry
-        return call.unwatched(trace.program, call.call_log, trace.anchors.scope(trace.code), *args)
+    def _keep(self, frame: frames.Frame, result: conversion.Conversion, made: dict[object, _TracedGraph]) -> CodeType:
+        """Returns the code that the cache will hold."""
+        guarded = result.verdict.guarded_code
+        assert guarded is not None and result.code is not None
+        if result.has_side_effects:
+            guarded.code = frames.stub_for(frame, _replaying(result.code))
+        for trace in made.values():
+            trace.code, trace.entry = result.code, guarded.code
+            if result.has_side_effects:
+                trace.program = undoable(trace.program, trace.written)
+        self._traces |= made
+        self._generated[id(result.code)] = result.code
+        self._cached.append(frame.f_code)
+        return guarded.code
 
     def _leave_to_python(
         self, call: TracedCall, function: KnownFunction, obstacle: conversion.Obstacle, split: CodeType | None
@@ -332,29 +328,12 @@ class Tracer:
         if obstacle.fault:
             call.faults.append(obstacle.fault)
         self._open_gap(call)
-        self.gaps.reasons[id(split or function.code)] = graph_breaks.untraced_reason(
-            function.code, obstacle, is_split=bool(split)
-        )
+        self.gaps.reasons[id(split or function.code)] = untraced_reason(function.code, obstacle, is_split=bool(split))
         if split is None:
             return frames.SKIP_ONCE
         function.split = self._generated[id(split)] = split
         self._cached.append(function.code)
         return frames.run_instead(split)
-
-    def _keep(
-        self, call: TracedCall, function: KnownFunction, result: conversion.Conversion, made: dict[object, _TracedGraph]
-    ) -> None:
-        assert result.code is not None
-        self._traces |= made
-        self._generated[id(result.code)] = result.code
-        self._cached.append(function.code)
-        function.traces += 1
-        if id(function.code) not in call.traced:
-            function.tracing_calls += 1
-            call.traced.add(id(function.code))
-        if result.graph_break:
-            self.gaps.reasons[id(result.code)] = graph_breaks.break_reason(result.graph_break)
-            self._open_gap(call)
 
 
 def _runner(key: object) -> Callable[..., Any]:
@@ -363,7 +342,9 @@ def _runner(key: object) -> Callable[..., Any]:
     def run_graph(*args: Any) -> Any:
         call = running.call
         assert call is not None
-        return call.tracer.run_graph(call, key, args)
+        trace = call.tracer._traces[key]
+        trace.function.last_run = trace.entry
+        return call.unwatched(trace.program, call.call_log, trace.anchors.scope(trace.code), *args)
 
     return run_graph
 

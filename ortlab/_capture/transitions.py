@@ -31,6 +31,7 @@ _CURES = {  # by a pattern in the cause
     "changed from": "Keep that value fixed, or in a tensor where it can be one",
     "": "Make that change once, before the loop",
 }
+_CHANGED_TENSOR = re.compile(r"tensor '(.+?)' (.+?) mismatch(?: at index (\d+))?\. expected (.+?)(?:, actual (.+))?$")
 _CHANGED_METHOD = re.compile(r"dict\((type\(.+)\.__dict__\)\['(\w+)'\]\S*\.__code__,")
 _ARGUMENTS = {"args": "the number of arguments", "kwargs": "the keyword arguments"}
 
@@ -61,19 +62,16 @@ class TransitionLog(list[Transition]):
         needed = dict.fromkeys(["trace", *kinds] if trace_causes else kinds)
         self.append(Transition(reason, trace_seconds + sum(build.seconds for build in builds), tuple(needed)))
         del self[:-MAX_ENTRIES]
-        if any(trace_causes) and _REPEATS not in self._traces.values():
-            self._tell_if_repeated(self[-1])
-
-    def _tell_if_repeated(self, transition: Transition) -> None:
-        if transition.reason == CHECKPOINT_RERUN:  # each of a step's checkpoints may need that once
+        is_expected = not any(trace_causes) or reason == CHECKPOINT_RERUN  # each checkpoint may need that once
+        if is_expected or _REPEATS in self._traces.values():
             return
-        key = running_cell(), transition.reason.partition(" from ")[0]
+        key = running_cell(), reason.partition(" from ")[0]
         self._traces[key] += 1
         if self._traces[key] == _REPEATS:
-            cure = next(cure for pattern, cure in _CURES.items() if re.search(pattern, transition.reason))
+            cure = next(cure for pattern, cure in _CURES.items() if re.search(pattern, reason))
             warn(
-                f"This model keeps being traced, for {format_seconds(transition.seconds)} a time, now because "
-                f"{transition.reason}. {cure}, or train the plain model, ortlab.unwrap(model)."
+                f"This model keeps being traced, for {format_seconds(self[-1].seconds)} a time, now because "
+                f"{reason}. {cure}, or train the plain model, ortlab.unwrap(model)."
             )
 
 
@@ -101,9 +99,8 @@ class CallSummary(NamedTuple):
             else:
                 values.append(each)
         tensors = [each for each in values if type(each) is torch.Tensor and not each.is_nested]
-        return cls(
-            training, torch.is_grad_enabled(), tuple((t.dtype, t.requires_grad, tuple(t.shape)) for t in tensors)
-        )
+        described = tuple((each.dtype, each.requires_grad, tuple(each.shape)) for each in tensors)
+        return cls(training, torch.is_grad_enabled(), described)
 
     def likeness(self, other: "CallSummary | None") -> int:
         """Points for what is the same in both. The exact sizes count least."""
@@ -141,8 +138,6 @@ class KnownFunction:
     ) -> str:
         """Why no trace fits the frame, in plain words; empty if nothing has changed that the user would know of."""
         entries = frames.cache_entries(self.code, cache)
-        if not entries:
-            return ""
 
         def nearness(entry: Any) -> tuple[int, bool]:
             return summary.likeness(self.summaries.get(id(entry.code))), entry.code is self.last_run
@@ -152,10 +147,11 @@ class KnownFunction:
             changed_mode = self.summaries.get(id(entry.code), summary).training != summary.training
             guard = failed_guard(entry, frame)
             if number := changed_number(guard, frame):
-                self.numbers.add((number.expression, number.before))
-                if (number.expression, number.after) in self.numbers:  # one layer differs from the next, as before
+                expression, before, after = number
+                self.numbers.add((expression, before))
+                if (expression, after) in self.numbers:  # one layer differs from the next, as before
                     continue
-                self.numbers.add((number.expression, number.after))
+                self.numbers.add((expression, after))
                 if is_new_call:
                     self.number_changes += 1
             return describe_change(guard, frame, owner, model_changed_mode=changed_mode)
@@ -164,14 +160,8 @@ class KnownFunction:
 
 def describe_change(guard: str, frame: frames.Frame, owner: str, *, model_changed_mode: bool) -> str:
     """A failed guard, as Dynamo spells it, in the user's words. `owner` is the path of the frame's `self`."""
-    if match := re.match(
-        r"tensor '(.+?)' (.+?) mismatch(?: at index (\d+))?\. expected (.+?)(?:, actual (.+))?$", guard
-    ):
-        expression, aspect, index, before, after = match.groups()
-        if aspect == "requires_grad":
-            needs = "now needs" if guarded_value(f"{expression}.requires_grad", frame) else "no longer needs"
-            return f"{_spell(expression, owner)} {needs} gradients"
-        return _tensor_change(_spell(expression, owner), aspect, index, before, after)
+    if match := _CHANGED_TENSOR.match(guard):
+        return _tensor_change(match, frame, owner)
     if guard.endswith(REDEFINED):
         return guard
     if guard.startswith(SEPARATE_OBJECTS):
@@ -181,7 +171,9 @@ def describe_change(guard: str, frame: frames.Frame, owner: str, *, model_change
     if match := _CHANGED_METHOD.search(guard):
         return f"{getattr(guarded_value(match[1], frame), '__name__', 'a class')}.{match[2]} was redefined"
     if guard.startswith("GLOBAL_STATE"):
-        return _global_change(guard)
+        if "grad_mode" in (settings := guard.partition(":")[2].split()):
+            return f"gradients were switched {'on' if torch.is_grad_enabled() else 'off'}"
+        return f"a global setting of PyTorch changed ({', '.join(settings)})"
     if "_hooks" in guard:
         holder = re.search(r"[\w\[\]'.]*(?=\._\w*hooks)", guard)
         module = _spell(holder[0] if holder else "", owner)
@@ -211,7 +203,11 @@ def describe_change(guard: str, frame: frames.Frame, owner: str, *, model_change
     return f"an assumption of the last trace no longer holds ({_spell(guard, owner)[:120] or 'unknown'})"
 
 
-def _tensor_change(name: str, aspect: str, index: str | None, before: str, after: str | None) -> str:
+def _tensor_change(match: re.Match[str], frame: frames.Frame, owner: str) -> str:
+    expression, aspect, index, before, after = match.groups()
+    name = _spell(expression, owner)
+    if aspect == "requires_grad":
+        return f"{name} {'now' if guarded_value(f'{expression}.requires_grad', frame) else 'no longer'} needs gradients"
     if aspect == "dispatch key set":
         return f"the device, autocast state or inference mode of {name} changed"
     aspect = {"rank": "number of dimensions"}.get(aspect, aspect)
@@ -222,13 +218,6 @@ def _tensor_change(name: str, aspect: str, index: str | None, before: str, after
 def _dtype(name: str) -> str:
     name = name.split(".")[0]
     return {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}.get(name, name)
-
-
-def _global_change(guard: str) -> str:
-    settings = guard.partition(":")[2].split()
-    if "grad_mode" in settings:
-        return f"gradients were switched {'on' if torch.is_grad_enabled() else 'off'}"
-    return f"a global setting of PyTorch changed ({', '.join(settings)})"
 
 
 def _spell(expression: str, owner: str) -> str:

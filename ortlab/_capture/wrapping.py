@@ -1,26 +1,31 @@
-"""`wrap`, `unwrap` and `transitions`, and the class of a wrapper."""
+"""`wrap`, `unwrap` and `transitions`, and the class of a wrapper, whose methods capture the calls of its modules."""
 
 import copy
 import dataclasses
+import functools
 import inspect
-import types
+from collections.abc import Callable
+from types import MethodType, new_class
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from ortlab._base import interrupts
 from ortlab._base.errors import warn
 from ortlab._base.torch_internals import frames, modules
 from ortlab._engine import providers
 from ortlab._engine.engine import Engine
 
 from . import calls
-from .methods import OverriddenMethod, captured_methods, capturing, for_plain_model
 from .rehearsal.peak_planner import PeakPlanner
 from .state import STATE_SLOT, WRAPPER_MARK, State, is_wrapped, state_of
+from .tracer import running
 from .transitions import Transition
 
 _Model = TypeVar("_Model", bound=nn.Module)
+# Their own methods run no layers, and Lightning looks at which of them a class overrides.
+_FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.")
 
 
 def wrap(
@@ -117,7 +122,7 @@ class _Wrapper:
     def __setattr__(self, name: str, value: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return super().__setattr__(name, value)
-        setattr(self._ortlab_state.model, name, for_plain_model(value, self))  # type: ignore[arg-type]
+        setattr(self._ortlab_state.model, name, _for_plain_model(value, self))  # type: ignore[arg-type]
         return _follow_model(self)
 
     def __init_subclass__(cls) -> None:
@@ -169,7 +174,7 @@ def _follow_model(wrapper: _Wrapper) -> None:
         _set_class(wrapper, _wrapper_class(type(model)))
     for name in vars(model).keys() & vars(type(wrapper)).keys():
         if inspect.isfunction(method := vars(type(wrapper))[name]) and callable(vars(model)[name]):
-            setattr(type(wrapper), name, OverriddenMethod(name, method))
+            setattr(type(wrapper), name, _OverriddenMethod(name, method))
 
 
 def _options_of(wrapper: _Wrapper) -> dict[str, Any]:
@@ -186,13 +191,92 @@ def _rewrap(model: nn.Module, options: dict[str, Any]) -> nn.Module:
 
 def _wrapper_class(base: type[_Model]) -> type[_Model]:
     """Takes the base's name, which libraries write into saved configurations."""
-    members: dict[str, Any] = {name: capturing(name, each) for name, each in captured_methods(base).items()}
+    members: dict[str, Any] = {name: _capturing(name, each) for name, each in _captured_methods(base).items()}
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members[modules.REPLICATE] = lambda self: getattr(self._ortlab_state.model, modules.REPLICATE)()
     has_own_slots = base.__basicsize__ != nn.Module.__basicsize__  # which cannot be combined with those of another base
     members |= {"__slots__": (STATE_SLOT,) if has_own_slots else (), WRAPPER_MARK: True}
-    return types.new_class(
-        base.__name__,
-        (_Wrapper if has_own_slots else _SlottedWrapper, base),
-        exec_body=lambda namespace: namespace.update(members),
-    )
+    bases = _Wrapper if has_own_slots else _SlottedWrapper, base
+    return new_class(base.__name__, bases, exec_body=lambda namespace: namespace.update(members))
+
+
+def _captured_methods(base: type[nn.Module]) -> dict[str, Callable[..., Any]]:
+    """`forward`, and the public methods that `base` adds to nn.Module."""
+    members = {name: (owner, member) for owner in reversed(base.__mro__) for name, member in vars(owner).items()}
+    has_forward = inspect.isfunction(base.forward) and base.forward is not nn.Module.forward
+    return ({"forward": base.forward} if has_forward else {}) | {
+        name: member
+        for name, (owner, member) in members.items()
+        if inspect.isfunction(member)
+        and not (name.startswith("_") or hasattr(nn.Module, name) or owner.__module__.startswith(_FRAMEWORKS))
+        and not (inspect.isgeneratorfunction(member) or inspect.iscoroutinefunction(member))
+    }
+
+
+def _capturing(name: str, function: Callable[..., Any], override: object = None) -> Callable[..., Any]:
+    """The function as a wrapper's method. `override` is the model's attribute of that name, if it has one.
+
+    A library that decorates the method leaves the result on the model, which must stay plain. So the method captures
+    only while it is the outermost.
+    """
+
+    @functools.wraps(function)
+    @frames.untraced
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(self, *args, **kwargs)
+        state = getattr(self, STATE_SLOT, None)
+        if state is None or self.__dict__.get(name) is not override:
+            return function(state.model if state else self, *args, **kwargs)
+        if name == "forward":
+            return calls.call_model(state, MethodType(function, state.model), args, kwargs)
+        if running.call or calls.current.method:
+            return function(self, *args, **kwargs)
+        if state.second_derivatives.have_been_seen and calls.repeats_plain_call(state, (self, *args), kwargs):
+            return function(state.model, *args, **kwargs)
+        return interrupts.deferring(calls.run_method, state, function, (self, *args), kwargs)
+
+    return method
+
+
+_CAPTURING = _capturing("", _capturing).__code__
+
+
+class _OverriddenMethod:
+    """Stands in a wrapper's class for a method that an attribute of the model overrides, and captures that."""
+
+    def __init__(self, name: str, method: Callable[..., Any]) -> None:
+        self._name = name
+        self._method = method
+
+    @frames.untraced_with_callees
+    def __get__(self, wrapper: nn.Module | None, owner: type | None = None) -> Any:
+        if wrapper is None:
+            return self._method
+        override = wrapper.__dict__.get(self._name)
+        if override is None:
+            return MethodType(self._method, wrapper)
+        if torch.compiler.is_dynamo_compiling():
+            return override
+        if isinstance(override, MethodType) and override.__self__ is state_of(wrapper).model:
+            return MethodType(_capturing(self._name, override.__func__, override), wrapper)
+        method = _capturing(self._name, lambda _, *args, **kwargs: override(*args, **kwargs), override)
+        return functools.wraps(override)(functools.partial(method, wrapper))
+
+    def __set__(self, wrapper: nn.Module, value: object) -> None:
+        """With this, Python asks the class before the attributes that the wrapper shares with the model."""
+        setattr(state_of(wrapper).model, self._name, value)
+
+    def __delete__(self, wrapper: nn.Module) -> None:
+        delattr(state_of(wrapper).model, self._name)
+
+
+def _for_plain_model(value: Any, wrapper: nn.Module) -> Any:
+    """A method of the wrapper becomes the model's own. Any other value stays as it is."""
+    if isinstance(value, functools.partial) and getattr(value.func, "__code__", None) is _CAPTURING:
+        return inspect.unwrap(value, stop=lambda each: each is not value)
+    if not isinstance(value, MethodType) or value.__self__ is not wrapper:
+        return value
+    function: Any = value.__func__
+    is_capturing = getattr(function, "__code__", None) is _CAPTURING
+    return MethodType(function.__wrapped__ if is_capturing else function, state_of(wrapper).model)

@@ -18,7 +18,6 @@ from torch.autograd.graph import Node
 
 from ortlab._base.nested import tensors_in
 from ortlab._base.torch_internals import autograd, dispatch
-from ortlab._base.torch_internals.checkpoints import running_checkpoint
 from ortlab._step.step import TensorInfo, Values, merged
 from ortlab._step.times import Activity
 
@@ -168,7 +167,8 @@ class _BackwardMeter(Meter):
     """Leaves out a checkpoint's second run, which is listed by itself."""
 
     def observe(self, operator: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return super().observe(operator, args, kwargs) if running_checkpoint() is None else operator(*args, **kwargs)
+        is_rerun = autograd.running_checkpoint() is not None
+        return operator(*args, **kwargs) if is_rerun else super().observe(operator, args, kwargs)
 
 
 class BackwardObserver:

@@ -21,6 +21,7 @@ NoKernel = NotImplementedError, fake_tensor.UnsupportedOperatorException
 NeedsValues = fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException
 out_of_rehearsal = _disable_current_modes
 READ_DEVICE = torch.ops.prim.device.default
+mark_as_changing = torch._dynamo.maybe_mark_dynamic  # Dynamo then makes the axes symbolic in its first trace
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
@@ -120,10 +121,6 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
-
-
 def device_of(tensor: torch.Tensor) -> torch.device:
     """Asking a fake tensor for its device is an operator call."""
     return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
@@ -148,11 +145,6 @@ def without_idle_swaps() -> contextlib.AbstractContextManager[None]:
 
 def is_tracing() -> bool:
     return bool(torch._C._get_dispatch_mode(_FAKE_MODE) or torch._guards.TracingContext.try_get())
-
-
-def mark_as_changing(tensor: torch.Tensor, axis: int) -> None:
-    """Dynamo then makes this size symbolic in its first trace."""
-    torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
 def as_if_traced() -> contextlib.AbstractContextManager[None]:

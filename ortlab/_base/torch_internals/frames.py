@@ -110,11 +110,6 @@ def _inner_code(code: CodeType) -> CodeType:
     return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
 
 
-def new_cache() -> int:
-    _sweep()
-    return next(cache_numbers)
-
-
 def cache_entries(code: CodeType, cache: int) -> list[Any]:
     return [entry for entry in entries_in_cache(code, cache) if _is_live(entry)]
 
@@ -135,11 +130,12 @@ def _is_live(entry: Any) -> bool:
     return not isinstance(entry.guard_manager, DeletedGuardManagerWrapper)
 
 
-def _sweep() -> None:
-    """Dead entries count against the limits of the user's torch.compile. A finalizer is no safe place to drop them."""
+def new_cache() -> int:
+    """It also drops dead entries, which count against the limits of torch.compile. A finalizer cannot do so safely."""
     with compile_lock:
         while _with_dead_entries:
             code = _with_dead_entries.pop()
             entries = eval_frame._debug_get_cache_entry_list(code)
             if len(entries) >= _DEAD_ENTRIES_TOLERATED and not any(map(_is_live, entries)):
                 eval_frame.reset_code(code)
+    return next(cache_numbers)

@@ -16,6 +16,7 @@ from .autograd import saved_tensor_hooks
 from .dispatch import is_composite
 
 NATIVE_LIBRARY: str = torch._C.__file__
+HigherOrderOperator = torch._ops.HigherOrderOperator
 to_capsule = torch._C._to_dlpack
 from_capsule = torch._C._from_dlpack
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
@@ -31,10 +32,6 @@ _UNNAMED = contextlib.nullcontext()
 
 def is_aten(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
-
-
-def is_higher_order(target: Any) -> bool:
-    return isinstance(target, torch._ops.HigherOrderOperator)
 
 
 def operator_name(target: Any) -> str:
@@ -179,10 +176,6 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def has_saved_tensor_hooks() -> bool:
-    return saved_tensor_hooks() is not None
-
-
 @contextlib.contextmanager
 def private_autograd() -> Iterator[None]:
     """Records gradients out of sight of the user's modes, autocast, anomaly detection and saved-tensor hooks."""
@@ -192,7 +185,7 @@ def private_autograd() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch._C._DisableAutocast())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        if has_saved_tensor_hooks():
+        if saved_tensor_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
         yield
 

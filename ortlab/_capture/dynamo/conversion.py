@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._dynamo import config, convert_frame, exc, guards, pgo, trace_rules
@@ -185,8 +185,7 @@ def convert(
     }
     try:
         with (
-            convert_frame.compile_lock,
-            silence(),
+            using_fake_tensors(),
             config.patch(settings),
             # Sizes that are equal by chance stay apart.
             size_config.patch(use_duck_shape=not symbolic_sizes),  # type: ignore[attr-defined]
@@ -231,7 +230,7 @@ def _is_crash(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def using_fake_tensors() -> Iterator[None]:
-    """For work on a traced graph after its conversion."""
+    """For a conversion, and for later work on its graph or its guards."""
     with convert_frame.compile_lock, silence():
         yield
 
@@ -256,7 +255,7 @@ def collecting_young_objects() -> Iterator[None]:
 def failed_guard(entry: Any, frame: Frame) -> str:
     """The first condition of an earlier trace that the frame does not meet, as Dynamo spells it."""
     try:
-        with convert_frame.compile_lock, silence():
+        with using_fake_tensors():
             reason = guards.get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, entry.backend)
     except Exception:  # a guard may read an attribute that is gone
         return ""
@@ -265,16 +264,8 @@ def failed_guard(entry: Any, frame: Frame) -> str:
     return re.split(r"\n|\s+#\s|\s*\(HINT", reason.removeprefix("None: "))[0].strip()
 
 
-class ChangedNumber(NamedTuple):
-    """A Python int or float that a trace took for a constant."""
-
-    expression: str
-    before: float
-    after: float
-
-
-def changed_number(guard: str, frame: Frame) -> ChangedNumber | None:
-    """If the condition is that a variable of the frame equals a number, and it now is another."""
+def changed_number(guard: str, frame: Frame) -> tuple[str, float, float] | None:
+    """If the condition is that a variable of the frame equals a number: that variable, the number, and its value."""
     try:
         condition = ast.parse(guard, mode="eval").body
         if not (isinstance(condition, ast.Compare) and isinstance(condition.ops[0], ast.Eq)):
@@ -285,7 +276,7 @@ def changed_number(guard: str, frame: Frame) -> ChangedNumber | None:
     if any(isinstance(part, ast.Call) for part in ast.walk(condition.left)):  # a length or a size
         return None
     after = guarded_value(expression := ast.unparse(condition.left), frame)
-    return ChangedNumber(expression, before, after) if type(after) in (int, float) else None
+    return (expression, before, after) if type(after) in (int, float) else None
 
 
 def guarded_value(expression: str, frame: Frame) -> Any:

@@ -14,23 +14,16 @@ from ortlab._base.torch_internals.tracing import fake_mode_of
 from .patches.shared import Assumption
 
 assume = torch._check
-
-
-def make_symbolic(tensor: torch.Tensor, axes: Iterable[int]) -> None:
-    maybe_mark_dynamic(tensor, list(axes))
+make_symbolic = maybe_mark_dynamic
 
 
 @contextlib.contextmanager
 def without_choice_of_kernels() -> Iterator[None]:
     """Even on fake tensors a convolution picks its kernel by the size of the batch, which leaves a guard."""
-    outer = torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled()
-    try:
+    with torch.backends.nnpack.flags(enabled=False), contextlib.ExitStack() as stack:
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)
-        torch._C._set_nnpack_enabled(False)
         yield
-    finally:
-        torch._C._set_mkldnn_enabled(outer[0])
-        torch._C._set_nnpack_enabled(outer[1])
 
 
 def assumptions_of(examples: list[Any], branches: Iterable[Assumption]) -> list[tuple[Assumption, sympy.Basic]]:

@@ -296,7 +296,7 @@ def _can_be_intercepted(node: fx.Node) -> bool:
     if not gives_or_sets_tensor or node.kwargs.get("requires_grad"):
         return False
     package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
-    from_torch = package in _TRACEABLE_PACKAGES and not tracing.is_higher_order(node.target)
+    from_torch = package in _TRACEABLE_PACKAGES and not isinstance(node.target, tracing.HigherOrderOperator)
     return node.op == "call_method" or (node.op == "call_function" and from_torch)
 
 

@@ -9,8 +9,6 @@ from cachetools import FIFOCache
 
 from ortlab._base.nested import leaves
 from ortlab._base.torch_internals import autograd
-from ortlab._base.torch_internals.checkpoints import noting_saves
-from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.op_log import Detail, Meter, OpLog, Saved, buffers_of, saved_in
 from ortlab._ir.dims import Bindings
@@ -77,14 +75,14 @@ def _renamed(saved: Saved, slots: dict[Hashable, Slot]) -> Saved:
 
 def _hides_saves(call_log: CallLog) -> bool:
     """Under a checkpoint of ortlab's own, a log still says what would be saved without it."""
-    return has_saved_tensor_hooks() and not call_log.recompute.is_checkpointing
+    return autograd.saved_tensor_hooks() is not None and not call_log.recompute.is_checkpointing
 
 
 def _run_logged(run: Callable[[], Any], call_log: CallLog) -> tuple[Any, OpLog]:
     first_node = autograd.next_node_number()
     dropped: list[torch.Tensor] = []
     log = OpLog()
-    with noting_saves(dropped) if call_log.recompute.is_checkpointing else contextlib.nullcontext():
+    with autograd.noting_saves(dropped) if call_log.recompute.is_checkpointing else contextlib.nullcontext():
         result = Meter(log, call_log.detail).run(run)
     results = leaves(result, torch.Tensor)
     nodes = autograd.nodes_behind(results, first_node)

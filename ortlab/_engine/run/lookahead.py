@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ortlab._base.nested import leaves, substitute
 from ortlab._base.ort_internals import is_readable
-from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks
+from ortlab._base.torch_internals.autograd import saved_tensor_hooks
 from ortlab._engine import providers
 from ortlab._engine.partition.ops import Op, Trace, Value
 from ortlab._engine.rows import plain_masks
@@ -107,7 +107,7 @@ class Lookahead:
         varying = list(filter(self._varies, asked))
         self._calls += 1
         # Both runs of a checkpoint must decide alike.
-        if self._may_rest and self._calls < self._next_look and not has_saved_tensor_hooks():
+        if self._may_rest and self._calls < self._next_look and not saved_tensor_hooks():
             for flags in varying:
                 answers[flags] = torch.from_numpy(np.ones(evaluate(flags.batch * flags.length, bindings), bool))
         if missing := [flags for flags in asked if flags not in answers]:
@@ -144,7 +144,7 @@ class Lookahead:
         pays = not is_dense and evaluate(self.packing.spared_flops, {**bindings, **counts}) >= _WORTH_PACKING * flops
         self._has_packed |= pays
         # A dense batch among padded ones then builds nothing. Both runs of a checkpoint must decide alike, though.
-        if not (pays or (self._has_packed and not has_saved_tensor_hooks())):
+        if not (pays or (self._has_packed and not saved_tensor_hooks())):
             return {}
         return {each.count: rows.to(each.indices.device) for each, rows in found.items()}
 

@@ -10,9 +10,8 @@ import torch
 
 from ortlab._base.errors import report_own_fault
 from ortlab._base.nested import leaves, substitute
-from ortlab._base.torch_internals.autograd import memory_of
-from ortlab._base.torch_internals.checkpoints import running_checkpoint
-from ortlab._base.torch_internals.tracing import call_in_schema_order, has_saved_tensor_hooks
+from ortlab._base.torch_internals.autograd import memory_of, running_checkpoint, saved_tensor_hooks
+from ortlab._base.torch_internals.tracing import call_in_schema_order
 from ortlab._engine import providers
 from ortlab._engine.call_log import CallLog, Event, Port, note_outputs, port_of
 from ortlab._engine.fallback import Cause, Fallback
@@ -141,7 +140,7 @@ class Program:
         buffers = {value.storages[0]: memory_of(args[at])[0] for at, value in self._activations}
         call = GraphCall(self, scope, sizes, sources, buffers, tuple(map(id, args)), options.fast)
         call.ports = tuple(sources.values())
-        if call_log.grad_enabled and has_saved_tensor_hooks():
+        if call_log.grad_enabled and saved_tensor_hooks():
             call.is_checkpointed = running_checkpoint() is not None
             call_log.note(_UNDER_CHECKPOINT if call.is_checkpointed else _UNDER_HOOKS)
         call_log.events.append(call)  # at once, so that what ran before an error can be drawn

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from ortlab._base.nested import leaf_copy
 from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals import dispatch, tracing
-from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._base.torch_internals.autograd import running_checkpoint
 from ortlab._engine import providers, stopwatch
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.origins import Origin, Scope

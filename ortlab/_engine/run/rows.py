@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ortlab._base.torch_internals.autograd import base_of
-from ortlab._base.torch_internals.fakes import is_view
 from ortlab._base.torch_internals.tracing import version
 from ortlab._engine import providers
 from ortlab._engine.partition.ops import Value
@@ -74,14 +73,14 @@ class Foresight:
         if result is None or result.grad_fn is None:
             return
         if skips:
-            own: Any = base_of(result) if is_view(result) else result
+            own = result if base_of(result) is None else base_of(result)
             own.grad_fn.foreseen = partial(self.rows_of, value)
         if value in self._watched:
             results[value] = result
             values[value] = self._alias_of(result)
 
     def _alias_of(self, result: Any) -> Tensor:
-        self._holds &= not is_view(result)  # after a write to a view, gradients pass its node by
+        self._holds &= base_of(result) is None  # after a write to a view, gradients pass its node by
         alias = result.view_as(result)
         number = result.output_nr
         sent: list[tuple[Tensor, int]] = []

@@ -12,8 +12,7 @@ import torch
 
 from ortlab._base.nested import leaves
 from ortlab._base.ort_internals import is_readable
-from ortlab._base.torch_internals.autograd import memory_of, running_pass
-from ortlab._base.torch_internals.checkpoints import running_checkpoint
+from ortlab._base.torch_internals.autograd import memory_of, running_checkpoint, running_pass
 from ortlab._engine import providers
 from ortlab._engine.recompute.stash import Dataflow, Halves
 from ortlab._ir.fragment import PRODUCTS_AFTER_ADDEND, RESHAPING, VIEWS, Call, Fragment, Slot

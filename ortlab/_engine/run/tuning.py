@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ortlab._base.errors import warn
-from ortlab._base.torch_internals.tracing import has_saved_tensor_hooks, private_autograd
+from ortlab._base.torch_internals.autograd import saved_tensor_hooks
+from ortlab._base.torch_internals.tracing import private_autograd
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.op_log import now
@@ -126,7 +127,7 @@ class Tuner:
         kind = [training, torch.is_grad_enabled(), options]
         kind += [each.shape for each in arguments if type(each) is torch.Tensor and not each.is_nested]
         # A checkpoint, which shows as hooks, needs both of its runs to go the same way.
-        if kind != self._kind or last is None or last.builds or has_saved_tensor_hooks():
+        if kind != self._kind or last is None or last.builds or saved_tensor_hooks():
             self._restart(kind)
         elif self._verdict:
             return self._verdict if seconds < self._longest_step else None

@@ -23,17 +23,7 @@ from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.torch_internals.fake_results import with_real_strides
 
 from .patch import FINISH_GRAPH, FUNCTION, TRANSLATOR, before, instead_of
-from .shared import (
-    OWN_BREAK,
-    Assumption,
-    Refused,
-    add_guard,
-    is_library,
-    patch_state,
-    translators,
-    users_frame,
-    value_of,
-)
+from .shared import Assumption, Refused, add_guard, is_library, patch_state, translators, users_frame, value_of
 
 _SETTERS = ("__setattr__", "__strict_setattr__")
 _CONTEXT_VAR = "CompileableContextVar"  # transformers and its kernels each have such a class
@@ -102,10 +92,8 @@ def settle_problem_type(self: Any, variable: Any, name: str, value: Any, *args: 
     config, tx = getattr(variable, "value", None), self.output_graph_weakref().current_tx
     if name == "problem_type" and variable.source and value.is_python_constant():
         callers = (each for each in translators(tx) if each.f_code.co_name not in _SETTERS)
-        is_library = (
-            next(callers).f_globals.get("__name__", "").startswith(("transformers.models.", "transformers.loss."))
-        )
-        if is_library and vars(config).get(name, ...) is None:
+        module = next(callers).f_globals.get("__name__", "")
+        if module.startswith(("transformers.models.", "transformers.loss.")) and vars(config).get(name, ...) is None:
             # On the graph, which Dynamo drops when it starts again after a break.
             vars(tx.output).setdefault("ortlab_problem_types", []).append((variable.source, value.as_python_constant()))
 
@@ -174,7 +162,7 @@ def note_side_effects(self: Any, *args: Any, **kwargs: Any) -> None:
 def keep_context_var_in_graph(self: Any, *args: Any, **kwargs: Any) -> None:
     """In a trace, transformers collects hidden states in a global, which no other thread must find set."""
     if any(_is_set_by_trace(each, self) for each in self.side_effects.store_attr_mutations):
-        raise Refused(OWN_BREAK + "a graph break while transformers has a context variable set")
+        raise Refused("a graph break while transformers has a context variable set")
 
 
 @instead_of(f"{TRANSLATOR}.inline_user_function_return", test="test_threads_get_their_own_hidden_states")

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from types import CodeType, GeneratorType
+from types import GeneratorType
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +16,7 @@ from ortlab._base.torch_internals.modules import is_opaque
 from ortlab._base.torch_internals.tracing import storage_id
 
 from .patch import CALL_BUILTIN, DICT, FINISH_GRAPH, MODULE, OBJECT, TRANSLATOR, WRAP, before, instead_of
-from .shared import OWN_BREAK, Refused, break_at, is_library, patch_state, translators
+from .shared import Refused, break_at, is_library, patch_state, translators
 
 MAX_UNROLLED = 128  # turns of a loop that uses the same weights again and again
 _TRANSFORM = "a transform or higher-order operator"
@@ -159,7 +159,7 @@ def refuse_unfinished_generator(self: Any, codegen: Any) -> None:
     """To hand a generator over to Python, Dynamo would run it to its end."""
     is_finished = getattr(self, "_frame_state_finished", None) or self._is_generator_exhausted  # torch 2.14, and 2.13
     if not is_finished():
-        raise Refused(OWN_BREAK + "a generator that outlives the graph")
+        raise Refused("a generator that outlives the graph")
 
 
 @before("output_graph.SubgraphTracer.create_proxy", test="test_errors_of_operators_reach_the_users_handlers")
@@ -196,7 +196,9 @@ def at_subclass_of_constant(self: Any, tx: Any, name: str, *args: Any, **kwargs:
 @before(f"{TRANSLATOR}.update_block_stack", test="test_only_a_short_loop_is_unrolled")
 def at_long_loop(self: Any, instruction: Any) -> None:
     """Unrolled, a long loop over the same weights would take minutes to trace."""
-    if "BACKWARD" in instruction.opname and _can_be_split(self.f_code):
+    code = self.f_code
+    can_be_split = not code.co_name.startswith("<") and not code.co_filename.startswith(TORCH_FOLDER)
+    if "BACKWARD" in instruction.opname and can_be_split:
         nodes, inputs = len(self.output.graph.nodes), len(self.output.input_source_to_var)
         loops = vars(self).setdefault("ortlab_loops", {})
         turns, last_nodes, last_inputs = loops.get(instruction.target, (0, nodes, inputs))
@@ -207,10 +209,6 @@ def at_long_loop(self: Any, instruction: Any) -> None:
         loops[instruction.target] = turns, nodes, inputs
         if turns >= MAX_UNROLLED or (turns >= 2 and self.stack and _turns_left(self.stack[-1]) > MAX_UNROLLED):
             break_at("a long loop")
-
-
-def _can_be_split(code: CodeType) -> bool:
-    return not code.co_name.startswith("<") and not code.co_filename.startswith(TORCH_FOLDER)
 
 
 def _turns_left(iterator: Any) -> int:
@@ -227,9 +225,8 @@ def _may_catch(tx: Any) -> bool:
     entry = tx.current_instruction.exn_tab_entry
     if entry is None or tx.f_code.co_filename.startswith(TORCH_FOLDER):
         return False
-    if any(
-        isinstance(getattr(each, "cm_obj", None), contextlib.suppress) for each in tx.active_generic_context_managers
-    ):
+    managers = tx.active_generic_context_managers
+    if any(isinstance(getattr(each, "cm_obj", None), contextlib.suppress) for each in managers):
         return True
     while entry is not None:
         if _catches_tensor_errors(tx.instructions, tx.indexof[entry.target]):

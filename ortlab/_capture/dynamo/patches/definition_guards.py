@@ -22,17 +22,18 @@ from ortlab._base.folders import TORCH_FOLDER
 from .patch import CALL_BUILTIN, CLASS, FINISH_GUARDS, FUNCTION, MODULE, OBJECT, TRANSLATOR, WRAP, before, instead_of
 from .shared import add_guard, add_python_guard, break_at, patch_state, value_of
 
+_LATER_CELL = "test_a_later_cell_changes_what_the_model_reads"
 _GLOBAL_HOOKS = [f"_global_{phase}_{kind}" for phase in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
-@before(f"{OBJECT}.__init__", f"{CLASS}.__init__", test="test_a_later_cell_changes_what_the_model_reads")
+@before(f"{OBJECT}.__init__", f"{CLASS}.__init__", test=_LATER_CELL)
 def note_class(self: Any, value: Any, *args: Any, **kwargs: Any) -> None:
     """Finds the classes whose members are guarded."""
     patch_state().members.meet(value if isinstance(value, type) else type(value))
 
 
-@instead_of(CALL_BUILTIN, test="test_a_later_cell_changes_what_the_model_reads")
+@instead_of(CALL_BUILTIN, test=_LATER_CELL)
 def note_class_check(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """`register` may later make a class a subclass of an abstract one."""
     answer = plain(self, tx, args, kwargs)
@@ -49,7 +50,7 @@ def note_inputs(self: Any, *args: Any, **kwargs: Any) -> None:
     patch_state().members.inputs = [each.source.name for each in self.graphargs if each.source]
 
 
-@instead_of(FINISH_GUARDS, test="test_a_later_cell_changes_what_the_model_reads")
+@instead_of(FINISH_GUARDS, test=_LATER_CELL)
 def guard_class_members(plain: Any, self: Any, builder: Any, *args: Any) -> Any:
     """Methods are patched, also those of torch, and those that are reached through super() or a new object."""
     result = plain(self, builder, *args)  # Dynamo's own guards go first, since they say more about a change
@@ -70,9 +71,7 @@ def guard_code(self: Any, tx: Any, *args: Any, **kwargs: Any) -> None:
         add_guard(source, GuardBuilder.CLOSURE_MATCH)
 
 
-@instead_of(
-    "variables.misc.SuperVariable._resolved_getattr_and_source", test="test_a_later_cell_changes_what_the_model_reads"
-)
+@instead_of("variables.misc.SuperVariable._resolved_getattr_and_source", test=_LATER_CELL)
 def guard_member_of_super(plain: Any, self: Any, tx: Any, name: str) -> Any:
     """What super() finds for a new object has no source, so a list there would be taken for a constant."""
     member, source = plain(self, tx, name)
@@ -97,7 +96,7 @@ def guard_against_shadow(self: Any, tx: Any, name: str) -> None:
         add_guard(self.source, GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
 
 
-@instead_of("variables.functions._get_spec", test="test_a_later_cell_changes_what_the_model_reads")
+@instead_of("variables.functions._get_spec", test=_LATER_CELL)
 def read_signature_afresh(plain: Any, function: Any) -> Any:
     """A reload changes a function's parameters in place."""
     return FunctionSpec(function)
@@ -158,18 +157,14 @@ def guard_identity(plain: Any, self: Any, value: Any) -> Any:
     return variable
 
 
-@before(
-    f"{FUNCTION}.call_obj_hasattr",
-    "variables.misc.PythonModuleVariable.call_obj_hasattr",
-    test="test_a_later_cell_changes_what_the_model_reads",
-)
+@before(f"{FUNCTION}.call_obj_hasattr", "variables.misc.PythonModuleVariable.call_obj_hasattr", test=_LATER_CELL)
 def guard_attribute_of_function_or_module(self: Any, tx: Any, name: str) -> None:
     """A function or a Python module may gain an attribute."""
     if self.source and not name.startswith("__") and not getattr(self, "is_torch", False):
         add_guard(self.source, _check_attribute, name=name)
 
 
-@before(f"{TRANSLATOR}.load_builtin_from_argval", test="test_a_later_cell_changes_what_the_model_reads")
+@before(f"{TRANSLATOR}.load_builtin_from_argval", test=_LATER_CELL)
 def guard_against_new_global(self: Any, name: str) -> None:
     """A later cell may define its own `round` or `sum`."""
     if self.f_globals.get("__name__") == "__main__":

@@ -87,9 +87,8 @@ def evaluate_source(
     if on_error is not None:  # from torch 2.15
         return plain(self, names, variables, cache, on_error=on_error)
     if self not in cache:
-        cache[self] = eval(
-            _step(self._name_template), names, {"base": self.base.get_value(names, variables, cache), **variables}
-        )
+        base = self.base.get_value(names, variables, cache)
+        cache[self] = eval(_step(self._name_template), names, {"base": base, **variables})
     return cache[self]
 
 

@@ -22,6 +22,9 @@ _LIBRARIES = "ortlab", "torch", "transformers", "peft", "accelerate", "kernels",
 class Refused(exc.TorchDynamoException):
     """The frame cannot be traced at all, not even up to a break."""
 
+    def __init__(self, what: str) -> None:
+        super().__init__(OWN_BREAK + what)
+
 
 class Assumption(NamedTuple):
     """Something that a trace took to be true of its sizes."""

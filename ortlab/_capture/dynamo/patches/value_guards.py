@@ -7,11 +7,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo.guards import (
-    GuardBuilder,
-    install_no_tensor_aliasing_guard,
-    install_object_aliasing_guard,
-)
+from torch._dynamo.guards import GuardBuilder, install_no_tensor_aliasing_guard, install_object_aliasing_guard
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable, SymNodeVariable
 from torch._dynamo.variables.builder import VariableBuilder
@@ -25,10 +21,11 @@ from .shared import add_guard, add_python_guard
 SHARED_MEMORY = "the same inputs share memory"
 SEPARATE_OBJECTS = "Duplicate tensors found"  # as Dynamo spells the failure of its own check
 
+_LATER_CELL = "test_a_later_cell_changes_what_the_model_reads"
 _MODULE_INTERNALS = re.compile(r"(__dict__\)?|\._(modules|parameters|buffers|\w*hooks\w*))$")
 
 
-@instead_of("guards.Guard.create", test="test_a_later_cell_changes_what_the_model_reads")
+@instead_of("guards.Guard.create", test=_LATER_CELL)
 def guard_exact_constant(plain: Any, self: Any, builder: Any) -> Any:
     """Dynamo compares constants with ==, for which (2,) is (2.0,) and 0.0 is -0.0."""
     result = plain(self, builder)
@@ -51,7 +48,7 @@ def guard_same_objects(plain: Any, source: Any, other: Any) -> Any:
     return guard
 
 
-@before(FINISH_GUARDS, test="test_a_later_cell_changes_what_the_model_reads")
+@before(FINISH_GUARDS, test=_LATER_CELL)
 def guard_separate_objects(self: Any, builder: Any, *args: Any) -> None:
     """Two layers or lists may be tied later, which `is` and every change to either would show."""
     managers = builder._cached_guard_managers
@@ -83,7 +80,7 @@ def _has_identity(value: Any) -> bool:
     return kind.__module__ != "builtins" or kind in (list, dict, set)
 
 
-@before(f"{DICT}.getitem_const_raise_exception_if_absent", test="test_a_later_cell_changes_what_the_model_reads")
+@before(f"{DICT}.getitem_const_raise_exception_if_absent", test=_LATER_CELL)
 def guard_missing_key(self: Any, tx: Any, key: Any) -> None:
     """A key whose KeyError was caught may be there later."""
     if key not in self:
@@ -107,29 +104,23 @@ def _check_factory(builder: Any, guard: Any) -> None:
     add_python_guard(builder, f"id({name}) == {identity}", f"___check_obj_id({name}, {identity})")
 
 
-@instead_of(f"{DICT}.install_dict_contains_guard", test="test_a_later_cell_changes_what_the_model_reads")
+@instead_of(f"{DICT}.install_dict_contains_guard", test=_LATER_CELL)
 def guard_key(plain: Any, self: Any, tx: Any, args: Any) -> Any:
     """Dynamo checks a key's presence only if the key is a literal."""
-    key = args[0]
-    if self.source and key.is_python_constant() and type(key.as_python_constant()) in (str, bytes, int):
-        if not tx.output.side_effects.is_modified(self):
-            _guard_presence(self.source, key.as_python_constant(), is_present=key in self)
-    else:
+    key = args[0].as_python_constant() if self.source and args[0].is_python_constant() else None
+    if type(key) not in (str, bytes, int):
         self.install_dict_keys_match_guard()
         plain(self, tx, args)
+    elif not tx.output.side_effects.is_modified(self):
+        is_present = args[0] in self
+        if BEFORE_2_12:
+            add_guard(self.source, GuardBuilder.DICT_CONTAINS, key=key, invert=not is_present)
+        else:
+            check = GuardBuilder.DICT_CONTAINS if is_present else GuardBuilder.DICT_NOT_CONTAINS
+            add_guard(self.source, check, key=key)
 
 
-def _guard_presence(source: Any, key: Any, *, is_present: bool) -> None:
-    if BEFORE_2_12:
-        add_guard(source, GuardBuilder.DICT_CONTAINS, key=key, invert=not is_present)
-    else:
-        add_guard(source, GuardBuilder.DICT_CONTAINS if is_present else GuardBuilder.DICT_NOT_CONTAINS, key=key)
-
-
-@instead_of(
-    "variables.dicts.SetVariable.install_dict_contains_guard <2.12",
-    test="test_a_later_cell_changes_what_the_model_reads",
-)
+@instead_of("variables.dicts.SetVariable.install_dict_contains_guard <2.12", test=_LATER_CELL)
 def skip_key_of_set(plain: Any, *args: Any) -> None:
     """A set is guarded as a whole. It is a kind of dict here, and the patch before would fail on it."""
     return
@@ -155,12 +146,6 @@ def guard_keys(self: Any, variable: Any) -> None:
             self.output_graph_weakref().guard_on_key_order.add(variable.source)
 
 
-@before(f"{DICT}.unpack_var_sequence", test="test_a_later_cell_changes_what_the_model_reads")
-def guard_order_of_keys(self: Any, tx: Any) -> None:
-    """Listing a dict shows the order of its keys."""
-    _guard_order(self, tx)
-
-
 @before(
     f"{DICT}.call_method", "variables.lists.ListVariable.call_method", test="test_keyword_arguments_in_another_order"
 )
@@ -168,11 +153,12 @@ def guard_copied_dicts(self: Any, tx: Any, name: str, args: Any, kwargs: Any) ->
     """A copy has no source, so the dict that it is made from must be guarded at once."""
     if name in ("copy", "update", "extend", "__or__"):
         for each in self, *args:
-            _guard_order(each, tx)
+            guard_order_of_keys.function(each, tx)
 
 
-def _guard_order(variable: Any, tx: Any) -> None:
-    """Keyword arguments too: a function that they are handed on to may go through them in order."""
+@before(f"{DICT}.unpack_var_sequence", test=_LATER_CELL)
+def guard_order_of_keys(variable: Any, tx: Any) -> None:
+    """Listing a dict shows the order of its keys. Keyword arguments too may be handed on, and gone through in order."""
     is_dict = isinstance(variable, ConstDictVariable) and issubclass(variable.python_type(), dict)
     if is_dict and variable.source:
         variable.install_dict_keys_match_guard()
@@ -182,7 +168,7 @@ def _guard_order(variable: Any, tx: Any) -> None:
 @before(
     "guards.GuardBuilder.guard_on_dict_keys_and_order",
     "guards.GuardBuilder.guard_on_dict_keys_and_ignore_order",
-    test="test_a_later_cell_changes_what_the_model_reads",
+    test=_LATER_CELL,
 )
 def guard_ordered_dict(self: Any, value: Any, guard: Any) -> None:
     """Dynamo checks the order in which an OrderedDict was filled, which move_to_end does not change."""
@@ -232,11 +218,8 @@ def guard_shared_memory(self: Any, *args: Any, **kwargs: Any) -> None:
         inputs = [each for each in inputs if not isinstance(each.example, torch.nn.Parameter)]
     if written and len(inputs) > 1:
         names, pattern = ", ".join(each.source.name for each in inputs), _sharing(*(each.example for each in inputs))
-        add_guard(inputs[0].source, functools.partial(_check_sharing, code=f"sharing({names}) == {pattern}"))
-
-
-def _check_sharing(builder: Any, guard: Any, code: str) -> None:
-    add_python_guard(builder, code, SHARED_MEMORY, sharing=_sharing)
+        code = f"sharing({names}) == {pattern}"
+        add_guard(inputs[0].source, lambda builder, _: add_python_guard(builder, code, SHARED_MEMORY, sharing=_sharing))
 
 
 def _sharing(*tensors: torch.Tensor) -> dict[int, int]:
