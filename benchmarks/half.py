@@ -9,66 +9,12 @@ differ between dtypes. `python -m benchmarks.speed --half` times the same jobs.
 import argparse
 import copy
 import statistics
-import warnings
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks import jobs
+from benchmarks import jobs, stand_ins
 from benchmarks.speed import CONTENDERS, machine
-from ortlab._engine.gradient.rewriting import Rewriter
-from ortlab._engine.providers.cpu import bfloat16
-from ortlab._engine.providers.openvino import session
-from ortlab._engine.run.check import RegionCheck
-from ortlab._ir.builder import Builder, Term
-from ortlab._ir.graph import Graph, Node
-
-_KERNELS = torch.library.Library("aten", "IMPL")
-
-
-class Emulated:
-    """Sums in float32 and rounds once, as the hardware does. OpenVINO's own emulation takes forty times as long."""
-
-    def __init__(self, form: session.Form, *_: object) -> None:
-        self.form = form
-
-    def run(self, tensors: list[Tensor], _: Tensor) -> list[Tensor]:
-        a, b, *bias = (each.float() for each in tensors)
-        product = (a.mT if self.form.flips[0] else a) @ (b.mT if self.form.flips[1] else b)
-        return [sum(bias, product).to(self.form.dtype)]
-
-
-def _first_term(r: Rewriter, node: Node, factors: list[Term]) -> Term | None:
-    def first(x: Term, axis: int) -> Term:
-        flip = r.made_by(x, "Transpose")
-        return flip.inputs[0].narrow(1 - axis, 0, 1).apply("Transpose", perm=[1, 0]) if flip else x.narrow(axis, 0, 1)
-
-    is_half_product = node.op == "MatMul" and factors[0].dtype == torch.bfloat16
-    return first(factors[0], 1) * first(factors[1], 0) if is_half_product else None
-
-
-def use_stand_ins() -> None:
-    """In PyTorch and in OpenVINO, each product of bfloat16 matrices gives only the first term of its sums.
-
-    All tensors keep their sizes, and emulation adds neither its time nor its buffers. The numbers mean nothing.
-    """
-    whole = session.graph_of
-
-    def graph_of(form: session.Form) -> Graph:
-        rewriter = Rewriter(Builder.resuming(whole(form)))
-        rewriter.apply(_first_term)
-        return rewriter.g.graph
-
-    def mm(a: Tensor, b: Tensor) -> Tensor:
-        result = a.new_empty(len(a), b.shape[1])
-        return torch.mul(a[:, :1], b[:1], out=result) if a.dtype == torch.bfloat16 else torch.mm(a, b, out=result)
-
-    bfloat16.has_instructions = lambda: True
-    session.graph_of = graph_of
-    RegionCheck._fault = lambda *_: ""  # type: ignore[method-assign, assignment]
-    with warnings.catch_warnings(action="ignore"):
-        _KERNELS.impl("mm", mm, "CPU")
-        _KERNELS.impl("addmm", lambda bias, a, b: mm(a, b).add_(bias), "CPU")
 
 
 def gradient(model: nn.Module, batch: jobs.Batch) -> Tensor:
@@ -108,8 +54,7 @@ def main() -> None:
     contenders = ["eager", *(options.only or ["ortlab"])]
     print(machine(), "\n\n| job |", " | ".join(contenders), "|\n" + "|---" * (1 + len(contenders)) + "|")
     if options.emulate:
-        bfloat16.has_instructions = lambda: True
-        session.OpenVinoSession = Emulated  # type: ignore[assignment, misc]
+        stand_ins.replace_half_products(stand_ins.emulated)
     for name in options.jobs:
         print(f"| {name} |", " | ".join(measure(name, contenders, options.batches, options.rows)), "|", flush=True)
 

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import half, jobs
+from benchmarks import jobs
 from benchmarks.memory import status_mib
 from benchmarks.speed import CONTENDERS, build, machine, step
+from benchmarks.stand_ins import use_stand_ins
 
 COLUMNS = "ortlab", "checkpoint", "layers"
 LENGTHS = 20
@@ -79,7 +80,7 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["--peaks", name, contender, lengths, stand_ins]:
             if stand_ins == "True":
-                half.use_stand_ins()
+                use_stand_ins()
             print_peaks(name, contender, int(lengths))
         case ["--creep"]:
             print_creep()

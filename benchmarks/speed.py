@@ -22,6 +22,7 @@ from torch import Tensor, nn
 import ortlab
 from benchmarks import jobs, workloads
 from benchmarks.level import level_factor, product_lead
+from benchmarks.stand_ins import use_stand_ins
 from ortlab._base.ort_internals import ort
 from ortlab._engine.providers.cpu import bfloat16
 
@@ -116,7 +117,10 @@ def main() -> None:
     parser.add_argument("--baseline", choices=CONTENDERS, default="eager")
     parser.add_argument("--eval", action="store_true", help="eval mode under no_grad")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--stand-ins", action="store_true", help="bfloat16 products take no time on either side")
     options = parser.parse_args()
+    if options.stand_ins:
+        use_stand_ins()
     contenders = options.only or DEFAULT
     warnings.simplefilter("ignore")
     print(f"{machine()}; ORT's products are {product_lead():.2f} times as quick\n")

@@ -32,7 +32,7 @@ class Type:
 
 @dataclass(frozen=True, slots=True)
 class Handover:
-    """The attribute `kernel` of a node that runs between two sessions of its region, usually in PyTorch."""
+    """The attribute `kernel` of a node that PyTorch runs, between two sessions of its region."""
 
     run: Callable[..., Sequence[torch.Tensor]]
     flops: Dim

@@ -36,6 +36,10 @@ class GraphTarget:
         """Why an operator stays in PyTorch if its rule writes this node, or ""."""
         return ""
 
+    def cuts(self, graph: Any, nodes: Sequence[Any]) -> set[int]:
+        """Before which of a pass's nodes a new session must begin."""
+        return set()
+
     def seconds(self, op: str, work: int) -> float:
         """What one node takes. `work` is the FLOPs of a "MatMul", and the elements of any other operator."""
         raise NotImplementedError

@@ -11,11 +11,12 @@ from torch import nn
 
 import ortlab
 from ortlab._engine import providers
+from ortlab._engine.providers import openvino
 from ortlab._engine.providers.cpu import bfloat16
-from ortlab._engine.providers.openvino import session
+from ortlab._engine.providers.openvino import forms
 from tests.parity.harness import WIDTH, Sandwich, Twins, rows
 
-from .comparing import assert_same, wrapped
+from .comparing import assert_same, leaf, wrapped
 from .halves import assert_as_close_as_pytorch
 from .stash import small_gpt
 from .test_half import with_logits
@@ -27,8 +28,8 @@ ODD = [math.nan, math.inf, -math.inf, 0, -20, 1e-6, 3, 1e30]
 @pytest.fixture(autouse=True)
 def runs(monkeypatch):
     """Grows with each run in OpenVINO."""
-    seen, allocate = [], session.OpenVinoSession.allocate
-    monkeypatch.setattr(session.OpenVinoSession, "allocate", lambda *args: seen.append(1) or allocate(*args))
+    seen, allocate = [], openvino.OpenVinoSession.allocate
+    monkeypatch.setattr(openvino.OpenVinoSession, "allocate", lambda *args: seen.append(1) or allocate(*args))
     return seen
 
 
@@ -81,43 +82,42 @@ def test_only_products_in_bfloat16_are_narrowed(instructions):
     assert_same(lambda one, places: places @ (one @ one).float(), (one, places), provider="openvino")
 
 
-PRODUCTS = {
-    "linear": (F.linear, (3, 5, 40), (24, 40), (24,)),
-    "addmm": (lambda x, w, bias: torch.addmm(bias, x, w), (15, 40), (40, 24), (24,)),
-    "matrix added": (lambda x, w, addend: torch.addmm(addend, x, w), (15, 40), (40, 24), (15, 24)),
-    "broadcast": (lambda a, b: a.mT @ b, (2, 1, 40, 5), (3, 40, 6)),
-    "vector": (torch.matmul, (15, 40), (40,)),
-    "large": (F.linear, (20, 1024), (512, 1024)),
-    "one long row": (F.linear, (1, 2), (1 << 19, 2)),
-    "one long column": (F.linear, (1 << 19, 2), (1, 2)),
-    "with itself": (lambda x: x @ x.mT, (2, 5, 40)),
-}
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_each_form_of_product_is_exact_on_small_integers(instructions, name, dtype, runs):
-    function, *shapes = PRODUCTS[name]
-    operands = [torch.randint(-1, 2, shape).to(dtype).requires_grad_() for shape in shapes]
-    found = []
-    for each in function, wrapped(function, provider="openvino"):
-        result = each(*operands)
-        seed = (torch.arange(result.numel()) % 3 - 1).view_as(result).to(dtype)
-        found.append([result, *torch.autograd.grad(result, operands, seed)])
-    torch.testing.assert_close(*found, rtol=0, atol=0)
+def test_rounding_is_to_the_nearest_even_at_fixed_and_changing_sizes(instructions, runs):
+    model = wrapped(lambda x, one: (x @ one).bfloat16(), provider="openvino")
+    for count in 3000, 2000:
+        ties = torch.randn(count).bfloat16().float().view(torch.int32).add(1 << 15).view(torch.float32)
+        x = torch.cat([torch.randn(count), ties, torch.tensor([*ODD[:-1], torch.finfo(torch.bfloat16).min])])[:, None]
+        torch.testing.assert_close(model(x, torch.ones(1, 1)), x.bfloat16(), rtol=0, atol=0, equal_nan=True)
     assert runs
 
 
-def test_a_bias_is_added_before_the_one_rounding(instructions, runs):
-    x, weight, bias = (torch.tensor(each).bfloat16() for each in ([[256, 1]], [[1, 1]], [-256]))
-    assert wrapped(F.linear, provider="openvino")(x, weight, bias).item() == 1 and runs
+FUNCTIONS = {
+    "exp": torch.exp,
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+    "gelu": lambda x: F.gelu(x.clamp(max=1e9)) + F.gelu(x.clamp(max=1e9), approximate="tanh"),
+    "clamp": lambda x: x.clamp(-1, 1),
+    "greater": lambda x: (x > 0).float() + 2 * (x >= 0).float() + 4 * x.bool().float(),
+    "softmax": lambda x: torch.cat([x, torch.zeros_like(x)], 1).softmax(1),
+    "amax": lambda x: torch.cat([x, x - 1], 1).amax(1),
+    "erf": lambda x: x.erf() * 1e6,
+    "quotient": lambda x: ((x * 41) / (x * 41)).floor(),
+}
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_odd_values_that_no_check_has_seen(instructions, dtype, runs):
-    model, one = wrapped(torch.mm, provider="openvino"), torch.ones(1, 1, dtype=dtype)
-    for x in torch.rand(8, 1).to(dtype), torch.tensor(ODD, dtype=dtype)[:, None]:
-        torch.testing.assert_close(model(x, one), x, rtol=0, atol=0, equal_nan=True)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_odd_values_that_no_check_has_seen(name, runs):
+    one, odd = torch.ones(1, 1), torch.tensor(ODD)[:, None]
+    calls = [(each, one) for each in (torch.rand(8, 1), odd, torch.rand(24, 1), odd.repeat(3, 1))]
+    assert_same(lambda x, one: FUNCTIONS[name](x @ one), *calls, provider="openvino")
+    assert runs
+
+
+def test_large_integers_keep_their_digits(runs):
+    arguments = leaf(rows()), leaf(rows(WIDTH)), torch.tensor([2**40, 2**40 + 1, 3, 2**33])[:, None]
+    assert_same(lambda x, w, n: (x @ w) * (n + 1 - 2**40).clamp(0, 5), arguments, provider="openvino")
     assert runs
 
 
@@ -126,6 +126,7 @@ def test_odd_values_that_no_check_has_seen(instructions, dtype, runs):
     [
         (nn.Conv1d(4, 4, 3), torch.randn(2, 4, 8), "slow on convolutions"),
         (nn.LayerNorm(WIDTH), rows(), "no matrix product"),
+        (nn.Linear(WIDTH, 3).half(), rows().half(), "float16"),
     ],
 )
 def test_what_it_does_badly_stays_on_the_cpu_provider(model, x, reason, runs):
@@ -136,8 +137,7 @@ def test_what_it_does_badly_stays_on_the_cpu_provider(model, x, reason, runs):
 
 
 def test_a_region_that_fails_its_check_moves_to_the_cpu_provider(monkeypatch, safety_net):
-    run = session.OpenVinoSession.run
-    monkeypatch.setattr(session.OpenVinoSession, "run", lambda *args: [each * 2 for each in run(*args)])
+    monkeypatch.setitem(forms._WRITTEN_OUT, "Tanh", lambda x: x)
     twins = Twins(Sandwich(), provider="openvino", strict=True)
     twins.step(rows())
     ((provider, why),) = placements(twins.wrapped)
@@ -167,29 +167,13 @@ def test_values_and_times_can_be_recorded():
     assert all(row["forward_seconds"] > 0 for row in step.rows if row["module"] in ("bottom", "top"))
 
 
-def test_all_models_and_lengths_share_the_sessions():
-    """Each would keep buffers of its own."""
-    first = Twins(Sandwich(), provider="openvino")
-    first.step(rows(4))
-    opened = set(session._sessions)
-    twins = Twins(nn.Sequential(nn.Linear(WIDTH, 7), nn.Tanh(), nn.Linear(7, 9)), provider="openvino")
-    for count in 5, 6, 40:
-        twins.step(rows(count))
-    assert opened and set(session._sessions) <= opened
-
-
-def test_a_watch_sees_the_layers_that_it_sees_on_the_cpu_provider(instructions):
-    layers = nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64), nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 8)
-    plain, x = nn.Sequential(*layers).bfloat16(), torch.randn(4, 8, 64).bfloat16()
-    sizes = []
-    for name in "cpu", "openvino":
-        model = ortlab.wrap(plain, provider=name)
-        optimizer = torch.optim.SGD(model.parameters(), 0)
-        with ortlab.watch(model, every=1) as run:
-            model(x).sum().backward()
-            optimizer.step()
-        sizes.append({row["module"]: row["activation_rms"] for row in run.rows})
-    assert len(sizes[0]) > 3 and sizes[1] == pytest.approx(sizes[0], rel=0.02)
+def test_sessions_for_fixed_sizes_close_once_sizes_change():
+    earlier, twins = set(openvino._compiled), Twins(Sandwich(), provider="openvino")
+    twins.step(rows(4))
+    fixed = set(openvino._compiled) - earlier
+    twins.step(rows(5))
+    assert fixed and not any(each.native for each in fixed)
+    twins.step(rows(4))
 
 
 def test_measuring_values_changes_no_number(runs):

@@ -56,11 +56,12 @@ def time_nodes(
             _, stash = runner.forward(inputs, sized, trusting=True)
             if runner.receivers:
                 runner.backward(stash, seed, sized, {} if skips else None)
+        bindings = {**sized.bindings, **(runner.skipper.skipping.totals(sized.bindings) if runner.skipper else {})}
         for name, pipeline in runner.pipelines.items():
             phase = "forward" if name == "forward" else "backward"
             times |= {(phase, node): seconds for node, seconds in pipeline.seconds.items()}
             for session in pipeline.sessions.values():
-                times |= {(phase, node): seconds for node, seconds in session.node_seconds().items()}
+                times |= {(phase, node): seconds for node, seconds in session.node_seconds(bindings).items()}
     # A node that ran as several has the time of all of them.
     for phase, part in [key for key in times if PART_OF in key[1]]:
         whole = phase, part.partition(PART_OF)[0]

@@ -29,6 +29,7 @@ class Provider(GraphTarget):
     fuses_dropout = False  # PyTorch draws the mask inside dropout's kernel there, by the dtype and the layout
     by_choice: frozenset[str] = frozenset()  # its reasons to leave an operator to PyTorch that strict accepts
     computes = True  # False if its results are only shapes, from which no step can learn
+    fuses_nodes = False  # by itself, so that a graph rounds differently once more of its values are read
     most_elements = 2**31 - 1  # that its kernels can index
     one_thread_below = 0  # elements, for which waking a second thread would take longer than the work
     cache_bytes = 1 << 26  # a tensor of this size shows the speed of the device's memory

@@ -17,12 +17,13 @@ import torch
 
 from ortlab._base import ort_internals as runtime
 from ortlab._base.torch_internals.tracing import to_capsule
+from ortlab._ir.dims import Bindings
 from ortlab._ir.graph import RESHAPES, SIZES, Graph, ancestors
 from ortlab._ir.serialize import to_model
 
 ort = runtime.ort
 _QUIET = runtime.quiet_run_options()
-_KERNEL_TIME = "_kernel_time"  # ends the name of a node's event in a profile
+KERNEL_TIME = "_kernel_time"  # ends the name of a node's event in a profile
 MAX_POOLS = 20  # each session on several threads has a pool of its own
 _EXIT_PATIENCE = 30  # seconds
 _TIME_BETWEEN_RUNS = 0.05  # seconds, for a thread in PyTorch, which is no safer at exit, to come to its next run
@@ -88,11 +89,14 @@ class Session:
     def rest(self) -> None:
         """It may not be needed again."""
 
-    def node_seconds(self) -> dict[str, float]:
-        """Ends the profile that it was opened with, and gives the least time of each node."""
-        profile = json.loads(Path(self.native.end_profiling()).read_text())
-        events = sorted((each for each in profile if each["name"].endswith(_KERNEL_TIME)), key=itemgetter("dur"))
-        return {each["name"].removesuffix(_KERNEL_TIME): each["dur"] * 1e-6 for each in reversed(events)}
+    def profile(self) -> list[dict[str, Any]]:
+        """Ends the profile that it was opened with."""
+        return json.loads(Path(self.native.end_profiling()).read_text())
+
+    def node_seconds(self, bindings: Bindings) -> dict[str, float]:
+        """The least time of each node in that profile, whose runs had these sizes."""
+        events = sorted((each for each in self.profile() if each["name"].endswith(KERNEL_TIME)), key=itemgetter("dur"))
+        return {each["name"].removesuffix(KERNEL_TIME): each["dur"] * 1e-6 for each in reversed(events)}
 
     def _open(self) -> Any:
         with _opening:

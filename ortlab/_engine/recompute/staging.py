@@ -52,6 +52,7 @@ def stages(graph: Graph, costs: Costs, releasable: Collection[str] = ()) -> list
     """They give the outputs of `graph` between them. `releasable` names the inputs that nothing else holds."""
     nodes = _with_constants_copied(graph)
     cuts = {end for at, node in enumerate(nodes) if node.handover for end in (at, at + 1)}
+    cuts |= graph.provider.cuts(graph, nodes)
     if releasable and (split := _best_split(replace(graph, nodes=nodes), costs, releasable)):
         cuts.add(split)
     if not cuts:

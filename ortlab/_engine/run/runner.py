@@ -84,7 +84,8 @@ class Pipeline:
             return self.sessions[at].run(operands, sizes)
         if (key := (at, values.is_brief)) not in self._measuring:
             self._measuring[key] = MeasuringSession(stage, self._measured, values.is_brief, self._open)
-        return self._measuring[key].run(operands, sizes, values)
+        results = self._measuring[key].run(list(operands), sizes, values)
+        return self.sessions[at].run(operands, sizes) if self._provider.fuses_nodes else results
 
     def _in_pytorch(self, node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         assert node.handover is not None

@@ -128,8 +128,6 @@ class Report(Displayable):
         dtypes = {each.dtype for node in nodes for each in (*node.input_shapes, *node.shapes)}
         part = ", apart from products, sums and copies" if self.provider == "cuda" else ""
         methods = [f"Values are stored in {name} and computed in float32{part}." for name in _HALVES if name in dtypes]
-        if any(node.provider == "openvino" for node in nodes):
-            methods.append("OpenVINO runs only the matrix products, in bfloat16 where PyTorch does so in hardware.")
         if any(node.op == "Scan" and node.torch_op == "attention" for node in nodes):
             methods.append("Long attention runs in tiles, which skip the keys that its mask hides.")
         if skipped := skipping_in_words(self._step):
