@@ -5,7 +5,6 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
 
 import sympy
 import torch
@@ -23,7 +22,7 @@ from ortlab._engine.partition.regions import Site
 from ortlab._engine.providers.file import FILE
 from ortlab._engine.recompute.region_solver import RegionSolver
 from ortlab._engine.recompute.spec import RecomputeSpec
-from ortlab._engine.recompute.stash import Dataflow, Halves
+from ortlab._engine.recompute.stash import Dataflow
 from ortlab._engine.recompute.uses import NOTHING, Use
 from ortlab._ir.builder import Term
 from ortlab._ir.dims import Bindings
@@ -53,8 +52,7 @@ class Assembly:
             raise OrtlabError("the optimizer trains a tensor that is no weight of the model; move it into the model")
         if call.writes_elsewhere:
             raise OrtlabError("the call changes a tensor that is not the model's; keep it there with register_buffer")
-        if call.final and not job.is_step:
-            key, *_ = call.final
+        if not job.is_step and (key := next(iter(call.final), None)):
             raise OrtlabError(f"an inference model cannot change {key}; do that only `if self.training`")
         self.outside_constants = _outside_constants(job, call)
         trainable = {key: call.state[key] for key in call.state if job.is_step and id(weights.get(key)) in listed}
@@ -134,7 +132,7 @@ class Assembly:
         # layer's activations are freed before the next layer's gradient is made.
         position = {node.outputs[0]: at for at, node in enumerate(g.graph.nodes)}
         keys = sorted(self.trained.values(), key=lambda key: position.get(gradients[key].name, 0), reverse=True)
-        in_order = {key: gradients[key] for key in keys}
+        in_order = {key: gradients[key] for key in keys}  # a tied weight counts once
         g.write_as(NodeSource("optimizer"))
         norm = total_norm(list(in_order.values()))
         if self.updates:
@@ -162,12 +160,12 @@ def _outside_constants(job: Job, call: PureCall) -> list[Tensor]:
 
 def _checked(g: FileBuilder, batch: dict[str, Term], conditions: Mapping[sympy.Basic, str]) -> dict[str, Term]:
     """Reads the sizes off the batch. Nothing else runs until they are found to meet every condition."""
-    axes = [
-        (name, axis, dim, g.size_of(term, axis))
-        for name, term in batch.items()
-        for axis, dim in enumerate(term.shape)
-        if not isinstance(dim, int)
-    ]
+    axes = []
+    for name, term in batch.items():
+        for axis, dim in enumerate(term.shape):
+            if not isinstance(dim, int):
+                size = term.apply("Shape", start=axis, end=axis + 1, dtype=torch.int64, shape=(1,))
+                axes.append((name, axis, dim, size))
     symbols = {dim: size for _, _, dim, size in reversed(axes) if dim.is_Symbol}  # from the first axis of each
     g.bind(symbols)
     zeros = [g.assert_true(g.value_of(formula), message) for formula, message in conditions.items()]
@@ -182,16 +180,6 @@ def _checked(g: FileBuilder, batch: dict[str, Term], conditions: Mapping[sympy.B
     return {name: g.after(zero, term) for name, term in batch.items()}
 
 
-@dataclass(slots=True)
-class _SplicedRegion:
-    """One region in the file. Its forward pass leaves the stash here for its backward pass."""
-
-    halves: Halves
-    flow: Dataflow
-    sources: list[NodeSource]
-    stash: dict[str, Term] = field(default_factory=dict)
-
-
 class Passes:
     """Writes the forward pass of every region into a file's graph, and then their backward passes in reverse.
 
@@ -199,42 +187,40 @@ class Passes:
     """
 
     def __init__(self, call: PureCall, trainable: set[Value], example: Bindings, recompute: RecomputeSpec) -> None:
-        self._steps = call.steps
-        self._traced = call.traced
+        self._call = call
         self.regime = Regime(FILE, example, is_strict=True)
-        flows = self._derive(trainable)
-        uses = {site: self._use(site, flow, example) for site, flow in flows.items() if flow.joint.receivers}
+        self._flows = self._derive(trainable)
+        uses = {site: self._use(site, flow, example) for site, flow in self._flows.items() if flow.joint.receivers}
         solver = RegionSolver(list(uses.values()))
         selection = solver.choose(recompute)
         self.recompute_problem = solver.problem(recompute, selection)
+        rebuilt = {site: selection[use] for site, use in uses.items() if use in selection}
         cut = functools.cache(Dataflow.cut)
-        self._regions: dict[Site, _SplicedRegion] = {}
-        for site, flow in flows.items():
-            rebuilt = selection.get(uses[site], NOTHING) if site in uses else NOTHING
-            self._regions[site] = _SplicedRegion(cut(flow, rebuilt), flow, list(map(self._source_of, site.origins)))
+        self._halves = {site: cut(flow, rebuilt.get(site, NOTHING)) for site, flow in self._flows.items()}
+        self._stashes: dict[Site, dict[str, Term]] = {}  # what each forward pass has left for its backward pass
 
     def _derive(self, with_gradient: set[Value]) -> dict[Site, Dataflow]:
         """PyTorch's formulas are the source of gradients on every runtime, so that each writes the same file."""
         derived: dict[Hashable, Dataflow] = {}
         flows = {}
-        for site in (each for each in self._steps if isinstance(each, Site)):
+        for site in (each for each in self._call.steps if isinstance(each, Site)):
             wanted = tuple(at for at, value in enumerate(site.operands) if value in with_gradient)
             if (key := (site.fragment.key, wanted)) not in derived:
                 try:
                     derived[key] = Dataflow(Joint(site.fragment, wanted, "torch", self.regime))
                 except Unsupported as reason:
-                    raise self._traced.refusal("a region", site.origins[-1], reason) from None
+                    raise self._call.traced.refusal("a region", site.origins[-1], reason) from None
             flows[site] = derived[key]
             if flows[site].joint.receivers:
                 with_gradient.add(site.result)
         return flows
 
     def _source_of(self, origin: Origin) -> NodeSource:
-        return NodeSource(self._traced.scope.module_of(origin), unless_own(origin.source))
+        return NodeSource(self._call.traced.scope.module_of(origin), unless_own(origin.source))
 
     def _use(self, site: Site, flow: Dataflow, example: Bindings) -> Use:
         sizes = tuple(int(example[symbol]) for symbol in site.fragment.symbols)
-        use = Use.of(site, self._traced.scope, sizes, flow)
+        use = Use.of(site, self._call.traced.scope, sizes, flow)
         values = dict(zip(flow.inputs, site.operands, strict=True))
         values[flow.result] = site.result
         activations = (name for name in values if name not in use.weights)
@@ -244,59 +230,63 @@ class Passes:
     def reached_from(self, loss: Value) -> set[Value]:
         """The values that the loss's gradient arrives at."""
         reached = {loss}
-        for site, region in reversed(self._regions.items()):
+        for site, flow in reversed(self._flows.items()):
             if site.result in reached:
-                reached.update(site.operands[at] for at in region.flow.joint.receivers)
+                reached.update(site.operands[at] for at in flow.joint.receivers)
         return reached
 
     def forward(self, g: FileBuilder, terms: dict[Value, Term], seed: Term | None) -> None:
         """Adds each result to `terms`. Running statistics get their new values there."""
-        for each in self._steps:
+        for each in self._call.steps:
+            origin = each.origins[-1] if isinstance(each, Site) else each.origin
+            g.write_as(self._source_of(origin))
             try:
                 if isinstance(each, Site):
                     self._forward_of(g, each, terms)
+                elif not isinstance(each.target, Draw):
+                    terms[each.result] = g.value_of(each.args[0]).cast(each.result.dtype).reshape()
+                elif seed is None:
+                    raise self._call.traced.refusal(each.name, origin, "it draws random numbers in eval mode")
                 else:
-                    terms[each.result] = self._number_or_draw(g, each, seed)
+                    terms[each.result] = each.target.in_onnx(seed, each.result.shape).cast(each.result.dtype)
             except Unsupported as reason:
-                origin = each.origins[-1] if isinstance(each, Site) else each.origin
-                raise self._traced.refusal("a size", origin, reason, may_be_sizes=True) from None
-
-    def _number_or_draw(self, g: FileBuilder, op: Op, seed: Term | None) -> Term:
-        g.write_as(self._source_of(op.origin))
-        if not isinstance(op.target, Draw):
-            return g.value_of(op.args[0]).cast(op.result.dtype).reshape()
-        if seed is None:
-            raise self._traced.refusal(op.name, op.origin, "it draws random numbers in eval mode")
-        return op.target.in_onnx(seed, op.result.shape).cast(op.result.dtype)
+                raise self._call.traced.refusal("a size", origin, reason, may_be_sizes=True) from None
 
     def _forward_of(self, g: FileBuilder, site: Site, terms: dict[Value, Term]) -> None:
-        region = self._regions[site]
-        operands = _with_indices_checked(g, site, [terms[value] for value in site.operands], region.sources)
-        made = splice(g, region.halves.forward, dict(zip(region.flow.inputs, operands, strict=True)), region.sources)
-        changed = [site.result, *(site.operands[at] for at in region.flow.joint.updated)]
-        for value, name in zip(changed, region.halves.forward.outputs, strict=False):
+        flow = self._flows[site]
+        graph = self._halves[site].forward
+        sources = list(map(self._source_of, site.origins))
+        operands = _with_indices_checked(g, site, [terms[value] for value in site.operands], sources)
+        made = splice(g, graph, dict(zip(flow.inputs, operands, strict=True)), sources)
+        changed = [site.result, *(site.operands[at] for at in flow.joint.updated)]
+        for value, name in zip(changed, graph.outputs, strict=False):
             terms[value] = made[name].reshape(*value.shape)
-        for name in region.halves.forward.outputs[len(changed) : len(region.flow.joint.forward_outputs)]:
-            at = region.flow.producer[name].place.call if name in region.flow.producer else -1
-            zero = _assert_finite(g, made[name], site.fragment.calls[at].name, region.sources[at])
-            terms[site.result] = g.after(zero, terms[site.result])
-        region.stash = {name: made[name] for name in region.halves.stash}
+        # Where a wrapped model would leave a call to PyTorch, since ORT's result could differ, a file fails.
+        for name in graph.outputs[len(changed) : len(flow.joint.forward_outputs)]:
+            at = flow.producer[name].place.call if name in flow.producer else -1
+            g.write_as(sources[at])
+            op = site.fragment.calls[at].name
+            what = "a value outside 0 to 1" if op == "binary_cross_entropy" else "a NaN or an infinity"
+            message = f"{what} reaches {op} in {sources[at].module or 'the step'}"
+            terms[site.result] = g.after(g.assert_true(made[name].apply("Abs") < math.inf, message), terms[site.result])
+        self._stashes[site] = {name: made[name] for name in self._halves[site].stash}
 
     def backward(self, g: FileBuilder, loss: Value, computed: Term) -> dict[Value, Term]:
         """The gradient of each trainable input that the loss depends on."""
         # The loss's own gradient is 1. Were that a constant, ORT would fuse `1 / n * x`, and lose axes in doing so.
         gradients = {loss: (g.zero_from(computed) + 1).reshape(*loss.shape).cast(loss.dtype)}
-        for site, region in reversed(self._regions.items()):
+        for site, flow in reversed(self._flows.items()):
             gradient = gradients.pop(site.result, None)
-            if gradient is None or not region.flow.joint.receivers:
+            if gradient is None or not flow.joint.receivers:
                 continue
-            graph = region.halves.backward
-            g.write_as(region.sources[-1], graph.nodes[0].place)
+            graph = self._halves[site].backward
+            sources = list(map(self._source_of, site.origins))
+            g.write_as(sources[-1], graph.nodes[0].place)
             arrival = g.zero_from(gradient)
-            waiting = [name for name in _sources_of_repeated_work(graph) if name in region.stash]
-            inputs = region.stash | {name: g.after(arrival, region.stash[name]) for name in waiting}
-            made = splice(g, graph, inputs | {SEED: gradient.reshape(*graph.types[SEED].shape)}, region.sources)
-            for at, name in zip(region.flow.joint.receivers, graph.outputs, strict=True):
+            stash = self._stashes[site]
+            stash |= {name: g.after(arrival, stash[name]) for name in _sources_of_repeated_work(graph) if name in stash}
+            made = splice(g, graph, stash | {SEED: gradient.reshape(*graph.types[SEED].shape)}, sources)
+            for at, name in zip(flow.joint.receivers, graph.outputs, strict=True):
                 value = site.operands[at]
                 share = made[name].reshape(*value.shape)
                 if value in gradients:
@@ -304,13 +294,6 @@ class Passes:
                     share = (gradients[value].cast(wide) + share.cast(wide)).cast(value.dtype)
                 gradients[value] = share
         return gradients
-
-
-def _assert_finite(g: FileBuilder, checked: Term, operator: str, source: NodeSource) -> Term:
-    """Where a wrapped model would leave a call to PyTorch, since ORT's result could differ, a file fails."""
-    g.write_as(source)
-    what = "a value outside 0 to 1" if operator == "binary_cross_entropy" else "a NaN or an infinity"
-    return g.assert_true(checked.apply("Abs") < math.inf, f"{what} reaches {operator} in {source.module or 'the step'}")
 
 
 def _sources_of_repeated_work(backward: Graph) -> list[str]:

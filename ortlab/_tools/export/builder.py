@@ -1,7 +1,7 @@
 """The graph of a whole file. No Python runs beside it, so it works out its own sizes and checks its own inputs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from ortlab._ir.regime import Regime
 
 from .size_formulas import floor_div, function_of, joined_by, tabulate
 
-_LONGEST_TABLE = 1 << 15
+_TABLE_SIZE = 1 << 15
 
 
 class NodeSource(NamedTuple):
@@ -72,9 +72,6 @@ class FileBuilder(Builder):
         self.symbols = symbols
         self._computed_sizes = {}
 
-    def size_of(self, x: Term, axis: int) -> Term:
-        return x.apply("Shape", start=axis, end=axis + 1, dtype=torch.int64, shape=(1,))
-
     def sizes(self, dims: Sequence[Dim]) -> Term:
         dims = tuple(map(tidy, dims))
         if is_static(dims):
@@ -98,7 +95,6 @@ class FileBuilder(Builder):
 
     def _evaluated(self, formula: sympy.Basic) -> Term:
         """Whole numbers are int64, and so exact. Others are float32, and never decide a size or a condition."""
-        name = type(formula).__name__
         if formula in (sympy.true, sympy.false):
             return self.constant([bool(formula)], torch.bool)
         if formula.is_Number:
@@ -118,8 +114,10 @@ class FileBuilder(Builder):
             return joined_by("Mul")(*[self.value_of(formula.base)] * int(formula.exp))
         operands = _alike(*map(self.value_of, formula.args))
         if formula.is_Relational and operands[0].dtype == COMPUTE:
-            return self._compared(formula, write)
-        if name in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
+            if (left := self._fraction(formula.lhs)) and (right := self._fraction(formula.rhs)):
+                return write(left[0] * right[1], right[0] * left[1])
+            return self._looked_up(formula, torch.bool)
+        if type(formula).__name__ in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
             require(operands[0].dtype == torch.int64, f"it computes {formula} from sizes, which needs float64")
             operands[1] = self._as_divisor(operands[1])
         return write(*operands)
@@ -154,11 +152,6 @@ class FileBuilder(Builder):
             return x
         return x + self.assert_true(~x.equals(0), "this file needs larger sizes: it would divide by 0")
 
-    def _compared(self, formula: sympy.Rel, compare: Callable[..., Term]) -> Term:
-        if not ((left := self._fraction(formula.lhs)) and (right := self._fraction(formula.rhs))):
-            return self._looked_up(formula, torch.bool)
-        return compare(left[0] * right[1], right[0] * left[1])
-
     def _looked_up(self, formula: sympy.Basic, dtype: torch.dtype) -> Term:
         """`int(length * 0.7)` depends on how float64 rounds, so a file holds its value for each size."""
         # The table goes by the one size in the formula, or by the one product of sizes that it makes a float of.
@@ -167,10 +160,8 @@ class FileBuilder(Builder):
         is_all = len(formula.xreplace({key: sympy.Dummy()}).free_symbols) == 1
         require(is_all and (key.is_Symbol or key.is_positive), f"it computes {formula} from sizes, which needs float64")
         size = self.value_of(key)
-        zero = self.assert_true(
-            size <= _LONGEST_TABLE, f"this file rounds a float only for sizes up to {_LONGEST_TABLE}"
-        )
-        table = np.nan_to_num(tabulate(formula, {key: np.arange(_LONGEST_TABLE + 1.0)}), posinf=0, neginf=0)
+        zero = self.assert_true(size <= _TABLE_SIZE, f"this file rounds a float only for sizes up to {_TABLE_SIZE}")
+        table = np.nan_to_num(tabulate(formula, {key: np.arange(_TABLE_SIZE + 1.0)}), posinf=0, neginf=0)
         return self.op("Gather", self.constant(table, dtype), size + zero, shape=(1,))
 
     def assert_true(self, holds: Term, message: str) -> Term:

@@ -50,13 +50,11 @@ class Condition:
             return False
         if self.is_branch or self.keeps_from_empty:
             return True
-        formula = self.formula
-        symbol, *others = formula.free_symbols
-        if others:
-            only_excludes_one = (type(formula), formula.args[-1]) in ((sympy.Ne, 1), (sympy.Ge, 2), (sympy.Gt, 1))
-            return not only_excludes_one
+        symbol, *others = self.formula.free_symbols
+        if others:  # unless it excludes only 1
+            return (type(self.formula), self.formula.args[-1]) not in ((sympy.Ne, 1), (sympy.Ge, 2), (sympy.Gt, 1))
         any_larger_size = sympy.Dummy(integer=True, positive=True) + len(_SMALL_SIZES)
-        return formula.xreplace({symbol: any_larger_size}) is not sympy.true
+        return self.formula.xreplace({symbol: any_larger_size}) is not sympy.true
 
 
 class Sizes:
@@ -94,15 +92,13 @@ class Sizes:
         self.certain = [each for each in self.conditions if each.is_certain]
 
     def spell(self, formula: sympy.Basic, source: str = "") -> str:
-        return _cited(self._limits.of_one(formula.xreplace(self.names)), source)
+        """Never empty, even if every size above 0 meets the formula."""
+        words = " and ".join(self.ranges([Condition(formula)])) or _simplified(formula.xreplace(self.names))
+        return _cited(words or "sizes above 0", source)
 
     def ranges(self, conditions: Iterable[Condition]) -> list[str]:
         """What the conditions ask together."""
         return self._limits.of_all({each.formula.xreplace(self.names): each.source for each in conditions})
-
-    def in_words(self, bindings: Bindings) -> str:
-        words = " and ".join(f"{self.names[symbol]} {size}" for symbol, size in bindings.items())
-        return words or "the example's sizes"
 
     def at(self, bindings: Bindings) -> dict[str, tuple[int, ...]]:
         return {name: tuple(evaluate(dim, bindings) for dim in shape) for name, shape in self.shapes.items()}
@@ -169,10 +165,6 @@ class Limits:
         self._sizes = np.arange(1, max([_LEAST_TABLE, *(4 * each for each in example.values())]) + 1)
         self._known: dict[sympy.Basic, Any] = dict.fromkeys(example, self._sizes.astype(float))
 
-    def of_one(self, formula: sympy.Basic) -> str:
-        """Never empty, even if every size above 0 meets the formula."""
-        return " and ".join(self.of_all({formula: ""})) or _simplified(formula) or "sizes above 0"
-
     def of_all(self, sources: Mapping[sympy.Basic, str]) -> list[str]:
         """What the formulas ask together, each part with the line that asked it. Nothing is said twice."""
         phrases: list[str] = []
@@ -186,7 +178,7 @@ class Limits:
             chosen = np.concatenate([allowed[:_SAMPLES], last, beyond]).astype(float)
             samples[symbol] = chosen.reshape(-1, *[1] * axis)
         # Of `batch*length <= 64` and `batch*length <= 512`, the first is enough.
-        bounds: dict[str, tuple[int, str]] = {}
+        bounds: dict[str, list[tuple[int, str]]] = {}
         for formula, line in sources.items():
             is_said = len(formula.free_symbols) == 1 and not self._holds(formula).all()
             if not is_said and not np.all(tabulate(formula, samples)):
@@ -194,9 +186,8 @@ class Limits:
                 start, _, number = phrase.rpartition(" ")
                 is_bound = start.endswith(("<=", ">=")) and number.isdigit()
                 slack = (int(number) if start.endswith("<=") else -int(number)) if is_bound else 0
-                key = start if is_bound else phrase
-                bounds[key] = min(bounds.get(key, (slack, _cited(phrase, line))), (slack, _cited(phrase, line)))
-        return phrases + [phrase for _, phrase in bounds.values()]
+                bounds.setdefault(start if is_bound else phrase, []).append((slack, _cited(phrase, line)))
+        return phrases + [min(alike)[1] for alike in bounds.values()]
 
     def _holds(self, formula: sympy.Basic) -> np.ndarray:
         """At each size of the table, for a formula in one size."""
@@ -279,12 +270,9 @@ def _simplified(formula: sympy.Basic) -> str:
     terms = sympy.Add.make_args(rest)
     left = sum(each for each in terms if not each.could_extract_minus_sign())
     right = left - rest
+    if left == 0 and right != 0:
+        return _simplified(formula.reversed)
     bound = -number / factor
-    if left == 0:
-        left = right
-        right = 0
-        bound = -bound
-        formula = formula.reversed
     if (sign := formula.rel_op) in ("<", "<="):
         sign, bound = "<=", sympy.ceiling(bound) - 1 if sign == "<" else sympy.floor(bound)
     elif sign in (">", ">="):

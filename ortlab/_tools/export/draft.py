@@ -100,10 +100,11 @@ class Draft:
     def _require_agreement(self, check: Check, bindings: Bindings, refusal: type[OrtlabError]) -> None:
         example = self.job.example.resized(self.sizes.at(bindings))
         if fault := check.disagreement(example, clips=bindings != self.sizes.example):
+            where = " and ".join(f"{self.sizes.names[symbol]} {size}" for symbol, size in bindings.items())
+            where = where or "the example's sizes"
             raise refusal(
-                f"the exported graph disagrees with PyTorch at {self.sizes.in_words(bindings)}: {fault}. If the "
-                "model does other things in its first call or while it is traced, call it once beforehand. Otherwise "
-                "this is a fault in ortlab."
+                f"the exported graph disagrees with PyTorch at {where}: {fault}. If the model does other things in its "
+                "first call or while it is traced, call it once beforehand. Otherwise this is a fault in ortlab."
             )
         self.checked.append(bindings)
 
@@ -139,16 +140,14 @@ def first_sound_draft(job: Job, axes: list[list[Axis]], path: Path) -> tuple[Dra
     batches = [group for group in axes if all(axis == 0 for _, axis in group)]
     lengths = [group for group in axes if group not in batches]
     attempts = [axes, batches, lengths] if batches and lengths else [axes]
-    cause = ""
-    for changing in filter(None, attempts):
+    refusals: list[str] = []
+    for changing in *filter(None, attempts), []:
+        cause = refusals[0].partition(". ")[0] if refusals else ""  # without the way out
         try:
             return Draft(job, changing, path), cause
         except NeedsFixedSizes as error:
-            cause = cause or str(error).partition(". ")[0]  # without the way out
-    try:
-        return Draft(job, [], path), cause
-    except NeedsFixedSizes as error:
-        raise OrtlabError(error) from None
+            refusals.append(str(error))
+    raise OrtlabError(refusals[-1])
 
 
 def without_constants_of_loss(job: Job) -> Job:
@@ -203,11 +202,8 @@ def _apart(job: Job, group: list[Axis]) -> list[list[Axis]]:
 
 def can_change(job: Job, group: Sequence[Axis]) -> bool:
     """Whether PyTorch takes the call with another size along just these axes."""
-    batch = job.example.tensors
-
-    def changed(name: str, axis: int) -> tuple[int, ...]:
-        """The shape up to that axis."""
-        *before, size = batch[name].shape[: axis + 1]
-        return *before, size - 1 if size > 2 else size + 1
-
-    return job.runs(job.example.resized({name: changed(name, axis) for name, axis in group}))
+    shapes = {}  # up to the axis
+    for name, axis in group:
+        *before, size = job.example.tensors[name].shape[: axis + 1]
+        shapes[name] = *before, size - 1 if size > 2 else size + 1
+    return job.runs(job.example.resized(shapes))

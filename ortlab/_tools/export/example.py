@@ -66,7 +66,9 @@ class Example:
         args, kwargs = with_tensors((args, kwargs), lambda tensor: tensor)  # the model may change an argument
         of_forward = _parameters(model.forward)
         of_loss = _parameters(loss)[1:] if loss else []
-        positional = _positional_names(of_forward, len(args))
+        positional = [each.name for each in of_forward if each.kind in _POSITIONAL][: len(args)]
+        if rest := next((each.name for each in of_forward if each.kind is Parameter.VAR_POSITIONAL), None):
+            positional += [f"{rest}.{at}" for at in range(len(args) - len(positional))]  # `rest.0`, `rest.1` and so on
         loss_positional = [each.name for each in of_loss if each.kind in _POSITIONAL][: len(args) - len(positional)]
         if (places := len(positional) + len(loss_positional)) < len(args):
             takers = "forward and the loss take" if loss else "forward takes"
@@ -145,14 +147,6 @@ def _parameters(function: Any) -> list[Parameter]:
         return []
 
 
-def _positional_names(parameters: list[Parameter], most: int) -> list[str]:
-    """Of up to `most` positional arguments. Those that go to `*rest` are called `rest.0`, `rest.1` and so on."""
-    names = [each.name for each in parameters if each.kind in _POSITIONAL]
-    if rest := next((each.name for each in parameters if each.kind is Parameter.VAR_POSITIONAL), None):
-        names += [f"{rest}.{at}" for at in range(most - len(names))]
-    return names[:most]
-
-
 def _keywords_of_loss(parameters: list[Parameter], values: dict[str, Any]) -> list[str]:
     """The names that the loss is given. A default that belongs to the batch, as in `y=y`, joins `values`."""
     named = [each for each in parameters if each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
@@ -200,14 +194,11 @@ def _without_shared_tensors(value: Any, name: str) -> Any:
 
 def _rebound(function: Any, variables: dict[str, Any], module_globals: dict[str, Any]) -> Any:
     """A twin of the function that finds these values under the names of its free variables."""
-    code, cells = function.__code__, function.__closure__ or ()
-    closure = [
-        types.CellType(variables[name]) if name in variables else cell
-        for name, cell in zip(code.co_freevars, cells, strict=True)
-    ]
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    closure = tuple(types.CellType(variables[name]) if name in variables else cell for name, cell in cells)
     # With the name of its module, Dynamo would look the globals up there.
     module_globals |= {name: value for name, value in function.__globals__.items() if name != "__name__"} | variables
-    twin = types.FunctionType(code, module_globals, None, function.__defaults__, tuple(closure))
+    twin = types.FunctionType(function.__code__, module_globals, None, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
 
@@ -274,12 +265,10 @@ class Job:
 
     def runs(self, example: Example) -> bool:
         """Whether PyTorch takes the example at all."""
-        try:
-            with warnings.catch_warnings(action="ignore"):  # about sizes that the user never gave
-                self.warm_up(example)
-        except PyTorchFails:
-            return False
-        return True
+        with contextlib.suppress(PyTorchFails), warnings.catch_warnings(action="ignore"):  # of sizes that nobody gave
+            self.warm_up(example)
+            return True
+        return False
 
 
 @contextlib.contextmanager

@@ -126,9 +126,8 @@ def _job(model: Any, args: Any, kwargs: Any, loss: Any, optimizer: Any, grad_nor
         raise OrtlabError(fault)
     if is_wrapped(model) and not (args or kwargs):
         args, kwargs = last_inputs(model)
-    example = replace(Example.of(plain, args, kwargs, loss), gives_outputs=outputs)
-    if loss is None and optimizer is not None:
-        example = replace(example, loss=own_loss)
+    trained_on = own_loss if loss is None and optimizer is not None else loss
+    example = replace(Example.of(plain, args, kwargs, loss), loss=trained_on, gives_outputs=outputs)
     if not example.tensors:
         raise OrtlabError("the call has no tensor in it; give an example, as in ortlab.export(model, path, (x,))")
     for name, tensor in example.tensors.items():

@@ -18,7 +18,7 @@ from onnx import helper
 import ortlab
 from ortlab._base.files import Destination
 from ortlab._ir.dims import Bindings
-from ortlab._ir.graph import Node, ancestors
+from ortlab._ir.graph import ancestors
 from ortlab._ir.inference import ONNX_TYPES
 from ortlab._ir.serialize import to_model
 from ortlab._tools.views.graph.regions import rename_values
@@ -49,7 +49,15 @@ def to_proto(g: FileBuilder, size_names: Bindings, metadata: Mapping[str, str]) 
     nodes = ancestors(g.graph.nodes, outputs)
     inputs = [term.name for name, term in g.inputs.items() if name not in g.stored]
     model = to_model(replace(g.graph, nodes=nodes, inputs=inputs, outputs=outputs), size_names)
-    _name_nodes(g, nodes, model.graph)
+    sources = list(g.sources)
+    counts = Counter[str]()
+    for proto, node in zip(model.graph.node, nodes, strict=True):
+        module, proto.doc_string = sources[node.place.call]
+        phase = "recompute" if node.place.recomputed else "backward" if node.place.backward else ""
+        # ORT's errors quote the name of the node that failed, so a check is named after its message.
+        name = g.messages.get(node.name) or "/".join(filter(None, (module, phase, node.name)))
+        counts[name] += 1
+        proto.name = name if counts[name] == 1 else f"{name} ({counts[name]})"
     rename_values(model.graph, lambda name: names.get(name, f"/{name}"))  # no argument or key begins with a slash
     read = {names.get(name) for node in nodes for name in node.inputs}
     for name, tensor in g.stored.items():
@@ -58,18 +66,6 @@ def to_proto(g: FileBuilder, size_names: Bindings, metadata: Mapping[str, str]) 
     model.producer_version = ortlab.__version__
     helper.set_model_props(model, {FORMAT_KEY: FORMAT_VERSION, **metadata})
     return model
-
-
-def _name_nodes(g: FileBuilder, nodes: list[Node], graph: onnx.GraphProto) -> None:
-    """ORT's errors quote the name of the node that failed, so a check is named after its message."""
-    sources = list(g.sources)
-    counts = Counter[str]()
-    for proto, node in zip(graph.node, nodes, strict=True):
-        module, proto.doc_string = sources[node.place.call]
-        phase = "recompute" if node.place.recomputed else "backward" if node.place.backward else ""
-        name = g.messages.get(node.name) or "/".join(filter(None, (module, phase, node.name)))
-        counts[name] += 1
-        proto.name = name if counts[name] == 1 else f"{name} ({counts[name]})"
 
 
 def write_model(outline: onnx.ModelProto, tensors: Mapping[str, torch.Tensor], path: Path) -> None:

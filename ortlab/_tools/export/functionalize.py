@@ -116,13 +116,17 @@ class _FunctionalReader(Reader):
         old = self.values[operands[0]]
         slots = self.inline(node, template, operands)
         holders = [each for storage in old.storages for each in self.holders.get(storage, ())]
-        is_unseen = not self.tracks_gradients or any(op.name == "detach" for op in self.views_to_owner(old))
+        views = []  # between the tensor and the one that owns its memory, innermost first
+        while old in self.views:
+            views.append(self.views[old])
+            old = views[-1].operands[0]
+        is_unseen = not self.tracks_gradients or any(op.name == "detach" for op in views)
         if is_unseen and any(each.requires_grad for each in leaves(list(map(example_of, holders)), torch.Tensor)):
             reason = "it changes a tensor that needs gradients in place, out of autograd's sight"
             raise self.refusal(name_of(node), origin_of(node), reason)
         new = slots[template.first]
-        for view in self.views_to_owner(old):
-            old, new = view.operands[0], self.put_back(node, view, new)
+        for view in views:
+            new = self.put_back(node, view, new)
         if new in self.views:  # from here on it is the tensor itself
             new = self.add(node, aten.clone.default, (new, None), new)
         renewed = {old: new}
@@ -139,14 +143,6 @@ class _FunctionalReader(Reader):
         self.holders.setdefault(new.storages[0], []).extend(holders)
         slots[template.first] = self.values[operands[0]]
         return template.result_in(slots)
-
-    def views_to_owner(self, value: Value) -> list[Op]:
-        """The views between a value and the tensor that owns its memory, innermost first."""
-        views = []
-        while value in self.views:
-            views.append(self.views[value])
-            value = views[-1].operands[0]
-        return views
 
     def put_back(self, node: fx.Node, view: Op, part: Value) -> Value:
         """What the view's base holds once the view holds `part`."""
@@ -227,7 +223,6 @@ def _steps(call: WholeCall, trace: Trace, results: list[Value]) -> list[Site | O
         op.result.order = None  # strides mean nothing in a file
         if op.result.meta and op.result.dtype == torch.int32:  # rules have only one type of integer
             op.result.meta = replace(op.result.meta, dtype=torch.int64)
-    for op in ops:
         op.kind = Kind.ORT if _needs_rule(op) else Kind.GLUE
         if op.kind is Kind.ORT:
             _require_rule(call, op)

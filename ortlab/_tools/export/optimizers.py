@@ -39,9 +39,9 @@ class Updates:
         self._has_momentum = any(each.get("momentum") or "base_momentum" in each for each in optimizer.param_groups)
         self._states = {key: optimizer.state.get(weight, {}) for key, weight in weights.items()}
         # The steps that each weight has taken. SGD keeps no count, and only tells its first step from the later ones.
-        self._counts = {
-            key: int(state.get("step", state.get("momentum_buffer") is not None)) for key, state in self._states.items()
-        }
+        counts = [int(each.get("step", each.get("momentum_buffer") is not None)) for each in self._states.values()]
+        self._count = max(counts)
+        self._lags = {key: self._count - count for key, count in zip(weights, counts, strict=True)}
 
     def moments(self, key: str) -> list[str]:
         """What the optimizer keeps for a weight, by PyTorch's names."""
@@ -55,13 +55,11 @@ class Updates:
         tensors = {}
         for key, weight in self.weights.items():
             for moment in self.moments(key):
-                present = self._states[key].get(moment)
-                tensors[moment_key(key, moment)] = _zeros_like(weight) if present is None else present.to(COMPUTE)
+                if (present := self._states[key].get(moment)) is None:  # NumPy's zeros take no memory until written
+                    present = torch.from_numpy(np.zeros(weight.shape, np.float32))
+                tensors[moment_key(key, moment)] = present.to(COMPUTE)
         tensors |= {key: torch.tensor(values, dtype=COMPUTE) for key, values in self.settings().items()}
-        return tensors | {
-            COUNT: torch.tensor([max(self._counts.values())]),
-            MAX_NORM: torch.tensor([math.inf], dtype=COMPUTE),
-        }
+        return tensors | {COUNT: torch.tensor([self._count]), MAX_NORM: torch.tensor([math.inf], dtype=COMPUTE)}
 
     def settings(self) -> dict[str, list[Any]]:
         """All that PyTorch's schedulers drive. Each is an input of the file, with one entry for each group."""
@@ -77,31 +75,37 @@ class Updates:
         self, g: FileBuilder, state: Mapping[str, Term], gradients: Mapping[str, Term], norm: Term
     ) -> dict[str, Term]:
         """The next value of each key that changes. The weights are updated in the order of `gradients`."""
-        clipping = _clipping(norm, state[MAX_NORM].reshape())
+        # The factor of `clip_grad_norm_`. Without a limit it is 1, whatever the gradients hold.
+        limit = state[MAX_NORM].reshape()
+        factor = limit / (norm + 1e-6)
+        clipping = g.op("Where", limit.equals(math.inf) | (factor > 1), g.lift(1, COMPUTE), factor)
         changed = {COUNT: state[COUNT] + 1}
-        latest = max(self._counts.values())
 
         @functools.cache
         def formula(at: int, lag: int) -> _Update:
-            """For the weights of group `at` that have taken `lag` steps fewer than the file's count."""
+            """For the weights of group `at` that have taken `lag` steps fewer than the file's count.
+
+            Its scalars are combined once, since each factor is a pass over a weight. That is why `write` gets `scale`.
+            """
+            group = self.optimizer.param_groups[at]
             fed = {key: state[key].narrow(0, at, 1).reshape(*state[key].shape[1:]) for key in self.settings()}
             count = (changed[COUNT] - lag).reshape().cast(COMPUTE)
             write = _sgd if isinstance(self.optimizer, SGD) else _adam
-            return _for_group(write, self.optimizer.param_groups[at], clipping, fed, count)
+            scale = -clipping if group["maximize"] else clipping
+            decay = float(group["weight_decay"])
+            if not decay or group.get("decoupled_weight_decay"):
+                return write(group, scale, fed, count)
+            update = write(group, g.lift(1, COMPUTE), fed, count)  # decay is added to a gradient that is scaled already
+            return lambda weight, gradient, *moments: update(weight, gradient * scale + weight * decay, *moments)
 
         for key in gradients:
             g.write_as(NodeSource("optimizer"))
-            update = formula(self.groups[key], latest - self._counts[key])
+            update = formula(self.groups[key], self._lags[key])
             names = [moment_key(key, each) for each in self.moments(key)]
             g.write_as(NodeSource(f"optimizer.{key}"))
             results = update(state[key], gradients[key], *(state[name] for name in names))
             changed.update(zip([key, *names], results, strict=True))
         return changed
-
-
-def _zeros_like(weight: torch.Tensor) -> torch.Tensor:
-    """NumPy's zeros take no memory while they are only read."""
-    return torch.from_numpy(np.zeros(weight.shape, np.float32))
 
 
 def total_norm(gradients: list[Term]) -> Term:
@@ -113,25 +117,6 @@ def total_norm(gradients: list[Term]) -> Term:
         return g.op("ReduceSumSquare", rows, g.sizes([1]), keepdims=0, shape=rows.shape[:1])
 
     return g.op("Pow", g.concat(list(map(squares, gradients)), 0).sum([0]).reshape(), g.lift(0.5, COMPUTE))
-
-
-def _clipping(norm: Term, limit: Term) -> Term:
-    """The factor of `clip_grad_norm_`. Without a limit it is 1, whatever the gradients hold."""
-    factor = limit / (norm + 1e-6)
-    return norm.g.op("Where", limit.equals(math.inf) | (factor > 1), norm.g.lift(1, COMPUTE), factor)
-
-
-def _for_group(write: Callable[..., _Update], group: _Group, clipping: Term, *operands: Any) -> _Update:
-    """The update of one group's weights, by `_sgd` or `_adam`, after clipping and weight decay.
-
-    Its scalars are combined once, since each factor is a pass over a weight. That is why `write` gets `scale`.
-    """
-    scale = -clipping if group["maximize"] else clipping
-    decay = float(group["weight_decay"])
-    if not decay or group.get("decoupled_weight_decay"):
-        return write(group, scale, *operands)
-    update = write(group, scale.g.lift(1, COMPUTE), *operands)  # decay is added to a gradient that is scaled already
-    return lambda weight, gradient, *moments: update(weight, gradient * scale + weight * decay, *moments)
 
 
 def _sgd(group: _Group, scale: Term, fed: Mapping[str, Term], count: Term) -> _Update:

@@ -46,52 +46,41 @@ class Draw:
         return cls(number, "normal") if target in _NORMAL else None
 
     def in_onnx(self, seed: Term, shape: Shape) -> Term:
-        g = seed.g
-        columns = numel(shape[-1:])
-        rows = numel(shape[:-1])
-
-        def bits(stream: int) -> Term:
-            keys = _keys(g.arange(columns + rows), seed, stream, lambda x: g.op("Mod", x, g.lift(_PRIME, x.dtype)))
-            keys = keys.cast(torch.int32) * 2 + 1
-            return (keys.narrow(0, columns, rows).reshape(rows, 1) * keys.narrow(0, 0, columns)).reshape(*shape)
-
-        return self._shaped(bits, lambda x: x.cast(torch.float32), Term.apply)
+        return self._numbers(seed, shape, seed.g.arange, Term.cast, Term.apply)
 
     def in_pytorch(self, seed: int, shape: tuple[int, ...]) -> torch.Tensor:
         """The same numbers, for PyTorch's side of a comparison."""
-        columns, rows = math.prod(shape[-1:]), math.prod(shape[:-1])
+        made = self._numbers(seed, shape or (1,), torch.arange, torch.Tensor.to, lambda x, op: getattr(x, op.lower())())
+        return made.reshape(shape)
 
-        def bits(stream: int) -> torch.Tensor:
-            keys = _keys(torch.arange(columns + rows), seed, stream, lambda x: x % _PRIME).int() * 2 + 1
-            return torch.outer(keys[columns:], keys[:columns]).reshape(shape)
+    def _numbers(self, seed: Any, shape: Shape, arange: Any, cast: Any, apply: Any) -> Any:
+        """Written once, for terms and for tensors."""
+        columns = numel(shape[-1:])
+        rows = numel(shape[:-1])
 
-        return self._shaped(bits, torch.Tensor.float, lambda x, op: getattr(x, op.lower())())
-
-    def _shaped(self, bits: Any, as_float: Any, apply: Any) -> Any:
-        """Turns random bits into the draw's distribution. It is written once, for terms and for tensors.
-
-        `bits(stream)` gives numbers that are spread evenly over int32. Each draw has two streams of its own.
-        """
-        if self.kind == "bernoulli":
-            return bits(2 * self.number) < min(round(self.chance * 2**32) - 2**31, 2**31 - 1)
+        def bits(stream: int) -> Any:
+            """Numbers that are spread evenly over int32. Each draw has two streams of its own."""
+            keys = cast(_keys(arange(columns + rows), seed, 2 * self.number + stream), torch.int32) * 2 + 1
+            return (keys.narrow(0, columns, rows).reshape(rows, 1) * keys.narrow(0, 0, columns)).reshape(*shape)
 
         def uniform(stream: int) -> Any:  # rounding may reach neither 0 nor 1
-            return as_float(bits(stream)) * (2**-32 * (1 - 2**-22)) + 0.5
+            return cast(bits(stream), torch.float32) * (2**-32 * (1 - 2**-22)) + 0.5
 
+        if self.kind == "bernoulli":
+            return bits(0) < min(round(self.chance * 2**32) - 2**31, 2**31 - 1)
         if self.kind == "uniform":
-            return uniform(2 * self.number)
+            return uniform(0)
         # The Box-Muller transform makes a normal number of two uniform ones.
-        radius = apply(apply(uniform(2 * self.number), "Log") * -2, "Sqrt")
-        return radius * apply(uniform(2 * self.number + 1) * math.tau, "Cos")
+        return apply(apply(uniform(0), "Log") * -2, "Sqrt") * apply(uniform(1) * math.tau, "Cos")
 
 
-def _keys(positions: Any, seed: Any, stream: int, reduced: Any) -> Any:
-    """A hash of each position, by repeated squaring. `reduced` takes the remainder by the prime."""
-    key = reduced(reduced(seed) * _SPREAD + 1)
-    key = reduced(key * key + (stream + 1) * _SPREAD)
-    keys = reduced(positions * _SPREAD + key)
+def _keys(positions: Any, seed: Any, stream: int) -> Any:
+    """A hash of each position, by repeated squaring."""
+    key = (seed % _PRIME * _SPREAD + 1) % _PRIME
+    key = (key * key + (stream + 1) * _SPREAD) % _PRIME
+    keys = (positions * _SPREAD + key) % _PRIME
     for _ in range(_ROUNDS):
-        keys = reduced(keys * keys + key)
+        keys = (keys * keys + key) % _PRIME
     return keys
 
 

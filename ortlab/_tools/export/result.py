@@ -4,7 +4,6 @@ import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import onnx
 from onnx import helper
@@ -62,9 +61,9 @@ class Exported(Displayable):
         rows = []
         for side, cells in ("In", inputs), ("Out", outputs):
             rows += [("" if at else side, code(name), *rest) for at, (name, *rest) in enumerate(cells)]
-        elements: list[Any] = [table(("", "Name", "Type", "Shape"), rows), *self.notes]
+        ports = table(("", "Name", "Type", "Shape"), rows)
         files = " and ".join(f"{path.name} ({format_bytes(size)})" for path, size in self.files.items())
-        return Document(_KINDS[self.kind], f"{len(graph.node):,} nodes in {files}", elements)
+        return Document(_KINDS[self.kind], f"{len(graph.node):,} nodes in {files}", [ports, *self.notes])
 
     def _state_rows(self) -> list[Cells]:
         state = [each for each in self.outline.graph.input if each.name not in self.batch]
@@ -95,9 +94,7 @@ def warnings_about(draft: Draft, axes: list[list[Axis]], cause: str) -> Iterator
         name, axis = group[0]
         if isinstance(size := sizes.shapes[name][axis], int) and can_change(job, group):
             source = next(filter(None, (sizes.fixed_by(*each) for each in group)), "")
-            why = f" ({cause})" if cause else ""
-            if source:
-                why = f", since {source} needs its value"
+            why = f", since {source} needs its value" if source else cause and f" ({cause})"
             yield f"axis {axis} of {name} is fixed at {size}{why}; the file refuses other sizes"
     for condition in draft.conditions:
         if condition in draft.surprises or (condition.is_certain and condition.is_branch):
@@ -140,7 +137,10 @@ def notes_about(draft: Draft) -> Iterator[str]:
 def _about_schedule(updates: Updates) -> Iterator[str]:
     settings = updates.settings()
     groups = updates.optimizer.param_groups
-    if _has_scheduler(groups):
+    # Most schedulers leave a key in the groups. ReduceLROnPlateau leaves none, so it is looked for.
+    on_plateau = (each for each in gc.get_objects() if issubclass(type(each), ReduceLROnPlateau))
+    optimizers = (getattr(each, "optimizer", None) for each in on_plateau)
+    if any("initial_lr" in each for each in groups) or any(each and each.param_groups is groups for each in optimizers):
         driven = list(settings) if any("base_momentum" in each for each in groups) else [RATES]
         yield (
             f"A scheduler drives the optimizer, and is not in the file: you must feed {' and '.join(driven)} before "
@@ -149,11 +149,3 @@ def _about_schedule(updates: Updates) -> Iterator[str]:
     if idle := [str(at) for at in sorted(set(updates.groups.values())) if not settings[RATES][at]]:
         whose = f" for parameter group {', '.join(idle)}" if any(settings[RATES]) else ""
         yield f"The stored learning rate is 0{whose}, which trains nothing until you feed {RATES}."
-
-
-def _has_scheduler(groups: list[dict[str, Any]]) -> bool:
-    """Most schedulers leave a key in the groups. ReduceLROnPlateau leaves none, so it is looked for."""
-    on_plateau = (each for each in gc.get_objects() if issubclass(type(each), ReduceLROnPlateau))
-    optimizers = (getattr(each, "optimizer", None) for each in on_plateau)
-    has_key = any("initial_lr" in each for each in groups)
-    return has_key or any(each and each.param_groups is groups for each in optimizers)

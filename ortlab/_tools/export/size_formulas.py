@@ -37,15 +37,14 @@ def tabulate(formula: sympy.Basic, known: dict[sympy.Basic, Any]) -> Any:
 
 
 def floor_div(a: Term, b: Term) -> Term:
-    return a if b.g.graph.known.get(b.name) == (1,) else (a - a.g.op("Mod", a, b)) / b
+    return a if b.g.graph.known.get(b.name) == (1,) else (a - a % b) / b
 
 
 def _largest_divisor(size: Term, limit: Term) -> Term:
     g = size.g
     count = g.op("Max", g.op("Min", size, limit), g.lift(1, torch.int64)).reshape()
     candidates = g.op("Range", g.lift(1, torch.int64), count + 1, g.lift(1, torch.int64), shape=(g.measure(count),))
-    divides = g.op("Mod", size, candidates).equals(0)
-    return (candidates * divides.cast(torch.int64)).apply("ReduceMax", shape=(1,))
+    return (candidates * (size % candidates).equals(0).cast(torch.int64)).apply("ReduceMax", shape=(1,))
 
 
 def joined_by(op: str) -> Callable[..., Term]:

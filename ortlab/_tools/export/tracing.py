@@ -45,9 +45,7 @@ class NeedsFixedSizes(OrtlabError):
     """A refusal that might not hold if fewer axes could change."""
 
 
-def _whole_call(
-    model: nn.Module, arguments: tuple[Any, ...], batch: list[Tensor], equal_axes: Any, needs_output: bool
-) -> Any:
+def _whole_call(model: nn.Module, arguments: Any, batch: list[Tensor], equal_axes: Any, needs_output: bool) -> Any:
     """What Dynamo traces. Each of `equal_axes` names two tensors of the batch, and an axis in which they agree."""
     for first, other, axis in equal_axes:
         symbolic_sizes.assume(batch[first].size(axis) == batch[other].size(axis))
