@@ -1,1 +1,1 @@
-"""`ortlab.compare`: `measure` runs the contenders, `records` holds what was found, and `show` presents it."""
+"""`ortlab.compare`: `measure` runs the contenders, `findings` holds what was found, and `summary` presents it."""

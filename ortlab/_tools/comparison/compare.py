@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -71,7 +72,10 @@ def compare(
     train = whole_number("train", train, least=0)
     if train and not torch.is_grad_enabled():
         raise ValueError("train needs gradients, which are switched off")
-    contenders = line_up(plain, _settings(model, settings), _peers(peers))
+    peers = [peers] if isinstance(peers, str) else list(peers)
+    if unknown := [peer for peer in peers if peer not in PEERS]:
+        raise ValueError(f"unknown peer {unknown[0]!r}; choose from {', '.join(PEERS)}")
+    contenders = line_up(plain, _settings(model, settings), peers)
     __tracebackhide__ = True  # IPython then leaves this frame out
     try:
         with Progress("Comparing", "starting", visible=progress) as bar:
@@ -89,21 +93,17 @@ def _task(model: torch.nn.Module, args: Any, kwargs: Any, loss: Any, step: Any) 
     inputs = given_inputs(args, kwargs)
     if step is not None and (any(inputs) or loss is not None):
         raise ValueError("step makes its own call and loss: leave out args, kwargs and loss")
-    if step is None and not any(inputs) and is_wrapped(model):
-        inputs = last_inputs(model)
-    elif step is None and not any(inputs) and _needs_arguments(model):
-        raise TypeError("a plain model has no last call to repeat: give its inputs, as in compare(model, (x,))")
-    return Task(inputs, loss, step)
-
-
-def _needs_arguments(model: torch.nn.Module) -> bool:
+    if step is not None or any(inputs):
+        return Task(inputs, loss, step)
+    if is_wrapped(model):
+        return Task(last_inputs(model), loss)
     try:
-        inspect.signature(model.forward).bind()
+        with suppress(ValueError):  # a scripted forward has no signature
+            inspect.signature(model.forward).bind()
     except TypeError:
-        return True
-    except ValueError:  # a scripted forward has no signature
-        pass
-    return False
+        cure = "give its inputs, as in compare(model, (x,))"
+        raise TypeError(f"a plain model has no last call to repeat: {cure}") from None
+    return Task(inputs, loss)
 
 
 def _settings(model: torch.nn.Module, settings: Any) -> list[dict[str, Any]]:
@@ -124,13 +124,6 @@ def _settings(model: torch.nn.Module, settings: Any) -> list[dict[str, Any]]:
         check_recompute(model, check_options(**options).recompute)
         found.append(options)
     return found
-
-
-def _peers(peers: Iterable[str]) -> list[str]:
-    chosen = [peers] if isinstance(peers, str) else list(peers)
-    if unknown := [peer for peer in chosen if peer not in PEERS]:
-        raise ValueError(f"unknown peer {unknown[0]!r}; choose from {', '.join(PEERS)}")
-    return chosen
 
 
 def _sweep(sweep: Any, task: Task) -> list[tuple[str, int]]:

@@ -25,13 +25,15 @@ from ortlab._tools.doctor.packages import runtime_versions
 from ortlab._tools.inspection import describe, plans
 from ortlab._tools.progress import Progress
 
-from .findings import Agreement, Entry, Findings, Setup, SweepPoint, plan_repeats, plan_rounds, typical
+from .findings import FEWEST_ROUNDS, Agreement, Entry, Findings, Setup, SweepPoint, plan_repeats, typical
 from .measure.agreement import differences, float64_run, not_finite, numbers_of
 from .measure.bench import Bench, resize
 from .measure.contenders import Contender
 from .measure.memory import gauge_for, measure_memory
 from .measure.profiles import by_module, profile
 
+_ROUNDS_SECONDS = 12.0
+_MOST_ROUNDS = 15
 _SWEEP_ROUNDS = 3
 _MOST_PROFILES = 4
 _LEARNING_RATE = 3e-4
@@ -64,8 +66,8 @@ class Experiment:
             ("sweep", self._sweep, self.sweep),
         ]
         stages = {name: stage for name, stage, is_wanted in possible if is_wanted}
-        with self.bench.snapshot, warnings.catch_warnings():
-            warnings.simplefilter("ignore", OrtlabWarning)  # the result gives each contender's share in ORT
+        # The result gives each contender's share in ORT, so no warning has to.
+        with self.bench.snapshot, warnings.catch_warnings(action="ignore", category=OrtlabWarning):
             self._findings = Findings(self._scout(), _environment(), [each.entry for each in self.contenders])
             for name in self.progress.through(stages):
                 stages[name]()
@@ -126,7 +128,8 @@ class Experiment:
         engine.set_recompute(parse_spec(entry.options.get("recompute", "off")))
 
     def _time(self) -> None:
-        rounds = self.rounds or plan_rounds(self._step_seconds, len(self._running()))
+        affordable = int(_ROUNDS_SECONDS / (self._step_seconds * len(self._running())))
+        rounds = self.rounds or max(FEWEST_ROUNDS, min(_MOST_ROUNDS, affordable))
         for index in self.progress.through(range(rounds), lambda index: f"round {index + 1} of {rounds}"):
             self._round(self.bench, index, [(each, each.entry) for each in self._running()])
         for contender in filter(_prefers_pytorch, self._running()):

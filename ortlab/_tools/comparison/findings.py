@@ -3,18 +3,16 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby
 from statistics import median
 from typing import Literal
 
 from ortlab._step.plans import CurvePoint
 
 Kind = Literal["pytorch", "ortlab", "checkpoint", "compile"]
-_FEWEST_ROUNDS = 6  # with fewer, not even all of them agreeing reaches 95%
+FEWEST_ROUNDS = 6  # with fewer, not even all of them agreeing reaches 95%
 _SMALLEST_EFFECT = 1.02
 _TURN_SECONDS = 0.04
-_ROUNDS_SECONDS = 12.0
-_MOST_ROUNDS = 15
 _MOST_REPEATS = 20
 
 
@@ -188,13 +186,15 @@ class Speedup:
         """Pairs the turns of each round, so that drift in the machine cancels."""
         plain, other = _turns(baseline), _turns(samples)
         ratios = sorted(plain[index] / other[index] for index in plain.keys() & other.keys())
-        outside = _beyond_interval(len(ratios))
+        # By the sign test, a ratio lies outside the interval while the chance of so few below the true median is 2.5%.
+        chances = accumulate(math.comb(len(ratios), below) / 2 ** len(ratios) for below in range(len(ratios)))
+        outside = max(0, sum(chance <= 0.025 for chance in chances) - 1)
         self.ratio = median(ratios)
         self.low = ratios[outside]
         self.high = ratios[-1 - outside]
         self.rounds = len(ratios)
         self.of_medians = typical(baseline) / typical(samples)  # the two times that are shown beside it
-        self.sure = self.rounds >= _FEWEST_ROUNDS
+        self.sure = self.rounds >= FEWEST_ROUNDS
         least, most = sorted((self.ratio, self.of_medians))
         if not self.sure:
             self.verdict = "too few rounds to tell"
@@ -221,19 +221,6 @@ def typical(samples: Sequence[Sample], part: str = "total") -> float:
 
 def _turns(samples: Sequence[Sample]) -> dict[int, float]:
     return {index: typical(list(turn)) for index, turn in groupby(samples, lambda sample: sample.round)}
-
-
-def _beyond_interval(count: int) -> int:
-    """How many values at each end lie outside the sign test's 95% interval for their median."""
-    outside = 0
-    # The chance that at most `outside + 1` values lie below the true median may be 2.5%.
-    while sum(math.comb(count, below) for below in range(outside + 2)) / 2**count <= 0.025:
-        outside += 1
-    return outside
-
-
-def plan_rounds(step_seconds: float, contenders: int) -> int:
-    return max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, int(_ROUNDS_SECONDS / (step_seconds * contenders))))
 
 
 def plan_repeats(step_seconds: float) -> int:

@@ -5,7 +5,7 @@ from collections import Counter
 from ortlab._step.units import first_few, format_bytes, format_seconds
 from ortlab._tools.views.document import Headline
 
-from .findings import Difference, Entry, Findings, Speedup, typical
+from .findings import Entry, Findings, Memory, Speedup, typical
 
 _WORTHWHILE_SAVING = 0.9  # of PyTorch's peak
 _LEAST_SAVING = 1_000_000  # bytes
@@ -19,14 +19,10 @@ def summarize(findings: Findings) -> list[Headline]:
     plain, *others = findings.finished
     if not (wrapped := [entry for entry in others if entry.kind == "ortlab"]):
         return [Headline(_SAME, "Unknown", "No ortlab contender finished.", "bad")]
-    first = wrapped[0]
-    answers = (
-        _sameness(findings, wrapped),
-        _speed(plain, first, findings.skipped),
-        _memory(plain, first),
-        _advice(plain, others, findings.variable),
-    )
-    return [answer for answer in answers if answer]
+    answers = [_sameness(findings, wrapped), _speed(plain, wrapped[0], findings.skipped)]
+    if plain.memory and wrapped[0].memory:
+        answers.append(_memory(wrapped[0].name, wrapped[0].memory, plain.memory))
+    return [*answers, _advice(plain, others, findings.variable)]
 
 
 def wrap_line(options: dict, name: str) -> str:
@@ -49,7 +45,10 @@ def _sameness(findings: Findings, wrapped: list[Entry]) -> Headline:
     if not found:
         return Headline(_SAME, "Unchecked", aside.strip() or "The step gave no loss, output or gradient to compare.")
     worst, entry = max(found, key=lambda pair: pair[0].relative / pair[0].tolerance)
-    size = _difference_in_words(worst, findings)
+    size = f"{worst.relative:.0e} of the tensor's scale, at {worst.where}"
+    if worst.pytorch is not None:
+        size = f"{worst.relative:.1e} of the tensor's scale from a float64 run, at {worst.where}"
+        size += f", and PyTorch's own {findings.half_precision} by {worst.pytorch:.1e}"
     if worst.relative > worst.tolerance:
         return Headline(_SAME, "No", f"{entry.name} is off by {size}.{aside}", "bad")
     if not_finite:
@@ -59,15 +58,6 @@ def _sameness(findings: Findings, wrapped: list[Entry]) -> Headline:
         return Headline(_SAME, headline, f"At worst it is off by {size}.{aside}", "good")
     detail = f"The largest error is {size}." if worst.relative else "The numbers are the same, bit for bit."
     return Headline(_SAME, "Yes, it matches PyTorch", detail + aside, "good")
-
-
-def _difference_in_words(difference: Difference, findings: Findings) -> str:
-    if difference.pytorch is None:
-        return f"{difference.relative:.0e} of the tensor's scale, at {difference.where}"
-    return (
-        f"{difference.relative:.1e} of the tensor's scale from a float64 run, at {difference.where}, "
-        f"and PyTorch's own {findings.half_precision} by {difference.pytorch:.1e}"
-    )
 
 
 def _speed(plain: Entry, entry: Entry, skipped: str) -> Headline:
@@ -103,28 +93,24 @@ def _cause(plain: Entry, entry: Entry, sign: int) -> str:
     return words
 
 
-def _memory(plain: Entry, entry: Entry) -> Headline | None:
-    if plain.memory is None or entry.memory is None:
-        return None
-    memory = entry.memory
-    peak = entry.memory.at_peak
+def _memory(contender: str, memory: Memory, plain: Memory) -> Headline:
+    peak = memory.at_peak
     parts = {"activations": peak.activations, "weights": memory.weights, "gradients": peak.gradients}
     parts["spare blocks in ORT's arena"] = memory.pool or 0
     split = ", ".join(f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
-    detail = f"{entry.name} peaks with {split}. PyTorch peaks at {format_bytes(plain.memory.peak)}."
-    return Headline(
-        "Where is the memory?", f"{format_bytes(memory.peak)}, mostly {max(parts, key=parts.__getitem__)}", detail
-    )
+    detail = f"{contender} peaks with {split}. PyTorch peaks at {format_bytes(plain.peak)}."
+    largest = max(parts, key=parts.__getitem__)
+    return Headline("Where is the memory?", f"{format_bytes(memory.peak)}, mostly {largest}", detail)
 
 
 def _advice(plain: Entry, others: list[Entry], variable: str) -> Headline:
     trusted = [entry for entry in others if entry.agreement and entry.agreement.verdict != "differs"]
     gains = {entry.name: Speedup(plain.samples, entry.samples) for entry in trusted}
-    advice = []
+    advice = {}
     if faster := [entry for entry in trusted if gains[entry.name].verdict == "faster"]:
         fastest = max(faster, key=lambda entry: gains[entry.name].ratio)
         best = next(entry for entry in faster if Speedup(entry.samples, fastest.samples).verdict != "faster")
-        advice.append((best, "speed", f"{_how(best, variable)} is {gains[best.name]}."))
+        advice[f"{best.name} for speed"] = f"{_how(best, variable)} is {gains[best.name]}."
     weighed = [(entry.memory, entry) for entry in trusted if entry.memory]
     if plain.memory and plain.memory.activations and weighed:
         least = min(memory.peak for memory, _ in weighed)
@@ -136,12 +122,9 @@ def _advice(plain: Entry, others: list[Entry], variable: str) -> Headline:
             gain = gains[best.name]
             cost = gain if gain.is_measurable else f"speed: {gain}"
             saving = f"peaks at {format_bytes(memory.peak)}, with {share:.0%} of PyTorch's memory per batch"
-            advice.append((best, "memory", f"{_how(best, variable)} {saving} ({cost})."))
-    question = "What should I switch on?"
-    if not advice:
-        return Headline(question, "Nothing", "No contender was shown to beat plain PyTorch on this step.")
-    headline = "; ".join(f"{entry.name} for {goal}" for entry, goal, _ in advice)
-    return Headline(question, headline, " ".join(sentence for _, _, sentence in advice))
+            advice[f"{best.name} for memory"] = f"{_how(best, variable)} {saving} ({cost})."
+    advice = advice or {"Nothing": "No contender was shown to beat plain PyTorch on this step."}
+    return Headline("What should I switch on?", "; ".join(advice), " ".join(advice.values()))
 
 
 def _how(entry: Entry, variable: str) -> str:

@@ -15,7 +15,7 @@ from ortlab._step.plans import CurvePoint
 from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, in_units, short
 
-from .findings import Entry, Findings, Memory, typical
+from .findings import Entry, Findings, Memory, SweepPoint, typical
 
 _SHADES: tuple[dict[str, Any], ...] = (
     {"alpha": 1.0},
@@ -29,16 +29,18 @@ _PEERS = {"pytorch": (PYTORCH, "s"), "checkpoint": ("#c4920e", "^"), "compile": 
 
 def draw_all(findings: Findings) -> dict[str, Figure]:
     """Every figure that the findings have data for."""
-    figures = {
-        "time": _draw_time(findings),
-        "memory": _draw_memory(findings),
-        "timeline": _draw_timeline(findings),
-        "recompute": _draw_recompute(findings),
-        "modules": _draw_modules(findings),
-        "sweep": _draw_sweep(findings),
-        "training": _draw_training(findings),
-    }
-    return {name: figure for name, figure in figures.items() if figure}
+    figures = {"time": _draw_time(findings)}
+    if memories := {entry.name: entry.memory for entry in findings.finished if entry.memory}:
+        figures |= {"memory": _draw_memory(findings, memories), "timeline": _draw_timeline(findings, memories)}
+    if memories or len(findings.curve) > 1:
+        figures["recompute"] = _draw_recompute(findings)
+    if profiled := [entry for entry in findings.finished if entry.modules]:
+        figures["modules"] = _draw_modules(findings, profiled[0])
+    if reached := [point for entry in findings.finished for point in entry.sweep if point.error is None]:
+        figures["sweep"] = _draw_sweep(findings, reached)
+    if findings.finished[0].losses:
+        figures["training"] = _draw_training(findings)
+    return figures
 
 
 def looks(entries: Sequence[Entry]) -> dict[str, tuple[str, str]]:
@@ -89,9 +91,7 @@ def _draw_time(findings: Findings) -> Figure:
     return figure
 
 
-def _draw_modules(findings: Findings) -> Figure | None:
-    if (entry := next((entry for entry in findings.finished if entry.modules), None)) is None:
-        return None
+def _draw_modules(findings: Findings, entry: Entry) -> Figure:
     rows = entry.modules[:_MOST_MODULES]
     size = 9.8, 1.0 + 0.42 * len(rows)
     with drawing("Where the time differs most, with the longest operators (profiled)", size, x="s") as (figure, axes):
@@ -113,9 +113,7 @@ def _draw_modules(findings: Findings) -> Figure | None:
     return figure
 
 
-def _draw_memory(findings: Findings) -> Figure | None:
-    if not (memories := {entry.name: entry.memory for entry in findings.finished if entry.memory}):
-        return None
+def _draw_memory(findings: Findings, memories: dict[str, Memory]) -> Figure:
     parts: dict[str, list[float]] = {
         "activations": [memory.at_peak.activations for memory in memories.values()],
         "gradients": [memory.at_peak.gradients for memory in memories.values()],
@@ -127,11 +125,9 @@ def _draw_memory(findings: Findings) -> Figure | None:
     return figure
 
 
-def _draw_timeline(findings: Findings) -> Figure | None:
-    if not (measured := [(entry.name, entry.memory) for entry in findings.finished if entry.memory]):
-        return None
+def _draw_timeline(findings: Findings, memories: dict[str, Memory]) -> Figure:
     with drawing("Activations and gradients through the step", (4.9, 3.2), x="s", y="B") as (figure, axes):
-        for name, memory in measured:
+        for name, memory in memories.items():
             color, marker = looks(findings.entries)[name]
             seconds = [moment.seconds for moment in memory.timeline]
             used = [moment.activations + moment.gradients for moment in memory.timeline]
@@ -142,15 +138,13 @@ def _draw_timeline(findings: Findings) -> Figure | None:
     return figure
 
 
-def _draw_recompute(findings: Findings) -> Figure | None:
-    measured = [(entry, entry.memory) for entry in findings.finished if entry.memory]
-    if not measured and len(findings.curve) < 2:
-        return None
+def _draw_recompute(findings: Findings) -> Figure:
+    style = looks(findings.entries)
     with drawing("Memory against time", (4.9, 3.2), x="s", y="B") as (figure, axes):
         plot_curve(axes, findings.curve, findings.curve_origin)
-        for entry, memory in measured:
-            color, marker = looks(findings.entries)[entry.name]
-            plot_point(axes, typical(entry.samples), memory, color, marker, short(entry.name))
+        for entry in findings.finished:
+            if memory := entry.memory:
+                plot_point(axes, typical(entry.samples), memory, *style[entry.name], short(entry.name))
         frame_trade_off(axes)
     return figure
 
@@ -161,9 +155,8 @@ def plot_curve(axes: Axes, curve: Sequence[CurvePoint], origin: float) -> None:
 
 
 def plot_point(axes: Axes, seconds: float, memory: Memory, color: str, marker: str, label: str | None) -> None:
-    axes.plot(
-        [seconds] * 2, [memory.kept, memory.most_activations], "_-", color=color, linewidth=1, alpha=0.7, markevery=[1]
-    )
+    whisker = [seconds] * 2, [memory.kept, memory.most_activations]
+    axes.plot(*whisker, "_-", color=color, linewidth=1, alpha=0.7, markevery=[1])
     axes.plot(seconds, memory.kept, marker, color=color, markersize=7, zorder=3, clip_on=False, label=label)
 
 
@@ -176,10 +169,8 @@ def frame_trade_off(axes: Axes) -> None:
     axes.set(xlabel="time of a step; a whisker reaches the peak of activations", ylabel="kept after forward")
 
 
-def _draw_sweep(findings: Findings) -> Figure | None:
-    reached = [point for entry in findings.finished for point in entry.sweep if point.error is None]
-    if not (swept := sorted({point.axis for point in reached})):
-        return None
+def _draw_sweep(findings: Findings, reached: list[SweepPoint]) -> Figure:
+    swept = sorted({point.axis for point in reached})
     columns = 2 if any(point.activations is not None for point in reached) else 1
     size = 4.9 * columns, 0.7 + 2.4 * len(swept)
     with drawing(f"Sweep over {' and '.join(swept)}", size, grid=(len(swept), columns)) as (figure, _):
@@ -204,10 +195,8 @@ def _draw_sweep(findings: Findings) -> Figure | None:
     return figure
 
 
-def _draw_training(findings: Findings) -> Figure | None:
+def _draw_training(findings: Findings) -> Figure:
     plain, *others = findings.finished
-    if not plain.losses:
-        return None
     with drawing("Training from the same weights and seed", (9.8, 3.1), grid=(1, 2)) as (figure, _):
         loss_axes, gap_axes = figure.axes
         steps = np.arange(1, len(plain.losses) + 1)

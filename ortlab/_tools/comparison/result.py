@@ -70,7 +70,24 @@ class Comparison(Displayable):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Comparison":
         """Read what `save` wrote. This needs no model and does not import torch."""
-        return cls(_read(Path(path)))
+        path = Path(path)
+        try:
+            content = json.loads(path.expanduser().read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not JSON: {error}") from None
+        if not isinstance(content, dict) or content.get("format") != _FORMAT:
+            raise ValueError(f"{path} is not a saved ortlab comparison")
+        if (version := content.get("version")) != _VERSION:
+            raise ValueError(f"{path} has format version {version!r}, and this ortlab reads version {_VERSION}")
+        try:
+            (findings,) = _ADAPTER.validate_python((content,))
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{path} is damaged at {'.'.join(map(str, first['loc'][1:]))}: {first['msg']}") from None
+        timed = findings.finished
+        if not timed or timed[0].kind != "pytorch" or not all(entry.samples for entry in timed):
+            raise ValueError(f"{path} is damaged: timed samples are missing")
+        return cls(findings)
 
     def _document(self) -> Document:
         return document_of(self._findings, lambda: side_by_side(self.figures))
@@ -108,23 +125,3 @@ def _measured(plain: Entry, entry: Entry) -> dict[str, Any]:
         "sweep": [asdict(point) for point in entry.sweep],
         "losses": list(entry.losses),
     }
-
-
-def _read(path: Path) -> Findings:
-    try:
-        content = json.loads(path.expanduser().read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(content, dict) or content.get("format") != _FORMAT:
-        raise ValueError(f"{path} is not a saved ortlab comparison")
-    if (version := content.get("version")) != _VERSION:
-        raise ValueError(f"{path} has format version {version!r}, and this ortlab reads version {_VERSION}")
-    try:
-        (findings,) = _ADAPTER.validate_python((content,))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{path} is damaged at {'.'.join(map(str, first['loc'][1:]))}: {first['msg']}") from None
-    timed = findings.finished
-    if not timed or timed[0].kind != "pytorch" or not all(entry.samples for entry in timed):
-        raise ValueError(f"{path} is damaged: timed samples are missing")
-    return findings

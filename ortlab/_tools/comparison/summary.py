@@ -40,7 +40,10 @@ def document_of(findings: Findings, draw: Callable[[], str]) -> Document:
     elements += [paragraph(problem, is_problem=True) for problem in _problems(findings)]
     elements += [draw, _sweep(findings), _training(findings), _spread(plain, others)]
     elements += [_time_by_module(plain, entry) for entry in others if entry.modules]
-    return Document(findings.setup.model, _subtitle(findings), [*elements, _method(findings)], has_frame=False)
+    setup = findings.setup
+    threads = findings.environment.get("threads", "?")
+    about = setup.inputs, setup.mode, f"loss: {setup.loss}", "1 thread" if threads == "1" else f"{threads} threads"
+    return Document(setup.model, " · ".join(filter(None, about)), [*elements, _method(findings)], has_frame=False)
 
 
 def _contenders(findings: Findings) -> Element:
@@ -79,13 +82,6 @@ def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
         "provider": entry.provider if entry.provider and entry.provider != entry.options.get("provider") else _BLANK,
         "numbers": numbers,
     }
-
-
-def _subtitle(findings: Findings) -> str:
-    setup = findings.setup
-    threads = findings.environment.get("threads", "?")
-    parts = setup.inputs, setup.mode, f"loss: {setup.loss}", "1 thread" if threads == "1" else f"{threads} threads"
-    return " · ".join(filter(None, parts))
 
 
 def _problems(findings: Findings) -> list[str]:
@@ -145,9 +141,8 @@ def _spread(plain: Entry, others: list[Entry]) -> Element:
         interval = f"{gain.low:.2f} to {gain.high:.2f}" if gain.sure else _BLANK
         differences = entry.agreement.differences if entry.agreement else {}
         errors = "\n".join(f"{group}: {_error(each)}" for group, each in differences.items())
-        rows.append(
-            [entry.name, f"{gain.ratio:.2f}", interval, f"{len(entry.samples)} in {gain.rounds} rounds", errors]
-        )
+        samples = f"{len(entry.samples)} in {gain.rounds} rounds"
+        rows.append([entry.name, f"{gain.ratio:.2f}", interval, samples, errors])
     header = "contender", "speed-up", "95% interval", "samples", "largest error (of the tensor's scale; absolute)"
     return folded("Spread of the timings, and the largest errors", table(header, rows, right={1, 2, 3}, is_wide=True))
 

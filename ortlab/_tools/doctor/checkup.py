@@ -49,18 +49,17 @@ def doctor() -> Checkup:
     `.facts` and `.problems` (each with `.cause` and `.command`).
     """
     found, failure = self_check()
-    torch_loads, runtime_loads = "threads" in found, "has_training" in found
+    torch_loads = "threads" in found
+    runtime_loads = "has_training" in found
     problems = packages.requirement_problems()
     if problem := packages.runtime_problem(failure if torch_loads and not runtime_loads else None):
         problems.insert(0, problem)
 
     facts = versions()
-    if runtime_loads:
-        facts["gradients"] = (
-            "from ORT's gradient builder (the training engine)"
-            if found["has_training"]
-            else "by PyTorch's formulas, run by ORT (this runtime has no gradient builder)"
-        )
+    if found.get("has_training"):
+        facts["gradients"] = "from ORT's gradient builder (the training engine)"
+    elif runtime_loads:
+        facts["gradients"] = "by PyTorch's formulas, run by ORT (this runtime has no gradient builder)"
     if torch_loads:
         threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else found["threads"]
         facts["threads"] = f"{threads} of {found['cores']} cores; ORT follows torch.get_num_threads()"
@@ -70,10 +69,9 @@ def doctor() -> Checkup:
 
     if failure:
         facts["self-check"] = f"failed: {failure}"
+        problems = problems or [Problem("The self-check failed, though the right packages are installed.")]
     else:
         facts["self-check"] = f"passed: a training step ran in ORT, within {found['error']:.0e} of PyTorch"
-    if failure and not problems:
-        problems.append(Problem("The self-check failed, though the right packages are installed."))
     return Checkup(facts, tuple(problems))
 
 

@@ -53,17 +53,16 @@ def version_of(name: str) -> str | None:
 def builds(path: Sequence[str] | None = None) -> dict[str, metadata.Distribution]:
     """Each package that claims the `onnxruntime` folder which an import would find, by its name."""
     for folder in path or sys.path:
-        named = {str(canonicalize_name(found.name or "")): found for found in metadata.distributions(path=[folder])}
-        if owners := {name: named[name] for name in sorted(named) if _is_build(name, named[name])}:
-            return owners
+        owners = {}
+        for found in metadata.distributions(path=[folder]):
+            name = str(canonicalize_name(found.name or ""))
+            # Not `.files`, which leaves out what has been deleted. onnxruntime-genai has a folder of its own.
+            record = (found.read_text("RECORD") or "") if name.startswith("onnxruntime") else ""
+            if name == "onnxruntime" or "\nonnxruntime/capi/" in record:
+                owners[name] = found
+        if owners:
+            return dict(sorted(owners.items()))
     return {}
-
-
-def _is_build(name: str, distribution: metadata.Distribution) -> bool:
-    # Not `.files`, which leaves out what has been deleted. onnxruntime-genai and the like have folders of their own.
-    return name == "onnxruntime" or (
-        name.startswith("onnxruntime") and "\nonnxruntime/capi/" in (distribution.read_text("RECORD") or "")
-    )
 
 
 def runtime_versions() -> dict[str, str]:

@@ -35,17 +35,17 @@ class Float64Run(NamedTuple):
 def numbers_of(bench: Bench, engaged: Engaged) -> Numbers:
     gradients: dict[str, torch.Tensor] = {}
 
-    def take_gradients() -> None:  # at once, since the user's step may go on to clip or clear them
-        gradients.update(_gradients(dict(bench.model.named_parameters())))
+    def take_gradients(tensors: Tensors) -> None:
+        leaves = {name: each for name, each in tensors.items() if each.is_leaf}
+        gradients.update(_copies({f"{name}.grad": each.grad for name, each in leaves.items() if each.grad is not None}))
 
-    run = bench.step(engaged, after_backward=take_gradients)
+    # Those of the weights are taken at once, since the user's step may go on to clip or clear them.
+    run = bench.step(engaged, after_backward=lambda: take_gradients(dict(bench.model.named_parameters())))
+    take_gradients(named_inputs(run.inputs))
     loss = {} if run.loss is None else {"loss": run.loss}
     outputs = {name: each for name, each in named_tensors(run.output, "output").items() if each is not run.loss}
-    return {
-        "outputs": _copies(loss | outputs),
-        "gradients": gradients | _gradients(named_inputs(run.inputs)),
-        "buffers": _copies(dict(bench.model.named_buffers())),
-    }
+    buffers = dict(bench.model.named_buffers())
+    return {"outputs": _copies(loss | outputs), "gradients": gradients, "buffers": _copies(buffers)}
 
 
 def float64_run(bench: Bench) -> Float64Run | None:
@@ -142,11 +142,6 @@ def _magnitude(tensor: torch.Tensor) -> float:
     if tensor.numel() == 0 or tensor.dtype == torch.bool:
         return 0.0
     return float(tensor.abs().nan_to_num_(0, 0).max())
-
-
-def _gradients(tensors: Tensors) -> dict[str, torch.Tensor]:
-    leaves = {name: each for name, each in tensors.items() if each.is_leaf}
-    return _copies({f"{name}.grad": each.grad for name, each in leaves.items() if each.grad is not None})
 
 
 def _copies(tensors: Tensors) -> dict[str, torch.Tensor]:

@@ -84,11 +84,9 @@ def _highest(bench: Bench, engaged: Engaged, gauge: Gauge) -> Memory:
 
 
 def gauge_for(model: torch.nn.Module) -> Gauge:
-    for parameter in model.parameters():
-        if parameter.is_cuda:
-            read = partial(torch.cuda.memory_allocated, parameter.device)
-            peak = partial(_gpu_peak, parameter.device)
-            return Gauge(read, f"bytes allocated on {parameter.device}, with every peak", read_peak=peak)
+    if gpu := next((each.device for each in model.parameters() if each.is_cuda), None):
+        read = partial(torch.cuda.memory_allocated, gpu)
+        return Gauge(read, f"bytes allocated on {gpu}, with every peak", read_peak=partial(_gpu_peak, gpu))
     process = psutil.Process()
     return _malloc_gauge() or Gauge(lambda: process.memory_info().rss, _RESIDENT)
 
@@ -189,10 +187,8 @@ class _Sampler:
         shown = {0, forward_end, len(used) - 1, int(activations.argmax())}
         for bucket in np.array_split(np.arange(len(used)), min(len(used), _TIMELINE_BUCKETS)):
             shown |= {bucket[used[bucket].argmin()], bucket[used[bucket].argmax()]}
-        timeline = tuple(
-            Moment(round(float(seconds[i]), 6), int(activations[i]), int(gradients[i])) for i in sorted(shown)
-        )
-        return Memory(weights, int(used[forward_end]), timeline, round(float(seconds[forward_end]), 6))
+        at = {i: Moment(round(float(seconds[i]), 6), int(activations[i]), int(gradients[i])) for i in sorted(shown)}
+        return Memory(weights, int(used[forward_end]), tuple(at.values()), at[forward_end].seconds)
 
 
 def gradient_bytes(used: np.ndarray, arrivals: Sequence[tuple[int, int]], forward_end: int) -> np.ndarray:

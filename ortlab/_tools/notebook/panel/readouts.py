@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from matplotlib.axes import Axes
-
 from ortlab._capture.transitions import Transition
 from ortlab._engine import providers
 from ortlab._step.plans import CurvePoint, Plan, Spec
@@ -105,8 +103,11 @@ def point_words(number: int, point: Point) -> str:
 def tables_of(trail: Sequence[Point], transitions: Sequence[Transition]) -> dict[str, Any]:
     points = [("", "setting", "step", "kept after forward", "peak of activations"), *_trail_rows(trail)]
     log = [(each.reason, ", ".join(each.needed), format_seconds(each.seconds)) for each in transitions]
+    # The legend, as a sign, its colour and its meaning. The page sets it, since it wraps better than matplotlib.
+    kinds = {point.kind: point.mode for point in trail[-_MOST_POINTS:]}
+    key = [(_SIGNS[_MARKERS[mode.training, mode.gradients]], _color_of(mode), kind) for kind, mode in kinds.items()]
     return {
-        "key": _key_of(trail),
+        "key": [*key, ("⊤", INK, "peak of activations"), ("--", INK, "recompute, estimated")] if key else [],
         "points": {"title": f"Measured points ({len(trail)})", "rows": points},
         "log": {"title": f"Transitions ({len(log)})", "rows": [("what changed", "what was built", "cost"), *log]},
     }
@@ -133,8 +134,14 @@ def trail_png(trail: Sequence[Point], mode: Mode, curve: Sequence[CurvePoint], p
         axes.plot(*path, color=INK, linewidth=0.8, alpha=0.45)
         for number, point in shown:
             marker = _MARKERS[point.mode.training, point.mode.gradients]
-            plot_point(axes, point.seconds, point.memory, _color_of(point.mode), marker, None)
-            _number(axes, point, number, marker, is_current=number == len(trail) and predicted is None)
+            color = _color_of(point.mode)
+            plot_point(axes, point.seconds, point.memory, color, marker, None)
+            place = point.seconds, point.memory.kept
+            layer: dict[str, Any] = {"clip_on": False, "zorder": 4 + number}  # so that the latest can always be read
+            if number == len(trail) and predicted is None:
+                axes.plot(*place, "o", markersize=21, color=color, alpha=0.3, mew=0, **layer)
+            axes.plot(*place, marker, markersize=14, color=color, mec="white", mew=0.5, **layer)
+            axes.text(*place, str(number), c="w", size=8.5, weight="bold", ha="center", va="center_baseline", **layer)
         if predicted is not None:
             axes.axhline(predicted, color=_color_of(mode), linestyle=":", linewidth=1.2)
         frame_trade_off(axes)
@@ -142,23 +149,6 @@ def trail_png(trail: Sequence[Point], mode: Mode, curve: Sequence[CurvePoint], p
         axes.set_ylim(bottom=-0.08 * axes.get_ylim()[1])
         axes.locator_params(axis="x", nbins=3)
     return png(figure)
-
-
-def _key_of(trail: Sequence[Point]) -> list[tuple[str, str, str]]:
-    """The legend, as a sign, its colour and its meaning. The page sets it, since it wraps better than matplotlib."""
-    kinds = {point.kind: point.mode for point in trail[-_MOST_POINTS:]}
-    key = [(_SIGNS[_MARKERS[mode.training, mode.gradients]], _color_of(mode), kind) for kind, mode in kinds.items()]
-    return [*key, ("⊤", INK, "peak of activations"), ("--", INK, "recompute, estimated")] if key else []
-
-
-def _number(axes: Axes, point: Point, number: int, marker: str, is_current: bool) -> None:
-    """Drawn over the earlier points, so that the latest can always be read."""
-    place = point.seconds, point.memory.kept
-    layer: dict[str, Any] = {"clip_on": False, "zorder": 4 + number}
-    if is_current:
-        axes.plot(*place, "o", markersize=21, color=_color_of(point.mode), alpha=0.3, mew=0, **layer)
-    axes.plot(*place, marker, markersize=14, color=_color_of(point.mode), mec="white", mew=0.5, **layer)
-    axes.text(*place, str(number), color="white", size=8.5, weight="bold", ha="center", va="center_baseline", **layer)
 
 
 def _color_of(mode: Mode) -> str:

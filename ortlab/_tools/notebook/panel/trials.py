@@ -160,9 +160,8 @@ class Trials:
         return " · ".join(words if mode.gradients else (*words, "no_grad"))
 
     def label(self, mode: Mode) -> str:
-        if mode.recomputes and self.spec != "off":
-            return f"{self.kind(mode)} · {spell({'recompute': self.spec})}"
-        return self.kind(mode)
+        recompute = f" · {spell({'recompute': self.spec})}" if mode.recomputes and self.spec != "off" else ""
+        return self.kind(mode) + recompute
 
     def predict(self, mode: Mode, preset: str | None = None) -> Prediction:
         """Runs a step only in a mode that has not been seen."""

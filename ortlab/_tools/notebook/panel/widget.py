@@ -67,12 +67,10 @@ class _Worker:
         """Abandons the job in progress. The new one runs here for `head_start` seconds or, with no loop, to its end."""
         self.job = job
         deadline = time.monotonic() + head_start
-        while self._loop is None or self._loop.is_closed() or time.monotonic() < deadline:
-            try:
+        with suppress(StopIteration):
+            while self._loop is None or self._loop.is_closed() or time.monotonic() < deadline:
                 next(job)
-            except StopIteration:
-                return
-        self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._advance, job)
+            self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._advance, job)
 
     def _advance(self, job: Job) -> None:
         if job is self.job:
@@ -192,9 +190,13 @@ class Panel(KernelLink):
         if self._trials.catch_up():
             self._curves.clear()
             self._presets.clear()
+        requests, self._requests = self._requests, []
         try:
-            self._apply_request(mode)
+            if requests:
+                self._choosing = True
+                self._trials.choose(requests[-1], mode)
         finally:  # a refusal stands beside the figures that it speaks of
+            self._choosing = False
             self._prediction = self._trials.predict(mode)
             self._mode = mode
             self._show()
@@ -205,15 +207,6 @@ class Panel(KernelLink):
             self._show_plot(predicted=self._prediction.step.stashed_bytes)
             yield _LINGER_SECONDS
             yield from self._measure()
-
-    def _apply_request(self, mode: Mode) -> None:
-        requests, self._requests = self._requests, []
-        if requests:
-            self._choosing = True
-            try:
-                self._trials.choose(requests[-1], mode)
-            finally:
-                self._choosing = False
 
     def _measure(self) -> Job:
         """A trail begins with plain PyTorch."""
