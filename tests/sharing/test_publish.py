@@ -1,5 +1,8 @@
 import base64
 import json
+import os
+import subprocess
+import sys
 
 import nbformat
 import pytest
@@ -85,6 +88,16 @@ def test_a_failing_cell_is_named_and_the_earlier_copy_stays(tmp_path, capsys, co
     assert cause in error
     assert "cell 2" in error
     assert source.with_suffix(".html").read_text() == "earlier"
+
+
+def test_a_kernel_that_does_not_start_is_reported_without_a_traceback(tmp_path):
+    (folder := tmp_path / "kernels" / "broken").mkdir(parents=True)
+    (folder / "kernel.json").write_text(json.dumps({"argv": [sys.executable, "-c", "pass"], "display_name": "broken"}))
+    source = write(tmp_path / "a.ipynb", new_code_cell("1"), kernelspec={"name": "broken", "display_name": "broken"})
+    command = [sys.executable, "-m", "ortlab", "publish", source, "--execute"]  # nbclient also acts as Python exits
+    done = subprocess.run(command, env=os.environ | {"JUPYTER_PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 1 and "does not start" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 def test_the_input_is_never_overwritten_under_any_name(source, tmp_path, capsys):

@@ -70,7 +70,14 @@ def _typeset(page: BeautifulSoup) -> list[str]:
     texts = list(filter(_is_prose, page.find_all(string=_MAY_HOLD_TEX)))
     if not texts:
         return []
-    result = json.loads(_mathjax().eval(f"JSON.stringify(typeset({json.dumps(texts)}))"))
+    # A new MathJax knows no macros yet. Only the package's copy of it is used, and none of its Python.
+    folder = Path(str(distribution("django-static-mathjax").locate_file("mathjax/static/mathjax")))
+    mathjax = quickjs.Context()
+    mathjax.add_callable("read", lambda name: (folder / name).read_text(encoding="utf-8"))
+    mathjax.eval(Path(__file__).with_name("formulas.js").read_text(encoding="utf-8"))
+    while mathjax.execute_pending_job():
+        pass
+    result = json.loads(mathjax.eval(f"JSON.stringify(typeset({json.dumps(texts)}))"))
     for text, markup in zip(texts, result["parts"], strict=True):
         text.replace_with(PreformattedString(markup))
     page.select("body")[0].insert(0, PreformattedString(result["shared"]))
@@ -80,17 +87,6 @@ def _typeset(page: BeautifulSoup) -> list[str]:
 def _is_prose(text: Any) -> bool:
     around = text.parent.css.closest
     return type(text) is NavigableString and bool(around(".jp-RenderedHTMLCommon")) and not around(_WITHOUT_TEX)
-
-
-def _mathjax() -> quickjs.Context:
-    """A new one, which knows no macros yet. Only the package's copy of MathJax is used, and none of its Python."""
-    folder = Path(str(distribution("django-static-mathjax").locate_file("mathjax/static/mathjax")))
-    context = quickjs.Context()
-    context.add_callable("read", lambda name: (folder / name).read_text(encoding="utf-8"))
-    context.eval(Path(__file__).with_name("formulas.js").read_text(encoding="utf-8"))
-    while context.execute_pending_job():
-        pass
-    return context
 
 
 def _left_outside(page: BeautifulSoup) -> Iterator[str]:

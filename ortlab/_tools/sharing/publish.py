@@ -1,5 +1,6 @@
 """`ortlab publish`: a copy of a notebook that reads without a kernel, as a notebook or one offline HTML file."""
 
+import atexit
 import contextlib
 import hashlib
 import json
@@ -61,11 +62,10 @@ def publish(
 
 def _is_published_notebook(path: Path) -> bool:
     """A published copy that someone has since worked in is a source notebook."""
-    try:
+    with contextlib.suppress(OrtlabError):
         notebook = _read(path)
-    except OrtlabError:
-        return False
-    return notebook.metadata.get(_CHECKSUM) == _checksum(notebook)
+        return notebook.metadata.get(_CHECKSUM) == _checksum(notebook)
+    return False
 
 
 def _checksum(notebook: NotebookNode) -> str:
@@ -87,8 +87,7 @@ def _read(path: Path) -> NotebookNode:
     if version[0] not in range(1, nbformat.current_nbformat + 1):
         raise OrtlabError(f"{path} is not a notebook that Jupyter can read: its nbformat is {version[0]}, and not 4")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of missing and repeated cell ids, which `normalize` mends
+        with warnings.catch_warnings(action="ignore"):  # of missing and repeated cell ids, which `normalize` mends
             _, content = nbformat.validator.normalize(content) if "cells" in content else (0, content)
             nbformat.validate(content, relax_add_props=True)
             return nbformat.convert(nbformat.reader.reads(json.dumps(content)), 4)
@@ -153,3 +152,8 @@ def _execute(notebook: NotebookNode, path: Path, timeout: int | None) -> None:
         raise OrtlabError(f"the kernel died in cell {started[-1]} of {path}") from None
     except NoSuchKernel as error:
         raise OrtlabError(f"{path} asks for the kernel {error.name!r}, which is not installed") from None
+    except RuntimeError as error:
+        if started:
+            raise
+        atexit.unregister(client._cleanup_kernel)  # nbclient leaves it in place, where it would print a traceback
+        raise OrtlabError(f"the kernel that {path} asks for does not start ({error})") from None

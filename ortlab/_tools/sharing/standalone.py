@@ -1,12 +1,11 @@
 """Makes a notebook need no kernel, trust or other file: widgets become what they showed, and images go inside."""
 
-import html
 import mimetypes
 import os
 import re
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
-from html import unescape
+from html import escape, unescape
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -85,8 +84,10 @@ def _from_saved_state(model_id: str, models: Mapping[str, Any], parents: tuple[s
     if kind in ("TabModel", "AccordionModel", "StackModel"):
         chosen = state.get("selected_index", None if kind != "TabModel" else 0)
         children = [] if chosen is None else children[chosen : chosen + 1]
-        if titles := _titles_of(state, chosen):
-            yield titles
+        titles = dict(enumerate(state.get("titles", ()))) or state.get("_titles", {})  # the second in ipywidgets 7
+        if shown := {int(at): title for at, title in titles.items() if title}:
+            marked = (f"<b>{escape(each)}</b>" if at == chosen else escape(each) for at, each in shown.items())
+            yield _display(" | ".join(shown.values()), f"<div>{' | '.join(marked)}</div>")
     inside = [part for child in children for part in _from_saved_state(child, models, parents)]
     yield from _side_by_side(inside) if kind == "HBoxModel" else inside
     for output in _outputs_of(state):
@@ -125,46 +126,31 @@ def _display(text: str, markup: str | None = None) -> NotebookNode:
 def _control_of(kind: str, state: Mapping[str, Any]) -> NotebookNode | None:
     """None for a widget that shows nothing of its own, or what must not be published."""
     description = state.get("description") or ""
-    value = _value_of(state)
+    value = state.get("value")
+    if (options := state.get("_options_labels")) and (index := state.get("index")) is not None:
+        value = ", ".join(options[each] for each in index) if isinstance(index, list) else options[index]
     label = f"{description}: " if description else ""
     if kind in ("PasswordModel", "FileUploadModel"):
         return None
     if kind in ("HTMLModel", "HTMLMathModel"):
         markup = state.get("value", "")
-        return _display(html.unescape(re.sub("<[^<>]*>", "", markup)), markup)
+        return _display(unescape(re.sub("<[^<>]*>", "", markup)), markup)
     if kind in ("IntProgressModel", "FloatProgressModel"):
         share = _share_of(state)
         bar = f'<progress value="{share:.3f}"></progress>'
-        return _display(f"{label}|{'#' * round(10 * share):10}|", html.escape(label) + bar)
+        return _display(f"{label}|{'#' * round(10 * share):10}|", escape(label) + bar)
     if kind == "ButtonModel":
-        return _display(f"[{description}]", f"<button disabled>{html.escape(description)}</button>")
+        return _display(f"[{description}]", f"<button disabled>{escape(description)}</button>")
     if value is None:
         return None
     text = f"{label}{value}"
     if kind == "CheckboxModel":
         box = f'<input type="checkbox" disabled{" checked" if value else ""}>'
-        return _display(text, f"<div>{box} {html.escape(description)}</div>")
+        return _display(text, f"<div>{box} {escape(description)}</div>")
     if kind in ("IntSliderModel", "FloatSliderModel"):
         slider = f'<input type="range" value="{100 * _share_of(state):.0f}" style="vertical-align:middle" disabled>'
-        return _display(text, f"<div>{html.escape(label)}{slider} {html.escape(str(value))}</div>")
-    return _display(text, f"<div>{html.escape(text)}</div>")
-
-
-def _titles_of(state: Mapping[str, Any], chosen: int | None) -> NotebookNode | None:
-    """The titles of tabs or an accordion, with the open one in bold."""
-    titles = dict(enumerate(state.get("titles", ()))) or state.get("_titles", {})  # the second in ipywidgets 7
-    shown = [(title, int(at) == chosen) for at, title in titles.items() if title]
-    marked = (f"<b>{html.escape(title)}</b>" if is_open else html.escape(title) for title, is_open in shown)
-    return _display(" | ".join(title for title, _ in shown), f"<div>{' | '.join(marked)}</div>") if shown else None
-
-
-def _value_of(state: Mapping[str, Any]) -> object:
-    labels, index = state.get("_options_labels"), state.get("index")
-    if labels and isinstance(index, int):
-        return labels[index]
-    if labels and isinstance(index, list):
-        return ", ".join(labels[each] for each in index)
-    return state.get("value")
+        return _display(text, f"<div>{escape(label)}{slider} {escape(str(value))}</div>")
+    return _display(text, f"<div>{escape(text)}</div>")
 
 
 def _share_of(state: Mapping[str, Any]) -> float:
@@ -184,9 +170,8 @@ def embed_images(notebook: NotebookNode, folder: Path) -> None:
 
 def _embedded(text: str, folder: Path) -> str:
     def replace(match: re.Match[str]) -> str:
-        kind = next((name for name in ("inline", "defined", "tag") if match[name]), None)
-        url = _data_url(unescape(match[kind].strip("<>\"'")), folder) if kind else None
-        if not kind or not url:
+        kind = str(match.lastgroup)
+        if kind == "code" or not (url := _data_url(unescape(match[kind].strip("<>\"'")), folder)):
             return match[0]
         return text[match.start() : match.start(kind)] + (f'"{url}"' if kind == "tag" else url)
 
