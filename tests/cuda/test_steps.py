@@ -6,7 +6,9 @@ import os
 
 import pytest
 import torch
+import transformers
 from torch import nn
+from transformers.masking_utils import create_causal_mask
 
 import ortlab
 from ortlab._engine import engine, options, providers
@@ -21,7 +23,7 @@ from ortlab._tools.inspection import describe
 from tests.support import count_ort_runs
 
 from . import dry_run
-from .models import MODELS, build, step
+from .models import MODELS, build, dialogues, step
 from .place import PLACE, needs_dry_run, needs_numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
@@ -145,6 +147,21 @@ def test_a_gradient_through_the_logits_reaches_every_row():
         output.logits.register_hook(lambda gradient: gradient.add_(1e-3))
         return output.loss
 
+    def hooked_through_data(output):
+        def hook(gradient):
+            gradient.data.add_(1e-3)
+
+        output.logits.register_hook(hook)
+        return output.loss
+
+    def hooked_at_its_node(output):
+        output.logits.grad_fn.register_prehook(lambda gradients: (gradients[0] + 1e-3, *gradients[1:]))
+        return output.loss
+
+    def hooked_after_a_write(output):
+        output.logits.mul_(2).register_hook(lambda gradient: gradient + 1e-3)
+        return output.logits.square().mean()
+
     def with_its_gradient(output):
         return (
             output.loss + (torch.autograd.grad(output.loss, output.logits, retain_graph=True)[0] * output.logits).sum()
@@ -159,11 +176,26 @@ def test_a_gradient_through_the_logits_reaches_every_row():
     for loss_of in (
         lambda output: output.loss + output.logits.square().mean(),
         lambda output: output.logits.square().mean(),
-        *(hooked, hooked_in_place, with_its_gradient, after_the_loss),
+        *(hooked, hooked_in_place, hooked_through_data, hooked_at_its_node, hooked_after_a_write),
+        *(with_its_gradient, after_the_loss),
     ):
         torch.testing.assert_close(
             step(wrapped, batch, loss_of=loss_of), step(model, batch, loss_of=loss_of), rtol=2e-4, atol=2e-5
         )
+
+
+@needs_numbers
+@pytest.mark.skipif(not ALL, reason="needs ORTLAB_CUDA")
+def test_a_gradient_from_a_later_call_through_the_cache_reaches_every_row():
+    def continued(model):
+        def loss_of(output):
+            return output.loss + model(input_ids=more, labels=more, past_key_values=output.past_key_values).loss
+
+        return step(model, batch, loss_of=loss_of)
+
+    model, batch = build("llama", use_cache=True)
+    batch, more = dialogues(), torch.randint(300, (6, 5))
+    torch.testing.assert_close(continued(wrapped_copy(model)), continued(model), rtol=2e-4, atol=2e-5)
 
 
 @needs_numbers
@@ -200,6 +232,21 @@ def test_attention_gets_a_mask_only_where_it_does_in_pytorch(name, is_named, mon
     batch.pop("attention_mask", None)
     for given in {}, {"attention_mask": ones}, {"attention_mask": one_padded}:
         assert attention_calls(wrapped, batch | given) == attention_calls(model, batch | given)
+
+
+@needs_numbers
+def test_a_mask_that_the_user_was_told_of_outlives_a_graph_break():
+    class Attending(nn.Linear):
+        def forward(self, x, real):
+            mask = create_causal_mask(config, x, real, None)
+            is_causal = mask is None
+            h = super().forward(x)[:, None]
+            torch._dynamo.graph_break()
+            return nn.functional.scaled_dot_product_attention(h, h, h, mask, is_causal=is_causal).square().sum()
+
+    config = transformers.LlamaConfig(attn_implementation="sdpa")
+    model, batch = Attending(16, 16), {"x": torch.randn(2, 9, 16), "real": torch.ones(2, 9, dtype=torch.int64)}
+    torch.testing.assert_close(step(wrapped_copy(model), batch), step(model, batch), rtol=2e-4, atol=2e-5)
 
 
 @needs_numbers

@@ -121,7 +121,15 @@ def test_an_environment_variable(monkeypatch):
     steps(twins)
 
 
-@pytest.mark.parametrize("factor", [lambda h: round(h.shape[0], -1) / 10, lambda h: 1 + (16 in h.shape)])
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda h: round(h.shape[0], -1) / 10,
+        lambda h: 1 + (16 in h.shape),
+        lambda h: torch.FloatTensor(h.size()).fill_(0.01).sum(),
+        lambda h: torch.Tensor(h.shape[:1]).fill_(0.1).sum(),
+    ],
+)
 def test_python_on_a_changing_size(factor):
     twins = Twins(Sandwich(lambda self, h: h * factor(h)))
     for count in 14, 16, 27:

@@ -4,6 +4,7 @@ A call is decomposed if it has several results, draws random numbers, writes in 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,27 +15,31 @@ from ortlab._base.torch_internals import tracing
 from ortlab._base.torch_internals.fake_results import fake_result
 from ortlab._engine import providers
 from ortlab._engine.lower import pure
+from ortlab._engine.lower.lowering import refusal
 from ortlab._engine.lower.table import RULES, overload, why_unlisted
 from ortlab._engine.providers import draw_mask
-from ortlab._ir.dims import broadcast
+from ortlab._ir.dims import broadcast, tidy
+from ortlab._ir.fragment import Call, Slot
 from ortlab._ir.precision import FLOATS
 
-from .nodes import meta_of, order_of, same_storage
-from .templates import Template, TemplateWriter, count_flops
+from .nodes import meta_of, obstacle_of, order_of, same_storage
+from .templates import CHANGING_NUMBER, RuleFault, Template, TemplateStep, count_flops, has_known_cost, own_fault
 
 aten = torch.ops.aten
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}  # unrolled, they would be several times slower
 _LARGEST_LITERAL = 4096
-Decomposition = Callable[[TemplateWriter, Any, list[Any], Any], Any]  # returns the fake result, or None to decline
-_DECOMPOSITIONS: dict[str, Decomposition] = {}
+_UPDATE_STATISTICS = {"batch_norm", "native_batch_norm", "instance_norm"}  # which their schemas do not say
 SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 
 
-class Decomposer(TemplateWriter):
-    """Decides for each ATen call of one node whether it is recorded as it is, or as other calls."""
+class Decomposer:
+    """Writes one node's template. Each of its ATen calls is recorded as it is, or as other calls."""
 
     def __init__(self, tensors: Sequence[Tensor], owns_first: bool, device_type: str, autocasts: bool) -> None:
-        super().__init__(tensors)
+        self.template = Template()
+        self.inputs = list(tensors)
+        self.tensors = list(tensors)  # by slot
+        self.slots = {id(tensor): index for index, tensor in enumerate(tensors)}
         self.owns_first = owns_first  # a write to the first tensor is made pure
         self.device_type = device_type  # whose autocast counts
         self.autocasts = autocasts  # it is on, and the program does not itself ask for another dtype
@@ -68,9 +73,70 @@ class Decomposer(TemplateWriter):
                 return found
         return self.record(target, args, result)
 
+    def keep_whole(self, reason: str) -> None:
+        self.template.whole = self.template.whole or reason
+
+    def slot(self, tensor: Tensor) -> Slot:
+        if id(tensor) not in self.slots:
+            self.keep_whole("it makes a tensor in a way that ortlab cannot follow")
+        return Slot(self.slots.get(id(tensor), 0))
+
+    def record(self, target: Any, args: Sequence[Any], result: Any, name: str = "") -> Any:
+        name = name or tracing.operator_name(target)
+        operands = leaves(args, Tensor)
+        shared = [each for each in operands if isinstance(result, Tensor) and same_storage(each, result)]
+        flops = 0 if shared else count_flops(name, args, result)
+        self.template.flops += flops
+        self.template.is_counted &= has_known_cost(target)
+        tracked = name in _UPDATE_STATISTICS and args[5]
+        updates = tuple(self.slot(each).index for each in leaves(args[3:5], Tensor)) if tracked else ()
+        if not isinstance(result, Tensor):
+            self.template.written |= set(updates)
+            self.keep_whole(why_unlisted(target))
+            return result
+        if shared and shared[0] is result:
+            return result
+        plain = substitute(tuple(args), torch.SymInt, lambda size: tidy(tracing.to_dim(size)))
+        call = Call(target, substitute(plain, Tensor, self.slot), meta_of(result))
+        if leaves(args, torch.SymFloat | torch.SymBool):
+            self.keep_whole(CHANGING_NUMBER)
+        obstacle = next(filter(None, map(obstacle_of, [*operands, result])), "") or self.template.whole
+        metas = [meta_of(tensor) for tensor in self.tensors]
+        try:
+            reason = obstacle or refusal(call, metas, providers.for_device(call.meta.device))
+        except Exception as error:
+            raise RuleFault from error
+        view_of = self.slot(shared[0]).index if shared else None
+        self.template.steps.append(TemplateStep(call, name, order_of(result), view_of, reason, flops, updates))
+        self.slots[id(result)] = len(self.tensors)
+        self.tensors.append(result)
+        return result
+
     def expand(self, name: str, run: Callable[[], Any]) -> Any:
-        with tracing.Interceptor(self.handle), tracing.autocast_reached(self.device_type, self.autocasts):
-            return self.attempt(name, run)
+        """Keeps what `run` records, under one name, only if ORT can run all of it. Otherwise returns None."""
+        template = self.template
+        slots = self.slots
+        count = len(self.tensors)
+        self.template = replace(template, steps=list(template.steps))
+        self.slots = dict(slots)
+        try:
+            with tracing.Interceptor(self.handle), tracing.autocast_reached(self.device_type, self.autocasts):
+                result = run()
+        except Exception as error:  # a definition may need sizes or values that fake tensors lack
+            if own_fault(error):
+                raise
+            result = None
+        steps = self.template.steps
+        start = len(template.steps)
+        is_followed = all(id(each) in self.slots for each in leaves(result, Tensor))
+        is_refused = any(step.refusal and step.call.target is not draw_mask for step in steps[start:])
+        if result is None or not is_followed or is_refused or self.template.whole:
+            self.template = template
+            self.slots = slots
+            self.tensors = self.tensors[:count]
+            return None
+        steps[start:] = [replace(step, name=name) for step in steps[start:]]
+        return result
 
     def overwrite(self, target: Any, args: list[Any], written: list[Tensor]) -> Any:
         name = tracing.operator_name(target)
@@ -89,7 +155,8 @@ class Decomposer(TemplateWriter):
         """Records a write to the first argument as a new value of it, and of what it is a part of, if it can."""
         tensor = part = args[0]
         wholes = []  # each tensor that it was cut from within this node, innermost first, with the call that cut it
-        while (step := self.step_of(part)) and step.call.target in SCATTERS and step.view_of is not None:
+        steps = dict(enumerate(self.template.steps, len(self.inputs)))  # by slot
+        while (step := steps.get(self.slot(part).index)) and step.call.target in SCATTERS and step.view_of is not None:
             part = self.tensors[step.view_of]
             wholes.append((part, step.call))
         changed = [tensor, *(whole for whole, _ in wholes)]
@@ -118,16 +185,7 @@ def _outline(result: Any) -> list[tuple[Any, ...]]:
     return [(each.dtype, *map(tracing.example_size, each.shape)) for each in leaves(result, Tensor)]
 
 
-def _decomposes(*names: str) -> Callable[[Decomposition], Decomposition]:
-    def register(decomposition: Decomposition) -> Decomposition:
-        _DECOMPOSITIONS.update(dict.fromkeys(names, decomposition))
-        return decomposition
-
-    return register
-
-
-@_decomposes("lift_fresh", "eye", "linspace", "logspace")
-def _literal(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+def _literal(writer: Decomposer, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     varies = leaves(args, torch.SymInt | torch.SymFloat) or any(map(tracing.is_plain_fake, leaves(args, Tensor)))
     if varies or result.numel() > _LARGEST_LITERAL or providers.device_refusal(result.device):
         if target is aten.lift_fresh.default:
@@ -138,8 +196,7 @@ def _literal(writer: TemplateWriter, target: Any, args: list[Any], result: Tenso
     return writer.record(pure.literal, [values, list(result.shape), result.dtype, result.device], result, "tensor")
 
 
-@_decomposes("split", "split_with_sizes", "chunk", "unbind", "tensor_split")
-def _slices(writer: TemplateWriter, target: Any, args: list[Any], parts: Sequence[Tensor]) -> Sequence[Tensor] | None:
+def _slices(writer: Decomposer, target: Any, args: list[Any], parts: Sequence[Tensor]) -> Sequence[Tensor] | None:
     """ORT's gradient of Split reads out of bounds when a part is unused."""
     x, dim = args[0], args[-1]
     name = tracing.operator_name(target)
@@ -157,8 +214,7 @@ def _slices(writer: TemplateWriter, target: Any, args: list[Any], parts: Sequenc
     return parts
 
 
-@_decomposes("max", "min")
-def _extreme_and_position(writer: TemplateWriter, target: Any, args: list[Any], result: Any) -> Any:
+def _extreme_and_position(writer: Decomposer, target: Any, args: list[Any], result: Any) -> Any:
     if target not in (aten.max.dim, aten.min.dim):
         return None
     name = tracing.operator_name(target)
@@ -167,8 +223,7 @@ def _extreme_and_position(writer: TemplateWriter, target: Any, args: list[Any], 
     return result
 
 
-@_decomposes("cat")
-def _without_empty_parts(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+def _without_empty_parts(writer: Decomposer, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     """A cache of keys and values starts as an empty tensor."""
     parts = [part for part in args[0] if part.requires_grad or 0 not in map(tracing.to_dim, part.shape)]
     if len(parts) in (0, len(args[0])) or any(part.dtype != result.dtype for part in args[0]):
@@ -184,7 +239,7 @@ def _is_zero(p: Any) -> bool:
     return isinstance(p, int | float) and p == 0
 
 
-def _mask(writer: TemplateWriter, like: Tensor, p: float, is_fused: bool = False) -> Tensor:
+def _mask(writer: Decomposer, like: Tensor, p: float, is_fused: bool = False) -> Tensor:
     keep = torch.empty_like(like, dtype=torch.uint8)
     args = [list(keep.shape), list(order_of(keep) or range(keep.dim())), p, keep.device]
     layouts = [list(map(tracing.example_size, (each.storage_offset(), *each.stride()))) for each in (like, keep)]
@@ -193,15 +248,14 @@ def _mask(writer: TemplateWriter, like: Tensor, p: float, is_fused: bool = False
     return writer.record(draw_mask, [*args, like.dtype] if is_fused else args, keep)
 
 
-def _only_for_ort(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor, name: str) -> Tensor:
+def _only_for_ort(writer: Decomposer, target: Any, args: list[Any], result: Tensor, name: str) -> Tensor:
     """Where ORT refuses the decomposition, PyTorch's own operator runs."""
     writer.record(target, args, result, name)
     writer.keep_whole(writer.template.steps[-1].refusal)
     return result
 
 
-@_decomposes("dropout", "feature_dropout")
-def _dropout(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+def _dropout(writer: Decomposer, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     x, p, training = args
     if not training or _is_zero(p):
         return x
@@ -212,8 +266,7 @@ def _dropout(writer: TemplateWriter, target: Any, args: list[Any], result: Tenso
     return _only_for_ort(writer, pure.dropout, [x, _mask(writer, like, p, is_fused), p], result, "dropout")
 
 
-@_decomposes("scaled_dot_product_attention")
-def _attention(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+def _attention(writer: Decomposer, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     query, key, value, mask, p, *options = args
     if not _is_zero(p) and not _is_rate(p):
         return writer.record(target, args, result)
@@ -224,8 +277,7 @@ def _attention(writer: TemplateWriter, target: Any, args: list[Any], result: Ten
     return _only_for_ort(writer, pure.attention, arguments, result, tracing.operator_name(target))
 
 
-@_decomposes("_grouped_mm", "grouped_mm_fallback")  # PyTorch's, and the one that transformers uses in its place
-def _grouped_product(writer: TemplateWriter, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
+def _grouped_product(writer: Decomposer, target: Any, args: list[Any], result: Tensor) -> Tensor | None:
     x, weights, ends, *options = args
     if target.namespace not in ("aten", "transformers") or ends is None or any(each is not None for each in options):
         return None
@@ -260,6 +312,16 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int) -> Tensor | None:
     return direction * (length / torch.linalg.vector_norm(direction, 2, axes, keepdim=dim != -1)) if axes else None
 
 
+# Each records other calls and returns the fake result, or returns None to decline.
+_DECOMPOSITIONS: dict[str, Callable[[Decomposer, Any, list[Any], Any], Any]] = {
+    **dict.fromkeys(("lift_fresh", "eye", "linspace", "logspace"), _literal),
+    **dict.fromkeys(("split", "split_with_sizes", "chunk", "unbind", "tensor_split"), _slices),
+    **dict.fromkeys(("max", "min"), _extreme_and_position),
+    **dict.fromkeys(("dropout", "feature_dropout"), _dropout),
+    **dict.fromkeys(("_grouped_mm", "grouped_mm_fallback"), _grouped_product),  # PyTorch's, and that of transformers
+    "cat": _without_empty_parts,
+    "scaled_dot_product_attention": _attention,
+}
 # Definitions in terms of other operators, where PyTorch has a kernel. Each returns None for a case that it lacks.
 _DEFINITIONS: dict[Any, Callable[..., Any]] = {
     aten.var_mean.correction: _with_mean(torch.var),

@@ -36,10 +36,6 @@ def _can_move(op: Op) -> bool:
     return bool(op.operands) and all(not each.dtype.is_floating_point and each.is_intact for each in values)
 
 
-def makers_in(trace: Trace) -> dict[Value, Op]:
-    return {op.result: op for op in trace.ops if op.kind is Kind.ORT}
-
-
 def formula_of(mask: Value, makers: dict[Value, Op]) -> tuple[list[Value], pure.MaskFormula]:
     """The parts of a mask, and the elementwise calls on integers and booleans that combine them."""
     parts: dict[Value, None] = {}
@@ -50,7 +46,7 @@ def formula_of(mask: Value, makers: dict[Value, Op]) -> tuple[list[Value], pure.
         op = makers.get(value)
         if value in steps:
             return value
-        if op and _is_square(value) and _can_move(op):
+        if op and op.kind is Kind.ORT and _is_square(value) and _can_move(op):
             if _only_broadcasts(op):
                 return fold(op.operands[0])
             if is_aten(op.target) and torch.Tag.pointwise in op.target.tags and not leaves(op.args, sympy.Expr):
@@ -69,7 +65,7 @@ def formula_of(mask: Value, makers: dict[Value, Op]) -> tuple[list[Value], pure.
 
 
 def fold_masks(trace: Trace) -> None:
-    makers = makers_in(trace)
+    makers = trace.makers()
     for at, op in enumerate(trace.ops):
         if op.kind is Kind.ORT and op.target is pure.attention and op.args[_MASKS]:
             (mask,) = op.args[_MASKS]

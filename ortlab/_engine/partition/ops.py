@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+import sympy
+
 from ortlab._base.nested import leaves
 from ortlab._engine.origins import Origin
-from ortlab._ir.dims import Dim
+from ortlab._ir.dims import Dim, tidy
 from ortlab._ir.fragment import Meta
 
 
@@ -103,3 +105,10 @@ class Trace:
     row_totals: dict[Any, Dim] = field(default_factory=dict)  # each count of needed rows -> all the rows
     optional_masks: dict[Value, bool] = field(default_factory=dict)  # of transformers, and whether each is causal
     faults: dict[str, Exception] = field(default_factory=dict)  # ortlab's own errors, by the operator it was reading
+
+    @property
+    def flops(self) -> Dim:
+        return tidy(sympy.Add(*(op.flops for op in self.ops)))
+
+    def makers(self) -> dict[Value, Op]:
+        return {op.result: op for op in self.ops}

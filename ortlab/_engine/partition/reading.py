@@ -66,12 +66,14 @@ class Reader:
                 self.trace.outputs = self.resolve(node.args[0])
                 continue
             self.values[node] = self.placeholder(node) if node.op == "placeholder" else self.call(node)
-            if "is_causal_mask" in node.meta:
-                self.trace.optional_masks[self.values[node]] = node.meta["is_causal_mask"]
             for value in leaves(self.values[node], Value):
                 for storage in value.storages:
                     self.holders.setdefault(storage, []).append(node)
                     storage.meta = storage.meta or value.meta
+        for node in (each for each in self.nodes if "is_causal_mask" in each.meta):
+            # The user's Python may have noted that there is a mask, so it must still be there after the graph.
+            if not (node.meta["is_users"] and self.values[node] in leaves(self.trace.outputs, Value)):
+                self.trace.optional_masks[self.values[node]] = node.meta["is_causal_mask"]
         return self.trace
 
     def resolve(self, args: Any) -> Any:
@@ -252,9 +254,8 @@ class Reader:
             for storage in value.storages
         ]
         result = self.describe(example, tuple(dict.fromkeys(storages)) or (Storage(epoch=self.epoch),))
-        op = Op(
-            Kind.GLUE, name_of(node), _callable_of(node, self.module), args, kwargs, result, origin_of(node), self.epoch
-        )
+        target = _callable_of(node, self.module)
+        op = Op(Kind.GLUE, name_of(node), target, args, kwargs, result, origin_of(node), self.epoch, reason)
         seen = tuple(storage for value in op.operands for storage in value.storages)
         reads_only = node.target in (operator.getitem, as_tensor) or isinstance(example, _NUMBERS)
         if template and (template.steps or template.whole):
@@ -274,7 +275,6 @@ class Reader:
             for storage in (*seen, *result.storages):
                 storage.exposed = True
         op.draws = template is not None and (bool(template.whole) or any(_draws(s.call.target) for s in template.steps))
-        op.reason = reason
         op.is_counted = template is not None and template.is_counted
         for storage in op.writes:
             storage.last_write = len(self.trace.ops)

@@ -17,17 +17,7 @@ from ortlab._engine.partition.ops import Kind, Op, Storage, Trace, Value
 from ortlab._ir.dims import Dim, is_static, numel, tidy
 from ortlab._ir.fragment import MATRIX_PRODUCTS, Meta
 
-from .liveness import (
-    Flags,
-    Liveness,
-    LivenessAnalysis,
-    at_indices,
-    at_position,
-    is_pointwise,
-    is_reshape,
-    is_untouched,
-    rows_argument,
-)
+from .liveness import Liveness, LivenessAnalysis, is_pointwise, is_reshape, is_untouched, rows_argument
 
 _LEAST_WORK = 1 << 11  # multiply-adds of the largest product for one row, below which packing costs more
 _FEWEST_ROWS = 16
@@ -37,20 +27,10 @@ _FEWEST_ROWS = 16
 class PackedRows:
     """One set of live rows. `indices` and `places` are further inputs of the packed trace."""
 
-    flags: Flags
     count: sympy.Symbol
     total: Dim
     indices: Value
     places: Value
-
-
-@dataclass(frozen=True, slots=True)
-class Packing:
-    """The second form of a trace, for calls on which it saves work."""
-
-    trace: Trace
-    rows: tuple[PackedRows, ...]
-    spared_flops: Dim  # in terms of the counts
 
 
 def _has_rows_first(value: Value, live: Liveness) -> bool:
@@ -74,61 +54,51 @@ def _operands_with_rows(op: Op, live: Liveness) -> list[Value] | None:
     return with_rows if with_rows and all(each.shape[:-1] == op.result.shape[:-1] for each in with_rows) else None
 
 
-class _PackedWriter:
-    """Writes the operators of one packed trace, and remembers which values exist in which form."""
+class Packing:
+    """Writes `trace`, the second form of a trace, for calls on which it saves work."""
 
     def __init__(self, trace: Trace, analysis: LivenessAnalysis) -> None:
-        self.trace = trace
-        self.analysis = analysis
-        self.all_flags = {live.flags for live in analysis.of.values()}
-        self.ops: list[Op] = []
-        self.rows: dict[Flags, PackedRows] = {}
-        self.packed: dict[tuple[Value, PackedRows], Value] = {}
-        self.only_packed: dict[Value, PackedRows] = {}
-
-    def rewrite(self) -> list[Op]:
-        for op in self.trace.ops:
-            live = self.analysis.of.get(op.result)
+        self.trace = Trace(list(trace.inputs), [], trace.outputs, trace.symbols)
+        self.rows: dict[Liveness, PackedRows] = {}
+        self._packed: dict[tuple[Value, PackedRows], Value] = {}
+        self._only_packed: dict[Value, PackedRows] = {}
+        for op in trace.ops:
+            live = analysis.of.get(op.result)
             with_rows = _operands_with_rows(op, live) if live else None
             # Packing starts at a product, and goes on for as long as it can.
-            if live and with_rows and (_is_product(op) or any(each in self.only_packed for each in with_rows)):
-                self.on_packed_rows(op, self.rows_of(live, op.result.device), with_rows)
+            if live and with_rows and (_is_product(op) or any(each in self._only_packed for each in with_rows)):
+                self.on_packed_rows(op, self.rows_of(analysis.rows_for_block(live), op.result.device), with_rows)
             else:
                 for value in op.operands:
                     self.unpack(value, op)
-                self.ops.append(replace(op))  # partitioning marks its operators
-        return self.ops
+                self.trace.ops.append(replace(op))  # partitioning marks its operators
+        self.spared_flops = tidy(trace.flops - self.trace.flops)  # in terms of the counts
 
     def add(self, user: Op, target: Any, args: tuple[Any, ...], result: Value | Meta) -> Value:
         value = result if isinstance(result, Value) else Value(result, (Storage(epoch=user.epoch, meta=result),))
-        self.ops.append(Op(Kind.ORT, operator_name(target), target, args, None, value, user.origin, user.epoch))
+        self.trace.ops.append(Op(Kind.ORT, operator_name(target), target, args, None, value, user.origin, user.epoch))
         return value
 
     def rows_of(self, live: Liveness, device: torch.device) -> PackedRows:
-        """Each set also takes the few positions that a head reads, so that a whole block works on one set."""
-        alike = (each for each in self.all_flags if each[:2] == live.flags[:2])
-        few = {marker for each in alike for marker in each.markers if marker.mark in (at_position, at_indices)}
-        key = live.flags._replace(markers=live.markers | few)
-        if key not in self.rows:
+        if live not in self.rows:
             count = sympy.Symbol(f"rows_{len(self.rows)}", integer=True, positive=True)
-            total = numel([key.batch, key.length])
-            indices, places = (
-                Value(Meta(torch.int64, (size,), device), (Storage(is_input=True),)) for size in (count, total)
-            )
-            self.rows[key] = PackedRows(key, count, total, indices, places)
-        return self.rows[key]
+            total = self.trace.row_totals[count] = numel([live.batch, live.length])
+            inputs = [Value(Meta(torch.int64, (size,), device), (Storage(is_input=True),)) for size in (count, total)]
+            self.trace.inputs += inputs
+            self.rows[live] = PackedRows(count, total, *inputs)
+        return self.rows[live]
 
     def unpack(self, value: Value, user: Op) -> None:
-        if rows := self.only_packed.pop(value, None):
-            args = self.packed[value, rows], rows.indices, rows.places, list(value.shape)
+        if rows := self._only_packed.pop(value, None):
+            args = self._packed[value, rows], rows.indices, rows.places, list(value.shape)
             self.add(user, pure.unpack_rows, args, value)
 
     def pack(self, value: Value, rows: PackedRows, user: Op) -> Value:
-        if (value, rows) not in self.packed:
+        if (value, rows) not in self._packed:
             self.unpack(value, user)
             meta = Meta(value.dtype, (rows.count, value.shape[-1]), value.device)
-            self.packed[value, rows] = self.add(user, pure.pack_rows, (value, rows.indices, rows.places), meta)
-        return self.packed[value, rows]
+            self._packed[value, rows] = self.add(user, pure.pack_rows, (value, rows.indices, rows.places), meta)
+        return self._packed[value, rows]
 
     def on_packed_rows(self, op: Op, rows: PackedRows, with_rows: list[Value]) -> None:
         packed = {value: self.pack(value, rows, op) for value in with_rows}
@@ -144,9 +114,9 @@ class _PackedWriter:
             meta = Meta(op.result.dtype, (rows.count, op.result.shape[-1]), op.result.device)
             result = Value(meta, (Storage(epoch=op.epoch, meta=meta),))
             flops = tidy(sympy.cancel(op.flops * rows.count / rows.total))
-            self.ops.append(replace(op, args=args, result=result, flops=flops))
-        self.packed[op.result, rows] = result
-        self.only_packed[op.result] = rows
+            self.trace.ops.append(replace(op, args=args, result=result, flops=flops))
+        self._packed[op.result, rows] = result
+        self._only_packed[op.result] = rows
 
 
 def _is_product(op: Op) -> bool:
@@ -163,12 +133,5 @@ def _is_worth_packing(op: Op, live: Liveness | None) -> bool:
 def packing_of(trace: Trace) -> Packing | None:
     """The packed form of a trace, or None if every row of every product is always live."""
     analysis = LivenessAnalysis(trace)
-    if not any(_is_worth_packing(op, analysis.of.get(op.result)) for op in trace.ops):
-        return None
-    writer = _PackedWriter(trace, analysis)
-    ops = writer.rewrite()
-    rows = tuple(writer.rows.values())
-    inputs = [*trace.inputs, *(value for each in rows for value in (each.indices, each.places))]
-    packed = Trace(inputs, ops, trace.outputs, trace.symbols, {each.count: each.total for each in rows})
-    spared = sympy.Add(*(op.flops for op in trace.ops), *(-op.flops for op in ops))
-    return Packing(packed, rows, tidy(spared))
+    is_worthwhile = any(_is_worth_packing(op, analysis.of.get(op.result)) for op in trace.ops)
+    return Packing(trace, analysis) if is_worthwhile else None

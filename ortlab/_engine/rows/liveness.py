@@ -7,7 +7,7 @@ apart. The analysis gives markers, which find the live positions on each call fr
 
 import operator
 from collections.abc import Collection, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from ortlab._base.torch_internals.tracing import is_aten, operator_name
 from ortlab._engine import providers
 from ortlab._engine.lower import pure
 from ortlab._engine.lower.pure import MaskFormula
-from ortlab._engine.partition.mask_formulas import formula_of, makers_in
+from ortlab._engine.partition.mask_formulas import formula_of
 from ortlab._engine.partition.ops import Kind, Op, Trace, Value
 from ortlab._ir.dims import Dim, Shape, numel, swapped
 from ortlab._ir.fragment import RESHAPING, exact_key
@@ -29,34 +29,25 @@ _ALONG_ONE_AXIS = {"slice", "narrow", "softmax", "log_softmax"}  # their second 
 _QUERIES_AT_ONCE = 128
 
 
-@dataclass(frozen=True, slots=True)
-class Marker:
+class Marker(NamedTuple):
     """One reason for positions to be live: `mark(live, *operands)` sets them in a boolean [batch, length]."""
 
     mark: Any
     operands: tuple[Any, ...]  # with Values in the place of tensors, until a call
 
 
-class Flags(NamedTuple):
-    """A boolean [batch, length] that each call fills in, by its markers."""
-
-    batch: Dim
-    length: Dim
-    markers: frozenset[Marker]
-
-
-@dataclass(frozen=True, slots=True)
-class Liveness:
-    """The positions of a value that matter. Axis 0 is the batch, and `axis` the length, or 0 if it is both."""
+class Liveness(NamedTuple):
+    """The positions of a value that matter. Each call fills in a boolean [batch, length] for them, by the markers."""
 
     batch: Dim | None  # None while only a loss, which sees rows, has asked
     length: Dim
-    axis: int
     markers: frozenset[Marker]
+    axis: int = 1  # of the length. Axis 0 is the batch, and may be both.
 
     @property
-    def flags(self) -> Flags:
-        return Flags(self.batch or 1, self.length, self.markers)
+    def rows(self) -> "Liveness":
+        """The same for all values that have these positions, in whatever layout."""
+        return Liveness(self.batch or 1, self.length, self.markers)
 
     def fits(self, shape: Shape) -> bool:
         if self.axis == 0:
@@ -99,33 +90,35 @@ class LivenessAnalysis:
         """`unread` are results of the trace on which nothing is taken to depend."""
         self.of: dict[Value, Liveness] = {}
         self.known_ahead = known_ahead(trace)
-        self._makers = makers_in(trace)
+        self._makers = trace.makers()
         whole = set(leaves(trace.outputs, Value)).difference(unread)
         for op in reversed(trace.ops):
             if op.result in whole or not is_untouched(op.result):
                 self.of.pop(op.result, None)
             known = op if op.kind is Kind.ORT else _as_if_in_ort(op)
-            passed = dict(self._passed_on(known)) if known and not op.writes else {}
+            passed = self._passed_on(known) if known and not op.writes else {}
             for value in op.operands:
                 live, other = passed.get(value), self.of.get(value)
-                if live and live.fits(value.shape) and (not other or replace(live, markers=other.markers) == other):
-                    self.of[value] = replace(live, markers=live.markers | (other or live).markers)
+                if live and live.fits(value.shape) and (not other or live._replace(markers=other.markers) == other):
+                    self.of[value] = live._replace(markers=live.markers | (other or live).markers)
                 else:
                     whole.add(value)
+        self._all_rows = {live.rows for live in self.of.values()}
 
-    def _marker(self, mark: Any, operands: tuple[Any, ...]) -> Marker:
-        return Marker(mark, substitute(operands, Value, self.known_ahead.__getitem__))
+    def rows_for_block(self, live: Liveness) -> Liveness:
+        """With the few positions that a head reads, so that a whole block works on one set of rows."""
+        alike = (each for each in self._all_rows if each[:2] == live.rows[:2])
+        few = {marker for each in alike for marker in each.markers if marker.mark in (at_position, at_indices)}
+        return live.rows._replace(markers=live.markers | few)
 
-    def _passed_on(self, op: Op) -> Iterator[tuple[Value, Liveness]]:
-        """An operand that is not yielded is live everywhere, and so is one that fills two roles."""
+    def _marker(self, mark: Any, *operands: Any) -> frozenset[Marker]:
+        return frozenset([Marker(mark, substitute(operands, Value, self.known_ahead.__getitem__))])
+
+    def _passed_on(self, op: Op) -> dict[Value, Liveness]:
+        """An operand that is left out is live everywhere, as is one that fills two roles."""
         live = self.of.get(op.result)
-        found = list(self._through(op, live) if live else ()) + list(self._started_by(op, live))
-        by_value: dict[Value, list[Liveness]] = {}
-        for value, each in found:
-            by_value.setdefault(value, []).append(each)
-        for value, (first, *others) in by_value.items():
-            if len(others) + 1 == op.operands.count(value) and all(each == first for each in others):
-                yield value, first
+        found = [*(self._through(op, live) if live else ()), *self._started_by(op, live)]
+        return {value: each for value, each in found if found.count((value, each)) == op.operands.count(value)}
 
     def _through(self, op: Op, live: Liveness) -> Iterator[tuple[Value, Liveness]]:
         name = operator_name(op.target)
@@ -140,7 +133,7 @@ class LivenessAnalysis:
         elif name in ("transpose", "permute"):
             order = [axis % len(shape) for axis in args[1]] if name == "permute" else swapped(len(shape), *args[1:])
             if order[0] == 0:
-                yield args[0], replace(live, axis=order[live.axis])
+                yield args[0], live._replace(axis=order[live.axis])
         elif name in _ALONG_ONE_AXIS | {"cat"} and args[1] % len(shape) not in (0, live.axis):
             yield from ((value, live) for value in leaves(args[0], Value))
         elif op.target is pure.attention and live.axis == 2 and len(args[0].shape) == len(shape) == 4:
@@ -155,35 +148,30 @@ class LivenessAnalysis:
                 parts, formula = formula_of(parts[0], self._makers)
             if is_boolean and len(op.result.shape) == 4 and all(each in self.known_ahead for each in parts):
                 mark = seen_on_a_gpu if providers.is_accelerator(key.device) else seen_by_attention
-                marker = self._marker(mark, (formula, *parts))
-                seen = Liveness(op.result.shape[0], key.shape[-2], 2, frozenset([marker]))
+                seen = Liveness(op.result.shape[0], key.shape[-2], self._marker(mark, formula, *parts), axis=2)
                 yield from ((each, seen) for each in (key, value) if len(each.shape) == 4)
         elif name == "cross_entropy_loss" and len(args[0].shape) == 2 and args[1] in self.known_ahead:
             if args[1].dtype == torch.int64:
-                marker = self._marker(where_other_than, (args[4], args[1]))
-                yield args[0], Liveness(None, args[0].shape[0], 0, frozenset([marker]))
-        elif not (live and is_pointwise(op)) and (started := self._read_in_part(name, op)):
-            x, marker = started
-            yield x, Liveness(x.shape[0], x.shape[1], 1, frozenset([marker]))
+                yield args[0], Liveness(None, args[0].shape[0], self._marker(where_other_than, args[4], args[1]), 0)
+        elif not (live and is_pointwise(op)):
+            x = next((value for value in op.operands if len(value.shape) == 3 and value not in self.known_ahead), None)
+            if x and (markers := self._read_in_part(x, name, args)):
+                yield x, Liveness(x.shape[0], x.shape[1], markers)
 
-    def _read_in_part(self, name: str, op: Op) -> tuple[Value, Marker] | None:
-        """A [batch, length, width] operand of which the operator reads only some positions, and which."""
-        args = op.args
-        x = next((value for value in op.operands if len(value.shape) == 3 and value not in self.known_ahead), None)
-        if x is None:
-            return None
+    def _read_in_part(self, x: Value, name: str, args: tuple[Any, ...]) -> frozenset[Marker] | None:
+        """The positions that an operator reads of a [batch, length, width] operand, if it reads only some."""
 
         def flags(value: object) -> bool:
             return isinstance(value, Value) and value in self.known_ahead and value.shape == (*x.shape[:2], 1)
 
         if name == "select" and args[1] % 3 == 1 and isinstance(args[2], int):
-            return x, self._marker(at_position, (args[2],))
+            return self._marker(at_position, args[2])
         if name == "index" and x is args[0] and len(args[1]) == 2 and all(each in self.known_ahead for each in args[1]):
-            return x, self._marker(at_indices, tuple(args[1]))
+            return self._marker(at_indices, *args[1])
         if name == "mul" and (mask := next(filter(flags, args), None)):
-            return x, self._marker(where_other_than, (0, mask))
+            return self._marker(where_other_than, 0, mask)
         if name == "masked_fill" and x is args[0] and flags(args[1]):
-            return x, self._marker(where_other_than, (1, args[1]))
+            return self._marker(where_other_than, 1, args[1])
         return None
 
 
@@ -210,9 +198,9 @@ def _reshaped(live: Liveness, result: Shape, source: Shape) -> list[Liveness]:
     """The liveness of a reshape's source, if positions keep their place in memory."""
     inner = numel(result[live.axis + 1 :])
     for axis in range(len(source)):
-        found = replace(live, axis=axis)
+        found = live._replace(axis=axis)
         if live.batch is None and axis == 1 and numel(source[:2]) == live.length:
-            found = replace(found, batch=source[0], length=source[1])
+            found = found._replace(batch=source[0], length=source[1])
         if (axis == 0 or found.batch) and found.fits(source) and numel(source[axis + 1 :]) == inner:
             return [found]
     return []
@@ -222,18 +210,18 @@ def is_untouched(value: Value) -> bool:
     return value.meta is not None and all(each.last_write < 0 and not each.exposed for each in value.storages)
 
 
-def gradient_flags(trace: Trace) -> tuple[dict[Value, Flags], list[Value]]:
+def gradient_rows(trace: Trace) -> tuple[dict[Value, Liveness], list[Value]]:
     """The rows at which the gradient of a loss can reach each value, and the results that must get no other."""
     results = [each for each in leaves(trace.outputs, Value) if each.meta and each.dtype.is_floating_point]
     in_ort = {op.result for op in trace.ops if op.kind is Kind.ORT and not op.is_view}
     watched = [each for each in results if each.shape and each in in_ort and each.order is None]
     found = LivenessAnalysis(trace, watched).of if any(not each.shape for each in results) else {}
-    flags = {}
+    rows = {}
     for value, live in found.items():
         in_memory = value.order or range(len(value.shape))
         if value in in_ort and list(in_memory[: 2 if live.axis else 1]) == sorted({0, live.axis}):
-            flags[value] = live.flags
-    return flags, watched
+            rows[value] = live.rows
+    return rows, watched
 
 
 def known_ahead(trace: Trace) -> dict[Value, Value]:

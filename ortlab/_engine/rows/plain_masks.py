@@ -48,13 +48,10 @@ def _before_repeat(heads: Value, makers: dict[Value, Op]) -> Value:
 
 def leave_out_unless_needed(trace: Trace, mask: Value, is_causal: bool, is_needed: sympy.Symbol) -> None:
     """`is_needed` is given to each call among its sizes."""
-    makers = {op.result: op for op in trace.ops}
+    makers = trace.makers()
     for at, op in enumerate(trace.ops):
-        if (
-            op.target is scaled_dot_product_attention
-            and len(op.args) == 3
-            and (op.kwargs or {}).get("attn_mask") is mask
-        ):
+        is_given_mask = op.kwargs and op.kwargs.get("attn_mask") is mask
+        if op.target is scaled_dot_product_attention and len(op.args) == 3 and is_given_mask:
             query, *heads = op.args
             shared = [_before_repeat(each, makers) for each in heads]
             if_not = {"is_causal": is_causal}

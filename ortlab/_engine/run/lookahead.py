@@ -20,14 +20,14 @@ from ortlab._engine import providers
 from ortlab._engine.partition.ops import Op, Trace, Value
 from ortlab._engine.rows import plain_masks
 from ortlab._engine.rows.forward import packing_of
-from ortlab._engine.rows.liveness import Flags, Marker, gradient_flags, known_ahead
-from ortlab._ir.dims import Bindings, evaluate, is_static, tidy
+from ortlab._engine.rows.liveness import Liveness, Marker, gradient_rows, known_ahead
+from ortlab._ir.dims import Bindings, evaluate, is_static
 
 from .rows import WORTH_SKIPPING, Foresight, Rows
 from .variant import MAX_SIZES
 
 RunOperator = Callable[[Op, Callable[[Any], Any]], Any]  # given the operator, and what resolves its values and sizes
-Answers = Mapping[Flags, Tensor]
+Answers = Mapping[Liveness, Tensor]
 FEW_FLOPS = 2e7  # below these, finding the live rows costs more than it could save
 _WORTH_PACKING = 0.03  # share of the FLOPs that packing must spare
 _PATIENCE = 4  # times as many calls pass before each further wait for a GPU, while none has found a dead row
@@ -47,30 +47,31 @@ class Lookahead:
     def __init__(self, trace: Trace, run_operator: RunOperator) -> None:
         self._inputs = trace.inputs
         self._activations = [at for at, value in enumerate(trace.inputs) if value.meta and not value.resident]
-        self._makers = {op.result: op for op in trace.ops}
+        self._makers = trace.makers()
         self._run_operator = run_operator
-        self._flops = tidy(sympy.Add(*(op.flops for op in trace.ops)))
+        self._flops = trace.flops
         self._device = providers.device_among(op.result.meta for op in trace.ops if op.result.meta)
         is_small = is_static([self._flops]) and self._flops < FEW_FLOPS
         self.packing = None if is_small else packing_of(trace)
         on_accelerator = (each for each in trace.optional_masks if providers.is_accelerator(each.device))
         masks = [each for each in on_accelerator if each in known_ahead(trace)]
-        self._masks: dict[sympy.Symbol, Flags] = {}
+        self._masks: dict[sympy.Symbol, Liveness] = {}
         for mask in masks:
             marker = Marker(plain_masks.mark_if_needed, (trace.optional_masks[mask], mask))
-            self._masks[sympy.Symbol(f"mask_{len(self._masks)}")] = Flags(1, 1, frozenset([marker]))
+            self._masks[sympy.Symbol(f"mask_{len(self._masks)}")] = Liveness(1, 1, frozenset([marker]))
             self._device = mask.device
         varying = set(trace.inputs)
         for op in trace.ops:
             if not varying.isdisjoint(op.operands):
                 varying.add(op.result)
-        self._varies = functools.cache(functools.partial(_varies, varying))
-        self._rows = [rows.flags for rows in self.packing.rows] if self.packing else []
+        # Whether it may differ between two calls of the same sizes.
+        self._varies = functools.cache(lambda live: not varying.isdisjoint(leaves([*live.markers], Value)))
+        self._rows = list(self.packing.rows) if self.packing else []
         waits = providers.for_device(self._device).is_asynchronous and any(map(self._varies, self._rows))
         must_wait = any(map(self._varies, self._masks.values()))
         self._may_rest = waits and not must_wait
         # A device that cannot count a gradient's rows without a wait learns them here, if it waits anyway.
-        self._gradients, self._watched = gradient_flags(trace) if (waits or must_wait) and not is_small else ({}, [])
+        self._gradients, self._watched = gradient_rows(trace) if (waits or must_wait) and not is_small else ({}, [])
         self._rows = list(dict.fromkeys([*self._rows, *self._gradients.values()]))
         self._by_sizes = FIFOCache[tuple[int, ...], Answers](MAX_SIZES)
         self._has_packed = False
@@ -93,7 +94,7 @@ class Lookahead:
             answers = self._answers([*self._masks.values(), *rows], args, bindings)
         except (IndexError, RuntimeError):  # the trace raises it in its turn
             return as_traced
-        sizes = sizes | {symbol: int(answers[flags]) for symbol, flags in self._masks.items()}
+        sizes = sizes | {symbol: int(answers[live]) for symbol, live in self._masks.items()}
         if not rows:
             return Outlook(sizes)
         packed = self._packed_rows(answers, bindings, flops)
@@ -101,23 +102,23 @@ class Lookahead:
         inputs = [tensor for each in packed.values() for tensor in each]
         return Outlook(sizes | counts, inputs, self._foresight(answers))
 
-    def _answers(self, asked: list[Flags], args: Sequence[Any], bindings: Bindings) -> Answers:
+    def _answers(self, asked: list[Liveness], args: Sequence[Any], bindings: Bindings) -> Answers:
         key = tuple(map(int, bindings.values()))
         answers = dict(self._by_sizes.get(key, {}))
         varying = list(filter(self._varies, asked))
         self._calls += 1
         # Both runs of a checkpoint must decide alike.
         if self._may_rest and self._calls < self._next_look and not saved_tensor_hooks():
-            for flags in varying:
-                answers[flags] = torch.from_numpy(np.ones(evaluate(flags.batch * flags.length, bindings), bool))
-        if missing := [flags for flags in asked if flags not in answers]:
+            for live in varying:
+                answers[live] = torch.from_numpy(np.ones(evaluate(live.batch * live.length, bindings), bool))
+        if missing := [live for live in asked if live not in answers]:
             answers.update(zip(missing, self._fetch(missing, args, bindings), strict=True))
-            self._by_sizes[key] = {flags: each for flags, each in answers.items() if flags not in varying}
-            self._may_rest &= all(answers[flags].numpy().mean() > 1 - WORTH_SKIPPING for flags in varying)
+            self._by_sizes[key] = {live: each for live, each in answers.items() if live not in varying}
+            self._may_rest &= all(answers[live].numpy().mean() > 1 - WORTH_SKIPPING for live in varying)
             self._next_look = self._calls * _PATIENCE
         return answers
 
-    def _fetch(self, asked: list[Flags], args: Sequence[Any], bindings: Bindings) -> Sequence[Tensor]:
+    def _fetch(self, asked: list[Liveness], args: Sequence[Any], bindings: Bindings) -> Sequence[Tensor]:
         values = dict(zip(self._inputs, args, strict=True))
 
         def resolve(leaf: Value | sympy.Expr) -> Any:
@@ -126,19 +127,19 @@ class Lookahead:
             return values[leaf] if isinstance(leaf, Value) else evaluate(leaf, bindings)
 
         found = []
-        for flags in asked:
-            shape = evaluate(flags.batch, bindings), evaluate(flags.length, bindings)
-            live = torch.zeros(shape, dtype=torch.bool, device=self._device)
-            for marker in flags.markers:
-                marker.mark(live, *substitute(marker.operands, Value, lambda each: resolve(each).to(self._device)))
-            found.append(live.view(-1))
+        for live in asked:
+            shape = evaluate(live.batch, bindings), evaluate(live.length, bindings)
+            flags = torch.zeros(shape, dtype=torch.bool, device=self._device)
+            for marker in live.markers:
+                marker.mark(flags, *substitute(marker.operands, Value, lambda each: resolve(each).to(self._device)))
+            found.append(flags.view(-1))
         return torch.cat(found).to(providers.default().device).split([len(each) for each in found])
 
     def _packed_rows(self, answers: Answers, bindings: Bindings, flops: int) -> dict[sympy.Symbol, Rows]:
         """By their counts; none if this call is to run on all rows."""
         if self.packing is None:
             return {}
-        found = {each: Rows.of(answers[each.flags]) for each in self.packing.rows}
+        found = {each: Rows.of(answers[live]) for live, each in self.packing.rows.items()}
         counts = {each.count: sympy.Integer(len(rows.indices)) for each, rows in found.items()}
         is_dense = all(len(rows.indices) == len(rows.places) for rows in found.values())
         pays = not is_dense and evaluate(self.packing.spared_flops, {**bindings, **counts}) >= _WORTH_PACKING * flops
@@ -150,14 +151,9 @@ class Lookahead:
 
     def _foresight(self, answers: Answers) -> Foresight | None:
         sparse = {}
-        for flags in set(self._gradients.values()) if torch.is_grad_enabled() else ():
-            rows = Rows.of(answers[flags], keeps_dead_row=True)
+        for live in set(self._gradients.values()) if torch.is_grad_enabled() else ():
+            rows = Rows.of(answers[live], keeps_dead_row=True)
             if len(rows.indices) <= (1 - WORTH_SKIPPING) * len(rows.places):
-                sparse[flags] = rows.to(self._device)
-        by_value = {value: sparse[flags] for value, flags in self._gradients.items() if flags in sparse}
+                sparse[live] = rows.to(self._device)
+        by_value = {value: sparse[live] for value, live in self._gradients.items() if live in sparse}
         return Foresight(by_value, self._watched) if by_value else None
-
-
-def _varies(varying: set[Value], flags: Flags) -> bool:
-    """Whether they may differ between two calls of the same sizes."""
-    return not varying.isdisjoint(leaves([marker.operands for marker in flags.markers], Value))

@@ -8,6 +8,7 @@ import numpy as np
 import sympy
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ortlab._base.torch_internals.autograd import base_of
 from ortlab._base.torch_internals.tracing import version
@@ -57,6 +58,7 @@ class Foresight:
 
     Its other results, such as logits, are watched. The call's own readers get an alias of each, so that autograd's
     hooks can tell, without reading a number, whether a result gets any gradient but the one from its alias.
+    A hook of the user's may change that one unseen.
     """
 
     def __init__(self, rows: dict[Value, Rows], watched: Collection[Value]) -> None:
@@ -89,13 +91,21 @@ class Foresight:
             sent[:] = [(each, version(each)) for each in gradients if each is not None]
 
         def on_arriving(gradients: Sequence[Tensor | None]) -> None:
+            self._holds &= not any(map(_has_users_hook, handles))
             if (arrived := gradients[number]) is not None:
                 self._holds &= any(each is arrived and version(each) == seen for each, seen in sent)
             sent.clear()
 
         alias.grad_fn.register_hook(on_leaving)
-        result.grad_fn.register_prehook(on_arriving)
+        with result.register_hook(Tensor.detach) as on_tensor:  # only to learn where the tensor's later hooks will be
+            handles = on_tensor, result.grad_fn.register_prehook(on_arriving)
         return alias
+
+
+def _has_users_hook(handle: RemovableHandle) -> bool:
+    """Whether one is registered in the same place as the handle's."""
+    functions = (getattr(hook, "func", hook) for hook in (handle.hooks_dict_ref() or {}).values())
+    return not all(str(getattr(each, "__module__", "")).startswith("ortlab.") for each in functions)
 
 
 class RowSkipper:

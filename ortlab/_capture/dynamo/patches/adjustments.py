@@ -82,7 +82,9 @@ def note_optional_mask(plain: Any, self: Any, tx: Any, args: Any, kwargs: Any) -
         options = (each for name, each in given.items() if _MASK_OPTION.fullmatch(name))
         is_plain = all(each.is_python_constant() and each.as_python_constant() in (None, True) for each in options)
         if is_plain and len(tx.output.graph.nodes) > nodes and mask.as_proxy().node.target == "expand":
-            mask.as_proxy().node.meta.setdefault("is_causal_mask", "causal" in code.co_name)
+            meta = mask.as_proxy().node.meta
+            meta.setdefault("is_causal_mask", "causal" in code.co_name)
+            meta["is_users"] = not all(is_library(each.f_globals.get("__name__", "")) for each in translators(tx))
     return mask
 
 

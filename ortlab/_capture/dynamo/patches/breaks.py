@@ -172,6 +172,15 @@ def at_operator(self: Any, kind: str, target: Any, args: Any, *rest: Any, **kwar
             break_at("a write through .data")
 
 
+@before("output_graph.SubgraphTracer.create_proxy", test="test_python_on_a_changing_size")
+def at_tensor_of_size(self: Any, kind: str, target: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
+    """In a graph a torch.Size is a tuple, which `torch.FloatTensor(x.size())` would take for the tensor's values."""
+    if (target is torch.Tensor or isinstance(target, type(torch.FloatTensor))) and args:
+        first = args[0].node.meta.get("example_value") if isinstance(args[0], torch.fx.Proxy) else args[0]
+        if isinstance(first, torch.Size):
+            break_at("a tensor's constructor that is given a torch.Size")
+
+
 @instead_of("utils.run_node", test="test_state_that_forward_changes")
 def at_write_through_data(plain: Any, output: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
     """Autograd must not count a write through `.data`, and backward must see its result."""

@@ -179,9 +179,8 @@ def problem() -> str:
     if not hasattr(runtime.ort.InferenceSession, "get_provider_graph_assignment_info"):
         return f"ONNX Runtime {runtime.ort.__version__} is too old for it; run `ortlab runtime cuda` in a terminal"
     try:
-        native = _open(
-            runtime.SMALLEST_MODEL, runtime.session_options(1), torch.device("cuda", torch.cuda.current_device())
-        )
+        device = torch.device("cuda", torch.cuda.current_device())
+        native = _open(runtime.SMALLEST_MODEL, runtime.session_options(1), device)
         if CUDA in native.get_providers():
             return ""
         # ORT only logs why its library did not load, so the loader is asked again.
