@@ -17,7 +17,6 @@ from ortlab._ir.fragment import Call, Meta, Slot
 from .ops import Kind, Op, Trace, Value
 
 _SMALL_MASK = 1 << 24  # elements, up to which it is quicker to make a mask once for all layers
-_MASKS, _FORMULA = 3, 4  # among the arguments of attention
 _BROADCASTS = {"expand", "expand_as", "broadcast_to", "alias"}
 
 
@@ -67,9 +66,7 @@ def formula_of(mask: Value, makers: dict[Value, Op]) -> tuple[list[Value], pure.
 def fold_masks(trace: Trace) -> None:
     makers = trace.makers()
     for at, op in enumerate(trace.ops):
-        if op.kind is Kind.ORT and op.target is pure.attention and op.args[_MASKS]:
-            (mask,) = op.args[_MASKS]
-            size = numel(mask.shape[-2:])
-            if not isinstance(size, int) or size > _SMALL_MASK:
-                args = *op.args[:_MASKS], *formula_of(mask, makers), *op.args[_FORMULA + 1 :]
-                trace.ops[at] = replace(op, args=args)
+        if op.kind is Kind.ORT and op.target is pure.attention:
+            query, key, value, masks, _, *options = op.args
+            if masks and not (isinstance(size := numel(masks[0].shape[-2:]), int) and size <= _SMALL_MASK):
+                trace.ops[at] = replace(op, args=(query, key, value, *formula_of(masks[0], makers), *options))

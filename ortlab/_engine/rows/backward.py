@@ -197,8 +197,6 @@ class _Writer:
             axes = {max(axis - leading, 0) for axis in reduced_axes(g.graph, node)}
             reduced = first.reduce(node.op, sorted(axes - {0} if with_rows else axes))
             results = [reduced if with_rows else reduced.reshape(*types[0].shape)]
-        elif not with_rows:
-            results = g.multi(node.op, inputs, types, node.domain, **node.attributes)
         elif node.op in RESHAPES:
             results = [first]
         else:
