@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from .blocks import patterns_of
 from .plans import Spec
@@ -218,16 +218,10 @@ def skipped_share(nodes: Sequence[StepNode], phase: Phase | None = None) -> floa
     return skipped / (skipped + sum(node.flops for node in own)) if skipped else 0.0
 
 
-def shares_in_words(nodes: Sequence[StepNode]) -> str:
-    """Such as "51% of forward and 48% of backward", or "" if nothing was skipped."""
-    phases: tuple[Phase, ...] = "forward", "backward"
-    shares = {phase: skipped_share(nodes, phase) for phase in phases}
-    return " and ".join(f"{share:.0%} of {phase}" for phase, share in shares.items() if share >= 0.005)
-
-
 def skipping_in_words(step: Step) -> str:
     """A sentence that says how much was skipped and where, or ""."""
-    if not (shares := shares_in_words(step.nodes)):
+    by_phase = {phase: skipped_share(step.nodes, phase) for phase in get_args(Phase)}
+    if not (shares := " and ".join(f"{share:.0%} of {phase}" for phase, share in by_phase.items() if share >= 0.005)):
         return ""
     patterns = patterns_of(step.modules, step.modules)
     by_module = Counter[str]()

@@ -1,7 +1,7 @@
 """Puts PyTorch's checkpoints into a described step: what they keep in place of the stash, and what runs again."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -42,48 +42,40 @@ class CheckpointedCalls:
     def solver(self) -> CheckpointSolver:
         return CheckpointSolver(self.savings, self.savings.sizes)
 
+    def drawn_into(self, nodes: Sequence[StepNode], groups: Sequence[NodeGroup]) -> tuple[StepNode, ...]:
+        savings = self.savings
+        by_step: dict[Work, list[StepNode]] = defaultdict(list)
+        for group in groups:
+            by_step[group.at.work] += group.forward
+        held = Counter[Work]()
+        for at, size in savings.held_by_operation(self.checkpoints, savings.sizes).items():
+            held[savings.steps[at]] += size
+        stashed = {node.id: 0 if at else held[key] for key in savings.steps for at, node in enumerate(by_step[key])}
+        again: dict[str, list[StepNode]] = {}  # for each forward node, all that its checkpoint repeats
+        for call, keeps_products in savings.calls_under(self.checkpoints):
+            run = (at for at in savings.repeated_in(call) if not (keeps_products and savings.tape.operations[at].flops))
+            own = [node for key in dict.fromkeys(savings.steps[at] for at in run) for node in by_step[key]]
+            again |= dict.fromkeys((node.id for at in call.operations for node in by_step[savings.steps[at]]), own)
+        result = []
+        for node in nodes:
+            if node.phase == "backward" and (due := again.get(node.counterpart or "")):
+                ids = {each.id: f"{each.id}/again" for each in due}
+                for each in due:
+                    inputs = tuple(ids[name] for name in each.inputs if name in ids)
+                    result.append(repeated(each, id=ids[each.id], inputs=inputs, backward_pass=node.backward_pass))
+                due.clear()
+            result.append(replace(node, stashed_bytes=stashed[node.id]) if node.id in stashed else node)
+        return tuple(result)
 
-def with_checkpoints(
-    nodes: Sequence[StepNode], groups: Sequence[NodeGroup], savings: CallSavings, checkpoints: Checkpoints
-) -> tuple[StepNode, ...]:
-    by_step: dict[Work, list[StepNode]] = {}
-    for group in groups:
-        by_step.setdefault(group.at.work, []).extend(group.forward)
-    held = Counter[Work]()
-    for at, size in savings.held_by_operation(checkpoints, savings.sizes).items():
-        held[savings.steps[at]] += size
-    stashed = {node.id: 0 if at else held[key] for key in savings.steps for at, node in enumerate(by_step.get(key, ()))}
-    again: dict[str, list[StepNode]] = {}  # for each forward node, all that its checkpoint repeats
-    for call, keeps_products in savings.calls_under(checkpoints):
-        operations = savings.tape.operations
-        steps = (savings.steps[at] for at in savings.repeated_in(call) if not (keeps_products and operations[at].flops))
-        own = [node for key in dict.fromkeys(steps) for node in by_step.get(key, ())]
-        again |= dict.fromkeys((node.id for at in call.operations for node in by_step.get(savings.steps[at], ())), own)
-    result = []
-    for node in nodes:
-        if node.phase == "backward" and (due := again.get(node.counterpart or "")):
-            result += _second_run(due, node.backward_pass)
-            due.clear()
-        result.append(replace(node, stashed_bytes=stashed[node.id]) if node.id in stashed else node)
-    return tuple(result)
-
-
-def _second_run(nodes: Sequence[StepNode], backward_pass: int) -> list[StepNode]:
-    ids = {node.id: f"{node.id}/again" for node in nodes}
-    found = []
-    for node in nodes:
-        inputs = tuple(ids[each] for each in node.inputs if each in ids)
-        found.append(repeated(node, id=ids[node.id], inputs=inputs, backward_pass=backward_pass))
-    return found
-
-
-def checkpoints_in_words(checkpoints: Checkpoints) -> str:
-    """For the report."""
-    patterns = fold_own_numbers(checkpoints)
-    parts = []
-    for keeps, how in (False, ""), (True, ", keeping the results of their products"):
-        counts = Counter(patterns[path] or "the whole model" for path, own in checkpoints.items() if own == keeps)
-        names = [name if count == 1 else f"{name} ({count})" for name, count in counts.items()]
-        if names:
-            parts.append(first_few(names, 4) + how)
-    return f"PyTorch ran the recompute, not ORT: torch.utils.checkpoint is around {'; and '.join(parts)}."
+    def note(self) -> str:
+        """For the report, or "" if nothing runs again."""
+        rebuilt = self.savings.calls_under(self.checkpoints) if self.checkpoints else []
+        paths = {self.model.path(call.path): keeps for call, keeps in rebuilt}
+        patterns = fold_own_numbers(paths)
+        parts = []
+        for keeps, how in (False, ""), (True, ", keeping the results of their products"):
+            counts = Counter(patterns[path] or "the whole model" for path, own in paths.items() if own == keeps)
+            if names := [name if count == 1 else f"{name} ({count})" for name, count in counts.items()]:
+                parts.append(first_few(names, 4) + how)
+        places = "; and ".join(parts)
+        return places and f"PyTorch ran the recompute, not ORT: torch.utils.checkpoint is around {places}."

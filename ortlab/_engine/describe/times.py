@@ -70,7 +70,9 @@ def time_nodes(
         reads_dropout_mask = node.op == "DequantizeLinear" and node.inputs[0] in variant.flow.inputs
         if reads_dropout_mask and with_masks:
             mask = inputs[variant.flow.inputs.index(node.inputs[0])]
-            times["forward", node.name] += _time_mask(mask, fast)
+            draw = functools.partial(draw_mask, mask.shape, range(mask.dim()), 0.1, mask.device, fast=fast)
+            with _PrivateDraws():
+                times["forward", node.name] += min(timeit.repeat(draw, number=1, repeat=2))
     return times
 
 
@@ -92,12 +94,6 @@ class _PrivateDraws(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         draws = func in (torch.Tensor.bernoulli_, torch.Tensor.random_)
         return func(*args, **(kwargs or {}) | ({"generator": self._generator} if draws else {}))
-
-
-def _time_mask(mask: torch.Tensor, fast: bool) -> float:
-    with _PrivateDraws():
-        draw = functools.partial(draw_mask, mask.shape, range(mask.dim()), 0.1, mask.device, fast=fast)
-        return min(timeit.repeat(draw, number=1, repeat=2))
 
 
 def with_times(

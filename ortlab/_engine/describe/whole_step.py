@@ -8,12 +8,12 @@ from ortlab._engine.recompute.modules import repeated_blocks
 from ortlab._engine.recompute.past_calls import UsesByRun
 from ortlab._engine.recompute.uses import Selection
 from ortlab._step.blocks import paths_to
-from ortlab._step.nonfinite import find_nonfinite, finding_in_words
+from ortlab._step.nonfinite import Nonfinite
 from ortlab._step.step import Step, StepNode
 from ortlab._step.times import Times
 
 from .backward import backward_nodes
-from .checkpointing import CheckpointedCalls, checkpoints_in_words, with_checkpoints
+from .checkpointing import CheckpointedCalls
 from .facts import StepPart
 from .forward import ForwardNodes
 from .times import kept_profile, time_nodes, with_times
@@ -44,7 +44,7 @@ def describe_step(
         for moment, node in in_time
     ]
     in_time += [*backward.nodes, *forward.updates]
-    found = find_nonfinite([node for _, node in sorted(in_time, key=lambda each: each[0])])
+    found = Nonfinite([node for _, node in sorted(in_time, key=lambda each: each[0])])
     calls = [part for part in parts if part.model.options]
     call_logs = [part.call_log for part in calls]
     notes = [note for call_log in call_logs for note in call_log.notes]
@@ -52,9 +52,9 @@ def describe_step(
         notes.append(_NO_BACKWARD)
     nodes = tuple(found.first if found.first and node.id == found.first.id else node for _, node in in_time)
     for each in checkpointed:
-        if each.checkpoints and (rebuilt := each.savings.calls_under(each.checkpoints)):
-            nodes = with_checkpoints(nodes, forward.groups, each.savings, each.checkpoints)
-            notes.append(checkpoints_in_words({each.model.path(call.path): keeps for call, keeps in rebuilt}))
+        if note := each.note():
+            nodes = each.drawn_into(nodes, forward.groups)
+            notes.append(note)
     recompute = next((spec for each in call_logs if (spec := each.recompute.choices.spec) != "off"), "off")
     if recompute == "layers" and _has_split_blocks(nodes, calls):
         notes.append(_SPLIT_BLOCKS)
@@ -79,7 +79,7 @@ def describe_step(
         is_recorded=is_recorded,
         first_nonfinite=found.first.id if found.first else None,
         harmless_nonfinite=tuple(node.id for node in found.harmless),
-        finding=finding_in_words(found) if any(node.values for node in nodes) else "",
+        finding=str(found) if any(node.values for node in nodes) else "",
         error=next((call_log.error for call_log in reversed(call_logs) if call_log.error), ""),
         frozen=_frozen(parts),
         times=times,

@@ -50,6 +50,12 @@ class Savings:
                 self.calls.setdefault(call.path, []).append(call)
         called = {call.path for call in tape.calls}
         self.layers = called - parents_in(called) - {""}  # modules that call no others
+        self._saved = {save.buffer for save in tape.saves}
+        self._lasting_saves = {  # the buffer of each save of an activation that is still held when forward ends
+            at: save.buffer
+            for at, save in enumerate(tape.saves)
+            if save.at <= tape.forward_end < save.released and tape.buffers[save.buffer].kind != "weights"
+        }
         self._inputs: dict[int, list[int]] = {}  # by id of a call
         self._moved: dict[int, np.ndarray] = {}  # likewise: the buffers that its light operators read and write
 
@@ -76,7 +82,7 @@ class Savings:
         made = (index for at in call.operations if operations[at].flops for index in operations[at].made)
         return [index for index in made if self.tape.buffers[index].last_read >= 0 or index in self._saved]
 
-    def can_keep_products(self, call: ModuleCall) -> bool:
+    def _can_keep_products(self, call: ModuleCall) -> bool:
         """Selective checkpointing refuses a kept result that is later changed in place."""
         products = self.products_of(call)
         return bool(products) and not any(self.tape.buffers[index].is_overwritten for index in products)
@@ -89,31 +95,17 @@ class Savings:
         return range(call.operations.start, self.tape.saves[call.saves[-1]].at)
 
     @functools.cached_property
-    def _saved(self) -> set[int]:
-        return {save.buffer for save in self.tape.saves}
-
-    @functools.cached_property
-    def lasting_saves(self) -> dict[int, int]:
-        """Index of each save of an activation that is still held when forward ends -> its buffer."""
-        tape = self.tape
-        return {
-            at: save.buffer
-            for at, save in enumerate(tape.saves)
-            if save.at <= tape.forward_end < save.released and tape.buffers[save.buffer].kind != "weights"
-        }
-
-    @functools.cached_property
     def candidates(self) -> list[ModuleCheckpoint]:
         """The checkpoints that would free anything."""
         too_large = holders_of_blocks(self.tape.classes)
-        times_saved = Counter(self.lasting_saves.values())
+        times_saved = Counter(self._lasting_saves.values())
         found = []
         for path, calls in self.calls.items():
-            saves = {at for call in calls for at in call.saves if at in self.lasting_saves}
-            own = Counter(self.lasting_saves[at] for at in saves)
+            saves = {at for call in calls for at in call.saves if at in self._lasting_saves}
+            own = Counter(self._lasting_saves[at] for at in saves)
             dropped = {buffer for buffer, count in own.items() if count == times_saved[buffer]}  # by nothing else
             repeats = any(self.tape.operations[at].flops for call in calls for at in self.repeated_in(call))
-            may_be_selective = repeats and all(map(self.can_keep_products, calls))
+            may_be_selective = repeats and all(map(self._can_keep_products, calls))
             for keeps in (False, True) if may_be_selective else (False,):
                 kept = self._kept_activations([(call, keeps) for call in calls])
                 if path not in too_large and (freed := tuple(sorted(dropped - kept))):
@@ -128,7 +120,7 @@ class Savings:
         """The buffers that are kept for backward, weights aside."""
         rebuilt = self.calls_under(checkpoints)
         dropped = {at for call, _ in rebuilt for at in call.saves}
-        saved = {buffer for at, buffer in self.lasting_saves.items() if at not in dropped}
+        saved = {buffer for at, buffer in self._lasting_saves.items() if at not in dropped}
         return saved | self._kept_activations(rebuilt)
 
     def held_by_operation(self, checkpoints: Checkpoints, sizes: TapeSizes) -> Counter[int]:
@@ -205,7 +197,7 @@ class CheckpointSolver(Solver[str, bool]):
         return blocks if self.stash_bytes(blocks) <= self.stash_bytes_off else self._smallest()
 
     def _listed(self, spec: PlanList) -> Checkpoints:
-        chosen = _selection_of(each for plan in spec.plans for each in plan.first(self._places_of(plan.name)))
+        chosen = _selection_of(each for plan in spec.plans for each in self._places_of(plan.name)[: plan.count])
         chosen |= dict.fromkeys(outermost_matches(spec.patterns, self._classes), False)
         return {path: keeps for path, keeps in chosen.items() if chosen.keys().isdisjoint(modules_around(path))}
 

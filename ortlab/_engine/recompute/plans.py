@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 from ortlab._ir.graph import LIVE_ROWS, Node
@@ -22,59 +21,50 @@ _FUSED_AROUND = {"FastGelu+": "Tanh", "Gelu+": "Erf"}  # ORTModule fuses these w
 _ARITHMETIC = {"Add", "Mul", "Div", "Pow"}
 
 
-@dataclass(frozen=True, slots=True)
 class Candidate:
-    """One way to rebuild one stashed value of one run."""
+    """One way to rebuild one stashed value of one run: by repeating `nodes`, and stashing `instead` in its place."""
 
-    name: str
-    value: str
-    rebuilt: Rebuilt
-    compromise: bool  # a smaller value is stashed in its place
-    calls: tuple[int, ...]  # of the fragment, that its name stands for
+    def __init__(self, use: Use, value: str, nodes: Sequence[Node], rebuilt: Rebuilt, instead: set[str]) -> None:
+        kept_bytes = sum(use.buffer(name)[1] for name in instead)
+        self.value = value
+        self.rebuilt = rebuilt
+        self.saved_bytes = use.buffer(value)[1] - kept_bytes
+        self.compromise = kept_bytes > 0
+        self.is_heavy = any(node.is_heavy for node in nodes)
+        # Its name is the operators in order, as in ORTModule. Small ones at the side, such as a mask's, are left out.
+        least = math.prod(use.costs.shape(nodes[-1].outputs[0])) / _MINOR
+        main = [node for node in nodes if math.prod(use.costs.shape(node.outputs[0])) >= least or node.is_heavy]
+        main = [node for node in main if node.place.stands_for != LIVE_ROWS] or main  # so padding changes no name
+        self.calls = tuple(dict.fromkeys(node.place.call for node in main))  # of the fragment, that the name stands for
+        self.name = ""
+        for _, of_call in groupby(main, lambda node: node.place.call):
+            ops = [f"{op}+" for op, _ in groupby(_known_as(use, node) for node in of_call)]
+            self.name += "".join(ops) if len(ops) <= _MOST_OPS_A_CALL else ops[-1]
 
 
 Occurrence = tuple[Use, Candidate]
 Plans = Mapping[str, Sequence[Occurrence]]  # by name
 
 
-def _main_nodes(use: Use, nodes: Sequence[Node]) -> list[Node]:
-    """Small ones at the side, such as a mask's, are left out."""
-    least = math.prod(use.costs.shape(nodes[-1].outputs[0])) / _MINOR
-    main = [node for node in nodes if math.prod(use.costs.shape(node.outputs[0])) >= least or node.is_heavy]
-    return [node for node in main if node.place.stands_for != LIVE_ROWS] or main  # so padding changes no name
-
-
-def _name(use: Use, main: Sequence[Node]) -> str:
-    """The operators in order, as ORTModule names a plan. Nodes that stand for one operator count as it."""
-    ops = []
-    for _, of_call in groupby(main, lambda node: node.place.call):
-        own = [op for op, _ in groupby(_known_as(use, node) for node in of_call)]
-        ops += own if len(own) <= _MOST_OPS_A_CALL else own[-1:]
-    return "".join(f"{op}+" for op in ops)
-
-
 def _known_as(use: Use, node: Node) -> str:
+    """Nodes that stand for one operator count as it."""
     mask = use.flow.producer.get(node.inputs[-1])
     is_dropout = node.op == "Mul" and mask and mask.op == "DequantizeLinear"
     return "Dropout" if is_dropout else node.place.stands_for or node.op
 
 
-def _ways_to_rebuild(use: Use, value: str, kept: Sequence[str]) -> Iterator[tuple[int, bool, Candidate]]:
-    """Ever longer subgraphs, up to the one that starts from kept values: the saving, and whether a product runs."""
+def _ways_to_rebuild(use: Use, value: str, kept: Sequence[str]) -> Iterator[Candidate]:
+    """Ever longer subgraphs, up to the one that starts from kept values."""
     flow = use.flow
     pending = {value}
     nodes: list[Node] = []
-    rebuilt: set[str] = set()
+    rebuilt = NOTHING
     for node in reversed(flow.forward):
         if pending.intersection(node.outputs):
             nodes.insert(0, node)
             rebuilt |= pending.intersection(node.outputs)
             pending = pending.difference(node.outputs) | set(flow.sources(node.inputs)).difference(kept)
-            instead = sum(use.buffer(name)[1] for name in pending)
-            main = _main_nodes(use, nodes)
-            calls = tuple(dict.fromkeys(each.place.call for each in main))
-            candidate = Candidate(_name(use, main), value, frozenset(rebuilt), instead > 0, calls)
-            yield use.buffer(value)[1] - instead, any(each.is_heavy for each in nodes), candidate
+            yield Candidate(use, value, nodes, rebuilt, pending)
 
 
 def _candidates(use: Use) -> list[Candidate]:
@@ -85,14 +75,13 @@ def _candidates(use: Use) -> list[Candidate]:
     found = []
     for value in kept:
         if value in flow.producer and flow.producer[value].outputs[0] == value:
-            *shorter, (saved, is_heavy, whole) = _ways_to_rebuild(use, value, kept)
-            if saved > least:
+            *shorter, whole = _ways_to_rebuild(use, value, kept)
+            if whole.saved_bytes > least:
                 found.append(whole)
             # A compromise must beat the whole subgraph in bytes, or spare its products.
-            to_beat = least if is_heavy else max(least, saved)
-            light = [(size, candidate) for size, heavy, candidate in shorter if size > to_beat and not heavy]
-            if light:
-                found.append(max(light, key=lambda way: way[0])[1])
+            to_beat = least if whole.is_heavy else max(least, whole.saved_bytes)
+            if light := [each for each in shorter if each.saved_bytes > to_beat and not each.is_heavy]:
+                found.append(max(light, key=lambda each: each.saved_bytes))
     return found
 
 

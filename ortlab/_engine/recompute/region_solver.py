@@ -160,7 +160,7 @@ class RegionSolver(Solver[Use, Rebuilt]):
         return {use: frozenset(use.flow.producer) for use in self._uses}
 
     def _listed(self, spec: PlanList) -> Selection:
-        places = (place for plan in spec.plans for place in plan.first(places_of(plan.name, self._plans)))
+        places = (place for plan in spec.plans for place in places_of(plan.name, self._plans)[: plan.count])
         selection = select([occurrence for place in places for occurrence in place])
         for pattern in spec.patterns:
             for use in self._uses:

@@ -25,6 +25,8 @@ _What = TypeVar("_What")
 class Solver(ABC, Generic[_Where, _What]):
     """Chooses what one step rebuilds. A selection maps places to what is rebuilt there, so `{}` is recompute off."""
 
+    _plans: Mapping[str, Any]  # the places of each plan, by its name
+
     @abstractmethod
     def stash_bytes(self, selection: Mapping[_Where, _What]) -> int: ...
 
@@ -53,10 +55,6 @@ class Solver(ABC, Generic[_Where, _What]):
 
     @abstractmethod
     def _listed(self, spec: PlanList) -> Mapping[_Where, _What]: ...
-
-    @property
-    @abstractmethod
-    def _plans(self) -> Mapping[str, Any]: ...
 
     @abstractmethod
     def _has_plan(self, name: str) -> bool:
@@ -93,10 +91,9 @@ class Solver(ABC, Generic[_Where, _What]):
             skipped = first_few(unknown, _MOST_NAMED)
             warn(f"ortlab skips these names of the plan file, since this model has no such plans: {skipped}")
             return ""
-        names = self._plans
-        containing = [name for name in names if unknown[0].lower() in name.lower()]
-        nearest = (containing + difflib.get_close_matches(unknown[0], names, cutoff=0))[:3]
-        hint = f"the nearest are {', '.join(dict.fromkeys(nearest))}" if names else "it has no plans"
+        containing = [name for name in self._plans if unknown[0].lower() in name.lower()]
+        nearest = (containing + difflib.get_close_matches(unknown[0], self._plans, cutoff=0))[:3]
+        hint = f"the nearest are {', '.join(dict.fromkeys(nearest))}" if self._plans else "it has no plans"
         return f"this model has no plan {unknown[0]!r}; {hint}"
 
     def curve(self) -> tuple[CurvePoint, ...]:

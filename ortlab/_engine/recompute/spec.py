@@ -15,10 +15,9 @@ import re
 import reprlib
 import tokenize
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ortlab._step.blocks import fold_numbers
 
@@ -38,7 +37,6 @@ _BLANKS = tokenize.NL, tokenize.COMMENT
 # ORTModule fuses a bias into these operators; here the bias belongs to the Gemm before them.
 _OWN_NAMES = {f"Bias{op}": op for op in ("Gelu", "FastGelu", "Dropout")}
 _OWN_NAMES |= {"BiasSoftmax": "Add+Softmax", "BitmaskDropout": "Dropout", "Reshape": ""}
-_Place = TypeVar("_Place")
 
 
 class _Text(str):
@@ -80,25 +78,40 @@ class Peak(_Text):
         self.limit = parse_size(text.removeprefix("peak:"), "a peak")
 
 
-@dataclass(frozen=True, slots=True)
 class PlanRequest:
-    """A plan that a spec asks for."""
+    """One entry of a list: a plan that it asks for, or a pattern."""
 
-    name: str
-    as_given: str  # which may be ORTModule's name for it
-    count: int  # -1 for every place
-
-    def first(self, places: list[_Place]) -> list[_Place]:
-        return places if self.count < 0 else places[: self.count]
+    def __init__(self, text: str) -> None:
+        if len(text) > _MAX_NAME_LENGTH:
+            raise ValueError(f"{reprlib.repr(text)} is over {_MAX_NAME_LENGTH} characters long, which no name is")
+        if _parse_word(text):
+            raise ValueError(f"{text!r} is a whole spec, and cannot be combined with plans, patterns or another spec")
+        name, *numbers = (part.strip() for part in text.split(":"))
+        if not name or len(numbers) > 2 or not all(re.fullmatch(r"[-+]?\d+", each) for each in numbers):
+            raise ValueError(f"{text!r} is not of the form name:strategy:count, such as 'Gelu+:1:-1'")
+        strategy = int(numbers[0]) if numbers else 1
+        count = int(numbers[1]) if len(numbers) > 1 else -1
+        if strategy not in (0, 1, 2):
+            raise ValueError(f"the strategy in {text!r} must be 0 (off), 1 (recompute) or 2 (compromise)")
+        if count < -1:
+            raise ValueError(f"the count in {text!r} must be -1 (all) or more")
+        if numbers and not name.endswith("+"):
+            raise ValueError(f"{text!r} has a strategy, but a plan's name ends with '+', as in 'Gelu+:1:-1'")
+        self.name = self.as_given = name
+        if name.endswith("+"):  # it may be ORTModule's name, such as `BiasGelu+` for `Gelu+`
+            ops = [_OWN_NAMES.get(op.strip(), op.strip()) for op in name.split("+")]
+            self.name = "".join(f"{op}+" for op in ops if op) or name
+        self.is_on = strategy != 0 and count != 0
+        self.count = None if count == -1 else count  # of its places, from the first; None for all
 
 
 class PlanList(tuple[str, ...]):
     """Plans as `name:strategy:count`, and patterns of module paths. A later entry of the same name wins."""
 
     def __init__(self, _: Iterable[str]) -> None:
-        requests = {request.name: request for request in map(_parse_entry, self)}
+        requests = {request.name: request for request in map(PlanRequest, self)}
         self.patterns = [name for name in requests if not name.endswith("+")]
-        self.plans = [request for name, request in requests.items() if name.endswith("+") and request.count]
+        self.plans = [request for name, request in requests.items() if name.endswith("+") and request.is_on]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, (tuple(self),)
@@ -193,31 +206,6 @@ def _split(items: Iterable[Any]) -> list[str]:
             raise TypeError(f"a recompute list holds plan names and module patterns, not {reprlib.repr(item)}")
         texts += [text.strip() for text in item.split(",") if text.strip()]
     return texts
-
-
-def _parse_entry(text: str) -> PlanRequest:
-    if len(text) > _MAX_NAME_LENGTH:
-        raise ValueError(f"{reprlib.repr(text)} is over {_MAX_NAME_LENGTH} characters long, which no name is")
-    if _parse_word(text):
-        raise ValueError(f"{text!r} is a whole spec, and cannot be combined with plans, patterns or another spec")
-    name, *numbers = (part.strip() for part in text.split(":"))
-    if not name or len(numbers) > 2 or not all(re.fullmatch(r"[-+]?\d+", each) for each in numbers):
-        raise ValueError(f"{text!r} is not of the form name:strategy:count, such as 'Gelu+:1:-1'")
-    strategy = int(numbers[0]) if numbers else 1
-    count = int(numbers[1]) if len(numbers) > 1 else -1
-    if strategy not in (0, 1, 2):
-        raise ValueError(f"the strategy in {text!r} must be 0 (off), 1 (recompute) or 2 (compromise)")
-    if count < -1:
-        raise ValueError(f"the count in {text!r} must be -1 (all) or more")
-    if numbers and not name.endswith("+"):
-        raise ValueError(f"{text!r} has a strategy, but a plan's name ends with '+', as in 'Gelu+:1:-1'")
-    return PlanRequest(_own_name(name) if name.endswith("+") else name, name, count if strategy else 0)
-
-
-def _own_name(plan: str) -> str:
-    """`Gelu+` for `BiasGelu+`."""
-    ops = [_OWN_NAMES.get(op.strip(), op.strip()) for op in plan.split("+")]
-    return "".join(f"{op}+" for op in ops if op) or plan
 
 
 def _parse_file(path: Path) -> RecomputeSpec:

@@ -30,8 +30,8 @@ from ortlab._step.times import Activity
 
 from .eager import EagerRunner
 from .lookahead import Lookahead, Outlook
-from .recompute import Segment, SegmentRun, checkpoints_in, chosen_segments, segments_of
 from .region import Region, RegionRun, SiteCall
+from .segments import Segment, SegmentRun, chosen_segments, segments_of
 
 _Values = dict[Value, Any]  # what a running program has computed and still needs
 _UNDER_HOOKS = "Some regions ran under saved-tensor hooks, which may free the stash counted here."
@@ -150,7 +150,8 @@ class Program:
             call.nonfinite = {value.storages[0]: kind for value in strangers if (kind := nonfinite_kind(values[value]))}
 
         try:
-            if call_log.grad_enabled and (checkpoints := checkpoints_in(call_log, (self, scope), sizes.values())):
+            checkpoints = call_log.grad_enabled and call_log.recompute.checkpoints_in((self, scope), sizes.values())
+            if checkpoints:
                 self._run_checkpointed(checkpoints, call, call_log, values)
             else:
                 watched: dict[Value, torch.Tensor] = {}

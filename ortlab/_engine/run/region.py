@@ -17,7 +17,7 @@ from ortlab._engine.fallback import Cause, Fallback
 from ortlab._engine.lower.table import Unsupported
 from ortlab._engine.op_log import Detail, NodeValues, OpLog
 from ortlab._engine.options import Options
-from ortlab._engine.origins import Scope
+from ortlab._engine.origins import Origin, Scope
 from ortlab._engine.partition.regions import Site
 from ortlab._engine.providers.base import Placement
 from ortlab._engine.recompute.stash import Rebuilt
@@ -25,11 +25,12 @@ from ortlab._engine.recompute.uses import NOTHING
 from ortlab._engine.rows.backward import Skipping
 from ortlab._ir.fragment import Fragment
 from ortlab._ir.regime import Conditions, Regime
+from ortlab._step.blocks import common_module
+from ortlab._step.units import first_few
 
 from .autograd import BackwardContext, run_differentiably
 from .check import CheckSchedule, RegionCheck, has_zero_gradient
 from .eager import EagerRunner
-from .recompute import rebuilt_in, region_name
 from .rows import RowCounts
 from .runner import NotFinite, Runner
 from .variant import MAX_RUNNERS, MAX_SIZES, NO_MEMORY, Sized, Variant
@@ -127,7 +128,8 @@ class Region:
             return sized.fallback or NO_MEMORY
         if not sized.holds_indices(inputs):
             return _OUT_OF_RANGE
-        rebuilt = rebuilt_in(call_log, site, scope, sizes, variant) if variant.joint.receivers else NOTHING
+        has_backward = bool(variant.joint.receivers)
+        rebuilt = call_log.recompute.rebuilt_in(site, scope, sizes, variant.flow) if has_backward else NOTHING
         is_due = built.checks.is_due(sized.elements, call_log)
         if is_due and (fault := self._check(built, rebuilt, inputs, sized, call_log)):
             if placement := providers.instead_of(self.provider, self.fragment, fault):
@@ -143,7 +145,7 @@ class Region:
                     variant.timing = RegionCheck(variant, runner, inputs, sized).measure()
             if variant.timing.fallback:
                 return variant.timing.fallback
-        name = partial(region_name, site.origins, scope)
+        name = partial(_region_name, site.origins, scope)
         is_measured = call_log.detail & (Detail.VALUES | Detail.LAYERS)
         log = OpLog(bool(runner.receivers), node_values=NodeValues(call_log.detail) if is_measured else None)
         if runner.receivers:
@@ -244,6 +246,12 @@ class Region:
 def wanted_inputs(inputs: Sequence[torch.Tensor]) -> tuple[int, ...]:
     """Those that need a gradient."""
     return tuple([at for at, each in enumerate(inputs) if each.requires_grad]) if torch.is_grad_enabled() else ()
+
+
+def _region_name(origins: Sequence[Origin], scope: Scope) -> str:
+    """For torch.profiler: the module around all of a region or, if that is the whole model, those within it."""
+    paths = list(dict.fromkeys(map(scope.module_of, origins)))
+    return f"ortlab: {common_module(paths) or first_few(list(filter(None, paths)), 8) or origins[0].modules[0][1]}"
 
 
 def _rejected(reason: str, call_log: CallLog) -> Fallback:

@@ -15,7 +15,7 @@ from ortlab._step.plans import Spec
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
 from ortlab._step.units import printable
 from ortlab._tools.views.graph.regions import find_region, model_of, regions_of
-from ortlab._tools.views.graph.rendering import View, stacked, still_of, text_of, to_png, with_software
+from ortlab._tools.views.graph.rendering import Still, View, stacked, text_of, with_software
 from ortlab._tools.views.graph.scene import Scene, checked_module, nodes_within, scene_of
 from ortlab._tools.views.graph.style import Color, Theme
 
@@ -102,12 +102,12 @@ class StepGraph:
 
     def svg(self, theme: Theme = "light") -> str:
         """The picture as it is expanded and coloured now. The theme "auto" follows the reader's system."""
-        return still_of(self._scene, self._view, theme).svg
+        return Still(self._scene, self._view, theme).svg
 
     def png(self, theme: Theme = "light") -> bytes:
         if theme == "auto":
             raise ValueError("a PNG cannot follow the reader's theme; choose 'light' or 'dark'")
-        return with_software(to_png(still_of(self._scene, self._view, theme), scale=2), "ortlab.graph")
+        return with_software(Still(self._scene, self._view, theme).png(scale=2), "ortlab.graph")
 
     def save(
         self,
@@ -195,8 +195,8 @@ class StepGraph:
 
     def _bundle(self, link: str = "") -> dict[str, Any]:
         """The output as it stands. `link` is the id of its `KernelLink`."""
-        still = still_of(self._scene, self._view)
-        png = stacked(to_png(still, scale=1, tallest=4000))
+        still = Still(self._scene, self._view)
+        png = stacked(still.png(scale=1, tallest=4000))
         content = {"kind": "graph", "scene": packed(self._scene), "view": self._view, "netron": self._netron}
         can_time = self._has_times or self._timed is not None
         return output_of(content | {"canTime": can_time}, png, still.text, link) | {"image/svg+xml": still.svg}

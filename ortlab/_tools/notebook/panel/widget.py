@@ -21,7 +21,7 @@ from ortlab._tools.notebook.netron import pack_of_region
 from ortlab._tools.notebook.outputs import output_of, packed
 from ortlab._tools.progress import Progress, observing_builds
 from ortlab._tools.views.document import png_url
-from ortlab._tools.views.graph.rendering import View, stacked, still_of, to_png
+from ortlab._tools.views.graph.rendering import Still, View, stacked
 from ortlab._tools.views.graph.scene import scene_of
 
 from . import readouts
@@ -264,7 +264,7 @@ class Panel(KernelLink):
     def _bundle(self, link: str = "") -> Bundle:
         if self not in self._open_panels:
             return {"text/plain": repr(self)}
-        graph = to_png(still_of(self._scene, self._view), scale=1.5, tallest=4000)
+        graph = Still(self._scene, self._view).png(scale=1.5, tallest=4000)
         png = stacked(self._plot, graph) if self._plot else stacked(graph)
         traits = {name: getattr(self, name) for name in ("facts", "scene", "presets", "trail", "status")}
         return output_of({"kind": "panel", "view": self._view, **traits}, png, repr(self), link)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from importlib.metadata import distribution
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import quickjs
 import resvg_py
@@ -24,7 +24,11 @@ _HEADER_BYTES = 33  # the signature and the chunk that must come first
 @functools.cache
 def drawing_script() -> str:
     """The scripts share one scope, and none touches a page. None may need another's constants as it loads."""
-    widths = {"plain": _helvetica_widths("Helvetica"), "bold": _helvetica_widths("Helvetica-Bold")}
+    widths = {}  # of each ASCII character, in ems
+    for weight, font in ("plain", "Helvetica"), ("bold", "Helvetica-Bold"):
+        metrics = (_FONTS / f"pdfcorefonts/{font}.afm").read_text(encoding="latin-1")
+        found = re.findall(r"^C (\d+) ; WX (\d+)", metrics, re.MULTILINE)
+        widths[weight] = {chr(int(code)): int(width) / 1000 for code, width in found if int(code) < 128} | {"…": 1.0}
     sources = (path.read_text(encoding="utf-8") for path in sorted(Path(__file__).with_name("script").glob("*.js")))
     return "\n".join([f"const EMS = {json.dumps(widths, separators=(',', ':'))};", *sources])
 
@@ -38,28 +42,23 @@ def evaluate(expression: str, scene: Scene, view: View, **values: Any) -> Any:
     return json.loads(context.eval(f"const outline = new Outline(scene, view); JSON.stringify({expression})"))
 
 
-class Still(NamedTuple):
+class Still:
     """A view of a scene for those who run no script."""
 
-    svg: str
-    height: float
-    text: str
+    def __init__(self, scene: Scene, view: View, theme: Theme = "light") -> None:
+        drawn = evaluate("stillOf(outline, theme, css)", scene, view, theme=theme, css=stylesheet(theme))
+        self.svg, self.height, self.text = drawn
 
-
-def still_of(scene: Scene, view: View, theme: Theme = "light") -> Still:
-    return Still(*evaluate("stillOf(outline, theme, css)", scene, view, theme=theme, css=stylesheet(theme)))
+    def png(self, scale: float, tallest: int = 32_000) -> bytes:
+        """A picture shrinks to stay under `tallest` pixels; many viewers refuse more than the default."""
+        zoom = min(scale, tallest / (self.height + 400))
+        # A bare container has no fonts, and text would vanish.
+        fonts = [str(path) for name in ("", "-Bold") for path in _FONTS.glob(f"ttf/DejaVuSans{name}.ttf")]
+        return resvg_py.svg_to_bytes(svg_string=self.svg, zoom=zoom, font_files=fonts, sans_serif_family="DejaVu Sans")
 
 
 def text_of(scene: Scene, view: View) -> str:
     return evaluate("textTree(outline)", scene, view)
-
-
-def to_png(still: Still, scale: float, tallest: int = 32_000) -> bytes:
-    """A picture shrinks to stay under `tallest` pixels; many viewers refuse more than the default."""
-    zoom = min(scale, tallest / (still.height + 400))
-    # A bare container has no fonts, and text would vanish.
-    fonts = [str(path) for name in ("", "-Bold") for path in _FONTS.glob(f"ttf/DejaVuSans{name}.ttf")]
-    return resvg_py.svg_to_bytes(svg_string=still.svg, zoom=zoom, font_files=fonts, sans_serif_family="DejaVu Sans")
 
 
 def with_software(png: bytes, name: str) -> bytes:
@@ -80,10 +79,3 @@ def stacked(*pictures: bytes) -> bytes:
     packed = io.BytesIO()
     sheet.quantize(255, Image.Quantize.MAXCOVERAGE).save(packed, format="png")
     return packed.getvalue()
-
-
-def _helvetica_widths(name: str) -> dict[str, float]:
-    """Of each ASCII character, in ems."""
-    metrics = (_FONTS / f"pdfcorefonts/{name}.afm").read_text(encoding="latin-1")
-    widths = re.findall(r"^C (\d+) ; WX (\d+)", metrics, re.MULTILINE)
-    return {chr(int(code)): int(width) / 1000 for code, width in widths if int(code) < 128} | {"…": 1.0}

@@ -1,13 +1,11 @@
-"""Carries out a running call's recompute choices: which values a region rebuilds, and which modules are checkpointed.
+"""Runs the steps that a call of a module takes under `torch.utils.checkpoint`, for a model that stays in PyTorch.
 
 A checkpointed stretch is a pure function of its values, so hooks run once, and a key-value cache is filled once.
 """
 
 import functools
 import itertools
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,69 +15,40 @@ from ortlab._base.nested import leaf_copy
 from ortlab._base.ort_internals import is_readable
 from ortlab._base.torch_internals import dispatch, tracing
 from ortlab._base.torch_internals.autograd import running_checkpoint
-from ortlab._engine import providers, stopwatch
-from ortlab._engine.call_log import CallLog
+from ortlab._engine import providers
 from ortlab._engine.origins import Origin, Scope
 from ortlab._engine.partition.ops import Op, Value
 from ortlab._engine.partition.regions import Site
-from ortlab._engine.recompute.stash import Rebuilt
-from ortlab._engine.recompute.uses import Use
-from ortlab._step.blocks import common_module, paths_to
+from ortlab._step.blocks import paths_to
 from ortlab._step.plans import Checkpoints
-from ortlab._step.units import first_few
 
 from .saved_tensors import SMALL_BUFFER, Checksum
-from .variant import Variant
 
-_first_runs: weakref.WeakKeyDictionary[object, dict[Hashable, Any]] = weakref.WeakKeyDictionary()  # by checkpoint
 ProgramSteps = Sequence[Op | Site]
 _AUTOCAST_DEPTH = {tracing.ENTER_AUTOCAST: 1, tracing.EXIT_AUTOCAST: -1}
 
 
-def rebuilt_in(call: CallLog, site: Site, scope: Scope, sizes: tuple[int, ...], variant: Variant) -> Rebuilt:
-    """The values that this run of a region leaves out of its stash."""
-    own = call.recompute
-    if (rebuilt := own.choices.rebuilt((site, scope, variant.flow), sizes, own.place)) is None:
-        own.has_guessed = True
-        with stopwatch.building():
-            rebuilt = own.choices.guess_rebuilt(Use.of(site, scope, sizes, variant.flow))
-    return _as_in_first_run((site, scope, variant, sizes), rebuilt)
-
-
-def checkpoints_in(call: CallLog, graph: Hashable, sizes: Iterable[int]) -> Checkpoints:
-    """The modules that the call checkpoints. Its first graph decides, since that tells its mode and sizes."""
-    own = call.recompute
-    if own.checkpoints is None:
-        own.first_graph = graph, tuple(sizes)
-        if (checkpoints := own.choices.checkpoints(*own.first_graph, own.place)) is None:
-            own.has_guessed = True
-            checkpoints = own.choices.guess_checkpoints()
-        own.checkpoints = _as_in_first_run(graph, checkpoints)
-    return own.checkpoints
-
-
-def _as_in_first_run(key: Hashable, chosen: Any) -> Any:
-    """A checkpoint around the wrapper calls it again in backward, by when the choices may have been replaced."""
-    checkpoint = running_checkpoint()
-    return chosen if checkpoint is None else _first_runs.setdefault(checkpoint, {}).setdefault(key, chosen)
-
-
-def region_name(origins: Sequence[Origin], scope: Scope) -> str:
-    """For torch.profiler: the module around all of a region or, if that is the whole model, those within it."""
-    paths = list(dict.fromkeys(map(scope.module_of, origins)))
-    return f"ortlab: {common_module(paths) or first_few(list(filter(None, paths)), 8) or origins[0].modules[0][1]}"
-
-
-@dataclass(frozen=True, slots=True)
 class Segment:
     """The steps of one program that one call of a module takes. A graph break within the module makes two."""
 
-    path: str
-    steps: range
-    inputs: tuple[Value, ...]
-    overwritten: frozenset[Value]  # inputs that change before backward
-    can_repeat: bool
-    switches_modes: bool  # such as autocast, so its second run must not stop halfway
+    def __init__(self, path: str, steps: ProgramSteps, span: range, last_writes: Mapping[Any, int]) -> None:
+        self.path = path
+        self.steps = span
+        own = steps[span.start : span.stop]
+        made = {step.result for step in own}
+        ops = [step for step in own if isinstance(step, Op)]
+        self.inputs = tuple(dict.fromkeys(value for step in own for value in step.operands if value not in made))
+        self.overwritten = {  # inputs that change before backward
+            value for value in self.inputs if any(last_writes.get(each, -1) >= span.start for each in value.storages)
+        }
+        self.switches_modes = len({op.epoch for op in ops}) > 1  # such as autocast, so a second run must not stop early
+        # Copies of two views would not see each other's changes, and a generator of the user's would not be put back.
+        written = {storage for op in ops for storage in op.writes}
+        views = [storage for value in self.inputs for storage in value.storages if storage in written]
+        has_generator = any(op.kwargs and op.kwargs.get("generator") is not None for op in ops)
+        depths = list(itertools.accumulate(_AUTOCAST_DEPTH.get(op.target, 0) for op in ops))
+        is_balanced = not depths or min(depths) == depths[-1] == 0
+        self.can_repeat = len(views) == len(set(views)) and not has_generator and is_balanced
 
 
 def _modules_around(origin: Origin, scope: Scope) -> list[str]:
@@ -100,26 +69,10 @@ def segments_of(steps: ProgramSteps, scope: Scope) -> list[Segment]:
         found = []
         for path, group in itertools.groupby(span, lambda at: chains[at][depth : depth + 1]):
             own = range((places := list(group))[0], places[-1] + 1)
-            found += [_segment(path[0], steps, own, last_writes), *within(own, depth + 1)] if path else []
+            found += [Segment(path[0], steps, own, last_writes), *within(own, depth + 1)] if path else []
         return found
 
     return within(range(len(steps)), 0)
-
-
-def _segment(path: str, steps: ProgramSteps, span: range, last_writes: Mapping[Any, int]) -> Segment:
-    own = steps[span.start : span.stop]
-    made = {step.result for step in own}
-    ops = [step for step in own if isinstance(step, Op)]
-    inputs = tuple(dict.fromkeys(value for step in own for value in step.operands if value not in made))
-    overwritten = [value for value in inputs if any(last_writes.get(each, -1) >= span.start for each in value.storages)]
-    # Copies of two views would not see each other's changes, and a generator of the user's would not be put back.
-    written = {storage for op in ops for storage in op.writes}
-    views = [storage for value in inputs for storage in value.storages if storage in written]
-    has_generator = any(op.kwargs and op.kwargs.get("generator") is not None for op in ops)
-    depths = list(itertools.accumulate(_AUTOCAST_DEPTH.get(op.target, 0) for op in ops))
-    is_balanced = not depths or min(depths) == depths[-1] == 0
-    can_repeat = len(views) == len(set(views)) and not has_generator and is_balanced
-    return Segment(path, span, inputs, frozenset(overwritten), can_repeat, len({op.epoch for op in ops}) > 1)
 
 
 def chosen_segments(segments: Sequence[Segment], checkpoints: Checkpoints) -> dict[int, Segment]:
