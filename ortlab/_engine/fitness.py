@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 
+from ortlab._base.lists import added_up
 from ortlab._ir.precision import dtype_name
 from ortlab._step.step import Misfit
 
@@ -28,11 +29,8 @@ def _misfit(device: torch.device, dtype: torch.dtype, share: float, provider: st
 
 
 def _elements_by_kind(model: torch.nn.Module) -> Counter[tuple[torch.device, torch.dtype]]:
-    sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
-    for weight in model.parameters():
-        if not torch.nn.parameter.is_lazy(weight):
-            sizes[weight.device, weight.dtype] += weight.numel()
-    return sizes
+    weights = (each for each in model.parameters() if not torch.nn.parameter.is_lazy(each))
+    return added_up(((each.device, each.dtype), each.numel()) for each in weights)
 
 
 def main_kind(model: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -43,9 +41,8 @@ def main_kind(model: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
 
 def misfit_of(model: torch.nn.Module, provider: str | None = None) -> Misfit | None:
     """The largest part of the weights that ORT cannot read, if there is any."""
-    sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
-    for (device, dtype), size in _elements_by_kind(model).items():
-        sizes[torch.device(device.type), dtype] += size
+    by_kind = _elements_by_kind(model).items()
+    sizes = added_up(((torch.device(device.type), dtype), size) for (device, dtype), size in by_kind)
     found = (_misfit(*kind, size / sizes.total(), provider) for kind, size in sizes.most_common() if size)
     return next(filter(None, found), None)
 

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, takewhile
 
+from ortlab._base.lists import added_up
+
 Stack = tuple[tuple[str, str], ...]  # the name and class of each module around a layer or operator, outermost first
 
 _MOSTLY = 0.9  # a module with this share of its work inside other repeated modules is only a list of them
@@ -74,10 +76,7 @@ def fold_own_numbers(paths: Iterable[str]) -> dict[str, str]:
 
 def summed(sizes: Mapping[str, int], patterns: Mapping[str, str]) -> Counter[str]:
     """The sizes of modules, added up under their patterns."""
-    totals = Counter[str]()
-    for module, size in sizes.items():
-        totals[patterns[module] or "(model)"] += size
-    return totals
+    return added_up((patterns[module] or "(model)", size) for module, size in sizes.items())
 
 
 def common_module(paths: Iterable[str]) -> str:

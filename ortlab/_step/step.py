@@ -1,10 +1,11 @@
 """One training or inference step as a graph of nodes, and how much of its work was skipped."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
+
+from ortlab._base.lists import added_up
 
 from .blocks import patterns_of
 from .plans import Spec
@@ -204,10 +205,7 @@ class Step:
     @property
     def provider(self) -> str | None:
         """The one that did most of ORT's work, or None if ORT did none."""
-        flops = Counter[str]()
-        for node in self.nodes:
-            if node.provider:
-                flops[node.provider] += node.flops
+        flops = added_up((node.provider, node.flops) for node in self.nodes if node.provider)
         return max(flops, key=flops.__getitem__, default=None)
 
 
@@ -224,8 +222,6 @@ def skipping_in_words(step: Step) -> str:
     if not (shares := " and ".join(f"{share:.0%} of {phase}" for phase, share in by_phase.items() if share >= 0.005)):
         return ""
     patterns = patterns_of(step.modules, step.modules)
-    by_module = Counter[str]()
-    for node in step.nodes:
-        by_module[patterns.get(node.module, node.module) or step.model] += node.skipped_flops
+    by_module = added_up((patterns.get(own.module, own.module) or step.model, own.skipped_flops) for own in step.nodes)
     places = ", ".join(module for module, flops in by_module.most_common(_MOST_MODULES) if flops)
     return f"Rows that change nothing, such as padding, were skipped: {shares} FLOPs, most of them in {places}."

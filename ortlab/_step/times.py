@@ -1,9 +1,10 @@
 """Where the time of a recorded block went, as plain data."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
+
+from ortlab._base.lists import added_up
 
 from .blocks import common_module
 
@@ -52,11 +53,8 @@ class Times:
     @property
     def causes(self) -> dict[str, float]:
         """What "other" is made of, the longest first."""
-        seconds: dict[str, float] = defaultdict(float)
-        for key, own in self.totals.items():
-            if key.part == "other":
-                seconds[key.name or key.source or "Python between operators"] += own
-        return dict(sorted(seconds.items(), key=lambda each: -each[1]))
+        others = ((key.name or key.source, own) for key, own in self.totals.items() if key.part == "other")
+        return dict(added_up((cause or "Python between operators", own) for cause, own in others).most_common())
 
     @property
     def recomputed(self) -> float:

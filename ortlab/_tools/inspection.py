@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ortlab._base.errors import OrtlabError
+from ortlab._base.lists import grouped
 from ortlab._base.nested import Inputs, tensors_in
 from ortlab._capture.state import state_of
 from ortlab._engine import providers
@@ -91,10 +92,8 @@ class HeldStep:
         return PlanTable(rows, summary, solver.curve, bool(self.parts), code)
 
     def _in_pytorch(self, spec: RecomputeSpec | None) -> list[CheckpointedCalls]:
-        groups: dict[str, list[StepPart]] = {}
-        for part in self.parts:
-            if part.model.options and part.model.stays_in_pytorch:
-                groups.setdefault(part.model.name, []).append(part)
+        parts = (part for part in self.parts if part.model.options and part.model.stays_in_pytorch)
+        groups = grouped(parts, lambda part: part.model.name)
         return [CheckpointedCalls(own[0].model, [part.call_log for part in own], spec) for own in groups.values()]
 
     def _choose(self, spec: RecomputeSpec | None) -> tuple[UsesByRun, Selection]:

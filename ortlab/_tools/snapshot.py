@@ -3,7 +3,7 @@
 import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -21,7 +21,7 @@ from ortlab._capture.kept_batch import generator_state, random_state
 Container = dict | list | deque | set  # whose contents are put back in place
 
 
-class Snapshot:
+class Snapshot(AbstractContextManager["Snapshot"]):
     """A copy of a model's weights, buffers, gradients, modes and plain attributes, and of the random generators.
 
     `rewind` goes back to it with no gradients; the user's own stay aside until the `with` block ends.
@@ -35,9 +35,6 @@ class Snapshot:
         self._keep((model, *self.outside))
         self._undo += random_state(model.parameters())
         self._undo.append(partial(Distribution.set_default_validate_args, _distributions_validate()))
-
-    def __enter__(self) -> "Snapshot":
-        return self
 
     def __exit__(self, *_: object) -> None:
         try:

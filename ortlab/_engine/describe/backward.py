@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.op_log import Detail, Visit
@@ -13,47 +13,44 @@ from .groups import NodeGroup, repeated
 _SECOND_RUN = "a checkpoint runs it again in backward"
 
 
-@dataclass
 class BackwardNodes:
     """All passes of one step."""
 
-    nodes: list[tuple[int, StepNode]] = field(default_factory=list)  # each with its moment
-    reached: set[str] = field(default_factory=set)  # the forward nodes through which a gradient flows
-    is_assumed: bool = False  # no backward pass has run
+    def __init__(self, groups: Sequence[NodeGroup], *, assumes_all: bool) -> None:
+        """A group that was not followed is taken to be in the last pass.
 
+        If no pass has run, one is made up: from every group with `assumes_all`, and otherwise from the step's results.
+        """
+        self.nodes: list[tuple[int, StepNode]] = []  # each with its moment
+        self.reached: set[str] = set()  # the forward nodes through which a gradient flows
+        call_logs = {group.at.call_log for group in groups}
+        own_passes = [number for each in call_logs if not each.is_rerun for number in each.backward.passes]
+        last_pass = max(own_passes or [each.rerun_in for each in call_logs if each.is_rerun], default=None)
+        visits: dict[int, list[tuple[NodeGroup, Visit]]] = defaultdict(list)
+        for group in groups:
+            for visit in group.log.visits:
+                visits[_pass_of(group, visit, last_pass)].append((group, visit))
+        self.is_assumed = not visits and last_pass is None  # no backward pass has run
+        last_pass = max(visits, default=0) if last_pass is None else last_pass
+        for group in _assumed(groups, self.is_assumed, assumes_all):
+            number = group.at.call_log.rerun_in if group.is_rerun else last_pass
+            visits[number].append((group, Visit(number, 1, group.at.moment, is_assumed=True)))
 
-def backward_nodes(groups: Sequence[NodeGroup], *, assumes_all: bool) -> BackwardNodes:
-    """A group that was not followed is taken to be in the last pass.
-
-    If no pass has run, one is made up: from every group with `assumes_all`, and otherwise from the step's results.
-    """
-    call_logs = {group.at.call_log for group in groups}
-    own_passes = [number for each in call_logs if not each.is_rerun for number in each.backward.passes]
-    last_pass = max(own_passes or [each.rerun_in for each in call_logs if each.is_rerun], default=None)
-    visits: dict[int, list[tuple[NodeGroup, Visit]]] = defaultdict(list)
-    for group in groups:
-        for visit in group.log.visits:
-            visits[_pass_of(group, visit, last_pass)].append((group, visit))
-    found = BackwardNodes(is_assumed=not visits and last_pass is None)
-    last_pass = max(visits, default=0) if last_pass is None else last_pass
-    for group in _assumed(groups, found.is_assumed, assumes_all):
-        number = group.at.call_log.rerun_in if group.is_rerun else last_pass
-        visits[number].append((group, Visit(number, 1, group.at.moment, is_assumed=True)))
-
-    position = {group: at for at, group in enumerate(groups)}
-    first_runs = _first_runs(groups)
-    reruns = [group for group in groups if group.is_rerun]
-    for ordinal, number in enumerate(sorted({*visits, *(group.at.call_log.rerun_in for group in reruns)}), 1):
-        again = (group for group in reruns if group.at.call_log.rerun_in == number)
-        nodes = [(group.at.moment, _as_second_run(node)) for group in again for node in group.forward]
-        # The gradient of a gradient runs against backward's direction, and before the plain gradient.
-        order = sorted(visits[number], key=lambda each: (-each[1].derivative, _direction(each[1]) * position[each[0]]))
-        nodes += _one_pass(order, "" if ordinal == 1 else f" {ordinal}")
-        found.reached.update(first_runs.get(name) or name for group, _ in order for name in group.flowing)
-        for moment, node in nodes:
-            counterpart = first_runs.get(node.counterpart, node.counterpart) if node.counterpart else None
-            found.nodes.append((moment, replace(node, backward_pass=ordinal, counterpart=counterpart)))
-    return found
+        position = {group: at for at, group in enumerate(groups)}
+        first_runs = _first_runs(groups)
+        reruns = [group for group in groups if group.is_rerun]
+        for ordinal, number in enumerate(sorted({*visits, *(group.at.call_log.rerun_in for group in reruns)}), 1):
+            again = (group for group in reruns if group.at.call_log.rerun_in == number)
+            nodes = [(group.at.moment, _as_second_run(node)) for group in again for node in group.forward]
+            # The gradient of a gradient runs against backward's direction, and before the plain gradient.
+            order = sorted(
+                visits[number], key=lambda each: (-each[1].derivative, _direction(each[1]) * position[each[0]])
+            )
+            nodes += _one_pass(order, "" if ordinal == 1 else f" {ordinal}")
+            self.reached.update(first_runs.get(name) or name for group, _ in order for name in group.flowing)
+            for moment, node in nodes:
+                counterpart = first_runs.get(node.counterpart, node.counterpart) if node.counterpart else None
+                self.nodes.append((moment, replace(node, backward_pass=ordinal, counterpart=counterpart)))
 
 
 def _direction(visit: Visit) -> int:

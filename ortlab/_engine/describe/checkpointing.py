@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ortlab._base.lists import added_up
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.recompute.checkpoint_solver import CheckpointSolver
 from ortlab._engine.recompute.past_calls import CallSavings
@@ -47,9 +48,8 @@ class CheckpointedCalls:
         by_step: dict[Work, list[StepNode]] = defaultdict(list)
         for group in groups:
             by_step[group.at.work] += group.forward
-        held = Counter[Work]()
-        for at, size in savings.held_by_operation(self.checkpoints, savings.sizes).items():
-            held[savings.steps[at]] += size
+        by_operation = savings.held_by_operation(self.checkpoints, savings.sizes)
+        held = added_up((savings.steps[at], size) for at, size in by_operation.items())
         stashed = {node.id: 0 if at else held[key] for key in savings.steps for at, node in enumerate(by_step[key])}
         again: dict[str, list[StepNode]] = {}  # for each forward node, all that its checkpoint repeats
         for call, keeps_products in savings.calls_under(self.checkpoints):

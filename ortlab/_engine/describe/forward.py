@@ -188,7 +188,7 @@ class ForwardNodes:
             failure = _raised(call) if has_raised else "its region could not run to its end"
             given = [site.operands[slot.index] for slot in each.slots if slot.index < len(site.operands)]
             facts = {
-                "reason": run.reason if run else failure,
+                "reason": run.fallback.reason if run and run.fallback else failure,
                 "input_shapes": tuple(fragment.metas[slot.index].info(call.bindings) for slot in each.slots),
                 "shapes": (each.meta.info(call.bindings),),
                 "constants": constants_in(each.name, each.args),

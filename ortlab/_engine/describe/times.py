@@ -4,7 +4,6 @@ import functools
 import tempfile
 import timeit
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -14,6 +13,7 @@ import torch
 from cachetools import LRUCache
 from torch.overrides import TorchFunctionMode
 
+from ortlab._base.lists import added_up, grouped
 from ortlab._engine.providers import draw_mask
 from ortlab._engine.recompute.stash import Rebuilt
 from ortlab._engine.run.runner import Runner
@@ -100,24 +100,17 @@ def with_times(
     nodes: Sequence[StepNode], works: Mapping[str, Work], modules: Mapping[Work | None, str], times: Times
 ) -> tuple[tuple[StepNode, ...], Times]:
     """`works` says for each node's id what it ran in. A region is timed whole, and shared out as its profile says."""
-    members: dict[Work | None, list[StepNode]] = defaultdict(list)
-    for node in nodes:
-        if node.id in works:
-            members[works[node.id]].append(node)
-    runs: dict[tuple[Work | None, bool], list[Stretch]] = defaultdict(list)
-    for stretch in times.stretches:
-        runs[stretch.activity.work, stretch.activity.is_recomputed].append(stretch)
+    members = grouped((node for node in nodes if node.id in works), lambda node: works[node.id])
+    runs = grouped(times.stretches, lambda stretch: (stretch.activity.work, stretch.activity.is_recomputed))
     placed: list[Stretch] = []
     for (work, _), own in runs.items():
-        if work in members:
+        if work and work in members:
             placed += _shared_out(own, members[work])
         elif work in modules:
             placed += [replace(each, activity=each.activity._replace(module=modules[work])) for each in own]
         else:
             placed += own
-    seconds: dict[str, float] = defaultdict(float)
-    for stretch in placed:
-        seconds[stretch.activity.node] += stretch.seconds
+    seconds = added_up((stretch.activity.node, stretch.seconds) for stretch in placed)
     timed = tuple(replace(node, seconds=seconds.get(node.id)) for node in nodes)
     return timed, replace(times, stretches=sorted(placed, key=lambda each: each.start))
 

@@ -12,7 +12,7 @@ from ortlab._step.nonfinite import Nonfinite
 from ortlab._step.step import Step, StepNode
 from ortlab._step.times import Times
 
-from .backward import backward_nodes
+from .backward import BackwardNodes
 from .checkpointing import CheckpointedCalls
 from .facts import StepPart
 from .forward import ForwardNodes
@@ -37,7 +37,7 @@ def describe_step(
     """Without a selection, the step is described as it ran."""
     profiler = kept_profile if times else functools.cache(time_nodes)
     forward = ForwardNodes(parts, uses, selection, profiler if timed else None)
-    backward = backward_nodes(forward.groups, assumes_all=not is_recorded)
+    backward = BackwardNodes(forward.groups, assumes_all=not is_recorded)
     in_time = [(group.at.moment, node) for group in forward.groups if not group.is_rerun for node in group.forward]
     in_time = [
         (moment, node if node.id in backward.reached or node.gradient == "stops" else replace(node, gradient="none"))

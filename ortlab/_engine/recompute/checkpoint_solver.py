@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ortlab._base.lists import added_up, grouped
 from ortlab._engine.tape import ModuleCall, Tape, TapeSizes
 from ortlab._step.blocks import fold_numbers
 from ortlab._step.plans import Checkpoints, Plan
@@ -44,10 +45,8 @@ class Savings:
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self.calls: dict[str, list[ModuleCall]] = {}  # those that save anything, by module
-        for call in tape.calls:
-            if call.saves:
-                self.calls.setdefault(call.path, []).append(call)
+        saving = (call for call in tape.calls if call.saves)
+        self.calls = dict(grouped(saving, lambda call: call.path))  # those that save anything, by module
         called = {call.path for call in tape.calls}
         self.layers = called - parents_in(called) - {""}  # modules that call no others
         self._saved = {save.buffer for save in tape.saves}
@@ -135,10 +134,8 @@ class Savings:
             claims += [(at, index) for at in own for index in kept & {*operations[at].reads, *operations[at].made}]
             claims += [(own[0], index) for index in kept.difference(index for _, index in claims)]
         stash = self.stash(checkpoints)
-        held = Counter[int]()
-        for index, at in {index: at for at, index in sorted(claims, reverse=True) if index in stash}.items():
-            held[at] += round(sizes.nbytes[index])
-        return +held
+        first_claims = {index: at for at, index in sorted(claims, reverse=True) if index in stash}
+        return +added_up((at, round(sizes.nbytes[index])) for index, at in first_claims.items())
 
     def seconds_of(self, call: ModuleCall, keeps_products: bool, sizes: TapeSizes) -> float:
         rates = pytorch_rates(self.tape.device, self.tape.dtype)
@@ -176,10 +173,8 @@ class CheckpointSolver(Solver[str, bool]):
         return sum(self._savings.seconds_of(call, keeps_products, self._sizes) for call, keeps_products in calls)
 
     def holders(self, selection: Checkpoints) -> Counter[str]:
-        holders = Counter[str]()
-        for at, size in self._savings.held_by_operation(selection, self._sizes).items():
-            holders[self._savings.tape.operations[at].module] += size
-        return holders
+        held = self._savings.held_by_operation(selection, self._sizes)
+        return added_up((self._savings.tape.operations[at].module, size) for at, size in held.items())
 
     def _smallest(self, repeat_products: bool = True) -> Checkpoints:
         light = [each for each in self._savings.candidates if not each.repeats_products]
@@ -256,9 +251,7 @@ class CheckpointSolver(Solver[str, bool]):
 
     def _front_of(self, candidates: Sequence[ModuleCheckpoint]) -> _Front:
         saved, seconds = self._gains_and_costs(candidates)
-        own: dict[str, list[int]] = {}  # the indices of each module's candidates
-        for at, candidate in enumerate(candidates):
-            own.setdefault(candidate.path, []).append(at)
+        own = dict(grouped(range(len(candidates)), lambda at: candidates[at].path))  # by module, as indices
         inside: dict[str, list[str]] = {}  # the nearest modules with candidates inside each
         for path in filter(None, own):
             parent = next(each for each in reversed(modules_around(path)) if each in own or not each)

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
+from ortlab._base.lists import added_up
 from ortlab._base.native_output import without_lines
 from ortlab._step.blocks import blocks_of, paths_to, stack_of
 from ortlab._step.plans import CurvePoint, Plan
@@ -135,10 +136,7 @@ class RegionSolver(Solver[Use, Rebuilt]):
         return sum(use.seconds(rebuilt) for use, rebuilt in selection.items())
 
     def holders(self, selection: Selection) -> Counter[str]:
-        holders = Counter[str]()
-        for (use, name), size in holdings(self._uses, selection).items():
-            holders[use.module_of(name)] += size
-        return holders
+        return added_up((use.module_of(name), size) for (use, name), size in holdings(self._uses, selection).items())
 
     def curve(self) -> tuple[CurvePoint, ...]:
         return super().curve() if self._uses else ()

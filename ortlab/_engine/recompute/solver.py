@@ -25,8 +25,6 @@ _What = TypeVar("_What")
 class Solver(ABC, Generic[_Where, _What]):
     """Chooses what one step rebuilds. A selection maps places to what is rebuilt there, so `{}` is recompute off."""
 
-    _plans: Mapping[str, Any]  # the places of each plan, by its name
-
     @abstractmethod
     def stash_bytes(self, selection: Mapping[_Where, _What]) -> int: ...
 
@@ -55,6 +53,10 @@ class Solver(ABC, Generic[_Where, _What]):
 
     @abstractmethod
     def _listed(self, spec: PlanList) -> Mapping[_Where, _What]: ...
+
+    @property
+    @abstractmethod
+    def _plans(self) -> Mapping[str, Any]: ...
 
     @abstractmethod
     def _has_plan(self, name: str) -> bool:

@@ -3,14 +3,13 @@
 Backward is ordered so that values are made late and freed early, and repeats the forward nodes of what is rebuilt.
 """
 
-import heapq
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from graphlib import TopologicalSorter
 
 import torch
 
+from ortlab._base.lists import in_topological_order
 from ortlab._engine.gradient.joint import SEED, Joint
 from ortlab._ir.graph import RESHAPES, SIZES, Graph, Node, Place, Type, ancestors, dependents
 from ortlab._ir.inference import ONNX_TYPES
@@ -113,17 +112,7 @@ class Dataflow:
             return -place.call, -position.get(place.counterpart, 0), finals.isdisjoint(nodes[at].outputs), at
 
         needs = {at: {made[name] for name in node.inputs if name in made} for at, node in enumerate(nodes)}
-        sorter = TopologicalSorter(needs)
-        sorter.prepare()
-        ready: list[tuple[int, int, bool, int]] = []
-        order = []
-        while sorter.is_active():
-            for at in sorter.get_ready():
-                heapq.heappush(ready, rank(at))
-            at = heapq.heappop(ready)[-1]
-            order.append(nodes[at])
-            sorter.done(at)
-        return _derivatives_first(order)
+        return _derivatives_first([nodes[at] for at in in_topological_order(needs, rank)])
 
     def cut(self, rebuilt: Rebuilt) -> Halves:
         kept = self.walk(rebuilt)[0]

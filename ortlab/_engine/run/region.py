@@ -67,10 +67,6 @@ class RegionRun(NamedTuple):
     fallback: Fallback | None = None
 
     @property
-    def reason(self) -> str:
-        return self.fallback.reason if self.fallback else ""
-
-    @property
     def differentiable(self) -> bool:
         return any(log.differentiable for log in self.logs)
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from ortlab._base.lists import added_up, grouped
 from ortlab._step.units import format_bytes, format_seconds, signed
 from ortlab._tools.views.document import Document, Element, bold, cards, dot, folded, muted, paragraph, span, table
 
@@ -86,13 +87,9 @@ def _cells(plain: Entry, entry: Entry) -> dict[str, str]:
 
 def _problems(findings: Findings) -> list[str]:
     problems = [f"{entry.name} failed: {entry.error}" for entry in findings.entries if entry.error]
-    failed_points = defaultdict(list)
-    for entry in findings.entries:
-        for point in entry.sweep:
-            if point.error:
-                failed_points[point.axis, point.size, point.error].append(entry.name)
-    for (axis, size, error), names in failed_points.items():
-        problems.append(f"At {axis} {size}, {', '.join(names)} failed: {error}")
+    failed = [(point, entry.name) for entry in findings.entries for point in entry.sweep if point.error]
+    for (axis, size, error), own in grouped(failed, lambda each: (each[0].axis, each[0].size, each[0].error)).items():
+        problems.append(f"At {axis} {size}, {', '.join(name for _, name in own)} failed: {error}")
     for entry in findings.finished:  # the first answer covers ortlab's own contenders
         if entry.kind != "ortlab" and entry.agreement and entry.agreement.verdict == "differs":
             worst = furthest(entry.agreement.differences.values())
@@ -158,10 +155,8 @@ def _time_by_module(plain: Entry, entry: Entry) -> Element:
         change = signed(format_seconds, module.change)
         return [name, change, _longest(module.pytorch, count), _longest(module.ortlab, count)]
 
-    pytorch, ortlab = Counter[str](), Counter[str]()
-    for module in entry.modules:
-        pytorch.update(module.pytorch)
-        ortlab.update(module.ortlab)
+    pytorch = added_up(pair for module in entry.modules for pair in module.pytorch.items())
+    ortlab = added_up(pair for module in entry.modules for pair in module.ortlab.items())
     total = ModuleTime("all modules", dict(pytorch), dict(ortlab))
     rows = [row(bold(total.module), total, 8), *(row(each.module, each, 3) for each in entry.modules[:10])]
     rest = muted("the measured change less the above: Python, guards, allocation and noise")

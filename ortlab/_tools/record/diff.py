@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from statistics import median
 from typing import Any
 
+from ortlab._base.lists import grouped
 from ortlab._step.blocks import fold_own_numbers
 from ortlab._step.times import BUILDING, PARTS, Stretch, Times
 from ortlab._step.units import counted, first_few, format_bytes, format_seconds, signed
@@ -104,9 +105,7 @@ class StepDiff(Displayable):
 def _paired(before: list[ModuleCosts], after: list[ModuleCosts]) -> list[Pair]:
     partners: dict[ModuleCosts, ModuleCosts] = {}  # by the later one
     for likeness in _LIKENESSES:
-        waiting: dict[Hashable, list[ModuleCosts]] = defaultdict(list)
-        for old in before:
-            waiting[likeness(old)].append(old)
+        waiting = grouped(before, likeness)
         for new in after:
             if new not in partners and (alike := waiting[likeness(new)]):
                 partners[new] = alike.pop(0)

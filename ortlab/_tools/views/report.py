@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ortlab._base.lists import added_up, grouped
 from ortlab._step.blocks import fold_numbers, fold_own_numbers
-from ortlab._step.step import RegionInfo, Step, StepNode, skipping_in_words
+from ortlab._step.step import Step, StepNode, skipping_in_words
 from ortlab._step.units import counted, first_few, format_bytes
 
 from .document import Displayable, Document, Element, bar, code, paragraph, table
@@ -38,9 +39,7 @@ def _grouped(nodes: Sequence[StepNode]) -> list[LeftOut]:
 def _rows(entries: Sequence[LeftOut], root: str = "(model)") -> list[tuple[str, int, str, str, str]]:
     """One row for an operator that repeats in numbered blocks."""
     patterns = fold_numbers(entry.module for entry in entries)
-    counts = Counter[tuple[str, str, str, str]]()
-    for entry in entries:
-        counts[entry.op, patterns[entry.module] or root, entry.source, entry.reason] += entry.count
+    counts = added_up(((own.op, patterns[own.module] or root, own.source, own.reason), own.count) for own in entries)
     return [(op, count, module, source, reason) for (op, module, source, reason), count in counts.items()]
 
 
@@ -73,10 +72,7 @@ class Report(Displayable):
         self._flops = max(sum(node.flops for node in shared_out), 1)
         self.flops_share = sum(node.flops for node in shared_out if node.runs_in == "ort") / self._flops
         self._uncounted = list(dict.fromkeys(node.op for node in forward if not node.is_counted))
-        self._in_python_ops = Counter[str]()
-        for node in forward:
-            if node.runs_in == "pythonop":
-                self._in_python_ops[node.op] += node.flops
+        self._in_python_ops = added_up((node.op, node.flops) for node in forward if node.runs_in == "pythonop")
         rows = Counter(row[-1] for row in _rows(self.left_out))
         misfit = step.misfit.reason if step.misfit else None
         self._common_reasons = [reason for reason in rows if rows[reason] > _MOST_ROWS_A_REASON or reason == misfit]
@@ -136,14 +132,10 @@ class Report(Displayable):
 
     def _providers(self) -> list[Element]:
         """On which provider each region ran, and why."""
-        groups: dict[tuple[str, str], list[RegionInfo]] = {}
-        for region in self._step.regions.values():
-            groups.setdefault((region.provider, region.provider_reason), []).append(region)
+        groups = grouped(self._step.regions.values(), lambda region: (region.provider, region.provider_reason))
         if len(groups) < 2:
             return [paragraph(f"ORT used its {name} provider, because {reason}.") for name, reason in groups]
-        flops = Counter[str | None]()
-        for node in self._step.nodes:
-            flops[node.region] += node.flops if node.provider else 0
+        flops = added_up((node.region, node.flops) for node in self._step.nodes if node.provider)
         rows = []
         for (name, reason), regions in groups.items():
             share = sum(flops[region.id] for region in regions) / max(flops.total(), 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from ortlab._base.lists import added_up
 from ortlab._step.blocks import paths_to
 from ortlab._step.step import Step, StepNode
 from ortlab._step.times import BUILDING, Activity, Stretch, Times
@@ -190,10 +191,7 @@ def _memory(times: Times) -> list[tuple[float, int]]:
 
 def timeline_of(step: Step, times: Times) -> dict[str, Any]:
     """What timeline.js draws."""
-    seconds: dict[str, float] = defaultdict(float)
-    for stretch in times.stretches:
-        for path in _around(stretch.activity.module):
-            seconds[path] += stretch.seconds
+    seconds = added_up((path, each.seconds) for each in times.stretches for path in _around(each.activity.module))
     most = _MOSTLY * sum(own for path, own in seconds.items() if "." not in path)
     rows = {path for path, own in seconds.items() if own < most and step.modules.get(path) != "ModuleList"}
 

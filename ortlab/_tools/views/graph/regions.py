@@ -1,9 +1,9 @@
 """Finds the ONNX model of a region that the user named."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
+from ortlab._base.lists import grouped
 from ortlab._step.step import RegionInfo, Stage, Step, StepNode
 from ortlab._step.units import first_few
 
@@ -29,14 +29,11 @@ def find_region(
 
 def _largest_region(step: Step, nodes: Sequence[StepNode], module: str | None) -> str:
     """The key of the first of the regions that do most of this module's work in forward."""
-    flops = Counter[str]()
-    counts = Counter[str]()
-    for node in nodes:
-        if node.region and is_within(node.module, str(module or "")):
-            flops[node.region] += node.flops if node.phase == "forward" else 0
-            counts[node.region] += node.phase == "forward"
+    own = (node for node in nodes if is_within(node.module, str(module or "")))
+    by_region = grouped(own, lambda node: node.region or "")
+    flops = {key: [node.flops for node in by_region[key] if node.phase == "forward"] for key in by_region if key}
     if flops:
-        return max(flops, key=lambda key: (flops[key], counts[key]))
+        return max(flops, key=lambda key: (sum(flops[key]), len(flops[key])))
     if keys := list(map(repr, regions_of(step, nodes))):
         raise ValueError(f"{module!r} is neither a region ({first_few(keys, 5)}) nor a module that ran in ORT")
     raise ValueError("nothing here ran in ORT, so there is no ONNX model")

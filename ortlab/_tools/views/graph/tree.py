@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from graphlib import TopologicalSorter
-from heapq import heappop, heappush
 from itertools import groupby
 from typing import Literal
 
+from ortlab._base.lists import in_topological_order
 from ortlab._step.step import Step, StepNode, TensorInfo
 
 Kind = Literal["operator", "module", "group", "repeat"]
@@ -168,16 +167,8 @@ def _visits(parent: str, operators: Sequence[Item]) -> list[_Sibling]:
 
 def _in_running_order(visits: Sequence[_Sibling]) -> list[_Sibling]:
     """Each visit after its feeders, and otherwise by where the middle of its work ran."""
-    sorter = TopologicalSorter({visit: visit.feeders for visit in visits})
-    sorter.prepare()
-    ready: list[tuple[int, _Sibling]] = []
-    ordered = []
-    while sorter.is_active():
-        for visit in sorter.get_ready():
-            heappush(ready, (visit.positions[len(visit.positions) // 2], visit))
-        ordered.append(heappop(ready)[1])
-        sorter.done(ordered[-1])
-    return ordered
+    feeders = {visit: visit.feeders for visit in visits}
+    return list(in_topological_order(feeders, lambda visit: visit.positions[len(visit.positions) // 2]))
 
 
 def _fold(children: Sequence[Item], key: str, module: str) -> list[Item]:
