@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from ortlab._base.torch_internals import autograd, fakes, frames
 from ortlab._step.blocks import common_module
@@ -37,6 +38,10 @@ class Buffer:
     died: int = NEVER  # the first operation that ran after Python let go of it. Autograd's holds are the saves.
     last_read: int = -1  # in the forward pass
     is_overwritten: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
 
 
 @dataclass(slots=True)
@@ -67,14 +72,13 @@ class RehearsedRun:
     scope: Scope
     sizes: tuple[int, ...]
     variant_at: Callable[[tuple[int, ...]], Variant | Fallback]  # the graph that runs at any sizes, or why none does
-    modules: tuple[str, ...]  # of each call of its fragment
     are_copied: tuple[bool, ...]  # for each input: ORT reads only contiguous memory
     at: int  # the index of its forward operation
     backward_at: int | None = None
 
-    @property
-    def module(self) -> str:
-        return common_module(self.modules)
+    def __post_init__(self) -> None:
+        self.modules = self.site.modules(self.scope)  # of each call of its fragment
+        self.module = common_module(self.modules)
 
 
 @dataclass(slots=True)
@@ -115,7 +119,7 @@ class Tape:
     forward_end: int = NEVER  # the first operation of backward
     has_loss: bool = False
     skips_rows: bool = False  # whether a wrapper left out rows, such as padding, in forward
-    assumptions: list[tuple[str, str]] = field(default_factory=list)  # a module, and what in it depends on data
+    assumptions: dict[tuple[str, str], None] = field(default_factory=dict)  # a module, and what in it depends on data
 
     def __post_init__(self) -> None:
         self._indices = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
@@ -128,7 +132,7 @@ class Tape:
 
     def sizes(self) -> TapeSizes:
         return TapeSizes(
-            np.array([math.prod(each.shape) * each.itemsize for each in self.buffers], dtype=float),
+            np.array([each.nbytes for each in self.buffers], dtype=float),
             np.array([each.flops for each in self.operations], dtype=float),
             {at: each.region.sizes for at, each in enumerate(self.operations) if each.region and each.region.at == at},
         )
@@ -175,25 +179,15 @@ class Tape:
         self.operations.append(operation)
 
     def _module_that_made(self, node: int | None) -> str:
-        if node is None:
-            return ""
-        maker = bisect.bisect_right(self.operations, node, hi=self.forward_end, key=lambda each: each.node or 0)
-        return self.operations[maker].module if maker < self.forward_end else ""
+        maker = bisect.bisect_right(self.operations, node or 0, hi=self.forward_end, key=lambda each: each.node or 0)
+        return self.operations[maker].module if node is not None and maker < self.forward_end else ""
 
-    @frames.untraced_with_callees
-    def save(self, copy_of: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> "SavedCopy":
+    def saving(self, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> saved_tensors_hooks:
         """Autograd gets a copy of what it saves, so that its hold on a buffer can be told from Python's.
 
         The same log then serves every recompute choice.
         """
-        save = Save(self.index_of(tensor), self.now)
-        self.saves.append(save)
-        with fakes.out_of_rehearsal():
-            if tensor.layout != torch.strided:
-                return SavedCopy(self, save, tensor.detach())
-            copy = copy_of(tensor)
-        self._indices[copy.untyped_storage()] = save.buffer
-        return SavedCopy(self, save, copy)
+        return saved_tensors_hooks(functools.partial(_SavedCopy, self, copy_of), _SavedCopy.unpack)
 
     def close(self) -> None:
         """What is alive now lives to the end of the step."""
@@ -211,13 +205,18 @@ class Tape:
                     new.itemsize = 0
 
 
-class SavedCopy:
+class _SavedCopy:
     """What autograd holds in place of a saved tensor."""
 
-    def __init__(self, tape: Tape, save: Save, copy: torch.Tensor) -> None:
+    @frames.untraced_with_callees
+    def __init__(self, tape: Tape, copy_of: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> None:
         self._tape = tape
-        self._save = save
-        self._copy = copy
+        self._save = Save(tape.index_of(tensor), tape.now)
+        tape.saves.append(self._save)
+        with fakes.out_of_rehearsal():
+            self._copy = copy_of(tensor) if tensor.layout == torch.strided else tensor.detach()
+        if tensor.layout == torch.strided:
+            tape._indices[self._copy.untyped_storage()] = self._save.buffer
 
     def unpack(self) -> torch.Tensor:
         self._save.used = min(self._save.used, self._tape.now)

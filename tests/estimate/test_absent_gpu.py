@@ -15,7 +15,7 @@ from .models import Net
 
 
 def operations(estimate):
-    return {each.name for each in estimate._predictor.plain.tape.operations}
+    return {each.name for each in estimate.predictor.call.plain.tape.operations}
 
 
 def test_each_operator_gives_the_dtype_that_cudas_autocast_gives():

@@ -37,9 +37,7 @@ def estimate(model):
 @pytest.fixture
 def no_interpreter(monkeypatch):
     """So that a limit of a few megabytes leaves room for a step."""
-    monkeypatch.setattr(
-        "ortlab._tools.estimate.estimate.allowance_for", lambda *args: allowance.Allowance(args[-1], 0, "nothing")
-    )
+    monkeypatch.setattr(allowance.Allowance, "_in_use", lambda *args: (0, "nothing"))
 
 
 @pytest.mark.parametrize("setting", ["pytorch", "checkpoint", "off", "cheap", "50%", "layers", "blocks.*.mlp"])

@@ -11,7 +11,7 @@ from .models import Transformer, tokens
 
 def test_a_real_step_has_the_operations_and_buffers_of_its_rehearsal():
     model, batch = Transformer(2), tokens(4, 12)
-    rehearsed = FakeModel(model).rehearse(((batch,), {}), {})
+    rehearsed = FakeModel(model).rehearse(((batch,), {}))
     real = Tape(batch.device)
     recorder = MemoryRecorder(real)
 

@@ -10,7 +10,7 @@ from torch import nn
 import ortlab
 from ortlab._base.nested import tensors_in
 
-from .models import allocated_peak, tokens
+from .models import Net, allocated_peak, tokens
 
 CONFIGS = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
@@ -66,3 +66,9 @@ def test_without_adapters_the_linear_layers_are_frozen():
     assert model[1].weight.requires_grad
     with pytest.raises(ValueError, match="no linear layer"):
         ortlab.estimate(model[0], torch.ones(2, 256), weights="nf4")
+
+
+def test_a_quantized_layer_that_is_given_a_single_vector():
+    model = Net(lambda net, x: (x + net.layer(x.mean(0))).sum(), layer=nn.Linear(64, 64))
+    estimate = ortlab.estimate(model, torch.ones(2, 64), weights="nf4")
+    assert max(estimate.footprint().course["gradients"]) == model.layer.bias.nbytes

@@ -114,6 +114,8 @@ def _attention(
     """Flash attention, the memory-efficient kernel or plain products: the first that an Ampere card would accept."""
     operands = query, key, value
     widths = {each.shape[-1] for each in operands}
+    if mask is not None and mask.dtype == torch.bool:  # each layer makes its own additive mask, and keeps it
+        mask = torch.empty_like(mask, dtype=query.dtype)
     if all(each.dim() == 4 and len(each) == len(query) and each.stride(-1) == 1 for each in operands):
         is_square = query.shape[2] == key.shape[2]
         is_flash = query.dtype in _HALVES and mask is None and len(widths) == 1 and max(widths) <= 256
@@ -121,16 +123,9 @@ def _attention(
             return aten._scaled_dot_product_flash_attention(*operands, dropout, is_causal)[0]
         is_aligned = query.dtype != torch.float64 and not any(each * query.itemsize % 16 for each in widths)
         if is_aligned and query.shape[1] == key.shape[1]:
-            if mask is not None:
-                mask = _additive(mask, query.dtype).expand(*query.shape[:3], key.shape[2])
+            mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
             return aten._scaled_dot_product_efficient_attention(*operands, mask, True, dropout, is_causal)[0]
-    mask = None if mask is None else _additive(mask, query.dtype)
     return aten._scaled_dot_product_attention_math(*operands, mask, dropout, is_causal, **options)[0]
-
-
-def _additive(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Each layer makes its own from a mask of booleans, and keeps it."""
-    return torch.empty_like(mask, dtype=dtype) if mask.dtype == torch.bool else mask
 
 
 # One that returns None leaves the call to the host.

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._subclasses import fake_tensor
@@ -25,16 +25,18 @@ mark_as_changing = torch._dynamo.maybe_mark_dynamic  # Dynamo then makes the axe
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
-class _Result(NamedTuple):
+class _Result:
     """One tensor that an operator gave, kept so that an equal call need not ask again."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-    device: torch.device
-    base: int | None  # the operand whose memory it shares
-    is_base: bool  # it is that very operand, changed in place
+    def __init__(self, tensor: torch.Tensor, operands: list[torch.Tensor]) -> None:
+        self.shape = tuple(tensor.shape)
+        self.strides = tensor.stride()
+        self.offset = int(tensor.storage_offset())
+        self.dtype = tensor.dtype
+        self.device = device_of(tensor)
+        sharing = (at for at, each in enumerate(operands) if each.untyped_storage() is tensor.untyped_storage())
+        self.base = next(sharing, None)  # the operand whose memory it shares
+        self.is_base = self.base is not None and operands[self.base] is tensor  # that very one, changed in place
 
 
 class Faker:
@@ -68,7 +70,7 @@ class Faker:
         key = operator, _key_of((args, tuple(kwargs.items())), operands)
         if known := self._results.get(key):
             container, results = known
-            tensors = [each and self._rebuild(each, operands) for each in results]
+            tensors: list[Any] = [each and self._rebuild(each, operands) for each in results]
             return container(tensors) if container else tensors[0]
         fakes = {id(each): each if is_fake(each) else self.like(each) for each in operands}
         args, kwargs = substitute((args, kwargs), torch.Tensor, lambda each: fakes[id(each)])
@@ -79,7 +81,7 @@ class Faker:
         tensors = list(result) if container else [result]
         changes_shapes = torch.Tag.inplace_view in operator.tags or "out" in kwargs
         if not changes_shapes and all(each is None or _is_simple(each) for each in (*tensors, *operands)):
-            self._results[key] = container, [None if each is None else _result(each, operands) for each in tensors]
+            self._results[key] = container, [None if each is None else _Result(each, operands) for each in tensors]
         return result
 
     def _rebuild(self, result: _Result, operands: list[torch.Tensor]) -> torch.Tensor:
@@ -109,12 +111,6 @@ def _key_of(value: Any, operands: list[torch.Tensor]) -> Any:
 
 def _is_simple(value: Any) -> bool:
     return isinstance(value, FakeTensor) and value.layout == torch.strided and not value.is_complex()
-
-
-def _result(tensor: torch.Tensor, operands: list[torch.Tensor]) -> _Result:
-    base = next((at for at, each in enumerate(operands) if each.untyped_storage() is tensor.untyped_storage()), None)
-    layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-    return _Result(*layout, tensor.dtype, device_of(tensor), base, base is not None and operands[base] is tensor)
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

@@ -37,7 +37,6 @@ _SMALL_BYTES = 1 << 24
 _MOST_GUESSES = 100_000
 _CHOICES = {"topk", "sort", "argmax", "argmin", "max", "min"}  # their integer results pick along an axis
 _INDEXING = re.compile("index|gather|scatter|take|put|embedding")
-_META = torch.device("meta")
 _Value = TypeVar("_Value")
 
 
@@ -223,8 +222,7 @@ class FakeKernels(Watcher):
 
     def _on_made_up_values(self, operator: Operator, args: Any, kwargs: Any, error: Exception) -> Any:
         """There is no kernel for fakes, or it is stricter than the real one. If the input is bad, that raises too."""
-        operands = tensors_in((args, kwargs))
-        size = sum(each.numel() * each.itemsize for each in operands)
+        size = sum(each.numel() * each.itemsize for each in tensors_in((args, kwargs)))
         has_no_kernel = isinstance(error, fakes.NoKernel) or operator.namespace != "aten"
         if tracing.is_random(operator) or not (has_no_kernel or size < _SMALL_BYTES):
             raise error
@@ -335,7 +333,7 @@ def _random_like(fake: torch.Tensor) -> torch.Tensor:
 
 
 def _is_real(tensor: torch.Tensor) -> bool:
-    return not fakes.is_fake(tensor) and tensor.layout == torch.strided and tensor.device != _META
+    return not fakes.is_fake(tensor) and tensor.layout == torch.strided and not tensor.is_meta
 
 
 def _is_small(tensor: torch.Tensor) -> bool:

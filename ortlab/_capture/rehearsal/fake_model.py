@@ -13,31 +13,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.autograd.graph import saved_tensors_hooks
 
-from ortlab._base import interrupts
+from ortlab._base import interrupts, nested
 from ortlab._base.errors import OrtlabError
-from ortlab._base.nested import (
-    Inputs,
-    copied_if_possible,
-    map_tensors,
-    named_inputs,
-    own_loss,
-    tensors_in,
-    with_tensors,
-)
+from ortlab._base.nested import Inputs, copied_if_possible, named_inputs, tensors_in, with_tensors
 from ortlab._base.torch_internals import dispatch, fakes, frames, modules
 from ortlab._base.torch_internals.as_on_cuda import as_on_cuda, cuda_autocast_dtype
 from ortlab._capture.memory_recorder import MemoryRecorder
 from ortlab._engine import providers
 from ortlab._engine.recompute.modules import ModuleTree
-from ortlab._engine.tape import NEVER, SavedCopy, Tape
+from ortlab._engine.tape import NEVER, Tape
 
 from .fake_kernels import MOST_INTEGERS, MOST_VALUES, Answers, FakeKernels, NeedsAnswers, TooLarge, Trust, answers_of
 from .quantized import PackedLinear, quantized_layers
 
 Forward = Callable[[MemoryRecorder, Any, Any], Any]  # calls one of the new models with args and kwargs
-Resizing = Mapping[int, Mapping[int, int]]  # by id of an input tensor or list: axis -> new size
+Resizing = tuple[tuple[int, int, int], ...]  # the id of an input tensor or list, an axis, and its new size
 _LONGEST_LIST = 4096
 
 
@@ -88,20 +79,18 @@ class FakeModel:
 
     def _copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         is_fake = tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta or tensor.numel() > MOST_INTEGERS
-        if is_fake or isinstance(tensor, nn.Parameter):
-            fake = self.faker.like(tensor, self._placed(tensor))
-        else:
-            fake = tensor.detach().to(self._placed(tensor), copy=True)
+        device = self._placed(tensor)
         if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(fake, tensor.requires_grad)
-        return fake.requires_grad_(tensor.requires_grad)
+            return nn.Parameter(self.faker.like(tensor, device), tensor.requires_grad)
+        made = self.faker.like(tensor, device) if is_fake else tensor.detach().to(device, copy=True)
+        return made.requires_grad_(tensor.requires_grad)
 
     def new_model(self) -> nn.Module:
         """Each has attributes of its own, such as caches, and all share the fake weights."""
         return _copy_model(self.template, {id(each): each for each in self._weights})
 
     def rehearse(
-        self, inputs: Inputs, resizing: Resizing, forward: Forward | None = None, with_backward: bool = True
+        self, inputs: Inputs, resizing: Resizing = (), forward: Forward | None = None, with_backward: bool = True
     ) -> Tape:
         """A step. Without `forward`, it is one of plain PyTorch."""
         step = functools.partial(self._rehearse, forward or self._in_pytorch, inputs, resizing, with_backward)
@@ -120,15 +109,14 @@ class FakeModel:
     def _rehearse(self, forward: Forward, inputs: Inputs, resizing: Resizing, with_backward: bool) -> Tape:
         tape = Tape(self.host, self.modules.dtype, self.modules.classes)
         recorder = MemoryRecorder(tape, self.device)
-        assumptions: dict[tuple[str, str], None] = {}
 
         def assume(text: str) -> None:
             if tape.forward_end == NEVER:
-                assumptions[recorder.running_module(), text] = None
+                tape.assumptions[recorder.running_module(), text] = None
 
-        def step() -> bool:
+        def step() -> None:
             with torch.autocast(self.host.type, self.autocast, enabled=self.autocast is not None):
-                roots, has_loss = _roots_of(forward(recorder, *given))
+                roots, tape.has_loss = _roots_of(forward(recorder, *given))
             torch.clear_autocast_cache()  # as at the end of the outermost block
             tape.forward_end = tape.now
             if with_backward and roots:
@@ -136,21 +124,19 @@ class FakeModel:
                 own = [each for each in (*self.copies.values(), *named_inputs(given).values()) if each.requires_grad]
                 seeds = [torch.empty_like(each) for each in roots]
                 torch.autograd.backward(roots, seeds, inputs=own if kernels.has_met_external else None)
-            return has_loss
 
         kernels = FakeKernels(self.faker, self._answers, assume, self._real_weight if self.computes_forward else None)
-        inputs = _with_resized_lists(inputs, resizing)
-        given = with_tensors(inputs, lambda each: self._input(each, resizing.get(id(each), {}), kernels))
+        given = with_tensors(_with_resized_lists(inputs, resizing), functools.partial(self._input, resizing, kernels))
         for weight in self._weights:
             tape.index_of(kernels.adopt(weight))
         for tensor in named_inputs(given).values():
             tape.index_of(tensor, "activations")
         rules = contextlib.nullcontext() if self.device == self.host else as_on_cuda(self.host.type)
         try:
-            with rules, kernels, saved_tensors_hooks(functools.partial(tape.save, kernels.copy_of), SavedCopy.unpack):
-                has_loss = recorder.run(step)
+            with rules, kernels, tape.saving(kernels.copy_of):
+                recorder.run(step)
             for weight in self.copies.values():
-                if weight.grad is not None or assumptions:  # other data may reach other weights
+                if weight.grad is not None or tape.assumptions:  # other data may reach other weights
                     self.trained.add(id(weight))
                 if weight.grad is not None:
                     tape.buffers[tape.index_of(weight.grad)].kind = "gradients"
@@ -159,12 +145,13 @@ class FakeModel:
             for weight in self.copies.values():
                 weight.grad = None
         tape.accumulate_in_place()
-        return replace(tape, device=self.device, has_loss=has_loss, assumptions=list(assumptions))
+        return replace(tape, device=self.device)
 
-    def _input(self, tensor: torch.Tensor, new_sizes: Mapping[int, int], kernels: FakeKernels) -> torch.Tensor:
+    def _input(self, resizing: Resizing, kernels: FakeKernels, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) in self.copies:
             return self.copies[id(tensor)]
         _check_weights([tensor])
+        new_sizes = {axis: size for identity, axis, size in resizing if identity == id(tensor)}
         shape = [new_sizes.get(axis, size) for axis, size in enumerate(tensor.shape)]
         is_float = tensor.is_floating_point() or tensor.is_complex()
         most = MOST_INTEGERS if not is_float else MOST_VALUES if self.computes_forward and not tensor.is_meta else -1
@@ -188,7 +175,7 @@ def _call_plainly(model: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def _roots_of(output: Any) -> tuple[list[torch.Tensor], bool]:
     """Where backward starts, and whether that is a loss. As in `model(**batch).loss.backward()`, the rest is let go."""
-    loss = own_loss(output)
+    loss = nested.own_loss(output)
     candidates = tensors_in(output, enters_objects=True) if loss is None else [loss]
     return [each for each in candidates if each.requires_grad], loss is not None
 
@@ -209,11 +196,10 @@ def _resized(tensor: torch.Tensor, new_sizes: Mapping[int, int]) -> torch.Tensor
 
 def _with_resized_lists(inputs: Inputs, resizing: Resizing) -> Inputs:
     def resized(value: Any) -> Any:
-        if not isinstance(value, list) or id(value) not in resizing:
-            return value
-        if (size := resizing[id(value)][0]) > _LONGEST_LIST:
+        size = next((size for identity, _, size in resizing if identity == id(value) and isinstance(value, list)), 0)
+        if size > _LONGEST_LIST:
             raise TooLarge(f"a list of {size} inputs is too long to rehearse")
-        return [map_tensors(value[at % len(value)], torch.Tensor.detach) for at in range(size)]
+        return [nested.map_tensors(value[at % len(value)], torch.Tensor.detach) for at in range(size)] or value
 
     return tuple(map(resized, inputs[0])), {name: resized(value) for name, value in inputs[1].items()}
 
@@ -259,10 +245,9 @@ def _copy_model(model: nn.Module, tensors: Mapping[int, Any]) -> nn.Module:
 
 def _answers_of_real_call(model: nn.Module, inputs: Inputs) -> Answers:
     """On a copy that shares the parameters."""
-    buffers = {id(each): each.detach().clone() for each in _weights_of(model) if not isinstance(each, nn.Parameter)}
-    copied = _copy_model(model, {id(each): each for each in _weights_of(model)} | buffers)
-    args, kwargs = with_tensors(inputs, lambda each: each.detach().clone().requires_grad_(each.requires_grad))
-    return answers_of(lambda: copied(*args, **kwargs))
+    own = {id(each): each if isinstance(each, nn.Parameter) else each.detach().clone() for each in _weights_of(model)}
+    args, kwargs = with_tensors(inputs, nested.leaf_copy)
+    return answers_of(functools.partial(_copy_model(model, own), *args, **kwargs))
 
 
 @contextlib.contextmanager

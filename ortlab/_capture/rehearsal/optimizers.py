@@ -3,7 +3,7 @@
 import gc
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,19 @@ from .fake_kernels import FakeKernels, is_models_error
 from .fake_model import FakeModel
 
 
-def optimizer_cost(optimizers: Iterable[Optimizer], fake_model: FakeModel) -> UpdateCost:
+def optimizer_cost(optimizers: Sequence[Optimizer], fake_model: FakeModel) -> UpdateCost:
     """Of these optimizers, which step one after another. Weights of other models that they train are left out."""
-    costs = [_cost_on(_rehearse_step(each, fake_model)) for each in optimizers]
-    return UpdateCost(sum(each.state for each in costs), max((each.scratch for each in costs), default=0))
+    state = scratch = 0
+    for tape in (_rehearse_step(each, fake_model) for each in optimizers):
+        changes = np.zeros(tape.now + 1)
+        for buffer in (each for each in tape.buffers if each.born >= 0):
+            if buffer.died == NEVER:
+                state += buffer.nbytes
+            else:
+                changes[buffer.born] += buffer.nbytes
+                changes[buffer.died] -= buffer.nbytes
+        scratch = max(scratch, round(changes.cumsum().max()))
+    return UpdateCost(state, scratch)
 
 
 class AdamW8bit(Optimizer):
@@ -84,19 +93,6 @@ def _step(optimizer: Optimizer) -> None:
     if isinstance(optimizer, torch.optim.Adagrad):  # it makes its state up front
         optimizer.__init__(optimizer.param_groups)  # type: ignore[misc]
     optimizer.step()
-
-
-def _cost_on(tape: Tape) -> UpdateCost:
-    state = 0
-    changes = np.zeros(tape.now + 1)
-    for buffer in tape.buffers:
-        size = math.prod(buffer.shape) * buffer.itemsize
-        if buffer.born >= 0 and buffer.died == NEVER:
-            state += size
-        elif buffer.born >= 0:
-            changes[buffer.born] += size
-            changes[buffer.died] -= size
-    return UpdateCost(round(state), round(changes.cumsum().max()))
 
 
 def optimizers_of(model: torch.nn.Module) -> list[Optimizer]:

@@ -105,14 +105,11 @@ class PeakPlanner:
         return answer
 
     def _of_larger_call(self, shapes: Shapes) -> PeakAnswer | None:
-        def elements(each: Shapes) -> int:
-            return sum(map(math.prod, each))
-
-        for known in sorted(self._answers, key=elements):
+        elements = {each: sum(map(math.prod, each)) for each in (*self._answers, shapes)}
+        for known in sorted(self._answers, key=elements.__getitem__):
             answer = self._answers[known]
-            is_near = elements(shapes) >= _NEARLY_AS_LARGE * elements(known)
             covers = all(all(map(operator.le, own, other)) for own, other in zip(shapes, known, strict=True))
-            if covers and (is_near or answer.spec == OFF):
+            if covers and (elements[shapes] >= _NEARLY_AS_LARGE * elements[known] or answer.spec == OFF):
                 return answer
         return None
 
@@ -123,7 +120,7 @@ class PeakPlanner:
                 self._optimizer = None
             if self._rehearsal.fake_model.quantized:
                 return _unpredictable(spec, "quantized layers split each checkpoint")
-            tape = self._rehearsal.rehearse(inputs, resizing={})
+            tape = self._rehearsal.rehearse(inputs)
             self._optimizer = self._optimizer or optimizer_cost(optimizers_of(self._model), self._rehearsal.fake_model)
         except OrtlabError as error:
             return _unpredictable(spec, first_line(error))
@@ -144,7 +141,7 @@ class PeakPlanner:
     def _models_error(self, inputs: Inputs) -> str:
         """Why the plain model cannot be rehearsed either, or "". If the call itself is bad, it is about to say so."""
         try:
-            FakeModel(self._model).rehearse(inputs, resizing={})
+            FakeModel(self._model).rehearse(inputs)
         except Exception as error:
             return f"{type(error).__name__}: {first_line(error)}" if is_models_error(error) else ""
         return ""

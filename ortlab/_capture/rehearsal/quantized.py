@@ -72,5 +72,5 @@ class _PackedProduct(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         needs_x, needs_bias, _ = ctx.needs_input_grad
         grad = grad.to(ctx.dtype)
-        of_bias = grad.flatten(0, -2).sum(0) if needs_bias else None
+        of_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if needs_bias else None
         return grad @ grad.new_empty(ctx.layer.shape) if needs_x else None, of_bias, None

@@ -1,6 +1,7 @@
 """Rehearses the steps of a wrapper, on a private wrapper around a fake copy of the model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -35,27 +36,22 @@ class WrapperRehearsal:
             )
             self._call = capture(model, self._engine)
 
-    def trace(self, inputs: Inputs, resizing: Resizing) -> None:
-        """Makes the resized axes symbolic in the traces that later rehearsals share."""
-        if self.runs_in_ort:
-            self._in_wrapper(inputs, resizing)
-
-    def rehearse(self, inputs: Inputs, resizing: Resizing, heeds_handicaps: bool = False) -> Tape:
+    def rehearse(self, inputs: Inputs, resizing: Resizing = (), heeds_handicaps: bool = False) -> Tape:
         if not self.runs_in_ort:  # its operators are PyTorch's, so there is no need to trace it
             with fakes.as_if_traced():
                 return self.fake_model.rehearse(inputs, resizing)
         self._provider.heeds_handicaps = heeds_handicaps
         before = self._engine.graphs_traced
-        tape = self._in_wrapper(inputs, resizing)
+        tape = self.run(inputs, resizing)
         # The tracer holds on to tensors that a later step frees at once.
-        return tape if self._engine.graphs_traced == before else self._in_wrapper(inputs, resizing)
+        return tape if self._engine.graphs_traced == before else self.run(inputs, resizing)
 
-    def _in_wrapper(self, inputs: Inputs, resizing: Resizing) -> Tape:
-        tape = self.fake_model.rehearse(inputs, resizing, forward=self._forward)
-        tape.skips_rows = skips_rows(self._engine.last)
-        return tape
+    def run(self, inputs: Inputs, resizing: Resizing) -> Tape:
+        """One step in the private wrapper, which may have to trace."""
 
-    def _forward(self, recorder: MemoryRecorder, args: Any, kwargs: Any) -> Any:
-        self._provider.tape = recorder.tape
-        recorder.running_module = lambda: running_module(self._engine.last)
-        return self._call(args, kwargs)
+        def forward(recorder: MemoryRecorder, args: Any, kwargs: Any) -> Any:
+            self._provider.tape = recorder.tape
+            recorder.running_module = lambda: running_module(self._engine.last)
+            return self._call(args, kwargs)
+
+        return replace(self.fake_model.rehearse(inputs, resizing, forward), skips_rows=skips_rows(self._engine.last))

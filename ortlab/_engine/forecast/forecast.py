@@ -69,9 +69,7 @@ class Forecast:
         self._passes: dict[Hashable, RegionPasses] = {}
         self._chosen: dict[Hashable, tuple[Any, str]] = {}  # a selection, and what is wrong with it
         self._use_of = functools.lru_cache(4096)(self._new_use)
-        self._costs = functools.lru_cache(4096)(
-            lambda variant, sizes: Costs(variant.flow.graph, variant.fragment.bind(sizes))
-        )
+        self._costs = functools.lru_cache(4096)(lambda each, sizes: Costs(each.flow.graph, each.fragment.bind(sizes)))
         self._value_bytes = functools.lru_cache(4096)(lambda passes, costs: passes.nbytes(costs.bindings))
 
     def outcome(self, spec: RecomputeSpec, sizes: TapeSizes, size_class: Hashable = None) -> Outcome:

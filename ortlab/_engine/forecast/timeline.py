@@ -104,11 +104,7 @@ class Lifetimes:
         kept = savings.products_of(call) if keeps_products else []
         for buffer in savings.inputs_of(call):
             self._hold(buffer, last_release)
-        if first_use == NEVER:  # no gradient comes back through it
-            for buffer in kept:
-                self._hold(buffer, last_release)
-            return
-        repeated = savings.repeated_in(call)
+        repeated = range(0) if first_use == NEVER else savings.repeated_in(call)  # no gradient may come back through it
 
         def time_of(at: float) -> float:
             return first_use + 0.5 * (min(at, repeated.stop) - repeated.start) / (len(repeated) + 1)

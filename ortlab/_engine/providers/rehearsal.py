@@ -30,7 +30,7 @@ class RehearsalProvider(Provider):
 
     def __init__(self, faker: fakes.Faker, chosen: str | None) -> None:
         self._chosen = chosen
-        self._faker = faker
+        self.faker = faker
         self.heeds_handicaps = False
 
     def builds_for(self, fragment: Fragment) -> Provider:
@@ -55,9 +55,9 @@ class RehearsalProvider(Provider):
         if is_known or 0 in variant.sized(sizes).result_shape:
             return region.in_pytorch(call, NO_MEMORY)
         are_copied = tuple(not each.is_contiguous() for each in inputs)
-        run = RehearsedRun(site, scope, sizes, variant_at, site.modules(scope), are_copied, self.tape.now)
+        run = RehearsedRun(site, scope, sizes, variant_at, are_copied, self.tape.now)
         with torch.set_grad_enabled(bool(variant.joint.receivers)):
-            result = _FakeRegion.apply(self.tape, self._faker, run, variant, *inputs)
+            result = _FakeRegion.apply(self, run, variant, *inputs)
         return result, RegionRun(variant, (OpLog(result.requires_grad),))
 
 
@@ -67,9 +67,7 @@ def running_module(call_log: CallLog | None) -> str:
     if not isinstance(call, GraphCall) or len(call.runs) == len(call.program.steps):
         return ""
     step = call.program.steps[len(call.runs)]  # a step is listed once it is done
-    if isinstance(step, Site):
-        return common_module(step.modules(call.scope))
-    return call.scope.module_of(step.origin)
+    return common_module(step.modules(call.scope)) if isinstance(step, Site) else call.scope.module_of(step.origin)
 
 
 def skips_rows(call_log: CallLog | None) -> bool:
@@ -81,11 +79,9 @@ class _FakeRegion(torch.autograd.Function):
     """It saves a token in place of its stash. Under the user's checkpoint, backward gets that of the second run."""
 
     @staticmethod
-    def forward(
-        ctx: Any, tape: Tape, faker: fakes.Faker, run: RehearsedRun, variant: Variant, *inputs: torch.Tensor
-    ) -> torch.Tensor:
-        ctx.tape = tape
-        ctx.empty = functools.partial(faker.empty, device=tape.device)
+    def forward(ctx: Any, provider: RehearsalProvider, run: RehearsedRun, variant: Variant, *inputs: Any) -> Any:
+        tape = ctx.tape = provider.tape
+        ctx.empty = functools.partial(provider.faker.empty, device=tape.device)
         with fakes.out_of_rehearsal():
             result = ctx.empty(variant.sized(run.sizes).result_shape, variant.fragment.metas[-1].dtype)
             token = ctx.empty((1,), torch.uint8)
@@ -104,4 +100,4 @@ class _FakeRegion(torch.autograd.Function):
             gradients = {at: ctx.empty(*ctx.metas[at]) for at in ctx.receivers}
         run.backward_at = tape.now
         tape.add_operation([grad], list(gradients.values()), Operation("region", run.module, region=run))
-        return None, None, None, None, *map(gradients.get, range(len(ctx.metas)))
+        return None, None, None, *map(gradients.get, range(len(ctx.metas)))

@@ -25,22 +25,20 @@ class Advice(NamedTuple):
     code: str = ""
 
 
-def advise(estimate: PredictedPeaks, predictor: Predictor) -> list[Advice]:
+def advise(estimate: PredictedPeaks) -> list[Advice]:
     if estimate.room is None or estimate.within is None:
         return []
     if not estimate.room:
         return [Advice(f"Nothing fits: what is outside the count takes all of {format_bytes(estimate.within)}.")]
-    if estimate.choice:
-        advice = list(_what_to_choose(estimate, estimate.choice, predictor.call.longest))
-    else:
-        advice = list(_ways_out(estimate, predictor, estimate.room))
-    if any(row.gaps for row in estimate.rows):
+    advice = list(_what_to_choose(estimate, estimate.choice) if estimate.choice else _ways_out(estimate, estimate.room))
+    if estimate.has_gaps:
         text = "The gaps are memory that glibc's malloc keeps. To fit more, start Python or Jupyter with"
         advice.append(Advice(f"{text} MALLOC_MMAP_THRESHOLD_=1048576, which prevents them, and estimate again."))
     return advice
 
 
-def _what_to_choose(estimate: PredictedPeaks, choice: SettingRow, longest: int | None) -> Iterator[Advice]:
+def _what_to_choose(estimate: PredictedPeaks, choice: SettingRow) -> Iterator[Advice]:
+    longest = estimate.predictor.call.longest
     cost = "with nothing rebuilt"
     if choice.extra_seconds:
         cost = f"for about {format_seconds(choice.extra_seconds)} more a step"
@@ -62,8 +60,8 @@ def _reach(row: SettingRow, longest: int | None, opening: str) -> str:
     return f"{opening} {' or '.join(sizes)}" if sizes else ""
 
 
-def _ways_out(estimate: PredictedPeaks, predictor: Predictor, room: int) -> Iterator[Advice]:
-    best = min(estimate.rows, key=lambda row: row.peak + row.gaps)
+def _ways_out(estimate: PredictedPeaks, room: int) -> Iterator[Advice]:
+    best = estimate.shown
     part, size = max(best.parts.items(), key=lambda pair: pair[1])
     gaps = f" and {format_bytes(best.gaps)} of gaps" if best.gaps else ""
     yield Advice(
@@ -71,11 +69,11 @@ def _ways_out(estimate: PredictedPeaks, predictor: Predictor, room: int) -> Iter
         f"{estimate.label(best.setting)}, and its largest part is {_PART_NAMES.get(part, f'the {part}')}: "
         f"{format_bytes(size)}."
     )
-    yield from _smaller_steps(estimate, predictor, best, room)
+    yield from _smaller_steps(estimate, best, room)
     # Where the optimizer's step sets the peak, all settings tie. With less to train, their activations decide.
-    footprints = {setting: estimate.footprint(setting) for setting in predictor.settings}
+    footprints = {setting: estimate.footprint(setting) for setting in estimate.predictor.settings}
     leanest = min(footprints, key=lambda setting: _most_passing(footprints[setting]))
-    yield from _smaller_model(predictor, estimate.label(leanest), footprints[leanest], room)
+    yield from _smaller_model(estimate.predictor, estimate.label(leanest), footprints[leanest], room)
 
 
 def _most_passing(footprint: Footprint) -> float:
@@ -83,9 +81,9 @@ def _most_passing(footprint: Footprint) -> float:
     return np.add(footprint.course["activations"], footprint.course["scratch"])[:-1].max()
 
 
-def _smaller_steps(estimate: PredictedPeaks, predictor: Predictor, best: SettingRow, room: int) -> Iterator[Advice]:
+def _smaller_steps(estimate: PredictedPeaks, best: SettingRow, room: int) -> Iterator[Advice]:
     def accumulating(batch: int) -> int:
-        outcome = predictor.outcome(best.setting, batch)
+        outcome = estimate.predictor.outcome(best.setting, batch)
         return outcome.footprint.accumulating + estimate.gaps_of(outcome)
 
     label = estimate.label(best.setting)

@@ -5,15 +5,14 @@ import math
 import os
 import platform
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
 import torch
+from torch.optim import Optimizer
 
 from ortlab._base.nested import tensors_in
 from ortlab._engine import providers
-from ortlab._engine.forecast.forecast import Outcome
 from ortlab._step.units import format_bytes
 
 _SLACK = 0.1  # of what is left, for the estimate's error and for gaps that it does not foresee
@@ -22,29 +21,48 @@ _CUDA_CONTEXT = 1e9  # on the safe side: with its kernels it takes 0.3 to 0.6 GB
 _ROUNDED_TO = 50e6
 
 
-@dataclass(frozen=True, slots=True)
 class Allowance:
     """Made once for an estimate with a limit."""
 
-    limit: float
-    in_use: float  # now, besides the model, its gradients and its optimizer
-    holder: str  # completes "... is taken by"
-    unused_heap: int | None = None  # bytes that earlier work has freed; None if malloc keeps no gaps
-
-    def gaps(self, outcome: Outcome) -> int:
-        return 0 if self.unused_heap is None else outcome.timeline.malloc_gaps(outcome.nbytes, self.unused_heap)
-
-    @property
-    def room(self) -> int:
-        """The largest peak that fits, with malloc's gaps."""
-        return max(0, int((self.limit - self.in_use) * (1 - _SLACK)))
-
-    def __str__(self) -> str:
+    def __init__(self, limit: float, model: torch.nn.Module, optimizers: list[Optimizer], device: torch.device) -> None:
+        self.limit = limit
+        self.unused_heap: int | None = None  # bytes that earlier work has freed; None if malloc keeps no gaps
+        in_use, holder = self._in_use(model, optimizers, device)
+        in_use = math.ceil(max(in_use, 0) / _ROUNDED_TO) * _ROUNDED_TO
+        self.room = max(0, int((limit - in_use) * (1 - _SLACK)))  # the largest peak that fits, with malloc's gaps
         peak = "a peak fits" if self.unused_heap is None else "a peak and its gaps fit"
-        return (
-            f"Outside the count: {format_bytes(self.in_use)} for {self.holder}, and {_SLACK:.0%} of "
+        self.in_words = (
+            f"Outside the count: {format_bytes(in_use)} for {holder}, and {_SLACK:.0%} of "
             f"the rest as a margin. So {peak} up to {format_bytes(self.room)}."
         )
+
+    def _in_use(self, model: torch.nn.Module, optimizers: list[Optimizer], device: torch.device) -> tuple[float, str]:
+        """The bytes besides the model, its gradients and its optimizer, and what takes them."""
+        if device == providers.ABSENT_GPU:
+            return _CUDA_CONTEXT, "the CUDA context and the workspaces of cuBLAS and cuDNN, as assumed"
+        weights = [*model.parameters(), *model.buffers()]
+        counted = weights, [each.grad for each in model.parameters()], [each.state for each in optimizers]
+        own = sum(each.nbytes for each in tensors_in(counted) if each.device == device and not each.is_sparse)
+        gc.collect()
+        if (provider := providers.for_device(device)).uses_malloc:
+            provider.release_memory()
+            provider.trim_heap()
+            mappings = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
+            if malloc_keeps_gaps(device):
+                self.unused_heap = sum(each.size - each.rss for each in mappings if each.path == "[heap]")
+            total = psutil.Process().memory_info().rss + _not_yet_read(weights, mappings) + _STILL_TO_COME
+            holder = "the interpreter, its libraries and your data"
+        elif device.type == "cuda":
+            free, whole = torch.cuda.mem_get_info(device)
+            total = whole - free - torch.cuda.memory_reserved(device) + torch.cuda.memory_allocated(device)
+            holder = "the CUDA context, other processes and your other tensors"
+        elif device.type == "mps":
+            total = psutil.Process().memory_info().rss + torch.mps.current_allocated_memory()
+            holder = "the interpreter and your other tensors, which share the GPU's memory"
+        else:
+            total = torch.accelerator.memory_allocated(device)
+            holder = "your other tensors, but not the driver"
+        return total - own, f"{holder}, as measured now"
 
 
 def malloc_keeps_gaps(device: torch.device) -> bool:
@@ -61,36 +79,3 @@ def _not_yet_read(weights: Sequence[torch.Tensor], mappings: Sequence[Any]) -> i
         start, end = (int(each, 16) for each in mapping.addr.split("-"))
         missing += min(mapping.size - mapping.rss, sum(size for place, size in places if start <= place < end))
     return missing
-
-
-def allowance_for(
-    model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], device: torch.device, limit: float
-) -> Allowance:
-    if device == providers.ABSENT_GPU:
-        return Allowance(limit, _CUDA_CONTEXT, "the CUDA context and the workspaces of cuBLAS and cuDNN, as assumed")
-    weights = [*model.parameters(), *model.buffers()]
-    gradients = [each.grad for each in model.parameters()]
-    counted = weights, gradients, [each.state for each in optimizers]
-    own = sum(each.nbytes for each in tensors_in(counted) if each.device == device and not each.is_sparse)
-    unused_heap = None
-    gc.collect()
-    if (provider := providers.for_device(device)).uses_malloc:
-        provider.release_memory()
-        provider.trim_heap()
-        mappings = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
-        if malloc_keeps_gaps(device):
-            unused_heap = sum(each.size - each.rss for each in mappings if each.path == "[heap]")
-        in_use = psutil.Process().memory_info().rss + _not_yet_read(weights, mappings) - own + _STILL_TO_COME
-        holder = "the interpreter, its libraries and your data"
-    elif device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        in_use = total - free - torch.cuda.memory_reserved(device) + torch.cuda.memory_allocated(device) - own
-        holder = "the CUDA context, other processes and your other tensors"
-    elif device.type == "mps":
-        in_use = psutil.Process().memory_info().rss + torch.mps.current_allocated_memory() - own
-        holder = "the interpreter and your other tensors, which share the GPU's memory"
-    else:
-        in_use = torch.accelerator.memory_allocated(device) - own
-        holder = "your other tensors, but not the driver"
-    rounded = math.ceil(max(in_use, 0) / _ROUNDED_TO) * _ROUNDED_TO
-    return Allowance(limit, rounded, f"{holder}, as measured now", unused_heap)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -12,27 +12,19 @@ from ortlab._capture.rehearsal.fake_model import Resizing
 Tensors = dict[str, torch.Tensor]
 
 
-@dataclass(frozen=True, slots=True)
-class InputAxis:
+class InputAxis(NamedTuple):
     """One size of a call, and every place in its inputs that has it."""
 
     size: int
     places: tuple[tuple[str, int, int], ...]  # the name of a tensor, its id, and the axis
 
     def __str__(self) -> str:
-        names = list(dict.fromkeys(name for name, _, _ in self.places))
-        return f"axis {self.places[0][2]} of {', '.join(names)}"
+        return f"axis {self.places[0][2]} of {', '.join(dict.fromkeys(name for name, _, _ in self.places))}"
 
 
-Change = tuple[InputAxis | None, int]  # an axis and its new size
-
-
-def resizing(*changes: Change) -> Resizing:
-    found: dict[int, dict[int, int]] = {}
-    for axis, size in changes:
-        for _, identity, at in axis.places if axis else ():
-            found.setdefault(identity, {})[at] = size
-    return found
+def resizing(*changes: tuple[InputAxis | None, int]) -> Resizing:
+    """Each change is an axis and its new size."""
+    return tuple((identity, at, size) for axis, size in changes if axis for _, identity, at in axis.places)
 
 
 def tensors_by_name(model: torch.nn.Module, inputs: Inputs) -> Tensors:
@@ -61,16 +53,12 @@ def batch_axes(tensors: Tensors, inputs: Inputs) -> Iterator[InputAxis]:
 
 def length_axes(tensors: Tensors, batch: InputAxis | None) -> Iterator[InputAxis]:
     """The axes that may be a length, the likeliest first. An image has none."""
-    seen = set()
     batched = {identity for _, identity, _ in batch.places} if batch else set()
     tokens = {name: each for name, each in tensors.items() if not each.is_floating_point()}
     for among in tensors, tokens:  # features may have an axis that only happens to be as long as the tokens'
         for tensor in among.values():
             is_sequence = id(tensor) in batched and tensor.dim() in (2, 3)
-            for at in range(1, tensor.dim()) if is_sequence else ():
-                if (axis := _axis(among, tensor, at)) not in seen:
-                    seen.add(axis)
-                    yield axis
+            yield from (_axis(among, tensor, at) for at in range(1, tensor.dim()) if is_sequence)
 
 
 def _axis(tensors: Tensors, leader: torch.Tensor, at: int) -> InputAxis:
@@ -94,9 +82,6 @@ def _axis(tensors: Tensors, leader: torch.Tensor, at: int) -> InputAxis:
 
 def _is_square_mask(name: str, tensor: torch.Tensor, size: int, first: torch.Tensor) -> bool:
     """A mask for padding is square too if the batch happens to equal the length, and only its name tells it apart."""
-    if tensor.shape[-2:] != (size, size) or tensor.dim() not in (2, 4):
-        return False
-    if tensor.dim() == 4:
-        return True
     is_for_padding = first.shape[:2] == tensor.shape and "pad" in name
-    return (tensor.dtype == torch.bool or tensor.is_floating_point()) and not is_for_padding
+    may_be_mask = (tensor.dtype == torch.bool or tensor.is_floating_point()) and not is_for_padding
+    return tensor.shape[-2:] == (size, size) and (tensor.dim() == 4 or (tensor.dim() == 2 and may_be_mask))

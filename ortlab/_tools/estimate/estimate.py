@@ -23,7 +23,7 @@ from ortlab._tools.arguments import given_inputs, plain_model
 from ortlab._tools.views.document import Displayable, Document, side_by_side
 
 from .advice import Advice, advise
-from .allowance import allowance_for
+from .allowance import Allowance
 from .peaks import PredictedPeaks
 from .prediction import Predictor
 from .summary import assumptions_in_words, document_of
@@ -79,7 +79,7 @@ def estimate_for_variable(
     if weights and not fake_model.quantized:
         raise ValueError(f"{type(plain).__name__} has no linear layer that weights={weights!r} would quantize")
     predictor = Predictor(fake_model, inputs, options, optimizers, ddp)
-    allowance = None if limit is None else allowance_for(plain, optimizers, fake_model.device, limit)
+    allowance = None if limit is None else Allowance(limit, plain, optimizers, fake_model.device)
     return Estimate(plain, predictor, allowance, variable, is_wrapped(model))
 
 
@@ -104,18 +104,18 @@ class Estimate(Displayable, PredictedPeaks):
 
     @functools.cached_property
     def advice(self) -> list[Advice]:
-        return advise(self, self._predictor)
+        return advise(self)
 
     @functools.cached_property
     def assumptions(self) -> list[str]:
-        return assumptions_in_words(self._predictor, self._allowance)
+        return assumptions_in_words(self.predictor, self._allowance)
 
     @functools.cached_property
     def figures(self) -> dict[str, "Figure"]:
         """Matplotlib figures: the peak against "batch" and "length", and the "timeline" of a step."""
-        from .plots import draw_all
+        from .plots import draw_growth, draw_timeline
 
-        return draw_all(self, self._predictor)
+        return {axis: draw_growth(self, axis) for axis in self.predictor.call.axes} | {"timeline": draw_timeline(self)}
 
     def _document(self) -> Document:
         return document_of(self, self.advice, self.assumptions, lambda: side_by_side(self.figures))
@@ -130,10 +130,8 @@ def _inputs(model: torch.nn.Module, args: Any, kwargs: Any) -> Inputs:
 
 
 def _optimizers(given: Any, model: torch.nn.Module) -> list[Optimizer]:
-    if given is None:
-        return []
-    if isinstance(given, list | tuple):
-        return [each for part in given for each in _optimizers(part, model)]
+    if isinstance(given, list | tuple | None):
+        return [each for part in given or () for each in _optimizers(part, model)]
     if isinstance(given, str):
         classes = {name.lower(): each for name, each in vars(torch.optim).items() if isinstance(each, type)}
         given = (classes | {"adamw_8bit": AdamW8bit}).get(given.lower(), given)

@@ -5,7 +5,7 @@ Each axis of each buffer is followed by itself. It is either a power of the size
 
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
@@ -27,7 +27,6 @@ class Growth:
         self.has_loop = False  # whether the number of operations grows, as in a Python loop over the length
         self._runs = {at: len(symbols) for at, symbols in self.tape.sizes().symbols.items()}
         self._itemsizes = np.array([each.itemsize for each in self.tape.buffers], dtype=float)
-        self._base = base
         self._numbers = before = _numbers(self.tape, self.tape, 1)
         self._trends = {}  # for the batch and the length: which numbers grow with its square, and the slopes of all
         for axis, sizes in enumerate(self.verified[1:]):
@@ -40,7 +39,7 @@ class Growth:
     def _grown(self, *sizes: int) -> np.ndarray:
         numbers = self._numbers
         for axis, (are_squares, slopes) in self._trends.items():
-            step = sizes[axis] / self._base[axis]
+            step = sizes[axis] / self.verified[0][axis]
             numbers = numbers * np.where(are_squares, step**2, np.maximum(1 + slopes * (step - 1), 0))
         return numbers
 
@@ -66,19 +65,14 @@ def _kinds(tape: Tape) -> list[Hashable]:
     ]
 
 
-def _numbered(kinds: Sequence[Hashable]) -> list[Hashable]:
-    """Each with how many of its kind came before it."""
-    counters = defaultdict[Hashable, Iterator[int]](itertools.count)
-    return [(kind, next(counters[kind])) for kind in kinds]
-
-
 def _numbers(base: Tape, other: Tape, step: float) -> np.ndarray:
     """The other tape's sizes, in the order of the base's: each buffer's axes, FLOPs, symbols, and its own length."""
-    kinds, other_kinds = _kinds(base), _kinds(other)
-    places = {key: at for at, key in enumerate(_numbered(other_kinds))}
-    matches = [other.operations[places[key]] if key in places else None for key in _numbered(kinds)]
-    counts, other_counts = Counter(kinds), Counter(other_kinds)
-    ratios = (other_counts[kind] / counts[kind] for kind in kinds)
+    by_kind = defaultdict[Hashable, deque[Operation]](deque)
+    for kind, operation in zip(_kinds(other), other.operations, strict=True):
+        by_kind[kind].append(operation)
+    counts = Counter(kinds := _kinds(base))
+    ratios = [len(by_kind[kind]) / counts[kind] for kind in kinds]
+    matches = [by_kind[kind].popleft() if by_kind[kind] else None for kind in kinds]
     # For each operation in a loop over the size that changed, how many times as often it runs; 1 for any other.
     repeats = [ratio if step != 1 and (ratio - 1) / (step - 1) > _LOOP else 1 for ratio in ratios]
     axes = np.ones((len(base.buffers), _MOST_AXES))
@@ -88,11 +82,10 @@ def _numbers(base: Tape, other: Tape, step: float) -> np.ndarray:
         if len(shape) >= _MOST_AXES:
             shape = *shape[: _MOST_AXES - 2], math.prod(shape[_MOST_AXES - 2 :])
         axes[at, 1 : 1 + len(shape)] = shape
-    flops = []
+    flops = [(match or own).flops * times for own, match, times in zip(base.operations, matches, repeats, strict=True)]
     symbols = list[int]()
-    for at, (operation, match) in enumerate(zip(base.operations, matches, strict=True)):
-        flops.append((match or operation).flops * repeats[at])
-        if (run := operation.region) and run.at == at:
+    for at, match in enumerate(matches):
+        if (run := base.operations[at].region) and run.at == at:
             other_run = match.region if match else None
             symbols += other_run.sizes if other_run and len(other_run.sizes) == len(run.sizes) else run.sizes
     return np.concatenate([axes.ravel(), flops, symbols, [len(other.operations)]])

@@ -14,6 +14,7 @@ from ortlab._engine.recompute.checkpoint_code import plain_code
 from ortlab._engine.recompute.modules import ModuleTree, module_classes, repeated_blocks
 from ortlab._engine.recompute.solver import peak_problem
 from ortlab._engine.recompute.spec import Budget, Peak, PlanList, check_patterns
+from ortlab._step.blocks import fold_own_numbers, summed
 from ortlab._step.memory import Footprint, SettingRow
 from ortlab._step.plans import Checkpoints
 
@@ -23,6 +24,7 @@ from .prediction import LONGEST, PLAIN_SETTINGS, Predictor, checkpointed_by_tran
 _NEARLY_FULL = 0.94  # of the room
 _LARGEST_SIZE = 1 << 30
 _SECANTS = 8  # after which a search halves its range
+_MOST_HOLDERS = 4
 
 
 class PredictedPeaks:
@@ -37,7 +39,7 @@ class PredictedPeaks:
         self.within = allowance.limit if allowance else None
         self.room = allowance.room if allowance else None  # for a peak and its gaps
         self.device = predictor.fake_model.device.type
-        self._predictor = predictor
+        self.predictor = predictor
         self._allowance = allowance
         self._classes = module_classes(model)
         batches, lengths = map(self._largest_sizes, ("batch", "length"))
@@ -53,9 +55,12 @@ class PredictedPeaks:
         as_it_is = "off" if is_wrapped else "pytorch"
         fitting = [row for row in self.rows if row.fits]
         self.choice = min(fitting, key=lambda row: (row.extra_seconds, row.setting != as_it_is), default=None)
+        closest = min(self.rows, key=lambda row: row.peak + row.gaps)
+        self.shown = (self.choice or closest) if allowance else self.rows[0]  # the row whose step is drawn
+        self.has_gaps = any(row.gaps for row in self.rows)
 
     def label(self, setting: str) -> str:
-        other = f'recompute="{setting}"' if self._predictor.uses_wrapper else f'checkpoints for "{setting}"'
+        other = f'recompute="{setting}"' if self.predictor.uses_wrapper else f'checkpoints for "{setting}"'
         return {"pytorch": "plain PyTorch", "checkpoint": "checkpointed blocks"}.get(setting, other)
 
     def peak(self, setting: Any = "pytorch", *, batch: int | None = None, length: int | None = None) -> int:
@@ -73,23 +78,35 @@ class PredictedPeaks:
         spec = parse_setting(setting)
         if isinstance(spec, PlanList):
             check_patterns(spec, self._classes, also=PLAIN_SETTINGS)
-        if spec == "checkpoint" and not self._predictor.blocks:
+        if spec == "checkpoint" and not self.predictor.blocks:
             raise ValueError(f"{self.model} has no repeated blocks to checkpoint")
-        batch = _size("batch", batch, self.batch)
-        length = _size("length", length, self.length)
-        outcome = self._predictor.verified(spec, batch, length)
+        batch = self._size("batch", batch)
+        length = self._size("length", length)
+        outcome = self.predictor.verified(spec, batch, length)
         problem = peak_problem(spec, outcome.peak) if isinstance(spec, Peak) else outcome.problem
         if problem and not isinstance(spec, Budget | Peak):
             raise ValueError(problem)
-        longest = self._predictor.call.longest
+        longest = self.predictor.call.longest
         if longest and length and length > longest:
             problem = f"this model takes a length of at most {longest}, so the figure for {length} is only notional"
         if problem:
             warn(problem)
         return outcome
 
+    def _size(self, axis: str, given: Any) -> int | None:
+        if given is None:
+            return None
+        if isinstance(given, bool) or not hasattr(given, "__index__"):
+            raise TypeError(f"{axis} is a whole number, not {given!r}")
+        if not 1 <= (size := operator.index(given)) <= _LARGEST_SIZE:
+            raise ValueError(f"{axis} must be from 1 to {_LARGEST_SIZE:,}, not {size}")
+        if getattr(self, axis) is None:
+            raise ValueError(f"this call has no {axis}: the model takes no other size on any axis that could be one")
+        return size
+
     def gaps_of(self, outcome: Outcome) -> int:
-        return self._allowance.gaps(outcome) if self._allowance else 0
+        unused_heap = self._allowance.unused_heap if self._allowance else None
+        return 0 if unused_heap is None else outcome.timeline.malloc_gaps(outcome.nbytes, unused_heap)
 
     def _needed(self, outcome: Outcome) -> int:
         """What must be within the room."""
@@ -99,14 +116,14 @@ class PredictedPeaks:
         """Of each setting. The largest of all is verified first, since that may serve for the rest."""
         if self.room is None or getattr(self, axis) is None:
             return {}
-        most = _LARGEST_SIZE if axis == "batch" else self._predictor.call.longest or LONGEST
-        sizes = {each: self._predicted_largest(each, axis, self.room, most) for each in self._predictor.settings}
+        most = _LARGEST_SIZE if axis == "batch" else self.predictor.call.longest or LONGEST
+        sizes = {each: self._predicted_largest(each, axis, self.room, most) for each in self.predictor.settings}
         order = sorted(sizes, key=sizes.__getitem__, reverse=True)
         return {each: self._verified_largest(each, axis, sizes[each], self.room, most) for each in order}
 
     def _predicted_largest(self, setting: str, axis: str, room: float, most: int) -> int:
         def needed(size: int) -> int:
-            return self._needed(self._predictor.outcome(setting, **{axis: size}))
+            return self._needed(self.predictor.outcome(setting, **{axis: size}))
 
         return largest_within(needed, room, getattr(self, axis), most)
 
@@ -115,8 +132,8 @@ class PredictedPeaks:
         fitting = 0
         attempts = itertools.count()
         while size > fitting:
-            found = self._needed(self._predictor.verified(setting, **{axis: size}))
-            predicted = self._needed(self._predictor.outcome(setting, **{axis: size}))
+            found = self._needed(self.predictor.verified(setting, **{axis: size}))
+            predicted = self._needed(self.predictor.outcome(setting, **{axis: size}))
             if found > room:
                 most = size - 1
             elif found == predicted or found > _NEARLY_FULL * room or next(attempts) == 2:
@@ -148,16 +165,12 @@ def largest_within(peak_at: Callable[[int], float], limit: float, size: int, mos
     return low
 
 
-def _size(axis: str, given: Any, own: int | None) -> int | None:
-    if given is None:
-        return None
-    if isinstance(given, bool) or not hasattr(given, "__index__"):
-        raise TypeError(f"{axis} is a whole number, not {given!r}")
-    if not 1 <= (size := operator.index(given)) <= _LARGEST_SIZE:
-        raise ValueError(f"{axis} must be from 1 to {_LARGEST_SIZE:,}, not {size}")
-    if own is None:
-        raise ValueError(f"this call has no {axis}: the model takes no other size on any axis that could be one")
-    return size
+def about_peak(footprint: Footprint) -> tuple[str, list[tuple[str, int]]]:
+    """When it falls, in words, and the modules that hold the most then, with their bytes."""
+    module = f"layer {footprint.module}" if footprint.module[:1].isdigit() else footprint.module or "the model itself"
+    moment = "the optimizer's step" if footprint.moment == "update" else f"{footprint.moment} of {module}"
+    totals = summed(footprint.holders, fold_own_numbers(footprint.holders))
+    return moment, [(module, size) for module, size in totals.most_common(_MOST_HOLDERS) if size > footprint.peak / 100]
 
 
 def code_for(

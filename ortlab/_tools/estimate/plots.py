@@ -8,45 +8,33 @@ from matplotlib.ticker import MaxNLocator
 from ortlab._step.units import format_bytes
 from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, short
 
-from .peaks import PredictedPeaks
-from .prediction import PLAIN_SETTINGS, Predictor
-from .summary import holders_of, moment_of_peak, shown_setting
+from .peaks import PredictedPeaks, about_peak
+from .prediction import PLAIN_SETTINGS
 
 _POINTS = 7
 _REACH = 8  # times the call's size, where there is no limit to reach for
-_SETTINGS = "pytorch", "checkpoint", "off", "cheap", "50%", "layers"
-_SETTING_COLORS = dict(zip(_SETTINGS, (PYTORCH, "#c4920e", *ORTLAB), strict=False))
-_KIND_COLORS = {
-    "weights": "#8b949e",
-    "optimizer": "#c4920e",
-    "gradients": ORTLAB[1],
-    "activations": ORTLAB[0],
-    "scratch": ORTLAB[2],
-}
+_GOLD = "#c4920e"
+_COLORS = {"pytorch": PYTORCH, "checkpoint": _GOLD, "weights": "#8b949e", "optimizer": _GOLD}  # of settings and parts
+_COLORS |= zip(("off", "cheap", "50%", "layers"), ORTLAB, strict=False)
+_COLORS |= zip(("activations", "gradients", "scratch"), ORTLAB, strict=False)
 
 
-def draw_all(estimate: PredictedPeaks, predictor: Predictor) -> dict[str, Figure]:
-    figures = {axis: _draw_growth(estimate, predictor, axis) for axis in ("batch", "length") if getattr(estimate, axis)}
-    return figures | {"timeline": _draw_timeline(estimate)}
-
-
-def _draw_growth(estimate: PredictedPeaks, predictor: Predictor, axis: str) -> Figure:
-    most = predictor.call.longest if axis == "length" else None
+def draw_growth(estimate: PredictedPeaks, axis: str) -> Figure:
+    most = estimate.predictor.call.longest if axis == "length" else None
     size = getattr(estimate, axis)
     largest = {row.setting: getattr(row, f"largest_{axis}") for row in estimate.rows}
     end = max(1.1 * max(size, *largest.values()), 2) if any(largest.values()) else _REACH * size
     sizes = np.unique(np.linspace(1, min(end, most or end), _POINTS).round().astype(int)).tolist()
     other = "length" if axis == "batch" else "batch"
-    shown = "Peak and gaps" if estimate.rows[0].gaps else "Peak"
+    shown = "Peak and gaps" if estimate.has_gaps else "Peak"
     title = f"{shown} against {axis}" + (f", at {other} {fixed:,}" if (fixed := getattr(estimate, other)) else "")
     with drawing(title, (4.4, 3.0), y="B") as (figure, axes):
         for setting, reach in largest.items():
             points = sorted({*sizes, size, reach or size})
-            outcomes = [predictor.outcome(setting, **{axis: each}) for each in points]
+            outcomes = [estimate.predictor.outcome(setting, **{axis: each}) for each in points]
             peaks = [each.peak + estimate.gaps_of(each) for each in outcomes]
             marked = [points.index(reach)] if reach else []
-            (line,) = axes.plot(points, peaks, "o-", markersize=4, markevery=marked, color=_SETTING_COLORS[setting])
-            line.set_label(setting)
+            (line,) = axes.plot(points, peaks, "o-", ms=4, markevery=marked, color=_COLORS[setting], label=setting)
             if setting in PLAIN_SETTINGS:  # dashed and on top, since it may lie on another line
                 line.set(linestyle="--", zorder=3)
         axes.axvline(size, color=INK, linewidth=0.8, linestyle=":")
@@ -64,21 +52,22 @@ def _draw_limit(axes: Axes, estimate: PredictedPeaks, top: float | None) -> None
     axes.set_ylim(0, top)
 
 
-def _draw_timeline(estimate: PredictedPeaks) -> Figure:
-    footprint = estimate.footprint(setting := shown_setting(estimate))
+def draw_timeline(estimate: PredictedPeaks) -> Figure:
+    footprint = estimate.footprint(setting := estimate.shown.setting)
+    moment, holders = about_peak(footprint)
     shown = {kind: sizes for kind, sizes in footprint.course.items() if any(sizes)}
     parts = [np.pad(sizes, (0, len(sizes) // 40 + 1), "edge") for sizes in shown.values()]  # so that the update shows
     total = np.sum(parts, axis=0)
     with drawing(f"Memory through a step, with {estimate.label(setting)}", (8.8, 2.7), y="B") as (figure, axes):
-        colors = [_KIND_COLORS[kind] for kind in shown]
+        colors = [_COLORS[kind] for kind in shown]
         axes.stackplot(range(len(total)), parts, labels=shown, colors=colors, alpha=0.75, step="post", linewidth=0)
         axes.axvline(footprint.forward_end, color=INK, linewidth=0.8, linestyle=":")
         middles = footprint.forward_end / 2, (footprint.forward_end + len(total)) / 2
         axes.set_xticks(middles, ["forward", "backward"])
         axes.grid(False, axis="x")
         axes.plot(footprint.peak_at, total[footprint.peak_at], "v", color=PYTORCH, markersize=7, zorder=3)
-        lines = [f"▼ peak {format_bytes(footprint.peak)}", f"in {short(moment_of_peak(footprint), 48)}", ""]
-        lines += [f"{format_bytes(size)}  {short(module, 40)}" for module, size in holders_of(footprint)]
+        lines = [f"▼ peak {format_bytes(footprint.peak)}", f"in {short(moment, 48)}", ""]
+        lines += [f"{format_bytes(size)}  {short(module, 40)}" for module, size in holders]
         axes.text(1.02, 1, "\n".join(lines), transform=axes.transAxes, va="top", fontsize=8.5, linespacing=1.5)
         axes.set_xlim(0, len(total) - 1)
         highest = total.max()

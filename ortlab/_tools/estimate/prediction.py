@@ -16,7 +16,7 @@ from ortlab._base.nested import Inputs, detached, with_tensors
 from ortlab._base.torch_internals.silence import silence
 from ortlab._capture.calls import private_wrapper
 from ortlab._capture.rehearsal.fake_kernels import TooLarge, is_models_error, own_fault
-from ortlab._capture.rehearsal.fake_model import FakeModel
+from ortlab._capture.rehearsal.fake_model import FakeModel, Resizing
 from ortlab._capture.rehearsal.optimizers import optimizer_cost
 from ortlab._capture.rehearsal.wrapper import WrapperRehearsal
 from ortlab._capture.sources import error_in_words
@@ -27,7 +27,7 @@ from ortlab._engine.recompute.spec import LAYERS, OFF, RecomputeSpec, parse_spec
 from ortlab._engine.run.variant import Variant
 from ortlab._engine.tape import Tape
 
-from .axes import Change, InputAxis, batch_axes, length_axes, resizing, tensors_by_name
+from .axes import InputAxis, batch_axes, length_axes, resizing, tensors_by_name
 from .growth import Growth
 
 PlainSetting = Literal["pytorch", "checkpoint"]
@@ -69,12 +69,11 @@ class Predictor:
             self.update = self.update._replace(buckets=buckets, are_gradients_in_buckets=ddp.gradient_as_bucket_view)
         wrapper = WrapperRehearsal(fake_model, options, private_wrapper)
         self.runs_in_ort = wrapper.runs_in_ort
-        self.plain = call.plain
         # A wrapper's graphs, and so its checkpoints, end at each quantized layer and wherever Python reads a value.
         is_broken_up = fake_model.computes_forward or fake_model.quantized
         wrapped = None if is_broken_up else _unless_refused(call.growth_of, wrapper)
         self.uses_wrapper = wrapped is not None  # or else a recompute setting is carried out by plain checkpoints
-        self.wrapped = self.off = wrapped or self.plain
+        self.wrapped = self.off = wrapped or call.plain
         found = (each.region.variant_at(each.region.sizes) for each in self.wrapped.tape.operations if each.region)
         variants = {each for each in found if isinstance(each, Variant)}
         self.providers = {each.provider for each in variants}
@@ -82,7 +81,7 @@ class Predictor:
         self.handicap = max((each.provider.handicap(each.fragment) for each in heeded), default="")
         if self.handicap:
             self.off = call.growth_of(wrapper, heeds_handicaps=True)
-        self.blocks = repeated_blocks(self.plain.tape.classes)
+        self.blocks = repeated_blocks(call.plain.tape.classes)
         self._forecast = functools.lru_cache(16)(functools.partial(Forecast, update=self.update))
         self._outcome = functools.lru_cache(512)(self._new_outcome)
         # Those that have a row. As plain code, a percentage would fill a page.
@@ -91,19 +90,18 @@ class Predictor:
         self.settings = [each for each in settings if not self.outcome(each).problem]
 
     def _growth(self, setting: Setting) -> Growth:
-        return self.off if setting == OFF else self.wrapped if isinstance(setting, RecomputeSpec) else self.plain
+        return self.off if setting == OFF else self.wrapped if isinstance(setting, RecomputeSpec) else self.call.plain
 
     def _new_outcome(self, setting: Setting, batch: int, length: int, tape: Tape | None = None) -> Outcome:
         """By the growth, or else from a tape of these very sizes."""
         growth = self._growth(setting)
         sizes = tape.sizes() if tape else growth.sizes(batch, length)
+        tape = tape or growth.tape
         if not isinstance(setting, RecomputeSpec):
-            return self._forecast(tape or growth.tape, setting).outcome(PLAIN_SETTINGS[setting], sizes, size_class=0)
-        if not self.uses_wrapper:
-            return self._forecast(tape or growth.tape, "checkpoint").outcome(setting, sizes, size_class=0)
+            return self._forecast(tape, setting).outcome(PLAIN_SETTINGS[setting], sizes, size_class=0)
         # What is worth rebuilding changes with the length, but hardly with the batch.
-        size_class = round(2 * math.log2(length))
-        return self._forecast(tape or growth.tape, "traced").outcome(setting, sizes, size_class)
+        way, size_class = ("traced", round(2 * math.log2(length))) if self.uses_wrapper else ("checkpoint", 0)
+        return self._forecast(tape, way).outcome(setting, sizes, size_class)
 
     def outcome(self, setting: Any, batch: int | None = None, length: int | None = None) -> Outcome:
         return self._outcome(parse_setting(setting), *self.call.sizes(batch, length))
@@ -118,7 +116,7 @@ class Predictor:
         try:
             tape = None if is_known or is_slow else _unless_refused(growth.rehearse, batch, length)
         except TooLarge:
-            tape = None
+            return predicted
         if tape is None:
             return predicted
         found = self._outcome(setting, batch, length, tape)
@@ -167,45 +165,45 @@ class ResizableCall:
     """Finds out which sizes of a call can change, and rehearses plain PyTorch with each of them changed."""
 
     def __init__(self, fake_model: FakeModel, inputs: Inputs) -> None:
-        self._fake_model = fake_model
+        def plainly(*changes: tuple[InputAxis | None, int]) -> Tape:
+            return rehearse(resizing(*((axis, size) for axis, size in changes if axis and size != axis.size)))
+
         self._inputs = inputs
-        self._tape = functools.lru_cache(8)(lambda *changes: fake_model.rehearse(inputs, resizing(*changes)))
+        rehearse = functools.lru_cache(8)(functools.partial(fake_model.rehearse, inputs))
         tensors = tensors_by_name(fake_model.template, inputs)
         candidates = list(batch_axes(tensors, inputs))
         # Size 1 broadcasts, and makes views of what are copies at any other size.
-        self.batch = next((each for each in candidates if _takes(self._plainly, (each, max(4, 2 * each.size)))), None)
+        self.batch = next((each for each in candidates if _takes(plainly, (each, max(4, 2 * each.size)))), None)
         batch = max(2, self.batch.size) if self.batch else 1
-        axes = length_axes(tensors, self.batch or next(iter(candidates), None))
+        axes = dict.fromkeys(length_axes(tensors, self.batch or next(iter(candidates), None)))
         lengths = ((axis, size) for axis in axes for size in (2 * axis.size, axis.size // 2) if size > 1)
-        taken = (each for each in lengths if _takes(self._plainly, (self.batch, batch), each))
+        taken = (each for each in lengths if _takes(plainly, (self.batch, batch), each))
         self.length: InputAxis | None
         self.length, other_length = next(taken, (None, 1))
         self._base = self.sizes(batch, None)
         self._other = 2 * batch if self.batch else 1, other_length
-        self.plain = Growth(lambda *sizes: self._plainly(*self._changes(*sizes)), self._base, self._other)
-        self.longest = self._find_longest()
+        own = self.batch, self.length
+        self.axes = {name: axis for name, axis in zip(("batch", "length"), own, strict=True) if axis}
+        self.plain = Growth(lambda *sizes: plainly(*zip(own, sizes, strict=True)), self._base, self._other)
+        self.longest = self._find_longest(functools.partial(fake_model.rehearse, inputs, with_backward=False))
 
     def sizes(self, batch: int | None, length: int | None) -> tuple[int, int]:
         return batch or (self.batch.size if self.batch else 1), length or (self.length.size if self.length else 1)
 
-    def _changes(self, batch: int, length: int) -> tuple[Change, Change]:
-        return (self.batch, batch), (self.length, length)
+    def _resizing(self, batch: int, length: int) -> Resizing:
+        return resizing((self.batch, batch), (self.length, length))
 
-    def _plainly(self, *changes: Change) -> Tape:
-        return self._tape(*((axis, size) for axis, size in changes if axis and size != axis.size))
-
-    def _find_longest(self) -> int | None:
+    def _find_longest(self, forward: Callable[[Resizing], Tape]) -> int | None:
         """A table of positions sets a limit. A loop over the length would take too long to try."""
         if self.length is None or self.plain.has_loop:
             return None
         # The limit is at or near the size of some weight.
         sizes = {size for each in self.plain.tape.buffers if each.kind == "weights" for size in each.shape}
         tried = sorted(size for size in sizes if self.length.size <= size <= LONGEST)
-        forward = functools.partial(self._fake_model.rehearse, self._inputs, with_backward=False)
 
         def fails(length: int) -> bool:
             try:
-                return not _takes(forward, resizing(*self._changes(self._base[0], length)))
+                return not _takes(forward, self._resizing(self._base[0], length))
             except TooLarge:  # the limit is the rehearsal's, not the model's
                 return False
 
@@ -219,10 +217,11 @@ class ResizableCall:
     def growth_of(self, wrapper: WrapperRehearsal, heeds_handicaps: bool = False) -> Growth:
         @functools.lru_cache(8)
         def rehearse(batch: int, length: int) -> Tape:
-            return wrapper.rehearse(self._inputs, resizing(*self._changes(batch, length)), heeds_handicaps)
+            return wrapper.rehearse(self._inputs, self._resizing(batch, length), heeds_handicaps)
 
-        wrapper.trace(self._inputs, resizing(*self._changes(*self._other)))
-        if not wrapper.runs_in_ort and rehearse(*self._base).buffers == self.plain.tape.buffers:
+        if wrapper.runs_in_ort:  # this makes the resized axes symbolic in the traces that later rehearsals share
+            wrapper.run(self._inputs, self._resizing(*self._other))
+        elif rehearse(*self._base).buffers == self.plain.tape.buffers:
             return self.plain  # tracing changes nothing in it
         return Growth(rehearse, self._base, self._other)
 

@@ -1,46 +1,26 @@
 """What an estimate shows: its advice, a row for each setting, what the peak is made of, and what it assumes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ortlab._capture.rehearsal.fake_model import FakeModel
 from ortlab._engine import providers
 from ortlab._ir.precision import dtype_name
-from ortlab._step.blocks import fold_numbers, fold_own_numbers, summed
-from ortlab._step.memory import Footprint, MemoryPart
+from ortlab._step.blocks import fold_numbers
+from ortlab._step.memory import MemoryPart
 from ortlab._step.units import format_bytes, format_seconds
 from ortlab._tools.views.document import Document, Element, bar, bold, code_block, muted, paragraph, table
 
 from .advice import Advice
 from .allowance import Allowance, malloc_keeps_gaps
-from .peaks import PredictedPeaks
+from .peaks import PredictedPeaks, about_peak
 from .prediction import Predictor
 
-_MOST_HOLDERS = 4
 _MOST_ABOUT_DATA = 4
 
 
-def shown_setting(estimate: PredictedPeaks) -> str:
-    """The one whose step is drawn: the choice or, if nothing fits, the one that comes closest."""
-    if estimate.within is None:
-        return "pytorch"
-    return (estimate.choice or min(estimate.rows, key=lambda row: row.peak + row.gaps)).setting
-
-
-def moment_of_peak(footprint: Footprint) -> str:
-    if footprint.moment == "update":
-        return "the optimizer's step"
-    module = f"layer {footprint.module}" if footprint.module[:1].isdigit() else footprint.module
-    return f"{footprint.moment} of {module or 'the model itself'}"
-
-
-def holders_of(footprint: Footprint) -> list[tuple[str, int]]:
-    totals = summed(footprint.holders, fold_own_numbers(footprint.holders))
-    return [(module, size) for module, size in totals.most_common(_MOST_HOLDERS) if size > 0.01 * footprint.peak]
-
-
 def _subtitle(estimate: PredictedPeaks) -> str:
-    sizes = [f"{axis} {size:,}" for axis, size in (("batch", estimate.batch), ("length", estimate.length)) if size]
+    sizes = [f"{name} {axis.size:,}" for name, axis in estimate.predictor.call.axes.items()]
     text = ", ".join([f"{estimate.model} on {estimate.device}", *sizes])
     if estimate.within is None or estimate.room is None:
         return text
@@ -48,12 +28,11 @@ def _subtitle(estimate: PredictedPeaks) -> str:
 
 
 def _table(estimate: PredictedPeaks) -> Element:
-    axes = [axis for axis in ("batch", "length") if estimate.within and getattr(estimate, axis)]
+    axes = list(estimate.predictor.call.axes) if estimate.within else []
     most = max(row.peak for row in estimate.rows) or 1
     parts: tuple[MemoryPart, ...] = "gradients", "activations", "scratch"
     lasting = {name: format_bytes(size) for name, size in estimate.rows[0].parts.items()}
     caption = f"Each peak includes {lasting['weights']} of weights and {lasting['optimizer']} of optimizer state"
-    has_gaps = any(row.gaps for row in estimate.rows)
     rows = []
     for row in estimate.rows:
         fits = [] if row.fits is None else ["✓ choose" if row is estimate.choice else "✓" if row.fits else "no"]
@@ -61,18 +40,18 @@ def _table(estimate: PredictedPeaks) -> Element:
         extra = f"+{format_seconds(row.extra_seconds)}" if row.extra_seconds else ""
         peak = bar(row.peak / most, format_bytes(row.peak), 50)
         held = [format_bytes(row.parts[each]) for each in parts]
-        gaps = [f"+{format_bytes(row.gaps)}"] if has_gaps else []
+        gaps = [f"+{format_bytes(row.gaps)}"] if estimate.has_gaps else []
         rows.append([estimate.label(row.setting), peak, *held, *gaps, extra, *largest, *fits])
-    header = ["setting", "peak", *parts, *["malloc's gaps"] * has_gaps, "extra time"]
+    header = ["setting", "peak", *parts, *["malloc's gaps"] * estimate.has_gaps, "extra time"]
     header += [f"largest {axis}" for axis in axes]
     return table([*header, "fits"] if estimate.within else header, rows, caption, right=range(2, len(header)))
 
 
 def _about_the_peak(estimate: PredictedPeaks) -> str:
-    footprint = estimate.footprint(setting := shown_setting(estimate))
-    holders = ", ".join(f"{module} ({format_bytes(size)})" for module, size in holders_of(footprint))
-    text = f"With {estimate.label(setting)}, the peak falls in {moment_of_peak(footprint)}."
-    return f"{text} Most activations and scratch are then held by {holders}." if holders else text
+    moment, holders = about_peak(estimate.footprint(estimate.shown.setting))
+    listed = ", ".join(f"{module} ({format_bytes(size)})" for module, size in holders)
+    text = f"With {estimate.label(estimate.shown.setting)}, the peak falls in {moment}."
+    return f"{text} Most activations and scratch are then held by {listed}." if listed else text
 
 
 def document_of(estimate: PredictedPeaks, advice: Sequence[Advice], assumptions: Sequence[str], draw: Any) -> Document:
@@ -86,8 +65,8 @@ def document_of(estimate: PredictedPeaks, advice: Sequence[Advice], assumptions:
 
 def assumptions_in_words(predictor: Predictor, allowance: Allowance | None) -> list[str]:
     words = [*_of_the_device(predictor.fake_model), *_of_the_step(predictor), *_of_the_model(predictor)]
-    words += _of_data(predictor.plain.tape.assumptions)
-    return [*words, str(allowance)] if allowance else words
+    words += _of_data(predictor.call.plain.tape.assumptions)
+    return [*words, allowance.in_words] if allowance else words
 
 
 def _of_the_device(model: FakeModel) -> Iterator[str]:
@@ -108,17 +87,14 @@ def _of_the_device(model: FakeModel) -> Iterator[str]:
 
 
 def _of_the_step(predictor: Predictor) -> Iterator[str]:
-    call = predictor.call
-    axes = [f"{name} is {axis}" for name, axis in (("batch", call.batch), ("length", call.length)) if axis]
+    axes = [f"{name} is {axis}" for name, axis in predictor.call.axes.items()]
     yield f"The {' and the '.join(axes)}." if axes else "The model takes no other batch or length than this call's."
-    if predictor.plain.tape.has_loss:
+    if predictor.call.plain.tape.has_loss:
         yield "Of the output only the loss is kept, as in model(...).loss.backward()."
     else:
         yield "The output has no loss, so a gradient of its size stands for one; your loss's own memory is not counted."
-    if predictor.optimizer_names:
-        yield f"It includes {' and '.join(predictor.optimizer_names)}."
-    else:
-        yield "No optimizer was given, so no optimizer state is counted."
+    optimizers = " and ".join(predictor.optimizer_names)
+    yield f"It includes {optimizers}." if optimizers else "No optimizer was given, so no optimizer state is counted."
     if predictor.update.buckets:
         yield "The gradients include DDP's buckets."
 
@@ -144,11 +120,11 @@ def _of_the_model(predictor: Predictor) -> Iterator[str]:
         yield f"The buffers of {provider.name} are not counted, so a wrapper needs more than shown, and may not fit."
     if predictor.wrapped.tape.skips_rows:
         yield "ortlab skips padding, which is taken to keep the share that it has in this call."
-    if predictor.plain.has_loop:
+    if predictor.call.plain.has_loop:
         yield "The number of operations grows with a size, and is taken to grow in proportion."
 
 
-def _of_data(assumptions: Sequence[tuple[str, str]]) -> list[str]:
+def _of_data(assumptions: Collection[tuple[str, str]]) -> list[str]:
     patterns = fold_numbers(module for module, _ in assumptions)
     texts = list(dict.fromkeys(f"In {patterns[module] or 'the model'}, {text}." for module, text in assumptions))
     rest = len(texts) - _MOST_ABOUT_DATA

@@ -30,21 +30,18 @@ _SAMPLES = {
     "Softmax": "y = Softmax(x)",
     "LogSoftmax": "y = LogSoftmax(x)",
     "Pow": "y = Pow(x, row)",
-    "Transpose": "y = Transpose(x)",
+    **dict.fromkeys(("Transpose", "ReorderInput", "ReorderOutput"), "y = Transpose(x)"),
     "Cast": "narrow = Cast<to = 10>(x) y = Cast<to = 1>(narrow)",
     "Where": "large = Greater(x, row) y = Where(large, x, row)",
     "MaxPool": "axes = Constant<value_ints = [0, 1]>() image = Unsqueeze(x, axes) "
     "y = MaxPool<kernel_shape = [3, 3], strides = [2, 2]>(image)",
 }
-_ALIKE = {"ReorderInput": "Transpose", "ReorderOutput": "Transpose"}
 
 
 def seconds(op: str, work: int) -> float:
     """`work` is the FLOPs of a "MatMul", and the elements of any other operator."""
-    op = _ALIKE.get(op, op)
-    sample = op if op in _SAMPLES else "Add"
     work_of_sample = _ROWS * _WIDTH * (2 * _WIDTH if op == "MatMul" else 1)
-    seconds_of_sample = _time_in_ort(_SAMPLES[sample], _ROWS, torch.get_num_threads())
+    seconds_of_sample = _time_in_ort(_SAMPLES.get(op, _SAMPLES["Add"]), _ROWS, torch.get_num_threads())
     return _seconds_a_node() + work / work_of_sample * seconds_of_sample
 
 
