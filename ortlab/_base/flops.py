@@ -48,18 +48,17 @@ _FORMULAS: dict[str, _Formula] = {
 }
 
 
-def _formula_of(name: str) -> _Formula | None:
+def _kind_of(name: str) -> str:
     if "scaled_dot_product" in name:  # each device has kernels of its own
-        name = "attention_backward" if name.endswith("_backward") else "attention"
-    return _FORMULAS.get(name)
+        return "attention_backward" if name.endswith("_backward") else "attention"
+    return name
 
 
 def is_heavy(name: str) -> bool:
     """Whether PyTorch's operator of this name is a product, a convolution or attention."""
-    return _formula_of(name) is not None
+    return _kind_of(name) in _FORMULAS
 
 
 def heavy_flops(name: str, args: Sequence[Any], result: AnyShape) -> Any:
-    """0 for any other operator. In `args`, each tensor is given as its shape."""
-    formula = _formula_of(name)
-    return formula(args, result) if formula else 0
+    """Of an operator that `is_heavy`. In `args`, each tensor is given as its shape."""
+    return _FORMULAS[_kind_of(name)](args, result)

@@ -24,20 +24,15 @@ class Gaps:
 
 
 class ObstacleKind(StrEnum):
-    """Obstacles that users meet often. Each value completes "tracing stops at ..."."""
+    """Obstacles for which an export has advice. Each value completes "tracing stops at ..."."""
 
     CHECKPOINT = "a checkpoint"
-    NESTED_TENSOR = "a nested tensor"
     RECURRENT_LAYER = "a recurrent layer"
     BRANCH = "a branch on a tensor's value"
     VARYING_SHAPE = "a shape that depends on a tensor's values"
     ITEM = "a tensor's value that is read into Python"
     NUMPY = "NumPy"
-    PRINT = "a print"
-    LOGGING = "logging"
     BACKWARD_HOOK = "a backward hook"
-    BACKWARD_PASS = "a backward pass"
-    DISABLED = "a function under torch.compiler.disable"
     # At these, ortlab's own patches end a graph.
     CUSTOM_FUNCTION = "a custom autograd Function"
     TENSOR_HOOK = "a tensor hook"
@@ -46,17 +41,17 @@ class ObstacleKind(StrEnum):
 # Patterns in Dynamo's messages, of which the first that is found holds. They only choose words, and steer nothing.
 _OBSTACLES = {
     r"checkpoint": ObstacleKind.CHECKPOINT,
-    r"nested_tensor": ObstacleKind.NESTED_TENSOR,
+    r"nested_tensor": "a nested tensor",
     r"RNN|LSTM": ObstacleKind.RECURRENT_LAYER,
     r"[Dd]ata.dependent (branching|jump|assert)|generic_jump": ObstacleKind.BRANCH,
     r"Dynamic shape operator|[Dd]ynamic slicing|dynamic_output_shape": ObstacleKind.VARYING_SHAPE,
     r"item\(\)|tolist|[Dd]ata.dependent|non-Tensor": ObstacleKind.ITEM,
     r"[Nn]um[Pp]y": ObstacleKind.NUMPY,
-    r"builtin.*`?print": ObstacleKind.PRINT,
-    r"[Ll]ogg(er|ing)": ObstacleKind.LOGGING,
+    r"builtin.*`?print": "a print",
+    r"[Ll]ogg(er|ing)": "logging",
     r"backward hook|[Bb]ackwards? hooks": ObstacleKind.BACKWARD_HOOK,
-    r"autograd\.grad|Tensor\.backward": ObstacleKind.BACKWARD_PASS,
-    r"compiler\.disable": ObstacleKind.DISABLED,
+    r"autograd\.grad|Tensor\.backward": "a backward pass",
+    r"compiler\.disable": "a function under torch.compiler.disable",
 }
 
 

@@ -6,7 +6,6 @@ copied. Those that the calls make are known by a link, so no activation is kept 
 
 import contextlib
 import random
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +21,7 @@ from ortlab._base.torch_internals.tracing import version
 from ortlab._base.weak_table import WeakTable
 from ortlab._engine.op_log import BackwardLog
 
-from .sources import user_frame
+from .sources import user_place
 
 Undo = list[Callable[[], object]]
 
@@ -69,9 +68,7 @@ class KeptBatch:
         self, function: Callable[..., Any], arguments: Inputs, module: nn.Module | None = None, draws: bool = False
     ) -> KeptCall:
         """Before the call runs. It is kept only if it succeeds."""
-        frame = user_frame(sys._getframe())
-        line = (frame.f_code.co_filename, frame.f_lineno) if frame else (__file__, 1)
-        call = KeptCall(function, map_tensors(arguments, self._link_to), module, line)
+        call = KeptCall(function, map_tensors(arguments, self._link_to), module, user_place())
         held: list[Any] = [*tensors_in(arguments), *arguments[1].values()]
         for each in modules.all_modules(module) if module is not None else ():
             attributes = dict(vars(each))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from cachetools import FIFOCache
 
 from ortlab._engine.call_log import CallLog
 from ortlab._engine.op_log import next_moment
@@ -38,7 +39,7 @@ class SecondDerivatives:
     """Remembers which lines of the user's code asked for second derivatives. Each wrapper has one."""
 
     def __init__(self) -> None:
-        self._callers: dict[Hashable, _Caller] = {}
+        self._callers = FIFOCache[Hashable, _Caller](_MOST_CALLERS)
         self.have_been_seen = False
 
     def are_expected(self, caller: Hashable) -> bool:
@@ -69,10 +70,7 @@ class SecondDerivatives:
 
     def follow(self, call: CallLog) -> None:
         """Notes where backward will write whether this call's gradient is differentiated again."""
-        if (known := self._callers.get(call.context.caller)) is None:
-            if len(self._callers) >= _MOST_CALLERS:
-                del self._callers[next(iter(self._callers))]
-            known = self._callers[call.context.caller] = _Caller()
+        known = self._callers.setdefault(call.context.caller, _Caller())
         known.passes, known.graph_passes = call.backward.passes, call.backward.graph_passes
 
 

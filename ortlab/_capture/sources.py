@@ -28,11 +28,15 @@ def user_line(frame: FrameType | None, libraries: tuple[str, ...] = _LIBRARIES) 
     return source_line(frame.f_code.co_filename, frame.f_lineno) if frame else ""
 
 
+def user_place() -> tuple[str, int]:
+    """The file and line that are running, outside torch and ortlab. If there are none, it names this file."""
+    frame = user_frame(sys._getframe(1))
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else (__file__, 1)
+
+
 def caller_of(arguments: Iterable[Any]) -> Hashable:
     """Equal for the calls that one line makes, if the same arguments need gradients."""
-    frame = user_frame(sys._getframe(1))
-    line = frame and (frame.f_code.co_filename, frame.f_lineno)
-    return line, *[isinstance(each, torch.Tensor) and each.requires_grad for each in arguments]
+    return user_place(), *[isinstance(each, torch.Tensor) and each.requires_grad for each in arguments]
 
 
 def error_in_words(error: BaseException) -> str:

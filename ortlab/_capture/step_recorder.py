@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ortlab._base.attributes import replaced
 from ortlab._base.nested import Inputs
 from ortlab._base.torch_internals import modules
 from ortlab._engine.call_log import CallLog, Samples, Update
@@ -215,11 +216,8 @@ class StepRecorder(Recorder):
         return around_closure(self._run_closure, args, kwargs)
 
     def _run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        update, self._update = self._update, None
-        try:
+        with replaced(self, "_update", None):
             return closure(*args, **kwargs)
-        finally:
-            self._update = update
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if modules.caller_frame() is not self._update:

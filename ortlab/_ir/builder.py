@@ -13,6 +13,8 @@ import sympy
 import torch
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from ortlab._base.attributes import replaced as set_to
+
 from .dims import Dim, LargestDivisor, Shape, broadcast_axes, ceil_div, is_static, numel, replaced, swapped, tidy
 from .graph import MICROSOFT, RESHAPES, SIZES, Graph, Node, Place, Type
 from .inference import ONNX_TYPES, infer
@@ -211,23 +213,13 @@ class Builder:
     @contextlib.contextmanager
     def nested(self) -> Iterator[list[Node]]:
         """New nodes go to the list that it yields."""
-        outer, outermost = self.graph.nodes, self._outermost
-        self._outermost, self.graph.nodes = outer if outermost is None else outermost, []
-        try:
+        outermost = self.graph.nodes if self._outermost is None else self._outermost
+        with set_to(self, "_outermost", outermost), set_to(self.graph, "nodes", []):
             yield self.graph.nodes
-        finally:
-            self.graph.nodes = outer
-            self._outermost = outermost
 
-    @contextlib.contextmanager
-    def at(self, place: Place) -> Iterator[None]:
+    def at(self, place: Place) -> contextlib.AbstractContextManager[None]:
         """New nodes count as coming from this place."""
-        own = self.place
-        self.place = place
-        try:
-            yield
-        finally:
-            self.place = own
+        return set_to(self, "place", place)
 
     def standing_for(self, operator: str) -> contextlib.AbstractContextManager[None]:
         """New nodes are shown, and named in plans, as parts of this operator."""

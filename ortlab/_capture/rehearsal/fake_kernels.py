@@ -9,7 +9,6 @@ import functools
 import math
 import os
 import re
-import sys
 import traceback
 import weakref
 from collections import Counter
@@ -20,11 +19,11 @@ from typing import Any, TypeVar
 import torch
 
 from ortlab._base.errors import DEBUG_SWITCH, OrtlabError, describe_own_fault
-from ortlab._base.folders import TORCH_FOLDER
 from ortlab._base.nested import substitute, tensors_in
 from ortlab._base.torch_internals import autograd, fakes, tracing
 from ortlab._base.torch_internals.dispatch import Operator, Watcher, makes_view, operator_name
 from ortlab._base.torch_internals.tracing import written_by
+from ortlab._capture.sources import user_place
 from ortlab._engine import providers
 
 Line = tuple[str, int]  # a file's name and a line in it
@@ -244,7 +243,7 @@ class FakeKernels(Watcher):
     def _answer(self, operator: Operator, tensor: torch.Tensor) -> Any:
         if self._answers is None:
             raise NeedsAnswers
-        line = _users_line()
+        line = user_place()
         self._asked[line] += 1
         if operator is fakes.READ_SCALAR and (known := self._answers.get(line)):
             self._assume("a number is read from an activation, and is taken to be that of a real call")
@@ -273,21 +272,12 @@ def answers_of(call: Callable[[], Any]) -> Answers:
     def observe(operator: Operator, args: Any, kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
         if operator is fakes.READ_SCALAR:
-            answers.setdefault(_users_line(), []).append(result)
+            answers.setdefault(user_place(), []).append(result)
         return result
 
     with torch.no_grad():
         Watcher(observe).run(call)
     return answers
-
-
-def _users_line() -> Line:
-    """The innermost line outside torch and ortlab."""
-    for frame, line in traceback.walk_stack(sys._getframe(1)):
-        is_ours = frame.f_globals.get("__name__", "").startswith("ortlab.")
-        if not is_ours and not frame.f_code.co_filename.startswith((TORCH_FOLDER, "<ortlab>")):
-            return frame.f_code.co_filename, line
-    return "", 0
 
 
 def is_models_error(error: Exception) -> bool:

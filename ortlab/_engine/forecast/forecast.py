@@ -41,7 +41,7 @@ class Outcome:
 
     @functools.cached_property
     def peak(self) -> int:
-        return self.timeline.peak(self.nbytes)
+        return round(self.timeline.in_use(self.nbytes).max())
 
     @property
     def first_peak(self) -> int:

@@ -201,7 +201,7 @@ class Timeline:
         count = len(self._times) + 1
         return (np.bincount(self._first, sizes, count) - np.bincount(self._past, sizes, count)).cumsum()[:-1]
 
-    def _in_use(self, nbytes: np.ndarray) -> np.ndarray:
+    def in_use(self, nbytes: np.ndarray) -> np.ndarray:
         """ORT's arena keeps what it has freed, so in a running loop it always holds the most that it ever does."""
         sizes = self._allocated(nbytes)
         arena = self._provider.arena_bytes(self._events(self._in_arena), sizes.tolist())
@@ -216,12 +216,9 @@ class Timeline:
     def between_steps(self, nbytes: np.ndarray) -> float:
         return self._allocated(nbytes)[np.isin(self._kinds, ["weights", "optimizer"])].sum()
 
-    def peak(self, nbytes: np.ndarray) -> int:
-        return round(self._in_use(nbytes).max())
-
     def footprint(self, nbytes: np.ndarray) -> Footprint:
         sizes = self._allocated(nbytes)
-        used = self._in_use(nbytes)
+        used = self.in_use(nbytes)
         parts = {kind: self._alive(sizes * (self._kinds == kind)) for kind in get_args(MemoryPart)}
         # Where the arena's own peak sets the total, many moments tie. The fullest is the one to name.
         at = int(np.where(used >= _NEAR_TIE * used.max(), sum(parts.values()), 0).argmax())
