@@ -229,6 +229,16 @@ def test_when_nothing_fits_it_says_what_would(model, no_interpreter):
     assert not re.search("would need about [^,]* with plain PyTorch", text)  # whose peak is as low, but only now
 
 
+def test_the_advice_leaves_room_for_a_wrappers_first_step(no_interpreter):
+    model = Net(lambda net, x: net.layer(x).tanh().exp().sin().cos().sigmoid().sum(), layer=nn.Linear(16, 64))
+    x = torch.ones(4096, 16)
+    lowest = min(row.peak for row in ortlab.estimate(model, x).rows)
+    estimate = ortlab.estimate(model, x, within=1.13 * lowest)
+    assert lowest < estimate.room and estimate.choice is None
+    text = " ".join(each.text for each in estimate.advice)
+    assert "2 batches of 2048" in text and re.search("LoRA would need [^,]*, which is still too much", text)
+
+
 def test_a_meta_model_is_estimated_as_the_real_one(estimate):
     with torch.device("meta"):
         model = Transformer(4, 32).double()

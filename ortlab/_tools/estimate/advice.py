@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortlab._step.memory import Footprint, SettingRow
+from ortlab._engine.forecast.forecast import Outcome
+from ortlab._step.memory import SettingRow
 from ortlab._step.units import format_bytes, format_seconds
 
 from .peaks import PredictedPeaks, largest_within
@@ -71,20 +72,21 @@ def _ways_out(estimate: PredictedPeaks, room: int) -> Iterator[Advice]:
     )
     yield from _smaller_steps(estimate, best, room)
     # Where the optimizer's step sets the peak, all settings tie. With less to train, their activations decide.
-    footprints = {setting: estimate.footprint(setting) for setting in estimate.predictor.settings}
-    leanest = min(footprints, key=lambda setting: _most_passing(footprints[setting]))
-    yield from _smaller_model(estimate.predictor, estimate.label(leanest), footprints[leanest], room)
+    outcomes = {setting: estimate.predictor.verified(setting) for setting in estimate.predictor.settings}
+    leanest = min(outcomes, key=lambda setting: _most_passing(outcomes[setting]))
+    yield from _smaller_model(estimate.predictor, estimate.label(leanest), outcomes[leanest], room)
 
 
-def _most_passing(footprint: Footprint) -> float:
-    """Activations and scratch, before the last moment, which is the optimizer's."""
-    return np.add(footprint.course["activations"], footprint.course["scratch"])[:-1].max()
+def _most_passing(outcome: Outcome) -> float:
+    """Activations and scratch, before the last moment, which is the optimizer's. A wrapper's first step needs more."""
+    course = outcome.footprint.course
+    return np.add(course["activations"], course["scratch"])[:-1].max() + outcome.first_peak - outcome.peak
 
 
 def _smaller_steps(estimate: PredictedPeaks, best: SettingRow, room: int) -> Iterator[Advice]:
     def accumulating(batch: int) -> int:
         outcome = estimate.predictor.outcome(best.setting, batch)
-        return outcome.footprint.accumulating + estimate.gaps_of(outcome)
+        return max(outcome.footprint.accumulating, outcome.first_peak) + estimate.gaps_of(outcome)
 
     label = estimate.label(best.setting)
     if (batch := estimate.batch) and batch > 1:
@@ -100,19 +102,19 @@ def _smaller_steps(estimate: PredictedPeaks, best: SettingRow, room: int) -> Ite
         yield Advice(f"At this batch, a length of up to {best.largest_length:,} fits with {label}.")
 
 
-def _smaller_model(predictor: Predictor, setting: str, footprint: Footprint, room: int) -> Iterator[Advice]:
+def _smaller_model(predictor: Predictor, setting: str, outcome: Outcome, room: int) -> Iterator[Advice]:
     """Rough figures: each scales the parts of this step, and none is rehearsed."""
     model = predictor.fake_model.template
     total = max(1, sum(each.nbytes for each in model.parameters()))
     trainable_share = sum(each.nbytes for each in model.parameters() if each.requires_grad) / total
     halving = 2 * sum(each.numel() for each in model.parameters()) / total
-    passing = _most_passing(footprint)
-    held = max(footprint.course["weights"])
-    trained = max(footprint.course["gradients"]) + max(footprint.course["optimizer"])
+    passing = _most_passing(outcome)
+    most = {kind: max(sizes) for kind, sizes in outcome.footprint.course.items()}
+    held, trained = most["weights"], most["gradients"] + most["optimizer"]
     with_lora = held + passing + _LORA_SHARE * trained
     ways = {"LoRA": with_lora} if trainable_share > _MOSTLY_FROZEN else {}
     if 0 < halving < 0.75:
-        ways["Half precision (bfloat16 weights)"] = halving * footprint.peak
+        ways["Half precision (bfloat16 weights)"] = halving * outcome.first_peak
         if "LoRA" in ways and min(ways.values()) > room:
             ways["LoRA in half precision"] = halving * with_lora
     for way, peak in ways.items():
