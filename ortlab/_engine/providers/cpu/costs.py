@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ortlab._base import ort_internals as runtime
 from ortlab._base.ort_internals import run_session
@@ -70,7 +71,7 @@ def _time_in_ort(nodes: str, rows: int, threads: int) -> float:
     return min(timeit.repeat(run, number=1, repeat=_REPEATS))  # other work can only slow a run down
 
 
-def workspaces(name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
+def workspaces(name: str, args: Sequence[Any], results: Sequence[Tensor]) -> list[tuple[int, ...]]:
     """Only those of convolutions and of LSTM's gates are large enough to matter."""
     if name.startswith("mkldnn_rnn_layer"):
         return [(*args[0].shape[:2], len(args[1]))]
@@ -90,7 +91,7 @@ def workspaces(name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) 
             return copies
         # A transposed convolution runs the kernels of an ordinary one, in the other direction.
         source, target = (result, image) if is_transposed else (image, result)
-        to_target, to_source, to_weight = _reordered(source, target, groups, max(stride) > 1)
+        to_target, to_source, to_weight = _reordered(source, target, groups, max(stride) > 1, max(dilation) > 1)
         to_activation = to_target if (name == "convolution") != is_transposed else to_source
         return [(max(to_activation * wanted[0], to_weight * wanted[1]),), *copies]
     # PyTorch's own kernels unfold the image: a column for each place of the window.
@@ -102,17 +103,21 @@ def workspaces(name: str, args: Sequence[Any], results: Sequence[torch.Tensor]) 
     return [(len(image), window, *result.shape[2:])] if unfolds and not is_pointwise else []
 
 
-def _reordered(source: torch.Tensor, target: torch.Tensor, groups: int, is_strided: bool) -> tuple[int, int, int]:
+def _reordered(source: Tensor, target: Tensor, groups: int, is_strided: bool, is_dilated: bool) -> tuple[int, int, int]:
     """The elements that oneDNN holds besides its result: in forward, for the source's gradient, and for the weight's.
 
     It works on copies whose channels are padded to blocks. It frees that of its operand before it copies its result.
     """
     channels = source.shape[1]
-    block = 16 if "512" in torch.backends.cpu.get_cpu_capability() else 8
+    instructions = torch.backends.cpu.get_cpu_capability()
+    block = 16 if "512" in instructions else 8
+    has_few_kernels = instructions == "AVX2"  # where it lacks one, plain products run, which copy no operand
     if 1 < groups < channels:
+        if has_few_kernels and channels // groups % block:
+            return target.numel(), source.numel(), 0
         block = 1
 
-    def padded(tensor: torch.Tensor, block: int) -> int:
+    def padded(tensor: Tensor, block: int) -> int:
         return len(tensor) * block * math.ceil(tensor.shape[1] / block) * math.prod(tensor.shape[2:])
 
     is_narrow = groups == 1 and channels < block  # then forward reads the source in place
@@ -120,6 +125,8 @@ def _reordered(source: torch.Tensor, target: torch.Tensor, groups: int, is_strid
     to_source = padded(source, block) + max(0, padded(target, block) - source.numel())
     if is_strided and groups == 1:  # this kernel needs channels last, and its result is copied twice
         to_source = max(2 * source.numel(), target.numel())
-    if is_narrow and channels < 4:
+    if has_few_kernels and is_dilated:
+        return to_target, to_source if source.dim() > 3 else source.numel(), 0
+    if is_narrow and (channels == 3 if has_few_kernels else channels < 4):
         return to_target, to_source, padded(target, block)
     return to_target, to_source, sum(padded(each, 8 if is_narrow else block) for each in (source, target))
