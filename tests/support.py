@@ -1,5 +1,7 @@
 import contextlib
 
+import torch
+
 from ortlab._base import ort_internals
 
 
@@ -17,3 +19,8 @@ def count_ort_runs():
         yield runs
     finally:
         ort_internals.run_session = run
+
+
+def set_processor(monkeypatch, **capabilities):
+    found = {**torch.cpu.get_capabilities(), **capabilities}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)

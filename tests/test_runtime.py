@@ -13,6 +13,7 @@ import torch
 
 from ortlab.__main__ import main
 from ortlab._tools.doctor import checkup, packages, probe, runtime
+from tests.support import set_processor
 
 # A tiny runtime can only be imported, so this stands in for the doctor's training step.
 PROBE = f"""import onnxruntime; print('{probe.PREFIX}{{"ran_in_ort": true, "error": 0}}')"""
@@ -61,6 +62,7 @@ def site(tmp_path, wheels, monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setattr(checkup, "probe", SimpleNamespace(__name__="tiny_probe", PREFIX=probe.PREFIX))
     monkeypatch.setattr(runtime, "sysconfig", SimpleNamespace(get_path=lambda _: str(site)))
+    set_processor(monkeypatch, cpu_name="Intel Xeon")
     return site
 
 
@@ -137,9 +139,16 @@ def test_cuda_matches_torch(site, wheels, monkeypatch):
 )
 def test_openvino_is_advised_where_bfloat16_instructions_are_in_use(site, monkeypatch, capsys, flag, limit, is_advised):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
-    found = {**torch.cpu.get_capabilities(), "amx_bf16": False, "avx512_bf16": False, flag: True}
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
+    set_processor(monkeypatch, **{"amx_bf16": False, "avx512_bf16": False, flag: True})
     assert main(["runtime"]) == 0
     said = capsys.readouterr().out
     assert "training (onnxruntime-training-cpu 1.19.2)" in said and 'provider="cuda"' in said
     assert ("ortlab runtime openvino" in said) == is_advised
+
+
+def test_openvino_is_neither_advised_nor_installed_on_another_makers_processor(site, monkeypatch, capsys):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "ALL")
+    set_processor(monkeypatch, cpu_name="AMD EPYC", avx512_bf16=True)
+    assert main(["runtime"]) == 0 and "ortlab runtime openvino" not in capsys.readouterr().out
+    assert main(["runtime", "openvino"]) != 0 and "only on Intel's processors" in capsys.readouterr().err
+    assert packages.current_runtime() == "training"

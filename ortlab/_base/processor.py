@@ -14,6 +14,11 @@ class Processor(NamedTuple):
     cores: int
     bfloat16: str  # the instructions with which PyTorch and OpenVINO multiply it, both through oneDNN; or ""
 
+    @property
+    def suits_openvino(self) -> bool:
+        """Its plugin for ORT offers no device on another maker's processor. One without a name may be Intel's."""
+        return self.name.startswith(("Intel", "x86"))
+
 
 def processor() -> Processor:
     import torch

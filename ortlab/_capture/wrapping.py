@@ -183,8 +183,8 @@ def _options_of(wrapper: _Wrapper) -> dict[str, Any]:
 
 def _rewrap(model: nn.Module, options: dict[str, Any]) -> nn.Module:
     """Saved files name this function. They open on a machine that lacks their provider, too."""
-    if not providers.is_installed(name := options.get("provider")):
-        warn(f"this model was saved with provider={name!r}, which is not installed, so it takes the best that is")
+    if not providers.is_usable(name := options.get("provider")):
+        warn(f"this model was saved with provider={name!r}, which cannot run here, so it takes the best that can")
         options = {**options, "provider": None}
     return wrap(model, **options)
 

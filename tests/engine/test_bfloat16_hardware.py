@@ -12,6 +12,7 @@ from ortlab._engine import providers
 from ortlab._engine.providers.cpu import bfloat16
 from ortlab._engine.providers.cpu.bfloat16 import has_instructions
 from tests.parity.harness import Sandwich, Twins, rows
+from tests.support import set_processor
 
 from .comparing import Function, step
 
@@ -20,11 +21,19 @@ from .comparing import Function, step
 def _hardware_without_openvino(_same_providers_on_every_processor, monkeypatch):
     monkeypatch.setattr(bfloat16, "has_instructions", lambda: True)
     monkeypatch.setattr(providers, "PROVIDERS", [providers.default()])
-    bfloat16.recommend_openvino.cache_clear()
+    bfloat16.tell_of_handicap.cache_clear()
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_the_default_is_pytorch_and_says_once_what_to_install(autocast):
+@pytest.mark.parametrize(
+    ("autocast", "name", "cure"),
+    [
+        (False, "Intel Xeon", "`ortlab runtime openvino`"),
+        (True, "Intel Xeon", "`ortlab runtime openvino`"),
+        (False, "AMD EPYC", 'provider="cpu"'),
+    ],
+)
+def test_the_default_is_pytorch_and_says_once_what_to_do(monkeypatch, autocast, name, cure):
+    set_processor(monkeypatch, cpu_name=name)
     dtype = torch.float32 if autocast else torch.bfloat16
     with warnings.catch_warnings(record=True, action="always") as caught, torch.autocast("cpu", enabled=autocast):
         for _ in range(2):
@@ -32,7 +41,7 @@ def test_the_default_is_pytorch_and_says_once_what_to_install(autocast):
             for count in 4, 5:
                 twins.step(rows(count).to(dtype), in_ort=False)
     (message,) = [str(each.message) for each in caught if issubclass(each.category, ortlab.OrtlabWarning)]
-    assert len(message.splitlines()) == 2 and "`ortlab runtime openvino`" in message
+    assert len(message.splitlines()) == 2 and cure in message
     report = ortlab.report(twins.wrapped)
     assert report.provider is None and "this processor multiplies bfloat16" in str(report)
 
@@ -50,7 +59,7 @@ def test_the_default_is_pytorch_and_says_once_what_to_install(autocast):
 def test_a_choice_of_ort_and_other_dtypes_stay_in_ort(dtype, options):
     model = ortlab.wrap(Sandwich().to(dtype), **options)
     model(rows().to(dtype)).sum().backward()
-    assert ortlab.report(model).provider == "cpu" and not bfloat16.recommend_openvino.cache_info().currsize
+    assert ortlab.report(model).provider == "cpu" and not bfloat16.tell_of_handicap.cache_info().currsize
 
 
 @pytest.mark.parametrize("window", [None, 100])

@@ -21,7 +21,7 @@ from .halves import assert_as_close_as_pytorch
 from .stash import small_gpt
 from .test_half import with_logits
 
-pytestmark = pytest.mark.skipif(not providers.is_installed("openvino"), reason="needs onnxruntime-ep-openvino")
+pytestmark = pytest.mark.skipif(not providers.is_usable("openvino"), reason="needs OpenVINO and Intel's processor")
 ODD = [math.nan, math.inf, -math.inf, 0, -20, 1e-6, 3, 1e30]
 
 

@@ -13,6 +13,7 @@ from ortlab._engine import providers
 from ortlab._engine.providers.base import Provider
 from ortlab._engine.providers.session import Session
 from tests.parity.harness import WIDTH, Twins, rows
+from tests.support import set_processor
 
 
 @pytest.fixture
@@ -124,8 +125,16 @@ def test_the_choice_survives_copies_and_changes_with_another_wrap(plain, monkeyp
 
     saved = pickle.dumps(wrapped)
     monkeypatch.setattr(providers, "PROVIDERS", [providers.default()])
-    with pytest.warns(ortlab.OrtlabWarning, match="saved with provider='plain', which is not installed"):
+    with pytest.warns(ortlab.OrtlabWarning, match="saved with provider='plain', which cannot run here"):
         assert provider_of(pickle.loads(saved)) == "cpu"
+
+
+def test_openvino_is_refused_on_another_makers_processor(monkeypatch):
+    monkeypatch.setattr(providers, "PROVIDERS", [providers.OpenVinoProvider(), providers.default()])
+    set_processor(monkeypatch, cpu_name="AMD EPYC")
+    with pytest.raises(ortlab.OrtlabError, match="only on Intel's processors"):
+        ortlab.wrap(network(), provider="openvino")
+    assert providers.names_for(network().parameters()) == ["cpu"]
 
 
 def test_a_provider_that_is_unknown_or_missing_is_refused(monkeypatch):

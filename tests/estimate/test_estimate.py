@@ -19,7 +19,7 @@ from ortlab._tools.estimate import allowance
 from tests.real import models as hub
 from tests.support import count_ort_runs
 
-from .models import ConvNet, Net, Transformer, allocated_peak, tokens
+from .models import Block, ConvNet, Net, Transformer, allocated_peak, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stayed in PyTorch")
 
@@ -108,14 +108,21 @@ def test_in_ort_a_batch_that_fills_its_blocks_of_channels_needs_no_padded_copy()
     assert f"predicted at {format_bytes(estimate.peak('off', batch=16))}" in str(ortlab.report(wrapped))
 
 
+class SummedBlock(Block):
+    def forward(self, x):
+        return super().forward(x).sum()
+
+
 def test_bfloat16_that_is_left_to_pytorch_is_counted_as_pytorch_runs_it(monkeypatch):
     monkeypatch.setattr("ortlab._engine.providers.cpu.bfloat16.has_instructions", lambda: True)
     monkeypatch.setattr("ortlab._engine.providers.recommend_for_handicap", lambda provider: None)
     monkeypatch.setattr(providers, "PROVIDERS", [providers.default()])
-    model, batch = Transformer(1, 32).bfloat16(), tokens(16, 64)
+    model, batch = SummedBlock(32, 0.1).bfloat16(), torch.randn(16, 64, 32, dtype=torch.bfloat16)
     estimate = ortlab.estimate(model, batch[:2])
     wrapped = ortlab.wrap(model)
-    wrapped(batch).backward()
+    with count_ort_runs() as runs:
+        wrapped(batch).backward()
+    assert not runs  # the profiler would not see ORT's memory
     assert estimate.peak("off", batch=16) == pytest.approx(allocated_peak(wrapped, batch), rel=0.1)
     assert "layers stay in PyTorch, because this processor multiplies bfloat16" in str(estimate)
 

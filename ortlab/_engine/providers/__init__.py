@@ -47,18 +47,18 @@ def check_name(name: object) -> None:
         raise ValueError(f"provider must be {' or '.join(map(repr, names))}, or None for the best, not {name!r}")
     if problem := next((each.problem() for each in PROVIDERS if each.name == name), ""):
         raise OrtlabError(f"provider={name!r} cannot run here: {problem}")
-    if not is_installed(name):
+    if not is_usable(name):
         raise OrtlabError(f"provider={name!r} is not installed; run `ortlab runtime {name}` in a terminal, and restart")
 
 
-def is_installed(name: object) -> bool:
+def is_usable(name: object) -> bool:
     return name is None or any(each.name == name and not each.problem() for each in PROVIDERS)
 
 
 def names_for(weights: Iterable[torch.Tensor]) -> list[str]:
     """The installed providers that could run a model with these weights, the best first."""
     device = device_among(weights)
-    return [each.name for each in PROVIDERS if each.device_type == device.type]
+    return [each.name for each in PROVIDERS if each.device_type == device.type and not each.problem()]
 
 
 def place(fragment: Fragment, chosen: str | None) -> Placement:
@@ -84,8 +84,8 @@ def instead_of(provider: Provider, fragment: Fragment, fault: str) -> Placement 
 
 def recommend_for_handicap(provider: Provider) -> None:
     """Says what to install, if that would take over what a provider's handicap leaves to PyTorch."""
-    if not (provider.is_asynchronous or is_installed("openvino")):
-        bfloat16.recommend_openvino()
+    if not (provider.is_asynchronous or is_usable("openvino")):
+        bfloat16.tell_of_handicap()
 
 
 def device_refusal(device: torch.device) -> str:

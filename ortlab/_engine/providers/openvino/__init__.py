@@ -20,6 +20,7 @@ import torch
 
 from ortlab._base import ort_internals as runtime
 from ortlab._base.errors import first_line
+from ortlab._base.processor import processor
 from ortlab._engine.gradient.fusions import delay_expansion, fuse_products, join_sums
 from ortlab._engine.gradient.rewriting import Rewriter
 from ortlab._engine.providers.cpu import CpuProvider, CpuSession, arena, bfloat16
@@ -180,6 +181,9 @@ class OpenVinoProvider(CpuProvider):
     has_half_products = staticmethod(bfloat16.is_multiplied_in_hardware)
     _call_started = 0.0
 
+    def problem(self) -> str:
+        return "" if processor().suits_openvino else "OpenVINO runs only on Intel's processors"
+
     def objection(self, fragment: Fragment, is_chosen: bool) -> str:
         names = {call.name for call in fragment.calls}
         if names & CONVOLUTIONS:
@@ -194,7 +198,7 @@ class OpenVinoProvider(CpuProvider):
             return "OpenVINO needs more memory, which pays only where the processor multiplies bfloat16"
         if _is_forked():
             return "OpenVINO's threads do not survive a fork"
-        return _device() if isinstance(_device(), str) else ""
+        return self.problem() or (_device() if isinstance(_device(), str) else "")
 
     def handicap(self, fragment: Fragment) -> str:
         return ""
