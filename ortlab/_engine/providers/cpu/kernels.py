@@ -39,9 +39,9 @@ def _layer_norm(node: Node, x: Term, weight: Term, bias: Term) -> list[Term]:
     return x.g.multi(node.op, [centre(x), weight, bias], results, **node.attributes)
 
 
-def _layer_norm_gradient(node: Node, dy: Term, x: Term, weight: Term, mean: Term, inverse: Term) -> list[Term]:
-    """The mean that forward kept is that of the centred rows."""
-    return WRITTEN_OUT[node.op](node, dy, x, weight, x.reduce("ReduceMean", [-1]) + mean, inverse)
+def _layer_norm_gradient(node: Node, dy: Term, x: Term, *others: Term) -> list[Term]:
+    """The mean that forward kept is that of the centred rows. Added to a large mean, it would be rounded away."""
+    return WRITTEN_OUT[node.op](node, dy, centre(x), *others)
 
 
 def _zero_where(condition: Term, holds: bool, x: Term) -> Term:
