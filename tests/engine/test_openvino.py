@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ortlab
+from benchmarks import stand_ins
 from ortlab._engine import providers
 from ortlab._engine.providers import openvino
 from ortlab._engine.providers.cpu import bfloat16
@@ -35,8 +36,11 @@ def runs(monkeypatch):
 
 @pytest.fixture
 def instructions(monkeypatch):
-    """Without them OpenVINO emulates the same products, slowly."""
+    """With AVX-512, OpenVINO emulates the same products. Without it, its emulation rounds towards zero."""
     monkeypatch.setattr(bfloat16, "has_instructions", lambda: True)
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        monkeypatch.setattr(openvino, "for_openvino", openvino.for_openvino)  # so that it is put back
+        stand_ins.replace_half_products(stand_ins.emulated)
 
 
 def placements(model):
