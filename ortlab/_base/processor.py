@@ -15,7 +15,7 @@ class Processor(NamedTuple):
     bfloat16: str  # the instructions with which PyTorch and OpenVINO multiply it, both through oneDNN; or ""
 
     @property
-    def suits_openvino(self) -> bool:
+    def runs_openvino(self) -> bool:
         """Its plugin for ORT offers no device on another maker's processor. One without a name may be Intel's."""
         return self.name.startswith(("Intel", "x86"))
 

@@ -106,8 +106,13 @@ class CallSummary(NamedTuple):
         """Points for what is the same in both. The exact sizes count least."""
         if other is None:
             return -1
-        modes = self.training == other.training, self.grad_enabled == other.grad_enabled
-        return 2 * (sum(modes) + (self._outline() == other._outline())) + (self.tensors == other.tensors)
+        comparisons = (
+            (2, self.training == other.training),
+            (2, self.grad_enabled == other.grad_enabled),
+            (2, self._outline() == other._outline()),
+            (1, self.tensors == other.tensors),
+        )
+        return sum(points for points, is_same in comparisons if is_same)
 
     def _outline(self) -> list[Any]:
         """One symbolic size serves every size but 0 and 1."""

@@ -195,11 +195,14 @@ def _resized(tensor: torch.Tensor, new_sizes: Mapping[int, int]) -> torch.Tensor
 
 
 def _with_resized_lists(inputs: Inputs, resizing: Resizing) -> Inputs:
+    sizes = {identity: size for identity, _, size in resizing}
+
     def resized(value: Any) -> Any:
-        size = next((size for identity, _, size in resizing if identity == id(value) and isinstance(value, list)), 0)
-        if size > _LONGEST_LIST:
+        if not isinstance(value, list) or id(value) not in sizes:
+            return value
+        if (size := sizes[id(value)]) > _LONGEST_LIST:
             raise TooLarge(f"a list of {size} inputs is too long to rehearse")
-        return [nested.map_tensors(value[at % len(value)], torch.Tensor.detach) for at in range(size)] or value
+        return [nested.map_tensors(value[at % len(value)], torch.Tensor.detach) for at in range(size)]
 
     return tuple(map(resized, inputs[0])), {name: resized(value) for name, value in inputs[1].items()}
 

@@ -35,19 +35,21 @@ def overview() -> Document:
     """The runtime that is installed, the one that would be quickest, and why."""
     cuda = _torch().cuda
     gpus = [cuda.get_device_name(index) for index in range(cuda.device_count() if cuda.is_available() else 0)]
-    name, _, bfloat16 = processor()
+    own = processor()
     current = current_runtime()
-    if bfloat16 and processor().suits_openvino:
+    if own.bfloat16 and own.runs_openvino:
         quickest = "openvino"
         verdict = "openvino, for models in bfloat16 or under autocast"
-        reason = f"OpenVINO multiplies with {bfloat16}, as PyTorch does. ORT's own kernels widen bfloat16 to float32."
+        reason = (
+            f"OpenVINO multiplies with {own.bfloat16}, as PyTorch does. ORT's own kernels widen bfloat16 to float32."
+        )
     else:
         quickest = current or packages.default_runtime()
         verdict = f"none is known to beat {quickest} here"
         reason = "OpenVINO runs only on Intel's processors, and gains only in bfloat16, with AMX or AVX512-BF16."
     facts = [
         ("installed", f"{current} ({engine_in_words()})" if current else engine_in_words() or "nothing"),
-        ("processor", f"{name}, with {bfloat16 or 'neither AMX nor AVX512-BF16 in use'}"),
+        ("processor", f"{own.name}, with {own.bfloat16 or 'neither AMX nor AVX512-BF16 in use'}"),
         ("CUDA devices", ", ".join(gpus) or "none that torch sees"),
         ("quickest", verdict),
     ]
@@ -67,7 +69,7 @@ def swap(name: str) -> str:
     pip installs it into a folder of its own, where it has to pass the doctor's check. Only then do the two change
     places, by renaming. So the old one works until the new one does, and going back needs no network.
     """
-    if name == "openvino" and not processor().suits_openvino:
+    if name == "openvino" and not processor().runs_openvino:
         raise OrtlabError(f"OpenVINO runs only on Intel's processors, and this one is {processor().name}")
     wanted = _cuda_requirements() if name == "cuda" else packages.RUNTIMES[name]
     if current_runtime() == name and packages.are_met(wanted) and not self_check()[1]:

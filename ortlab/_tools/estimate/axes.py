@@ -82,6 +82,9 @@ def _axis(tensors: Tensors, leader: torch.Tensor, at: int) -> InputAxis:
 
 def _is_square_mask(name: str, tensor: torch.Tensor, size: int, first: torch.Tensor) -> bool:
     """A mask for padding is square too if the batch happens to equal the length, and only its name tells it apart."""
+    if tensor.shape[-2:] != (size, size) or tensor.dim() not in (2, 4):
+        return False
+    if tensor.dim() == 4:
+        return True
     is_for_padding = first.shape[:2] == tensor.shape and "pad" in name
-    may_be_mask = (tensor.dtype == torch.bool or tensor.is_floating_point()) and not is_for_padding
-    return tensor.shape[-2:] == (size, size) and (tensor.dim() == 4 or (tensor.dim() == 2 and may_be_mask))
+    return (tensor.dtype == torch.bool or tensor.is_floating_point()) and not is_for_padding

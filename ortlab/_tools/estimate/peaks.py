@@ -165,12 +165,17 @@ def largest_within(peak_at: Callable[[int], float], limit: float, size: int, mos
     return low
 
 
-def about_peak(footprint: Footprint) -> tuple[str, list[tuple[str, int]]]:
-    """When it falls, in words, and the modules that hold the most then, with their bytes."""
-    module = f"layer {footprint.module}" if footprint.module[:1].isdigit() else footprint.module or "the model itself"
-    moment = "the optimizer's step" if footprint.moment == "update" else f"{footprint.moment} of {module}"
+def moment_of_peak(footprint: Footprint) -> str:
+    if footprint.moment == "update":
+        return "the optimizer's step"
+    module = f"layer {footprint.module}" if footprint.module[:1].isdigit() else footprint.module
+    return f"{footprint.moment} of {module or 'the model itself'}"
+
+
+def holders_of(footprint: Footprint) -> list[tuple[str, int]]:
+    """The modules that hold the most at the peak, with their bytes."""
     totals = summed(footprint.holders, fold_own_numbers(footprint.holders))
-    return moment, [(module, size) for module, size in totals.most_common(_MOST_HOLDERS) if size > footprint.peak / 100]
+    return [(module, size) for module, size in totals.most_common(_MOST_HOLDERS) if size > footprint.peak / 100]
 
 
 def code_for(

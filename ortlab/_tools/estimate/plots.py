@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 from ortlab._step.units import format_bytes
 from ortlab._tools.views.plotting import INK, ORTLAB, PYTORCH, drawing, short
 
-from .peaks import PredictedPeaks, about_peak
+from .peaks import PredictedPeaks, holders_of, moment_of_peak
 from .prediction import PLAIN_SETTINGS
 
 _POINTS = 7
@@ -54,7 +54,6 @@ def _draw_limit(axes: Axes, estimate: PredictedPeaks, top: float | None) -> None
 
 def draw_timeline(estimate: PredictedPeaks) -> Figure:
     footprint = estimate.footprint(setting := estimate.shown.setting)
-    moment, holders = about_peak(footprint)
     shown = {kind: sizes for kind, sizes in footprint.course.items() if any(sizes)}
     parts = [np.pad(sizes, (0, len(sizes) // 40 + 1), "edge") for sizes in shown.values()]  # so that the update shows
     total = np.sum(parts, axis=0)
@@ -66,8 +65,8 @@ def draw_timeline(estimate: PredictedPeaks) -> Figure:
         axes.set_xticks(middles, ["forward", "backward"])
         axes.grid(False, axis="x")
         axes.plot(footprint.peak_at, total[footprint.peak_at], "v", color=PYTORCH, markersize=7, zorder=3)
-        lines = [f"▼ peak {format_bytes(footprint.peak)}", f"in {short(moment, 48)}", ""]
-        lines += [f"{format_bytes(size)}  {short(module, 40)}" for module, size in holders]
+        lines = [f"▼ peak {format_bytes(footprint.peak)}", f"in {short(moment_of_peak(footprint), 48)}", ""]
+        lines += [f"{format_bytes(size)}  {short(module, 40)}" for module, size in holders_of(footprint)]
         axes.text(1.02, 1, "\n".join(lines), transform=axes.transAxes, va="top", fontsize=8.5, linespacing=1.5)
         axes.set_xlim(0, len(total) - 1)
         highest = total.max()

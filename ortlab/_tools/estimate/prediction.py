@@ -99,9 +99,10 @@ class Predictor:
         tape = tape or growth.tape
         if not isinstance(setting, RecomputeSpec):
             return self._forecast(tape, setting).outcome(PLAIN_SETTINGS[setting], sizes, size_class=0)
+        if not self.uses_wrapper:
+            return self._forecast(tape, "checkpoint").outcome(setting, sizes, size_class=0)
         # What is worth rebuilding changes with the length, but hardly with the batch.
-        way, size_class = ("traced", round(2 * math.log2(length))) if self.uses_wrapper else ("checkpoint", 0)
-        return self._forecast(tape, way).outcome(setting, sizes, size_class)
+        return self._forecast(tape, "traced").outcome(setting, sizes, size_class=round(2 * math.log2(length)))
 
     def outcome(self, setting: Any, batch: int | None = None, length: int | None = None) -> Outcome:
         return self._outcome(parse_setting(setting), *self.call.sizes(batch, length))

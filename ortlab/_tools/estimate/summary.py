@@ -13,7 +13,7 @@ from ortlab._tools.views.document import Document, Element, bar, bold, code_bloc
 
 from .advice import Advice
 from .allowance import Allowance, malloc_keeps_gaps
-from .peaks import PredictedPeaks, about_peak
+from .peaks import PredictedPeaks, holders_of, moment_of_peak
 from .prediction import Predictor
 
 _MOST_ABOUT_DATA = 4
@@ -48,9 +48,9 @@ def _table(estimate: PredictedPeaks) -> Element:
 
 
 def _about_the_peak(estimate: PredictedPeaks) -> str:
-    moment, holders = about_peak(estimate.footprint(estimate.shown.setting))
-    listed = ", ".join(f"{module} ({format_bytes(size)})" for module, size in holders)
-    text = f"With {estimate.label(estimate.shown.setting)}, the peak falls in {moment}."
+    footprint = estimate.footprint(estimate.shown.setting)
+    listed = ", ".join(f"{module} ({format_bytes(size)})" for module, size in holders_of(footprint))
+    text = f"With {estimate.label(estimate.shown.setting)}, the peak falls in {moment_of_peak(footprint)}."
     return f"{text} Most activations and scratch are then held by {listed}." if listed else text
 
 

@@ -25,7 +25,7 @@ def is_multiplied_in_hardware(fragment: Fragment) -> bool:
 def tell_of_handicap() -> None:
     """Once in a process."""
     cure = 'OpenVINO can, but only on Intel\'s processors. With provider="cpu" they run in ORT, more slowly.'
-    if processor().suits_openvino:
+    if processor().runs_openvino:
         cure = "To run them in ORT at that speed, run `ortlab runtime openvino` in a terminal, and restart."
     cause = "which multiplies them in hardware here; ORT's own kernels cannot"
     warn(f"ortlab leaves bfloat16 layers to PyTorch, {cause}.\n{cure}")

@@ -182,7 +182,7 @@ class OpenVinoProvider(CpuProvider):
     _call_started = 0.0
 
     def problem(self) -> str:
-        return "" if processor().suits_openvino else "OpenVINO runs only on Intel's processors"
+        return "" if processor().runs_openvino else "OpenVINO runs only on Intel's processors"
 
     def objection(self, fragment: Fragment, is_chosen: bool) -> str:
         names = {call.name for call in fragment.calls}
